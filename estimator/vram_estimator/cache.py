@@ -1,0 +1,48 @@
+"""The KV cache and the recurrent state of one block."""
+
+from vram_estimator.profile import Attention, Block, Profile
+from vram_estimator.settings import KV_CACHE_TYPES, Engine, Run
+from vram_estimator.units import round_up
+
+_CELL_PADDING = 256
+# Ollama's own engine keeps this many earlier copies of a recurrent state, to go back in a conversation.
+_CHECKPOINTS = 24
+
+
+def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
+    """The cache positions that one token is compared with.
+
+    Ollama's own engine has one cache for all slots. llama.cpp has one for each.
+    """
+    if profile.encoder:
+        return run.batch
+    if run.engine is Engine.OLLAMA:
+        kept = max(profile.window_tokens + (run.slots > 1), profile.traits.kept_window_tokens)
+        windowed = sliding and kept < run.context
+        return round_up(kept * run.slots + run.batch if windowed else run.context * run.slots, _CELL_PADDING)
+    whole = round_up(round_up(run.context * run.slots, _CELL_PADDING) // run.slots, _CELL_PADDING)
+    if sliding and run.engine is Engine.LLAMA_SERVER:
+        return min(whole, round_up(profile.window_tokens + run.batch, _CELL_PADDING))
+    return whole
+
+
+def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int, int]:
+    """The bytes for keys, and for values."""
+    if profile.encoder:
+        return 0, 0
+    cells = attended_cells(profile, run, attention.sliding) * (1 if run.engine is Engine.OLLAMA else run.slots)
+    values = attention.kv_heads * attention.value_size
+    if attention.latent and run.engine is Engine.LLAMA_SERVER:
+        values = 0
+    elif not run.flash and run.engine is not Engine.OLLAMA:
+        # llama.cpp then stores values transposed, and pads every block's to the widest.
+        values = profile.widest_values
+    per_32 = cells * KV_CACHE_TYPES[run.kv_cache_type]
+    return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
+
+
+def cache_bytes(profile: Profile, run: Run, block: Block) -> int:
+    state = 4 * block.state_size * run.slots * (1 + _CHECKPOINTS if run.engine is Engine.OLLAMA else 1)
+    if block.attention and block.attention.owns_cache:
+        return state + sum(cache_halves(profile, run, block.attention))
+    return state

@@ -1,0 +1,1 @@
+"""GPU Scaler's source. `scripts/build` joins it with the estimator into gpu_scaler_function.py."""

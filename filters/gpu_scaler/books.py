@@ -1,0 +1,275 @@
+"""How requests, failures and loads change the stored state. No I/O: each function is one atomic update."""
+
+from dataclasses import dataclass, replace
+
+from gpu_scaler.failures import Kind
+from gpu_scaler.memory import Memory
+from gpu_scaler.policy import decide
+from gpu_scaler.scene import Action, Decision, Scene, outcome, wait_seconds
+from gpu_scaler.situation import Situation, hidden_settings, is_same_load
+from gpu_scaler.state import (
+    Calibration,
+    Cause,
+    Demand,
+    Lesson,
+    ModelState,
+    Note,
+    Placement,
+    RunnerOptions,
+    ServerState,
+)
+from gpu_scaler.stepdown import after_failure
+
+LEASE_SECONDS = 300
+MAX_MODELS_PER_SERVER = 32
+MAX_DEMANDS = 64
+MAX_LEASES = 256
+MAX_NOTES = 20
+MAX_DOUBLINGS = 4
+# For a model that was never seen to do better, which may simply be too large for the card.
+MAX_HOPELESS_DOUBLINGS = 8
+
+
+@dataclass(frozen=True)
+class Step:
+    """A decision, with the placement that is in force after it."""
+
+    decision: Decision
+    placement: Placement | None = None
+    # The same words for the log and the report. Empty if nothing changed.
+    note: str = ""
+    # The request follows a step that another one took.
+    joined: bool = False
+
+
+def _add_note(situation: Situation, text: str) -> str:
+    notes = situation.server.notes
+    if notes and (notes[-1].model, notes[-1].text) == (situation.ask.model, text) and situation.valves.observe_only:
+        return ""
+    notes[:] = [*notes[1 - MAX_NOTES :], Note(at=situation.now, model=situation.ask.model, text=text)]
+    return text
+
+
+def _check_in(situation: Situation) -> None:
+    """Forget what has expired, and count this request and its conversation as active."""
+    server, state, ask, now = situation.server, situation.state, situation.ask, situation.now
+    digest = situation.sight.model.digest
+    if digest and state.digest != digest:
+        state = situation.state = server.models[ask.model] = ModelState(digest=digest, leases=state.leases)
+    if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
+        state.calibration = None
+    state.used_at = now
+    leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
+    state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
+    idle_before = now - situation.valves.conversation_idle_seconds
+    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
+    own = active.pop(ask.conversation, None) or Demand(seen_at=now)
+    own.lesson, own.seen_at, own.context = ask.lesson or own.lesson, now, own.context if ask.rung else 0
+    # Many chats need the same context, and must not crowd out the few with a lesson.
+    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
+    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({ask.conversation: own} if own.lesson or ask.rung else {})
+    for name in sorted(server.models, key=lambda name: -server.models[name].used_at)[MAX_MODELS_PER_SERVER:]:
+        del server.models[name]
+
+
+def _hold_context(situation: Situation, placement: Placement) -> None:
+    if situation.ask.rung and (demand := situation.state.demands.get(situation.ask.conversation)):
+        demand.context = max(demand.context, placement.context)
+
+
+def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
+    if decision.action in (Action.EVICT, Action.REFUSE):
+        text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
+        return Step(decision, note=_add_note(situation, text))
+    state, now, last = situation.state, situation.now, situation.state.placement
+    if decision.action is Action.KEEP and last:
+        _hold_context(situation, last)
+        return Step(decision, last)
+
+    failed = decision.cause is Cause.FAILURE
+    before = last if failed else scene.loaded
+    lowered = before is not None and (failed or decision.layers < before.layers)
+    if before and lowered:
+        wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
+        if before.cause is Cause.RAISE and lasted < max(2 * wait, 10):
+            state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
+        elif before.cause is not Cause.FAILURE and lasted >= wait:
+            state.doublings = 0
+    same_again = (
+        last and not scene.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)
+    )
+    own_is_known = not (scene.memory and any(scene.memory.own_bytes)) or bool(last and last.room_measured)
+    calm = before.calm_room_bytes if before and before.layers < scene.total_layers else 0
+    state.placement = placement = Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=decision.num_gpu,
+        layers=decision.layers,
+        total_layers=scene.total_layers,
+        context=scene.sizing.context if scene.sizing else situation.context_of(options),
+        cause=decision.cause,
+        reason=decision.reason,
+        made_at=now,
+        prepared_by=situation.ask.id if decision.action in (Action.REFIT, Action.PROBE) else "",
+        announced=not decision.reason or bool(same_again),
+        room_bytes=scene.memory.room_bytes if scene.memory else (),
+        room_measured=bool(scene.memory) and own_is_known,
+        neighbour_bytes=scene.neighbour_bytes,
+        calm_room_bytes=calm or (sum(before.room_bytes) if before and lowered else 0),
+        earlier_layers=before.layers if before else -1,
+        teaches=decision.teaches,
+    )
+    _hold_context(situation, placement)
+    told = decision.reason and decision.num_gpu is not None
+    note = _add_note(situation, f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
+    return Step(decision, placement, note)
+
+
+def admit(situation: Situation, patient: bool = True) -> Step:
+    """A request is about to be sent. One that is no longer `patient` is never told to wait."""
+    _check_in(situation)
+    state, resident, last = situation.state, situation.resident, situation.state.placement
+    others_active = len(state.leases) > 1
+    loading = last if last and last.settled_at is None and not last.broken and others_active else None
+    if last and patient and last.prepared_by != situation.ask.id and last.prepared_by in state.leases:
+        return Step(Decision(Action.WAIT))
+    if last and patient and (last.settled_at or 0) > situation.sight.at:
+        return Step(Decision(Action.WAIT))
+
+    # After a crash, /api/ps still lists the dead model.
+    running = None
+    if resident and not loading and not (last and last.broken):
+        running = state.placement = last if is_same_load(last, resident) else situation.adopted(resident)
+    options, ceiling = situation.wishes(loading or running)
+    options = situation.with_context(options, loading or running, ceiling)
+    if loading:
+        if situation.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
+            _hold_context(situation, loading)
+            return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
+        if patient and not situation.valves.observe_only and situation.now - loading.made_at < 120:
+            return Step(Decision(Action.WAIT))
+
+    scene = situation.scene(options, running, ceiling)
+    decision = decide(scene)
+    if situation.valves.observe_only:
+        return _observe(situation, scene, options, decision)
+    if last and last.broken and resident and decision.action is Action.LOAD and decision.num_gpu is None:
+        decision = replace(decision, action=Action.REFIT)
+    return _commit(situation, scene, options, decision)
+
+
+def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
+    idle = Decision(Action.KEEP if scene.loaded else Action.LOAD, scene.allowed_layers, scene.ceiling)
+    step = _commit(situation, scene, options, idle)
+    if not decision.reason:
+        return step
+    acts = decision.action in (Action.EVICT, Action.REFUSE)
+    would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}"
+    return replace(step, note=_add_note(situation, f"Observed only. {would}"))
+
+
+def recover(situation: Situation, failed: Placement, kind: Kind, retry: int) -> Step | None:
+    """An attempt under `failed` went wrong. Failures that happen together count as one step."""
+    _check_in(situation)
+    state, last = situation.state, situation.state.placement
+    if last and last.epoch != failed.epoch and not last.broken:
+        return Step(Decision(Action.WAIT), joined=True)
+    failed = last if last and last.epoch == failed.epoch else failed
+    scene = situation.scene(failed.options, None, situation.wishes(None)[1])
+    if failed.cause is Cause.USER and kind is not Kind.SYSTEM_MEMORY:
+        state.failed_ceiling = failed.layers
+    decision = after_failure(scene, failed, kind, retry) if retry < situation.valves.max_retries else None
+    if not decision or decision.action is Action.REFUSE:
+        failed.broken, failed.prepared_by, state.placement = True, "", failed
+        return Step(decision) if decision else None
+    step = _commit(situation, scene, failed.options, decision)
+    if step.placement and kind is not Kind.SYSTEM_MEMORY:
+        step.placement.strikes = failed.strikes + 1
+        step.placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
+        if not decision.reason:
+            step.placement.reason, step.placement.announced = failed.reason, failed.announced
+    return step
+
+
+def in_force(server: ServerState, model: str, epoch: int) -> Placement | None:
+    placement = server.models[model].placement if model in server.models else None
+    return placement if placement and placement.epoch == epoch else None
+
+
+def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
+    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
+    state, resident, reading = situation.state, situation.resident, situation.sight.reading
+    if not resident:
+        return ""
+    measured = learned is not None and learned.overhead_bytes is not None
+    if learned:
+        if not measured and state.calibration:
+            learned.overhead_bytes = state.calibration.overhead_bytes
+        learned.valves, state.calibration = hidden_settings(situation.valves), learned
+    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
+        state.default_context = resident.context
+    placement.layers, placement.context = layers, resident.context or placement.context
+    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
+    if reading and (sizing := situation.sizing(placement.options)):
+        taken = taken_bytes(situation, placement)
+        # With no layer on it, a card may still hold a compute buffer.
+        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
+        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
+        # If another program grew during the load, the earlier room stays, so that the next request notices.
+        if trusted or not taken:
+            placement.room_bytes = memory.room_bytes
+        placement.held_bytes, placement.room_measured = memory.own_bytes, trusted
+    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
+
+    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
+        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
+        state.doublings, placement.announced = min(most, state.doublings + 1), True
+        if layers < placement.earlier_layers:
+            placement.reason, placement.announced = "Other programs hold more GPU memory", False
+    elif placement.earlier_layers < 0 and layers < state.best_layers:
+        state.doublings = min(state.doublings, MAX_DOUBLINGS)
+    state.best_layers = max(state.best_layers, layers)
+    news = placement.num_gpu is None and not placement.announced
+    if advice and advice != state.advice:
+        placement.advice, placement.announced = advice, False
+        state.advice = advice
+    return _add_note(situation, status_line(placement)) if news or placement.advice else ""
+
+
+def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = situation.sight.reading or ()
+    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
+    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def status_line(placement: Placement) -> str:
+    said = outcome(placement.layers, placement.total_layers)
+    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+    return f"{line}. {placement.advice}" if placement.advice else line
+
+
+def check_out(server: ServerState, model: str, request: str, now: float) -> None:
+    if state := server.models.get(model):
+        state.leases.pop(request, None)
+        state.used_at = now
+        if state.placement and state.placement.prepared_by == request:
+            state.placement.prepared_by, state.placement.broken = "", True
+
+
+def prove(server: ServerState, model: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
+    """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
+    if not (placement := in_force(server, model, epoch)):
+        return None
+    placement.strikes = 0
+    if not (failed and placement.teaches and placement.room_bytes):
+        return None
+    state = server.models[model]
+    free = sum(placement.room_bytes) - sum(placement.held_bytes)
+    lesson = Lesson(
+        layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now
+    )
+    state.demands.setdefault(conversation, Demand(seen_at=now)).lesson = lesson
+    return lesson

@@ -1,0 +1,1 @@
+"""The gpu-scaler command. It is not part of the function."""

@@ -1,0 +1,89 @@
+"""Open WebUI's admin API, as far as installing and checking the function takes."""
+
+import os
+import sys
+from getpass import getpass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from gpu_scaler.names import server_key, web_address
+from vram_estimator.units import InputError
+
+FUNCTION_ID = "gpu_scaler"
+FUNCTION_FILE = Path(__file__).parent.parent.parent / "gpu_scaler_function.py"
+KEY_VARIABLE = "OPEN_WEBUI_API_KEY"
+_FUNCTIONS = "/api/v1/functions"
+_DESCRIPTION = "Keeps Ollama answering when the GPU fills up."
+
+
+def admin_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "")
+    if not key.strip() and sys.stdin.isatty():
+        key = getpass("An admin's API key or JWT token (Open WebUI: Settings > Account): ")
+    key = key.strip().removeprefix("Bearer ").strip()
+    if not key:
+        raise InputError(f"set {KEY_VARIABLE} to an admin's API key or JWT token (Open WebUI: Settings > Account)")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("the key holds characters that no key has; copy it again")
+    return key
+
+
+class WebUI:
+    def __init__(self, url: str, key: str) -> None:
+        self.name = server_key(url)
+        # Saving a function installs its requirements, which takes a while.
+        timeout = httpx.Timeout(300, connect=10)
+        self._http = httpx.Client(
+            base_url=web_address(url), headers={"Authorization": f"Bearer {key}"}, timeout=timeout
+        )
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        try:
+            response = self._http.request(method, path, json=body)
+        except httpx.HTTPError as error:
+            raise InputError(f"cannot reach Open WebUI at {self.name}: {error}") from None
+        if response.is_redirect:
+            raise InputError(f"{self.name} redirects to {response.headers['location']}; give that address instead")
+        try:
+            reply = response.json()
+        except ValueError:
+            raise InputError(f"{self.name} does not answer like Open WebUI (status {response.status_code})") from None
+        detail = reply.get("detail") if isinstance(reply, dict) else None
+        if response.status_code in (401, 403):
+            raise InputError(f"Open WebUI did not accept the key, which must be an admin's: {detail}")
+        if not response.is_success:
+            raise InputError(f"Open WebUI refused {path} with status {response.status_code}: {detail}")
+        return reply
+
+    def installed(self) -> dict[str, Any] | None:
+        """The function's row, whatever id it was given when it was pasted in."""
+        for row in self.call("GET", f"{_FUNCTIONS}/"):
+            title = ((row.get("meta") or {}).get("manifest") or {}).get("title")
+            if row["id"] == FUNCTION_ID or title == "GPU Scaler":
+                return dict(self.call("GET", f"{_FUNCTIONS}/id/{row['id']}"))
+        return None
+
+    def valves(self, function_id: str) -> dict[str, Any]:
+        return self.call("GET", f"{_FUNCTIONS}/id/{function_id}/valves") or {}
+
+    def install(self, content: str | None = None) -> str:
+        """Returns what was done."""
+        content = content or FUNCTION_FILE.read_text(encoding="utf-8")
+        row, done = self.installed(), "already up to date"
+        form = {"id": FUNCTION_ID, "name": "GPU Scaler", "content": content, "meta": {"description": _DESCRIPTION}}
+        if not row:
+            row, done = self.call("POST", f"{_FUNCTIONS}/create", form), "installed"
+        elif row["content"] != content:
+            self.call("POST", f"{_FUNCTIONS}/id/{row['id']}/update", form | {"id": row["id"], "name": row["name"]})
+            done = "updated"
+        for flag, route in (("is_active", "toggle"), ("is_global", "toggle/global")):
+            if not row[flag]:
+                self.call("POST", f"{_FUNCTIONS}/id/{row['id']}/{route}")
+        return done
+
+    def uninstall(self) -> bool:
+        if row := self.installed():
+            self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete")
+        return row is not None

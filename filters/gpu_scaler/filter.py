@@ -1,0 +1,136 @@
+"""What Open WebUI sees."""
+
+import asyncio
+import json
+import re
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gpu_scaler.core import Core
+from gpu_scaler.failures import UpstreamError
+from gpu_scaler.faults import failing_open, recent_faults, report_fault
+from gpu_scaler.hooks import Hooks
+from gpu_scaler.host import (
+    Emitter,
+    auth_headers,
+    base_model_id,
+    certificate_check,
+    connections,
+    state_backend,
+    user_by_id,
+)
+from gpu_scaler.interception import Call, intercept, wants_a_reply
+from gpu_scaler.names import is_alias_of
+from gpu_scaler.ollama import RUNNER_OPTIONS
+from gpu_scaler.report import chat_report, survey
+from gpu_scaler.state import ServerState
+from gpu_scaler.turns import Intent, Intents, Turn, conversation_of
+from gpu_scaler.valves import AdminValves, PersonalValves
+from gpu_scaler.wrapper import install_wrapper
+
+_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+
+
+class Filter:
+    Valves = AdminValves
+    UserValves = PersonalValves
+
+    def __init__(self) -> None:
+        self.valves = AdminValves()
+        self._starting: asyncio.Task[Core] | None = None
+        self._intents, self._hooks = Intents(), Hooks()
+        self._handover = None
+        with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
+            self._handover = install_wrapper()
+            if not self._handover:
+                report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
+
+    async def _core(self) -> Core:
+        """Made on first use: Open WebUI also makes a Filter just to check an update."""
+        if not self._starting:
+            self._starting = asyncio.create_task(Core.start(state_backend(), certificate_check()))
+            weakref.finalize(self, (await asyncio.shield(self._starting)).stop)
+        return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
+
+    async def inlet(
+        self,
+        body: dict[str, Any],
+        __user__: dict[str, Any] | None = None,
+        __metadata__: dict[str, Any] | None = None,
+        __model__: dict[str, Any] | None = None,
+        __event_emitter__: Emitter | None = None,
+        __request__: Any = None,
+    ) -> dict[str, Any]:
+        user, metadata, model, valves = __user__ or {}, __metadata__ or {}, __model__ or {}, self.valves
+        turn, wrapped = None, False
+        with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
+            options = body.get("options") or {}
+            runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
+            on_ollama = model.get("owned_by") == "ollama"
+            chat_id, message_id = metadata.get("chat_id") or "", metadata.get("message_id") or ""
+            turn = Turn(
+                valves=valves,
+                conversation=conversation_of(user.get("id"), chat_id),
+                intent=Intent(base_model_id(model), runner, sent=not on_ollama),
+                chat_id=chat_id,
+                message_id=message_id,
+                emit=__event_emitter__ if chat_id and message_id else None,
+                show_status=getattr(user.get("valves"), "show_status", True),
+            )
+            self._intents.add(turn.conversation, turn.intent)
+            if self._handover:
+                self._handover.set((self, turn))
+                wrapped = on_ollama and valves.intercept_requests
+            asked = (body.get("messages") or [{}])[-1].get("content")
+            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked[:64]):
+                turn.report = await self._report(valves, __request__, user["id"])
+            elif on_ollama and not wrapped:
+                await self._hooks.before(await self._core(), turn, body, __request__, user.get("id", ""))
+        if turn and turn.report and not wrapped:
+            # Raising is the only way in which a hook can answer in place of the model.
+            raise RuntimeError(turn.report)
+        return body
+
+    async def request(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        self._hooks.sending((__metadata__ or {}).get("message_id") or "", body)
+        return body
+
+    async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
+        with failing_open("cannot check a reply"):
+            await self._hooks.after(body)
+        return body
+
+    async def gpu_scaler_send_v1(
+        self,
+        send: Callable[..., Awaitable[Any]],
+        arguments: dict[str, Any],
+        saved_valves: dict[str, Any] | None,
+        attached: list[str] | None,
+        turn: Turn | None,
+    ) -> Any:
+        """The other end of the contract in wrapper.py."""
+        core = None
+        with failing_open("cannot read a request, so it goes through as it came"):
+            valves = (
+                turn.valves if turn else AdminValves(**{k: v for k, v in (saved_valves or {}).items() if v is not None})
+            )
+            call = Call(send, arguments, json.loads(arguments["payload"]) if valves.intercept_requests else {})
+            # A chat whose model has this filter comes with a turn. Tasks and direct calls go by the base model.
+            by_model = not call.metadata or call.metadata.get("task")
+            applies = attached is None or (
+                by_model and any(is_alias_of(a, call.payload.get("model", "")) for a in attached)
+            )
+            if applies and wants_a_reply(call.payload):
+                core = await self._core()
+        return await (intercept(core, valves, call, turn, self._intents) if core else send(**arguments))
+
+    async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
+        core, user, surveys = await self._core(), await user_by_id(user_id), []
+        for connection in await connections():
+            if connection.config.get("enable", True):
+                server = core.server(valves, connection.url, await auth_headers(connection, request, user))
+                surveys.append(survey(server, valves, await core.store.read(f"server {server.key}", ServerState)))
+        reports = await asyncio.gather(*surveys)
+        return chat_report(reports, core.store.backend.name, list(recent_faults.values()), time.time())

@@ -1,0 +1,145 @@
+"""The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply."""
+
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_scaler.continuation import CHAT_PATH, Attempt
+from gpu_scaler.core import Core
+from gpu_scaler.failures import Failure, Kind, UpstreamError
+from gpu_scaler.host import as_ollama_payload, auth_headers, connections_with, saved_parameters, user_by_id
+from gpu_scaler.interception import wants_a_reply
+from gpu_scaler.job import Job, Origin
+from gpu_scaler.ollama import LOAD_SECONDS, RUNNER_OPTIONS
+from gpu_scaler.recovery import let_go, streamed_reply, whole_reply
+from gpu_scaler.reply import Reply
+from gpu_scaler.turns import Turn
+
+_MAX_PENDING = 100
+_PENDING_SECONDS = 3600
+# Open WebUI drops the words of an error in mid-stream before any hook sees them.
+_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply, probably because the GPU ran out of memory")
+
+
+@dataclass
+class _Pending:
+    job: Job
+    turn: Turn
+    model: str
+    # Open WebUI goes on editing this dictionary until it sends it.
+    body: Mapping[str, Any]
+    saved: Mapping[str, Any]
+    since: float
+
+    def payload(self) -> dict[str, Any]:
+        return _ollama_payload(self.body, self.model, self.saved)
+
+
+def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    payload = as_ollama_payload(body)
+    payload.update(model=model, stream=True)
+    wanted = {name: saved[name] for name in (*RUNNER_OPTIONS, "num_gpu") if saved.get(name) is not None}
+    payload["options"] = wanted | (payload.get("options") or {})
+    if saved.get("system") and not any(message.get("role") == "system" for message in payload["messages"]):
+        payload["messages"] = [{"role": "system", "content": saved["system"]}, *payload["messages"]]
+    return payload
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self._pending: dict[str, _Pending] = {}
+
+    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any, user_id: str) -> None:
+        """Raises UpstreamError if the model cannot be made to run."""
+        servers = await connections_with(turn.intent.base_model)
+        # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
+        if len(servers) != 1:
+            return
+        ((connection, model),) = servers
+        saved = await saved_parameters(body["model"])
+        payload = _ollama_payload(body, model, saved)
+        if not wants_a_reply(payload):
+            return
+        headers = await auth_headers(connection, request, await user_by_id(user_id))
+        origin = Origin(conversation=turn.conversation, tell=turn.tell if turn.emit else None)
+        job = core.job(turn.valves, core.server(turn.valves, connection.url, headers), payload, origin)
+        try:
+            if not await _preload(job):
+                return
+        finally:
+            let_go(job)
+        options = job.placed(payload)["options"]
+        if options != payload["options"]:
+            body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **options}
+        if turn.emit and not turn.valves.observe_only:
+            now = time.monotonic()
+            recent = [item for item in self._pending.items() if now - item[1].since < _PENDING_SECONDS]
+            self._pending = dict(recent[1 - _MAX_PENDING :])
+            self._pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
+
+    def sending(self, message_id: str, body: Mapping[str, Any]) -> None:
+        if pending := self._pending.get(message_id):
+            pending.body = body
+
+    async def after(self, body: dict[str, Any]) -> None:
+        pending = self._pending.pop(body.get("id", ""), None)
+        message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
+        # Only Ollama's last line has the token counts.
+        if not pending or not message or message.get("usage") or message.get("finish_reason"):
+            return
+        part = _last_text_part(message)
+        shown = part["text"] if part else message.get("content") or ""
+        reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
+        job.payload = pending.payload()
+        try:
+            lines = streamed_reply(
+                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, _BROKE_OFF
+            )
+            async for _ in lines:
+                pass
+        except UpstreamError as error:
+            await pending.turn.show_error(error.failure.text)
+            if len(reply.content) <= len(shown):
+                return
+        content = message.get("content") or ""
+        message["content"] = content.removesuffix(shown if content.endswith(shown) else shown.strip()) + reply.content
+        # The page shows `output`, in the versions that have it.
+        if part:
+            part["text"] = reply.content
+        else:
+            text = {"type": "output_text", "text": message["content"] if "output" not in message else reply.content}
+            item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
+            message["output"] = [*message.get("output", ()), item | {"content": [text]}]
+
+
+def _last_text_part(message: Mapping[str, Any]) -> dict[str, Any] | None:
+    last = (message.get("output") or [{}])[-1]
+    return last["content"][-1] if last.get("type") == "message" and last.get("content") else None
+
+
+async def _preload(job: Job) -> bool:
+    """No hook runs after an error before the first token, so a new placement must first write one here."""
+
+    async def one_token(attempt: Attempt) -> dict[str, Any]:
+        payload = {**attempt.payload, "stream": False, "options": {**attempt.payload["options"], "num_predict": 1}}
+        return await job.server.client.call(attempt.path, payload, LOAD_SECONDS)
+
+    failure = None
+    try:
+        if not await job.begin():
+            return False
+    except UpstreamError as error:
+        failure = error.failure
+    if job.valves.observe_only or (not failure and job.placement and job.placement.settled_at is not None):
+        await job.finish(None)
+        return True
+    try:
+        await whole_reply(job, CHAT_PATH, one_token, failure)
+    except UpstreamError as error:
+        # Anything else is for the real request to run into and report.
+        if error.failure.kind is not Kind.UNRELATED or error.failure is failure:
+            raise
+    return True

@@ -1,0 +1,154 @@
+"""Everything that the filter needs of Open WebUI. No other module imports it.
+
+Its internals differ by version: functions became asynchronous, and the settings moved into a table.
+"""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from gpu_scaler.store import Backend, RedisBackend, SqliteBackend
+
+Emitter = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    key: str | None
+    config: Mapping[str, Any]
+
+
+async def _call_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Where it is synchronous it reads the database, which must not happen on the event loop."""
+    return await (function(*args) if inspect.iscoroutinefunction(function) else asyncio.to_thread(function, *args))
+
+
+def _app() -> Any:
+    return sys.modules["open_webui.main"].app
+
+
+def ollama_router() -> ModuleType:
+    import open_webui.routers.ollama as router
+
+    return router  # type: ignore[no-any-return]
+
+
+def state_backend() -> Backend:
+    import open_webui.config as config
+    import open_webui.env as env
+
+    if redis := getattr(_app().state, "redis", None):
+        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
+    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
+
+
+def certificate_check() -> Any:
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
+
+
+def http_error(status: int, detail: str) -> Exception:
+    from fastapi import HTTPException
+
+    return HTTPException(status, detail)  # type: ignore[no-any-return]
+
+
+def streaming_response(lines: object) -> Any:
+    from starlette.responses import StreamingResponse
+
+    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
+
+
+async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
+    """What Open WebUI itself would send to this connection."""
+    import open_webui.utils.headers as host_headers
+
+    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
+        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+    headers, cookies = await host_headers.get_headers_and_cookies(
+        request, connection.url, connection.key, dict(connection.config), user=user
+    )
+    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
+    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
+
+
+async def user_by_id(user_id: str) -> Any:
+    from open_webui.models.users import Users
+
+    return await _call_host(Users.get_user_by_id, user_id)
+
+
+async def connections() -> list[Connection]:
+    """All of them, in Open WebUI's order."""
+    router = ollama_router()
+    if hasattr(router, "Config"):
+        urls, configs = await router.Config.get("ollama.base_urls"), await router.Config.get("ollama.api_configs")
+    else:
+        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
+    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
+    return [Connection(url, config.get("key"), config) for url, config in found]
+
+
+def base_model_id(model: Mapping[str, Any]) -> str:
+    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
+
+
+async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
+    """The servers that have this model, each with the name that it has there."""
+    known = _app().state.OLLAMA_MODELS
+    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
+    every = await connections()
+    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
+
+
+async def saved_parameters(model_id: str) -> dict[str, Any]:
+    from open_webui.models.models import Models
+
+    row = await _call_host(Models.get_model_by_id, model_id)
+    return dict(row.params.model_dump()) if row else {}
+
+
+def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
+    from open_webui.utils.payload import convert_payload_openai_to_ollama
+
+    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
+
+
+async def save_error(chat_id: str, message_id: str, text: str) -> None:
+    from open_webui.models.chats import Chats
+
+    if not chat_id.startswith(("temporary:", "local:", "channel:")):
+        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
+        await _call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
+    that it is attached to (None for all)."""
+    from open_webui.models.functions import Functions
+    from open_webui.utils.plugin import get_function_module_from_cache
+
+    for row in await _call_host(Functions.get_functions_by_type, "filter", True):
+        if marker in row.content:
+            instance, *_ = await _call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
+            if hasattr(instance, marker):
+                valves = await _call_host(Functions.get_function_valves_by_id, row.id) or {}
+                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+    return None
+
+
+def _attached_to(function_id: str) -> list[str]:
+    """With Redis, the list of models is read from there, synchronously."""
+    models = [model for _, model in _app().state.MODELS.items()]
+    return [
+        base_model_id(m)
+        for m in models
+        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
+    ]

@@ -1,0 +1,42 @@
+"""One spelling for each server and model, however people write them."""
+
+from urllib.parse import urlsplit
+
+from vram_estimator.units import InputError
+
+_LIBRARY = ("registry.ollama.ai/", "library/")
+
+
+def model_key(name: str) -> str:
+    name = name.strip().lower()
+    for prefix in _LIBRARY:
+        name = name.removeprefix(prefix)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def is_alias_of(alias: str, name: str) -> bool:
+    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
+    alias, name = model_key(alias), model_key(name)
+    return alias == name or alias.endswith(f".{name}")
+
+
+def web_address(text: str) -> str:
+    """With a scheme, and without spaces or a trailing slash."""
+    text = text.strip().rstrip("/")
+    address = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(address)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
+    return address
+
+
+def server_key(url: str) -> str:
+    """Without any user name or password, so that it may be stored and logged."""
+    parts = urlsplit(web_address(url))
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"

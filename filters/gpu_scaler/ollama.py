@@ -1,0 +1,159 @@
+"""Side calls to one Ollama server, and its replies as typed values."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import httpx
+
+from gpu_scaler.failures import Failure, Kind, UpstreamError, failure_from
+from gpu_scaler.names import model_key
+from gpu_scaler.state import RunnerOptions
+from vram_estimator.profile import Profile, profile_from_show
+
+QUICK_SECONDS = 2.0
+LOAD_SECONDS = 300.0
+# A change to any of these reloads the model, as does one to num_gpu.
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread")
+
+
+def whole_number(value: object) -> int | None:
+    if isinstance(value, int | float | str) and re.fullmatch(r"\s*-?\d{1,9}(\.0*)?\s*", str(value)):
+        return int(float(value))
+    return None
+
+
+def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
+    found = {name: options.get(name) for name in RUNNER_OPTIONS}
+    typed = {name: value if isinstance(value, bool) else whole_number(value) for name, value in found.items()}
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def layer_ceiling(options: Mapping[str, Any]) -> int | None:
+    count = whole_number(options.get("num_gpu"))
+    return count if count is not None and count >= 0 else None
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A line of /api/ps."""
+
+    name: str
+    digest: str
+    size_bytes: int
+    vram_bytes: int
+    # 0 where Ollama is too old to say.
+    context: int = 0
+    expires_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Description:
+    """What /api/show says."""
+
+    profile: Profile | None = None
+    # The Modelfile's own runner options, and its num_gpu.
+    options: RunnerOptions = field(default_factory=dict)
+    ceiling: int | None = None
+    cloud: bool = False
+    # Its template may close a trailing assistant message, so that the model starts a new answer.
+    may_close_turn: bool = False
+
+
+def description_from(reply: Mapping[str, Any]) -> Description:
+    if reply.get("remote_host"):
+        return Description(cloud=True)
+    parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
+    template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
+    may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
+    return Description(
+        profile_from_show(reply), runner_options(parameters), layer_ceiling(parameters), False, may_close
+    )
+
+
+def _resident(row: Mapping[str, Any]) -> Resident:
+    expires_at = datetime.fromisoformat(row["expires_at"]).timestamp() if row.get("expires_at") else 0.0
+    sizes = (int(row.get(name) or 0) for name in ("size", "size_vram", "context_length"))
+    size, vram, context = sizes
+    return Resident(model_key(row.get("name") or row["model"]), row.get("digest", ""), size, vram, context, expires_at)
+
+
+class OllamaClient:
+    def __init__(self, http: httpx.AsyncClient, url: str, headers: Mapping[str, str] | None = None) -> None:
+        self._http, self.url, self._headers = http, url, dict(headers or {})
+
+    async def call(self, path: str, body: object = None, seconds: float = QUICK_SECONDS) -> dict[str, Any]:
+        method = "GET" if body is None else "POST"
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._http.request(method, self.url + path, json=body, headers=self._headers)
+        except TimeoutError as error:
+            raise UpstreamError(Failure(Kind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")) from error
+        except httpx.HTTPError as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+        try:
+            reply = await asyncio.to_thread(response.json) if len(response.content) > 1 << 18 else response.json()
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            reply = None
+        if not isinstance(reply, dict):
+            text = f"Ollama answered {path} with status {response.status_code} and no JSON object"
+            raise UpstreamError(Failure(Kind.UNRELATED, text, 502))
+        if "error" in reply or not response.is_success:
+            status = 500 if response.is_success else response.status_code
+            raise UpstreamError(failure_from(reply.get("error", f"status {status}"), status))
+        return reply
+
+    async def lines(self, path: str, body: object) -> AsyncGenerator[bytes, None]:
+        try:
+            async with self._http.stream("POST", self.url + path, json=body, headers=self._headers) as response:
+                # An error comes as one line of JSON too. Text may hold line breaks other than \n, so split bytes.
+                rest = b""
+                async for chunk in response.aiter_bytes():
+                    *whole, rest = (rest + chunk).split(b"\n")
+                    for line in whole:
+                        yield line + b"\n"
+                yield rest
+        except httpx.HTTPError as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+
+    async def version(self) -> str:
+        return str((await self.call("/api/version"))["version"])
+
+    async def residents(self) -> list[Resident]:
+        return [_resident(row) for row in (await self.call("/api/ps"))["models"] or []]
+
+    async def digests(self) -> dict[str, str]:
+        rows = (await self.call("/api/tags"))["models"] or []
+        return {model_key(row.get("name") or row["model"]): row.get("digest", "") for row in rows}
+
+    async def show(self, model: str) -> dict[str, Any]:
+        return await self.call("/api/show", {"model": model}, 30)
+
+    async def load(
+        self, model: str, options: Mapping[str, Any], keep_alive: object = None, embeds: bool = False
+    ) -> None:
+        body: dict[str, object] = {"model": model, "options": options, "stream": False}
+        if keep_alive is not None:
+            body["keep_alive"] = keep_alive
+        await self.call("/api/embed" if embeds else "/api/generate", body, LOAD_SECONDS)
+
+    async def unload(self, model: str, seconds: float) -> None:
+        """Ollama answers at once, and unloads when the model's last request has ended."""
+        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, seconds)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(row.name == model for row in await self.residents()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    async def comes_back(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                return bool(await self.version())
+            except UpstreamError:
+                await asyncio.sleep(0.25)
+        return False

@@ -1,0 +1,234 @@
+"""Where a model's layers go. No I/O, and the clock is an argument.
+
+1. Send no num_gpu without a reason: it switches off Ollama's own fitting.
+2. A placement that works is left alone up to the limit plus the tolerance, unless another program has grown.
+3. Under pressure, unload idle models first. Then go, in one reload, to the most layers that fit under the
+   limit, and down by at least one step.
+4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
+5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
+6. Without a sensor, never send a count that Ollama has not just placed by itself.
+"""
+
+from dataclasses import replace
+
+from gpu_scaler.memory import Memory
+from gpu_scaler.scene import Action, Decision, Scene, wait_seconds
+from gpu_scaler.sizing import Sizing
+from gpu_scaler.state import Cause, Placement
+
+# On Windows a card this full has begun to spill into shared memory.
+_SPILL_PERCENT = 97
+_LESSON_REASON = "This model ran out of GPU memory earlier"
+
+
+def decide(scene: Scene) -> Decision:
+    decision = _sighted(scene, scene.sizing, scene.memory) if scene.sizing and scene.memory else _blind(scene)
+    return refusal(scene, decision) or decision
+
+
+def refusal(scene: Scene, decision: Decision) -> Decision | None:
+    if decision.action is Action.EVICT or not _too_few(scene, decision.layers):
+        return None
+    reason = (
+        f"The GPU is busy: only {decision.layers} of this model's {scene.total_layers} layers fit on it, and the "
+        f"admin asks for at least {scene.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+    )
+    return Decision(Action.REFUSE, decision.layers, reason=reason)
+
+
+def _too_few(scene: Scene, layers: int) -> bool:
+    return layers < scene.allowed_layers and 100 * layers < scene.valves.min_gpu_percent * scene.total_layers
+
+
+def _keep(loaded: Placement) -> Decision:
+    return Decision(Action.KEEP, loaded.layers, loaded.num_gpu, loaded.cause)
+
+
+def _as_asked(scene: Scene) -> Decision:
+    cause = Cause.OLLAMA if scene.ceiling is None else Cause.USER
+    return Decision(Action.LOAD, scene.allowed_layers, scene.ceiling, cause)
+
+
+def _user_changed_count(scene: Scene, loaded: Placement) -> bool:
+    if scene.ceiling is None:
+        return False
+    return scene.allowed_layers < loaded.layers or (loaded.cause is Cause.USER and scene.allowed_layers > loaded.layers)
+
+
+def _has_waited(scene: Scene, loaded: Placement) -> bool:
+    return scene.may_raise and scene.now - loaded.made_at >= wait_seconds(scene.valves, scene.state)
+
+
+def _worthwhile(scene: Scene, layers: int, target: int) -> bool:
+    step = max(scene.valves.scaling_step, scene.total_layers // 20)
+    return target - layers >= step or layers < target == scene.allowed_layers
+
+
+def how_full(percent: float) -> str:
+    return f"GPU memory is {percent:.0f}% full"
+
+
+def _limit(scene: Scene) -> str:
+    return f"Keeping GPU memory under {scene.valves.scaling_start:g}%"
+
+
+def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
+    """The most layers that leave as much free as every lesson asks for."""
+    caps = [sizing.total_layers]
+    for lesson in scene.lessons:
+        spare = sum(memory.room_bytes) - lesson.free_bytes
+        unchanged = abs(spare - sum(sizing.need_bytes(lesson.layers))) <= 2 * memory.noise_bytes
+        caps.append(lesson.layers if unchanged else sizing.most_within(spare))
+    return min(caps)
+
+
+def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
+    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
+    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + memory.noise_bytes
+    rooms = zip(memory.room_bytes, placement.room_bytes, memory.own_bytes, strict=False)
+    return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
+
+
+def under_pressure(scene: Scene, loaded: Placement, memory: Memory) -> bool:
+    used = memory.used_percent
+    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= scene.valves.scaling_start:
+        return False
+    spilling = used >= _SPILL_PERCENT and any(card.spills for card in memory.cards)
+    return used > scene.valves.tolerated_percent or spilling or has_grown(scene, loaded, memory)
+
+
+def eviction(scene: Scene, why: str) -> Decision | None:
+    idle = [n for n in scene.neighbours if n.most_bytes and not (n.pinned or n.busy)]
+    if not idle or not scene.valves.unload_idle_models:
+        return None
+    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
+    return Decision(Action.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
+
+
+def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
+    loaded = scene.loaded
+    if not loaded or _user_changed_count(scene, loaded):
+        decision = _fresh(scene, sizing, memory)
+        return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
+
+    valves, cap = scene.valves, min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    if under_pressure(scene, loaded, memory):
+        why = how_full(memory.used_percent)
+        if evict := eviction(scene, why):
+            return evict
+        if sizing.fits_itself_better and not scene.beside_pins and has_grown(scene, loaded, memory):
+            own = sizing.scheduler.own_fit(memory.room_bytes)
+            if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
+                return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
+        layers = sizing.most(
+            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
+        )
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
+    if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
+        layers = sizing.most(
+            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
+        )
+        return eviction(scene, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
+
+    if _too_few(scene, loaded.layers):
+        return _raise(scene, sizing, memory, loaded) or _keep(loaded)
+    if loaded.layers < scene.allowed_layers and _has_waited(scene, loaded):
+        return _raise(scene, sizing, scene.fullest or memory, loaded) or _keep(loaded)
+    return _keep(loaded)
+
+
+def _is_left_to_ollama(decision: Decision) -> bool:
+    return decision.action is Action.LOAD and decision.num_gpu is None
+
+
+def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
+    percent = scene.valves.tolerated_percent
+    if any(card.spills for card in memory.cards):
+        percent = min(percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
+    return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
+
+
+def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
+    """A load is due anyway, so any count is free."""
+    wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
+    crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
+    crowded |= not sizing.scheduler.accepts(wanted, memory.room_bytes)
+    if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
+        return evict
+    evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
+    memory = memory.after_freeing(evictable * crowded)
+
+    cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
+    if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
+        return _as_asked(scene)
+    own = sizing.scheduler.own_fit(memory.room_bytes)
+    best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
+    may_leave = own <= cap and _tolerated(scene, sizing, memory, own)
+    overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
+    if may_leave and scene.beside_pins and own < sizing.total_layers:
+        # Left to itself, Ollama evicts every other model before it leaves a layer on the CPU.
+        return Decision(Action.LOAD, own, own, Cause.PRESSURE, "Leaving room for pinned models")
+    outdoes = sizing.measured and not evictable and not sizing.fits_itself_better and _worthwhile(scene, own, best)
+    if may_leave and not outdoes and not (overruled and best > own):
+        return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
+    if may_leave and not overruled:
+        return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
+    if cap < scene.allowed_layers and best == cap:
+        return Decision(Action.LOAD, best, best, Cause.LESSON, _LESSON_REASON)
+    why = overruled or _limit(scene)
+    return Decision(Action.LOAD, best, best, Cause.PRESSURE, why)
+
+
+def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> Decision | None:
+    room = sum(memory.room_bytes)
+    cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
+    freed = room > sum(loaded.room_bytes) + memory.noise_bytes
+    why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
+    if freed or loaded.num_gpu is not None:
+        own = sizing.scheduler.own_fit(memory.room_bytes)
+        # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
+        calm = room + memory.noise_bytes >= loaded.calm_room_bytes
+        allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
+        evicts = bool(scene.neighbours) and own < sizing.total_layers
+        preferred = own >= best or (sizing.fits_itself_better and own <= cap)
+        if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
+            return Decision(Action.REFIT, own, None, Cause.RAISE, why)
+    if sizing.fits_itself_better and loaded.num_gpu is None and best < sizing.total_layers:
+        return None
+    if scene.neighbours:
+        best = sizing.most(memory, scene.valves.scaling_start, cap, beside_pins=True)
+    return Decision(Action.LOAD, best, best, Cause.RAISE, why) if _worthwhile(scene, loaded.layers, best) else None
+
+
+def _blind(scene: Scene) -> Decision:
+    sizing, card, loaded, last = scene.sizing, scene.assumed, scene.loaded, scene.state.placement
+    cap = hoped = scene.allowed_layers
+    too_many = False
+    if sizing and card:
+        hoped = min(cap, sizing.scheduler.own_fit(card.room_bytes))
+        if not _tolerated(scene, sizing, card, hoped):
+            cap = hoped = sizing.most(card, scene.valves.scaling_start, cap)
+            too_many = not loaded or not _tolerated(scene, sizing, card, loaded.layers)
+    if too_many and not (loaded and (loaded.cause is Cause.LIFTED or loaded.layers <= cap)):
+        return probe(scene, cap, Cause.PRESSURE, _limit(scene))
+
+    if loaded and not _user_changed_count(scene, loaded):
+        if _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
+            return probe(scene, cap, Cause.RAISE, "GPU memory is free again")
+        return _keep(loaded)
+    stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
+    if last and stepped and last.layers < cap and scene.now - last.made_at < wait_seconds(scene.valves, scene.state):
+        return probe(scene, last.layers, Cause.FAILURE, _LESSON_REASON)
+    doubted = scene.state.failed_ceiling is not None and cap >= scene.state.failed_ceiling
+    if scene.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
+        return probe(scene, cap, Cause.OLLAMA, "")
+    return _as_asked(scene)
+
+
+def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
+    if cap <= 0:
+        return Decision(Action.LOAD, 0, 0, cause, why)
+    return Decision(Action.PROBE if scene.sizing else Action.REFIT, cap, None, cause, why)

@@ -1,0 +1,90 @@
+"""The retry loop. Both ways in, the wrapper and the hooks, drive it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from gpu_scaler.continuation import Attempt, next_attempt
+from gpu_scaler.failures import Failure, UpstreamError, failure_from
+from gpu_scaler.job import Job
+from gpu_scaler.reply import CANNOT_CONTINUE, Reply
+
+# Both raise UpstreamError.
+SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
+SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
+
+DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
+_farewells: set[asyncio.Task[None]] = set()
+
+
+def let_go(job: Job) -> None:
+    """Ends a job from a task that may be being cancelled, as it is when the user presses Stop."""
+    if job.enlisted:
+        task = asyncio.create_task(job.finish(None))
+        _farewells.add(task)
+        task.add_done_callback(_farewells.discard)
+
+
+async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
+    """`failure` is one that has already happened."""
+    try:
+        while True:
+            if failure:
+                await job.retry(failure)
+            try:
+                answer = await send(Attempt(path, job.placed(job.payload)))
+            except UpstreamError as error:
+                failure = error.failure
+            else:
+                await job.started()
+                await job.finish(answer)
+                return answer
+    finally:
+        let_go(job)
+
+
+async def streamed_reply(
+    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None
+) -> AsyncGenerator[bytes, None]:
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works."""
+    try:
+        while True:
+            if failure:
+                await job.retry(failure)
+            try:
+                attempt = Attempt(path, job.placed(job.payload))
+                if failure:
+                    may_close_turn = job.model.description.may_close_turn
+                    attempt = await next_attempt(job.server.client, attempt, reply, may_close_turn)
+                    reply.restart(attempt.surely_continues)
+                async with aclosing(send(attempt)) as lines:
+                    started = False
+                    async for line in lines:
+                        shown = reply.feed(line)
+                        if not started:
+                            started = True
+                            await job.started()
+                        if reply.last_line:
+                            await job.finish(reply.last_line)
+                        for piece in shown:
+                            yield piece
+                if reply.last_line or reply.was_looping:
+                    break
+                failure = DROPPED
+            except UpstreamError as error:
+                if reply.last_line:
+                    break
+                if failure and error.failure.text == CANNOT_CONTINUE:
+                    raise UpstreamError(replace(failure, text=f"{failure.text}. {CANNOT_CONTINUE}.")) from None
+                failure = error.failure
+    except UpstreamError:
+        for piece in reply.remainder():
+            yield piece
+        raise
+    else:
+        for piece in reply.remainder():
+            yield piece
+    finally:
+        let_go(job)

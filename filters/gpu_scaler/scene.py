@@ -1,0 +1,99 @@
+"""What the policy is given, and what it gives back."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.memory import Memory
+from gpu_scaler.sizing import Sizing
+from gpu_scaler.state import Cause, Lesson, ModelState, Placement
+from gpu_scaler.valves import AdminValves
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first, since a request without num_gpu takes whatever is loaded.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Unload `model`, then decide again from a new reading.
+    EVICT = auto()
+    # Another request is preparing the placement.
+    WAIT = auto()
+    REFUSE = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty when there is nothing to tell.
+    reason: str = ""
+    model: str = ""
+    teaches: bool = False
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Another model that Ollama has loaded."""
+
+    name: str
+    # At least and at most: /api/ps leaves out the driver's context, and can be half as much again too high.
+    least_bytes: int
+    most_bytes: int
+    pinned: bool = False
+    busy: bool = False
+    used_at: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    now: float
+    valves: AdminValves
+    state: ModelState
+    # None when /api/show could not be read.
+    sizing: Sizing | None
+    # The placement that is loaded, if the request's runner options would leave it so.
+    loaded: Placement | None = None
+    # None without a sensor.
+    memory: Memory | None = None
+    # The fullest that the cards were during the wait for a raise.
+    fullest: Memory | None = None
+    # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
+    assumed: Memory | None = None
+    neighbours: tuple[Neighbour, ...] = ()
+    lessons: tuple[Lesson, ...] = ()
+    ceiling: int | None = None
+    # No other request is using the model, and this one is not a background task.
+    may_raise: bool = True
+
+    @property
+    def total_layers(self) -> int:
+        return self.sizing.total_layers if self.sizing else 1
+
+    @property
+    def allowed_layers(self) -> int:
+        return self.total_layers if self.ceiling is None else min(self.ceiling, self.total_layers)
+
+    @property
+    def beside_pins(self) -> bool:
+        return any(neighbour.pinned for neighbour in self.neighbours)
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(neighbour.most_bytes for neighbour in self.neighbours)
+
+
+def wait_seconds(valves: AdminValves, state: ModelState) -> float:
+    return float(valves.cooldown_seconds * 2**state.doublings)
+
+
+def outcome(layers: int, total_layers: int) -> str:
+    if not layers:
+        return "running on the CPU"
+    if total_layers == 1:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"

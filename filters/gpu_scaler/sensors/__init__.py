@@ -1,0 +1,1 @@
+"""Readings of GPU memory. An unknown reading is None, never zero."""

@@ -1,0 +1,48 @@
+"""AMD cards, through amdgpu's sysfs files, or `pyamdgpuinfo` where those are hidden. These calls block."""
+
+import re
+from pathlib import Path
+
+from gpu_scaler.sensors.reading import Card, without_carve_outs
+
+DRM_FOLDER = Path("/sys/class/drm")
+
+
+class AmdSensor:
+    def __init__(self, folder: Path = DRM_FOLDER) -> None:
+        self._folder = folder
+        self._integrated: dict[Path, bool] = {}
+
+    def _is_integrated(self, device: Path) -> bool:
+        """The third byte of gpu_metrics is 1 for a card, and 2 or 3 for a processor that shares its RAM."""
+        if device not in self._integrated:
+            try:
+                self._integrated[device] = (device / "gpu_metrics").read_bytes()[2:3] in (b"\2", b"\3")
+            except OSError:
+                return False
+        return self._integrated[device]
+
+    def read(self) -> list[Card]:
+        sizes = sorted(self._folder.glob("card*/device/mem_info_vram_total"))
+        cards = []
+        for size in sizes:
+            device, name = size.parent, size.parent.parent.name
+            if re.fullmatch(r"card\d+", name) and not self._is_integrated(device):
+                total, used = int(size.read_text()), int((device / "mem_info_vram_used").read_text())
+                cards.append(Card(name, name.removeprefix("card"), "AMD GPU", total, max(0, total - used)))
+        return without_carve_outs(cards if sizes else _through_library())
+
+
+def _through_library() -> list[Card]:
+    try:
+        import pyamdgpuinfo
+
+        gpus = [pyamdgpuinfo.get_gpu(index) for index in range(pyamdgpuinfo.detect_gpus())]
+    except (ImportError, FileNotFoundError):
+        return []
+    cards = []
+    for index, gpu in enumerate(gpus):
+        if total := gpu.memory_info["vram_size"]:
+            free = max(0, total - gpu.query_vram_usage())
+            cards.append(Card(gpu.pci_slot or gpu.path, str(index), gpu.name or "AMD GPU", total, free))
+    return cards

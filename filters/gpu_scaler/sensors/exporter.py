@@ -1,0 +1,89 @@
+"""Remote cards, from the Prometheus exporters that people already run."""
+
+import math
+from collections import defaultdict
+
+import httpx
+
+from gpu_scaler.sensors.reading import Card, SensorError, without_carve_outs
+from vram_estimator.units import MIB
+
+MAX_PAGE_BYTES = 4 * MIB
+_MAX_SERIES = 2000
+# metric -> (figure, bytes per unit)
+_METRICS = {
+    "DCGM_FI_DEV_FB_FREE": ("free", MIB),
+    "DCGM_FI_DEV_FB_USED": ("used", MIB),
+    "DCGM_FI_DEV_FB_RESERVED": ("reserved", MIB),
+    "nvidia_smi_memory_total_bytes": ("total", 1),
+    "nvidia_smi_memory_used_bytes": ("used", 1),
+    "nvidia_smi_memory_free_bytes": ("free", 1),
+    "nvidia_smi_index": ("index", 1),
+    "nvidia_smi_gpu_info": ("info", 1),
+    "node_drm_memory_vram_size_bytes": ("total", 1),
+    "node_drm_memory_vram_used_bytes": ("used", 1),
+}
+
+
+async def fetch_page(http: httpx.AsyncClient, url: str) -> str:
+    page = bytearray()
+    try:
+        async with http.stream("GET", url) as response:
+            if not response.is_success:
+                raise SensorError(f"the exporter answered with status {response.status_code}")
+            async for chunk in response.aiter_bytes():
+                page += chunk
+                if len(page) > MAX_PAGE_BYTES:
+                    raise SensorError(f"the exporter's page is over the limit of {MAX_PAGE_BYTES // MIB} MiB")
+    except httpx.HTTPError as error:
+        raise SensorError(f"the exporter cannot be reached ({type(error).__name__})") from error
+    return page.decode(errors="replace")
+
+
+def cards_on_page(page: str) -> list[Card]:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    # node_exporter's page has thousands of other lines, and the parser is slow.
+    lines = [line for line in page.splitlines() if line.startswith(tuple(_METRICS))]
+    if len(lines) > _MAX_SERIES:
+        raise SensorError(f"the exporter's page has over {_MAX_SERIES} GPU series")
+    try:
+        samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
+    except (ValueError, IndexError) as error:
+        raise SensorError("the exporter's page is malformed: it is not in Prometheus' text format") from error
+
+    figures: dict[str, dict[str, int]] = defaultdict(dict)
+    labels: dict[str, dict[str, str]] = defaultdict(dict)
+    for sample in samples:
+        if sample.name not in _METRICS:
+            continue
+        if not (math.isfinite(sample.value) and 0 <= sample.value < 1 << 50):
+            raise SensorError(f"the exporter's page is malformed: {sample.name} is {sample.value}")
+        figure, unit = _METRICS[sample.name]
+        card = next((sample.labels[name] for name in ("UUID", "uuid", "card", "gpu") if name in sample.labels), "0")
+        if instance := sample.labels.get("GPU_I_ID"):
+            card = f"{card}/{instance}"
+        # Under Kubernetes, a shared card has a series for each pod, none larger than the card's own.
+        figures[card][figure] = max(figures[card].get(figure, 0), int(sample.value * unit))
+        labels[card] |= sample.labels
+
+    cards = [found for name in figures if (found := _exported_card(name, figures[name], labels[name]))]
+    if any(sample.name.startswith("node_drm") for sample in samples):
+        cards = without_carve_outs(cards)
+    if not cards:
+        raise SensorError(
+            "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, "
+            "or node_exporter (which needs --collector.drm)"
+        )
+    return cards
+
+
+def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -> Card | None:
+    if len(figures.keys() & {"total", "used", "free"}) < 2:
+        return None
+    total = figures.get("total") or sum(figures.get(figure, 0) for figure in ("used", "free", "reserved"))
+    free = figures["free"] if "free" in figures else total - figures["used"]
+    index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
+    model = labels.get("modelName") or labels.get("name") or "GPU"
+    spills = labels.get("driver_model_current") == "WDDM"
+    return Card(name, index, model[:60], total, min(total, max(0, free)), spills) if total else None

@@ -1,0 +1,118 @@
+"""Takes readings without holding up a chat, and remembers the fullest recent ones."""
+
+import asyncio
+import contextvars
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import httpx
+
+from gpu_scaler.faults import report_fault
+from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
+from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.sensors.reading import Card, Reading, SensorError
+from gpu_scaler.sensors.sources import LOCAL, Source
+
+# The longest that a chat waits for a sensor that answered in time before. For any other it does not wait.
+PATIENCE_SECONDS = 0.5
+_GIVE_UP_SECONDS = 5.0
+_WATCH_SECONDS = 3600.0
+_MAX_STEPS = 1024
+
+Sensor = Callable[[], Awaitable[list[Card]]]
+
+
+def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
+    nvidia, amd = NvidiaSensor(), AmdSensor()
+
+    async def read() -> list[Card]:
+        if source.sensor == LOCAL:
+            cards = await asyncio.to_thread(lambda: nvidia.read() or amd.read())
+        else:
+            try:
+                async with asyncio.timeout(_GIVE_UP_SECONDS):
+                    page = await fetch_page(http, source.sensor)
+            except TimeoutError:
+                raise SensorError(f"the exporter did not answer in {_GIVE_UP_SECONDS:.0f} s") from None
+            cards = await asyncio.to_thread(cards_on_page, page)
+        for name in source.cards:
+            if cards and not any(card.is_called(name) for card in cards):
+                raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
+        return [card for card in cards if not source.cards or any(map(card.is_called, source.cards))]
+
+    return read
+
+
+class Watch:
+    def __init__(self, name: str, sensor: Sensor) -> None:
+        self._name, self._sensor = name, sensor
+        self._asking: asyncio.Task[Reading | None] | None = None
+        self._slow = False
+        # Per card, (time, free bytes) with the free bytes rising: all that the minimum of any window needs.
+        self._lows: dict[str, deque[tuple[float, int]]] = {}
+        self._sampler: asyncio.Task[None] | None = None
+        self._sample_until, self._interval_seconds = 0.0, 1.0
+
+    async def _ask(self) -> Reading | None:
+        started = time.monotonic()
+        try:
+            reading = tuple(await self._sensor())
+        except Exception as error:
+            report_fault(f"no reading from {self._name}", str(error) if isinstance(error, SensorError) else error)
+            return None
+        finally:
+            self._slow = time.monotonic() - started > PATIENCE_SECONDS
+        for card in reading:
+            lows = self._lows.setdefault(card.id, deque(maxlen=_MAX_STEPS))
+            while lows and lows[-1][1] >= card.free_bytes:
+                lows.pop()
+            lows.append((time.time(), card.free_bytes))
+        return reading or None
+
+    async def read(self, patient: bool = False) -> Reading | None:
+        """One question is open at a time, so a driver that hangs ties up one thread."""
+        if not self._asking or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+        asking = self._asking
+        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else PATIENCE_SECONDS)
+        if asking.done():
+            return asking.result()
+        if not self._slow:
+            self._slow = True
+            report_fault(f"no reading from {self._name}", f"it took over {PATIENCE_SECONDS} s")
+        return None
+
+    async def read_when_steady(self) -> Reading | None:
+        """Free memory lags behind the exit of a process."""
+        reading = await self.read()
+        for _ in range(20 if reading else 0):
+            await asyncio.sleep(0.15)
+            earlier, reading = reading, await self.read()
+            if not (earlier and reading) or sum(c.free_bytes for c in reading) <= sum(c.free_bytes for c in earlier):
+                break
+        return reading
+
+    def fullest_since(self, start: float, reading: Reading) -> Reading:
+        def lowest(card: Card) -> int:
+            return next((free for at, free in self._lows.get(card.id, ()) if at >= start), card.free_bytes)
+
+        return tuple(replace(card, free_bytes=min(card.free_bytes, lowest(card))) for card in reading)
+
+    def keep_sampling(self, cooldown_seconds: float) -> None:
+        """Read between chats too, for a while, so that a raise can tell a lull from a program that quit."""
+        self._sample_until = time.monotonic() + _WATCH_SECONDS
+        self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
+        if not self._sampler or self._sampler.done():
+            # The sampler outlives the request, and must not keep the request's context alive.
+            self._sampler = asyncio.create_task(self._sample(), context=contextvars.Context())
+
+    async def _sample(self) -> None:
+        while time.monotonic() < self._sample_until:
+            await asyncio.sleep(self._interval_seconds)
+            await self.read()
+
+    def stop(self) -> None:
+        self._sample_until = 0.0

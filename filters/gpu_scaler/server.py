@@ -1,0 +1,54 @@
+"""One Ollama server: what the filter can see of it, and what it can do there besides chat."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from gpu_scaler.catalog import Catalog, Model
+from gpu_scaler.faults import report_fault
+from gpu_scaler.ollama import OllamaClient, Resident
+from gpu_scaler.sensors.watch import Watch
+from gpu_scaler.situation import Sight
+
+_IDLE_UNLOAD_SECONDS = 15.0
+_BUSY_UNLOAD_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Server:
+    key: str
+    client: OllamaClient
+    catalog: Catalog
+    watch: Watch | None
+    vram_bytes: int
+
+    async def _residents(self) -> list[Resident] | None:
+        try:
+            return await self.client.residents()
+        except Exception as error:
+            report_fault(f"no list of loaded models from {self.key}", error)
+            return None
+
+    async def look(self, model: str, steady: bool = False) -> Sight:
+        """`steady` is for just after an unload or a crash."""
+        at, reading = time.time(), None
+        if self.watch:
+            sensing = self.watch.read_when_steady() if steady else self.watch.read()
+            residents, reading = await asyncio.gather(self._residents(), sensing)
+        else:
+            residents = await self._residents()
+        if residents is None:
+            # A reading means nothing without knowing how much of it is the model's own.
+            return Sight(at=at, model=Model())
+        facts = await self.catalog.model(self.client, model, residents)
+        if self.watch and reading:
+            return Sight(
+                at=at, model=facts, residents=residents, reading=reading, fullest_since=self.watch.fullest_since
+            )
+        return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
+
+    async def unload(self, model: str, busy: bool = False) -> None:
+        try:
+            await self.client.unload(model, _BUSY_UNLOAD_SECONDS if busy else _IDLE_UNLOAD_SECONDS)
+        except Exception as error:
+            report_fault(f"cannot unload {model!r} on {self.key}", error)

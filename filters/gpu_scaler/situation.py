@@ -1,0 +1,224 @@
+"""Puts one request, one look at the server and the stored state together into a scene. No I/O."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from gpu_scaler.catalog import Model
+from gpu_scaler.memory import Memory
+from gpu_scaler.ollama import Resident
+from gpu_scaler.policy import under_pressure
+from gpu_scaler.scene import Neighbour, Scene, wait_seconds
+from gpu_scaler.sensors.reading import Card, Reading
+from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES, Sizing
+from gpu_scaler.state import Cause, Lesson, ModelState, Placement, RunnerOptions, ServerState
+from gpu_scaler.valves import AdminValves
+from gpu_scaler.window import choose_context, ladder
+from vram_estimator.settings import Settings
+from vram_estimator.units import GIB, parse_tokens
+
+LESSON_SECONDS = 2 * 3600
+# (least VRAM, Ollama's default context)
+_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    id: str
+    model: str
+    conversation: str
+    options: RunnerOptions
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The rung that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    at: float
+    model: Model
+    residents: Sequence[Resident] = ()
+    reading: Reading | None = None
+    fullest_since: Callable[[float, Reading], Reading] = lambda start, reading: reading
+    # The card's size as the admin gave it.
+    vram_bytes: int = 0
+
+
+def hidden_settings(valves: AdminValves) -> str:
+    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
+
+
+def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
+    if not placement or not resident or placement.settled_at is None or placement.broken:
+        return False
+    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
+    return same_size and resident.context in (0, placement.context)
+
+
+class Situation:
+    def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
+        self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
+        self.state = server.models.setdefault(ask.model, ModelState())
+        self.resident = next((row for row in sight.residents if row.name == ask.model), None)
+
+    def context_of(self, options: RunnerOptions) -> int:
+        given = options.get("num_ctx") or self.sight.model.description.options.get("num_ctx")
+        if given and given > 0:
+            return min(given, 1 << 24)
+        if self.state.default_context:
+            return self.state.default_context
+        if self.valves.default_context:
+            return parse_tokens(self.valves.default_context)
+        vram = sum(card.total_bytes for card in self.sight.reading or ()) or self.sight.vram_bytes
+        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+
+    def sizing(self, options: RunnerOptions) -> Sizing | None:
+        model, valves, learned = self.sight.model, self.valves, self.state.calibration
+        if not model.description.profile:
+            return None
+        settings = Settings(
+            context=self.context_of(options),
+            batch=min(1 << 20, max(1, options.get("num_batch") or model.description.options.get("num_batch") or 512)),
+            parallel=learned.parallel if learned else valves.parallel_slots,
+            flash_attention=learned.flash_attention
+            if learned
+            else {"on": True, "off": False}.get(valves.flash_attention),
+            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            ollama_version=model.ollama_version,
+            blas=False,
+        )
+        return model.sizing(settings, learned.overhead_bytes if learned else None)
+
+    def neighbours(self) -> tuple[Neighbour, ...]:
+        found, pins = [], self.valves.pins
+        for row in self.sight.residents:
+            if row.name != self.ask.model:
+                state = self.server.models.get(row.name) or ModelState()
+                known = state.placement if is_same_load(state.placement, row) else None
+                least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
+                most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
+                busy = any(until > self.now for until in state.leases.values())
+                # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
+                by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
+                found.append(Neighbour(row.name, least, most, row.name in pins, busy, max(state.used_at, by_others)))
+        return tuple(found)
+
+    def adopted(self, resident: Resident) -> Placement:
+        """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
+        options, asked = self.ask.options, self.sizing(self.ask.options)
+        if resident.context and resident.context != (
+            asked.context if asked else options.get("num_ctx", resident.context)
+        ):
+            options = {"num_ctx": resident.context}
+        sizing = self.sizing(options)
+        layers = int(resident.vram_bytes > 0)
+        held: tuple[int, ...] = ()
+        if sizing:
+            layers = sizing.scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
+            held = sizing.need_bytes(layers)
+        memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
+        return Placement(
+            epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
+            options=options,
+            num_gpu=None,
+            layers=layers,
+            total_layers=sizing.total_layers if sizing else 1,
+            context=resident.context or self.context_of(options),
+            cause=Cause.OLLAMA,
+            made_at=self.now,
+            settled_at=self.sight.at,
+            reported_vram_bytes=resident.vram_bytes,
+            held_bytes=memory.own_bytes if memory else (),
+            room_bytes=memory.room_bytes if memory else (),
+            neighbour_bytes=sum(neighbour.most_bytes for neighbour in self.neighbours()),
+        )
+
+    def scene(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Scene:
+        """`running` is the placement that holds memory now, whatever its options."""
+        sizing, reading, state = self.sizing(options), self.sight.reading, self.state
+        neighbours = self.neighbours()
+        memory = fullest = assumed = None
+        if reading and sizing:
+            held = running.held_bytes if running else ()
+            if running and not held:
+                earlier = self.sizing(running.options)
+                held = earlier.need_bytes(running.layers) if earlier else ()
+            memory = Memory.of(reading, held, sizing.doubtful_bytes)
+            since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
+            fullest = replace(memory, cards=self.sight.fullest_since(since, reading))
+        elif vram := self.sight.vram_bytes:
+            taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
+            assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
+        return Scene(
+            now=self.now,
+            valves=self.valves,
+            state=state,
+            sizing=sizing,
+            loaded=running if running and self.reuses(running, options) else None,
+            memory=memory,
+            fullest=fullest,
+            assumed=assumed,
+            neighbours=neighbours,
+            lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
+            ceiling=ceiling,
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
+        )
+
+    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
+        """Naming the default context is the same as naming none."""
+
+        def spelled_out(given: RunnerOptions) -> RunnerOptions:
+            return self.sight.model.description.options | given | {"num_ctx": self.context_of(given)}
+
+        return spelled_out(placement.options) == spelled_out(options)
+
+    def _holds(self, lesson: Lesson, context: int) -> bool:
+        same = (lesson.digest, lesson.context) == (self.state.digest, context)
+        return same and self.now - lesson.learned_at < LESSON_SECONDS
+
+    def wishes(self, current: Placement | None) -> tuple[RunnerOptions, int | None]:
+        """The runner options and the ceiling. A background task borrows those in force."""
+        ask, ceiling = self.ask, self.ask.ceiling
+        if current and ask.role is Role.TRAILING_TASK:
+            return current.options, None
+        if current and ask.role is Role.LONE_TASK and ask.options.get("num_ctx", 0) <= current.context:
+            return current.options, ceiling
+        return ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
+
+    def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
+        profile = self.sight.model.description.profile
+        if not self.ask.rung or "num_ctx" in options or not profile:
+            return options
+        required = max([self.ask.rung, *(demand.context for demand in self.state.demands.values())])
+        running = current if current and current.settled_at is not None else None
+        largest = 0
+        if current and current.context >= required and "num_ctx" in current.options:
+            kept = options | {"num_ctx": current.options["num_ctx"]}
+            scene = self.scene(kept, running, ceiling)
+            squeezed = running and scene.memory and under_pressure(scene, running, scene.memory)
+            if not running or (running.layers >= scene.allowed_layers and not squeezed):
+                return kept
+            largest = current.context
+
+        def fits_wholly(context: int) -> bool:
+            scene = self.scene(options | {"num_ctx": context}, running, ceiling)
+            sizing, memory = scene.sizing, scene.memory or scene.assumed
+            if not sizing or not memory:
+                return False
+            whole = scene.allowed_layers
+            return sizing.fits(whole, memory, self.valves.scaling_start) and sizing.safe(whole, memory, True)
+
+        return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}

@@ -1,0 +1,188 @@
+"""Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged."""
+
+import asyncio
+import random
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+from gpu_scaler.faults import report_fault
+from gpu_scaler.state import Document
+
+KEEP_SECONDS = 30 * 86400
+MAX_DOCUMENTS = 20_000
+_PRUNE_EVERY = 200
+_TIMEOUT_SECONDS = 2.0
+_REST_SECONDS = 15.0
+_MAX_CONFLICTS = 50
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+ResultT = TypeVar("ResultT")
+
+
+class Backend(Protocol):
+    name: str
+
+    async def get(self, key: str) -> str:
+        """The text, or "" if there is none."""
+
+    async def swap(self, key: str, old: str, new: str) -> bool: ...
+
+
+class MemoryBackend:
+    name = "memory"
+
+    def __init__(self, limit: int = 2000) -> None:
+        self.texts: dict[str, str] = {}
+        self._limit = limit
+
+    async def get(self, key: str) -> str:
+        return self.texts.get(key, "")
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        if self.texts.get(key, "") != old:
+            return False
+        self.keep(key, new)
+        return True
+
+    def keep(self, key: str, text: str) -> None:
+        self.texts.pop(key, None)
+        self.texts[key] = text
+        if len(self.texts) > self._limit:
+            del self.texts[next(iter(self.texts))]
+
+
+class SqliteBackend:
+    name = "SQLite"
+
+    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
+        self._path, self._limit = path, limit
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+        self._connection: sqlite3.Connection | None = None
+        self._inserts = 0
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
+        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
+        for attempts_left in range(10, -1, -1):
+            try:
+                connection.executescript(
+                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
+                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
+                )
+                break
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
+                    connection.close()
+                    raise
+                time.sleep(0.02)
+        return connection
+
+    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        def in_thread() -> ResultT:
+            self._connection = self._connection or self._open()
+            try:
+                return work(self._connection)
+            except sqlite3.Error:
+                # An admin may mend or delete the file.
+                self._connection.close()
+                self._connection = None
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
+
+    async def get(self, key: str) -> str:
+        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
+        return row[0] if row else ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            now = time.time()
+            if old:
+                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
+                return db.execute(update, (new, now, key, old)).rowcount == 1
+            if self._inserts % _PRUNE_EVERY == 0:
+                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
+                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
+                db.execute(prune, (now - KEEP_SECONDS, self._limit))
+            self._inserts += 1
+            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
+
+        return await self._run(work)
+
+
+class RedisBackend:
+    name = "Redis"
+    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
+
+    def __init__(self, client: Any, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+
+    async def get(self, key: str) -> str:
+        return await self._client.get(self._prefix + key) or ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
+
+
+class Store:
+    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._copy = MemoryBackend()
+        self._rests_until = 0.0
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
+        return await self.update(key, kind, lambda document: document)
+
+    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
+        """`change` edits the document in place. It runs again if another worker wrote first."""
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if time.monotonic() >= self._rests_until:
+                try:
+                    return await self._update(self.backend, key, kind, change)
+                except _BackendError as error:
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
+            return await self._update(self._copy, key, kind, change)
+
+    async def _update(
+        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
+    ) -> ResultT:
+        for conflicts in range(_MAX_CONFLICTS):
+            async with _backend_call():
+                old = await backend.get(key)
+                document = kind.model_validate_json(old or "{}")
+            before = old or document.model_dump_json()
+            result = change(document)
+            new = document.model_dump_json()
+            async with _backend_call():
+                if new == before or await backend.swap(key, old, new):
+                    if old or new != before:
+                        self._copy.keep(key, new)
+                    return result
+            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
+        raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+class _BackendError(Exception):
+    """As opposed to a fault in the caller's `change`."""
+
+
+@asynccontextmanager
+async def _backend_call() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
+    except Exception as error:
+        raise _BackendError from error

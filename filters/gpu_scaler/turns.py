@@ -1,0 +1,77 @@
+"""A turn: one message being answered by one model, as `inlet` saw it."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_scaler.faults import failing_open
+from gpu_scaler.host import Emitter, save_error
+from gpu_scaler.names import is_alias_of
+from gpu_scaler.valves import AdminValves
+
+_MAX_CHATS = 2000
+_TITLE_PATIENCE_SECONDS = 5.0
+
+
+def conversation_of(user_id: object, chat_id: object) -> str:
+    """An API client names no chat, so all that one user sends that way is one conversation."""
+    return f"{user_id} {chat_id or ''}"
+
+
+@dataclass
+class Intent:
+    """The runner options of a chat, for its background tasks, which come without them."""
+
+    base_model: str
+    options: Mapping[str, Any]
+    sent: bool = False
+
+
+@dataclass(kw_only=True)
+class Turn:
+    valves: AdminValves
+    conversation: str
+    intent: Intent
+    chat_id: str = ""
+    message_id: str = ""
+    emit: Emitter | None = None
+    show_status: bool = True
+    # A report that an admin asked for, to be given in place of the model's reply.
+    report: str = field(default="", repr=False)
+
+    async def tell(self, line: str) -> None:
+        with failing_open("cannot show a status line"):
+            if self.emit and self.show_status:
+                await self.emit({"type": "status", "data": {"description": line, "done": True}})
+
+    async def show_error(self, text: str) -> None:
+        with failing_open("cannot show an error"):
+            if self.emit:
+                await self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}})
+                await save_error(self.chat_id, self.message_id, text)
+
+
+class Intents:
+    """The latest of each conversation, per model."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str, Intent]] = {}
+
+    def add(self, conversation: str, intent: Intent) -> None:
+        self._latest[conversation] = self._latest.pop(conversation, {}) | {intent.base_model: intent}
+        if len(self._latest) > _MAX_CHATS:
+            del self._latest[next(iter(self._latest))]
+
+    def find(self, conversation: str, model: str) -> Intent | None:
+        intents = self._latest.get(conversation, {}).values()
+        return next((intent for intent in intents if is_alias_of(intent.base_model, model)), None)
+
+    async def wait_for_chat(self, conversation: str) -> None:
+        """A new chat's title is asked for before `inlet` has run for the chat."""
+        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            if any(intent.sent for intent in self._latest.get(conversation, {}).values()):
+                return
+            await asyncio.sleep(0.02)

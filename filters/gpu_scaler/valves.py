@@ -1,0 +1,178 @@
+"""The settings that admins and users see. Their names and meanings are part of the public surface."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
+
+from gpu_scaler.names import model_key
+from gpu_scaler.sensors.sources import parse_sources
+from vram_estimator.units import parse_size, parse_tokens
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "gpu_sources": parse_sources,
+    "vram_size": parse_size,
+    "default_context": parse_tokens,
+}
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+class AdminValves(BaseModel):
+    scaling_start: float = Field(
+        default=90,
+        ge=1,
+        le=100,
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its "
+        "memory. 1 to 100.",
+    )
+    tolerance: float = Field(
+        default=10,
+        ge=0,
+        le=100,
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until another program takes more "
+        "memory. 0 makes the limit strict.",
+    )
+    scaling_step: int = Field(
+        default=3,
+        ge=1,
+        le=100,
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time. 1 to 100.",
+    )
+    cooldown_seconds: float = Field(
+        default=120,
+        ge=0,
+        le=86400,
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU. Up to 86400.",
+    )
+    max_retries: int = Field(
+        default=3,
+        ge=0,
+        le=10,
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only "
+        "the CPU. 0 to 10.",
+    )
+    conversation_idle_seconds: float = Field(
+        default=900,
+        ge=0,
+        le=86400,
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them. Up to 86400.",
+    )
+    min_gpu_percent: float = Field(
+        default=0,
+        ge=0,
+        le=100,
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy "
+        "instead of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off "
+        "if other programs share this Ollama.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding "
+        "model: `nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. "
+        "A context length that somebody set is left alone.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place of the "
+        "exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three "
+        "describe your server and do not change it. A wrong value is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = Field(
+        default=1,
+        ge=1,
+        le=256,
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to. 1 to 256.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles "
+        "and API clients. When off, only the public filter hooks are used, and they recover less.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
+    @classmethod
+    def _without_percent_sign(cls, value: object) -> object:
+        return value.strip(" %") if isinstance(value, str) else value
+
+    @field_validator("gpu_sources", "vram_size", "default_context", "pinned_models", mode="before")
+    @classmethod
+    def _readable(cls, value: object, info: ValidationInfo) -> str:
+        text = str(value or "").strip()
+        if text and info.field_name in _PARSERS:
+            _PARSERS[info.field_name](text)
+        return text
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )

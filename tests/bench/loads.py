@@ -1,0 +1,50 @@
+"""Seeded loads of hollow models on the real engines: the measurements that the estimator is judged by."""
+
+import random
+
+from rig import hollow, install, oracles
+from rig.card import GIB, Card
+from rig.shapes import SHAPES
+
+# llama.cpp b9222 stands in for the engine of this and later versions.
+LLAMA_SERVER = "0.30.0"
+# (flash attention, KV cache type, parallel slots). A quantised cache needs flash attention.
+SERVERS = [(None, "f16", 1), (False, "f16", 1), (True, "q8_0", 1), (True, "q4_0", 2), (False, "f16", 3)]
+
+
+def cases(name, seed, count):
+    shape, rng = SHAPES[name], random.Random(f"{name} {seed}")
+    total = shape.blocks + 1
+    for index in range(count):
+        yield {
+            "context": min(shape.context, rng.choice([2048, 4096, 6000, 8192, 16384, 32768])),
+            "batch": rng.choice([256, 512, 512, 512, 1024]),
+            "layers": [rng.randint(1, total - 2), total, rng.randint(total // 2, total - 1)][index % 3],
+        }
+
+
+def on_ollama(folder, name, seed, count):
+    hollow.install(name, folder / "models")
+    for flash, kv, parallel in SERVERS:
+        with oracles.hollow_ollama(folder, flash, kv, parallel) as server:
+            for case in cases(name, (seed, flash, kv, parallel), count):
+                options = {"num_ctx": case["context"], "num_batch": case["batch"], "num_gpu": case["layers"]}
+                held, log = oracles.ollama_load(server, name, options)
+                if held:
+                    settings = {"flash": flash, "kv": kv, "parallel": parallel, "version": install.OLLAMA}
+                    yield {"shape": name, **settings, **case, "gpu_bytes": held[0]}, log
+
+
+def on_llama_server(folder, name, seed, count):
+    shape = SHAPES[name]
+    if "vision.block_count" in shape.keys:
+        return  # llama.cpp refuses a file with the vision tower inside
+    weights, card = hollow.install(name, folder / "models"), Card(folder / "llama-card", 256 * GIB)
+    for flash, kv, parallel in SERVERS:
+        for case in cases(name, (seed, flash, kv, parallel, "llama-server"), count):
+            arguments = ["-m", weights, "-c", case["context"] * parallel, "-np", parallel, "-ngl", case["layers"]]
+            arguments += ["-b", case["batch"], "-ub", case["batch"], "-ctk", kv, "-ctv", kv]
+            arguments += ["-fa", {None: "auto", True: "on", False: "off"}[flash]]
+            (parts,) = oracles.llama_server_load(card, *arguments)
+            settings = {"flash": flash, "kv": kv, "parallel": parallel, "version": LLAMA_SERVER}
+            yield {"shape": name, **settings, **case, "gpu_bytes": sum(parts)}, parts

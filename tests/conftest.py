@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import settings
+
+from rig import install
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-versions", action="store_true", help="also run older versions of Open WebUI and Ollama")
+
+
+@pytest.fixture(scope="session")
+def real_stack():
+    if reason := install.why_unavailable():
+        pytest.skip(reason)

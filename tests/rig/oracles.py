@@ -1,0 +1,53 @@
+"""What the real engines allocate for hollow models on the simulated card."""
+
+import os
+import re
+import socket
+import subprocess
+from json import dumps
+
+from rig import install
+from rig.card import GIB, MIB
+from rig.ollama import Ollama
+from rig.process import wait_for
+
+
+def hollow_ollama(folder, flash=None, kv="f16", parallel=1):
+    settings = {"OLLAMA_KV_CACHE_TYPE": kv, "OLLAMA_NUM_PARALLEL": parallel}
+    if flash is not None:
+        settings["OLLAMA_FLASH_ATTENTION"] = int(flash)
+    server = Ollama(folder / "ollama", hollow=True, models=folder / "models", **settings)
+    server.card.reset(256 * GIB)
+    return server
+
+
+def ollama_load(server, model, options, cards=None):
+    """Bytes held per card, or None if the load fails. It hangs up once all is allocated: reading holes is slow."""
+    server.mark()
+    body = dumps({"model": model, "options": options}).encode()
+    path = "embed" if model.startswith(("bert", "nomic")) else "generate"
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(b"POST /api/%s HTTP/1.1\r\nHost: localhost\r\n" % path.encode())
+        client.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+        ended = r'msg="loaded runners"|\| [45]\d\d \|.*/api/(generate|embed)'
+        wait_for(lambda: re.search(ended, server.recent_log), 60, "the load")
+        held = [card.held for card in cards or [server.card]]
+        failed = re.search(r"Load failed|error loading llama server|vgpu: allocating|\| [45]\d\d \|", server.recent_log)
+    log = server.recent_log
+    server.unload()
+    return None if failed else held, log
+
+
+def fit_params(card, *arguments):
+    programs, env = install.llama_cpp()
+    devices = ",".join(f"CUDA{i}" for i, _ in enumerate(card.folder.glob("gpu*.total")))
+    command = [programs / "llama-fit-params", "-dev", devices, *map(str, arguments)]
+    env = os.environ | env | {"VGPU_DIR": str(card.folder), "VGPU_HOLLOW": "1"}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=True).stdout
+
+
+def llama_server_load(card, *arguments):
+    """Weights, cache and compute buffer in bytes, for each card. The program rounds them down to MiB."""
+    printed = fit_params(card, *arguments, "--fit-print", "on")
+    rows = re.findall(r"^CUDA\d (\d+) (\d+) (\d+)", printed, re.M)
+    return [[int(figure) * MIB for figure in row] for row in rows]

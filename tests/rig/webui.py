@@ -1,0 +1,116 @@
+"""Real Open WebUI, with an admin signed up."""
+
+import sqlite3
+from contextlib import closing
+
+import httpx
+
+from gpu_scaler.cli.webui import FUNCTION_ID, WebUI
+from rig import install
+from rig.process import Server
+
+ADMIN = {"name": "Admin", "email": "admin@example.com", "password": "gpu-scaler-demo"}
+FUNCTION = f"/api/v1/functions/id/{FUNCTION_ID}"
+
+
+class OpenWebUI(Server):
+    def __init__(self, folder, ollama_url, card=None, version=install.OPEN_WEBUI, workers=1, data=None, **settings):
+        """Its NVML sees `card`. With none it has no sensor, as in a container."""
+        super().__init__(folder)
+        self.version, self.data = tuple(map(int, version.split("."))), data or folder / "data"
+        for made in (self.data, folder / "static"):
+            made.mkdir(exist_ok=True)
+        self.command = [install.open_webui(version), "-m", "uvicorn", "open_webui.main:app"]
+        self.command += ["--host", "127.0.0.1", "--port", self.port, "--workers", workers]
+        if workers > 1:
+            self.command += ["--timeout-worker-healthcheck", 120]
+        self.env = {
+            "FROM_INIT_PY": "true",
+            "DATA_DIR": self.data,
+            "STATIC_DIR": folder / "static",
+            "WEBUI_SECRET_KEY": "only for servers on loopback that tests start",
+            "OLLAMA_BASE_URL": ollama_url,
+            "RAG_OLLAMA_BASE_URL": ollama_url,
+            "RAG_EMBEDDING_ENGINE": "ollama",
+            "OFFLINE_MODE": "true",
+            "ENABLE_OPENAI_API": "false",
+            "ENABLE_VERSION_UPDATE_CHECK": "false",
+            "ENABLE_EVALUATION_ARENA_MODELS": "false",
+            "ANONYMIZED_TELEMETRY": "false",
+            # Open WebUI offers its own tools by default, and Ollama refuses them for a model as small as SmolLM2.
+            "DEFAULT_MODEL_PARAMS": '{"function_calling": "legacy"}',
+            "BYPASS_MODEL_ACCESS_CONTROL": "true",
+        } | settings
+        if card:
+            self.env |= {"LD_LIBRARY_PATH": install.nvml(), "VGPU_DIR": card.folder}
+        self.workers, self.token, self._mark = workers, "", 0
+        self.http = httpx.Client(
+            base_url=self.url, timeout=180, trust_env=False, limits=httpx.Limits(keepalive_expiry=1)
+        )
+
+    def start(self):
+        self._boot = len(self.log) if self.log_file.exists() else 0
+        super().start()
+        if not self.token:
+            signed = self.http.post("/api/v1/auths/signin", json=ADMIN)
+            self.token = (signed if signed.is_success else self.http.post("/api/v1/auths/signup", json=ADMIN)).json()[
+                "token"
+            ]
+            self.http.headers["Authorization"] = f"Bearer {self.token}"
+            self.admin = WebUI(self.url, self.token)
+        return self
+
+    def ready(self):
+        started = self.log[self._boot :].count("Waiting for application startup") >= self.workers
+        return started and super().ready() and self.http.get("/health").is_success
+
+    def call(self, path, body=None, method=None):
+        response = self.http.request(method or ("GET" if body is None else "POST"), path, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def set_valves(self, **valves):
+        self.call(f"{FUNCTION}/valves/update", valves)
+
+    def toggle(self, what=""):
+        self.call(f"{FUNCTION}/toggle{what}", {})
+
+    def connect(self, *urls, configs=None):
+        settings = {"ENABLE_OLLAMA_API": True, "OLLAMA_BASE_URLS": urls, "OLLAMA_API_CONFIGS": configs or {}}
+        self.call("/ollama/config/update", settings)
+        return self.models()
+
+    def models(self):
+        return [model["id"] for model in self.call("/api/models?refresh=true")["data"]]
+
+    def add_user(self, name):
+        user = {"name": name, "email": f"{name}@example.com", "password": ADMIN["password"], "role": "user"}
+        return self.call("/api/v1/auths/add", user)["token"]
+
+    @property
+    def state_file(self):
+        return self.data / "cache/functions/gpu_scaler/state.sqlite3"
+
+    def stored(self, statement="SELECT key, text FROM documents"):
+        if not self.state_file.exists():
+            return {}
+        with closing(sqlite3.connect(self.state_file, isolation_level=None)) as database:
+            return dict(database.execute(statement))
+
+    def forget(self):
+        self.stored("DELETE FROM documents")
+
+    def prepare(self, *ollama_urls, **valves):
+        """The function freshly installed, as far as a running server allows."""
+        self.admin.install()
+        self.set_valves(**valves)
+        self.forget()
+        self.connect(*ollama_urls)
+        self.mark()
+
+    def mark(self):
+        self._mark = len(self.log)
+
+    def said(self, level=""):
+        """The filter's log lines since the mark."""
+        return [line for line in self.log[self._mark :].splitlines() if "GPU Scaler:" in line and level in line]

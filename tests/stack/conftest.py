@@ -1,0 +1,45 @@
+"""One real Ollama and one real Open WebUI for all these tests, put back in order before each."""
+
+import pytest
+
+from rig.ollama import SMOL, Ollama
+from rig.page import Page
+from rig.webui import OpenWebUI
+
+
+@pytest.fixture(scope="session")
+def ollama_server(real_stack, tmp_path_factory):
+    with Ollama(tmp_path_factory.mktemp("ollama")).with_smol() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def webui_server(ollama_server, tmp_path_factory):
+    with OpenWebUI(tmp_path_factory.mktemp("webui"), ollama_server.url, ollama_server.card) as server:
+        yield server
+
+
+@pytest.fixture
+def ollama(ollama_server):
+    ollama_server.card.reset()
+    ollama_server.unload()
+    ollama_server.mark()
+    return ollama_server
+
+
+@pytest.fixture
+def webui(webui_server, ollama):
+    webui_server.prepare(ollama.url)
+    return webui_server
+
+
+@pytest.fixture
+def page(webui):
+    with Page(webui) as opened:
+        yield opened
+
+
+@pytest.fixture
+def smol(page):
+    """Starts a chat with SmolLM2."""
+    return lambda **params: page.chat(SMOL, **{"num_ctx": 8192, "max_tokens": 6, "temperature": 0} | params)

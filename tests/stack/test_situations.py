@@ -1,0 +1,184 @@
+"""The situations that the filter is for, on real Open WebUI and real Ollama with the simulated card."""
+
+import random
+import time
+
+import pytest
+
+from rig.card import GIB, MIB
+from rig.ollama import SMOL
+from rig.page import Page, text_of
+
+SCRATCH = 32 * MIB
+
+
+def test_a_quiet_card_is_left_alone(smol, ollama, webui):
+    chat = smol()
+    replies = [chat.ask() for _ in range(6)]
+    assert all(reply.whole and not reply.statuses for reply in replies)
+    assert ollama.loads == [-1]
+    assert webui.said() == []
+
+
+def test_title_tasks_use_the_chats_options(smol, ollama, webui):
+    webui.call(
+        "/api/v1/tasks/config/update",
+        webui.call("/api/v1/tasks/config") | {"TITLE_GENERATION_PROMPT_TEMPLATE": "Say hi."},
+    )
+    chat = smol(num_ctx=6144)
+    for _ in range(3):
+        assert chat.ask(tasks=["title_generation"]).whole
+    assert ollama.recent_log.count('"/api/chat"') == 6
+    assert ollama.loads == [-1]
+
+
+def test_without_the_filter_a_full_card_costs_a_reply(smol, ollama, webui):
+    webui.toggle()
+    chat = smol()
+    assert chat.ask().whole
+    ollama.card.set(scratch=SCRATCH)
+    ollama.card.fill()
+    assert not chat.ask().whole
+
+
+@pytest.mark.parametrize("driver_context", [0, 300 * MIB])
+def test_a_card_filled_between_messages_costs_one_planned_reload(smol, ollama, driver_context):
+    ollama.card.set(runtime=driver_context, scratch=SCRATCH)
+    chat = smol()
+    replies = [chat.ask()]
+    ollama.card.fill()
+    replies += [chat.ask() for _ in range(3)]
+    assert all(reply.whole for reply in replies)
+    assert len(ollama.loads) == 2
+    assert not ollama.crashes
+    assert ollama.card.used <= 0.9 * 2 * GIB
+    said = f"running {ollama.layers} of 31 layers on the GPU" if ollama.layers else "running on the CPU"
+    assert [reply.statuses for reply in replies] == [[], [f"GPU memory is 100% full: {said}"], [], []]
+    assert ollama.layers or not driver_context
+
+
+def test_a_card_filled_in_mid_reply_gives_the_same_reply(smol, ollama):
+    undisturbed = smol(max_tokens=40).ask()
+    ollama.card.set(scratch=SCRATCH)
+    reply = smol(max_tokens=40).send("Tell me a story about a fox.").wait_for_words()
+    ollama.card.fill()
+    assert reply.wait().whole
+    assert ollama.crashes == 1
+    assert reply.text == text_of(reply.saved) == undisturbed.text
+    assert reply.usage["output_tokens"] == 40
+    assert len(reply.statuses) == 1
+
+
+def test_lacking_working_memory_is_learned_once(smol, ollama, webui):
+    ollama.card.set(scratch=1560 * MIB)
+    chat = smol()
+    assert chat.ask().whole
+    crashes = ollama.crashes
+    assert 1 <= crashes <= 3
+    assert ollama.layers > 0
+    webui.set_valves(cooldown_seconds=0)
+    assert all(chat.ask().whole for _ in range(2))
+    webui.restart()
+    ollama.unload()
+    with Page(webui) as chat.page:
+        assert chat.ask().whole
+    assert ollama.crashes == crashes
+
+
+@pytest.mark.parametrize("free", [500 * MIB, 645 * MIB, 660 * MIB, 700 * MIB])
+def test_a_users_count_that_is_too_high(smol, ollama, free):
+    """With a little over Ollama's reserve free, such a count would hang it."""
+    ollama.card.fill(leave=free)
+    ollama.card.set(scratch=SCRATCH)
+    chat = smol(num_gpu=99)
+    assert all(chat.ask().whole for _ in range(3))
+    assert len(ollama.loads) == 1
+
+
+def test_a_users_count_is_a_ceiling(smol, ollama, webui):
+    webui.set_valves(cooldown_seconds=0)
+    for count in (10, 10, 20, 0, 0):
+        assert smol(num_gpu=count).ask().statuses == []
+    assert ollama.loads == [10, 20, 0]
+
+
+def test_the_model_returns_when_the_other_program_quits(smol, ollama, webui):
+    webui.set_valves(cooldown_seconds=4)
+    ollama.card.fill(leave=300 * MIB)
+    chat = smol(max_tokens=2)
+    assert chat.ask().whole
+    time.sleep(4)
+    ollama.card.set(other=0)
+    assert chat.ask().whole
+    assert ollama.layers == 0
+    time.sleep(4)
+    assert chat.ask().statuses == ["GPU memory is free again: running all 31 layers on the GPU"]
+    assert chat.ask().whole
+    assert (ollama.layers, len(ollama.loads)) == (31, 2)
+
+
+def test_a_lower_limit_is_obeyed_at_once(smol, ollama, webui):
+    ollama.card.set(runtime=400 * MIB, other=800 * MIB, total=2 * GIB)
+    chat = smol()
+    chat.ask()
+    assert ollama.card.used / (2 * GIB) == pytest.approx(0.85, abs=0.01)
+    webui.set_valves(scaling_start=50)
+    assert all(chat.ask().whole for _ in range(3))
+    assert ollama.card.used < GIB
+    assert len(ollama.loads) == 2
+
+
+def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui):
+    webui.set_valves(cooldown_seconds=0)
+    easy, demanding = smol(), smol()
+    assert easy.ask().whole
+    ollama.card.set(scratch=1560 * MIB)
+    assert demanding.ask().whole
+    lowered = ollama.layers
+    ollama.mark()
+    for _ in range(3):
+        ollama.card.set(scratch=0)
+        assert easy.ask().whole
+        ollama.card.set(scratch=1560 * MIB)
+        assert demanding.ask().whole
+    assert ollama.loads == []
+
+    webui.set_valves(cooldown_seconds=0, conversation_idle_seconds=0)
+    ollama.card.set(scratch=0)
+    assert easy.ask().whole
+    assert ollama.layers == 31
+    ollama.card.set(scratch=1560 * MIB)
+    assert demanding.ask().whole
+    assert (ollama.layers, ollama.crashes) == (lowered, 0)
+
+
+def test_wavering_memory_does_not_thrash(smol, ollama, webui):
+    webui.set_valves(cooldown_seconds=3)
+    ollama.card.set(total=8 * GIB)
+    assert smol().ask().whole
+    ollama.mark()
+    rng, whole_model = random.Random(1), ollama.card.held
+    for turn in range(50):
+        ollama.card.set(other=8 * GIB * (0.9 + (-1) ** turn * rng.uniform(0.001, 0.02)) - whole_model)
+        assert smol(max_tokens=1).ask("Hi").whole
+    assert 1 <= len(ollama.loads) <= 2
+
+
+def test_an_unknown_model_gets_ollamas_own_error(page, ollama, webui):
+    ollama.http.post("/api/copy", json={"source": SMOL, "destination": "gone"})
+    assert "gone:latest" in webui.connect(ollama.url)
+    ollama.http.request("DELETE", "/api/delete", json={"model": "gone"})
+    assert page.chat("gone:latest").ask().error == "model 'gone:latest' not found"
+    assert ollama.recent_log.count('"/api/chat"') == 1
+    assert webui.said() == []
+
+
+def test_stop_ends_the_request_and_nothing_is_retried(smol, ollama, webui):
+    chat = smol(max_tokens=2000)
+    reply = chat.send("Tell me a very long story about a fox.").wait_for_words()
+    chat.stop()
+    reply.wait()
+    assert smol().ask().whole
+    assert ollama.recent_log.count('"/api/chat"') == 2
+    assert (ollama.loads, reply.error, webui.said()) == ([-1], "", [])
+    assert all('"leases":{}' in text for key, text in webui.stored().items() if key.startswith("server"))
