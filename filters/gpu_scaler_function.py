@@ -772,10 +772,12 @@ class Profile:
     def outlines(self) -> tuple[int, ...]:
         """The same, whatever the blocks' quantisation."""
         firsts: dict[Block, int] = {}
-        bare = {"weights_bytes": 0, "expert_bytes": 0, "attention_matrices": (), "feed_forward_matrices": ()}
-        outline = {
-            kind: firsts.setdefault(replace(self.blocks[kind], **bare), kind) for kind in dict.fromkeys(self.kinds)
-        }  # type: ignore[arg-type]
+        outline = {}
+        for kind in dict.fromkeys(self.kinds):
+            bare = replace(
+                self.blocks[kind], weights_bytes=0, expert_bytes=0, attention_matrices=(), feed_forward_matrices=()
+            )
+            outline[kind] = firsts.setdefault(bare, kind)
         return tuple(outline[kind] for kind in self.kinds)
 
     @cached_property
@@ -1227,8 +1229,8 @@ class Settings:
     ollama_version: str = "0.30.0"
     # llama-server only: the experts of this many leading blocks stay in RAM, like --n-cpu-moe.
     cpu_expert_blocks: int = 0
-    # llama-server only: the model's multi-token prediction blocks draft tokens.
-    multi_token: bool = False
+    # llama-server only: how many tokens the model's own multi-token prediction blocks draft.
+    predicted_tokens: int = 0
     # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
     # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
     blas: bool = True
@@ -1868,7 +1870,12 @@ class Pricing:
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
         by_outline = {first: cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
         caches = [by_outline[first] for first in profile.outlines]
-        if profile.prediction_blocks and not (newest and settings.multi_token):
+        predicts = newest and profile.prediction_blocks > 0 and settings.predicted_tokens > 0
+        if predicts:
+            # A recurrent state is kept for each drafted token, to go back to if the token is rejected.
+            states = (4 * block.state_size * run.slots * settings.predicted_tokens for block in profile.blocks)
+            caches = [cache + state for cache, state in zip(caches, states, strict=True)]
+        elif profile.prediction_blocks:
             caches[-profile.prediction_blocks :] = [0] * profile.prediction_blocks
         output = profile.output_rest_bytes
         if run.engine is Engine.OLLAMA or not profile.encoder:
@@ -1884,6 +1891,9 @@ class Pricing:
         self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
+        if predicts:
+            second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
+            self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
         if draft:
             small = Pricing(draft, replace(settings, cpu_expert_blocks=0)).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
@@ -1984,16 +1994,6 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
     return CardShare(layers, weights, cache, compute)
 
 
-def estimate(profile: Profile, settings: Settings, layers: int, *, draft: Profile | None = None) -> Estimate:
-    """What the model takes on one card with `num_gpu=layers`."""
-    return Pricing(profile, settings, draft).estimate(layers)
-
-
-def fit(profile: Profile, settings: Settings, vram_bytes: Sequence[int], *, draft: Profile | None = None) -> Estimate:
-    """The most layers that fit in `vram_bytes`, which has one budget per card."""
-    return Pricing(profile, settings, draft).fit(vram_bytes)
-
-
 # ---- vram_estimator/scheduler.py -------------------------------------------------------------------------------------
 # What Ollama's scheduler believes a load needs, as opposed to what the load takes.
 #
@@ -2006,8 +2006,6 @@ _FIT_MARGIN_BYTES = 1 << 30
 # Before 0.30, Ollama bisects on float32 for the factor by which the layers overfill what is spare.
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
-_SAFE_FACTOR = _HANG_FACTOR - 4
-# Room for a reading that is a little out of date.
 _DRIFT_BYTES = 24 << 20
 
 
@@ -2067,16 +2065,19 @@ class Scheduler:
         """The layers that it places when no num_gpu is sent."""
         return next(n for n in range(self.pricing.total_layers, -1, -1) if not n or self.accepts(n, free_bytes))
 
-    def obeys(self, layers: int, free_bytes: Sequence[int]) -> bool:
-        """Whether an explicit count is loaded as asked, rather than hanging Ollama or coming out as 0."""
+    def obeys(self, layers: int, free_bytes: Sequence[int], live: bool = True) -> bool:
+        """Whether an explicit count is loaded as asked, rather than hanging Ollama or coming out as 0.
+
+        A `live` figure for the free memory may be a little out of date by the time that Ollama looks.
+        """
         if not layers or self.pricing.run.engine is Engine.LLAMA_SERVER:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
-        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + _DRIFT_BYTES
+        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
-        return needed <= _SAFE_FACTOR * sum(max(0, free - held_back) for free in free_bytes)
+        return needed <= (_HANG_FACTOR - (4 if live else 0.5)) * sum(max(0, free - held_back) for free in free_bytes)
 
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
@@ -3496,6 +3497,10 @@ class AmdSensor:
         self._folder = folder
         self._integrated: dict[Path, bool] = {}
 
+    @property
+    def saw_unified_memory(self) -> bool:
+        return any(self._integrated.values())
+
     def _is_integrated(self, device: Path) -> bool:
         """The third byte of gpu_metrics is 1 for a card, and 2 or 3 for a processor that shares its RAM."""
         if device not in self._integrated:
@@ -3623,6 +3628,7 @@ def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -
 class NvidiaSensor:
     def __init__(self) -> None:
         self._nvml: Any = None
+        self.saw_unified_memory = False
         self._spills = platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
     def _start(self) -> bool:
@@ -3663,6 +3669,7 @@ class NvidiaSensor:
         except nvml.NVMLError as error:
             # Unified memory (GB10) has no figure of its own, and the parent of MIG instances withholds it.
             if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION):
+                self.saw_unified_memory |= error.value == nvml.NVML_ERROR_NOT_SUPPORTED
                 return None
             raise
         uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)

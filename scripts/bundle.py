@@ -41,17 +41,11 @@ def _path(module: str) -> Path:
 def _source(module: str) -> str:
     if module != "vram_estimator.type_sizes":
         return _path(module).read_text(encoding="utf-8")
-    from vram_estimator.type_sizes import TYPE_SIZES
+    from vram_estimator.type_sizes import TYPE_NAMES, TYPE_SIZES
 
-    rows = "".join(f'    "{name}": {size},\n' for name, size in TYPE_SIZES.items() if name in _ollama_can_load())
+    # Up to MXFP4, the last that Ollama names, so that a new release of `gguf` does not make the file stale.
+    rows = "".join(f'    "{name}": {TYPE_SIZES[name]},\n' for number, name in TYPE_NAMES.items() if number <= 39)
     return f'"""Tensor type -> (elements per block, bytes per block)."""\n\nTYPE_SIZES = {{\n{rows}}}\n'
-
-
-def _ollama_can_load() -> set[str]:
-    """Up to MXFP4, so that a new release of `gguf` does not make the file stale."""
-    from gguf import GGMLQuantizationType
-
-    return {kind.name for kind in GGMLQuantizationType if kind <= GGMLQuantizationType.MXFP4}
 
 
 def _defined(tree: ast.Module) -> Iterator[str]:

@@ -15,3 +15,8 @@ def pytest_addoption(parser):
 def real_stack():
     if reason := install.why_unavailable():
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def hollow_models(real_stack, tmp_path_factory):
+    return tmp_path_factory.mktemp("hollow")

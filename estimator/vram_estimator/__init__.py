@@ -3,8 +3,9 @@
 The names below are the library's public surface. See docs/library.md.
 """
 
+from vram_estimator.answers import estimate, fit
 from vram_estimator.files import profile_from_file
-from vram_estimator.pricing import CardShare, Estimate, estimate, fit
+from vram_estimator.pricing import CardShare, Estimate
 from vram_estimator.profile import Profile, profile_from_show
 from vram_estimator.settings import Settings
 from vram_estimator.units import InputError, parse_size, parse_tokens

@@ -10,9 +10,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from gguf.constants import GGMLQuantizationType, GGUFValueType
-
 from vram_estimator.header import MAX_BLOCKS, MAX_TENSORS, Header, Tensor, sized_tensor
+from vram_estimator.type_sizes import TYPE_NAMES, VALUE_TYPES
 from vram_estimator.units import InputError, round_up
 
 MAX_KEYS = 10_000
@@ -20,15 +19,14 @@ MAX_STRINGS = 4_000_000
 MAX_TEXT_BYTES = 1 << 16
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
 _SCALARS = {
-    GGUFValueType[name].value: struct.Struct("<" + code)
+    VALUE_TYPES[name]: struct.Struct("<" + code)
     for name, code in zip(
         ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64", "FLOAT32", "FLOAT64", "BOOL"),
         "BbHhIiQqfd?",
         strict=True,
     )
 }
-_U32, _U64 = _SCALARS[GGUFValueType.UINT32], _SCALARS[GGUFValueType.UINT64]
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+_U32, _U64 = _SCALARS[VALUE_TYPES["UINT32"]], _SCALARS[VALUE_TYPES["UINT64"]]
 
 
 class _Cursor:
@@ -57,14 +55,14 @@ class _Cursor:
 
     def value(self) -> Any:
         kind = self.scalar(_U32)
-        if kind == GGUFValueType.STRING:
+        if kind == VALUE_TYPES["STRING"]:
             return self.text()
-        return self.array() if kind == GGUFValueType.ARRAY else self.scalar(self.layout(kind))
+        return self.array() if kind == VALUE_TYPES["ARRAY"] else self.scalar(self.layout(kind))
 
     def array(self) -> list[Any] | None:
         """Arrays with one number per block are read. Others are None, as in /api/show."""
         kind = self.scalar(_U32)
-        if kind == GGUFValueType.STRING:
+        if kind == VALUE_TYPES["STRING"]:
             count = self.count("strings", self.strings_left)
             self.strings_left -= count
             data, at, length_at = self.data, self.at, _U64.unpack_from
@@ -98,7 +96,7 @@ def _parse(data: mmap.mmap) -> Header:
         shape = [cursor.scalar(_U64) for _ in range(cursor.count("dimensions in one tensor", 4, _U32))]
         kind, offset = cursor.scalar(_U32), cursor.scalar(_U64)
         # Ollama's first gpt-oss files store MXFP4 under the retired type 4.
-        type_name = "MXFP4" if kind == 4 else _TYPE_NAMES.get(kind)
+        type_name = "MXFP4" if kind == 4 else TYPE_NAMES.get(kind)
         if type_name is None:
             raise InputError(f"tensor {name!r} has the unknown type {kind}; try a newer gguf package")
         tensors[name] = sized_tensor(name, shape, type_name)

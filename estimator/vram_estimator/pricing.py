@@ -53,7 +53,12 @@ class Pricing:
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
         by_outline = {first: cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
         caches = [by_outline[first] for first in profile.outlines]
-        if profile.prediction_blocks and not (newest and settings.multi_token):
+        predicts = newest and profile.prediction_blocks > 0 and settings.predicted_tokens > 0
+        if predicts:
+            # A recurrent state is kept for each drafted token, to go back to if the token is rejected.
+            states = (4 * block.state_size * run.slots * settings.predicted_tokens for block in profile.blocks)
+            caches = [cache + state for cache, state in zip(caches, states, strict=True)]
+        elif profile.prediction_blocks:
             caches[-profile.prediction_blocks :] = [0] * profile.prediction_blocks
         output = profile.output_rest_bytes
         if run.engine is Engine.OLLAMA or not profile.encoder:
@@ -69,6 +74,9 @@ class Pricing:
         self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
+        if predicts:
+            second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
+            self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
         if draft:
             small = Pricing(draft, replace(settings, cpu_expert_blocks=0)).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
@@ -167,13 +175,3 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
         cache += share.kv_bytes
         compute += share.compute_bytes
     return CardShare(layers, weights, cache, compute)
-
-
-def estimate(profile: Profile, settings: Settings, layers: int, *, draft: Profile | None = None) -> Estimate:
-    """What the model takes on one card with `num_gpu=layers`."""
-    return Pricing(profile, settings, draft).estimate(layers)
-
-
-def fit(profile: Profile, settings: Settings, vram_bytes: Sequence[int], *, draft: Profile | None = None) -> Estimate:
-    """The most layers that fit in `vram_bytes`, which has one budget per card."""
-    return Pricing(profile, settings, draft).fit(vram_bytes)

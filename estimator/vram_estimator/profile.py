@@ -94,10 +94,12 @@ class Profile:
     def outlines(self) -> tuple[int, ...]:
         """The same, whatever the blocks' quantisation."""
         firsts: dict[Block, int] = {}
-        bare = {"weights_bytes": 0, "expert_bytes": 0, "attention_matrices": (), "feed_forward_matrices": ()}
-        outline = {
-            kind: firsts.setdefault(replace(self.blocks[kind], **bare), kind) for kind in dict.fromkeys(self.kinds)
-        }  # type: ignore[arg-type]
+        outline = {}
+        for kind in dict.fromkeys(self.kinds):
+            bare = replace(
+                self.blocks[kind], weights_bytes=0, expert_bytes=0, attention_matrices=(), feed_forward_matrices=()
+            )
+            outline[kind] = firsts.setdefault(bare, kind)
         return tuple(outline[kind] for kind in self.kinds)
 
     @cached_property

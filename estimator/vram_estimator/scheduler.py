@@ -15,8 +15,6 @@ _FIT_MARGIN_BYTES = 1 << 30
 # Before 0.30, Ollama bisects on float32 for the factor by which the layers overfill what is spare.
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
-_SAFE_FACTOR = _HANG_FACTOR - 4
-# Room for a reading that is a little out of date.
 _DRIFT_BYTES = 24 << 20
 
 
@@ -76,16 +74,19 @@ class Scheduler:
         """The layers that it places when no num_gpu is sent."""
         return next(n for n in range(self.pricing.total_layers, -1, -1) if not n or self.accepts(n, free_bytes))
 
-    def obeys(self, layers: int, free_bytes: Sequence[int]) -> bool:
-        """Whether an explicit count is loaded as asked, rather than hanging Ollama or coming out as 0."""
+    def obeys(self, layers: int, free_bytes: Sequence[int], live: bool = True) -> bool:
+        """Whether an explicit count is loaded as asked, rather than hanging Ollama or coming out as 0.
+
+        A `live` figure for the free memory may be a little out of date by the time that Ollama looks.
+        """
         if not layers or self.pricing.run.engine is Engine.LLAMA_SERVER:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
-        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + _DRIFT_BYTES
+        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
-        return needed <= _SAFE_FACTOR * sum(max(0, free - held_back) for free in free_bytes)
+        return needed <= (_HANG_FACTOR - (4 if live else 0.5)) * sum(max(0, free - held_back) for free in free_bytes)
 
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""

@@ -38,8 +38,8 @@ class Settings:
     ollama_version: str = "0.30.0"
     # llama-server only: the experts of this many leading blocks stay in RAM, like --n-cpu-moe.
     cpu_expert_blocks: int = 0
-    # llama-server only: the model's multi-token prediction blocks draft tokens.
-    multi_token: bool = False
+    # llama-server only: how many tokens the model's own multi-token prediction blocks draft.
+    predicted_tokens: int = 0
     # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
     # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
     blas: bool = True

@@ -1,6 +1,8 @@
 """Seeded loads of hollow models on the real engines: the measurements that the estimator is judged by."""
 
 import random
+import subprocess
+import sys
 
 from rig import hollow, install, oracles
 from rig.card import GIB, Card
@@ -45,6 +47,10 @@ def on_llama_server(folder, name, seed, count):
             arguments = ["-m", weights, "-c", case["context"] * parallel, "-np", parallel, "-ngl", case["layers"]]
             arguments += ["-b", case["batch"], "-ub", case["batch"], "-ctk", kv, "-ctv", kv]
             arguments += ["-fa", {None: "auto", True: "on", False: "off"}[flash]]
-            (parts,) = oracles.llama_server_load(card, *arguments)
+            try:
+                (parts,) = oracles.llama_server_load(card, *arguments)
+            except subprocess.CalledProcessError:
+                print(f"llama.cpp itself aborts on {name} with {case}", file=sys.stderr)
+                continue
             settings = {"flash": flash, "kv": kv, "parallel": parallel, "version": LLAMA_SERVER}
             yield {"shape": name, **settings, **case, "gpu_bytes": sum(parts)}, parts

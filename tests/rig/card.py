@@ -24,7 +24,7 @@ class Card:
 
     def set(self, **figures):
         for name, size in figures.items():
-            draft = self.folder / "draft"
+            draft = self.folder / f"draft-{name}"
             draft.write_text(str(int(size)))
             draft.replace(self.folder / (self.prefix + name))
 

@@ -6,10 +6,12 @@ import socket
 import subprocess
 from json import dumps
 
+import httpx
+
 from rig import install
-from rig.card import GIB, MIB
+from rig.card import GIB, MIB, Card
 from rig.ollama import Ollama
-from rig.process import wait_for
+from rig.process import Server, wait_for
 
 
 def hollow_ollama(folder, flash=None, kv="f16", parallel=1):
@@ -51,3 +53,16 @@ def llama_server_load(card, *arguments):
     printed = fit_params(card, *arguments, "--fit-print", "on")
     rows = re.findall(r"^CUDA\d (\d+) (\d+) (\d+)", printed, re.M)
     return [[int(figure) * MIB for figure in row] for row in rows]
+
+
+class LlamaServer(Server):
+    def __init__(self, folder, *arguments, hollow=True, total=256 * GIB):
+        super().__init__(folder)
+        programs, env = install.llama_cpp()
+        self.card = Card(folder / "card", total)
+        self.command = [programs / "llama-server", "--host", "127.0.0.1", "--port", self.port, "--offline"]
+        self.command += ["-dev", "CUDA0", *arguments]
+        self.env = env | {"VGPU_DIR": self.card.folder} | ({"VGPU_HOLLOW": 1} if hollow else {})
+
+    def ready(self):
+        return super().ready() and httpx.get(f"{self.url}/health", trust_env=False).is_success

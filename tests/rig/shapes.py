@@ -121,6 +121,8 @@ TUNED = {
                             keys={"attention.kv_lora_rank": 512, "attention.value_length": 128,
                                   "rope.dimension_count": 64, "expert_weights_scale": 1.0}),
     "qwen3.5-9b": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, 262144, keys=delta_net(4096)),
+    "qwen3.5-4b-mtp": Shape("qwen35", 33, 2560, 9216, 16, 4, 256, 248320, 262144, tied=True,
+                            keys=delta_net(4096) | {"nextn_predict_layers": 1}),
     "qwen3next-small": Shape("qwen3next", 16, 2048, 5120, 16, 2, 256, 151936, 262144, experts=512, experts_used=10,
                              expert_width=512, shared_expert_width=512, keys=delta_net(4096)),
     "bert-large": Shape("bert", 24, 1024, 4096, 16, 16, 64, 30522, 512, tied=True, keys=ENCODER),

@@ -163,11 +163,16 @@ def tensors(s):
         # As in Q4_K_M, blocks differ in size: those near either end and every third are wider.
         edge = index < s.blocks // 8 or index >= 7 * s.blocks // 8
         wide = Q6 if edge or (index - s.blocks // 8) % 3 == 2 else Q4
+        predicts = index >= s.blocks - s.keys.get("nextn_predict_layers", 0)
         if s.arch == "deepseek2":
             mixer = latent_attention(s)
-        elif s.arch in DELTA_NETS and (index + 1) % 4:
+        elif s.arch in DELTA_NETS and (index + 1) % 4 and not predicts:
             mixer = delta_net(s)
         else:
             mixer = attention(s, index, wide)
         for name, dims, kind in (*mixer, *feed_forward(s, index, wide), *block_extras(s)):
             yield f"blk.{index}.{name}", dims, kind
+        if predicts:
+            at = f"blk.{index}.nextn."
+            yield matrix(at + "eh_proj", 2 * s.width, s.width)
+            yield from norms(s.width, at + "enorm", at + "hnorm", at + "shared_head_norm")

@@ -39,6 +39,7 @@ class OpenWebUI(Server):
             "ANONYMIZED_TELEMETRY": "false",
             # Open WebUI offers its own tools by default, and Ollama refuses them for a model as small as SmolLM2.
             "DEFAULT_MODEL_PARAMS": '{"function_calling": "legacy"}',
+            "TITLE_GENERATION_PROMPT_TEMPLATE": "Say hi.",
             "BYPASS_MODEL_ACCESS_CONTROL": "true",
         } | settings
         if card:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from rig import hollow
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
+from rig.scripted import ScriptedOllama
 from rig.webui import OpenWebUI
 
 
@@ -43,3 +45,31 @@ def page(webui):
 def smol(page):
     """Starts a chat with SmolLM2."""
     return lambda **params: page.chat(SMOL, **{"num_ctx": 8192, "max_tokens": 6, "temperature": 0} | params)
+
+
+@pytest.fixture
+def scripted(webui, ollama):
+    """Takes the real Ollama's place, on the same card."""
+    with ScriptedOllama(ollama.card) as server:
+        webui.connect(server.url)
+        yield server
+        server.crash()
+
+
+@pytest.fixture
+def hollow_ollama(webui, ollama, tmp_path, hollow_models):
+    """Starts a second real Ollama on the same card, for full-size models that say nothing."""
+    servers = []
+
+    def start(*names, **settings):
+        for name in names:
+            hollow.install(name, hollow_models)
+        servers.append(Ollama(tmp_path, hollow=True, models=hollow_models, VGPU_DIR=ollama.card.folder, **settings))
+        servers[-1].card = ollama.card
+        webui.connect(servers[-1].start().url)
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.unload()
+        server.stop()

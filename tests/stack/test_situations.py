@@ -21,10 +21,6 @@ def test_a_quiet_card_is_left_alone(smol, ollama, webui):
 
 
 def test_title_tasks_use_the_chats_options(smol, ollama, webui):
-    webui.call(
-        "/api/v1/tasks/config/update",
-        webui.call("/api/v1/tasks/config") | {"TITLE_GENERATION_PROMPT_TEMPLATE": "Say hi."},
-    )
     chat = smol(num_ctx=6144)
     for _ in range(3):
         assert chat.ask(tasks=["title_generation"]).whole

@@ -3,12 +3,17 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vram_estimator.units import InputError
+from vram_estimator.units import InputError, parse_size, parse_tokens
+
+if TYPE_CHECKING:
+    from gpu_scaler.cli.checks import Finding, Servers
+    from gpu_scaler.valves import AdminValves
 
 app = typer.Typer(
     help="Installs and checks GPU Scaler, and works out how much of a model fits on a GPU.",
@@ -17,6 +22,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 WebUIAddress = Annotated[str, typer.Argument(metavar="URL", help="Open WebUI's address, like http://localhost:3000.")]
+OptionalWebUI = Annotated[
+    str | None, typer.Argument(metavar="[URL]", help="Open WebUI's address, to use its valves and connections.")
+]
+OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or localhost:11434.")]
+GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
+Cards = Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Like 8GB, once per card. Default: the sensors.")]
+Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -62,3 +74,169 @@ def explain(
     kind = classify(error)
     meaning, remedy = EXPLANATIONS[kind]
     print(json.dumps({"kind": kind, "meaning": meaning, "remedy": remedy}) if as_json else f"{meaning}\n{remedy}")
+
+
+def _number(name: str, text: str) -> int:
+    try:
+        return parse_tokens(text)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _switch(text: str | None) -> bool | None:
+    words = {"on": True, "true": True, "1": True, "off": False, "false": False, "0": False, "auto": None}
+    if (word := (text or "auto").strip().lower()) not in words:
+        raise InputError(f"--flash-attention must be on or off, not {word!r}")
+    return words[word]
+
+
+@app.command()
+def estimate(
+    model: Annotated[str, typer.Argument(help="An Ollama model's name, a GGUF file, or a saved /api/show reply.")],
+    ctx: Annotated[
+        str | None, typer.Option(help="Context per slot, like 32k. Default: the Modelfile's, or 4096.")
+    ] = None,
+    layers: Annotated[int | None, typer.Option(min=-1, help="Price this num_gpu, instead of fitting.")] = None,
+    vram: Cards = None,
+    batch: Annotated[str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or 512.")] = None,
+    parallel: Annotated[int, typer.Option(help="Like OLLAMA_NUM_PARALLEL.")] = 1,
+    flash_attention: Annotated[str | None, typer.Option(metavar="on|off", help="Default: the engine's choice.")] = None,
+    kv_cache_type: Annotated[str, typer.Option(metavar="f16|q8_0|q4_0")] = "f16",
+    ollama_version: Annotated[str | None, typer.Option(help="Default: the server's, or for a file the newest.")] = None,
+    projector: Annotated[Path | None, typer.Option(help="A vision projector that goes with the file.")] = None,
+    adapter: Annotated[list[Path] | None, typer.Option(help="A LoRA adapter that goes with the file.")] = None,
+    draft: Draft = None,
+    ollama: OllamaAddress = None,
+    as_json: AsJson = False,
+) -> None:
+    """Work out how many layers fit, or what a number of layers takes."""
+    import vram_estimator as library
+    from gpu_scaler.cli import estimating
+
+    with _plain_errors():
+        cards = tuple(map(parse_size, vram or ()))
+        subject = estimating.find_subject(model, ollama, projector, adapter or [])
+        settings = library.Settings(
+            context=_number("--ctx", ctx) if ctx else subject.options.get("num_ctx", 4096),
+            batch=_number("--batch", batch) if batch else subject.options.get("num_batch", 512),
+            parallel=parallel,
+            flash_attention=_switch(flash_attention),
+            kv_cache_type=kv_cache_type,
+            ollama_version=ollama_version or subject.ollama_version or library.Settings.ollama_version,
+        )
+        drafter, notes = (
+            library.profile_from_file(draft) if draft else None,
+            estimating.caveats(subject.profile, settings),
+        )
+        if layers is None and not cards:
+            from gpu_scaler.cli.machine import room_here
+
+            if not subject.on_this_machine:
+                raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --vram")
+            room = room_here(subject.held_bytes)
+            cards, notes = room.vram_bytes, [*notes, room.note]
+        if layers is None:
+            found = library.fit(subject.profile, settings, cards, draft=drafter)
+        else:
+            found = library.estimate(subject.profile, settings, layers, cards, draft=drafter)
+            if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
+                notes.append("That many layers do not fit.")
+        if as_json:
+            print(json.dumps(estimating.as_json(subject, settings, found, notes), indent=2))
+        else:
+            from gpu_scaler.cli.display import show_estimate
+
+            show_estimate(subject, settings, found, cards, layers is None, notes, drafter)
+
+
+@app.command()
+def presets(
+    folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A folder of GGUF files.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The INI file to write.")] = None,
+    vram: Cards = None,
+    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 80% of this machine's.")] = None,
+    draft: Draft = None,
+    show: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a preset file back as a table.")] = None,
+) -> None:
+    """Plan every model in a folder, and write the file that llama-server --models-preset reads."""
+    from gpu_scaler.cli.machine import ram_bytes, room_here
+    from gpu_scaler.cli.presets.command import show_presets, write_presets
+    from gpu_scaler.cli.presets.planner import Budget
+    from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES
+
+    with _plain_errors():
+        if show and not folder:
+            return show_presets(show)
+        if show or not folder or not output:
+            raise InputError("give a folder and --output FILE, or only --show FILE")
+        in_ram = parse_size(ram) if ram else ram_bytes() * 4 // 5
+        if vram:
+            cards = tuple(max(0, parse_size(size) - DRIVER_CONTEXT_BYTES) for size in vram)
+        else:
+            room = room_here()
+            cards, in_ram = room.vram_bytes, max(in_ram // 8, in_ram - sum(room.vram_bytes) * room.unified)
+            print(room.note, file=sys.stderr)
+        write_presets(folder, Budget(cards, in_ram), output, draft)
+
+
+def _deployment(
+    url: str | None, ollama: str | None, source: str | None
+) -> "tuple[list[Finding], AdminValves, Servers]":
+    from gpu_scaler.cli.checks import check_webui, valves_from
+    from gpu_scaler.cli.estimating import ollama_address
+    from gpu_scaler.cli.webui import WebUI, admin_key
+
+    findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], valves_from({}), {})
+    if ollama or not url:
+        servers = {ollama_address(ollama): {}}
+    if source:
+        valves = valves_from(valves.model_dump() | {"gpu_sources": ";".join(f"{s} = {source}" for s in servers)})
+    return findings, valves, servers
+
+
+@app.command()
+def doctor(url: OptionalWebUI = None, ollama: OllamaAddress = None, gpu_source: GpuSource = None) -> None:
+    """Check Open WebUI, the function, Ollama and the sensors, and say how to mend what is wrong."""
+    import asyncio
+
+    from gpu_scaler.cli.checks import check_servers
+    from gpu_scaler.report import printable
+
+    with _plain_errors():
+        findings, valves, servers = _deployment(url, ollama, gpu_source)
+        findings += asyncio.run(check_servers(valves, servers))
+    colours = {"ok": "green", "warning": "yellow", "problem": "red"}
+    for finding in findings:
+        typer.echo(f"{typer.style(finding.level.ljust(8), colours[finding.level])} {printable(finding.text)}")
+        if finding.remedy:
+            typer.echo(f"{'':8} {printable(finding.remedy)}")
+    if url:
+        print("\nSensors were read from here. To see what Open WebUI reads, send 'gpu-scaler status' in a chat.")
+    else:
+        print("\nOpen WebUI was not checked. To include it, run: gpu-scaler doctor URL")
+    raise typer.Exit(any(finding.level == "problem" for finding in findings))
+
+
+@app.command()
+def status(
+    url: OptionalWebUI = None,
+    ollama: OllamaAddress = None,
+    gpu_source: GpuSource = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl+C.")] = False,
+) -> None:
+    """Show the cards, the loaded models and their layers."""
+    import asyncio
+
+    from gpu_scaler.cli.checks import status_text, statuses
+    from gpu_scaler.cli.display import plain_console
+
+    async def show() -> bool:
+        async for reports in statuses(valves, servers, 2 if watch else None):
+            if watch:
+                plain_console().clear()
+            print(status_text(reports), flush=True)
+        return any(report.error for report in reports)
+
+    with _plain_errors(), suppress(KeyboardInterrupt):
+        _, valves, servers = _deployment(url, ollama, gpu_source)
+        raise typer.Exit(asyncio.run(show()))

@@ -13,6 +13,10 @@ class AmdSensor:
         self._folder = folder
         self._integrated: dict[Path, bool] = {}
 
+    @property
+    def saw_unified_memory(self) -> bool:
+        return any(self._integrated.values())
+
     def _is_integrated(self, device: Path) -> bool:
         """The third byte of gpu_metrics is 1 for a card, and 2 or 3 for a processor that shares its RAM."""
         if device not in self._integrated:

@@ -10,6 +10,7 @@ from gpu_scaler.sensors.reading import Card, SensorError
 class NvidiaSensor:
     def __init__(self) -> None:
         self._nvml: Any = None
+        self.saw_unified_memory = False
         self._spills = platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
     def _start(self) -> bool:
@@ -50,6 +51,7 @@ class NvidiaSensor:
         except nvml.NVMLError as error:
             # Unified memory (GB10) has no figure of its own, and the parent of MIG instances withholds it.
             if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION):
+                self.saw_unified_memory |= error.value == nvml.NVML_ERROR_NOT_SUPPORTED
                 return None
             raise
         uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)

@@ -1,0 +1,136 @@
+"""gpu-scaler doctor and gpu-scaler status."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
+from gpu_scaler.core import Core
+from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.names import model_key, server_key
+from gpu_scaler.report import ServerReport, report_lines, survey
+from gpu_scaler.sensors.sources import parse_sources, source_for
+from gpu_scaler.server import Server
+from gpu_scaler.state import ServerState
+from gpu_scaler.store import MemoryBackend
+from gpu_scaler.valves import AdminValves
+from vram_estimator.settings import parse_version
+from vram_estimator.units import InputError, format_size
+
+OLDEST_WEBUI = (0, 6, 43)
+# Ollama's address -> headers for it
+Servers = Mapping[str, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "problem"]
+    text: str
+    remedy: str = ""
+
+
+def valves_from(saved: Mapping[str, Any]) -> AdminValves:
+    try:
+        return AdminValves(**{name: value for name, value in saved.items() if value is not None})
+    except ValidationError as error:
+        raise InputError("; ".join(f"{item['loc'][0]}: {item['msg']}" for item in error.errors())) from None
+
+
+def _function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Finding]:
+    install = f"Run: gpu-scaler install {url}"
+    if not row:
+        yield Finding("problem", "The function is not installed", install)
+    elif not row["is_active"]:
+        yield Finding("problem", "The function is switched off", install)
+    elif not row["is_global"]:
+        yield Finding("warning", "The function runs only for models that it is attached to", install)
+    else:
+        yield Finding("ok", "The function is on for all models")
+    if row and row["content"].split() != FUNCTION_FILE.read_text(encoding="utf-8").split():
+        yield Finding("warning", "The installed function differs from the one that came with this command", install)
+
+
+def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
+    version, row = str(webui.call("GET", "/api/version").get("version")), webui.installed()
+    if parse_version(version) < OLDEST_WEBUI:
+        findings = [Finding("problem", f"Open WebUI {version} is too old", "Upgrade to 0.6.43 or later.")]
+    else:
+        findings = [Finding("ok", f"Open WebUI {version} answers at {webui.name}")]
+    findings += _function_findings(row, webui.name)
+    valves = AdminValves()
+    try:
+        valves = valves_from(webui.valves(row["id"]) if row else {})
+    except InputError as error:
+        findings.append(
+            Finding("problem", f"A saved valve is invalid: {error}", "Correct it in the function's valves.")
+        )
+    for weakened, text, title in (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (not valves.intercept_requests, "Titles and API clients are not covered", "Turn on Intercept requests"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    ):
+        if weakened:
+            findings.append(Finding("warning", text, f"{title} in the function's valves."))
+    config, servers = webui.call("GET", "/ollama/config"), {}
+    for index, url in enumerate(config["OLLAMA_BASE_URLS"] if config["ENABLE_OLLAMA_API"] else ()):
+        own = config["OLLAMA_API_CONFIGS"].get(str(index)) or config["OLLAMA_API_CONFIGS"].get(url) or {}
+        if own.get("enable", True):
+            servers[url] = {"Authorization": f"Bearer {own['key']}"} if own.get("key") else {}
+    if not servers:
+        findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))
+    for unknown in parse_sources(valves.gpu_sources).keys() - set(map(server_key, servers)):
+        remedy = f"Spell it as under Connections: {', '.join(map(server_key, servers))}"
+        findings.append(Finding("problem", f"GPU sources names {unknown}, which is not a connection", remedy))
+    return findings, valves, servers
+
+
+async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
+    recent_faults.clear()
+    report, source = await survey(server, valves, ServerState()), source_for(server.key, valves.gpu_sources)
+    if report.error:
+        remedy = "Start Ollama or correct its address. A name from inside Docker does not work out here: use --ollama."
+        yield Finding("problem", f"Ollama at {server.key} does not answer from here: {report.error}", remedy)
+    else:
+        yield Finding("ok", f"Ollama {report.version} answers at {server.key}")
+        for name in set(valves.pins) - set(map(model_key, await server.client.digests())):
+            yield Finding("warning", f"Pinned model {name} is not on {server.key}", f"Run: ollama pull {name}")
+    for card in report.cards:
+        yield Finding(
+            "ok", f"{card.name} ({format_size(card.total_bytes)}, {card.used_percent:.0f}% full), from {source}"
+        )
+    faults = [text for subject, (_, text) in recent_faults.items() if subject.startswith("no reading")]
+    if faults:
+        yield Finding("problem", faults[0], "Check the driver or the exporter, and the GPU sources valve.")
+    elif not report.cards:
+        remedy = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
+        yield Finding("warning", f"There is no GPU reading for {server.key}", remedy)
+
+
+async def check_servers(valves: AdminValves, servers: Servers) -> list[Finding]:
+    log.disabled, core = True, await Core.start(MemoryBackend())
+    async with core.http:
+        return [f for url in servers async for f in _server_findings(core.server(valves, url, servers[url]), valves)]
+
+
+async def statuses(
+    valves: AdminValves, servers: Servers, every_seconds: float | None
+) -> AsyncIterator[list[ServerReport]]:
+    log.disabled, core = True, await Core.start(MemoryBackend())
+    async with core.http:
+        while True:
+            yield await asyncio.gather(
+                *(survey(core.server(valves, *item), valves, ServerState()) for item in servers.items())
+            )
+            if every_seconds is None:
+                return
+            await asyncio.sleep(every_seconds)
+
+
+def status_text(reports: list[ServerReport]) -> str:
+    faults = [text for at, text in recent_faults.values() if text.startswith("no reading")]
+    lines = [line for report in reports for line in report_lines(report, time.time())]
+    return "\n".join(lines + faults * (not all(report.cards for report in reports)))

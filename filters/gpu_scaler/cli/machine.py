@@ -1,0 +1,48 @@
+"""What this machine has room for, when a command is not told."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.sensors.reading import SensorError
+from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES
+from vram_estimator.units import InputError
+
+
+@dataclass(frozen=True)
+class Room:
+    # One figure per card, less the driver's context. Empty for the CPU alone.
+    vram_bytes: tuple[int, ...]
+    note: str
+    unified: bool = False
+
+
+def ram_bytes() -> int:
+    if not hasattr(os, "sysconf"):
+        raise InputError("the size of this machine's RAM cannot be read; give --ram")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def room_here(held_bytes: int = 0) -> Room:
+    """`held_bytes` is what the model in question holds already."""
+    nvidia, amd = NvidiaSensor(), AmdSensor()
+    try:
+        cards = nvidia.read() or amd.read()
+    except SensorError as error:
+        raise InputError(f"{error}; give --vram") from None
+    if cards:
+        used = sum(card.total_bytes - card.free_bytes for card in cards)
+        share = min(1.0, held_bytes / used) if used else 0
+        free = (card.free_bytes + int(share * (card.total_bytes - card.free_bytes)) for card in cards)
+        budgets = tuple(max(0, size - DRIVER_CONTEXT_BYTES) for size in free)
+        return Room(budgets, "Fitted to the memory that is free now, less 400 MiB per card for the driver.")
+    if (
+        nvidia.saw_unified_memory
+        or amd.saw_unified_memory
+        or (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    ):
+        note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
+        return Room((ram_bytes() * 2 // 3,), note, unified=True)
+    return Room((), "No GPU was found here, so this is for the CPU alone. Give --vram to size a card.")

@@ -1,0 +1,1 @@
+"""gpu-scaler presets: launch settings for llama-server, for every model in a folder."""

@@ -1,0 +1,107 @@
+"""Chooses one model's launch settings. No I/O.
+
+In order of preference: the whole model on the GPU, with the longest context that allows; then experts in
+RAM; then whole layers in RAM. Speculative decoding and a larger batch get only what is left over.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from vram_estimator.pricing import Estimate, Pricing
+from vram_estimator.profile import Profile
+from vram_estimator.settings import Settings
+from vram_estimator.units import InputError, format_size
+
+USEFUL_CONTEXT = 8192
+_SHORTEST_CONTEXT = 2048
+# Beyond this, more context would push out experts that nearly every chat would miss.
+_EXPERTS_CONTEXT = 32768
+PREDICTED_TOKENS = 3
+# The architectures whose prediction blocks llama-server can draft with.
+_PREDICTING = ("qwen35", "qwen35moe")
+
+
+@dataclass(frozen=True)
+class Budget:
+    vram_bytes: Sequence[int]
+    ram_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    estimate: Estimate
+    drafts: bool = False
+
+
+def _contexts(profile: Profile, longest: int, shortest: int) -> list[int]:
+    top = min(longest, profile.trained_context or _EXPERTS_CONTEXT)
+    return [top, *(rung for rung in (1 << power for power in range(24, 8, -1)) if shortest <= rung < top)]
+
+
+def _cache_types(profile: Profile) -> tuple[str, ...]:
+    """A quantised cache is stored in blocks of 32 numbers, which a head must fill."""
+    sizes = [size for kind in profile.attention_kinds for size in (kind.key_size, kind.value_size)]
+    return ("f16", "q8_0") if sizes and not profile.encoder and not any(size % 32 for size in sizes) else ("f16",)
+
+
+def _settings(profile: Profile, context: int, cache: str, batch: int = 512) -> Settings:
+    # An embedding model must take its whole input in one batch.
+    batch = context if profile.embeds else min(batch, context)
+    return Settings(context=context, batch=batch, kv_cache_type=cache, flash_attention=True, blas=False)
+
+
+def _within(
+    profile: Profile, settings: Settings, budget: Budget, layers: int, draft: Profile | None = None
+) -> Plan | None:
+    found = Pricing(profile, settings, draft).estimate(layers, budget.vram_bytes)
+    cards_hold = all(card.gpu_bytes <= room for card, room in zip(found.cards, budget.vram_bytes or [0], strict=True))
+    return Plan(settings, found, draft is not None) if cards_hold and found.ram_bytes <= budget.ram_bytes else None
+
+
+def _candidates(profile: Profile, budget: Budget) -> Iterator[Plan | None]:
+    whole, blocks, caches = profile.total_layers, len(profile.blocks), _cache_types(profile)
+    for context in _contexts(profile, USEFUL_CONTEXT if profile.embeds else 1 << 24, USEFUL_CONTEXT):
+        for cache in caches:
+            yield _within(profile, _settings(profile, context, cache), budget, whole)
+    yield _within(profile, _settings(profile, context, caches[-1], batch=256), budget, whole)
+
+    for context in _contexts(profile, _EXPERTS_CONTEXT, USEFUL_CONTEXT) if profile.has_experts else ():
+        settings = _settings(profile, context, caches[-1])
+        yield from (
+            _within(profile, replace(settings, cpu_expert_blocks=n), budget, whole) for n in range(1, blocks + 1)
+        )
+
+    for context in _contexts(profile, USEFUL_CONTEXT, _SHORTEST_CONTEXT):
+        for cpu_expert_blocks in (blocks, 0) if profile.has_experts else (0,):
+            settings = replace(_settings(profile, context, caches[-1]), cpu_expert_blocks=cpu_expert_blocks)
+            layers = Pricing(profile, settings).fit(budget.vram_bytes).layers
+            yield _within(profile, settings if layers else replace(settings, cpu_expert_blocks=0), budget, layers)
+
+
+def _can_draft(profile: Profile, draft: Profile) -> bool:
+    """llama.cpp allows the two vocabularies to differ by 128 tokens. A draft must be much smaller to pay."""
+    smaller = 2 * sum(b.weights_bytes for b in draft.blocks) < sum(b.weights_bytes for b in profile.blocks)
+    recurrent = any(block.state_size for block in profile.blocks)
+    return smaller and abs(profile.vocabulary - draft.vocabulary) <= 128 and not recurrent
+
+
+def plan_model(profile: Profile, budget: Budget, draft: Profile | None = None) -> Plan:
+    plan = next(filter(None, _candidates(profile, budget)), None)
+    if not plan:
+        least = Pricing(profile, _settings(profile, _SHORTEST_CONTEXT, _cache_types(profile)[-1])).estimate(0)
+        raise InputError(
+            f"it needs {format_size(least.ram_bytes)} even with a context of {_SHORTEST_CONTEXT}, and there is "
+            f"{format_size(sum(budget.vram_bytes))} of GPU memory and {format_size(budget.ram_bytes)} of RAM. "
+            "Use a smaller quantisation"
+        )
+    layers = plan.estimate.layers
+    if profile.embeds or layers < profile.total_layers:
+        return plan
+    # llama-server turns speculative decoding off for a model with a projector.
+    if not profile.projector and profile.prediction_blocks and profile.architecture in _PREDICTING:
+        plan = _within(profile, replace(plan.settings, predicted_tokens=PREDICTED_TOKENS), budget, layers) or plan
+    elif not profile.projector and draft and _can_draft(profile, draft):
+        plan = _within(profile, plan.settings, budget, layers, draft) or plan
+    larger = replace(plan.settings, batch=min(1024, plan.settings.context))
+    return _within(profile, larger, budget, layers, draft if plan.drafts else None) or plan

@@ -1,0 +1,191 @@
+"""A scripted Ollama, for faults that the real one cannot be made to show, and for exact checks at high rates.
+
+Asked "count FIRST LAST", it says those integers, a digit or two to a token, and goes on from a trailing
+assistant message. With a card it holds memory there, and crashes as a real runner does.
+"""
+
+import asyncio
+import json
+import os
+import re
+import threading
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from rig import hollow
+from rig.process import free_port
+from rig.shapes import SHAPES
+from vram_estimator import Settings, profile_from_show
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
+
+MODEL = "counter:latest"
+OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: out of memory"
+NO_RAM = "model requires more system memory (9.5 GiB) than is available (1.0 GiB)"
+
+
+def counted(first, last):
+    return " ".join(map(str, range(first, last + 1)))
+
+
+@dataclass
+class Fault:
+    """After `tokens` tokens: an error, or with no text a dropped connection."""
+
+    text: str = OUT_OF_MEMORY
+    tokens: int = 0
+
+
+class ThreadedServer:
+    """An aiohttp application on loopback, in a thread."""
+
+    def __init__(self, app):
+        self.app, self.port = app, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.loop = asyncio.new_event_loop()
+        self._runner = web.AppRunner(self.app, shutdown_timeout=0.1, handler_cancellation=True)
+        self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self._thread.start()
+        self._in_loop(self._runner.setup())
+        self._in_loop(web.TCPSite(self._runner, "127.0.0.1", self.port).start())
+        return self
+
+    def _in_loop(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(20)
+
+    def __exit__(self, *_):
+        self._in_loop(self._runner.cleanup())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+
+class ScriptedOllama(ThreadedServer):
+    def __init__(self, card=None, shape="llama-1b", version="0.24.0"):
+        super().__init__(web.Application(client_max_size=1 << 26))
+        self.app.router.add_route("*", "/api/{what}", self._handle)
+        self.card, self.version, self.show = card, version, hollow.show(SHAPES[shape])
+        self._profile = profile_from_show(self.show)
+        self.faults, self.chats, self.loads, self.keys = [], [], [], set()
+        self.token_seconds = self.show_seconds = 0
+        # A model that starts again, with these words after a few of the same, instead of continuing.
+        self.restarts_with = None
+        self.tool_call = None
+        self.open_streams, self._loaded = 0, None
+
+    def _free(self):
+        return self.card.get("total") - self.card.used if self.card else 1 << 40
+
+    def _hold(self, size):
+        if self.card:
+            self.card.set(**{f"pid{os.getpid()}": size})
+
+    def crash(self):
+        self._loaded = None
+        self._hold(0)
+
+    def _load(self, options):
+        context, count = options.get("num_ctx", 4096), options.get("num_gpu", -1)
+        if self._loaded and self._loaded["context_length"] == context and count in (-1, self._loaded["num_gpu"]):
+            return True
+        self.crash()
+        self.loads.append(count)
+        scheduler = Scheduler(Pricing(self._profile, Settings(context=context, ollama_version=self.version)))
+        found = scheduler.pricing.estimate(scheduler.own_fit([self._free()]) if count < 0 else count)
+        if found.gpu_bytes > self._free():
+            return False
+        self._hold(found.gpu_bytes)
+        size, vram = scheduler.reported(found.layers)
+        self._loaded = {"size": size, "size_vram": vram, "context_length": context, "num_gpu": count}
+        return True
+
+    async def _handle(self, request):
+        self.keys.add(request.headers.get("Authorization"))
+        what, listed = request.match_info["what"], {"name": MODEL, "model": MODEL, "digest": "0" * 64}
+        body = json.loads(await request.read() or "{}")
+        if what == "show":
+            await asyncio.sleep(self.show_seconds)
+        elif body.get("keep_alive") == 0:
+            self.crash()
+        elif what in ("chat", "generate") and (body.get("messages") or body.get("prompt")):
+            self.open_streams += 1
+            try:
+                return await self._chat(request, body)
+            finally:
+                self.open_streams -= 1
+        elif what == "generate":
+            self._load(body.get("options") or {})
+        loaded = [listed | self._loaded] if self._loaded else []
+        replies = {"version": {"version": self.version}, "tags": {"models": [listed]}, "ps": {"models": loaded}}
+        return web.json_response((replies | {"show": self.show}).get(what, {"done": True}))
+
+    def _messages(self, body):
+        history = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
+        asked = next(message["content"] for message in reversed(history) if message["role"] == "user")
+        first, last = map(int, found.groups()) if (found := re.search(r"count (\d+) (\d+)", asked)) else (1, 3)
+        text = counted(first, last)
+        if history[-1]["role"] == "assistant":
+            said = history[-1]["content"]
+            assert text.startswith(said), "asked to continue something that was never said"
+            text = text[len(said) :] if self.restarts_with is None else text[:30] + self.restarts_with
+        messages = [{"content": token} for token in re.findall(r" ?[^ ]{1,2}", text)]
+        if self.tool_call and not any(message["role"] == "tool" for message in history):
+            messages.append({"content": "", "tool_calls": [{"function": self.tool_call}]})
+        return messages[: body.get("options", {}).get("num_predict")]
+
+    async def _chat(self, request, body):
+        self.chats.append(body)
+        fault = self.faults.pop(0) if self.faults else None
+        if not self._load(body.get("options") or {}):
+            return web.json_response({"error": "llama runner process has terminated: cudaMalloc failed"}, status=500)
+        runner, messages, streams = self._loaded, self._messages(body), body.get("stream", True)
+        response, end = web.StreamResponse(), {"done": True, "done_reason": "stop", "eval_count": len(messages)}
+
+        async def send(line):
+            if not response.prepared:
+                await response.prepare(request)
+            await response.write(json.dumps({"model": MODEL} | line).encode() + b"\n")
+
+        for index, message in enumerate([*messages, None]):
+            await asyncio.sleep(self.token_seconds)
+            starved = self.card and runner["size_vram"] and index % 4 == 0 and self._free() < self.card.get("scratch")
+            if starved or (self._loaded is None and runner):
+                fault = Fault(tokens=index)
+            if fault and index >= fault.tokens:
+                if self._loaded is runner and fault.text in ("", OUT_OF_MEMORY):
+                    self.crash()
+                if not fault.text:
+                    request.transport.close()
+                elif response.prepared:
+                    await send({"error": fault.text})
+                return response if response.prepared else web.json_response({"error": fault.text}, status=500)
+            if message and streams:
+                await send({"message": {"role": "assistant"} | message, "done": False})
+        text = "" if streams else "".join(message["content"] for message in messages)
+        last = end | {"message": {"role": "assistant", "content": text}, "prompt_eval_count": 10}
+        if not streams:
+            return web.json_response({"model": MODEL} | last)
+        await send(last)
+        return response
+
+
+class Exporter(ThreadedServer):
+    """Serves a card's ledger as nvidia_gpu_exporter would, or any other `page`."""
+
+    def __init__(self, card=None):
+        super().__init__(web.Application())
+        self.app.router.add_get("/metrics", self._metrics)
+        self.card, self.page, self.delay_seconds = card, None, 0
+
+    async def _metrics(self, _):
+        await asyncio.sleep(self.delay_seconds)
+        if self.page is not None:
+            return web.Response(text=self.page)
+        total, used = self.card.get("total"), self.card.used
+        figures = {"total": total, "used": used, "free": total - used}
+        return web.Response(
+            text="".join(f'nvidia_smi_memory_{k}_bytes{{uuid="0"}} {v:e}\n' for k, v in figures.items())
+        )

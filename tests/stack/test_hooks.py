@@ -1,0 +1,42 @@
+"""With intercept_requests off, the public hooks recover alone."""
+
+import pytest
+
+from rig.card import MIB
+from rig.page import text_of
+from rig.scripted import MODEL, Fault, counted
+
+
+@pytest.fixture(autouse=True)
+def hooks_only(webui):
+    webui.set_valves(intercept_requests=False, max_retries=2)
+
+
+def test_a_quiet_card_is_left_alone(smol, ollama):
+    chat = smol()
+    assert all(chat.ask().whole for _ in range(2))
+    assert ollama.loads == [-1]
+
+
+def test_a_load_failure_is_survived(smol, ollama):
+    ollama.card.set(runtime=1700 * MIB)
+    reply = smol(num_gpu=99).ask()
+    assert reply.whole and text_of(reply.saved) == reply.text
+    assert ollama.crashes and reply.statuses
+
+
+def test_a_crash_in_mid_reply_is_mended_shown_and_saved(smol, ollama):
+    undisturbed = smol(max_tokens=30).ask().text
+    ollama.card.set(scratch=32 * MIB)
+    reply = smol(max_tokens=30).send("Tell me a story about a fox.").wait_for_words()
+    ollama.card.fill()
+    reply.wait()
+    assert ollama.crashes == 1
+    assert reply.text == text_of(reply.saved)
+    assert reply.text.startswith(undisturbed)
+
+
+@pytest.mark.parametrize("temporary", [False, True])
+def test_the_join_is_exact(scripted, page, temporary):
+    scripted.faults = [None, Fault(tokens=7)]
+    assert page.chat(MODEL, temporary=temporary).ask("count 1000 1020").text == counted(1000, 1020)

@@ -1,0 +1,164 @@
+"""Installing, updating and removing the function, and faults of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
+from rig.webui import FUNCTION
+from vram_estimator import InputError
+
+ROOT = Path(__file__).parents[2]
+SOURCE = FUNCTION_FILE.read_text()
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+def reinstall(webui, content=None):
+    """New code gives a new Filter, which remembers no fault."""
+    webui.admin.install((content or SOURCE) + f"\n# {os.urandom(8).hex()}\n")
+    webui.mark()
+
+
+def attempts(webui, scripted, page):
+    """How often a request that always fails is sent, from the page and from a client that runs no hooks."""
+    counts = []
+    for ask in (
+        lambda: page.chat(MODEL).ask().error,
+        lambda: webui.http.post("/ollama/api/chat", json={"model": MODEL, "messages": MESSAGES}).json()["detail"],
+    ):
+        scripted.faults, scripted.chats = [Fault()] * 50, []
+        assert ask() == OUT_OF_MEMORY
+        counts.append(len(scripted.chats))
+    scripted.faults = []
+    assert page.chat(MODEL).ask().whole
+    return counts
+
+
+def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page):
+    for _ in range(3):
+        reinstall(webui)
+    assert attempts(webui, scripted, page) == [4, 4]
+
+    webui.set_valves(max_retries=2)
+    broken = SOURCE.replace("self._intents, self._hooks = Intents(), Hooks()", "self._intents = None")
+    with pytest.raises(InputError, match="refused"):
+        webui.admin.install(broken.replace("default=3,\n        ge=0,", "default=3,\n        ge=3,"))
+    assert attempts(webui, scripted, page) == [3, 3]
+
+    webui.toggle()
+    assert attempts(webui, scripted, page) == [1, 1]
+    webui.toggle()
+    webui.toggle("/global")
+    assert attempts(webui, scripted, page) == [1, 1]
+    attached = {"id": MODEL, "name": MODEL, "meta": {"filterIds": ["gpu_scaler"]}, "params": {}}
+    webui.call("/api/v1/models/create", attached)
+    webui.models()
+    assert attempts(webui, scripted, page) == [3, 3]
+    webui.call("/api/v1/models/model/delete", {"id": MODEL})
+    assert webui.admin.uninstall()
+    webui.models()
+    assert attempts(webui, scripted, page) == [1, 1]
+
+
+def test_real_chats_work_while_the_function_is_updated_disabled_and_deleted(webui, smol, ollama):
+    chat = smol()
+    for change in (lambda: reinstall(webui), webui.toggle, webui.admin.uninstall):
+        assert chat.ask().whole
+        change()
+    assert chat.ask().whole
+    assert ollama.loads == [-1]
+
+
+def goes_through_with_one_line(webui, chat, words):
+    assert all(chat.ask().whole for _ in range(3))
+    (line,) = webui.said()
+    assert words in line
+
+
+def test_a_lost_card(webui, smol, ollama):
+    reinstall(webui)
+    chat = smol()
+    chat.ask()
+    (ollama.card.folder / "gpu0.total").unlink()
+    goes_through_with_one_line(webui, chat, "NVML lost the GPU")
+    ollama.card.reset()
+    ollama.card.fill()
+    assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
+
+
+@pytest.mark.parametrize("damage", ["corrupt", "read-only", "a later format"])
+def test_an_unusable_store(webui, smol, damage):
+    assert smol().ask().whole
+    if damage == "a later format":
+        webui.stored("""UPDATE documents SET text = '{"format": 2}'""")
+    else:
+        content = bytearray(webui.state_file.read_bytes())
+        shutil.rmtree(webui.state_file.parent)
+        webui.state_file.parent.mkdir()
+        # SQLite opens a file with a later write version for reading only, even for root.
+        content[18] = 3
+        webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
+    try:
+        reinstall(webui)
+        goes_through_with_one_line(webui, smol(), "the state in SQLite is unusable")
+        assert damage != "a later format" or set(webui.stored().values()) == {'{"format": 2}'}
+    finally:
+        shutil.rmtree(webui.state_file.parent)
+
+
+@pytest.mark.parametrize(
+    ("show", "seconds"), [(["junk"], 0), ({"model_info": {"general.architecture": 7}}, 0), (None, 20)]
+)
+def test_no_usable_description(webui, scripted, page, show, seconds):
+    scripted.show, scripted.show_seconds = show or scripted.show, seconds
+    goes_through_with_one_line(webui, page.chat(MODEL), "from /api/show")
+    assert scripted.loads == [-1]
+    scripted.faults = [Fault(), Fault()]
+    assert page.chat(MODEL).ask().whole
+    assert scripted.loads[-1] == 0
+
+
+def test_a_mistyped_valve_is_refused_with_its_cause(webui, smol):
+    response = webui.http.post(f"{FUNCTION}/valves/update", json={"vram_size": "8 gigs"})
+    assert response.status_code == 400 and "write it like 8GB" in response.text
+    assert smol().ask().whole
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_package_installs_the_function(webui, ollama, tmp_path, origin):
+    def run(*command, **env):
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=tmp_path, env=inherited | env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    uv, source = (sys.executable, "-m", "uv", "--quiet"), tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "docs"))
+    if origin == "wheel":
+        run(*uv, "build", "--wheel", "--python", sys.executable, "--out-dir", "dist", source)
+        (package,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        git = ("git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com")
+        for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+            run(*git, *arguments)
+        package = f"git+file://{source}"
+    run(*uv, "venv", "--python", sys.executable, "env")
+    run(*uv, "pip", "install", "--python", "env", package)
+    shutil.rmtree(source)
+
+    def command(*arguments):
+        return run(tmp_path / "env/bin/gpu-scaler", *arguments, f" {webui.url}/ ", OPEN_WEBUI_API_KEY=webui.token)
+
+    assert "was removed" in command("uninstall")
+    assert "is installed" in command("install")
+    webui.set_valves(scaling_start=70)
+    webui.toggle()
+    assert "already up to date" in command("install")
+    row = webui.admin.installed()
+    assert (row["content"], row["is_active"], row["is_global"]) == (SOURCE, True, True)
+    assert webui.admin.valves(row["id"]) == {"scaling_start": 70}

@@ -1,0 +1,159 @@
+"""Resident models, the context and learning, with full-size hollow models on real Ollama."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from rig import hollow
+from rig.card import GIB, MIB, Card
+from rig.page import Page
+from rig.shapes import SHAPES
+
+SMALL = replace(SHAPES["llama-1b"], vocab=8192, blocks=8)
+
+
+def install_small(hollow_models, *names):
+    for name in names:
+        hollow.install(name, hollow_models, SMALL)
+
+
+def say(page, model, text="Hi", **params):
+    reply = page.chat(f"{model}:latest", max_tokens=2, **params).ask(text)
+    assert reply.whole, reply.error
+    return reply
+
+
+def wholly_on_gpu(server):
+    return {name.removesuffix(":latest") for name, row in server.resident().items() if row["size"] == row["size_vram"]}
+
+
+def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a", "b", "c")
+    server = hollow_ollama("bert-large", OLLAMA_MAX_LOADED_MODELS=8)
+    server.card.set(total=2200 * MIB)
+    webui.set_valves(pinned_models=" BERT-large ")
+    for model in "aba":
+        say(page, model)
+    assert wholly_on_gpu(server) == {"bert-large", "a", "b"}
+    say(page, "c")
+    assert wholly_on_gpu(server) == {"bert-large", "a", "c"}
+
+    server.mark()
+    for _ in range(3):
+        assert server.http.post("/api/embed", json={"model": "bert-large", "input": "ok"}).status_code < 502
+        say(page, "c")
+    assert server.loads == []
+
+    server.card.fill(leave=20 * MIB)
+    say(page, "c")
+    assert (wholly_on_gpu(server), server.loads) == ({"bert-large", "c"}, [])
+
+
+def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a")
+    server = hollow_ollama("bert-large")
+    server.card.set(total=1350 * MIB)
+    webui.set_valves(pinned_models="bert-large")
+    say(page, "a")
+    assert set(server.resident()) == {"bert-large:latest", "a:latest"}
+    assert 0 < server.layers < 9
+
+
+def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a", "b", "c")
+    server = hollow_ollama()
+    server.card.set(total=1500 * MIB)
+    webui.set_valves(pinned_models="a, b")
+    assert say(page, "c").statuses[0].startswith("The pinned models do not fit together: b:latest needs")
+    assert "a:latest" in server.resident()
+
+
+def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a", "b")
+    server = hollow_ollama()
+    server.card.set(total=4 * GIB)
+    webui.set_valves(unload_idle_models=False)
+    for model in "ab":
+        say(page, model)
+    server.card.fill(leave=300 * MIB)
+    say(page, "b")
+    assert "Observed" not in "".join(webui.said()) and not any("unloading" in line for line in webui.said())
+    assert server.layers < 9
+
+
+def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama, hollow_models, webui):
+    install_small(hollow_models, "a")
+    server = hollow_ollama(OLLAMA_CONTEXT_LENGTH=32768)
+    server.card.set(total=1500 * MIB)
+    with Page(webui) as page:
+        advice = say(page, "a").statuses
+        assert not wholly_on_gpu(server)
+        assert "The 32768-token context takes 512 MiB" in advice[0] and "a context of" in advice[0]
+        webui.set_valves(grow_context=True)
+        server.mark()
+        chat, counts, contexts = page.chat("a:latest", max_tokens=2), [], []
+        # This vocabulary has a token for each letter, far more than the filter first guesses.
+        for words in (1, 400, 400, 400, 400):
+            counts.append(chat.ask("many words " * words).usage["input_tokens"])
+            contexts.append(server.resident()["a:latest"]["context_length"])
+            assert words > 1 or wholly_on_gpu(server) == {"a"}
+        assert all(later - earlier >= 4400 for earlier, later in zip(counts, counts[1:], strict=False))
+        assert contexts == sorted(contexts) and contexts[-1] == 32768
+        assert len(server.loads) == len(set(contexts))
+
+        server.unload()
+        webui.admin.install(webui.admin.installed()["content"] + "\n# A new Filter, with only the store to go by.")
+        webui.set_valves(grow_context=True, conversation_idle_seconds=0)
+        assert chat.ask("Hi").usage["input_tokens"] > counts[-1]
+        say(page, "a", num_ctx=2048)
+        assert server.resident()["a:latest"]["context_length"] == 2048
+
+
+def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page):
+    server = hollow_ollama("llama-8b")
+    server.card.set(total=8 * GIB, runtime=300 * MIB)
+    webui.set_valves(cooldown_seconds=0)
+    say(page, "llama-8b", num_ctx=32768)
+    assert server.layers == 20
+    say(page, "llama-8b", num_ctx=32768)
+    assert server.loads == [-1, 25]
+    assert server.card.used < 0.9 * 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("settings", "learned"),
+    [
+        ({"OLLAMA_NUM_PARALLEL": 4}, [None, "f16", 4]),
+        ({"OLLAMA_FLASH_ATTENTION": 0}, [False, "f16", 1]),
+        ({"OLLAMA_FLASH_ATTENTION": 1, "OLLAMA_KV_CACHE_TYPE": "q4_0"}, [True, "q4_0", 1]),
+    ],
+)
+def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui, page, settings, learned):
+    install_small(hollow_models, "a")
+    server = hollow_ollama(**settings)
+    server.card.set(total=8 * GIB, runtime=350 * MIB, scratch=32 * MIB)
+    say(page, "a", num_ctx=16384)
+    (state,) = map(json.loads, webui.stored().values())
+    *hidden, overhead, _ = state["models"]["a:latest"]["calibration"].values()
+    assert (hidden, overhead) == (learned, pytest.approx(350 * MIB, abs=10 * MIB))
+    server.card.fill(leave=700 * MIB)
+    say(page, "a", num_ctx=16384)
+    assert 0.85 < server.card.used / (8 * GIB) <= 0.9
+    assert (len(server.loads), server.crashes) == (2, 0)
+
+
+def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_models, webui, page):
+    cards = [ollama.card, Card(ollama.card.folder, 1700 * MIB, index=1)]
+    try:
+        server = hollow_ollama("qwen3-1.7b")
+        say(page, "qwen3-1.7b", num_ctx=8192)
+        assert server.layers == 29 and all(card.held for card in cards)
+        for card in cards:
+            card.set(scratch=16 * MIB)
+        cards[1].fill()
+        say(page, "qwen3-1.7b", num_ctx=8192)
+        assert all(card.used <= 0.9 * card.get("total") for card in cards)
+        assert (len(server.loads), server.crashes) == (2, 0) and server.layers >= 20
+    finally:
+        (ollama.card.folder / "gpu1.total").unlink()
