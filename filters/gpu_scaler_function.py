@@ -47,7 +47,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 import httpx
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 # ---- gpu_scaler/failures.py ------------------------------------------------------------------------------------------
 # What an error from Ollama means.
@@ -104,20 +104,24 @@ EXPLANATIONS = {
 _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
 _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
-    # Ollama quotes the model's own output in these, and that may say anything.
-    "quoted output": (Kind.UNRELATED, r"error parsing tool call", r"failed to parse (json|xml|tool)"),
+    # Ollama quotes the model's output or its name in these, and those may say anything.
+    "quoted text": (
+        Kind.UNRELATED,
+        r"error parsing tool call|failed to parse (?:json|xml|tool)",
+        r"model \S+ not found",
+    ),
     "a GPU allocation": (
         Kind.GPU_MEMORY,
         r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
         rf"to allocate {_GPU}\d*(?:_split|_private|_mapped)? buffer",
         r"out_?of_?device_?memory|out of device memory|device memory allocation of size",
         r"(?:cu|hip|roc)(?:blas|dnn)_status_(?:alloc_failed|memory_error)",
-        r"cannot be allocated with num_gpu",
+        r"cannot be allocated with num_gpu|the resource allocation failed",
         r"kiogpucommandbuffercallbackerroroutofmemory",
     ),
     "a host allocation": (
         Kind.SYSTEM_MEMORY,
-        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system memory",
+        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system",
         r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
         r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
         r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
@@ -228,7 +232,7 @@ class InputError(ValueError):
 
 def _quantity(text: str) -> tuple[int, bool] | None:
     """The value, and whether it came with a unit."""
-    match = _QUANTITY.fullmatch(text[:64])
+    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
     if not match:
         return None
     number, prefix, byte = match.groups()
@@ -705,6 +709,9 @@ class Attention:
     # Latent attention caches one compressed vector, whose start is also the value.
     latent: bool
     sinks: bool
+    # Whether queries get a norm, and a bias, before RoPE.
+    normed: bool
+    biased: bool
 
 
 @dataclass(frozen=True)
@@ -859,7 +866,18 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
     if heads <= 0 or kv_heads <= 0:
         return None
     owns_cache = index < header.count("block_count") - header.count("attention.shared_kv_layers")
-    return Attention(heads, kv_heads, key_size, value_size, sliding, owns_cache, latent, "attn_sinks" in tensors)
+    return Attention(
+        heads,
+        kv_heads,
+        key_size,
+        value_size,
+        sliding,
+        owns_cache,
+        latent,
+        "attn_sinks" in tensors,
+        "attn_q_norm" in tensors,
+        "attn_q.bias" in tensors,
+    )
 
 
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:
@@ -1464,6 +1482,10 @@ class Graph:
         self.heap.give(matrix, *done)
         return result
 
+    def _positions(self) -> None:
+        if self.positions == NOTHING:
+            self.positions = self.heap.take(self._row)
+
     def _mask(self, sliding: bool, cast_already: bool = False) -> None:
         if self.masks[sliding] == NOTHING and not (self._own and self.profile.encoder):
             size = self._row * attended_cells(self.profile, self.run, sliding)
@@ -1473,7 +1495,7 @@ class Graph:
     def inputs(self, after_ram: bool = False, borrowed_bytes: int = 0) -> None:
         """Those that blocks on the card need."""
         take = self.heap.take
-        self.positions = self.positions if self.positions != NOTHING else take(self._row)
+        self._positions()
         indexes = []
         for attention in self.profile.attention_kinds:
             # Without flash attention, llama.cpp stores values transposed, with an index for every number.
@@ -1512,9 +1534,14 @@ class Graph:
             heap.give(normed)
             normed = NOTHING
         matrix = heap.take(query_matrix)
-        self.positions = self.positions if self.positions != NOTHING else heap.take(row)
+        if not (attention.normed or attention.biased):
+            self._positions()
         query, kept = heap.take(max(query_size, row * block.query_width)), NOTHING
         heap.give(matrix)
+        if attention.biased:
+            bias = heap.take(4 * block.query_width * place.in_ram)
+            self._positions()
+            heap.give(bias)
         if row * block.query_width > query_size or attention.latent:
             # A fused or gated projection, which the query and the key are then copied out of.
             heap.give(normed)
@@ -1523,6 +1550,7 @@ class Graph:
                 return query, self._product(0, key_size + value_size, whole, key)
             kept = heap.take(query_size) if block.attention_matrices[1] else NOTHING
             heap.give(whole, key)
+            self._positions()
             return query, kept
         if self.profile.encoder:
             return query, self._product(
@@ -1533,6 +1561,7 @@ class Graph:
             heap.give(normed)
             return self._product(0, query_size, query), kept
         query = self._product(0, query_size, query)
+        self._positions()
         if self._own or self.profile.window_tokens:
             key = self._product(0, key_size, self._product(key_matrix, key_size))
             value = self._product(value_matrix, value_size, normed)
@@ -1970,15 +1999,18 @@ class Pricing:
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
 
-    def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = ()) -> Estimate:
-        """The most layers that keep every card within its budget. No cards means the CPU."""
+    def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = (), steady: bool = True) -> Estimate:
+        """The most layers that keep every card within its budget. No cards means the CPU.
+
+        A `steady` answer may be one layer short, so as never to rise with the context.
+        """
         if any(budget < 0 for budget in budget_bytes):
             raise InputError("a card's budget cannot be negative")
         room = sum(budget_bytes) - self._beside.gpu_bytes
         floors = self._compute.floor_bytes(False), self._compute.floor_bytes(True)
         for layers in range(self.total_layers, 0, -1):
             if self.layer_bytes(layers) + floors[self._skipped(layers)] <= room and budget_bytes:
-                cards = self._cards(layers, free_bytes or budget_bytes, steady=True)
+                cards = self._cards(layers, free_bytes or budget_bytes, steady)
                 if all(card.gpu_bytes <= budget for card, budget in zip(cards, budget_bytes, strict=True)):
                     return self.estimate(layers, free_bytes or budget_bytes)
         return self.estimate(0, budget_bytes)
@@ -2074,6 +2106,7 @@ class Scheduler:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
+        layers = min(layers, whole)
         held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
@@ -2144,11 +2177,11 @@ class Sizing:
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [max(0, budget - self.overhead_bytes) for budget in memory.budget_bytes(percent)]
-        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes).layers))
+        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
         return next(n for n in range(layers, -1, -1) if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
-        return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)]).layers
+        return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
 
 
 # ---- gpu_scaler/catalog.py -------------------------------------------------------------------------------------------
@@ -2178,6 +2211,10 @@ class Model:
         return self._sizings.get(key)
 
 
+def _subject(client: OllamaClient, name: str) -> str:
+    return f"no estimate from /api/show for {name!r} on {server_key(client.url)}"
+
+
 async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     try:
         version = await client.version()
@@ -2186,7 +2223,7 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
-        report_fault(f"no estimate for {name!r} from /api/show", error)
+        report_fault(_subject(client, name), error)
         return Model(digest)
 
 
@@ -2222,7 +2259,7 @@ class Catalog:
             await asyncio.wait([task], timeout=max(0, asked_at + SHOW_PATIENCE_SECONDS - time.monotonic()))
         if task.done():
             return task.result()
-        report_fault(f"no estimate for {name!r} from /api/show", f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
+        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
         return Model(digest)
 
 
@@ -2274,28 +2311,30 @@ def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: C
 # Telling people why a model does not fit, with the numbers and the remedy. No I/O.
 
 
-def _whole_bytes(sizing: Sizing, **changes: object) -> int:
-    pricing = sizing.pricing
-    changed = Pricing(pricing.profile, replace(pricing.settings, **changes))  # type: ignore[arg-type]
-    return changed.estimate(-1).gpu_bytes + sizing.overhead_bytes
+def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
+    settings = sizing.pricing.settings
 
+    def works_with(changed: Settings) -> bool:
+        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
 
-def _remedies(sizing: Sizing, available_bytes: int) -> list[str]:
     shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
-    context = next((rung for rung in shorter if _whole_bytes(sizing, context=rung) <= available_bytes), None)
-    types = ("q8_0", "q4_0")
+    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
     kv = next(
-        (t for t in types if _whole_bytes(sizing, kv_cache_type=t, flash_attention=True) <= available_bytes), None
+        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
     return [*[f"a context of {context}"] * bool(context), *[f"the {kv} KV cache"] * bool(kv)]
 
 
 def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     """Empty unless the context, rather than the weights or another program, keeps the model off the card."""
-    budget = sum(memory.emptied().budget_bytes(percent))
-    if _whole_bytes(sizing) <= budget or not (remedies := _remedies(sizing, budget)):
+    whole, empty = sizing.total_layers, memory.emptied()
+
+    def on_card(other: Sizing) -> bool:
+        return other.fits(whole, empty, percent) and other.safe(whole, empty)
+
+    if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""
-    cache = format_size(sizing.pricing.estimate(-1).kv_bytes)
+    cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
     return f"The {sizing.context}-token context takes {cache}. The model fits the GPU with {' or '.join(remedies)}"
 
 
@@ -2312,9 +2351,9 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
         )
         if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
             available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
-            remedies = _remedies(sizing, available - whole.ram_bytes) or ["a smaller quantisation"]
+            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
             needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
-            advice = f"Free some memory, or use {' or '.join(remedies)}."
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
         advice = f"{needs}. {advice}"
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
 
@@ -2368,7 +2407,7 @@ def parse_sources(text: str) -> dict[str, Source]:
                 raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
             sources[server_key(server)] = _source(source)
         except InputError as error:
-            raise InputError(f"GPU source {number}: {error}") from None
+            raise InputError(f"entry {number}: {error}") from None
     return sources
 
 
@@ -2387,20 +2426,23 @@ def is_this_machine(server: str) -> bool:
     return True
 
 
-def source_for(server: str, sources_text: str) -> Source:
-    return parse_sources(sources_text).get(server) or Source(LOCAL if is_this_machine(server) else "")
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 
 
 # ---- gpu_scaler/valves.py --------------------------------------------------------------------------------------------
 # The settings that admins and users see. Their names and meanings are part of the public surface.
 
 
-_PARSERS: dict[str, Callable[[str], object]] = {
-    "gpu_sources": parse_sources,
-    "vram_size": parse_size,
-    "default_context": parse_tokens,
-}
+ParsedT = TypeVar("ParsedT")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    problems: list[str]
 
 
 class AdminValves(BaseModel):
@@ -2540,11 +2582,23 @@ class AdminValves(BaseModel):
 
     @field_validator("gpu_sources", "vram_size", "default_context", "pinned_models", mode="before")
     @classmethod
-    def _readable(cls, value: object, info: ValidationInfo) -> str:
-        text = str(value or "").strip()
-        if text and info.field_name in _PARSERS:
-            _PARSERS[info.field_name](text)
-        return text
+    def _as_text(cls, value: object) -> str:
+        return str(value or "").strip()
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
+        problems: list[str] = []
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        return TypedValves(sources, vram_bytes, self._parsed("default_context", parse_tokens, problems) or 0, problems)
 
     @property
     def pins(self) -> list[str]:
@@ -2953,8 +3007,8 @@ class Situation:
             return min(given, 1 << 24)
         if self.state.default_context:
             return self.state.default_context
-        if self.valves.default_context:
-            return parse_tokens(self.valves.default_context)
+        if stated := self.valves.typed.default_context:
+            return stated
         vram = sum(card.total_bytes for card in self.sight.reading or ()) or self.sight.vram_bytes
         return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
 
@@ -3170,7 +3224,8 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
 # How requests, failures and loads change the stored state. No I/O: each function is one atomic update.
 
 
-LEASE_SECONDS = 300
+# A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
@@ -3399,6 +3454,11 @@ def status_line(placement: Placement) -> str:
     said = outcome(placement.layers, placement.total_layers)
     line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
     return f"{line}. {placement.advice}" if placement.advice else line
+
+
+def renew(server: ServerState, model: str, request: str, now: float) -> None:
+    if (state := server.models.get(model)) and request in state.leases:
+        state.leases[request] = now + LEASE_SECONDS
 
 
 def check_out(server: ServerState, model: str, request: str, now: float) -> None:
@@ -3713,20 +3773,19 @@ def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
 class Watch:
     def __init__(self, name: str, sensor: Sensor) -> None:
         self._name, self._sensor = name, sensor
-        self._asking: asyncio.Task[Reading | None] | None = None
+        self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         # Per card, (time, free bytes) with the free bytes rising: all that the minimum of any window needs.
         self._lows: dict[str, deque[tuple[float, int]]] = {}
         self._sampler: asyncio.Task[None] | None = None
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
-    async def _ask(self) -> Reading | None:
+    async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
         try:
             reading = tuple(await self._sensor())
         except Exception as error:
-            report_fault(f"no reading from {self._name}", str(error) if isinstance(error, SensorError) else error)
-            return None
+            return error
         finally:
             self._slow = time.monotonic() - started > PATIENCE_SECONDS
         for card in reading:
@@ -3734,20 +3793,23 @@ class Watch:
             while lows and lows[-1][1] >= card.free_bytes:
                 lows.pop()
             lows.append((time.time(), card.free_bytes))
-        return reading or None
+        return reading
 
-    async def read(self, patient: bool = False) -> Reading | None:
-        """One question is open at a time, so a driver that hangs ties up one thread."""
+    def _question(self) -> asyncio.Task[Reading | Exception]:
+        """One is open at a time, so a driver that hangs ties up one thread."""
         if not self._asking or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
-        asking = self._asking
+        return self._asking
+
+    async def read(self, patient: bool = False) -> Reading | None:
+        asking = self._question()
         await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else PATIENCE_SECONDS)
-        if asking.done():
-            return asking.result()
-        if not self._slow:
-            self._slow = True
-            report_fault(f"no reading from {self._name}", f"it took over {PATIENCE_SECONDS} s")
-        return None
+        self._slow |= not asking.done()
+        answer = asking.result() if asking.done() else SensorError(f"it takes over {PATIENCE_SECONDS} s to answer")
+        if isinstance(answer, Exception):
+            report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
+            return None
+        return answer or None
 
     async def read_when_steady(self) -> Reading | None:
         """Free memory lags behind the exit of a process."""
@@ -3776,7 +3838,9 @@ class Watch:
     async def _sample(self) -> None:
         while time.monotonic() < self._sample_until:
             await asyncio.sleep(self._interval_seconds)
-            await self.read()
+            answer = await self._question()
+            if not answer or isinstance(answer, Exception):
+                return
 
     def stop(self) -> None:
         self._sample_until = 0.0
@@ -4085,6 +4149,7 @@ async def _backend_call() -> AsyncIterator[None]:
 
 _MAX_WAIT_SECONDS = 300.0
 _RESTART_SECONDS = 30.0
+_MAX_RENEWALS = 720
 UpdateT = TypeVar("UpdateT")
 
 
@@ -4121,9 +4186,27 @@ class Job:
         # None while the request goes through as it came.
         self.placement: Placement | None = None
         self._sight = Sight(at=0, model=self.model)
-        self.enlisted = self._others_active = False
+        self._renewer: asyncio.Task[None] | None = None
+        self._others_active = False
         self._steps = self._failures = self._guessed_tokens = 0
         self._evicted: set[str] = set()
+
+    @property
+    def enlisted(self) -> bool:
+        return self._renewer is not None
+
+    def _enlist(self) -> None:
+        async def keep_renewing() -> None:
+            for _ in range(_MAX_RENEWALS):
+                await asyncio.sleep(LEASE_SECONDS / 3)
+                with failing_open("cannot renew a lease"):
+                    await self._store.update(
+                        self._server_key,
+                        ServerState,
+                        lambda state: renew(state, self._ask.model, self._ask.id, time.time()),
+                    )
+
+        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
     async def _update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(server: ServerState) -> UpdateT:
@@ -4155,7 +4238,7 @@ class Job:
         self._ask = replace(self._ask, lesson=conversation.lesson, rung=await self._needed_rung(conversation))
         if not self.valves.observe_only:
             await self._warm_pins()
-        self.enlisted = True
+        self._enlist()
         await self._follow(await self._update(admit))
         return True
 
@@ -4328,7 +4411,7 @@ class Job:
         if (failure.kind is Kind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
             return False
         self._failures += 1
-        self.enlisted = True
+        self._enlist()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
@@ -4348,9 +4431,10 @@ class Job:
 
     async def finish(self, last_line: Mapping[str, Any] | None) -> None:
         """`last_line` ends a whole reply, and is None for one that failed or was stopped."""
-        if not self.enlisted:
+        if not self._renewer:
             return
-        self.enlisted = False
+        self._renewer.cancel()
+        self._renewer = None
         ask, placement = self._ask, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
@@ -4395,10 +4479,11 @@ class Core:
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
-        source = source_for(key, valves.gpu_sources)
+        typed = valves.typed
+        source = source_for(key, typed.sources)
         if source.sensor and source not in self._watches:
             self._watches[source] = Watch(str(source), sensor_for(source, self.http))
-        vram_bytes = source.vram_bytes or (parse_size(valves.vram_size) if valves.vram_size else 0)
+        vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)
 
@@ -5158,7 +5243,7 @@ class Hooks:
         pending = self._pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
-        if not pending or not message or message.get("usage") or message.get("finish_reason"):
+        if not pending or not message or message.get("usage"):
             return
         part = _last_text_part(message)
         shown = part["text"] if part else message.get("content") or ""
@@ -5412,8 +5497,12 @@ class Filter:
             if self._handover:
                 self._handover.set((self, turn))
                 wrapped = on_ollama and valves.intercept_requests
+            for problem in valves.typed.problems:
+                report_fault(*problem.split(": ", 1))
+                if user.get("role") == "admin":
+                    await turn.tell(f"GPU Scaler: {problem}")
             asked = (body.get("messages") or [{}])[-1].get("content")
-            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked[:64]):
+            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked):
                 turn.report = await self._report(valves, __request__, user["id"])
             elif on_ollama and not wrapped:
                 await self._hooks.before(await self._core(), turn, body, __request__, user.get("id", ""))

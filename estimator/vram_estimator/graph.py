@@ -73,6 +73,10 @@ class Graph:
         self.heap.give(matrix, *done)
         return result
 
+    def _positions(self) -> None:
+        if self.positions == NOTHING:
+            self.positions = self.heap.take(self._row)
+
     def _mask(self, sliding: bool, cast_already: bool = False) -> None:
         if self.masks[sliding] == NOTHING and not (self._own and self.profile.encoder):
             size = self._row * attended_cells(self.profile, self.run, sliding)
@@ -82,7 +86,7 @@ class Graph:
     def inputs(self, after_ram: bool = False, borrowed_bytes: int = 0) -> None:
         """Those that blocks on the card need."""
         take = self.heap.take
-        self.positions = self.positions if self.positions != NOTHING else take(self._row)
+        self._positions()
         indexes = []
         for attention in self.profile.attention_kinds:
             # Without flash attention, llama.cpp stores values transposed, with an index for every number.
@@ -121,9 +125,14 @@ class Graph:
             heap.give(normed)
             normed = NOTHING
         matrix = heap.take(query_matrix)
-        self.positions = self.positions if self.positions != NOTHING else heap.take(row)
+        if not (attention.normed or attention.biased):
+            self._positions()
         query, kept = heap.take(max(query_size, row * block.query_width)), NOTHING
         heap.give(matrix)
+        if attention.biased:
+            bias = heap.take(4 * block.query_width * place.in_ram)
+            self._positions()
+            heap.give(bias)
         if row * block.query_width > query_size or attention.latent:
             # A fused or gated projection, which the query and the key are then copied out of.
             heap.give(normed)
@@ -132,6 +141,7 @@ class Graph:
                 return query, self._product(0, key_size + value_size, whole, key)
             kept = heap.take(query_size) if block.attention_matrices[1] else NOTHING
             heap.give(whole, key)
+            self._positions()
             return query, kept
         if self.profile.encoder:
             return query, self._product(
@@ -142,6 +152,7 @@ class Graph:
             heap.give(normed)
             return self._product(0, query_size, query), kept
         query = self._product(0, query_size, query)
+        self._positions()
         if self._own or self.profile.window_tokens:
             key = self._product(0, key_size, self._product(key_matrix, key_size))
             value = self._product(value_matrix, value_size, normed)

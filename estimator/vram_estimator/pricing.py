@@ -153,15 +153,18 @@ class Pricing:
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
 
-    def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = ()) -> Estimate:
-        """The most layers that keep every card within its budget. No cards means the CPU."""
+    def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = (), steady: bool = True) -> Estimate:
+        """The most layers that keep every card within its budget. No cards means the CPU.
+
+        A `steady` answer may be one layer short, so as never to rise with the context.
+        """
         if any(budget < 0 for budget in budget_bytes):
             raise InputError("a card's budget cannot be negative")
         room = sum(budget_bytes) - self._beside.gpu_bytes
         floors = self._compute.floor_bytes(False), self._compute.floor_bytes(True)
         for layers in range(self.total_layers, 0, -1):
             if self.layer_bytes(layers) + floors[self._skipped(layers)] <= room and budget_bytes:
-                cards = self._cards(layers, free_bytes or budget_bytes, steady=True)
+                cards = self._cards(layers, free_bytes or budget_bytes, steady)
                 if all(card.gpu_bytes <= budget for card, budget in zip(cards, budget_bytes, strict=True)):
                     return self.estimate(layers, free_bytes or budget_bytes)
         return self.estimate(0, budget_bytes)

@@ -27,6 +27,9 @@ class Attention:
     # Latent attention caches one compressed vector, whose start is also the value.
     latent: bool
     sinks: bool
+    # Whether queries get a norm, and a bias, before RoPE.
+    normed: bool
+    biased: bool
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,18 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
     if heads <= 0 or kv_heads <= 0:
         return None
     owns_cache = index < header.count("block_count") - header.count("attention.shared_kv_layers")
-    return Attention(heads, kv_heads, key_size, value_size, sliding, owns_cache, latent, "attn_sinks" in tensors)
+    return Attention(
+        heads,
+        kv_heads,
+        key_size,
+        value_size,
+        sliding,
+        owns_cache,
+        latent,
+        "attn_sinks" in tensors,
+        "attn_q_norm" in tensors,
+        "attn_q.bias" in tensors,
+    )
 
 
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:

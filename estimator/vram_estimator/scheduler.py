@@ -83,6 +83,7 @@ class Scheduler:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
+        layers = min(layers, whole)
         held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))

@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 def _quantity(text: str) -> tuple[int, bool] | None:
     """The value, and whether it came with a unit."""
-    match = _QUANTITY.fullmatch(text[:64])
+    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
     if not match:
         return None
     number, prefix, byte = match.groups()

@@ -1,6 +1,7 @@
 """Telling people why a model does not fit, with the numbers and the remedy. No I/O."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpu_scaler.failures import EXPLANATIONS, Failure, Kind
@@ -8,31 +9,34 @@ from gpu_scaler.memory import Memory
 from gpu_scaler.sizing import Sizing
 from gpu_scaler.window import RUNGS
 from vram_estimator.pricing import Pricing
+from vram_estimator.settings import Settings
 from vram_estimator.units import format_size, parse_size
 
 
-def _whole_bytes(sizing: Sizing, **changes: object) -> int:
-    pricing = sizing.pricing
-    changed = Pricing(pricing.profile, replace(pricing.settings, **changes))  # type: ignore[arg-type]
-    return changed.estimate(-1).gpu_bytes + sizing.overhead_bytes
+def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
+    settings = sizing.pricing.settings
 
+    def works_with(changed: Settings) -> bool:
+        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
 
-def _remedies(sizing: Sizing, available_bytes: int) -> list[str]:
     shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
-    context = next((rung for rung in shorter if _whole_bytes(sizing, context=rung) <= available_bytes), None)
-    types = ("q8_0", "q4_0")
+    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
     kv = next(
-        (t for t in types if _whole_bytes(sizing, kv_cache_type=t, flash_attention=True) <= available_bytes), None
+        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
     return [*[f"a context of {context}"] * bool(context), *[f"the {kv} KV cache"] * bool(kv)]
 
 
 def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     """Empty unless the context, rather than the weights or another program, keeps the model off the card."""
-    budget = sum(memory.emptied().budget_bytes(percent))
-    if _whole_bytes(sizing) <= budget or not (remedies := _remedies(sizing, budget)):
+    whole, empty = sizing.total_layers, memory.emptied()
+
+    def on_card(other: Sizing) -> bool:
+        return other.fits(whole, empty, percent) and other.safe(whole, empty)
+
+    if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""
-    cache = format_size(sizing.pricing.estimate(-1).kv_bytes)
+    cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
     return f"The {sizing.context}-token context takes {cache}. The model fits the GPU with {' or '.join(remedies)}"
 
 
@@ -49,8 +53,8 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
         )
         if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
             available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
-            remedies = _remedies(sizing, available - whole.ram_bytes) or ["a smaller quantisation"]
+            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
             needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
-            advice = f"Free some memory, or use {' or '.join(remedies)}."
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
         advice = f"{needs}. {advice}"
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")

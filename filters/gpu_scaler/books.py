@@ -20,7 +20,8 @@ from gpu_scaler.state import (
 )
 from gpu_scaler.stepdown import after_failure
 
-LEASE_SECONDS = 300
+# A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
@@ -249,6 +250,11 @@ def status_line(placement: Placement) -> str:
     said = outcome(placement.layers, placement.total_layers)
     line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
     return f"{line}. {placement.advice}" if placement.advice else line
+
+
+def renew(server: ServerState, model: str, request: str, now: float) -> None:
+    if (state := server.models.get(model)) and request in state.leases:
+        state.leases[request] = now + LEASE_SECONDS
 
 
 def check_out(server: ServerState, model: str, request: str, now: float) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gpu_scaler.failures import UpstreamError
 from gpu_scaler.faults import report_fault
+from gpu_scaler.names import server_key
 from gpu_scaler.ollama import Description, OllamaClient, Resident, description_from
 from gpu_scaler.sizing import Sizing
 from vram_estimator.pricing import Pricing
@@ -35,6 +36,10 @@ class Model:
         return self._sizings.get(key)
 
 
+def _subject(client: OllamaClient, name: str) -> str:
+    return f"no estimate from /api/show for {name!r} on {server_key(client.url)}"
+
+
 async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     try:
         version = await client.version()
@@ -43,7 +48,7 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
-        report_fault(f"no estimate for {name!r} from /api/show", error)
+        report_fault(_subject(client, name), error)
         return Model(digest)
 
 
@@ -79,5 +84,5 @@ class Catalog:
             await asyncio.wait([task], timeout=max(0, asked_at + SHOW_PATIENCE_SECONDS - time.monotonic()))
         if task.done():
             return task.result()
-        report_fault(f"no estimate for {name!r} from /api/show", f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
+        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
         return Model(digest)

@@ -17,7 +17,6 @@ from gpu_scaler.sensors.watch import Watch, sensor_for
 from gpu_scaler.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.valves import AdminValves
-from vram_estimator.units import parse_size
 
 
 class Core:
@@ -38,10 +37,11 @@ class Core:
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
-        source = source_for(key, valves.gpu_sources)
+        typed = valves.typed
+        source = source_for(key, typed.sources)
         if source.sensor and source not in self._watches:
             self._watches[source] = Watch(str(source), sensor_for(source, self.http))
-        vram_bytes = source.vram_bytes or (parse_size(valves.vram_size) if valves.vram_size else 0)
+        vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)
 

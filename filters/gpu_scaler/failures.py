@@ -56,20 +56,24 @@ EXPLANATIONS = {
 _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
 _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
-    # Ollama quotes the model's own output in these, and that may say anything.
-    "quoted output": (Kind.UNRELATED, r"error parsing tool call", r"failed to parse (json|xml|tool)"),
+    # Ollama quotes the model's output or its name in these, and those may say anything.
+    "quoted text": (
+        Kind.UNRELATED,
+        r"error parsing tool call|failed to parse (?:json|xml|tool)",
+        r"model \S+ not found",
+    ),
     "a GPU allocation": (
         Kind.GPU_MEMORY,
         r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
         rf"to allocate {_GPU}\d*(?:_split|_private|_mapped)? buffer",
         r"out_?of_?device_?memory|out of device memory|device memory allocation of size",
         r"(?:cu|hip|roc)(?:blas|dnn)_status_(?:alloc_failed|memory_error)",
-        r"cannot be allocated with num_gpu",
+        r"cannot be allocated with num_gpu|the resource allocation failed",
         r"kiogpucommandbuffercallbackerroroutofmemory",
     ),
     "a host allocation": (
         Kind.SYSTEM_MEMORY,
-        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system memory",
+        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system",
         r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
         r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
         r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",

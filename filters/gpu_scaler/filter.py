@@ -83,8 +83,12 @@ class Filter:
             if self._handover:
                 self._handover.set((self, turn))
                 wrapped = on_ollama and valves.intercept_requests
+            for problem in valves.typed.problems:
+                report_fault(*problem.split(": ", 1))
+                if user.get("role") == "admin":
+                    await turn.tell(f"GPU Scaler: {problem}")
             asked = (body.get("messages") or [{}])[-1].get("content")
-            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked[:64]):
+            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked):
                 turn.report = await self._report(valves, __request__, user["id"])
             elif on_ollama and not wrapped:
                 await self._hooks.before(await self._core(), turn, body, __request__, user.get("id", ""))

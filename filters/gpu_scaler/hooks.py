@@ -88,7 +88,7 @@ class Hooks:
         pending = self._pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
-        if not pending or not message or message.get("usage") or message.get("finish_reason"):
+        if not pending or not message or message.get("usage"):
             return
         part = _last_text_part(message)
         shown = part["text"] if part else message.get("content") or ""

@@ -9,7 +9,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gpu_scaler.advice import context_advice, explained
-from gpu_scaler.books import Step, admit, check_out, in_force, prove, recover, settle, status_line, taken_bytes
+from gpu_scaler.books import (
+    LEASE_SECONDS,
+    Step,
+    admit,
+    check_out,
+    in_force,
+    prove,
+    recover,
+    renew,
+    settle,
+    status_line,
+    taken_bytes,
+)
 from gpu_scaler.calibration import calibrate
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Failure, Kind, UpstreamError
@@ -28,6 +40,7 @@ from gpu_scaler.window import guess_tokens, ladder, rung_for, token_ratio
 
 _MAX_WAIT_SECONDS = 300.0
 _RESTART_SECONDS = 30.0
+_MAX_RENEWALS = 720
 UpdateT = TypeVar("UpdateT")
 
 
@@ -64,9 +77,27 @@ class Job:
         # None while the request goes through as it came.
         self.placement: Placement | None = None
         self._sight = Sight(at=0, model=self.model)
-        self.enlisted = self._others_active = False
+        self._renewer: asyncio.Task[None] | None = None
+        self._others_active = False
         self._steps = self._failures = self._guessed_tokens = 0
         self._evicted: set[str] = set()
+
+    @property
+    def enlisted(self) -> bool:
+        return self._renewer is not None
+
+    def _enlist(self) -> None:
+        async def keep_renewing() -> None:
+            for _ in range(_MAX_RENEWALS):
+                await asyncio.sleep(LEASE_SECONDS / 3)
+                with failing_open("cannot renew a lease"):
+                    await self._store.update(
+                        self._server_key,
+                        ServerState,
+                        lambda state: renew(state, self._ask.model, self._ask.id, time.time()),
+                    )
+
+        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
     async def _update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(server: ServerState) -> UpdateT:
@@ -98,7 +129,7 @@ class Job:
         self._ask = replace(self._ask, lesson=conversation.lesson, rung=await self._needed_rung(conversation))
         if not self.valves.observe_only:
             await self._warm_pins()
-        self.enlisted = True
+        self._enlist()
         await self._follow(await self._update(admit))
         return True
 
@@ -271,7 +302,7 @@ class Job:
         if (failure.kind is Kind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
             return False
         self._failures += 1
-        self.enlisted = True
+        self._enlist()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
@@ -291,9 +322,10 @@ class Job:
 
     async def finish(self, last_line: Mapping[str, Any] | None) -> None:
         """`last_line` ends a whole reply, and is None for one that failed or was stopped."""
-        if not self.enlisted:
+        if not self._renewer:
             return
-        self.enlisted = False
+        self._renewer.cancel()
+        self._renewer = None
         ask, placement = self._ask, self.placement
 
         def leave(server: ServerState) -> Lesson | None:

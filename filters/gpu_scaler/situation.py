@@ -15,7 +15,7 @@ from gpu_scaler.state import Cause, Lesson, ModelState, Placement, RunnerOptions
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import choose_context, ladder
 from vram_estimator.settings import Settings
-from vram_estimator.units import GIB, parse_tokens
+from vram_estimator.units import GIB
 
 LESSON_SECONDS = 2 * 3600
 # (least VRAM, Ollama's default context)
@@ -79,8 +79,8 @@ class Situation:
             return min(given, 1 << 24)
         if self.state.default_context:
             return self.state.default_context
-        if self.valves.default_context:
-            return parse_tokens(self.valves.default_context)
+        if stated := self.valves.typed.default_context:
+            return stated
         vram = sum(card.total_bytes for card in self.sight.reading or ()) or self.sight.vram_bytes
         return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
 

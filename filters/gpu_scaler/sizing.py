@@ -43,8 +43,8 @@ class Sizing:
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [max(0, budget - self.overhead_bytes) for budget in memory.budget_bytes(percent)]
-        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes).layers))
+        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
         return next(n for n in range(layers, -1, -1) if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
-        return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)]).layers
+        return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers

@@ -2,20 +2,23 @@
 
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from gpu_scaler.names import model_key
-from gpu_scaler.sensors.sources import parse_sources
-from vram_estimator.units import parse_size, parse_tokens
+from gpu_scaler.sensors.sources import Source, parse_sources
+from vram_estimator.units import InputError, parse_size, parse_tokens
 
-_PARSERS: dict[str, Callable[[str], object]] = {
-    "gpu_sources": parse_sources,
-    "vram_size": parse_size,
-    "default_context": parse_tokens,
-}
+ParsedT = TypeVar("ParsedT")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    problems: list[str]
 
 
 class AdminValves(BaseModel):
@@ -155,11 +158,23 @@ class AdminValves(BaseModel):
 
     @field_validator("gpu_sources", "vram_size", "default_context", "pinned_models", mode="before")
     @classmethod
-    def _readable(cls, value: object, info: ValidationInfo) -> str:
-        text = str(value or "").strip()
-        if text and info.field_name in _PARSERS:
-            _PARSERS[info.field_name](text)
-        return text
+    def _as_text(cls, value: object) -> str:
+        return str(value or "").strip()
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
+        problems: list[str] = []
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        return TypedValves(sources, vram_bytes, self._parsed("default_context", parse_tokens, problems) or 0, problems)
 
     @property
     def pins(self) -> list[str]:

@@ -33,7 +33,7 @@ class Card:
 
     def holders(self):
         pids = [int(file.suffix.removeprefix(".pid")) for file in self.folder.glob(self.prefix + "pid*")]
-        return {pid: self.get(f"pid{pid}") for pid in pids if Path(f"/proc/{pid}").exists()}
+        return {pid: size for pid in pids if Path(f"/proc/{pid}").exists() and (size := self.get(f"pid{pid}"))}
 
     @property
     def held(self):

@@ -52,6 +52,8 @@ def vocabulary(s):
     visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = ["ok", *map(chr, visible), *(chr(256 + i) for i in range(256 - len(visible))), "<s>", "</s>"]
     types = [TokenType.NORMAL.value] * 257 + [TokenType.CONTROL.value] * 2
+    if s.arch in ENCODERS:
+        tokens[0] = "[UNK]"
     keys = {
         "model": "bert" if s.arch in ENCODERS else "gpt2",
         "pre": pre_tokenizer(s),

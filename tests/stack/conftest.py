@@ -71,5 +71,4 @@ def hollow_ollama(webui, ollama, tmp_path, hollow_models):
 
     yield start
     for server in servers:
-        server.unload()
         server.stop()

@@ -107,7 +107,7 @@ def test_when_nothing_works_the_text_so_far_and_the_cause_are_kept(scripted, pag
     reply = page.chat(MODEL).ask(ASK)
     assert reply.error == reply.saved["error"]["content"] == OUT_OF_MEMORY
     assert text_of(reply.saved) == "1000 1001 1002"
-    assert [chat["options"].get("num_gpu") for chat in scripted.chats] == [None, 14, 10, 0]
+    assert [chat.get("options", {}).get("num_gpu") for chat in scripted.chats] == [None, 14, 10, 0]
     scripted.faults.clear()
     assert page.chat(MODEL).ask(ASK).whole
     assert scripted.loads[-1] == -1

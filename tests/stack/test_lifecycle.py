@@ -10,7 +10,6 @@ import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
-from rig.webui import FUNCTION
 from vram_estimator import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -123,10 +122,10 @@ def test_no_usable_description(webui, scripted, page, show, seconds):
     assert scripted.loads[-1] == 0
 
 
-def test_a_mistyped_valve_is_refused_with_its_cause(webui, smol):
-    response = webui.http.post(f"{FUNCTION}/valves/update", json={"vram_size": "8 gigs"})
-    assert response.status_code == 400 and "write it like 8GB" in response.text
-    assert smol().ask().whole
+def test_a_mistyped_valve_is_named_to_the_admin_and_chats_go_on(webui, smol):
+    webui.set_valves(vram_size="8 gigs")
+    goes_through_with_one_line(webui, smol(), "The valve 'GPU memory size' is ignored: '8 gigs' is not a size")
+    assert "write it like 8GB" in smol().ask().statuses[0]
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

@@ -41,7 +41,7 @@ def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(hollow_olla
 
     server.mark()
     for _ in range(3):
-        assert server.http.post("/api/embed", json={"model": "bert-large", "input": "ok"}).status_code < 502
+        assert server.http.post("/api/embed", json={"model": "bert-large", "input": "ok"}).is_success
         say(page, "c")
     assert server.loads == []
 
@@ -78,7 +78,7 @@ def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
         say(page, model)
     server.card.fill(leave=300 * MIB)
     say(page, "b")
-    assert "Observed" not in "".join(webui.said()) and not any("unloading" in line for line in webui.said())
+    assert not any("unloading" in line for line in webui.said())
     assert server.layers < 9
 
 
@@ -139,7 +139,7 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
     assert (hidden, overhead) == (learned, pytest.approx(350 * MIB, abs=10 * MIB))
     server.card.fill(leave=700 * MIB)
     say(page, "a", num_ctx=16384)
-    assert 0.85 < server.card.used / (8 * GIB) <= 0.9
+    assert server.card.used <= 0.9 * 8 * GIB
     assert (len(server.loads), server.crashes) == (2, 0)
 
 

@@ -122,7 +122,7 @@ def test_an_exporter_prevents_the_crash_and_only_its_server_is_touched(ollama, w
     [
         ("#" * (5 * MIB), 0, "over the limit of 4 MiB"),
         ("DCGM_FI_DEV_FB_USED{gpu= x", 0, "malformed"),
-        (None, 30, "took over"),
+        (None, 30, "takes over"),
     ],
     ids=["oversized", "malformed", "slow"],
 )

@@ -185,12 +185,14 @@ def _deployment(
     from gpu_scaler.cli.checks import check_webui, valves_from
     from gpu_scaler.cli.estimating import ollama_address
     from gpu_scaler.cli.webui import WebUI, admin_key
+    from gpu_scaler.sensors.sources import parse_sources
 
     findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], valves_from({}), {})
     if ollama or not url:
         servers = {ollama_address(ollama): {}}
     if source:
-        valves = valves_from(valves.model_dump() | {"gpu_sources": ";".join(f"{s} = {source}" for s in servers)})
+        valves.gpu_sources = ";".join(f"{server} = {source}" for server in servers)
+        parse_sources(valves.gpu_sources)
     return findings, valves, servers
 
 

@@ -13,7 +13,7 @@ from gpu_scaler.core import Core
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.names import model_key, server_key
 from gpu_scaler.report import ServerReport, report_lines, survey
-from gpu_scaler.sensors.sources import parse_sources, source_for
+from gpu_scaler.sensors.sources import source_for
 from gpu_scaler.server import Server
 from gpu_scaler.state import ServerState
 from gpu_scaler.store import MemoryBackend
@@ -68,6 +68,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
         findings.append(
             Finding("problem", f"A saved valve is invalid: {error}", "Correct it in the function's valves.")
         )
+    findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
     for weakened, text, title in (
         (valves.observe_only, "The filter only observes", "Turn off Observe only"),
         (not valves.intercept_requests, "Titles and API clients are not covered", "Turn on Intercept requests"),
@@ -82,7 +83,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
             servers[url] = {"Authorization": f"Bearer {own['key']}"} if own.get("key") else {}
     if not servers:
         findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))
-    for unknown in parse_sources(valves.gpu_sources).keys() - set(map(server_key, servers)):
+    for unknown in valves.typed.sources.keys() - set(map(server_key, servers)):
         remedy = f"Spell it as under Connections: {', '.join(map(server_key, servers))}"
         findings.append(Finding("problem", f"GPU sources names {unknown}, which is not a connection", remedy))
     return findings, valves, servers
@@ -90,7 +91,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
 
 async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
     recent_faults.clear()
-    report, source = await survey(server, valves, ServerState()), source_for(server.key, valves.gpu_sources)
+    report, source = await survey(server, valves, ServerState()), source_for(server.key, valves.typed.sources)
     if report.error:
         remedy = "Start Ollama or correct its address. A name from inside Docker does not work out here: use --ollama."
         yield Finding("problem", f"Ollama at {server.key} does not answer from here: {report.error}", remedy)

@@ -55,7 +55,7 @@ def parse_sources(text: str) -> dict[str, Source]:
                 raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
             sources[server_key(server)] = _source(source)
         except InputError as error:
-            raise InputError(f"GPU source {number}: {error}") from None
+            raise InputError(f"entry {number}: {error}") from None
     return sources
 
 
@@ -74,5 +74,5 @@ def is_this_machine(server: str) -> bool:
     return True
 
 
-def source_for(server: str, sources_text: str) -> Source:
-    return parse_sources(sources_text).get(server) or Source(LOCAL if is_this_machine(server) else "")
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")

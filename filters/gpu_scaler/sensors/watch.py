@@ -49,20 +49,19 @@ def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
 class Watch:
     def __init__(self, name: str, sensor: Sensor) -> None:
         self._name, self._sensor = name, sensor
-        self._asking: asyncio.Task[Reading | None] | None = None
+        self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         # Per card, (time, free bytes) with the free bytes rising: all that the minimum of any window needs.
         self._lows: dict[str, deque[tuple[float, int]]] = {}
         self._sampler: asyncio.Task[None] | None = None
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
-    async def _ask(self) -> Reading | None:
+    async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
         try:
             reading = tuple(await self._sensor())
         except Exception as error:
-            report_fault(f"no reading from {self._name}", str(error) if isinstance(error, SensorError) else error)
-            return None
+            return error
         finally:
             self._slow = time.monotonic() - started > PATIENCE_SECONDS
         for card in reading:
@@ -70,20 +69,23 @@ class Watch:
             while lows and lows[-1][1] >= card.free_bytes:
                 lows.pop()
             lows.append((time.time(), card.free_bytes))
-        return reading or None
+        return reading
 
-    async def read(self, patient: bool = False) -> Reading | None:
-        """One question is open at a time, so a driver that hangs ties up one thread."""
+    def _question(self) -> asyncio.Task[Reading | Exception]:
+        """One is open at a time, so a driver that hangs ties up one thread."""
         if not self._asking or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
-        asking = self._asking
+        return self._asking
+
+    async def read(self, patient: bool = False) -> Reading | None:
+        asking = self._question()
         await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else PATIENCE_SECONDS)
-        if asking.done():
-            return asking.result()
-        if not self._slow:
-            self._slow = True
-            report_fault(f"no reading from {self._name}", f"it took over {PATIENCE_SECONDS} s")
-        return None
+        self._slow |= not asking.done()
+        answer = asking.result() if asking.done() else SensorError(f"it takes over {PATIENCE_SECONDS} s to answer")
+        if isinstance(answer, Exception):
+            report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
+            return None
+        return answer or None
 
     async def read_when_steady(self) -> Reading | None:
         """Free memory lags behind the exit of a process."""
@@ -112,7 +114,9 @@ class Watch:
     async def _sample(self) -> None:
         while time.monotonic() < self._sample_until:
             await asyncio.sleep(self._interval_seconds)
-            await self.read()
+            answer = await self._question()
+            if not answer or isinstance(answer, Exception):
+                return
 
     def stop(self) -> None:
         self._sample_until = 0.0

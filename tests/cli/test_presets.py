@@ -1,0 +1,138 @@
+import json
+from dataclasses import replace
+
+import httpx
+import pytest
+from typer.testing import CliRunner
+
+from gpu_scaler.cli.app import app
+from gpu_scaler.cli.presets.ini import read_presets
+from rig import companions, hollow, oracles
+from rig.card import GIB, Card
+from rig.ollama import smol_store
+from rig.shapes import SHAPES, TUNED
+from rig.tensors import tensors
+
+SMALL = replace(SHAPES["llama-1b"], vocab=512)
+PRICED = (
+    "ctx-size",
+    "n-gpu-layers",
+    "batch-size",
+    "ubatch-size",
+    "cache-type-k",
+    "cache-type-v",
+    "flash-attn",
+    "parallel",
+    "n-cpu-moe",
+)
+
+
+def plan(folder, *flags):
+    result = CliRunner().invoke(app, ["presets", str(folder), "--output", str(folder / "out.ini"), *map(str, flags)])
+    assert result.exit_code == 0, result.output
+    return read_presets(folder / "out.ini")[0], result.output
+
+
+def write(name, folder, shape=None):
+    """Without the vocabulary, which nothing here reads."""
+    shape = shape or SHAPES[name]
+    return hollow.write_header(folder / f"{name}.gguf", shape.arch, hollow.metadata(shape), tensors(shape))
+
+
+def test_a_folder_of_all_sorts(tmp_path):
+    table = list(tensors(SMALL))
+    hollow.write_header(
+        tmp_path / "split-00001-of-00002.gguf", "llama", hollow.metadata(SMALL) | {"split.count": 2}, table[:9]
+    )
+    hollow.write_header(tmp_path / "split-00002-of-00002.gguf", "llama", {"split.count": 2}, table[9:])
+    hollow.write_gguf(SMALL, tmp_path / "warm.GGUF", {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
+    gemma = replace(SHAPES["gemma3-4b-vision"], keys={})
+    write("gemma-3-4b-Q4_K_M", tmp_path, gemma)
+    write("other-4b", tmp_path, gemma)
+    companions.write_projector(gemma, tmp_path / "mmproj-gemma-3-4b-f16.gguf")
+    for name in ("qwen3-30b-a3b", "gemma4-31b", "nomic-embed"):
+        write(name, tmp_path)
+    write("a#b", tmp_path, SMALL)
+    (tmp_path / "broken.gguf").write_text("<html>")
+
+    models, said = plan(tmp_path, "--vram", "6GB", "--ram", "14 gb")
+    write("huge", tmp_path, replace(SHAPES["llama-8b"], blocks=400))
+    assert plan(tmp_path, "--vram", "6GB", "--ram", "14 gb")[0] == models
+    assert set(models) == {
+        "split",
+        "warm",
+        "gemma-3-4b-Q4_K_M",
+        "other-4b",
+        "qwen3-30b-a3b",
+        "gemma4-31b",
+        "nomic-embed",
+    }
+    assert models["split"]["model"].endswith("00001-of-00002.gguf")
+    assert (models["warm"]["temp"], models["warm"]["top-k"]) == ("0.6", "20")
+    assert "mmproj" in models["gemma-3-4b-Q4_K_M"] and "mmproj" not in models["other-4b"]
+    assert models["qwen3-30b-a3b"]["n-gpu-layers"] == "49" and 0 < int(models["qwen3-30b-a3b"]["n-cpu-moe"]) < 48
+    assert 0 < int(models["gemma4-31b"]["n-gpu-layers"]) < 61
+    assert models["nomic-embed"]["embeddings"] == "true"
+    assert "broken.gguf" in said and "not a GGUF file" in said and "rename it" in said
+    shown = CliRunner().invoke(app, ["presets", "--show", str(tmp_path / "out.ini")]).output
+    assert "49/49" in shown and "Skipped huge.gguf: it needs 48.5 GiB" in shown
+
+
+def test_speculation_is_set_only_where_it_costs_no_context(tmp_path):
+    draft = write("draft", tmp_path / "drafts", replace(SHAPES["llama-1b"], blocks=4))
+    for name in ("llama-8b", "qwen3.5-4b-mtp", "qwen2-7b"):
+        write(name, tmp_path / "models")
+    roomy, _ = plan(tmp_path / "models", "--vram", "40GB", "--draft", draft)
+    assert [keys.get("spec-type") for keys in roomy.values()] == ["draft-simple", None, "draft-mtp"]
+    tight, _ = plan(tmp_path / "models", "--vram", "6GB", "--draft", draft)
+    assert "spec-type" not in tight["llama-8b"]
+    assert tight["llama-8b"] == plan(tmp_path / "models", "--vram", "6GB")[0]["llama-8b"]
+
+
+def test_a_run_that_plans_nothing_leaves_the_old_file(tmp_path):
+    (tmp_path / "out.ini").write_text("[old]")
+    assert (
+        CliRunner()
+        .invoke(app, ["presets", str(tmp_path), "--vram", "8GB", "--output", str(tmp_path / "out.ini")])
+        .exit_code
+        == 1
+    )
+    assert (tmp_path / "out.ini").read_text() == "[old]"
+
+
+@pytest.mark.parametrize("gib", [4, 12])
+def test_llama_cpp_confirms_that_every_preset_fits(real_stack, hollow_models, tmp_path, gib):
+    # llama.cpp refuses a file with a vision tower inside, and itself aborts on many partial loads of gemma4-e4b.
+    names = [name for name in TUNED if name not in ("gemma3-4b-vision", "gemma4-e4b")]
+    for name in names:
+        (tmp_path / f"{name}.gguf").symlink_to(hollow.install(name, hollow_models))
+    models, _ = plan(tmp_path, "--vram", f"{gib}GB", "--ram", "64GB")
+    assert set(models) == set(names)
+    card = Card(tmp_path / "card", gib * GIB)
+    for name, keys in models.items():
+        flags = [word for key in ("model", *PRICED) if key in keys for word in (f"--{key}", keys[key])]
+        (parts,) = oracles.llama_server_load(card, *flags)
+        assert sum(parts) <= gib * GIB - (300 << 20), name
+
+
+def test_llama_server_answers_from_a_preset_with_an_awkward_name(real_stack, tmp_path):
+    weights = max((smol_store() / "blobs").iterdir(), key=lambda path: path.stat().st_size)
+    (tmp_path / "my [best] 100% model.gguf").symlink_to(weights)
+    hollow.write_gguf(
+        replace(SHAPES["qwen3.5-4b-mtp"], vocab=512), tmp_path / "predicts.gguf", {"general.sampling.top_p": 0.9}
+    )
+    models, _ = plan(tmp_path, "--vram", "24GB")
+    with oracles.LlamaServer(
+        tmp_path / "server", "--models-preset", tmp_path / "out.ini", "-t", 1, hollow=False
+    ) as server:
+        with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http:
+            assert set(models) <= {model["id"] for model in http.get("/models").json()["data"]}
+            asked = {
+                "model": "my (best) 100% model",
+                "prompt": "The capital of France is",
+                "max_tokens": 4,
+                "temperature": 0,
+            }
+            reply = http.post("/v1/completions", json=asked).json()
+        assert "Paris" in reply["choices"][0]["text"], json.dumps(reply)
+        assert server.card.held

@@ -1,0 +1,199 @@
+"""The rules of policy.py and stepdown.py, as scenarios."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_scaler import books
+from gpu_scaler.failures import Kind
+from gpu_scaler.ollama import Resident
+from gpu_scaler.scene import Action
+from gpu_scaler.situation import LESSON_SECONDS, Role
+from gpu_scaler.state import Cause
+from gpu_scaler.stepdown import scheduled_layers
+from rig.card import GIB, MIB
+from rig.world import NAME, World
+
+
+def squeezed(**valves):
+    world = World(**valves)
+    world.chat()
+    world.fill()
+    world.chat()
+    return world
+
+
+def test_a_full_but_quiet_card_is_tolerated_until_another_program_grows():
+    world = World("qwen3-8b", total=6300 * MIB)
+    for _ in range(3):
+        world.chat(after=600)
+    assert world.loads == [None] and world.free < 0.1 * world.total
+    world.other += 100 * MIB
+    assert world.chat().cause is Cause.PRESSURE
+    assert world.layers <= 34 and world.free >= 0.1 * world.total
+
+
+def test_no_tolerance_makes_the_limit_strict_from_the_first_load():
+    world = World(scaling_start=50, tolerance=0)
+    world.chat()
+    assert len(world.loads) == 1 and world.free >= 4 * GIB
+
+
+def test_a_full_card_does_not_ratchet_down():
+    world = squeezed()
+    for _ in range(10):
+        world.chat(after=600)
+    assert len(world.loads) == 2 and world.needs(world.layers + 2) + world.other > 0.9 * world.total
+
+
+def test_a_raise_waits_for_the_cool_down_for_an_idle_model_and_for_a_chat():
+    world = squeezed()
+    world.wait(600)
+    world.other = 0
+    assert world.chat(after=100).action is Action.KEEP
+    world.wait(30)
+    assert world.chat(role=Role.TRAILING_TASK).action is Action.KEEP
+    world.state.leases["busy"] = world.now + 10
+    assert world.chat().action is Action.KEEP
+    assert world.chat(after=10).cause is Cause.RAISE
+    assert (world.layers, world.num_gpu) == (33, None)
+
+
+def test_a_small_gain_is_not_worth_a_reload():
+    world = squeezed()
+    world.other -= 200 * MIB
+    assert world.chat(after=600).action is Action.KEEP
+
+
+def test_a_raise_that_does_not_last_doubles_the_wait():
+    world = squeezed()
+    world.other = 0
+    assert world.chat(after=130).cause is Cause.RAISE
+    world.fill()
+    world.chat()
+    world.other = 0
+    assert world.chat(after=130).action is Action.KEEP
+    assert world.chat(after=130).cause is Cause.RAISE
+
+
+def test_a_model_that_was_unloaded_is_placed_afresh_at_once():
+    world = squeezed()
+    world.other, world.layers = 0, None
+    world.chat()
+    assert world.loads[-1] is None and world.layers == 33
+
+
+def test_another_model_arriving_is_not_another_program_growing():
+    world = World()
+    world.chat()
+    world.neighbours = [Resident("embedder:latest", "", *[world.free - 200 * MIB] * 2)]
+    assert world.chat().action is Action.KEEP and world.neighbours
+
+
+def test_windows_is_stepped_down_before_it_spills():
+    world = World()
+    world.spills = True
+    world.other = world.total - world.needs(33) - 150 * MIB
+    world.chat(ceiling=33)
+    assert world.free > 0.03 * world.total
+
+
+def test_the_newest_engine_fits_a_mixture_of_experts_itself():
+    world = squeezed(shape="qwen3-30b-a3b", total=24 * GIB, version="0.30.0")
+    assert world.loads == [None, None] and world.layers < 49
+    world.valves.scaling_start, world.valves.tolerance = 50, 0
+    world.chat()
+    assert world.num_gpu is not None and world.free >= 12 * GIB
+
+
+@given(st.integers(1, 200), st.integers(1, 10), st.integers(1, 10))
+def test_steps_start_small_grow_and_end_on_the_cpu(layers, step, retries):
+    counts = [scheduled_layers(layers, step, retry, retries) for retry in range(retries)]
+    assert counts == sorted(counts, reverse=True) and counts[-1] == 0
+    assert retries == 1 or counts[0] == max(0, layers - step)
+
+
+def counts_after(world, *kinds):
+    placement, counts = world.admit().placement, []
+    for retry, kind in enumerate(kinds):
+        step = world.fail(placement, kind, retry)
+        placement = step and step.placement
+        counts.append(placement and (placement.num_gpu, placement.layers))
+    return counts
+
+
+def test_a_crash_on_a_roomy_card_is_first_retried_unchanged():
+    assert counts_after(World(), *[Kind.RUNNER_CRASH] * 4) == [(None, 33), (23, 23), (0, 0), None]
+    assert counts_after(World(), *[Kind.GPU_MEMORY] * 4) == [(30, 30), (23, 23), (0, 0), None]
+
+
+def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
+    assert counts_after(World(), Kind.SYSTEM_MEMORY) == [None]
+    world = World(scaling_start=40, tolerance=0)
+    assert counts_after(world, Kind.SYSTEM_MEMORY, Kind.SYSTEM_MEMORY) == [(33, 33), None]
+
+
+def test_failures_under_one_placement_are_one_step():
+    world = World()
+    placements = [world.admit(request=str(n)).placement.model_copy() for n in range(10)]
+    steps = [world.fail(placement, Kind.GPU_MEMORY, request=str(n)) for n, placement in enumerate(placements)]
+    assert [step.joined for step in steps] == [False] + [True] * 9
+    assert world.admit(request="9").placement.num_gpu == 30
+
+
+def taught():
+    world = World()
+    step = world.fail(world.admit().placement, Kind.GPU_MEMORY)
+    world.run(step)
+    assert books.prove(world.server, NAME, step.placement.epoch, "c", True, world.now).layers == 30
+    return world
+
+
+@pytest.mark.parametrize("change", ["nothing", "time", "digest", "more memory"])
+def test_a_lesson_holds_until_it_expires_or_its_grounds_change(change):
+    world = taught()
+    world.layers = None
+    world.valves.conversation_idle_seconds = 86400
+    world.model.digest += "new" * (change == "digest")
+    world.total += GIB * (change == "more memory")
+    world.chat(after=LESSON_SECONDS if change == "time" else 600, conversation="another")
+    assert world.layers == (30 if change == "nothing" else 33)
+
+
+def test_a_failure_that_another_program_explains_teaches_nothing():
+    world = World()
+    world.chat()
+    placement = world.admit().placement
+    world.fill()
+    step = world.fail(placement, Kind.GPU_MEMORY)
+    world.run(step)
+    assert books.prove(world.server, NAME, step.placement.epoch, "c", True, world.now) is None
+
+
+def test_without_a_sensor_fruitless_probes_become_rare():
+    world = World(total=4 * GIB)
+    world.sighted = False
+    for _ in range(24 * 60):
+        world.chat(after=60)
+    assert set(world.loads) == {None} and len(world.loads) <= 11
+
+
+events = st.lists(
+    st.tuples(st.integers(0, 7600), st.sampled_from([1, 60, 600]), st.sampled_from([None, 0, 10, 99])), max_size=12
+)
+
+
+@given(st.sampled_from(["llama-8b", "qwen3-8b", "gemma3-12b", "llama-1b"]), st.sampled_from([0, 400 * MIB]), events)
+def test_whatever_other_programs_do_no_count_hangs_ollama_or_passes_a_ceiling(shape, driver, happenings):
+    world = World(shape, driver=driver)
+    for other_mib, seconds, ceiling in happenings:
+        world.other = min(other_mib * MIB, world.total - world.needs(world.layers))
+        world.chat(after=seconds, ceiling=ceiling)
+        assert ceiling is None or world.layers <= ceiling
+
+
+def test_the_state_is_bounded():
+    world = World()
+    for number in range(600):
+        world.admit(request=f"r{number}", conversation=f"c{number}", rung=4096)
+    assert (len(world.state.leases), len(world.state.demands)) == (books.MAX_LEASES, books.MAX_DEMANDS)

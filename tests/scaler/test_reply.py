@@ -1,0 +1,103 @@
+"""Splicing a reply together across attempts."""
+
+import json
+import re
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_scaler.continuation import CHAT_PATH, GENERATE_PATH, Attempt, next_attempt
+from gpu_scaler.failures import UpstreamError
+from gpu_scaler.reply import Reply, encode_line
+
+DONE = encode_line({"message": {"content": ""}, "done": True, "eval_count": 1})
+
+
+def line(content="", **more):
+    return encode_line({"message": {"role": "assistant", "content": content, **more}, "done": False})
+
+
+def feed(reply, lines, part="content"):
+    return "".join(json.loads(shown)["message"].get(part, "") for item in lines for shown in reply.feed(item))
+
+
+def tokens(text):
+    return [line(token) for token in re.findall(r"(?s) ?.{1,2}", text)]
+
+
+@given(st.text("ab1 \n.字", min_size=1, max_size=60), st.lists(st.integers(0, 12), max_size=3))
+def test_wherever_it_breaks_nothing_is_lost_or_repeated(text, breaks):
+    reply, shown = Reply(), ""
+    for after in breaks:
+        shown += feed(reply, tokens(text[len(shown) :])[:after])
+        assert shown == reply.content
+        reply.restart(surely_continues=True)
+    assert shown + feed(reply, [*tokens(text[len(shown) :]), DONE]) == text
+
+
+def test_an_undisturbed_reply_passes_byte_for_byte():
+    reply, lines = Reply(), [line(thinking="Hm"), *tokens("The fox ran."), DONE]
+    assert [shown for item in lines for shown in reply.feed(item)] == lines
+
+
+def test_half_a_word_is_held_back_but_not_lost():
+    reply = Reply()
+    assert feed(reply, [line("The"), line(" Fox")]) == "The"
+    assert reply.remainder() == [line(" Fox")]
+
+
+def test_a_model_that_says_it_all_again_is_not_heard_twice():
+    reply = Reply("Once upon a time")
+    reply.restart()
+    assert feed(reply, [*tokens("Once upon a time there was"), DONE]) == " there was"
+
+
+def test_a_thought_that_starts_again_is_repeated_only_where_it_differs():
+    for again, added in ((["I ", "see", " it"], " it"), (["I ", "doubt"], "\n\nI doubt")):
+        reply = Reply()
+        feed(reply, [line(thinking="I "), line(thinking="see")])
+        reply.restart()
+        assert feed(reply, [line(thinking=piece) for piece in again], "thinking") == added
+
+
+def test_a_tool_call_of_a_failed_attempt_is_never_shown():
+    reply, call = Reply(), line(tool_calls=[{"function": {"name": "pay"}}])
+    assert reply.feed(call) == []
+    with suppress(UpstreamError):
+        reply.feed(b'{"error": "CUDA error: out of memory"}')
+    assert reply.remainder() == []
+
+
+class Renderer:
+    def __init__(self, closing):
+        self.closing = closing
+
+    async def call(self, path, body, seconds):
+        text = "" if self.closing is None else body["messages"][-1]["content"] + self.closing
+        return {"_debug_info": {"rendered_template": f"<user>[img-0]Hi<bot>{text}", "image_count": 1}}
+
+
+FIRST = Attempt(
+    CHAT_PATH,
+    {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Hi", "images": ["old", "new"]}],
+        "options": {"num_predict": 9},
+    },
+)
+
+
+async def test_an_open_template_is_continued_and_a_closed_one_is_sent_raw():
+    opened = await next_attempt(Renderer("\n"), FIRST, Reply("So far"), True)
+    assert (opened.path, opened.payload["messages"][-1]["content"]) == (CHAT_PATH, "So far")
+    closed = await next_attempt(Renderer("<end><bot>"), FIRST, Reply("So far"), True)
+    assert (closed.path, closed.payload["prompt"]) == (GENERATE_PATH, "<user>[img-0]Hi<bot>So far")
+    assert (closed.payload["images"], closed.payload["options"]) == (["new"], {"num_predict": 8})
+
+
+@pytest.mark.parametrize(("closing", "more"), [(None, {}), ("", {"format": "json"})])
+async def test_what_cannot_be_continued_says_so(closing, more):
+    with pytest.raises(UpstreamError, match="cannot continue"):
+        await next_attempt(Renderer(closing), Attempt(CHAT_PATH, FIRST.payload | more), Reply("So far"), True)
