@@ -63,10 +63,6 @@ def summary(errors):
     return statistics.median(sizes), sizes[math.ceil(0.95 * len(sizes)) - 1], min(errors)
 
 
-def measure(folder, names, seed, count):
-    return [load for name in names for on in (on_ollama, on_llama_server) for load, _ in on(folder, name, seed, count)]
-
-
 def report(loads):
     def rows(groups):
         return [(*key, len(errors), *(f"{x:.2f}%" for x in summary(errors))) for key, errors in sorted(groups.items())]
@@ -78,3 +74,19 @@ def report(loads):
         ("Architecture", "Engine", *figures),
         rows(errors_by(loads, lambda load, run: (SHAPES[load["shape"]].arch, run.engine))),
     )
+
+
+def run(folder, arguments):
+    loads = recorded_loads()
+    if arguments.fresh is not None or arguments.record:
+        names = arguments.fresh or list(SHAPES)
+        fresh = [
+            load
+            for name in names
+            for on in (on_ollama, on_llama_server)
+            for load in on(folder, name, arguments.seed, 3)
+        ]
+        if arguments.record:
+            record([load for load in loads if load["shape"] not in names] + fresh)
+        loads = fresh
+    report(loads)

@@ -31,10 +31,10 @@ def on_ollama(folder, name, seed, count):
         with oracles.hollow_ollama(folder, flash, kv, parallel) as server:
             for case in cases(name, (seed, flash, kv, parallel), count):
                 options = {"num_ctx": case["context"], "num_batch": case["batch"], "num_gpu": case["layers"]}
-                held, log = oracles.ollama_load(server, name, options)
+                held = oracles.ollama_load(server, name, options)
                 if held:
                     settings = {"flash": flash, "kv": kv, "parallel": parallel, "version": install.OLLAMA}
-                    yield {"shape": name, **settings, **case, "gpu_bytes": held[0]}, log
+                    yield {"shape": name, **settings, **case, "gpu_bytes": held[0]}
 
 
 def on_llama_server(folder, name, seed, count):
@@ -53,4 +53,4 @@ def on_llama_server(folder, name, seed, count):
                 print(f"llama.cpp itself aborts on {name} with {case}", file=sys.stderr)
                 continue
             settings = {"flash": flash, "kv": kv, "parallel": parallel, "version": LLAMA_SERVER}
-            yield {"shape": name, **settings, **case, "gpu_bytes": sum(parts)}, parts
+            yield {"shape": name, **settings, **case, "gpu_bytes": sum(parts)}

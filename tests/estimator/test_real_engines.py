@@ -65,7 +65,7 @@ def test_the_split_and_the_schedulers_beliefs_on_ollama(shape, tmp_path):
         for layers in (12, 13):
             for card, size in zip(cards, sizes, strict=True):
                 card.set(total=size)
-            held, _ = oracles.ollama_load(server, "model", {"num_ctx": 8192, "num_gpu": layers}, cards)
+            held = oracles.ollama_load(server, "model", {"num_ctx": 8192, "num_gpu": layers}, cards)
             shares = pricing.estimate(layers, sizes).cards
             assert all(held) and all(
                 abs(s.gpu_bytes - h) < pricing.layer_bytes(1) for s, h in zip(shares, held, strict=True)

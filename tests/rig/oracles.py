@@ -35,9 +35,8 @@ def ollama_load(server, model, options, cards=None):
         wait_for(lambda: re.search(ended, server.recent_log), 60, "the load")
         held = [card.held for card in cards or [server.card]]
         failed = re.search(r"Load failed|error loading llama server|vgpu: allocating|\| [45]\d\d \|", server.recent_log)
-    log = server.recent_log
     server.unload()
-    return None if failed else held, log
+    return None if failed else held
 
 
 def fit_params(card, *arguments):

@@ -63,15 +63,14 @@ class Message:
     def saved(self):
         return self.chat.page.call(f"/api/v1/chats/{self.chat.id}")["chat"]["history"]["messages"][self.id]
 
-    def wait(self, seconds=150):
-        def ended():
-            return (
-                self.error
-                or self._data("chat:tasks:cancel")
-                or any(d.get("done") for d in self._data("chat:completion"))
-            )
+    @property
+    def ended(self):
+        return (
+            self.error or self._data("chat:tasks:cancel") or any(d.get("done") for d in self._data("chat:completion"))
+        )
 
-        wait_for(ended, seconds, "the reply")
+    def wait(self, seconds=150):
+        wait_for(lambda: self.ended, seconds, "the reply")
         wait_for(lambda: not self.chat.tasks(), seconds, "the chat's tasks")
         time.sleep(0.05)
         return self

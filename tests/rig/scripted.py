@@ -9,6 +9,7 @@ import json
 import os
 import re
 import threading
+from collections import Counter
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -75,6 +76,8 @@ class ScriptedOllama(ThreadedServer):
         self.restarts_with = None
         self.tool_call = None
         self.open_streams, self._loaded = 0, None
+        # By the first number asked for.
+        self.attempts = Counter()
 
     def _free(self):
         return self.card.get("total") - self.card.used if self.card else 1 << 40
@@ -126,6 +129,7 @@ class ScriptedOllama(ThreadedServer):
         history = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
         asked = next(message["content"] for message in reversed(history) if message["role"] == "user")
         first, last = map(int, found.groups()) if (found := re.search(r"count (\d+) (\d+)", asked)) else (1, 3)
+        self.attempts[first] += 1
         text = counted(first, last)
         if history[-1]["role"] == "assistant":
             said = history[-1]["content"]

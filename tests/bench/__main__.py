@@ -1,0 +1,30 @@
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import accuracy, fits, overhead, pressure, speed
+from rig import install
+from rig.shapes import SHAPES
+
+PARTS = {"accuracy": accuracy, "fits": fits, "speed": speed, "pressure": pressure, "overhead": overhead}
+
+parser = argparse.ArgumentParser("scripts/bench", description="Prints the tables of docs/benchmarks.md.")
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument(
+    "--fresh", nargs="*", metavar="SHAPE", help="accuracy: load these shapes, or all, instead of reading the record"
+)
+parser.add_argument(
+    "--record", action="store_true", help="accuracy: replace those shapes' recorded loads with the fresh ones"
+)
+parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):
+    parser.error(f"unknown: {', '.join(unknown)}")
+if reason := install.why_unavailable():
+    sys.exit(f"Cannot benchmark: {reason}.")
+for name in arguments.parts or PARTS:
+    print(f"\n## {name} (simulated card)", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        PARTS[name].run(Path(folder), arguments)

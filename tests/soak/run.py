@@ -1,0 +1,201 @@
+"""The soak: seeded load and seeded trouble on the real stack, with every reply checked."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from gpu_scaler.books import LEASE_SECONDS
+from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.card import GIB, MIB, Card
+from rig.ollama import SMOL, Ollama
+from rig.page import Page
+from rig.process import wait_for
+from rig.scripted import MODEL, Exporter, ScriptedOllama, counted
+from rig.webui import OpenWebUI
+from soak.clients import WAYS, ask
+from soak.tap import Tap
+
+MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
+# name -> (a line of the function, what it is changed to)
+PLANTS = {
+    "repeat": ("self._held, self._calls_tools, self._repeats = [], False, 0", "self._calls_tools = False"),
+    "leak": ("state.leases.pop(request, None)", "pass"),
+}
+PROBE = """
+import asyncio
+class Pipe:
+    async def pipe(self, body):
+        return str(len(asyncio.all_tasks()))
+"""
+PREFIXES = ["", "You are a careful assistant. " * 4, "Answer in plain words. " * 25]
+
+
+class Soak:
+    def __init__(self, folder, seed, stack, plant=None):
+        self.rng, self.trouble_rng = random.Random(seed), random.Random(f"trouble {seed}")
+        self.real = stack.enter_context(Ollama(folder / "ollama").with_smol())
+        self.card = Card(folder / "scripted-card", 4 * GIB)
+        self.scripted = stack.enter_context(ScriptedOllama(self.card))
+        self.tap, exporter = stack.enter_context(Tap(self.real.url)), stack.enter_context(Exporter(self.card))
+        self.webui = stack.enter_context(OpenWebUI(folder / "webui", self.tap.url, self.real.card))
+        self.real.card.set(total=8 * GIB, runtime=300 * MIB, scratch=32 * MIB)
+        self.card.set(scratch=32 * MIB)
+        self.scripted.token_seconds = 0.01
+        sources = f"{self.scripted.url} = {exporter.url}"
+        self.webui.prepare(
+            self.tap.url, self.scripted.url, cooldown_seconds=5, gpu_sources=sources, max_retries=RETRIES
+        )
+        if plant:
+            source = FUNCTION_FILE.read_text()
+            assert PLANTS[plant][0] in source
+            self.webui.admin.install(source.replace(*PLANTS[plant]))
+        self.webui.call("/api/v1/functions/create", {"id": "probe", "name": "probe", "content": PROBE, "meta": {}})
+        self.webui.call("/api/v1/functions/id/probe/toggle", {})
+        self.webui.models()
+        self.page = Page(self.webui)
+        stack.callback(lambda: self.page.__exit__())
+        self.counts, self.problems, self.running = Counter(), [], {}
+        self.numbers, self.outages, self.memory_mib = itertools.count(1), [], [[]]
+        self._baseline, self._restarted_at = None, 0
+
+    def _overlaps(self, what, start):
+        return any(name == what and end >= start for name, end in self.outages)
+
+    def request(self, number, real, way, messages, conversation, length, stop):
+        model, start = SMOL if real else MODEL, time.time()
+        options = {"num_ctx": 8192} | ({"num_predict": 10} if real else {})
+        text, whole, error = ask(way, self.webui, self.page, model, messages, options, conversation, stop)
+        expected = self.tap.expected(number) if real else counted(number * 100, number * 100 + length)
+        attempts = len(self.tap.attempts.pop(number, ())) if real else self.scripted.attempts.pop(number * 100, 0)
+        # A request that meets a stopped server never had a reply to lose.
+        cut = stop or self._overlaps("Open WebUI", start) or (real and not text and self._overlaps("Ollama", start))
+        if whole and expected is not None and text.strip() == expected.strip():
+            self.counts["whole (real)" if real else "whole (scripted)"] += 1
+            self.counts["after a retry"] += attempts > 1
+        elif cut and not whole and (real or expected.startswith(text)):
+            self.counts["stopped" if stop else "cut by a restart"] += 1
+        else:
+            self.problems.append(f"request {number} ({way}, {model}) got {text!r} {error!r} for {expected!r}")
+        if attempts > 2 * RETRIES + 2:
+            self.problems.append(f"request {number} was sent {attempts} times")
+
+    def launch(self, pool):
+        rng, number = self.rng, next(self.numbers)
+        real = rng.random() < 0.1 and sum(self.running.values()) < MAX_REAL_DEPTH
+        length, prefix = rng.randint(1, 40), rng.choice(PREFIXES[:2] if real else PREFIXES)
+        question = f"Tell me story {number}." if real else f"count {number * 100} {number * 100 + length}"
+        padding = "" if real else "padding " * int(rng.expovariate(1 / 300))
+        messages = [{"role": "system", "content": prefix}] * bool(prefix) + [
+            {"role": "user", "content": padding + question}
+        ]
+        work = number, real, rng.choice(WAYS), messages, rng.randrange(200), length, rng.random() < 0.05
+        self.running[pool.submit(self.request, *work)] = real
+
+    def reap(self):
+        for future in [future for future in self.running if future.done()]:
+            del self.running[future]
+            future.result()
+
+    def squeeze(self):
+        for card, whole_model in ((self.card, 1300 * MIB), (self.real.card, 850 * MIB)):
+            share = self.trouble_rng.choice([0, 0, 0.5, 1, 1])
+            card.set(other=share * (card.get("total") - whole_model * self.trouble_rng.uniform(0.3, 1.1)))
+
+    def kill_runner(self):
+        self.scripted.crash()
+        for pid in self.real.card.holders():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def restart(self, name, server):
+        self.outages.append(outage := [name, float("inf")])
+        server.restart()
+        if server is self.webui:
+            self.page.__exit__()
+            self.page, self._baseline, self._restarted_at = Page(self.webui), None, time.time()
+            self.memory_mib.append([])
+        outage[1] = time.time()
+
+    def trouble(self, calm, last):
+        """Runs beside the load until `calm` is set. `last` is this round's one restart, if it has one."""
+        while not calm.wait(self.trouble_rng.uniform(2, 6)):
+            name = "runner killed" if self.trouble_rng.random() < 0.2 else "squeeze"
+            (self.squeeze if name == "squeeze" else self.kill_runner)()
+            self.counts[name] += 1
+            if last and self.trouble_rng.random() < 0.5:
+                self.restart(*last)
+                self.counts[f"{last[0]} restarted"] += 1
+                last = None
+
+    def models(self):
+        documents = self.webui.stored()
+        if any(len(text) > 100_000 for text in documents.values()):
+            self.problems.append("a stored document has grown past 100 kB")
+        return [model for text in documents.values() for model in json.loads(text).get("models", {}).values()]
+
+    def check_at_rest(self, pool):
+        def leases():
+            return [
+                until
+                for m in self.models()
+                for until in m["leases"].values()
+                if until > self._restarted_at + LEASE_SECONDS
+            ]
+
+        try:
+            wait_for(lambda: not (leases() or self.scripted.open_streams or self.tap.open_streams), 15)
+        except TimeoutError:
+            self.problems.append(f"at rest, {len(leases())} leases and {self.scripted.open_streams} streams are open")
+        self.scripted.chats.clear()
+        numbers = [next(self.numbers) for _ in range(4)]
+        questions = [[{"role": "user", "content": f"count {n * 100} {n * 100 + 20}"}] for n in numbers]
+        list(pool.map(lambda n, asked: self.request(n, False, "API", asked, n % 200, 20, False), numbers, questions))
+        (placement,) = (m["placement"] for m in self.models() if m["digest"] == "0" * 64)
+        if self.scripted.chats[-1]["options"].get("num_gpu") != placement["num_gpu"]:
+            self.problems.append("a request was sent under another placement than the one in force")
+
+        asked = {"model": "probe", "messages": questions[0], "stream": False}
+        tasks = int(self.webui.call("/api/chat/completions", asked)["choices"][0]["message"]["content"])
+        process = Path(f"/proc/{self.webui.process.pid}")
+        files = len(list((process / "fd").iterdir()))
+        self._baseline = self._baseline or (tasks, files)
+        if tasks > self._baseline[0] + 10 or files > self._baseline[1] + 2 * MAX_DEPTH + 10:
+            self.problems.append(f"(tasks, open files) went from {self._baseline} to {(tasks, files)}")
+        self.memory_mib[-1].append(int((process / "statm").read_text().split()[1]) * 4096 // MIB)
+
+    def run(self, seconds, show):
+        deadline, depth = time.monotonic() + seconds, 10
+        with ThreadPoolExecutor(MAX_DEPTH + 1) as pool:
+            for number in itertools.count(1):
+                if time.monotonic() > deadline or self.problems:
+                    return
+                restart = (
+                    ("Open WebUI", self.webui)
+                    if number % 16 == 3
+                    else ("Ollama", self.real)
+                    if number % 4 == 1
+                    else None
+                )
+                calm, ends = threading.Event(), min(deadline, time.monotonic() + ROUND_SECONDS)
+                trouble = pool.submit(self.trouble, calm, restart)
+                try:
+                    while time.monotonic() < ends and not self.problems:
+                        depth = max(0, min(MAX_DEPTH, depth + self.rng.choice([-2, -1, 1, 2])))
+                        self.reap()
+                        while len(self.running) < depth and not self._overlaps("Open WebUI", time.time()):
+                            self.launch(pool)
+                        show(self)
+                        time.sleep(0.2)
+                finally:
+                    calm.set()
+                trouble.result()
+                wait_for(lambda: self.reap() or show(self) or not self.running, 300, "the queue to drain")
+                self.check_at_rest(pool)
