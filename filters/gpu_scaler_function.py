@@ -153,6 +153,7 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
         r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
         r"/(?:completion|health|load|tokenize|embedding)s?\"|unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
+        r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
         r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
         _NO_MEMORY,
@@ -1805,12 +1806,41 @@ class ComputeBuffer:
         return Buffer(peak, live)
 
 
+# ---- vram_estimator/guess.py -----------------------------------------------------------------------------------------
+# Ollama's guess at the llama.cpp runner's compute buffer. It is usually far too high, and it steers the layout.
+
+
+def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, int]:
+    """For a whole model, and for a partly offloaded one."""
+    row, width, cells = 4 * run.batch, profile.width, run.context * run.slots
+    attentions = [block.attention for block in profile.blocks if block.attention]
+    heads = max((a.heads for a in attentions), default=1)
+    kv_heads = max((a.kv_heads for a in attentions), default=1)
+    key_size = max((a.key_size for a in attentions), default=0)
+    scores, logits = row * cells * (heads + 1), row * (width + profile.vocabulary)
+    # The output matrix is taken to be Q6_K, and the query matrix Q4_K.
+    output, query = logits + width * profile.vocabulary * 105 // 128, width * heads * key_size * 9 // 16
+    keys = 4 * cells * key_size * kv_heads
+    stream, queries = row * width, row * heads * key_size
+    experts = 3 * profile.blocks[0].feed_forward_matrices[1] * bool(profile.blocks[0].experts_used)
+    # Activations beside the scores in a whole model, and further bytes in a partial one.
+    whole, extra = {
+        "llama": (4 * stream, query + keys - 2 * stream),
+        "qwen2": (2 * stream, 4 * width * cells),
+        "gemma": (2 * stream + 2 * queries, 32 * key_size * cells + query),
+        "deepseek2": (3 * stream + 2 * queries, keys + query - stream),
+        "other": (4 * stream, 4 * width * cells + query),
+    }.get(profile.traits.guess_family, (-1, 0))
+    if whole < 0:
+        by_cache = heads // kv_heads * cache_bytes // 6
+        return by_cache, by_cache
+    partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
+    return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
+
+
 # ---- vram_estimator/split.py -----------------------------------------------------------------------------------------
 # How each engine deals layers out over several cards.
 
-
-# Ollama before 0.30 leaves this much of every card unused.
-OLLAMA_RESERVE_BYTES = 457 << 20
 
 # (card, number of layers), for the layers from the last one backwards.
 Split = list[tuple[int, int]]
@@ -1832,13 +1862,13 @@ def _pour(running_bytes: Sequence[int], layers: int, room_bytes: Sequence[float]
     return counts
 
 
-def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequence[int], compute_bytes: int) -> Split:
+def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequence[int], held_back_bytes: int) -> Split:
     """Ollama before 0.30: the fewest cards that hold the layers, filled evenly, the last layers on the smallest.
 
     `running_bytes[n]` is the size of the last n layers.
     """
     cards = sorted(range(len(free_bytes)), key=lambda card: -free_bytes[card])
-    spare = [max(0, free_bytes[card] - OLLAMA_RESERVE_BYTES - compute_bytes) for card in cards]
+    spare = [max(0, free_bytes[card] - held_back_bytes) for card in cards]
     if not spare[0]:
         return [(cards[0], layers)]
     used = next((n for n in range(1, len(cards)) if sum(_pour(running_bytes, layers, spare[:n][::-1])) == layers), None)
@@ -1859,6 +1889,9 @@ def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequenc
 
 # An architecture that was never measured may have working tensors that the estimate knows nothing of.
 _CAUTION = 1.5
+# What Ollama before 0.30, and llama-server, leave unused on every card when they fit a model.
+_OLLAMA_RESERVE_BYTES = 457 << 20
+_FIT_MARGIN_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -1929,6 +1962,7 @@ class Pricing:
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))
+        self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
@@ -1965,6 +1999,14 @@ class Pricing:
         share = CardShare(count, weights, cache, compute)
         return _sum([share, self._beside]) if main else share
 
+    def held_back_bytes(self, layers: int) -> int:
+        """What the engine takes off each card's free memory before it deals out layers."""
+        if self.guess:
+            first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
+            return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
+        margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
+        return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
+
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
@@ -1972,7 +2014,7 @@ class Pricing:
             return split_by_share(layers, free_bytes)
         start = self._skipped(layers)
         running = [weights + cache for weights, cache in zip(self._weights, self._caches, strict=True)][start:]
-        return split_by_size(running, layers, free_bytes, self._share(start, layers, layers, True).compute_bytes)
+        return split_by_size(running, layers, free_bytes, self.held_back_bytes(layers))
 
     def _cards(self, layers: int, free_bytes: Sequence[int], steady: bool = False) -> list[CardShare]:
         cards = [CardShare()] * max(1, len(free_bytes))
@@ -2034,7 +2076,6 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
 # measures. For the llama.cpp runner it guesses the compute buffer, usually far too high.
 
 
-_FIT_MARGIN_BYTES = 1 << 30
 # Before 0.30, Ollama bisects on float32 for the factor by which the layers overfill what is spare.
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
@@ -2044,53 +2085,14 @@ _DRIFT_BYTES = 24 << 20
 class Scheduler:
     def __init__(self, pricing: Pricing) -> None:
         self.pricing = pricing
-        self._guess = self._guessed_buffers() if pricing.run.engine is Engine.LLAMA_RUNNER else None
-
-    def _guessed_buffers(self) -> tuple[int, int]:
-        """For a whole model, and for a partly offloaded one."""
-        profile, run = self.pricing.profile, self.pricing.run
-        row, width, cells = 4 * run.batch, profile.width, run.context * run.slots
-        attentions = [block.attention for block in profile.blocks if block.attention]
-        heads = max((a.heads for a in attentions), default=1)
-        kv_heads = max((a.kv_heads for a in attentions), default=1)
-        key_size = max((a.key_size for a in attentions), default=0)
-        scores, logits = row * cells * (heads + 1), row * (width + profile.vocabulary)
-        # The output matrix is taken to be Q6_K, and the query matrix Q4_K.
-        output, query = logits + width * profile.vocabulary * 105 // 128, width * heads * key_size * 9 // 16
-        keys = 4 * cells * key_size * kv_heads
-        stream, queries = row * width, row * heads * key_size
-        experts = 3 * profile.blocks[0].feed_forward_matrices[1] * bool(profile.blocks[0].experts_used)
-        # Activations beside the scores in a whole model, and further bytes in a partial one.
-        whole, extra = {
-            "llama": (4 * stream, query + keys - 2 * stream),
-            "qwen2": (2 * stream, 4 * width * cells),
-            "gemma": (2 * stream + 2 * queries, 32 * key_size * cells + query),
-            "deepseek2": (3 * stream + 2 * queries, keys + query - stream),
-            "other": (4 * stream, 4 * width * cells + query),
-        }.get(profile.traits.guess_family, (-1, 0))
-        if whole < 0:
-            by_cache = heads // kv_heads * self.pricing.estimate(-1).kv_bytes // 6
-            return by_cache, by_cache
-        partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
-        return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
-
-    def _buffer_bytes(self, layers: int) -> int:
-        return max(self._guess) if self._guess else self.pricing.estimate(layers).compute_bytes
-
-    def _held_back_bytes(self, layers: int) -> int:
-        """What it subtracts from each card's free memory before it counts layers."""
-        if self.pricing.run.engine is Engine.LLAMA_SERVER:
-            return _FIT_MARGIN_BYTES + self._buffer_bytes(layers)
-        blocks = self.pricing.total_layers - 1
-        first_block = self.pricing.layer_bytes(blocks) - self.pricing.layer_bytes(blocks - 1)
-        return OLLAMA_RESERVE_BYTES + self._buffer_bytes(layers) + (first_block if self._guess else 0)
+        self._guess = pricing.guess
 
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether it thinks that this many layers fit. If not, it evicts other models first."""
         needed = self.pricing.layer_bytes(layers)
         if needed > sum(free_bytes):
             return False
-        held_back = self._held_back_bytes(layers)
+        held_back = self.pricing.held_back_bytes(layers)
         return needed <= sum(max(0, free - held_back) for free in free_bytes)
 
     def own_fit(self, free_bytes: Sequence[int]) -> int:
@@ -2107,7 +2109,7 @@ class Scheduler:
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
         layers = min(layers, whole)
-        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
+        held_back = max(self.pricing.held_back_bytes(layers), self.pricing.held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
         return needed <= (_HANG_FACTOR - (4 if live else 0.5)) * sum(max(0, free - held_back) for free in free_bytes)

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from vram_estimator.cache import cache_bytes
 from vram_estimator.compute import ComputeBuffer
+from vram_estimator.guess import guessed_buffers
 from vram_estimator.profile import Profile
 from vram_estimator.settings import Engine, Settings, resolve
 from vram_estimator.split import Split, split_by_share, split_by_size
@@ -13,6 +14,9 @@ from vram_estimator.units import InputError
 
 # An architecture that was never measured may have working tensors that the estimate knows nothing of.
 _CAUTION = 1.5
+# What Ollama before 0.30, and llama-server, leave unused on every card when they fit a model.
+_OLLAMA_RESERVE_BYTES = 457 << 20
+_FIT_MARGIN_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Pricing:
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))
+        self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
@@ -119,6 +124,14 @@ class Pricing:
         share = CardShare(count, weights, cache, compute)
         return _sum([share, self._beside]) if main else share
 
+    def held_back_bytes(self, layers: int) -> int:
+        """What the engine takes off each card's free memory before it deals out layers."""
+        if self.guess:
+            first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
+            return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
+        margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
+        return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
+
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
@@ -126,7 +139,7 @@ class Pricing:
             return split_by_share(layers, free_bytes)
         start = self._skipped(layers)
         running = [weights + cache for weights, cache in zip(self._weights, self._caches, strict=True)][start:]
-        return split_by_size(running, layers, free_bytes, self._share(start, layers, layers, True).compute_bytes)
+        return split_by_size(running, layers, free_bytes, self.held_back_bytes(layers))
 
     def _cards(self, layers: int, free_bytes: Sequence[int], steady: bool = False) -> list[CardShare]:
         cards = [CardShare()] * max(1, len(free_bytes))

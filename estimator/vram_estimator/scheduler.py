@@ -9,9 +9,7 @@ from collections.abc import Sequence
 
 from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Engine
-from vram_estimator.split import OLLAMA_RESERVE_BYTES
 
-_FIT_MARGIN_BYTES = 1 << 30
 # Before 0.30, Ollama bisects on float32 for the factor by which the layers overfill what is spare.
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
@@ -21,53 +19,14 @@ _DRIFT_BYTES = 24 << 20
 class Scheduler:
     def __init__(self, pricing: Pricing) -> None:
         self.pricing = pricing
-        self._guess = self._guessed_buffers() if pricing.run.engine is Engine.LLAMA_RUNNER else None
-
-    def _guessed_buffers(self) -> tuple[int, int]:
-        """For a whole model, and for a partly offloaded one."""
-        profile, run = self.pricing.profile, self.pricing.run
-        row, width, cells = 4 * run.batch, profile.width, run.context * run.slots
-        attentions = [block.attention for block in profile.blocks if block.attention]
-        heads = max((a.heads for a in attentions), default=1)
-        kv_heads = max((a.kv_heads for a in attentions), default=1)
-        key_size = max((a.key_size for a in attentions), default=0)
-        scores, logits = row * cells * (heads + 1), row * (width + profile.vocabulary)
-        # The output matrix is taken to be Q6_K, and the query matrix Q4_K.
-        output, query = logits + width * profile.vocabulary * 105 // 128, width * heads * key_size * 9 // 16
-        keys = 4 * cells * key_size * kv_heads
-        stream, queries = row * width, row * heads * key_size
-        experts = 3 * profile.blocks[0].feed_forward_matrices[1] * bool(profile.blocks[0].experts_used)
-        # Activations beside the scores in a whole model, and further bytes in a partial one.
-        whole, extra = {
-            "llama": (4 * stream, query + keys - 2 * stream),
-            "qwen2": (2 * stream, 4 * width * cells),
-            "gemma": (2 * stream + 2 * queries, 32 * key_size * cells + query),
-            "deepseek2": (3 * stream + 2 * queries, keys + query - stream),
-            "other": (4 * stream, 4 * width * cells + query),
-        }.get(profile.traits.guess_family, (-1, 0))
-        if whole < 0:
-            by_cache = heads // kv_heads * self.pricing.estimate(-1).kv_bytes // 6
-            return by_cache, by_cache
-        partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
-        return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
-
-    def _buffer_bytes(self, layers: int) -> int:
-        return max(self._guess) if self._guess else self.pricing.estimate(layers).compute_bytes
-
-    def _held_back_bytes(self, layers: int) -> int:
-        """What it subtracts from each card's free memory before it counts layers."""
-        if self.pricing.run.engine is Engine.LLAMA_SERVER:
-            return _FIT_MARGIN_BYTES + self._buffer_bytes(layers)
-        blocks = self.pricing.total_layers - 1
-        first_block = self.pricing.layer_bytes(blocks) - self.pricing.layer_bytes(blocks - 1)
-        return OLLAMA_RESERVE_BYTES + self._buffer_bytes(layers) + (first_block if self._guess else 0)
+        self._guess = pricing.guess
 
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether it thinks that this many layers fit. If not, it evicts other models first."""
         needed = self.pricing.layer_bytes(layers)
         if needed > sum(free_bytes):
             return False
-        held_back = self._held_back_bytes(layers)
+        held_back = self.pricing.held_back_bytes(layers)
         return needed <= sum(max(0, free - held_back) for free in free_bytes)
 
     def own_fit(self, free_bytes: Sequence[int]) -> int:
@@ -84,7 +43,7 @@ class Scheduler:
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
         layers = min(layers, whole)
-        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
+        held_back = max(self.pricing.held_back_bytes(layers), self.pricing.held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
         return needed <= (_HANG_FACTOR - (4 if live else 0.5)) * sum(max(0, free - held_back) for free in free_bytes)

@@ -4,9 +4,6 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-# Ollama before 0.30 leaves this much of every card unused.
-OLLAMA_RESERVE_BYTES = 457 << 20
-
 # (card, number of layers), for the layers from the last one backwards.
 Split = list[tuple[int, int]]
 
@@ -27,13 +24,13 @@ def _pour(running_bytes: Sequence[int], layers: int, room_bytes: Sequence[float]
     return counts
 
 
-def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequence[int], compute_bytes: int) -> Split:
+def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequence[int], held_back_bytes: int) -> Split:
     """Ollama before 0.30: the fewest cards that hold the layers, filled evenly, the last layers on the smallest.
 
     `running_bytes[n]` is the size of the last n layers.
     """
     cards = sorted(range(len(free_bytes)), key=lambda card: -free_bytes[card])
-    spare = [max(0, free_bytes[card] - OLLAMA_RESERVE_BYTES - compute_bytes) for card in cards]
+    spare = [max(0, free_bytes[card] - held_back_bytes) for card in cards]
     if not spare[0]:
         return [(cards[0], layers)]
     used = next((n for n in range(1, len(cards)) if sum(_pour(running_bytes, layers, spare[:n][::-1])) == layers), None)

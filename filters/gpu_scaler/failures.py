@@ -105,6 +105,7 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
         r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
         r"/(?:completion|health|load|tokenize|embedding)s?\"|unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
+        r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
         r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
         _NO_MEMORY,

@@ -32,7 +32,7 @@ def draw(moments, best, total, limit, layers):
         text(
             LEFT,
             20,
-            f'GPU memory (simulated card): <tspan fill="#80858d">other programs</tspan> and <tspan fill="{BLUE}">the model</tspan>',
+            f'GPU memory (simulated card): other programs in grey, and <tspan fill="{BLUE}">the model</tspan>',
         ),
         area([m.used / total for m in moments], upper, BLUE),
         area([m.other / total for m in moments], upper, GREY),

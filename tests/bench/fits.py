@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 
 from bench.accuracy import profile_of
 from bench.loads import LLAMA_SERVER
@@ -85,6 +86,5 @@ def run(folder, arguments):
     )
     print_table(head, rows)
     print("\nLayers, with the MiB left over in brackets. * also leaves experts in RAM.")
-    print(
-        f"Loaded as chosen: {sum(r[1] for r in results)} of {len(results)}. Most layers short: {max(r[3] - r[0] for r in results)}."
-    )
+    print(f"Loaded as chosen: {sum(result[1] for result in results)} of {len(results)}.")
+    print("Layers short of the most that fit:", dict(Counter(result[3] - result[0] for result in results)))

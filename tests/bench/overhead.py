@@ -37,42 +37,43 @@ def side_by_side(rounds, switch, work):
 
 
 def run(folder, arguments):
-    with Ollama(folder / "ollama").with_smol() as ollama, ScriptedOllama() as scripted:
-        with OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui:
-            webui.prepare(ollama.url, scripted.url, gpu_sources=f"{scripted.url} = none")
+    with (
+        Ollama(folder / "ollama").with_smol() as ollama,
+        ScriptedOllama() as scripted,
+        OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui,
+    ):
+        webui.prepare(ollama.url, scripted.url, gpu_sources=f"{scripted.url} = none")
 
-            def on_and_off(name, unit, rounds, times, part, *request):
-                on, off = side_by_side(
-                    rounds, lambda _: webui.toggle(), lambda: [timed(webui, *request)[part] for _ in range(times)]
-                )
-                scale = 1 if part else 1000
-                return name, f"{scale * on:.1f} against {scale * off:.1f} {unit}", f"{on / off:.3f}"
-
-            rows = [
-                on_and_off("One-token reply, on against off", "ms", 20, 11, 0, SMOL, "Hi", 1),
-                on_and_off("Streaming from real Ollama", "tokens/s", 5, 3, 1, SMOL, "Tell me a long story.", 60),
-            ]
-            scripted.token_seconds = 0.002
-            rows.append(on_and_off("Streaming from a scripted one", "tokens/s", 5, 3, 1, MODEL, "count 1 999", 500))
-
-            def store(many):
-                text = ConversationState(context=4096).model_dump_json()
-                with closing(sqlite3.connect(webui.state_file)) as database, database:
-                    database.execute("DELETE FROM documents WHERE key LIKE 'conversation%'")
-                    stored = [(f"conversation {n:016x}", text, time.time()) for n in range(10_000 if many else 1000)]
-                    database.executemany("INSERT INTO documents VALUES (?, ?, ?)", stored)
-
-            webui.set_valves(grow_context=True, gpu_sources=f"{scripted.url} = none")
-            scripted.token_seconds = 0
-            store(False)
-            few, many = side_by_side(
-                10, store, lambda: [timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(21)]
+        def on_and_off(name, unit, rounds, times, part, *request):
+            on, off = side_by_side(
+                rounds, lambda _: webui.toggle(), lambda: [timed(webui, *request)[part] for _ in range(times)]
             )
-            rows.append(
-                (
-                    "10,000 stored conversations against 1,000",
-                    f"{1000 * many:.1f} against {1000 * few:.1f} ms",
-                    f"{many / few:.3f}",
-                )
+            scale = 1 if part else 1000
+            return name, f"{scale * on:.1f} against {scale * off:.1f} {unit}", f"{on / off:.3f}"
+
+        rows = [
+            on_and_off("One-token reply, on against off", "ms", 20, 11, 0, SMOL, "Hi", 1),
+            on_and_off("Streaming from real Ollama", "tokens/s", 5, 3, 1, SMOL, "Tell me a long story.", 60),
+        ]
+        scripted.token_seconds = 0.002
+        rows.append(on_and_off("Streaming from a scripted one", "tokens/s", 5, 3, 1, MODEL, "count 1 999", 500))
+
+        def store(many):
+            text = ConversationState(context=4096).model_dump_json()
+            with closing(sqlite3.connect(webui.state_file)) as database, database:
+                database.execute("DELETE FROM documents WHERE key LIKE 'conversation%'")
+                stored = [(f"conversation {n:016x}", text, time.time()) for n in range(10_000 if many else 1000)]
+                database.executemany("INSERT INTO documents VALUES (?, ?, ?)", stored)
+
+        webui.set_valves(grow_context=True, gpu_sources=f"{scripted.url} = none")
+        scripted.token_seconds = 0
+        store(False)
+        few, many = side_by_side(10, store, lambda: [timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(21)])
+        rows.append(
+            (
+                "10,000 stored conversations against 1,000",
+                f"{1000 * many:.1f} against {1000 * few:.1f} ms",
+                f"{many / few:.3f}",
             )
+        )
     print_table(("Measure", "Median", "Ratio"), rows)

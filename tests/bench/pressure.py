@@ -146,8 +146,7 @@ def run(folder, arguments):
         )
     )
     print_table(("", "Whole replies", "Crashes", "Reloads", "Time to recover", "Layers on the GPU"), rows)
-    print(
-        f"\nGPU Scaler against hindsight: {rows[-2][3] / changes:.2f} of the reloads, {sum(m.layers for m in moments) / sum(best):.1%} of the layers."
-    )
+    reloads, layers = rows[-2][3] / changes, sum(m.layers for m in moments) / sum(best)
+    print(f"\nGPU Scaler against hindsight: {reloads:.2f} of the reloads, {layers:.1%} of the layers.")
     if arguments.chart:
         arguments.chart.write_text(draw(moments, best, TOTAL, LIMIT, LAYERS))

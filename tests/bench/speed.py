@@ -15,7 +15,9 @@ from rig.shapes import SHAPES
 from vram_estimator import Settings, fit, profile_from_file
 
 # A child's peak memory starts at its parent's, so a small process goes in between.
-PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], stdout=-3); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def seconds(work, times):

@@ -80,4 +80,5 @@ def test_the_split_and_the_schedulers_beliefs_on_ollama(shape, tmp_path):
             == scheduler.layers_shown_by(row["size"], row["size_vram"])
             == server.layers
         )
-        assert close(scheduler.reported(server.layers)[1], row["size_vram"])
+        size, vram = scheduler.reported(server.layers)
+        assert size - vram == pytest.approx(row["size"] - row["size_vram"], rel=0.1)

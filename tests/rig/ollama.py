@@ -63,6 +63,10 @@ class Ollama(Server):
         placed = re.findall(r"Operation:commit.* GPULayers:(\d*)", self.log)[-1]
         return int(placed or 0)
 
+    def runners(self):
+        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [int(pid) for task in tasks for pid in task.read_text().split()]
+
     def resident(self):
         return {model["name"]: model for model in self.http.get("/api/ps").json()["models"]}
 

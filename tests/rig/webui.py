@@ -98,6 +98,15 @@ class OpenWebUI(Server):
         with closing(sqlite3.connect(self.state_file, isolation_level=None)) as database:
             return dict(database.execute(statement))
 
+    def copy_data(self, folder):
+        """For another server to start from. Two workers that migrate a new database at once trip over each other."""
+        with (
+            closing(sqlite3.connect(self.data / "webui.db")) as ours,
+            closing(sqlite3.connect(folder / "webui.db")) as copy,
+        ):
+            ours.backup(copy)
+        return folder
+
     def forget(self):
         self.stored("DELETE FROM documents")
 

@@ -36,6 +36,7 @@ OTHERS = {
         + DIED
         + "exit status 2",
         "Ollama: Server disconnected",
+        "connection refused",
     ],
     Kind.UNRELATED: [
         "",
@@ -44,6 +45,7 @@ OTHERS = {
         DIED + "CUDA error: no kernel image is available for execution on the device",
         DIED + "error loading model: missing tensor 'blk.0.attn_q.weight'",
         "model 'out-of-memory:latest' not found",
+        "dial tcp 127.0.0.1:11434: connect: connection refused",
         "the input length exceeds the context length",
         "timed out waiting for llama runner to start: context canceled",
     ],

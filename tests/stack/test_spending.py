@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -98,7 +99,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
             counts.append(chat.ask("many words " * words).usage["input_tokens"])
             contexts.append(server.resident()["a:latest"]["context_length"])
             assert words > 1 or wholly_on_gpu(server) == {"a"}
-        assert all(later - earlier >= 4400 for earlier, later in zip(counts, counts[1:], strict=False))
+        assert all(later - earlier >= 4400 for earlier, later in pairwise(counts))
         assert contexts == sorted(contexts) and contexts[-1] == 32768
         assert len(server.loads) == len(set(contexts))
 

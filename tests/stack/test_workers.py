@@ -45,17 +45,20 @@ class Cluster:
 
 
 @pytest.fixture(scope="module", params=["SQLite", "Redis"])
-def running(request, ollama_server, tmp_path_factory):
+def running(request, ollama_server, webui_server, tmp_path_factory):
+    data = webui_server.copy_data(tmp_path_factory.mktemp("data"))
+
     def webui(**settings):
         return stack.enter_context(
-            OpenWebUI(tmp_path_factory.mktemp("worker"), ollama_server.url, ollama_server.card, **settings)
+            OpenWebUI(tmp_path_factory.mktemp("worker"), ollama_server.url, ollama_server.card, data=data, **settings)
         )
 
     with ExitStack() as stack:
         if request.param == "Redis":
             redis = stack.enter_context(Redis(tmp_path_factory.mktemp("redis")))
-            first = webui(REDIS_URL=redis.address)
-            yield Cluster([first, webui(REDIS_URL=redis.address, data=first.data)], redis)
+            with ThreadPoolExecutor() as pool:
+                replicas = list(pool.map(lambda _: webui(REDIS_URL=redis.address), range(2)))
+            yield Cluster(replicas, redis)
         else:
             yield Cluster([webui(workers=2)], None)
 

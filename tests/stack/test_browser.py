@@ -1,0 +1,90 @@
+"""The admin's and the user's pages, in a real browser."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.card import GIB, MIB
+from rig.ollama import SMOL
+from rig.process import wait_for
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+
+
+@pytest.fixture
+def browser(webui):
+    webui.admin.uninstall()
+    params = {"num_ctx": 8192, "temperature": 0, "max_tokens": 60}
+    settings = {
+        "showChangelog": False,
+        "params": params,
+        "autoTags": False,
+        "autoFollowUps": False,
+        "title": {"auto": False},
+    }
+    webui.call("/api/v1/users/user/settings/update", {"ui": settings})
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        page = chromium.new_page(base_url=webui.url, viewport={"width": 1000, "height": 640})
+        page.add_init_script(f"localStorage.token = {json.dumps(webui.token)}")
+        expect.set_options(timeout=60_000)
+        yield page
+        picture(page, "last")
+        chromium.close()
+
+
+def picture(page, name):
+    if folder := os.environ.get("GPU_SCALER_SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / f"{name}.png", animations="disabled")
+
+
+def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ollama, tmp_path):
+    export = tmp_path / "gpu_scaler.json"
+    function = {"id": "gpu_scaler", "name": "GPU Scaler", "content": FUNCTION_FILE.read_text()}
+    export.write_text(json.dumps([function | {"meta": {"description": "Keeps Ollama answering."}}]))
+    browser.goto("/admin/functions")
+    browser.locator("input[type=file]").first.set_input_files(export)
+    browser.get_by_role("button", name="Confirm").click()
+    browser.get_by_role("switch").first.click()
+    wait_for(lambda: webui.admin.installed()["is_active"])
+    picture(browser, "functions")
+    browser.get_by_label("Function Menu").click()
+    browser.get_by_role("menu").get_by_role("switch").click()
+    wait_for(lambda: webui.admin.installed()["is_global"])
+    browser.keyboard.press("Escape")
+
+    browser.get_by_label("Valves").click()
+    browser.get_by_role("button", name="Default").first.click()
+    browser.get_by_placeholder("Memory limit (%)").fill("92")
+    picture(browser, "valves")
+    browser.get_by_role("button", name="Save").click()
+    wait_for(lambda: webui.admin.valves("gpu_scaler").get("scaling_start") == 92)
+
+    ollama.card.set(total=3 * GIB, runtime=300 * MIB, scratch=32 * MIB)
+    browser.goto(f"/?models={SMOL}")
+    browser.locator("#chat-input").fill("Tell me a story about a fox.")
+    browser.keyboard.press("Enter")
+    reply = browser.locator("#response-content-container").last
+    expect(reply).to_contain_text("Once upon a time")
+    ollama.card.fill()
+    status = browser.get_by_text("The GPU ran out of memory: running")
+    expect(status).to_be_visible()
+    expect(browser.get_by_label("Regenerate").first).to_be_visible()
+    shown = reply.inner_text()
+    assert ollama.crashes == 1 and len(shown.split()) > 35
+    browser.reload()
+    expect(reply).to_have_text(shown)
+    expect(status).to_be_visible()
+    picture(browser, "chat")
+
+    browser.locator("#chat-input").fill("gpu-scaler status")
+    browser.keyboard.press("Enter")
+    expect(browser.get_by_text("Recent decisions")).to_be_visible()
+    picture(browser, "report")
