@@ -77,6 +77,11 @@ class Failure:
         return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
 
     @property
+    def in_transit(self) -> bool:
+        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+
+    @property
     def prompt_too_long(self) -> bool:
         return bool(re.search(r"exceeds the (available )?context", self.text))
 
@@ -414,6 +419,9 @@ class ModelState(Stored):
     default_context: int = 0
     failed_ceiling: int | None = None
     advice: str = ""
+    # Card -> whether Ollama uses it, as far as has been seen.
+    cards_used: dict[str, bool] = {}
+    blind_since: float | None = None
     used_at: float = 0
     demands: dict[str, Demand] = {}
     # Requests under way -> when they stop counting, in case their worker died.
@@ -2247,6 +2255,10 @@ class Catalog:
             self._asked.clear()
         return digests.get(name, "")
 
+    def last_known(self, name: str) -> Model:
+        task = self._asked[name][2] if name in self._asked else None
+        return task.result() if task and task.done() else Model()
+
     async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
         digest = next((row.digest for row in residents if row.name == name), None)
         digest = await self._digest_on_disk(client, name) if digest is None else digest
@@ -2337,7 +2349,7 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""
     cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
-    return f"The {sizing.context}-token context takes {cache}. The model fits the GPU with {' or '.join(remedies)}"
+    return f"The context takes {cache}; all fit with {' or '.join(remedies)}"
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
@@ -2440,6 +2452,12 @@ ParsedT = TypeVar("ParsedT")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
@@ -2448,84 +2466,76 @@ class TypedValves(NamedTuple):
 
 
 class AdminValves(BaseModel):
-    scaling_start: float = Field(
+    scaling_start: float = _number(
         default=90,
-        ge=1,
-        le=100,
+        limits=(1, 100),
         title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its "
-        "memory. 1 to 100.",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
     )
-    tolerance: float = Field(
+    tolerance: float = _number(
         default=10,
-        ge=0,
-        le=100,
+        limits=(0, 100),
         title="Tolerance (points)",
         description="A model that runs well may stay this far above the limit until another program takes more "
         "memory. 0 makes the limit strict.",
     )
-    scaling_step: int = Field(
+    scaling_step: int = _number(
         default=3,
-        ge=1,
-        le=100,
+        limits=(1, 100),
         title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time. 1 to 100.",
+        description="Every change reloads the model, so move at least this many layers at a time.",
     )
-    cooldown_seconds: float = Field(
+    cooldown_seconds: float = _number(
         default=120,
-        ge=0,
-        le=86400,
+        limits=(0, 86400),
         title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU. Up to 86400.",
+        description="How long memory must stay free before layers go back to the GPU.",
     )
-    max_retries: int = Field(
+    max_retries: int = _number(
         default=3,
-        ge=0,
-        le=10,
+        limits=(0, 10),
         title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only "
-        "the CPU. 0 to 10.",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
     )
-    conversation_idle_seconds: float = Field(
+    conversation_idle_seconds: float = _number(
         default=900,
-        ge=0,
-        le=86400,
+        limits=(0, 86400),
         title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them. Up to 86400.",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
     )
-    min_gpu_percent: float = Field(
+    min_gpu_percent: float = _number(
         default=0,
-        ge=0,
-        le=100,
+        limits=(0, 100),
         title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy "
-        "instead of answering slowly. 0 always answers.",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
     )
     unload_idle_models: bool = Field(
         default=True,
         title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off "
-        "if other programs share this Ollama.",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
     )
     pinned_models: str = Field(
         default="",
         max_length=2000,
         title="Pinned models",
-        description="Models to keep loaded and leave room for, separated by commas. For example your embedding "
-        "model: `nomic-embed-text`.",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
     )
     grow_context: bool = Field(
         default=False,
         title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. "
-        "A context length that somebody set is left alone.",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
     )
     gpu_sources: str = Field(
         default="",
         title="GPU sources",
         description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place of the "
-        "exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
     )
     vram_size: str = Field(
         default="",
@@ -2535,18 +2545,17 @@ class AdminValves(BaseModel):
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
         title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three "
-        "describe your server and do not change it. A wrong value is corrected after a model's first load.",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three describe "
+        "your server and do not change it. A wrong value is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
         default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
     )
-    parallel_slots: int = Field(
+    parallel_slots: int = _number(
         default=1,
-        ge=1,
-        le=256,
+        limits=(1, 256),
         title="Ollama's parallel slots",
-        description="What `OLLAMA_NUM_PARALLEL` is set to. 1 to 256.",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
     )
     default_context: str = Field(
         default="",
@@ -2562,13 +2571,14 @@ class AdminValves(BaseModel):
     intercept_requests: bool = Field(
         default=True,
         title="Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles "
-        "and API clients. When off, only the public filter hooks are used, and they recover less.",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
     )
     priority: int = Field(
         default=100,
         title="Priority",
-        description="Filters run from low to high. Keep this one after any that set options.",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
     )
 
     @field_validator("flash_attention", "kv_cache_type", mode="before")
@@ -2695,6 +2705,16 @@ class Scene:
     @property
     def beside_pins(self) -> bool:
         return any(neighbour.pinned for neighbour in self.neighbours)
+
+    @property
+    def has_untried_card(self) -> bool:
+        """Ollama may not see it, and a count that relied on it could then hang."""
+        cards = self.memory.cards if self.memory else ()
+        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
+
+    @property
+    def prefers_own_fit(self) -> bool:
+        return bool((self.sizing and self.sizing.fits_itself_better) or self.has_untried_card) and not self.beside_pins
 
     @property
     def neighbour_bytes(self) -> int:
@@ -2825,7 +2845,7 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         why = how_full(memory.used_percent)
         if evict := eviction(scene, why):
             return evict
-        if sizing.fits_itself_better and not scene.beside_pins and has_grown(scene, loaded, memory):
+        if scene.prefers_own_fit and has_grown(scene, loaded, memory):
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
@@ -2879,7 +2899,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if may_leave and scene.beside_pins and own < sizing.total_layers:
         # Left to itself, Ollama evicts every other model before it leaves a layer on the CPU.
         return Decision(Action.LOAD, own, own, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = sizing.measured and not evictable and not sizing.fits_itself_better and _worthwhile(scene, own, best)
+    outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
     if may_leave and not outdoes and not (overruled and best > own):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
@@ -2902,10 +2922,10 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
         allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
         evicts = bool(scene.neighbours) and own < sizing.total_layers
-        preferred = own >= best or (sizing.fits_itself_better and own <= cap)
+        preferred = own >= best or (scene.prefers_own_fit and own <= cap)
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)
-    if sizing.fits_itself_better and loaded.num_gpu is None and best < sizing.total_layers:
+    if scene.has_untried_card or (scene.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
         return None
     if scene.neighbours:
         best = sizing.most(memory, scene.valves.scaling_start, cap, beside_pins=True)
@@ -2925,13 +2945,17 @@ def _blind(scene: Scene) -> Decision:
         return probe(scene, cap, Cause.PRESSURE, _limit(scene))
 
     if loaded and not _user_changed_count(scene, loaded):
-        if _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
+        # One missed reading must not undo what was decided with a sensor.
+        blind_seconds = scene.now - (scene.state.blind_since or 0)
+        lasting = not loaded.room_bytes or blind_seconds >= wait_seconds(scene.valves, scene.state)
+        if lasting and _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
             return probe(scene, cap, Cause.RAISE, "GPU memory is free again")
         return _keep(loaded)
     stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
     if last and stepped and last.layers < cap and scene.now - last.made_at < wait_seconds(scene.valves, scene.state):
         return probe(scene, last.layers, Cause.FAILURE, _LESSON_REASON)
     doubted = scene.state.failed_ceiling is not None and cap >= scene.state.failed_ceiling
+    doubted |= bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < cap)
     if scene.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
         return probe(scene, cap, Cause.OLLAMA, "")
     return _as_asked(scene)
@@ -2980,6 +3004,8 @@ class Sight:
     at: float
     model: Model
     residents: Sequence[Resident] = ()
+    # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
+    listed: bool = True
     reading: Reading | None = None
     fullest_since: Callable[[float, Reading], Reading] = lambda start, reading: reading
     # The card's size as the admin gave it.
@@ -3001,6 +3027,13 @@ class Situation:
     def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
         self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
         self.state = server.models.setdefault(ask.model, ModelState())
+        if sight.reading and not all(self.state.cards_used.values()):
+            used = self.state.cards_used
+            cards = (
+                card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0)
+                for card in sight.reading
+            )
+            self.sight = replace(sight, reading=tuple(cards))
         self.resident = next((row for row in sight.residents if row.name == ask.model), None)
 
     def context_of(self, options: RunnerOptions) -> int:
@@ -3212,7 +3245,8 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
         roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
         if kind is Kind.RUNNER_CRASH and roomy and not retry and not last_chance:
             return unchanged
-        if sizing.fits_itself_better and explained and not retry and not last_chance and not scene.beside_pins:
+        grown = has_grown(scene, failed, memory)
+        if scene.prefers_own_fit and (explained or grown) and not retry and not last_chance:
             own = sizing.scheduler.own_fit(memory.room_bytes)
             return Decision(Action.REFIT, own, None, Cause.FAILURE, why)
         if explained and not retry:
@@ -3232,6 +3266,7 @@ MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
 MAX_NOTES = 20
+_MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
 # For a model that was never seen to do better, which may simply be too large for the card.
 MAX_HOPELESS_DOUBLINGS = 8
@@ -3266,6 +3301,7 @@ def _check_in(situation: Situation) -> None:
     if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
         state.calibration = None
     state.used_at = now
+    state.blind_since = None if situation.sight.reading else state.blind_since or now
     leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
     state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
     idle_before = now - situation.valves.conversation_idle_seconds
@@ -3332,21 +3368,43 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     return Step(decision, placement, note)
 
 
-def admit(situation: Situation, patient: bool = True) -> Step:
-    """A request is about to be sent. One that is no longer `patient` is never told to wait."""
+def _unseen(situation: Situation, last: Placement) -> Step | None:
+    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
+    sight = situation.sight
+    unsized = not sight.model.description.profile and last.total_layers > 1 and is_same_load(last, situation.resident)
+    if last.broken or (sight.listed and not unsized):
+        return None
+    options, ceiling = situation.wishes(last)
+    if situation.valves.grow_context and "num_ctx" in last.options and situation.ask.rung <= last.context:
+        options = {"num_ctx": last.options["num_ctx"]} | options
+    if not situation.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
+        return None
+    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
+    kept = last if sight.listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+    return Step(Decision(Action.KEEP, kept.layers, kept.num_gpu), kept)
+
+
+def admit(situation: Situation, waited_seconds: float = 0) -> Step:
+    """A request is about to be sent."""
     _check_in(situation)
     state, resident, last = situation.state, situation.resident, situation.state.placement
     others_active = len(state.leases) > 1
     loading = last if last and last.settled_at is None and not last.broken and others_active else None
+    patient = waited_seconds < _MAX_WAIT_SECONDS
     if last and patient and last.prepared_by != situation.ask.id and last.prepared_by in state.leases:
         return Step(Decision(Action.WAIT))
-    if last and patient and (last.settled_at or 0) > situation.sight.at:
+    # The reading is from before the latest load ended. Clocks may differ, so do not insist.
+    if last and waited_seconds < 1 and (last.settled_at or 0) > situation.sight.at:
         return Step(Decision(Action.WAIT))
+    if last and not loading and (step := _unseen(situation, last)):
+        return step
 
     # After a crash, /api/ps still lists the dead model.
+    dead = bool(last and last.broken and resident and resident.vram_bytes == last.reported_vram_bytes)
     running = None
-    if resident and not loading and not (last and last.broken):
-        running = state.placement = last if is_same_load(last, resident) else situation.adopted(resident)
+    if resident and not loading and not dead:
+        sized = last and (last.total_layers > 1 or not situation.sight.model.description.profile)
+        running = state.placement = last if sized and is_same_load(last, resident) else situation.adopted(resident)
     options, ceiling = situation.wishes(loading or running)
     options = situation.with_context(options, loading or running, ceiling)
     if loading:
@@ -3360,7 +3418,7 @@ def admit(situation: Situation, patient: bool = True) -> Step:
     decision = decide(scene)
     if situation.valves.observe_only:
         return _observe(situation, scene, options, decision)
-    if last and last.broken and resident and decision.action is Action.LOAD and decision.num_gpu is None:
+    if dead and decision.action is Action.LOAD and decision.num_gpu is None:
         decision = replace(decision, action=Action.REFIT)
     return _commit(situation, scene, options, decision)
 
@@ -3375,19 +3433,21 @@ def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decisio
     return replace(step, note=_add_note(situation, f"Observed only. {would}"))
 
 
-def recover(situation: Situation, failed: Placement, kind: Kind, retry: int) -> Step | None:
+def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_transit: bool = False) -> Step | None:
     """An attempt under `failed` went wrong. Failures that happen together count as one step."""
     _check_in(situation)
     state, last = situation.state, situation.state.placement
     if last and last.epoch != failed.epoch and not last.broken:
         return Step(Decision(Action.WAIT), joined=True)
     failed = last if last and last.epoch == failed.epoch else failed
-    scene = situation.scene(failed.options, None, situation.wishes(None)[1])
+    running = failed if in_transit and is_same_load(failed, situation.resident) else None
+    scene = situation.scene(failed.options, running, situation.wishes(None)[1])
     if failed.cause is Cause.USER and kind is not Kind.SYSTEM_MEMORY:
         state.failed_ceiling = failed.layers
     decision = after_failure(scene, failed, kind, retry) if retry < situation.valves.max_retries else None
     if not decision or decision.action is Action.REFUSE:
-        failed.broken, failed.prepared_by, state.placement = True, "", failed
+        failed.broken, failed.prepared_by, state.placement = not running, "", failed
+        failed.reported_vram_bytes = situation.resident.vram_bytes if situation.resident else 0
         return Step(decision) if decision else None
     step = _commit(situation, scene, failed.options, decision)
     if step.placement and kind is not Kind.SYSTEM_MEMORY:
@@ -3425,7 +3485,10 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         # If another program grew during the load, the earlier room stays, so that the next request notices.
         if trusted or not taken:
             placement.room_bytes = memory.room_bytes
-        placement.held_bytes, placement.room_measured = memory.own_bytes, trusted
+        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
+        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        if trusted:
+            _note_cards(state, placement, sizing, memory)
     placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
 
     if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
@@ -3441,6 +3504,16 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         placement.advice, placement.announced = advice, False
         state.advice = advice
     return _add_note(situation, status_line(placement)) if news or placement.advice else ""
+
+
+def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used.setdefault(card.id, False)
 
 
 def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
@@ -3468,7 +3541,7 @@ def check_out(server: ServerState, model: str, request: str, now: float) -> None
         state.leases.pop(request, None)
         state.used_at = now
         if state.placement and state.placement.prepared_by == request:
-            state.placement.prepared_by, state.placement.broken = "", True
+            state.placement.prepared_by = ""
 
 
 def prove(server: ServerState, model: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
@@ -3881,7 +3954,7 @@ class Server:
             residents = await self._residents()
         if residents is None:
             # A reading means nothing without knowing how much of it is the model's own.
-            return Sight(at=at, model=Model())
+            return Sight(at=at, model=self.catalog.last_known(model), listed=False)
         facts = await self.catalog.model(self.client, model, residents)
         if self.watch and reading:
             return Sight(
@@ -3911,6 +3984,7 @@ class Pins:
 
     def __init__(self) -> None:
         self._rests_until: dict[tuple[str, str], float] = {}
+        self._warmed_at: dict[tuple[str, str], float] = {}
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
         now = time.time()
@@ -3921,17 +3995,27 @@ class Pins:
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str) -> str:
+    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
         """Load the model or renew its stay. Returns what stands in the way, if anything."""
-        self._rests_until[server.key, name] = time.time() + _TRY_AGAIN_SECONDS
+        key, now = (server.key, name), time.time()
+        self._rests_until[key] = now + _TRY_AGAIN_SECONDS
+        # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
+        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and all(
+            r.name != name for r in sight.residents
+        )
+        obstacle: str | None = (
+            f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        )
         try:
-            obstacle = await _load_pinned(server, valves, state, name)
+            if sight.reading or not gone_again:
+                obstacle = await _load_pinned(server, valves, state, name)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:
             report_fault(f"pinned model {name!r} on {server.key}", obstacle)
         elif obstacle is not None:
-            del self._rests_until[server.key, name]
+            del self._rests_until[key]
+            self._warmed_at[key] = now
         return obstacle or ""
 
 
@@ -4149,7 +4233,6 @@ async def _backend_call() -> AsyncIterator[None]:
 # One request's dealings with the server and the store: placing it, and learning from how it went.
 
 
-_MAX_WAIT_SECONDS = 300.0
 _RESTART_SECONDS = 30.0
 _MAX_RENEWALS = 720
 UpdateT = TypeVar("UpdateT")
@@ -4160,6 +4243,8 @@ class Origin:
     """Who is asking."""
 
     conversation: str
+    # False for an API client that names no chat, whose next prompt has nothing to do with this one.
+    is_chat: bool = True
     role: Role = Role.CHAT
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
@@ -4256,16 +4341,18 @@ class Job:
         return max(rung, conversation.context)
 
     async def _warm_pins(self) -> None:
-        if due := self._pins.due(self.server, self.valves, self._sight, self._ask.model):
+        if self._sight.listed and (due := self._pins.due(self.server, self.valves, self._sight, self._ask.model)):
             state = await self._store.read(self._server_key, ServerState)
             for name in due:
-                if (obstacle := await self._pins.warm(self.server, self.valves, state, name)) and self._origin.tell:
+                if (
+                    obstacle := await self._pins.warm(self.server, self.valves, state, name, self._sight)
+                ) and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self._look(steady=True)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
-        deadline, pause = time.monotonic() + _MAX_WAIT_SECONDS, 0.0
+        since, pause = time.monotonic(), 0.0
         while True:
             self._log(step.note)
             action = step.decision.action
@@ -4279,7 +4366,7 @@ class Job:
                 await asyncio.sleep(pause)
                 pause = min(0.5, pause + 0.05)
                 await self._look()
-            step = await self._update(lambda situation: admit(situation, time.monotonic() < deadline))
+            step = await self._update(lambda situation: admit(situation, time.monotonic() - since))
         self.placement = step.placement
         if action in (Action.REFIT, Action.PROBE):
             await self._prepare(step.placement, probing=action is Action.PROBE)
@@ -4419,7 +4506,9 @@ class Job:
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
         await self._look(steady=True)
         while True:
-            step = await self._update(lambda situation: recover(situation, failed, kind, self._steps))
+            step = await self._update(
+                lambda situation: recover(situation, failed, kind, self._steps, failure.in_transit)
+            )
             if not step or step.decision.action is not Action.EVICT:
                 break
             self._log(step.note)
@@ -4452,7 +4541,7 @@ class Job:
             def remember(conversation: ConversationState) -> None:
                 conversation.lesson = lesson or conversation.lesson
                 if self._guessed_tokens and counted:
-                    conversation.context = ask.rung
+                    conversation.context = ask.rung * self._origin.is_chat
                     conversation.token_ratio = round(token_ratio(counted, self._guessed_tokens), 2)
 
             if lesson or self._guessed_tokens:
@@ -4461,6 +4550,22 @@ class Job:
 
 # ---- gpu_scaler/core.py ----------------------------------------------------------------------------------------------
 # What the requests of one worker share.
+
+
+# httpx logs every call with its whole address, password included, and ours are many.
+_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
+
+
+async def _hush(request: httpx.Request) -> None:
+    _calling.set(True)
+
+
+async def _unhush(response: httpx.Response) -> None:
+    _calling.set(False)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _calling.get()
 
 
 class Core:
@@ -4477,6 +4582,8 @@ class Core:
         http = await asyncio.to_thread(httpx.AsyncClient, verify=verify, timeout=None, limits=limits)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        http.event_hooks = {"request": [_hush], "response": [_unhush]}
+        logging.getLogger("httpx").addFilter(_is_not_ours)
         return Core(backend, http)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
@@ -4493,6 +4600,7 @@ class Core:
         return Job(valves, server, self.store, self._pins, payload, origin)
 
     def stop(self) -> None:
+        logging.getLogger("httpx").removeFilter(_is_not_ours)
         for watch in self._watches.values():
             watch.stop()
 
@@ -4510,6 +4618,7 @@ _MAX_HELD_TOKENS = 6
 _REPEAT_LIMIT = 30
 # A retry that opens with this much of the reply's own opening has started again.
 _RESTART_CHARACTERS = 24
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
 CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
 
 
@@ -4541,9 +4650,9 @@ class Reply:
     def __init__(self, content: str = "") -> None:
         self._content, self._thinking = [content] * bool(content), list[str]()
         self._held: list[tuple[bytes, str]] = []
-        self._calls_tools = False
+        self.calls_tools = False
         self._echoes: tuple[_Echo, _Echo] | None = None
-        self._rethinks = False
+        self._rethinks = self._unparsed_tools = False
         self._repeated, self._repeats = "", 0
         self.earlier_tokens = 0
         self.last_line: dict[str, Any] | None = None
@@ -4593,9 +4702,9 @@ class Reply:
             self.last_line = data
             self._held.append((line, content))
             return self._show()
-        self._calls_tools |= bool(message.get("tool_calls"))
+        self.calls_tools |= bool(message.get("tool_calls"))
         after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
-        if self._calls_tools:
+        if self.calls_tools:
             self._held.append((line, content))
             return []
         shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
@@ -4618,6 +4727,9 @@ class Reply:
             if thinking and not thought.heard.startswith(thought.shown):
                 thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
         content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
         if repeated >= _RESTART_CHARACTERS:
             raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
         return content, thinking
@@ -4635,16 +4747,20 @@ class Reply:
             )
         return encode_line(data)
 
-    def restart(self, surely_continues: bool = False) -> None:
-        """Another attempt begins. What was held back is said again by it."""
-        self._held, self._calls_tools, self._repeats = [], False, 0
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False) -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        """
+        self._unparsed_tools = unparsed_tools
+        self._held, self.calls_tools, self._repeats = [], False, 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content
             self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
 
     def remainder(self) -> list[bytes]:
         """The words held back, when there will be no other attempt."""
-        if self._calls_tools:
+        if self.calls_tools:
             self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
         return self._show()
 
@@ -4914,7 +5030,7 @@ async def streamed_reply(
                 if failure:
                     may_close_turn = job.model.description.may_close_turn
                     attempt = await next_attempt(job.server.client, attempt, reply, may_close_turn)
-                    reply.restart(attempt.surely_continues)
+                    reply.restart(attempt.surely_continues, attempt.path != path and bool(job.payload.get("tools")))
                 async with aclosing(send(attempt)) as lines:
                     started = False
                     async for line in lines:
@@ -5097,11 +5213,11 @@ async def origin_of(call: Call, turn: Turn | None, intents: Intents) -> Origin:
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
     if not call.metadata.get("task"):
         if not turn or not is_alias_of(turn.intent.base_model, model):
-            return Origin(conversation=conversation)
+            return Origin(conversation=conversation, is_chat=False)
         given = call.payload.get("options") or {}
         turn.intent.options = {name: given[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in given}
         turn.intent.sent = True
-        return Origin(conversation=conversation, tell=turn.tell if turn.emit else None)
+        return Origin(conversation=conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None)
     if not turn and call.metadata.get("user_message_id"):
         await intents.wait_for_chat(conversation)
     if not (intent := intents.find(conversation, model)):
@@ -5221,7 +5337,9 @@ class Hooks:
         if not wants_a_reply(payload):
             return
         headers = await auth_headers(connection, request, await user_by_id(user_id))
-        origin = Origin(conversation=turn.conversation, tell=turn.tell if turn.emit else None)
+        origin = Origin(
+            conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
+        )
         job = core.job(turn.valves, core.server(turn.valves, connection.url, headers), payload, origin)
         try:
             if not await _preload(job):
@@ -5257,6 +5375,8 @@ class Hooks:
             )
             async for _ in lines:
                 pass
+            if reply.calls_tools:
+                await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
         except UpstreamError as error:
             await pending.turn.show_error(error.failure.text)
             if len(reply.content) <= len(shown):

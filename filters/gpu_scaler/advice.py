@@ -37,7 +37,7 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""
     cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
-    return f"The {sizing.context}-token context takes {cache}. The model fits the GPU with {' or '.join(remedies)}"
+    return f"The context takes {cache}; all fit with {' or '.join(remedies)}"
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:

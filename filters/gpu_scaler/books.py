@@ -7,6 +7,7 @@ from gpu_scaler.memory import Memory
 from gpu_scaler.policy import decide
 from gpu_scaler.scene import Action, Decision, Scene, outcome, wait_seconds
 from gpu_scaler.situation import Situation, hidden_settings, is_same_load
+from gpu_scaler.sizing import Sizing
 from gpu_scaler.state import (
     Calibration,
     Cause,
@@ -26,6 +27,7 @@ MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
 MAX_NOTES = 20
+_MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
 # For a model that was never seen to do better, which may simply be too large for the card.
 MAX_HOPELESS_DOUBLINGS = 8
@@ -60,6 +62,7 @@ def _check_in(situation: Situation) -> None:
     if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
         state.calibration = None
     state.used_at = now
+    state.blind_since = None if situation.sight.reading else state.blind_since or now
     leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
     state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
     idle_before = now - situation.valves.conversation_idle_seconds
@@ -126,21 +129,43 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     return Step(decision, placement, note)
 
 
-def admit(situation: Situation, patient: bool = True) -> Step:
-    """A request is about to be sent. One that is no longer `patient` is never told to wait."""
+def _unseen(situation: Situation, last: Placement) -> Step | None:
+    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
+    sight = situation.sight
+    unsized = not sight.model.description.profile and last.total_layers > 1 and is_same_load(last, situation.resident)
+    if last.broken or (sight.listed and not unsized):
+        return None
+    options, ceiling = situation.wishes(last)
+    if situation.valves.grow_context and "num_ctx" in last.options and situation.ask.rung <= last.context:
+        options = {"num_ctx": last.options["num_ctx"]} | options
+    if not situation.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
+        return None
+    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
+    kept = last if sight.listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+    return Step(Decision(Action.KEEP, kept.layers, kept.num_gpu), kept)
+
+
+def admit(situation: Situation, waited_seconds: float = 0) -> Step:
+    """A request is about to be sent."""
     _check_in(situation)
     state, resident, last = situation.state, situation.resident, situation.state.placement
     others_active = len(state.leases) > 1
     loading = last if last and last.settled_at is None and not last.broken and others_active else None
+    patient = waited_seconds < _MAX_WAIT_SECONDS
     if last and patient and last.prepared_by != situation.ask.id and last.prepared_by in state.leases:
         return Step(Decision(Action.WAIT))
-    if last and patient and (last.settled_at or 0) > situation.sight.at:
+    # The reading is from before the latest load ended. Clocks may differ, so do not insist.
+    if last and waited_seconds < 1 and (last.settled_at or 0) > situation.sight.at:
         return Step(Decision(Action.WAIT))
+    if last and not loading and (step := _unseen(situation, last)):
+        return step
 
     # After a crash, /api/ps still lists the dead model.
+    dead = bool(last and last.broken and resident and resident.vram_bytes == last.reported_vram_bytes)
     running = None
-    if resident and not loading and not (last and last.broken):
-        running = state.placement = last if is_same_load(last, resident) else situation.adopted(resident)
+    if resident and not loading and not dead:
+        sized = last and (last.total_layers > 1 or not situation.sight.model.description.profile)
+        running = state.placement = last if sized and is_same_load(last, resident) else situation.adopted(resident)
     options, ceiling = situation.wishes(loading or running)
     options = situation.with_context(options, loading or running, ceiling)
     if loading:
@@ -154,7 +179,7 @@ def admit(situation: Situation, patient: bool = True) -> Step:
     decision = decide(scene)
     if situation.valves.observe_only:
         return _observe(situation, scene, options, decision)
-    if last and last.broken and resident and decision.action is Action.LOAD and decision.num_gpu is None:
+    if dead and decision.action is Action.LOAD and decision.num_gpu is None:
         decision = replace(decision, action=Action.REFIT)
     return _commit(situation, scene, options, decision)
 
@@ -169,19 +194,21 @@ def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decisio
     return replace(step, note=_add_note(situation, f"Observed only. {would}"))
 
 
-def recover(situation: Situation, failed: Placement, kind: Kind, retry: int) -> Step | None:
+def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_transit: bool = False) -> Step | None:
     """An attempt under `failed` went wrong. Failures that happen together count as one step."""
     _check_in(situation)
     state, last = situation.state, situation.state.placement
     if last and last.epoch != failed.epoch and not last.broken:
         return Step(Decision(Action.WAIT), joined=True)
     failed = last if last and last.epoch == failed.epoch else failed
-    scene = situation.scene(failed.options, None, situation.wishes(None)[1])
+    running = failed if in_transit and is_same_load(failed, situation.resident) else None
+    scene = situation.scene(failed.options, running, situation.wishes(None)[1])
     if failed.cause is Cause.USER and kind is not Kind.SYSTEM_MEMORY:
         state.failed_ceiling = failed.layers
     decision = after_failure(scene, failed, kind, retry) if retry < situation.valves.max_retries else None
     if not decision or decision.action is Action.REFUSE:
-        failed.broken, failed.prepared_by, state.placement = True, "", failed
+        failed.broken, failed.prepared_by, state.placement = not running, "", failed
+        failed.reported_vram_bytes = situation.resident.vram_bytes if situation.resident else 0
         return Step(decision) if decision else None
     step = _commit(situation, scene, failed.options, decision)
     if step.placement and kind is not Kind.SYSTEM_MEMORY:
@@ -219,7 +246,10 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         # If another program grew during the load, the earlier room stays, so that the next request notices.
         if trusted or not taken:
             placement.room_bytes = memory.room_bytes
-        placement.held_bytes, placement.room_measured = memory.own_bytes, trusted
+        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
+        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        if trusted:
+            _note_cards(state, placement, sizing, memory)
     placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
 
     if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
@@ -235,6 +265,16 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         placement.advice, placement.announced = advice, False
         state.advice = advice
     return _add_note(situation, status_line(placement)) if news or placement.advice else ""
+
+
+def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used.setdefault(card.id, False)
 
 
 def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
@@ -262,7 +302,7 @@ def check_out(server: ServerState, model: str, request: str, now: float) -> None
         state.leases.pop(request, None)
         state.used_at = now
         if state.placement and state.placement.prepared_by == request:
-            state.placement.prepared_by, state.placement.broken = "", True
+            state.placement.prepared_by = ""
 
 
 def prove(server: ServerState, model: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:

@@ -70,6 +70,10 @@ class Catalog:
             self._asked.clear()
         return digests.get(name, "")
 
+    def last_known(self, name: str) -> Model:
+        task = self._asked[name][2] if name in self._asked else None
+        return task.result() if task and task.done() else Model()
+
     async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
         digest = next((row.digest for row in residents if row.name == name), None)
         digest = await self._digest_on_disk(client, name) if digest is None else digest

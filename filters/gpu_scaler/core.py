@@ -1,7 +1,9 @@
 """What the requests of one worker share."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 
@@ -18,6 +20,21 @@ from gpu_scaler.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.valves import AdminValves
 
+# httpx logs every call with its whole address, password included, and ours are many.
+_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
+
+
+async def _hush(request: httpx.Request) -> None:
+    _calling.set(True)
+
+
+async def _unhush(response: httpx.Response) -> None:
+    _calling.set(False)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _calling.get()
+
 
 class Core:
     def __init__(self, backend: Backend, http: httpx.AsyncClient) -> None:
@@ -33,6 +50,8 @@ class Core:
         http = await asyncio.to_thread(httpx.AsyncClient, verify=verify, timeout=None, limits=limits)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        http.event_hooks = {"request": [_hush], "response": [_unhush]}
+        logging.getLogger("httpx").addFilter(_is_not_ours)
         return Core(backend, http)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
@@ -49,5 +68,6 @@ class Core:
         return Job(valves, server, self.store, self._pins, payload, origin)
 
     def stop(self) -> None:
+        logging.getLogger("httpx").removeFilter(_is_not_ours)
         for watch in self._watches.values():
             watch.stop()

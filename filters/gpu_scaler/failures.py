@@ -29,6 +29,11 @@ class Failure:
         return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
 
     @property
+    def in_transit(self) -> bool:
+        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+
+    @property
     def prompt_too_long(self) -> bool:
         return bool(re.search(r"exceeds the (available )?context", self.text))
 

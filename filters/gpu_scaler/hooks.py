@@ -64,7 +64,9 @@ class Hooks:
         if not wants_a_reply(payload):
             return
         headers = await auth_headers(connection, request, await user_by_id(user_id))
-        origin = Origin(conversation=turn.conversation, tell=turn.tell if turn.emit else None)
+        origin = Origin(
+            conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
+        )
         job = core.job(turn.valves, core.server(turn.valves, connection.url, headers), payload, origin)
         try:
             if not await _preload(job):
@@ -100,6 +102,8 @@ class Hooks:
             )
             async for _ in lines:
                 pass
+            if reply.calls_tools:
+                await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
         except UpstreamError as error:
             await pending.turn.show_error(error.failure.text)
             if len(reply.content) <= len(shown):

@@ -98,11 +98,11 @@ async def origin_of(call: Call, turn: Turn | None, intents: Intents) -> Origin:
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
     if not call.metadata.get("task"):
         if not turn or not is_alias_of(turn.intent.base_model, model):
-            return Origin(conversation=conversation)
+            return Origin(conversation=conversation, is_chat=False)
         given = call.payload.get("options") or {}
         turn.intent.options = {name: given[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in given}
         turn.intent.sent = True
-        return Origin(conversation=conversation, tell=turn.tell if turn.emit else None)
+        return Origin(conversation=conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None)
     if not turn and call.metadata.get("user_message_id"):
         await intents.wait_for_chat(conversation)
     if not (intent := intents.find(conversation, model)):

@@ -38,7 +38,6 @@ from gpu_scaler.store import Store
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import guess_tokens, ladder, rung_for, token_ratio
 
-_MAX_WAIT_SECONDS = 300.0
 _RESTART_SECONDS = 30.0
 _MAX_RENEWALS = 720
 UpdateT = TypeVar("UpdateT")
@@ -49,6 +48,8 @@ class Origin:
     """Who is asking."""
 
     conversation: str
+    # False for an API client that names no chat, whose next prompt has nothing to do with this one.
+    is_chat: bool = True
     role: Role = Role.CHAT
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
@@ -145,16 +146,18 @@ class Job:
         return max(rung, conversation.context)
 
     async def _warm_pins(self) -> None:
-        if due := self._pins.due(self.server, self.valves, self._sight, self._ask.model):
+        if self._sight.listed and (due := self._pins.due(self.server, self.valves, self._sight, self._ask.model)):
             state = await self._store.read(self._server_key, ServerState)
             for name in due:
-                if (obstacle := await self._pins.warm(self.server, self.valves, state, name)) and self._origin.tell:
+                if (
+                    obstacle := await self._pins.warm(self.server, self.valves, state, name, self._sight)
+                ) and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self._look(steady=True)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
-        deadline, pause = time.monotonic() + _MAX_WAIT_SECONDS, 0.0
+        since, pause = time.monotonic(), 0.0
         while True:
             self._log(step.note)
             action = step.decision.action
@@ -168,7 +171,7 @@ class Job:
                 await asyncio.sleep(pause)
                 pause = min(0.5, pause + 0.05)
                 await self._look()
-            step = await self._update(lambda situation: admit(situation, time.monotonic() < deadline))
+            step = await self._update(lambda situation: admit(situation, time.monotonic() - since))
         self.placement = step.placement
         if action in (Action.REFIT, Action.PROBE):
             await self._prepare(step.placement, probing=action is Action.PROBE)
@@ -308,7 +311,9 @@ class Job:
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
         await self._look(steady=True)
         while True:
-            step = await self._update(lambda situation: recover(situation, failed, kind, self._steps))
+            step = await self._update(
+                lambda situation: recover(situation, failed, kind, self._steps, failure.in_transit)
+            )
             if not step or step.decision.action is not Action.EVICT:
                 break
             self._log(step.note)
@@ -341,7 +346,7 @@ class Job:
             def remember(conversation: ConversationState) -> None:
                 conversation.lesson = lesson or conversation.lesson
                 if self._guessed_tokens and counted:
-                    conversation.context = ask.rung
+                    conversation.context = ask.rung * self._origin.is_chat
                     conversation.token_ratio = round(token_ratio(counted, self._guessed_tokens), 2)
 
             if lesson or self._guessed_tokens:

@@ -22,6 +22,7 @@ class Pins:
 
     def __init__(self) -> None:
         self._rests_until: dict[tuple[str, str], float] = {}
+        self._warmed_at: dict[tuple[str, str], float] = {}
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
         now = time.time()
@@ -32,17 +33,27 @@ class Pins:
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str) -> str:
+    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
         """Load the model or renew its stay. Returns what stands in the way, if anything."""
-        self._rests_until[server.key, name] = time.time() + _TRY_AGAIN_SECONDS
+        key, now = (server.key, name), time.time()
+        self._rests_until[key] = now + _TRY_AGAIN_SECONDS
+        # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
+        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and all(
+            r.name != name for r in sight.residents
+        )
+        obstacle: str | None = (
+            f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        )
         try:
-            obstacle = await _load_pinned(server, valves, state, name)
+            if sight.reading or not gone_again:
+                obstacle = await _load_pinned(server, valves, state, name)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:
             report_fault(f"pinned model {name!r} on {server.key}", obstacle)
         elif obstacle is not None:
-            del self._rests_until[server.key, name]
+            del self._rests_until[key]
+            self._warmed_at[key] = now
         return obstacle or ""
 
 

@@ -116,7 +116,7 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         why = how_full(memory.used_percent)
         if evict := eviction(scene, why):
             return evict
-        if sizing.fits_itself_better and not scene.beside_pins and has_grown(scene, loaded, memory):
+        if scene.prefers_own_fit and has_grown(scene, loaded, memory):
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
@@ -170,7 +170,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if may_leave and scene.beside_pins and own < sizing.total_layers:
         # Left to itself, Ollama evicts every other model before it leaves a layer on the CPU.
         return Decision(Action.LOAD, own, own, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = sizing.measured and not evictable and not sizing.fits_itself_better and _worthwhile(scene, own, best)
+    outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
     if may_leave and not outdoes and not (overruled and best > own):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
@@ -193,10 +193,10 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
         allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
         evicts = bool(scene.neighbours) and own < sizing.total_layers
-        preferred = own >= best or (sizing.fits_itself_better and own <= cap)
+        preferred = own >= best or (scene.prefers_own_fit and own <= cap)
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)
-    if sizing.fits_itself_better and loaded.num_gpu is None and best < sizing.total_layers:
+    if scene.has_untried_card or (scene.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
         return None
     if scene.neighbours:
         best = sizing.most(memory, scene.valves.scaling_start, cap, beside_pins=True)
@@ -216,13 +216,17 @@ def _blind(scene: Scene) -> Decision:
         return probe(scene, cap, Cause.PRESSURE, _limit(scene))
 
     if loaded and not _user_changed_count(scene, loaded):
-        if _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
+        # One missed reading must not undo what was decided with a sensor.
+        blind_seconds = scene.now - (scene.state.blind_since or 0)
+        lasting = not loaded.room_bytes or blind_seconds >= wait_seconds(scene.valves, scene.state)
+        if lasting and _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
             return probe(scene, cap, Cause.RAISE, "GPU memory is free again")
         return _keep(loaded)
     stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
     if last and stepped and last.layers < cap and scene.now - last.made_at < wait_seconds(scene.valves, scene.state):
         return probe(scene, last.layers, Cause.FAILURE, _LESSON_REASON)
     doubted = scene.state.failed_ceiling is not None and cap >= scene.state.failed_ceiling
+    doubted |= bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < cap)
     if scene.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
         return probe(scene, cap, Cause.OLLAMA, "")
     return _as_asked(scene)

@@ -58,7 +58,7 @@ async def streamed_reply(
                 if failure:
                     may_close_turn = job.model.description.may_close_turn
                     attempt = await next_attempt(job.server.client, attempt, reply, may_close_turn)
-                    reply.restart(attempt.surely_continues)
+                    reply.restart(attempt.surely_continues, attempt.path != path and bool(job.payload.get("tools")))
                 async with aclosing(send(attempt)) as lines:
                     started = False
                     async for line in lines:

@@ -5,6 +5,7 @@ Tool calls are held until the reply has ended, so that none can be issued twice.
 """
 
 import json
+import re
 from typing import Any
 
 from gpu_scaler.failures import Failure, Kind, UpstreamError, failure_from
@@ -16,6 +17,7 @@ _MAX_HELD_TOKENS = 6
 _REPEAT_LIMIT = 30
 # A retry that opens with this much of the reply's own opening has started again.
 _RESTART_CHARACTERS = 24
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
 CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
 
 
@@ -47,9 +49,9 @@ class Reply:
     def __init__(self, content: str = "") -> None:
         self._content, self._thinking = [content] * bool(content), list[str]()
         self._held: list[tuple[bytes, str]] = []
-        self._calls_tools = False
+        self.calls_tools = False
         self._echoes: tuple[_Echo, _Echo] | None = None
-        self._rethinks = False
+        self._rethinks = self._unparsed_tools = False
         self._repeated, self._repeats = "", 0
         self.earlier_tokens = 0
         self.last_line: dict[str, Any] | None = None
@@ -99,9 +101,9 @@ class Reply:
             self.last_line = data
             self._held.append((line, content))
             return self._show()
-        self._calls_tools |= bool(message.get("tool_calls"))
+        self.calls_tools |= bool(message.get("tool_calls"))
         after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
-        if self._calls_tools:
+        if self.calls_tools:
             self._held.append((line, content))
             return []
         shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
@@ -124,6 +126,9 @@ class Reply:
             if thinking and not thought.heard.startswith(thought.shown):
                 thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
         content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
         if repeated >= _RESTART_CHARACTERS:
             raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
         return content, thinking
@@ -141,15 +146,19 @@ class Reply:
             )
         return encode_line(data)
 
-    def restart(self, surely_continues: bool = False) -> None:
-        """Another attempt begins. What was held back is said again by it."""
-        self._held, self._calls_tools, self._repeats = [], False, 0
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False) -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        """
+        self._unparsed_tools = unparsed_tools
+        self._held, self.calls_tools, self._repeats = [], False, 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content
             self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
 
     def remainder(self) -> list[bytes]:
         """The words held back, when there will be no other attempt."""
-        if self._calls_tools:
+        if self.calls_tools:
             self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
         return self._show()

@@ -7,6 +7,7 @@ from gpu_scaler.memory import Memory
 from gpu_scaler.sizing import Sizing
 from gpu_scaler.state import Cause, Lesson, ModelState, Placement
 from gpu_scaler.valves import AdminValves
+from vram_estimator.units import GIB
 
 
 class Action(Enum):
@@ -81,6 +82,16 @@ class Scene:
     @property
     def beside_pins(self) -> bool:
         return any(neighbour.pinned for neighbour in self.neighbours)
+
+    @property
+    def has_untried_card(self) -> bool:
+        """Ollama may not see it, and a count that relied on it could then hang."""
+        cards = self.memory.cards if self.memory else ()
+        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
+
+    @property
+    def prefers_own_fit(self) -> bool:
+        return bool((self.sizing and self.sizing.fits_itself_better) or self.has_untried_card) and not self.beside_pins
 
     @property
     def neighbour_bytes(self) -> int:

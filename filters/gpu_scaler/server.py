@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from gpu_scaler.catalog import Catalog, Model
+from gpu_scaler.catalog import Catalog
 from gpu_scaler.faults import report_fault
 from gpu_scaler.ollama import OllamaClient, Resident
 from gpu_scaler.sensors.watch import Watch
@@ -39,7 +39,7 @@ class Server:
             residents = await self._residents()
         if residents is None:
             # A reading means nothing without knowing how much of it is the model's own.
-            return Sight(at=at, model=Model())
+            return Sight(at=at, model=self.catalog.last_known(model), listed=False)
         facts = await self.catalog.model(self.client, model, residents)
         if self.watch and reading:
             return Sight(

@@ -50,6 +50,8 @@ class Sight:
     at: float
     model: Model
     residents: Sequence[Resident] = ()
+    # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
+    listed: bool = True
     reading: Reading | None = None
     fullest_since: Callable[[float, Reading], Reading] = lambda start, reading: reading
     # The card's size as the admin gave it.
@@ -71,6 +73,13 @@ class Situation:
     def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
         self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
         self.state = server.models.setdefault(ask.model, ModelState())
+        if sight.reading and not all(self.state.cards_used.values()):
+            used = self.state.cards_used
+            cards = (
+                card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0)
+                for card in sight.reading
+            )
+            self.sight = replace(sight, reading=tuple(cards))
         self.resident = next((row for row in sight.residents if row.name == ask.model), None)
 
     def context_of(self, options: RunnerOptions) -> int:

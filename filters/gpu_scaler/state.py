@@ -107,6 +107,9 @@ class ModelState(Stored):
     default_context: int = 0
     failed_ceiling: int | None = None
     advice: str = ""
+    # Card -> whether Ollama uses it, as far as has been seen.
+    cards_used: dict[str, bool] = {}
+    blind_since: float | None = None
     used_at: float = 0
     demands: dict[str, Demand] = {}
     # Requests under way -> when they stop counting, in case their worker died.

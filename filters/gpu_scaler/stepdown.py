@@ -60,7 +60,8 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
         roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
         if kind is Kind.RUNNER_CRASH and roomy and not retry and not last_chance:
             return unchanged
-        if sizing.fits_itself_better and explained and not retry and not last_chance and not scene.beside_pins:
+        grown = has_grown(scene, failed, memory)
+        if scene.prefers_own_fit and (explained or grown) and not retry and not last_chance:
             own = sizing.scheduler.own_fit(memory.room_bytes)
             return Decision(Action.REFIT, own, None, Cause.FAILURE, why)
         if explained and not retry:

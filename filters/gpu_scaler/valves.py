@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -14,6 +14,12 @@ ParsedT = TypeVar("ParsedT")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
@@ -22,84 +28,76 @@ class TypedValves(NamedTuple):
 
 
 class AdminValves(BaseModel):
-    scaling_start: float = Field(
+    scaling_start: float = _number(
         default=90,
-        ge=1,
-        le=100,
+        limits=(1, 100),
         title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its "
-        "memory. 1 to 100.",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
     )
-    tolerance: float = Field(
+    tolerance: float = _number(
         default=10,
-        ge=0,
-        le=100,
+        limits=(0, 100),
         title="Tolerance (points)",
         description="A model that runs well may stay this far above the limit until another program takes more "
         "memory. 0 makes the limit strict.",
     )
-    scaling_step: int = Field(
+    scaling_step: int = _number(
         default=3,
-        ge=1,
-        le=100,
+        limits=(1, 100),
         title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time. 1 to 100.",
+        description="Every change reloads the model, so move at least this many layers at a time.",
     )
-    cooldown_seconds: float = Field(
+    cooldown_seconds: float = _number(
         default=120,
-        ge=0,
-        le=86400,
+        limits=(0, 86400),
         title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU. Up to 86400.",
+        description="How long memory must stay free before layers go back to the GPU.",
     )
-    max_retries: int = Field(
+    max_retries: int = _number(
         default=3,
-        ge=0,
-        le=10,
+        limits=(0, 10),
         title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only "
-        "the CPU. 0 to 10.",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
     )
-    conversation_idle_seconds: float = Field(
+    conversation_idle_seconds: float = _number(
         default=900,
-        ge=0,
-        le=86400,
+        limits=(0, 86400),
         title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them. Up to 86400.",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
     )
-    min_gpu_percent: float = Field(
+    min_gpu_percent: float = _number(
         default=0,
-        ge=0,
-        le=100,
+        limits=(0, 100),
         title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy "
-        "instead of answering slowly. 0 always answers.",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
     )
     unload_idle_models: bool = Field(
         default=True,
         title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off "
-        "if other programs share this Ollama.",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
     )
     pinned_models: str = Field(
         default="",
         max_length=2000,
         title="Pinned models",
-        description="Models to keep loaded and leave room for, separated by commas. For example your embedding "
-        "model: `nomic-embed-text`.",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
     )
     grow_context: bool = Field(
         default=False,
         title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. "
-        "A context length that somebody set is left alone.",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
     )
     gpu_sources: str = Field(
         default="",
         title="GPU sources",
         description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place of the "
-        "exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
     )
     vram_size: str = Field(
         default="",
@@ -109,18 +107,17 @@ class AdminValves(BaseModel):
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
         title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three "
-        "describe your server and do not change it. A wrong value is corrected after a model's first load.",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three describe "
+        "your server and do not change it. A wrong value is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
         default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
     )
-    parallel_slots: int = Field(
+    parallel_slots: int = _number(
         default=1,
-        ge=1,
-        le=256,
+        limits=(1, 256),
         title="Ollama's parallel slots",
-        description="What `OLLAMA_NUM_PARALLEL` is set to. 1 to 256.",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
     )
     default_context: str = Field(
         default="",
@@ -136,13 +133,14 @@ class AdminValves(BaseModel):
     intercept_requests: bool = Field(
         default=True,
         title="Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles "
-        "and API clients. When off, only the public filter hooks are used, and they recover less.",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
     )
     priority: int = Field(
         default=100,
         title="Priority",
-        description="Filters run from low to high. Keep this one after any that set options.",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
     )
 
     @field_validator("flash_attention", "kv_cache_type", mode="before")

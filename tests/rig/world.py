@@ -29,7 +29,8 @@ class World:
         self.total, self.driver, self.other, self.now = total, driver, 0, 1000.0
         self.sighted, self.spills, self.neighbours = True, False, []
         self.layers = self.num_gpu = None
-        self.loads, self.history = [], []
+        self.loads, self.history, self.hidden_cards = [], [], ()
+        self.stale_free, self.listed = None, True
 
     @property
     def state(self):
@@ -55,11 +56,13 @@ class World:
     def situation(self, request="r", conversation="c", **ask):
         def fullest(start, reading):
             lowest = min([self.free, *(free for at, free in self.history if at >= start)])
-            return (replace(reading[0], free_bytes=lowest),)
+            return (replace(reading[0], free_bytes=lowest), *reading[1:])
 
         residents = self.neighbours + ([] if self.layers is None else [self._resident()])
-        reading = (Card("gpu", "0", "GPU", self.total, self.free, self.spills),) if self.sighted else None
+        card = Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
+        reading = (card, *self.hidden_cards) if self.sighted else None
         sight = Sight(at=self.now, model=self.model, residents=residents, reading=reading, fullest_since=fullest)
+        sight = sight if self.listed else Sight(at=self.now, model=self.model, listed=False)
         asked = Ask(id=request, model=NAME, conversation=conversation, options={"num_ctx": 8192}, **ask)
         return Situation(self.valves, asked, sight, self.server, self.now)
 
@@ -84,7 +87,7 @@ class World:
             self._load(None)
             placement.num_gpu = placement.layers if self.layers > placement.layers else None
         self._load(placement.num_gpu)
-        if placement.settled_at is None:
+        if placement.settled_at is None and self.listed:
             self.now += 0.01
             situation = self.situation(**ask)
             taken = books.taken_bytes(situation, placement)

@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_scaler import books
+from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Kind
 from gpu_scaler.ollama import Resident
 from gpu_scaler.scene import Action
+from gpu_scaler.sensors.reading import Card
 from gpu_scaler.situation import LESSON_SECONDS, Role
 from gpu_scaler.state import Cause
 from gpu_scaler.stepdown import scheduled_layers
@@ -190,6 +192,48 @@ def test_whatever_other_programs_do_no_count_hangs_ollama_or_passes_a_ceiling(sh
         world.other = min(other_mib * MIB, world.total - world.needs(world.layers))
         world.chat(after=seconds, ceiling=ceiling)
         assert ceiling is None or world.layers <= ceiling
+
+
+def test_a_dropped_connection_does_not_make_a_live_model_somebody_elses_memory():
+    world = World()
+    world.chat()
+    step = books.recover(world.situation(), world.admit().placement, Kind.RUNNER_CRASH, 0, in_transit=True)
+    assert (step.placement.num_gpu, step.placement.layers) == (None, 33)
+
+
+@pytest.mark.parametrize("missing", ["/api/ps", "/api/show", "reading"])
+def test_one_missed_answer_does_not_undo_a_placement(missing):
+    world = World(scaling_start=50)
+    world.chat(ceiling=99)
+    known, before = world.model, list(world.loads)
+    world.listed, world.sighted = missing != "/api/ps", missing != "reading"
+    world.model = Model("digest") if missing == "/api/show" else known
+    world.chat(after=600, ceiling=99)
+    world.listed, world.sighted, world.model = True, True, known
+    world.chat(ceiling=99)
+    assert world.loads == before != [99]
+
+
+def test_a_reading_from_before_the_load_does_not_shrink_the_models_own_share():
+    world = World()
+    world.stale_free = world.total
+    world.chat()
+    world.stale_free = None
+    world.fill(leave=600 * MIB)
+    world.chat()
+    assert world.layers >= 25
+
+
+@pytest.mark.parametrize("other", [0, 6900 * MIB])
+def test_no_count_relies_on_a_card_that_ollama_does_not_use(other):
+    world = World()
+    world.other, world.hidden_cards = other, (Card("hidden", "1", "GPU", 24 * GIB, 24 * GIB),)
+    world.chat()
+    world.fill()
+    for _ in range(4):
+        world.chat(after=600)
+    assert world.state.cards_used["hidden"] is False
+    assert world.needs(world.layers) + world.other <= world.total
 
 
 def test_the_state_is_bounded():

@@ -70,6 +70,14 @@ def test_a_tool_call_of_a_failed_attempt_is_never_shown():
     assert reply.remainder() == []
 
 
+def test_a_tool_call_in_a_raw_continuation_is_not_shown_as_text():
+    reply = Reply("Let me check.")
+    reply.restart(True, unparsed_tools=True)
+    with pytest.raises(UpstreamError, match="cannot continue"):
+        feed(reply, [line("\n<"), line("tool_call>")])
+    assert reply.remainder() == []
+
+
 class Renderer:
     def __init__(self, closing):
         self.closing = closing

@@ -26,7 +26,7 @@ from soak.tap import Tap
 MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
 # name -> (a line of the function, what it is changed to)
 PLANTS = {
-    "repeat": ("self._held, self._calls_tools, self._repeats = [], False, 0", "self._calls_tools = False"),
+    "repeat": ("self._held, self.calls_tools, self._repeats = [], False, 0", "self.calls_tools = False"),
     "leak": ("state.leases.pop(request, None)", "pass"),
 }
 PROBE = """

@@ -77,6 +77,7 @@ def test_a_workspace_model_on_a_prefixed_connection(scripted, page, webui):
     assert scripted.keys == {"Bearer secret-key"}
     remembered = str(webui.stored()) + "".join(webui.said())
     assert "secret-key" not in remembered and ASK not in remembered
+    assert f"{scripted.url}/api/ps" not in webui.log
 
 
 def test_each_model_of_a_multi_model_chat_recovers_in_its_own_message(scripted, page, webui, ollama):

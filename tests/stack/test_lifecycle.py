@@ -46,7 +46,7 @@ def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page
     webui.set_valves(max_retries=2)
     broken = SOURCE.replace("self._intents, self._hooks = Intents(), Hooks()", "self._intents = None")
     with pytest.raises(InputError, match="refused"):
-        webui.admin.install(broken.replace("default=3,\n        ge=0,", "default=3,\n        ge=3,"))
+        webui.admin.install(broken.replace("limits=(0, 10),", "limits=(3, 10),"))
     assert attempts(webui, scripted, page) == [3, 3]
 
     webui.toggle()

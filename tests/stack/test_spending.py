@@ -61,6 +61,17 @@ def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, pa
     assert 0 < server.layers < 9
 
 
+def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
+    hollow_ollama, hollow_models, webui, page
+):
+    install_small(hollow_models, "a")
+    server = hollow_ollama("bert-large")
+    server.card.set(total=1350 * MIB)
+    webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none")
+    said = [status for _ in range(3) for status in say(page, "a").statuses]
+    assert len(server.loads) == 2 and "does not fit beside" in said[0]
+
+
 def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b", "c")
     server = hollow_ollama()
@@ -90,7 +101,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
     with Page(webui) as page:
         advice = say(page, "a").statuses
         assert not wholly_on_gpu(server)
-        assert "The 32768-token context takes 512 MiB" in advice[0] and "a context of" in advice[0]
+        assert "The context takes 512 MiB" in advice[0] and "a context of" in advice[0]
         webui.set_valves(grow_context=True)
         server.mark()
         chat, counts, contexts = page.chat("a:latest", max_tokens=2), [], []
