@@ -2781,7 +2781,9 @@ def _as_asked(scene: Scene) -> Decision:
 def _user_changed_count(scene: Scene, loaded: Placement) -> bool:
     if scene.ceiling is None:
         return False
-    return scene.allowed_layers < loaded.layers or (loaded.cause is Cause.USER and scene.allowed_layers > loaded.layers)
+    return scene.allowed_layers < loaded.layers or (
+        loaded.cause is Cause.USER and scene.allowed_layers > (loaded.num_gpu or 0)
+    )
 
 
 def _has_waited(scene: Scene, loaded: Placement) -> bool:
@@ -2791,10 +2793,6 @@ def _has_waited(scene: Scene, loaded: Placement) -> bool:
 def _worthwhile(scene: Scene, layers: int, target: int) -> bool:
     step = max(scene.valves.scaling_step, scene.total_layers // 20)
     return target - layers >= step or layers < target == scene.allowed_layers
-
-
-def how_full(percent: float) -> str:
-    return f"GPU memory is {percent:.0f}% full"
 
 
 def _limit(scene: Scene) -> str:
@@ -2841,22 +2839,19 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
 
     valves, cap = scene.valves, min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    a_step_down = min(cap, loaded.layers - valves.scaling_step)
     if under_pressure(scene, loaded, memory):
-        why = how_full(memory.used_percent)
+        why = f"GPU memory is {memory.used_percent:.0f}% full"
         if evict := eviction(scene, why):
             return evict
         if scene.prefers_own_fit and has_grown(scene, loaded, memory):
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        layers = sizing.most(
-            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
-        )
+        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
-        layers = sizing.most(
-            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
-        )
+        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
         return eviction(scene, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
 
     if _too_few(scene, loaded.layers):
@@ -2915,6 +2910,8 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     freed = room > sum(loaded.room_bytes) + memory.noise_bytes
+    if not (freed or sizing.measured or loaded.num_gpu is not None):
+        return None
     why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
     if freed or loaded.num_gpu is not None:
         own = sizing.scheduler.own_fit(memory.room_bytes)
@@ -2972,6 +2969,7 @@ def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
 
 
 LESSON_SECONDS = 2 * 3600
+MAX_NOTES = 20
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 
@@ -3035,6 +3033,14 @@ class Situation:
             )
             self.sight = replace(sight, reading=tuple(cards))
         self.resident = next((row for row in sight.residents if row.name == ask.model), None)
+
+    def note(self, text: str) -> str:
+        """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
+        notes, model = self.server.notes, self.ask.model
+        if notes and (notes[-1].model, notes[-1].text) == (model, text) and self.valves.observe_only:
+            return ""
+        notes[:] = [*notes[1 - MAX_NOTES :], Note(at=self.now, model=model, text=text)]
+        return text
 
     def context_of(self, options: RunnerOptions) -> int:
         given = options.get("num_ctx") or self.sight.model.description.options.get("num_ctx")
@@ -3257,7 +3263,7 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
 
 
 # ---- gpu_scaler/books.py ---------------------------------------------------------------------------------------------
-# How requests, failures and loads change the stored state. No I/O: each function is one atomic update.
+# How requests, failures and replies change the stored state. No I/O: each function is one atomic update.
 
 
 # A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
@@ -3265,11 +3271,8 @@ LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
-MAX_NOTES = 20
 _MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
 
 
 @dataclass(frozen=True)
@@ -3282,14 +3285,6 @@ class Step:
     note: str = ""
     # The request follows a step that another one took.
     joined: bool = False
-
-
-def _add_note(situation: Situation, text: str) -> str:
-    notes = situation.server.notes
-    if notes and (notes[-1].model, notes[-1].text) == (situation.ask.model, text) and situation.valves.observe_only:
-        return ""
-    notes[:] = [*notes[1 - MAX_NOTES :], Note(at=situation.now, model=situation.ask.model, text=text)]
-    return text
 
 
 def _check_in(situation: Situation) -> None:
@@ -3323,7 +3318,7 @@ def _hold_context(situation: Situation, placement: Placement) -> None:
 def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
     if decision.action in (Action.EVICT, Action.REFUSE):
         text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
-        return Step(decision, note=_add_note(situation, text))
+        return Step(decision, note=situation.note(text))
     state, now, last = situation.state, situation.now, situation.state.placement
     if decision.action is Action.KEEP and last:
         _hold_context(situation, last)
@@ -3364,7 +3359,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     )
     _hold_context(situation, placement)
     told = decision.reason and decision.num_gpu is not None
-    note = _add_note(situation, f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
+    note = situation.note(f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
     return Step(decision, placement, note)
 
 
@@ -3430,7 +3425,7 @@ def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decisio
         return step
     acts = decision.action in (Action.EVICT, Action.REFUSE)
     would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}"
-    return replace(step, note=_add_note(situation, f"Observed only. {would}"))
+    return replace(step, note=situation.note(f"Observed only. {would}"))
 
 
 def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_transit: bool = False) -> Step | None:
@@ -3461,74 +3456,6 @@ def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_
 def in_force(server: ServerState, model: str, epoch: int) -> Placement | None:
     placement = server.models[model].placement if model in server.models else None
     return placement if placement and placement.epoch == epoch else None
-
-
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = situation.state, situation.resident, situation.sight.reading
-    if not resident:
-        return ""
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
-    if reading and (sizing := situation.sizing(placement.options)):
-        taken = taken_bytes(situation, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return _add_note(situation, status_line(placement)) if news or placement.advice else ""
-
-
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
-
-
-def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = situation.sight.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 def renew(server: ServerState, model: str, request: str, now: float) -> None:
@@ -4049,6 +3976,82 @@ async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, 
     if {neighbour.name for neighbour in others} - {row.name for row in await server.client.residents()}:
         return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
     return ""
+
+
+# ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------
+# What is recorded once a placement has begun to answer. No I/O.
+
+
+# For a model that was never seen to do better, which may simply be too large for the card.
+MAX_HOPELESS_DOUBLINGS = 8
+
+
+def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
+    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
+    state, resident, reading = situation.state, situation.resident, situation.sight.reading
+    if not resident:
+        return ""
+    measured = learned is not None and learned.overhead_bytes is not None
+    if learned:
+        if not measured and state.calibration:
+            learned.overhead_bytes = state.calibration.overhead_bytes
+        learned.valves, state.calibration = hidden_settings(situation.valves), learned
+    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
+        state.default_context = resident.context
+    placement.layers, placement.context = layers, resident.context or placement.context
+    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
+    if reading and (sizing := situation.sizing(placement.options)):
+        taken = taken_bytes(situation, placement)
+        # With no layer on it, a card may still hold a compute buffer.
+        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
+        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
+        # If another program grew during the load, the earlier room stays, so that the next request notices.
+        if trusted or not taken:
+            placement.room_bytes = memory.room_bytes
+        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
+        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        if trusted:
+            _note_cards(state, placement, sizing, memory)
+    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
+
+    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
+        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
+        state.doublings, placement.announced = min(most, state.doublings + 1), True
+        if layers < placement.earlier_layers:
+            placement.reason, placement.announced = "Other programs hold more GPU memory", False
+    elif placement.earlier_layers < 0 and layers < state.best_layers:
+        state.doublings = min(state.doublings, MAX_DOUBLINGS)
+    state.best_layers = max(state.best_layers, layers)
+    news = placement.num_gpu is None and not placement.announced
+    if advice and advice != state.advice:
+        placement.advice, placement.announced = advice, False
+        state.advice = advice
+    return situation.note(status_line(placement)) if news or placement.advice else ""
+
+
+def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used.setdefault(card.id, False)
+
+
+def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = situation.sight.reading or ()
+    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
+    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def status_line(placement: Placement) -> str:
+    said = outcome(placement.layers, placement.total_layers)
+    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 # ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------

@@ -1,20 +1,16 @@
-"""How requests, failures and loads change the stored state. No I/O: each function is one atomic update."""
+"""How requests, failures and replies change the stored state. No I/O: each function is one atomic update."""
 
 from dataclasses import dataclass, replace
 
 from gpu_scaler.failures import Kind
-from gpu_scaler.memory import Memory
 from gpu_scaler.policy import decide
 from gpu_scaler.scene import Action, Decision, Scene, outcome, wait_seconds
 from gpu_scaler.situation import Situation, hidden_settings, is_same_load
-from gpu_scaler.sizing import Sizing
 from gpu_scaler.state import (
-    Calibration,
     Cause,
     Demand,
     Lesson,
     ModelState,
-    Note,
     Placement,
     RunnerOptions,
     ServerState,
@@ -26,11 +22,8 @@ LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
-MAX_NOTES = 20
 _MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
 
 
 @dataclass(frozen=True)
@@ -43,14 +36,6 @@ class Step:
     note: str = ""
     # The request follows a step that another one took.
     joined: bool = False
-
-
-def _add_note(situation: Situation, text: str) -> str:
-    notes = situation.server.notes
-    if notes and (notes[-1].model, notes[-1].text) == (situation.ask.model, text) and situation.valves.observe_only:
-        return ""
-    notes[:] = [*notes[1 - MAX_NOTES :], Note(at=situation.now, model=situation.ask.model, text=text)]
-    return text
 
 
 def _check_in(situation: Situation) -> None:
@@ -84,7 +69,7 @@ def _hold_context(situation: Situation, placement: Placement) -> None:
 def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
     if decision.action in (Action.EVICT, Action.REFUSE):
         text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
-        return Step(decision, note=_add_note(situation, text))
+        return Step(decision, note=situation.note(text))
     state, now, last = situation.state, situation.now, situation.state.placement
     if decision.action is Action.KEEP and last:
         _hold_context(situation, last)
@@ -125,7 +110,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     )
     _hold_context(situation, placement)
     told = decision.reason and decision.num_gpu is not None
-    note = _add_note(situation, f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
+    note = situation.note(f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
     return Step(decision, placement, note)
 
 
@@ -191,7 +176,7 @@ def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decisio
         return step
     acts = decision.action in (Action.EVICT, Action.REFUSE)
     would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}"
-    return replace(step, note=_add_note(situation, f"Observed only. {would}"))
+    return replace(step, note=situation.note(f"Observed only. {would}"))
 
 
 def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_transit: bool = False) -> Step | None:
@@ -222,74 +207,6 @@ def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_
 def in_force(server: ServerState, model: str, epoch: int) -> Placement | None:
     placement = server.models[model].placement if model in server.models else None
     return placement if placement and placement.epoch == epoch else None
-
-
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = situation.state, situation.resident, situation.sight.reading
-    if not resident:
-        return ""
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
-    if reading and (sizing := situation.sizing(placement.options)):
-        taken = taken_bytes(situation, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return _add_note(situation, status_line(placement)) if news or placement.advice else ""
-
-
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
-
-
-def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = situation.sight.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 def renew(server: ServerState, model: str, request: str, now: float) -> None:

@@ -9,19 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from gpu_scaler.advice import context_advice, explained
-from gpu_scaler.books import (
-    LEASE_SECONDS,
-    Step,
-    admit,
-    check_out,
-    in_force,
-    prove,
-    recover,
-    renew,
-    settle,
-    status_line,
-    taken_bytes,
-)
+from gpu_scaler.books import LEASE_SECONDS, Step, admit, check_out, in_force, prove, recover, renew
 from gpu_scaler.calibration import calibrate
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Failure, Kind, UpstreamError
@@ -32,6 +20,7 @@ from gpu_scaler.ollama import layer_ceiling, runner_options, whole_number
 from gpu_scaler.pins import PIN_KEEP_ALIVE, Pins
 from gpu_scaler.scene import Action
 from gpu_scaler.server import Server
+from gpu_scaler.settling import settle, status_line, taken_bytes
 from gpu_scaler.situation import Ask, Role, Sight, Situation
 from gpu_scaler.state import ConversationState, Lesson, Placement, ServerState
 from gpu_scaler.store import Store

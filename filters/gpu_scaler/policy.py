@@ -52,7 +52,9 @@ def _as_asked(scene: Scene) -> Decision:
 def _user_changed_count(scene: Scene, loaded: Placement) -> bool:
     if scene.ceiling is None:
         return False
-    return scene.allowed_layers < loaded.layers or (loaded.cause is Cause.USER and scene.allowed_layers > loaded.layers)
+    return scene.allowed_layers < loaded.layers or (
+        loaded.cause is Cause.USER and scene.allowed_layers > (loaded.num_gpu or 0)
+    )
 
 
 def _has_waited(scene: Scene, loaded: Placement) -> bool:
@@ -62,10 +64,6 @@ def _has_waited(scene: Scene, loaded: Placement) -> bool:
 def _worthwhile(scene: Scene, layers: int, target: int) -> bool:
     step = max(scene.valves.scaling_step, scene.total_layers // 20)
     return target - layers >= step or layers < target == scene.allowed_layers
-
-
-def how_full(percent: float) -> str:
-    return f"GPU memory is {percent:.0f}% full"
 
 
 def _limit(scene: Scene) -> str:
@@ -112,22 +110,19 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
 
     valves, cap = scene.valves, min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
+    a_step_down = min(cap, loaded.layers - valves.scaling_step)
     if under_pressure(scene, loaded, memory):
-        why = how_full(memory.used_percent)
+        why = f"GPU memory is {memory.used_percent:.0f}% full"
         if evict := eviction(scene, why):
             return evict
         if scene.prefers_own_fit and has_grown(scene, loaded, memory):
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        layers = sizing.most(
-            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
-        )
+        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
-        layers = sizing.most(
-            memory, valves.scaling_start, min(cap, loaded.layers - valves.scaling_step), scene.beside_pins
-        )
+        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
         return eviction(scene, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
 
     if _too_few(scene, loaded.layers):
@@ -186,6 +181,8 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     freed = room > sum(loaded.room_bytes) + memory.noise_bytes
+    if not (freed or sizing.measured or loaded.num_gpu is not None):
+        return None
     why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
     if freed or loaded.num_gpu is not None:
         own = sizing.scheduler.own_fit(memory.room_bytes)

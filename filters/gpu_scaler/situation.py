@@ -11,13 +11,14 @@ from gpu_scaler.policy import under_pressure
 from gpu_scaler.scene import Neighbour, Scene, wait_seconds
 from gpu_scaler.sensors.reading import Card, Reading
 from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES, Sizing
-from gpu_scaler.state import Cause, Lesson, ModelState, Placement, RunnerOptions, ServerState
+from gpu_scaler.state import Cause, Lesson, ModelState, Note, Placement, RunnerOptions, ServerState
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import choose_context, ladder
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB
 
 LESSON_SECONDS = 2 * 3600
+MAX_NOTES = 20
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 
@@ -81,6 +82,14 @@ class Situation:
             )
             self.sight = replace(sight, reading=tuple(cards))
         self.resident = next((row for row in sight.residents if row.name == ask.model), None)
+
+    def note(self, text: str) -> str:
+        """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
+        notes, model = self.server.notes, self.ask.model
+        if notes and (notes[-1].model, notes[-1].text) == (model, text) and self.valves.observe_only:
+            return ""
+        notes[:] = [*notes[1 - MAX_NOTES :], Note(at=self.now, model=model, text=text)]
+        return text
 
     def context_of(self, options: RunnerOptions) -> int:
         given = options.get("num_ctx") or self.sight.model.description.options.get("num_ctx")

@@ -99,8 +99,8 @@ def open_webui(version=OPEN_WEBUI):
         uv("pip", "install", "--python", folder, "--no-deps", f"open-webui=={version}")
         (info,) = folder.glob("lib/*/site-packages/open_webui-*.dist-info")
         wanted = [r for r in Distribution.at(info).requires if "extra ==" not in r and not r.startswith(NEEDS_TORCH)]
-        # Offline, Open WebUI skips the function's own requirements.
-        uv("pip", "install", "--python", folder, *wanted, "nvidia-ml-py", "prometheus-client")
+        # Offline, Open WebUI skips the function's own requirements, or in 0.6 asks pip whether they are there.
+        uv("pip", "install", "--python", folder, *wanted, "nvidia-ml-py", "prometheus-client", "pip")
 
     return once(f"open-webui-{version}", build) / "bin/python"
 

@@ -109,7 +109,7 @@ class Chat:
             body |= {"parent_id": parent, "user_message": asked, "message_ids": ids}
         else:
             self._save_as_older_pages_do(asked, replies[0])
-            body["id"] = replies[0].id
+            body |= {"id": replies[0].id, "parent_message": asked}
         started = self.page.call("/api/chat/completions", body | ({"chat_id": self.id} if self.id else {}) | extra)
         self.id, self.last = self.id or started["chat_id"], replies[0]
         return replies[0] if len(replies) == 1 else replies

@@ -1,6 +1,7 @@
 """Real Open WebUI, with an admin signed up."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 import httpx
@@ -79,6 +80,8 @@ class OpenWebUI(Server):
     def connect(self, *urls, configs=None):
         settings = {"ENABLE_OLLAMA_API": True, "OLLAMA_BASE_URLS": urls, "OLLAMA_API_CONFIGS": configs or {}}
         self.call("/ollama/config/update", settings)
+        # Older versions go on using their list of models for a second.
+        time.sleep(1.1 * (self.version < (0, 12)))
         return self.models()
 
     def models(self):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bench.accuracy import profile_of
-from gpu_scaler import books
+from gpu_scaler import books, settling
 from gpu_scaler.calibration import calibrate
 from gpu_scaler.catalog import Model
 from gpu_scaler.ollama import Description, Resident
@@ -90,8 +90,10 @@ class World:
         if placement.settled_at is None and self.listed:
             self.now += 0.01
             situation = self.situation(**ask)
-            taken = books.taken_bytes(situation, placement)
-            books.settle(situation, placement, *calibrate(self.pricing, self._resident(), placement.num_gpu, taken), "")
+            taken = settling.taken_bytes(situation, placement)
+            settling.settle(
+                situation, placement, *calibrate(self.pricing, self._resident(), placement.num_gpu, taken), ""
+            )
         books.check_out(self.server, NAME, ask.get("request", "r"), self.now)
 
     def chat(self, after=1, **ask):

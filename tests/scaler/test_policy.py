@@ -236,6 +236,15 @@ def test_no_count_relies_on_a_card_that_ollama_does_not_use(other):
     assert world.needs(world.layers) + world.other <= world.total
 
 
+def test_a_users_count_that_ollama_turned_into_0_is_raised_without_a_sensor_too():
+    world = World()
+    world.sighted = False
+    world.chat(ceiling=99)
+    world.layers, world.state.placement.layers, world.state.placement.reported_vram_bytes = 0, 0, 0
+    world.chat(after=600, ceiling=99)
+    assert world.layers == 33
+
+
 def test_the_state_is_bounded():
     world = World()
     for number in range(600):
