@@ -34,6 +34,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, StrEnum, auto
@@ -454,6 +455,8 @@ class ConversationState(Document):
 class Architecture:
     # The first Ollama version that runs it on Ollama's own engine; None for the llama.cpp runner.
     own_engine_since: tuple[int, ...] | None = None
+    # That engine takes it only with this value for this key.
+    own_tokenizer: tuple[str, str] | None = None
     # Whether Ollama's own engine turns flash attention on when the server does not say.
     flash_by_default: bool = False
     # Before 0.30, OLLAMA_FLASH_ATTENTION=1 turns it off for this one.
@@ -502,9 +505,10 @@ ARCHITECTURES = {
     "gemma3n": replace(_OWN, norms_after=True, streams=4, window_period=5),
     "gemma4": replace(_OWN_FLASH, norms_after=True, window_period=6, kept_window_tokens=4096),
     "gpt-oss": _GPT_OSS,
-    "deepseek2": replace(_OWN, guess_family="deepseek2"),
+    "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),
-    **dict.fromkeys(("bert", "nomic-bert"), _OWN),
+    "bert": replace(_OWN, own_tokenizer=("tokenizer.ggml.model", "bert")),
+    "nomic-bert": _OWN,
     **{
         name: replace(traits, measured=False)
         for names, traits in (
@@ -571,9 +575,9 @@ MAX_TENSORS = 200_000
 _TENSOR_ALIGNMENT = 128
 # /api/show calls every i-quant "unknown". The file's type tells the largest one that it uses.
 _TYPE_BY_FILE_TYPE = {
-    **dict.fromkeys((24, 31), "IQ2_XXS"),
-    **{19: "IQ2_XXS", 20: "IQ2_XS", 28: "IQ2_S", 29: "IQ2_S", 30: "IQ4_XS", 36: "TQ1_0", 37: "TQ2_0"},
-    **dict.fromkeys((22, 23, 26, 27), "IQ3_S"),
+    **dict.fromkeys((19, 24, 31), "IQ2_XXS"),
+    **{20: "IQ2_XS", 30: "IQ4_XS", 36: "TQ1_0", 37: "TQ2_0"},
+    **dict.fromkeys((22, 23, 26, 27, 28, 29), "IQ3_S"),
 }
 _WIDEST_BY_FILE_TYPE = {0: "F32", 1: "F16", 32: "F16", 7: "Q8_0", **dict.fromkeys((8, 9, 16, 17, 18), "Q6_K")}
 
@@ -870,7 +874,7 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         kv_heads = tensors["attn_k"].shape[1] // key_size or kv_heads
     elif "attn_qkv" in tensors:
         kv_heads = (tensors["attn_qkv"].shape[1] - heads * key_size) // (key_size + value_size)
-    elif out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
+    elif tensors and out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
         return None
     if heads <= 0 or kv_heads <= 0:
         return None
@@ -929,10 +933,10 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     by_block = _by_block(header)
-    if not by_block:
-        raise InputError("the model's header lists no blk.* tensors")
+    if not by_block and not header.count("attention.head_count"):
+        raise InputError("the model's header lists neither blk.* tensors nor attention heads")
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
-    if header.architecture == "deepseek2" and header.metadata.get("tokenizer.ggml.pre") != "deepseek-v3":
+    if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)
     added = [_by_block(adapter) for adapter in adapters]
 
@@ -963,7 +967,7 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         embeds=header.value("pooling_type") is not None,
         tower=tower_inside(header),
         projector=tower_of_projector(projector) if projector else None,
-        exact_sizes=header.exact,
+        exact_sizes=header.exact and bool(header.tensors),
     )
 
 
@@ -1965,7 +1969,9 @@ class Pricing:
             second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
             self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
         if draft:
-            small = Pricing(draft, replace(settings, cpu_expert_blocks=0)).estimate(draft.total_layers)
+            small = Pricing(
+                replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
+            ).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
@@ -2048,6 +2054,19 @@ class Pricing:
         return Estimate(
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
+
+    def packed(self, layers: int, budget_bytes: Sequence[int]) -> Estimate:
+        """llama-server only: under a --tensor-split of our own, which fills the cards from the last one."""
+        counts, start = [0] * len(budget_bytes), 0
+        for card in range(len(budget_bytes) - 1, 0, -1):
+            fitting = (n for n in range(layers - start, 0, -1) if self._holds(start, n, layers, budget_bytes[card]))
+            counts[card] = next(fitting, 0)
+            start += counts[card]
+        return self.estimate(layers, [layers - start, *counts[1:]])
+
+    def _holds(self, start: int, count: int, layers: int, size_bytes: int) -> bool:
+        weights = self._weights[start + count] - self._weights[start]
+        return weights <= size_bytes and self._share(start, count, layers, False).gpu_bytes <= size_bytes
 
     def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = (), steady: bool = True) -> Estimate:
         """The most layers that keep every card within its budget. No cards means the CPU.
@@ -5368,6 +5387,9 @@ class Hooks:
         # Only Ollama's last line has the token counts.
         if not pending or not message or message.get("usage"):
             return
+        if "output" in message:
+            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
+            message["output"] = deepcopy(message["output"])
         part = _last_text_part(message)
         shown = part["text"] if part else message.get("content") or ""
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 class Architecture:
     # The first Ollama version that runs it on Ollama's own engine; None for the llama.cpp runner.
     own_engine_since: tuple[int, ...] | None = None
+    # That engine takes it only with this value for this key.
+    own_tokenizer: tuple[str, str] | None = None
     # Whether Ollama's own engine turns flash attention on when the server does not say.
     flash_by_default: bool = False
     # Before 0.30, OLLAMA_FLASH_ATTENTION=1 turns it off for this one.
@@ -55,9 +57,10 @@ ARCHITECTURES = {
     "gemma3n": replace(_OWN, norms_after=True, streams=4, window_period=5),
     "gemma4": replace(_OWN_FLASH, norms_after=True, window_period=6, kept_window_tokens=4096),
     "gpt-oss": _GPT_OSS,
-    "deepseek2": replace(_OWN, guess_family="deepseek2"),
+    "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),
-    **dict.fromkeys(("bert", "nomic-bert"), _OWN),
+    "bert": replace(_OWN, own_tokenizer=("tokenizer.ggml.model", "bert")),
+    "nomic-bert": _OWN,
     **{
         name: replace(traits, measured=False)
         for names, traits in (

@@ -13,9 +13,9 @@ MAX_TENSORS = 200_000
 _TENSOR_ALIGNMENT = 128
 # /api/show calls every i-quant "unknown". The file's type tells the largest one that it uses.
 _TYPE_BY_FILE_TYPE = {
-    **dict.fromkeys((24, 31), "IQ2_XXS"),
-    **{19: "IQ2_XXS", 20: "IQ2_XS", 28: "IQ2_S", 29: "IQ2_S", 30: "IQ4_XS", 36: "TQ1_0", 37: "TQ2_0"},
-    **dict.fromkeys((22, 23, 26, 27), "IQ3_S"),
+    **dict.fromkeys((19, 24, 31), "IQ2_XXS"),
+    **{20: "IQ2_XS", 30: "IQ4_XS", 36: "TQ1_0", 37: "TQ2_0"},
+    **dict.fromkeys((22, 23, 26, 27, 28, 29), "IQ3_S"),
 }
 _WIDEST_BY_FILE_TYPE = {0: "F32", 1: "F16", 32: "F16", 7: "Q8_0", **dict.fromkeys((8, 9, 16, 17, 18), "Q6_K")}
 

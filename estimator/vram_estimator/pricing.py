@@ -82,7 +82,9 @@ class Pricing:
             second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
             self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
         if draft:
-            small = Pricing(draft, replace(settings, cpu_expert_blocks=0)).estimate(draft.total_layers)
+            small = Pricing(
+                replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
+            ).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
@@ -165,6 +167,19 @@ class Pricing:
         return Estimate(
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
+
+    def packed(self, layers: int, budget_bytes: Sequence[int]) -> Estimate:
+        """llama-server only: under a --tensor-split of our own, which fills the cards from the last one."""
+        counts, start = [0] * len(budget_bytes), 0
+        for card in range(len(budget_bytes) - 1, 0, -1):
+            fitting = (n for n in range(layers - start, 0, -1) if self._holds(start, n, layers, budget_bytes[card]))
+            counts[card] = next(fitting, 0)
+            start += counts[card]
+        return self.estimate(layers, [layers - start, *counts[1:]])
+
+    def _holds(self, start: int, count: int, layers: int, size_bytes: int) -> bool:
+        weights = self._weights[start + count] - self._weights[start]
+        return weights <= size_bytes and self._share(start, count, layers, False).gpu_bytes <= size_bytes
 
     def fit(self, budget_bytes: Sequence[int], free_bytes: Sequence[int] = (), steady: bool = True) -> Estimate:
         """The most layers that keep every card within its budget. No cards means the CPU.

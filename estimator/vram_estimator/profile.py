@@ -179,7 +179,7 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         kv_heads = tensors["attn_k"].shape[1] // key_size or kv_heads
     elif "attn_qkv" in tensors:
         kv_heads = (tensors["attn_qkv"].shape[1] - heads * key_size) // (key_size + value_size)
-    elif out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
+    elif tensors and out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
         return None
     if heads <= 0 or kv_heads <= 0:
         return None
@@ -238,10 +238,10 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     by_block = _by_block(header)
-    if not by_block:
-        raise InputError("the model's header lists no blk.* tensors")
+    if not by_block and not header.count("attention.head_count"):
+        raise InputError("the model's header lists neither blk.* tensors nor attention heads")
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
-    if header.architecture == "deepseek2" and header.metadata.get("tokenizer.ggml.pre") != "deepseek-v3":
+    if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)
     added = [_by_block(adapter) for adapter in adapters]
 
@@ -272,7 +272,7 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         embeds=header.value("pooling_type") is not None,
         tower=tower_inside(header),
         projector=tower_of_projector(projector) if projector else None,
-        exact_sizes=header.exact,
+        exact_sizes=header.exact and bool(header.tensors),
     )
 
 

@@ -4,6 +4,7 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +93,9 @@ class Hooks:
         # Only Ollama's last line has the token counts.
         if not pending or not message or message.get("usage"):
             return
+        if "output" in message:
+            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
+            message["output"] = deepcopy(message["output"])
         part = _last_text_part(message)
         shown = part["text"] if part else message.get("content") or ""
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job

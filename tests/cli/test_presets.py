@@ -33,6 +33,10 @@ def plan(folder, *flags):
     return read_presets(folder / "out.ini")[0], result.output
 
 
+def flags_of(keys):
+    return [word for key in ("model", "tensor-split", *PRICED) if key in keys for word in (f"--{key}", keys[key])]
+
+
 def write(name, folder, shape=None):
     """Without the vocabulary, which nothing here reads."""
     shape = shape or SHAPES[name]
@@ -89,6 +93,30 @@ def test_speculation_is_set_only_where_it_costs_no_context(tmp_path):
     assert tight["llama-8b"] == plan(tmp_path / "models", "--vram", "6GB")[0]["llama-8b"]
 
 
+def test_a_projector_goes_to_the_nearest_name_and_a_stray_one_is_reported(tmp_path):
+    for name in ("Qwen3-8B-Q4_K_M", "Qwen3-VL-8B-Q4_K_M", "Qwen3-VL-8B-Q8_0"):
+        write(name, tmp_path, SMALL)
+    for name in ("mmproj-Qwen3-VL-8B-F16", "mmproj-llava"):
+        companions.write_projector(SMALL, tmp_path / f"{name}.gguf")
+    models, said = plan(tmp_path, "--vram", "8GB")
+    assert ["mmproj" in keys for keys in models.values()] == [False, True, True]
+    assert "skipped mmproj-llava.gguf" in said
+
+
+def test_a_second_card_is_filled_and_never_makes_a_plan_worse(real_stack, hollow_models, tmp_path):
+    for name in ("gemma3-12b", "qwen3-30b-a3b"):
+        (tmp_path / f"{name}.gguf").symlink_to(hollow.install(name, hollow_models))
+    one, _ = plan(tmp_path, "--vram", "9GB", "--ram", "64GB")
+    for second in (1, 8):
+        two, _ = plan(tmp_path, "--vram", "9GB", "--vram", f"{second}GB", "--ram", "64GB")
+        assert int(two["gemma3-12b"]["ctx-size"]) >= int(one["gemma3-12b"]["ctx-size"])
+    experts = two["qwen3-30b-a3b"]
+    assert int(experts["n-cpu-moe"]) < int(one["qwen3-30b-a3b"]["n-cpu-moe"]) - 15
+    card, _ = Card(tmp_path / "cards", 9 * GIB), Card(tmp_path / "cards", 8 * GIB, 1)
+    measured = oracles.llama_server_load(card, *flags_of(experts))
+    assert all(size - 1.5 < sum(parts) / GIB <= size - 0.3 for size, parts in zip((9, 8), measured, strict=True))
+
+
 def test_a_run_that_plans_nothing_leaves_the_old_file(tmp_path):
     (tmp_path / "out.ini").write_text("[old]")
     assert (
@@ -110,8 +138,7 @@ def test_llama_cpp_confirms_that_every_preset_fits(real_stack, hollow_models, tm
     assert set(models) == set(names)
     card = Card(tmp_path / "card", gib * GIB)
     for name, keys in models.items():
-        flags = [word for key in ("model", *PRICED) if key in keys for word in (f"--{key}", keys[key])]
-        (parts,) = oracles.llama_server_load(card, *flags)
+        (parts,) = oracles.llama_server_load(card, *flags_of(keys))
         assert sum(parts) <= gib * GIB - (300 << 20), name
 
 

@@ -103,6 +103,12 @@ def test_an_unknown_architecture_is_priced_above_its_known_twin():
     assert estimate(unknown, Settings(), 20).gpu_bytes > estimate(profile_of("llama-8b"), Settings(), 20).gpu_bytes
 
 
+def test_a_bert_with_another_tokenizer_runs_on_the_llama_cpp_runner():
+    reply = hollow.show(SHAPES["bert-large"])
+    reply["model_info"]["tokenizer.ggml.model"] = "t5"
+    assert Pricing(profile_from_show(reply), Settings(ollama_version=OLD)).run.engine == "llama.cpp runner"
+
+
 def test_a_count_that_would_hang_ollama_is_not_offered():
     asked = Settings(context=8192, ollama_version=OLD)
     pricing = Pricing(profile_of("llama-8b"), asked)

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so that the others start quickly."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
@@ -30,6 +31,13 @@ GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as i
 Cards = Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Like 8GB, once per card. Default: the sensors.")]
 Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback()
+def _never_fail_to_print() -> None:
+    # Windows gives a redirected output an encoding with no block letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 @contextmanager
@@ -137,6 +145,11 @@ def estimate(
             cards, notes = room.vram_bytes, [*notes, room.note]
         if layers is None:
             found = library.fit(subject.profile, settings, cards, draft=drafter)
+            alone = library.fit(subject.profile, settings, [max(cards)], draft=drafter) if len(cards) > 1 else found
+            if alone.layers > found.layers:
+                notes.append(
+                    f"The engine's split overfills a small card. The largest alone holds {alone.layers} layers."
+                )
         else:
             found = library.estimate(subject.profile, settings, layers, cards, draft=drafter)
             if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):

@@ -61,7 +61,7 @@ def _from_ollama(name: str, address: str) -> Subject:
 
 def find_subject(model: str, ollama: str | None, projector: Path | None, adapters: list[Path]) -> Subject:
     name = model.strip()
-    path = Path(model if os.path.exists(model) else name).expanduser()  # noqa: PTH110
+    path = Path(os.path.expanduser(model if os.path.exists(model) else name))  # noqa: PTH110, PTH111
     looks_like_file = path.suffix.lower() in (".gguf", ".json") or name.startswith(("/", ".", "~"))
     if looks_like_file or os.path.isfile(path):  # noqa: PTH113
         return Subject(path.name, profile_from_file(path, projector=projector, adapters=adapters))

@@ -7,7 +7,7 @@ from rich.progress import track
 from rich.table import Table
 
 from gpu_scaler.cli.display import plain_console
-from gpu_scaler.cli.presets.folder import model_files, model_name, projector_for
+from gpu_scaler.cli.presets.folder import model_files, model_name, pair_projectors
 from gpu_scaler.cli.presets.ini import one_line, read_presets, section, section_name, skipped_line, write_atomically
 from gpu_scaler.cli.presets.planner import Budget, plan_model
 from vram_estimator.files import profile_from_file
@@ -38,9 +38,12 @@ def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path |
         else:
             (projectors if header.architecture == "clip" else models)[path] = header
 
+    pairs, orphans = pair_projectors(models, projectors)
+    for path in orphans:
+        skip(path, "no model beside this projector has its width and its name; name it mmproj-MODEL.gguf")
     for path, header in models.items():
         try:
-            projector = projector_for(path, models, projectors)
+            projector = pairs.get(path)
             profile = profile_from_header(header, projectors[projector] if projector else None)
             if profile.tower:
                 raise InputError("it has Ollama's vision tower inside, which llama-server does not load")

@@ -35,22 +35,41 @@ def _words(path: Path) -> set[str]:
 
 
 def _output_width(projector: Header) -> set[int]:
-    """Older projectors state the width of their own tower instead, so the matrices count too."""
+    """LLaVA's and MiniCPM's projectors state their own tower's width instead, so their matrices must tell."""
+    stated = projector.count("vision.projection_dim")
+    if stated and str(projector.value("projector_type") or "mlp") not in (
+        "mlp",
+        "mlp_norm",
+        "ldp",
+        "ldpv2",
+        "resampler",
+    ):
+        return {stated}
     matrices = (tensor for name, tensor in projector.tensors.items() if name.startswith(("mm.", "resampler.")))
-    return {projector.count("vision.projection_dim"), *(size for tensor in matrices for size in tensor.shape)}
+    return {stated, *(size for tensor in matrices for size in tensor.shape)}
 
 
-def projector_for(model: Path, models: dict[Path, Header], projectors: dict[Path, Header]) -> Path | None:
-    """One beside the model and of its width: with the model's name, or with none and no other model to belong to."""
+def _owners(projector: Path, header: Header, models: dict[Path, Header]) -> list[Path]:
+    """The models beside it and of its width whose names are nearest to its own. With no name, all if they are alike."""
+    widths, words = _output_width(header), _words(projector)
+    beside = [m for m in models if m.parent == projector.parent and models[m].count("embedding_length") in widths]
+    named = {m: len(words ^ _words(m)) for m in beside if words and (words <= _words(m) or _words(m) <= words)}
+    if named:
+        return [model for model, distance in named.items() if distance == min(named.values())]
+    alike = len({(models[m].architecture, str(models[m].value("block_count"))) for m in beside}) == 1
+    return (
+        beside
+        if (alike and not words) or len({frozenset(_words(m)) for m in models if m.parent == projector.parent}) == 1
+        else []
+    )
 
-    def suits(projector: Path, candidate: Path) -> bool:
-        width = models[candidate].count("embedding_length")
-        return projector.parent == candidate.parent and width in _output_width(projectors[projector])
 
-    fitting = []
-    for projector in (path for path in projectors if suits(path, model)):
-        words, rivals = _words(projector), [other for other in models if suits(projector, other)]
-        named = [other for other in rivals if words and (words <= _words(other) or _words(other) <= words)]
-        if model in named or (not named and all(_words(other) == _words(model) for other in rivals)):
-            fitting.append(projector)
-    return min(fitting, key=lambda path: (-len(_words(path) & _words(model)), path.stat().st_size), default=None)
+def pair_projectors(models: dict[Path, Header], projectors: dict[Path, Header]) -> tuple[dict[Path, Path], list[Path]]:
+    """Model -> projector, and the projectors that belong to no model. Of several, the smallest named one wins."""
+    pairs: dict[Path, Path] = {}
+    orphans = []
+    for projector in sorted(projectors, key=lambda path: (not _words(path), path.stat().st_size)):
+        owners = _owners(projector, projectors[projector], models)
+        pairs = dict.fromkeys(owners, projector) | pairs
+        orphans += [projector] * (not owners)
+    return pairs, orphans

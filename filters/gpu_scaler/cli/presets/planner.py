@@ -54,7 +54,7 @@ def _settings(profile: Profile, context: int, cache: str, batch: int = 512) -> S
 def _within(
     profile: Profile, settings: Settings, budget: Budget, layers: int, draft: Profile | None = None
 ) -> Plan | None:
-    found = Pricing(profile, settings, draft).estimate(layers, budget.vram_bytes)
+    found = Pricing(profile, settings, draft).packed(layers, budget.vram_bytes)
     cards_hold = all(card.gpu_bytes <= room for card, room in zip(found.cards, budget.vram_bytes or [0], strict=True))
     return Plan(settings, found, draft is not None) if cards_hold and found.ram_bytes <= budget.ram_bytes else None
 
@@ -75,8 +75,10 @@ def _candidates(profile: Profile, budget: Budget) -> Iterator[Plan | None]:
     for context in _contexts(profile, USEFUL_CONTEXT, _SHORTEST_CONTEXT):
         for cpu_expert_blocks in (blocks, 0) if profile.has_experts else (0,):
             settings = replace(_settings(profile, context, caches[-1]), cpu_expert_blocks=cpu_expert_blocks)
-            layers = Pricing(profile, settings).fit(budget.vram_bytes).layers
-            yield _within(profile, settings if layers else replace(settings, cpu_expert_blocks=0), budget, layers)
+            # No split holds more than one card of their joint size.
+            most = Pricing(profile, settings).fit([sum(budget.vram_bytes)], steady=False).layers
+            yield from (_within(profile, settings, budget, layers) for layers in range(most, 0, -1))
+        yield _within(profile, settings, budget, 0)
 
 
 def _can_draft(profile: Profile, draft: Profile) -> bool:
