@@ -3348,7 +3348,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     lowered = before is not None and (failed or decision.layers < before.layers)
     if before and lowered:
         wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
-        if before.cause is Cause.RAISE and lasted < max(2 * wait, 10):
+        if before.cause is Cause.RAISE and lasted < wait:
             state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
         elif before.cause is not Cause.FAILURE and lasted >= wait:
             state.doublings = 0
@@ -4932,6 +4932,16 @@ async def user_by_id(user_id: str) -> Any:
     return await _call_host(Users.get_user_by_id, user_id)
 
 
+async def is_admin(user_id: str) -> bool:
+    return getattr(await user_by_id(user_id), "role", "") == "admin"
+
+
+async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
+    from open_webui.models.functions import Functions
+
+    return await _call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+
+
 async def connections() -> list[Connection]:
     """All of them, in Open WebUI's order."""
     router = ollama_router()
@@ -5013,10 +5023,10 @@ DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
 _farewells: set[asyncio.Task[None]] = set()
 
 
-def let_go(job: Job) -> None:
-    """Ends a job from a task that may be being cancelled, as it is when the user presses Stop."""
+def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
+    """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
     if job.enlisted:
-        task = asyncio.create_task(job.finish(None))
+        task = asyncio.create_task(job.finish(last_line))
         _farewells.add(task)
         task.add_done_callback(_farewells.discard)
 
@@ -5033,7 +5043,7 @@ async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | N
                 failure = error.failure
             else:
                 await job.started()
-                await job.finish(answer)
+                let_go(job, answer)
                 return answer
     finally:
         let_go(job)
@@ -5061,7 +5071,7 @@ async def streamed_reply(
                             started = True
                             await job.started()
                         if reply.last_line:
-                            await job.finish(reply.last_line)
+                            let_go(job, reply.last_line)
                         for piece in shown:
                             yield piece
                 if reply.last_line or reply.was_looping:
@@ -5109,18 +5119,22 @@ class Intent:
 @dataclass(kw_only=True)
 class Turn:
     valves: AdminValves
-    conversation: str
     intent: Intent
+    function_id: str
+    user_id: str
     chat_id: str = ""
     message_id: str = ""
     emit: Emitter | None = None
-    show_status: bool = True
     # A report that an admin asked for, to be given in place of the model's reply.
     report: str = field(default="", repr=False)
 
+    @property
+    def conversation(self) -> str:
+        return conversation_of(self.user_id, self.chat_id)
+
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
-            if self.emit and self.show_status:
+            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
                 await self.emit({"type": "status", "data": {"description": line, "done": True}})
 
     async def show_error(self, text: str) -> None:
@@ -5345,9 +5359,9 @@ def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any
 
 class Hooks:
     def __init__(self) -> None:
-        self._pending: dict[str, _Pending] = {}
+        self.pending: dict[str, _Pending] = {}
 
-    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any, user_id: str) -> None:
+    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any) -> None:
         """Raises UpstreamError if the model cannot be made to run."""
         servers = await connections_with(turn.intent.base_model)
         # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
@@ -5358,7 +5372,7 @@ class Hooks:
         payload = _ollama_payload(body, model, saved)
         if not wants_a_reply(payload):
             return
-        headers = await auth_headers(connection, request, await user_by_id(user_id))
+        headers = await auth_headers(connection, request, await user_by_id(turn.user_id))
         origin = Origin(
             conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
         )
@@ -5373,16 +5387,17 @@ class Hooks:
             body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **options}
         if turn.emit and not turn.valves.observe_only:
             now = time.monotonic()
-            recent = [item for item in self._pending.items() if now - item[1].since < _PENDING_SECONDS]
-            self._pending = dict(recent[1 - _MAX_PENDING :])
-            self._pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
+            recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
+            self.pending = dict(recent[1 - _MAX_PENDING :])
+            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
 
-    def sending(self, message_id: str, body: Mapping[str, Any]) -> None:
-        if pending := self._pending.get(message_id):
+    async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
             pending.body = body
+        return body
 
     async def after(self, body: dict[str, Any]) -> None:
-        pending = self._pending.pop(body.get("id", ""), None)
+        pending = self.pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
         if not pending or not message or message.get("usage"):
@@ -5618,27 +5633,28 @@ class Filter:
     async def inlet(
         self,
         body: dict[str, Any],
-        __user__: dict[str, Any] | None = None,
         __metadata__: dict[str, Any] | None = None,
         __model__: dict[str, Any] | None = None,
         __event_emitter__: Emitter | None = None,
         __request__: Any = None,
+        __id__: str = "",
     ) -> dict[str, Any]:
-        user, metadata, model, valves = __user__ or {}, __metadata__ or {}, __model__ or {}, self.valves
+        # Asking for __user__ would make Open WebUI read the user's valves from the database for every message.
+        metadata, model, valves = __metadata__ or {}, __model__ or {}, self.valves
         turn, wrapped = None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
             options = body.get("options") or {}
             runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
             on_ollama = model.get("owned_by") == "ollama"
-            chat_id, message_id = metadata.get("chat_id") or "", metadata.get("message_id") or ""
+            user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
             turn = Turn(
                 valves=valves,
-                conversation=conversation_of(user.get("id"), chat_id),
                 intent=Intent(base_model_id(model), runner, sent=not on_ollama),
+                function_id=__id__,
+                user_id=user_id,
                 chat_id=chat_id,
                 message_id=message_id,
                 emit=__event_emitter__ if chat_id and message_id else None,
-                show_status=getattr(user.get("valves"), "show_status", True),
             )
             self._intents.add(turn.conversation, turn.intent)
             if self._handover:
@@ -5646,21 +5662,22 @@ class Filter:
                 wrapped = on_ollama and valves.intercept_requests
             for problem in valves.typed.problems:
                 report_fault(*problem.split(": ", 1))
-                if user.get("role") == "admin":
+                if await is_admin(user_id):
                     await turn.tell(f"GPU Scaler: {problem}")
             asked = (body.get("messages") or [{}])[-1].get("content")
-            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked):
-                turn.report = await self._report(valves, __request__, user["id"])
+            if isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked) and await is_admin(user_id):
+                turn.report = await self._report(valves, __request__, user_id)
             elif on_ollama and not wrapped:
-                await self._hooks.before(await self._core(), turn, body, __request__, user.get("id", ""))
+                await self._hooks.before(await self._core(), turn, body, __request__)
         if turn and turn.report and not wrapped:
             # Raising is the only way in which a hook can answer in place of the model.
             raise RuntimeError(turn.report)
         return body
 
-    async def request(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
-        self._hooks.sending((__metadata__ or {}).get("message_id") or "", body)
-        return body
+    @property
+    def request(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
+        """A hook costs Open WebUI some milliseconds, so this one exists only while the hooks follow a reply."""
+        return self._hooks.sending if self._hooks.pending else None
 
     async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
         with failing_open("cannot check a reply"):

@@ -80,7 +80,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
     lowered = before is not None and (failed or decision.layers < before.layers)
     if before and lowered:
         wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
-        if before.cause is Cause.RAISE and lasted < max(2 * wait, 10):
+        if before.cause is Cause.RAISE and lasted < wait:
             state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
         elif before.cause is not Cause.FAILURE and lasted >= wait:
             state.doublings = 0

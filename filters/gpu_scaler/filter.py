@@ -18,6 +18,7 @@ from gpu_scaler.host import (
     base_model_id,
     certificate_check,
     connections,
+    is_admin,
     state_backend,
     user_by_id,
 )
@@ -26,7 +27,7 @@ from gpu_scaler.names import is_alias_of
 from gpu_scaler.ollama import RUNNER_OPTIONS
 from gpu_scaler.report import chat_report, survey
 from gpu_scaler.state import ServerState
-from gpu_scaler.turns import Intent, Intents, Turn, conversation_of
+from gpu_scaler.turns import Intent, Intents, Turn
 from gpu_scaler.valves import AdminValves, PersonalValves
 from gpu_scaler.wrapper import install_wrapper
 
@@ -57,27 +58,28 @@ class Filter:
     async def inlet(
         self,
         body: dict[str, Any],
-        __user__: dict[str, Any] | None = None,
         __metadata__: dict[str, Any] | None = None,
         __model__: dict[str, Any] | None = None,
         __event_emitter__: Emitter | None = None,
         __request__: Any = None,
+        __id__: str = "",
     ) -> dict[str, Any]:
-        user, metadata, model, valves = __user__ or {}, __metadata__ or {}, __model__ or {}, self.valves
+        # Asking for __user__ would make Open WebUI read the user's valves from the database for every message.
+        metadata, model, valves = __metadata__ or {}, __model__ or {}, self.valves
         turn, wrapped = None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
             options = body.get("options") or {}
             runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
             on_ollama = model.get("owned_by") == "ollama"
-            chat_id, message_id = metadata.get("chat_id") or "", metadata.get("message_id") or ""
+            user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
             turn = Turn(
                 valves=valves,
-                conversation=conversation_of(user.get("id"), chat_id),
                 intent=Intent(base_model_id(model), runner, sent=not on_ollama),
+                function_id=__id__,
+                user_id=user_id,
                 chat_id=chat_id,
                 message_id=message_id,
                 emit=__event_emitter__ if chat_id and message_id else None,
-                show_status=getattr(user.get("valves"), "show_status", True),
             )
             self._intents.add(turn.conversation, turn.intent)
             if self._handover:
@@ -85,21 +87,22 @@ class Filter:
                 wrapped = on_ollama and valves.intercept_requests
             for problem in valves.typed.problems:
                 report_fault(*problem.split(": ", 1))
-                if user.get("role") == "admin":
+                if await is_admin(user_id):
                     await turn.tell(f"GPU Scaler: {problem}")
             asked = (body.get("messages") or [{}])[-1].get("content")
-            if user.get("role") == "admin" and isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked):
-                turn.report = await self._report(valves, __request__, user["id"])
+            if isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked) and await is_admin(user_id):
+                turn.report = await self._report(valves, __request__, user_id)
             elif on_ollama and not wrapped:
-                await self._hooks.before(await self._core(), turn, body, __request__, user.get("id", ""))
+                await self._hooks.before(await self._core(), turn, body, __request__)
         if turn and turn.report and not wrapped:
             # Raising is the only way in which a hook can answer in place of the model.
             raise RuntimeError(turn.report)
         return body
 
-    async def request(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
-        self._hooks.sending((__metadata__ or {}).get("message_id") or "", body)
-        return body
+    @property
+    def request(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
+        """A hook costs Open WebUI some milliseconds, so this one exists only while the hooks follow a reply."""
+        return self._hooks.sending if self._hooks.pending else None
 
     async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
         with failing_open("cannot check a reply"):

@@ -51,9 +51,9 @@ def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any
 
 class Hooks:
     def __init__(self) -> None:
-        self._pending: dict[str, _Pending] = {}
+        self.pending: dict[str, _Pending] = {}
 
-    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any, user_id: str) -> None:
+    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any) -> None:
         """Raises UpstreamError if the model cannot be made to run."""
         servers = await connections_with(turn.intent.base_model)
         # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
@@ -64,7 +64,7 @@ class Hooks:
         payload = _ollama_payload(body, model, saved)
         if not wants_a_reply(payload):
             return
-        headers = await auth_headers(connection, request, await user_by_id(user_id))
+        headers = await auth_headers(connection, request, await user_by_id(turn.user_id))
         origin = Origin(
             conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
         )
@@ -79,16 +79,17 @@ class Hooks:
             body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **options}
         if turn.emit and not turn.valves.observe_only:
             now = time.monotonic()
-            recent = [item for item in self._pending.items() if now - item[1].since < _PENDING_SECONDS]
-            self._pending = dict(recent[1 - _MAX_PENDING :])
-            self._pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
+            recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
+            self.pending = dict(recent[1 - _MAX_PENDING :])
+            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
 
-    def sending(self, message_id: str, body: Mapping[str, Any]) -> None:
-        if pending := self._pending.get(message_id):
+    async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
             pending.body = body
+        return body
 
     async def after(self, body: dict[str, Any]) -> None:
-        pending = self._pending.pop(body.get("id", ""), None)
+        pending = self.pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
         if not pending or not message or message.get("usage"):

@@ -85,6 +85,16 @@ async def user_by_id(user_id: str) -> Any:
     return await _call_host(Users.get_user_by_id, user_id)
 
 
+async def is_admin(user_id: str) -> bool:
+    return getattr(await user_by_id(user_id), "role", "") == "admin"
+
+
+async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
+    from open_webui.models.functions import Functions
+
+    return await _call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+
+
 async def connections() -> list[Connection]:
     """All of them, in Open WebUI's order."""
     router = ollama_router()

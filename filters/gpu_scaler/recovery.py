@@ -19,10 +19,10 @@ DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
 _farewells: set[asyncio.Task[None]] = set()
 
 
-def let_go(job: Job) -> None:
-    """Ends a job from a task that may be being cancelled, as it is when the user presses Stop."""
+def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
+    """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
     if job.enlisted:
-        task = asyncio.create_task(job.finish(None))
+        task = asyncio.create_task(job.finish(last_line))
         _farewells.add(task)
         task.add_done_callback(_farewells.discard)
 
@@ -39,7 +39,7 @@ async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | N
                 failure = error.failure
             else:
                 await job.started()
-                await job.finish(answer)
+                let_go(job, answer)
                 return answer
     finally:
         let_go(job)
@@ -67,7 +67,7 @@ async def streamed_reply(
                             started = True
                             await job.started()
                         if reply.last_line:
-                            await job.finish(reply.last_line)
+                            let_go(job, reply.last_line)
                         for piece in shown:
                             yield piece
                 if reply.last_line or reply.was_looping:

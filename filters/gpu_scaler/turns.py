@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_scaler.faults import failing_open
-from gpu_scaler.host import Emitter, save_error
+from gpu_scaler.host import Emitter, personal_valves, save_error
 from gpu_scaler.names import is_alias_of
-from gpu_scaler.valves import AdminValves
+from gpu_scaler.valves import AdminValves, PersonalValves
 
 _MAX_CHATS = 2000
 _TITLE_PATIENCE_SECONDS = 5.0
@@ -32,18 +32,22 @@ class Intent:
 @dataclass(kw_only=True)
 class Turn:
     valves: AdminValves
-    conversation: str
     intent: Intent
+    function_id: str
+    user_id: str
     chat_id: str = ""
     message_id: str = ""
     emit: Emitter | None = None
-    show_status: bool = True
     # A report that an admin asked for, to be given in place of the model's reply.
     report: str = field(default="", repr=False)
 
+    @property
+    def conversation(self) -> str:
+        return conversation_of(self.user_id, self.chat_id)
+
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
-            if self.emit and self.show_status:
+            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
                 await self.emit({"type": "status", "data": {"description": line, "done": True}})
 
     async def show_error(self, text: str) -> None:

@@ -52,11 +52,11 @@ def run(folder, arguments):
             return name, f"{scale * on:.1f} against {scale * off:.1f} {unit}", f"{on / off:.3f}"
 
         rows = [
-            on_and_off("One-token reply, on against off", "ms", 20, 11, 0, SMOL, "Hi", 1),
-            on_and_off("Streaming from real Ollama", "tokens/s", 5, 3, 1, SMOL, "Tell me a long story.", 60),
+            on_and_off("One-token reply, on against off", "ms", 10, 7, 0, SMOL, "Hi", 1),
+            on_and_off("Streaming from real Ollama", "tokens/s", 6, 2, 1, SMOL, "Tell me a long story.", 40),
         ]
         scripted.token_seconds = 0.002
-        rows.append(on_and_off("Streaming from a scripted one", "tokens/s", 5, 3, 1, MODEL, "count 1 999", 500))
+        rows.append(on_and_off("Streaming from a scripted one", "tokens/s", 5, 2, 1, MODEL, "count 1 999", 500))
 
         def store(many):
             text = ConversationState(context=4096).model_dump_json()
@@ -68,7 +68,7 @@ def run(folder, arguments):
         webui.set_valves(grow_context=True, gpu_sources=f"{scripted.url} = none")
         scripted.token_seconds = 0
         store(False)
-        few, many = side_by_side(10, store, lambda: [timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(21)])
+        few, many = side_by_side(5, store, lambda: [timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(21)])
         rows.append(
             (
                 "10,000 stored conversations against 1,000",
@@ -76,4 +76,6 @@ def run(folder, arguments):
                 f"{many / few:.3f}",
             )
         )
+        webui.admin.install("class Filter:\n    async def inlet(self, body):\n        return body\n")
+        rows.insert(1, on_and_off("The same for a filter that does nothing", "ms", 10, 7, 0, SMOL, "Hi", 1))
     print_table(("Measure", "Median", "Ratio"), rows)

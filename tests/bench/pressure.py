@@ -17,7 +17,7 @@ from vram_estimator import Settings, fit, profile_from_show
 SHAPE = Shape("llama", 32, 1024, 4096, 16, 8, 128, 32000, 8192)
 LAYERS, TOTAL, LIMIT = 33, 8 * GIB, 0.9
 DRIVER, SCRATCH = 300 * MIB, 150 * MIB
-TICK_SECONDS, COOLDOWN_SECONDS = 1.0, 6
+TICK_SECONDS, COOLDOWN_SECONDS, QUIET_TICKS = 1.0, 6, 15
 
 
 @dataclass
@@ -39,7 +39,7 @@ def script(seed, model_bytes):
         """With the whole model loaded too, the card would be this full."""
         return int(TOTAL * percent / 100) - model_bytes
 
-    quiet = [("quiet", to(60))] * 12
+    quiet = [("quiet", to(60))] * QUIET_TICKS
     game = [("game", to(rng.uniform(98.5, 99.5)))] * 14
     peak = to(rng.uniform(98.5, 101))
     bursts = [("images", size) for _ in range(5) for size in [peak] * rng.randint(1, 2) + [to(70)] * rng.randint(1, 3)]
@@ -112,7 +112,7 @@ def time_to_recover(moments):
     """From a quiet spell's start until a reply comes wholly from the GPU, or the spell ends."""
     spells = [index for index, (a, b) in enumerate(pairwise(moments), 1) if a.phase != "quiet" == b.phase]
     times = [
-        next((m.at + m.seconds - moments[i].at for m in moments[i : i + 12] if m.layers == LAYERS), None)
+        next((m.at + m.seconds - moments[i].at for m in moments[i : i + QUIET_TICKS] if m.layers == LAYERS), None)
         for i in spells
     ]
     return "never" if None in times else f"{statistics.mean(times):.1f} s"
