@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import Distribution
 from pathlib import Path
@@ -43,7 +44,9 @@ def conda(name, spec):
         records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, cache_dir=CACHE / "downloads", show_progress=False)
 
-    return once(name, lambda prefix: asyncio.run(install(prefix)))
+    # In a thread, since the caller may be inside an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        return once(name, lambda prefix: thread.submit(asyncio.run, install(prefix)).result())
 
 
 def compile_library(target, source, *flags):

@@ -129,7 +129,7 @@ TUNED = {
     "nomic-embed": Shape("nomic-bert", 12, 768, 3072, 12, 12, 64, 30522, 2048, tied=True, keys=ENCODER),
 }
 
-# These were measured only after the terms were fixed.
+# No term was derived from these.
 HELD_OUT = {
     "llama-3b": Shape("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, tied=True),
     "llama2-13b": Shape("llama", 40, 5120, 13824, 40, 40, 128, 32000, 16384),

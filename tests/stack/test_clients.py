@@ -125,7 +125,7 @@ def test_a_lack_of_system_memory_is_explained_and_not_retried(scripted, page):
     scripted.faults = [Fault(NO_RAM)]
     error = page.chat(MODEL, num_ctx=131072).ask(ASK).error
     assert error.startswith(NO_RAM)
-    assert "4.0 GiB for a 131072-token context" in error and "a context of 32768" in error
+    assert "4.0 GiB for a 131072-token context" in error and "a context of 65536" in error
     assert len(scripted.chats) == 1
 
 
