@@ -29,6 +29,8 @@ PLANTS = {
     "repeat": ("self._held, self.calls_tools, self._repeats = [], False, 0", "self.calls_tools = False"),
     "leak": ("state.leases.pop(request, None)", "pass"),
 }
+# Open WebUI's own database refuses a write after 5 s of waiting, which 25 chats on a busy machine can reach.
+PATIENT = {"DATABASE_SQLITE_PRAGMA_BUSY_TIMEOUT": 120_000}
 PROBE = """
 import asyncio
 class Pipe:
@@ -45,7 +47,7 @@ class Soak:
         self.card = Card(folder / "scripted-card", 4 * GIB)
         self.scripted = stack.enter_context(ScriptedOllama(self.card))
         self.tap, exporter = stack.enter_context(Tap(self.real.url)), stack.enter_context(Exporter(self.card))
-        self.webui = stack.enter_context(OpenWebUI(folder / "webui", self.tap.url, self.real.card))
+        self.webui = stack.enter_context(OpenWebUI(folder / "webui", self.tap.url, self.real.card, **PATIENT))
         self.real.card.set(total=8 * GIB, runtime=300 * MIB, scratch=32 * MIB)
         self.card.set(scratch=32 * MIB)
         self.scripted.token_seconds = 0.01
