@@ -18,6 +18,8 @@ from gpu_scaler.state import Cause, Placement
 
 # On Windows a card this full has begun to spill into shared memory.
 _SPILL_PERCENT = 97
+# A second step down soon after the first leaves this much room, or every new peak would cost a reload.
+_GROWTH_POINTS = 2
 _LESSON_REASON = "This model ran out of GPU memory earlier"
 
 
@@ -119,7 +121,9 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
+        again = loaded.cause is Cause.PRESSURE and scene.now - loaded.made_at < wait_seconds(valves, scene.state)
+        limit = valves.scaling_start - _GROWTH_POINTS * again
+        layers = sizing.most(memory, limit, a_step_down, scene.beside_pins)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
         layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)

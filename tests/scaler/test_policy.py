@@ -61,6 +61,16 @@ def test_a_raise_waits_for_the_cool_down_for_an_idle_model_and_for_a_chat():
     assert (world.layers, world.num_gpu) == (33, None)
 
 
+@given(st.sampled_from([8, 24, 48]), st.lists(st.floats(0.88, 0.92), min_size=50, max_size=50))
+def test_any_wavering_around_the_limit_costs_at_most_two_reloads(gib, shares):
+    world = World("llama-1b", gib * GIB)
+    world.chat()
+    for share in shares:
+        world.other = int(share * world.total) - world.needs(17)
+        world.chat(after=2)
+    assert len(world.loads) <= 3
+
+
 def test_a_small_gain_is_not_worth_a_reload():
     world = squeezed()
     world.other -= 200 * MIB

@@ -148,8 +148,7 @@ def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui
     assert (ollama.layers, ollama.crashes) == (lowered, 0)
 
 
-def test_wavering_memory_does_not_thrash(smol, ollama, webui):
-    webui.set_valves(cooldown_seconds=3)
+def test_wavering_memory_does_not_thrash(smol, ollama):
     ollama.card.set(total=8 * GIB)
     assert smol().ask().whole
     ollama.mark()

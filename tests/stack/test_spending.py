@@ -68,8 +68,10 @@ def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
     server = hollow_ollama("bert-large")
     server.card.set(total=1350 * MIB)
     webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none")
-    said = [status for _ in range(3) for status in say(page, "a").statuses]
-    assert len(server.loads) == 2 and "does not fit beside" in said[0]
+    say(page, "a")
+    server.mark()
+    said = [status for _ in range(2) for status in say(page, "a").statuses]
+    assert server.loads == [] and "does not fit beside" in said[0]
 
 
 def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page):
