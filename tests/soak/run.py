@@ -167,10 +167,11 @@ class Soak:
         asked = {"model": "probe", "messages": questions[0], "stream": False}
         tasks = int(self.webui.call("/api/chat/completions", asked)["choices"][0]["message"]["content"])
         process = Path(f"/proc/{self.webui.process.pid}")
-        files = len(list((process / "fd").iterdir()))
+        # Sockets only: Open WebUI's database pool opens three files for each of its connections as the load rises.
+        files = sum(file.is_socket() for file in (process / "fd").iterdir())
         self._baseline = self._baseline or (tasks, files)
         if tasks > self._baseline[0] + 10 or files > self._baseline[1] + 2 * MAX_DEPTH + 10:
-            self.problems.append(f"(tasks, open files) went from {self._baseline} to {(tasks, files)}")
+            self.problems.append(f"(tasks, sockets) went from {self._baseline} to {(tasks, files)}")
         self.memory_mib[-1].append(int((process / "statm").read_text().split()[1]) * 4096 // MIB)
 
     def run(self, seconds, show):
