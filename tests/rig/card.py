@@ -7,6 +7,7 @@ scratch  what must be free during computation; with less, the runner aborts
 pid<N>   written by the plugin: what process N holds
 """
 
+import threading
 from pathlib import Path
 
 MIB = 1 << 20
@@ -24,7 +25,7 @@ class Card:
 
     def set(self, **figures):
         for name, size in figures.items():
-            draft = self.folder / f"draft-{name}"
+            draft = self.folder / f"draft-{threading.get_ident()}"
             draft.write_text(str(int(size)))
             draft.replace(self.folder / (self.prefix + name))
 
