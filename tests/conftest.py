@@ -11,6 +11,13 @@ def pytest_addoption(parser):
     parser.addoption("--all-versions", action="store_true", help="also run older versions of Open WebUI and Ollama")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests in stack/ share their servers, so they run in one process, and all others in a second."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("stack" if item.path.parent.name == "stack" else "rest"))
+
+
 @pytest.fixture(scope="session")
 def real_stack():
     if reason := install.why_unavailable():

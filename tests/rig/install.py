@@ -11,6 +11,8 @@ from functools import cache
 from importlib.metadata import Distribution
 from pathlib import Path
 
+from filelock import FileLock
+
 OLLAMA = "0.24.0"
 OPEN_WEBUI = "0.12.4"
 CACHE = Path(os.environ.get("GPU_SCALER_CACHE") or Path.home() / ".cache" / "gpu-scaler")
@@ -25,15 +27,22 @@ def why_unavailable():
     return None if shutil.which("cc") else "the simulated card needs a C compiler (cc)"
 
 
+def _alone(name):
+    """Tests run in two processes, which may both find something missing."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    return FileLock(CACHE / f"{name}.lock")
+
+
 def once(name, build):
     """The cache's folder `name`, filled by `build` unless an earlier run finished that."""
     folder = CACHE / name
-    if not (folder / ".complete").exists():
-        print(f"Installing {name} in {CACHE}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        build(folder)
-        (folder / ".complete").touch()
+    with _alone(name):
+        if not (folder / ".complete").exists():
+            print(f"Installing {name} in {CACHE}", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            (folder / ".complete").touch()
     return folder
 
 
@@ -50,10 +59,11 @@ def conda(name, spec):
 
 
 def compile_library(target, source, *flags):
-    if target.exists() and target.stat().st_mtime >= max(file.stat().st_mtime for file in VGPU.iterdir()):
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", "-o", target, VGPU / source, *flags], check=True)
+    with _alone("compiler"):
+        if target.exists() and target.stat().st_mtime >= max(file.stat().st_mtime for file in VGPU.iterdir()):
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cc", "-O2", "-Wall", "-shared", "-fPIC", "-o", target, VGPU / source, *flags], check=True)
 
 
 def compile_card(target, libraries, cpu_library, *flags):

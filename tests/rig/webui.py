@@ -1,5 +1,6 @@
 """Real Open WebUI, with an admin signed up."""
 
+import json
 import sqlite3
 import time
 from contextlib import closing
@@ -12,6 +13,13 @@ from rig.process import Server
 
 ADMIN = {"name": "Admin", "email": "admin@example.com", "password": "gpu-scaler-demo"}
 FUNCTION = f"/api/v1/functions/id/{FUNCTION_ID}"
+
+
+def leases_in(stored):
+    """A request gives its lease back just after its reply has ended, so wait for the count."""
+    return sum(
+        len(model["leases"]) for text in stored.values() for model in json.loads(text).get("models", {}).values()
+    )
 
 
 class OpenWebUI(Server):

@@ -22,12 +22,6 @@ def webui_server(ollama_server, tmp_path_factory):
 
 
 @pytest.fixture
-def webui(webui_server, ollama):
-    webui_server.prepare(ollama.url)
-    return webui_server
-
-
-@pytest.fixture
 def exporter(ollama):
     with Exporter(ollama.card) as server:
         yield server

@@ -1,6 +1,5 @@
 """Two workers on SQLite, and two replicas on Redis, act as one."""
 
-import json
 import os
 import re
 import signal
@@ -15,7 +14,7 @@ from rig.card import MIB
 from rig.ollama import SMOL
 from rig.process import wait_for
 from rig.redis import Redis
-from rig.webui import OpenWebUI
+from rig.webui import OpenWebUI, leases_in
 
 OPTIONS = {"num_ctx": 8192, "num_predict": 2}
 
@@ -39,6 +38,9 @@ class Cluster:
             if on_first_line:
                 on_first_line()
             return bool(re.search(rf'"eval_count": ?{tokens}\b', text + "".join(lines)))
+
+    def leases(self):
+        return leases_in((self.redis or self.webuis[0]).stored())
 
     def steps(self):
         return [line for webui in self.webuis for line in webui.said("INFO")]
@@ -75,6 +77,7 @@ def cluster(running, ollama):
             listing = {"headers": webui.http.headers, "trust_env": False, "timeout": 60}
             list(pool.map(lambda url, listing=listing: httpx.get(url, **listing), [f"{webui.url}/api/models"] * 24))
     assert running.ask(0)
+    wait_for(lambda: not running.leases())
     ollama.mark()
     return running
 
@@ -93,20 +96,13 @@ def test_ten_failures_at_once_are_one_step(cluster, ollama):
     os.kill(runner, signal.SIGSTOP)
     with ThreadPoolExecutor(10) as pool:
         replies = pool.map(cluster.ask, range(10))
-        wait_for(lambda: leases(cluster) == 10)
+        wait_for(lambda: cluster.leases() == 10)
         ollama.card.set(scratch=32 * MIB)
         ollama.card.fill()
         os.kill(runner, signal.SIGCONT)
         assert all(replies)
     assert len(cluster.steps()) == 1
     assert ollama.loads[-1] == 0 and len([count for count in ollama.loads if count >= 0]) == 1
-
-
-def leases(cluster):
-    stored = cluster.redis.stored() if cluster.redis else cluster.webuis[0].stored()
-    return sum(
-        len(model["leases"]) for text in stored.values() for model in json.loads(text).get("models", {}).values()
-    )
 
 
 def test_losing_a_worker_or_redis_loses_no_reply(cluster, ollama):
@@ -121,4 +117,5 @@ def test_losing_a_worker_or_redis_loses_no_reply(cluster, ollama):
         os.kill(worker, signal.SIGKILL)
         ollama.card.fill()
     assert all(map(cluster.ask, range(3)))
-    assert leases(cluster) == 0 or cluster.redis
+    # A lease that could not be given back while Redis was away just runs out.
+    wait_for(lambda: cluster.redis or not cluster.leases())
