@@ -157,7 +157,8 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
         r"error was encountered while running the model|resource limitations|error reading llm response",
         r"memory layout cannot be allocated|failed to commit memory|failed to create (?:\w+ )?context",
         r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
-        r"/(?:completion|health|load|tokenize|embedding)s?\"|unexpected server status|server not responding",
+        r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
+        r"unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
         r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
@@ -519,7 +520,7 @@ ARCHITECTURES = {
             (("mllama",), replace(_OWN, single_slot=True)),
             (("glm4moelite", "glmocr"), _OWN_FLASH),
             (("olmo3",), replace(_OWN_FLASH, window_period=4)),
-            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe"), _HYBRID),
+            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _HYBRID),
         )
         for name in names
     },
@@ -814,6 +815,13 @@ class Profile:
         return len(self.blocks) + 1
 
     @property
+    def file_bytes(self) -> int:
+        tables = self.embedding_bytes + self.per_layer_table_bytes + self.per_layer_matrix_bytes
+        output = self.output_rest_bytes + self.output_matrix_bytes * (not self.tied)
+        tower = self.tower.weights_bytes if self.tower else 0
+        return tables + output + tower + sum(block.weights_bytes for block in self.blocks)
+
+    @property
     def has_experts(self) -> bool:
         return any(block.expert_bytes for block in self.blocks)
 
@@ -988,7 +996,7 @@ def profile_from_show(reply: object) -> Profile:
 QUICK_SECONDS = 2.0
 LOAD_SECONDS = 300.0
 # A change to any of these reloads the model, as does one to num_gpu.
-RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread")
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 
 
 def whole_number(value: object) -> int | None:
@@ -1019,6 +1027,12 @@ class Resident:
     # 0 where Ollama is too old to say.
     context: int = 0
     expires_at: float = 0.0
+    # Ollama runs one copy of a weights file, whatever names it has, and lists it under the name that loaded it.
+    twins: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.twins | {self.name}
 
 
 @dataclass(frozen=True)
@@ -1029,19 +1043,25 @@ class Description:
     # The Modelfile's own runner options, and its num_gpu.
     options: RunnerOptions = field(default_factory=dict)
     ceiling: int | None = None
-    cloud: bool = False
+    # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
+    foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
+    weights_file: str = ""
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
-    if reply.get("remote_host"):
-        return Description(cloud=True)
+    if reply.get("remote_host") or (reply.get("details") or {}).get("format") == "safetensors":
+        return Description(foreign=True)
     parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
     template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
     may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
     return Description(
-        profile_from_show(reply), runner_options(parameters), layer_ceiling(parameters), False, may_close
+        profile=profile_from_show(reply),
+        options=runner_options(parameters),
+        ceiling=layer_ceiling(parameters),
+        may_close_turn=may_close,
+        weights_file=found[1] if (found := re.search(r"^FROM (.+)$", modelfile, re.M)) else "",
     )
 
 
@@ -1170,6 +1190,9 @@ def without_carve_outs(cards: list[Card]) -> list[Card]:
 # The cards' memory as one model sees it: what it holds itself is there to be had.
 
 
+_MOST_SWING_PERCENT = 4
+
+
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
     total = sum(weights)
     return tuple(size_bytes * weight // total if total else 0 for weight in weights)
@@ -1221,6 +1244,15 @@ class Memory:
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
         return replace(self, cards=tuple(cards))
 
+    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
+        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
+        cards = []
+        for full, empty in zip(fullest, emptiest, strict=True):
+            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
+            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
+            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
+        return replace(self, cards=tuple(cards))
+
     def emptied(self) -> "Memory":
         return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
 
@@ -1265,6 +1297,9 @@ class Settings:
     # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
     # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
     blas: bool = True
+    # llama-server only: Ollama starts it, and so gives some models one slot and keeps a vision tower in RAM
+    # under a partial layer count.
+    under_ollama: bool = False
 
     def __post_init__(self) -> None:
         for name, most in (("context", 1 << 24), ("batch", 1 << 20), ("parallel", 256)):
@@ -1312,11 +1347,13 @@ def resolve(profile: Profile, settings: Settings) -> Run:
     quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
     older = engine is not Engine.LLAMA_SERVER
     whole_input = older and (profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER))
+    one_slot = (older or settings.under_ollama) and (profile.embeds or profile.traits.single_slot)
+    slots = 1 if one_slot else settings.parallel
     return Run(
         engine=engine,
         context=context,
-        batch=context if whole_input else min(settings.batch, context * (1 if older else settings.parallel)),
-        slots=1 if older and (profile.embeds or profile.traits.single_slot) else settings.parallel,
+        batch=context if whole_input else min(settings.batch, context * (1 if older else slots)),
+        slots=slots,
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
         blas=settings.blas and not older,
@@ -1963,6 +2000,9 @@ class Pricing:
         # A projector goes to the first card in use, with a compute buffer of its own. So does a draft model.
         tower = profile.projector or (profile.tower if newest else None)
         self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
+        self._tower_if_whole = CardShare()
+        if newest and settings.under_ollama:
+            self._beside, self._tower_if_whole = CardShare(), self._beside
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
         if predicts:
@@ -2011,7 +2051,7 @@ class Pricing:
             compute = int(compute * _CAUTION)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
         share = CardShare(count, weights, cache, compute)
-        return _sum([share, self._beside]) if main else share
+        return _sum([share, self._beside] + [self._tower_if_whole] * (not partial)) if main else share
 
     def held_back_bytes(self, layers: int) -> int:
         """What the engine takes off each card's free memory before it deals out layers."""
@@ -2019,6 +2059,8 @@ class Pricing:
             first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
         margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
+        # Under its own fit, Ollama keeps a tower on the card at any count.
+        margin += self._tower_if_whole.weights_bytes
         return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
 
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
@@ -2051,6 +2093,8 @@ class Pricing:
         if not layers:
             ram += self._share(0, self.total_layers, self.total_layers, True).compute_bytes
             ram += self._beside.weights_bytes + self._beside.kv_bytes
+        if layers < self.total_layers:
+            ram += self._tower_if_whole.weights_bytes
         return Estimate(
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
@@ -2107,6 +2151,10 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
 _DRIFT_BYTES = 24 << 20
+# From 0.30 on, it evicts when its guess at a whole model passes this share of what is free.
+_EVICTION_SHARE = 0.8
+# (least batch, bytes added to that guess)
+_BATCH_SURCHARGES = ((2048, 2 << 30), (1024, 768 << 20))
 
 
 class Scheduler:
@@ -2115,12 +2163,27 @@ class Scheduler:
         self._guess = pricing.guess
 
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
-        """Whether it thinks that this many layers fit. If not, it evicts other models first."""
+        """Whether it thinks that this many layers fit."""
         needed = self.pricing.layer_bytes(layers)
         if needed > sum(free_bytes):
             return False
         held_back = self.pricing.held_back_bytes(layers)
         return needed <= sum(max(0, free - held_back) for free in free_bytes)
+
+    def spares_others(self, layers: int, free_bytes: Sequence[int]) -> bool:
+        """Whether this count loads without evicting other models. Sending none is like asking for all."""
+        profile, run = self.pricing.profile, self.pricing.run
+        if run.engine is not Engine.LLAMA_SERVER:
+            return self.accepts(layers, free_bytes)
+        if layers < self.pricing.total_layers:
+            return True
+        # It adds to the file's size an f16 cache for every block, whatever the windows and the cache type.
+        attentions = [block.attention for block in profile.blocks if block.attention]
+        head_size = profile.width // max((attention.heads for attention in attentions), default=1)
+        kv_heads = min((attention.kv_heads for attention in attentions), default=0)
+        cache = 4 * len(profile.blocks) * kv_heads * head_size * run.context * run.slots
+        batch = next((size for least, size in _BATCH_SURCHARGES if run.batch >= least and not profile.embeds), 0)
+        return profile.file_bytes + cache + batch <= _EVICTION_SHARE * sum(free_bytes)
 
     def own_fit(self, free_bytes: Sequence[int]) -> int:
         """The layers that it places when no num_gpu is sent."""
@@ -2202,7 +2265,7 @@ class Sizing:
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
-        return not layers or (self.scheduler.accepts if beside_pins else self.scheduler.obeys)(layers, room)
+        return not layers or (self.scheduler.spares_others if beside_pins else self.scheduler.obeys)(layers, room)
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [max(0, budget - self.overhead_bytes) for budget in memory.budget_bytes(percent)]
@@ -2278,11 +2341,21 @@ class Catalog:
         task = self._asked[name][2] if name in self._asked else None
         return task.result() if task and task.done() else Model()
 
+    async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
+        """A model that is not listed may be loaded under another name, and only /api/show tells."""
+        if self.last_known(name).description.weights_file and all(row.name != name for row in residents):
+            await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
+        files = {known: file for known in self._asked if (file := self.last_known(known).description.weights_file)}
+        return [
+            replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
+            for row in residents
+        ]
+
     async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
         digest = next((row.digest for row in residents if row.name == name), None)
         digest = await self._digest_on_disk(client, name) if digest is None else digest
         known_digest, asked_at, task = self._asked.get(name, (None, 0.0, None))
-        failed = task and task.done() and not (task.result().description.profile or task.result().description.cloud)
+        failed = task and task.done() and not (task.result().description.profile or task.result().description.foreign)
         if not task or known_digest != digest or (failed and time.monotonic() - asked_at > _ASK_AGAIN_SECONDS):
             asked_at, task = time.monotonic(), asyncio.create_task(_describe(client, name, digest))
             self._asked[name] = digest, asked_at, task
@@ -2703,8 +2776,8 @@ class Scene:
     loaded: Placement | None = None
     # None without a sensor.
     memory: Memory | None = None
-    # The fullest that the cards were during the wait for a raise.
-    fullest: Memory | None = None
+    # What a raise must reckon with, going by the readings during its wait.
+    expected: Memory | None = None
     # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
     assumed: Memory | None = None
     neighbours: tuple[Neighbour, ...] = ()
@@ -2766,7 +2839,7 @@ def outcome(layers: int, total_layers: int) -> str:
 
 # On Windows a card this full has begun to spill into shared memory.
 _SPILL_PERCENT = 97
-# A second step down soon after the first leaves this much room, or every new peak would cost a reload.
+# A second step down that is small, or soon after the first, leaves this much room. Or every new peak would reload.
 _GROWTH_POINTS = 2
 _LESSON_REASON = "This model ran out of GPU memory earlier"
 
@@ -2869,8 +2942,9 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        again = loaded.cause is Cause.PRESSURE and scene.now - loaded.made_at < wait_seconds(valves, scene.state)
-        limit = valves.scaling_start - _GROWTH_POINTS * again
+        creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
+        recent = scene.now - loaded.made_at < wait_seconds(valves, scene.state)
+        limit = valves.scaling_start - _GROWTH_POINTS * (loaded.cause is Cause.PRESSURE and (creeping or recent))
         layers = sizing.most(memory, limit, a_step_down, scene.beside_pins)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
@@ -2880,7 +2954,7 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if _too_few(scene, loaded.layers):
         return _raise(scene, sizing, memory, loaded) or _keep(loaded)
     if loaded.layers < scene.allowed_layers and _has_waited(scene, loaded):
-        return _raise(scene, sizing, scene.fullest or memory, loaded) or _keep(loaded)
+        return _raise(scene, sizing, scene.expected or memory, loaded) or _keep(loaded)
     return _keep(loaded)
 
 
@@ -2895,12 +2969,17 @@ def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> boo
     return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
 
 
+def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
+    """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
+    return not sizing.scheduler.spares_others(sizing.total_layers, memory.room_bytes)
+
+
 def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     """A load is due anyway, so any count is free."""
     wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
-    crowded |= not sizing.scheduler.accepts(wanted, memory.room_bytes)
+    crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
     evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
@@ -2914,9 +2993,9 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     may_leave = own <= cap and _tolerated(scene, sizing, memory, own)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
-    if may_leave and scene.beside_pins and own < sizing.total_layers:
-        # Left to itself, Ollama evicts every other model before it leaves a layer on the CPU.
-        return Decision(Action.LOAD, own, own, Cause.PRESSURE, "Leaving room for pinned models")
+    if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
+        layers = min(own, sizing.total_layers - 1)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
     if may_leave and not outdoes and not (overruled and best > own):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
@@ -2941,7 +3020,7 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
         # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
         allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
-        evicts = bool(scene.neighbours) and own < sizing.total_layers
+        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory)
         preferred = own >= best or (scene.prefers_own_fit and own <= cap)
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)
@@ -2987,6 +3066,40 @@ def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
     return Decision(Action.PROBE if scene.sizing else Action.REFIT, cap, None, cause, why)
 
 
+# ---- gpu_scaler/sensors/history.py -----------------------------------------------------------------------------------
+# The least and the most that was free on each card, over any stretch of time up to now.
+
+
+_MAX_STEPS = 1024
+
+
+class History:
+    def __init__(self) -> None:
+        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
+        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
+
+    def add(self, at: float, reading: Reading) -> None:
+        for card in reading:
+            for sign in (1, -1):
+                steps = self._steps[card.id, sign]
+                while steps and steps[-1][1] >= sign * card.free_bytes:
+                    steps.pop()
+                steps.append((at, sign * card.free_bytes))
+
+    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
+        """The cards at their fullest, and at their emptiest."""
+
+        def extreme(sign: int) -> Reading:
+            cards = []
+            for card in latest:
+                now = sign * card.free_bytes
+                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
+                cards.append(replace(card, free_bytes=sign * min(now, then)))
+            return tuple(cards)
+
+        return extreme(1), extreme(-1)
+
+
 # ---- gpu_scaler/situation.py -----------------------------------------------------------------------------------------
 # Puts one request, one look at the server and the stored state together into a scene. No I/O.
 
@@ -3028,9 +3141,12 @@ class Sight:
     # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
     listed: bool = True
     reading: Reading | None = None
-    fullest_since: Callable[[float, Reading], Reading] = lambda start, reading: reading
+    history: History = field(default_factory=History)
     # The card's size as the admin gave it.
     vram_bytes: int = 0
+
+    def row_of(self, model: str) -> Resident | None:
+        return next((row for row in self.residents if model in row.names), None)
 
 
 def hidden_settings(valves: AdminValves) -> str:
@@ -3055,7 +3171,7 @@ class Situation:
                 for card in sight.reading
             )
             self.sight = replace(sight, reading=tuple(cards))
-        self.resident = next((row for row in sight.residents if row.name == ask.model), None)
+        self.resident = sight.row_of(ask.model)
 
     def note(self, text: str) -> str:
         """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
@@ -3090,21 +3206,31 @@ class Situation:
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
             ollama_version=model.ollama_version,
             blas=False,
+            under_ollama=True,
         )
         return model.sizing(settings, learned.overhead_bytes if learned else None)
+
+    def _states_of(self, row: Resident) -> list[ModelState]:
+        return [state for name, state in self.server.models.items() if name in row.names]
+
+    def _busy(self, states: Sequence[ModelState]) -> bool:
+        """With a request other than this one."""
+        return any(until > self.now and name != self.ask.id for state in states for name, until in state.leases.items())
 
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
         for row in self.sight.residents:
-            if row.name != self.ask.model:
-                state = self.server.models.get(row.name) or ModelState()
-                known = state.placement if is_same_load(state.placement, row) else None
+            if self.ask.model not in row.names:
+                states = self._states_of(row)
+                known = next((state.placement for state in states if is_same_load(state.placement, row)), None)
                 least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
-                busy = any(until > self.now for until in state.leases.values())
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                found.append(Neighbour(row.name, least, most, row.name in pins, busy, max(state.used_at, by_others)))
+                used_at = max([by_others, *(state.used_at for state in states)])
+                found.append(
+                    Neighbour(row.name, least, most, not row.names.isdisjoint(pins), self._busy(states), used_at)
+                )
         return tuple(found)
 
     def adopted(self, resident: Resident) -> Placement:
@@ -3141,7 +3267,7 @@ class Situation:
         """`running` is the placement that holds memory now, whatever its options."""
         sizing, reading, state = self.sizing(options), self.sight.reading, self.state
         neighbours = self.neighbours()
-        memory = fullest = assumed = None
+        memory = expected = assumed = None
         if reading and sizing:
             held = running.held_bytes if running else ()
             if running and not held:
@@ -3149,10 +3275,11 @@ class Situation:
                 held = earlier.need_bytes(running.layers) if earlier else ()
             memory = Memory.of(reading, held, sizing.doubtful_bytes)
             since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
-            fullest = replace(memory, cards=self.sight.fullest_since(since, reading))
+            expected = memory.braced_for(*self.sight.history.extremes_since(since, reading))
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        busy = self._busy(self._states_of(self.resident) if self.resident else [state])
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -3161,12 +3288,12 @@ class Situation:
             sizing=sizing,
             loaded=running if running and self.reuses(running, options) else None,
             memory=memory,
-            fullest=fullest,
+            expected=expected,
             assumed=assumed,
             neighbours=neighbours,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and not busy,
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
@@ -3211,7 +3338,10 @@ class Situation:
             if not sizing or not memory:
                 return False
             whole = scene.allowed_layers
-            return sizing.fits(whole, memory, self.valves.scaling_start) and sizing.safe(whole, memory, True)
+            placed = sizing.scheduler.accepts(whole, memory.sure_room_bytes) and sizing.safe(
+                whole, memory, scene.beside_pins
+            )
+            return sizing.fits(whole, memory, self.valves.scaling_start) and (placed or not whole)
 
         return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}
 
@@ -3354,7 +3484,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
         if before.cause is Cause.RAISE and lasted < wait:
             state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
-        elif before.cause is not Cause.FAILURE and lasted >= wait:
+        elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and lasted >= wait:
             state.doublings = 0
     same_again = (
         last and not scene.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)
@@ -3515,6 +3645,7 @@ def prove(server: ServerState, model: str, epoch: int, conversation: str, failed
 
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_BATCHES = (512, 1024, 2048, 256)
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # What a driver's context and its pool can account for, per card.
 _USUAL_OVERHEAD_BYTES = 512 * MIB
@@ -3539,6 +3670,18 @@ def _misfit_bytes(pricing: Pricing, resident: Resident, num_gpu: int | None, tak
     return misfit
 
 
+def _guesses(pricing: Pricing) -> Iterator[Iterator[Pricing]]:
+    """First other batches alone, which Ollama picks for each load from 0.30 on. Then other settings too."""
+    given = pricing.settings
+    picks_batch = pricing.run.engine is Engine.LLAMA_SERVER and given.batch == Settings.batch
+    batches = _BATCHES if picks_batch else (given.batch,)
+    yield (Pricing(pricing.profile, replace(given, batch=batch)) for batch in batches[1:])
+    yield (
+        Pricing(pricing.profile, replace(given, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots))
+        for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches)
+    )
+
+
 def calibrate(
     pricing: Pricing, resident: Resident, num_gpu: int | None, taken: tuple[int, ...]
 ) -> tuple[Calibration, int]:
@@ -3549,14 +3692,11 @@ def calibrate(
     by_layers = num_gpu is not None or resident.vram_bytes >= resident.size_bytes
     by_layers |= not (pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts)
     if misfit > enough and by_layers:
-        guesses = (
-            Pricing(pricing.profile, replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots))
-            for slots, (flash, kv) in product(_SLOTS, _CACHES)
-        )
-        scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
-        least = min(score for score, _ in scored)
-        if least < misfit // 2:
-            pricing = next(guess for score, guess in scored if score <= least + enough // 4)
+        for guesses in _guesses(pricing):
+            scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
+            least = min((score for score, _ in scored), default=misfit)
+            if misfit > enough and least < misfit // 2:
+                misfit, pricing = next(pair for pair in scored if pair[0] <= least + enough // 4)
 
     layers, overhead = seen_layers(Scheduler(pricing), resident, num_gpu), None
     if taken and layers and by_layers:
@@ -3568,6 +3708,84 @@ def calibrate(
     settings = pricing.settings
     hidden = {name: getattr(settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
     return Calibration(**hidden, overhead_bytes=overhead), layers
+
+
+# ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------
+# What is recorded once a placement has begun to answer. No I/O.
+
+
+# For a model that was never seen to do better, which may simply be too large for the card.
+MAX_HOPELESS_DOUBLINGS = 8
+
+
+def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
+    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
+    state, resident, reading = situation.state, situation.resident, situation.sight.reading
+    if not resident:
+        return ""
+    measured = learned is not None and learned.overhead_bytes is not None
+    if learned:
+        if not measured and state.calibration:
+            learned.overhead_bytes = state.calibration.overhead_bytes
+        learned.valves, state.calibration = hidden_settings(situation.valves), learned
+    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
+        # From 0.30 on, Ollama shortens its default context for a load whose count does not fit.
+        least = 0 if placement.num_gpu is None else state.default_context
+        state.default_context = max(least, resident.context)
+    placement.layers, placement.context = layers, resident.context or placement.context
+    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
+    if reading and (sizing := situation.sizing(placement.options)):
+        taken = taken_bytes(situation, placement)
+        # With no layer on it, a card may still hold a compute buffer.
+        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
+        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
+        # If another program grew during the load, the earlier room stays, so that the next request notices.
+        if trusted or not taken:
+            placement.room_bytes = memory.room_bytes
+        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
+        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        if trusted:
+            _note_cards(state, placement, sizing, memory)
+    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
+
+    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
+        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
+        state.doublings, placement.announced = min(most, state.doublings + 1), True
+        if layers < placement.earlier_layers:
+            placement.reason, placement.announced = "Other programs hold more GPU memory", False
+    elif placement.earlier_layers < 0 and layers < state.best_layers:
+        state.doublings = min(state.doublings, MAX_DOUBLINGS)
+    state.best_layers = max(state.best_layers, layers)
+    news = placement.num_gpu is None and not placement.announced
+    if advice and advice != state.advice:
+        placement.advice, placement.announced = advice, False
+        state.advice = advice
+    return situation.note(status_line(placement)) if news or placement.advice else ""
+
+
+def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used.setdefault(card.id, False)
+
+
+def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = situation.sight.reading or ()
+    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
+    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def status_line(placement: Placement) -> str:
+    said = outcome(placement.layers, placement.total_layers)
+    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 # ---- gpu_scaler/sensors/amd.py ---------------------------------------------------------------------------------------
@@ -3762,14 +3980,13 @@ class NvidiaSensor:
 
 
 # ---- gpu_scaler/sensors/watch.py -------------------------------------------------------------------------------------
-# Takes readings without holding up a chat, and remembers the fullest recent ones.
+# Takes readings without holding up a chat.
 
 
 # The longest that a chat waits for a sensor that answered in time before. For any other it does not wait.
 PATIENCE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 5.0
 _WATCH_SECONDS = 3600.0
-_MAX_STEPS = 1024
 
 Sensor = Callable[[], Awaitable[list[Card]]]
 
@@ -3800,8 +4017,7 @@ class Watch:
         self._name, self._sensor = name, sensor
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
-        # Per card, (time, free bytes) with the free bytes rising: all that the minimum of any window needs.
-        self._lows: dict[str, deque[tuple[float, int]]] = {}
+        self.history = History()
         self._sampler: asyncio.Task[None] | None = None
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
@@ -3813,11 +4029,7 @@ class Watch:
             return error
         finally:
             self._slow = time.monotonic() - started > PATIENCE_SECONDS
-        for card in reading:
-            lows = self._lows.setdefault(card.id, deque(maxlen=_MAX_STEPS))
-            while lows and lows[-1][1] >= card.free_bytes:
-                lows.pop()
-            lows.append((time.time(), card.free_bytes))
+        self.history.add(time.time(), reading)
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -3845,12 +4057,6 @@ class Watch:
             if not (earlier and reading) or sum(c.free_bytes for c in reading) <= sum(c.free_bytes for c in earlier):
                 break
         return reading
-
-    def fullest_since(self, start: float, reading: Reading) -> Reading:
-        def lowest(card: Card) -> int:
-            return next((free for at, free in self._lows.get(card.id, ()) if at >= start), card.free_bytes)
-
-        return tuple(replace(card, free_bytes=min(card.free_bytes, lowest(card))) for card in reading)
 
     def keep_sampling(self, cooldown_seconds: float) -> None:
         """Read between chats too, for a while, so that a raise can tell a lull from a program that quit."""
@@ -3887,6 +4093,10 @@ class Server:
     watch: Watch | None
     vram_bytes: int
 
+    @property
+    def state_key(self) -> str:
+        return f"server {self.key}"
+
     async def _residents(self) -> list[Resident] | None:
         try:
             return await self.client.residents()
@@ -3906,10 +4116,9 @@ class Server:
             # A reading means nothing without knowing how much of it is the model's own.
             return Sight(at=at, model=self.catalog.last_known(model), listed=False)
         facts = await self.catalog.model(self.client, model, residents)
+        residents = await self.catalog.with_twins(self.client, model, residents)
         if self.watch and reading:
-            return Sight(
-                at=at, model=facts, residents=residents, reading=reading, fullest_since=self.watch.fullest_since
-            )
+            return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
     async def unload(self, model: str, busy: bool = False) -> None:
@@ -3917,164 +4126,6 @@ class Server:
             await self.client.unload(model, _BUSY_UNLOAD_SECONDS if busy else _IDLE_UNLOAD_SECONDS)
         except Exception as error:
             report_fault(f"cannot unload {model!r} on {self.key}", error)
-
-
-# ---- gpu_scaler/pins.py ----------------------------------------------------------------------------------------------
-# Keeping pinned models loaded.
-
-
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-PIN_KEEP_ALIVE = "24h"
-_RENEW_SECONDS = 12 * 3600
-_TRY_AGAIN_SECONDS = 600
-
-
-class Pins:
-    """Of all servers."""
-
-    def __init__(self) -> None:
-        self._rests_until: dict[tuple[str, str], float] = {}
-        self._warmed_at: dict[tuple[str, str], float] = {}
-
-    def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
-        now = time.time()
-        warm = {row.name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS}
-        return [
-            name
-            for name in valves.pins
-            if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
-        ]
-
-    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
-        """Load the model or renew its stay. Returns what stands in the way, if anything."""
-        key, now = (server.key, name), time.time()
-        self._rests_until[key] = now + _TRY_AGAIN_SECONDS
-        # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and all(
-            r.name != name for r in sight.residents
-        )
-        obstacle: str | None = (
-            f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        )
-        try:
-            if sight.reading or not gone_again:
-                obstacle = await _load_pinned(server, valves, state, name)
-        except UpstreamError as error:
-            obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
-        if obstacle:
-            report_fault(f"pinned model {name!r} on {server.key}", obstacle)
-        elif obstacle is not None:
-            del self._rests_until[key]
-            self._warmed_at[key] = now
-        return obstacle or ""
-
-
-async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, name: str) -> str | None:
-    """None if this server does not have the model, which another one may."""
-    sight = await server.look(name)
-    if sight.model.missing:
-        report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
-        return None
-    situation = Situation(valves, Ask(id="", model=name, conversation="", options={}), sight, state, time.time())
-    profile, resident, placement = sight.model.description.profile, situation.resident, situation.state.placement
-    embeds = bool(profile and profile.embeds)
-    options: dict[str, int] = {}
-    if placement and (not resident or is_same_load(placement, resident)):
-        options = dict(placement.options)
-    elif resident and resident.context and not embeds:
-        options = {"num_ctx": resident.context}
-
-    others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
-    names = ", ".join(neighbour.name for neighbour in others)
-    if not resident and others and sight.reading and (sizing := situation.sizing(options)):
-        unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
-        room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
-        if not sizing.scheduler.accepts(sizing.total_layers, room):
-            needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-            return (
-                f"The pinned models do not fit together: {name} needs {needs} and a margin, "
-                f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-            )
-    await server.client.load(name, options, PIN_KEEP_ALIVE, embeds)
-    if {neighbour.name for neighbour in others} - {row.name for row in await server.client.residents()}:
-        return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
-    return ""
-
-
-# ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------
-# What is recorded once a placement has begun to answer. No I/O.
-
-
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
-
-
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = situation.state, situation.resident, situation.sight.reading
-    if not resident:
-        return ""
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
-    if reading and (sizing := situation.sizing(placement.options)):
-        taken = taken_bytes(situation, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return situation.note(status_line(placement)) if news or placement.advice else ""
-
-
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
-
-
-def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = situation.sight.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 # ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
@@ -4255,13 +4306,199 @@ async def _backend_call() -> AsyncIterator[None]:
         raise _BackendError from error
 
 
+# ---- gpu_scaler/ticket.py --------------------------------------------------------------------------------------------
+# One request's standing with one server: its latest look, its lease, and its updates of the shared state.
+
+
+_MAX_RENEWALS = 720
+UpdateT = TypeVar("UpdateT")
+
+
+class Ticket:
+    def __init__(self, valves: AdminValves, server: Server, store: Store, ask: Ask) -> None:
+        self.valves, self.server, self.ask, self._store = valves, server, ask, store
+        self.sight = Sight(at=0, model=Model())
+        # Whether other requests were using the model at the latest update.
+        self.others_active = False
+        self._renewer: asyncio.Task[None] | None = None
+        self._evicted: set[str] = set()
+
+    @property
+    def enlisted(self) -> bool:
+        return self._renewer is not None
+
+    def enlist(self) -> None:
+        async def keep_renewing() -> None:
+            for _ in range(_MAX_RENEWALS):
+                await asyncio.sleep(LEASE_SECONDS / 3)
+                with failing_open("cannot renew a lease"):
+                    await self.edit(lambda state: renew(state, self.ask.model, self.ask.id, time.time()))
+
+        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
+
+    def stop_renewing(self) -> None:
+        if self._renewer:
+            self._renewer.cancel()
+        self._renewer = None
+
+    async def read(self) -> ServerState:
+        return await self._store.read(self.server.state_key, ServerState)
+
+    async def edit(self, change: Callable[[ServerState], UpdateT]) -> UpdateT:
+        return await self._store.update(self.server.state_key, ServerState, change)
+
+    def situation(self, state: ServerState) -> Situation:
+        # A model that did not leave when asked is not asked again.
+        residents = [row for row in self.sight.residents if row.name not in self._evicted]
+        return Situation(self.valves, self.ask, replace(self.sight, residents=residents), state, time.time())
+
+    async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
+        def within(state: ServerState) -> UpdateT:
+            result = change(situation := self.situation(state))
+            self.others_active = len(situation.state.leases) > 1
+            return result
+
+        return await self.edit(within)
+
+    async def look(self, steady: bool = False) -> None:
+        self.sight = await self.server.look(self.ask.model, steady)
+
+    async def evict(self, name: str) -> None:
+        await self.server.unload(name)
+        self._evicted.add(name)
+        await self.look(steady=True)
+
+    def log(self, note: str) -> None:
+        if note:
+            log.info("GPU Scaler: %s on %s: %s", self.ask.model, self.server.key, note)
+
+
+# ---- gpu_scaler/arrival.py -------------------------------------------------------------------------------------------
+# When a new placement's first words arrive: measuring the load, and telling one user about it.
+
+
+async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
+    """Returns the placement as it is stored afterwards. Another request may have measured it first."""
+    await ticket.look()
+    before, model = ticket.situation(await ticket.read()), ticket.ask.model
+    stored, reading = in_force(before.server, model, placement.epoch), ticket.sight.reading
+    if not stored or stored.settled_at is not None or not (resident := before.resident):
+        return stored or placement
+    learned, layers, advice = None, int(resident.vram_bytes > 0), ""
+    if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
+        taken = taken_bytes(before, stored)
+        learned, layers = await asyncio.to_thread(calibrate, sizing.pricing, resident, stored.num_gpu, taken)
+        if layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
+            advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
+
+    def record(situation: Situation) -> tuple[Placement, str]:
+        current = in_force(situation.server, model, placement.epoch)
+        note = settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
+        return current or placement, note
+
+    settled, note = await ticket.update(record)
+    ticket.log(note)
+    return settled
+
+
+async def claim_status_line(ticket: Ticket, epoch: int) -> str:
+    """Empty for all but the first request that asks."""
+
+    def claim(server: ServerState) -> str:
+        placement = in_force(server, ticket.ask.model, epoch)
+        if not placement or placement.announced:
+            return ""
+        placement.announced = True
+        return status_line(placement)
+
+    return await ticket.edit(claim)
+
+
+# ---- gpu_scaler/pins.py ----------------------------------------------------------------------------------------------
+# Keeping pinned models loaded.
+
+
+# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
+PIN_KEEP_ALIVE = "24h"
+_RENEW_SECONDS = 12 * 3600
+_TRY_AGAIN_SECONDS = 600
+
+
+class Pins:
+    """Of all servers."""
+
+    def __init__(self) -> None:
+        self._rests_until: dict[tuple[str, str], float] = {}
+        self._warmed_at: dict[tuple[str, str], float] = {}
+
+    def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
+        now = time.time()
+        warm = {name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS for name in row.names}
+        return [
+            name
+            for name in valves.pins
+            if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
+        ]
+
+    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
+        """Load the model or renew its stay. Returns what stands in the way, if anything."""
+        key, now = (server.key, name), time.time()
+        self._rests_until[key] = now + _TRY_AGAIN_SECONDS
+        # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
+        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and not sight.row_of(name)
+        obstacle: str | None = (
+            f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        )
+        try:
+            if sight.reading or not gone_again:
+                obstacle = await _load_pinned(server, valves, state, name)
+        except UpstreamError as error:
+            obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
+        if obstacle:
+            report_fault(f"pinned model {name!r} on {server.key}", obstacle)
+        elif obstacle is not None:
+            del self._rests_until[key]
+            self._warmed_at[key] = now
+        return obstacle or ""
+
+
+async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, name: str) -> str | None:
+    """None if this server does not have the model, which another one may."""
+    sight = await server.look(name)
+    if sight.model.missing:
+        report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
+        return None
+    situation = Situation(valves, Ask(id="", model=name, conversation="", options={}), sight, state, time.time())
+    profile, resident, placement = sight.model.description.profile, situation.resident, situation.state.placement
+    embeds = bool(profile and profile.embeds)
+    options: dict[str, int] = {}
+    if placement and (not resident or is_same_load(placement, resident)):
+        options = dict(placement.options)
+    elif resident and resident.context and not embeds:
+        options = {"num_ctx": resident.context}
+
+    others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
+    names = ", ".join(neighbour.name for neighbour in others)
+    if not resident and others and sight.reading and (sizing := situation.sizing(options)):
+        unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
+        room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
+        if not sizing.scheduler.spares_others(sizing.total_layers, room):
+            needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+            return (
+                f"The pinned models do not fit together: {name} needs {needs} and a margin, "
+                f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+            )
+    await server.client.load(name, options, PIN_KEEP_ALIVE, embeds)
+    if {neighbour.name for neighbour in others} - {row.name for row in await server.client.residents()}:
+        return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
+    return ""
+
+
 # ---- gpu_scaler/job.py -----------------------------------------------------------------------------------------------
-# One request's dealings with the server and the store: placing it, and learning from how it went.
+# The course of one request: it is placed, it starts, it is placed again if it fails, and it ends.
 
 
 _RESTART_SECONDS = 30.0
-_MAX_RENEWALS = 720
-UpdateT = TypeVar("UpdateT")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -4285,7 +4522,7 @@ class Job:
         self.valves, self.server, self.payload = valves, server, payload
         self._store, self._pins, self._origin = store, pins, origin
         options = {**(payload.get("options") or {}), **(origin.borrowed or {})}
-        self._ask = Ask(
+        ask = Ask(
             id=uuid.uuid4().hex[:12],
             model=model_key(payload["model"]),
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
@@ -4293,124 +4530,82 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
-        self._server_key = f"server {server.key}"
-        self._conversation_key = f"conversation {self._ask.conversation} {server.key} {self._ask.model}"
-        self.model = Model()
+        self.ticket = Ticket(valves, server, store, ask)
+        self._conversation_key = f"conversation {ask.conversation} {server.key} {ask.model}"
         # None while the request goes through as it came.
         self.placement: Placement | None = None
-        self._sight = Sight(at=0, model=self.model)
-        self._renewer: asyncio.Task[None] | None = None
-        self._others_active = False
         self._steps = self._failures = self._guessed_tokens = 0
-        self._evicted: set[str] = set()
 
     @property
-    def enlisted(self) -> bool:
-        return self._renewer is not None
-
-    def _enlist(self) -> None:
-        async def keep_renewing() -> None:
-            for _ in range(_MAX_RENEWALS):
-                await asyncio.sleep(LEASE_SECONDS / 3)
-                with failing_open("cannot renew a lease"):
-                    await self._store.update(
-                        self._server_key,
-                        ServerState,
-                        lambda state: renew(state, self._ask.model, self._ask.id, time.time()),
-                    )
-
-        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
-
-    async def _update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
-        def within(server: ServerState) -> UpdateT:
-            sight = self._sight
-            # A model that did not leave when asked is not asked again.
-            sight = replace(sight, residents=[row for row in sight.residents if row.name not in self._evicted])
-            situation = Situation(self.valves, self._ask, sight, server, time.time())
-            result = change(situation)
-            self._others_active = len(situation.state.leases) > 1
-            return result
-
-        return await self._store.update(self._server_key, ServerState, within)
-
-    async def _look(self, steady: bool = False) -> None:
-        self._sight = await self.server.look(self._ask.model, steady)
-        self.model = self._sight.model
-
-    def _log(self, note: str) -> None:
-        if note:
-            log.info("GPU Scaler: %s on %s: %s", self._ask.model, self.server.key, note)
+    def model(self) -> Model:
+        return self.ticket.sight.model
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         conversation, _ = await asyncio.gather(
-            self._store.read(self._conversation_key, ConversationState), self._look()
+            self._store.read(self._conversation_key, ConversationState), self.ticket.look()
         )
-        if self.model.missing or self.model.description.cloud:
+        if self.model.missing or self.model.description.foreign:
             return False
-        self._ask = replace(self._ask, lesson=conversation.lesson, rung=await self._needed_rung(conversation))
+        rung = await self._needed_rung(conversation)
+        self.ticket.ask = replace(self.ticket.ask, lesson=conversation.lesson, rung=rung)
         if not self.valves.observe_only:
             await self._warm_pins()
-        self._enlist()
-        await self._follow(await self._update(admit))
+        self.ticket.enlist()
+        await self._follow(await self.ticket.update(admit))
         return True
 
     async def _needed_rung(self, conversation: ConversationState) -> int:
         profile = self.model.description.profile
-        own_context = "num_ctx" in self._ask.options or "num_ctx" in self.model.description.options
+        own_context = "num_ctx" in self.ticket.ask.options or "num_ctx" in self.model.description.options
         if not self.valves.grow_context or self.valves.observe_only or own_context or not profile:
             return 0
-        if self._ask.role is Role.CHAT:
+        if self.ticket.ask.role is Role.CHAT:
             self._guessed_tokens = await asyncio.to_thread(guess_tokens, self.payload)
         reply_limit = whole_number((self.payload.get("options") or {}).get("num_predict"))
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
     async def _warm_pins(self) -> None:
-        if self._sight.listed and (due := self._pins.due(self.server, self.valves, self._sight, self._ask.model)):
-            state = await self._store.read(self._server_key, ServerState)
+        sight = self.ticket.sight
+        if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
+            state = await self.ticket.read()
             for name in due:
-                if (
-                    obstacle := await self._pins.warm(self.server, self.valves, state, name, self._sight)
-                ) and self._origin.tell:
+                obstacle = await self._pins.warm(self.server, self.valves, state, name, sight)
+                if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
-            await self._look(steady=True)
+            await self.ticket.look(steady=True)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
         since, pause = time.monotonic(), 0.0
         while True:
-            self._log(step.note)
+            self.ticket.log(step.note)
             action = step.decision.action
             if action is Action.REFUSE:
                 raise UpstreamError(Failure(Kind.UNRELATED, step.decision.reason, 503))
             if step.placement:
                 break
             if action is Action.EVICT:
-                await self._evict(step.decision.model)
+                await self.ticket.evict(step.decision.model)
             else:
                 await asyncio.sleep(pause)
                 pause = min(0.5, pause + 0.05)
-                await self._look()
-            step = await self._update(lambda situation: admit(situation, time.monotonic() - since))
+                await self.ticket.look()
+            step = await self.ticket.update(lambda situation: admit(situation, time.monotonic() - since))
         self.placement = step.placement
         if action in (Action.REFIT, Action.PROBE):
             await self._prepare(step.placement, probing=action is Action.PROBE)
 
-    async def _evict(self, name: str) -> None:
-        await self.server.unload(name)
-        self._evicted.add(name)
-        await self._look(steady=True)
-
     async def _prepare(self, placement: Placement, probing: bool) -> None:
-        if any(row.name == self._ask.model for row in self._sight.residents):
-            await self.server.unload(self._ask.model, self._others_active and not self._failures)
+        if resident := self.ticket.sight.row_of(self.ticket.ask.model):
+            await self.server.unload(resident.name, self.ticket.others_active and not self._failures)
         if probing:
-            await self.server.client.load(self._ask.model, placement.options | {"num_gpu": -1})
-            await self._look()
+            await self.server.client.load(self.ticket.ask.model, placement.options | {"num_gpu": -1})
+            await self.ticket.look()
 
         def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, self._ask.model, placement.epoch) or placement
+            stored = in_force(situation.server, self.ticket.ask.model, placement.epoch) or placement
             stored.prepared_by = ""
             resident, sizing = situation.resident, situation.sizing(stored.options)
             if probing and resident and sizing:
@@ -4419,7 +4614,7 @@ class Job:
                 stored.layers = min(fitted, stored.layers)
             return stored
 
-        self.placement = await self._update(ready)
+        self.placement = await self.ticket.update(ready)
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -4436,16 +4631,16 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        if self._ask.model in self.valves.pins:
+        if self.ticket.ask.model in self.valves.pins:
             changes["keep_alive"] = PIN_KEEP_ALIVE
-        if self._next_rung() and "truncate" not in payload and self._ask.role is Role.CHAT:
+        if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
             changes["truncate"] = False
         return {**payload, **changes} if changes else payload
 
     def _next_rung(self) -> int:
         profile = self.model.description.profile
-        if not (self._ask.rung and self.placement and profile):
+        if not (self.ticket.ask.rung and self.placement and profile):
             return 0
         return next((rung for rung in ladder(profile.trained_context) if rung > self.placement.context), 0)
 
@@ -4453,45 +4648,13 @@ class Job:
         """The first words have come, so the model is loaded and has read the prompt."""
         with failing_open("cannot record a load"):
             if self.placement and self.placement.settled_at is None:
-                await self._settle(self.placement)
-            if self.placement and not self.placement.announced and self._origin.tell and not self.valves.observe_only:
-                await self._announce(self.placement.epoch, self._origin.tell)
+                self.placement = await measure_load(self.ticket, self.placement)
+            tell = None if self.valves.observe_only else self._origin.tell
+            news = self.placement if self.placement and not self.placement.announced else None
+            if tell and news and (line := await claim_status_line(self.ticket, news.epoch)):
+                await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
-
-    async def _settle(self, placement: Placement) -> None:
-        await self._look()
-        state = await self._store.read(self._server_key, ServerState)
-        stored = in_force(state, self._ask.model, placement.epoch)
-        before = Situation(self.valves, self._ask, self._sight, state, time.time())
-        self.placement = stored or placement
-        if not stored or stored.settled_at is not None or not (resident := before.resident):
-            return
-        learned, layers, advice = None, int(resident.vram_bytes > 0), ""
-        if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
-            taken = taken_bytes(before, stored)
-            learned, layers = await asyncio.to_thread(calibrate, sizing.pricing, resident, stored.num_gpu, taken)
-            if layers < sizing.total_layers and self._sight.reading and self._ask.ceiling is None:
-                memory = Memory.of(self._sight.reading)
-                advice = await asyncio.to_thread(context_advice, sizing, memory, self.valves.scaling_start)
-
-        def record(situation: Situation) -> str:
-            current = in_force(situation.server, self._ask.model, placement.epoch)
-            self.placement = current or placement
-            return settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
-
-        self._log(await self._update(record))
-
-    async def _announce(self, epoch: int, tell: Callable[[str], Awaitable[None]]) -> None:
-        def claim(server: ServerState) -> str:
-            placement = in_force(server, self._ask.model, epoch)
-            if not placement or placement.announced:
-                return ""
-            placement.announced = True
-            return status_line(placement)
-
-        if line := await self._store.update(self._server_key, ServerState, claim):
-            await tell(line)
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
@@ -4508,8 +4671,8 @@ class Job:
         sizing = memory = None
         with failing_open("cannot explain a failure"):
             if failure.kind is Kind.SYSTEM_MEMORY and (placement := self.placement):
-                sizing = await self._update(lambda situation: situation.sizing(placement.options))
-                memory = Memory.of(self._sight.reading) if self._sight.reading else None
+                sizing = await self.ticket.update(lambda situation: situation.sizing(placement.options))
+                memory = Memory.of(self.ticket.sight.reading) if self.ticket.sight.reading else None
         raise UpstreamError(explained(failure, sizing, memory))
 
     async def _replan(self, failure: Failure) -> bool:
@@ -4517,30 +4680,30 @@ class Job:
         if not failed or self.valves.observe_only:
             return False
         if failure.prompt_too_long and (rung := self._next_rung()):
-            self._ask = replace(self._ask, rung=rung)
-            await self._look()
-            await self._follow(await self._update(admit))
+            self.ticket.ask = replace(self.ticket.ask, rung=rung)
+            await self.ticket.look()
+            await self._follow(await self.ticket.update(admit))
             return bool(self.placement and self.placement.context > failed.context)
         restarting = failure.unreachable and self._failures > 0
         # Following another request's step is not a retry of this one's, but it too must end.
         if (failure.kind is Kind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
             return False
         self._failures += 1
-        self._enlist()
+        self.ticket.enlist()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
-        await self._look(steady=True)
+        await self.ticket.look(steady=True)
         while True:
-            step = await self._update(
+            step = await self.ticket.update(
                 lambda situation: recover(situation, failed, kind, self._steps, failure.in_transit)
             )
             if not step or step.decision.action is not Action.EVICT:
                 break
-            self._log(step.note)
-            await self._evict(step.decision.model)
+            self.ticket.log(step.note)
+            await self.ticket.evict(step.decision.model)
         if not step or (step.joined and not self.valves.max_retries):
-            self._log(f"giving up after {self._steps} retries ({kind})")
+            self.ticket.log(f"giving up after {self._steps} retries ({kind})")
             return False
         self._steps += not step.joined
         await self._follow(step)
@@ -4548,11 +4711,10 @@ class Job:
 
     async def finish(self, last_line: Mapping[str, Any] | None) -> None:
         """`last_line` ends a whole reply, and is None for one that failed or was stopped."""
-        if not self._renewer:
+        if not self.ticket.enlisted:
             return
-        self._renewer.cancel()
-        self._renewer = None
-        ask, placement = self._ask, self.placement
+        self.ticket.stop_renewing()
+        ask, placement = self.ticket.ask, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
             check_out(server, ask.model, ask.id, time.time())
@@ -4561,7 +4723,7 @@ class Job:
             return prove(server, ask.model, placement.epoch, ask.conversation, self._failures > 0, time.time())
 
         with failing_open("cannot record a reply"):
-            lesson = await self._store.update(self._server_key, ServerState, leave)
+            lesson = await self.ticket.edit(leave)
             counted = whole_number((last_line or {}).get("prompt_eval_count"))
 
             def remember(conversation: ConversationState) -> None:
@@ -5029,7 +5191,7 @@ _farewells: set[asyncio.Task[None]] = set()
 
 def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
     """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
-    if job.enlisted:
+    if job.ticket.enlisted:
         task = asyncio.create_task(job.finish(last_line))
         _farewells.add(task)
         task.add_done_callback(_farewells.discard)
@@ -5346,6 +5508,9 @@ class _Pending:
     body: Mapping[str, Any]
     saved: Mapping[str, Any]
     since: float
+    rounds: int = 0
+    # A round after the first is under way. The message has token counts by then, however this one ends.
+    mid_round: bool = False
 
     def payload(self) -> dict[str, Any]:
         return _ollama_payload(self.body, self.model, self.saved)
@@ -5397,14 +5562,19 @@ class Hooks:
 
     async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
         if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
-            pending.body = body
+            pending.body, pending.rounds, pending.mid_round = body, pending.rounds + 1, pending.rounds > 0
         return body
+
+    async def streaming(self, event: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")) and event.get("usage"):
+            pending.mid_round = False
+        return event
 
     async def after(self, body: dict[str, Any]) -> None:
         pending = self.pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
-        if not pending or not message or message.get("usage"):
+        if not pending or not message or (message.get("usage") and not pending.mid_round):
             return
         if "output" in message:
             # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
@@ -5504,7 +5674,8 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         known = situation.state.placement
         placement = known if known and is_same_load(known, row) else situation.adopted(row)
         layers, total = (placement.layers, placement.total_layers) if placement.total_layers > 1 else (None, None)
-        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, row.name in valves.pins))
+        pinned = not (situation.resident or row).names.isdisjoint(valves.pins)
+        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, pinned))
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
 
 
@@ -5683,6 +5854,11 @@ class Filter:
         """A hook costs Open WebUI some milliseconds, so this one exists only while the hooks follow a reply."""
         return self._hooks.sending if self._hooks.pending else None
 
+    @property
+    def stream(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
+        """And this one only while they follow a round after a tool call."""
+        return self._hooks.streaming if any(pending.mid_round for pending in self._hooks.pending.values()) else None
+
     async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
         with failing_open("cannot check a reply"):
             await self._hooks.after(body)
@@ -5717,6 +5893,6 @@ class Filter:
         for connection in await connections():
             if connection.config.get("enable", True):
                 server = core.server(valves, connection.url, await auth_headers(connection, request, user))
-                surveys.append(survey(server, valves, await core.store.read(f"server {server.key}", ServerState)))
+                surveys.append(survey(server, valves, await core.store.read(server.state_key, ServerState)))
         reports = await asyncio.gather(*surveys)
         return chat_report(reports, core.store.backend.name, list(recent_faults.values()), time.time())

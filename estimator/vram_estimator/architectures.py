@@ -71,7 +71,7 @@ ARCHITECTURES = {
             (("mllama",), replace(_OWN, single_slot=True)),
             (("glm4moelite", "glmocr"), _OWN_FLASH),
             (("olmo3",), replace(_OWN_FLASH, window_period=4)),
-            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe"), _HYBRID),
+            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _HYBRID),
         )
         for name in names
     },

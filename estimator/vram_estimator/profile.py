@@ -119,6 +119,13 @@ class Profile:
         return len(self.blocks) + 1
 
     @property
+    def file_bytes(self) -> int:
+        tables = self.embedding_bytes + self.per_layer_table_bytes + self.per_layer_matrix_bytes
+        output = self.output_rest_bytes + self.output_matrix_bytes * (not self.tied)
+        tower = self.tower.weights_bytes if self.tower else 0
+        return tables + output + tower + sum(block.weights_bytes for block in self.blocks)
+
+    @property
     def has_experts(self) -> bool:
         return any(block.expert_bytes for block in self.blocks)
 

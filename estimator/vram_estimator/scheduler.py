@@ -14,6 +14,10 @@ from vram_estimator.settings import Engine
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
 _DRIFT_BYTES = 24 << 20
+# From 0.30 on, it evicts when its guess at a whole model passes this share of what is free.
+_EVICTION_SHARE = 0.8
+# (least batch, bytes added to that guess)
+_BATCH_SURCHARGES = ((2048, 2 << 30), (1024, 768 << 20))
 
 
 class Scheduler:
@@ -22,12 +26,27 @@ class Scheduler:
         self._guess = pricing.guess
 
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
-        """Whether it thinks that this many layers fit. If not, it evicts other models first."""
+        """Whether it thinks that this many layers fit."""
         needed = self.pricing.layer_bytes(layers)
         if needed > sum(free_bytes):
             return False
         held_back = self.pricing.held_back_bytes(layers)
         return needed <= sum(max(0, free - held_back) for free in free_bytes)
+
+    def spares_others(self, layers: int, free_bytes: Sequence[int]) -> bool:
+        """Whether this count loads without evicting other models. Sending none is like asking for all."""
+        profile, run = self.pricing.profile, self.pricing.run
+        if run.engine is not Engine.LLAMA_SERVER:
+            return self.accepts(layers, free_bytes)
+        if layers < self.pricing.total_layers:
+            return True
+        # It adds to the file's size an f16 cache for every block, whatever the windows and the cache type.
+        attentions = [block.attention for block in profile.blocks if block.attention]
+        head_size = profile.width // max((attention.heads for attention in attentions), default=1)
+        kv_heads = min((attention.kv_heads for attention in attentions), default=0)
+        cache = 4 * len(profile.blocks) * kv_heads * head_size * run.context * run.slots
+        batch = next((size for least, size in _BATCH_SURCHARGES if run.batch >= least and not profile.embeds), 0)
+        return profile.file_bytes + cache + batch <= _EVICTION_SHARE * sum(free_bytes)
 
     def own_fit(self, free_bytes: Sequence[int]) -> int:
         """The layers that it places when no num_gpu is sent."""

@@ -43,6 +43,9 @@ class Settings:
     # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
     # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
     blas: bool = True
+    # llama-server only: Ollama starts it, and so gives some models one slot and keeps a vision tower in RAM
+    # under a partial layer count.
+    under_ollama: bool = False
 
     def __post_init__(self) -> None:
         for name, most in (("context", 1 << 24), ("batch", 1 << 20), ("parallel", 256)):
@@ -90,11 +93,13 @@ def resolve(profile: Profile, settings: Settings) -> Run:
     quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
     older = engine is not Engine.LLAMA_SERVER
     whole_input = older and (profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER))
+    one_slot = (older or settings.under_ollama) and (profile.embeds or profile.traits.single_slot)
+    slots = 1 if one_slot else settings.parallel
     return Run(
         engine=engine,
         context=context,
-        batch=context if whole_input else min(settings.batch, context * (1 if older else settings.parallel)),
-        slots=1 if older and (profile.embeds or profile.traits.single_slot) else settings.parallel,
+        batch=context if whole_input else min(settings.batch, context * (1 if older else slots)),
+        slots=slots,
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
         blas=settings.blas and not older,

@@ -82,7 +82,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
         if before.cause is Cause.RAISE and lasted < wait:
             state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
-        elif before.cause is not Cause.FAILURE and lasted >= wait:
+        elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and lasted >= wait:
             state.doublings = 0
     same_again = (
         last and not scene.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)

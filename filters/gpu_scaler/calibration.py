@@ -1,5 +1,6 @@
 """Learning from a load: which hidden server settings explain it, and what is left over. No I/O."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -7,10 +8,11 @@ from gpu_scaler.ollama import Resident
 from gpu_scaler.state import Calibration
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
-from vram_estimator.settings import Engine
+from vram_estimator.settings import Engine, Settings
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_BATCHES = (512, 1024, 2048, 256)
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # What a driver's context and its pool can account for, per card.
 _USUAL_OVERHEAD_BYTES = 512 * MIB
@@ -35,6 +37,18 @@ def _misfit_bytes(pricing: Pricing, resident: Resident, num_gpu: int | None, tak
     return misfit
 
 
+def _guesses(pricing: Pricing) -> Iterator[Iterator[Pricing]]:
+    """First other batches alone, which Ollama picks for each load from 0.30 on. Then other settings too."""
+    given = pricing.settings
+    picks_batch = pricing.run.engine is Engine.LLAMA_SERVER and given.batch == Settings.batch
+    batches = _BATCHES if picks_batch else (given.batch,)
+    yield (Pricing(pricing.profile, replace(given, batch=batch)) for batch in batches[1:])
+    yield (
+        Pricing(pricing.profile, replace(given, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots))
+        for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches)
+    )
+
+
 def calibrate(
     pricing: Pricing, resident: Resident, num_gpu: int | None, taken: tuple[int, ...]
 ) -> tuple[Calibration, int]:
@@ -45,14 +59,11 @@ def calibrate(
     by_layers = num_gpu is not None or resident.vram_bytes >= resident.size_bytes
     by_layers |= not (pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts)
     if misfit > enough and by_layers:
-        guesses = (
-            Pricing(pricing.profile, replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots))
-            for slots, (flash, kv) in product(_SLOTS, _CACHES)
-        )
-        scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
-        least = min(score for score, _ in scored)
-        if least < misfit // 2:
-            pricing = next(guess for score, guess in scored if score <= least + enough // 4)
+        for guesses in _guesses(pricing):
+            scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
+            least = min((score for score, _ in scored), default=misfit)
+            if misfit > enough and least < misfit // 2:
+                misfit, pricing = next(pair for pair in scored if pair[0] <= least + enough // 4)
 
     layers, overhead = seen_layers(Scheduler(pricing), resident, num_gpu), None
     if taken and layers and by_layers:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpu_scaler.failures import UpstreamError
 from gpu_scaler.faults import report_fault
@@ -74,11 +74,21 @@ class Catalog:
         task = self._asked[name][2] if name in self._asked else None
         return task.result() if task and task.done() else Model()
 
+    async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
+        """A model that is not listed may be loaded under another name, and only /api/show tells."""
+        if self.last_known(name).description.weights_file and all(row.name != name for row in residents):
+            await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
+        files = {known: file for known in self._asked if (file := self.last_known(known).description.weights_file)}
+        return [
+            replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
+            for row in residents
+        ]
+
     async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
         digest = next((row.digest for row in residents if row.name == name), None)
         digest = await self._digest_on_disk(client, name) if digest is None else digest
         known_digest, asked_at, task = self._asked.get(name, (None, 0.0, None))
-        failed = task and task.done() and not (task.result().description.profile or task.result().description.cloud)
+        failed = task and task.done() and not (task.result().description.profile or task.result().description.foreign)
         if not task or known_digest != digest or (failed and time.monotonic() - asked_at > _ASK_AGAIN_SECONDS):
             asked_at, task = time.monotonic(), asyncio.create_task(_describe(client, name, digest))
             self._asked[name] = digest, asked_at, task

@@ -104,6 +104,11 @@ class Filter:
         """A hook costs Open WebUI some milliseconds, so this one exists only while the hooks follow a reply."""
         return self._hooks.sending if self._hooks.pending else None
 
+    @property
+    def stream(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
+        """And this one only while they follow a round after a tool call."""
+        return self._hooks.streaming if any(pending.mid_round for pending in self._hooks.pending.values()) else None
+
     async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
         with failing_open("cannot check a reply"):
             await self._hooks.after(body)
@@ -138,6 +143,6 @@ class Filter:
         for connection in await connections():
             if connection.config.get("enable", True):
                 server = core.server(valves, connection.url, await auth_headers(connection, request, user))
-                surveys.append(survey(server, valves, await core.store.read(f"server {server.key}", ServerState)))
+                surveys.append(survey(server, valves, await core.store.read(server.state_key, ServerState)))
         reports = await asyncio.gather(*surveys)
         return chat_report(reports, core.store.backend.name, list(recent_faults.values()), time.time())

@@ -34,6 +34,9 @@ class _Pending:
     body: Mapping[str, Any]
     saved: Mapping[str, Any]
     since: float
+    rounds: int = 0
+    # A round after the first is under way. The message has token counts by then, however this one ends.
+    mid_round: bool = False
 
     def payload(self) -> dict[str, Any]:
         return _ollama_payload(self.body, self.model, self.saved)
@@ -85,14 +88,19 @@ class Hooks:
 
     async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
         if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
-            pending.body = body
+            pending.body, pending.rounds, pending.mid_round = body, pending.rounds + 1, pending.rounds > 0
         return body
+
+    async def streaming(self, event: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")) and event.get("usage"):
+            pending.mid_round = False
+        return event
 
     async def after(self, body: dict[str, Any]) -> None:
         pending = self.pending.pop(body.get("id", ""), None)
         message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
         # Only Ollama's last line has the token counts.
-        if not pending or not message or message.get("usage"):
+        if not pending or not message or (message.get("usage") and not pending.mid_round):
             return
         if "output" in message:
             # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.

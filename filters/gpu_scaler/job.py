@@ -1,4 +1,4 @@
-"""One request's dealings with the server and the store: placing it, and learning from how it went."""
+"""The course of one request: it is placed, it starts, it is placed again if it fails, and it ends."""
 
 import asyncio
 import hashlib
@@ -6,30 +6,28 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
-from gpu_scaler.advice import context_advice, explained
-from gpu_scaler.books import LEASE_SECONDS, Step, admit, check_out, in_force, prove, recover, renew
-from gpu_scaler.calibration import calibrate
+from gpu_scaler.advice import explained
+from gpu_scaler.arrival import claim_status_line, measure_load
+from gpu_scaler.books import Step, admit, check_out, in_force, prove, recover
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Failure, Kind, UpstreamError
-from gpu_scaler.faults import failing_open, log
+from gpu_scaler.faults import failing_open
 from gpu_scaler.memory import Memory
 from gpu_scaler.names import model_key
 from gpu_scaler.ollama import layer_ceiling, runner_options, whole_number
 from gpu_scaler.pins import PIN_KEEP_ALIVE, Pins
 from gpu_scaler.scene import Action
 from gpu_scaler.server import Server
-from gpu_scaler.settling import settle, status_line, taken_bytes
-from gpu_scaler.situation import Ask, Role, Sight, Situation
+from gpu_scaler.situation import Ask, Role, Situation
 from gpu_scaler.state import ConversationState, Lesson, Placement, ServerState
 from gpu_scaler.store import Store
+from gpu_scaler.ticket import Ticket
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import guess_tokens, ladder, rung_for, token_ratio
 
 _RESTART_SECONDS = 30.0
-_MAX_RENEWALS = 720
-UpdateT = TypeVar("UpdateT")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ class Job:
         self.valves, self.server, self.payload = valves, server, payload
         self._store, self._pins, self._origin = store, pins, origin
         options = {**(payload.get("options") or {}), **(origin.borrowed or {})}
-        self._ask = Ask(
+        ask = Ask(
             id=uuid.uuid4().hex[:12],
             model=model_key(payload["model"]),
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
@@ -61,124 +59,82 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
-        self._server_key = f"server {server.key}"
-        self._conversation_key = f"conversation {self._ask.conversation} {server.key} {self._ask.model}"
-        self.model = Model()
+        self.ticket = Ticket(valves, server, store, ask)
+        self._conversation_key = f"conversation {ask.conversation} {server.key} {ask.model}"
         # None while the request goes through as it came.
         self.placement: Placement | None = None
-        self._sight = Sight(at=0, model=self.model)
-        self._renewer: asyncio.Task[None] | None = None
-        self._others_active = False
         self._steps = self._failures = self._guessed_tokens = 0
-        self._evicted: set[str] = set()
 
     @property
-    def enlisted(self) -> bool:
-        return self._renewer is not None
-
-    def _enlist(self) -> None:
-        async def keep_renewing() -> None:
-            for _ in range(_MAX_RENEWALS):
-                await asyncio.sleep(LEASE_SECONDS / 3)
-                with failing_open("cannot renew a lease"):
-                    await self._store.update(
-                        self._server_key,
-                        ServerState,
-                        lambda state: renew(state, self._ask.model, self._ask.id, time.time()),
-                    )
-
-        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
-
-    async def _update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
-        def within(server: ServerState) -> UpdateT:
-            sight = self._sight
-            # A model that did not leave when asked is not asked again.
-            sight = replace(sight, residents=[row for row in sight.residents if row.name not in self._evicted])
-            situation = Situation(self.valves, self._ask, sight, server, time.time())
-            result = change(situation)
-            self._others_active = len(situation.state.leases) > 1
-            return result
-
-        return await self._store.update(self._server_key, ServerState, within)
-
-    async def _look(self, steady: bool = False) -> None:
-        self._sight = await self.server.look(self._ask.model, steady)
-        self.model = self._sight.model
-
-    def _log(self, note: str) -> None:
-        if note:
-            log.info("GPU Scaler: %s on %s: %s", self._ask.model, self.server.key, note)
+    def model(self) -> Model:
+        return self.ticket.sight.model
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         conversation, _ = await asyncio.gather(
-            self._store.read(self._conversation_key, ConversationState), self._look()
+            self._store.read(self._conversation_key, ConversationState), self.ticket.look()
         )
-        if self.model.missing or self.model.description.cloud:
+        if self.model.missing or self.model.description.foreign:
             return False
-        self._ask = replace(self._ask, lesson=conversation.lesson, rung=await self._needed_rung(conversation))
+        rung = await self._needed_rung(conversation)
+        self.ticket.ask = replace(self.ticket.ask, lesson=conversation.lesson, rung=rung)
         if not self.valves.observe_only:
             await self._warm_pins()
-        self._enlist()
-        await self._follow(await self._update(admit))
+        self.ticket.enlist()
+        await self._follow(await self.ticket.update(admit))
         return True
 
     async def _needed_rung(self, conversation: ConversationState) -> int:
         profile = self.model.description.profile
-        own_context = "num_ctx" in self._ask.options or "num_ctx" in self.model.description.options
+        own_context = "num_ctx" in self.ticket.ask.options or "num_ctx" in self.model.description.options
         if not self.valves.grow_context or self.valves.observe_only or own_context or not profile:
             return 0
-        if self._ask.role is Role.CHAT:
+        if self.ticket.ask.role is Role.CHAT:
             self._guessed_tokens = await asyncio.to_thread(guess_tokens, self.payload)
         reply_limit = whole_number((self.payload.get("options") or {}).get("num_predict"))
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
     async def _warm_pins(self) -> None:
-        if self._sight.listed and (due := self._pins.due(self.server, self.valves, self._sight, self._ask.model)):
-            state = await self._store.read(self._server_key, ServerState)
+        sight = self.ticket.sight
+        if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
+            state = await self.ticket.read()
             for name in due:
-                if (
-                    obstacle := await self._pins.warm(self.server, self.valves, state, name, self._sight)
-                ) and self._origin.tell:
+                obstacle = await self._pins.warm(self.server, self.valves, state, name, sight)
+                if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
-            await self._look(steady=True)
+            await self.ticket.look(steady=True)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
         since, pause = time.monotonic(), 0.0
         while True:
-            self._log(step.note)
+            self.ticket.log(step.note)
             action = step.decision.action
             if action is Action.REFUSE:
                 raise UpstreamError(Failure(Kind.UNRELATED, step.decision.reason, 503))
             if step.placement:
                 break
             if action is Action.EVICT:
-                await self._evict(step.decision.model)
+                await self.ticket.evict(step.decision.model)
             else:
                 await asyncio.sleep(pause)
                 pause = min(0.5, pause + 0.05)
-                await self._look()
-            step = await self._update(lambda situation: admit(situation, time.monotonic() - since))
+                await self.ticket.look()
+            step = await self.ticket.update(lambda situation: admit(situation, time.monotonic() - since))
         self.placement = step.placement
         if action in (Action.REFIT, Action.PROBE):
             await self._prepare(step.placement, probing=action is Action.PROBE)
 
-    async def _evict(self, name: str) -> None:
-        await self.server.unload(name)
-        self._evicted.add(name)
-        await self._look(steady=True)
-
     async def _prepare(self, placement: Placement, probing: bool) -> None:
-        if any(row.name == self._ask.model for row in self._sight.residents):
-            await self.server.unload(self._ask.model, self._others_active and not self._failures)
+        if resident := self.ticket.sight.row_of(self.ticket.ask.model):
+            await self.server.unload(resident.name, self.ticket.others_active and not self._failures)
         if probing:
-            await self.server.client.load(self._ask.model, placement.options | {"num_gpu": -1})
-            await self._look()
+            await self.server.client.load(self.ticket.ask.model, placement.options | {"num_gpu": -1})
+            await self.ticket.look()
 
         def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, self._ask.model, placement.epoch) or placement
+            stored = in_force(situation.server, self.ticket.ask.model, placement.epoch) or placement
             stored.prepared_by = ""
             resident, sizing = situation.resident, situation.sizing(stored.options)
             if probing and resident and sizing:
@@ -187,7 +143,7 @@ class Job:
                 stored.layers = min(fitted, stored.layers)
             return stored
 
-        self.placement = await self._update(ready)
+        self.placement = await self.ticket.update(ready)
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -204,16 +160,16 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        if self._ask.model in self.valves.pins:
+        if self.ticket.ask.model in self.valves.pins:
             changes["keep_alive"] = PIN_KEEP_ALIVE
-        if self._next_rung() and "truncate" not in payload and self._ask.role is Role.CHAT:
+        if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
             changes["truncate"] = False
         return {**payload, **changes} if changes else payload
 
     def _next_rung(self) -> int:
         profile = self.model.description.profile
-        if not (self._ask.rung and self.placement and profile):
+        if not (self.ticket.ask.rung and self.placement and profile):
             return 0
         return next((rung for rung in ladder(profile.trained_context) if rung > self.placement.context), 0)
 
@@ -221,45 +177,13 @@ class Job:
         """The first words have come, so the model is loaded and has read the prompt."""
         with failing_open("cannot record a load"):
             if self.placement and self.placement.settled_at is None:
-                await self._settle(self.placement)
-            if self.placement and not self.placement.announced and self._origin.tell and not self.valves.observe_only:
-                await self._announce(self.placement.epoch, self._origin.tell)
+                self.placement = await measure_load(self.ticket, self.placement)
+            tell = None if self.valves.observe_only else self._origin.tell
+            news = self.placement if self.placement and not self.placement.announced else None
+            if tell and news and (line := await claim_status_line(self.ticket, news.epoch)):
+                await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
-
-    async def _settle(self, placement: Placement) -> None:
-        await self._look()
-        state = await self._store.read(self._server_key, ServerState)
-        stored = in_force(state, self._ask.model, placement.epoch)
-        before = Situation(self.valves, self._ask, self._sight, state, time.time())
-        self.placement = stored or placement
-        if not stored or stored.settled_at is not None or not (resident := before.resident):
-            return
-        learned, layers, advice = None, int(resident.vram_bytes > 0), ""
-        if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
-            taken = taken_bytes(before, stored)
-            learned, layers = await asyncio.to_thread(calibrate, sizing.pricing, resident, stored.num_gpu, taken)
-            if layers < sizing.total_layers and self._sight.reading and self._ask.ceiling is None:
-                memory = Memory.of(self._sight.reading)
-                advice = await asyncio.to_thread(context_advice, sizing, memory, self.valves.scaling_start)
-
-        def record(situation: Situation) -> str:
-            current = in_force(situation.server, self._ask.model, placement.epoch)
-            self.placement = current or placement
-            return settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
-
-        self._log(await self._update(record))
-
-    async def _announce(self, epoch: int, tell: Callable[[str], Awaitable[None]]) -> None:
-        def claim(server: ServerState) -> str:
-            placement = in_force(server, self._ask.model, epoch)
-            if not placement or placement.announced:
-                return ""
-            placement.announced = True
-            return status_line(placement)
-
-        if line := await self._store.update(self._server_key, ServerState, claim):
-            await tell(line)
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
@@ -276,8 +200,8 @@ class Job:
         sizing = memory = None
         with failing_open("cannot explain a failure"):
             if failure.kind is Kind.SYSTEM_MEMORY and (placement := self.placement):
-                sizing = await self._update(lambda situation: situation.sizing(placement.options))
-                memory = Memory.of(self._sight.reading) if self._sight.reading else None
+                sizing = await self.ticket.update(lambda situation: situation.sizing(placement.options))
+                memory = Memory.of(self.ticket.sight.reading) if self.ticket.sight.reading else None
         raise UpstreamError(explained(failure, sizing, memory))
 
     async def _replan(self, failure: Failure) -> bool:
@@ -285,30 +209,30 @@ class Job:
         if not failed or self.valves.observe_only:
             return False
         if failure.prompt_too_long and (rung := self._next_rung()):
-            self._ask = replace(self._ask, rung=rung)
-            await self._look()
-            await self._follow(await self._update(admit))
+            self.ticket.ask = replace(self.ticket.ask, rung=rung)
+            await self.ticket.look()
+            await self._follow(await self.ticket.update(admit))
             return bool(self.placement and self.placement.context > failed.context)
         restarting = failure.unreachable and self._failures > 0
         # Following another request's step is not a retry of this one's, but it too must end.
         if (failure.kind is Kind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
             return False
         self._failures += 1
-        self._enlist()
+        self.ticket.enlist()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         kind = Kind.RUNNER_CRASH if restarting else failure.kind
-        await self._look(steady=True)
+        await self.ticket.look(steady=True)
         while True:
-            step = await self._update(
+            step = await self.ticket.update(
                 lambda situation: recover(situation, failed, kind, self._steps, failure.in_transit)
             )
             if not step or step.decision.action is not Action.EVICT:
                 break
-            self._log(step.note)
-            await self._evict(step.decision.model)
+            self.ticket.log(step.note)
+            await self.ticket.evict(step.decision.model)
         if not step or (step.joined and not self.valves.max_retries):
-            self._log(f"giving up after {self._steps} retries ({kind})")
+            self.ticket.log(f"giving up after {self._steps} retries ({kind})")
             return False
         self._steps += not step.joined
         await self._follow(step)
@@ -316,11 +240,10 @@ class Job:
 
     async def finish(self, last_line: Mapping[str, Any] | None) -> None:
         """`last_line` ends a whole reply, and is None for one that failed or was stopped."""
-        if not self._renewer:
+        if not self.ticket.enlisted:
             return
-        self._renewer.cancel()
-        self._renewer = None
-        ask, placement = self._ask, self.placement
+        self.ticket.stop_renewing()
+        ask, placement = self.ticket.ask, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
             check_out(server, ask.model, ask.id, time.time())
@@ -329,7 +252,7 @@ class Job:
             return prove(server, ask.model, placement.epoch, ask.conversation, self._failures > 0, time.time())
 
         with failing_open("cannot record a reply"):
-            lesson = await self._store.update(self._server_key, ServerState, leave)
+            lesson = await self.ticket.edit(leave)
             counted = whole_number((last_line or {}).get("prompt_eval_count"))
 
             def remember(conversation: ConversationState) -> None:

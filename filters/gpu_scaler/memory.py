@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from gpu_scaler.sensors.reading import Reading
 from vram_estimator.units import MIB
 
+_MOST_SWING_PERCENT = 4
+
 
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
     total = sum(weights)
@@ -56,6 +58,15 @@ class Memory:
         others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
+        return replace(self, cards=tuple(cards))
+
+    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
+        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
+        cards = []
+        for full, empty in zip(fullest, emptiest, strict=True):
+            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
+            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
+            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
         return replace(self, cards=tuple(cards))
 
     def emptied(self) -> "Memory":

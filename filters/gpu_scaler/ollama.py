@@ -19,7 +19,7 @@ from vram_estimator.profile import Profile, profile_from_show
 QUICK_SECONDS = 2.0
 LOAD_SECONDS = 300.0
 # A change to any of these reloads the model, as does one to num_gpu.
-RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread")
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 
 
 def whole_number(value: object) -> int | None:
@@ -50,6 +50,12 @@ class Resident:
     # 0 where Ollama is too old to say.
     context: int = 0
     expires_at: float = 0.0
+    # Ollama runs one copy of a weights file, whatever names it has, and lists it under the name that loaded it.
+    twins: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.twins | {self.name}
 
 
 @dataclass(frozen=True)
@@ -60,19 +66,25 @@ class Description:
     # The Modelfile's own runner options, and its num_gpu.
     options: RunnerOptions = field(default_factory=dict)
     ceiling: int | None = None
-    cloud: bool = False
+    # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
+    foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
+    weights_file: str = ""
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
-    if reply.get("remote_host"):
-        return Description(cloud=True)
+    if reply.get("remote_host") or (reply.get("details") or {}).get("format") == "safetensors":
+        return Description(foreign=True)
     parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
     template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
     may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
     return Description(
-        profile_from_show(reply), runner_options(parameters), layer_ceiling(parameters), False, may_close
+        profile=profile_from_show(reply),
+        options=runner_options(parameters),
+        ceiling=layer_ceiling(parameters),
+        may_close_turn=may_close,
+        weights_file=found[1] if (found := re.search(r"^FROM (.+)$", modelfile, re.M)) else "",
     )
 
 

@@ -26,7 +26,7 @@ class Pins:
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
         now = time.time()
-        warm = {row.name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS}
+        warm = {name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS for name in row.names}
         return [
             name
             for name in valves.pins
@@ -38,9 +38,7 @@ class Pins:
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
         # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and all(
-            r.name != name for r in sight.residents
-        )
+        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and not sight.row_of(name)
         obstacle: str | None = (
             f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
         )
@@ -77,7 +75,7 @@ async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, 
     if not resident and others and sight.reading and (sizing := situation.sizing(options)):
         unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
         room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
-        if not sizing.scheduler.accepts(sizing.total_layers, room):
+        if not sizing.scheduler.spares_others(sizing.total_layers, room):
             needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
             return (
                 f"The pinned models do not fit together: {name} needs {needs} and a margin, "

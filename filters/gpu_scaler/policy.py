@@ -18,7 +18,7 @@ from gpu_scaler.state import Cause, Placement
 
 # On Windows a card this full has begun to spill into shared memory.
 _SPILL_PERCENT = 97
-# A second step down soon after the first leaves this much room, or every new peak would cost a reload.
+# A second step down that is small, or soon after the first, leaves this much room. Or every new peak would reload.
 _GROWTH_POINTS = 2
 _LESSON_REASON = "This model ran out of GPU memory earlier"
 
@@ -121,8 +121,9 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
             own = sizing.scheduler.own_fit(memory.room_bytes)
             if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        again = loaded.cause is Cause.PRESSURE and scene.now - loaded.made_at < wait_seconds(valves, scene.state)
-        limit = valves.scaling_start - _GROWTH_POINTS * again
+        creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
+        recent = scene.now - loaded.made_at < wait_seconds(valves, scene.state)
+        limit = valves.scaling_start - _GROWTH_POINTS * (loaded.cause is Cause.PRESSURE and (creeping or recent))
         layers = sizing.most(memory, limit, a_step_down, scene.beside_pins)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
@@ -132,7 +133,7 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if _too_few(scene, loaded.layers):
         return _raise(scene, sizing, memory, loaded) or _keep(loaded)
     if loaded.layers < scene.allowed_layers and _has_waited(scene, loaded):
-        return _raise(scene, sizing, scene.fullest or memory, loaded) or _keep(loaded)
+        return _raise(scene, sizing, scene.expected or memory, loaded) or _keep(loaded)
     return _keep(loaded)
 
 
@@ -147,12 +148,17 @@ def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> boo
     return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
 
 
+def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
+    """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
+    return not sizing.scheduler.spares_others(sizing.total_layers, memory.room_bytes)
+
+
 def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     """A load is due anyway, so any count is free."""
     wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
-    crowded |= not sizing.scheduler.accepts(wanted, memory.room_bytes)
+    crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
     evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
@@ -166,9 +172,9 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     may_leave = own <= cap and _tolerated(scene, sizing, memory, own)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
-    if may_leave and scene.beside_pins and own < sizing.total_layers:
-        # Left to itself, Ollama evicts every other model before it leaves a layer on the CPU.
-        return Decision(Action.LOAD, own, own, Cause.PRESSURE, "Leaving room for pinned models")
+    if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
+        layers = min(own, sizing.total_layers - 1)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
     if may_leave and not outdoes and not (overruled and best > own):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
@@ -193,7 +199,7 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
         # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
         allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
-        evicts = bool(scene.neighbours) and own < sizing.total_layers
+        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory)
         preferred = own >= best or (scene.prefers_own_fit and own <= cap)
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)

@@ -21,7 +21,7 @@ _farewells: set[asyncio.Task[None]] = set()
 
 def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
     """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
-    if job.enlisted:
+    if job.ticket.enlisted:
         task = asyncio.create_task(job.finish(last_line))
         _farewells.add(task)
         task.add_done_callback(_farewells.discard)

@@ -48,7 +48,8 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         known = situation.state.placement
         placement = known if known and is_same_load(known, row) else situation.adopted(row)
         layers, total = (placement.layers, placement.total_layers) if placement.total_layers > 1 else (None, None)
-        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, row.name in valves.pins))
+        pinned = not (situation.resident or row).names.isdisjoint(valves.pins)
+        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, pinned))
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
 
 

@@ -61,8 +61,8 @@ class Scene:
     loaded: Placement | None = None
     # None without a sensor.
     memory: Memory | None = None
-    # The fullest that the cards were during the wait for a raise.
-    fullest: Memory | None = None
+    # What a raise must reckon with, going by the readings during its wait.
+    expected: Memory | None = None
     # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
     assumed: Memory | None = None
     neighbours: tuple[Neighbour, ...] = ()

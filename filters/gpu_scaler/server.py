@@ -22,6 +22,10 @@ class Server:
     watch: Watch | None
     vram_bytes: int
 
+    @property
+    def state_key(self) -> str:
+        return f"server {self.key}"
+
     async def _residents(self) -> list[Resident] | None:
         try:
             return await self.client.residents()
@@ -41,10 +45,9 @@ class Server:
             # A reading means nothing without knowing how much of it is the model's own.
             return Sight(at=at, model=self.catalog.last_known(model), listed=False)
         facts = await self.catalog.model(self.client, model, residents)
+        residents = await self.catalog.with_twins(self.client, model, residents)
         if self.watch and reading:
-            return Sight(
-                at=at, model=facts, residents=residents, reading=reading, fullest_since=self.watch.fullest_since
-            )
+            return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
     async def unload(self, model: str, busy: bool = False) -> None:

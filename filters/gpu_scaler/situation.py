@@ -1,7 +1,7 @@
 """Puts one request, one look at the server and the stored state together into a scene. No I/O."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from gpu_scaler.catalog import Model
@@ -9,6 +9,7 @@ from gpu_scaler.memory import Memory
 from gpu_scaler.ollama import Resident
 from gpu_scaler.policy import under_pressure
 from gpu_scaler.scene import Neighbour, Scene, wait_seconds
+from gpu_scaler.sensors.history import History
 from gpu_scaler.sensors.reading import Card, Reading
 from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES, Sizing
 from gpu_scaler.state import Cause, Lesson, ModelState, Note, Placement, RunnerOptions, ServerState
@@ -54,9 +55,12 @@ class Sight:
     # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
     listed: bool = True
     reading: Reading | None = None
-    fullest_since: Callable[[float, Reading], Reading] = lambda start, reading: reading
+    history: History = field(default_factory=History)
     # The card's size as the admin gave it.
     vram_bytes: int = 0
+
+    def row_of(self, model: str) -> Resident | None:
+        return next((row for row in self.residents if model in row.names), None)
 
 
 def hidden_settings(valves: AdminValves) -> str:
@@ -81,7 +85,7 @@ class Situation:
                 for card in sight.reading
             )
             self.sight = replace(sight, reading=tuple(cards))
-        self.resident = next((row for row in sight.residents if row.name == ask.model), None)
+        self.resident = sight.row_of(ask.model)
 
     def note(self, text: str) -> str:
         """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
@@ -116,21 +120,31 @@ class Situation:
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
             ollama_version=model.ollama_version,
             blas=False,
+            under_ollama=True,
         )
         return model.sizing(settings, learned.overhead_bytes if learned else None)
+
+    def _states_of(self, row: Resident) -> list[ModelState]:
+        return [state for name, state in self.server.models.items() if name in row.names]
+
+    def _busy(self, states: Sequence[ModelState]) -> bool:
+        """With a request other than this one."""
+        return any(until > self.now and name != self.ask.id for state in states for name, until in state.leases.items())
 
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
         for row in self.sight.residents:
-            if row.name != self.ask.model:
-                state = self.server.models.get(row.name) or ModelState()
-                known = state.placement if is_same_load(state.placement, row) else None
+            if self.ask.model not in row.names:
+                states = self._states_of(row)
+                known = next((state.placement for state in states if is_same_load(state.placement, row)), None)
                 least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
-                busy = any(until > self.now for until in state.leases.values())
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                found.append(Neighbour(row.name, least, most, row.name in pins, busy, max(state.used_at, by_others)))
+                used_at = max([by_others, *(state.used_at for state in states)])
+                found.append(
+                    Neighbour(row.name, least, most, not row.names.isdisjoint(pins), self._busy(states), used_at)
+                )
         return tuple(found)
 
     def adopted(self, resident: Resident) -> Placement:
@@ -167,7 +181,7 @@ class Situation:
         """`running` is the placement that holds memory now, whatever its options."""
         sizing, reading, state = self.sizing(options), self.sight.reading, self.state
         neighbours = self.neighbours()
-        memory = fullest = assumed = None
+        memory = expected = assumed = None
         if reading and sizing:
             held = running.held_bytes if running else ()
             if running and not held:
@@ -175,10 +189,11 @@ class Situation:
                 held = earlier.need_bytes(running.layers) if earlier else ()
             memory = Memory.of(reading, held, sizing.doubtful_bytes)
             since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
-            fullest = replace(memory, cards=self.sight.fullest_since(since, reading))
+            expected = memory.braced_for(*self.sight.history.extremes_since(since, reading))
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        busy = self._busy(self._states_of(self.resident) if self.resident else [state])
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -187,12 +202,12 @@ class Situation:
             sizing=sizing,
             loaded=running if running and self.reuses(running, options) else None,
             memory=memory,
-            fullest=fullest,
+            expected=expected,
             assumed=assumed,
             neighbours=neighbours,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and not busy,
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
@@ -237,6 +252,9 @@ class Situation:
             if not sizing or not memory:
                 return False
             whole = scene.allowed_layers
-            return sizing.fits(whole, memory, self.valves.scaling_start) and sizing.safe(whole, memory, True)
+            placed = sizing.scheduler.accepts(whole, memory.sure_room_bytes) and sizing.safe(
+                whole, memory, scene.beside_pins
+            )
+            return sizing.fits(whole, memory, self.valves.scaling_start) and (placed or not whole)
 
         return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}

@@ -39,7 +39,7 @@ class Sizing:
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
-        return not layers or (self.scheduler.accepts if beside_pins else self.scheduler.obeys)(layers, room)
+        return not layers or (self.scheduler.spares_others if beside_pins else self.scheduler.obeys)(layers, room)
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [max(0, budget - self.overhead_bytes) for budget in memory.budget_bytes(percent)]

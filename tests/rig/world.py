@@ -1,13 +1,12 @@
 """A card, an Ollama and a clock in memory, for driving the policy and its books with no I/O."""
 
-from dataclasses import replace
-
 from bench.accuracy import profile_of
 from gpu_scaler import books, settling
 from gpu_scaler.calibration import calibrate
 from gpu_scaler.catalog import Model
 from gpu_scaler.ollama import Description, Resident
 from gpu_scaler.scene import Action
+from gpu_scaler.sensors.history import History
 from gpu_scaler.sensors.reading import Card
 from gpu_scaler.situation import Ask, Sight, Situation
 from gpu_scaler.state import ServerState
@@ -23,14 +22,16 @@ NAME = "model:latest"
 class World:
     def __init__(self, shape="llama-8b", total=8 * GIB, version="0.24.0", driver=300 * MIB, **valves):
         self.model = Model("digest", version, Description(profile_of(shape)))
-        self.pricing = Pricing(profile_of(shape), Settings(context=8192, ollama_version=version, blas=False))
+        self.pricing = Pricing(
+            profile_of(shape), Settings(context=8192, ollama_version=version, blas=False, under_ollama=True)
+        )
         self.scheduler = Scheduler(self.pricing)
         self.valves, self.server = AdminValves(**valves), ServerState()
         self.total, self.driver, self.other, self.now = total, driver, 0, 1000.0
         self.sighted, self.spills, self.neighbours = True, False, []
         self.layers = self.num_gpu = None
-        self.loads, self.history, self.hidden_cards = [], [], ()
-        self.stale_free, self.listed = None, True
+        self.loads, self.history, self.hidden_cards = [], History(), ()
+        self.stale_free, self.listed, self.twins = None, True, frozenset()
 
     @property
     def state(self):
@@ -48,20 +49,18 @@ class World:
 
     def wait(self, seconds):
         self.now += seconds
-        self.history.append((self.now, self.free))
+        self.history.add(self.now, (self._card(),))
+
+    def _card(self):
+        return Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
 
     def _resident(self):
-        return Resident(NAME, "digest", *self.scheduler.reported(self.layers), 8192)
+        return Resident(NAME, "digest", *self.scheduler.reported(self.layers), 8192, twins=self.twins)
 
     def situation(self, request="r", conversation="c", **ask):
-        def fullest(start, reading):
-            lowest = min([self.free, *(free for at, free in self.history if at >= start)])
-            return (replace(reading[0], free_bytes=lowest), *reading[1:])
-
         residents = self.neighbours + ([] if self.layers is None else [self._resident()])
-        card = Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
-        reading = (card, *self.hidden_cards) if self.sighted else None
-        sight = Sight(at=self.now, model=self.model, residents=residents, reading=reading, fullest_since=fullest)
+        reading = (self._card(), *self.hidden_cards) if self.sighted else None
+        sight = Sight(at=self.now, model=self.model, residents=residents, reading=reading, history=self.history)
         sight = sight if self.listed else Sight(at=self.now, model=self.model, listed=False)
         asked = Ask(id=request, model=NAME, conversation=conversation, options={"num_ctx": 8192}, **ask)
         return Situation(self.valves, asked, sight, self.server, self.now)

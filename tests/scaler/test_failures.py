@@ -32,6 +32,7 @@ OTHERS = {
         "llama runner process no longer running: -1",
         'do load request: Post "http://127.0.0.1:40000/load": EOF',
         "failed to commit memory for model",
+        'llama-server apply-template error: Post "http://127.0.0.1:40000/apply-template": EOF',
         "ggml_cuda_host_malloc: failed to allocate 90.00 MiB of pinned memory: out of memory\n"
         + DIED
         + "exit status 2",

@@ -1,20 +1,27 @@
 """The rules of policy.py and stepdown.py, as scenarios."""
 
+import random
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_scaler import books
+from gpu_scaler.calibration import calibrate
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Kind
 from gpu_scaler.ollama import Resident
 from gpu_scaler.scene import Action
 from gpu_scaler.sensors.reading import Card
+from gpu_scaler.settling import settle
 from gpu_scaler.situation import LESSON_SECONDS, Role
-from gpu_scaler.state import Cause
+from gpu_scaler.state import Cause, ModelState
 from gpu_scaler.stepdown import scheduled_layers
 from rig.card import GIB, MIB
 from rig.world import NAME, World
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
 
 
 def squeezed(**valves):
@@ -71,6 +78,32 @@ def test_any_wavering_around_the_limit_costs_at_most_two_reloads(gib, shares):
     assert len(world.loads) <= 3
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_wavering_is_ridden_out_under_a_short_cool_down_too(seed):
+    world, rng = World("llama-1b", cooldown_seconds=10), random.Random(seed)
+    world.chat()
+    for turn in range(50):
+        world.other = int(world.total * (0.9 + (-1) ** turn * rng.uniform(0, 0.05))) - world.needs(17)
+        world.chat(after=0.7)
+    assert len(world.loads) <= 3
+
+
+@pytest.mark.parametrize(("swing", "fullest"), [(0, 0.9), (GIB, 0.86)])
+def test_a_raise_leaves_room_for_a_program_whose_use_swings(swing, fullest):
+    world = World(total=12 * GIB)
+    world.other = 4 * GIB
+    world.chat()
+    world.fill()
+    world.chat()
+    world.fill()
+    world.chat()
+    for turn in range(30):
+        world.other = 6 * GIB - swing * (turn % 2)
+        world.chat(after=10)
+    assert world.state.placement.cause is Cause.RAISE
+    assert world.needs(world.layers) <= fullest * world.total - 6 * GIB < world.needs(world.layers + 1)
+
+
 def test_a_small_gain_is_not_worth_a_reload():
     world = squeezed()
     world.other -= 200 * MIB
@@ -116,6 +149,52 @@ def test_the_newest_engine_fits_a_mixture_of_experts_itself():
     world.valves.scaling_start, world.valves.tolerance = 50, 0
     world.chat()
     assert world.num_gpu is not None and world.free >= 12 * GIB
+
+
+@pytest.mark.parametrize(("gib", "count"), [(20, 40), (24, None)])
+def test_the_newest_ollama_is_given_no_cause_to_evict_a_pin(gib, count):
+    """The model takes 15 GiB, and Ollama evicts for anything over 80% of what is free, unless the count is partial."""
+    world = World("mistral-24b", gib * GIB, "0.32.0", pinned_models="pin", scaling_start=100)
+    world.neighbours = [Resident("pin:latest", "", 2 * GIB, 2 * GIB)]
+    for _ in range(3):
+        world.chat(after=600)
+    assert world.loads == [count]
+
+
+def test_the_newest_ollama_keeps_a_tower_in_ram_under_a_partial_count():
+    world = World("gemma3-4b-vision", version="0.32.0")
+    whole, partial = world.pricing.estimate(35), world.pricing.estimate(34)
+    tower = world.pricing.profile.tower.weights_bytes
+    assert whole.weights_bytes - partial.weights_bytes > tower < partial.ram_bytes - whole.ram_bytes
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "gemma3-12b", "gpt-oss-20b", "qwen3-14b"])
+@pytest.mark.parametrize("batch", [1024, 2048])
+def test_a_batch_that_ollama_picked_is_not_mistaken_for_other_server_settings(shape, batch):
+    world = World(shape, 48 * GIB, "0.32.0")
+    assumed, real = world.pricing, Pricing(world.pricing.profile, replace(world.pricing.settings, batch=batch))
+    resident = Resident(NAME, "", *Scheduler(real).reported(real.total_layers))
+    learned, _ = calibrate(assumed, resident, None, (resident.vram_bytes + 300 * MIB,))
+    assert (learned.flash_attention, learned.kv_cache_type, learned.parallel) == (None, "f16", 1)
+    assert learned.overhead_bytes == 300 * MIB
+
+
+@pytest.mark.parametrize(("num_gpu", "remembered"), [(20, 32768), (None, 8192)])
+def test_a_context_that_ollama_shortened_for_our_count_is_not_its_default(num_gpu, remembered):
+    world = World(version="0.32.0")
+    world.chat()
+    world.state.default_context = 32768
+    placement = world.state.placement.model_copy(update={"options": {}, "num_gpu": num_gpu})
+    settle(world.situation(), placement, None, 20, "")
+    assert world.state.default_context == remembered
+
+
+def test_a_model_that_is_busy_under_another_name_is_not_raised():
+    world = squeezed()
+    world.other, world.twins = 0, frozenset({NAME, "twin:latest"})
+    world.server.models["twin:latest"] = ModelState(leases={"busy": world.now + 700})
+    assert world.chat(after=600).action is Action.KEEP
+    assert world.chat(after=600).cause is Cause.RAISE
 
 
 @given(st.integers(1, 200), st.integers(1, 10), st.integers(1, 10))

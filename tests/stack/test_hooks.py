@@ -40,3 +40,12 @@ def test_a_crash_in_mid_reply_is_mended_shown_and_saved(smol, ollama):
 def test_the_join_is_exact(scripted, page, temporary):
     scripted.faults = [None, Fault(tokens=7)]
     assert page.chat(MODEL, temporary=temporary).ask("count 1000 1020").text == counted(1000, 1020)
+
+
+@pytest.mark.parametrize("fault", [None, Fault(tokens=5)], ids=["whole", "broken"])
+def test_the_round_after_a_tool_call(scripted, page, fault):
+    scripted.tool_call, scripted.faults = {"name": "get_current_timestamp", "arguments": {}}, [None, None, fault]
+    reply = page.chat(MODEL, function_calling="native").ask("count 1000 1005")
+    assert reply.text == text_of(reply.saved) == 2 * counted(1000, 1005)
+    assert len(scripted.chats) == 3 + bool(fault)
+    assert [message["role"] for message in scripted.chats[-1]["messages"]].count("tool") == 1

@@ -122,6 +122,13 @@ def test_no_usable_description(webui, scripted, page, show, seconds):
     assert scripted.loads[-1] == 0
 
 
+@pytest.mark.parametrize("mark", [{"remote_host": "https://example.com"}, {"details": {"format": "safetensors"}}])
+def test_a_model_that_takes_no_layer_count_passes_untouched(webui, scripted, page, mark):
+    scripted.show |= mark
+    assert attempts(webui, scripted, page) == [1, 1]
+    assert webui.said() == []
+
+
 def test_a_mistyped_valve_is_named_to_the_admin_and_chats_go_on(webui, smol):
     webui.set_valves(vram_size="8 gigs")
     goes_through_with_one_line(webui, smol(), "The valve 'GPU memory size' is ignored: '8 gigs' is not a size")

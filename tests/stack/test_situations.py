@@ -8,6 +8,8 @@ import pytest
 from rig.card import GIB, MIB
 from rig.ollama import SMOL
 from rig.page import Page, text_of
+from rig.process import wait_for
+from rig.webui import leases_in
 
 SCRATCH = 32 * MIB
 
@@ -159,6 +161,24 @@ def test_wavering_memory_does_not_thrash(smol, ollama):
     assert 1 <= len(ollama.loads) <= 2
 
 
+@pytest.mark.parametrize("pinned", ["", SMOL])
+def test_two_names_for_one_weights_file_are_one_model(page, ollama, webui, pinned):
+    ollama.http.post("/api/create", json={"model": "pirate", "from": SMOL, "system": "Talk like a pirate."})
+    try:
+        webui.connect(ollama.url)
+        webui.set_valves(pinned_models=pinned)
+        ollama.card.set(total=1300 * MIB, runtime=300 * MIB, scratch=SCRATCH)
+        chats = [page.chat(model, num_ctx=4096, max_tokens=2) for model in (SMOL, "pirate:latest")]
+        assert all(chat.ask().whole for chat in chats * 2)
+        assert (ollama.loads, webui.said()) == ([-1], [])
+        ollama.card.fill()
+        assert all(chat.ask().whole for chat in chats[::-1] * 2)
+        assert (len(ollama.loads), ollama.crashes) == (2, 0)
+    finally:
+        ollama.unload()
+        ollama.http.request("DELETE", "/api/delete", json={"model": "pirate"})
+
+
 def test_an_unknown_model_gets_ollamas_own_error(page, ollama, webui):
     ollama.http.post("/api/copy", json={"source": SMOL, "destination": "gone"})
     assert "gone:latest" in webui.connect(ollama.url)
@@ -176,4 +196,4 @@ def test_stop_ends_the_request_and_nothing_is_retried(smol, ollama, webui):
     assert smol().ask().whole
     assert ollama.recent_log.count('"/api/chat"') == 2
     assert (ollama.loads, reply.error, webui.said()) == ([-1], "", [])
-    assert all('"leases":{}' in text for key, text in webui.stored().items() if key.startswith("server"))
+    wait_for(lambda: not leases_in(webui.stored()), 10)

@@ -131,6 +131,7 @@ def estimate(
             flash_attention=_switch(flash_attention),
             kv_cache_type=kv_cache_type,
             ollama_version=ollama_version or subject.ollama_version or library.Settings.ollama_version,
+            under_ollama=bool(subject.ollama_version),
         )
         drafter, notes = (
             library.profile_from_file(draft) if draft else None,

@@ -45,11 +45,11 @@ def _from_ollama(name: str, address: str) -> Subject:
         async with httpx.AsyncClient(timeout=None) as http:
             client = OllamaClient(http, address)
             version, reply, residents = await client.version(), await client.show(name), await client.residents()
-        if reply.get("remote_host"):
-            raise InputError(f"{name} runs in Ollama's cloud, and takes no memory here")
+        if (description := description_from(reply)).foreign:
+            raise InputError(f"{name} runs in Ollama's cloud or on MLX, which cannot be estimated")
         held = sum(row.vram_bytes for row in residents if row.name == model_key(name))
         here = is_this_machine(server_key(address))
-        return Subject(name, profile_from_show(reply), version, description_from(reply).options, held, here)
+        return Subject(name, profile_from_show(reply), version, description.options, held, here)
 
     try:
         return asyncio.run(ask())

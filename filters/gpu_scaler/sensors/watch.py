@@ -1,17 +1,16 @@
-"""Takes readings without holding up a chat, and remembers the fullest recent ones."""
+"""Takes readings without holding up a chat."""
 
 import asyncio
 import contextvars
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 import httpx
 
 from gpu_scaler.faults import report_fault
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
+from gpu_scaler.sensors.history import History
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.sensors.reading import Card, Reading, SensorError
 from gpu_scaler.sensors.sources import LOCAL, Source
@@ -20,7 +19,6 @@ from gpu_scaler.sensors.sources import LOCAL, Source
 PATIENCE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 5.0
 _WATCH_SECONDS = 3600.0
-_MAX_STEPS = 1024
 
 Sensor = Callable[[], Awaitable[list[Card]]]
 
@@ -51,8 +49,7 @@ class Watch:
         self._name, self._sensor = name, sensor
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
-        # Per card, (time, free bytes) with the free bytes rising: all that the minimum of any window needs.
-        self._lows: dict[str, deque[tuple[float, int]]] = {}
+        self.history = History()
         self._sampler: asyncio.Task[None] | None = None
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
@@ -64,11 +61,7 @@ class Watch:
             return error
         finally:
             self._slow = time.monotonic() - started > PATIENCE_SECONDS
-        for card in reading:
-            lows = self._lows.setdefault(card.id, deque(maxlen=_MAX_STEPS))
-            while lows and lows[-1][1] >= card.free_bytes:
-                lows.pop()
-            lows.append((time.time(), card.free_bytes))
+        self.history.add(time.time(), reading)
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -96,12 +89,6 @@ class Watch:
             if not (earlier and reading) or sum(c.free_bytes for c in reading) <= sum(c.free_bytes for c in earlier):
                 break
         return reading
-
-    def fullest_since(self, start: float, reading: Reading) -> Reading:
-        def lowest(card: Card) -> int:
-            return next((free for at, free in self._lows.get(card.id, ()) if at >= start), card.free_bytes)
-
-        return tuple(replace(card, free_bytes=min(card.free_bytes, lowest(card))) for card in reading)
 
     def keep_sampling(self, cooldown_seconds: float) -> None:
         """Read between chats too, for a while, so that a raise can tell a lull from a program that quit."""

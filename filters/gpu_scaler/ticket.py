@@ -1,0 +1,78 @@
+"""One request's standing with one server: its latest look, its lease, and its updates of the shared state."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from gpu_scaler.books import LEASE_SECONDS, renew
+from gpu_scaler.catalog import Model
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.server import Server
+from gpu_scaler.situation import Ask, Sight, Situation
+from gpu_scaler.state import ServerState
+from gpu_scaler.store import Store
+from gpu_scaler.valves import AdminValves
+
+_MAX_RENEWALS = 720
+UpdateT = TypeVar("UpdateT")
+
+
+class Ticket:
+    def __init__(self, valves: AdminValves, server: Server, store: Store, ask: Ask) -> None:
+        self.valves, self.server, self.ask, self._store = valves, server, ask, store
+        self.sight = Sight(at=0, model=Model())
+        # Whether other requests were using the model at the latest update.
+        self.others_active = False
+        self._renewer: asyncio.Task[None] | None = None
+        self._evicted: set[str] = set()
+
+    @property
+    def enlisted(self) -> bool:
+        return self._renewer is not None
+
+    def enlist(self) -> None:
+        async def keep_renewing() -> None:
+            for _ in range(_MAX_RENEWALS):
+                await asyncio.sleep(LEASE_SECONDS / 3)
+                with failing_open("cannot renew a lease"):
+                    await self.edit(lambda state: renew(state, self.ask.model, self.ask.id, time.time()))
+
+        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
+
+    def stop_renewing(self) -> None:
+        if self._renewer:
+            self._renewer.cancel()
+        self._renewer = None
+
+    async def read(self) -> ServerState:
+        return await self._store.read(self.server.state_key, ServerState)
+
+    async def edit(self, change: Callable[[ServerState], UpdateT]) -> UpdateT:
+        return await self._store.update(self.server.state_key, ServerState, change)
+
+    def situation(self, state: ServerState) -> Situation:
+        # A model that did not leave when asked is not asked again.
+        residents = [row for row in self.sight.residents if row.name not in self._evicted]
+        return Situation(self.valves, self.ask, replace(self.sight, residents=residents), state, time.time())
+
+    async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
+        def within(state: ServerState) -> UpdateT:
+            result = change(situation := self.situation(state))
+            self.others_active = len(situation.state.leases) > 1
+            return result
+
+        return await self.edit(within)
+
+    async def look(self, steady: bool = False) -> None:
+        self.sight = await self.server.look(self.ask.model, steady)
+
+    async def evict(self, name: str) -> None:
+        await self.server.unload(name)
+        self._evicted.add(name)
+        await self.look(steady=True)
+
+    def log(self, note: str) -> None:
+        if note:
+            log.info("GPU Scaler: %s on %s: %s", self.ask.model, self.server.key, note)
