@@ -412,7 +412,10 @@ class Demand(Stored):
 
 
 class ModelState(Stored):
+    """Names that share their files share this too. It is kept under the first of them that was used."""
+
     digest: str = ""
+    names: list[str] = []
     placement: Placement | None = None
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.
@@ -1027,7 +1030,7 @@ class Resident:
     # 0 where Ollama is too old to say.
     context: int = 0
     expires_at: float = 0.0
-    # Ollama runs one copy of a weights file, whatever names it has, and lists it under the name that loaded it.
+    # Ollama runs one copy of a model's files, whatever names they have, and lists it under the name that loaded it.
     twins: frozenset[str] = frozenset()
 
     @property
@@ -1047,7 +1050,8 @@ class Description:
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
-    weights_file: str = ""
+    # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
+    files: str = ""
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
@@ -1061,7 +1065,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         options=runner_options(parameters),
         ceiling=layer_ceiling(parameters),
         may_close_turn=may_close,
-        weights_file=found[1] if (found := re.search(r"^FROM (.+)$", modelfile, re.M)) else "",
+        files=" ".join(re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)[:8]),
     )
 
 
@@ -2000,9 +2004,9 @@ class Pricing:
         # A projector goes to the first card in use, with a compute buffer of its own. So does a draft model.
         tower = profile.projector or (profile.tower if newest else None)
         self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
-        self._tower_if_whole = CardShare()
+        self.tower_if_whole = CardShare()
         if newest and settings.under_ollama:
-            self._beside, self._tower_if_whole = CardShare(), self._beside
+            self._beside, self.tower_if_whole = CardShare(), self._beside
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
         if predicts:
@@ -2051,7 +2055,7 @@ class Pricing:
             compute = int(compute * _CAUTION)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
         share = CardShare(count, weights, cache, compute)
-        return _sum([share, self._beside] + [self._tower_if_whole] * (not partial)) if main else share
+        return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
 
     def held_back_bytes(self, layers: int) -> int:
         """What the engine takes off each card's free memory before it deals out layers."""
@@ -2060,7 +2064,7 @@ class Pricing:
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
         margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
         # Under its own fit, Ollama keeps a tower on the card at any count.
-        margin += self._tower_if_whole.weights_bytes
+        margin += self.tower_if_whole.weights_bytes
         return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
 
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
@@ -2094,7 +2098,7 @@ class Pricing:
             ram += self._share(0, self.total_layers, self.total_layers, True).compute_bytes
             ram += self._beside.weights_bytes + self._beside.kv_bytes
         if layers < self.total_layers:
-            ram += self._tower_if_whole.weights_bytes
+            ram += self.tower_if_whole.weights_bytes
         return Estimate(
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )
@@ -2162,6 +2166,13 @@ class Scheduler:
         self.pricing = pricing
         self._guess = pricing.guess
 
+    @property
+    def fits_itself_better(self) -> bool:
+        """llama-server's own fit moves experts to RAM before layers, and keeps a vision tower on the card."""
+        pricing = self.pricing
+        special = pricing.profile.has_experts or pricing.tower_if_whole.weights_bytes > 0
+        return pricing.run.engine is Engine.LLAMA_SERVER and special
+
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether it thinks that this many layers fit."""
         needed = self.pricing.layer_bytes(layers)
@@ -2215,7 +2226,10 @@ class Scheduler:
         size = found.gpu_bytes + found.ram_bytes
         if layers < self.pricing.total_layers:
             return size, found.gpu_bytes
-        return (size, size) if self.pricing.run.engine is Engine.OLLAMA else (found.gpu_bytes, found.gpu_bytes)
+        if self.pricing.run.engine is not Engine.OLLAMA:
+            # Ollama adds up the buffers in llama-server's log, where a tower's weights are not one.
+            size = found.gpu_bytes - self.pricing.tower_if_whole.weights_bytes
+        return size, size
 
     def layers_shown_by(self, size_bytes: int, vram_bytes: int) -> int:
         """The layer count behind a line of /api/ps, which does not give one."""
@@ -2244,8 +2258,6 @@ class Sizing:
         self.measured = overhead_bytes is not None
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
-        # llama-server's own fit leaves experts in RAM, which is faster than leaving whole layers there.
-        self.fits_itself_better = pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts
 
     @property
     def doubtful_bytes(self) -> int:
@@ -2288,6 +2300,7 @@ _MAX_SIZINGS = 16
 
 @dataclass
 class Model:
+    # Changes when the model does. Empty if that is not known.
     digest: str = ""
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
@@ -2311,12 +2324,13 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     try:
         version = await client.version()
         parse_version(version)
-        return Model(digest, version, await asyncio.to_thread(description_from, await client.show(name)))
+        description = await asyncio.to_thread(description_from, await client.show(name))
+        return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
         report_fault(_subject(client, name), error)
-        return Model(digest)
+        return Model()
 
 
 class Catalog:
@@ -2343,9 +2357,9 @@ class Catalog:
 
     async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
         """A model that is not listed may be loaded under another name, and only /api/show tells."""
-        if self.last_known(name).description.weights_file and all(row.name != name for row in residents):
+        if self.last_known(name).description.files and all(row.name != name for row in residents):
             await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
-        files = {known: file for known in self._asked if (file := self.last_known(known).description.weights_file)}
+        files = {known: file for known in self._asked if (file := self.last_known(known).description.files)}
         return [
             replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
             for row in residents
@@ -2366,7 +2380,7 @@ class Catalog:
         if task.done():
             return task.result()
         report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
-        return Model(digest)
+        return Model()
 
 
 # ---- gpu_scaler/window.py --------------------------------------------------------------------------------------------
@@ -2806,7 +2820,10 @@ class Scene:
 
     @property
     def prefers_own_fit(self) -> bool:
-        return bool((self.sizing and self.sizing.fits_itself_better) or self.has_untried_card) and not self.beside_pins
+        return (
+            bool((self.sizing and self.sizing.scheduler.fits_itself_better) or self.has_untried_card)
+            and not self.beside_pins
+        )
 
     @property
     def neighbour_bytes(self) -> int:
@@ -3160,10 +3177,18 @@ def is_same_load(placement: Placement | None, resident: Resident | None) -> bool
     return same_size and resident.context in (0, placement.context)
 
 
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
 class Situation:
     def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
         self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
-        self.state = server.models.setdefault(ask.model, ModelState())
+        self.key = _key_of(server, ask.model, sight.model.description.files)
+        self.state = server.models.setdefault(self.key, ModelState())
+        # A placement's options include the Modelfile's, which differ between the names that share it.
+        self._modelfile = sight.model.description.options
         if sight.reading and not all(self.state.cards_used.values()):
             used = self.state.cards_used
             cards = (
@@ -3182,7 +3207,7 @@ class Situation:
         return text
 
     def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx") or self.sight.model.description.options.get("num_ctx")
+        given = options.get("num_ctx")
         if given and given > 0:
             return min(given, 1 << 24)
         if self.state.default_context:
@@ -3198,7 +3223,7 @@ class Situation:
             return None
         settings = Settings(
             context=self.context_of(options),
-            batch=min(1 << 20, max(1, options.get("num_batch") or model.description.options.get("num_batch") or 512)),
+            batch=min(1 << 20, max(1, options.get("num_batch") or 512)),
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention
             if learned
@@ -3210,36 +3235,28 @@ class Situation:
         )
         return model.sizing(settings, learned.overhead_bytes if learned else None)
 
-    def _states_of(self, row: Resident) -> list[ModelState]:
-        return [state for name, state in self.server.models.items() if name in row.names]
-
-    def _busy(self, states: Sequence[ModelState]) -> bool:
-        """With a request other than this one."""
-        return any(until > self.now and name != self.ask.id for state in states for name, until in state.leases.items())
-
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
         for row in self.sight.residents:
             if self.ask.model not in row.names:
-                states = self._states_of(row)
-                known = next((state.placement for state in states if is_same_load(state.placement, row)), None)
+                state = next((s for s in self.server.models.values() if row.names & set(s.names)), ModelState())
+                known = state.placement if is_same_load(state.placement, row) else None
                 least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                used_at = max([by_others, *(state.used_at for state in states)])
-                found.append(
-                    Neighbour(row.name, least, most, not row.names.isdisjoint(pins), self._busy(states), used_at)
-                )
+                busy, pinned = any(until > self.now for until in state.leases.values()), not row.names.isdisjoint(pins)
+                found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
         return tuple(found)
 
     def adopted(self, resident: Resident) -> Placement:
         """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
-        options, asked = self.ask.options, self.sizing(self.ask.options)
+        options = self._modelfile | self.ask.options
+        asked = self.sizing(options)
         if resident.context and resident.context != (
             asked.context if asked else options.get("num_ctx", resident.context)
         ):
-            options = {"num_ctx": resident.context}
+            options = self._modelfile | {"num_ctx": resident.context}
         sizing = self.sizing(options)
         layers = int(resident.vram_bytes > 0)
         held: tuple[int, ...] = ()
@@ -3279,7 +3296,6 @@ class Situation:
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
-        busy = self._busy(self._states_of(self.resident) if self.resident else [state])
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -3293,14 +3309,14 @@ class Situation:
             neighbours=neighbours,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and not busy,
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
         """Naming the default context is the same as naming none."""
 
         def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return self.sight.model.description.options | given | {"num_ctx": self.context_of(given)}
+            return given | {"num_ctx": self.context_of(given)}
 
         return spelled_out(placement.options) == spelled_out(options)
 
@@ -3312,10 +3328,10 @@ class Situation:
         """The runner options and the ceiling. A background task borrows those in force."""
         ask, ceiling = self.ask, self.ask.ceiling
         if current and ask.role is Role.TRAILING_TASK:
-            return current.options, None
+            return self._modelfile | current.options, None
         if current and ask.role is Role.LONE_TASK and ask.options.get("num_ctx", 0) <= current.context:
-            return current.options, ceiling
-        return ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
+            return self._modelfile | current.options, ceiling
+        return self._modelfile | ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
 
     def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
         profile = self.sight.model.description.profile
@@ -3423,6 +3439,7 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
 LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
+_MAX_NAMES = 16
 MAX_LEASES = 256
 _MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
@@ -3445,10 +3462,12 @@ def _check_in(situation: Situation) -> None:
     server, state, ask, now = situation.server, situation.state, situation.ask, situation.now
     digest = situation.sight.model.digest
     if digest and state.digest != digest:
-        state = situation.state = server.models[ask.model] = ModelState(digest=digest, leases=state.leases)
+        state = situation.state = server.models[situation.key] = ModelState(digest=digest, leases=state.leases)
     if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
         state.calibration = None
-    state.used_at = now
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != ask.model]
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], ask.model], now
     state.blind_since = None if situation.sight.reading else state.blind_since or now
     leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
     state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
@@ -3523,6 +3542,9 @@ def _unseen(situation: Situation, last: Placement) -> Step | None:
     if last.broken or (sight.listed and not unsized):
         return None
     options, ceiling = situation.wishes(last)
+    if not sight.model.description.profile:
+        # The Modelfile's options are not known either.
+        options = last.options | options
     if situation.valves.grow_context and "num_ctx" in last.options and situation.ask.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     if not situation.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
@@ -3606,32 +3628,32 @@ def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_
     return step
 
 
-def in_force(server: ServerState, model: str, epoch: int) -> Placement | None:
-    placement = server.models[model].placement if model in server.models else None
+def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
+    placement = server.models[key].placement if key in server.models else None
     return placement if placement and placement.epoch == epoch else None
 
 
-def renew(server: ServerState, model: str, request: str, now: float) -> None:
-    if (state := server.models.get(model)) and request in state.leases:
+def renew(server: ServerState, key: str, request: str, now: float) -> None:
+    if (state := server.models.get(key)) and request in state.leases:
         state.leases[request] = now + LEASE_SECONDS
 
 
-def check_out(server: ServerState, model: str, request: str, now: float) -> None:
-    if state := server.models.get(model):
+def check_out(server: ServerState, key: str, request: str, now: float) -> None:
+    if state := server.models.get(key):
         state.leases.pop(request, None)
         state.used_at = now
         if state.placement and state.placement.prepared_by == request:
             state.placement.prepared_by = ""
 
 
-def prove(server: ServerState, model: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
+def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
     """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
-    if not (placement := in_force(server, model, epoch)):
+    if not (placement := in_force(server, key, epoch)):
         return None
     placement.strikes = 0
     if not (failed and placement.teaches and placement.room_bytes):
         return None
-    state = server.models[model]
+    state = server.models[key]
     free = sum(placement.room_bytes) - sum(placement.held_bytes)
     lesson = Lesson(
         layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now
@@ -3688,9 +3710,9 @@ def calibrate(
     """Also the layers on the GPU. `taken` is the sensor's change per card, or empty if it is unknown."""
     enough = resident.size_bytes // 100
     misfit = _misfit_bytes(pricing, resident, num_gpu, taken)
-    # With experts left in RAM, no layer count describes the load.
+    # With experts left in RAM, or a tower kept on the card, no layer count describes the load.
     by_layers = num_gpu is not None or resident.vram_bytes >= resident.size_bytes
-    by_layers |= not (pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts)
+    by_layers |= not Scheduler(pricing).fits_itself_better
     if misfit > enough and by_layers:
         for guesses in _guesses(pricing):
             scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
@@ -3728,10 +3750,8 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         if not measured and state.calibration:
             learned.overhead_bytes = state.calibration.overhead_bytes
         learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
-        # From 0.30 on, Ollama shortens its default context for a load whose count does not fit.
-        least = 0 if placement.num_gpu is None else state.default_context
-        state.default_context = max(least, resident.context)
+    if resident.context and "num_ctx" not in placement.options:
+        state.default_context = resident.context
     placement.layers, placement.context = layers, resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
     if reading and (sizing := situation.sizing(placement.options)):
@@ -4318,6 +4338,8 @@ class Ticket:
     def __init__(self, valves: AdminValves, server: Server, store: Store, ask: Ask) -> None:
         self.valves, self.server, self.ask, self._store = valves, server, ask, store
         self.sight = Sight(at=0, model=Model())
+        # Where the model's state is kept, as of the latest update.
+        self.key = ask.model
         # Whether other requests were using the model at the latest update.
         self.others_active = False
         self._renewer: asyncio.Task[None] | None = None
@@ -4332,7 +4354,7 @@ class Ticket:
             for _ in range(_MAX_RENEWALS):
                 await asyncio.sleep(LEASE_SECONDS / 3)
                 with failing_open("cannot renew a lease"):
-                    await self.edit(lambda state: renew(state, self.ask.model, self.ask.id, time.time()))
+                    await self.edit(lambda state: renew(state, self.key, self.ask.id, time.time()))
 
         self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
@@ -4355,7 +4377,7 @@ class Ticket:
     async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(state: ServerState) -> UpdateT:
             result = change(situation := self.situation(state))
-            self.others_active = len(situation.state.leases) > 1
+            self.key, self.others_active = situation.key, len(situation.state.leases) > 1
             return result
 
         return await self.edit(within)
@@ -4380,8 +4402,8 @@ class Ticket:
 async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
     """Returns the placement as it is stored afterwards. Another request may have measured it first."""
     await ticket.look()
-    before, model = ticket.situation(await ticket.read()), ticket.ask.model
-    stored, reading = in_force(before.server, model, placement.epoch), ticket.sight.reading
+    before = ticket.situation(await ticket.read())
+    stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.sight.reading
     if not stored or stored.settled_at is not None or not (resident := before.resident):
         return stored or placement
     learned, layers, advice = None, int(resident.vram_bytes > 0), ""
@@ -4392,7 +4414,7 @@ async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
             advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
 
     def record(situation: Situation) -> tuple[Placement, str]:
-        current = in_force(situation.server, model, placement.epoch)
+        current = in_force(situation.server, ticket.key, placement.epoch)
         note = settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
         return current or placement, note
 
@@ -4405,7 +4427,7 @@ async def claim_status_line(ticket: Ticket, epoch: int) -> str:
     """Empty for all but the first request that asks."""
 
     def claim(server: ServerState) -> str:
-        placement = in_force(server, ticket.ask.model, epoch)
+        placement = in_force(server, ticket.key, epoch)
         if not placement or placement.announced:
             return ""
         placement.announced = True
@@ -4479,7 +4501,12 @@ async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, 
 
     others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
     names = ", ".join(neighbour.name for neighbour in others)
-    if not resident and others and sight.reading and (sizing := situation.sizing(options)):
+    if (
+        not resident
+        and others
+        and sight.reading
+        and (sizing := situation.sizing(sight.model.description.options | options))
+    ):
         unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
         room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
         if not sizing.scheduler.spares_others(sizing.total_layers, room):
@@ -4605,7 +4632,7 @@ class Job:
             await self.ticket.look()
 
         def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, self.ticket.ask.model, placement.epoch) or placement
+            stored = in_force(situation.server, situation.key, placement.epoch) or placement
             stored.prepared_by = ""
             resident, sizing = situation.resident, situation.sizing(stored.options)
             if probing and resident and sizing:
@@ -4621,9 +4648,10 @@ class Job:
         if not self.placement or self.valves.observe_only:
             return payload
         given = payload.get("options") or {}
-        options = dict(given)
-        if runner_options(given) != self.placement.options:
-            options = {k: v for k, v in given.items() if k not in runner_options(given)} | self.placement.options
+        options, modelfile = dict(given), self.model.description.options
+        if modelfile | runner_options(given) != self.placement.options:
+            options = {k: v for k, v in given.items() if k not in runner_options(given)}
+            options |= {k: v for k, v in self.placement.options.items() if modelfile.get(k) != v}
         if self.placement.num_gpu is not None:
             options["num_gpu"] = self.placement.num_gpu
         elif self.model.description.ceiling is not None:
@@ -4631,7 +4659,8 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        if self.ticket.ask.model in self.valves.pins:
+        name = self.ticket.ask.model
+        if not (row.names if (row := self.ticket.sight.row_of(name)) else {name}).isdisjoint(self.valves.pins):
             changes["keep_alive"] = PIN_KEEP_ALIVE
         if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
@@ -4714,13 +4743,13 @@ class Job:
         if not self.ticket.enlisted:
             return
         self.ticket.stop_renewing()
-        ask, placement = self.ticket.ask, self.placement
+        ask, key, placement = self.ticket.ask, self.ticket.key, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
-            check_out(server, ask.model, ask.id, time.time())
+            check_out(server, key, ask.id, time.time())
             if last_line is None or not placement:
                 return None
-            return prove(server, ask.model, placement.epoch, ask.conversation, self._failures > 0, time.time())
+            return prove(server, key, placement.epoch, ask.conversation, self._failures > 0, time.time())
 
         with failing_open("cannot record a reply"):
             lesson = await self.ticket.edit(leave)
@@ -5580,7 +5609,8 @@ class Hooks:
             # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
             message["output"] = deepcopy(message["output"])
         part = _last_text_part(message)
-        shown = part["text"] if part else message.get("content") or ""
+        # After a tool call, `content` is what the earlier rounds said.
+        shown = part["text"] if part else "" if pending.mid_round else message.get("content") or ""
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
         job.payload = pending.payload()
         try:

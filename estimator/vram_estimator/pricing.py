@@ -76,9 +76,9 @@ class Pricing:
         # A projector goes to the first card in use, with a compute buffer of its own. So does a draft model.
         tower = profile.projector or (profile.tower if newest else None)
         self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
-        self._tower_if_whole = CardShare()
+        self.tower_if_whole = CardShare()
         if newest and settings.under_ollama:
-            self._beside, self._tower_if_whole = CardShare(), self._beside
+            self._beside, self.tower_if_whole = CardShare(), self._beside
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
         if predicts:
@@ -127,7 +127,7 @@ class Pricing:
             compute = int(compute * _CAUTION)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
         share = CardShare(count, weights, cache, compute)
-        return _sum([share, self._beside] + [self._tower_if_whole] * (not partial)) if main else share
+        return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
 
     def held_back_bytes(self, layers: int) -> int:
         """What the engine takes off each card's free memory before it deals out layers."""
@@ -136,7 +136,7 @@ class Pricing:
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
         margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
         # Under its own fit, Ollama keeps a tower on the card at any count.
-        margin += self._tower_if_whole.weights_bytes
+        margin += self.tower_if_whole.weights_bytes
         return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
 
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
@@ -170,7 +170,7 @@ class Pricing:
             ram += self._share(0, self.total_layers, self.total_layers, True).compute_bytes
             ram += self._beside.weights_bytes + self._beside.kv_bytes
         if layers < self.total_layers:
-            ram += self._tower_if_whole.weights_bytes
+            ram += self.tower_if_whole.weights_bytes
         return Estimate(
             layers, total.weights_bytes, total.kv_bytes, total.compute_bytes, self.total_layers, ram, tuple(cards)
         )

@@ -25,6 +25,13 @@ class Scheduler:
         self.pricing = pricing
         self._guess = pricing.guess
 
+    @property
+    def fits_itself_better(self) -> bool:
+        """llama-server's own fit moves experts to RAM before layers, and keeps a vision tower on the card."""
+        pricing = self.pricing
+        special = pricing.profile.has_experts or pricing.tower_if_whole.weights_bytes > 0
+        return pricing.run.engine is Engine.LLAMA_SERVER and special
+
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether it thinks that this many layers fit."""
         needed = self.pricing.layer_bytes(layers)
@@ -78,7 +85,10 @@ class Scheduler:
         size = found.gpu_bytes + found.ram_bytes
         if layers < self.pricing.total_layers:
             return size, found.gpu_bytes
-        return (size, size) if self.pricing.run.engine is Engine.OLLAMA else (found.gpu_bytes, found.gpu_bytes)
+        if self.pricing.run.engine is not Engine.OLLAMA:
+            # Ollama adds up the buffers in llama-server's log, where a tower's weights are not one.
+            size = found.gpu_bytes - self.pricing.tower_if_whole.weights_bytes
+        return size, size
 
     def layers_shown_by(self, size_bytes: int, vram_bytes: int) -> int:
         """The layer count behind a line of /api/ps, which does not give one."""

@@ -15,8 +15,8 @@ from gpu_scaler.ticket import Ticket
 async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
     """Returns the placement as it is stored afterwards. Another request may have measured it first."""
     await ticket.look()
-    before, model = ticket.situation(await ticket.read()), ticket.ask.model
-    stored, reading = in_force(before.server, model, placement.epoch), ticket.sight.reading
+    before = ticket.situation(await ticket.read())
+    stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.sight.reading
     if not stored or stored.settled_at is not None or not (resident := before.resident):
         return stored or placement
     learned, layers, advice = None, int(resident.vram_bytes > 0), ""
@@ -27,7 +27,7 @@ async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
             advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
 
     def record(situation: Situation) -> tuple[Placement, str]:
-        current = in_force(situation.server, model, placement.epoch)
+        current = in_force(situation.server, ticket.key, placement.epoch)
         note = settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
         return current or placement, note
 
@@ -40,7 +40,7 @@ async def claim_status_line(ticket: Ticket, epoch: int) -> str:
     """Empty for all but the first request that asks."""
 
     def claim(server: ServerState) -> str:
-        placement = in_force(server, ticket.ask.model, epoch)
+        placement = in_force(server, ticket.key, epoch)
         if not placement or placement.announced:
             return ""
         placement.announced = True

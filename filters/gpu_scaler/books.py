@@ -21,6 +21,7 @@ from gpu_scaler.stepdown import after_failure
 LEASE_SECONDS = 30
 MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
+_MAX_NAMES = 16
 MAX_LEASES = 256
 _MAX_WAIT_SECONDS = 300
 MAX_DOUBLINGS = 4
@@ -43,10 +44,12 @@ def _check_in(situation: Situation) -> None:
     server, state, ask, now = situation.server, situation.state, situation.ask, situation.now
     digest = situation.sight.model.digest
     if digest and state.digest != digest:
-        state = situation.state = server.models[ask.model] = ModelState(digest=digest, leases=state.leases)
+        state = situation.state = server.models[situation.key] = ModelState(digest=digest, leases=state.leases)
     if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
         state.calibration = None
-    state.used_at = now
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != ask.model]
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], ask.model], now
     state.blind_since = None if situation.sight.reading else state.blind_since or now
     leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
     state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
@@ -121,6 +124,9 @@ def _unseen(situation: Situation, last: Placement) -> Step | None:
     if last.broken or (sight.listed and not unsized):
         return None
     options, ceiling = situation.wishes(last)
+    if not sight.model.description.profile:
+        # The Modelfile's options are not known either.
+        options = last.options | options
     if situation.valves.grow_context and "num_ctx" in last.options and situation.ask.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     if not situation.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
@@ -204,32 +210,32 @@ def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_
     return step
 
 
-def in_force(server: ServerState, model: str, epoch: int) -> Placement | None:
-    placement = server.models[model].placement if model in server.models else None
+def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
+    placement = server.models[key].placement if key in server.models else None
     return placement if placement and placement.epoch == epoch else None
 
 
-def renew(server: ServerState, model: str, request: str, now: float) -> None:
-    if (state := server.models.get(model)) and request in state.leases:
+def renew(server: ServerState, key: str, request: str, now: float) -> None:
+    if (state := server.models.get(key)) and request in state.leases:
         state.leases[request] = now + LEASE_SECONDS
 
 
-def check_out(server: ServerState, model: str, request: str, now: float) -> None:
-    if state := server.models.get(model):
+def check_out(server: ServerState, key: str, request: str, now: float) -> None:
+    if state := server.models.get(key):
         state.leases.pop(request, None)
         state.used_at = now
         if state.placement and state.placement.prepared_by == request:
             state.placement.prepared_by = ""
 
 
-def prove(server: ServerState, model: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
+def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
     """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
-    if not (placement := in_force(server, model, epoch)):
+    if not (placement := in_force(server, key, epoch)):
         return None
     placement.strikes = 0
     if not (failed and placement.teaches and placement.room_bytes):
         return None
-    state = server.models[model]
+    state = server.models[key]
     free = sum(placement.room_bytes) - sum(placement.held_bytes)
     lesson = Lesson(
         layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now

@@ -55,9 +55,9 @@ def calibrate(
     """Also the layers on the GPU. `taken` is the sensor's change per card, or empty if it is unknown."""
     enough = resident.size_bytes // 100
     misfit = _misfit_bytes(pricing, resident, num_gpu, taken)
-    # With experts left in RAM, no layer count describes the load.
+    # With experts left in RAM, or a tower kept on the card, no layer count describes the load.
     by_layers = num_gpu is not None or resident.vram_bytes >= resident.size_bytes
-    by_layers |= not (pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts)
+    by_layers |= not Scheduler(pricing).fits_itself_better
     if misfit > enough and by_layers:
         for guesses in _guesses(pricing):
             scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]

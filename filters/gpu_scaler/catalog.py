@@ -21,6 +21,7 @@ _MAX_SIZINGS = 16
 
 @dataclass
 class Model:
+    # Changes when the model does. Empty if that is not known.
     digest: str = ""
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
@@ -44,12 +45,13 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
     try:
         version = await client.version()
         parse_version(version)
-        return Model(digest, version, await asyncio.to_thread(description_from, await client.show(name)))
+        description = await asyncio.to_thread(description_from, await client.show(name))
+        return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
         report_fault(_subject(client, name), error)
-        return Model(digest)
+        return Model()
 
 
 class Catalog:
@@ -76,9 +78,9 @@ class Catalog:
 
     async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
         """A model that is not listed may be loaded under another name, and only /api/show tells."""
-        if self.last_known(name).description.weights_file and all(row.name != name for row in residents):
+        if self.last_known(name).description.files and all(row.name != name for row in residents):
             await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
-        files = {known: file for known in self._asked if (file := self.last_known(known).description.weights_file)}
+        files = {known: file for known in self._asked if (file := self.last_known(known).description.files)}
         return [
             replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
             for row in residents
@@ -99,4 +101,4 @@ class Catalog:
         if task.done():
             return task.result()
         report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
-        return Model(digest)
+        return Model()

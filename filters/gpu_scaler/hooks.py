@@ -106,7 +106,8 @@ class Hooks:
             # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
             message["output"] = deepcopy(message["output"])
         part = _last_text_part(message)
-        shown = part["text"] if part else message.get("content") or ""
+        # After a tool call, `content` is what the earlier rounds said.
+        shown = part["text"] if part else "" if pending.mid_round else message.get("content") or ""
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
         job.payload = pending.payload()
         try:

@@ -134,7 +134,7 @@ class Job:
             await self.ticket.look()
 
         def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, self.ticket.ask.model, placement.epoch) or placement
+            stored = in_force(situation.server, situation.key, placement.epoch) or placement
             stored.prepared_by = ""
             resident, sizing = situation.resident, situation.sizing(stored.options)
             if probing and resident and sizing:
@@ -150,9 +150,10 @@ class Job:
         if not self.placement or self.valves.observe_only:
             return payload
         given = payload.get("options") or {}
-        options = dict(given)
-        if runner_options(given) != self.placement.options:
-            options = {k: v for k, v in given.items() if k not in runner_options(given)} | self.placement.options
+        options, modelfile = dict(given), self.model.description.options
+        if modelfile | runner_options(given) != self.placement.options:
+            options = {k: v for k, v in given.items() if k not in runner_options(given)}
+            options |= {k: v for k, v in self.placement.options.items() if modelfile.get(k) != v}
         if self.placement.num_gpu is not None:
             options["num_gpu"] = self.placement.num_gpu
         elif self.model.description.ceiling is not None:
@@ -160,7 +161,8 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        if self.ticket.ask.model in self.valves.pins:
+        name = self.ticket.ask.model
+        if not (row.names if (row := self.ticket.sight.row_of(name)) else {name}).isdisjoint(self.valves.pins):
             changes["keep_alive"] = PIN_KEEP_ALIVE
         if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
@@ -243,13 +245,13 @@ class Job:
         if not self.ticket.enlisted:
             return
         self.ticket.stop_renewing()
-        ask, placement = self.ticket.ask, self.placement
+        ask, key, placement = self.ticket.ask, self.ticket.key, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
-            check_out(server, ask.model, ask.id, time.time())
+            check_out(server, key, ask.id, time.time())
             if last_line is None or not placement:
                 return None
-            return prove(server, ask.model, placement.epoch, ask.conversation, self._failures > 0, time.time())
+            return prove(server, key, placement.epoch, ask.conversation, self._failures > 0, time.time())
 
         with failing_open("cannot record a reply"):
             lesson = await self.ticket.edit(leave)

@@ -50,7 +50,7 @@ class Resident:
     # 0 where Ollama is too old to say.
     context: int = 0
     expires_at: float = 0.0
-    # Ollama runs one copy of a weights file, whatever names it has, and lists it under the name that loaded it.
+    # Ollama runs one copy of a model's files, whatever names they have, and lists it under the name that loaded it.
     twins: frozenset[str] = frozenset()
 
     @property
@@ -70,7 +70,8 @@ class Description:
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
-    weights_file: str = ""
+    # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
+    files: str = ""
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
@@ -84,7 +85,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         options=runner_options(parameters),
         ceiling=layer_ceiling(parameters),
         may_close_turn=may_close,
-        weights_file=found[1] if (found := re.search(r"^FROM (.+)$", modelfile, re.M)) else "",
+        files=" ".join(re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)[:8]),
     )
 
 

@@ -72,7 +72,12 @@ async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, 
 
     others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
     names = ", ".join(neighbour.name for neighbour in others)
-    if not resident and others and sight.reading and (sizing := situation.sizing(options)):
+    if (
+        not resident
+        and others
+        and sight.reading
+        and (sizing := situation.sizing(sight.model.description.options | options))
+    ):
         unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
         room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
         if not sizing.scheduler.spares_others(sizing.total_layers, room):

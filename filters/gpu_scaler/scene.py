@@ -91,7 +91,10 @@ class Scene:
 
     @property
     def prefers_own_fit(self) -> bool:
-        return bool((self.sizing and self.sizing.fits_itself_better) or self.has_untried_card) and not self.beside_pins
+        return (
+            bool((self.sizing and self.sizing.scheduler.fits_itself_better) or self.has_untried_card)
+            and not self.beside_pins
+        )
 
     @property
     def neighbour_bytes(self) -> int:

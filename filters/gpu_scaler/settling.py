@@ -21,10 +21,8 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
         if not measured and state.calibration:
             learned.overhead_bytes = state.calibration.overhead_bytes
         learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in situation.sight.model.description.options | placement.options:
-        # From 0.30 on, Ollama shortens its default context for a load whose count does not fit.
-        least = 0 if placement.num_gpu is None else state.default_context
-        state.default_context = max(least, resident.context)
+    if resident.context and "num_ctx" not in placement.options:
+        state.default_context = resident.context
     placement.layers, placement.context = layers, resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
     if reading and (sizing := situation.sizing(placement.options)):

@@ -74,10 +74,18 @@ def is_same_load(placement: Placement | None, resident: Resident | None) -> bool
     return same_size and resident.context in (0, placement.context)
 
 
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
 class Situation:
     def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
         self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
-        self.state = server.models.setdefault(ask.model, ModelState())
+        self.key = _key_of(server, ask.model, sight.model.description.files)
+        self.state = server.models.setdefault(self.key, ModelState())
+        # A placement's options include the Modelfile's, which differ between the names that share it.
+        self._modelfile = sight.model.description.options
         if sight.reading and not all(self.state.cards_used.values()):
             used = self.state.cards_used
             cards = (
@@ -96,7 +104,7 @@ class Situation:
         return text
 
     def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx") or self.sight.model.description.options.get("num_ctx")
+        given = options.get("num_ctx")
         if given and given > 0:
             return min(given, 1 << 24)
         if self.state.default_context:
@@ -112,7 +120,7 @@ class Situation:
             return None
         settings = Settings(
             context=self.context_of(options),
-            batch=min(1 << 20, max(1, options.get("num_batch") or model.description.options.get("num_batch") or 512)),
+            batch=min(1 << 20, max(1, options.get("num_batch") or 512)),
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention
             if learned
@@ -124,36 +132,28 @@ class Situation:
         )
         return model.sizing(settings, learned.overhead_bytes if learned else None)
 
-    def _states_of(self, row: Resident) -> list[ModelState]:
-        return [state for name, state in self.server.models.items() if name in row.names]
-
-    def _busy(self, states: Sequence[ModelState]) -> bool:
-        """With a request other than this one."""
-        return any(until > self.now and name != self.ask.id for state in states for name, until in state.leases.items())
-
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
         for row in self.sight.residents:
             if self.ask.model not in row.names:
-                states = self._states_of(row)
-                known = next((state.placement for state in states if is_same_load(state.placement, row)), None)
+                state = next((s for s in self.server.models.values() if row.names & set(s.names)), ModelState())
+                known = state.placement if is_same_load(state.placement, row) else None
                 least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                used_at = max([by_others, *(state.used_at for state in states)])
-                found.append(
-                    Neighbour(row.name, least, most, not row.names.isdisjoint(pins), self._busy(states), used_at)
-                )
+                busy, pinned = any(until > self.now for until in state.leases.values()), not row.names.isdisjoint(pins)
+                found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
         return tuple(found)
 
     def adopted(self, resident: Resident) -> Placement:
         """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
-        options, asked = self.ask.options, self.sizing(self.ask.options)
+        options = self._modelfile | self.ask.options
+        asked = self.sizing(options)
         if resident.context and resident.context != (
             asked.context if asked else options.get("num_ctx", resident.context)
         ):
-            options = {"num_ctx": resident.context}
+            options = self._modelfile | {"num_ctx": resident.context}
         sizing = self.sizing(options)
         layers = int(resident.vram_bytes > 0)
         held: tuple[int, ...] = ()
@@ -193,7 +193,6 @@ class Situation:
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
-        busy = self._busy(self._states_of(self.resident) if self.resident else [state])
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -207,14 +206,14 @@ class Situation:
             neighbours=neighbours,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and not busy,
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
         """Naming the default context is the same as naming none."""
 
         def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return self.sight.model.description.options | given | {"num_ctx": self.context_of(given)}
+            return given | {"num_ctx": self.context_of(given)}
 
         return spelled_out(placement.options) == spelled_out(options)
 
@@ -226,10 +225,10 @@ class Situation:
         """The runner options and the ceiling. A background task borrows those in force."""
         ask, ceiling = self.ask, self.ask.ceiling
         if current and ask.role is Role.TRAILING_TASK:
-            return current.options, None
+            return self._modelfile | current.options, None
         if current and ask.role is Role.LONE_TASK and ask.options.get("num_ctx", 0) <= current.context:
-            return current.options, ceiling
-        return ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
+            return self._modelfile | current.options, ceiling
+        return self._modelfile | ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
 
     def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
         profile = self.sight.model.description.profile

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from gpu_scaler.memory import Memory
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
-from vram_estimator.settings import Engine
 from vram_estimator.units import MIB
 
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
@@ -18,8 +17,6 @@ class Sizing:
         self.measured = overhead_bytes is not None
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
-        # llama-server's own fit leaves experts in RAM, which is faster than leaving whole layers there.
-        self.fits_itself_better = pricing.run.engine is Engine.LLAMA_SERVER and pricing.profile.has_experts
 
     @property
     def doubtful_bytes(self) -> int:

@@ -98,7 +98,10 @@ class Demand(Stored):
 
 
 class ModelState(Stored):
+    """Names that share their files share this too. It is kept under the first of them that was used."""
+
     digest: str = ""
+    names: list[str] = []
     placement: Placement | None = None
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.

@@ -23,6 +23,8 @@ class Ticket:
     def __init__(self, valves: AdminValves, server: Server, store: Store, ask: Ask) -> None:
         self.valves, self.server, self.ask, self._store = valves, server, ask, store
         self.sight = Sight(at=0, model=Model())
+        # Where the model's state is kept, as of the latest update.
+        self.key = ask.model
         # Whether other requests were using the model at the latest update.
         self.others_active = False
         self._renewer: asyncio.Task[None] | None = None
@@ -37,7 +39,7 @@ class Ticket:
             for _ in range(_MAX_RENEWALS):
                 await asyncio.sleep(LEASE_SECONDS / 3)
                 with failing_open("cannot renew a lease"):
-                    await self.edit(lambda state: renew(state, self.ask.model, self.ask.id, time.time()))
+                    await self.edit(lambda state: renew(state, self.key, self.ask.id, time.time()))
 
         self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
@@ -60,7 +62,7 @@ class Ticket:
     async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(state: ServerState) -> UpdateT:
             result = change(situation := self.situation(state))
-            self.others_active = len(situation.state.leases) > 1
+            self.key, self.others_active = situation.key, len(situation.state.leases) > 1
             return result
 
         return await self.edit(within)

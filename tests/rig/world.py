@@ -1,5 +1,7 @@
 """A card, an Ollama and a clock in memory, for driving the policy and its books with no I/O."""
 
+from dataclasses import replace
+
 from bench.accuracy import profile_of
 from gpu_scaler import books, settling
 from gpu_scaler.calibration import calibrate
@@ -16,12 +18,12 @@ from vram_estimator import Settings
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
-NAME = "model:latest"
+NAME, TWIN = "model:latest", "twin:latest"
 
 
 class World:
     def __init__(self, shape="llama-8b", total=8 * GIB, version="0.24.0", driver=300 * MIB, **valves):
-        self.model = Model("digest", version, Description(profile_of(shape)))
+        self.model = Model("digest", version, Description(profile_of(shape), files="digest"))
         self.pricing = Pricing(
             profile_of(shape), Settings(context=8192, ollama_version=version, blas=False, under_ollama=True)
         )
@@ -31,7 +33,7 @@ class World:
         self.sighted, self.spills, self.neighbours = True, False, []
         self.layers = self.num_gpu = None
         self.loads, self.history, self.hidden_cards = [], History(), ()
-        self.stale_free, self.listed, self.twins = None, True, frozenset()
+        self.stale_free, self.listed, self.modelfiles = None, True, {}
 
     @property
     def state(self):
@@ -55,14 +57,16 @@ class World:
         return Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
 
     def _resident(self):
-        return Resident(NAME, "digest", *self.scheduler.reported(self.layers), 8192, twins=self.twins)
+        return Resident(NAME, "digest", *self.scheduler.reported(self.layers), 8192, twins=frozenset({NAME, TWIN}))
 
-    def situation(self, request="r", conversation="c", **ask):
+    def situation(self, request="r", conversation="c", model=NAME, **ask):
         residents = self.neighbours + ([] if self.layers is None else [self._resident()])
         reading = (self._card(), *self.hidden_cards) if self.sighted else None
-        sight = Sight(at=self.now, model=self.model, residents=residents, reading=reading, history=self.history)
-        sight = sight if self.listed else Sight(at=self.now, model=self.model, listed=False)
-        asked = Ask(id=request, model=NAME, conversation=conversation, options={"num_ctx": 8192}, **ask)
+        described = replace(self.model.description, options=self.modelfiles.get(model, {}))
+        facts = replace(self.model, description=described)
+        sight = Sight(at=self.now, model=facts, residents=residents, reading=reading, history=self.history)
+        sight = sight if self.listed else Sight(at=self.now, model=facts, listed=False)
+        asked = Ask(id=request, model=model, conversation=conversation, **{"options": {"num_ctx": 8192}} | ask)
         return Situation(self.valves, asked, sight, self.server, self.now)
 
     def admit(self, **ask):

@@ -14,12 +14,11 @@ from gpu_scaler.failures import Kind
 from gpu_scaler.ollama import Resident
 from gpu_scaler.scene import Action
 from gpu_scaler.sensors.reading import Card
-from gpu_scaler.settling import settle
 from gpu_scaler.situation import LESSON_SECONDS, Role
-from gpu_scaler.state import Cause, ModelState
+from gpu_scaler.state import Cause
 from gpu_scaler.stepdown import scheduled_layers
 from rig.card import GIB, MIB
-from rig.world import NAME, World
+from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
@@ -179,22 +178,36 @@ def test_a_batch_that_ollama_picked_is_not_mistaken_for_other_server_settings(sh
     assert learned.overhead_bytes == 300 * MIB
 
 
-@pytest.mark.parametrize(("num_gpu", "remembered"), [(20, 32768), (None, 8192)])
-def test_a_context_that_ollama_shortened_for_our_count_is_not_its_default(num_gpu, remembered):
-    world = World(version="0.32.0")
-    world.chat()
-    world.state.default_context = 32768
-    placement = world.state.placement.model_copy(update={"options": {}, "num_gpu": num_gpu})
-    settle(world.situation(), placement, None, 20, "")
-    assert world.state.default_context == remembered
+@pytest.mark.parametrize("mib", [4096, 4608])
+def test_a_vision_model_is_not_raised_at_the_cost_of_its_tower(mib):
+    world = World("gemma3-4b-vision", mib * MIB, "0.32.0")
+    for _ in range(3):
+        world.chat(after=600)
+    assert world.loads == [None]
 
 
-def test_a_model_that_is_busy_under_another_name_is_not_raised():
+def test_a_model_squeezed_under_one_name_returns_under_another_once_it_is_idle():
     world = squeezed()
-    world.other, world.twins = 0, frozenset({NAME, "twin:latest"})
-    world.server.models["twin:latest"] = ModelState(leases={"busy": world.now + 700})
-    assert world.chat(after=600).action is Action.KEEP
-    assert world.chat(after=600).cause is Cause.RAISE
+    world.other, world.state.leases["busy"] = 0, world.now + 700
+    assert world.chat(after=600, model=TWIN).action is Action.KEEP
+    assert world.chat(after=600, model=TWIN).cause is Cause.RAISE
+    assert (world.layers, list(world.server.models)) == (33, [NAME])
+
+
+def test_a_lesson_holds_for_every_name_of_the_model():
+    world = taught()
+    for name in (TWIN, TWIN, TWIN, NAME) * 10:
+        world.chat(after=60, model=name, conversation="c" if name == NAME else "another")
+    assert world.loads == [30]
+
+
+def test_each_name_has_its_own_modelfile():
+    world = World()
+    world.modelfiles = {NAME: {"num_ctx": 8192}, TWIN: {"num_ctx": 65536}}
+    world.chat(options={})
+    assert world.admit(options={"num_ctx": 8192}, model=TWIN).decision.action is Action.KEEP
+    step = world.admit(options={}, model=TWIN)
+    assert (step.decision.action, step.placement.context) == (Action.LOAD, 65536)
 
 
 @given(st.integers(1, 200), st.integers(1, 10), st.integers(1, 10))

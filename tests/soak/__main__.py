@@ -2,6 +2,7 @@ import argparse
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -41,8 +42,8 @@ def main():
 
         try:
             soak.run(arguments.seconds, show)
-        except Exception as error:
-            soak.problems.append(repr(error))
+        except Exception:
+            soak.problems.append(traceback.format_exc())
         print(view(soak, started))
         print("Open WebUI's memory at rest, in MiB, between restarts:", *soak.memory_mib)
         soak.problems += soak.webui.said("cannot")

@@ -42,7 +42,7 @@ def test_the_join_is_exact(scripted, page, temporary):
     assert page.chat(MODEL, temporary=temporary).ask("count 1000 1020").text == counted(1000, 1020)
 
 
-@pytest.mark.parametrize("fault", [None, Fault(tokens=5)], ids=["whole", "broken"])
+@pytest.mark.parametrize("fault", [None, Fault(tokens=5), Fault()], ids=["whole", "in mid-reply", "at once"])
 def test_the_round_after_a_tool_call(scripted, page, fault):
     scripted.tool_call, scripted.faults = {"name": "get_current_timestamp", "arguments": {}}, [None, None, fault]
     reply = page.chat(MODEL, function_calling="native").ask("count 1000 1005")

@@ -174,6 +174,10 @@ def test_two_names_for_one_weights_file_are_one_model(page, ollama, webui, pinne
         ollama.card.fill()
         assert all(chat.ask().whole for chat in chats[::-1] * 2)
         assert (len(ollama.loads), ollama.crashes) == (2, 0)
+        ollama.card.set(other=0)
+        webui.set_valves(pinned_models=pinned, cooldown_seconds=0)
+        assert chats[0].ask().whole and chats[1].ask().whole
+        assert (len(ollama.loads), ollama.layers) == (3, 31)
     finally:
         ollama.unload()
         ollama.http.request("DELETE", "/api/delete", json={"model": "pirate"})
