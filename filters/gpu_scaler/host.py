@@ -24,9 +24,13 @@ class Connection:
     config: Mapping[str, Any]
 
 
-async def _call_host(function: Callable[..., Any], *args: Any) -> Any:
-    """Where it is synchronous it reads the database, which must not happen on the event loop."""
-    return await (function(*args) if inspect.iscoroutinefunction(function) else asyncio.to_thread(function, *args))
+async def call_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
+
+    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
+    """
+    is_async = inspect.iscoroutinefunction(function)
+    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
 
 
 def _app() -> Any:
@@ -82,7 +86,7 @@ async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[
 async def user_by_id(user_id: str) -> Any:
     from open_webui.models.users import Users
 
-    return await _call_host(Users.get_user_by_id, user_id)
+    return await call_host(Users.get_user_by_id, user_id)
 
 
 async def is_admin(user_id: str) -> bool:
@@ -92,14 +96,15 @@ async def is_admin(user_id: str) -> bool:
 async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
     from open_webui.models.functions import Functions
 
-    return await _call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
 
 
 async def connections() -> list[Connection]:
     """All of them, in Open WebUI's order."""
     router = ollama_router()
     if hasattr(router, "Config"):
-        urls, configs = await router.Config.get("ollama.base_urls"), await router.Config.get("ollama.api_configs")
+        urls = await call_host(router.Config.get, "ollama.base_urls")
+        configs = await call_host(router.Config.get, "ollama.api_configs")
     else:
         urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
     found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
@@ -121,7 +126,7 @@ async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
 async def saved_parameters(model_id: str) -> dict[str, Any]:
     from open_webui.models.models import Models
 
-    row = await _call_host(Models.get_model_by_id, model_id)
+    row = await call_host(Models.get_model_by_id, model_id)
     return dict(row.params.model_dump()) if row else {}
 
 
@@ -136,7 +141,7 @@ async def save_error(chat_id: str, message_id: str, text: str) -> None:
 
     if not chat_id.startswith(("temporary:", "local:", "channel:")):
         upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await _call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
 
 
 async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
@@ -145,11 +150,11 @@ async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | N
     from open_webui.models.functions import Functions
     from open_webui.utils.plugin import get_function_module_from_cache
 
-    for row in await _call_host(Functions.get_functions_by_type, "filter", True):
+    for row in await call_host(Functions.get_functions_by_type, "filter", True):
         if marker in row.content:
-            instance, *_ = await _call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
+            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
             if hasattr(instance, marker):
-                valves = await _call_host(Functions.get_function_valves_by_id, row.id) or {}
+                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
                 return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
     return None
 

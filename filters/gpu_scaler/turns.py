@@ -48,12 +48,12 @@ class Turn:
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
             if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
-                await self.emit({"type": "status", "data": {"description": line, "done": True}})
+                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
 
     async def show_error(self, text: str) -> None:
         with failing_open("cannot show an error"):
             if self.emit:
-                await self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}})
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
                 await save_error(self.chat_id, self.message_id, text)
 
 

@@ -31,6 +31,8 @@ PLANTS = {
 }
 # Open WebUI's own database refuses a write after 5 s of waiting, which 25 chats on a busy machine can reach.
 PATIENT = {"DATABASE_SQLITE_PRAGMA_BUSY_TIMEOUT": 120_000}
+# Stop can cancel a query of Open WebUI's, after which writes on that connection fail at once, in SQLAlchemy's words.
+HOST_LOCKED = "(sqlite3.OperationalError) database is locked"
 PROBE = """
 import asyncio
 class Pipe:
@@ -84,6 +86,8 @@ class Soak:
             self.counts["after a retry"] += attempts > 1
         elif cut and not whole and (real or expected.startswith(text)):
             self.counts["stopped" if stop else "cut by a restart"] += 1
+        elif HOST_LOCKED in error and not attempts:
+            self.counts["refused by Open WebUI's database"] += 1
         else:
             self.problems.append(f"request {number} ({way}, {model}) got {text!r} {error!r} for {expected!r}")
         if attempts > 2 * RETRIES + 2:

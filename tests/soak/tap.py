@@ -1,5 +1,6 @@
 """A proxy before real Ollama that writes down what it sent, to compare with what the client got."""
 
+import asyncio
 import json
 import re
 from collections import defaultdict
@@ -28,20 +29,26 @@ class Tap(ThreadedServer):
         return attempt
 
     async def _relay(self, request):
-        body = await request.read()
+        """Hung up on between two lines, Ollama can keep its slot for ever. So a stopped reply is read to its end."""
+        return await asyncio.shield(self._read_out(request, await request.read()))
+
+    async def _read_out(self, request, body):
         attempt, response = self._attempt(body), web.StreamResponse()
         self.open_streams += 1
         try:
             async with aiohttp.request(request.method, self.target + request.path, data=body) as upstream:
-                response.set_status(upstream.status)
-                response.content_type = upstream.content_type
-                await response.prepare(request)
-                if not request.path.endswith(("chat", "generate")):
-                    await response.write(await upstream.read())
-                async for line in upstream.content:
-                    sent = json.loads(line)
-                    attempt[1] += sent.get("response") or sent.get("message", {}).get("content", "")
-                    await response.write(line)
+                try:
+                    response.set_status(upstream.status)
+                    response.content_type = upstream.content_type
+                    await response.prepare(request)
+                    if not request.path.endswith(("chat", "generate")):
+                        await response.write(await upstream.read())
+                    async for line in upstream.content:
+                        sent = json.loads(line)
+                        attempt[1] += sent.get("response") or sent.get("message", {}).get("content", "")
+                        await response.write(line)
+                finally:
+                    await upstream.read()
         except (aiohttp.ClientError, ConnectionError):
             if request.transport:
                 request.transport.close()
