@@ -1,16 +1,21 @@
 """What the filter costs when it has nothing to do."""
 
 import json
+import random
 import sqlite3
 import statistics
 import time
 from contextlib import closing
 
 from bench.tables import print_table
+from gpu_scaler.cli.webui import FUNCTION_ID
 from gpu_scaler.state import ConversationState
 from rig.ollama import SMOL, Ollama
 from rig.scripted import MODEL, ScriptedOllama
 from rig.webui import OpenWebUI
+
+IDLE_ID = "does_nothing"
+IDLE_FILTER = "class Filter:\n    async def inlet(self, body):\n        return body\n"
 
 
 def timed(webui, model, text, tokens, chat="local:bench"):
@@ -27,13 +32,23 @@ def timed(webui, model, text, tokens, chat="local:bench"):
     return time.perf_counter() - started, len(times) / (times[-1] - times[0])
 
 
-def side_by_side(rounds, switch, work):
-    """Medians of two conditions that take turns, so that the machine's moods fall on both."""
-    samples = ([], [])
-    for number in range(2 * rounds):
-        samples[number % 2].extend(work()[1:])
-        switch(number % 2 == 0)
-    return [statistics.median(values) for values in samples]
+def take_turns(rounds, conditions, switch, work):
+    """Each condition's figure for every round. Turns are short and shuffled, because a machine's speed drifts."""
+    order, figures = random.Random(1), {condition: [] for condition in conditions}
+    for _ in range(rounds):
+        for condition in order.sample(conditions, len(conditions)):
+            switch(condition)
+            # The first request after a switch warms up.
+            figures[condition].append(statistics.median(work()[1:]))
+    return figures.values()
+
+
+def compared(name, unit, these, those):
+    """The median of the rounds' ratios, with its 95% bootstrap interval."""
+    ratios, draw = [this / that for this, that in zip(these, those, strict=True)], random.Random(1)
+    cuts = statistics.quantiles((statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000)), n=40)
+    medians = f"{statistics.median(these):.1f} against {statistics.median(those):.1f} {unit}"
+    return name, medians, f"{statistics.median(ratios):.3f} ({cuts[0]:.3f} to {cuts[-1]:.3f})"
 
 
 def run(folder, arguments):
@@ -43,39 +58,46 @@ def run(folder, arguments):
         OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui,
     ):
         webui.prepare(ollama.url, scripted.url, gpu_sources=f"{scripted.url} = none")
+        webui.call("/api/v1/functions/create", {"id": IDLE_ID, "name": IDLE_ID, "content": IDLE_FILTER, "meta": {}})
+        webui.call(f"/api/v1/functions/id/{IDLE_ID}/toggle/global", {})
 
-        def on_and_off(name, unit, rounds, times, part, *request):
-            on, off = side_by_side(
-                rounds, lambda _: webui.toggle(), lambda: [timed(webui, *request)[part] for _ in range(times)]
-            )
-            scale = 1 if part else 1000
-            return name, f"{scale * on:.1f} against {scale * off:.1f} {unit}", f"{on / off:.3f}"
+        def activate(only):
+            for row in webui.call("/api/v1/functions/"):
+                if row["is_active"] != (row["id"] == only):
+                    webui.call(f"/api/v1/functions/id/{row['id']}/toggle", {})
 
+        def one_token():
+            return [1000 * timed(webui, SMOL, "Hi", 1)[0] for _ in range(4)]
+
+        on, idle, off = take_turns(80, (FUNCTION_ID, IDLE_ID, None), activate, one_token)
         rows = [
-            on_and_off("One-token reply, on against off", "ms", 10, 7, 0, SMOL, "Hi", 1),
-            on_and_off("Streaming from real Ollama", "tokens/s", 6, 2, 1, SMOL, "Tell me a long story.", 40),
+            compared("One-token reply, on against off", "ms", on, off),
+            compared("A filter that does nothing, against off", "ms", idle, off),
+            compared("On against the filter that does nothing", "ms", on, idle),
         ]
-        scripted.token_seconds = 0.002
-        rows.append(on_and_off("Streaming from a scripted one", "tokens/s", 5, 2, 1, MODEL, "count 1 999", 500))
 
-        def store(many):
+        def streaming(name, rounds, *request):
+            rates = take_turns(
+                rounds, (FUNCTION_ID, None), activate, lambda: [timed(webui, *request)[1] for _ in range(2)]
+            )
+            return compared(name, "tokens/s", *rates)
+
+        rows.append(streaming("Streaming from real Ollama", 50, SMOL, "Tell me a long story.", 40))
+        scripted.token_seconds = 0.002
+        rows.append(streaming("Streaming from a scripted one", 10, MODEL, "count 1 999", 500))
+
+        def store(count):
             text = ConversationState(context=4096).model_dump_json()
             with closing(sqlite3.connect(webui.state_file)) as database, database:
                 database.execute("DELETE FROM documents WHERE key LIKE 'conversation%'")
-                stored = [(f"conversation {n:016x}", text, time.time()) for n in range(10_000 if many else 1000)]
+                stored = [(f"conversation {n:016x}", text, time.time()) for n in range(count)]
                 database.executemany("INSERT INTO documents VALUES (?, ?, ?)", stored)
 
+        activate(FUNCTION_ID)
         webui.set_valves(grow_context=True, gpu_sources=f"{scripted.url} = none")
         scripted.token_seconds = 0
-        store(False)
-        few, many = side_by_side(5, store, lambda: [timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(21)])
-        rows.append(
-            (
-                "10,000 stored conversations against 1,000",
-                f"{1000 * many:.1f} against {1000 * few:.1f} ms",
-                f"{many / few:.3f}",
-            )
+        costs = take_turns(
+            15, (10_000, 1000), store, lambda: [1000 * timed(webui, MODEL, "Hi", 1, f"local:{n}")[0] for n in range(11)]
         )
-        webui.admin.install("class Filter:\n    async def inlet(self, body):\n        return body\n")
-        rows.insert(1, on_and_off("The same for a filter that does nothing", "ms", 10, 7, 0, SMOL, "Hi", 1))
-    print_table(("Measure", "Median", "Ratio"), rows)
+        rows.append(compared("10,000 stored conversations against 1,000", "ms", *costs))
+    print_table(("Measure", "Median", "Ratio (95% interval)"), rows)
