@@ -391,6 +391,8 @@ class Placement(Stored):
     room_bytes: tuple[int, ...] = ()
     # Whether `room_bytes` was read off the card, with no estimate in it.
     room_measured: bool = False
+    # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
+    late_room_bytes: tuple[int, ...] = ()
     neighbour_bytes: int = 0
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0
@@ -2923,7 +2925,7 @@ def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
 def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
     """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
     allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes, memory.own_bytes, strict=False)
+    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
     return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
 
 
@@ -3493,6 +3495,8 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         return Step(decision, note=situation.note(text))
     state, now, last = situation.state, situation.now, situation.state.placement
     if decision.action is Action.KEEP and last:
+        if scene.memory and not (last.room_bytes or last.late_room_bytes):
+            last.late_room_bytes, last.neighbour_bytes = scene.memory.room_bytes, scene.neighbour_bytes
         _hold_context(situation, last)
         return Step(decision, last)
 
@@ -4004,7 +4008,9 @@ class NvidiaSensor:
 
 
 # The longest that a chat waits for a sensor that answered in time before. For any other it does not wait.
-PATIENCE_SECONDS = 0.5
+_EXPORTER_PATIENCE_SECONDS = 0.5
+# The first reading also starts the driver, and any can be held up by Open WebUI's own work.
+_LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
 _WATCH_SECONDS = 3600.0
 
@@ -4033,8 +4039,9 @@ def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
 
 
 class Watch:
-    def __init__(self, name: str, sensor: Sensor) -> None:
-        self._name, self._sensor = name, sensor
+    def __init__(self, source: Source, sensor: Sensor) -> None:
+        self._name, self._sensor = str(source), sensor
+        self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         self.history = History()
@@ -4048,7 +4055,7 @@ class Watch:
         except Exception as error:
             return error
         finally:
-            self._slow = time.monotonic() - started > PATIENCE_SECONDS
+            self._slow = time.monotonic() - started > self._patience_seconds
         self.history.add(time.time(), reading)
         return reading
 
@@ -4059,10 +4066,10 @@ class Watch:
         return self._asking
 
     async def read(self, patient: bool = False) -> Reading | None:
-        asking = self._question()
-        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else PATIENCE_SECONDS)
+        asking, patience = self._question(), self._patience_seconds
+        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
         self._slow |= not asking.done()
-        answer = asking.result() if asking.done() else SensorError(f"it takes over {PATIENCE_SECONDS} s to answer")
+        answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
             report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
             return None
@@ -4808,7 +4815,7 @@ class Core:
         typed = valves.typed
         source = source_for(key, typed.sources)
         if source.sensor and source not in self._watches:
-            self._watches[source] = Watch(str(source), sensor_for(source, self.http))
+            self._watches[source] = Watch(source, sensor_for(source, self.http))
         vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)

@@ -75,6 +75,8 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         return Step(decision, note=situation.note(text))
     state, now, last = situation.state, situation.now, situation.state.placement
     if decision.action is Action.KEEP and last:
+        if scene.memory and not (last.room_bytes or last.late_room_bytes):
+            last.late_room_bytes, last.neighbour_bytes = scene.memory.room_bytes, scene.neighbour_bytes
         _hold_context(situation, last)
         return Step(decision, last)
 

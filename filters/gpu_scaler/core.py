@@ -59,7 +59,7 @@ class Core:
         typed = valves.typed
         source = source_for(key, typed.sources)
         if source.sensor and source not in self._watches:
-            self._watches[source] = Watch(str(source), sensor_for(source, self.http))
+            self._watches[source] = Watch(source, sensor_for(source, self.http))
         vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)

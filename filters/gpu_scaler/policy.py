@@ -85,7 +85,7 @@ def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
 def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
     """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
     allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes, memory.own_bytes, strict=False)
+    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
     return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
 
 

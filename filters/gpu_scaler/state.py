@@ -77,6 +77,8 @@ class Placement(Stored):
     room_bytes: tuple[int, ...] = ()
     # Whether `room_bytes` was read off the card, with no estimate in it.
     room_measured: bool = False
+    # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
+    late_room_bytes: tuple[int, ...] = ()
     neighbour_bytes: int = 0
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0

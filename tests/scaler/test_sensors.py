@@ -161,10 +161,21 @@ async def test_a_sensor_that_hangs_is_asked_once_and_used_again_when_it_recovers
         await release.wait()
         return [Card("a", "0", "GPU", 8, 4)]
 
-    watch = Watch("a test", sensor)
+    watch = Watch(Source("http://localhost:9835/metrics"), sensor)
     assert [await watch.read() for _ in range(3)] == [None] * 3 and len(asked) == 1
     release.set()
     for _ in range(3):
         await asyncio.sleep(0.01)
         reading = await watch.read()
     assert reading[0].free_bytes == 4
+
+
+async def test_a_driver_that_is_slow_to_start_is_waited_for():
+    card, delays = Card("a", "0", "GPU", 8, 4), [0, 0.7]
+
+    async def sensor():
+        await asyncio.sleep(delays.pop())
+        return [card]
+
+    watch = Watch(Source(LOCAL), sensor)
+    assert [await watch.read(), await watch.read()] == [(card,)] * 2

@@ -111,6 +111,29 @@ def test_an_exporter_prevents_the_crash_and_only_its_server_is_touched(ollama, w
         assert (len(ollama.loads), ollama.crashes, other.loads) == (2, 0, [-1])
 
 
+def test_a_load_that_no_reading_saw_is_protected_from_the_next_reading_on(smol, ollama, webui, exporter):
+    webui.set_valves(gpu_sources=f"{ollama.url} = {exporter.url}")
+    ollama.card.set(scratch=SCRATCH)
+    chat, exporter.page = smol(), "DCGM_FI_DEV_FB_USED{gpu= x"
+    assert chat.ask().whole
+    exporter.page = None
+    assert chat.ask().whole
+    ollama.card.fill()
+    assert (chat.ask().whole, len(ollama.loads), ollama.crashes) == (True, 2, 0)
+
+
+def test_a_late_first_reading_does_not_keep_a_model_on_the_cpu(smol, ollama, webui, exporter):
+    webui.set_valves(gpu_sources=f"{ollama.url} = {exporter.url}", cooldown_seconds=4)
+    ollama.card.fill()
+    chat, exporter.page = smol(max_tokens=1), "DCGM_FI_DEV_FB_USED{gpu= x"
+    assert chat.ask().whole and ollama.layers == 0
+    ollama.card.set(other=0)
+    exporter.page = None
+    assert chat.ask().whole
+    time.sleep(4)
+    assert chat.ask().whole and ollama.layers == 31
+
+
 @pytest.mark.parametrize(
     ("page_text", "seconds", "cause"),
     [

@@ -16,7 +16,9 @@ from gpu_scaler.sensors.reading import Card, Reading, SensorError
 from gpu_scaler.sensors.sources import LOCAL, Source
 
 # The longest that a chat waits for a sensor that answered in time before. For any other it does not wait.
-PATIENCE_SECONDS = 0.5
+_EXPORTER_PATIENCE_SECONDS = 0.5
+# The first reading also starts the driver, and any can be held up by Open WebUI's own work.
+_LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
 _WATCH_SECONDS = 3600.0
 
@@ -45,8 +47,9 @@ def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
 
 
 class Watch:
-    def __init__(self, name: str, sensor: Sensor) -> None:
-        self._name, self._sensor = name, sensor
+    def __init__(self, source: Source, sensor: Sensor) -> None:
+        self._name, self._sensor = str(source), sensor
+        self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         self.history = History()
@@ -60,7 +63,7 @@ class Watch:
         except Exception as error:
             return error
         finally:
-            self._slow = time.monotonic() - started > PATIENCE_SECONDS
+            self._slow = time.monotonic() - started > self._patience_seconds
         self.history.add(time.time(), reading)
         return reading
 
@@ -71,10 +74,10 @@ class Watch:
         return self._asking
 
     async def read(self, patient: bool = False) -> Reading | None:
-        asking = self._question()
-        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else PATIENCE_SECONDS)
+        asking, patience = self._question(), self._patience_seconds
+        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
         self._slow |= not asking.done()
-        answer = asking.result() if asking.done() else SensorError(f"it takes over {PATIENCE_SECONDS} s to answer")
+        answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
             report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
             return None
