@@ -19,6 +19,14 @@ CACHE = Path(os.environ.get("GPU_SCALER_CACHE") or Path.home() / ".cache" / "gpu
 VGPU = Path(__file__).parent / "vgpu"
 # They bring in PyTorch, which Open WebUI needs only to embed text by itself.
 NEEDS_TORCH = ("accelerate", "sentence-transformers")
+SMOLLM_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def why_unavailable():
@@ -119,8 +127,11 @@ def open_webui(version=OPEN_WEBUI):
 
 
 def smollm_weights():
-    from huggingface_hub import snapshot_download
+    """File by file, since a mirror of the hub may serve files but no listing of them."""
+    from huggingface_hub import hf_hub_download
 
-    files = ["*.json", "model.safetensors", "merges.txt"]
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return once("smollm2-weights", lambda folder: snapshot_download(name, local_dir=folder, allow_patterns=files))
+    def build(folder):
+        for name in SMOLLM_FILES:
+            hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=folder)
+
+    return once("smollm2-weights", build)
