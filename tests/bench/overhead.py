@@ -58,13 +58,13 @@ def run(folder, arguments):
         OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui,
     ):
         webui.prepare(ollama.url, scripted.url, gpu_sources=f"{scripted.url} = none")
-        webui.call("/api/v1/functions/create", {"id": IDLE_ID, "name": IDLE_ID, "content": IDLE_FILTER, "meta": {}})
-        webui.call(f"/api/v1/functions/id/{IDLE_ID}/toggle/global", {})
+        webui.add_function(IDLE_ID, IDLE_FILTER)
+        webui.toggle("/global", IDLE_ID)
 
         def activate(only):
             for row in webui.call("/api/v1/functions/"):
                 if row["is_active"] != (row["id"] == only):
-                    webui.call(f"/api/v1/functions/id/{row['id']}/toggle", {})
+                    webui.toggle(function_id=row["id"])
 
         def one_token():
             return [1000 * timed(webui, SMOL, "Hi", 1)[0] for _ in range(4)]

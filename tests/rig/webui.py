@@ -82,8 +82,12 @@ class OpenWebUI(Server):
     def set_valves(self, **valves):
         self.call(f"{FUNCTION}/valves/update", valves)
 
-    def toggle(self, what=""):
-        self.call(f"{FUNCTION}/toggle{what}", {})
+    def add_function(self, function_id, source):
+        """A second function beside ours, switched off."""
+        self.call("/api/v1/functions/create", {"id": function_id, "name": function_id, "content": source, "meta": {}})
+
+    def toggle(self, what="", function_id=FUNCTION_ID):
+        self.call(f"/api/v1/functions/id/{function_id}/toggle{what}", {})
 
     def connect(self, *urls, configs=None):
         settings = {"ENABLE_OLLAMA_API": True, "OLLAMA_BASE_URLS": urls, "OLLAMA_API_CONFIGS": configs or {}}

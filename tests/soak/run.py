@@ -61,8 +61,8 @@ class Soak:
             source = FUNCTION_FILE.read_text()
             assert PLANTS[plant][0] in source
             self.webui.admin.install(source.replace(*PLANTS[plant]))
-        self.webui.call("/api/v1/functions/create", {"id": "probe", "name": "probe", "content": PROBE, "meta": {}})
-        self.webui.call("/api/v1/functions/id/probe/toggle", {})
+        self.webui.add_function("probe", PROBE)
+        self.webui.toggle(function_id="probe")
         self.webui.models()
         self.page = Page(self.webui)
         stack.callback(lambda: self.page.__exit__())
