@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_scaler.failures import Failure, Kind, UpstreamError
-from gpu_scaler.ollama import LOAD_SECONDS, OllamaClient, whole_number
+from gpu_scaler.ollama import OllamaClient, whole_number
 from gpu_scaler.reply import CANNOT_CONTINUE, Reply
 
 CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
@@ -56,7 +56,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         # An Ollama too old to know that flag answers instead.
         "options": payload["options"] | {"num_predict": 1},
     }
-    rendering = (await client.call(CHAT_PATH, question, LOAD_SECONDS)).get("_debug_info")
+    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
     if not rendering:
         return Attempt(CHAT_PATH, payload)
     prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
@@ -65,7 +65,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not closing.strip():
         return Attempt(CHAT_PATH, payload, surely_continues=True)
     raw: dict[str, Any] = {
-        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate") if key in payload
+        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
     }
     raw |= {"prompt": prompt, "raw": True, "think": False}
     if count := rendering.get("image_count"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Mapping
 from contextvars import ContextVar
 from http.cookiejar import DefaultCookiePolicy
@@ -14,10 +15,12 @@ from gpu_scaler.job import Job, Origin
 from gpu_scaler.names import server_key
 from gpu_scaler.ollama import OllamaClient
 from gpu_scaler.pins import Pins
+from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sources import Source, source_for
 from gpu_scaler.sensors.watch import Watch, sensor_for
 from gpu_scaler.server import Server
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.transport import async_client
 from gpu_scaler.valves import AdminValves
 
 # httpx logs every call with its whole address, password included, and ours are many.
@@ -37,31 +40,30 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
 
 
 class Core:
-    def __init__(self, backend: Backend, http: httpx.AsyncClient) -> None:
-        self.store, self.http = Store(backend), http
+    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
+        self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
+        self._local_sensor = LocalSensor()
         self._pins = Pins()
         self._catalogs: dict[str, Catalog] = {}
         self._watches: dict[Source, Watch] = {}
 
     @staticmethod
-    async def start(backend: Backend, verify: Any = True) -> "Core":
-        # Making a client reads the certificate store. Each side call sets its own time limit.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
-        http = await asyncio.to_thread(httpx.AsyncClient, verify=verify, timeout=None, limits=limits)
+    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Core":
+        http = await asyncio.to_thread(async_client, verify)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
         http.event_hooks = {"request": [_hush], "response": [_unhush]}
         logging.getLogger("httpx").addFilter(_is_not_ours)
-        return Core(backend, http)
+        return Core(backend, http, load_seconds)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
         typed = valves.typed
         source = source_for(key, typed.sources)
         if source.sensor and source not in self._watches:
-            self._watches[source] = Watch(source, sensor_for(source, self.http))
+            self._watches[source] = Watch(source, sensor_for(source, self.http, self._local_sensor))
         vram_bytes = source.vram_bytes or typed.vram_bytes
-        client = OllamaClient(self.http, url.rstrip("/"), headers)
+        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)
 
     def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
@@ -71,3 +73,5 @@ class Core:
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         for watch in self._watches.values():
             watch.stop()
+        # In a thread, since the driver may be slow to let go.
+        threading.Thread(target=self._local_sensor.close, daemon=True).start()

@@ -49,7 +49,7 @@ EXPLANATIONS = {
         "Free some RAM or GPU memory, shorten the context (num_ctx), or use a smaller quantisation.",
     ),
     Kind.RUNNER_CRASH: (
-        "Ollama's model runner stopped without saying why. A full GPU is the usual cause.",
+        "Ollama's model runner stopped. A full GPU can cause that, and so can a driver or the model itself.",
         "Try again, then with fewer GPU layers (num_gpu). If it also fails with none, read Ollama's log.",
     ),
     Kind.UNRELATED: (
@@ -66,6 +66,14 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
         Kind.UNRELATED,
         r"error parsing tool call|failed to parse (?:json|xml|tool)",
         r"model \S+ not found",
+    ),
+    # These stop every load, and the allocations that fail after them are no cause.
+    "a driver or a build that does not suit the card": (
+        Kind.UNRELATED,
+        r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
+        r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
+        r"forward compatibility was attempted|no (?:cuda|rocm)-capable device|nobinaryforgpu|incompatibledriver",
+        r"cublas_status_arch_mismatch|no device code compatible|named symbol not found",
     ),
     "a GPU allocation": (
         Kind.GPU_MEMORY,
@@ -86,7 +94,7 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
     ),
     "a GPU backend short of memory": (
         Kind.GPU_MEMORY,
-        rf"\b(?:ggml_)?(?:{_GPU}|mlx|gpu|vram)\w*[^\n]{{0,120}}(?:{_NO_MEMORY}|outofmemory|memoryallocation)",
+        rf"\b(?:ggml_)?(?:{_GPU}|mlx|gpu|vram|radv|amdgpu)\w*[^\n]{{0,120}}(?:{_NO_MEMORY}|outofmemory|memoryallocation)",
         r"(?:cuda|hip)error_?(?:outofmemory|memoryallocation)|out[ _]of[ _]memory",
         r"(?:more|not enough|insufficient|available) (?:gpu memory|vram)|unable to load full model on gpu",
         r"metal::malloc|model requires \S+ \S+ but only",
@@ -98,10 +106,10 @@ _CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
         r"wrong (?:number of tensors|shape)|missing tensor|tensor \S+ not found|key not found|invalid (?:file )?magic",
         r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
         r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
-        r"no kernel image|invalid device function|unsupported toolchain|driver version is insufficient",
-        r"shared (?:object|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
-        r"does not support|context canceled|request canceled|cannot connect to host",
+        r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
+        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
     ),
+    "a busy server": (Kind.UNRELATED, r"no slots? available|llm busy|server busy"),
     "a dead runner": (
         Kind.RUNNER_CRASH,
         r"(?:runner|llama-server)(?: process)? (?:has )?(?:terminated|exited|no longer|unexpectedly|crashed|failed)",

@@ -19,6 +19,7 @@ from gpu_scaler.host import (
     certificate_check,
     connections,
     is_admin,
+    request_seconds,
     state_backend,
     user_by_id,
 )
@@ -50,10 +51,14 @@ class Filter:
 
     async def _core(self) -> Core:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
-        if not self._starting:
-            self._starting = asyncio.create_task(Core.start(state_backend(), certificate_check()))
-            weakref.finalize(self, (await asyncio.shield(self._starting)).stop)
+        if not self._starting or (self._starting.done() and self._starting.exception()):
+            self._starting = asyncio.create_task(self._start())
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
+
+    async def _start(self) -> Core:
+        core = await Core.start(state_backend(), certificate_check(), request_seconds())
+        weakref.finalize(self, core.stop).atexit = False
+        return core
 
     async def inlet(
         self,

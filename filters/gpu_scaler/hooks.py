@@ -14,7 +14,7 @@ from gpu_scaler.failures import Failure, Kind, UpstreamError
 from gpu_scaler.host import as_ollama_payload, auth_headers, connections_with, saved_parameters, user_by_id
 from gpu_scaler.interception import wants_a_reply
 from gpu_scaler.job import Job, Origin
-from gpu_scaler.ollama import LOAD_SECONDS, RUNNER_OPTIONS
+from gpu_scaler.ollama import RUNNER_OPTIONS
 from gpu_scaler.recovery import let_go, streamed_reply, whole_reply
 from gpu_scaler.reply import Reply
 from gpu_scaler.turns import Turn
@@ -143,7 +143,7 @@ async def _preload(job: Job) -> bool:
 
     async def one_token(attempt: Attempt) -> dict[str, Any]:
         payload = {**attempt.payload, "stream": False, "options": {**attempt.payload["options"], "num_predict": 1}}
-        return await job.server.client.call(attempt.path, payload, LOAD_SECONDS)
+        return await job.server.client.call(attempt.path, payload, job.server.client.load_seconds)
 
     failure = None
     try:

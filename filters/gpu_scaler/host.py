@@ -58,6 +58,13 @@ def certificate_check() -> Any:
     return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
 
 
+def request_seconds() -> float | None:
+    """How long Open WebUI waits for Ollama. None is for ever."""
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
+
+
 def http_error(status: int, detail: str) -> Exception:
     from fastapi import HTTPException
 

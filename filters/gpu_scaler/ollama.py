@@ -17,20 +17,25 @@ from gpu_scaler.state import RunnerOptions
 from vram_estimator.profile import Profile, profile_from_show
 
 QUICK_SECONDS = 2.0
-LOAD_SECONDS = 300.0
 # A change to any of these reloads the model, as does one to num_gpu.
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
+# /api/show prints a Modelfile's large numbers like 1.024e+06.
+_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
 
 
 def whole_number(value: object) -> int | None:
-    if isinstance(value, int | float | str) and re.fullmatch(r"\s*-?\d{1,9}(\.0*)?\s*", str(value)):
-        return int(float(value))
+    if isinstance(value, int | float | str) and re.fullmatch(_NUMBER, str(value)):
+        number = float(value)
+        return int(number) if number.is_integer() and abs(number) < 1e9 else None
     return None
 
 
+def _option_value(value: object) -> int | bool | None:
+    return {"true": True, "false": False}.get(str(value).strip().lower(), whole_number(value))
+
+
 def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
-    found = {name: options.get(name) for name in RUNNER_OPTIONS}
-    typed = {name: value if isinstance(value, bool) else whole_number(value) for name, value in found.items()}
+    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
     return {name: value for name, value in typed.items() if value is not None}
 
 
@@ -97,10 +102,17 @@ def _resident(row: Mapping[str, Any]) -> Resident:
 
 
 class OllamaClient:
-    def __init__(self, http: httpx.AsyncClient, url: str, headers: Mapping[str, str] | None = None) -> None:
-        self._http, self.url, self._headers = http, url, dict(headers or {})
+    def __init__(
+        self,
+        http: httpx.AsyncClient,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        load_seconds: float | None = None,
+    ) -> None:
+        """`load_seconds` limits the calls that may load a model. None waits for ever, as Open WebUI does by default."""
+        self._http, self.url, self._headers, self.load_seconds = http, url, dict(headers or {}), load_seconds
 
-    async def call(self, path: str, body: object = None, seconds: float = QUICK_SECONDS) -> dict[str, Any]:
+    async def call(self, path: str, body: object = None, seconds: float | None = QUICK_SECONDS) -> dict[str, Any]:
         method = "GET" if body is None else "POST"
         try:
             async with asyncio.timeout(seconds):
@@ -153,7 +165,7 @@ class OllamaClient:
         body: dict[str, object] = {"model": model, "options": options, "stream": False}
         if keep_alive is not None:
             body["keep_alive"] = keep_alive
-        await self.call("/api/embed" if embeds else "/api/generate", body, LOAD_SECONDS)
+        await self.call("/api/embed" if embeds else "/api/generate", body, self.load_seconds)
 
     async def unload(self, model: str, seconds: float) -> None:
         """Ollama answers at once, and unloads when the model's last request has ended."""

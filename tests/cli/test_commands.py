@@ -52,8 +52,7 @@ def test_a_name_is_asked_of_ollama_whose_version_picks_the_engine():
 
 @pytest.mark.parametrize(("system", "layers", "words"), [("Linux", 0, "CPU alone"), ("Darwin", 33, "Unified memory")])
 def test_no_card_is_an_answer(saved, monkeypatch, system, layers, words):
-    for sensor in (machine.NvidiaSensor, machine.AmdSensor):
-        monkeypatch.setattr(sensor, "read", lambda self: [])
+    monkeypatch.setattr(machine.LocalSensor, "read", lambda self: [])
     monkeypatch.setattr(machine.platform, "system", lambda: system)
     monkeypatch.setattr(machine.platform, "machine", lambda: "arm64")
     monkeypatch.setattr(machine, "ram_bytes", lambda: 16 * GIB)

@@ -5,6 +5,8 @@ other    what other programs hold
 runtime  the driver's context, charged to a process on its first allocation
 scratch  what must be free during computation; with less, the runner aborts
 pid<N>   written by the plugin: what process N holds
+
+Two more are for NVML alone: `instances` splits the card into that many for MIG, and `refusal` is an error code.
 """
 
 import threading

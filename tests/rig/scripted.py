@@ -41,9 +41,9 @@ class Fault:
 class ThreadedServer:
     """An aiohttp application on loopback, in a thread."""
 
-    def __init__(self, app):
-        self.app, self.port = app, free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(self, app, tls=None):
+        self.app, self.port, self._tls = app, free_port(), tls
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
 
     def __enter__(self):
         self.loop = asyncio.new_event_loop()
@@ -51,7 +51,7 @@ class ThreadedServer:
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self._thread.start()
         self._in_loop(self._runner.setup())
-        self._in_loop(web.TCPSite(self._runner, "127.0.0.1", self.port).start())
+        self._in_loop(web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self._tls).start())
         return self
 
     def _in_loop(self, coroutine):

@@ -17,10 +17,13 @@ def test_it_is_up_to_date():
     assert bundle.TARGET.read_text(encoding="utf-8") == bundle.build()
 
 
-def test_it_starts_with_only_what_open_webui_ships():
-    imports = [node for node in ast.parse(bundle.build()).body if isinstance(node, ast.Import | ast.ImportFrom)]
+def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
+    tree = ast.parse(bundle.build())
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
-    assert roots - sys.stdlib_module_names == {"httpx", "pydantic"}
+    optional = {"pyamdgpuinfo"}
+    assert roots - sys.stdlib_module_names - optional == {"httpx", "pydantic", "open_webui", "fastapi", "starlette"}
+    assert "requirements" not in ast.get_docstring(tree)
 
 
 @pytest.mark.parametrize(

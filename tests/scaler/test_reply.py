@@ -79,6 +79,8 @@ def test_a_tool_call_in_a_raw_continuation_is_not_shown_as_text():
 
 
 class Renderer:
+    load_seconds = None
+
     def __init__(self, closing):
         self.closing = closing
 

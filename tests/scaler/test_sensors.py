@@ -7,11 +7,14 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page
+from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
-from gpu_scaler.sensors.reading import Card, SensorError
+from gpu_scaler.sensors.nvml import NvmlCode
+from gpu_scaler.sensors.reading import Card, SensorError, chosen_cards
 from gpu_scaler.sensors.sources import LOCAL, Source, parse_sources, source_for
 from gpu_scaler.sensors.watch import Watch
 from rig import card as ledger
@@ -24,34 +27,100 @@ def figures(cards):
     return [(card.index, card.total_bytes // MIB, card.free_bytes // MIB) for card in cards]
 
 
-def test_nvml_reads_every_card(real_stack, tmp_path):
+NVML_PROGRAM = """
+import json, os, pathlib, pynvml, sys
+from gpu_scaler.sensors.nvidia import NvidiaSensor, SensorError
+sensor, total_file = NvidiaSensor(), pathlib.Path(os.environ["VGPU_DIR"], "gpu0.total")
+def read():
+    try:
+        return [[card.index, card.total_bytes >> 30, card.free_bytes >> 30] for card in sensor.read()]
+    except SensorError as error:
+        return str(error)
+"""
+
+
+@pytest.fixture
+def with_nvml(real_stack, tmp_path):
+    """Runs statements that set `result` in a process whose NVML sees the ledger in `tmp_path`."""
+
+    def run(statements):
+        env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(tmp_path)}
+        program = f"{NVML_PROGRAM}{statements}\nprint(json.dumps(result))"
+        return json.loads(subprocess.check_output([sys.executable, "-c", program], env=env))
+
+    return run
+
+
+def test_nvml_reads_every_card_with_no_package(with_nvml, tmp_path):
     ledger.Card(tmp_path, 8 * GIB).set(other=GIB)
     ledger.Card(tmp_path, 4 * GIB, index=1)
-    program = (
-        "from gpu_scaler.sensors.nvidia import *; print([[c.total_bytes, c.free_bytes] for c in NvidiaSensor().read()])"
+    assert with_nvml("sys.modules['pynvml'] = None; result = read()") == [["0", 8, 7], ["1", 4, 4]]
+
+
+def test_the_calls_agree_with_nvidias_own_binding(with_nvml, tmp_path):
+    ledger.Card(tmp_path, 8 * GIB).set(other=3 * GIB + 1)
+    ours, theirs = with_nvml(
+        "(card,) = sensor.read(); pynvml.nvmlInit(); device = pynvml.nvmlDeviceGetHandleByIndex(0)\n"
+        "memory = pynvml.nvmlDeviceGetMemoryInfo(device)\n"
+        "result = [[card.id, card.name, card.total_bytes, card.free_bytes],\n"
+        "    [pynvml.nvmlDeviceGetUUID(device), pynvml.nvmlDeviceGetName(device), memory.total, memory.free]]"
     )
-    env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-c", program], env=env)
-    assert json.loads(printed) == [[8 * GIB, 7 * GIB], [4 * GIB, 4 * GIB]]
+    assert ours == theirs
+    assert all(code == getattr(pynvml, f"NVML_ERROR_{code.name}") for code in NvmlCode if code)
 
 
-@pytest.mark.parametrize(
-    ("code", "unified"), [(pynvml.NVML_ERROR_NOT_SUPPORTED, True), (pynvml.NVML_ERROR_NO_PERMISSION, False)]
-)
-def test_a_card_that_withholds_its_memory_is_no_reading(monkeypatch, code, unified):
-    def refuse(handle):
-        raise pynvml.NVMLError(code)
+@pytest.mark.parametrize(("code", "unified"), [(NvmlCode.NOT_SUPPORTED, True), (NvmlCode.NO_PERMISSION, False)])
+def test_a_card_that_withholds_its_memory_is_no_reading(with_nvml, tmp_path, code, unified):
+    ledger.Card(tmp_path).set(refusal=code)
+    assert with_nvml("result = [read(), sensor.saw_unified_memory]") == [[], unified]
 
-    calls = {
-        "Init": lambda: None,
-        "DeviceGetCount": lambda: 1,
-        "DeviceGetHandleByIndex": int,
-        "DeviceGetMemoryInfo": refuse,
-    }
-    for name, call in calls.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", call)
-    sensor = NvidiaSensor()
-    assert (sensor.read(), sensor.saw_unified_memory) == ([], unified)
+
+def test_nvml_reads_mig_instances_in_place_of_their_card(with_nvml, tmp_path):
+    ledger.Card(tmp_path, 80 * GIB).set(instances=2)
+    assert with_nvml("result = read()") == [["0:0", 40, 40], ["0:1", 40, 40]]
+
+
+def test_a_lost_card_is_found_again_although_an_earlier_copy_left_nvml_started(with_nvml, tmp_path):
+    ledger.Card(tmp_path, 8 * GIB)
+    lost, found = with_nvml(
+        "NvidiaSensor().read(); read(); total_file.rename(away := total_file.with_name('away'))\n"
+        "lost = read(); away.rename(total_file); result = [lost, read()]"
+    )
+    assert "NVML lost the GPU" in lost and found == [["0", 8, 8]]
+
+
+def test_a_worker_that_stops_shuts_nvml_down(with_nvml, tmp_path):
+    ledger.Card(tmp_path, 8 * GIB)
+    before, after = with_nvml("""
+import asyncio, ctypes, threading
+from gpu_scaler.core import AdminValves, Core
+from gpu_scaler.store import MemoryBackend
+def count():
+    return ctypes.CDLL("libnvidia-ml.so.1").nvmlDeviceGetCount_v2(ctypes.byref(ctypes.c_uint()))
+async def look():
+    core = await Core.start(MemoryBackend())
+    await core.server(AdminValves(), "http://localhost:1", {}).watch.read()
+    return core
+core = asyncio.run(look())
+result = [count()]
+core.stop()
+for thread in set(threading.enumerate()) - {threading.current_thread()}:
+    thread.join()
+result.append(count())""")
+    assert (before, after) == (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_UNINITIALIZED)
+
+
+def test_a_broken_nvidia_driver_does_not_hide_an_amd_card(monkeypatch):
+    def broken(self):
+        raise SensorError("NVML does not start")
+
+    amd_cards = [Card("card0", "0", "AMD GPU", 8, 4)]
+    monkeypatch.setattr(NvidiaSensor, "read", broken)
+    monkeypatch.setattr(AmdSensor, "read", lambda self: amd_cards)
+    assert LocalSensor().read() == amd_cards
+    amd_cards.clear()
+    with pytest.raises(SensorError, match="NVML does not start"):
+        LocalSensor().read()
 
 
 def amd_card(folder, name, total, used=0, revision=None):
@@ -68,7 +137,10 @@ def test_amd_skips_connectors_and_integrated_gpus(tmp_path):
     amd_card(tmp_path, "card1", 16 * GIB, GIB, revision=1)
     amd_card(tmp_path, "card1-DP-1", 16 * GIB)
     amd_card(tmp_path, "card2", 96 * GIB, revision=3)
-    assert figures(AmdSensor(tmp_path).read()) == [("1", 16384, 15360)]
+    amd_card(tmp_path, "card3", 4 * GIB)
+    (tmp_path / "card3/device/mem_info_gtt_total").write_text(f"{14 * GIB}\n")
+    cards = AmdSensor(tmp_path).read()
+    assert figures(cards) == [("1", 16384, 15360)] and cards[0].rocm
 
 
 def test_amd_falls_back_on_the_library_where_sysfs_is_hidden(tmp_path, monkeypatch):
@@ -108,7 +180,48 @@ def test_three_exporters_give_the_same_card(page):
     assert (
         card.is_called("1") and card.is_called("card1" if page is NODE else "GPU-ABCDEF12") and not card.is_called("0")
     )
-    assert card.spills == (page is SMI)
+    assert (card.spills, card.rocm) == (page is SMI, page is NODE)
+
+
+@pytest.mark.parametrize("name", ['a "b" {c}, d="e"', "back\\slash\\", "显卡 ", "} 5"])
+def test_a_page_is_read_as_prometheus_own_library_wrote_it(name):
+    registry = CollectorRegistry()
+    for figure, mib in (("FREE", 6000), ("USED", 2192)):
+        Gauge(f"DCGM_FI_DEV_FB_{figure}", "", ["gpu", "modelName"], registry=registry).labels("1", name).set(mib)
+    (card,) = cards_on_page(generate_latest(registry).decode())
+    assert (card.name, figures([card])) == (name, [("1", 8192, 6000)])
+
+
+def drm_page(card, vram_gib, gtt_gib, chips=""):
+    sizes = {"vram_size": vram_gib * GIB, "vram_used": vram_gib * GIB * 0.95, "gtt_size": gtt_gib * GIB}
+    lines = [f'node_drm_memory_{figure}_bytes{{card="{card}"}} {size:e}' for figure, size in sizes.items()]
+    return "\n".join([*lines, f'node_drm_card_info{{card="{card}",memory_vendor="{chips}",vendor="amd"}} 1\n'])
+
+
+@pytest.mark.parametrize(("vram_gib", "gtt_gib"), [(0.5, 8), (1, 3.5), (2, 7), (4, 14)])
+def test_an_apu_on_an_exporters_page_is_not_a_small_full_card(vram_gib, gtt_gib):
+    apu = drm_page("card0", vram_gib, gtt_gib)
+    with pytest.raises(SensorError, match="only integrated GPUs"):
+        cards_on_page(apu)
+    assert [card.id for card in cards_on_page(apu + drm_page("card1", 4, 16, "samsung"))] == ["card1"]
+
+
+def test_mig_instances_are_not_whole_cards():
+    instances = cards_on_page(
+        "".join(
+            f'DCGM_FI_DEV_FB_{figure}{{gpu="0",UUID="GPU-a",GPU_I_ID="{instance}"}} 5000\n'
+            for instance in (1, 2)
+            for figure in ("FREE", "USED")
+        )
+    )
+    with pytest.raises(SensorError, match=r"only one of the MIG instances 0:1, 0:2.*'cards 0:1'"):
+        chosen_cards(instances)
+    assert figures(chosen_cards(instances, parse_sources("a:1 = local cards 0:2")["http://a:1"].cards)) == [
+        ("0:2", 10000, 5000)
+    ]
+    assert chosen_cards(instances + cards_on_page(DCGM)) == cards_on_page(DCGM)
+    with pytest.raises(SensorError, match="sum of a card's MIG instances"):
+        cards_on_page(SMI + 'nvidia_smi_mig_mode_current{uuid="abcdef12-34"} 1')
 
 
 @pytest.mark.parametrize(

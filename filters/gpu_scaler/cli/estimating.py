@@ -34,15 +34,14 @@ def ollama_address(given: str | None) -> str:
 def _from_ollama(name: str, address: str) -> Subject:
     import asyncio
 
-    import httpx
-
     from gpu_scaler.failures import UpstreamError
     from gpu_scaler.names import model_key, server_key
     from gpu_scaler.ollama import OllamaClient, description_from
     from gpu_scaler.sensors.sources import is_this_machine
+    from gpu_scaler.transport import async_client
 
     async def ask() -> Subject:
-        async with httpx.AsyncClient(timeout=None) as http:
+        async with async_client() as http:
             client = OllamaClient(http, address)
             version, reply, residents = await client.version(), await client.show(name), await client.residents()
         if (description := description_from(reply)).foreign:

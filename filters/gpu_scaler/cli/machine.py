@@ -4,9 +4,8 @@ import os
 import platform
 from dataclasses import dataclass
 
-from gpu_scaler.sensors.amd import AmdSensor
-from gpu_scaler.sensors.nvidia import NvidiaSensor
-from gpu_scaler.sensors.reading import SensorError
+from gpu_scaler.sensors.local import LocalSensor
+from gpu_scaler.sensors.reading import SensorError, chosen_cards
 from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES
 from vram_estimator.units import InputError
 
@@ -27,9 +26,9 @@ def ram_bytes() -> int:
 
 def room_here(held_bytes: int = 0) -> Room:
     """`held_bytes` is what the model in question holds already."""
-    nvidia, amd = NvidiaSensor(), AmdSensor()
+    sensor = LocalSensor()
     try:
-        cards = nvidia.read() or amd.read()
+        cards = chosen_cards(sensor.read())
     except SensorError as error:
         raise InputError(f"{error}; give --vram") from None
     if cards:
@@ -38,11 +37,7 @@ def room_here(held_bytes: int = 0) -> Room:
         free = (card.free_bytes + int(share * (card.total_bytes - card.free_bytes)) for card in cards)
         budgets = tuple(max(0, size - DRIVER_CONTEXT_BYTES) for size in free)
         return Room(budgets, "Fitted to the memory that is free now, less 400 MiB per card for the driver.")
-    if (
-        nvidia.saw_unified_memory
-        or amd.saw_unified_memory
-        or (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    ):
+    if sensor.saw_unified_memory or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
         return Room((ram_bytes() * 2 // 3,), note, unified=True)
     return Room((), "No GPU was found here, so this is for the CPU alone. Give --vram to size a card.")

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from gpu_scaler.names import server_key, web_address
+from gpu_scaler.transport import blocking_client
 from vram_estimator.units import InputError
 
 FUNCTION_ID = "gpu_scaler"
@@ -33,11 +34,8 @@ def admin_key() -> str:
 class WebUI:
     def __init__(self, url: str, key: str) -> None:
         self.name = server_key(url)
-        # Saving a function installs its requirements, which takes a while.
         timeout = httpx.Timeout(300, connect=10)
-        self._http = httpx.Client(
-            base_url=web_address(url), headers={"Authorization": f"Bearer {key}"}, timeout=timeout
-        )
+        self._http = blocking_client(web_address(url), headers={"Authorization": f"Bearer {key}"}, timeout=timeout)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         try:

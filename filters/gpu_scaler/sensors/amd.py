@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gpu_scaler.sensors.reading import Card, without_carve_outs
+from gpu_scaler.sensors.reading import Card, looks_integrated, without_carve_outs
 
 DRM_FOLDER = Path("/sys/class/drm")
 
@@ -23,7 +23,9 @@ class AmdSensor:
             try:
                 self._integrated[device] = (device / "gpu_metrics").read_bytes()[2:3] in (b"\2", b"\3")
             except OSError:
-                return False
+                # Older processors have no such file, and a sleeping card refuses to be read.
+                vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
+                return looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
         return self._integrated[device]
 
     def read(self) -> list[Card]:
@@ -33,8 +35,12 @@ class AmdSensor:
             device, name = size.parent, size.parent.parent.name
             if re.fullmatch(r"card\d+", name) and not self._is_integrated(device):
                 total, used = int(size.read_text()), int((device / "mem_info_vram_used").read_text())
-                cards.append(Card(name, name.removeprefix("card"), "AMD GPU", total, max(0, total - used)))
+                cards.append(Card(name, name.removeprefix("card"), "AMD GPU", total, max(0, total - used), rocm=True))
         return without_carve_outs(cards if sizes else _through_library())
+
+
+def _text_of(file: Path) -> str:
+    return file.read_text() if file.exists() else ""
 
 
 def _through_library() -> list[Card]:
@@ -48,5 +54,5 @@ def _through_library() -> list[Card]:
     for index, gpu in enumerate(gpus):
         if total := gpu.memory_info["vram_size"]:
             free = max(0, total - gpu.query_vram_usage())
-            cards.append(Card(gpu.pci_slot or gpu.path, str(index), gpu.name or "AMD GPU", total, free))
+            cards.append(Card(gpu.pci_slot or gpu.path, str(index), gpu.name or "AMD GPU", total, free, rocm=True))
     return cards

@@ -1,11 +1,13 @@
 """Remote cards, from the Prometheus exporters that people already run."""
 
 import math
+import re
 from collections import defaultdict
+from typing import NamedTuple
 
 import httpx
 
-from gpu_scaler.sensors.reading import Card, SensorError, without_carve_outs
+from gpu_scaler.sensors.reading import Card, SensorError, looks_integrated, without_carve_outs
 from vram_estimator.units import MIB
 
 MAX_PAGE_BYTES = 4 * MIB
@@ -20,9 +22,23 @@ _METRICS = {
     "nvidia_smi_memory_free_bytes": ("free", 1),
     "nvidia_smi_index": ("index", 1),
     "nvidia_smi_gpu_info": ("info", 1),
+    "nvidia_smi_mig_mode_current": ("mig_mode", 1),
+    "node_drm_card_info": ("info", 1),
+    "node_drm_memory_gtt_size_bytes": ("gtt", 1),
     "node_drm_memory_vram_size_bytes": ("total", 1),
     "node_drm_memory_vram_used_bytes": ("used", 1),
 }
+# A line of Prometheus' text format. Open WebUI does not ship its client library, which could read one.
+_LABEL = re.compile(r'\s*(\w++)\s*=\s*"((?:[^"\\]|\\.)*+)"\s*,?')
+_SAMPLE = re.compile(
+    rf"(?P<name>\w++)\s*+(?:\{{(?P<labels>(?:{_LABEL.pattern})*+)\s*\}})?\s*+(?P<value>\S++)(?:\s+\d+)?\s*"
+)
+
+
+class _Sample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
 
 
 async def fetch_page(http: httpx.AsyncClient, url: str) -> str:
@@ -40,16 +56,21 @@ async def fetch_page(http: httpx.AsyncClient, url: str) -> str:
     return page.decode(errors="replace")
 
 
-def cards_on_page(page: str) -> list[Card]:
-    from prometheus_client.parser import text_string_to_metric_families
+def _sample_on(line: str) -> _Sample:
+    if not (match := _SAMPLE.fullmatch(line)):
+        raise ValueError("not a sample")
+    labels = {name: re.sub(r"\\(.)", r"\1", text) for name, text in _LABEL.findall(match["labels"] or "")}
+    return _Sample(match["name"], labels, float(match["value"]))
 
-    # node_exporter's page has thousands of other lines, and the parser is slow.
+
+def cards_on_page(page: str) -> list[Card]:
+    # node_exporter's page has thousands of other lines.
     lines = [line for line in page.splitlines() if line.startswith(tuple(_METRICS))]
     if len(lines) > _MAX_SERIES:
         raise SensorError(f"the exporter's page has over {_MAX_SERIES} GPU series")
     try:
-        samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
-    except (ValueError, IndexError) as error:
+        samples = [_sample_on(line) for line in lines]
+    except ValueError as error:
         raise SensorError("the exporter's page is malformed: it is not in Prometheus' text format") from error
 
     figures: dict[str, dict[str, int]] = defaultdict(dict)
@@ -67,23 +88,35 @@ def cards_on_page(page: str) -> list[Card]:
         figures[card][figure] = max(figures[card].get(figure, 0), int(sample.value * unit))
         labels[card] |= sample.labels
 
-    cards = [found for name in figures if (found := _exported_card(name, figures[name], labels[name]))]
-    if any(sample.name.startswith("node_drm") for sample in samples):
-        cards = without_carve_outs(cards)
-    if not cards:
+    if not any(map(_has_memory, figures.values())):
         raise SensorError(
             "the exporter's page has no GPU memory metrics of dcgm-exporter, nvidia_gpu_exporter, "
             "or node_exporter (which needs --collector.drm)"
         )
+    cards = [found for name in figures if (found := _exported_card(name, figures[name], labels[name]))]
+    if any(card.rocm for card in cards):
+        cards = without_carve_outs(cards)
+    if not cards:
+        raise SensorError("the exporter shows only integrated GPUs, or the sum of a card's MIG instances")
     return cards
 
 
+def _has_memory(figures: dict[str, int]) -> bool:
+    return len(figures.keys() & {"total", "used", "free"}) >= 2
+
+
 def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -> Card | None:
-    if len(figures.keys() & {"total", "used", "free"}) < 2:
+    if not _has_memory(figures) or figures.get("mig_mode"):
         return None
     total = figures.get("total") or sum(figures.get(figure, 0) for figure in ("used", "free", "reserved"))
+    # Only node_exporter has this label, and it reads only AMD's driver.
+    rocm = "card" in labels
+    if not total or (rocm and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
+        return None
     free = figures["free"] if "free" in figures else total - figures["used"]
     index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
+    if instance := labels.get("GPU_I_ID"):
+        index = f"{index}:{instance}"
     model = labels.get("modelName") or labels.get("name") or "GPU"
     spills = labels.get("driver_model_current") == "WDDM"
-    return Card(name, index, model[:60], total, min(total, max(0, free)), spills) if total else None
+    return Card(name, index, model[:60], total, min(total, max(0, free)), spills, rocm)

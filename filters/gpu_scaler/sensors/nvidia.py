@@ -1,58 +1,67 @@
 """NVIDIA cards, through NVML. These calls block."""
 
-import contextlib
 import platform
-from typing import Any
+from collections.abc import Iterator
 
+from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
 from gpu_scaler.sensors.reading import Card, SensorError
 
 
 class NvidiaSensor:
     def __init__(self) -> None:
-        self._nvml: Any = None
+        self._nvml: Nvml | None = None
         self.saw_unified_memory = False
         self._spills = platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
-    def _start(self) -> bool:
-        try:
-            import pynvml
-        except ImportError:
-            return False
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:
-            if error.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
-                return False
-            raise SensorError(f"NVML does not start: {error}") from error
-        self._nvml = pynvml
-        return True
-
     def read(self) -> list[Card]:
-        """No cards where there is no driver or no `nvidia-ml-py`, which is usual in a container."""
-        if not self._nvml and not self._start():
+        """No cards where there is no driver, which is usual in a container."""
+        nvml = self._nvml = self._nvml or _started_nvml()
+        if not nvml:
             return []
-        nvml = self._nvml
         try:
-            if not (count := nvml.nvmlDeviceGetCount()):
-                raise nvml.NVMLError(nvml.NVML_ERROR_GPU_IS_LOST)
-            return [card for index in range(count) if (card := self._card(index))]
-        except nvml.NVMLError as error:
-            # A container can lose its cards after hours. Only a new start finds them again.
-            self._nvml = None
-            with contextlib.suppress(nvml.NVMLError):
-                nvml.nvmlShutdown()
-            raise SensorError(f"NVML lost the GPU: {error}") from error
+            if count := nvml.device_count():
+                return [card for index in range(count) for card in self._cards_at(nvml, index)]
+            cause = "it lists no card"
+        except NvmlError as error:
+            cause = str(error)
+        # A container can lose its cards after hours. Only a new start finds them again.
+        self._nvml = None
+        nvml.shut_down_fully()
+        raise SensorError(f"NVML lost the GPU: {cause}")
 
-    def _card(self, index: int) -> Card | None:
-        nvml = self._nvml
+    def close(self) -> None:
+        nvml, self._nvml = self._nvml, None
+        if nvml:
+            nvml.shut_down()
+
+    def _cards_at(self, nvml: Nvml, index: int) -> Iterator[Card]:
+        """The card, or else the MIG instances that it is split into."""
         try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        except nvml.NVMLError as error:
-            # Unified memory (GB10) has no figure of its own, and the parent of MIG instances withholds it.
-            if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION):
-                self.saw_unified_memory |= error.value == nvml.NVML_ERROR_NOT_SUPPORTED
-                return None
-            raise
-        uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-        return Card(str(uuid), str(index), str(name), memory.total, memory.free, self._spills) if memory.total else None
+            device = nvml.device(index)
+            if (instances := nvml.mig_instances(device)) is None:
+                yield from self._card(nvml, device, str(index))
+            for number, instance in (instances or {}).items():
+                yield from self._card(nvml, instance, f"{index}:{number}")
+        except NvmlError as error:
+            # Unified memory (GB10) has no figure of its own, and a container may be kept from some cards.
+            if error.code not in (NvmlCode.NOT_SUPPORTED, NvmlCode.NO_PERMISSION):
+                raise
+            self.saw_unified_memory |= error.code == NvmlCode.NOT_SUPPORTED
+
+    def _card(self, nvml: Nvml, device: NvmlHandle, index: str) -> Iterator[Card]:
+        total, free = nvml.total_and_free_bytes(device)
+        if total:
+            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, self._spills)
+
+
+def _started_nvml() -> Nvml | None:
+    try:
+        nvml = Nvml()
+        nvml.start()
+    except OSError:
+        return None
+    except NvmlError as error:
+        if error.code == NvmlCode.DRIVER_NOT_LOADED:
+            return None
+        raise SensorError(f"NVML does not start: {error}") from error
+    return nvml

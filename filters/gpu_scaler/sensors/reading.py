@@ -1,5 +1,6 @@
 """What a sensor reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vram_estimator.units import GIB
@@ -9,12 +10,19 @@ from vram_estimator.units import GIB
 class Card:
     # A UUID, or a name such as card0.
     id: str
+    # Such as 0. That of a MIG instance has its card's first: 0:1.
     index: str
     name: str
     total_bytes: int
     free_bytes: int
     # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
     spills: bool = False
+    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
+    rocm: bool = False
+
+    @property
+    def is_mig_instance(self) -> bool:
+        return ":" in self.index
 
     @property
     def used_percent(self) -> float:
@@ -23,7 +31,7 @@ class Card:
     def is_called(self, name: str) -> bool:
         """By index, or by UUID or the start of one."""
         name, own = name.lower().removeprefix("gpu-"), self.id.lower().removeprefix("gpu-")
-        return name in (self.index, own) or (len(name) >= 8 and own.startswith(name))
+        return name in (self.index, self.index.partition(":")[0], own) or (len(name) >= 8 and own.startswith(name))
 
 
 Reading = tuple[Card, ...]
@@ -31,6 +39,30 @@ Reading = tuple[Card, ...]
 
 class SensorError(Exception):
     """There is no reading, for the reason given."""
+
+
+def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
+    """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
+    for name in names:
+        if cards and not any(card.is_called(name) for card in cards):
+            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
+    named = [card for card in cards if not names or any(map(card.is_called, names))]
+    whole = [card for card in named if not card.is_mig_instance]
+    if len(named) > 1 and not whole:
+        raise SensorError(
+            f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
+            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
+        )
+    return whole or named
+
+
+def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> bool:
+    """An AMD processor's own GPU has a little RAM set aside, always nearly full, and borrows far more as GTT.
+
+    A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
+    """
+    has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
+    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 2 * vram_bytes
 
 
 def without_carve_outs(cards: list[Card]) -> list[Card]:

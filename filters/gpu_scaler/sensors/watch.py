@@ -8,11 +8,10 @@ from collections.abc import Awaitable, Callable
 import httpx
 
 from gpu_scaler.faults import report_fault
-from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.history import History
-from gpu_scaler.sensors.nvidia import NvidiaSensor
-from gpu_scaler.sensors.reading import Card, Reading, SensorError
+from gpu_scaler.sensors.local import LocalSensor
+from gpu_scaler.sensors.reading import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.sensors.sources import LOCAL, Source
 
 # The longest that a chat waits for a sensor that answered in time before. For any other it does not wait.
@@ -25,12 +24,10 @@ _WATCH_SECONDS = 3600.0
 Sensor = Callable[[], Awaitable[list[Card]]]
 
 
-def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
-    nvidia, amd = NvidiaSensor(), AmdSensor()
-
+def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> Sensor:
     async def read() -> list[Card]:
         if source.sensor == LOCAL:
-            cards = await asyncio.to_thread(lambda: nvidia.read() or amd.read())
+            cards = await asyncio.to_thread(local.read)
         else:
             try:
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
@@ -38,10 +35,7 @@ def sensor_for(source: Source, http: httpx.AsyncClient) -> Sensor:
             except TimeoutError:
                 raise SensorError(f"the exporter did not answer in {_GIVE_UP_SECONDS:.0f} s") from None
             cards = await asyncio.to_thread(cards_on_page, page)
-        for name in source.cards:
-            if cards and not any(card.is_called(name) for card in cards):
-                raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
-        return [card for card in cards if not source.cards or any(map(card.is_called, source.cards))]
+        return chosen_cards(cards, source.cards)
 
     return read
 

@@ -1,0 +1,31 @@
+"""This machine's cards, whoever made them. These calls block."""
+
+import threading
+
+from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.nvidia import NvidiaSensor
+from gpu_scaler.sensors.reading import Card, SensorError
+
+
+class LocalSensor:
+    def __init__(self) -> None:
+        self._nvidia, self._amd = NvidiaSensor(), AmdSensor()
+        self._one_at_a_time = threading.Lock()
+
+    @property
+    def saw_unified_memory(self) -> bool:
+        return self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
+
+    def read(self) -> list[Card]:
+        try:
+            with self._one_at_a_time:
+                return self._nvidia.read() or self._amd.read()
+        except SensorError:
+            # A machine with an AMD card may have what is left of an NVIDIA driver.
+            if cards := self._amd.read():
+                return cards
+            raise
+
+    def close(self) -> None:
+        with self._one_at_a_time:
+            self._nvidia.close()

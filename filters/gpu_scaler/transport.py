@@ -1,0 +1,58 @@
+"""Reaching a server as Open WebUI's own HTTP client does, since only that is known to work.
+
+That client trusts the system's certificates and follows redirects. It takes a proxy from HTTP_PROXY, HTTPS_PROXY
+and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
+"""
+
+import ssl
+import urllib.request
+from typing import Any
+
+import httpx
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    proxies = urllib.request.getproxies_environment()
+    if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
+        return None
+    proxy = proxies.get(url.scheme, "")
+    return proxy if proxy.startswith(("http://", "https://")) else None
+
+
+def _certificates(verify: bool | ssl.SSLContext) -> bool | ssl.SSLContext:
+    """This reads the certificate store, and so blocks."""
+    return ssl.create_default_context() if verify is True else verify or httpx.create_ssl_context(verify=False)
+
+
+class _ByProxy(httpx.AsyncBaseTransport):
+    """Sends each request directly, or through the proxy that the environment names for its address."""
+
+    def __init__(self, verify: bool | ssl.SSLContext) -> None:
+        self._verify = _certificates(verify)
+        self._transports: dict[str | None, httpx.AsyncHTTPTransport] = {}
+        self._proxies: dict[tuple[str, bytes], str | None] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        origin = request.url.scheme, request.url.netloc
+        if origin not in self._proxies:
+            self._proxies[origin] = _proxy_for(request.url)
+        proxy = self._proxies[origin]
+        if proxy not in self._transports:
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
+            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
+        return await self._transports[proxy].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()
+
+
+def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
+    """With no time limit of its own. Making one blocks."""
+    return httpx.AsyncClient(transport=_ByProxy(verify), timeout=None, follow_redirects=True, trust_env=False)
+
+
+def blocking_client(url: str, **options: Any) -> httpx.Client:
+    """For one server."""
+    proxy = _proxy_for(httpx.URL(url))
+    return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)
