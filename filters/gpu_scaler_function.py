@@ -32,11 +32,21 @@ import uuid
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, IntEnum, StrEnum, auto
@@ -380,8 +390,12 @@ class Placement(Stored):
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
-    # What is on the GPU: expected at first, then as seen.
+    # The num_batch that is sent to keep Ollama from picking a larger one.
+    held_batch: int | None = None
+    # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
     layers: int
+    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
+    layers_without_experts: int = 0
     total_layers: int
     context: int
     cause: Cause
@@ -434,6 +448,10 @@ class ModelState(Stored):
     doublings: int = 0
     best_layers: int = 0
     default_context: int = 0
+    # What Ollama's own fit was seen to leave free, where the valves do not explain it.
+    reserve_bytes: int | None = None
+    # What a load on its way is going to take. It counts for as long as the model has a lease.
+    arriving_bytes: int = 0
     failed_ceiling: int | None = None
     advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.
@@ -485,16 +503,23 @@ class Architecture:
     kept_window_tokens: int = 0
     # Each half of a block ends with a norm.
     norms_after: bool = False
+    # And neither begins with one.
+    norms_only_after: bool = False
     # The feed-forward result is added into the stream, rather than the stream into it.
     sums_into_stream: bool = False
+    # And so is the result of attention or the recurrence.
+    mixes_into_stream: bool = False
+    norms_values: bool = False
+    uses_rope: bool = True
     # Copies of the residual stream that run side by side.
     streams: int = 1
     # Ollama gives it one slot, whatever OLLAMA_NUM_PARALLEL says.
     single_slot: bool = False
     # Which of its formulas Ollama guesses the llama.cpp runner's buffer by; "" for a share of the cache.
     guess_family: str = ""
-    # Whether loads of it were compared with the estimate.
+    # Whether loads of it were compared with the estimate: on every engine, or else from Ollama 0.30.1 on.
     measured: bool = True
+    measured_on_newest: bool = False
 
 
 _OTHER_GUESS = Architecture(guess_family="other")
@@ -503,6 +528,7 @@ _OWN_FLASH = replace(_OWN, flash_by_default=True)
 _QWEN3 = replace(_OWN_FLASH, own_engine_since=(0, 12, 2))
 _HYBRID = replace(_OWN_FLASH, single_slot=True)
 _GPT_OSS = replace(_OWN_FLASH, window_period=2, kept_window_tokens=4096)
+_OLMO = Architecture(norms_after=True, norms_only_after=True, window_period=4)
 _WHOLE_CONTEXT = 1 << 32
 UNKNOWN_ARCHITECTURE = Architecture(measured=False)
 
@@ -518,28 +544,42 @@ ARCHITECTURES = {
         flash_refused=True, norms_after=True, window_period=2, window_tokens=4096, guess_family="gemma"
     ),
     "gemma3": replace(_OWN_FLASH, norms_after=True, window_period=6),
-    "gemma3n": replace(_OWN, norms_after=True, streams=4, window_period=5),
-    "gemma4": replace(_OWN_FLASH, norms_after=True, window_period=6, kept_window_tokens=4096),
+    "gemma3n": replace(_OWN, norms_after=True, norms_values=True, streams=4, window_period=5),
+    "gemma4": replace(_OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096),
     "gpt-oss": _GPT_OSS,
     "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),
-    "bert": replace(_OWN, own_tokenizer=("tokenizer.ggml.model", "bert")),
+    "bert": replace(_OWN, uses_rope=False, own_tokenizer=("tokenizer.ggml.model", "bert")),
     "nomic-bert": _OWN,
     **{
         name: replace(traits, measured=False)
         for names, traits in (
             (("command-r", "phi2", "chatglm"), _OTHER_GUESS),
             (("cohere2",), Architecture(window_period=4)),
-            (("gptoss",), _GPT_OSS),
-            (("qwen25vl", "deepseekocr"), _OWN),
+            (("deepseekocr",), _OWN),
             (("mllama",), replace(_OWN, single_slot=True)),
-            (("glm4moelite", "glmocr"), _OWN_FLASH),
-            (("olmo3",), replace(_OWN_FLASH, window_period=4)),
-            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _HYBRID),
+            (("glmocr",), _OWN_FLASH),
+            (("nemotron_h_omni",), _HYBRID),
+        )
+        for name in names
+    },
+    **{
+        name: replace(traits, measured=False, measured_on_newest=True)
+        for names, traits in (
+            (("granite", "qwen2vl"), Architecture()),
+            (("olmo2",), _OLMO),
+            (("qwen3vl", "qwen3vlmoe", "nemotron_h", "nemotron_h_moe"), _HYBRID),
+            (("lfm2", "lfm2moe"), replace(_HYBRID, sums_into_stream=True, mixes_into_stream=True)),
+            (("gptoss",), _GPT_OSS),
+            (("qwen25vl",), _OWN),
+            (("glm4moelite",), _OWN_FLASH),
+            (("olmo3",), replace(_OLMO, own_engine_since=(0,), flash_by_default=True)),
         )
         for name in names
     },
 }
+# Ollama's own names for architectures, which from 0.30 on it loads as these of llama.cpp.
+LOADED_AS = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl", "glm4moelite": "deepseek2", "olmo3": "olmo2"}
 
 
 # ---- vram_estimator/type_sizes.py ------------------------------------------------------------------------------------
@@ -679,6 +719,8 @@ def header_from_show(reply: object) -> Header:
 
 # A tower with no fixed image size is given the largest picture that the engines reserve for.
 _FREE_SIZE_PATCHES = 5184
+# Qwen's towers state a size, but take pictures of any. This is what llama-server reserves for.
+_QWEN_PATCHES = 8464
 
 
 @dataclass(frozen=True)
@@ -703,7 +745,9 @@ def _tower(header: Header, weights_bytes: int) -> Tower:
     hidden_width = header.count("vision.feed_forward_length") or 4 * width
     heads = header.count("vision.attention.head_count", 16)
     gated = "v.blk.0.ffn_gate.weight" in header.tensors
-    return Tower(weights_bytes, side * side or _FREE_SIZE_PATCHES, width, hidden_width, heads, gated)
+    is_qwen = str(header.metadata.get("clip.projector_type", header.architecture)).startswith("qwen")
+    patches = _QWEN_PATCHES if is_qwen else side * side or _FREE_SIZE_PATCHES
+    return Tower(weights_bytes, patches, width, hidden_width, heads, gated)
 
 
 def tower_inside(header: Header) -> Tower | None:
@@ -741,6 +785,14 @@ class Attention:
     # Whether queries get a norm, and a bias, before RoPE.
     normed: bool
     biased: bool
+    # DeepSeek projects keys and values through a vector of this size. 0 for all others.
+    compressed_size: int
+
+
+class Recurrence(Enum):
+    DELTA_NET = auto()
+    MAMBA = auto()
+    CONVOLUTION = auto()
 
 
 @dataclass(frozen=True)
@@ -752,6 +804,11 @@ class Block:
     # Numbers that a recurrent block keeps per slot, and the width of its projections.
     state_size: int
     recurrent_width: int
+    # The part of the state that is the last few tokens, for the convolution.
+    window_state_size: int
+    recurrence: Recurrence | None
+    # What attention or the recurrence hands to the output matrix.
+    mixed_width: int
     # Hidden units at work for one token, over all the experts that it is routed to.
     hidden_width: int
     experts: int
@@ -764,6 +821,9 @@ class Block:
     # Bytes of (query, key, value, output) and of (gate, up, down).
     attention_matrices: tuple[int, ...]
     feed_forward_matrices: tuple[int, ...]
+    # The same three for the shared expert, and the matrix that gates a recurrence's result.
+    shared_matrices: tuple[int, ...]
+    gate_matrix_bytes: int
 
 
 @dataclass(frozen=True)
@@ -786,6 +846,11 @@ class Profile:
     per_layer_table_bytes: int
     per_layer_matrix_bytes: int
     per_layer_width: int
+    has_rope_factors: bool
+    # Qwen3-VL adds parts of a picture to the stream after this many blocks.
+    deep_stack: int
+    # The fewest key and value heads that the header gives for any block, and at least 1.
+    least_kv_heads: int
     # An encoder keeps no cache and reads its whole input in one batch.
     encoder: bool
     embeds: bool
@@ -793,6 +858,8 @@ class Profile:
     tower: Tower | None
     projector: Tower | None
     exact_sizes: bool
+    # An adapter or a draft model is loaded too, of which /api/show gives only the name.
+    has_unseen_files: bool = False
 
     def __post_init__(self) -> None:
         # Worked out once, since every estimate needs them.
@@ -811,7 +878,13 @@ class Profile:
         outline = {}
         for kind in dict.fromkeys(self.kinds):
             bare = replace(
-                self.blocks[kind], weights_bytes=0, expert_bytes=0, attention_matrices=(), feed_forward_matrices=()
+                self.blocks[kind],
+                weights_bytes=0,
+                expert_bytes=0,
+                attention_matrices=(),
+                feed_forward_matrices=(),
+                shared_matrices=(),
+                gate_matrix_bytes=0,
             )
             outline[kind] = firsts.setdefault(bare, kind)
         return tuple(outline[kind] for kind in self.kinds)
@@ -913,12 +986,19 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         "attn_sinks" in tensors,
         "attn_q_norm" in tensors,
         "attn_q.bias" in tensors,
+        _first(tensors, "attn_kv_a_mqa").shape[1],
     )
+
+
+def _recurrence(tensors: Mapping[str, Tensor]) -> Recurrence | None:
+    if "ssm_conv1d" in tensors:
+        return Recurrence.MAMBA if "ssm_d" in tensors else Recurrence.DELTA_NET
+    return Recurrence.CONVOLUTION if "shortconv.conv" in tensors else None
 
 
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:
     kernel, channels, *_ = _first(tensors, "ssm_conv1d", "shortconv.conv").shape
-    state_size = max(0, kernel - 1) * channels
+    state_size = window_state_size = max(0, kernel - 1) * channels
     if "ssm_conv1d" in tensors:
         state_size += header.count("ssm.state_size") * header.count("ssm.inner_size")
     down = _first(tensors, "ffn_down_exps", "ffn_down")
@@ -926,19 +1006,23 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
     gate = _first(tensors, "ffn_gate_exps" if experts_used else "ffn_gate")
     up = _first(tensors, "ffn_gate_up_exps", "ffn_up_exps", "ffn_up")
     query, out = (
-        _first(tensors, "attn_qkv", "attn_q", "attn_q_b"),
-        _first(tensors, "attn_output", "attn_out", "ssm_out"),
+        _first(tensors, "attn_qkv", "attn_q", "attn_q_b", "ssm_in", "shortconv.in_proj"),
+        _first(tensors, "attn_output", "attn_out", "ssm_out", "shortconv.out_proj"),
     )
+    shared = [_first(tensors, f"ffn_{part}_shexp", f"ffn_{part}") for part in ("gate", "up", "down")]
     return Block(
         weights_bytes=_total(tensors.values()) + added_bytes,
         expert_bytes=_total(tensor for name, tensor in tensors.items() if "_exps" in name),
         attention=_attention(header, traits, index, tensors),
         state_size=state_size,
         recurrent_width=channels,
+        window_state_size=window_state_size,
+        recurrence=_recurrence(tensors),
+        mixed_width=out.shape[0],
         hidden_width=down.shape[0] * max(1, experts_used),
         experts_used=experts_used,
         experts=down.shape[2] if experts_used else 0,
-        shared_width=_first(tensors, "ffn_down_shexp", "ffn_down").shape[0] if experts_used else 0,
+        shared_width=shared[2].shape[0] if experts_used else 0,
         query_width=query.shape[1],
         fused_gate=up.shape[1] == 2 * down.shape[0],
         biased_down="ffn_down.bias" in tensors or "ffn_down_exps.bias" in tensors,
@@ -946,7 +1030,15 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
             t.size_bytes for t in (query, _first(tensors, "attn_k"), _first(tensors, "attn_v"), out)
         ),
         feed_forward_matrices=(gate.size_bytes, up.size_bytes, down.size_bytes),
+        shared_matrices=tuple(tensor.size_bytes for tensor in shared),
+        gate_matrix_bytes=_first(tensors, "attn_gate").size_bytes,
     )
+
+
+def _least_kv_heads(header: Header, blocks: Iterable[Block]) -> int:
+    stated = header.value("attention.head_count_kv")
+    by_block = (block.attention.kv_heads if block.attention else 0 for block in blocks)
+    return max(1, stated if type(stated) is int else min(by_block))
 
 
 def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
@@ -956,8 +1048,9 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     by_block = _by_block(header)
-    if not by_block and not header.count("attention.head_count"):
-        raise InputError("the model's header lists neither blk.* tensors nor attention heads")
+    if not by_block:
+        found = "no blk.* tensors" if header.tensors else "no tensors"
+        raise InputError(f"the model's header lists {found}, so it has no layers to place. Is it a vocabulary alone?")
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
     if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)
@@ -968,12 +1061,13 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
 
     embedding = _first(header.tensors, "token_embd.weight")
     output = _first(header.tensors, "output.weight", "token_embd.weight")
+    blocks = tuple(
+        _block(header, traits, i, by_block[i], sum(_total(a[i].values()) for a in added)) for i in range(count)
+    )
     return Profile(
         architecture=header.architecture,
         traits=traits,
-        blocks=tuple(
-            _block(header, traits, i, by_block[i], sum(_total(a[i].values()) for a in added)) for i in range(count)
-        ),
+        blocks=blocks,
         prediction_blocks=min(count - 1, header.count("nextn_predict_layers")),
         width=header.count("embedding_length", embedding.shape[0]),
         vocabulary=output.shape[1],
@@ -986,22 +1080,35 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         per_layer_table_bytes=named("per_layer_token_embd"),
         per_layer_matrix_bytes=named("per_layer_model", "per_layer_proj"),
         per_layer_width=_first(header.tensors, "per_layer_token_embd.weight").shape[0],
+        has_rope_factors=named("rope_freqs", "rope_factors") > 0,
+        deep_stack=header.count("n_deepstack_layers"),
+        least_kv_heads=_least_kv_heads(header, blocks),
         encoder=header.value("attention.causal") is False,
         embeds=header.value("pooling_type") is not None,
         tower=tower_inside(header),
         projector=tower_of_projector(projector) if projector else None,
-        exact_sizes=header.exact and bool(header.tensors),
+        exact_sizes=header.exact,
     )
 
 
-def projector_from_show(reply: object) -> Header | None:
+def _projector_from_show(reply: object) -> Header | None:
     metadata = reply.get("projector_info") if isinstance(reply, dict) else None
     return Header(metadata, {}) if isinstance(metadata, dict) else None
 
 
+def _names_unseen_files(reply: object) -> bool:
+    modelfile = str(reply.get("modelfile", "")) if isinstance(reply, dict) else ""
+    return bool(re.search(r"^(ADAPTER|DRAFT) .*sha256-", modelfile, re.M))
+
+
 def profile_from_show(reply: object) -> Profile:
     """The profile in a reply of Ollama's /api/show, verbose or not."""
-    return profile_from_header(header_from_show(reply), projector_from_show(reply))
+    return profile_with_companions(reply, None, ())
+
+
+def profile_with_companions(reply: object, projector: Header | None, adapters: Iterable[Header]) -> Profile:
+    profile = profile_from_header(header_from_show(reply), projector or _projector_from_show(reply), adapters)
+    return replace(profile, has_unseen_files=True) if _names_unseen_files(reply) else profile
 
 
 # ---- gpu_scaler/ollama.py --------------------------------------------------------------------------------------------
@@ -1009,6 +1116,8 @@ def profile_from_show(reply: object) -> Profile:
 
 
 QUICK_SECONDS = 2.0
+# While a runner is being stopped, Ollama may hold back its answers.
+_STOPPING_SECONDS = 15.0
 # A change to any of these reloads the model, as does one to num_gpu.
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 # /api/show prints a Modelfile's large numbers like 1.024e+06.
@@ -1067,14 +1176,20 @@ class Description:
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
+    # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
+    uses_own_template: bool = False
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
     files: str = ""
+
+
+def modelfile_parameters(reply: Mapping[str, Any]) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
     if reply.get("remote_host") or (reply.get("details") or {}).get("format") == "safetensors":
         return Description(foreign=True)
-    parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
+    parameters = modelfile_parameters(reply)
     template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
     may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
     return Description(
@@ -1082,6 +1197,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         options=runner_options(parameters),
         ceiling=layer_ceiling(parameters),
         may_close_turn=may_close,
+        uses_own_template="{%" in template,
         files=" ".join(re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)[:8]),
     )
 
@@ -1141,8 +1257,8 @@ class OllamaClient:
     async def version(self) -> str:
         return str((await self.call("/api/version"))["version"])
 
-    async def residents(self) -> list[Resident]:
-        return [_resident(row) for row in (await self.call("/api/ps"))["models"] or []]
+    async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
+        return [_resident(row) for row in (await self.call("/api/ps", None, seconds))["models"] or []]
 
     async def digests(self) -> dict[str, str]:
         rows = (await self.call("/api/tags"))["models"] or []
@@ -1161,9 +1277,9 @@ class OllamaClient:
 
     async def unload(self, model: str, seconds: float) -> None:
         """Ollama answers at once, and unloads when the model's last request has ended."""
-        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, seconds)
+        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(row.name == model for row in await self.residents()):  # noqa: ASYNC110
+        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def comes_back(self, seconds: float) -> bool:
@@ -1322,7 +1438,21 @@ class Memory:
 
 # Bytes for 32 numbers.
 KV_CACHE_TYPES = {"f16": 64, "q8_0": 34, "q4_0": 18}
+DEFAULT_BATCH = 512
+_EMBEDDING_BATCH = 2048
+# The latest that was measured. Later ones are priced like it.
+NEWEST_OLLAMA = "0.32.15"
 LLAMA_SERVER_SINCE = (0, 30)
+# Each Ollama pins a llama.cpp. These are the first that reserve logits for a few tokens instead of the whole batch,
+# that reserve room to convert a quantised cache, and that are known to leave unused prediction blocks unloaded.
+_FEW_LOGITS_SINCE = (0, 30, 1)
+_CONVERTS_CACHE_SINCE = (0, 30, 4)
+_SKIPS_PREDICTION_SINCE = (0, 32, 15)
+
+# Left to itself, llama-server turns flash attention off for heads that CUDA has no kernel for. These are the usual
+# sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
+_FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
+_FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
 
 
 class Engine(StrEnum):
@@ -1336,34 +1466,39 @@ def parse_version(text: str) -> tuple[int, ...]:
         raise InputError(f"{text[:40]!r} is not an Ollama version; write it like 0.24.0")
     version = tuple(int(part or 0) for part in match.groups())
     # A build from source calls itself 0.0.0.
-    return version if any(version) else LLAMA_SERVER_SINCE
+    return version if any(version) else parse_version(NEWEST_OLLAMA)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     # Tokens per slot, like num_ctx.
     context: int = 4096
-    batch: int = 512
+    # None leaves it to Ollama, like an unset num_batch.
+    batch: int | None = DEFAULT_BATCH
     parallel: int = 1
     # None leaves it to the engine, like an unset OLLAMA_FLASH_ATTENTION.
     flash_attention: bool | None = None
     kv_cache_type: str = "f16"
-    ollama_version: str = "0.30.0"
+    ollama_version: str = NEWEST_OLLAMA
     # llama-server only: the experts of this many leading blocks stay in RAM, like --n-cpu-moe.
     cpu_expert_blocks: int = 0
     # llama-server only: how many tokens the model's own multi-token prediction blocks draft.
     predicted_tokens: int = 0
-    # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
-    # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
-    blas: bool = True
-    # llama-server only: Ollama starts it, and so gives some models one slot and keeps a vision tower in RAM
-    # under a partial layer count.
+    # llama-server only: it is llama.cpp b9222 with a BLAS library, which keeps blocks in RAM out of the card's compute
+    # buffer. None means that only for version 0.30.0 outside Ollama, which is how that build is asked for.
+    blas: bool | None = None
+    # llama-server only: Ollama starts it, and so gives some models one slot, keeps a vision tower in RAM under a
+    # partial layer count, and uses one card of several if the model seems to fit there.
     under_ollama: bool = False
+    # llama-server only: use this card alone, like Ollama's main_gpu.
+    main_gpu: int | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("context", 1 << 24), ("batch", 1 << 20), ("parallel", 256)):
-            if not 1 <= getattr(self, name) <= most:
+            if getattr(self, name) is not None and not 1 <= getattr(self, name) <= most:
                 raise InputError(f"{name} must be from 1 to {most}, not {getattr(self, name)}")
+        if self.main_gpu is not None and self.main_gpu < 0:
+            raise InputError(f"main_gpu must be a card's number, from 0, not {self.main_gpu}")
         object.__setattr__(self, "kv_cache_type", self.kv_cache_type.strip().lower())
         if self.kv_cache_type not in KV_CACHE_TYPES:
             raise InputError(f"the KV cache type must be f16, q8_0 or q4_0, not {self.kv_cache_type[:40]!r}")
@@ -1381,6 +1516,19 @@ class Run:
     flash: bool
     kv_cache_type: str
     blas: bool
+    # Whether loads of this architecture on this engine were compared with the estimate.
+    measured: bool
+    # The rest matter to llama-server only.
+    under_ollama: bool
+    # Ollama turns it off, as opposed to llama-server finding that it cannot be used.
+    flash_forbidden: bool
+    main_gpu: int | None
+    drafted_tokens: int
+    # Its graph is that of server_graph.py, which makes logits for `outputs` tokens of a batch.
+    few_logits: bool
+    outputs: int
+    converts_cache: bool
+    loads_prediction_blocks: bool
 
 
 def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
@@ -1390,7 +1538,16 @@ def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
     return Engine.OLLAMA if since and version >= since and not profile.projector else Engine.LLAMA_RUNNER
 
 
-def _flash(profile: Profile, engine: Engine, asked: bool | None) -> bool:
+def _cuda_has_flash_for(attention: Attention) -> bool:
+    sizes = attention.key_size, attention.value_size
+    if sizes in _FLASH_QUERY_GROUPS:
+        return attention.heads // attention.kv_heads % _FLASH_QUERY_GROUPS[sizes] == 0
+    return attention.key_size == attention.value_size and attention.key_size in _FLASH_HEAD_SIZES
+
+
+def _flash(profile: Profile, engine: Engine, asked: bool | None, version: tuple[int, ...]) -> bool:
+    if asked is None and version >= _FEW_LOGITS_SINCE:
+        return all(map(_cuda_has_flash_for, profile.attention_kinds))
     if engine is Engine.LLAMA_SERVER or (engine is Engine.LLAMA_RUNNER and asked is None):
         return asked is not False
     uneven = any(block.attention and block.attention.key_size != block.attention.value_size for block in profile.blocks)
@@ -1398,24 +1555,106 @@ def _flash(profile: Profile, engine: Engine, asked: bool | None) -> bool:
     return not refused and (profile.traits.flash_by_default if asked is None else asked)
 
 
+def _batch(profile: Profile, settings: Settings, engine: Engine, context: int, slots: int) -> int:
+    """For a batch that is left to Ollama, what it starts from. launch.py has what it then picks."""
+    if engine is Engine.LLAMA_SERVER:
+        return min(settings.batch or (_EMBEDDING_BATCH if profile.embeds else DEFAULT_BATCH), context * slots)
+    whole_input = profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER)
+    return context if whole_input else min(settings.batch or DEFAULT_BATCH, context)
+
+
 def resolve(profile: Profile, settings: Settings) -> Run:
-    engine = _engine(profile, parse_version(settings.ollama_version))
+    version = parse_version(settings.ollama_version)
+    engine = _engine(profile, version)
+    server = engine is Engine.LLAMA_SERVER
     context = min(settings.context, profile.trained_context or settings.context)
-    flash = _flash(profile, engine, settings.flash_attention)
+    flash = _flash(profile, engine, settings.flash_attention, version)
     # The llama.cpp runner quantises the cache only when flash attention was asked for by name.
     quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
-    older = engine is not Engine.LLAMA_SERVER
-    whole_input = older and (profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER))
-    one_slot = (older or settings.under_ollama) and (profile.embeds or profile.traits.single_slot)
+    one_slot = (settings.under_ollama or not server) and (profile.embeds or profile.traits.single_slot)
     slots = 1 if one_slot else settings.parallel
+    batch = _batch(profile, settings, engine, context, slots)
+    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
+    blas = server and (stands_for_b9222 if settings.blas is None else settings.blas)
+    few_logits = version >= _FEW_LOGITS_SINCE and not blas
+    drafted_tokens = max(0, settings.predicted_tokens) if server and profile.prediction_blocks else 0
+    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
+    recurs_in_slots = few_logits and slots > 1 and any(block.recurrence for block in profile.blocks)
+    is_measured = profile.traits.measured or (few_logits and profile.traits.measured_on_newest)
     return Run(
         engine=engine,
         context=context,
-        batch=context if whole_input else min(settings.batch, context * (1 if older else slots)),
+        batch=batch,
         slots=slots,
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
-        blas=settings.blas and not older,
+        blas=blas,
+        measured=is_measured and not recurs_in_slots,
+        under_ollama=settings.under_ollama,
+        flash_forbidden=settings.flash_attention is False,
+        main_gpu=settings.main_gpu,
+        drafted_tokens=drafted_tokens,
+        few_logits=few_logits,
+        outputs=batch if profile.embeds else min(batch, slots * (1 + drafted_tokens)),
+        converts_cache=version >= _CONVERTS_CACHE_SINCE,
+        loads_prediction_blocks=drafted_tokens > 0 or version < _SKIPS_PREDICTION_SINCE,
+    )
+
+
+# ---- vram_estimator/launch.py ----------------------------------------------------------------------------------------
+# What Ollama decides, from 0.30 on, before it starts llama-server: the cards, the batch, and whom to evict.
+#
+# It goes by a rough guess at the model's size, which is usually far too high for a sliding window or a quantised cache.
+
+
+# A model is taken to fit if the guess is within this share of what is free.
+_FITTING_SHARE = 0.8
+# batch -> (contexts above this may get it, the share of what is free that the guess may be, bytes added to the guess)
+_LARGER_BATCHES = {2048: (32768, 0.6, 2 * GIB), 1024: (4096, 0.75, 768 * MIB)}
+# Without flash attention, a long context on a CUDA card with this little free gets a small batch.
+_SMALL_BATCH, _SMALL_CARD_BYTES, _SHORT_CONTEXT = 256, 8 * GIB, 4096
+
+
+def _guessed_bytes(profile: Profile, run: Run) -> int:
+    """The file, and an f16 cache for every block."""
+    heads = max((attention.heads for attention in profile.attention_kinds), default=0)
+    head_size = profile.width // heads if heads else 0
+    return profile.file_bytes + 4 * len(profile.blocks) * profile.least_kv_heads * head_size * run.context * run.slots
+
+
+def only_card(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int | None:
+    """The card that gets the whole load, or None if llama-server is given all of them."""
+    if run.main_gpu is not None and run.main_gpu < len(free_bytes):
+        return run.main_gpu
+    roomiest = max(range(len(free_bytes)), key=free_bytes.__getitem__)
+    fits_there = _guessed_bytes(profile, run) <= _FITTING_SHARE * free_bytes[roomiest]
+    return roomiest if run.under_ollama and fits_there else None
+
+
+def _usable_bytes(profile: Profile, run: Run, free_bytes: Sequence[int]) -> Sequence[int]:
+    card = only_card(profile, run, free_bytes) if free_bytes else None
+    return free_bytes if card is None else [free_bytes[card]]
+
+
+def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
+    """For a chat model with no num_batch. Told of no free memory, Ollama takes the largest that the context allows."""
+    usable, context = _usable_bytes(profile, run, free_bytes), run.context * run.slots
+    if run.flash_forbidden:
+        cramped = context > _SHORT_CONTEXT and any(0 < free <= _SMALL_CARD_BYTES for free in usable)
+        return _SMALL_BATCH if cramped else DEFAULT_BATCH
+    guess, free = _guessed_bytes(profile, run), sum(usable)
+    for batch, (longer_than, share, surcharge) in _LARGER_BATCHES.items():
+        has_room = guess <= share * free and guess + surcharge <= _FITTING_SHARE * free
+        if context > longer_than and (has_room or not free):
+            return batch
+    return DEFAULT_BATCH
+
+
+def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
+    """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
+    surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
+    return _guessed_bytes(profile, run) + next(surcharges, 0) > _FITTING_SHARE * sum(
+        _usable_bytes(profile, run, free_bytes)
     )
 
 
@@ -1460,11 +1699,28 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
-def cache_bytes(profile: Profile, run: Run, block: Block) -> int:
-    state = 4 * block.state_size * run.slots * (1 + _CHECKPOINTS if run.engine is Engine.OLLAMA else 1)
+def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
+    # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
+    earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens
+    state = 4 * block.state_size * run.slots * (1 + earlier_states)
     if block.attention and block.attention.owns_cache:
         return state + sum(cache_halves(profile, run, block.attention))
     return state
+
+
+def draft_run(run: Run) -> Run:
+    """Multi-token prediction has a context of its own, whose cache is f16 whatever the model's is."""
+    return replace(run, kv_cache_type="f16")
+
+
+def block_cache_bytes(profile: Profile, run: Run) -> list[int]:
+    """For each block."""
+    by_outline = {first: _cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
+    usual = len(profile.blocks) - profile.prediction_blocks
+    predicting = [
+        _cache_bytes(profile, draft_run(run), block) if run.drafted_tokens else 0 for block in profile.blocks[usual:]
+    ]
+    return [by_outline[first] for first in profile.outlines[:usual]] + predicting
 
 
 # ---- vram_estimator/heap.py ------------------------------------------------------------------------------------------
@@ -1525,7 +1781,7 @@ class Heap:
 
 
 # ---- vram_estimator/graph.py -----------------------------------------------------------------------------------------
-# The tensors of one batch, in the order in which the engines make and drop them.
+# The tensors of one batch, in the order in which the engines up to Ollama 0.30.0 make and drop them.
 #
 # An operation that works in place (a norm's scale, a softmax, a residual sum) takes no memory and is
 # not written. A block that was left in RAM is still computed on the card: each matrix is copied in just
@@ -1829,7 +2085,7 @@ class Graph:
 
 
 # ---- vram_estimator/compute.py ---------------------------------------------------------------------------------------
-# The compute buffer: the working memory of one batch, found by replaying its allocations.
+# The compute buffer up to Ollama 0.30.0: the working memory of one batch, found by replaying its allocations.
 #
 # Most blocks leave the heap as an earlier one did, so each distinct step is replayed only once.
 
@@ -1842,6 +2098,16 @@ class Buffer(NamedTuple):
     size_bytes: int
     # The same without holes. Unlike the size, it never shrinks as the context grows.
     live_bytes: int
+
+
+def borrowed_bytes(profile: Profile, run: Run, held: range, in_ram: int) -> int:
+    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
+    blocks, last = profile.blocks, profile.blocks[-1].attention
+    if not in_ram or not last or last.owns_cache:
+        return 0
+    owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
+    readers = [a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram]
+    return sum(sum(cache_halves(profile, run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
 
 
 class ComputeBuffer:
@@ -1868,17 +2134,6 @@ class ComputeBuffer:
         logits = 4 * run.batch * profile.vocabulary + output_matrix_in_ram * profile.output_matrix_bytes
         return logits if run.engine is Engine.LLAMA_SERVER else max(logits, 4 * run.batch * scores)
 
-    def _borrowed_bytes(self, held: range, in_ram: int) -> int:
-        """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-        blocks, last = self._profile.blocks, self._profile.blocks[-1].attention
-        if not in_ram or not last or last.owns_cache:
-            return 0
-        owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
-        readers = [
-            a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram
-        ]
-        return sum(sum(cache_halves(self._profile, self._run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
-
     def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
         """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
         profile, run = self._profile, self._run
@@ -1886,7 +2141,7 @@ class ComputeBuffer:
         graph = Graph(profile, run, Carried())
         graph.start(on_card=not in_ram, output_in_ram=output_in_ram)
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-        borrowed = self._borrowed_bytes(held, in_ram)
+        borrowed = borrowed_bytes(profile, run, held, in_ram)
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
             copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
             # Blocks that differ only in how their matrices are quantised are alike while those stay put.
@@ -1912,6 +2167,14 @@ class ComputeBuffer:
                 picture = profile.tower.compute_bytes(run.flash, output_in_ram)
                 peak, live = max(peak, picture), max(live, picture)
         return Buffer(peak, live)
+
+    def drafting_bytes(self, in_ram: bool) -> int:
+        """The buffer of multi-token prediction, which is as large as the model's own."""
+        return self.on_card(range(len(self._profile.blocks)), 0, True, False).size_bytes
+
+    def pipeline_bytes(self, held: range) -> int:
+        """Pipelining over several cards is not priced for these engines."""
+        return 0
 
 
 # ---- vram_estimator/guess.py -----------------------------------------------------------------------------------------
@@ -1944,6 +2207,588 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
         return by_cache, by_cache
     partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
     return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
+
+
+# ---- vram_estimator/tape.py ------------------------------------------------------------------------------------------
+# From a list of operations to the order in which ggml takes and gives back their memory.
+#
+# 1. A result is taken when its operation runs, and given back after the last operation that reads it.
+# 2. The operations on the card are cut into splits. A new one begins at each operation whose weight is in RAM,
+#    unless the present one copies nothing, and after each operation that ran on the CPU.
+# 3. Whatever a split needs from RAM, weights and inputs alike, is copied in before its first operation.
+
+
+# A tensor is known by a number. The lowest outlive the block that is being recorded.
+TensorId = int
+LASTING_TENSORS = 32
+NO_TENSOR: TensorId = -1
+# (tensor, bytes to take for it). With 0 bytes it is given back.
+Tape = Sequence[tuple[TensorId, int]]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        # For each operation: what is taken before it runs, and the tensors that it reads or writes.
+        self._takes: list[list[tuple[TensorId, int]]] = [[]]
+        self._results: list[tuple[TensorId, int]] = [(NO_TENSOR, 0)]
+        self._last_use: dict[TensorId, int] = {}
+        self._split = self._takes[0]
+        self._split_ended = self._awaits_weight = False
+        self._next_id = LASTING_TENSORS
+
+    def _new_id(self) -> TensorId:
+        self._next_id += 1
+        return self._next_id - 1
+
+    def run(
+        self, size_bytes: int, *sources: TensorId, copies: Sequence[int] = (), inputs: Tape = (), weight_bytes: int = 0
+    ) -> TensorId:
+        """One operation on the card. With no `size_bytes` it works in place, and its result is its first source.
+
+        It reads a weight of `weight_bytes` and tensors of the sizes in `copies` from RAM, and the lasting `inputs`.
+        """
+        now = len(self._takes)
+        self._takes.append([])
+        if (weight_bytes and not self._awaits_weight) or self._split_ended:
+            self._split, self._split_ended = self._takes[now], False
+        if weight_bytes or any(copies):
+            self._awaits_weight = False
+        for copied_bytes in (weight_bytes, *copies):
+            if copied_bytes:
+                self._split.append((copy := self._new_id(), copied_bytes))
+                self._last_use[copy] = now
+        self._split += inputs
+        result = self._new_id() if size_bytes else next(iter(sources), NO_TENSOR)
+        self._results.append((result, size_bytes))
+        for tensor in (*sources, result):
+            self._last_use[tensor] = now
+        return result
+
+    def run_on_cpu(self, *sources: TensorId) -> None:
+        self.run(0, *sources)
+        self._split_ended = True
+
+    def meet_shared_weight(self, copied_already: bool) -> None:
+        """The next operation has a weight in RAM that all blocks share, and that is copied only once."""
+        self._split_ended, self._awaits_weight = True, copied_already
+
+    def copy_in(self, inputs: Tape) -> None:
+        """Lasting inputs of later operations that belong to the present split."""
+        self._split += inputs
+
+    def tape(self, kept: Sequence[TensorId], replaced: Sequence[TensorId] = ()) -> Tape:
+        """The `kept` results are not given back. Of the lasting tensors, only the `replaced` ones are."""
+        gives: list[list[tuple[TensorId, int]]] = [[] for _ in self._takes]
+        for tensor, last in self._last_use.items():
+            if tensor not in kept and (tensor >= LASTING_TENSORS or tensor in replaced):
+                gives[last].append((tensor, 0))
+        tape: list[tuple[TensorId, int]] = []
+        for takes, result, given in zip(self._takes, self._results, gives, strict=True):
+            tape += takes
+            if result[1]:
+                tape.append(result)
+            tape += given
+        return tape
+
+
+def play(tape: Tape, heap: Heap, spans: dict[TensorId, Span]) -> None:
+    """`spans` holds the tensors that are in memory. One that is there already is not taken again."""
+    for tensor, size_bytes in tape:
+        if not size_bytes:
+            heap.give(spans.pop(tensor, NOTHING))
+        elif tensor not in spans:
+            spans[tensor] = heap.take(size_bytes)
+
+
+# ---- vram_estimator/server_graph.py ----------------------------------------------------------------------------------
+# The operations of one batch in llama-server, from Ollama 0.30.1 on, as GGML_SCHED_DEBUG=2 prints them.
+#
+# Operations whose results are tiny are left out, unless they have a weight and so may begin a split.
+
+
+# The lasting tensors. From _MASK on there are two of each: for the full cache, and for the sliding one.
+STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _BORROWED, _ROPE_FACTORS = range(7)
+_MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(7, 17, 2)
+# The rotations that precede a quantised cache work on multiples of this many numbers.
+_ROTATION_SIZE = 64
+# Over several cards, llama.cpp overlaps batches, and keeps this many copies of each input.
+_PIPELINE_COPIES = 4
+
+
+class GraphStep(NamedTuple):
+    tape: Tape
+    # (a result, the lasting tensor that it becomes)
+    becomes: tuple[tuple[TensorId, TensorId], ...]
+
+
+class Onward(NamedTuple):
+    """What the blocks on the card need from RAM. It all arrives with the last split before them."""
+
+    attentions: tuple[Attention, ...]
+    # The caches in RAM that those blocks read.
+    borrowed_bytes: int = 0
+
+
+class ServerGraph:
+    """Records one step: the start, a block, or the output."""
+
+    def __init__(self, profile: Profile, run: Run, in_ram: bool = False, experts_in_ram: bool = False) -> None:
+        self._profile, self._run = profile, run
+        self._in_ram, self._experts_in_ram = in_ram, in_ram or experts_in_ram
+        self._recorder = Recorder()
+        self._op = self._recorder.run
+        self._first = False
+        self._becomes: dict[TensorId, TensorId] = {}
+        # Bytes for one number per token, and for one vector of the model's width per token.
+        self._row = 4 * round_up(run.batch, run.slots)
+        self._wide = self._row * profile.width
+
+    def _step(self, stream: TensorId, onward: Onward | None, replaced: Sequence[TensorId] = (STREAM,)) -> GraphStep:
+        if onward:
+            self._recorder.copy_in(self._card_inputs(onward))
+        becomes = self._becomes | ({} if stream == NO_TENSOR else {stream: STREAM})
+        return GraphStep(self._recorder.tape(list(becomes), replaced), tuple(becomes.items()))
+
+    # Inputs
+
+    def _positions(self) -> Tape:
+        return [(_POSITIONS, self._row)]
+
+    def _mask(self, attention: Attention) -> Tape:
+        size = self._row * attended_cells(self._profile, self._run, attention.sliding)
+        return [(_MASK + attention.sliding, size // 2 if self._run.flash else size)]
+
+    def _rotations(self, attention: Attention) -> tuple[Tape, Tape]:
+        """For queries and keys, and for values."""
+        if self._run.kv_cache_type == "f16" or attention.key_size % _ROTATION_SIZE or not self._rotates(attention):
+            return [], []
+        largest_power_of_two = attention.key_size & -attention.key_size
+        return (
+            [(_KEY_ROTATION + attention.sliding, 4 * largest_power_of_two**2)],
+            [(_VALUE_ROTATION + attention.sliding, 4 * _ROTATION_SIZE**2)],
+        )
+
+    def _rotates(self, attention: Attention) -> bool:
+        return not (attention.latent or self._profile.encoder)
+
+    def _card_inputs(self, onward: Onward) -> Tape:
+        inputs = list(self._positions()) if onward.attentions else []
+        for attention in onward.attentions:
+            # Without flash attention, values are stored transposed, with an index for every number.
+            value_indexes = 1 if self._run.flash or attention.latent else attention.kv_heads * attention.value_size
+            for_keys, for_values = self._rotations(attention)
+            inputs += [*for_keys, *for_values]
+            if not self._profile.encoder:
+                inputs.append((_KEY_INDEXES + attention.sliding, 2 * self._row))
+                inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
+            inputs += self._mask(attention)
+        borrowed = [(_BORROWED, onward.borrowed_bytes)] if onward.borrowed_bytes else []
+        return [*inputs, *borrowed, (_OUTPUT_ROWS, 4 * self._run.outputs)]
+
+    def pipeline_bytes(self, onward: Onward) -> int:
+        """What the further copies of a card's inputs add. None of them is ever given back."""
+        inputs_bytes = sum(size for _, size in self._card_inputs(onward))
+        return (_PIPELINE_COPIES - 1) * inputs_bytes + _PIPELINE_COPIES * self._wide
+
+    # Small operations
+
+    def _times(self, matrix_bytes: int, size_bytes: int, *sources: TensorId) -> TensorId:
+        return self._op(size_bytes, *sources, weight_bytes=matrix_bytes if self._in_ram else 0)
+
+    def _weighted(self, tensor: TensorId, numbers: int = 0) -> TensorId:
+        """Scaled or shifted, in place, by a vector of the model's weights."""
+        return self._times(4 * (numbers or self._profile.width), 0, tensor)
+
+    def _normed(self, tensor: TensorId) -> TensorId:
+        return self._weighted(self._op(self._wide, tensor))
+
+    def _rotated(self, tensor: TensorId, size_bytes: int, rotation: Tape) -> TensorId:
+        return self._op(size_bytes, tensor, inputs=rotation) if rotation else tensor
+
+    # Attention
+
+    def _rope(self, size_bytes: int, tensor: TensorId, attention: Attention) -> TensorId:
+        if not (self._in_ram and self._profile.has_rope_factors and not attention.sliding):
+            return self._op(size_bytes, tensor, inputs=self._positions())
+        self._recorder.meet_shared_weight(copied_already=not self._first)
+        return self._op(size_bytes, tensor, inputs=[*self._positions(), (_ROPE_FACTORS, 2 * attention.key_size)])
+
+    def _headed(self, projected: TensorId, size_bytes: int, attention: Attention) -> TensorId:
+        """A query or key after its bias, norm, RoPE and rotation. Nothing works in place on a reshaped tensor."""
+        if attention.biased:
+            self._weighted(projected, size_bytes // self._row)
+        if not self._profile.traits.uses_rope:
+            return projected
+        if attention.normed and self._profile.traits.norms_only_after:
+            # OLMo norms the projection before it is cut into heads.
+            placed = self._rope(size_bytes, self._weighted(projected, size_bytes // self._row), attention)
+        elif attention.normed:
+            normed = self._weighted(self._op(size_bytes, projected), attention.key_size)
+            placed = self._rope(0, normed, attention)
+        else:
+            placed = self._rope(size_bytes, projected, attention)
+        return self._rotated(placed, size_bytes, self._rotations(attention)[0])
+
+    def _keys_and_values(self, block: Block, attention: Attention, source: TensorId, fused: bool) -> list[TensorId]:
+        """`source` is the block's input, or a `fused` projection that holds them already."""
+        key_size, value_size = (self._row * attention.kv_heads * n for n in (attention.key_size, attention.value_size))
+        _, key_matrix, value_matrix, _ = block.attention_matrices
+
+        def keys() -> TensorId:
+            return self._headed(source if fused else self._times(key_matrix, key_size, source), key_size, attention)
+
+        def values() -> TensorId:
+            projected = source if fused else self._times(value_matrix, value_size, source)
+            if attention.biased:
+                self._weighted(projected, value_size // self._row)
+            if self._profile.traits.norms_values:
+                projected = self._op(value_size, projected)
+            return self._rotated(projected, value_size, self._rotations(attention)[1])
+
+        keys_first = self._profile.window_tokens or self._profile.encoder
+        return [keys(), values()] if keys_first else [values(), keys()]
+
+    def _compressed(self, block: Block, attention: Attention, normed: TensorId) -> tuple[TensorId, list[TensorId]]:
+        """DeepSeek's queries, and what goes into its cache. A latent cache takes keys and values as compressed."""
+        row, query_size = self._row, self._row * attention.heads * attention.key_size
+        for_keys, for_values = self._rotations(attention)
+        projected = self._times(block.attention_matrices[0], row * block.query_width, normed)
+        absorbed = self._op(row * attention.heads * attention.value_size, projected) if attention.latent else projected
+        placed = self._op(row * attention.heads * _ROTATION_SIZE, projected, inputs=self._positions())
+        query = self._rotated(self._op(query_size, absorbed, placed), query_size, for_keys)
+        compressed = self._op(row * attention.compressed_size, normed)
+        if attention.latent:
+            return query, [self._op(row * attention.key_size, compressed)]
+        value_size = row * attention.kv_heads * attention.value_size
+        expanded = self._op(2 * value_size, compressed)
+        values = self._rotated(self._op(value_size, expanded), value_size, for_values)
+        return query, [values, self._rotated(self._op(query_size, expanded), query_size, for_keys)]
+
+    def _converted_bytes(self, attention: Attention) -> int:
+        """CUDA's flash attention reads f16, so its result has room for a converted copy of a quantised cache."""
+        if not self._run.converts_cache or self._run.kv_cache_type == "f16":
+            return 0
+        keys, values = cache_halves(self._profile, self._run, attention)
+        if attention.latent and self._in_ram:
+            values = keys * attention.value_size // attention.key_size
+        return (keys + values) * KV_CACHE_TYPES["f16"] // KV_CACHE_TYPES[self._run.kv_cache_type]
+
+    def _mixed(self, attention: Attention, query: TensorId, fresh: list[TensorId]) -> TensorId:
+        """Attention itself. `fresh` are this batch's keys and values."""
+        mixed_size = self._row * attention.heads * attention.value_size
+        keys_bytes = values_bytes = 0
+        uncached: list[TensorId] = []
+        if self._profile.encoder:
+            # Flash attention wants them in f16. Without it, only the values are copied, to be transposed.
+            cast = [self._op(mixed_size // 2, tensor) for tensor in fresh] if self._run.flash else []
+            uncached = cast or [fresh[0], self._op(mixed_size, fresh[1])]
+        elif self._in_ram:
+            self._recorder.run_on_cpu(query, *fresh)
+            keys_bytes, values_bytes = cache_halves(self._profile, self._run, attention)
+            if attention.latent:
+                # The values are a view of the keys, which spans nearly all of them.
+                values_bytes = keys_bytes
+            elif not self._run.flash and self._run.slots == 1:
+                # The padding of transposed values is not copied.
+                values_bytes = keys_bytes * attention.value_size // attention.key_size
+        else:
+            self._op(0, query, *fresh)
+        mask = self._mask(attention)
+        if self._run.flash:
+            size = mixed_size + self._converted_bytes(attention)
+            mixed = self._op(size, query, *uncached, copies=(keys_bytes, values_bytes), inputs=mask)
+            return self._rotated(mixed, mixed_size, self._rotations(attention)[1])
+        scores_size = self._row * attention.heads * attended_cells(self._profile, self._run, attention.sliding)
+        scores = self._op(scores_size, query, *uncached[:1], copies=(keys_bytes,))
+        sinks_bytes = 4 * attention.heads if attention.sinks and self._in_ram else 0
+        self._op(0, scores, inputs=mask, weight_bytes=sinks_bytes)
+        return self._op(mixed_size, self._op(mixed_size, scores, *uncached[1:], copies=(values_bytes,)))
+
+    def _attend(self, block: Block, attention: Attention, normed: TensorId) -> TensorId:
+        query_size = self._row * attention.heads * attention.key_size
+        projected_size = max(query_size, self._row * block.query_width)
+        # A wider projection also holds the keys and values, or else a gate for the result.
+        gated = projected_size > query_size and block.attention_matrices[1] > 0
+        fused = projected_size > query_size and not gated
+        if attention.compressed_size:
+            query, fresh = self._compressed(block, attention, normed)
+            projected = NO_TENSOR
+        else:
+            projected = self._times(block.attention_matrices[0], projected_size, normed)
+            query = self._headed(projected, query_size, attention)
+            source = projected if fused else normed
+            fresh = self._keys_and_values(block, attention, source, fused) if attention.owns_cache else []
+        mixed = self._mixed(attention, query, fresh)
+        if gated:
+            mixed = self._op(0, self._op(query_size, projected), mixed)
+        if attention.latent:
+            mixed = self._op(self._row * block.mixed_width, self._op(self._row * block.mixed_width, mixed))
+        return self._times(block.attention_matrices[3], self._wide, mixed)
+
+    # Recurrent blocks
+
+    def _with_earlier_tokens(self, block: Block, projected: TensorId, earlier: TensorId) -> TensorId:
+        """The input of the convolution. Its end is stored for the next batch."""
+        earlier_bytes = 4 * block.window_state_size * self._run.slots
+        size = self._row * block.recurrent_width + earlier_bytes
+        joined = self._op(size, projected, earlier, copies=(earlier_bytes if self._in_ram else 0,))
+        self._store_state(joined)
+        return joined
+
+    def _convolved(self, block: Block, joined: TensorId) -> TensorId:
+        return self._times(
+            4 * (block.window_state_size + block.recurrent_width), self._row * block.recurrent_width, joined
+        )
+
+    def _stored_state(self, numbers: int) -> TensorId:
+        """A block on the card reads its state into the buffer. That of a block in RAM arrives with a split."""
+        return NO_TENSOR if self._in_ram else self._op(4 * numbers * self._run.slots)
+
+    def _store_state(self, tensor: TensorId) -> None:
+        if self._in_ram:
+            self._recorder.run_on_cpu(tensor)
+
+    def _delta_net(self, block: Block, normed: TensorId, joined: TensorId) -> TensorId:
+        mixed_size, matrix_size = self._row * block.mixed_width, block.state_size - block.window_state_size
+        state_bytes = 4 * matrix_size * self._run.slots
+        state = self._stored_state(matrix_size)
+        convolved = self._convolved(block, joined)
+        half_of_the_rest = (self._row * block.recurrent_width - mixed_size) // 2
+        query, key = self._op(half_of_the_rest, convolved), self._op(half_of_the_rest, convolved)
+        # How fast each head forgets, and how fast it learns.
+        heads = max(1, block.mixed_width**2 // max(1, matrix_size))
+        rates = [self._times(heads * self._profile.width * 9 // 16, self._row * heads, normed) for _ in range(2)]
+        # A state is kept for each drafted token, to go back to if the token is rejected.
+        size = mixed_size + state_bytes * (1 + self._run.drafted_tokens)
+        scanned = self._op(size, query, key, convolved, state, *rates, copies=(state_bytes if self._in_ram else 0,))
+        self._store_state(scanned)
+        mixed = self._weighted(self._op(mixed_size, scanned), block.mixed_width // heads)
+        gate = self._times(block.gate_matrix_bytes, mixed_size, normed)
+        return self._op(0, mixed, self._op(mixed_size, gate))
+
+    def _mamba(self, block: Block, projected: TensorId, joined: TensorId) -> TensorId:
+        mixed_size = self._row * block.mixed_width
+        convolved = self._weighted(self._convolved(block, joined), block.recurrent_width)
+        if self._in_ram:
+            # The scan itself stays on the CPU.
+            self._recorder.run_on_cpu(convolved)
+            scanned = NO_TENSOR
+        else:
+            scanned = self._op(
+                mixed_size + 4 * (block.state_size - block.window_state_size) * self._run.slots, convolved
+            )
+        gate, skipped = self._op(mixed_size, projected), self._op(mixed_size, convolved)
+        self._op(0, skipped, scanned, copies=(mixed_size if self._in_ram else 0,))
+        return self._weighted(self._op(mixed_size, self._op(mixed_size, gate, skipped)), block.mixed_width)
+
+    def _recur(self, block: Block, normed: TensorId) -> TensorId:
+        earlier = self._stored_state(block.window_state_size)
+        projected = self._times(block.attention_matrices[0], self._row * block.query_width, normed)
+        if block.recurrence is Recurrence.CONVOLUTION:
+            gated = self._op(self._row * block.mixed_width, projected)
+            mixed = self._op(0, self._convolved(block, self._with_earlier_tokens(block, gated, earlier)), projected)
+        elif block.recurrence is Recurrence.MAMBA:
+            mixed = self._mamba(block, projected, self._with_earlier_tokens(block, projected, earlier))
+        else:
+            mixed = self._delta_net(block, normed, self._with_earlier_tokens(block, projected, earlier))
+        return self._times(block.attention_matrices[3], self._wide, mixed)
+
+    # Feed-forward
+
+    def _hidden_layer(
+        self, matrices: Sequence[int], in_ram: bool, size_bytes: int, fused: bool, source: TensorId, result_bytes: int
+    ) -> TensorId:
+        gate_matrix, up_matrix, down_matrix = matrices if in_ram else (0, 0, 0)
+        if matrices[0]:
+            gate = self._op(size_bytes, source, weight_bytes=gate_matrix)
+            hidden = self._op(size_bytes, gate, self._op(size_bytes, source, weight_bytes=up_matrix))
+        elif fused:
+            hidden = self._op(size_bytes, self._op(2 * size_bytes, source, weight_bytes=up_matrix))
+        else:
+            hidden = self._op(size_bytes, source, weight_bytes=up_matrix)
+        return self._op(result_bytes, hidden, weight_bytes=down_matrix)
+
+    def _feed_forward(self, block: Block, normed: TensorId) -> TensorId:
+        matrices, size = block.feed_forward_matrices, self._row * block.hidden_width
+        if not block.experts_used:
+            return self._hidden_layer(matrices, self._in_ram, size, block.fused_gate, normed, self._wide)
+        scores = self._times(4 * self._profile.width * block.experts, self._row * block.experts, normed)
+        chosen = self._op(self._row * block.experts, scores)
+        # Llama 4 weights a copy of the expert's input, instead of its output.
+        source = self._op(self._wide, normed) if block.experts_used == 1 else normed
+        each = self._hidden_layer(
+            matrices, self._experts_in_ram, size, block.fused_gate, source, self._wide * block.experts_used
+        )
+        self._op(0, each, chosen)
+        if block.biased_down:
+            self._weighted(each, self._profile.width * block.experts)
+        summed = self._op(self._wide, each)
+        if block.shared_width:
+            shared_size = self._row * block.shared_width
+            self._op(
+                0,
+                summed,
+                self._hidden_layer(block.shared_matrices, self._in_ram, shared_size, False, normed, self._wide),
+            )
+        return summed
+
+    # Steps
+
+    def start(self, onward: Onward | None) -> GraphStep:
+        profile, streams = self._profile, self._profile.traits.streams
+        if profile.per_layer_width:
+            self._recorder.copy_in([(SIDE_INPUT, self._row * profile.per_layer_width)])
+        if streams > 1:
+            self._recorder.copy_in([(_EMBEDDINGS, self._wide)])
+            others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
+            return self._step(self._op(streams * self._wide, others), onward)
+        self._recorder.copy_in([(STREAM, self._wide)])
+        if profile.deep_stack:
+            # Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end.
+            self._becomes[self._op(self._wide * (1 + profile.deep_stack), STREAM)] = _EMBEDDINGS
+            return self._step(NO_TENSOR, onward)
+        return self._step(self._normed(STREAM) if profile.encoder else STREAM, onward)
+
+    def _added(self, result: TensorId, stream: TensorId, into_stream: bool = False) -> TensorId:
+        traits = self._profile.traits
+        if traits.norms_after:
+            self._weighted(result)
+        total = self._op(0, stream, result) if into_stream else self._op(0, result, stream)
+        return self._normed(total) if self._profile.encoder else total
+
+    def _with_side_input(self, stream: TensorId, first: bool) -> TensorId:
+        """Gemma's small models add an embedding per block. The first block prepares those of all."""
+        profile, side = self._profile, SIDE_INPUT
+        if first:
+            size = self._row * profile.per_layer_width
+            projected = self._times(
+                profile.per_layer_matrix_bytes, size, _EMBEDDINGS if profile.traits.streams > 1 else STREAM
+            )
+            side = self._op(size, self._op(0, self._weighted(self._op(size, projected)), SIDE_INPUT))
+            self._becomes[side] = SIDE_INPUT
+        return self._op(0, stream, self._weighted(self._op(self._wide, side)))
+
+    def block(self, block: Block, first: bool = False, onward: Onward | None = None) -> GraphStep:
+        profile, traits = self._profile, self._profile.traits
+        self._first = first
+        unnormed = profile.encoder or traits.norms_only_after
+        stream = predictions = STREAM
+        streams_size = traits.streams * self._wide
+        if traits.streams > 1:
+            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
+            predicted = self._op(streams_size, self._op(streams_size, self._op(streams_size, STREAM)))
+            stream = predictions = self._op(0, predicted, STREAM)
+        if block.attention or block.state_size:
+            normed = stream if unnormed else self._normed(stream)
+            mixed = self._attend(block, block.attention, normed) if block.attention else self._recur(block, normed)
+            stream = self._added(mixed, stream, traits.mixes_into_stream)
+        if block.hidden_width:
+            fed = self._feed_forward(block, stream if unnormed else self._normed(stream))
+            stream = self._added(fed, stream, traits.sums_into_stream)
+        replaced = [STREAM]
+        if traits.streams > 1:
+            stream = self._op(0, self._op(streams_size, stream), predictions)
+        if profile.per_layer_width:
+            stream = self._with_side_input(stream, first)
+            replaced += [SIDE_INPUT, _EMBEDDINGS] if first else []
+        if traits.streams > 1:
+            stream = self._op(streams_size, self._op(streams_size - self._wide, stream), stream)
+        return self._step(stream, onward, replaced)
+
+    def start_drafting(self, onward: Onward | None) -> GraphStep:
+        """Multi-token prediction has a graph of its own. It joins a token's embedding to the model's last state."""
+        self._recorder.copy_in([(STREAM, self._wide), (SIDE_INPUT, self._wide)])
+        joined = self._op(2 * self._wide, STREAM, SIDE_INPUT)
+        return self._step(self._op(self._wide, joined), onward, (STREAM, SIDE_INPUT))
+
+    def output_bytes(self) -> int:
+        """All else has been given back by then, but for the rows that the logits are made from."""
+        profile = self._profile
+        return 0 if profile.encoder else 4 * self._run.outputs * (profile.vocabulary + 2 * profile.width)
+
+
+# ---- vram_estimator/server_compute.py --------------------------------------------------------------------------------
+# The compute buffer of llama-server from Ollama 0.30.1 on, found by playing the tapes of its steps.
+#
+# Most blocks leave the heap as an earlier one did, so each distinct step is recorded and played only once.
+
+
+# The heap's holes and top, and where the lasting tensors are.
+_HeapState = tuple[tuple[Span, ...], int, tuple[tuple[TensorId, Span], ...]]
+_EMPTY_HEAP = 0
+
+
+class ServerComputeBuffer:
+    def __init__(self, profile: Profile, run: Run, cpu_expert_blocks: int = 0) -> None:
+        self._profile, self._run, self._cpu_expert_blocks = profile, run, cpu_expert_blocks
+        # States are numbered, since they are slow to hash.
+        self._states: list[_HeapState] = [((), 0, ())]
+        self._numbers: dict[_HeapState, int] = {}
+        self._steps: dict[Hashable, GraphStep] = {}
+        self._outcomes: dict[tuple[int, Hashable], tuple[int, Buffer]] = {}
+
+    def floor_bytes(self, output_matrix_in_ram: bool) -> int:
+        """No layout on one card needs less."""
+        return ServerGraph(self._profile, self._run).output_bytes()
+
+    def _advance(self, state: int, name: Hashable, record: Callable[[], GraphStep]) -> tuple[int, Buffer]:
+        """The state after the step of this name, and the most that was in use during it."""
+        if (state, name) not in self._outcomes:
+            step = self._steps[name] = self._steps.get(name) or record()
+            holes, top, lasting = self._states[state]
+            heap, spans = Heap(holes, top), dict(lasting)
+            play(step.tape, heap, spans)
+            spans |= {lasting_id: spans.pop(result) for result, lasting_id in step.becomes}
+            after = tuple(heap.holes), heap.top, tuple(sorted(spans.items()))
+            if after not in self._numbers:
+                self._numbers[after] = len(self._states)
+                self._states.append(after)
+            self._outcomes[state, name] = self._numbers[after], Buffer(heap.peak, heap.live_peak)
+        return self._outcomes[state, name]
+
+    def _onward(self, held: range, in_ram: int) -> Onward:
+        attentions = (self._profile.blocks[index].attention for index in held)
+        one_of_each = {attention.sliding: attention for attention in attentions if attention}
+        return Onward(tuple(one_of_each.values()), borrowed_bytes(self._profile, self._run, held, in_ram))
+
+    def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
+        profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks
+        # Blocks that differ only in how their matrices are quantised are alike while those stay put.
+        kind = (profile.kinds if in_ram or experts_in_ram else profile.outlines)[index]
+        # The first block also prepares or copies in what all blocks share.
+        prepares = index == 0 and (profile.per_layer_width > 0 or profile.has_rope_factors)
+        return self._advance(
+            state,
+            (kind, in_ram, experts_in_ram, prepares, onward),
+            lambda: ServerGraph(profile, self._run, in_ram, experts_in_ram).block(
+                profile.blocks[index], prepares, onward
+            ),
+        )
+
+    def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
+        """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
+        count = len(self._profile.blocks) - self._profile.prediction_blocks
+        held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
+        onward, graph = self._onward(held, in_ram), ServerGraph(self._profile, self._run)
+        at_start = None if in_ram else onward
+        state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
+        buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]
+        for index in (*range(in_ram), *held):
+            state, used = self._block(state, index, index < in_ram, onward if index == in_ram - 1 else None)
+            buffers.append(used)
+        return Buffer(*map(max, zip(*buffers, strict=True)))
+
+    def drafting_bytes(self, in_ram: bool) -> int:
+        """The buffer of multi-token prediction, which runs the last block alone."""
+        last = len(self._profile.blocks) - 1
+        onward = None if in_ram else self._onward(range(last, last + 1), 0)
+        state, _ = self._advance(
+            _EMPTY_HEAP, ("draft", onward), lambda: ServerGraph(self._profile, self._run).start_drafting(onward)
+        )
+        return self._block(state, last, in_ram, None)[1].size_bytes
+
+    def pipeline_bytes(self, held: range) -> int:
+        return ServerGraph(self._profile, self._run).pipeline_bytes(self._onward(held, 0))
 
 
 # ---- vram_estimator/split.py -----------------------------------------------------------------------------------------
@@ -1997,9 +2842,8 @@ def split_by_size(running_bytes: Sequence[int], layers: int, free_bytes: Sequenc
 
 # An architecture that was never measured may have working tensors that the estimate knows nothing of.
 _CAUTION = 1.5
-# What Ollama before 0.30, and llama-server, leave unused on every card when they fit a model.
+# What Ollama before 0.30 leaves unused on every card when it fits a model.
 _OLLAMA_RESERVE_BYTES = 457 << 20
-_FIT_MARGIN_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -2032,21 +2876,17 @@ class Pricing:
         self.total_layers = profile.total_layers
         newest = run.engine is Engine.LLAMA_SERVER
         cpu_expert_blocks = settings.cpu_expert_blocks if newest else 0
-        self._compute = self._partial_compute = ComputeBuffer(profile, run, cpu_expert_blocks)
-        # llama.cpp's automatic flash attention turns itself off when attention sinks are left in RAM.
-        if newest and settings.flash_attention is None and any(kind.sinks for kind in profile.attention_kinds):
+        engine_buffer = ServerComputeBuffer if run.few_logits else ComputeBuffer
+        self._compute = self._partial_compute = engine_buffer(profile, run, cpu_expert_blocks)
+        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        has_sinks = any(kind.sinks for kind in profile.attention_kinds)
+        if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
             self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
 
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
-        by_outline = {first: cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
-        caches = [by_outline[first] for first in profile.outlines]
-        predicts = newest and profile.prediction_blocks > 0 and settings.predicted_tokens > 0
-        if predicts:
-            # A recurrent state is kept for each drafted token, to go back to if the token is rejected.
-            states = (4 * block.state_size * run.slots * settings.predicted_tokens for block in profile.blocks)
-            caches = [cache + state for cache, state in zip(caches, states, strict=True)]
-        elif profile.prediction_blocks:
-            caches[-profile.prediction_blocks :] = [0] * profile.prediction_blocks
+        self.block_caches = caches = block_cache_bytes(profile, run)
+        if not run.loads_prediction_blocks:
+            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
         output = profile.output_rest_bytes
         if run.engine is Engine.OLLAMA or not profile.encoder:
             output += profile.output_matrix_bytes
@@ -2064,18 +2904,27 @@ class Pricing:
             self._beside, self.tower_if_whole = CardShare(), self._beside
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
-        if predicts:
-            second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
-            self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
+        self._drafting = engine_buffer(profile, draft_run(run))
         if draft:
             small = Pricing(
                 replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
             ).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
+        self._caution = 1 if run.measured else _CAUTION
+        # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
+        # hole. Room for one more copy of the stream allows for that.
+        irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
+        self._unseen_hole_bytes = 4 * run.batch * profile.width if irregular else 0
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))
         self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
+
+    def without_allowances(self) -> "Pricing":
+        """The likeliest figures instead of safe ones, for recognising a load."""
+        likeliest = copy(self)
+        likeliest._caution, likeliest._unseen_hole_bytes = 1, 0
+        return likeliest
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
@@ -2086,6 +2935,10 @@ class Pricing:
         start = self._skipped(layers)
         return self._weights[start + layers] - self._weights[start] + self._caches[start + layers]
 
+    def drafting_bytes(self, layers: int) -> int:
+        """The compute buffer of multi-token prediction, whose block is the first to move after the output layer."""
+        return self._drafting.drafting_bytes(in_ram=layers <= 1)
+
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
@@ -2094,39 +2947,48 @@ class Pricing:
         skipped = self._skipped(layers)
         partial = layers < self.total_layers
         # The main card also does the work of every block that is left in RAM.
+        held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
         buffer = (self._partial_compute if partial else self._compute).on_card(
-            held=range(blocks + 1 - end, blocks + 1 - max(start, 1)),
+            held=held,
             in_ram=(blocks + 1 - skipped - layers) * main,
             output_here=start == 0 and count > 0,
             output_in_ram=bool(skipped) and main,
         )
-        compute = buffer.size_bytes
+        compute = buffer.size_bytes + (self._unseen_hole_bytes if partial else 0)
         if steady and partial:
             # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
             # keeps a longer context from fitting more layers than a shorter one.
             block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
             compute = max(compute, buffer.live_bytes + block_bytes // 2)
-        if not self.profile.traits.measured:
-            compute = int(compute * _CAUTION)
+        pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
+        if pipelined:
+            compute += self._compute.pipeline_bytes(held)
+        if start == 0 and self.run.drafted_tokens:
+            compute += self.drafting_bytes(layers) + (
+                self._drafting.pipeline_bytes(range(blocks - 1, blocks)) if pipelined else 0
+            )
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
-        share = CardShare(count, weights, cache, compute)
+        share = CardShare(count, weights, cache, int(compute * self._caution))
         return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
 
     def held_back_bytes(self, layers: int) -> int:
-        """What the engine takes off each card's free memory before it deals out layers."""
+        """What the engine takes off each card's free memory, besides a set reserve, before it deals out layers."""
         if self.guess:
             first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
-        margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
-        # Under its own fit, Ollama keeps a tower on the card at any count.
-        margin += self.tower_if_whole.weights_bytes
-        return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
+        compute = self._share(self._skipped(layers), layers, layers, True).compute_bytes
+        if self.run.engine is not Engine.LLAMA_SERVER:
+            return _OLLAMA_RESERVE_BYTES + compute
+        # Its own fit keeps a tower on the card at any count. Ollama makes room for that, and llama-server does again.
+        tower = self.tower_if_whole
+        return compute + 2 * tower.weights_bytes + (tower.compute_bytes if layers < self.total_layers else 0)
 
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
         if self.run.engine is Engine.LLAMA_SERVER:
-            return split_by_share(layers, free_bytes)
+            card = only_card(self.profile, self.run, free_bytes)
+            return split_by_share(layers, free_bytes) if card is None else [(card, layers)]
         start = self._skipped(layers)
         running = [weights + cache for weights, cache in zip(self._weights, self._caches, strict=True)][start:]
         return split_by_size(running, layers, free_bytes, self.held_back_bytes(layers))
@@ -2135,7 +2997,8 @@ class Pricing:
         cards = [CardShare()] * max(1, len(free_bytes))
         if layers:
             split, start = self._split(layers, free_bytes), self._skipped(layers)
-            main = 0 if self.run.engine is Engine.LLAMA_SERVER else next(card for card, count in split[::-1] if count)
+            first_in_use = next(card for card, count in split[::-1] if count)
+            main = split[-1][0] if self.run.engine is Engine.LLAMA_SERVER else first_in_use
             for card, count in split:
                 cards[card] = self._share(start, count, layers, card == main, steady)
                 start += count
@@ -2198,6 +3061,179 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
     return CardShare(layers, weights, cache, compute)
 
 
+# ---- vram_estimator/listing.py ---------------------------------------------------------------------------------------
+# What /api/ps says of a load from Ollama 0.30 on, and the load behind such a line.
+#
+# Ollama adds up the buffers in llama-server's log, but a later line of one kind replaces an earlier one. So it lists
+# the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A tower's
+# weights are in no such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
+
+
+# Before this version, `size` counts the weights of a partly offloaded model nearly twice, and tells nothing.
+_TRUE_SIZE_SINCE = (0, 30, 11)
+# `size` also has the file's metadata and the CPU's own buffers, which are known only roughly.
+_SIZE_SLACK_BYTES = 32 * MIB
+# A count explains a line only by chance if it is not this close.
+_EXACT_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Load:
+    """How a loaded model lies."""
+
+    # With experts in RAM, this is how many whole layers would take as much of the card.
+    layers: int
+    gpu_bytes: int
+    # How far the line is from what such a load should show.
+    misfit_bytes: int = 0
+    # With experts in RAM, the layers that llama-server counts as offloaded. Otherwise 0.
+    layers_without_experts: int = 0
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What is known of a load besides its line. Nothing is, for one that somebody else caused."""
+
+    # The num_gpu that was sent, or else whether it is certain that none was.
+    count: int = 0
+    own_fit: bool = False
+    # What its own fit was expected to place.
+    expected_layers: int = 0
+    # What it took of each card.
+    cards_bytes: Sequence[int] = ()
+
+
+NO_CLUES = Clues()
+
+
+class Listing:
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing = pricing.without_allowances()
+        profile, run = pricing.profile, pricing.run
+        usual = len(profile.blocks) - profile.prediction_blocks
+        # Running totals of each cache line, in the order of the log. Blocks count from the last backwards.
+        lines: tuple[list[int], ...] = [], [], []
+        for index in reversed(range(len(profile.blocks))):
+            attention = profile.blocks[index].attention
+            own_line = None if not attention else 2 if index >= usual else int(attention.sliding)
+            for number, line in enumerate(lines):
+                line.append(pricing.block_caches[index] if number == own_line else 0)
+        self._cache_lines = [list(accumulate([0, *line], initial=0)) for line in lines]
+        self._host_bytes = run.batch * (
+            8 * profile.width + (2 if run.flash else 4) * attended_cells(profile, run, False)
+        )
+
+    def _replaced_cache_bytes(self, start: int, stop: int) -> int:
+        """Of the layers on one device, all cache lines but the last."""
+        sizes = [size for line in self._cache_lines if (size := line[stop] - line[start])]
+        return sum(sizes[:-1])
+
+    def _replaced_bytes(self, layers: int, cards: Sequence[CardShare]) -> int:
+        replaced = start = 0
+        for card in reversed([card for card in cards if card.layers]):
+            replaced += self._replaced_cache_bytes(start, start + card.layers)
+            if not start and self._pricing.run.drafted_tokens:
+                tower = self._pricing.tower_if_whole.compute_bytes if card.layers == self._pricing.total_layers else 0
+                replaced += card.compute_bytes - tower - self._pricing.drafting_bytes(layers)
+            start += card.layers
+        return replaced
+
+    def line(self, layers: int, cards_bytes: Sequence[int] = (), complete: bool = False) -> tuple[int, int]:
+        """`size` and `size_vram` under this count, with the file mapped. `complete` adds up all the log's lines."""
+        pricing, whole = self._pricing, self._pricing.total_layers
+        found = pricing.estimate(layers, cards_bytes)
+        replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
+        if layers >= whole:
+            return (vram := found.gpu_bytes - replaced - pricing.tower_if_whole.weights_bytes), vram
+        replaced_in_ram = 0 if complete else self._replaced_cache_bytes(layers, whole)
+        buffers = sum(pricing.block_caches) + found.compute_bytes + self._host_bytes - replaced - replaced_in_ram
+        return pricing.profile.file_bytes + buffers, found.gpu_bytes - replaced
+
+    def _size_misfit(self, size_bytes: int, expected_bytes: int) -> int:
+        profile = self._pricing.profile
+        if parse_version(self._pricing.settings.ollama_version) < _TRUE_SIZE_SINCE:
+            return 0
+        # Without mmap, a tied output matrix is counted a second time.
+        unmapped_bytes = expected_bytes + (profile.output_matrix_bytes if profile.tied else 0)
+        distance = min(abs(size_bytes - expected_bytes), abs(size_bytes - unmapped_bytes))
+        return max(0, distance - _SIZE_SLACK_BYTES - self._host_bytes)
+
+    def _ways_of_counting(self) -> tuple[bool, ...]:
+        has_several_lines = sum(line[-1] > 0 for line in self._cache_lines) > 1
+        return (False, True) if has_several_lines else (False,)
+
+    def _counts_near(self, vram_bytes: int) -> Iterator[int]:
+        """The partial counts that could show this figure. The compute buffer is largest with the fewest layers."""
+        pricing = self._pricing
+        block_bytes = pricing.layer_bytes(pricing.total_layers) // pricing.total_layers
+        least_bytes = vram_bytes - 2 * pricing.estimate(1).compute_bytes - 2 * block_bytes
+        for layers in range(pricing.total_layers - 1, 0, -1):
+            listed_bytes = pricing.layer_bytes(layers) - self._replaced_cache_bytes(0, layers)
+            if listed_bytes <= vram_bytes or layers == 1:
+                yield layers
+                if pricing.layer_bytes(layers) < least_bytes:
+                    return
+
+    def _under_count(
+        self, layers: int, size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int], complete: bool
+    ) -> Load:
+        size, vram = self.line(layers, cards_bytes, complete)
+        misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size) if size > vram else 0)
+        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram
+        return Load(layers, vram_bytes + unlisted_bytes, misfit)
+
+    @cached_property
+    def _without_experts(self) -> "Listing":
+        profile, settings = self._pricing.profile, self._pricing.settings
+        return Listing(Pricing(profile, replace(settings, cpu_expert_blocks=len(profile.blocks))))
+
+    def _with_experts_in_ram(
+        self, size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int], complete: bool
+    ) -> Load:
+        """llama-server's own fit places all but the experts first, and fills what is left with those."""
+        pricing, dense = self._pricing, self._without_experts
+        # It leaves unused prediction blocks out of its count, and so the first block in RAM.
+        most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
+        reach_bytes = vram_bytes + vram_bytes // 100
+        offloaded = next((n for n in range(most, 1, -1) if dense.line(n, cards_bytes, complete)[1] <= reach_bytes), 1)
+        # The line of a whole count has no size of its own, and one layer less changes it little.
+        size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
+        listed_bytes = dense.line(offloaded, cards_bytes, complete)[1]
+        gpu_bytes = vram_bytes + dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes - listed_bytes
+        worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
+        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
+
+    def _closest(self, counts: Sequence[int], size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int]) -> Load:
+        loads = (
+            self._under_count(layers, size_bytes, vram_bytes, cards_bytes, complete)
+            for complete in self._ways_of_counting()
+            for layers in counts
+        )
+        return min(loads, key=lambda load: load.misfit_bytes)
+
+    def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
+        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
+        if not vram_bytes:
+            return Load(0, 0)
+        if vram_bytes >= size_bytes or clues.count:
+            layers = whole if vram_bytes >= size_bytes else min(clues.count, whole)
+            return self._closest([layers], size_bytes, vram_bytes, cards_bytes)
+
+        # Its own fit keeps a tower on the card at any count.
+        tower = pricing.tower_if_whole
+        size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)
+        load = self._closest(list(self._counts_near(vram_bytes)), size_bytes, vram_bytes, cards_bytes)
+        if pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
+            ways = self._ways_of_counting()
+            loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
+            load = min(loads, key=lambda load: load.misfit_bytes)
+        elif 0 < clues.expected_layers < whole and load.misfit_bytes > _EXACT_BYTES:
+            # Small blocks differ by no more than the error in the compute buffer.
+            expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
+            load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load
+        return replace(load, gpu_bytes=load.gpu_bytes + tower.gpu_bytes)
+
+
 # ---- vram_estimator/scheduler.py -------------------------------------------------------------------------------------
 # What Ollama's scheduler believes a load needs, as opposed to what the load takes.
 #
@@ -2210,68 +3246,83 @@ def _sum(shares: Sequence[CardShare]) -> CardShare:
 # From 16 up, neighbouring floats are further apart than its stopping distance, and it never stops.
 _HANG_FACTOR = 16
 _DRIFT_BYTES = 24 << 20
-# From 0.30 on, it evicts when its guess at a whole model passes this share of what is free.
-_EVICTION_SHARE = 0.8
-# (least batch, bytes added to that guess)
-_BATCH_SURCHARGES = ((2048, 2 << 30), (1024, 768 << 20))
+_DEFAULT_FIT_TARGET_BYTES = GIB
 
 
 class Scheduler:
-    def __init__(self, pricing: Pricing) -> None:
+    def __init__(self, pricing: Pricing, reserve_bytes: int | None = None) -> None:
+        """`reserve_bytes` is OLLAMA_GPU_OVERHEAD before 0.30, and LLAMA_ARG_FIT_TARGET from then on. None is unset."""
         self.pricing = pricing
         self._guess = pricing.guess
+        self.runs_llama_server = pricing.run.engine is Engine.LLAMA_SERVER
+        unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self.runs_llama_server else 0
+        self.reserve_bytes = unset_bytes if reserve_bytes is None else reserve_bytes
+
+    @property
+    def offloads_experts(self) -> bool:
+        """llama-server's own fit moves experts to RAM before layers, which no count can."""
+        return self.runs_llama_server and self.pricing.profile.has_experts
 
     @property
     def fits_itself_better(self) -> bool:
-        """llama-server's own fit moves experts to RAM before layers, and keeps a vision tower on the card."""
-        pricing = self.pricing
-        special = pricing.profile.has_experts or pricing.tower_if_whole.weights_bytes > 0
-        return pricing.run.engine is Engine.LLAMA_SERVER and special
+        """It also keeps a vision tower on the card."""
+        return self.offloads_experts or self.pricing.tower_if_whole.weights_bytes > 0
+
+    def _held_back_bytes(self, layers: int) -> int:
+        return self.pricing.held_back_bytes(layers) + self.reserve_bytes
+
+    def _usable(self, free_bytes: Sequence[int]) -> Sequence[int]:
+        several = self.runs_llama_server and len(free_bytes) > 1
+        card = only_card(self.pricing.profile, self.pricing.run, free_bytes) if several else None
+        return free_bytes if card is None else [free_bytes[card]]
 
     def accepts(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether it thinks that this many layers fit."""
         needed = self.pricing.layer_bytes(layers)
         if needed > sum(free_bytes):
             return False
-        held_back = self.pricing.held_back_bytes(layers)
-        return needed <= sum(max(0, free - held_back) for free in free_bytes)
+        held_back = self._held_back_bytes(layers)
+        return needed <= sum(max(0, free - held_back) for free in self._usable(free_bytes))
 
     def spares_others(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether this count loads without evicting other models. Sending none is like asking for all."""
-        profile, run = self.pricing.profile, self.pricing.run
-        if run.engine is not Engine.LLAMA_SERVER:
+        if not self.runs_llama_server:
             return self.accepts(layers, free_bytes)
-        if layers < self.pricing.total_layers:
-            return True
-        # It adds to the file's size an f16 cache for every block, whatever the windows and the cache type.
-        attentions = [block.attention for block in profile.blocks if block.attention]
-        head_size = profile.width // max((attention.heads for attention in attentions), default=1)
-        kv_heads = min((attention.kv_heads for attention in attentions), default=0)
-        cache = 4 * len(profile.blocks) * kv_heads * head_size * run.context * run.slots
-        batch = next((size for least, size in _BATCH_SURCHARGES if run.batch >= least and not profile.embeds), 0)
-        return profile.file_bytes + cache + batch <= _EVICTION_SHARE * sum(free_bytes)
+        return layers < self.pricing.total_layers or not evicts_others(
+            self.pricing.profile, self.pricing.run, free_bytes
+        )
 
     def own_fit(self, free_bytes: Sequence[int]) -> int:
-        """The layers that it places when no num_gpu is sent."""
+        """The layers that it places when no num_gpu is sent. For experts in RAM, as many as take that memory."""
         return next(n for n in range(self.pricing.total_layers, -1, -1) if not n or self.accepts(n, free_bytes))
+
+    def reserve_behind(self, layers: int, free_bytes: int) -> int:
+        """The largest reserve under which it places this many layers on one card."""
+        return max(0, free_bytes - self.pricing.held_back_bytes(layers) - self.pricing.layer_bytes(layers))
 
     def obeys(self, layers: int, free_bytes: Sequence[int], live: bool = True) -> bool:
         """Whether an explicit count is loaded as asked, rather than hanging Ollama or coming out as 0.
 
         A `live` figure for the free memory may be a little out of date by the time that Ollama looks.
         """
-        if not layers or self.pricing.run.engine is Engine.LLAMA_SERVER:
+        if not layers or self.runs_llama_server:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
         layers = min(layers, whole)
-        held_back = max(self.pricing.held_back_bytes(layers), self.pricing.held_back_bytes(whole)) + live * _DRIFT_BYTES
+        held_back = max(self._held_back_bytes(layers), self._held_back_bytes(whole)) + live * _DRIFT_BYTES
         output = self.pricing.layer_bytes(whole) - self.pricing.layer_bytes(whole - 1)
         needed = max(self.pricing.layer_bytes(layers), output + self.pricing.layer_bytes(layers - 1))
         return needed <= (_HANG_FACTOR - (4 if live else 0.5)) * sum(max(0, free - held_back) for free in free_bytes)
 
+    @cached_property
+    def _listing(self) -> Listing:
+        return Listing(self.pricing)
+
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
+        if self.runs_llama_server:
+            return self._listing.line(layers)
         found = self.pricing.estimate(layers)
         if self._guess:
             whole = layers == self.pricing.total_layers
@@ -2279,15 +3330,22 @@ class Scheduler:
             everything = self.pricing.layer_bytes(self.pricing.total_layers)
             return everything + buffer, self.pricing.layer_bytes(layers) + buffer
         size = found.gpu_bytes + found.ram_bytes
-        if layers < self.pricing.total_layers:
-            return size, found.gpu_bytes
-        if self.pricing.run.engine is not Engine.OLLAMA:
-            # Ollama adds up the buffers in llama-server's log, where a tower's weights are not one.
-            size = found.gpu_bytes - self.pricing.tower_if_whole.weights_bytes
-        return size, size
+        return size, found.gpu_bytes if layers < self.pricing.total_layers else size
 
-    def layers_shown_by(self, size_bytes: int, vram_bytes: int) -> int:
-        """The layer count behind a line of /api/ps, which does not give one."""
+    def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues = NO_CLUES) -> Load:
+        """The load behind a line of /api/ps, which gives no layer count."""
+        if self.runs_llama_server:
+            return self._listing.load_behind(size_bytes, vram_bytes, clues)
+        layers = self._nearest_count(size_bytes, vram_bytes)
+        if clues.count and layers:
+            layers = min(clues.count, self.pricing.total_layers)
+        size, vram = self.reported(layers)
+        # Each further card has a compute buffer, which /api/ps adds in.
+        further = max(0, sum(map(bool, clues.cards_bytes)) - 1) * (vram - self.pricing.layer_bytes(layers))
+        misfit = abs(vram + further - vram_bytes) + abs(size + further - size_bytes)
+        return Load(layers, self.pricing.estimate(layers, clues.cards_bytes).gpu_bytes, misfit)
+
+    def _nearest_count(self, size_bytes: int, vram_bytes: int) -> int:
         whole = self.pricing.total_layers
         if not vram_bytes or vram_bytes >= size_bytes:
             return whole if vram_bytes else 0
@@ -2308,8 +3366,10 @@ DRIVER_CONTEXT_BYTES = 400 * MIB
 
 
 class Sizing:
-    def __init__(self, pricing: Pricing, overhead_bytes: int | None = None) -> None:
-        self.pricing, self.scheduler = pricing, Scheduler(pricing)
+    def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
+        """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
+        self.pricing, self.scheduler = pricing, Scheduler(pricing, reserve_bytes)
+        self._reserve_bytes = reserve_bytes
         self.measured = overhead_bytes is not None
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
@@ -2323,6 +3383,10 @@ class Sizing:
         shares = self.pricing.estimate(layers, room_bytes).cards
         return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
 
+    def held_bytes(self, load: Load) -> tuple[int, ...]:
+        """What a load holds of the cards together, where no reading tells."""
+        return (load.gpu_bytes + self.overhead_bytes if load.gpu_bytes else 0,)
+
     def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
         """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
         slack = self.overhead_bytes if hopeful and not self.measured else 0
@@ -2335,12 +3399,53 @@ class Sizing:
         return not layers or (self.scheduler.spares_others if beside_pins else self.scheduler.obeys)(layers, room)
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
-        budgets = [max(0, budget - self.overhead_bytes) for budget in memory.budget_bytes(percent)]
+        budgets = [
+            max(0, min(budget - self.overhead_bytes, room - (self._reserve_bytes or 0)))
+            for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
+        ]
         layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
         return next(n for n in range(layers, -1, -1) if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
+
+    def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
+        """Under ROCm, llama-server is not told what games and the desktop hold."""
+        return tuple(
+            card.total_bytes if card.rocm and self.scheduler.runs_llama_server else room
+            for card, room in zip(memory.cards, memory.room_bytes, strict=True)
+        )
+
+    def own_fit(self, memory: Memory) -> int:
+        """The layers that Ollama places when it is sent no count."""
+        return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
+
+    def own_fit_stays_under(self, memory: Memory, percent: float, hopeful: bool = False) -> bool:
+        layers = self.own_fit(memory)
+        if not self.scheduler.offloads_experts or layers == self.total_layers:
+            return self.fits(layers, memory, percent, hopeful)
+        # Experts then fill all that the reserve leaves.
+        overhead = 0 if hopeful and not self.measured else self.overhead_bytes
+        needs = (seen - self.scheduler.reserve_bytes + overhead for seen in self._room_that_ollama_sees(memory))
+        return all(need <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+
+    def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
+        """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
+
+        This is the batch to send against that, if any is needed. With `memory`, Ollama may have its way as long as
+        these layers still fit under `percent`.
+        """
+        profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
+        if settings.batch or profile.embeds or not layers or not self.scheduler.runs_llama_server:
+            return None
+        picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
+        if picked <= run.batch:
+            return None
+        if not memory:
+            return run.batch
+        larger = Sizing(Pricing(profile, replace(settings, batch=picked)), self.overhead_bytes, self._reserve_bytes)
+        harmless = larger.fits(layers, memory, percent) and larger.own_fit(memory) >= self.own_fit(memory)
+        return None if harmless else run.batch
 
 
 # ---- gpu_scaler/catalog.py -------------------------------------------------------------------------------------------
@@ -2360,14 +3465,18 @@ class Model:
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
     missing: bool = False
-    _sizings: dict[tuple[Settings, int | None], Sizing] = field(default_factory=dict)
+    _sizings: dict[tuple[Settings, int | None, int | None], Sizing] = field(default_factory=dict)
 
-    def sizing(self, settings: Settings, overhead_bytes: int | None) -> Sizing | None:
-        key = settings, overhead_bytes
+    @property
+    def runs_llama_server(self) -> bool:
+        return bool(self.ollama_version) and parse_version(self.ollama_version) >= LLAMA_SERVER_SINCE
+
+    def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
+        key = settings, overhead_bytes, reserve_bytes
         if self.description.profile and key not in self._sizings:
             if len(self._sizings) >= _MAX_SIZINGS:
                 self._sizings.clear()
-            self._sizings[key] = Sizing(Pricing(self.description.profile, settings), overhead_bytes)
+            self._sizings[key] = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
         return self._sizings.get(key)
 
 
@@ -2619,10 +3728,19 @@ def _number(default: float, limits: tuple[int, int], title: str, description: st
     return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
 
 
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
     default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
     problems: list[str]
 
 
@@ -2706,7 +3824,7 @@ class AdminValves(BaseModel):
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
         title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three describe "
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
         "your server and do not change it. A wrong value is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
@@ -2722,6 +3840,18 @@ class AdminValves(BaseModel):
         default="",
         title="Ollama's default context",
         description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
     )
     observe_only: bool = Field(
         default=False,
@@ -2753,10 +3883,12 @@ class AdminValves(BaseModel):
     def _without_percent_sign(cls, value: object) -> object:
         return value.strip(" %") if isinstance(value, str) else value
 
-    @field_validator("gpu_sources", "vram_size", "default_context", "pinned_models", mode="before")
+    @field_validator(
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+    )
     @classmethod
     def _as_text(cls, value: object) -> str:
-        return str(value or "").strip()
+        return "" if value is None else str(value).strip()
 
     def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
         try:
@@ -2771,7 +3903,10 @@ class AdminValves(BaseModel):
         problems: list[str] = []
         sources = self._parsed("gpu_sources", parse_sources, problems) or {}
         vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        return TypedValves(sources, vram_bytes, self._parsed("default_context", parse_tokens, problems) or 0, problems)
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
 
     @property
     def pins(self) -> list[str]:
@@ -2850,6 +3985,8 @@ class Scene:
     # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
     assumed: Memory | None = None
     neighbours: tuple[Neighbour, ...] = ()
+    # What Ollama's other models that are still loading will take. /api/ps omits those.
+    arriving_bytes: int = 0
     lessons: tuple[Lesson, ...] = ()
     ceiling: int | None = None
     # No other request is using the model, and this one is not a background task.
@@ -2874,11 +4011,22 @@ class Scene:
         return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
 
     @property
+    def ceiling_binds_experts(self) -> bool:
+        """With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes any ceiling."""
+        return bool(self.sizing and self.sizing.scheduler.offloads_experts) and self.allowed_layers < self.total_layers
+
+    @property
+    def pins_can_return(self) -> bool:
+        """Ollama offloads experts only after evicting every other model. Small pins fit into the reserve afterwards."""
+        if not (self.sizing and self.sizing.scheduler.offloads_experts and self.beside_pins):
+            return False
+        return sum(n.most_bytes for n in self.neighbours if n.pinned) <= self.sizing.scheduler.reserve_bytes
+
+    @property
     def prefers_own_fit(self) -> bool:
-        return (
-            bool((self.sizing and self.sizing.scheduler.fits_itself_better) or self.has_untried_card)
-            and not self.beside_pins
-        )
+        fits_itself_better = bool(self.sizing and self.sizing.scheduler.fits_itself_better)
+        spares_pins = not self.beside_pins or self.pins_can_return
+        return (fits_itself_better or self.has_untried_card) and spares_pins and not self.ceiling_binds_experts
 
     @property
     def neighbour_bytes(self) -> int:
@@ -2889,7 +4037,9 @@ def wait_seconds(valves: AdminValves, state: ModelState) -> float:
     return float(valves.cooldown_seconds * 2**state.doublings)
 
 
-def outcome(layers: int, total_layers: int) -> str:
+def outcome(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{outcome(layers_without_experts, total_layers)}, with experts in RAM"
     if not layers:
         return "running on the CPU"
     if total_layers == 1:
@@ -2907,6 +4057,7 @@ def outcome(layers: int, total_layers: int) -> str:
 # 4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
 # 5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
 # 6. Without a sensor, never send a count that Ollama has not just placed by itself.
+# 7. From 0.30 on, Ollama's own fit is not bettered by a reload until memory has been freed.
 
 
 # On Windows a card this full has begun to spill into shared memory.
@@ -2977,7 +4128,7 @@ def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
 
 def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
     """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + memory.noise_bytes
+    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + scene.arriving_bytes + memory.noise_bytes
     rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
     return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
 
@@ -3011,8 +4162,8 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         if evict := eviction(scene, why):
             return evict
         if scene.prefers_own_fit and has_grown(scene, loaded, memory):
-            own = sizing.scheduler.own_fit(memory.room_bytes)
-            if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
+            own = sizing.own_fit(memory)
+            if own <= cap and sizing.own_fit_stays_under(memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
         creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
         recent = scene.now - loaded.made_at < wait_seconds(valves, scene.state)
@@ -3034,11 +4185,22 @@ def _is_left_to_ollama(decision: Decision) -> bool:
     return decision.action is Action.LOAD and decision.num_gpu is None
 
 
-def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
-    percent = scene.valves.tolerated_percent
+def _tolerated_percent(scene: Scene, memory: Memory) -> float:
     if any(card.spills for card in memory.cards):
-        percent = min(percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
+        return min(scene.valves.tolerated_percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
+    return scene.valves.tolerated_percent
+
+
+def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
+    percent = _tolerated_percent(scene, memory)
     return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
+
+
+def may_leave_to_ollama(scene: Scene, sizing: Sizing, memory: Memory, cap: int) -> bool:
+    """Whether its own fit keeps to the cap, and to the limit with its tolerance."""
+    percent = _tolerated_percent(scene, memory)
+    within_cap = sizing.own_fit(memory) <= cap and not scene.ceiling_binds_experts
+    return within_cap and sizing.own_fit_stays_under(memory, percent, hopeful=percent >= 100)
 
 
 def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
@@ -3054,6 +4216,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
+    if scene.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
+        alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in scene.neighbours))
+        if may_leave_to_ollama(scene, sizing, alone, wanted):
+            return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
     evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
     memory = memory.after_freeing(evictable * crowded)
 
@@ -3061,15 +4227,15 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
     if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
         return _as_asked(scene)
-    own = sizing.scheduler.own_fit(memory.room_bytes)
+    own = sizing.own_fit(memory)
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
-    may_leave = own <= cap and _tolerated(scene, sizing, memory, own)
+    may_leave = may_leave_to_ollama(scene, sizing, memory, cap)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    if may_leave and not outdoes and not (overruled and best > own):
+    if may_leave and not outdoes and not (overruled and best > own and not scene.prefers_own_fit):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
         return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
@@ -3084,16 +4250,18 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     freed = room > sum(loaded.room_bytes) + memory.noise_bytes
-    if not (freed or sizing.measured or loaded.num_gpu is not None):
+    can_better_own_fit = sizing.measured and not sizing.scheduler.runs_llama_server
+    if not (freed or can_better_own_fit or loaded.num_gpu is not None):
         return None
     why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
     if freed or loaded.num_gpu is not None:
-        own = sizing.scheduler.own_fit(memory.room_bytes)
+        own = sizing.own_fit(memory)
         # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
-        allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
-        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory)
-        preferred = own >= best or (scene.prefers_own_fit and own <= cap)
+        allowed = (own <= best or calm) and may_leave_to_ollama(scene, sizing, memory, cap)
+        only_pins_that_return = scene.pins_can_return and all(neighbour.pinned for neighbour in scene.neighbours)
+        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory) and not only_pins_that_return
+        preferred = own >= best or scene.prefers_own_fit
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)
     if scene.has_untried_card or (scene.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
@@ -3108,7 +4276,7 @@ def _blind(scene: Scene) -> Decision:
     cap = hoped = scene.allowed_layers
     too_many = False
     if sizing and card:
-        hoped = min(cap, sizing.scheduler.own_fit(card.room_bytes))
+        hoped = min(cap, sizing.own_fit(card))
         if not _tolerated(scene, sizing, card, hoped):
             cap = hoped = sizing.most(card, scene.valves.scaling_start, cap)
             too_many = not loaded or not _tolerated(scene, sizing, card, loaded.layers)
@@ -3178,6 +4346,7 @@ class History:
 
 LESSON_SECONDS = 2 * 3600
 MAX_NOTES = 20
+_CLOCK_SLACK_SECONDS = 5
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 
@@ -3210,8 +4379,10 @@ class Sight:
     at: float
     model: Model
     residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
+    # False when /api/ps did not answer.
     listed: bool = True
+    # Models that did not leave when this request asked them to, and so are answering another client.
+    stayed: frozenset[str] = frozenset()
     reading: Reading | None = None
     history: History = field(default_factory=History)
     # The card's size as the admin gave it.
@@ -3225,11 +4396,20 @@ def hidden_settings(valves: AdminValves) -> str:
     return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
 
 
+def unsized_load(resident: Resident) -> Load:
+    """A model whose header cannot be read counts as one layer."""
+    return Load(int(resident.vram_bytes > 0), resident.vram_bytes)
+
+
 def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
     if not placement or not resident or placement.settled_at is None or placement.broken:
         return False
     same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
     return same_size and resident.context in (0, placement.context)
+
+
+def _has_lease(state: ModelState, now: float) -> bool:
+    return any(until > now for until in state.leases.values())
 
 
 def _key_of(server: ServerState, name: str, files: str) -> str:
@@ -3278,17 +4458,32 @@ class Situation:
             return None
         settings = Settings(
             context=self.context_of(options),
-            batch=min(1 << 20, max(1, options.get("num_batch") or 512)),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention
             if learned
             else {"on": True, "off": False}.get(valves.flash_attention),
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
             ollama_version=model.ollama_version,
-            blas=False,
+            predicted_tokens=options.get("draft_num_predict", 0),
             under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
         )
-        return model.sizing(settings, learned.overhead_bytes if learned else None)
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.sight.model.runs_llama_server else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+
+    def arriving_bytes(self) -> int:
+        """Of the other models that are loading. /api/ps lists a model only once it has loaded."""
+        listed = {name for row in self.sight.residents for name in row.names}
+        return sum(
+            state.arriving_bytes
+            for key, state in self.server.models.items()
+            if key != self.key and listed.isdisjoint([key, *state.names]) and _has_lease(state, self.now)
+        )
 
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
@@ -3300,7 +4495,9 @@ class Situation:
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                busy, pinned = any(until > self.now for until in state.leases.values()), not row.names.isdisjoint(pins)
+                # Only a request that is still running keeps a model past its time.
+                overstays = row.name in self.sight.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+                busy, pinned = overstays or _has_lease(state, self.now), not row.names.isdisjoint(pins)
                 found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
         return tuple(found)
 
@@ -3313,17 +4510,18 @@ class Situation:
         ):
             options = self._modelfile | {"num_ctx": resident.context}
         sizing = self.sizing(options)
-        layers = int(resident.vram_bytes > 0)
+        load = unsized_load(resident)
         held: tuple[int, ...] = ()
         if sizing:
-            layers = sizing.scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
-            held = sizing.need_bytes(layers)
+            load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes)
+            held = sizing.held_bytes(load)
         memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
         return Placement(
             epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
             options=options,
             num_gpu=None,
-            layers=layers,
+            layers=load.layers,
+            layers_without_experts=load.layers_without_experts,
             total_layers=sizing.total_layers if sizing else 1,
             context=resident.context or self.context_of(options),
             cause=Cause.OLLAMA,
@@ -3338,7 +4536,7 @@ class Situation:
     def scene(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Scene:
         """`running` is the placement that holds memory now, whatever its options."""
         sizing, reading, state = self.sizing(options), self.sight.reading, self.state
-        neighbours = self.neighbours()
+        neighbours, arriving_bytes = self.neighbours(), self.arriving_bytes()
         memory = expected = assumed = None
         if reading and sizing:
             held = running.held_bytes if running else ()
@@ -3351,6 +4549,7 @@ class Situation:
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        is_alone = state.leases.keys() <= {self.ask.id}
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -3362,9 +4561,10 @@ class Situation:
             expected=expected,
             assumed=assumed,
             neighbours=neighbours,
+            arriving_bytes=arriving_bytes,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and is_alone and not arriving_bytes,
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
@@ -3421,7 +4621,7 @@ class Situation:
 # What to try after a completion failed. No I/O.
 #
 # GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-#                grow, so that the last retry is on the CPU.
+#                grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 # A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
 # System memory  Never down. Lift the filter's own limit if there is one.
 
@@ -3462,8 +4662,11 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
     scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
     cap = min(scheduled, failed.layers - valves.scaling_step, scene.allowed_layers)
     last_chance = retry >= valves.max_retries - 1
+    refits_first = scene.prefers_own_fit and not retry and not last_chance
     if not sizing:
         decision = probe(scene, int(not retry and not last_chance), Cause.FAILURE, why)
+    elif not memory and refits_first:
+        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
     elif not memory:
         decision = probe(scene, cap, Cause.FAILURE, why)
     else:
@@ -3476,9 +4679,8 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
         if kind is Kind.RUNNER_CRASH and roomy and not retry and not last_chance:
             return unchanged
         grown = has_grown(scene, failed, memory)
-        if scene.prefers_own_fit and (explained or grown) and not retry and not last_chance:
-            own = sizing.scheduler.own_fit(memory.room_bytes)
-            return Decision(Action.REFIT, own, None, Cause.FAILURE, why)
+        if refits_first and (explained or grown) and may_leave_to_ollama(scene, sizing, memory, scene.allowed_layers):
+            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
         if explained and not retry:
             cap = min(failed.layers - valves.scaling_step, scene.allowed_layers)
         layers = sizing.most(memory, valves.scaling_start, cap, scene.beside_pins)
@@ -3542,6 +4744,15 @@ def _hold_context(situation: Situation, placement: Placement) -> None:
         demand.context = max(demand.context, placement.context)
 
 
+def _held_batch(scene: Scene, decision: Decision) -> int | None:
+    if not scene.sizing:
+        return None
+    if decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return scene.sizing.held_batch(decision.layers)
+    memory = scene.memory or scene.assumed
+    return scene.sizing.held_batch(decision.layers, memory, scene.valves.scaling_start) if memory else None
+
+
 def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
     if decision.action in (Action.EVICT, Action.REFUSE):
         text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
@@ -3571,6 +4782,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         epoch=(last.epoch if last else 0) + 1,
         options=options,
         num_gpu=decision.num_gpu,
+        held_batch=_held_batch(scene, decision),
         layers=decision.layers,
         total_layers=scene.total_layers,
         context=scene.sizing.context if scene.sizing else situation.context_of(options),
@@ -3586,6 +4798,8 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         earlier_layers=before.layers if before else -1,
         teaches=decision.teaches,
     )
+    if scene.sizing:
+        state.arriving_bytes = sum(scene.sizing.need_bytes(decision.layers))
     _hold_context(situation, placement)
     told = decision.reason and decision.num_gpu is not None
     note = situation.note(f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
@@ -3690,6 +4904,28 @@ def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
     return placement if placement and placement.epoch == epoch else None
 
 
+def prepared(situation: Situation, placement: Placement, probed: bool) -> Placement:
+    """The model was unloaded, and if `probed` Ollama has fitted it. The count is sent only if Ollama placed more."""
+    stored = in_force(situation.server, situation.key, placement.epoch) or placement
+    stored.prepared_by = ""
+    resident, sizing = situation.resident, situation.sizing(stored.options)
+    if probed and resident and sizing:
+        load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes, Clues(own_fit=True))
+        ceiling = situation.wishes(None)[1]
+        passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
+        needs_count = load.layers > stored.layers or passes_ceiling
+        stored.layers = min(load.layers, stored.layers)
+        if needs_count:
+            stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
+    return stored
+
+
+def announce_load(situation: Situation, size_bytes: int) -> None:
+    """A load that no chat asked for is about to begin. It lasts until its lease is checked out."""
+    _check_in(situation)
+    situation.state.arriving_bytes = size_bytes
+
+
 def renew(server: ServerState, key: str, request: str, now: float) -> None:
     if (state := server.models.get(key)) and request in state.leases:
         state.leases[request] = now + LEASE_SECONDS
@@ -3699,6 +4935,8 @@ def check_out(server: ServerState, key: str, request: str, now: float) -> None:
     if state := server.models.get(key):
         state.leases.pop(request, None)
         state.used_at = now
+        if not state.leases:
+            state.arriving_bytes = 0
         if state.placement and state.placement.prepared_by == request:
             state.placement.prepared_by = ""
 
@@ -3720,73 +4958,84 @@ def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: 
 
 
 # ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
-# Learning from a load: which hidden server settings explain it, and what is left over. No I/O.
+# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
 
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_BATCHES = (512, 1024, 2048, 256)
+_PICKED_BATCHES = (512, 1024, 2048, 256)
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # What a driver's context and its pool can account for, per card.
 _USUAL_OVERHEAD_BYTES = 512 * MIB
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
 
 
-def seen_layers(scheduler: Scheduler, resident: Resident, num_gpu: int | None) -> int:
-    shown = scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
-    return min(num_gpu, scheduler.pricing.total_layers) if num_gpu and shown else shown
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
 
 
-def _misfit_bytes(pricing: Pricing, resident: Resident, num_gpu: int | None, taken: tuple[int, ...]) -> int:
-    scheduler = Scheduler(pricing)
-    layers = seen_layers(scheduler, resident, num_gpu)
-    size, vram = scheduler.reported(layers)
-    cards = max(1, sum(size_bytes > 32 * MIB for size_bytes in taken))
-    # Each further card has a compute buffer, which /api/ps adds in.
-    further = (cards - 1) * (vram - pricing.layer_bytes(layers))
-    misfit = abs(vram + further - resident.vram_bytes) + abs(size + further - resident.size_bytes)
-    if taken:
-        rest = sum(taken) - pricing.estimate(layers, taken).gpu_bytes
-        misfit += max(0, -rest, rest - cards * _USUAL_OVERHEAD_BYTES)
-    return misfit
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
 
 
-def _guesses(pricing: Pricing) -> Iterator[Iterator[Pricing]]:
-    """First other batches alone, which Ollama picks for each load from 0.30 on. Then other settings too."""
-    given = pricing.settings
-    picks_batch = pricing.run.engine is Engine.LLAMA_SERVER and given.batch == Settings.batch
-    batches = _BATCHES if picks_batch else (given.batch,)
-    yield (Pricing(pricing.profile, replace(given, batch=batch)) for batch in batches[1:])
-    yield (
-        Pricing(pricing.profile, replace(given, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots))
-        for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches)
-    )
+def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
+    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
+        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield Pricing(pricing.profile, settings)
+
+
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, any_batch: bool) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    exact_listing = pricing.run.engine is Engine.LLAMA_SERVER
+    batches = _PICKED_BATCHES if any_batch else (pricing.settings.batch,)
+    believed = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
+    best = min((_explain(each, resident, clues) for each in believed), key=lambda found: found.misfit_bytes)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= enough:
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
+    least = min(other.misfit_bytes for other in others)
+    # Among so many settings, some come near an exact figure by chance.
+    if least >= best.misfit_bytes // 2 or (exact_listing and least > enough // 2):
+        return best
+    return next(other for other in others if other.misfit_bytes <= least + enough // 4)
 
 
 def calibrate(
-    pricing: Pricing, resident: Resident, num_gpu: int | None, taken: tuple[int, ...]
-) -> tuple[Calibration, int]:
-    """Also the layers on the GPU. `taken` is the sensor's change per card, or empty if it is unknown."""
-    enough = resident.size_bytes // 100
-    misfit = _misfit_bytes(pricing, resident, num_gpu, taken)
-    # With experts left in RAM, or a tower kept on the card, no layer count describes the load.
-    by_layers = num_gpu is not None or resident.vram_bytes >= resident.size_bytes
-    by_layers |= not Scheduler(pricing).fits_itself_better
-    if misfit > enough and by_layers:
-        for guesses in _guesses(pricing):
-            scored = [(_misfit_bytes(guess, resident, num_gpu, taken), guess) for guess in guesses]
-            least = min((score for score, _ in scored), default=misfit)
-            if misfit > enough and least < misfit // 2:
-                misfit, pricing = next(pair for pair in scored if pair[0] <= least + enough // 4)
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    ollama_picked_batch = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    if pricing.profile.has_unseen_files:
+        # Whatever does not add up is put down to those.
+        found = _explain(pricing, resident, clues)
+    else:
+        found = _best_explanation(pricing, resident, clues, ollama_picked_batch)
 
-    layers, overhead = seen_layers(Scheduler(pricing), resident, num_gpu), None
-    if taken and layers and by_layers:
-        found = pricing.estimate(layers, taken)
-        rest = (sum(taken) - found.gpu_bytes) // sum(bool(card.gpu_bytes) for card in found.cards)
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
         # Past these bounds, another program changed its use during the load.
-        if -found.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + found.gpu_bytes // 5:
+        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
             overhead = rest
-    settings = pricing.settings
-    hidden = {name: getattr(settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), layers
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
 
 
 # ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------
@@ -3797,11 +5046,12 @@ def calibrate(
 MAX_HOPELESS_DOUBLINGS = 8
 
 
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
+def settle(situation: Situation, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
     """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
     state, resident, reading = situation.state, situation.resident, situation.sight.reading
     if not resident:
         return ""
+    layers, state.arriving_bytes = load.layers, 0
     measured = learned is not None and learned.overhead_bytes is not None
     if learned:
         if not measured and state.calibration:
@@ -3810,19 +5060,22 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
     if resident.context and "num_ctx" not in placement.options:
         state.default_context = resident.context
     placement.layers, placement.context = layers, resident.context or placement.context
+    placement.layers_without_experts = load.layers_without_experts
     placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
     if reading and (sizing := situation.sizing(placement.options)):
         taken = taken_bytes(situation, placement)
         # With no layer on it, a card may still hold a compute buffer.
         trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
+        held = taken if trusted else sizing.held_bytes(load)
+        memory = Memory.of(reading, held)
         # If another program grew during the load, the earlier room stays, so that the next request notices.
         if trusted or not taken:
             placement.room_bytes = memory.room_bytes
         # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        placement.held_bytes, placement.room_measured = held, trusted
         if trusted:
             _note_cards(state, placement, sizing, memory)
+            _note_reserve(situation, placement, sizing, memory)
     placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
 
     if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
@@ -3833,6 +5086,8 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
     elif placement.earlier_layers < 0 and layers < state.best_layers:
         state.doublings = min(state.doublings, MAX_DOUBLINGS)
     state.best_layers = max(state.best_layers, layers)
+    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
+        placement.announced = False
     news = placement.num_gpu is None and not placement.announced
     if advice and advice != state.advice:
         placement.advice, placement.announced = advice, False
@@ -3850,17 +5105,31 @@ def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory:
             state.cards_used.setdefault(card.id, False)
 
 
+def _note_reserve(situation: Situation, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
+        return
+    surplus_layers = placement.layers - sizing.own_fit(memory)
+    if surplus_layers < -1 or (surplus_layers > 1 and placement.layers < placement.total_layers):
+        situation.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
+    elif surplus_layers > 1:
+        # The whole model fitted, which shows only that the reserve is smaller than was thought.
+        situation.state.reserve_bytes = None
+
+
 def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = situation.sight.reading or ()
     undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
+    undisturbed &= not situation.arriving_bytes()
     if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
 
 
 def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers)
+    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
     line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
     return f"{line}. {placement.advice}" if placement.advice else line
 
@@ -4327,8 +5596,11 @@ class Watch:
 # One Ollama server: what the filter can see of it, and what it can do there besides chat.
 
 
-_IDLE_UNLOAD_SECONDS = 15.0
-_BUSY_UNLOAD_SECONDS = 120.0
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+NEEDED_UNLOAD_SECONDS = 15.0
+BUSY_UNLOAD_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -4367,9 +5639,9 @@ class Server:
             return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
-    async def unload(self, model: str, busy: bool = False) -> None:
+    async def unload(self, model: str, seconds: float) -> None:
         try:
-            await self.client.unload(model, _BUSY_UNLOAD_SECONDS if busy else _IDLE_UNLOAD_SECONDS)
+            await self.client.unload(model, seconds)
         except Exception as error:
             report_fault(f"cannot unload {model!r} on {self.key}", error)
 
@@ -4596,9 +5868,9 @@ class Ticket:
         return await self._store.update(self.server.state_key, ServerState, change)
 
     def situation(self, state: ServerState) -> Situation:
-        # A model that did not leave when asked is not asked again.
-        residents = [row for row in self.sight.residents if row.name not in self._evicted]
-        return Situation(self.valves, self.ask, replace(self.sight, residents=residents), state, time.time())
+        return Situation(
+            self.valves, self.ask, replace(self.sight, stayed=frozenset(self._evicted)), state, time.time()
+        )
 
     async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(state: ServerState) -> UpdateT:
@@ -4611,8 +5883,12 @@ class Ticket:
     async def look(self, steady: bool = False) -> None:
         self.sight = await self.server.look(self.ask.model, steady)
 
+    async def give_back(self) -> None:
+        self.stop_renewing()
+        await self.edit(lambda state: check_out(state, self.key, self.ask.id, time.time()))
+
     async def evict(self, name: str) -> None:
-        await self.server.unload(name)
+        await self.server.unload(name, IDLE_UNLOAD_SECONDS)
         self._evicted.add(name)
         await self.look(steady=True)
 
@@ -4632,16 +5908,19 @@ async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
     stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.sight.reading
     if not stored or stored.settled_at is not None or not (resident := before.resident):
         return stored or placement
-    learned, layers, advice = None, int(resident.vram_bytes > 0), ""
+    learned, load, advice = None, unsized_load(resident), ""
     if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
         taken = taken_bytes(before, stored)
-        learned, layers = await asyncio.to_thread(calibrate, sizing.pricing, resident, stored.num_gpu, taken)
-        if layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
+        batch_was_set = "num_batch" in stored.options or stored.held_batch is not None
+        learned, load = await asyncio.to_thread(
+            calibrate, sizing.pricing, resident, stored.num_gpu, taken, stored.layers, batch_was_set
+        )
+        if load.layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
             advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
 
     def record(situation: Situation) -> tuple[Placement, str]:
         current = in_force(situation.server, ticket.key, placement.epoch)
-        note = settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
+        note = settle(situation, current, learned, load, advice) if current and not current.settled_at else ""
         return current or placement, note
 
     settled, note = await ticket.update(record)
@@ -4662,34 +5941,105 @@ async def claim_status_line(ticket: Ticket, epoch: int) -> str:
     return await ticket.edit(claim)
 
 
+# ---- gpu_scaler/keep_alive.py ----------------------------------------------------------------------------------------
+# How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first.
+
+
+# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
+_PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
+
+
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
+    )
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+
+
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
+
+
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
+
+
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
+        return None
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+
+
 # ---- gpu_scaler/pins.py ----------------------------------------------------------------------------------------------
 # Keeping pinned models loaded.
 
 
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-PIN_KEEP_ALIVE = "24h"
-_RENEW_SECONDS = 12 * 3600
 _TRY_AGAIN_SECONDS = 600
+# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
+_WORKING_BYTES = 128 * MIB
 
 
 class Pins:
     """Of all servers."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._rests_until: dict[tuple[str, str], float] = {}
         self._warmed_at: dict[tuple[str, str], float] = {}
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
-        now = time.time()
-        warm = {name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS for name in row.names}
+        now, pins = time.time(), valves.pins
+        warm = {
+            name for row in sight.residents if not needs_renewal(row, sight.residents, pins, now) for name in row.names
+        }
         return [
             name
-            for name in valves.pins
+            for name in pins
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
-        """Load the model or renew its stay. Returns what stands in the way, if anything."""
+    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, evicts: bool = True) -> str:
+        """Load the model or renew its stay. Returns what stands in the way, if anything.
+
+        Unless it `evicts`, it takes only what the other models leave.
+        """
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
         # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
@@ -4699,7 +6049,8 @@ class Pins:
         )
         try:
             if sight.reading or not gone_again:
-                obstacle = await _load_pinned(server, valves, state, name)
+                ask = Ask(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
+                obstacle = await _keep_pinned(Ticket(valves, server, self._store, ask), evicts)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:
@@ -4710,39 +6061,69 @@ class Pins:
         return obstacle or ""
 
 
-async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, name: str) -> str | None:
+def _options_in_force(situation: Situation, embeds: bool) -> RunnerOptions:
+    """Any others would reload the model."""
+    resident, placement = situation.resident, situation.state.placement
+    if placement and (not resident or is_same_load(placement, resident)):
+        return placement.options | ({"num_batch": placement.held_batch} if resident and placement.held_batch else {})
+    return {"num_ctx": resident.context} if resident and resident.context and not embeds else {}
+
+
+def _clash_with_other_pins(situation: Situation, sizing: Sizing, memory: Memory) -> str:
+    neighbours = situation.neighbours()
+    names = ", ".join(neighbour.name for neighbour in neighbours if neighbour.pinned)
+    room = memory.after_freeing(sum(n.least_bytes for n in neighbours if not n.pinned)).room_bytes
+    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
+        return ""
+    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+    return (
+        f"The pinned models do not fit together: {situation.ask.model} needs {needs} and a margin, "
+        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+    )
+
+
+async def _load(ticket: Ticket, options: RunnerOptions, size_bytes: int, embeds: bool) -> None:
+    """With Ollama's own keep-alive, which may be longer than a pin's."""
+    ticket.enlist()
+    try:
+        await ticket.update(lambda situation: announce_load(situation, size_bytes))
+        await ticket.server.client.load(ticket.ask.model, options, embeds=embeds)
+    finally:
+        await asyncio.shield(ticket.give_back())
+    await ticket.look()
+
+
+async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
     """None if this server does not have the model, which another one may."""
-    sight = await server.look(name)
-    if sight.model.missing:
+    name, server = ticket.ask.model, ticket.server
+    await ticket.look()
+    if ticket.sight.model.missing:
         report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
         return None
-    situation = Situation(valves, Ask(id="", model=name, conversation="", options={}), sight, state, time.time())
-    profile, resident, placement = sight.model.description.profile, situation.resident, situation.state.placement
-    embeds = bool(profile and profile.embeds)
-    options: dict[str, int] = {}
-    if placement and (not resident or is_same_load(placement, resident)):
-        options = dict(placement.options)
-    elif resident and resident.context and not embeds:
-        options = {"num_ctx": resident.context}
+    situation, description = ticket.situation(await ticket.read()), ticket.sight.model.description
+    embeds = bool(description.profile and description.profile.embeds)
+    options = _options_in_force(situation, embeds)
+    other_pins = {neighbour.name for neighbour in situation.neighbours() if neighbour.pinned}
+    if not situation.resident:
+        sizing, reading = situation.sizing(description.options | options), ticket.sight.reading
+        if sizing and reading:
+            memory = Memory.of(reading)
+            if evicts and (clash := _clash_with_other_pins(situation, sizing, memory)):
+                return clash
+            if not evicts:
+                percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in reading)
+                options["num_gpu"] = Sizing(sizing.pricing).most(memory, percent, sizing.total_layers, beside_pins=True)
+        elif not evicts:
+            options["num_gpu"] = 0
+        size_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
+        await _load(ticket, options, size_bytes, embeds)
 
-    others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
-    names = ", ".join(neighbour.name for neighbour in others)
-    if (
-        not resident
-        and others
-        and sight.reading
-        and (sizing := situation.sizing(sight.model.description.options | options))
-    ):
-        unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
-        room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
-        if not sizing.scheduler.spares_others(sizing.total_layers, room):
-            needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-            return (
-                f"The pinned models do not fit together: {name} needs {needs} and a margin, "
-                f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-            )
-    await server.client.load(name, options, PIN_KEEP_ALIVE, embeds)
-    if {neighbour.name for neighbour in others} - {row.name for row in await server.client.residents()}:
+    sight = ticket.sight
+    if not (pin := sight.row_of(name)) or needs_renewal(pin, sight.residents, ticket.valves.pins, time.time()):
+        keep_alive = pin_keep_alive(pin, sight.residents, ticket.valves.pins, time.time())
+        await server.client.load(name, options, keep_alive, embeds)
+    if sight.listed and other_pins - {row.name for row in sight.residents}:
+        names = ", ".join(sorted(other_pins))
         return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
     return ""
 
@@ -4752,6 +6133,14 @@ async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, 
 
 
 _RESTART_SECONDS = 30.0
+
+
+class Silence(Enum):
+    """What to make of a reply that just stops."""
+
+    ASK_AGAIN = auto()
+    ACCEPT = auto()
+    CRASH = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -4787,7 +6176,7 @@ class Job:
         self._conversation_key = f"conversation {ask.conversation} {server.key} {ask.model}"
         # None while the request goes through as it came.
         self.placement: Placement | None = None
-        self._steps = self._failures = self._guessed_tokens = 0
+        self._steps = self._failures = self._silences = self._guessed_tokens = 0
 
     @property
     def model(self) -> Model:
@@ -4819,15 +6208,22 @@ class Job:
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
-    async def _warm_pins(self) -> None:
+    async def _warm_pins(self, evicts: bool = True) -> None:
         sight = self.ticket.sight
         if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
-            state = await self.ticket.read()
             for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, state, name, sight)
+                obstacle = await self._pins.warm(self.server, self.valves, name, sight, evicts)
                 if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self.ticket.look(steady=True)
+
+    async def _rank_pins(self) -> None:
+        """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
+        sight, pins, name = self.ticket.sight, self.valves.pins, self.ticket.ask.model
+        if keep_alive := corrected_keep_alive(name, sight.residents, pins, time.time()):
+            await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
+        if sight.reading or all(map(sight.row_of, pins)):
+            await self._warm_pins(evicts=False)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
@@ -4852,22 +6248,14 @@ class Job:
 
     async def _prepare(self, placement: Placement, probing: bool) -> None:
         if resident := self.ticket.sight.row_of(self.ticket.ask.model):
-            await self.server.unload(resident.name, self.ticket.others_active and not self._failures)
+            patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
+            is_answering = self.ticket.others_active and not self._failures
+            await self.server.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
         if probing:
-            await self.server.client.load(self.ticket.ask.model, placement.options | {"num_gpu": -1})
+            held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
             await self.ticket.look()
-
-        def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, situation.key, placement.epoch) or placement
-            stored.prepared_by = ""
-            resident, sizing = situation.resident, situation.sizing(stored.options)
-            if probing and resident and sizing:
-                fitted = sizing.scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
-                stored.num_gpu = stored.layers if fitted > stored.layers else None
-                stored.layers = min(fitted, stored.layers)
-            return stored
-
-        self.placement = await self.ticket.update(ready)
+        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -4878,6 +6266,8 @@ class Job:
         if modelfile | runner_options(given) != self.placement.options:
             options = {k: v for k, v in given.items() if k not in runner_options(given)}
             options |= {k: v for k, v in self.placement.options.items() if modelfile.get(k) != v}
+        if self.placement.held_batch:
+            options["num_batch"] = self.placement.held_batch
         if self.placement.num_gpu is not None:
             options["num_gpu"] = self.placement.num_gpu
         elif self.model.description.ceiling is not None:
@@ -4885,9 +6275,11 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        name = self.ticket.ask.model
-        if not (row.names if (row := self.ticket.sight.row_of(name)) else {name}).isdisjoint(self.valves.pins):
-            changes["keep_alive"] = PIN_KEEP_ALIVE
+        keep_alive = keep_alive_to_send(
+            payload.get("keep_alive"), self.ticket.ask.model, self.ticket.sight.residents, self.valves.pins, time.time()
+        )
+        if keep_alive != payload.get("keep_alive"):
+            changes["keep_alive"] = keep_alive
         if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
             changes["truncate"] = False
@@ -4902,7 +6294,8 @@ class Job:
     async def started(self) -> None:
         """The first words have come, so the model is loaded and has read the prompt."""
         with failing_open("cannot record a load"):
-            if self.placement and self.placement.settled_at is None:
+            just_loaded = self.placement is not None and self.placement.settled_at is None
+            if self.placement and just_loaded:
                 self.placement = await measure_load(self.ticket, self.placement)
             tell = None if self.valves.observe_only else self._origin.tell
             news = self.placement if self.placement and not self.placement.announced else None
@@ -4910,6 +6303,29 @@ class Job:
                 await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
+            if just_loaded and self.valves.pins and not self.valves.observe_only:
+                await self._rank_pins()
+
+    async def after_silence(self) -> Silence:
+        """Ollama ended a reply in good order, but with neither a last line nor an error.
+
+        It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when
+        llama-server reports an error. The runner lives on in both cases, so only a fuller card moves layers.
+        """
+        if self.valves.observe_only or not self.placement:
+            return Silence.ACCEPT
+        await self.ticket.look()
+        sight = self.ticket.sight
+        can_rule_out_memory = bool(sight.reading or self.payload.get("tools"))
+        if not (sight.row_of(self.ticket.ask.model) and can_rule_out_memory):
+            return Silence.CRASH
+        self._silences += 1
+        if self._silences > min(1, self.valves.max_retries):
+            self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
+            return Silence.ACCEPT
+        with failing_open("cannot plan a retry", unless=UpstreamError):
+            await self._follow(await self.ticket.update(admit))
+        return Silence.ASK_AGAIN
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
@@ -5069,7 +6485,7 @@ class Core:
     def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
         self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
         self._local_sensor = LocalSensor()
-        self._pins = Pins()
+        self._pins = Pins(self.store)
         self._catalogs: dict[str, Catalog] = {}
         self._watches: dict[Source, Watch] = {}
 
@@ -5124,6 +6540,13 @@ def encode_line(data: dict[str, Any]) -> bytes:
     return json.dumps(data).encode() + b"\n"
 
 
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
 class _Echo:
     """Swallows what a retry says for as long as that only repeats what was shown."""
 
@@ -5152,6 +6575,7 @@ class Reply:
         self._echoes: tuple[_Echo, _Echo] | None = None
         self._rethinks = self._unparsed_tools = False
         self._repeated, self._repeats = "", 0
+        self._prefill = ""
         self.earlier_tokens = 0
         self.last_line: dict[str, Any] | None = None
 
@@ -5190,6 +6614,8 @@ class Reply:
         done = bool(data.get("done"))
         token = (content or thinking).strip()
         self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
         if self._echoes:
             content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
             line = self._rewritten(data, message, content, thinking)
@@ -5245,12 +6671,13 @@ class Reply:
             )
         return encode_line(data)
 
-    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False) -> None:
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
         """Another attempt begins. What was held back is said again by it.
 
         Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
         """
-        self._unparsed_tools = unparsed_tools
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
         self._held, self.calls_tools, self._repeats = [], False, 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content
@@ -5272,6 +6699,7 @@ class Reply:
 
 
 CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
+_LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 
 
@@ -5280,13 +6708,18 @@ class Attempt:
     path: str
     payload: Mapping[str, Any]
     surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
     *earlier, last = payload["messages"]
     # The user may have pressed Continue, in which case the reply had a beginning already.
     if last.get("role") == "assistant" and not last.get("tool_calls"):
-        messages = [*earlier, last | {"content": (last.get("content") or "") + reply.content}]
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
     else:
         thought = {"thinking": reply.thinking} if reply.thinking else {}
         messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
@@ -5321,7 +6754,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not found:
         raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
     if not closing.strip():
-        return Attempt(CHAT_PATH, payload, surely_continues=True)
+        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
     raw: dict[str, Any] = {
         key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
     }
@@ -5537,20 +6970,32 @@ async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | N
         let_go(job)
 
 
+async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
+    description = job.model.description
+    attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
+    # An answer that begins with the text to go on from is expected only where llama-server applies the template.
+    says_it_again = job.model.runs_llama_server and description.uses_own_template
+    reply.restart(
+        attempt.surely_continues,
+        unparsed_tools=attempt.path != first.path and bool(job.payload.get("tools")),
+        prefill=attempt.prefill if says_it_again else "",
+    )
+    return attempt
+
+
 async def streamed_reply(
     job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None
 ) -> AsyncGenerator[bytes, None]:
     """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works."""
+    asks_again = False
     try:
         while True:
             if failure:
                 await job.retry(failure)
             try:
                 attempt = Attempt(path, job.placed(job.payload))
-                if failure:
-                    may_close_turn = job.model.description.may_close_turn
-                    attempt = await next_attempt(job.server.client, attempt, reply, may_close_turn)
-                    reply.restart(attempt.surely_continues, attempt.path != path and bool(job.payload.get("tools")))
+                if failure or asks_again:
+                    attempt = await _resumed(job, attempt, reply)
                 async with aclosing(send(attempt)) as lines:
                     started = False
                     async for line in lines:
@@ -5564,12 +7009,16 @@ async def streamed_reply(
                             yield piece
                 if reply.last_line or reply.was_looping:
                     break
-                failure = DROPPED
+                silence = await job.after_silence()
+                if silence is Silence.ACCEPT:
+                    break
+                failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
             except UpstreamError as error:
                 if reply.last_line:
                     break
-                if failure and error.failure.text == CANNOT_CONTINUE:
-                    raise UpstreamError(replace(failure, text=f"{failure.text}. {CANNOT_CONTINUE}.")) from None
+                if error.failure.text == CANNOT_CONTINUE:
+                    cause = failure or DROPPED
+                    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
                 failure = error.failure
     except UpstreamError:
         for piece in reply.remainder():
@@ -5972,6 +7421,7 @@ class LoadedModel:
     context: int
     vram_bytes: int
     pinned: bool
+    experts_in_ram: bool = False
 
 
 @dataclass(frozen=True)
@@ -5996,9 +7446,14 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         situation = Situation(valves, ask, await server.look(row.name), state, time.time())
         known = situation.state.placement
         placement = known if known and is_same_load(known, row) else situation.adopted(row)
-        layers, total = (placement.layers, placement.total_layers) if placement.total_layers > 1 else (None, None)
+        on_gpu = placement.layers_without_experts or placement.layers
+        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
         pinned = not (situation.resident or row).names.isdisjoint(valves.pins)
-        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, pinned))
+        models.append(
+            LoadedModel(
+                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
+            )
+        )
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
 
 
@@ -6022,7 +7477,10 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
         placed = (
             f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
         )
-        lines.append(f"  {model.name}: {placed} on the GPU, context {model.context}{', pinned' * model.pinned}")
+        experts = ", with experts in RAM" if model.experts_in_ram else ""
+        lines.append(
+            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
+        )
     if report.version and not report.models:
         lines.append("  No model is loaded")
     if report.notes:

@@ -21,16 +21,23 @@ class Architecture:
     kept_window_tokens: int = 0
     # Each half of a block ends with a norm.
     norms_after: bool = False
+    # And neither begins with one.
+    norms_only_after: bool = False
     # The feed-forward result is added into the stream, rather than the stream into it.
     sums_into_stream: bool = False
+    # And so is the result of attention or the recurrence.
+    mixes_into_stream: bool = False
+    norms_values: bool = False
+    uses_rope: bool = True
     # Copies of the residual stream that run side by side.
     streams: int = 1
     # Ollama gives it one slot, whatever OLLAMA_NUM_PARALLEL says.
     single_slot: bool = False
     # Which of its formulas Ollama guesses the llama.cpp runner's buffer by; "" for a share of the cache.
     guess_family: str = ""
-    # Whether loads of it were compared with the estimate.
+    # Whether loads of it were compared with the estimate: on every engine, or else from Ollama 0.30.1 on.
     measured: bool = True
+    measured_on_newest: bool = False
 
 
 _OTHER_GUESS = Architecture(guess_family="other")
@@ -39,6 +46,7 @@ _OWN_FLASH = replace(_OWN, flash_by_default=True)
 _QWEN3 = replace(_OWN_FLASH, own_engine_since=(0, 12, 2))
 _HYBRID = replace(_OWN_FLASH, single_slot=True)
 _GPT_OSS = replace(_OWN_FLASH, window_period=2, kept_window_tokens=4096)
+_OLMO = Architecture(norms_after=True, norms_only_after=True, window_period=4)
 _WHOLE_CONTEXT = 1 << 32
 UNKNOWN_ARCHITECTURE = Architecture(measured=False)
 
@@ -54,25 +62,39 @@ ARCHITECTURES = {
         flash_refused=True, norms_after=True, window_period=2, window_tokens=4096, guess_family="gemma"
     ),
     "gemma3": replace(_OWN_FLASH, norms_after=True, window_period=6),
-    "gemma3n": replace(_OWN, norms_after=True, streams=4, window_period=5),
-    "gemma4": replace(_OWN_FLASH, norms_after=True, window_period=6, kept_window_tokens=4096),
+    "gemma3n": replace(_OWN, norms_after=True, norms_values=True, streams=4, window_period=5),
+    "gemma4": replace(_OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096),
     "gpt-oss": _GPT_OSS,
     "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),
-    "bert": replace(_OWN, own_tokenizer=("tokenizer.ggml.model", "bert")),
+    "bert": replace(_OWN, uses_rope=False, own_tokenizer=("tokenizer.ggml.model", "bert")),
     "nomic-bert": _OWN,
     **{
         name: replace(traits, measured=False)
         for names, traits in (
             (("command-r", "phi2", "chatglm"), _OTHER_GUESS),
             (("cohere2",), Architecture(window_period=4)),
-            (("gptoss",), _GPT_OSS),
-            (("qwen25vl", "deepseekocr"), _OWN),
+            (("deepseekocr",), _OWN),
             (("mllama",), replace(_OWN, single_slot=True)),
-            (("glm4moelite", "glmocr"), _OWN_FLASH),
-            (("olmo3",), replace(_OWN_FLASH, window_period=4)),
-            (("qwen3vl", "qwen3vlmoe", "lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _HYBRID),
+            (("glmocr",), _OWN_FLASH),
+            (("nemotron_h_omni",), _HYBRID),
+        )
+        for name in names
+    },
+    **{
+        name: replace(traits, measured=False, measured_on_newest=True)
+        for names, traits in (
+            (("granite", "qwen2vl"), Architecture()),
+            (("olmo2",), _OLMO),
+            (("qwen3vl", "qwen3vlmoe", "nemotron_h", "nemotron_h_moe"), _HYBRID),
+            (("lfm2", "lfm2moe"), replace(_HYBRID, sums_into_stream=True, mixes_into_stream=True)),
+            (("gptoss",), _GPT_OSS),
+            (("qwen25vl",), _OWN),
+            (("glm4moelite",), _OWN_FLASH),
+            (("olmo3",), replace(_OLMO, own_engine_since=(0,), flash_by_default=True)),
         )
         for name in names
     },
 }
+# Ollama's own names for architectures, which from 0.30 on it loads as these of llama.cpp.
+LOADED_AS = {"gptoss": "gpt-oss", "qwen25vl": "qwen2vl", "glm4moelite": "deepseek2", "olmo3": "olmo2"}

@@ -1,5 +1,7 @@
 """The KV cache and the recurrent state of one block."""
 
+from dataclasses import replace
+
 from vram_estimator.profile import Attention, Block, Profile
 from vram_estimator.settings import KV_CACHE_TYPES, Engine, Run
 from vram_estimator.units import round_up
@@ -41,8 +43,25 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
-def cache_bytes(profile: Profile, run: Run, block: Block) -> int:
-    state = 4 * block.state_size * run.slots * (1 + _CHECKPOINTS if run.engine is Engine.OLLAMA else 1)
+def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
+    # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
+    earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens
+    state = 4 * block.state_size * run.slots * (1 + earlier_states)
     if block.attention and block.attention.owns_cache:
         return state + sum(cache_halves(profile, run, block.attention))
     return state
+
+
+def draft_run(run: Run) -> Run:
+    """Multi-token prediction has a context of its own, whose cache is f16 whatever the model's is."""
+    return replace(run, kv_cache_type="f16")
+
+
+def block_cache_bytes(profile: Profile, run: Run) -> list[int]:
+    """For each block."""
+    by_outline = {first: _cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
+    usual = len(profile.blocks) - profile.prediction_blocks
+    predicting = [
+        _cache_bytes(profile, draft_run(run), block) if run.drafted_tokens else 0 for block in profile.blocks[usual:]
+    ]
+    return [by_outline[first] for first in profile.outlines[:usual]] + predicting

@@ -1,4 +1,4 @@
-"""The compute buffer: the working memory of one batch, found by replaying its allocations.
+"""The compute buffer up to Ollama 0.30.0: the working memory of one batch, found by replaying its allocations.
 
 Most blocks leave the heap as an earlier one did, so each distinct step is replayed only once.
 """
@@ -18,6 +18,16 @@ class Buffer(NamedTuple):
     size_bytes: int
     # The same without holes. Unlike the size, it never shrinks as the context grows.
     live_bytes: int
+
+
+def borrowed_bytes(profile: Profile, run: Run, held: range, in_ram: int) -> int:
+    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
+    blocks, last = profile.blocks, profile.blocks[-1].attention
+    if not in_ram or not last or last.owns_cache:
+        return 0
+    owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
+    readers = [a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram]
+    return sum(sum(cache_halves(profile, run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
 
 
 class ComputeBuffer:
@@ -44,17 +54,6 @@ class ComputeBuffer:
         logits = 4 * run.batch * profile.vocabulary + output_matrix_in_ram * profile.output_matrix_bytes
         return logits if run.engine is Engine.LLAMA_SERVER else max(logits, 4 * run.batch * scores)
 
-    def _borrowed_bytes(self, held: range, in_ram: int) -> int:
-        """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-        blocks, last = self._profile.blocks, self._profile.blocks[-1].attention
-        if not in_ram or not last or last.owns_cache:
-            return 0
-        owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
-        readers = [
-            a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram
-        ]
-        return sum(sum(cache_halves(self._profile, self._run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
-
     def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
         """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
         profile, run = self._profile, self._run
@@ -62,7 +61,7 @@ class ComputeBuffer:
         graph = Graph(profile, run, Carried())
         graph.start(on_card=not in_ram, output_in_ram=output_in_ram)
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-        borrowed = self._borrowed_bytes(held, in_ram)
+        borrowed = borrowed_bytes(profile, run, held, in_ram)
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
             copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
             # Blocks that differ only in how their matrices are quantised are alike while those stay put.
@@ -88,3 +87,11 @@ class ComputeBuffer:
                 picture = profile.tower.compute_bytes(run.flash, output_in_ram)
                 peak, live = max(peak, picture), max(live, picture)
         return Buffer(peak, live)
+
+    def drafting_bytes(self, in_ram: bool) -> int:
+        """The buffer of multi-token prediction, which is as large as the model's own."""
+        return self.on_card(range(len(self._profile.blocks)), 0, True, False).size_bytes
+
+    def pipeline_bytes(self, held: range) -> int:
+        """Pipelining over several cards is not priced for these engines."""
+        return 0

@@ -5,11 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vram_estimator.gguf_file import read_header
-from vram_estimator.header import header_from_show
-from vram_estimator.profile import Profile, profile_from_header, projector_from_show
+from vram_estimator.profile import Profile, profile_from_header, profile_with_companions
 from vram_estimator.units import InputError
 
 MAX_SHOW_BYTES = 32 << 20
+
+
+def _is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _saved_reply(path: Path) -> object:
@@ -27,16 +34,14 @@ def profile_from_file(
     path: str | Path, *, projector: str | Path | None = None, adapters: Iterable[str | Path] = ()
 ) -> Profile:
     """The profile of a GGUF file, of any part of a split one, or of a saved /api/show reply."""
-    path = Path(path)
-    try:
-        with path.open("rb") as file:
-            is_gguf = file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    reply = None if (is_gguf := _is_gguf(Path(path))) else _saved_reply(Path(path))
+    beside = read_header(Path(projector)) if projector else None
+    added = [read_header(Path(adapter)) for adapter in adapters]
     if is_gguf:
-        header, beside = read_header(path), None
-    else:
-        reply = _saved_reply(path)
-        header, beside = header_from_show(reply), projector_from_show(reply)
-    beside = read_header(Path(projector)) if projector else beside
-    return profile_from_header(header, beside, [read_header(Path(adapter)) for adapter in adapters])
+        return profile_from_header(read_header(Path(path)), beside, added)
+    return profile_with_companions(reply, beside, added)
+
+
+def show_reply_in(path: Path) -> object:
+    """The saved reply of /api/show, or None for a GGUF file."""
+    return None if _is_gguf(path) else _saved_reply(path)

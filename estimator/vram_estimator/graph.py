@@ -1,4 +1,4 @@
-"""The tensors of one batch, in the order in which the engines make and drop them.
+"""The tensors of one batch, in the order in which the engines up to Ollama 0.30.0 make and drop them.
 
 An operation that works in place (a norm's scale, a softmax, a residual sum) takes no memory and is
 not written. A block that was left in RAM is still computed on the card: each matrix is copied in just

@@ -1,22 +1,24 @@
 """Estimates: the bytes that a number of layers takes, and the most layers that fit."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from vram_estimator.cache import cache_bytes
+from vram_estimator.cache import block_cache_bytes, draft_run
 from vram_estimator.compute import ComputeBuffer
 from vram_estimator.guess import guessed_buffers
+from vram_estimator.launch import only_card
 from vram_estimator.profile import Profile
+from vram_estimator.server_compute import ServerComputeBuffer
 from vram_estimator.settings import Engine, Settings, resolve
 from vram_estimator.split import Split, split_by_share, split_by_size
 from vram_estimator.units import InputError
 
 # An architecture that was never measured may have working tensors that the estimate knows nothing of.
 _CAUTION = 1.5
-# What Ollama before 0.30, and llama-server, leave unused on every card when they fit a model.
+# What Ollama before 0.30 leaves unused on every card when it fits a model.
 _OLLAMA_RESERVE_BYTES = 457 << 20
-_FIT_MARGIN_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -49,21 +51,17 @@ class Pricing:
         self.total_layers = profile.total_layers
         newest = run.engine is Engine.LLAMA_SERVER
         cpu_expert_blocks = settings.cpu_expert_blocks if newest else 0
-        self._compute = self._partial_compute = ComputeBuffer(profile, run, cpu_expert_blocks)
-        # llama.cpp's automatic flash attention turns itself off when attention sinks are left in RAM.
-        if newest and settings.flash_attention is None and any(kind.sinks for kind in profile.attention_kinds):
+        engine_buffer = ServerComputeBuffer if run.few_logits else ComputeBuffer
+        self._compute = self._partial_compute = engine_buffer(profile, run, cpu_expert_blocks)
+        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        has_sinks = any(kind.sinks for kind in profile.attention_kinds)
+        if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
             self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
 
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
-        by_outline = {first: cache_bytes(profile, run, profile.blocks[first]) for first in set(profile.outlines)}
-        caches = [by_outline[first] for first in profile.outlines]
-        predicts = newest and profile.prediction_blocks > 0 and settings.predicted_tokens > 0
-        if predicts:
-            # A recurrent state is kept for each drafted token, to go back to if the token is rejected.
-            states = (4 * block.state_size * run.slots * settings.predicted_tokens for block in profile.blocks)
-            caches = [cache + state for cache, state in zip(caches, states, strict=True)]
-        elif profile.prediction_blocks:
-            caches[-profile.prediction_blocks :] = [0] * profile.prediction_blocks
+        self.block_caches = caches = block_cache_bytes(profile, run)
+        if not run.loads_prediction_blocks:
+            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
         output = profile.output_rest_bytes
         if run.engine is Engine.OLLAMA or not profile.encoder:
             output += profile.output_matrix_bytes
@@ -81,18 +79,27 @@ class Pricing:
             self._beside, self.tower_if_whole = CardShare(), self._beside
         if profile.tower and not newest:
             output += profile.tower.weights_bytes
-        if predicts:
-            second_buffer = self._compute.on_card(range(len(profile.blocks)), 0, True, False).size_bytes
-            self._beside = _sum([self._beside, CardShare(compute_bytes=second_buffer)])
+        self._drafting = engine_buffer(profile, draft_run(run))
         if draft:
             small = Pricing(
                 replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
             ).estimate(draft.total_layers)
             self._beside = _sum([self._beside, replace(small, layers=0)])
+        self._caution = 1 if run.measured else _CAUTION
+        # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
+        # hole. Room for one more copy of the stream allows for that.
+        irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
+        self._unseen_hole_bytes = 4 * run.batch * profile.width if irregular else 0
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))
         self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
+
+    def without_allowances(self) -> "Pricing":
+        """The likeliest figures instead of safe ones, for recognising a load."""
+        likeliest = copy(self)
+        likeliest._caution, likeliest._unseen_hole_bytes = 1, 0
+        return likeliest
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
@@ -103,6 +110,10 @@ class Pricing:
         start = self._skipped(layers)
         return self._weights[start + layers] - self._weights[start] + self._caches[start + layers]
 
+    def drafting_bytes(self, layers: int) -> int:
+        """The compute buffer of multi-token prediction, whose block is the first to move after the output layer."""
+        return self._drafting.drafting_bytes(in_ram=layers <= 1)
+
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
@@ -111,39 +122,48 @@ class Pricing:
         skipped = self._skipped(layers)
         partial = layers < self.total_layers
         # The main card also does the work of every block that is left in RAM.
+        held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
         buffer = (self._partial_compute if partial else self._compute).on_card(
-            held=range(blocks + 1 - end, blocks + 1 - max(start, 1)),
+            held=held,
             in_ram=(blocks + 1 - skipped - layers) * main,
             output_here=start == 0 and count > 0,
             output_in_ram=bool(skipped) and main,
         )
-        compute = buffer.size_bytes
+        compute = buffer.size_bytes + (self._unseen_hole_bytes if partial else 0)
         if steady and partial:
             # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
             # keeps a longer context from fitting more layers than a shorter one.
             block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
             compute = max(compute, buffer.live_bytes + block_bytes // 2)
-        if not self.profile.traits.measured:
-            compute = int(compute * _CAUTION)
+        pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
+        if pipelined:
+            compute += self._compute.pipeline_bytes(held)
+        if start == 0 and self.run.drafted_tokens:
+            compute += self.drafting_bytes(layers) + (
+                self._drafting.pipeline_bytes(range(blocks - 1, blocks)) if pipelined else 0
+            )
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
-        share = CardShare(count, weights, cache, compute)
+        share = CardShare(count, weights, cache, int(compute * self._caution))
         return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
 
     def held_back_bytes(self, layers: int) -> int:
-        """What the engine takes off each card's free memory before it deals out layers."""
+        """What the engine takes off each card's free memory, besides a set reserve, before it deals out layers."""
         if self.guess:
             first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
-        margin = _FIT_MARGIN_BYTES if self.run.engine is Engine.LLAMA_SERVER else _OLLAMA_RESERVE_BYTES
-        # Under its own fit, Ollama keeps a tower on the card at any count.
-        margin += self.tower_if_whole.weights_bytes
-        return margin + self._share(self._skipped(layers), layers, layers, True).compute_bytes
+        compute = self._share(self._skipped(layers), layers, layers, True).compute_bytes
+        if self.run.engine is not Engine.LLAMA_SERVER:
+            return _OLLAMA_RESERVE_BYTES + compute
+        # Its own fit keeps a tower on the card at any count. Ollama makes room for that, and llama-server does again.
+        tower = self.tower_if_whole
+        return compute + 2 * tower.weights_bytes + (tower.compute_bytes if layers < self.total_layers else 0)
 
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
         if self.run.engine is Engine.LLAMA_SERVER:
-            return split_by_share(layers, free_bytes)
+            card = only_card(self.profile, self.run, free_bytes)
+            return split_by_share(layers, free_bytes) if card is None else [(card, layers)]
         start = self._skipped(layers)
         running = [weights + cache for weights, cache in zip(self._weights, self._caches, strict=True)][start:]
         return split_by_size(running, layers, free_bytes, self.held_back_bytes(layers))
@@ -152,7 +172,8 @@ class Pricing:
         cards = [CardShare()] * max(1, len(free_bytes))
         if layers:
             split, start = self._split(layers, free_bytes), self._skipped(layers)
-            main = 0 if self.run.engine is Engine.LLAMA_SERVER else next(card for card, count in split[::-1] if count)
+            first_in_use = next(card for card, count in split[::-1] if count)
+            main = split[-1][0] if self.run.engine is Engine.LLAMA_SERVER else first_in_use
             for card, count in split:
                 cards[card] = self._share(start, count, layers, card == main, steady)
                 start += count

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 
 from vram_estimator.architectures import ARCHITECTURES, UNKNOWN_ARCHITECTURE, Architecture
@@ -30,6 +31,14 @@ class Attention:
     # Whether queries get a norm, and a bias, before RoPE.
     normed: bool
     biased: bool
+    # DeepSeek projects keys and values through a vector of this size. 0 for all others.
+    compressed_size: int
+
+
+class Recurrence(Enum):
+    DELTA_NET = auto()
+    MAMBA = auto()
+    CONVOLUTION = auto()
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,11 @@ class Block:
     # Numbers that a recurrent block keeps per slot, and the width of its projections.
     state_size: int
     recurrent_width: int
+    # The part of the state that is the last few tokens, for the convolution.
+    window_state_size: int
+    recurrence: Recurrence | None
+    # What attention or the recurrence hands to the output matrix.
+    mixed_width: int
     # Hidden units at work for one token, over all the experts that it is routed to.
     hidden_width: int
     experts: int
@@ -53,6 +67,9 @@ class Block:
     # Bytes of (query, key, value, output) and of (gate, up, down).
     attention_matrices: tuple[int, ...]
     feed_forward_matrices: tuple[int, ...]
+    # The same three for the shared expert, and the matrix that gates a recurrence's result.
+    shared_matrices: tuple[int, ...]
+    gate_matrix_bytes: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,11 @@ class Profile:
     per_layer_table_bytes: int
     per_layer_matrix_bytes: int
     per_layer_width: int
+    has_rope_factors: bool
+    # Qwen3-VL adds parts of a picture to the stream after this many blocks.
+    deep_stack: int
+    # The fewest key and value heads that the header gives for any block, and at least 1.
+    least_kv_heads: int
     # An encoder keeps no cache and reads its whole input in one batch.
     encoder: bool
     embeds: bool
@@ -82,6 +104,8 @@ class Profile:
     tower: Tower | None
     projector: Tower | None
     exact_sizes: bool
+    # An adapter or a draft model is loaded too, of which /api/show gives only the name.
+    has_unseen_files: bool = False
 
     def __post_init__(self) -> None:
         # Worked out once, since every estimate needs them.
@@ -100,7 +124,13 @@ class Profile:
         outline = {}
         for kind in dict.fromkeys(self.kinds):
             bare = replace(
-                self.blocks[kind], weights_bytes=0, expert_bytes=0, attention_matrices=(), feed_forward_matrices=()
+                self.blocks[kind],
+                weights_bytes=0,
+                expert_bytes=0,
+                attention_matrices=(),
+                feed_forward_matrices=(),
+                shared_matrices=(),
+                gate_matrix_bytes=0,
             )
             outline[kind] = firsts.setdefault(bare, kind)
         return tuple(outline[kind] for kind in self.kinds)
@@ -202,12 +232,19 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         "attn_sinks" in tensors,
         "attn_q_norm" in tensors,
         "attn_q.bias" in tensors,
+        _first(tensors, "attn_kv_a_mqa").shape[1],
     )
+
+
+def _recurrence(tensors: Mapping[str, Tensor]) -> Recurrence | None:
+    if "ssm_conv1d" in tensors:
+        return Recurrence.MAMBA if "ssm_d" in tensors else Recurrence.DELTA_NET
+    return Recurrence.CONVOLUTION if "shortconv.conv" in tensors else None
 
 
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:
     kernel, channels, *_ = _first(tensors, "ssm_conv1d", "shortconv.conv").shape
-    state_size = max(0, kernel - 1) * channels
+    state_size = window_state_size = max(0, kernel - 1) * channels
     if "ssm_conv1d" in tensors:
         state_size += header.count("ssm.state_size") * header.count("ssm.inner_size")
     down = _first(tensors, "ffn_down_exps", "ffn_down")
@@ -215,19 +252,23 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
     gate = _first(tensors, "ffn_gate_exps" if experts_used else "ffn_gate")
     up = _first(tensors, "ffn_gate_up_exps", "ffn_up_exps", "ffn_up")
     query, out = (
-        _first(tensors, "attn_qkv", "attn_q", "attn_q_b"),
-        _first(tensors, "attn_output", "attn_out", "ssm_out"),
+        _first(tensors, "attn_qkv", "attn_q", "attn_q_b", "ssm_in", "shortconv.in_proj"),
+        _first(tensors, "attn_output", "attn_out", "ssm_out", "shortconv.out_proj"),
     )
+    shared = [_first(tensors, f"ffn_{part}_shexp", f"ffn_{part}") for part in ("gate", "up", "down")]
     return Block(
         weights_bytes=_total(tensors.values()) + added_bytes,
         expert_bytes=_total(tensor for name, tensor in tensors.items() if "_exps" in name),
         attention=_attention(header, traits, index, tensors),
         state_size=state_size,
         recurrent_width=channels,
+        window_state_size=window_state_size,
+        recurrence=_recurrence(tensors),
+        mixed_width=out.shape[0],
         hidden_width=down.shape[0] * max(1, experts_used),
         experts_used=experts_used,
         experts=down.shape[2] if experts_used else 0,
-        shared_width=_first(tensors, "ffn_down_shexp", "ffn_down").shape[0] if experts_used else 0,
+        shared_width=shared[2].shape[0] if experts_used else 0,
         query_width=query.shape[1],
         fused_gate=up.shape[1] == 2 * down.shape[0],
         biased_down="ffn_down.bias" in tensors or "ffn_down_exps.bias" in tensors,
@@ -235,7 +276,15 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
             t.size_bytes for t in (query, _first(tensors, "attn_k"), _first(tensors, "attn_v"), out)
         ),
         feed_forward_matrices=(gate.size_bytes, up.size_bytes, down.size_bytes),
+        shared_matrices=tuple(tensor.size_bytes for tensor in shared),
+        gate_matrix_bytes=_first(tensors, "attn_gate").size_bytes,
     )
+
+
+def _least_kv_heads(header: Header, blocks: Iterable[Block]) -> int:
+    stated = header.value("attention.head_count_kv")
+    by_block = (block.attention.kv_heads if block.attention else 0 for block in blocks)
+    return max(1, stated if type(stated) is int else min(by_block))
 
 
 def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
@@ -245,8 +294,9 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     by_block = _by_block(header)
-    if not by_block and not header.count("attention.head_count"):
-        raise InputError("the model's header lists neither blk.* tensors nor attention heads")
+    if not by_block:
+        found = "no blk.* tensors" if header.tensors else "no tensors"
+        raise InputError(f"the model's header lists {found}, so it has no layers to place. Is it a vocabulary alone?")
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
     if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)
@@ -257,12 +307,13 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
 
     embedding = _first(header.tensors, "token_embd.weight")
     output = _first(header.tensors, "output.weight", "token_embd.weight")
+    blocks = tuple(
+        _block(header, traits, i, by_block[i], sum(_total(a[i].values()) for a in added)) for i in range(count)
+    )
     return Profile(
         architecture=header.architecture,
         traits=traits,
-        blocks=tuple(
-            _block(header, traits, i, by_block[i], sum(_total(a[i].values()) for a in added)) for i in range(count)
-        ),
+        blocks=blocks,
         prediction_blocks=min(count - 1, header.count("nextn_predict_layers")),
         width=header.count("embedding_length", embedding.shape[0]),
         vocabulary=output.shape[1],
@@ -275,19 +326,32 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         per_layer_table_bytes=named("per_layer_token_embd"),
         per_layer_matrix_bytes=named("per_layer_model", "per_layer_proj"),
         per_layer_width=_first(header.tensors, "per_layer_token_embd.weight").shape[0],
+        has_rope_factors=named("rope_freqs", "rope_factors") > 0,
+        deep_stack=header.count("n_deepstack_layers"),
+        least_kv_heads=_least_kv_heads(header, blocks),
         encoder=header.value("attention.causal") is False,
         embeds=header.value("pooling_type") is not None,
         tower=tower_inside(header),
         projector=tower_of_projector(projector) if projector else None,
-        exact_sizes=header.exact and bool(header.tensors),
+        exact_sizes=header.exact,
     )
 
 
-def projector_from_show(reply: object) -> Header | None:
+def _projector_from_show(reply: object) -> Header | None:
     metadata = reply.get("projector_info") if isinstance(reply, dict) else None
     return Header(metadata, {}) if isinstance(metadata, dict) else None
 
 
+def _names_unseen_files(reply: object) -> bool:
+    modelfile = str(reply.get("modelfile", "")) if isinstance(reply, dict) else ""
+    return bool(re.search(r"^(ADAPTER|DRAFT) .*sha256-", modelfile, re.M))
+
+
 def profile_from_show(reply: object) -> Profile:
     """The profile in a reply of Ollama's /api/show, verbose or not."""
-    return profile_from_header(header_from_show(reply), projector_from_show(reply))
+    return profile_with_companions(reply, None, ())
+
+
+def profile_with_companions(reply: object, projector: Header | None, adapters: Iterable[Header]) -> Profile:
+    profile = profile_from_header(header_from_show(reply), projector or _projector_from_show(reply), adapters)
+    return replace(profile, has_unseen_files=True) if _names_unseen_files(reply) else profile

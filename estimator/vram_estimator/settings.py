@@ -4,12 +4,26 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vram_estimator.profile import Profile
+from vram_estimator.profile import Attention, Profile
 from vram_estimator.units import InputError
 
 # Bytes for 32 numbers.
 KV_CACHE_TYPES = {"f16": 64, "q8_0": 34, "q4_0": 18}
+DEFAULT_BATCH = 512
+_EMBEDDING_BATCH = 2048
+# The latest that was measured. Later ones are priced like it.
+NEWEST_OLLAMA = "0.32.15"
 LLAMA_SERVER_SINCE = (0, 30)
+# Each Ollama pins a llama.cpp. These are the first that reserve logits for a few tokens instead of the whole batch,
+# that reserve room to convert a quantised cache, and that are known to leave unused prediction blocks unloaded.
+_FEW_LOGITS_SINCE = (0, 30, 1)
+_CONVERTS_CACHE_SINCE = (0, 30, 4)
+_SKIPS_PREDICTION_SINCE = (0, 32, 15)
+
+# Left to itself, llama-server turns flash attention off for heads that CUDA has no kernel for. These are the usual
+# sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
+_FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
+_FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
 
 
 class Engine(StrEnum):
@@ -23,34 +37,39 @@ def parse_version(text: str) -> tuple[int, ...]:
         raise InputError(f"{text[:40]!r} is not an Ollama version; write it like 0.24.0")
     version = tuple(int(part or 0) for part in match.groups())
     # A build from source calls itself 0.0.0.
-    return version if any(version) else LLAMA_SERVER_SINCE
+    return version if any(version) else parse_version(NEWEST_OLLAMA)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     # Tokens per slot, like num_ctx.
     context: int = 4096
-    batch: int = 512
+    # None leaves it to Ollama, like an unset num_batch.
+    batch: int | None = DEFAULT_BATCH
     parallel: int = 1
     # None leaves it to the engine, like an unset OLLAMA_FLASH_ATTENTION.
     flash_attention: bool | None = None
     kv_cache_type: str = "f16"
-    ollama_version: str = "0.30.0"
+    ollama_version: str = NEWEST_OLLAMA
     # llama-server only: the experts of this many leading blocks stay in RAM, like --n-cpu-moe.
     cpu_expert_blocks: int = 0
     # llama-server only: how many tokens the model's own multi-token prediction blocks draft.
     predicted_tokens: int = 0
-    # llama-server only: it was built with a BLAS library, like the build that the estimate is measured against.
-    # Without one, blocks left in RAM pass through the card's compute buffer, as they do on the other engines.
-    blas: bool = True
-    # llama-server only: Ollama starts it, and so gives some models one slot and keeps a vision tower in RAM
-    # under a partial layer count.
+    # llama-server only: it is llama.cpp b9222 with a BLAS library, which keeps blocks in RAM out of the card's compute
+    # buffer. None means that only for version 0.30.0 outside Ollama, which is how that build is asked for.
+    blas: bool | None = None
+    # llama-server only: Ollama starts it, and so gives some models one slot, keeps a vision tower in RAM under a
+    # partial layer count, and uses one card of several if the model seems to fit there.
     under_ollama: bool = False
+    # llama-server only: use this card alone, like Ollama's main_gpu.
+    main_gpu: int | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("context", 1 << 24), ("batch", 1 << 20), ("parallel", 256)):
-            if not 1 <= getattr(self, name) <= most:
+            if getattr(self, name) is not None and not 1 <= getattr(self, name) <= most:
                 raise InputError(f"{name} must be from 1 to {most}, not {getattr(self, name)}")
+        if self.main_gpu is not None and self.main_gpu < 0:
+            raise InputError(f"main_gpu must be a card's number, from 0, not {self.main_gpu}")
         object.__setattr__(self, "kv_cache_type", self.kv_cache_type.strip().lower())
         if self.kv_cache_type not in KV_CACHE_TYPES:
             raise InputError(f"the KV cache type must be f16, q8_0 or q4_0, not {self.kv_cache_type[:40]!r}")
@@ -68,6 +87,19 @@ class Run:
     flash: bool
     kv_cache_type: str
     blas: bool
+    # Whether loads of this architecture on this engine were compared with the estimate.
+    measured: bool
+    # The rest matter to llama-server only.
+    under_ollama: bool
+    # Ollama turns it off, as opposed to llama-server finding that it cannot be used.
+    flash_forbidden: bool
+    main_gpu: int | None
+    drafted_tokens: int
+    # Its graph is that of server_graph.py, which makes logits for `outputs` tokens of a batch.
+    few_logits: bool
+    outputs: int
+    converts_cache: bool
+    loads_prediction_blocks: bool
 
 
 def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
@@ -77,7 +109,16 @@ def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
     return Engine.OLLAMA if since and version >= since and not profile.projector else Engine.LLAMA_RUNNER
 
 
-def _flash(profile: Profile, engine: Engine, asked: bool | None) -> bool:
+def _cuda_has_flash_for(attention: Attention) -> bool:
+    sizes = attention.key_size, attention.value_size
+    if sizes in _FLASH_QUERY_GROUPS:
+        return attention.heads // attention.kv_heads % _FLASH_QUERY_GROUPS[sizes] == 0
+    return attention.key_size == attention.value_size and attention.key_size in _FLASH_HEAD_SIZES
+
+
+def _flash(profile: Profile, engine: Engine, asked: bool | None, version: tuple[int, ...]) -> bool:
+    if asked is None and version >= _FEW_LOGITS_SINCE:
+        return all(map(_cuda_has_flash_for, profile.attention_kinds))
     if engine is Engine.LLAMA_SERVER or (engine is Engine.LLAMA_RUNNER and asked is None):
         return asked is not False
     uneven = any(block.attention and block.attention.key_size != block.attention.value_size for block in profile.blocks)
@@ -85,22 +126,47 @@ def _flash(profile: Profile, engine: Engine, asked: bool | None) -> bool:
     return not refused and (profile.traits.flash_by_default if asked is None else asked)
 
 
+def _batch(profile: Profile, settings: Settings, engine: Engine, context: int, slots: int) -> int:
+    """For a batch that is left to Ollama, what it starts from. launch.py has what it then picks."""
+    if engine is Engine.LLAMA_SERVER:
+        return min(settings.batch or (_EMBEDDING_BATCH if profile.embeds else DEFAULT_BATCH), context * slots)
+    whole_input = profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER)
+    return context if whole_input else min(settings.batch or DEFAULT_BATCH, context)
+
+
 def resolve(profile: Profile, settings: Settings) -> Run:
-    engine = _engine(profile, parse_version(settings.ollama_version))
+    version = parse_version(settings.ollama_version)
+    engine = _engine(profile, version)
+    server = engine is Engine.LLAMA_SERVER
     context = min(settings.context, profile.trained_context or settings.context)
-    flash = _flash(profile, engine, settings.flash_attention)
+    flash = _flash(profile, engine, settings.flash_attention, version)
     # The llama.cpp runner quantises the cache only when flash attention was asked for by name.
     quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
-    older = engine is not Engine.LLAMA_SERVER
-    whole_input = older and (profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER))
-    one_slot = (older or settings.under_ollama) and (profile.embeds or profile.traits.single_slot)
+    one_slot = (settings.under_ollama or not server) and (profile.embeds or profile.traits.single_slot)
     slots = 1 if one_slot else settings.parallel
+    batch = _batch(profile, settings, engine, context, slots)
+    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
+    blas = server and (stands_for_b9222 if settings.blas is None else settings.blas)
+    few_logits = version >= _FEW_LOGITS_SINCE and not blas
+    drafted_tokens = max(0, settings.predicted_tokens) if server and profile.prediction_blocks else 0
+    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
+    recurs_in_slots = few_logits and slots > 1 and any(block.recurrence for block in profile.blocks)
+    is_measured = profile.traits.measured or (few_logits and profile.traits.measured_on_newest)
     return Run(
         engine=engine,
         context=context,
-        batch=context if whole_input else min(settings.batch, context * (1 if older else slots)),
+        batch=batch,
         slots=slots,
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
-        blas=settings.blas and not older,
+        blas=blas,
+        measured=is_measured and not recurs_in_slots,
+        under_ollama=settings.under_ollama,
+        flash_forbidden=settings.flash_attention is False,
+        main_gpu=settings.main_gpu,
+        drafted_tokens=drafted_tokens,
+        few_logits=few_logits,
+        outputs=batch if profile.embeds else min(batch, slots * (1 + drafted_tokens)),
+        converts_cache=version >= _CONVERTS_CACHE_SINCE,
+        loads_prediction_blocks=drafted_tokens > 0 or version < _SKIPS_PREDICTION_SINCE,
     )

@@ -6,6 +6,8 @@ from vram_estimator.header import Header
 
 # A tower with no fixed image size is given the largest picture that the engines reserve for.
 _FREE_SIZE_PATCHES = 5184
+# Qwen's towers state a size, but take pictures of any. This is what llama-server reserves for.
+_QWEN_PATCHES = 8464
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ def _tower(header: Header, weights_bytes: int) -> Tower:
     hidden_width = header.count("vision.feed_forward_length") or 4 * width
     heads = header.count("vision.attention.head_count", 16)
     gated = "v.blk.0.ffn_gate.weight" in header.tensors
-    return Tower(weights_bytes, side * side or _FREE_SIZE_PATCHES, width, hidden_width, heads, gated)
+    is_qwen = str(header.metadata.get("clip.projector_type", header.architecture)).startswith("qwen")
+    patches = _QWEN_PATCHES if is_qwen else side * side or _FREE_SIZE_PATCHES
+    return Tower(weights_bytes, patches, width, hidden_width, heads, gated)
 
 
 def tower_inside(header: Header) -> Tower | None:

@@ -7,7 +7,7 @@ from gpu_scaler.books import in_force
 from gpu_scaler.calibration import calibrate
 from gpu_scaler.memory import Memory
 from gpu_scaler.settling import settle, status_line, taken_bytes
-from gpu_scaler.situation import Situation
+from gpu_scaler.situation import Situation, unsized_load
 from gpu_scaler.state import Placement, ServerState
 from gpu_scaler.ticket import Ticket
 
@@ -19,16 +19,19 @@ async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
     stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.sight.reading
     if not stored or stored.settled_at is not None or not (resident := before.resident):
         return stored or placement
-    learned, layers, advice = None, int(resident.vram_bytes > 0), ""
+    learned, load, advice = None, unsized_load(resident), ""
     if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
         taken = taken_bytes(before, stored)
-        learned, layers = await asyncio.to_thread(calibrate, sizing.pricing, resident, stored.num_gpu, taken)
-        if layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
+        batch_was_set = "num_batch" in stored.options or stored.held_batch is not None
+        learned, load = await asyncio.to_thread(
+            calibrate, sizing.pricing, resident, stored.num_gpu, taken, stored.layers, batch_was_set
+        )
+        if load.layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
             advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
 
     def record(situation: Situation) -> tuple[Placement, str]:
         current = in_force(situation.server, ticket.key, placement.epoch)
-        note = settle(situation, current, learned, layers, advice) if current and not current.settled_at else ""
+        note = settle(situation, current, learned, load, advice) if current and not current.settled_at else ""
         return current or placement, note
 
     settled, note = await ticket.update(record)

@@ -16,6 +16,7 @@ from gpu_scaler.state import (
     ServerState,
 )
 from gpu_scaler.stepdown import after_failure
+from vram_estimator.listing import Clues
 
 # A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
 LEASE_SECONDS = 30
@@ -69,6 +70,15 @@ def _hold_context(situation: Situation, placement: Placement) -> None:
         demand.context = max(demand.context, placement.context)
 
 
+def _held_batch(scene: Scene, decision: Decision) -> int | None:
+    if not scene.sizing:
+        return None
+    if decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return scene.sizing.held_batch(decision.layers)
+    memory = scene.memory or scene.assumed
+    return scene.sizing.held_batch(decision.layers, memory, scene.valves.scaling_start) if memory else None
+
+
 def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
     if decision.action in (Action.EVICT, Action.REFUSE):
         text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
@@ -98,6 +108,7 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         epoch=(last.epoch if last else 0) + 1,
         options=options,
         num_gpu=decision.num_gpu,
+        held_batch=_held_batch(scene, decision),
         layers=decision.layers,
         total_layers=scene.total_layers,
         context=scene.sizing.context if scene.sizing else situation.context_of(options),
@@ -113,6 +124,8 @@ def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision
         earlier_layers=before.layers if before else -1,
         teaches=decision.teaches,
     )
+    if scene.sizing:
+        state.arriving_bytes = sum(scene.sizing.need_bytes(decision.layers))
     _hold_context(situation, placement)
     told = decision.reason and decision.num_gpu is not None
     note = situation.note(f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
@@ -217,6 +230,28 @@ def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
     return placement if placement and placement.epoch == epoch else None
 
 
+def prepared(situation: Situation, placement: Placement, probed: bool) -> Placement:
+    """The model was unloaded, and if `probed` Ollama has fitted it. The count is sent only if Ollama placed more."""
+    stored = in_force(situation.server, situation.key, placement.epoch) or placement
+    stored.prepared_by = ""
+    resident, sizing = situation.resident, situation.sizing(stored.options)
+    if probed and resident and sizing:
+        load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes, Clues(own_fit=True))
+        ceiling = situation.wishes(None)[1]
+        passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
+        needs_count = load.layers > stored.layers or passes_ceiling
+        stored.layers = min(load.layers, stored.layers)
+        if needs_count:
+            stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
+    return stored
+
+
+def announce_load(situation: Situation, size_bytes: int) -> None:
+    """A load that no chat asked for is about to begin. It lasts until its lease is checked out."""
+    _check_in(situation)
+    situation.state.arriving_bytes = size_bytes
+
+
 def renew(server: ServerState, key: str, request: str, now: float) -> None:
     if (state := server.models.get(key)) and request in state.leases:
         state.leases[request] = now + LEASE_SECONDS
@@ -226,6 +261,8 @@ def check_out(server: ServerState, key: str, request: str, now: float) -> None:
     if state := server.models.get(key):
         state.leases.pop(request, None)
         state.used_at = now
+        if not state.leases:
+            state.arriving_bytes = 0
         if state.placement and state.placement.prepared_by == request:
             state.placement.prepared_by = ""
 

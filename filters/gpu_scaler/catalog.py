@@ -11,7 +11,7 @@ from gpu_scaler.names import server_key
 from gpu_scaler.ollama import Description, OllamaClient, Resident, description_from
 from gpu_scaler.sizing import Sizing
 from vram_estimator.pricing import Pricing
-from vram_estimator.settings import Settings, parse_version
+from vram_estimator.settings import LLAMA_SERVER_SINCE, Settings, parse_version
 
 SHOW_PATIENCE_SECONDS = 3.0
 _ASK_AGAIN_SECONDS = 60.0
@@ -26,14 +26,18 @@ class Model:
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
     missing: bool = False
-    _sizings: dict[tuple[Settings, int | None], Sizing] = field(default_factory=dict)
+    _sizings: dict[tuple[Settings, int | None, int | None], Sizing] = field(default_factory=dict)
 
-    def sizing(self, settings: Settings, overhead_bytes: int | None) -> Sizing | None:
-        key = settings, overhead_bytes
+    @property
+    def runs_llama_server(self) -> bool:
+        return bool(self.ollama_version) and parse_version(self.ollama_version) >= LLAMA_SERVER_SINCE
+
+    def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
+        key = settings, overhead_bytes, reserve_bytes
         if self.description.profile and key not in self._sizings:
             if len(self._sizings) >= _MAX_SIZINGS:
                 self._sizings.clear()
-            self._sizings[key] = Sizing(Pricing(self.description.profile, settings), overhead_bytes)
+            self._sizings[key] = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
         return self._sizings.get(key)
 
 

@@ -14,6 +14,7 @@ from gpu_scaler.ollama import OllamaClient, whole_number
 from gpu_scaler.reply import CANNOT_CONTINUE, Reply
 
 CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
+_LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 
 
@@ -22,13 +23,18 @@ class Attempt:
     path: str
     payload: Mapping[str, Any]
     surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
     *earlier, last = payload["messages"]
     # The user may have pressed Continue, in which case the reply had a beginning already.
     if last.get("role") == "assistant" and not last.get("tool_calls"):
-        messages = [*earlier, last | {"content": (last.get("content") or "") + reply.content}]
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
     else:
         thought = {"thinking": reply.thinking} if reply.thinking else {}
         messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
@@ -63,7 +69,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not found:
         raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
     if not closing.strip():
-        return Attempt(CHAT_PATH, payload, surely_continues=True)
+        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
     raw: dict[str, Any] = {
         key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
     }

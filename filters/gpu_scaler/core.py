@@ -43,7 +43,7 @@ class Core:
     def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
         self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
         self._local_sensor = LocalSensor()
-        self._pins = Pins()
+        self._pins = Pins(self.store)
         self._catalogs: dict[str, Catalog] = {}
         self._watches: dict[Source, Watch] = {}
 

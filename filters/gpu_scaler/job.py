@@ -6,28 +6,38 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 from gpu_scaler.advice import explained
 from gpu_scaler.arrival import claim_status_line, measure_load
-from gpu_scaler.books import Step, admit, check_out, in_force, prove, recover
+from gpu_scaler.books import Step, admit, check_out, prepared, prove, recover
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Failure, Kind, UpstreamError
 from gpu_scaler.faults import failing_open
+from gpu_scaler.keep_alive import corrected_keep_alive, keep_alive_to_send
 from gpu_scaler.memory import Memory
 from gpu_scaler.names import model_key
 from gpu_scaler.ollama import layer_ceiling, runner_options, whole_number
-from gpu_scaler.pins import PIN_KEEP_ALIVE, Pins
+from gpu_scaler.pins import Pins
 from gpu_scaler.scene import Action
-from gpu_scaler.server import Server
-from gpu_scaler.situation import Ask, Role, Situation
-from gpu_scaler.state import ConversationState, Lesson, Placement, ServerState
+from gpu_scaler.server import BUSY_UNLOAD_SECONDS, IDLE_UNLOAD_SECONDS, NEEDED_UNLOAD_SECONDS, Server
+from gpu_scaler.situation import Ask, Role
+from gpu_scaler.state import Cause, ConversationState, Lesson, Placement, ServerState
 from gpu_scaler.store import Store
 from gpu_scaler.ticket import Ticket
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import guess_tokens, ladder, rung_for, token_ratio
 
 _RESTART_SECONDS = 30.0
+
+
+class Silence(Enum):
+    """What to make of a reply that just stops."""
+
+    ASK_AGAIN = auto()
+    ACCEPT = auto()
+    CRASH = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +73,7 @@ class Job:
         self._conversation_key = f"conversation {ask.conversation} {server.key} {ask.model}"
         # None while the request goes through as it came.
         self.placement: Placement | None = None
-        self._steps = self._failures = self._guessed_tokens = 0
+        self._steps = self._failures = self._silences = self._guessed_tokens = 0
 
     @property
     def model(self) -> Model:
@@ -95,15 +105,22 @@ class Job:
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
-    async def _warm_pins(self) -> None:
+    async def _warm_pins(self, evicts: bool = True) -> None:
         sight = self.ticket.sight
         if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
-            state = await self.ticket.read()
             for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, state, name, sight)
+                obstacle = await self._pins.warm(self.server, self.valves, name, sight, evicts)
                 if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self.ticket.look(steady=True)
+
+    async def _rank_pins(self) -> None:
+        """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
+        sight, pins, name = self.ticket.sight, self.valves.pins, self.ticket.ask.model
+        if keep_alive := corrected_keep_alive(name, sight.residents, pins, time.time()):
+            await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
+        if sight.reading or all(map(sight.row_of, pins)):
+            await self._warm_pins(evicts=False)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
@@ -128,22 +145,14 @@ class Job:
 
     async def _prepare(self, placement: Placement, probing: bool) -> None:
         if resident := self.ticket.sight.row_of(self.ticket.ask.model):
-            await self.server.unload(resident.name, self.ticket.others_active and not self._failures)
+            patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
+            is_answering = self.ticket.others_active and not self._failures
+            await self.server.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
         if probing:
-            await self.server.client.load(self.ticket.ask.model, placement.options | {"num_gpu": -1})
+            held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
             await self.ticket.look()
-
-        def ready(situation: Situation) -> Placement:
-            stored = in_force(situation.server, situation.key, placement.epoch) or placement
-            stored.prepared_by = ""
-            resident, sizing = situation.resident, situation.sizing(stored.options)
-            if probing and resident and sizing:
-                fitted = sizing.scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
-                stored.num_gpu = stored.layers if fitted > stored.layers else None
-                stored.layers = min(fitted, stored.layers)
-            return stored
-
-        self.placement = await self.ticket.update(ready)
+        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -154,6 +163,8 @@ class Job:
         if modelfile | runner_options(given) != self.placement.options:
             options = {k: v for k, v in given.items() if k not in runner_options(given)}
             options |= {k: v for k, v in self.placement.options.items() if modelfile.get(k) != v}
+        if self.placement.held_batch:
+            options["num_batch"] = self.placement.held_batch
         if self.placement.num_gpu is not None:
             options["num_gpu"] = self.placement.num_gpu
         elif self.model.description.ceiling is not None:
@@ -161,9 +172,11 @@ class Job:
         elif layer_ceiling(given) is not None:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
-        name = self.ticket.ask.model
-        if not (row.names if (row := self.ticket.sight.row_of(name)) else {name}).isdisjoint(self.valves.pins):
-            changes["keep_alive"] = PIN_KEEP_ALIVE
+        keep_alive = keep_alive_to_send(
+            payload.get("keep_alive"), self.ticket.ask.model, self.ticket.sight.residents, self.valves.pins, time.time()
+        )
+        if keep_alive != payload.get("keep_alive"):
+            changes["keep_alive"] = keep_alive
         if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
             changes["truncate"] = False
@@ -178,7 +191,8 @@ class Job:
     async def started(self) -> None:
         """The first words have come, so the model is loaded and has read the prompt."""
         with failing_open("cannot record a load"):
-            if self.placement and self.placement.settled_at is None:
+            just_loaded = self.placement is not None and self.placement.settled_at is None
+            if self.placement and just_loaded:
                 self.placement = await measure_load(self.ticket, self.placement)
             tell = None if self.valves.observe_only else self._origin.tell
             news = self.placement if self.placement and not self.placement.announced else None
@@ -186,6 +200,29 @@ class Job:
                 await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
+            if just_loaded and self.valves.pins and not self.valves.observe_only:
+                await self._rank_pins()
+
+    async def after_silence(self) -> Silence:
+        """Ollama ended a reply in good order, but with neither a last line nor an error.
+
+        It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when
+        llama-server reports an error. The runner lives on in both cases, so only a fuller card moves layers.
+        """
+        if self.valves.observe_only or not self.placement:
+            return Silence.ACCEPT
+        await self.ticket.look()
+        sight = self.ticket.sight
+        can_rule_out_memory = bool(sight.reading or self.payload.get("tools"))
+        if not (sight.row_of(self.ticket.ask.model) and can_rule_out_memory):
+            return Silence.CRASH
+        self._silences += 1
+        if self._silences > min(1, self.valves.max_retries):
+            self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
+            return Silence.ACCEPT
+        with failing_open("cannot plan a retry", unless=UpstreamError):
+            await self._follow(await self.ticket.update(admit))
+        return Silence.ASK_AGAIN
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""

@@ -17,6 +17,8 @@ from gpu_scaler.state import RunnerOptions
 from vram_estimator.profile import Profile, profile_from_show
 
 QUICK_SECONDS = 2.0
+# While a runner is being stopped, Ollama may hold back its answers.
+_STOPPING_SECONDS = 15.0
 # A change to any of these reloads the model, as does one to num_gpu.
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 # /api/show prints a Modelfile's large numbers like 1.024e+06.
@@ -75,14 +77,20 @@ class Description:
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
     may_close_turn: bool = False
+    # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
+    uses_own_template: bool = False
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
     files: str = ""
+
+
+def modelfile_parameters(reply: Mapping[str, Any]) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
 
 
 def description_from(reply: Mapping[str, Any]) -> Description:
     if reply.get("remote_host") or (reply.get("details") or {}).get("format") == "safetensors":
         return Description(foreign=True)
-    parameters = dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
+    parameters = modelfile_parameters(reply)
     template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
     may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
     return Description(
@@ -90,6 +98,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         options=runner_options(parameters),
         ceiling=layer_ceiling(parameters),
         may_close_turn=may_close,
+        uses_own_template="{%" in template,
         files=" ".join(re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)[:8]),
     )
 
@@ -149,8 +158,8 @@ class OllamaClient:
     async def version(self) -> str:
         return str((await self.call("/api/version"))["version"])
 
-    async def residents(self) -> list[Resident]:
-        return [_resident(row) for row in (await self.call("/api/ps"))["models"] or []]
+    async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
+        return [_resident(row) for row in (await self.call("/api/ps", None, seconds))["models"] or []]
 
     async def digests(self) -> dict[str, str]:
         rows = (await self.call("/api/tags"))["models"] or []
@@ -169,9 +178,9 @@ class OllamaClient:
 
     async def unload(self, model: str, seconds: float) -> None:
         """Ollama answers at once, and unloads when the model's last request has ended."""
-        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, seconds)
+        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(row.name == model for row in await self.residents()):  # noqa: ASYNC110
+        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     async def comes_back(self, seconds: float) -> bool:

@@ -1,40 +1,52 @@
 """Keeping pinned models loaded."""
 
+import asyncio
 import time
+import uuid
 
+from gpu_scaler.books import announce_load
 from gpu_scaler.failures import UpstreamError
 from gpu_scaler.faults import report_fault
+from gpu_scaler.keep_alive import needs_renewal, pin_keep_alive
 from gpu_scaler.memory import Memory
 from gpu_scaler.server import Server
 from gpu_scaler.situation import Ask, Sight, Situation, is_same_load
-from gpu_scaler.state import ServerState
+from gpu_scaler.sizing import Sizing
+from gpu_scaler.state import RunnerOptions
+from gpu_scaler.store import Store
+from gpu_scaler.ticket import Ticket
 from gpu_scaler.valves import AdminValves
-from vram_estimator.units import format_size
+from vram_estimator.units import MIB, format_size
 
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-PIN_KEEP_ALIVE = "24h"
-_RENEW_SECONDS = 12 * 3600
 _TRY_AGAIN_SECONDS = 600
+# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
+_WORKING_BYTES = 128 * MIB
 
 
 class Pins:
     """Of all servers."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._rests_until: dict[tuple[str, str], float] = {}
         self._warmed_at: dict[tuple[str, str], float] = {}
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
-        now = time.time()
-        warm = {name for row in sight.residents if row.expires_at - now > _RENEW_SECONDS for name in row.names}
+        now, pins = time.time(), valves.pins
+        warm = {
+            name for row in sight.residents if not needs_renewal(row, sight.residents, pins, now) for name in row.names
+        }
         return [
             name
-            for name in valves.pins
+            for name in pins
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, state: ServerState, name: str, sight: Sight) -> str:
-        """Load the model or renew its stay. Returns what stands in the way, if anything."""
+    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, evicts: bool = True) -> str:
+        """Load the model or renew its stay. Returns what stands in the way, if anything.
+
+        Unless it `evicts`, it takes only what the other models leave.
+        """
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
         # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
@@ -44,7 +56,8 @@ class Pins:
         )
         try:
             if sight.reading or not gone_again:
-                obstacle = await _load_pinned(server, valves, state, name)
+                ask = Ask(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
+                obstacle = await _keep_pinned(Ticket(valves, server, self._store, ask), evicts)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:
@@ -55,38 +68,68 @@ class Pins:
         return obstacle or ""
 
 
-async def _load_pinned(server: Server, valves: AdminValves, state: ServerState, name: str) -> str | None:
+def _options_in_force(situation: Situation, embeds: bool) -> RunnerOptions:
+    """Any others would reload the model."""
+    resident, placement = situation.resident, situation.state.placement
+    if placement and (not resident or is_same_load(placement, resident)):
+        return placement.options | ({"num_batch": placement.held_batch} if resident and placement.held_batch else {})
+    return {"num_ctx": resident.context} if resident and resident.context and not embeds else {}
+
+
+def _clash_with_other_pins(situation: Situation, sizing: Sizing, memory: Memory) -> str:
+    neighbours = situation.neighbours()
+    names = ", ".join(neighbour.name for neighbour in neighbours if neighbour.pinned)
+    room = memory.after_freeing(sum(n.least_bytes for n in neighbours if not n.pinned)).room_bytes
+    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
+        return ""
+    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+    return (
+        f"The pinned models do not fit together: {situation.ask.model} needs {needs} and a margin, "
+        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+    )
+
+
+async def _load(ticket: Ticket, options: RunnerOptions, size_bytes: int, embeds: bool) -> None:
+    """With Ollama's own keep-alive, which may be longer than a pin's."""
+    ticket.enlist()
+    try:
+        await ticket.update(lambda situation: announce_load(situation, size_bytes))
+        await ticket.server.client.load(ticket.ask.model, options, embeds=embeds)
+    finally:
+        await asyncio.shield(ticket.give_back())
+    await ticket.look()
+
+
+async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
     """None if this server does not have the model, which another one may."""
-    sight = await server.look(name)
-    if sight.model.missing:
+    name, server = ticket.ask.model, ticket.server
+    await ticket.look()
+    if ticket.sight.model.missing:
         report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
         return None
-    situation = Situation(valves, Ask(id="", model=name, conversation="", options={}), sight, state, time.time())
-    profile, resident, placement = sight.model.description.profile, situation.resident, situation.state.placement
-    embeds = bool(profile and profile.embeds)
-    options: dict[str, int] = {}
-    if placement and (not resident or is_same_load(placement, resident)):
-        options = dict(placement.options)
-    elif resident and resident.context and not embeds:
-        options = {"num_ctx": resident.context}
+    situation, description = ticket.situation(await ticket.read()), ticket.sight.model.description
+    embeds = bool(description.profile and description.profile.embeds)
+    options = _options_in_force(situation, embeds)
+    other_pins = {neighbour.name for neighbour in situation.neighbours() if neighbour.pinned}
+    if not situation.resident:
+        sizing, reading = situation.sizing(description.options | options), ticket.sight.reading
+        if sizing and reading:
+            memory = Memory.of(reading)
+            if evicts and (clash := _clash_with_other_pins(situation, sizing, memory)):
+                return clash
+            if not evicts:
+                percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in reading)
+                options["num_gpu"] = Sizing(sizing.pricing).most(memory, percent, sizing.total_layers, beside_pins=True)
+        elif not evicts:
+            options["num_gpu"] = 0
+        size_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
+        await _load(ticket, options, size_bytes, embeds)
 
-    others = [neighbour for neighbour in situation.neighbours() if neighbour.pinned]
-    names = ", ".join(neighbour.name for neighbour in others)
-    if (
-        not resident
-        and others
-        and sight.reading
-        and (sizing := situation.sizing(sight.model.description.options | options))
-    ):
-        unpinned = sum(neighbour.least_bytes for neighbour in situation.neighbours() if not neighbour.pinned)
-        room = Memory.of(sight.reading).after_freeing(unpinned).room_bytes
-        if not sizing.scheduler.spares_others(sizing.total_layers, room):
-            needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-            return (
-                f"The pinned models do not fit together: {name} needs {needs} and a margin, "
-                f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-            )
-    await server.client.load(name, options, PIN_KEEP_ALIVE, embeds)
-    if {neighbour.name for neighbour in others} - {row.name for row in await server.client.residents()}:
+    sight = ticket.sight
+    if not (pin := sight.row_of(name)) or needs_renewal(pin, sight.residents, ticket.valves.pins, time.time()):
+        keep_alive = pin_keep_alive(pin, sight.residents, ticket.valves.pins, time.time())
+        await server.client.load(name, options, keep_alive, embeds)
+    if sight.listed and other_pins - {row.name for row in sight.residents}:
+        names = ", ".join(sorted(other_pins))
         return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
     return ""

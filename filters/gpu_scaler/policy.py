@@ -7,6 +7,7 @@
 4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
 5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
 6. Without a sensor, never send a count that Ollama has not just placed by itself.
+7. From 0.30 on, Ollama's own fit is not bettered by a reload until memory has been freed.
 """
 
 from dataclasses import replace
@@ -84,7 +85,7 @@ def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
 
 def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
     """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + memory.noise_bytes
+    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + scene.arriving_bytes + memory.noise_bytes
     rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
     return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
 
@@ -118,8 +119,8 @@ def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         if evict := eviction(scene, why):
             return evict
         if scene.prefers_own_fit and has_grown(scene, loaded, memory):
-            own = sizing.scheduler.own_fit(memory.room_bytes)
-            if own <= cap and sizing.fits(own, memory, valves.tolerated_percent):
+            own = sizing.own_fit(memory)
+            if own <= cap and sizing.own_fit_stays_under(memory, valves.tolerated_percent):
                 return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
         creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
         recent = scene.now - loaded.made_at < wait_seconds(valves, scene.state)
@@ -141,11 +142,22 @@ def _is_left_to_ollama(decision: Decision) -> bool:
     return decision.action is Action.LOAD and decision.num_gpu is None
 
 
-def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
-    percent = scene.valves.tolerated_percent
+def _tolerated_percent(scene: Scene, memory: Memory) -> float:
     if any(card.spills for card in memory.cards):
-        percent = min(percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
+        return min(scene.valves.tolerated_percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
+    return scene.valves.tolerated_percent
+
+
+def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
+    percent = _tolerated_percent(scene, memory)
     return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
+
+
+def may_leave_to_ollama(scene: Scene, sizing: Sizing, memory: Memory, cap: int) -> bool:
+    """Whether its own fit keeps to the cap, and to the limit with its tolerance."""
+    percent = _tolerated_percent(scene, memory)
+    within_cap = sizing.own_fit(memory) <= cap and not scene.ceiling_binds_experts
+    return within_cap and sizing.own_fit_stays_under(memory, percent, hopeful=percent >= 100)
 
 
 def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
@@ -161,6 +173,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
+    if scene.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
+        alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in scene.neighbours))
+        if may_leave_to_ollama(scene, sizing, alone, wanted):
+            return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
     evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
     memory = memory.after_freeing(evictable * crowded)
 
@@ -168,15 +184,15 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
     if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
         return _as_asked(scene)
-    own = sizing.scheduler.own_fit(memory.room_bytes)
+    own = sizing.own_fit(memory)
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
-    may_leave = own <= cap and _tolerated(scene, sizing, memory, own)
+    may_leave = may_leave_to_ollama(scene, sizing, memory, cap)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    if may_leave and not outdoes and not (overruled and best > own):
+    if may_leave and not outdoes and not (overruled and best > own and not scene.prefers_own_fit):
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
         return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
@@ -191,16 +207,18 @@ def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> D
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
     freed = room > sum(loaded.room_bytes) + memory.noise_bytes
-    if not (freed or sizing.measured or loaded.num_gpu is not None):
+    can_better_own_fit = sizing.measured and not sizing.scheduler.runs_llama_server
+    if not (freed or can_better_own_fit or loaded.num_gpu is not None):
         return None
     why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
     if freed or loaded.num_gpu is not None:
-        own = sizing.scheduler.own_fit(memory.room_bytes)
+        own = sizing.own_fit(memory)
         # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
         calm = room + memory.noise_bytes >= loaded.calm_room_bytes
-        allowed = own <= best or (own <= cap and calm and _tolerated(scene, sizing, memory, own))
-        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory)
-        preferred = own >= best or (scene.prefers_own_fit and own <= cap)
+        allowed = (own <= best or calm) and may_leave_to_ollama(scene, sizing, memory, cap)
+        only_pins_that_return = scene.pins_can_return and all(neighbour.pinned for neighbour in scene.neighbours)
+        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory) and not only_pins_that_return
+        preferred = own >= best or scene.prefers_own_fit
         if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
             return Decision(Action.REFIT, own, None, Cause.RAISE, why)
     if scene.has_untried_card or (scene.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
@@ -215,7 +233,7 @@ def _blind(scene: Scene) -> Decision:
     cap = hoped = scene.allowed_layers
     too_many = False
     if sizing and card:
-        hoped = min(cap, sizing.scheduler.own_fit(card.room_bytes))
+        hoped = min(cap, sizing.own_fit(card))
         if not _tolerated(scene, sizing, card, hoped):
             cap = hoped = sizing.most(card, scene.valves.scaling_start, cap)
             too_many = not loaded or not _tolerated(scene, sizing, card, loaded.layers)

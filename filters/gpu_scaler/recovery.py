@@ -8,7 +8,7 @@ from typing import Any
 
 from gpu_scaler.continuation import Attempt, next_attempt
 from gpu_scaler.failures import Failure, UpstreamError, failure_from
-from gpu_scaler.job import Job
+from gpu_scaler.job import Job, Silence
 from gpu_scaler.reply import CANNOT_CONTINUE, Reply
 
 # Both raise UpstreamError.
@@ -45,20 +45,32 @@ async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | N
         let_go(job)
 
 
+async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
+    description = job.model.description
+    attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
+    # An answer that begins with the text to go on from is expected only where llama-server applies the template.
+    says_it_again = job.model.runs_llama_server and description.uses_own_template
+    reply.restart(
+        attempt.surely_continues,
+        unparsed_tools=attempt.path != first.path and bool(job.payload.get("tools")),
+        prefill=attempt.prefill if says_it_again else "",
+    )
+    return attempt
+
+
 async def streamed_reply(
     job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None
 ) -> AsyncGenerator[bytes, None]:
     """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works."""
+    asks_again = False
     try:
         while True:
             if failure:
                 await job.retry(failure)
             try:
                 attempt = Attempt(path, job.placed(job.payload))
-                if failure:
-                    may_close_turn = job.model.description.may_close_turn
-                    attempt = await next_attempt(job.server.client, attempt, reply, may_close_turn)
-                    reply.restart(attempt.surely_continues, attempt.path != path and bool(job.payload.get("tools")))
+                if failure or asks_again:
+                    attempt = await _resumed(job, attempt, reply)
                 async with aclosing(send(attempt)) as lines:
                     started = False
                     async for line in lines:
@@ -72,12 +84,16 @@ async def streamed_reply(
                             yield piece
                 if reply.last_line or reply.was_looping:
                     break
-                failure = DROPPED
+                silence = await job.after_silence()
+                if silence is Silence.ACCEPT:
+                    break
+                failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
             except UpstreamError as error:
                 if reply.last_line:
                     break
-                if failure and error.failure.text == CANNOT_CONTINUE:
-                    raise UpstreamError(replace(failure, text=f"{failure.text}. {CANNOT_CONTINUE}.")) from None
+                if error.failure.text == CANNOT_CONTINUE:
+                    cause = failure or DROPPED
+                    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
                 failure = error.failure
     except UpstreamError:
         for piece in reply.remainder():

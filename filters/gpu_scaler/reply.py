@@ -25,6 +25,13 @@ def encode_line(data: dict[str, Any]) -> bytes:
     return json.dumps(data).encode() + b"\n"
 
 
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
 class _Echo:
     """Swallows what a retry says for as long as that only repeats what was shown."""
 
@@ -53,6 +60,7 @@ class Reply:
         self._echoes: tuple[_Echo, _Echo] | None = None
         self._rethinks = self._unparsed_tools = False
         self._repeated, self._repeats = "", 0
+        self._prefill = ""
         self.earlier_tokens = 0
         self.last_line: dict[str, Any] | None = None
 
@@ -91,6 +99,8 @@ class Reply:
         done = bool(data.get("done"))
         token = (content or thinking).strip()
         self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
         if self._echoes:
             content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
             line = self._rewritten(data, message, content, thinking)
@@ -146,12 +156,13 @@ class Reply:
             )
         return encode_line(data)
 
-    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False) -> None:
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
         """Another attempt begins. What was held back is said again by it.
 
         Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
         """
-        self._unparsed_tools = unparsed_tools
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
         self._held, self.calls_tools, self._repeats = [], False, 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content

@@ -23,6 +23,7 @@ class LoadedModel:
     context: int
     vram_bytes: int
     pinned: bool
+    experts_in_ram: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,14 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         situation = Situation(valves, ask, await server.look(row.name), state, time.time())
         known = situation.state.placement
         placement = known if known and is_same_load(known, row) else situation.adopted(row)
-        layers, total = (placement.layers, placement.total_layers) if placement.total_layers > 1 else (None, None)
+        on_gpu = placement.layers_without_experts or placement.layers
+        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
         pinned = not (situation.resident or row).names.isdisjoint(valves.pins)
-        models.append(LoadedModel(row.name, layers, total, placement.context, row.vram_bytes, pinned))
+        models.append(
+            LoadedModel(
+                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
+            )
+        )
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
 
 
@@ -73,7 +79,10 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
         placed = (
             f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
         )
-        lines.append(f"  {model.name}: {placed} on the GPU, context {model.context}{', pinned' * model.pinned}")
+        experts = ", with experts in RAM" if model.experts_in_ram else ""
+        lines.append(
+            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
+        )
     if report.version and not report.models:
         lines.append("  No model is loaded")
     if report.notes:

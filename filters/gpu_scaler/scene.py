@@ -66,6 +66,8 @@ class Scene:
     # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
     assumed: Memory | None = None
     neighbours: tuple[Neighbour, ...] = ()
+    # What Ollama's other models that are still loading will take. /api/ps omits those.
+    arriving_bytes: int = 0
     lessons: tuple[Lesson, ...] = ()
     ceiling: int | None = None
     # No other request is using the model, and this one is not a background task.
@@ -90,11 +92,22 @@ class Scene:
         return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
 
     @property
+    def ceiling_binds_experts(self) -> bool:
+        """With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes any ceiling."""
+        return bool(self.sizing and self.sizing.scheduler.offloads_experts) and self.allowed_layers < self.total_layers
+
+    @property
+    def pins_can_return(self) -> bool:
+        """Ollama offloads experts only after evicting every other model. Small pins fit into the reserve afterwards."""
+        if not (self.sizing and self.sizing.scheduler.offloads_experts and self.beside_pins):
+            return False
+        return sum(n.most_bytes for n in self.neighbours if n.pinned) <= self.sizing.scheduler.reserve_bytes
+
+    @property
     def prefers_own_fit(self) -> bool:
-        return (
-            bool((self.sizing and self.sizing.scheduler.fits_itself_better) or self.has_untried_card)
-            and not self.beside_pins
-        )
+        fits_itself_better = bool(self.sizing and self.sizing.scheduler.fits_itself_better)
+        spares_pins = not self.beside_pins or self.pins_can_return
+        return (fits_itself_better or self.has_untried_card) and spares_pins and not self.ceiling_binds_experts
 
     @property
     def neighbour_bytes(self) -> int:
@@ -105,7 +118,9 @@ def wait_seconds(valves: AdminValves, state: ModelState) -> float:
     return float(valves.cooldown_seconds * 2**state.doublings)
 
 
-def outcome(layers: int, total_layers: int) -> str:
+def outcome(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{outcome(layers_without_experts, total_layers)}, with experts in RAM"
     if not layers:
         return "running on the CPU"
     if total_layers == 1:

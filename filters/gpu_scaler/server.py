@@ -10,8 +10,11 @@ from gpu_scaler.ollama import OllamaClient, Resident
 from gpu_scaler.sensors.watch import Watch
 from gpu_scaler.situation import Sight
 
-_IDLE_UNLOAD_SECONDS = 15.0
-_BUSY_UNLOAD_SECONDS = 120.0
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+NEEDED_UNLOAD_SECONDS = 15.0
+BUSY_UNLOAD_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ class Server:
             return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
-    async def unload(self, model: str, busy: bool = False) -> None:
+    async def unload(self, model: str, seconds: float) -> None:
         try:
-            await self.client.unload(model, _BUSY_UNLOAD_SECONDS if busy else _IDLE_UNLOAD_SECONDS)
+            await self.client.unload(model, seconds)
         except Exception as error:
             report_fault(f"cannot unload {model!r} on {self.key}", error)

@@ -6,16 +6,18 @@ from gpu_scaler.scene import outcome
 from gpu_scaler.situation import Situation, hidden_settings
 from gpu_scaler.sizing import Sizing
 from gpu_scaler.state import Calibration, Cause, ModelState, Placement
+from vram_estimator.listing import Load
 
 # For a model that was never seen to do better, which may simply be too large for the card.
 MAX_HOPELESS_DOUBLINGS = 8
 
 
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, layers: int, advice: str) -> str:
+def settle(situation: Situation, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
     """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
     state, resident, reading = situation.state, situation.resident, situation.sight.reading
     if not resident:
         return ""
+    layers, state.arriving_bytes = load.layers, 0
     measured = learned is not None and learned.overhead_bytes is not None
     if learned:
         if not measured and state.calibration:
@@ -24,19 +26,22 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
     if resident.context and "num_ctx" not in placement.options:
         state.default_context = resident.context
     placement.layers, placement.context = layers, resident.context or placement.context
+    placement.layers_without_experts = load.layers_without_experts
     placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
     if reading and (sizing := situation.sizing(placement.options)):
         taken = taken_bytes(situation, placement)
         # With no layer on it, a card may still hold a compute buffer.
         trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        memory = Memory.of(reading, taken if trusted else sizing.need_bytes(layers))
+        held = taken if trusted else sizing.held_bytes(load)
+        memory = Memory.of(reading, held)
         # If another program grew during the load, the earlier room stays, so that the next request notices.
         if trusted or not taken:
             placement.room_bytes = memory.room_bytes
         # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = taken if trusted else sizing.need_bytes(layers), trusted
+        placement.held_bytes, placement.room_measured = held, trusted
         if trusted:
             _note_cards(state, placement, sizing, memory)
+            _note_reserve(situation, placement, sizing, memory)
     placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
 
     if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
@@ -47,6 +52,8 @@ def settle(situation: Situation, placement: Placement, learned: Calibration | No
     elif placement.earlier_layers < 0 and layers < state.best_layers:
         state.doublings = min(state.doublings, MAX_DOUBLINGS)
     state.best_layers = max(state.best_layers, layers)
+    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
+        placement.announced = False
     news = placement.num_gpu is None and not placement.announced
     if advice and advice != state.advice:
         placement.advice, placement.announced = advice, False
@@ -64,16 +71,30 @@ def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory:
             state.cards_used.setdefault(card.id, False)
 
 
+def _note_reserve(situation: Situation, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
+        return
+    surplus_layers = placement.layers - sizing.own_fit(memory)
+    if surplus_layers < -1 or (surplus_layers > 1 and placement.layers < placement.total_layers):
+        situation.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
+    elif surplus_layers > 1:
+        # The whole model fitted, which shows only that the reserve is smaller than was thought.
+        situation.state.reserve_bytes = None
+
+
 def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = situation.sight.reading or ()
     undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
+    undisturbed &= not situation.arriving_bytes()
     if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
 
 
 def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers)
+    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
     line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
     return f"{line}. {placement.advice}" if placement.advice else line

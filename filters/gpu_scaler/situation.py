@@ -15,11 +15,13 @@ from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES, Sizing
 from gpu_scaler.state import Cause, Lesson, ModelState, Note, Placement, RunnerOptions, ServerState
 from gpu_scaler.valves import AdminValves
 from gpu_scaler.window import choose_context, ladder
+from vram_estimator.listing import Load
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB
 
 LESSON_SECONDS = 2 * 3600
 MAX_NOTES = 20
+_CLOCK_SLACK_SECONDS = 5
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 
@@ -52,8 +54,10 @@ class Sight:
     at: float
     model: Model
     residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer. From 0.30 on it waits for any load to end.
+    # False when /api/ps did not answer.
     listed: bool = True
+    # Models that did not leave when this request asked them to, and so are answering another client.
+    stayed: frozenset[str] = frozenset()
     reading: Reading | None = None
     history: History = field(default_factory=History)
     # The card's size as the admin gave it.
@@ -67,11 +71,20 @@ def hidden_settings(valves: AdminValves) -> str:
     return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
 
 
+def unsized_load(resident: Resident) -> Load:
+    """A model whose header cannot be read counts as one layer."""
+    return Load(int(resident.vram_bytes > 0), resident.vram_bytes)
+
+
 def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
     if not placement or not resident or placement.settled_at is None or placement.broken:
         return False
     same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
     return same_size and resident.context in (0, placement.context)
+
+
+def _has_lease(state: ModelState, now: float) -> bool:
+    return any(until > now for until in state.leases.values())
 
 
 def _key_of(server: ServerState, name: str, files: str) -> str:
@@ -120,17 +133,32 @@ class Situation:
             return None
         settings = Settings(
             context=self.context_of(options),
-            batch=min(1 << 20, max(1, options.get("num_batch") or 512)),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention
             if learned
             else {"on": True, "off": False}.get(valves.flash_attention),
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
             ollama_version=model.ollama_version,
-            blas=False,
+            predicted_tokens=options.get("draft_num_predict", 0),
             under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
         )
-        return model.sizing(settings, learned.overhead_bytes if learned else None)
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.sight.model.runs_llama_server else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+
+    def arriving_bytes(self) -> int:
+        """Of the other models that are loading. /api/ps lists a model only once it has loaded."""
+        listed = {name for row in self.sight.residents for name in row.names}
+        return sum(
+            state.arriving_bytes
+            for key, state in self.server.models.items()
+            if key != self.key and listed.isdisjoint([key, *state.names]) and _has_lease(state, self.now)
+        )
 
     def neighbours(self) -> tuple[Neighbour, ...]:
         found, pins = [], self.valves.pins
@@ -142,7 +170,9 @@ class Situation:
                 most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
                 # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
                 by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                busy, pinned = any(until > self.now for until in state.leases.values()), not row.names.isdisjoint(pins)
+                # Only a request that is still running keeps a model past its time.
+                overstays = row.name in self.sight.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+                busy, pinned = overstays or _has_lease(state, self.now), not row.names.isdisjoint(pins)
                 found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
         return tuple(found)
 
@@ -155,17 +185,18 @@ class Situation:
         ):
             options = self._modelfile | {"num_ctx": resident.context}
         sizing = self.sizing(options)
-        layers = int(resident.vram_bytes > 0)
+        load = unsized_load(resident)
         held: tuple[int, ...] = ()
         if sizing:
-            layers = sizing.scheduler.layers_shown_by(resident.size_bytes, resident.vram_bytes)
-            held = sizing.need_bytes(layers)
+            load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes)
+            held = sizing.held_bytes(load)
         memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
         return Placement(
             epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
             options=options,
             num_gpu=None,
-            layers=layers,
+            layers=load.layers,
+            layers_without_experts=load.layers_without_experts,
             total_layers=sizing.total_layers if sizing else 1,
             context=resident.context or self.context_of(options),
             cause=Cause.OLLAMA,
@@ -180,7 +211,7 @@ class Situation:
     def scene(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Scene:
         """`running` is the placement that holds memory now, whatever its options."""
         sizing, reading, state = self.sizing(options), self.sight.reading, self.state
-        neighbours = self.neighbours()
+        neighbours, arriving_bytes = self.neighbours(), self.arriving_bytes()
         memory = expected = assumed = None
         if reading and sizing:
             held = running.held_bytes if running else ()
@@ -193,6 +224,7 @@ class Situation:
         elif vram := self.sight.vram_bytes:
             taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
             assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        is_alone = state.leases.keys() <= {self.ask.id}
         lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
         return Scene(
             now=self.now,
@@ -204,9 +236,10 @@ class Situation:
             expected=expected,
             assumed=assumed,
             neighbours=neighbours,
+            arriving_bytes=arriving_bytes,
             lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
             ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and state.leases.keys() <= {self.ask.id},
+            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and is_alone and not arriving_bytes,
         )
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:

@@ -56,8 +56,12 @@ class Placement(Stored):
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
-    # What is on the GPU: expected at first, then as seen.
+    # The num_batch that is sent to keep Ollama from picking a larger one.
+    held_batch: int | None = None
+    # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
     layers: int
+    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
+    layers_without_experts: int = 0
     total_layers: int
     context: int
     cause: Cause
@@ -110,6 +114,10 @@ class ModelState(Stored):
     doublings: int = 0
     best_layers: int = 0
     default_context: int = 0
+    # What Ollama's own fit was seen to leave free, where the valves do not explain it.
+    reserve_bytes: int | None = None
+    # What a load on its way is going to take. It counts for as long as the model has a lease.
+    arriving_bytes: int = 0
     failed_ceiling: int | None = None
     advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.

@@ -1,13 +1,13 @@
 """What to try after a completion failed. No I/O.
 
 GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-               grow, so that the last retry is on the CPU.
+               grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
 System memory  Never down. Lift the filter's own limit if there is one.
 """
 
 from gpu_scaler.failures import Kind
-from gpu_scaler.policy import eviction, has_grown, probe, refusal
+from gpu_scaler.policy import eviction, has_grown, may_leave_to_ollama, probe, refusal
 from gpu_scaler.scene import Action, Decision, Scene
 from gpu_scaler.state import Cause, Placement
 
@@ -47,8 +47,11 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
     scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
     cap = min(scheduled, failed.layers - valves.scaling_step, scene.allowed_layers)
     last_chance = retry >= valves.max_retries - 1
+    refits_first = scene.prefers_own_fit and not retry and not last_chance
     if not sizing:
         decision = probe(scene, int(not retry and not last_chance), Cause.FAILURE, why)
+    elif not memory and refits_first:
+        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
     elif not memory:
         decision = probe(scene, cap, Cause.FAILURE, why)
     else:
@@ -61,9 +64,8 @@ def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> De
         if kind is Kind.RUNNER_CRASH and roomy and not retry and not last_chance:
             return unchanged
         grown = has_grown(scene, failed, memory)
-        if scene.prefers_own_fit and (explained or grown) and not retry and not last_chance:
-            own = sizing.scheduler.own_fit(memory.room_bytes)
-            return Decision(Action.REFIT, own, None, Cause.FAILURE, why)
+        if refits_first and (explained or grown) and may_leave_to_ollama(scene, sizing, memory, scene.allowed_layers):
+            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
         if explained and not retry:
             cap = min(failed.layers - valves.scaling_step, scene.allowed_layers)
         layers = sizing.most(memory, valves.scaling_start, cap, scene.beside_pins)

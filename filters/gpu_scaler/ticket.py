@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from gpu_scaler.books import LEASE_SECONDS, renew
+from gpu_scaler.books import LEASE_SECONDS, check_out, renew
 from gpu_scaler.catalog import Model
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.server import Server
+from gpu_scaler.server import IDLE_UNLOAD_SECONDS, Server
 from gpu_scaler.situation import Ask, Sight, Situation
 from gpu_scaler.state import ServerState
 from gpu_scaler.store import Store
@@ -55,9 +55,9 @@ class Ticket:
         return await self._store.update(self.server.state_key, ServerState, change)
 
     def situation(self, state: ServerState) -> Situation:
-        # A model that did not leave when asked is not asked again.
-        residents = [row for row in self.sight.residents if row.name not in self._evicted]
-        return Situation(self.valves, self.ask, replace(self.sight, residents=residents), state, time.time())
+        return Situation(
+            self.valves, self.ask, replace(self.sight, stayed=frozenset(self._evicted)), state, time.time()
+        )
 
     async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
         def within(state: ServerState) -> UpdateT:
@@ -70,8 +70,12 @@ class Ticket:
     async def look(self, steady: bool = False) -> None:
         self.sight = await self.server.look(self.ask.model, steady)
 
+    async def give_back(self) -> None:
+        self.stop_renewing()
+        await self.edit(lambda state: check_out(state, self.key, self.ask.id, time.time()))
+
     async def evict(self, name: str) -> None:
-        await self.server.unload(name)
+        await self.server.unload(name, IDLE_UNLOAD_SECONDS)
         self._evicted.add(name)
         await self.look(steady=True)
 

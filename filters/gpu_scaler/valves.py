@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from gpu_scaler.names import model_key
 from gpu_scaler.sensors.sources import Source, parse_sources
-from vram_estimator.units import InputError, parse_size, parse_tokens
+from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
 
 ParsedT = TypeVar("ParsedT")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
@@ -20,10 +20,19 @@ def _number(default: float, limits: tuple[int, int], title: str, description: st
     return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
 
 
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
     default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
     problems: list[str]
 
 
@@ -107,7 +116,7 @@ class AdminValves(BaseModel):
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
         title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next three describe "
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
         "your server and do not change it. A wrong value is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
@@ -123,6 +132,18 @@ class AdminValves(BaseModel):
         default="",
         title="Ollama's default context",
         description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
     )
     observe_only: bool = Field(
         default=False,
@@ -154,10 +175,12 @@ class AdminValves(BaseModel):
     def _without_percent_sign(cls, value: object) -> object:
         return value.strip(" %") if isinstance(value, str) else value
 
-    @field_validator("gpu_sources", "vram_size", "default_context", "pinned_models", mode="before")
+    @field_validator(
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+    )
     @classmethod
     def _as_text(cls, value: object) -> str:
-        return str(value or "").strip()
+        return "" if value is None else str(value).strip()
 
     def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
         try:
@@ -172,7 +195,10 @@ class AdminValves(BaseModel):
         problems: list[str] = []
         sources = self._parsed("gpu_sources", parse_sources, problems) or {}
         vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        return TypedValves(sources, vram_bytes, self._parsed("default_context", parse_tokens, problems) or 0, problems)
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
 
     @property
     def pins(self) -> list[str]:

@@ -7,15 +7,19 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from bench.loads import LLAMA_SERVER, on_llama_server, on_ollama
+from bench import real_gpus
+from bench.loads import LLAMA_SERVER, on_later_ollama, on_llama_server, on_ollama
 from bench.tables import print_table
-from rig import hollow
-from rig.card import MIB
-from rig.shapes import HELD_OUT, SHAPES
+from rig import hollow, install
+from rig.card import GIB, MIB
+from rig.shapes import HELD_OUT, LATER_HELD_OUT, OLDER_SHAPES, SHAPES
 from vram_estimator import Settings, profile_from_show
+from vram_estimator.answers import as_launched
 from vram_estimator.pricing import Pricing
 
 RECORD = Path(__file__).parents[1] / "data/loads.jsonl"
+LATER_RECORD = RECORD.with_name("loads-later.jsonl")
+ROOMY_CARD = 256 * GIB
 
 
 @cache
@@ -31,17 +35,29 @@ def pricing_for(load):
         flash_attention=load["flash"],
         kv_cache_type=load["kv"],
         ollama_version=load["version"],
+        predicted_tokens=load.get("drafted") or 0,
+        under_ollama=load["version"] != LLAMA_SERVER,
     )
-    return Pricing(profile_of(load["shape"]), settings)
+    profile = profile_of(load["shape"])
+    return Pricing(profile, as_launched(profile, settings, [ROOMY_CARD]))
 
 
-def recorded_loads():
-    columns, *rows = map(json.loads, RECORD.read_text().splitlines())
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+def recorded_loads(files=(RECORD, LATER_RECORD)):
+    loads = []
+    for file in files:
+        columns, *rows = map(json.loads, file.read_text().splitlines())
+        loads += [dict(zip(columns, row, strict=True)) for row in rows]
+    return loads
 
 
-def record(loads):
-    RECORD.write_text("".join(json.dumps(row) + "\n" for row in [list(loads[0]), *(list(x.values()) for x in loads)]))
+def record(loads, file):
+    file.write_text("".join(json.dumps(row) + "\n" for row in [list(loads[0]), *(list(x.values()) for x in loads)]))
+
+
+def engine_of(load, run):
+    if load["version"] == LLAMA_SERVER:
+        return "llama-server b9222"
+    return f"Ollama {load['version']}" if run.few_logits else str(run.engine)
 
 
 def errors_by(loads, key):
@@ -68,25 +84,29 @@ def report(loads):
         return [(*key, len(errors), *(f"{x:.2f}%" for x in summary(errors))) for key, errors in sorted(groups.items())]
 
     figures = ("Loads", "Median", "95th percentile", "Lowest")
-    shapes = errors_by(loads, lambda load, run: (run.engine, "held out" if load["shape"] in HELD_OUT else "tuned on"))
-    print_table(("Engine", "Shapes", *figures), rows(shapes))
-    print_table(
-        ("Architecture", "Engine", *figures),
-        rows(errors_by(loads, lambda load, run: (SHAPES[load["shape"]].arch, run.engine))),
+    held_out = HELD_OUT | LATER_HELD_OUT
+    shapes = errors_by(
+        loads, lambda load, run: (engine_of(load, run), "held out" if load["shape"] in held_out else "tuned on")
     )
+    print_table(("Engine", "Shapes", *figures), rows(shapes))
+    architectures = errors_by(loads, lambda load, run: (SHAPES[load["shape"]].arch, engine_of(load, run)))
+    print_table(("Architecture", "Engine", *figures), rows(architectures))
+
+
+def fresh_loads(folder, names, seed):
+    if install.GIVEN_OLLAMA:
+        return list(on_later_ollama(folder, names, seed, 3))
+    older = [name for name in names if name in OLDER_SHAPES]
+    return [load for name in older for on in (on_ollama, on_llama_server) for load in on(folder, name, seed, 3)]
 
 
 def run(folder, arguments):
-    loads = recorded_loads()
-    if arguments.fresh is not None or arguments.record:
-        names = arguments.fresh or list(SHAPES)
-        fresh = [
-            load
-            for name in names
-            for on in (on_ollama, on_llama_server)
-            for load in on(folder, name, arguments.seed, 3)
-        ]
-        if arguments.record:
-            record([load for load in loads if load["shape"] not in names] + fresh)
-        loads = fresh
-    report(loads)
+    if arguments.fresh is None and not arguments.record:
+        report(recorded_loads())
+        real_gpus.report()
+        return
+    names, file = arguments.fresh or list(SHAPES), LATER_RECORD if install.GIVEN_OLLAMA else RECORD
+    fresh = fresh_loads(folder, names, arguments.seed)
+    if arguments.record:
+        record([load for load in recorded_loads([file]) if load["shape"] not in names] + fresh, file)
+    report(fresh)

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from bench.chart import draw
 from bench.tables import print_table
-from rig import hollow, install, oracles
+from rig import hollow, oracles
 from rig.card import GIB, MIB
 from rig.shapes import Shape
 from rig.webui import OpenWebUI
@@ -68,7 +68,7 @@ class FixedStep(Plain):
 class FreshEstimate(Plain):
     def before(self):
         budget = int(LIMIT * TOTAL) - self.ollama.card.get("other") - DRIVER
-        settings = Settings(context=8192, ollama_version=install.OLLAMA)
+        settings = Settings(context=8192, ollama_version=self.ollama.version, under_ollama=True, batch=None)
         return fit(profile_from_show(hollow.show(SHAPE)), settings, [max(0, budget)]).layers
 
 
@@ -120,8 +120,11 @@ def time_to_recover(moments):
 
 def run(folder, arguments):
     hollow.install("model", folder / "models", SHAPE)
-    with oracles.hollow_ollama(folder) as ollama, OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui:
-        ollama.card.set(total=TOTAL, runtime=DRIVER)
+    with (
+        oracles.hollow_ollama(folder, total=TOTAL) as ollama,
+        OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui,
+    ):
+        ollama.card.set(runtime=DRIVER)
         sizes = [oracles.ollama_load(ollama, "model", {"num_ctx": 8192, "num_gpu": n})[0] for n in range(LAYERS + 1)]
         ollama.card.set(scratch=SCRATCH)
         steps, rows = script(arguments.seed, sizes[-1]), []

@@ -77,7 +77,7 @@ def test_the_split_and_the_schedulers_beliefs_on_ollama(shape, tmp_path):
         assert 0 < server.layers < 12
         assert (
             scheduler.own_fit([sizes[0], 0])
-            == scheduler.layers_shown_by(row["size"], row["size_vram"])
+            == scheduler.load_behind(row["size"], row["size_vram"]).layers
             == server.layers
         )
         size, vram = scheduler.reported(server.layers)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from rig import install
-from rig.card import GIB, MIB
+from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
 from rig.webui import ADMIN, OpenWebUI
@@ -55,8 +55,9 @@ def main():
     print("Starting Ollama and Open WebUI on a simulated 3 GiB card.", flush=True)
     with contextlib.suppress(KeyboardInterrupt, EOFError), contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ollama = stack.enter_context(Ollama(folder / "ollama", OLLAMA_CONTEXT_LENGTH=8192).with_smol())
-        ollama.card.set(total=3 * GIB, runtime=300 * MIB, scratch=32 * MIB)
+        card = Card(folder / "card", 3 * GIB)
+        card.set(runtime=300 * MIB, scratch=32 * MIB)
+        ollama = stack.enter_context(Ollama(folder / "ollama", card=card, OLLAMA_CONTEXT_LENGTH=8192).with_smol())
         webui = stack.enter_context(OpenWebUI(folder / "webui", ollama.url, ollama.card))
         webui.prepare(ollama.url, cooldown_seconds=COOLDOWN_SECONDS)
         print(f"Chat at {webui.url} as {ADMIN['email']} with the password {ADMIN['password']}\n")

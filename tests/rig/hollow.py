@@ -13,6 +13,9 @@ from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter, TokenType
 from rig.shapes import SHAPES
 from rig.tensors import DELTA_NETS, ENCODERS, tensors
 
+# From 0.30 on, Ollama would have a model that is large for this machine's RAM read in, hole by hole.
+QUICK_LOAD = {"use_mmap": True}
+
 
 def metadata(s):
     keys = {

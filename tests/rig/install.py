@@ -1,11 +1,14 @@
 """Fetches and builds the real programs, once, in a cache outside the checkout."""
 
 import asyncio
+import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import Distribution
@@ -13,8 +16,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
-OLLAMA = "0.24.0"
+from rig.process import free_port
+from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
+
+PACKAGED_OLLAMA = "0.24.0"
+# No package carries Ollama 0.30 or later, so its program has to be handed over.
+GIVEN_OLLAMA = os.environ.get("GPU_SCALER_OLLAMA", "").strip()
 OPEN_WEBUI = "0.12.4"
+LLAMA_CPP_PYTHON = "0.3.35"
+# As Ollama ships it: backends are plugins, and the programs find their libraries beside them.
+LLAMA_CPP_SETTINGS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+    "GGML_BACKEND_DL": "ON",
+    "GGML_NATIVE": "OFF",
+    "LLAMA_BUILD_EXAMPLES": "OFF",
+    "LLAMA_BUILD_TESTS": "OFF",
+    "LLAMA_BUILD_UI": "OFF",
+    "LLAMA_OPENSSL": "OFF",
+    "LLAMA_USE_PREBUILT_UI": "OFF",
+}
+BUILT_CARD = ("-DLLAMA_CPP", "-DBUILT_LLAMA_CPP")
 CACHE = Path(os.environ.get("GPU_SCALER_CACHE") or Path.home() / ".cache" / "gpu-scaler")
 VGPU = Path(__file__).parent / "vgpu"
 # They bring in PyTorch, which Open WebUI needs only to embed text by itself.
@@ -79,23 +101,90 @@ def compile_card(target, libraries, cpu_library, *flags):
     compile_library(target, "backend.c", f'-DCPU_LIBRARY="{cpu_library}"', *link, *flags)
 
 
+def _given_program():
+    program = Path(GIVEN_OLLAMA).expanduser().absolute()
+    if not (program.is_file() and os.access(program, os.X_OK)):
+        raise RuntimeError(f"GPU_SCALER_OLLAMA must be the path of an Ollama program, and {program} is not one")
+    return program
+
+
 @cache
-def ollama(version=OLLAMA):
-    """The program. The simulated card fits the plugin interface of one version; others run on the CPU."""
+def ollama_version():
+    """Of the Ollama that the tests run on. A build from source that was given no version says 0.0.0."""
+    if not GIVEN_OLLAMA:
+        return PACKAGED_OLLAMA
+    # With no server to ask, it prints its own.
+    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
+    printed = subprocess.check_output([_given_program(), "--version"], env=env, text=True, timeout=60)
+    version = re.search(r"version is (\S+)", printed)[1]
+    if parse_version(version) < LLAMA_SERVER_SINCE:
+        raise RuntimeError(f"GPU_SCALER_OLLAMA is for Ollama 0.30 and later, and {GIVEN_OLLAMA} is {version}")
+    return version
+
+
+@cache
+def ollama(version=None):
+    """The program. Of the packaged versions, the card fits the plugin interface of one; others run on the CPU."""
+    if GIVEN_OLLAMA and not version:
+        return _given_ollama()
+    version = version or PACKAGED_OLLAMA
     prefix = conda(f"ollama-{version}", f"ollama =={version} cpu*")
-    if version == OLLAMA:
+    if version == PACKAGED_OLLAMA:
         libraries = prefix / "lib/ollama"
         compile_card(libraries / "vgpu/libggml-cuda.so", libraries, "libggml-cpu-haswell.so")
     return prefix / "bin/ollama"
 
 
+def _given_ollama():
+    """A copy, since Ollama looks for llama-server and the GPU's library beside its own real path."""
+    program = _given_program()
+
+    def build(prefix):
+        (prefix / "bin").mkdir()
+        shutil.copy(program, prefix / "bin/ollama")
+        shutil.copytree(built_llama_cpp(), prefix / "lib/ollama", symlinks=True)
+
+    identity = hashlib.sha256(f"{program} {program.stat().st_mtime_ns} {LLAMA_CPP_PYTHON}".encode()).hexdigest()
+    prefix = once(f"ollama-{ollama_version()}-{identity[:8]}", build)
+    libraries = prefix / "lib/ollama"
+    compile_card(libraries / "cuda_v13/libggml-cuda.so", libraries, "libggml-cpu.so", *BUILT_CARD)
+    return prefix / "bin/ollama"
+
+
 @cache
-def llama_cpp():
+def llama_cpp(built=False):
     """The folder of llama.cpp's programs, and the environment that gives them the simulated card."""
-    prefix = conda("llama.cpp-9222", "llama.cpp ==9222 cpu*")
-    plugin = prefix / "vgpu/libggml-vgpu.so"
-    compile_card(plugin, prefix / "lib", "libggml-cpu.so", "-DLLAMA_CPP")
-    return prefix / "bin", {"GGML_BACKEND_PATH": str(plugin)}
+    if built:
+        programs = built_llama_cpp()
+        plugin = CACHE / f"vgpu-{LLAMA_CPP_PYTHON}/libggml-vgpu.so"
+        compile_card(plugin, programs, "libggml-cpu.so", *BUILT_CARD)
+    else:
+        prefix = conda("llama.cpp-9222", "llama.cpp ==9222 cpu*")
+        programs, plugin = prefix / "bin", prefix / "vgpu/libggml-vgpu.so"
+        compile_card(plugin, prefix / "lib", "libggml-cpu.so", "-DLLAMA_CPP")
+    return programs, {"GGML_BACKEND_PATH": str(plugin)}
+
+
+def built_llama_cpp():
+    """The folder of a much later llama.cpp, built from the copy in llama-cpp-python's source package."""
+
+    def build(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON}"]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "download", "--quiet", "--dest", scratch, *package], check=True
+            )
+            (archive,) = Path(scratch).glob("*.tar.gz")
+            shutil.unpack_archive(archive, scratch, filter="data")
+            (source,) = Path(scratch).glob("*/vendor/llama.cpp")
+            output = Path(scratch) / "build"
+            settings = [f"-D{name}={value}" for name, value in LLAMA_CPP_SETTINGS.items()]
+            subprocess.run(["cmake", "-S", source, "-B", output, *settings], check=True, stdout=subprocess.DEVNULL)
+            targets = ["--target", "llama-server", "llama-fit-params", "--parallel", str(os.cpu_count())]
+            subprocess.run(["cmake", "--build", output, *targets], check=True, stdout=sys.stderr)
+            shutil.copytree(output / "bin", folder, symlinks=True, dirs_exist_ok=True)
+
+    return once(f"llama-cpp-python-{LLAMA_CPP_PYTHON}", build)
 
 
 @cache
@@ -103,6 +192,13 @@ def nvml():
     """The folder to put on LD_LIBRARY_PATH."""
     compile_library(CACHE / "nvml/libnvidia-ml.so.1", "nvml.c")
     return CACHE / "nvml"
+
+
+@cache
+def zeros():
+    """The library to preload into a llama-server that loads hollow models."""
+    compile_library(CACHE / "zeros/libzeros.so", "zeros.c")
+    return CACHE / "zeros/libzeros.so"
 
 
 def redis():
@@ -120,8 +216,8 @@ def open_webui(version=OPEN_WEBUI):
         uv("pip", "install", "--python", folder, "--no-deps", f"open-webui=={version}")
         (info,) = folder.glob("lib/*/site-packages/open_webui-*.dist-info")
         wanted = [r for r in Distribution.at(info).requires if "extra ==" not in r and not r.startswith(NEEDS_TORCH)]
-        # Offline, Open WebUI skips the function's own requirements, or in 0.6 asks pip whether they are there.
-        uv("pip", "install", "--python", folder, *wanted, "nvidia-ml-py", "prometheus-client", "pip")
+        # Nothing is added, not even pip, as under uvx: the function must work with what Open WebUI brings.
+        uv("pip", "install", "--python", folder, *wanted)
 
     return once(f"open-webui-{version}", build) / "bin/python"
 

@@ -1,5 +1,6 @@
 """Real Ollama on the simulated card, and what its log says it did."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -11,14 +12,18 @@ import httpx
 from rig import install
 from rig.card import Card
 from rig.process import Server, wait_for
+from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
 
 SMOL = "smol:latest"
 
 
 class Ollama(Server):
-    def __init__(self, folder, version=install.OLLAMA, hollow=False, models=None, **settings):
+    def __init__(self, folder, version=None, hollow=False, models=None, card=None, **settings):
+        """Ollama reads a card's size once, as it starts, so set it before."""
         super().__init__(folder)
-        self.card = Card(folder / "card")
+        self.version = version or install.ollama_version()
+        self.runs_llama_server = parse_version(self.version) >= LLAMA_SERVER_SINCE
+        self.card = card or Card(folder / "card")
         self.models = models or folder / "models"
         self.command = [install.ollama(version), "serve"]
         self.env = {
@@ -29,12 +34,20 @@ class Ollama(Server):
             "OLLAMA_NOPRUNE": 1,
         } | settings
         if hollow:
-            self.env["VGPU_HOLLOW"] = 1
+            self.env |= {"VGPU_HOLLOW": 1} | ({"LD_PRELOAD": install.zeros()} if self.runs_llama_server else {})
         self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False)
         self._mark = 0
 
     def ready(self):
         return super().ready() and self.http.get("/api/version").is_success
+
+    def stop(self):
+        """A killed runner counts as alive until the system reaps it, so strike it from the ledger."""
+        runners = self.runners() if self.process else []
+        super().stop()
+        for pid in runners:
+            for entry in self.card.folder.glob(f"gpu*.pid{pid}"):
+                entry.unlink()
 
     def with_smol(self):
         shutil.copytree(smol_store(), self.models, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
@@ -49,8 +62,16 @@ class Ollama(Server):
         return self.log[self._mark :]
 
     @property
+    def launches(self):
+        """From 0.30 on: the numeric flags of each llama-server that was started."""
+        commands = re.findall(r'msg="starting llama-server" cmd="(.*)"', self.recent_log)
+        return [{flag: int(n) for flag, n in re.findall(r" (-[\w-]+) (\d+)(?= |$)", line)} for line in commands]
+
+    @property
     def loads(self):
         """The `num_gpu` of each load, where -1 is none."""
+        if self.runs_llama_server:
+            return [int(flags.get("-ngl", -1)) for flags in self.launches]
         return [int(n) for n in re.findall(r'msg="loading model".* requested=(-?\d+)', self.recent_log)]
 
     @property
@@ -60,12 +81,27 @@ class Ollama(Server):
     @property
     def layers(self):
         """How many layers the latest load put on the GPU."""
+        if self.runs_llama_server:
+            return int(next(iter(re.findall(r"offloaded (\d+)/\d+ layers", self._latest_launch)[::-1]), 0))
         placed = re.findall(r"Operation:commit.* GPULayers:(\d*)", self.log)[-1]
         return int(placed or 0)
 
+    @property
+    def experts_in_ram(self):
+        """From 0.30 on: whether the latest load left the experts of some blocks in RAM."""
+        return bool(re.search(r"\( *[1-9]\d* overflowing|tensor overrides to CPU", self._latest_launch))
+
+    @property
+    def _latest_launch(self):
+        return self.log.rpartition('msg="starting llama-server"')[2]
+
     def runners(self):
         tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        return [int(pid) for task in tasks for pid in task.read_text().split()]
+        pids = []
+        for task in tasks:
+            with contextlib.suppress(OSError):
+                pids += map(int, task.read_text().split())
+        return pids
 
     def resident(self):
         return {model["name"]: model for model in self.http.get("/api/ps").json()["models"]}
@@ -80,7 +116,10 @@ def smol_store():
     """A model store that holds SmolLM2-135M-Instruct."""
 
     def build(models):
-        with tempfile.TemporaryDirectory() as folder, Ollama(Path(folder), models=models) as server:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Ollama(Path(folder), install.PACKAGED_OLLAMA, models=models) as server,
+        ):
             modelfile = Path(folder) / "Modelfile"
             modelfile.write_text(f"FROM {install.smollm_weights()}\nPARAMETER num_thread 1\n")
             command = [server.command[0], "create", SMOL, "-f", modelfile]

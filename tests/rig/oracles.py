@@ -14,20 +14,25 @@ from rig.ollama import Ollama
 from rig.process import Server, wait_for
 
 
-def hollow_ollama(folder, flash=None, kv="f16", parallel=1):
-    settings = {"OLLAMA_KV_CACHE_TYPE": kv, "OLLAMA_NUM_PARALLEL": parallel}
+def hollow_ollama(folder, flash=None, kv="f16", parallel=1, total=256 * GIB, **settings):
+    settings |= {"OLLAMA_KV_CACHE_TYPE": kv, "OLLAMA_NUM_PARALLEL": parallel}
     if flash is not None:
         settings["OLLAMA_FLASH_ATTENTION"] = int(flash)
     server = Ollama(folder / "ollama", hollow=True, models=folder / "models", **settings)
-    server.card.reset(256 * GIB)
+    server.card.reset(total)
     return server
 
 
 def ollama_load(server, model, options, cards=None):
     """Bytes held per card, or None if the load fails. It hangs up once all is allocated: reading holes is slow."""
+    return ollama_load_and_listing(server, model, options, cards)[0]
+
+
+def ollama_load_and_listing(server, model, options, cards=None):
+    """Also the model's line of /api/ps."""
     server.mark()
     body = dumps({"model": model, "options": options}).encode()
-    path = "embed" if model.startswith(("bert", "nomic")) else "generate"
+    path = "embed" if model.startswith(("bert", "nomic")) or "embed" in model else "generate"
     with socket.create_connection(("127.0.0.1", server.port)) as client:
         client.sendall(b"POST /api/%s HTTP/1.1\r\nHost: localhost\r\n" % path.encode())
         client.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
@@ -35,12 +40,13 @@ def ollama_load(server, model, options, cards=None):
         wait_for(lambda: re.search(ended, server.recent_log), 60, "the load")
         held = [card.held for card in cards or [server.card]]
         failed = re.search(r"Load failed|error loading llama server|vgpu: allocating|\| [45]\d\d \|", server.recent_log)
+        listing = server.resident().get(f"{model}:latest") if server.runs_llama_server else None
     server.unload()
-    return None if failed else held
+    return None if failed else held, listing
 
 
-def fit_params(card, *arguments):
-    programs, env = install.llama_cpp()
+def fit_params(card, *arguments, built=False):
+    programs, env = install.llama_cpp(built)
     devices = ",".join(f"CUDA{i}" for i, _ in enumerate(card.folder.glob("gpu*.total")))
     command = [programs / "llama-fit-params", "-dev", devices, *map(str, arguments)]
     env = os.environ | env | {"VGPU_DIR": str(card.folder), "VGPU_HOLLOW": "1"}
@@ -55,13 +61,15 @@ def llama_server_load(card, *arguments):
 
 
 class LlamaServer(Server):
-    def __init__(self, folder, *arguments, hollow=True, total=256 * GIB):
+    def __init__(self, folder, *arguments, hollow=True, total=256 * GIB, built=False):
         super().__init__(folder)
-        programs, env = install.llama_cpp()
+        programs, env = install.llama_cpp(built)
         self.card = Card(folder / "card", total)
         self.command = [programs / "llama-server", "--host", "127.0.0.1", "--port", self.port, "--offline"]
         self.command += ["-dev", "CUDA0", *arguments]
-        self.env = env | {"VGPU_DIR": self.card.folder} | ({"VGPU_HOLLOW": 1} if hollow else {})
+        self.env = (
+            env | {"VGPU_DIR": self.card.folder} | ({"VGPU_HOLLOW": 1, "LD_PRELOAD": install.zeros()} if hollow else {})
+        )
 
     def ready(self):
         return super().ready() and httpx.get(f"{self.url}/health", trust_env=False).is_success

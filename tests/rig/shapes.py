@@ -21,6 +21,8 @@ class Shape:
     expert_width: int = 0
     shared_expert_width: int = 0
     dense_blocks: int = 0
+    # Llama 3.1 and later scale RoPE by a tensor.
+    rope_factors: bool = False
     # Further metadata, without the architecture's prefix.
     keys: dict = field(default_factory=dict)
 
@@ -77,6 +79,26 @@ def tower(blocks, width, feed_forward, image, patch=14):
     }
 
 
+def nemotron(pattern, kv_heads, feed_forward, inner, heads=64):
+    """Each block is one of Mamba (M), attention (*) or feed-forward. One for prediction (P) has the last two."""
+    return {
+        "attention.head_count_kv": [kv_heads * (kind in "*P") for kind in pattern],
+        "feed_forward_length": [feed_forward * (kind not in "M*") for kind in pattern],
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": 8,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+    }
+
+
+def lfm2(blocks, attending):
+    kv_heads = [8 * (index in attending) for index in range(blocks)]
+    return {"attention.head_count_kv": kv_heads, "shortconv.l_cache": 3, "expert_gating_func": 2}
+
+
+NEMOTRON_NANO = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+QWEN3_VL = {"n_deepstack_layers": 3, "rope.dimension_sections": [24, 20, 20, 0]}
 GEMMA3N = {
     "attention.sliding_window_pattern": [(i + 1) % 5 != 0 for i in range(30)],
     "attention.shared_kv_layers": 10,
@@ -146,6 +168,44 @@ HELD_OUT = {
     "qwen3.5-35b-a3b": Shape("qwen35moe", 40, 2048, 5120, 16, 2, 256, 248320, 262144, experts=256,
                              expert_width=512, shared_expert_width=512, keys=delta_net(4096)),
 }
+
+# These are laid out as llama.cpp stores them, and are loaded on Ollama 0.30 and later only.
+LATER_TUNED = {
+    "llama3.1-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072, rope_factors=True),
+    "llama3.2-3b": Shape("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, tied=True, rope_factors=True),
+    "qwen3-vl-8b": Shape("qwen3vl", 36, 4096, 12288, 32, 8, 128, 151936, 262144, keys=QWEN3_VL),
+    "qwen2.5-vl-7b": Shape("qwen2vl", 28, 3584, 18944, 28, 4, 128, 152064, 128000,
+                           keys={"rope.dimension_sections": [16, 24, 24, 0]}),
+    "qwen3.8-27b-mtp": Shape("qwen35", 65, 5120, 17408, 24, 4, 256, 248320, 262144,
+                             keys=delta_net(6144) | {"nextn_predict_layers": 1}),
+    "qwen3-embedding": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151669, 32768, tied=True, keys={"pooling_type": 3}),
+    "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 2112, 16, 8, 512, 262144, 262144, tied=True, window=1024,
+                            experts=128, expert_width=704, keys=gemma4(30, 8, 2)),
+    "nemotron-30b-a3b": Shape("nemotron_h_moe", 52, 2688, 1856, 32, 2, 128, 131072, 262144, experts=128,
+                              experts_used=6, expert_width=1856, shared_expert_width=3712,
+                              keys=nemotron(NEMOTRON_NANO, 2, 1856, 4096)),
+    "lfm2-1.2b": Shape("lfm2", 16, 2048, 8192, 32, 8, 64, 65536, 128000, tied=True,
+                       keys=lfm2(16, (2, 5, 8, 10, 12, 14))),
+    "granite-8b": Shape("granite", 40, 4096, 12800, 32, 8, 128, 100352, 131072, keys={"logit_scale": 16.0}),
+    "olmo3-7b": Shape("olmo2", 32, 4096, 11008, 32, 32, 128, 100278, 65536, window=4096),
+    "gemma4-e2b": Shape("gemma4", 35, 1536, 6144, 8, 1, 512, 262144, 131072, tied=True, window=512,
+                        keys=gemma4(35, 1, 1, period=5, shared=20, per_layer=256)),
+    "nemotron-4b": Shape("nemotron_h", 42, 3136, 12544, 40, 8, 128, 131072, 262144,
+                         keys=nemotron("M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-", 8, 12544, 7680, 96)),
+    "gemma3-1b": Shape("gemma3", 26, 1152, 6912, 4, 1, 256, 262144, 32768, tied=True, window=512),
+}
+LATER_HELD_OUT = {
+    "phi4-mini": Shape("phi3", 32, 3072, 8192, 24, 8, 128, 200064, 131072, tied=True, rope_factors=True),
+    "llama3.2-1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, tied=True, rope_factors=True),
+    "qwen3-vl-30b-a3b": Shape("qwen3vlmoe", 48, 2048, 6144, 32, 4, 128, 151936, 262144, experts=128,
+                              expert_width=768, keys=QWEN3_VL),
+    "qwen3.6-35b-a3b-mtp": Shape("qwen35moe", 41, 2048, 5120, 16, 2, 256, 248320, 262144, experts=256, expert_width=512,
+                                 shared_expert_width=512, keys=delta_net(4096) | {"nextn_predict_layers": 1}),
+    "qwen3.5-2b": Shape("qwen35", 24, 2048, 6144, 8, 2, 256, 248320, 262144, tied=True, keys=delta_net(2048)),
+    "lfm2-8b-a1b": Shape("lfm2moe", 24, 2048, 7168, 32, 8, 64, 65536, 128000, tied=True, experts=32, experts_used=4,
+                         expert_width=1792, dense_blocks=2, keys=lfm2(24, (2, 6, 10, 14, 18, 21))),
+}
 # fmt: on
 
-SHAPES = TUNED | HELD_OUT
+OLDER_SHAPES = TUNED | HELD_OUT
+SHAPES = OLDER_SHAPES | LATER_TUNED | LATER_HELD_OUT

@@ -1,10 +1,14 @@
 """Which tensors a model of a given shape has: (name, dimensions in GGUF order, type), quantised like Q4_K_M."""
 
+import re
+
 from gguf import GGMLQuantizationType as Type
 
 F32, F16, Q4, Q6 = Type.F32, Type.F16, Type.Q4_K, Type.Q6_K
 GEMMAS = ("gemma2", "gemma3", "gemma3n", "gemma4")
 DELTA_NETS = ("qwen35", "qwen35moe", "qwen3next")
+NEMOTRONS = ("nemotron_h", "nemotron_h_moe")
+LFMS = ("lfm2", "lfm2moe")
 ENCODERS = ("bert", "nomic-bert")
 
 
@@ -61,14 +65,40 @@ def attention(s, index, wide):
         yield matrix("attn_q", s.width, 2 * q if s.arch in DELTA_NETS else q)
         yield from (matrix("attn_k", s.width, kv), matrix("attn_v", s.width, kv, kind=wide))
     yield matrix("attn_output", q, s.width)
-    if s.arch in ("qwen2", "gpt-oss", "bert"):
+    if s.arch in ("qwen2", "qwen2vl", "gpt-oss", "bert"):
         yield from (*biases(q, "attn_q"), *biases(kv, "attn_k", "attn_v"))
     if s.arch in ("gpt-oss", "bert"):
         yield from biases(s.width, "attn_output")
     if s.arch == "gpt-oss":
         yield from norms(s.heads, "attn_sinks")
-    if s.arch in ("qwen3", "qwen3moe", *GEMMAS[1:], *DELTA_NETS):
+    if s.arch in ("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", *GEMMAS[1:], *DELTA_NETS, *LFMS):
         yield from norms(size, "attn_q_norm", "attn_k_norm")
+    if s.arch == "olmo2":
+        yield from (*norms(q, "attn_q_norm"), *norms(kv, "attn_k_norm"))
+
+
+def short_convolution(s):
+    yield matrix("shortconv.conv", 3, s.width, kind=F32)
+    yield from (matrix("shortconv.in_proj", s.width, 3 * s.width), matrix("shortconv.out_proj", s.width, s.width))
+
+
+def mamba(s):
+    inner, heads, groups = (s.keys[f"ssm.{key}"] for key in ("inner_size", "time_step_rank", "group_count"))
+    channels = inner + 2 * groups * 128
+    yield matrix("ssm_in", s.width, inner + channels + heads)
+    yield from (matrix("ssm_conv1d", 4, channels, kind=F32), *biases(channels, "ssm_conv1d"), *biases(heads, "ssm_dt"))
+    yield from (("ssm_a", (1, heads), F32), ("ssm_d", (1, heads), F32))
+    yield from (matrix("ssm_norm", inner // groups, groups, kind=F32), matrix("ssm_out", inner, s.width))
+
+
+def nemotron_block(s, index, wide):
+    yield from norms(s.width, "attn_norm")
+    if s.keys["attention.head_count_kv"][index]:
+        yield from attention(s, index, wide)
+    elif not s.keys["feed_forward_length"][index]:
+        yield from mamba(s)
+    if s.keys["feed_forward_length"][index]:
+        yield from (tensor for tensor in feed_forward(s, index, wide) if not re.match(r"ffn_gate(?!_inp)", tensor[0]))
 
 
 def gated(width, inner, wide, suffix="", stack=(), kind=Q4):
@@ -88,8 +118,16 @@ def feed_forward(s, index, wide):
         yield from (matrix("ffn_gate_inp", s.width, s.experts, kind=F32), *biases(s.experts, "ffn_gate_inp"))
         for name, dims, kind in gated(s.width, s.expert_width, Type.MXFP4, "_exps", (s.experts,), Type.MXFP4):
             yield from ((name, dims, kind), (name.replace("weight", "bias"), dims[1:], F32))
+    elif s.arch == "gemma4":
+        yield from gated(s.width, s.feed_forward, wide)
+        yield from (matrix("ffn_gate_inp", s.width, s.experts, kind=F32), ("ffn_gate_inp.scale", (s.width,), F32))
+        yield matrix("ffn_gate_up_exps", s.width, 2 * s.expert_width, s.experts)
+        yield matrix("ffn_down_exps", s.expert_width, s.width, s.experts, kind=Type.Q5_0)
+        yield from norms(s.width, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2")
     else:
         yield matrix("ffn_gate_inp", s.width, s.experts, kind=F32)
+        if s.arch in (*NEMOTRONS, *LFMS):
+            yield from biases(s.experts, "exp_probs_b")
         yield from gated(s.width, s.expert_width, wide, "_exps", (s.experts,))
         if s.shared_expert_width:
             yield from gated(s.width, s.shared_expert_width, wide, "_shexp")
@@ -100,6 +138,8 @@ def feed_forward(s, index, wide):
 def block_extras(s):
     if s.arch in ENCODERS:
         names = ("attn_output_norm", "layer_output_norm")
+    elif s.arch == "olmo2":
+        names = ("post_attention_norm", "post_ffw_norm")
     else:
         names = ("attn_norm", "post_attention_norm" if s.arch in ("gpt-oss", *DELTA_NETS) else "ffn_norm")
     yield from norms(s.width, *names)
@@ -135,7 +175,7 @@ def vision_tower(s):
 
 def outside_blocks(s):
     yield matrix("token_embd", s.width, s.vocab, kind=Q6 if s.tied else Q4)
-    last_norm = "token_embd_norm" if s.arch in ENCODERS else "output_norm"
+    last_norm = "token_embd_norm" if s.arch in (*ENCODERS, *LFMS) else "output_norm"
     yield from norms(s.width, last_norm)
     if s.arch in ("stablelm", *ENCODERS):
         yield from biases(s.width, last_norm)
@@ -151,7 +191,9 @@ def outside_blocks(s):
         yield from norms(per_layer, "per_layer_proj_norm")
     if s.arch == "gemma3n":
         yield from (matrix(name, s.width, s.width, 3, kind=F16) for name in ("altup_proj", "altup_unembd_proj"))
-    if s.arch == "gemma4":
+    if s.arch == "phi3" and s.rope_factors:
+        yield from norms(s.head_size // 2, "rope_factors_long", "rope_factors_short")
+    elif s.arch == "gemma4" or s.rope_factors:
         yield from norms(s.head_size // 2, "rope_freqs")
     if "vision.block_count" in s.keys:
         yield from vision_tower(s)
@@ -168,9 +210,12 @@ def tensors(s):
             mixer = latent_attention(s)
         elif s.arch in DELTA_NETS and (index + 1) % 4 and not predicts:
             mixer = delta_net(s)
+        elif s.arch in LFMS and not s.keys["attention.head_count_kv"][index]:
+            mixer = short_convolution(s)
         else:
             mixer = attention(s, index, wide)
-        for name, dims, kind in (*mixer, *feed_forward(s, index, wide), *block_extras(s)):
+        usual_block = (*mixer, *feed_forward(s, index, wide), *block_extras(s))
+        for name, dims, kind in nemotron_block(s, index, wide) if s.arch in NEMOTRONS else usual_block:
             yield f"blk.{index}.{name}", dims, kind
         if predicts:
             at = f"blk.{index}.nextn."

@@ -45,12 +45,12 @@ PREFIXES = ["", "You are a careful assistant. " * 4, "Answer in plain words. " *
 class Soak:
     def __init__(self, folder, seed, stack, plant=None):
         self.rng, self.trouble_rng = random.Random(seed), random.Random(f"trouble {seed}")
-        self.real = stack.enter_context(Ollama(folder / "ollama").with_smol())
+        self.real = stack.enter_context(Ollama(folder / "ollama", card=Card(folder / "card", 8 * GIB)).with_smol())
         self.card = Card(folder / "scripted-card", 4 * GIB)
-        self.scripted = stack.enter_context(ScriptedOllama(self.card))
+        self.scripted = stack.enter_context(ScriptedOllama(self.card, version=self.real.version))
         self.tap, exporter = stack.enter_context(Tap(self.real.url)), stack.enter_context(Exporter(self.card))
         self.webui = stack.enter_context(OpenWebUI(folder / "webui", self.tap.url, self.real.card, **PATIENT))
-        self.real.card.set(total=8 * GIB, runtime=300 * MIB, scratch=32 * MIB)
+        self.real.card.set(runtime=300 * MIB, scratch=32 * MIB)
         self.card.set(scratch=32 * MIB)
         self.scripted.token_seconds = 0.01
         sources = f"{self.scripted.url} = {exporter.url}"

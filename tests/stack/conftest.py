@@ -3,6 +3,7 @@
 import pytest
 
 from rig import hollow
+from rig.card import GIB
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
 from rig.scripted import ScriptedOllama
@@ -61,11 +62,11 @@ def hollow_ollama(webui, ollama, tmp_path, hollow_models):
     """Starts a second real Ollama on the same card, for full-size models that say nothing."""
     servers = []
 
-    def start(*names, **settings):
+    def start(*names, total=2 * GIB, **settings):
+        ollama.card.set(total=total)
         for name in names:
             hollow.install(name, hollow_models)
-        servers.append(Ollama(tmp_path, hollow=True, models=hollow_models, VGPU_DIR=ollama.card.folder, **settings))
-        servers[-1].card = ollama.card
+        servers.append(Ollama(tmp_path, hollow=True, models=hollow_models, card=ollama.card, **settings))
         webui.connect(servers[-1].start().url)
         return servers[-1]
 

@@ -31,8 +31,7 @@ def wholly_on_gpu(server):
 
 def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b", "c")
-    server = hollow_ollama("bert-large", OLLAMA_MAX_LOADED_MODELS=8)
-    server.card.set(total=2200 * MIB)
+    server = hollow_ollama("bert-large", OLLAMA_MAX_LOADED_MODELS=8, total=2200 * MIB)
     webui.set_valves(pinned_models=" BERT-large ")
     for model in "aba":
         say(page, model)
@@ -53,8 +52,7 @@ def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(hollow_olla
 
 def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a")
-    server = hollow_ollama("bert-large")
-    server.card.set(total=1350 * MIB)
+    server = hollow_ollama("bert-large", total=1350 * MIB)
     webui.set_valves(pinned_models="bert-large")
     say(page, "a")
     assert set(server.resident()) == {"bert-large:latest", "a:latest"}
@@ -65,8 +63,7 @@ def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
     hollow_ollama, hollow_models, webui, page
 ):
     install_small(hollow_models, "a")
-    server = hollow_ollama("bert-large")
-    server.card.set(total=1350 * MIB)
+    server = hollow_ollama("bert-large", total=1350 * MIB)
     webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none")
     say(page, "a")
     server.mark()
@@ -76,8 +73,7 @@ def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
 
 def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b", "c")
-    server = hollow_ollama()
-    server.card.set(total=1500 * MIB)
+    server = hollow_ollama(total=1500 * MIB)
     webui.set_valves(pinned_models="a, b")
     assert say(page, "c").statuses[0].startswith("The pinned models do not fit together: b:latest needs")
     assert "a:latest" in server.resident()
@@ -85,8 +81,7 @@ def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, w
 
 def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b")
-    server = hollow_ollama()
-    server.card.set(total=4 * GIB)
+    server = hollow_ollama(total=4 * GIB)
     webui.set_valves(unload_idle_models=False)
     for model in "ab":
         say(page, model)
@@ -98,8 +93,7 @@ def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
 
 def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama, hollow_models, webui):
     install_small(hollow_models, "a")
-    server = hollow_ollama(OLLAMA_CONTEXT_LENGTH=32768)
-    server.card.set(total=1500 * MIB)
+    server = hollow_ollama(OLLAMA_CONTEXT_LENGTH=32768, total=1500 * MIB)
     with Page(webui) as page:
         advice = say(page, "a").statuses
         assert not wholly_on_gpu(server)
@@ -125,8 +119,8 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
 
 
 def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page):
-    server = hollow_ollama("llama-8b")
-    server.card.set(total=8 * GIB, runtime=300 * MIB)
+    server = hollow_ollama("llama-8b", total=8 * GIB)
+    server.card.set(runtime=300 * MIB)
     webui.set_valves(cooldown_seconds=0)
     say(page, "llama-8b", num_ctx=32768)
     assert server.layers == 20
@@ -145,8 +139,8 @@ def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webu
 )
 def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui, page, settings, learned):
     install_small(hollow_models, "a")
-    server = hollow_ollama(**settings)
-    server.card.set(total=8 * GIB, runtime=350 * MIB, scratch=32 * MIB)
+    server = hollow_ollama(total=8 * GIB, **settings)
+    server.card.set(runtime=350 * MIB, scratch=32 * MIB)
     say(page, "a", num_ctx=16384)
     (state,) = map(json.loads, webui.stored().values())
     *hidden, overhead, _ = state["models"]["a:latest"]["calibration"].values()

@@ -106,10 +106,16 @@ def estimate(
     ] = None,
     layers: Annotated[int | None, typer.Option(min=-1, help="Price this num_gpu, instead of fitting.")] = None,
     vram: Cards = None,
-    batch: Annotated[str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or 512.")] = None,
+    batch: Annotated[
+        str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or Ollama's pick.")
+    ] = None,
     parallel: Annotated[int, typer.Option(help="Like OLLAMA_NUM_PARALLEL.")] = 1,
     flash_attention: Annotated[str | None, typer.Option(metavar="on|off", help="Default: the engine's choice.")] = None,
     kv_cache_type: Annotated[str, typer.Option(metavar="f16|q8_0|q4_0")] = "f16",
+    draft_num_predict: Annotated[
+        int | None, typer.Option(min=0, help="Tokens that the model drafts. Default: the Modelfile's.")
+    ] = None,
+    main_gpu: Annotated[int | None, typer.Option(min=0, help="Use this card alone. Default: the Modelfile's.")] = None,
     ollama_version: Annotated[str | None, typer.Option(help="Default: the server's, or for a file the newest.")] = None,
     projector: Annotated[Path | None, typer.Option(help="A vision projector that goes with the file.")] = None,
     adapter: Annotated[list[Path] | None, typer.Option(help="A LoRA adapter that goes with the file.")] = None,
@@ -120,18 +126,23 @@ def estimate(
     """Work out how many layers fit, or what a number of layers takes."""
     import vram_estimator as library
     from gpu_scaler.cli import estimating
+    from vram_estimator.answers import as_launched
 
     with _plain_errors():
         cards = tuple(map(parse_size, vram or ()))
         subject = estimating.find_subject(model, ollama, projector, adapter or [])
         settings = library.Settings(
             context=_number("--ctx", ctx) if ctx else subject.options.get("num_ctx", 4096),
-            batch=_number("--batch", batch) if batch else subject.options.get("num_batch", 512),
+            batch=_number("--batch", batch) if batch else subject.options.get("num_batch") or None,
             parallel=parallel,
             flash_attention=_switch(flash_attention),
             kv_cache_type=kv_cache_type,
             ollama_version=ollama_version or subject.ollama_version or library.Settings.ollama_version,
-            under_ollama=bool(subject.ollama_version),
+            predicted_tokens=subject.options.get("draft_num_predict", 0)
+            if draft_num_predict is None
+            else draft_num_predict,
+            under_ollama=bool(ollama_version or subject.ollama_version),
+            main_gpu=subject.main_gpu if main_gpu is None else main_gpu,
         )
         drafter, notes = (
             library.profile_from_file(draft) if draft else None,
@@ -146,7 +157,11 @@ def estimate(
             cards, notes = room.vram_bytes, [*notes, room.note]
         if layers is None:
             found = library.fit(subject.profile, settings, cards, draft=drafter)
-            alone = library.fit(subject.profile, settings, [max(cards)], draft=drafter) if len(cards) > 1 else found
+            alone = (
+                library.fit(subject.profile, settings, [max(cards)], draft=drafter)
+                if len(cards) > 1 and settings.main_gpu is None
+                else found
+            )
             if alone.layers > found.layers:
                 notes.append(
                     f"The engine's split overfills a small card. The largest alone holds {alone.layers} layers."
@@ -156,7 +171,11 @@ def estimate(
             if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
                 notes.append("That many layers do not fit.")
         if as_json:
-            print(json.dumps(estimating.as_json(subject, settings, found, notes), indent=2))
+            print(
+                json.dumps(
+                    estimating.as_json(subject, as_launched(subject.profile, settings, cards), found, notes), indent=2
+                )
+            )
         else:
             from gpu_scaler.cli.display import show_estimate
 

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from gpu_scaler.cli.estimating import Subject
 from vram_estimator import CardShare, Estimate, Profile, Settings, estimate, fit
+from vram_estimator.answers import as_launched
 from vram_estimator.settings import resolve
 from vram_estimator.units import format_size
 
@@ -44,10 +45,10 @@ def show_estimate(
     draft: Profile | None,
 ) -> None:
     console, profile = plain_console(), subject.profile
-    run = resolve(profile, settings)
+    run = resolve(profile, as_launched(profile, settings, vram_bytes))
     cache = f"{run.kv_cache_type} cache, flash attention {'on' if run.flash else 'off'}"
     console.print(f"{subject.name}: {found.layers} of {found.total_layers} layers on the GPU", style="bold")
-    console.print(f"{profile.architecture} on {run.engine}, context {run.context}, {cache}\n")
+    console.print(f"{profile.architecture} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n")
     for index, card in enumerate(found.cards if vram_bytes or found.layers else ()):
         room = vram_bytes[index] if vram_bytes else 0
         of = f" of {format_size(room)}" * bool(vram_bytes) + f", {card.layers} layers" * (len(found.cards) > 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vram_estimator import Estimate, InputError, Profile, Settings, profile_from_file, profile_from_show
+from vram_estimator.files import show_reply_in
 from vram_estimator.settings import resolve
 
 
@@ -18,6 +19,10 @@ class Subject:
     options: dict[str, int] = field(default_factory=dict)
     held_bytes: int = 0
     on_this_machine: bool = True
+
+    @property
+    def main_gpu(self) -> int | None:
+        return self.options["main_gpu"] if self.options.get("main_gpu", -1) >= 0 else None
 
 
 def ollama_address(given: str | None) -> str:
@@ -58,23 +63,46 @@ def _from_ollama(name: str, address: str) -> Subject:
         ) from None
 
 
+def _saved_options(path: Path) -> dict[str, int]:
+    """A saved reply of /api/show has the Modelfile's options."""
+    if not isinstance(reply := show_reply_in(path), dict):
+        return {}
+    from gpu_scaler.ollama import modelfile_parameters, runner_options
+
+    return runner_options(modelfile_parameters(reply))
+
+
 def find_subject(model: str, ollama: str | None, projector: Path | None, adapters: list[Path]) -> Subject:
     name = model.strip()
     path = Path(os.path.expanduser(model if os.path.exists(model) else name))  # noqa: PTH110, PTH111
     looks_like_file = path.suffix.lower() in (".gguf", ".json") or name.startswith(("/", ".", "~"))
     if looks_like_file or os.path.isfile(path):  # noqa: PTH113
-        return Subject(path.name, profile_from_file(path, projector=projector, adapters=adapters))
+        profile = profile_from_file(path, projector=projector, adapters=adapters)
+        return Subject(path.name, profile, options=_saved_options(path))
     if projector or adapters:
         raise InputError("--projector and --adapter go with a file, not with an Ollama model's name")
     return _from_ollama(name, ollama_address(ollama))
 
 
-def caveats(profile: Profile, settings: Settings) -> list[str]:
-    run, notes = resolve(profile, settings), []
-    if not profile.traits.measured:
-        notes.append(f"The architecture {profile.architecture!r} was never measured, so this is a cautious estimate.")
+def _doubts(profile: Profile, settings: Settings) -> list[str]:
+    doubts = []
+    if not resolve(profile, settings).measured:
+        doubts.append(
+            f"The architecture {profile.architecture!r} was never measured like this, so this is a cautious estimate."
+        )
     if not profile.exact_sizes:
-        notes.append("The header does not give every tensor's type, so the weights are a cautious guess.")
+        doubts.append("The header does not give every tensor's type, so the weights are a cautious guess.")
+    if profile.has_unseen_files:
+        doubts.append("It loads an adapter or a draft model that /api/show does not describe, and that is not counted.")
+    elif settings.predicted_tokens > 0 and not profile.prediction_blocks:
+        doubts.append("It drafts tokens, but the header has no prediction blocks, so drafting is not counted.")
+    return doubts
+
+
+def caveats(profile: Profile, settings: Settings) -> list[str]:
+    run, notes = resolve(profile, settings), _doubts(profile, settings)
+    if run.drafted_tokens:
+        notes.append(f"This includes drafting {run.drafted_tokens} tokens ahead, as draft_num_predict asks.")
     if run.context < settings.context:
         notes.append(f"Ollama cuts the context to the {run.context} tokens that the model was trained for.")
     if run.kv_cache_type != settings.kv_cache_type:
@@ -89,8 +117,9 @@ def as_json(subject: Subject, settings: Settings, found: Estimate, notes: list[s
         "cards": [asdict(card) | {"gpu_bytes": card.gpu_bytes} for card in found.cards],
         "tensor_split": [card.layers for card in found.cards],
         "architecture": subject.profile.architecture,
-        "cautious": not (subject.profile.traits.measured and subject.profile.exact_sizes),
+        "cautious": bool(_doubts(subject.profile, settings)),
         "engine": run.engine.name.lower(),
         "context": run.context,
+        "batch": run.batch,
         "notes": notes,
     }

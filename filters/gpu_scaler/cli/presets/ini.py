@@ -55,7 +55,7 @@ def section(name: str, plan: Plan, files: Mapping[str, Path | None], metadata: M
     keys |= {
         "ctx-size": settings.context,
         "n-gpu-layers": found.layers,
-        "batch-size": max(2048, settings.batch),
+        "batch-size": max(2048, settings.batch or 0),
         "ubatch-size": settings.batch,
         "cache-type-k": settings.kv_cache_type,
         "cache-type-v": settings.kv_cache_type,

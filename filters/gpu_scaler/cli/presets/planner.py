@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from vram_estimator.pricing import Estimate, Pricing
 from vram_estimator.profile import Profile
-from vram_estimator.settings import Settings
+from vram_estimator.settings import NEWEST_OLLAMA, Settings
 from vram_estimator.units import InputError, format_size
 
 USEFUL_CONTEXT = 8192
@@ -17,6 +17,9 @@ _SHORTEST_CONTEXT = 2048
 # Beyond this, more context would push out experts that nearly every chat would miss.
 _EXPERTS_CONTEXT = 32768
 PREDICTED_TOKENS = 3
+# A preset does not know its llama-server, so it must fit the builds in these versions of Ollama. The older reserves
+# logits for a whole batch, and the newer room to convert a quantised cache.
+_BUILDS = ("0.30.0", NEWEST_OLLAMA)
 # The architectures whose prediction blocks llama-server can draft with.
 _PREDICTING = ("qwen35", "qwen35moe")
 
@@ -54,9 +57,21 @@ def _settings(profile: Profile, context: int, cache: str, batch: int = 512) -> S
 def _within(
     profile: Profile, settings: Settings, budget: Budget, layers: int, draft: Profile | None = None
 ) -> Plan | None:
-    found = Pricing(profile, settings, draft).packed(layers, budget.vram_bytes)
-    cards_hold = all(card.gpu_bytes <= room for card, room in zip(found.cards, budget.vram_bytes or [0], strict=True))
-    return Plan(settings, found, draft is not None) if cards_hold and found.ram_bytes <= budget.ram_bytes else None
+    pricings = [Pricing(profile, replace(settings, ollama_version=version), draft) for version in _BUILDS]
+    rooms = budget.vram_bytes or [0]
+    # One split must suit both builds, so try the one that each would get.
+    for split in dict.fromkeys(
+        tuple(card.layers for card in pricing.packed(layers, rooms).cards) for pricing in pricings
+    ):
+        estimates = [pricing.estimate(layers, split) for pricing in pricings]
+        if all(_holds(found, rooms, budget.ram_bytes) for found in estimates):
+            return Plan(settings, max(estimates, key=lambda found: found.gpu_bytes), draft is not None)
+    return None
+
+
+def _holds(found: Estimate, vram_bytes: Sequence[int], ram_bytes: int) -> bool:
+    cards_hold = all(card.gpu_bytes <= room for card, room in zip(found.cards, vram_bytes, strict=True))
+    return cards_hold and found.ram_bytes <= ram_bytes
 
 
 def _candidates(profile: Profile, budget: Budget) -> Iterator[Plan | None]:

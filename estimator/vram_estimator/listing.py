@@ -1,0 +1,180 @@
+"""What /api/ps says of a load from Ollama 0.30 on, and the load behind such a line.
+
+Ollama adds up the buffers in llama-server's log, but a later line of one kind replaces an earlier one. So it lists
+the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A tower's
+weights are in no such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+from vram_estimator.cache import attended_cells
+from vram_estimator.pricing import CardShare, Pricing
+from vram_estimator.settings import parse_version
+from vram_estimator.units import MIB
+
+# Before this version, `size` counts the weights of a partly offloaded model nearly twice, and tells nothing.
+_TRUE_SIZE_SINCE = (0, 30, 11)
+# `size` also has the file's metadata and the CPU's own buffers, which are known only roughly.
+_SIZE_SLACK_BYTES = 32 * MIB
+# A count explains a line only by chance if it is not this close.
+_EXACT_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Load:
+    """How a loaded model lies."""
+
+    # With experts in RAM, this is how many whole layers would take as much of the card.
+    layers: int
+    gpu_bytes: int
+    # How far the line is from what such a load should show.
+    misfit_bytes: int = 0
+    # With experts in RAM, the layers that llama-server counts as offloaded. Otherwise 0.
+    layers_without_experts: int = 0
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What is known of a load besides its line. Nothing is, for one that somebody else caused."""
+
+    # The num_gpu that was sent, or else whether it is certain that none was.
+    count: int = 0
+    own_fit: bool = False
+    # What its own fit was expected to place.
+    expected_layers: int = 0
+    # What it took of each card.
+    cards_bytes: Sequence[int] = ()
+
+
+NO_CLUES = Clues()
+
+
+class Listing:
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing = pricing.without_allowances()
+        profile, run = pricing.profile, pricing.run
+        usual = len(profile.blocks) - profile.prediction_blocks
+        # Running totals of each cache line, in the order of the log. Blocks count from the last backwards.
+        lines: tuple[list[int], ...] = [], [], []
+        for index in reversed(range(len(profile.blocks))):
+            attention = profile.blocks[index].attention
+            own_line = None if not attention else 2 if index >= usual else int(attention.sliding)
+            for number, line in enumerate(lines):
+                line.append(pricing.block_caches[index] if number == own_line else 0)
+        self._cache_lines = [list(accumulate([0, *line], initial=0)) for line in lines]
+        self._host_bytes = run.batch * (
+            8 * profile.width + (2 if run.flash else 4) * attended_cells(profile, run, False)
+        )
+
+    def _replaced_cache_bytes(self, start: int, stop: int) -> int:
+        """Of the layers on one device, all cache lines but the last."""
+        sizes = [size for line in self._cache_lines if (size := line[stop] - line[start])]
+        return sum(sizes[:-1])
+
+    def _replaced_bytes(self, layers: int, cards: Sequence[CardShare]) -> int:
+        replaced = start = 0
+        for card in reversed([card for card in cards if card.layers]):
+            replaced += self._replaced_cache_bytes(start, start + card.layers)
+            if not start and self._pricing.run.drafted_tokens:
+                tower = self._pricing.tower_if_whole.compute_bytes if card.layers == self._pricing.total_layers else 0
+                replaced += card.compute_bytes - tower - self._pricing.drafting_bytes(layers)
+            start += card.layers
+        return replaced
+
+    def line(self, layers: int, cards_bytes: Sequence[int] = (), complete: bool = False) -> tuple[int, int]:
+        """`size` and `size_vram` under this count, with the file mapped. `complete` adds up all the log's lines."""
+        pricing, whole = self._pricing, self._pricing.total_layers
+        found = pricing.estimate(layers, cards_bytes)
+        replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
+        if layers >= whole:
+            return (vram := found.gpu_bytes - replaced - pricing.tower_if_whole.weights_bytes), vram
+        replaced_in_ram = 0 if complete else self._replaced_cache_bytes(layers, whole)
+        buffers = sum(pricing.block_caches) + found.compute_bytes + self._host_bytes - replaced - replaced_in_ram
+        return pricing.profile.file_bytes + buffers, found.gpu_bytes - replaced
+
+    def _size_misfit(self, size_bytes: int, expected_bytes: int) -> int:
+        profile = self._pricing.profile
+        if parse_version(self._pricing.settings.ollama_version) < _TRUE_SIZE_SINCE:
+            return 0
+        # Without mmap, a tied output matrix is counted a second time.
+        unmapped_bytes = expected_bytes + (profile.output_matrix_bytes if profile.tied else 0)
+        distance = min(abs(size_bytes - expected_bytes), abs(size_bytes - unmapped_bytes))
+        return max(0, distance - _SIZE_SLACK_BYTES - self._host_bytes)
+
+    def _ways_of_counting(self) -> tuple[bool, ...]:
+        has_several_lines = sum(line[-1] > 0 for line in self._cache_lines) > 1
+        return (False, True) if has_several_lines else (False,)
+
+    def _counts_near(self, vram_bytes: int) -> Iterator[int]:
+        """The partial counts that could show this figure. The compute buffer is largest with the fewest layers."""
+        pricing = self._pricing
+        block_bytes = pricing.layer_bytes(pricing.total_layers) // pricing.total_layers
+        least_bytes = vram_bytes - 2 * pricing.estimate(1).compute_bytes - 2 * block_bytes
+        for layers in range(pricing.total_layers - 1, 0, -1):
+            listed_bytes = pricing.layer_bytes(layers) - self._replaced_cache_bytes(0, layers)
+            if listed_bytes <= vram_bytes or layers == 1:
+                yield layers
+                if pricing.layer_bytes(layers) < least_bytes:
+                    return
+
+    def _under_count(
+        self, layers: int, size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int], complete: bool
+    ) -> Load:
+        size, vram = self.line(layers, cards_bytes, complete)
+        misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size) if size > vram else 0)
+        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram
+        return Load(layers, vram_bytes + unlisted_bytes, misfit)
+
+    @cached_property
+    def _without_experts(self) -> "Listing":
+        profile, settings = self._pricing.profile, self._pricing.settings
+        return Listing(Pricing(profile, replace(settings, cpu_expert_blocks=len(profile.blocks))))
+
+    def _with_experts_in_ram(
+        self, size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int], complete: bool
+    ) -> Load:
+        """llama-server's own fit places all but the experts first, and fills what is left with those."""
+        pricing, dense = self._pricing, self._without_experts
+        # It leaves unused prediction blocks out of its count, and so the first block in RAM.
+        most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
+        reach_bytes = vram_bytes + vram_bytes // 100
+        offloaded = next((n for n in range(most, 1, -1) if dense.line(n, cards_bytes, complete)[1] <= reach_bytes), 1)
+        # The line of a whole count has no size of its own, and one layer less changes it little.
+        size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
+        listed_bytes = dense.line(offloaded, cards_bytes, complete)[1]
+        gpu_bytes = vram_bytes + dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes - listed_bytes
+        worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
+        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
+
+    def _closest(self, counts: Sequence[int], size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int]) -> Load:
+        loads = (
+            self._under_count(layers, size_bytes, vram_bytes, cards_bytes, complete)
+            for complete in self._ways_of_counting()
+            for layers in counts
+        )
+        return min(loads, key=lambda load: load.misfit_bytes)
+
+    def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
+        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
+        if not vram_bytes:
+            return Load(0, 0)
+        if vram_bytes >= size_bytes or clues.count:
+            layers = whole if vram_bytes >= size_bytes else min(clues.count, whole)
+            return self._closest([layers], size_bytes, vram_bytes, cards_bytes)
+
+        # Its own fit keeps a tower on the card at any count.
+        tower = pricing.tower_if_whole
+        size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)
+        load = self._closest(list(self._counts_near(vram_bytes)), size_bytes, vram_bytes, cards_bytes)
+        if pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
+            ways = self._ways_of_counting()
+            loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
+            load = min(loads, key=lambda load: load.misfit_bytes)
+        elif 0 < clues.expected_layers < whole and load.misfit_bytes > _EXACT_BYTES:
+            # Small blocks differ by no more than the error in the compute buffer.
+            expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
+            load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load
+        return replace(load, gpu_bytes=load.gpu_bytes + tower.gpu_bytes)

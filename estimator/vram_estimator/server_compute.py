@@ -1,0 +1,90 @@
+"""The compute buffer of llama-server from Ollama 0.30.1 on, found by playing the tapes of its steps.
+
+Most blocks leave the heap as an earlier one did, so each distinct step is recorded and played only once.
+"""
+
+from collections.abc import Callable, Hashable
+
+from vram_estimator.compute import Buffer, borrowed_bytes
+from vram_estimator.heap import Heap, Span
+from vram_estimator.profile import Profile
+from vram_estimator.server_graph import GraphStep, Onward, ServerGraph
+from vram_estimator.settings import Run
+from vram_estimator.tape import TensorId, play
+
+# The heap's holes and top, and where the lasting tensors are.
+_HeapState = tuple[tuple[Span, ...], int, tuple[tuple[TensorId, Span], ...]]
+_EMPTY_HEAP = 0
+
+
+class ServerComputeBuffer:
+    def __init__(self, profile: Profile, run: Run, cpu_expert_blocks: int = 0) -> None:
+        self._profile, self._run, self._cpu_expert_blocks = profile, run, cpu_expert_blocks
+        # States are numbered, since they are slow to hash.
+        self._states: list[_HeapState] = [((), 0, ())]
+        self._numbers: dict[_HeapState, int] = {}
+        self._steps: dict[Hashable, GraphStep] = {}
+        self._outcomes: dict[tuple[int, Hashable], tuple[int, Buffer]] = {}
+
+    def floor_bytes(self, output_matrix_in_ram: bool) -> int:
+        """No layout on one card needs less."""
+        return ServerGraph(self._profile, self._run).output_bytes()
+
+    def _advance(self, state: int, name: Hashable, record: Callable[[], GraphStep]) -> tuple[int, Buffer]:
+        """The state after the step of this name, and the most that was in use during it."""
+        if (state, name) not in self._outcomes:
+            step = self._steps[name] = self._steps.get(name) or record()
+            holes, top, lasting = self._states[state]
+            heap, spans = Heap(holes, top), dict(lasting)
+            play(step.tape, heap, spans)
+            spans |= {lasting_id: spans.pop(result) for result, lasting_id in step.becomes}
+            after = tuple(heap.holes), heap.top, tuple(sorted(spans.items()))
+            if after not in self._numbers:
+                self._numbers[after] = len(self._states)
+                self._states.append(after)
+            self._outcomes[state, name] = self._numbers[after], Buffer(heap.peak, heap.live_peak)
+        return self._outcomes[state, name]
+
+    def _onward(self, held: range, in_ram: int) -> Onward:
+        attentions = (self._profile.blocks[index].attention for index in held)
+        one_of_each = {attention.sliding: attention for attention in attentions if attention}
+        return Onward(tuple(one_of_each.values()), borrowed_bytes(self._profile, self._run, held, in_ram))
+
+    def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
+        profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks
+        # Blocks that differ only in how their matrices are quantised are alike while those stay put.
+        kind = (profile.kinds if in_ram or experts_in_ram else profile.outlines)[index]
+        # The first block also prepares or copies in what all blocks share.
+        prepares = index == 0 and (profile.per_layer_width > 0 or profile.has_rope_factors)
+        return self._advance(
+            state,
+            (kind, in_ram, experts_in_ram, prepares, onward),
+            lambda: ServerGraph(profile, self._run, in_ram, experts_in_ram).block(
+                profile.blocks[index], prepares, onward
+            ),
+        )
+
+    def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
+        """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
+        count = len(self._profile.blocks) - self._profile.prediction_blocks
+        held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
+        onward, graph = self._onward(held, in_ram), ServerGraph(self._profile, self._run)
+        at_start = None if in_ram else onward
+        state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
+        buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]
+        for index in (*range(in_ram), *held):
+            state, used = self._block(state, index, index < in_ram, onward if index == in_ram - 1 else None)
+            buffers.append(used)
+        return Buffer(*map(max, zip(*buffers, strict=True)))
+
+    def drafting_bytes(self, in_ram: bool) -> int:
+        """The buffer of multi-token prediction, which runs the last block alone."""
+        last = len(self._profile.blocks) - 1
+        onward = None if in_ram else self._onward(range(last, last + 1), 0)
+        state, _ = self._advance(
+            _EMPTY_HEAP, ("draft", onward), lambda: ServerGraph(self._profile, self._run).start_drafting(onward)
+        )
+        return self._block(state, last, in_ram, None)[1].size_bytes
+
+    def pipeline_bytes(self, held: range) -> int:
+        return ServerGraph(self._profile, self._run).pipeline_bytes(self._onward(held, 0))
