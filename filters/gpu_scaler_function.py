@@ -2959,7 +2959,7 @@ class Pricing:
             # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
             # keeps a longer context from fitting more layers than a shorter one.
             block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
-            compute = max(compute, buffer.live_bytes + block_bytes // 2)
+            compute = max(compute, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
         pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
         if pipelined:
             compute += self._compute.pipeline_bytes(held)
@@ -3400,7 +3400,7 @@ class Sizing:
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [
-            max(0, min(budget - self.overhead_bytes, room - (self._reserve_bytes or 0)))
+            max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
         layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
@@ -3614,7 +3614,9 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     whole, empty = sizing.total_layers, memory.emptied()
 
     def on_card(other: Sizing) -> bool:
-        return other.fits(whole, empty, percent) and other.safe(whole, empty)
+        # From 0.30 on, a model stays as Ollama's own fit places it.
+        gets_there = other.own_fit(empty) == whole if other.scheduler.runs_llama_server else other.safe(whole, empty)
+        return gets_there and other.fits(whole, empty, percent)
 
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""
@@ -3640,6 +3642,101 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
             advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
         advice = f"{needs}. {advice}"
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
+
+
+# ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
+# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
+
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_PICKED_BATCHES = (512, 1024, 2048, 256)
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# What a driver's context and its pool can account for, per card.
+_USUAL_OVERHEAD_BYTES = 512 * MIB
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
+    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
+        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield Pricing(pricing.profile, settings)
+
+
+def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
+    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
+    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
+    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _as_believed(pricing, resident, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+
+
+def _best_explanation(
+    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
+) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batches)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= enough:
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine is Engine.LLAMA_SERVER
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
 
 
 # ---- gpu_scaler/sensors/sources.py -----------------------------------------------------------------------------------
@@ -4235,7 +4332,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    if may_leave and not outdoes and not (overruled and best > own and not scene.prefers_own_fit):
+    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve before it evicts an idle model.
+    outdoes |= bool(scene.neighbours) and not crowded and own < best == sizing.total_layers
+    nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
+    if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
         return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
@@ -4513,7 +4613,7 @@ class Situation:
         load = unsized_load(resident)
         held: tuple[int, ...] = ()
         if sizing:
-            load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes)
+            load = recognise(sizing.pricing, resident)
             held = sizing.held_bytes(load)
         memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
         return Placement(
@@ -4910,7 +5010,7 @@ def prepared(situation: Situation, placement: Placement, probed: bool) -> Placem
     stored.prepared_by = ""
     resident, sizing = situation.resident, situation.sizing(stored.options)
     if probed and resident and sizing:
-        load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes, Clues(own_fit=True))
+        load = recognise(sizing.pricing, resident, Clues(own_fit=True))
         ceiling = situation.wishes(None)[1]
         passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
         needs_count = load.layers > stored.layers or passes_ceiling
@@ -4955,87 +5055,6 @@ def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: 
     )
     state.demands.setdefault(conversation, Demand(seen_at=now)).lesson = lesson
     return lesson
-
-
-# ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
-# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
-
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_PICKED_BATCHES = (512, 1024, 2048, 256)
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# What a driver's context and its pool can account for, per card.
-_USUAL_OVERHEAD_BYTES = 512 * MIB
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
-    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
-        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield Pricing(pricing.profile, settings)
-
-
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, any_batch: bool) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    exact_listing = pricing.run.engine is Engine.LLAMA_SERVER
-    batches = _PICKED_BATCHES if any_batch else (pricing.settings.batch,)
-    believed = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
-    best = min((_explain(each, resident, clues) for each in believed), key=lambda found: found.misfit_bytes)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
-    least = min(other.misfit_bytes for other in others)
-    # Among so many settings, some come near an exact figure by chance.
-    if least >= best.misfit_bytes // 2 or (exact_listing and least > enough // 2):
-        return best
-    return next(other for other in others if other.misfit_bytes <= least + enough // 4)
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    ollama_picked_batch = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    if pricing.profile.has_unseen_files:
-        # Whatever does not add up is put down to those.
-        found = _explain(pricing, resident, clues)
-    else:
-        found = _best_explanation(pricing, resident, clues, ollama_picked_batch)
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
 
 
 # ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------

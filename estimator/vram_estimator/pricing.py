@@ -134,7 +134,7 @@ class Pricing:
             # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
             # keeps a longer context from fitting more layers than a shorter one.
             block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
-            compute = max(compute, buffer.live_bytes + block_bytes // 2)
+            compute = max(compute, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
         pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
         if pipelined:
             compute += self._compute.pipeline_bytes(held)

@@ -32,7 +32,9 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
     whole, empty = sizing.total_layers, memory.emptied()
 
     def on_card(other: Sizing) -> bool:
-        return other.fits(whole, empty, percent) and other.safe(whole, empty)
+        # From 0.30 on, a model stays as Ollama's own fit places it.
+        gets_there = other.own_fit(empty) == whole if other.scheduler.runs_llama_server else other.safe(whole, empty)
+        return gets_there and other.fits(whole, empty, percent)
 
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
         return ""

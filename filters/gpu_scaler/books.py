@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gpu_scaler.calibration import recognise
 from gpu_scaler.failures import Kind
 from gpu_scaler.policy import decide
 from gpu_scaler.scene import Action, Decision, Scene, outcome, wait_seconds
@@ -236,7 +237,7 @@ def prepared(situation: Situation, placement: Placement, probed: bool) -> Placem
     stored.prepared_by = ""
     resident, sizing = situation.resident, situation.sizing(stored.options)
     if probed and resident and sizing:
-        load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes, Clues(own_fit=True))
+        load = recognise(sizing.pricing, resident, Clues(own_fit=True))
         ceiling = situation.wishes(None)[1]
         passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
         needs_count = load.layers > stored.layers or passes_ceiling

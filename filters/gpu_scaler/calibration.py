@@ -6,7 +6,7 @@ from itertools import product
 
 from gpu_scaler.ollama import Resident
 from gpu_scaler.state import Calibration
-from vram_estimator.listing import Clues, Load
+from vram_estimator.listing import NO_CLUES, Clues, Load
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 from vram_estimator.settings import Engine
@@ -19,6 +19,7 @@ _SLOTS = (1, 2, 3, 4, 6, 8)
 _USUAL_OVERHEAD_BYTES = 512 * MIB
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,37 @@ def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterat
         yield Pricing(pricing.profile, settings)
 
 
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, any_batch: bool) -> _Explanation:
+def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
+    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
+    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
+    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _as_believed(pricing, resident, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+
+
+def _best_explanation(
+    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
+) -> _Explanation:
     """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    exact_listing = pricing.run.engine is Engine.LLAMA_SERVER
-    batches = _PICKED_BATCHES if any_batch else (pricing.settings.batch,)
-    believed = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
-    best = min((_explain(each, resident, clues) for each in believed), key=lambda found: found.misfit_bytes)
+    best = _as_believed(pricing, resident, clues, batches)
     enough = resident.size_bytes // 100
     if best.misfit_bytes <= enough:
         return best
     others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
     least = min(other.misfit_bytes for other in others)
-    # Among so many settings, some come near an exact figure by chance.
-    if least >= best.misfit_bytes // 2 or (exact_listing and least > enough // 2):
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine is Engine.LLAMA_SERVER
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
         return best
-    return next(other for other in others if other.misfit_bytes <= least + enough // 4)
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
 
 
 def calibrate(
@@ -72,12 +89,9 @@ def calibrate(
     """`taken` is the sensor's change per card, or empty if it is unknown."""
     on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
     clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    ollama_picked_batch = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    if pricing.profile.has_unseen_files:
-        # Whatever does not add up is put down to those.
-        found = _explain(pricing, resident, clues)
-    else:
-        found = _best_explanation(pricing, resident, clues, ollama_picked_batch)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
 
     load, overhead = found.load, None
     if taken and load.layers:

@@ -192,7 +192,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    if may_leave and not outdoes and not (overruled and best > own and not scene.prefers_own_fit):
+    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve before it evicts an idle model.
+    outdoes |= bool(scene.neighbours) and not crowded and own < best == sizing.total_layers
+    nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
+    if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
     if may_leave and not overruled:
         return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")

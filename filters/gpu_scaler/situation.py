@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from gpu_scaler.calibration import recognise
 from gpu_scaler.catalog import Model
 from gpu_scaler.memory import Memory
 from gpu_scaler.ollama import Resident
@@ -188,7 +189,7 @@ class Situation:
         load = unsized_load(resident)
         held: tuple[int, ...] = ()
         if sizing:
-            load = sizing.scheduler.load_behind(resident.size_bytes, resident.vram_bytes)
+            load = recognise(sizing.pricing, resident)
             held = sizing.held_bytes(load)
         memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
         return Placement(

@@ -49,7 +49,7 @@ class Sizing:
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [
-            max(0, min(budget - self.overhead_bytes, room - (self._reserve_bytes or 0)))
+            max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
         layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))

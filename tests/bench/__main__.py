@@ -3,20 +3,31 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, fits, overhead, pressure, speed
+from bench import accuracy, answers, fits, overhead, pressure, quiet, speed
 from rig import install
 from rig.shapes import SHAPES
 
-PARTS = {"accuracy": accuracy, "fits": fits, "speed": speed, "pressure": pressure, "overhead": overhead}
+PARTS = {
+    "accuracy": accuracy,
+    "fits": fits,
+    "speed": speed,
+    "pressure": pressure,
+    "overhead": overhead,
+    "quiet": quiet,
+    "answers": answers,
+}
 
 parser = argparse.ArgumentParser("scripts/bench", description="Prints the tables of docs/benchmarks.md.")
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument(
-    "--fresh", nargs="*", metavar="SHAPE", help="accuracy: load these shapes, or all, instead of reading the record"
+    "--fresh",
+    nargs="*",
+    metavar="SHAPE",
+    help="accuracy, quiet: load these shapes, or all, instead of reading the record",
 )
 parser.add_argument(
-    "--record", action="store_true", help="accuracy: replace those shapes' recorded loads with the fresh ones"
+    "--record", action="store_true", help="accuracy, quiet, answers: write what was measured to tests/data"
 )
 parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
 arguments = parser.parse_args()

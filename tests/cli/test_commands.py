@@ -72,3 +72,37 @@ def test_a_bad_flag_is_one_line(saved, flags, cause):
 def test_install_without_a_key_says_where_to_get_one():
     result = run("install", "localhost:1", OPEN_WEBUI_API_KEY="")
     assert result.exit_code == 1 and "Settings > Account" in result.output
+
+
+def estimated(tmp_path, shape, *flags, **reply):
+    (path := tmp_path / "show.json").write_text(json.dumps(hollow.show(SHAPES[shape]) | reply))
+    return json.loads(run("estimate", path, *flags, "--json").output)
+
+
+def test_a_file_is_priced_for_the_newest_ollama_and_the_batch_that_it_picks(tmp_path):
+    flags = ("--ctx", "32k", "--vram", "24GB")
+    plain, newest, first = (
+        estimated(tmp_path, "llama-8b", *flags, *version)
+        for version in ((), ("--ollama-version", "0.32.15"), ("--ollama-version", "0.30.0"))
+    )
+    assert plain == newest != first and (plain["batch"], plain["cautious"]) == (1024, False)
+
+
+def test_a_tags_draft_is_priced_as_a_real_gpu_logged_it(tmp_path):
+    flags = ("--layers", 66, "--ctx", 200704, "--batch", 512, "--kv-cache-type", "q4_0")
+    drafting = estimated(tmp_path, "qwen3.8-27b-mtp", *flags, parameters="draft_num_predict              4")
+    assert drafting["kv_bytes"] // MIB == 5060
+    assert drafting["gpu_bytes"] - estimated(tmp_path, "qwen3.8-27b-mtp", *flags)["gpu_bytes"] > 1800 * MIB
+
+
+def test_a_tags_main_gpu_is_that_card_alone(tmp_path):
+    found = estimated(tmp_path, "llama-8b", "--vram", "8GB", "--vram", "8GB", parameters="main_gpu  1")
+    assert found["tensor_split"] == [0, 33]
+
+
+@pytest.mark.parametrize(
+    "reply", [{"modelfile": f"DRAFT /blobs/sha256-{'0' * 64}"}, {"parameters": "draft_num_predict 4"}]
+)
+def test_a_draft_that_cannot_be_seen_makes_the_answer_cautious(tmp_path, reply):
+    found = estimated(tmp_path, "gemma4-12b", "--layers", 99, **reply)
+    assert found["cautious"] and "not counted" in found["notes"][0]

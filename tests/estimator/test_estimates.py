@@ -6,16 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.accuracy import errors_by, profile_of, recorded_loads, summary
+from bench import real_gpus
+from bench.accuracy import LATER_RECORD, RECORD, engine_of, errors_by, pricing_for, profile_of, recorded_loads, summary
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.shapes import SHAPES, Shape
-from vram_estimator import Settings, estimate, fit, profile_from_show
-from vram_estimator.architectures import ARCHITECTURES
+from vram_estimator import InputError, Settings, estimate, fit, profile_from_show
+from vram_estimator.architectures import ARCHITECTURES, LOADED_AS
+from vram_estimator.listing import Clues
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
-OLD, NEW = "0.24.0", "0.30.0"
+OLD, NEW, NEWEST = "0.24.0", "0.30.0", "0.32.15"
 profiles = st.sampled_from(list(SHAPES)).map(profile_of)
 contexts = st.integers(256, 65536)
 sizes = st.integers(0, 24 * 1024).map(lambda n: n * MIB)
@@ -26,13 +28,13 @@ settings = st.builds(
     parallel=st.integers(1, 3),
     flash_attention=st.sampled_from([None, True, False]),
     kv_cache_type=st.sampled_from(["f16", "q8_0", "q4_0"]),
-    ollama_version=st.sampled_from([OLD, NEW]),
+    ollama_version=st.sampled_from([OLD, NEW, NEWEST]),
 )
 
 
 def test_the_recorded_loads_meet_the_target_on_every_engine():
-    engines = errors_by(recorded_loads(), lambda load, run: run.engine)
-    assert len(engines) == 3
+    engines = errors_by(recorded_loads(), engine_of)
+    assert len(engines) == 4
     for errors in engines.values():
         median, p95, lowest = summary(errors)
         assert median <= 0.5 and p95 <= 3 and lowest >= -2
@@ -40,7 +42,58 @@ def test_the_recorded_loads_meet_the_target_on_every_engine():
 
 def test_only_architectures_with_recorded_loads_count_as_measured():
     measured = {name for name, traits in ARCHITECTURES.items() if traits.measured}
-    assert measured == {SHAPES[load["shape"]].arch for load in recorded_loads()}
+    assert measured == {SHAPES[load["shape"]].arch for load in recorded_loads([RECORD])}
+    later = {LOADED_AS.get(name, name) for name, traits in ARCHITECTURES.items() if traits.measured_on_newest}
+    assert measured | later == {SHAPES[load["shape"]].arch for load in recorded_loads([LATER_RECORD])}
+
+
+def test_what_api_ps_lists_is_foreseen_and_read_back():
+    errors, unlisted = [], []
+    for load in recorded_loads([LATER_RECORD]):
+        scheduler = Scheduler(pricing_for(load))
+        errors.append(100 * (scheduler.reported(load["layers"])[1] / load["size_vram"] - 1))
+        behind = scheduler.load_behind(load["size"], load["size_vram"], Clues(count=load["layers"]))
+        unlisted.append(100 * (behind.gpu_bytes / load["gpu_bytes"] - 1))
+    assert summary(errors)[1] <= 1 and summary(unlisted)[1] <= 0.1
+
+
+@pytest.mark.parametrize("log", real_gpus.LOGS, ids=lambda log: f"{log['shape']} {log['settings']['context']}")
+def test_no_log_of_a_real_gpu_is_underestimated_without_warning(log):
+    logged_mib, error_mib, cautious = real_gpus.compare(log)
+    assert (cautious or error_mib >= -min(50, 0.02 * logged_mib)) and error_mib <= 0.06 * logged_mib
+
+
+def test_each_version_is_priced_for_its_own_llama_cpp():
+    def compute_mib(version, **more):
+        asked = Settings(context=32768, ollama_version=version, under_ollama=True, **more)
+        return estimate(profile_of("llama-8b"), asked, -1).compute_bytes // MIB
+
+    assert (compute_mib("0.30.0"), compute_mib("0.30.1")) == (258, 140)
+    assert compute_mib("0.30.3", **Q8) < 150 < compute_mib("0.30.4", **Q8)
+    assert estimate(profile_of("llama-8b"), Settings(context=32768), -1).compute_bytes // MIB == 140
+
+
+@pytest.mark.parametrize(
+    ("context", "gib", "flash", "batch"),
+    [(4096, 24, None, 512), (8192, 24, None, 1024), (65536, 24, None, 2048), (65536, 20, None, 1024),
+     (65536, 16, None, 512), (8192, 8, False, 256), (8192, 24, False, 512)],
+)  # fmt: skip
+def test_the_batch_that_ollama_picks(context, gib, flash, batch):
+    asked = Settings(context=context, batch=None, flash_attention=flash)
+    picked, given = (estimate(profile_of("llama-8b"), s, -1, [gib * GIB]) for s in (asked, replace(asked, batch=batch)))
+    assert picked == given != estimate(profile_of("llama-8b"), replace(asked, batch=2 * batch), -1)
+
+
+def test_ollama_uses_one_card_if_told_to_or_if_the_model_seems_to_fit_there():
+    def split(cards_gib, **more):
+        found = fit(profile_of("llama-8b"), Settings(under_ollama=True, **more), [gib * GIB for gib in cards_gib])
+        return [card.layers for card in found.cards]
+
+    assert split([8, 12]) == [0, 33]
+    assert split([4, 4]) == [17, 16]
+    assert split([8, 3], main_gpu=1) == [0, fit(profile_of("llama-8b"), Settings(), [3 * GIB]).layers]
+    with pytest.raises(InputError, match="numbered 0 to 1"):
+        split([8, 3], main_gpu=2)
 
 
 LLAMA, QWEN = SHAPES["llama-8b"], SHAPES["qwen2-7b"]

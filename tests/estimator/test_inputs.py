@@ -132,3 +132,8 @@ def test_every_real_reply_gets_an_estimate(version):
         parameters = json.loads(path.read_text())["model_info"]["general.parameter_count"]
         assert 0.5 < (found.weights_bytes + found.ram_bytes) / parameters < 1.6, path.name
         assert found.kv_bytes and found.compute_bytes
+
+
+def test_a_file_with_no_tensors_is_refused(tmp_path):
+    with pytest.raises(InputError, match="lists no tensors"):
+        profile_from_file(hollow.write_header(tmp_path / "vocabulary.gguf", "llama", hollow.metadata(TINY), []))

@@ -112,19 +112,19 @@ def blob(models, key):
     return models / "blobs" / f"sha256-{hashlib.sha256(key.encode()).hexdigest()}"
 
 
-def install(name, models, shape=None, **extras):
+def install(name, models, shape=None, keys=None, **extras):
     """Put the model straight into Ollama's store, since `ollama create` would fill in the holes.
 
-    `extras` are further layers by kind (projector, adapter), each a function that writes a given path.
+    `extras` are further layers by kind (projector, adapter, template), each a function that writes a given path.
     """
 
     def layer(media, path):
         return {"mediaType": media, "digest": path.name.replace("-", ":"), "size": path.stat().st_size}
 
     s = shape or SHAPES[name]
-    weights = blob(models, name + repr(s))
+    weights = blob(models, name + repr(s) + repr(keys or ""))
     if not weights.exists():
-        write_gguf(s, weights)
+        write_gguf(s, weights, keys)
     config = json.dumps({"model_format": "gguf", "model_family": s.arch, "model_families": [s.arch]})
     blob(models, config).write_text(config)
     files = {"model": weights} | {kind: write(blob(models, name + kind)) for kind, write in extras.items()}

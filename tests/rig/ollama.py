@@ -1,6 +1,7 @@
 """Real Ollama on the simulated card, and what its log says it did."""
 
 import contextlib
+import json
 import re
 import shutil
 import subprocess
@@ -15,6 +16,8 @@ from rig.process import Server, wait_for
 from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
 
 SMOL = "smol:latest"
+# The same with no Go template. From 0.30 on, llama-server then applies the one in the GGUF file.
+SMOL_OWN_TEMPLATE = "smol:own-template"
 
 
 class Ollama(Server):
@@ -51,6 +54,11 @@ class Ollama(Server):
 
     def with_smol(self):
         shutil.copytree(smol_store(), self.models, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
+        if self.runs_llama_server:
+            (usual,) = self.models.glob("manifests/*/*/smol/latest")
+            manifest = json.loads(usual.read_text())
+            manifest["layers"] = [layer for layer in manifest["layers"] if not layer["mediaType"].endswith(".template")]
+            usual.with_name(SMOL_OWN_TEMPLATE.partition(":")[2]).write_text(json.dumps(manifest))
         return self
 
     def mark(self):

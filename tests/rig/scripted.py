@@ -1,7 +1,8 @@
 """A scripted Ollama, for faults that the real one cannot be made to show, and for exact checks at high rates.
 
 Asked "count FIRST LAST", it says those integers, a digit or two to a token, and goes on from a trailing
-assistant message. With a card it holds memory there, and crashes as a real runner does.
+assistant message. With a card it holds memory there, and crashes as a real runner does. As version 0.30 or later
+it plays what Ollama 0.32.15 was recorded to answer.
 """
 
 import asyncio
@@ -16,13 +17,14 @@ from aiohttp import web
 
 from rig import hollow
 from rig.process import free_port
+from rig.scripted_loads import ANSWERS, computed_load, recorded_fit
 from rig.shapes import SHAPES
-from vram_estimator import Settings, profile_from_show
-from vram_estimator.pricing import Pricing
-from vram_estimator.scheduler import Scheduler
+from vram_estimator import profile_from_show
+from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
 
 MODEL = "counter:latest"
 OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: out of memory"
+LATER = ANSWERS["version"]
 NO_RAM = "model requires more system memory (9.5 GiB) than is available (1.0 GiB)"
 
 
@@ -32,10 +34,11 @@ def counted(first, last):
 
 @dataclass
 class Fault:
-    """After `tokens` tokens: an error, or with no text a dropped connection."""
+    """After `tokens` tokens: an error, or with no text a dropped connection. A `silent` one just ends the reply."""
 
     text: str = OUT_OF_MEMORY
     tokens: int = 0
+    silent: bool = False
 
 
 class ThreadedServer:
@@ -70,6 +73,10 @@ class ScriptedOllama(ThreadedServer):
         self.app.router.add_route("*", "/api/{what}", self._handle)
         self.card, self.version, self.show = card, version, hollow.show(SHAPES[shape])
         self._profile = profile_from_show(self.show)
+        self._shape, self._later = shape, parse_version(version) >= LLAMA_SERVER_SINCE
+        # What its own fit is told to leave free, and whether it is told what other programs hold.
+        self.reserve_bytes, self.sees_others = None, True
+        self.loaded = None
         self.faults, self.chats, self.loads, self.keys = [], [], [], set()
         self.token_seconds = self.show_seconds = 0
         # A model that starts again, with these words after a few of the same, instead of continuing.
@@ -84,25 +91,37 @@ class ScriptedOllama(ThreadedServer):
 
     def _hold(self, size):
         if self.card:
-            self.card.set(**{f"pid{os.getpid()}": size})
+            self.card.set(**{f"pid{os.getpid()}": size and size + self.card.get("runtime")})
 
     def crash(self):
-        self._loaded = None
+        self._loaded = self.loaded = None
         self._hold(0)
 
+    def use_own_template(self):
+        """The model has no Go template, so that from 0.30 on a trailing assistant message comes back first."""
+        self.show |= {"template": ANSWERS["show"]["template"]}
+
+    def _reuses(self, context, count, batch):
+        if not self._loaded or self._loaded["context_length"] != context:
+            return False
+        same_batch = batch == self._loaded["num_batch"] or (batch, self._loaded["num_batch"]) == (None, 512)
+        return same_batch and count in (-1, self._loaded["num_gpu"])
+
     def _load(self, options):
-        context, count = options.get("num_ctx", 4096), options.get("num_gpu", -1)
-        if self._loaded and self._loaded["context_length"] == context and count in (-1, self._loaded["num_gpu"]):
+        context, count, batch = options.get("num_ctx", 4096), options.get("num_gpu", -1), options.get("num_batch")
+        if self._reuses(context, count, batch):
             return True
         self.crash()
         self.loads.append(count)
-        scheduler = Scheduler(Pricing(self._profile, Settings(context=context, ollama_version=self.version)))
-        found = scheduler.pricing.estimate(scheduler.own_fit([self._free()]) if count < 0 else count)
-        if found.gpu_bytes > self._free():
+        seen_free = self._free() if self.sees_others else self.card.get("total")
+        as_recorded = self._later and count < 0 and not batch and self.reserve_bytes is None
+        loaded = recorded_fit(self._shape, context, seen_free) if as_recorded else None
+        loaded = loaded or computed_load(self._profile, self.version, options, seen_free, self.reserve_bytes)
+        if loaded.gpu_bytes > self._free():
             return False
-        self._hold(found.gpu_bytes)
-        size, vram = scheduler.reported(found.layers)
-        self._loaded = {"size": size, "size_vram": vram, "context_length": context, "num_gpu": count}
+        self._hold(loaded.gpu_bytes)
+        self.loaded, listed = loaded, {"size": loaded.size, "size_vram": loaded.size_vram, "context_length": context}
+        self._loaded = listed | {"num_gpu": count, "num_batch": batch}
         return True
 
     async def _handle(self, request):
@@ -113,6 +132,10 @@ class ScriptedOllama(ThreadedServer):
             await asyncio.sleep(self.show_seconds)
         elif body.get("keep_alive") == 0:
             self.crash()
+        elif body.get("_debug_render_only"):
+            # llama-server leaves a trailing assistant message open.
+            rendered = "".join(message["content"] for message in body["messages"])
+            return web.json_response({"_debug_info": {"rendered_template": rendered}})
         elif what in ("chat", "generate") and (body.get("messages") or body.get("prompt")):
             self.open_streams += 1
             try:
@@ -136,6 +159,8 @@ class ScriptedOllama(ThreadedServer):
             assert text.startswith(said), "asked to continue something that was never said"
             text = text[len(said) :] if self.restarts_with is None else text[:30] + self.restarts_with
         messages = [{"content": token} for token in re.findall(r" ?[^ ]{1,2}", text)]
+        if self._later and "template" in self.show and history[-1]["role"] == "assistant" and messages:
+            messages[0]["content"] = said + messages[0]["content"]
         if self.tool_call and not any(message["role"] == "tool" for message in history):
             messages.append({"content": "", "tool_calls": [{"function": self.tool_call}]})
         return messages[: body.get("options", {}).get("num_predict")]
@@ -144,7 +169,8 @@ class ScriptedOllama(ThreadedServer):
         self.chats.append(body)
         fault = self.faults.pop(0) if self.faults else None
         if not self._load(body.get("options") or {}):
-            return web.json_response({"error": "llama runner process has terminated: cudaMalloc failed"}, status=500)
+            older = {"error": "llama runner process has terminated: cudaMalloc failed"}
+            return web.json_response(ANSWERS["failed load"]["lines"][0] if self._later else older, status=500)
         runner, messages, streams = self._loaded, self._messages(body), body.get("stream", True)
         response, end = web.StreamResponse(), {"done": True, "done_reason": "stop", "eval_count": len(messages)}
 
@@ -158,6 +184,9 @@ class ScriptedOllama(ThreadedServer):
             starved = self.card and runner["size_vram"] and index % 4 == 0 and self._free() < self.card.get("scratch")
             if starved or (self._loaded is None and runner):
                 fault = Fault(tokens=index)
+            if fault and fault.silent and index >= fault.tokens:
+                await response.prepare(request)
+                return response
             if fault and index >= fault.tokens:
                 if self._loaded is runner and fault.text in ("", OUT_OF_MEMORY):
                     self.crash()
@@ -177,18 +206,24 @@ class ScriptedOllama(ThreadedServer):
 
 
 class Exporter(ThreadedServer):
-    """Serves a card's ledger as nvidia_gpu_exporter would, or any other `page`."""
+    """Serves a card's ledger as nvidia_gpu_exporter would, or for an `amd` one node_exporter, or any other `page`."""
 
-    def __init__(self, card=None):
+    def __init__(self, card=None, amd=False):
         super().__init__(web.Application())
         self.app.router.add_get("/metrics", self._metrics)
         self.card, self.page, self.delay_seconds = card, None, 0
+        self._amd = amd
 
     async def _metrics(self, _):
         await asyncio.sleep(self.delay_seconds)
         if self.page is not None:
             return web.Response(text=self.page)
         total, used = self.card.get("total"), self.card.used
+        if self._amd:
+            figures = {"size": total, "used": used}
+            return web.Response(
+                text="".join(f'node_drm_memory_vram_{k}_bytes{{card="card0"}} {v}\n' for k, v in figures.items())
+            )
         figures = {"total": total, "used": used, "free": total - used}
         return web.Response(
             text="".join(f'nvidia_smi_memory_{k}_bytes{{uuid="0"}} {v:e}\n' for k, v in figures.items())

@@ -15,7 +15,7 @@ from gpu_scaler.ollama import Resident
 from gpu_scaler.scene import Action
 from gpu_scaler.sensors.reading import Card
 from gpu_scaler.situation import LESSON_SECONDS, Role
-from gpu_scaler.state import Cause
+from gpu_scaler.state import Cause, ModelState
 from gpu_scaler.stepdown import scheduled_layers
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
@@ -173,7 +173,7 @@ def test_a_batch_that_ollama_picked_is_not_mistaken_for_other_server_settings(sh
     world = World(shape, 48 * GIB, "0.32.0")
     assumed, real = world.pricing, Pricing(world.pricing.profile, replace(world.pricing.settings, batch=batch))
     resident = Resident(NAME, "", *Scheduler(real).reported(real.total_layers))
-    learned, _ = calibrate(assumed, resident, None, (resident.vram_bytes + 300 * MIB,))
+    learned, _ = calibrate(assumed, resident, None, (real.estimate(-1).gpu_bytes + 300 * MIB,))
     assert (learned.flash_attention, learned.kv_cache_type, learned.parallel) == (None, "f16", 1)
     assert learned.overhead_bytes == 300 * MIB
 
@@ -352,3 +352,37 @@ def test_the_state_is_bounded():
     for number in range(600):
         world.admit(request=f"r{number}", conversation=f"c{number}", rung=4096)
     assert (len(world.state.leases), len(world.state.demands)) == (books.MAX_LEASES, books.MAX_DEMANDS)
+
+
+def test_a_model_that_another_request_is_loading_is_not_another_program():
+    def decision_with(announced):
+        world = World(version="0.32.15", total=12 * GIB)
+        world.chat()
+        size = world.free - 500 * MIB
+        world.server.models["other:latest"] = ModelState(leases={"r2": world.now + 30}, arriving_bytes=announced * size)
+        world.other += size
+        return world.chat().action
+
+    assert (decision_with(True), decision_with(False)) == (Action.KEEP, Action.LOAD)
+
+
+def test_a_load_is_announced_until_it_is_measured():
+    world = World()
+    step = world.admit()
+    assert world.state.arriving_bytes == pytest.approx(world.needs(33), abs=150 * MIB)
+    world.run(step)
+    assert world.state.arriving_bytes == 0
+
+
+@pytest.mark.parametrize(("pin_mib", "own_fit"), [(300, True), (2000, False)])
+def test_a_mixture_of_experts_is_left_to_ollama_if_the_pins_fit_in_afterwards(pin_mib, own_fit):
+    world = World("qwen3-30b-a3b", 12 * GIB, "0.32.15", pinned_models="pin")
+    world.neighbours = [Resident("pin:latest", "", pin_mib * MIB, pin_mib * MIB)]
+    assert (world.admit().placement.num_gpu is None) == own_fit
+
+
+def test_a_model_that_outstays_its_keep_alive_is_busy_and_not_evicted():
+    world = World()
+    world.neighbours = [Resident("busy:latest", "", 4 * GIB, 4 * GIB, expires_at=world.now - 60)]
+    world.admit()
+    assert world.neighbours

@@ -111,3 +111,26 @@ async def test_an_open_template_is_continued_and_a_closed_one_is_sent_raw():
 async def test_what_cannot_be_continued_says_so(closing, more):
     with pytest.raises(UpstreamError, match="cannot continue"):
         await next_attempt(Renderer(closing), Attempt(CHAT_PATH, FIRST.payload | more), Reply("So far"), True)
+
+
+@pytest.mark.parametrize(
+    ("shown", "first", "added"),
+    [
+        ("Once upon", "Once upon a", " a"),
+        (" Once upon\n\n", "Once upon\n\nA", "A"),
+        ("Once upon\n", "Once uponA", "A"),
+        ("Once upon", " a", " a"),
+        ("[0, 0],\n", "[", "["),
+    ],
+)
+def test_a_prefill_is_taken_off_the_first_text_only_if_all_of_it_is_there(shown, first, added):
+    reply = Reply(shown)
+    reply.restart(surely_continues=True, prefill=shown)
+    assert feed(reply, [line(thinking="again"), line(first), line(shown), DONE]) == added + shown
+
+
+async def test_a_beginning_that_came_back_after_continue_is_not_sent_twice():
+    beginning = "Once upon a time, there was"
+    pressed = Attempt(CHAT_PATH, FIRST.payload | {"messages": [{"role": "assistant", "content": beginning}]})
+    for said in (" a fox", f"{beginning} a fox"):
+        assert (await next_attempt(Renderer(""), pressed, Reply(said), True)).prefill == f"{beginning} a fox"

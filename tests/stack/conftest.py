@@ -48,6 +48,21 @@ def smol(page):
     return lambda **params: page.chat(SMOL, **{"num_ctx": 8192, "max_tokens": 6, "temperature": 0} | params)
 
 
+@pytest.fixture(scope="session")
+def smol_bytes(ollama_server):
+    """What SmolLM2 takes of the card with all its layers, at the context that `smol` asks for."""
+    ollama_server.card.reset()
+    ollama_server.unload()
+    ollama_server.http.post("/api/generate", json={"model": SMOL, "options": {"num_ctx": 8192}})
+    return ollama_server.card.held
+
+
+@pytest.fixture
+def later_ollama(ollama_server):
+    if not ollama_server.runs_llama_server:
+        pytest.skip("this needs Ollama 0.30 or later in GPU_SCALER_OLLAMA")
+
+
 @pytest.fixture
 def scripted(webui, ollama):
     """Takes the real Ollama's place, on the same card."""

@@ -1,6 +1,7 @@
 """Every way of asking gets a whole reply. Exact text is checked against the scripted Ollama."""
 
 import json
+import re
 
 import pytest
 
@@ -133,7 +134,7 @@ def test_real_ollama_out_of_system_memory(hollow_ollama, hollow_models, page):
     hollow.install("giant", hollow_models, Shape("llama", 126, 16384, 53248, 128, 128, 128, 1000, 1 << 20))
     server = hollow_ollama()
     error = page.chat("giant:latest", num_ctx=1 << 20).ask().error
-    assert error.startswith("model requires more system memory") and "smaller quantisation" in error
+    assert re.search("more system memory|insufficient memory", error) and "smaller quantisation" in error
     assert server.recent_log.count('"/api/chat"') == 1
 
 

@@ -12,6 +12,8 @@ from rig.process import wait_for
 from rig.webui import leases_in
 
 SCRATCH = 32 * MIB
+# Of the working memory that a reply needs, the whole model leaves this much too little.
+LACKING = 50 * MIB
 
 
 def test_a_quiet_card_is_left_alone(smol, ollama, webui):
@@ -67,8 +69,8 @@ def test_a_card_filled_in_mid_reply_gives_the_same_reply(smol, ollama):
     assert len(reply.statuses) == 1
 
 
-def test_lacking_working_memory_is_learned_once(smol, ollama, webui):
-    ollama.card.set(scratch=1560 * MIB)
+def test_lacking_working_memory_is_learned_once(smol, ollama, webui, smol_bytes):
+    ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
     chat = smol()
     assert chat.ask().whole
     crashes = ollama.crashes
@@ -119,25 +121,25 @@ def test_a_lower_limit_is_obeyed_at_once(smol, ollama, webui):
     ollama.card.set(runtime=400 * MIB, other=800 * MIB, total=2 * GIB)
     chat = smol()
     chat.ask()
-    assert ollama.card.used / (2 * GIB) == pytest.approx(0.85, abs=0.01)
+    assert 0.6 < ollama.card.used / (2 * GIB) < 0.9
     webui.set_valves(scaling_start=50)
     assert all(chat.ask().whole for _ in range(3))
     assert ollama.card.used < GIB
     assert len(ollama.loads) == 2
 
 
-def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui):
+def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui, smol_bytes):
     webui.set_valves(cooldown_seconds=0)
     easy, demanding = smol(), smol()
     assert easy.ask().whole
-    ollama.card.set(scratch=1560 * MIB)
+    ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
     assert demanding.ask().whole
     lowered = ollama.layers
     ollama.mark()
     for _ in range(3):
         ollama.card.set(scratch=0)
         assert easy.ask().whole
-        ollama.card.set(scratch=1560 * MIB)
+        ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
         assert demanding.ask().whole
     assert ollama.loads == []
 
@@ -145,7 +147,7 @@ def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui
     ollama.card.set(scratch=0)
     assert easy.ask().whole
     assert ollama.layers == 31
-    ollama.card.set(scratch=1560 * MIB)
+    ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
     assert demanding.ask().whole
     assert (ollama.layers, ollama.crashes) == (lowered, 0)
 

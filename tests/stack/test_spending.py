@@ -1,6 +1,8 @@
 """Resident models, the context and learning, with full-size hollow models on real Ollama."""
 
 import json
+import os
+import signal
 from dataclasses import replace
 from itertools import pairwise
 
@@ -12,6 +14,12 @@ from rig.page import Page
 from rig.shapes import SHAPES
 
 SMALL = replace(SHAPES["llama-1b"], vocab=8192, blocks=8)
+
+
+@pytest.fixture
+def by_engine(ollama):
+    """From 0.30 on, Ollama leaves more of a card free and evicts by another rule, so a situation needs other sizes."""
+    return lambda older, later: later if ollama.runs_llama_server else older
 
 
 def install_small(hollow_models, *names):
@@ -29,9 +37,11 @@ def wholly_on_gpu(server):
     return {name.removesuffix(":latest") for name, row in server.resident().items() if row["size"] == row["size_vram"]}
 
 
-def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(hollow_ollama, hollow_models, webui, page):
+def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(
+    hollow_ollama, hollow_models, webui, page, by_engine
+):
     install_small(hollow_models, "a", "b", "c")
-    server = hollow_ollama("bert-large", OLLAMA_MAX_LOADED_MODELS=8, total=2200 * MIB)
+    server = hollow_ollama("bert-large", OLLAMA_MAX_LOADED_MODELS=8, total=by_engine(2200, 1800) * MIB)
     webui.set_valves(pinned_models=" BERT-large ")
     for model in "aba":
         say(page, model)
@@ -60,10 +70,10 @@ def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, pa
 
 
 def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
-    hollow_ollama, hollow_models, webui, page
+    hollow_ollama, hollow_models, webui, page, by_engine
 ):
     install_small(hollow_models, "a")
-    server = hollow_ollama("bert-large", total=1350 * MIB)
+    server = hollow_ollama("bert-large", total=1350 * MIB, OLLAMA_CONTEXT_LENGTH=by_engine(4096, 65536))
     webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none")
     say(page, "a")
     server.mark()
@@ -71,10 +81,11 @@ def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
     assert server.loads == [] and "does not fit beside" in said[0]
 
 
-def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page):
+def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, webui, page, by_engine):
     install_small(hollow_models, "a", "b", "c")
-    server = hollow_ollama(total=1500 * MIB)
-    webui.set_valves(pinned_models="a, b")
+    context = by_engine(4096, 65536)
+    server = hollow_ollama(total=1500 * MIB, OLLAMA_CONTEXT_LENGTH=context)
+    webui.set_valves(pinned_models="a, b", default_context=context)
     assert say(page, "c").statuses[0].startswith("The pinned models do not fit together: b:latest needs")
     assert "a:latest" in server.resident()
 
@@ -118,15 +129,15 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
         assert server.resident()["a:latest"]["context_length"] == 2048
 
 
-def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page):
+def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page, by_engine):
     server = hollow_ollama("llama-8b", total=8 * GIB)
     server.card.set(runtime=300 * MIB)
     webui.set_valves(cooldown_seconds=0)
     say(page, "llama-8b", num_ctx=32768)
-    assert server.layers == 20
+    assert server.layers == by_engine(20, 27)
     say(page, "llama-8b", num_ctx=32768)
-    assert server.loads == [-1, 25]
-    assert server.card.used < 0.9 * 8 * GIB
+    assert server.loads == by_engine([-1, 25], [-1])
+    assert server.card.used < by_engine(0.9, 0.92) * 8 * GIB
 
 
 @pytest.mark.parametrize(
@@ -151,10 +162,10 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
     assert (len(server.loads), server.crashes) == (2, 0)
 
 
-def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_models, webui, page):
-    cards = [ollama.card, Card(ollama.card.folder, 1700 * MIB, index=1)]
+def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_models, webui, page, by_engine):
+    cards = [ollama.card, Card(ollama.card.folder, by_engine(1700, 2200) * MIB, index=1)]
     try:
-        server = hollow_ollama("qwen3-1.7b")
+        server = hollow_ollama("qwen3-1.7b", total=by_engine(2048, 2500) * MIB)
         say(page, "qwen3-1.7b", num_ctx=8192)
         assert server.layers == 29 and all(card.held for card in cards)
         for card in cards:
@@ -165,3 +176,47 @@ def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_m
         assert (len(server.loads), server.crashes) == (2, 0) and server.layers >= 20
     finally:
         (ollama.card.folder / "gpu1.total").unlink()
+
+
+@pytest.mark.parametrize("first", ["pin", "a"])
+def test_a_pin_is_evicted_last_where_ollama_keeps_models_for_ever(hollow_ollama, hollow_models, webui, page, first):
+    install_small(hollow_models, "a", "b", "c", "pin")
+    server = hollow_ollama(total=8 * GIB, OLLAMA_KEEP_ALIVE=-1, OLLAMA_MAX_LOADED_MODELS=2)
+    webui.set_valves(pinned_models="pin")
+    for model in (first, "a", "b", "c"):
+        say(page, model)
+        assert set(server.resident()) == {"pin:latest", f"{model}:latest"}
+    assert len(server.loads) == 4
+
+
+def test_a_model_that_answers_another_client_is_not_waited_for(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a", "b")
+    server = hollow_ollama(total=4 * GIB)
+    say(page, "a")
+    before = set(server.card.holders())
+    say(page, "b")
+    (runner,) = set(server.card.holders()) - before
+    asked = {"model": "b", "prompt": "Hi", "options": {"num_predict": 1_000_000}}
+    with server.http.stream("POST", "/api/generate", json=asked) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        # Stopped, it goes on answering for as long as the test needs.
+        os.kill(runner, signal.SIGSTOP)
+        try:
+            server.card.fill(leave=300 * MIB)
+            server.mark()
+            say(page, "a")
+            looks = server.recent_log.count('"/api/ps"')
+        finally:
+            os.kill(runner, signal.SIGCONT)
+    # The filter asks twenty times a second while it waits.
+    assert looks < 60 and len([line for line in webui.said() if "unloading" in line]) == 1
+
+
+@pytest.mark.parametrize("told", [False, True], ids=["learned", "told"])
+def test_what_ollama_is_told_to_leave_free_stays_free(hollow_ollama, webui, page, told):
+    server = hollow_ollama("llama-1b", total=3 * GIB, OLLAMA_GPU_OVERHEAD=1536 * MIB, LLAMA_ARG_FIT_TARGET=2048)
+    webui.set_valves(cooldown_seconds=0, **{"gpu_overhead": "1.5 GB", "fit_target": "2048"} if told else {})
+    for _ in range(3):
+        say(page, "llama-1b", num_ctx=16384)
+        assert server.layers > 0 and server.card.used <= 1536 * MIB

@@ -55,8 +55,8 @@ def test_a_squeeze_in_mid_reply(smol, ollama):
     assert (reply.wait().text, ollama.crashes) == (undisturbed, 1)
 
 
-def test_a_remembered_count_is_never_sent_to_a_card_that_it_would_hang(smol, ollama):
-    ollama.card.set(scratch=1530 * MIB)
+def test_a_remembered_count_is_never_sent_to_a_card_that_it_would_hang(smol, ollama, smol_bytes):
+    ollama.card.set(scratch=2 * GIB - smol_bytes + 20 * MIB)
     easy, demanding = smol(), smol()
     assert demanding.ask().whole
     assert 0 < ollama.layers < 31
@@ -70,9 +70,9 @@ def test_a_remembered_count_is_never_sent_to_a_card_that_it_would_hang(smol, oll
     assert ollama.loads == [-1]
 
 
-def test_a_users_count_that_is_too_high_fails_once(smol, ollama):
+def test_a_users_count_that_is_too_high_fails_once(smol, ollama, smol_bytes):
     ollama.card.set(runtime=400 * MIB)
-    ollama.card.fill(leave=900 * MIB)
+    ollama.card.fill(leave=smol_bytes + 360 * MIB)
     chat = smol(num_gpu=99)
     assert all(chat.ask().whole for _ in range(3))
     ollama.unload()

@@ -102,7 +102,9 @@ def test_ten_failures_at_once_are_one_step(cluster, ollama):
         os.kill(runner, signal.SIGCONT)
         assert all(replies)
     assert len(cluster.steps()) == 1
-    assert ollama.loads[-1] == 0 and len([count for count in ollama.loads if count >= 0]) == 1
+    (count,) = (count for count in ollama.loads if count >= 0)
+    # Before 0.30, Ollama's own reserve leaves no room for a layer.
+    assert count == ollama.loads[-1] and count < (31 if ollama.runs_llama_server else 1)
 
 
 def test_losing_a_worker_or_redis_loses_no_reply(cluster, ollama):

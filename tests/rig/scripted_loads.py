@@ -1,0 +1,53 @@
+"""How the scripted Ollama loads a model: as the real one was recorded to, or else as the estimator says."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vram_estimator import Settings
+from vram_estimator.answers import as_launched
+from vram_estimator.listing import Listing
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
+
+DATA = Path(__file__).parents[1] / "data"
+# Both are from Ollama 0.32.15.
+ANSWERS = json.loads((DATA / "answers.json").read_text())
+OWN_FITS = [json.loads(line) for line in (DATA / "own-fits.jsonl").read_text().splitlines()]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    layers: int
+    experts_in_ram: bool
+    gpu_bytes: int
+    size: int
+    size_vram: int
+
+
+def recorded_fit(shape, context, free_bytes):
+    for row in OWN_FITS:
+        if (row["shape"], row["context"], row["free_bytes"]) == (shape, context, free_bytes):
+            return Loaded(*(row[field] for field in Loaded.__annotations__))
+    return None
+
+
+def _with_experts_in_ram(pricing, room_bytes):
+    profile, whole = pricing.profile, pricing.total_layers
+    for blocks in range(1, len(profile.blocks) + 1):
+        lighter = Pricing(profile, replace(pricing.settings, cpu_expert_blocks=blocks))
+        if (gpu_bytes := lighter.estimate(whole).gpu_bytes) <= room_bytes:
+            return Loaded(whole, True, gpu_bytes, Listing(lighter).line(whole - 1)[0], Listing(lighter).line(whole)[1])
+    return None
+
+
+def computed_load(profile, version, options, seen_free_bytes, reserve_bytes=None):
+    context, count = options.get("num_ctx", 4096), options.get("num_gpu", -1)
+    settings = Settings(context=context, batch=options.get("num_batch"), ollama_version=version, under_ollama=True)
+    pricing = Pricing(profile, as_launched(profile, settings, [seen_free_bytes]))
+    scheduler = Scheduler(pricing, reserve_bytes)
+    found = pricing.estimate(scheduler.own_fit([seen_free_bytes]) if count < 0 else count)
+    moves_experts = count < 0 and scheduler.offloads_experts and found.layers < found.total_layers
+    if moves_experts and (loaded := _with_experts_in_ram(pricing, seen_free_bytes - scheduler.reserve_bytes)):
+        return loaded
+    return Loaded(found.layers, False, found.gpu_bytes, *scheduler.reported(found.layers))

@@ -1,0 +1,67 @@
+"""The filter's service without Open WebUI, talking to an Ollama by itself."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from gpu_scaler.continuation import CHAT_PATH
+from gpu_scaler.core import Core
+from gpu_scaler.job import Origin
+from gpu_scaler.recovery import streamed_reply
+from gpu_scaler.reply import Reply
+from gpu_scaler.report import report_lines, survey
+from gpu_scaler.state import ServerState
+from gpu_scaler.store import MemoryBackend
+from gpu_scaler.valves import AdminValves
+from rig.scripted import MODEL
+
+
+@dataclass
+class Answer:
+    text: str = ""
+    whole: bool = False
+    statuses: list = field(default_factory=list)
+
+
+class Service:
+    def __init__(self, core, url, valves):
+        self.core, self.url, self.valves = core, url, valves
+
+    @property
+    def server(self):
+        return self.core.server(self.valves, self.url, {})
+
+    async def state(self):
+        return await self.core.store.read(self.server.state_key, ServerState)
+
+    async def ask(self, text="count 1 3", model=MODEL, extra=None, **options):
+        answer, server = Answer(), self.server
+
+        async def tell(line):
+            answer.statuses.append(line)
+
+        payload = {"model": model, "messages": [{"role": "user", "content": text}], "options": options} | (extra or {})
+        job = self.core.job(self.valves, server, payload, Origin(conversation="chat", tell=tell))
+        assert await job.begin()
+        async for line in streamed_reply(job, CHAT_PATH, lambda a: server.client.lines(a.path, a.payload), Reply()):
+            answer.text += json.loads(line)["message"]["content"]
+            answer.whole = json.loads(line)["done"]
+        # The lease is given back in a task of its own.
+        await asyncio.sleep(0.01)
+        return answer
+
+    async def report(self):
+        return "\n".join(report_lines(await survey(self.server, self.valves, await self.state()), 0))
+
+
+@asynccontextmanager
+async def service_for(url, exporter=None, **valves):
+    core = await Core.start(MemoryBackend())
+    async with core.http:
+        try:
+            yield Service(
+                core, url, AdminValves(gpu_sources=f"{url} = {exporter.url if exporter else 'none'}", **valves)
+            )
+        finally:
+            core.stop()

@@ -1,0 +1,185 @@
+"""The service against a scripted Ollama that plays 0.32. tests/stack has the same on the real one."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from bench.quiet import SAID
+from gpu_scaler.failures import Kind, classify
+from gpu_scaler.ollama import description_from
+from rig import hollow
+from rig.card import GIB, MIB, Card
+from rig.looping import TOOL
+from rig.scripted import LATER, MODEL, OUT_OF_MEMORY, Exporter, Fault, ScriptedOllama, counted
+from rig.scripted_loads import ANSWERS, OWN_FITS, computed_load
+from rig.service import service_for
+from rig.shapes import SHAPES
+from vram_estimator import profile_from_show
+
+DESKTOP = 300 * MIB
+EXPERTS = ["qwen3-30b-a3b", "gpt-oss-20b"]
+
+
+@pytest.fixture
+async def start(tmp_path):
+    async with AsyncExitStack() as stack:
+
+        async def started(shape="llama-1b", total=8 * GIB, sensor="nvidia", version=LATER, **valves):
+            card = Card(tmp_path, total)
+            card.set(runtime=300 * MIB, other=DESKTOP, scratch=32 * MIB)
+            ollama = stack.enter_context(ScriptedOllama(card, shape, version))
+            exporter = stack.enter_context(Exporter(card, amd=sensor == "amd")) if sensor else None
+            return ollama, await stack.enter_async_context(service_for(ollama.url, exporter, **valves))
+
+        yield started
+
+
+def test_the_scripted_ollama_plays_what_was_recorded():
+    first, *_ = ANSWERS["continued"]["lines"]
+    assert first["message"]["content"].startswith(ANSWERS["prefill"] + " ")
+    assert ANSWERS["loop in a tool call"] == {"status": 200, "lines": []}
+    assert ANSWERS["crash in mid-reply"] == {"error": OUT_OF_MEMORY}
+    assert classify(ANSWERS["failed load"]["lines"][0]["error"]) is Kind.GPU_MEMORY
+    description = description_from(hollow.show(SHAPES["llama-1b"]) | ANSWERS["show"])
+    assert description.uses_own_template and description.options == {"num_ctx": 1_024_000, "use_mmap": False}
+
+
+def test_ollamas_own_fit_is_foreseen():
+    misses = []
+    for row in OWN_FITS:
+        profile = profile_from_show(hollow.show(SHAPES[row["shape"]]))
+        foreseen = computed_load(profile, LATER, {"num_ctx": row["context"]}, row["free_bytes"])
+        misses.append(abs(foreseen.layers - row["layers"]))
+    assert len(misses) > 80 and misses.count(0) >= 0.9 * len(misses)
+
+
+@pytest.mark.parametrize("row", OWN_FITS, ids=lambda row: f"{row['shape']} in {row['free_bytes'] // MIB}")
+async def test_a_quiet_card_costs_one_load_and_is_reported_as_logged(start, row):
+    ollama, service = await start(row["shape"], row["free_bytes"] + DESKTOP, cooldown_seconds=0)
+    answers = [await service.ask(num_ctx=row["context"]) for _ in range(2)]
+    assert ollama.loads == [-1] and ollama.loaded.layers >= row["layers"]
+    said = SAID.findall(" ".join([*answers[0].statuses, *answers[1].statuses, await service.report()]))
+    assert {(int(some or every), bool(experts)) for some, every, experts in said} == {
+        (row["layers"], row["experts_in_ram"])
+    }
+    learned = (await service.state()).models[MODEL].calibration
+    assert (learned.kv_cache_type, learned.parallel) == ("f16", 1)
+
+
+@pytest.mark.parametrize("fault", [Fault(tokens=7), Fault(tokens=2), Fault("", 12)])
+async def test_an_opening_that_comes_back_is_not_shown_twice(start, fault):
+    ollama, service = await start()
+    ollama.use_own_template()
+    ollama.faults = [fault, Fault(tokens=4)]
+    assert (await service.ask("count 1000 1020")).text == counted(1000, 1020)
+
+
+async def test_a_sliding_window_model_is_seen_as_it_lies(start):
+    ollama, service = await start("gemma3-12b", 12 * GIB, cooldown_seconds=0)
+    answers = [await service.ask(num_ctx=65536) for _ in range(2)]
+    assert (ollama.loads, ollama.loaded.layers) == ([-1], 43)
+    assert answers[0].statuses[0].startswith("Running 43 of 49 layers")
+
+
+async def test_a_sliding_window_teaches_no_wrong_settings(start):
+    ollama, service = await start("gemma3-12b")
+    await service.ask(num_ctx=16384)
+    learned = (await service.state()).models[MODEL].calibration
+    assert (learned.kv_cache_type, learned.overhead_bytes) == ("f16", pytest.approx(300 * MIB, abs=MIB))
+    assert (await service.ask(num_ctx=65536)).whole
+    assert (ollama.loads, ollama.loaded.layers) == ([-1, -1], 25)
+
+
+@pytest.mark.parametrize("gib", [8, 12])
+@pytest.mark.parametrize("shape", EXPERTS)
+async def test_experts_in_ram_are_left_there_and_named(start, shape, gib):
+    ollama, service = await start(shape, gib * GIB, cooldown_seconds=0)
+    statuses = [(await service.ask()).statuses for _ in range(3)]
+    assert ollama.loads == [-1]
+    assert statuses == [[f"Running all {SHAPES[shape].blocks + 1} layers on the GPU, with experts in RAM"], [], []]
+
+
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+@pytest.mark.parametrize("shape", EXPERTS)
+async def test_a_mixture_of_experts_gets_ollamas_own_fit_after_a_crash(start, shape, sensor):
+    ollama, service = await start(shape, sensor=sensor)
+    await service.ask()
+    ollama.card.fill()
+    assert (await service.ask()).whole
+    assert ollama.loads == [-1, -1] and ollama.loaded.experts_in_ram
+
+
+async def test_with_no_sensor_a_second_crash_gets_a_count_that_takes_less(start):
+    ollama, service = await start("qwen3-30b-a3b", sensor=None)
+    await service.ask()
+    before, ollama.faults = ollama.card.held, [Fault(), Fault()]
+    assert (await service.ask()).whole
+    assert ollama.loads[:2] == [-1, -1] and ollama.loads[-1] > 0 and ollama.card.held < before
+
+
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+async def test_a_users_count_binds_a_mixture_of_experts_after_a_crash_too(start, sensor):
+    ollama, service = await start("qwen3-30b-a3b", sensor=sensor)
+    await service.ask(num_gpu=10)
+    ollama.card.fill()
+    assert (await service.ask(num_gpu=10)).whole
+    assert ollama.loaded.layers <= 10
+
+
+@pytest.mark.parametrize("tolerance", [0, 10])
+async def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(start, tolerance):
+    ollama, service = await start("qwen3-8b", 24 * GIB, scaling_start=46, tolerance=tolerance, cooldown_seconds=0)
+    for _ in range(2):
+        await service.ask(num_ctx=40960)
+    assert len(ollama.loads) == 1 and ollama.loaded.layers == 37 and ollama.card.used < 0.46 * 24 * GIB
+    assert ollama.chats[-1]["options"]["num_batch"] == 512
+
+
+async def test_a_batch_that_does_no_harm_is_left_to_ollama(start):
+    ollama, service = await start("qwen3-8b", 24 * GIB)
+    await service.ask(num_ctx=40960)
+    assert ollama.chats[-1]["options"] == {"num_ctx": 40960}
+
+
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+async def test_a_loop_inside_a_tool_call_is_no_crash(start, sensor):
+    ollama, service = await start(sensor=sensor)
+    ollama.faults = [Fault(silent=True)] * 9
+    answer = await service.ask(extra={"tools": [TOOL]})
+    assert (answer.text, answer.statuses, ollama.loads, len(ollama.chats)) == ("", [], [-1], 2)
+
+
+async def test_a_reply_that_just_stops_goes_on_under_the_same_placement(start):
+    ollama, service = await start()
+    ollama.faults = [Fault(tokens=7, silent=True)]
+    assert ((await service.ask("count 1000 1020")).text, ollama.loads) == (counted(1000, 1020), [-1])
+
+
+async def test_with_nothing_to_rule_memory_out_a_reply_that_just_stops_is_a_crash(start):
+    ollama, service = await start(sensor=None)
+    ollama.faults = [Fault(silent=True)]
+    assert (await service.ask()).whole and ollama.loads[-1] == 14
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "qwen3-30b-a3b"])
+async def test_under_rocm_the_reading_overrules_a_fit_that_does_not_see_a_game(start, shape):
+    ollama, service = await start(shape, sensor="amd", cooldown_seconds=0)
+    ollama.sees_others = False
+    ollama.card.set(other=4 * GIB)
+    for _ in range(2):
+        assert (await service.ask()).whole
+    assert len(ollama.loads) == 1 and ollama.loads[0] > 0 and ollama.card.used <= 0.9 * 8 * GIB
+    ollama.card.set(other=DESKTOP)
+    await service.ask()
+    assert ollama.loads[1:] == [-1]
+
+
+@pytest.mark.parametrize("valves", [{}, {"gpu_overhead": "3221225472", "fit_target": "3072"}], ids=["learned", "told"])
+@pytest.mark.parametrize("version", ["0.24.0", LATER])
+async def test_what_ollama_is_told_to_leave_free_stays_free(start, version, valves):
+    ollama, service = await start("qwen3-14b", version=version, cooldown_seconds=0, **valves)
+    ollama.reserve_bytes = 3 * GIB
+    for context in (4096, 4096, 8192, 8192):
+        await service.ask(num_ctx=context)
+        assert ollama.card.used <= 5 * GIB + 300 * MIB
+    assert ollama.loads == [-1, -1]

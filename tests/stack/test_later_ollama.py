@@ -1,0 +1,159 @@
+"""What differs from Ollama 0.30 on. These need one in GPU_SCALER_OLLAMA; tests/scaler plays them without."""
+
+import json
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from rig import companions, hollow
+from rig.card import GIB, MIB, Card
+from rig.looping import TOOL, install_looping
+from rig.ollama import SMOL_OWN_TEMPLATE
+from rig.page import text_of
+from rig.shapes import SHAPES
+from vram_estimator import Settings, estimate, profile_from_show
+
+pytestmark = pytest.mark.usefixtures("later_ollama")
+EXPERTS = ["qwen3-30b-a3b", "gpt-oss-20b"]
+
+
+@pytest.fixture
+def desktop(hollow_ollama, webui):
+    """Starts Ollama on a card with a driver's context and a desktop. With no cool-down, any raise would show."""
+
+    def start(*names, gib, **valves):
+        server = hollow_ollama(*names, total=gib * GIB)
+        server.card.set(runtime=300 * MIB, other=300 * MIB, scratch=32 * MIB)
+        webui.set_valves(cooldown_seconds=0, **valves)
+        return server
+
+    return start
+
+
+def send(page, model, **params):
+    return page.chat(f"{model}:latest", max_tokens=2, **hollow.QUICK_LOAD, **params).send("Hi")
+
+
+def say(page, model, **params):
+    reply = send(page, model, **params).wait()
+    assert reply.whole, reply.error
+    return reply.statuses
+
+
+def test_a_model_with_its_own_template_goes_on_without_its_opening_twice(page, ollama):
+    def chat():
+        return page.chat(SMOL_OWN_TEMPLATE, num_ctx=8192, max_tokens=30, temperature=0)
+
+    undisturbed = chat().ask().text
+    ollama.card.set(scratch=32 * MIB)
+    reply = chat().send("Tell me a story about a fox.").wait_for_words()
+    ollama.card.fill()
+    assert (reply.wait().text, text_of(reply.saved), ollama.crashes) == (undisturbed, undisturbed, 1)
+
+
+def test_a_sliding_window_model_stays_as_ollama_placed_it(desktop, page):
+    server = desktop("gemma3-12b", gib=12)
+    first, second = (say(page, "gemma3-12b", num_ctx=65536) for _ in range(2))
+    assert (server.loads, server.layers, second) == ([-1], 43, [])
+    assert first[0].startswith("Running 43 of 49 layers")
+
+
+def test_a_sliding_window_teaches_no_wrong_settings(desktop, page, webui):
+    server = desktop("gemma3-12b", gib=8)
+    say(page, "gemma3-12b", num_ctx=16384)
+    (state,) = map(json.loads, webui.stored().values())
+    learned = state["models"]["gemma3-12b:latest"]["calibration"]
+    assert (learned["kv_cache_type"], learned["overhead_bytes"]) == ("f16", pytest.approx(300 * MIB, abs=MIB))
+    say(page, "gemma3-12b", num_ctx=65536)
+    assert (server.loads, server.layers, server.crashes) == ([-1, -1], 25, 0)
+
+
+@pytest.mark.parametrize("gib", [8, 12])
+@pytest.mark.parametrize("name", EXPERTS)
+def test_experts_in_ram_are_left_there_and_named(desktop, page, name, gib):
+    server = desktop(name, gib=gib)
+    statuses = [say(page, name) for _ in range(2)]
+    assert server.loads == [-1] and server.experts_in_ram
+    assert statuses == [[f"Running all {server.layers} layers on the GPU, with experts in RAM"], []]
+
+
+def test_with_no_sensor_a_mixture_of_experts_gets_ollamas_own_fit_after_a_crash(desktop, page, webui):
+    server = desktop("qwen3-30b-a3b", gib=8)
+    webui.set_valves(gpu_sources=f"{server.url} = none")
+    say(page, "qwen3-30b-a3b")
+    server.card.fill()
+    (status,) = say(page, "qwen3-30b-a3b")
+    assert (server.loads, server.crashes, server.layers) == ([-1, -1], 1, 49) and status.endswith("experts in RAM")
+
+
+def test_a_mixture_of_experts_gets_ollamas_own_fit_and_the_pin_comes_back(desktop, page):
+    server = desktop("qwen3-30b-a3b", "nomic-embed", gib=12, pinned_models="nomic-embed")
+    assert say(page, "qwen3-30b-a3b")[-1].endswith("all 49 layers on the GPU, with experts in RAM")
+    pin = server.resident()["nomic-embed:latest"]
+    assert server.loads[1] == -1 and pin["size_vram"] > 0 and len(server.resident()) == 2
+    server.mark()
+    assert server.http.post("/api/embed", json={"model": "nomic-embed", "input": "ok"}).is_success
+    assert (say(page, "qwen3-30b-a3b"), server.loads, server.crashes) == ([], [], 0)
+
+
+@pytest.mark.parametrize(("name", "context"), [("llama-8b", 49152), ("qwen3-14b", 16384)])
+def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(desktop, page, name, context):
+    server = desktop(name, gib=24, scaling_start=50, tolerance=0)
+    for _ in range(2):
+        say(page, name, num_ctx=context)
+    assert server.card.used < 12 * GIB and [flags["-ub"] for flags in server.launches] == [512]
+
+
+def test_a_loop_inside_a_tool_call_is_no_crash(desktop, webui):
+    server = desktop(gib=8)
+    install_looping(server, "looping", replace(SHAPES["llama-1b"], vocab=512, blocks=2))
+    webui.connect(server.url)
+    server.mark()
+    asked = {"model": "looping:latest", "messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL]}
+    assert webui.http.post("/ollama/api/chat", json=asked | {"options": {"temperature": 0}}).is_success
+    assert (server.loads, server.recent_log.count('"/api/chat"')) == ([-1], 2)
+
+
+def test_a_model_that_is_still_loading_is_not_another_program(desktop, page):
+    server = desktop("llama-1b", "llama-8b", gib=8)
+    say(page, "llama-1b")
+    before = set(server.card.holders())
+    other = send(page, "llama-8b", num_gpu=33)
+    while not (loading := set(server.card.holders()) - before):
+        assert not other.ended
+    (runner,) = loading
+    os.kill(runner, signal.SIGSTOP)
+    try:
+        # Past the limit, if it is not there yet.
+        server.card.set(**{f"pid{runner}": server.card.get(f"pid{runner}") + 0.91 * 8 * GIB - server.card.used})
+        assert list(server.resident()) == ["llama-1b:latest"]
+        assert say(page, "llama-1b") == []
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    assert other.wait().whole and len(server.loads) == 2
+
+
+def test_a_projector_is_priced_and_kept_on_the_card(desktop, page, hollow_models, webui):
+    shape = replace(SHAPES["gemma3-4b-vision"], keys={})
+    hollow.install("seeing", hollow_models, shape, projector=lambda path: companions.write_projector(shape, path))
+    server = desktop(gib=5)
+    statuses = [say(page, "seeing") for _ in range(2)]
+    assert server.loads == [-1] and 0 < server.layers < 35 and statuses[1] == []
+    assert f"{server.layers} of 35 layers" in page.chat("seeing:latest").ask("gpu-scaler status").text
+
+
+@pytest.mark.parametrize(("gib", "main_gpu"), [((8, 12), None), ((8, 12), 0), ((4, 5), None)])
+def test_the_cards_that_ollama_uses(ollama, hollow_ollama, gib, main_gpu):
+    cards = [ollama.card, Card(ollama.card.folder, gib[1] * GIB, index=1)]
+    try:
+        server = hollow_ollama("llama-8b", total=gib[0] * GIB)
+        options = {"num_gpu": 30} | ({} if main_gpu is None else {"main_gpu": main_gpu})
+        server.http.post("/api/generate", json={"model": "llama-8b", "options": options})
+        profile = profile_from_show(server.http.post("/api/show", json={"model": "llama-8b"}).json())
+        settings = Settings(batch=None, ollama_version=server.version, under_ollama=True, main_gpu=main_gpu)
+        shares = estimate(profile, settings, 30, [size * GIB for size in gib]).cards
+        assert [share.gpu_bytes for share in shares] == pytest.approx([card.held for card in cards], rel=0.01)
+    finally:
+        (ollama.card.folder / "gpu1.total").unlink()
