@@ -472,6 +472,8 @@ class Note(Stored):
 class ServerState(Document):
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # When a model last left because the filter asked it to.
+    unloaded_at: float = 0
 
 
 class ConversationState(Document):
@@ -847,6 +849,8 @@ class Profile:
     per_layer_matrix_bytes: int
     per_layer_width: int
     has_rope_factors: bool
+    # Models made for pictures place a token along several axes.
+    positions_per_token: int
     # Qwen3-VL adds parts of a picture to the stream after this many blocks.
     deep_stack: int
     # The fewest key and value heads that the header gives for any block, and at least 1.
@@ -1081,6 +1085,7 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         per_layer_matrix_bytes=named("per_layer_model", "per_layer_proj"),
         per_layer_width=_first(header.tensors, "per_layer_token_embd.weight").shape[0],
         has_rope_factors=named("rope_freqs", "rope_factors") > 0,
+        positions_per_token=4 if f"{header.architecture}.rope.dimension_sections" in header.metadata else 1,
         deep_stack=header.count("n_deepstack_layers"),
         least_kv_heads=_least_kv_heads(header, blocks),
         encoder=header.value("attention.causal") is False,
@@ -1275,12 +1280,15 @@ class OllamaClient:
             body["keep_alive"] = keep_alive
         await self.call("/api/embed" if embeds else "/api/generate", body, self.load_seconds)
 
-    async def unload(self, model: str, seconds: float) -> None:
-        """Ollama answers at once, and unloads when the model's last request has ended."""
+    async def unload(self, model: str, seconds: float) -> bool:
+        """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
         await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
         deadline = time.monotonic() + seconds
-        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
+            if time.monotonic() >= deadline:
+                return False
             await asyncio.sleep(0.05)
+        return True
 
     async def comes_back(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -2266,7 +2274,7 @@ class Recorder:
 
     def run_on_cpu(self, *sources: TensorId) -> None:
         self.run(0, *sources)
-        self._split_ended = True
+        self._split_ended = self._awaits_weight = True
 
     def meet_shared_weight(self, copied_already: bool) -> None:
         """The next operation has a weight in RAM that all blocks share, and that is copied only once."""
@@ -2352,7 +2360,7 @@ class ServerGraph:
     # Inputs
 
     def _positions(self) -> Tape:
-        return [(_POSITIONS, self._row)]
+        return [(_POSITIONS, self._row * self._profile.positions_per_token)]
 
     def _mask(self, attention: Attention) -> Tape:
         size = self._row * attended_cells(self._profile, self._run, attention.sliding)
@@ -2681,7 +2689,8 @@ class ServerGraph:
         if block.attention or block.state_size:
             normed = stream if unnormed else self._normed(stream)
             mixed = self._attend(block, block.attention, normed) if block.attention else self._recur(block, normed)
-            stream = self._added(mixed, stream, traits.mixes_into_stream)
+            # A recurrent block's result is reshaped, and nothing works in place on that.
+            stream = self._added(mixed, stream, into_stream=traits.mixes_into_stream or not block.attention)
         if block.hidden_width:
             fed = self._feed_forward(block, stream if unnormed else self._normed(stream))
             stream = self._added(fed, stream, traits.sums_into_stream)
@@ -3141,6 +3150,10 @@ class Listing:
     def line(self, layers: int, cards_bytes: Sequence[int] = (), complete: bool = False) -> tuple[int, int]:
         """`size` and `size_vram` under this count, with the file mapped. `complete` adds up all the log's lines."""
         pricing, whole = self._pricing, self._pricing.total_layers
+        if not layers:
+            # Its own fit still computes on the card.
+            size, vram = self.line(1, cards_bytes, complete)
+            return size, vram - pricing.layer_bytes(1)
         found = pricing.estimate(layers, cards_bytes)
         replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
         if layers >= whole:
@@ -3167,9 +3180,9 @@ class Listing:
         pricing = self._pricing
         block_bytes = pricing.layer_bytes(pricing.total_layers) // pricing.total_layers
         least_bytes = vram_bytes - 2 * pricing.estimate(1).compute_bytes - 2 * block_bytes
-        for layers in range(pricing.total_layers - 1, 0, -1):
+        for layers in range(pricing.total_layers - 1, -1, -1):
             listed_bytes = pricing.layer_bytes(layers) - self._replaced_cache_bytes(0, layers)
-            if listed_bytes <= vram_bytes or layers == 1:
+            if listed_bytes <= vram_bytes:
                 yield layers
                 if pricing.layer_bytes(layers) < least_bytes:
                     return
@@ -3179,7 +3192,7 @@ class Listing:
     ) -> Load:
         size, vram = self.line(layers, cards_bytes, complete)
         misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size) if size > vram else 0)
-        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram
+        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram if layers else 0
         return Load(layers, vram_bytes + unlisted_bytes, misfit)
 
     @cached_property
@@ -3194,12 +3207,14 @@ class Listing:
         pricing, dense = self._pricing, self._without_experts
         # It leaves unused prediction blocks out of its count, and so the first block in RAM.
         most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
-        reach_bytes = vram_bytes + vram_bytes // 100
-        offloaded = next((n for n in range(most, 1, -1) if dense.line(n, cards_bytes, complete)[1] <= reach_bytes), 1)
+        shortfalls = {n: vram_bytes - dense.line(n, cards_bytes, complete)[1] for n in range(most, 0, -1)}
+        nearest = min(shortfalls, key=lambda n: abs(shortfalls[n]))
+        # If not even all the rest fits, no experts are on the card, and some count explains the figure.
+        holds_some_experts = shortfalls[most] > 0 and abs(shortfalls[nearest]) > vram_bytes // 500
+        offloaded = most if holds_some_experts else nearest
         # The line of a whole count has no size of its own, and one layer less changes it little.
         size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
-        listed_bytes = dense.line(offloaded, cards_bytes, complete)[1]
-        gpu_bytes = vram_bytes + dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes - listed_bytes
+        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + shortfalls[offloaded]
         worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
         return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
 
@@ -3223,7 +3238,7 @@ class Listing:
         tower = pricing.tower_if_whole
         size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)
         load = self._closest(list(self._counts_near(vram_bytes)), size_bytes, vram_bytes, cards_bytes)
-        if pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
+        if load.layers and pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
             ways = self._ways_of_counting()
             loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
             load = min(loads, key=lambda load: load.misfit_bytes)
@@ -3322,7 +3337,7 @@ class Scheduler:
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
         if self.runs_llama_server:
-            return self._listing.line(layers)
+            return self._listing.line(layers) if layers else (self.pricing.estimate(0).ram_bytes, 0)
         found = self.pricing.estimate(layers)
         if self._guess:
             whole = layers == self.pricing.total_layers
@@ -4311,6 +4326,9 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
     crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
+    # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
+    left_short = scene.ceiling is None and sizing.own_fit(memory) < wanted
+    crowded |= left_short and not sizing.fits(wanted, memory, scene.valves.scaling_start)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
     if scene.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
@@ -4332,8 +4350,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve before it evicts an idle model.
-    outdoes |= bool(scene.neighbours) and not crowded and own < best == sizing.total_layers
+    outdoes |= bool(scene.neighbours) and left_short and not crowded and best == sizing.total_layers
     nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
     if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
@@ -5009,14 +5026,18 @@ def prepared(situation: Situation, placement: Placement, probed: bool) -> Placem
     stored = in_force(situation.server, situation.key, placement.epoch) or placement
     stored.prepared_by = ""
     resident, sizing = situation.resident, situation.sizing(stored.options)
-    if probed and resident and sizing:
+    if not (probed and sizing):
+        return stored
+    # From 0.30 on, a model that is not listed after a probe has failed to load.
+    needs_count = sizing.scheduler.runs_llama_server and situation.sight.listed
+    if resident:
         load = recognise(sizing.pricing, resident, Clues(own_fit=True))
         ceiling = situation.wishes(None)[1]
         passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
         needs_count = load.layers > stored.layers or passes_ceiling
         stored.layers = min(load.layers, stored.layers)
-        if needs_count:
-            stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
+    if needs_count:
+        stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
     return stored
 
 
@@ -5617,6 +5638,8 @@ class Watch:
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
 IDLE_UNLOAD_SECONDS = 1.0
+# But after an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
 NEEDED_UNLOAD_SECONDS = 15.0
 BUSY_UNLOAD_SECONDS = 120.0
@@ -5658,11 +5681,12 @@ class Server:
             return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
-    async def unload(self, model: str, seconds: float) -> None:
+    async def unload(self, model: str, seconds: float) -> bool:
         try:
-            await self.client.unload(model, seconds)
+            return await self.client.unload(model, seconds)
         except Exception as error:
             report_fault(f"cannot unload {model!r} on {self.key}", error)
+            return False
 
 
 # ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
@@ -5906,8 +5930,16 @@ class Ticket:
         self.stop_renewing()
         await self.edit(lambda state: check_out(state, self.key, self.ask.id, time.time()))
 
+    async def unload(self, name: str, seconds: float) -> None:
+        def note_unload(state: ServerState) -> None:
+            state.unloaded_at = time.time()
+
+        since_last = max(0.0, time.time() - (await self.read()).unloaded_at)
+        if await self.server.unload(name, seconds + max(0.0, MEMORY_RETURN_SECONDS - since_last)):
+            await self.edit(note_unload)
+
     async def evict(self, name: str) -> None:
-        await self.server.unload(name, IDLE_UNLOAD_SECONDS)
+        await self.unload(name, IDLE_UNLOAD_SECONDS)
         self._evicted.add(name)
         await self.look(steady=True)
 
@@ -6269,12 +6301,21 @@ class Job:
         if resident := self.ticket.sight.row_of(self.ticket.ask.model):
             patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
             is_answering = self.ticket.others_active and not self._failures
-            await self.server.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
+            await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
         if probing:
-            held = {"num_batch": placement.held_batch} if placement.held_batch else {}
-            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
-            await self.ticket.look()
+            await self._probe(placement)
         self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
+
+    async def _probe(self, placement: Placement) -> None:
+        held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+        try:
+            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
+        except UpstreamError as error:
+            # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
+            count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
+            if not (self.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
+                raise
+        await self.ticket.look()
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""

@@ -87,6 +87,10 @@ class Listing:
     def line(self, layers: int, cards_bytes: Sequence[int] = (), complete: bool = False) -> tuple[int, int]:
         """`size` and `size_vram` under this count, with the file mapped. `complete` adds up all the log's lines."""
         pricing, whole = self._pricing, self._pricing.total_layers
+        if not layers:
+            # Its own fit still computes on the card.
+            size, vram = self.line(1, cards_bytes, complete)
+            return size, vram - pricing.layer_bytes(1)
         found = pricing.estimate(layers, cards_bytes)
         replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
         if layers >= whole:
@@ -113,9 +117,9 @@ class Listing:
         pricing = self._pricing
         block_bytes = pricing.layer_bytes(pricing.total_layers) // pricing.total_layers
         least_bytes = vram_bytes - 2 * pricing.estimate(1).compute_bytes - 2 * block_bytes
-        for layers in range(pricing.total_layers - 1, 0, -1):
+        for layers in range(pricing.total_layers - 1, -1, -1):
             listed_bytes = pricing.layer_bytes(layers) - self._replaced_cache_bytes(0, layers)
-            if listed_bytes <= vram_bytes or layers == 1:
+            if listed_bytes <= vram_bytes:
                 yield layers
                 if pricing.layer_bytes(layers) < least_bytes:
                     return
@@ -125,7 +129,7 @@ class Listing:
     ) -> Load:
         size, vram = self.line(layers, cards_bytes, complete)
         misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size) if size > vram else 0)
-        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram
+        unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram if layers else 0
         return Load(layers, vram_bytes + unlisted_bytes, misfit)
 
     @cached_property
@@ -140,12 +144,14 @@ class Listing:
         pricing, dense = self._pricing, self._without_experts
         # It leaves unused prediction blocks out of its count, and so the first block in RAM.
         most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
-        reach_bytes = vram_bytes + vram_bytes // 100
-        offloaded = next((n for n in range(most, 1, -1) if dense.line(n, cards_bytes, complete)[1] <= reach_bytes), 1)
+        shortfalls = {n: vram_bytes - dense.line(n, cards_bytes, complete)[1] for n in range(most, 0, -1)}
+        nearest = min(shortfalls, key=lambda n: abs(shortfalls[n]))
+        # If not even all the rest fits, no experts are on the card, and some count explains the figure.
+        holds_some_experts = shortfalls[most] > 0 and abs(shortfalls[nearest]) > vram_bytes // 500
+        offloaded = most if holds_some_experts else nearest
         # The line of a whole count has no size of its own, and one layer less changes it little.
         size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
-        listed_bytes = dense.line(offloaded, cards_bytes, complete)[1]
-        gpu_bytes = vram_bytes + dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes - listed_bytes
+        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + shortfalls[offloaded]
         worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
         return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
 
@@ -169,7 +175,7 @@ class Listing:
         tower = pricing.tower_if_whole
         size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)
         load = self._closest(list(self._counts_near(vram_bytes)), size_bytes, vram_bytes, cards_bytes)
-        if pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
+        if load.layers and pricing.profile.has_experts and (clues.own_fit or load.misfit_bytes > _EXACT_BYTES):
             ways = self._ways_of_counting()
             loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
             load = min(loads, key=lambda load: load.misfit_bytes)

@@ -93,6 +93,8 @@ class Profile:
     per_layer_matrix_bytes: int
     per_layer_width: int
     has_rope_factors: bool
+    # Models made for pictures place a token along several axes.
+    positions_per_token: int
     # Qwen3-VL adds parts of a picture to the stream after this many blocks.
     deep_stack: int
     # The fewest key and value heads that the header gives for any block, and at least 1.
@@ -327,6 +329,7 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         per_layer_matrix_bytes=named("per_layer_model", "per_layer_proj"),
         per_layer_width=_first(header.tensors, "per_layer_token_embd.weight").shape[0],
         has_rope_factors=named("rope_freqs", "rope_factors") > 0,
+        positions_per_token=4 if f"{header.architecture}.rope.dimension_sections" in header.metadata else 1,
         deep_stack=header.count("n_deepstack_layers"),
         least_kv_heads=_least_kv_heads(header, blocks),
         encoder=header.value("attention.causal") is False,

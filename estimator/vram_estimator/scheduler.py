@@ -94,7 +94,7 @@ class Scheduler:
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
         if self.runs_llama_server:
-            return self._listing.line(layers)
+            return self._listing.line(layers) if layers else (self.pricing.estimate(0).ram_bytes, 0)
         found = self.pricing.estimate(layers)
         if self._guess:
             whole = layers == self.pricing.total_layers

@@ -58,7 +58,7 @@ class ServerGraph:
     # Inputs
 
     def _positions(self) -> Tape:
-        return [(_POSITIONS, self._row)]
+        return [(_POSITIONS, self._row * self._profile.positions_per_token)]
 
     def _mask(self, attention: Attention) -> Tape:
         size = self._row * attended_cells(self._profile, self._run, attention.sliding)
@@ -387,7 +387,8 @@ class ServerGraph:
         if block.attention or block.state_size:
             normed = stream if unnormed else self._normed(stream)
             mixed = self._attend(block, block.attention, normed) if block.attention else self._recur(block, normed)
-            stream = self._added(mixed, stream, traits.mixes_into_stream)
+            # A recurrent block's result is reshaped, and nothing works in place on that.
+            stream = self._added(mixed, stream, into_stream=traits.mixes_into_stream or not block.attention)
         if block.hidden_width:
             fed = self._feed_forward(block, stream if unnormed else self._normed(stream))
             stream = self._added(fed, stream, traits.sums_into_stream)

@@ -58,7 +58,7 @@ class Recorder:
 
     def run_on_cpu(self, *sources: TensorId) -> None:
         self.run(0, *sources)
-        self._split_ended = True
+        self._split_ended = self._awaits_weight = True
 
     def meet_shared_weight(self, copied_already: bool) -> None:
         """The next operation has a weight in RAM that all blocks share, and that is copied only once."""

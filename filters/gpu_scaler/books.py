@@ -236,14 +236,18 @@ def prepared(situation: Situation, placement: Placement, probed: bool) -> Placem
     stored = in_force(situation.server, situation.key, placement.epoch) or placement
     stored.prepared_by = ""
     resident, sizing = situation.resident, situation.sizing(stored.options)
-    if probed and resident and sizing:
+    if not (probed and sizing):
+        return stored
+    # From 0.30 on, a model that is not listed after a probe has failed to load.
+    needs_count = sizing.scheduler.runs_llama_server and situation.sight.listed
+    if resident:
         load = recognise(sizing.pricing, resident, Clues(own_fit=True))
         ceiling = situation.wishes(None)[1]
         passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
         needs_count = load.layers > stored.layers or passes_ceiling
         stored.layers = min(load.layers, stored.layers)
-        if needs_count:
-            stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
+    if needs_count:
+        stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
     return stored
 
 

@@ -147,12 +147,21 @@ class Job:
         if resident := self.ticket.sight.row_of(self.ticket.ask.model):
             patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
             is_answering = self.ticket.others_active and not self._failures
-            await self.server.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
+            await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
         if probing:
-            held = {"num_batch": placement.held_batch} if placement.held_batch else {}
-            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
-            await self.ticket.look()
+            await self._probe(placement)
         self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
+
+    async def _probe(self, placement: Placement) -> None:
+        held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+        try:
+            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
+        except UpstreamError as error:
+            # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
+            count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
+            if not (self.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
+                raise
+        await self.ticket.look()
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""

@@ -176,12 +176,15 @@ class OllamaClient:
             body["keep_alive"] = keep_alive
         await self.call("/api/embed" if embeds else "/api/generate", body, self.load_seconds)
 
-    async def unload(self, model: str, seconds: float) -> None:
-        """Ollama answers at once, and unloads when the model's last request has ended."""
+    async def unload(self, model: str, seconds: float) -> bool:
+        """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
         await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
         deadline = time.monotonic() + seconds
-        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
+            if time.monotonic() >= deadline:
+                return False
             await asyncio.sleep(0.05)
+        return True
 
     async def comes_back(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

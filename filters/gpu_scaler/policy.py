@@ -171,6 +171,9 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
     crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
+    # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
+    left_short = scene.ceiling is None and sizing.own_fit(memory) < wanted
+    crowded |= left_short and not sizing.fits(wanted, memory, scene.valves.scaling_start)
     if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
         return evict
     if scene.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
@@ -192,8 +195,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve before it evicts an idle model.
-    outdoes |= bool(scene.neighbours) and not crowded and own < best == sizing.total_layers
+    outdoes |= bool(scene.neighbours) and left_short and not crowded and best == sizing.total_layers
     nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
     if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)

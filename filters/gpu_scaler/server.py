@@ -12,6 +12,8 @@ from gpu_scaler.situation import Sight
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
 IDLE_UNLOAD_SECONDS = 1.0
+# But after an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
 NEEDED_UNLOAD_SECONDS = 15.0
 BUSY_UNLOAD_SECONDS = 120.0
@@ -53,8 +55,9 @@ class Server:
             return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
         return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
-    async def unload(self, model: str, seconds: float) -> None:
+    async def unload(self, model: str, seconds: float) -> bool:
         try:
-            await self.client.unload(model, seconds)
+            return await self.client.unload(model, seconds)
         except Exception as error:
             report_fault(f"cannot unload {model!r} on {self.key}", error)
+            return False

@@ -138,6 +138,8 @@ class Note(Stored):
 class ServerState(Document):
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # When a model last left because the filter asked it to.
+    unloaded_at: float = 0
 
 
 class ConversationState(Document):

@@ -9,7 +9,7 @@ from typing import TypeVar
 from gpu_scaler.books import LEASE_SECONDS, check_out, renew
 from gpu_scaler.catalog import Model
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.server import IDLE_UNLOAD_SECONDS, Server
+from gpu_scaler.server import IDLE_UNLOAD_SECONDS, MEMORY_RETURN_SECONDS, Server
 from gpu_scaler.situation import Ask, Sight, Situation
 from gpu_scaler.state import ServerState
 from gpu_scaler.store import Store
@@ -74,8 +74,16 @@ class Ticket:
         self.stop_renewing()
         await self.edit(lambda state: check_out(state, self.key, self.ask.id, time.time()))
 
+    async def unload(self, name: str, seconds: float) -> None:
+        def note_unload(state: ServerState) -> None:
+            state.unloaded_at = time.time()
+
+        since_last = max(0.0, time.time() - (await self.read()).unloaded_at)
+        if await self.server.unload(name, seconds + max(0.0, MEMORY_RETURN_SECONDS - since_last)):
+            await self.edit(note_unload)
+
     async def evict(self, name: str) -> None:
-        await self.server.unload(name, IDLE_UNLOAD_SECONDS)
+        await self.unload(name, IDLE_UNLOAD_SECONDS)
         self._evicted.add(name)
         await self.look(steady=True)
 

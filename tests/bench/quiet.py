@@ -77,7 +77,7 @@ def run(folder, arguments):
                 rows.append((whole, loads == 1, logged[0] >= plain["layers"], said == {logged}))
                 if not all(rows[-1]):
                     print(
-                        f"{name} at {context} on {total // MIB} MiB: {loads} loads, {logged}, said {said}; no filter {plain}",
+                        f"{name} at {context} on {total // MIB} MiB: {loads} loads, {logged}, said {said}",
                         flush=True,
                     )
     head = ("Cases", "Both replies whole", "One load", "At least no filter's layers", "Status agrees with the log")

@@ -13,6 +13,9 @@ from rig.card import GIB, MIB, Card
 from rig.ollama import Ollama
 from rig.process import Server, wait_for
 
+# The Ollama version that stands for each build of llama-server. The later one is built only beside a given Ollama.
+BUILDS = {"0.30.0": False} | ({"0.32.15": True} if install.GIVEN_OLLAMA else {})
+
 
 def hollow_ollama(folder, flash=None, kv="f16", parallel=1, total=256 * GIB, **settings):
     settings |= {"OLLAMA_KV_CACHE_TYPE": kv, "OLLAMA_NUM_PARALLEL": parallel}
@@ -53,9 +56,9 @@ def fit_params(card, *arguments, built=False):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
-def llama_server_load(card, *arguments):
+def llama_server_load(card, *arguments, built=False):
     """Weights, cache and compute buffer in bytes, for each card. The program rounds them down to MiB."""
-    printed = fit_params(card, *arguments, "--fit-print", "on")
+    printed = fit_params(card, *arguments, "--fit-print", "on", built=built)
     rows = re.findall(r"^CUDA\d (\d+) (\d+) (\d+)", printed, re.M)
     return [[int(figure) * MIB for figure in row] for row in rows]
 

@@ -117,12 +117,18 @@ class ScriptedOllama(ThreadedServer):
         as_recorded = self._later and count < 0 and not batch and self.reserve_bytes is None
         loaded = recorded_fit(self._shape, context, seen_free) if as_recorded else None
         loaded = loaded or computed_load(self._profile, self.version, options, seen_free, self.reserve_bytes)
-        if loaded.gpu_bytes > self._free():
+        # llama-server also computes as it loads.
+        working_bytes = self.card.get("scratch") if self._later and self.card and loaded.gpu_bytes else 0
+        if loaded.gpu_bytes + working_bytes > self._free():
             return False
         self._hold(loaded.gpu_bytes)
         self.loaded, listed = loaded, {"size": loaded.size, "size_vram": loaded.size_vram, "context_length": context}
         self._loaded = listed | {"num_gpu": count, "num_batch": batch}
         return True
+
+    def _failed_load(self):
+        older = {"error": "llama runner process has terminated: cudaMalloc failed"}
+        return web.json_response(ANSWERS["failed load"]["lines"][0] if self._later else older, status=500)
 
     async def _handle(self, request):
         self.keys.add(request.headers.get("Authorization"))
@@ -142,8 +148,8 @@ class ScriptedOllama(ThreadedServer):
                 return await self._chat(request, body)
             finally:
                 self.open_streams -= 1
-        elif what == "generate":
-            self._load(body.get("options") or {})
+        elif what == "generate" and not self._load(body.get("options") or {}):
+            return self._failed_load()
         loaded = [listed | self._loaded] if self._loaded else []
         replies = {"version": {"version": self.version}, "tags": {"models": [listed]}, "ps": {"models": loaded}}
         return web.json_response((replies | {"show": self.show}).get(what, {"done": True}))
@@ -169,8 +175,7 @@ class ScriptedOllama(ThreadedServer):
         self.chats.append(body)
         fault = self.faults.pop(0) if self.faults else None
         if not self._load(body.get("options") or {}):
-            older = {"error": "llama runner process has terminated: cudaMalloc failed"}
-            return web.json_response(ANSWERS["failed load"]["lines"][0] if self._later else older, status=500)
+            return self._failed_load()
         runner, messages, streams = self._loaded, self._messages(body), body.get("stream", True)
         response, end = web.StreamResponse(), {"done": True, "done_reason": "stop", "eval_count": len(messages)}
 

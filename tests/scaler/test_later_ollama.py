@@ -183,3 +183,10 @@ async def test_what_ollama_is_told_to_leave_free_stays_free(start, version, valv
         await service.ask(num_ctx=context)
         assert ollama.card.used <= 5 * GIB + 300 * MIB
     assert ollama.loads == [-1, -1]
+
+
+async def test_with_no_sensor_an_own_fit_that_cannot_even_load_is_followed_by_a_count(start):
+    ollama, service = await start("llama-8b", sensor=None)
+    ollama.card.set(scratch=3000 * MIB)
+    assert (await service.ask()).whole
+    assert ollama.loads == [-1, -1, 30]

@@ -386,3 +386,11 @@ def test_a_model_that_outstays_its_keep_alive_is_busy_and_not_evicted():
     world.neighbours = [Resident("busy:latest", "", 4 * GIB, 4 * GIB, expires_at=world.now - 60)]
     world.admit()
     assert world.neighbours
+
+
+@pytest.mark.parametrize(("other_mib", "evicted"), [(1500, False), (2000, True)])
+def test_the_newest_ollamas_reserve_costs_no_layers_beside_an_idle_model(other_mib, evicted):
+    world = World("llama-1b", 3700 * MIB, "0.32.15")
+    world.neighbours = [Resident("idle:latest", "", *[other_mib * MIB + 200 * MIB] * 2)]
+    world.chat()
+    assert (world.layers, not world.neighbours) == (17, evicted)

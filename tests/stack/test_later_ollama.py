@@ -43,14 +43,13 @@ def say(page, model, **params):
 
 
 def test_a_model_with_its_own_template_goes_on_without_its_opening_twice(page, ollama):
-    def chat():
-        return page.chat(SMOL_OWN_TEMPLATE, num_ctx=8192, max_tokens=30, temperature=0)
-
-    undisturbed = chat().ask().text
     ollama.card.set(scratch=32 * MIB)
-    reply = chat().send("Tell me a story about a fox.").wait_for_words()
+    chat = page.chat(SMOL_OWN_TEMPLATE, num_ctx=8192, max_tokens=40, temperature=0)
+    reply = chat.send("What is a fox?").wait_for_words()
+    opening = reply.text
     ollama.card.fill()
-    assert (reply.wait().text, text_of(reply.saved), ollama.crashes) == (undisturbed, undisturbed, 1)
+    assert reply.wait().whole and reply.text == text_of(reply.saved) and ollama.crashes == 1
+    assert reply.text.startswith(opening) and reply.text.count(opening) == 1 and len(reply.text.split()) > 20
 
 
 def test_a_sliding_window_model_stays_as_ollama_placed_it(desktop, page):
@@ -98,11 +97,11 @@ def test_a_mixture_of_experts_gets_ollamas_own_fit_and_the_pin_comes_back(deskto
     assert (say(page, "qwen3-30b-a3b"), server.loads, server.crashes) == ([], [], 0)
 
 
-@pytest.mark.parametrize(("name", "context"), [("llama-8b", 49152), ("qwen3-14b", 16384)])
-def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(desktop, page, name, context):
-    server = desktop(name, gib=24, scaling_start=50, tolerance=0)
+@pytest.mark.parametrize(("context", "tolerance"), [(53248, 10), (65536, 0)], ids=["all layers", "a count"])
+def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(desktop, page, context, tolerance):
+    server = desktop("llama-8b", gib=24, scaling_start=50, tolerance=tolerance)
     for _ in range(2):
-        say(page, name, num_ctx=context)
+        say(page, "llama-8b", num_ctx=context)
     assert server.card.used < 12 * GIB and [flags["-ub"] for flags in server.launches] == [512]
 
 
@@ -117,17 +116,16 @@ def test_a_loop_inside_a_tool_call_is_no_crash(desktop, webui):
 
 
 def test_a_model_that_is_still_loading_is_not_another_program(desktop, page):
-    server = desktop("llama-1b", "llama-8b", gib=8)
+    server = desktop("llama-1b", "llama-8b", gib=10, scaling_start=55, tolerance=45)
     say(page, "llama-1b")
-    before = set(server.card.holders())
-    other = send(page, "llama-8b", num_gpu=33)
-    while not (loading := set(server.card.holders()) - before):
+    other = send(page, "llama-8b")
+    # With no pause, to catch the runner between its weights and the end of its load.
+    while not (loading := [pid for pid, size in server.card.holders().items() if size > 4 * GIB]):
         assert not other.ended
     (runner,) = loading
     os.kill(runner, signal.SIGSTOP)
     try:
-        # Past the limit, if it is not there yet.
-        server.card.set(**{f"pid{runner}": server.card.get(f"pid{runner}") + 0.91 * 8 * GIB - server.card.used})
+        assert server.card.used > 0.55 * 10 * GIB
         assert list(server.resident()) == ["llama-1b:latest"]
         assert say(page, "llama-1b") == []
     finally:

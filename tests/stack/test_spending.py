@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,6 +12,7 @@ import pytest
 from rig import hollow
 from rig.card import GIB, MIB, Card
 from rig.page import Page
+from rig.process import wait_for
 from rig.shapes import SHAPES
 
 SMALL = replace(SHAPES["llama-1b"], vocab=8192, blocks=8)
@@ -60,11 +62,11 @@ def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(
     assert (wholly_on_gpu(server), server.loads) == ({"bert-large", "c"}, [])
 
 
-def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, page):
+def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, page, by_engine):
     install_small(hollow_models, "a")
-    server = hollow_ollama("bert-large", total=1350 * MIB)
+    server = hollow_ollama("bert-large", total=by_engine(1350, 1800) * MIB)
     webui.set_valves(pinned_models="bert-large")
-    say(page, "a")
+    say(page, "a", num_ctx=by_engine(4096, 65536))
     assert set(server.resident()) == {"bert-large:latest", "a:latest"}
     assert 0 < server.layers < 9
 
@@ -163,9 +165,9 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
 
 
 def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_models, webui, page, by_engine):
-    cards = [ollama.card, Card(ollama.card.folder, by_engine(1700, 2200) * MIB, index=1)]
+    cards = [ollama.card, Card(ollama.card.folder, by_engine(1700, 2300) * MIB, index=1)]
     try:
-        server = hollow_ollama("qwen3-1.7b", total=by_engine(2048, 2500) * MIB)
+        server = hollow_ollama("qwen3-1.7b", total=by_engine(2048, 2300) * MIB)
         say(page, "qwen3-1.7b", num_ctx=8192)
         assert server.layers == 29 and all(card.held for card in cards)
         for card in cards:
@@ -211,6 +213,25 @@ def test_a_model_that_answers_another_client_is_not_waited_for(hollow_ollama, ho
             os.kill(runner, signal.SIGCONT)
     # The filter asks twenty times a second while it waits.
     assert looks < 60 and len([line for line in webui.said() if "unloading" in line]) == 1
+
+
+def test_a_model_whose_unload_waits_for_an_earlier_one_is_not_taken_for_busy(hollow_ollama, hollow_models, webui, page):
+    install_small(hollow_models, "a", "b", "c")
+    server = hollow_ollama(total=3 * GIB)
+    for model in "abc":
+        say(page, model)
+    server.card.fill(leave=20 * MIB)
+    server.mark()
+
+    def take_what_the_first_one_frees(held):
+        wait_for(lambda: server.card.held < held, what="the first eviction")
+        server.card.fill(leave=20 * MIB)
+
+    with ThreadPoolExecutor(1) as game:
+        taken = game.submit(take_what_the_first_one_frees, server.card.held)
+        say(page, "c")
+        taken.result()
+    assert (wholly_on_gpu(server), server.loads) == ({"c"}, [])
 
 
 @pytest.mark.parametrize("told", [False, True], ids=["learned", "told"])
