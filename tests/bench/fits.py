@@ -3,15 +3,30 @@
 import random
 import re
 from collections import Counter
+from typing import NamedTuple
 
-from bench.accuracy import profile_of
+from bench.accuracy import ROOMY_CARD, profile_of
 from bench.loads import LLAMA_SERVER
 from bench.tables import print_table
-from rig import hollow, install, oracles
+from rig import hollow, oracles
 from rig.card import GIB, MIB, Card
 from vram_estimator import Settings, estimate, fit
 
 MODELS = ("llama-8b", "llama-3b", "qwen2-7b", "phi3-4b", "qwen3-8b", "qwen3-14b", "gemma3-12b", "gpt-oss-20b")
+# What llama-server's own fit keeps free.
+FIT_TARGET = GIB
+
+
+class Fits(NamedTuple):
+    ours: int
+    loaded_as_chosen: bool
+    spare_bytes: int
+    most: int
+    own: str
+    own_spare_bytes: int
+
+    def cells(self):
+        return f"{self.ours} ({self.spare_bytes // MIB})", self.most, f"{self.own} ({self.own_spare_bytes // MIB})"
 
 
 def most_that_fit(chosen, total, takes, budget):
@@ -21,17 +36,23 @@ def most_that_fit(chosen, total, takes, budget):
     return chosen
 
 
+def chosen_for(server, name, context, budget):
+    settings = Settings(context=context, ollama_version=server.version, under_ollama=True)
+    return fit(profile_of(name), settings, [budget]).layers
+
+
 def on_ollama(server, name, context, budget):
-    def load(layers, size):
-        server.card.set(total=size)
-        held = oracles.ollama_load(server, name, {"num_ctx": context, "num_gpu": layers})
+    def load(layers, free):
+        server.card.set(other=ROOMY_CARD - free)
+        held = oracles.ollama_load(server, name, {"num_ctx": context, "num_batch": 512, "num_gpu": layers})
         return (server.layers, budget - held[0]) if held else (None, 0)
 
-    profile = profile_of(name)
-    chosen = fit(profile, Settings(context=context, ollama_version=install.OLLAMA), [budget]).layers
+    chosen = chosen_for(server, name, context, budget)
     loaded, spare = load(chosen, budget)
-    best = most_that_fit(chosen, profile.total_layers, lambda n: budget - load(n, 256 * GIB)[1], budget)
-    return chosen, loaded == chosen, spare, best, *load(-1, budget)
+    most = most_that_fit(chosen, profile_of(name).total_layers, lambda n: budget - load(n, ROOMY_CARD)[1], budget)
+    own, own_spare = load(-1, budget)
+    star = "*" if server.runs_llama_server and server.experts_in_ram else ""
+    return Fits(chosen, loaded == chosen, spare, most, f"{own}{star}", own_spare)
 
 
 def on_llama_server(card, weights, name, context, budget):
@@ -46,45 +67,36 @@ def on_llama_server(card, weights, name, context, budget):
     own = int(re.search(r"-ngl (-?\d+)", printed)[1])
     overrides = re.search(r'-ot "(.*)"', printed)
     own_spare = budget - takes("-ngl", own, *(("-ot", overrides[1]) if overrides else ()))
-    best = most_that_fit(chosen, profile.total_layers, lambda n: takes("-ngl", n), budget)
-    return (
-        chosen,
-        spare >= 0,
-        spare,
-        best,
-        f"{profile.total_layers if own < 0 else own}{'*' * bool(overrides)}",
-        own_spare,
-    )
+    most = most_that_fit(chosen, profile.total_layers, lambda n: takes("-ngl", n), budget)
+    shown = f"{profile.total_layers if own < 0 else own}{'*' if overrides else ''}"
+    return Fits(chosen, spare >= 0, spare, most, shown, own_spare)
+
+
+def cases(folder, seed):
+    rng = random.Random(seed)
+    for name in MODELS:
+        weights = hollow.install(name, folder / "models")
+        for context in (4096, 8192, 16384):
+            whole = estimate(profile_of(name), Settings(context=context, ollama_version=LLAMA_SERVER), -1).gpu_bytes
+            yield weights, name, context, (int(whole * rng.uniform(0.45, 0.95)) + GIB // 2) // MIB * MIB
 
 
 def run(folder, arguments):
-    rng, rows, results = random.Random(arguments.seed), [], []
-    card = Card(folder / "llama-card")
-    with oracles.hollow_ollama(folder) as server:
-        for name in MODELS:
-            weights = hollow.install(name, folder / "models")
-            for context in (4096, 8192, 16384):
-                whole = estimate(profile_of(name), Settings(context=context), -1).gpu_bytes
-                budget = (int(whole * rng.uniform(0.45, 0.95)) + GIB // 2) // MIB * MIB
-                both = on_ollama(server, name, context, budget), on_llama_server(card, weights, name, context, budget)
-                cells = [
-                    (f"{ours} ({spare // MIB})", best, f"{own} ({own_spare // MIB})")
-                    for ours, _, spare, best, own, own_spare in both
-                ]
-                rows.append((name, context, budget // MIB, *cells[0], *cells[1]))
-                results += both
-    head = (
-        "Model",
-        "Context",
-        "Budget",
-        "Ours on 0.24",
-        "Most",
-        "Ollama's",
-        "Ours on llama-server",
-        "Most",
-        "llama-fit-params'",
-    )
-    print_table(head, rows)
+    rows, results, card = [], [], Card(folder / "llama-card")
+    with oracles.hollow_ollama(folder, total=ROOMY_CARD) as server:
+        for weights, name, context, budget in cases(folder, arguments.seed):
+            results.append(under_ollama := on_ollama(server, name, context, budget))
+            if server.runs_llama_server:
+                beside = (chosen_for(server, name, context, budget - FIT_TARGET),)
+            else:
+                results.append(alone := on_llama_server(card, weights, name, context, budget))
+                beside = alone.cells()
+            rows.append((name, context, budget // MIB, *under_ollama.cells(), *beside))
+    head = "Model", "Context", "Budget", f"Ours on {server.version}", "Most", "Ollama's"
+    if server.runs_llama_server:
+        print_table((*head, "Ours, keeping 1 GiB free"), rows)
+    else:
+        print_table((*head, "Ours on b9222", "Most", "llama-fit-params'"), rows)
     print("\nLayers, with the MiB left over in brackets. * also leaves experts in RAM.")
-    print(f"Loaded as chosen: {sum(result[1] for result in results)} of {len(results)}.")
-    print("Layers short of the most that fit:", dict(Counter(result[3] - result[0] for result in results)))
+    print(f"Loaded as chosen: {sum(result.loaded_as_chosen for result in results)} of {len(results)}.")
+    print("Layers short of the most that fit:", dict(Counter(result.most - result.ours for result in results)))

@@ -113,8 +113,9 @@ def test_a_second_card_is_filled_and_never_makes_a_plan_worse(real_stack, hollow
     experts = two["qwen3-30b-a3b"]
     assert int(experts["n-cpu-moe"]) < int(one["qwen3-30b-a3b"]["n-cpu-moe"]) - 15
     card, _ = Card(tmp_path / "cards", 9 * GIB), Card(tmp_path / "cards", 8 * GIB, 1)
-    measured = oracles.llama_server_load(card, *flags_of(experts))
-    assert all(size - 1.5 < sum(parts) / GIB <= size - 0.3 for size, parts in zip((9, 8), measured, strict=True))
+    for built in oracles.BUILDS.values():
+        measured = oracles.llama_server_load(card, *flags_of(experts), built=built)
+        assert all(size - 1.5 < sum(parts) / GIB <= size - 0.3 for size, parts in zip((9, 8), measured, strict=True))
 
 
 def test_a_run_that_plans_nothing_leaves_the_old_file(tmp_path):
@@ -138,8 +139,9 @@ def test_llama_cpp_confirms_that_every_preset_fits(real_stack, hollow_models, tm
     assert set(models) == set(names)
     card = Card(tmp_path / "card", gib * GIB)
     for name, keys in models.items():
-        (parts,) = oracles.llama_server_load(card, *flags_of(keys))
-        assert sum(parts) <= gib * GIB - (300 << 20), name
+        for version, built in oracles.BUILDS.items():
+            (parts,) = oracles.llama_server_load(card, *flags_of(keys), built=built)
+            assert sum(parts) <= gib * GIB - (300 << 20), (name, version)
 
 
 def test_llama_server_answers_from_a_preset_with_an_awkward_name(real_stack, tmp_path):

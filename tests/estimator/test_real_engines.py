@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rig import companions, hollow, oracles
+from rig import companions, hollow, install, oracles
 from rig.card import GIB, MIB, Card
 from rig.shapes import SHAPES
 from vram_estimator import Settings, estimate, profile_from_file, profile_from_show
@@ -20,13 +20,14 @@ def close(estimated, measured):
     return -0.02 <= estimated / measured - 1 <= 0.03
 
 
+@pytest.mark.parametrize("version", oracles.BUILDS)
 @pytest.mark.parametrize("companion", ["adapter", "projector", "draft", "prediction"])
-def test_what_goes_with_a_model_on_llama_server(companion, tmp_path):
+def test_what_goes_with_a_model_on_llama_server(companion, version, tmp_path):
     shape = {"projector": GEMMA, "prediction": replace(SHAPES["qwen3.5-4b-mtp"], vocab=32000, blocks=9)}.get(
         companion, SMALL
     )
     model, other = hollow.write_gguf(shape, tmp_path / "model.gguf"), tmp_path / "other.gguf"
-    files, asked, draft = {}, Settings(context=8192), None
+    files, asked, draft = {}, Settings(context=8192, ollama_version=version), None
     if companion == "adapter":
         files, flags = {"adapters": [companions.write_adapter(shape, other)]}, ["--lora", other]
     elif companion == "projector":
@@ -36,19 +37,21 @@ def test_what_goes_with_a_model_on_llama_server(companion, tmp_path):
         flags = ["-md", other, "-ngld", 99, "--spec-type", "draft-simple"]
     else:
         asked, flags = replace(asked, predicted_tokens=3), ["--spec-type", "draft-mtp", "--spec-draft-n-max", 3]
-    with oracles.LlamaServer(tmp_path, "-m", model, "-c", 8192, "-np", 1, "-ngl", 99, "-fit", "off", *flags) as server:
+    flags += ["-m", model, "-c", 8192, "-np", 1, "-ngl", 99, "-fit", "off"]
+    with oracles.LlamaServer(tmp_path, *flags, built=oracles.BUILDS[version]) as server:
         assert close(estimate(profile_from_file(model, **files), asked, 99, draft=draft).gpu_bytes, server.card.held)
 
 
+@pytest.mark.parametrize("version", oracles.BUILDS)
 @pytest.mark.parametrize("layers", [20, 33])
-def test_the_split_over_unequal_cards_on_llama_server(layers, tmp_path):
+def test_the_split_over_unequal_cards_on_llama_server(layers, version, tmp_path):
     sizes = [6 * GIB, 3 * GIB, 4 * GIB]
     card, *_ = (Card(tmp_path / "cards", size, index) for index, size in enumerate(sizes))
     model = hollow.write_gguf(replace(SHAPES["llama-8b"], vocab=32000), tmp_path / "model.gguf")
-    measured = oracles.llama_server_load(card, "-m", model, "-c", 8192, "-ngl", layers, "-fa", "on")
-    for share, parts in zip(
-        estimate(profile_from_file(model), Settings(context=8192), layers, sizes).cards, measured, strict=True
-    ):
+    flags = "-m", model, "-c", 8192, "-ngl", layers, "-fa", "on"
+    measured = oracles.llama_server_load(card, *flags, built=oracles.BUILDS[version])
+    found = estimate(profile_from_file(model), Settings(context=8192, ollama_version=version), layers, sizes)
+    for share, parts in zip(found.cards, measured, strict=True):
         assert [share.weights_bytes // MIB, share.kv_bytes // MIB] == [part // MIB for part in parts[:2]]
         assert close(share.gpu_bytes, sum(parts))
 
@@ -56,11 +59,11 @@ def test_the_split_over_unequal_cards_on_llama_server(layers, tmp_path):
 @pytest.mark.parametrize("shape", [SMALL, replace(SMALL, arch="qwen3")], ids=["llama.cpp runner", "own engine"])
 def test_the_split_and_the_schedulers_beliefs_on_ollama(shape, tmp_path):
     hollow.install("model", tmp_path / "models", shape)
-    server = oracles.hollow_ollama(tmp_path)
+    server = oracles.hollow_ollama(tmp_path, version=install.PACKAGED_OLLAMA)
     cards = [server.card, Card(server.card.folder, index=1)]
     with server:
         reply = server.http.post("/api/show", json={"model": "model"}).json()
-        pricing = Pricing(profile_from_show(reply), Settings(context=8192, ollama_version="0.24.0"))
+        pricing = Pricing(profile_from_show(reply), Settings(context=8192, ollama_version=server.version))
         sizes = [1280 * MIB, 1400 * MIB] if shape is SMALL else [830 * MIB, 950 * MIB]
         for layers in (12, 13):
             for card, size in zip(cards, sizes, strict=True):
