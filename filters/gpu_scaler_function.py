@@ -1360,7 +1360,7 @@ def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> boo
     A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
     """
     has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
-    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 2 * vram_bytes
+    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
 
 
 def without_carve_outs(cards: list[Card]) -> list[Card]:
@@ -3171,6 +3171,12 @@ class Listing:
         distance = min(abs(size_bytes - expected_bytes), abs(size_bytes - unmapped_bytes))
         return max(0, distance - _SIZE_SLACK_BYTES - self._host_bytes)
 
+    def _hole_bytes(self, size_bytes: int, expected_bytes: int, layers: int) -> int:
+        """A `size` that is off by a small part of the compute buffer shows a hole in that, which is on the card too."""
+        surplus_bytes = size_bytes - expected_bytes
+        is_off = self._pricing.profile.exact_sizes and self._size_misfit(size_bytes, expected_bytes) > 0
+        return surplus_bytes if is_off and abs(surplus_bytes) < self._pricing.estimate(layers).compute_bytes // 4 else 0
+
     def _ways_of_counting(self) -> tuple[bool, ...]:
         has_several_lines = sum(line[-1] > 0 for line in self._cache_lines) > 1
         return (False, True) if has_several_lines else (False,)
@@ -3207,16 +3213,18 @@ class Listing:
         pricing, dense = self._pricing, self._without_experts
         # It leaves unused prediction blocks out of its count, and so the first block in RAM.
         most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
-        shortfalls = {n: vram_bytes - dense.line(n, cards_bytes, complete)[1] for n in range(most, 0, -1)}
+        # The line of a whole count has no size of its own, and one layer less changes it little.
+        lines = {n: dense.line(n, cards_bytes, complete) for n in range(pricing.total_layers, 0, -1)}
+        sizes = {n: lines[min(n, pricing.total_layers - 1)][0] for n in lines}
+        holes = {n: dense._hole_bytes(size_bytes, sizes[n], n) for n in lines}
+        shortfalls = {n: vram_bytes - holes[n] - lines[n][1] for n in range(most, 0, -1)}
         nearest = min(shortfalls, key=lambda n: abs(shortfalls[n]))
         # If not even all the rest fits, no experts are on the card, and some count explains the figure.
         holds_some_experts = shortfalls[most] > 0 and abs(shortfalls[nearest]) > vram_bytes // 500
         offloaded = most if holds_some_experts else nearest
-        # The line of a whole count has no size of its own, and one layer less changes it little.
-        size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
-        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + shortfalls[offloaded]
+        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + vram_bytes - lines[offloaded][1]
         worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
-        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
+        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, sizes[offloaded]), offloaded)
 
     def _closest(self, counts: Sequence[int], size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int]) -> Load:
         loads = (
@@ -3659,101 +3667,6 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
 
 
-# ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
-# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
-
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_PICKED_BATCHES = (512, 1024, 2048, 256)
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# What a driver's context and its pool can account for, per card.
-_USUAL_OVERHEAD_BYTES = 512 * MIB
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-_ROUNDING_BYTES = MIB // 2
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
-    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
-        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield Pricing(pricing.profile, settings)
-
-
-def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
-    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
-
-
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
-    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
-    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
-
-
-def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
-    """How a listed model lies, under the server settings believed so far."""
-    return _as_believed(pricing, resident, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
-
-
-def _best_explanation(
-    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
-) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batches)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
-    least = min(other.misfit_bytes for other in others)
-    # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine is Engine.LLAMA_SERVER
-    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
-        return best
-    # Of those that are as good, the first has the fewest slots and the most usual cache.
-    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
-
-
 # ---- gpu_scaler/sensors/sources.py -----------------------------------------------------------------------------------
 # Which sensor belongs to which Ollama server.
 
@@ -3937,7 +3850,7 @@ class AdminValves(BaseModel):
         default="auto",
         title="Ollama's flash attention",
         description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
-        "your server and do not change it. A wrong value is corrected after a model's first load.",
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
         default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
@@ -4115,6 +4028,11 @@ class Scene:
     @property
     def beside_pins(self) -> bool:
         return any(neighbour.pinned for neighbour in self.neighbours)
+
+    @property
+    def evictable_bytes(self) -> int:
+        """What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause."""
+        return 0 if self.beside_pins else sum(neighbour.least_bytes for neighbour in self.neighbours)
 
     @property
     def has_untried_card(self) -> bool:
@@ -4335,9 +4253,21 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in scene.neighbours))
         if may_leave_to_ollama(scene, sizing, alone, wanted):
             return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
-    evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
-    memory = memory.after_freeing(evictable * crowded)
+    if not crowded:
+        return _placed(scene, sizing, memory, completes_own_fit=bool(scene.neighbours) and left_short)
+    decision = _placed(scene, sizing, memory.after_freeing(scene.evictable_bytes))
+    if not (scene.evictable_bytes and decision.num_gpu):
+        return decision
+    # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
+    evicts_nothing = sizing.scheduler.spares_others(decision.num_gpu, memory.room_bytes)
+    if evicts_nothing and not _tolerated(scene, sizing, memory, decision.num_gpu):
+        layers = sizing.most(memory, scene.valves.scaling_start, decision.num_gpu, beside_pins=True)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
+    return decision
 
+
+def _placed(scene: Scene, sizing: Sizing, memory: Memory, completes_own_fit: bool = False) -> Decision:
+    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
     if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
@@ -4349,8 +4279,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    outdoes |= bool(scene.neighbours) and left_short and not crowded and best == sizing.total_layers
+    outdoes = (
+        sizing.measured and not scene.evictable_bytes and not scene.prefers_own_fit and _worthwhile(scene, own, best)
+    )
+    outdoes |= completes_own_fit and best == sizing.total_layers
     nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
     if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
@@ -4421,6 +4353,106 @@ def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
     if cap <= 0:
         return Decision(Action.LOAD, 0, 0, cause, why)
     return Decision(Action.PROBE if scene.sizing else Action.REFIT, cap, None, cause, why)
+
+
+# ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
+# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
+
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_PICKED_BATCHES = (512, 1024, 2048, 256)
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# What a driver's context and its pool can account for, per card.
+_USUAL_OVERHEAD_BYTES = 512 * MIB
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
+    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
+        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield Pricing(pricing.profile, settings)
+
+
+def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
+    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
+    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
+    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
+
+
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
+
+
+def _best_explanation(
+    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
+) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batches)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= enough:
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine is Engine.LLAMA_SERVER
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
 
 
 # ---- gpu_scaler/sensors/history.py -----------------------------------------------------------------------------------
@@ -4816,6 +4848,7 @@ MAX_DEMANDS = 64
 _MAX_NAMES = 16
 MAX_LEASES = 256
 _MAX_WAIT_SECONDS = 300
+_LOAD_WAIT_SECONDS = 120
 MAX_DOUBLINGS = 4
 
 
@@ -4969,10 +5002,16 @@ def admit(situation: Situation, waited_seconds: float = 0) -> Step:
         if situation.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
             _hold_context(situation, loading)
             return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
-        if patient and not situation.valves.observe_only and situation.now - loading.made_at < 120:
+        if patient and not situation.valves.observe_only and situation.now - loading.made_at < _LOAD_WAIT_SECONDS:
             return Step(Decision(Action.WAIT))
 
     scene = situation.scene(options, running, ceiling)
+    # Ollama loads one model at a time, so waiting costs nothing, and the other one can then be seen for what it is.
+    follows_another_load = scene.arriving_bytes and not scene.loaded and situation.sight.listed
+    if follows_another_load and waited_seconds < _LOAD_WAIT_SECONDS and not situation.valves.observe_only:
+        # Two models must not wait for each other.
+        state.arriving_bytes = 0
+        return Step(Decision(Action.WAIT))
     decision = decide(scene)
     if situation.valves.observe_only:
         return _observe(situation, scene, options, decision)
@@ -5021,21 +5060,16 @@ def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
     return placement if placement and placement.epoch == epoch else None
 
 
-def prepared(situation: Situation, placement: Placement, probed: bool) -> Placement:
-    """The model was unloaded, and if `probed` Ollama has fitted it. The count is sent only if Ollama placed more."""
+def prepared(situation: Situation, placement: Placement, fitted: Load | None) -> Placement:
+    """The model was unloaded, and after a probe Ollama has `fitted` it. The count is sent only if it placed more."""
     stored = in_force(situation.server, situation.key, placement.epoch) or placement
     stored.prepared_by = ""
-    resident, sizing = situation.resident, situation.sizing(stored.options)
-    if not (probed and sizing):
+    if not (fitted and (sizing := situation.sizing(stored.options))):
         return stored
-    # From 0.30 on, a model that is not listed after a probe has failed to load.
-    needs_count = sizing.scheduler.runs_llama_server and situation.sight.listed
-    if resident:
-        load = recognise(sizing.pricing, resident, Clues(own_fit=True))
-        ceiling = situation.wishes(None)[1]
-        passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
-        needs_count = load.layers > stored.layers or passes_ceiling
-        stored.layers = min(load.layers, stored.layers)
+    ceiling = situation.wishes(None)[1]
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > stored.layers or passes_ceiling
+    stored.layers = min(fitted.layers, stored.layers)
     if needs_count:
         stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
     return stored
@@ -5151,7 +5185,9 @@ def _note_reserve(situation: Situation, placement: Placement, sizing: Sizing, me
     if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
         return
     surplus_layers = placement.layers - sizing.own_fit(memory)
-    if surplus_layers < -1 or (surplus_layers > 1 and placement.layers < placement.total_layers):
+    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
+    leaves_more = surplus_layers < -1 and not situation.neighbours()
+    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
         situation.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
     elif surplus_layers > 1:
         # The whole model fitted, which shows only that the reserve is smaller than was thought.
@@ -5313,8 +5349,7 @@ class AmdSensor:
                 self._integrated[device] = (device / "gpu_metrics").read_bytes()[2:3] in (b"\2", b"\3")
             except OSError:
                 # Older processors have no such file, and a sleeping card refuses to be read.
-                vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
-                return looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
+                return _seems_an_older_processor(device)
         return self._integrated[device]
 
     def read(self) -> list[Card]:
@@ -5330,6 +5365,13 @@ class AmdSensor:
 
 def _text_of(file: Path) -> str:
     return file.read_text() if file.exists() else ""
+
+
+def _seems_an_older_processor(device: Path) -> bool:
+    vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
+    # Cards of that age name no maker of memory chips either, and many have 4 GiB. Ollama draws the same line.
+    may_be_a_card = (device / "board_info").exists() or (vram > 2 * GIB and gtt < 4 * vram)
+    return not may_be_a_card and looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
 
 
 def _through_library() -> list[Card]:
@@ -5949,7 +5991,35 @@ class Ticket:
 
 
 # ---- gpu_scaler/arrival.py -------------------------------------------------------------------------------------------
-# When a new placement's first words arrive: measuring the load, and telling one user about it.
+# Once a model has loaded: finding out how it lies, in a thread, and telling one user about it.
+
+
+async def study_foreign_load(ticket: Ticket) -> None:
+    """Adopting a partial load that somebody else caused takes up to 0.1 s, but only the first time."""
+    resident = ticket.sight.row_of(ticket.ask.model)
+    if resident and 0 < resident.vram_bytes < resident.size_bytes:
+        situation = ticket.situation(await ticket.read())
+        if not is_same_load(situation.state.placement, resident):
+            await asyncio.to_thread(situation.adopted, resident)
+
+
+async def probe_load(ticket: Ticket, placement: Placement) -> Load | None:
+    """Has Ollama fit the model by itself. None if the result cannot be seen."""
+    held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+    try:
+        await ticket.server.client.load(ticket.ask.model, placement.options | held | {"num_gpu": -1})
+    except UpstreamError as error:
+        # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
+        count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
+        if not (ticket.sight.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
+            raise
+        # It tried more than fits, for which all layers stand.
+        return Load(placement.total_layers, 0)
+    await ticket.look()
+    situation = ticket.situation(await ticket.read())
+    if not (situation.resident and (sizing := situation.sizing(placement.options))):
+        return None
+    return await asyncio.to_thread(recognise, sizing.pricing, situation.resident, Clues(own_fit=True))
 
 
 async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
@@ -6063,6 +6133,7 @@ def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequenc
 
 
 _TRY_AGAIN_SECONDS = 600
+_RETURN_SECONDS = 3
 # A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
 _WORKING_BYTES = 128 * MIB
 
@@ -6074,11 +6145,22 @@ class Pins:
         self._store = store
         self._rests_until: dict[tuple[str, str], float] = {}
         self._warmed_at: dict[tuple[str, str], float] = {}
+        # The model beside which a pin was last loaded into what was left, if any.
+        self._squeezed_by: dict[tuple[str, str], str] = {}
+        self._returns: set[asyncio.Task[None]] = set()
+
+    def _may_spread_out(self, server: Server, name: str, sight: Sight, asked: str) -> bool:
+        """It is partly in RAM for the sake of a model that has left since."""
+        other, row = self._squeezed_by.get((server.key, name)), sight.row_of(name)
+        return bool(other and other != asked and not sight.row_of(other) and row and row.vram_bytes < row.size_bytes)
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
         now, pins = time.time(), valves.pins
         warm = {
-            name for row in sight.residents if not needs_renewal(row, sight.residents, pins, now) for name in row.names
+            name
+            for row in sight.residents
+            for name in row.names
+            if not (needs_renewal(row, sight.residents, pins, now) or self._may_spread_out(server, name, sight, asked))
         }
         return [
             name
@@ -6086,10 +6168,23 @@ class Pins:
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, evicts: bool = True) -> str:
+    async def warm_beside(self, server: Server, valves: AdminValves, sight: Sight, model: str) -> None:
+        """While `model` answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
+
+        async def warm_all(names: list[str]) -> None:
+            with failing_open("cannot bring back a pinned model"):
+                for name in names:
+                    await self.warm(server, valves, name, sight, beside=model)
+
+        if due := self.due(server, valves, sight, model):
+            self._returns.add(task := asyncio.create_task(warm_all(due)))
+            task.add_done_callback(self._returns.discard)
+            await asyncio.wait([task], timeout=_RETURN_SECONDS)
+
+    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, beside: str = "") -> str:
         """Load the model or renew its stay. Returns what stands in the way, if anything.
 
-        Unless it `evicts`, it takes only what the other models leave.
+        `beside` a model, it evicts nothing and takes only what is left.
         """
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
@@ -6101,7 +6196,13 @@ class Pins:
         try:
             if sight.reading or not gone_again:
                 ask = Ask(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
-                obstacle = await _keep_pinned(Ticket(valves, server, self._store, ask), evicts)
+                ticket = Ticket(valves, server, self._store, ask)
+                if not sight.row_of(name):
+                    self._squeezed_by[key] = beside
+                elif not beside and self._may_spread_out(server, name, sight, ""):
+                    del self._squeezed_by[key]
+                    await ticket.evict(name)
+                obstacle = await _keep_pinned(ticket, evicts=not beside)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:
@@ -6244,6 +6345,7 @@ class Job:
         self.ticket.ask = replace(self.ticket.ask, lesson=conversation.lesson, rung=rung)
         if not self.valves.observe_only:
             await self._warm_pins()
+        await study_foreign_load(self.ticket)
         self.ticket.enlist()
         await self._follow(await self.ticket.update(admit))
         return True
@@ -6259,22 +6361,25 @@ class Job:
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
-    async def _warm_pins(self, evicts: bool = True) -> None:
+    async def _warm_pins(self) -> None:
         sight = self.ticket.sight
         if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
             for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, name, sight, evicts)
+                obstacle = await self._pins.warm(self.server, self.valves, name, sight)
                 if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self.ticket.look(steady=True)
 
-    async def _rank_pins(self) -> None:
+    async def _rank_pins(self, placement: Placement) -> None:
         """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
         sight, pins, name = self.ticket.sight, self.valves.pins, self.ticket.ask.model
         if keep_alive := corrected_keep_alive(name, sight.residents, pins, time.time()):
             await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
-        if sight.reading or all(map(sight.row_of, pins)):
-            await self._warm_pins(evicts=False)
+        profile = self.model.description.profile
+        offloads_experts = self.model.runs_llama_server and profile and profile.has_experts
+        pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
+        if (pins_made_way and sight.reading) or all(map(sight.row_of, pins)):
+            await self._pins.warm_beside(self.server, self.valves, sight, name)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
@@ -6302,20 +6407,8 @@ class Job:
             patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
             is_answering = self.ticket.others_active and not self._failures
             await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
-        if probing:
-            await self._probe(placement)
-        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
-
-    async def _probe(self, placement: Placement) -> None:
-        held = {"num_batch": placement.held_batch} if placement.held_batch else {}
-        try:
-            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
-        except UpstreamError as error:
-            # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
-            count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
-            if not (self.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
-                raise
-        await self.ticket.look()
+        fitted = await probe_load(self.ticket, placement) if probing else None
+        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, fitted))
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -6363,26 +6456,28 @@ class Job:
                 await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
-            if just_loaded and self.valves.pins and not self.valves.observe_only:
-                await self._rank_pins()
+            if self.placement and just_loaded and self.valves.pins and not self.valves.observe_only:
+                await self._rank_pins(self.placement)
 
     async def after_silence(self) -> Silence:
         """Ollama ended a reply in good order, but with neither a last line nor an error.
 
         It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when
-        llama-server reports an error. The runner lives on in both cases, so only a fuller card moves layers.
+        llama-server reports an error. The runner lives on in both cases, so at first only a fuller card moves layers.
         """
         if self.valves.observe_only or not self.placement:
             return Silence.ACCEPT
         await self.ticket.look()
-        sight = self.ticket.sight
-        can_rule_out_memory = bool(sight.reading or self.payload.get("tools"))
-        if not (sight.row_of(self.ticket.ask.model) and can_rule_out_memory):
-            return Silence.CRASH
+        sight, may_be_a_loop = self.ticket.sight, bool(self.payload.get("tools"))
         self._silences += 1
-        if self._silences > min(1, self.valves.max_retries):
+        has_asked_enough = self._silences > min(1, self.valves.max_retries)
+        may_pass = bool(sight.reading) and not has_asked_enough
+        if not (sight.row_of(self.ticket.ask.model) and (may_be_a_loop or may_pass)):
+            return Silence.CRASH
+        if has_asked_enough:
             self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
             return Silence.ACCEPT
+        self.ticket.enlist()
         with failing_open("cannot plan a retry", unless=UpstreamError):
             await self._follow(await self.ticket.update(admit))
         return Silence.ASK_AGAIN
@@ -6474,17 +6569,21 @@ class Job:
 # and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
 
 
-def _proxy_for(url: httpx.URL) -> str | None:
+def _proxy_for(url: httpx.URL, obeys_all_proxy: bool = False) -> str | None:
     proxies = urllib.request.getproxies_environment()
     if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
         return None
-    proxy = proxies.get(url.scheme, "")
+    proxy = proxies.get(url.scheme) or (proxies.get("all", "") if obeys_all_proxy else "")
     return proxy if proxy.startswith(("http://", "https://")) else None
 
 
 def _certificates(verify: bool | ssl.SSLContext) -> bool | ssl.SSLContext:
-    """This reads the certificate store, and so blocks."""
-    return ssl.create_default_context() if verify is True else verify or httpx.create_ssl_context(verify=False)
+    """The system's as well as httpx's own. This reads them, and so blocks."""
+    if verify is not True:
+        return verify or httpx.create_ssl_context(verify=False)
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context
 
 
 class _ByProxy(httpx.AsyncBaseTransport):
@@ -6516,8 +6615,8 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:
-    """For one server."""
-    proxy = _proxy_for(httpx.URL(url))
+    """For the command, which talks to one server."""
+    proxy = _proxy_for(httpx.URL(url), obeys_all_proxy=True)
     return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)
 
 
@@ -7044,10 +7143,12 @@ async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
 
 
 async def streamed_reply(
-    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None
+    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
 ) -> AsyncGenerator[bytes, None]:
-    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works."""
-    asks_again = False
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works.
+
+    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    """
     try:
         while True:
             if failure:
@@ -7327,7 +7428,7 @@ def _answer(call: Call, text: str) -> Any:
 _MAX_PENDING = 100
 _PENDING_SECONDS = 3600
 # Open WebUI drops the words of an error in mid-stream before any hook sees them.
-_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply, probably because the GPU ran out of memory")
+_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply")
 
 
 @dataclass
@@ -7416,14 +7517,18 @@ class Hooks:
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
         job.payload = pending.payload()
         try:
+            # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
+            asks_again = bool(job.payload.get("tools")) and await job.after_silence() is Silence.ASK_AGAIN
+            failure = None if asks_again else _BROKE_OFF
             lines = streamed_reply(
-                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, _BROKE_OFF
+                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, failure, asks_again
             )
             async for _ in lines:
                 pass
             if reply.calls_tools:
                 await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
         except UpstreamError as error:
+            let_go(job)
             await pending.turn.show_error(error.failure.text)
             if len(reply.content) <= len(shown):
                 return
@@ -7505,7 +7610,7 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         ask = Ask(id="", model=row.name, conversation="", options={})
         situation = Situation(valves, ask, await server.look(row.name), state, time.time())
         known = situation.state.placement
-        placement = known if known and is_same_load(known, row) else situation.adopted(row)
+        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(situation.adopted, row)
         on_gpu = placement.layers_without_experts or placement.layers
         layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
         pinned = not (situation.resident or row).names.isdisjoint(valves.pins)

@@ -108,6 +108,12 @@ class Listing:
         distance = min(abs(size_bytes - expected_bytes), abs(size_bytes - unmapped_bytes))
         return max(0, distance - _SIZE_SLACK_BYTES - self._host_bytes)
 
+    def _hole_bytes(self, size_bytes: int, expected_bytes: int, layers: int) -> int:
+        """A `size` that is off by a small part of the compute buffer shows a hole in that, which is on the card too."""
+        surplus_bytes = size_bytes - expected_bytes
+        is_off = self._pricing.profile.exact_sizes and self._size_misfit(size_bytes, expected_bytes) > 0
+        return surplus_bytes if is_off and abs(surplus_bytes) < self._pricing.estimate(layers).compute_bytes // 4 else 0
+
     def _ways_of_counting(self) -> tuple[bool, ...]:
         has_several_lines = sum(line[-1] > 0 for line in self._cache_lines) > 1
         return (False, True) if has_several_lines else (False,)
@@ -144,16 +150,18 @@ class Listing:
         pricing, dense = self._pricing, self._without_experts
         # It leaves unused prediction blocks out of its count, and so the first block in RAM.
         most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
-        shortfalls = {n: vram_bytes - dense.line(n, cards_bytes, complete)[1] for n in range(most, 0, -1)}
+        # The line of a whole count has no size of its own, and one layer less changes it little.
+        lines = {n: dense.line(n, cards_bytes, complete) for n in range(pricing.total_layers, 0, -1)}
+        sizes = {n: lines[min(n, pricing.total_layers - 1)][0] for n in lines}
+        holes = {n: dense._hole_bytes(size_bytes, sizes[n], n) for n in lines}
+        shortfalls = {n: vram_bytes - holes[n] - lines[n][1] for n in range(most, 0, -1)}
         nearest = min(shortfalls, key=lambda n: abs(shortfalls[n]))
         # If not even all the rest fits, no experts are on the card, and some count explains the figure.
         holds_some_experts = shortfalls[most] > 0 and abs(shortfalls[nearest]) > vram_bytes // 500
         offloaded = most if holds_some_experts else nearest
-        # The line of a whole count has no size of its own, and one layer less changes it little.
-        size, _ = dense.line(min(offloaded, pricing.total_layers - 1), cards_bytes, complete)
-        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + shortfalls[offloaded]
+        gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + vram_bytes - lines[offloaded][1]
         worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
-        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, size), offloaded)
+        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, sizes[offloaded]), offloaded)
 
     def _closest(self, counts: Sequence[int], size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int]) -> Load:
         loads = (

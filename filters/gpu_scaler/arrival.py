@@ -1,15 +1,45 @@
-"""When a new placement's first words arrive: measuring the load, and telling one user about it."""
+"""Once a model has loaded: finding out how it lies, in a thread, and telling one user about it."""
 
 import asyncio
 
 from gpu_scaler.advice import context_advice
 from gpu_scaler.books import in_force
-from gpu_scaler.calibration import calibrate
+from gpu_scaler.calibration import calibrate, recognise
+from gpu_scaler.failures import Kind, UpstreamError
 from gpu_scaler.memory import Memory
 from gpu_scaler.settling import settle, status_line, taken_bytes
-from gpu_scaler.situation import Situation, unsized_load
-from gpu_scaler.state import Placement, ServerState
+from gpu_scaler.situation import Situation, is_same_load, unsized_load
+from gpu_scaler.state import Cause, Placement, ServerState
 from gpu_scaler.ticket import Ticket
+from vram_estimator.listing import Clues, Load
+
+
+async def study_foreign_load(ticket: Ticket) -> None:
+    """Adopting a partial load that somebody else caused takes up to 0.1 s, but only the first time."""
+    resident = ticket.sight.row_of(ticket.ask.model)
+    if resident and 0 < resident.vram_bytes < resident.size_bytes:
+        situation = ticket.situation(await ticket.read())
+        if not is_same_load(situation.state.placement, resident):
+            await asyncio.to_thread(situation.adopted, resident)
+
+
+async def probe_load(ticket: Ticket, placement: Placement) -> Load | None:
+    """Has Ollama fit the model by itself. None if the result cannot be seen."""
+    held = {"num_batch": placement.held_batch} if placement.held_batch else {}
+    try:
+        await ticket.server.client.load(ticket.ask.model, placement.options | held | {"num_gpu": -1})
+    except UpstreamError as error:
+        # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
+        count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
+        if not (ticket.sight.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
+            raise
+        # It tried more than fits, for which all layers stand.
+        return Load(placement.total_layers, 0)
+    await ticket.look()
+    situation = ticket.situation(await ticket.read())
+    if not (situation.resident and (sizing := situation.sizing(placement.options))):
+        return None
+    return await asyncio.to_thread(recognise, sizing.pricing, situation.resident, Clues(own_fit=True))
 
 
 async def measure_load(ticket: Ticket, placement: Placement) -> Placement:

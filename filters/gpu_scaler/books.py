@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from gpu_scaler.calibration import recognise
 from gpu_scaler.failures import Kind
 from gpu_scaler.policy import decide
 from gpu_scaler.scene import Action, Decision, Scene, outcome, wait_seconds
@@ -17,7 +16,7 @@ from gpu_scaler.state import (
     ServerState,
 )
 from gpu_scaler.stepdown import after_failure
-from vram_estimator.listing import Clues
+from vram_estimator.listing import Load
 
 # A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
 LEASE_SECONDS = 30
@@ -26,6 +25,7 @@ MAX_DEMANDS = 64
 _MAX_NAMES = 16
 MAX_LEASES = 256
 _MAX_WAIT_SECONDS = 300
+_LOAD_WAIT_SECONDS = 120
 MAX_DOUBLINGS = 4
 
 
@@ -179,10 +179,16 @@ def admit(situation: Situation, waited_seconds: float = 0) -> Step:
         if situation.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
             _hold_context(situation, loading)
             return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
-        if patient and not situation.valves.observe_only and situation.now - loading.made_at < 120:
+        if patient and not situation.valves.observe_only and situation.now - loading.made_at < _LOAD_WAIT_SECONDS:
             return Step(Decision(Action.WAIT))
 
     scene = situation.scene(options, running, ceiling)
+    # Ollama loads one model at a time, so waiting costs nothing, and the other one can then be seen for what it is.
+    follows_another_load = scene.arriving_bytes and not scene.loaded and situation.sight.listed
+    if follows_another_load and waited_seconds < _LOAD_WAIT_SECONDS and not situation.valves.observe_only:
+        # Two models must not wait for each other.
+        state.arriving_bytes = 0
+        return Step(Decision(Action.WAIT))
     decision = decide(scene)
     if situation.valves.observe_only:
         return _observe(situation, scene, options, decision)
@@ -231,21 +237,16 @@ def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
     return placement if placement and placement.epoch == epoch else None
 
 
-def prepared(situation: Situation, placement: Placement, probed: bool) -> Placement:
-    """The model was unloaded, and if `probed` Ollama has fitted it. The count is sent only if Ollama placed more."""
+def prepared(situation: Situation, placement: Placement, fitted: Load | None) -> Placement:
+    """The model was unloaded, and after a probe Ollama has `fitted` it. The count is sent only if it placed more."""
     stored = in_force(situation.server, situation.key, placement.epoch) or placement
     stored.prepared_by = ""
-    resident, sizing = situation.resident, situation.sizing(stored.options)
-    if not (probed and sizing):
+    if not (fitted and (sizing := situation.sizing(stored.options))):
         return stored
-    # From 0.30 on, a model that is not listed after a probe has failed to load.
-    needs_count = sizing.scheduler.runs_llama_server and situation.sight.listed
-    if resident:
-        load = recognise(sizing.pricing, resident, Clues(own_fit=True))
-        ceiling = situation.wishes(None)[1]
-        passes_ceiling = ceiling is not None and load.layers_without_experts > ceiling
-        needs_count = load.layers > stored.layers or passes_ceiling
-        stored.layers = min(load.layers, stored.layers)
+    ceiling = situation.wishes(None)[1]
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > stored.layers or passes_ceiling
+    stored.layers = min(fitted.layers, stored.layers)
     if needs_count:
         stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
     return stored

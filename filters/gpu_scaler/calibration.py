@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 
 from gpu_scaler.ollama import Resident
@@ -55,9 +56,14 @@ def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tu
     return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
 
 
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+
+
 def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
     """How a listed model lies, under the server settings believed so far."""
-    return _as_believed(pricing, resident, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
 
 
 def _best_explanation(

@@ -13,7 +13,7 @@ from gpu_scaler.core import Core
 from gpu_scaler.failures import Failure, Kind, UpstreamError
 from gpu_scaler.host import as_ollama_payload, auth_headers, connections_with, saved_parameters, user_by_id
 from gpu_scaler.interception import wants_a_reply
-from gpu_scaler.job import Job, Origin
+from gpu_scaler.job import Job, Origin, Silence
 from gpu_scaler.ollama import RUNNER_OPTIONS
 from gpu_scaler.recovery import let_go, streamed_reply, whole_reply
 from gpu_scaler.reply import Reply
@@ -22,7 +22,7 @@ from gpu_scaler.turns import Turn
 _MAX_PENDING = 100
 _PENDING_SECONDS = 3600
 # Open WebUI drops the words of an error in mid-stream before any hook sees them.
-_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply, probably because the GPU ran out of memory")
+_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply")
 
 
 @dataclass
@@ -111,14 +111,18 @@ class Hooks:
         reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
         job.payload = pending.payload()
         try:
+            # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
+            asks_again = bool(job.payload.get("tools")) and await job.after_silence() is Silence.ASK_AGAIN
+            failure = None if asks_again else _BROKE_OFF
             lines = streamed_reply(
-                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, _BROKE_OFF
+                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, failure, asks_again
             )
             async for _ in lines:
                 pass
             if reply.calls_tools:
                 await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
         except UpstreamError as error:
+            let_go(job)
             await pending.turn.show_error(error.failure.text)
             if len(reply.content) <= len(shown):
                 return

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import Any
 
 from gpu_scaler.advice import explained
-from gpu_scaler.arrival import claim_status_line, measure_load
+from gpu_scaler.arrival import claim_status_line, measure_load, probe_load, study_foreign_load
 from gpu_scaler.books import Step, admit, check_out, prepared, prove, recover
 from gpu_scaler.catalog import Model
 from gpu_scaler.failures import Failure, Kind, UpstreamError
@@ -90,6 +90,7 @@ class Job:
         self.ticket.ask = replace(self.ticket.ask, lesson=conversation.lesson, rung=rung)
         if not self.valves.observe_only:
             await self._warm_pins()
+        await study_foreign_load(self.ticket)
         self.ticket.enlist()
         await self._follow(await self.ticket.update(admit))
         return True
@@ -105,22 +106,25 @@ class Job:
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
-    async def _warm_pins(self, evicts: bool = True) -> None:
+    async def _warm_pins(self) -> None:
         sight = self.ticket.sight
         if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
             for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, name, sight, evicts)
+                obstacle = await self._pins.warm(self.server, self.valves, name, sight)
                 if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self.ticket.look(steady=True)
 
-    async def _rank_pins(self) -> None:
+    async def _rank_pins(self, placement: Placement) -> None:
         """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
         sight, pins, name = self.ticket.sight, self.valves.pins, self.ticket.ask.model
         if keep_alive := corrected_keep_alive(name, sight.residents, pins, time.time()):
             await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
-        if sight.reading or all(map(sight.row_of, pins)):
-            await self._warm_pins(evicts=False)
+        profile = self.model.description.profile
+        offloads_experts = self.model.runs_llama_server and profile and profile.has_experts
+        pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
+        if (pins_made_way and sight.reading) or all(map(sight.row_of, pins)):
+            await self._pins.warm_beside(self.server, self.valves, sight, name)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
@@ -148,20 +152,8 @@ class Job:
             patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
             is_answering = self.ticket.others_active and not self._failures
             await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
-        if probing:
-            await self._probe(placement)
-        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, probing))
-
-    async def _probe(self, placement: Placement) -> None:
-        held = {"num_batch": placement.held_batch} if placement.held_batch else {}
-        try:
-            await self.server.client.load(self.ticket.ask.model, placement.options | held | {"num_gpu": -1})
-        except UpstreamError as error:
-            # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
-            count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
-            if not (self.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
-                raise
-        await self.ticket.look()
+        fitted = await probe_load(self.ticket, placement) if probing else None
+        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, fitted))
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -209,26 +201,28 @@ class Job:
                 await tell(line)
             if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
                 self.server.watch.keep_sampling(self.valves.cooldown_seconds)
-            if just_loaded and self.valves.pins and not self.valves.observe_only:
-                await self._rank_pins()
+            if self.placement and just_loaded and self.valves.pins and not self.valves.observe_only:
+                await self._rank_pins(self.placement)
 
     async def after_silence(self) -> Silence:
         """Ollama ended a reply in good order, but with neither a last line nor an error.
 
         It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when
-        llama-server reports an error. The runner lives on in both cases, so only a fuller card moves layers.
+        llama-server reports an error. The runner lives on in both cases, so at first only a fuller card moves layers.
         """
         if self.valves.observe_only or not self.placement:
             return Silence.ACCEPT
         await self.ticket.look()
-        sight = self.ticket.sight
-        can_rule_out_memory = bool(sight.reading or self.payload.get("tools"))
-        if not (sight.row_of(self.ticket.ask.model) and can_rule_out_memory):
-            return Silence.CRASH
+        sight, may_be_a_loop = self.ticket.sight, bool(self.payload.get("tools"))
         self._silences += 1
-        if self._silences > min(1, self.valves.max_retries):
+        has_asked_enough = self._silences > min(1, self.valves.max_retries)
+        may_pass = bool(sight.reading) and not has_asked_enough
+        if not (sight.row_of(self.ticket.ask.model) and (may_be_a_loop or may_pass)):
+            return Silence.CRASH
+        if has_asked_enough:
             self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
             return Silence.ACCEPT
+        self.ticket.enlist()
         with failing_open("cannot plan a retry", unless=UpstreamError):
             await self._follow(await self.ticket.update(admit))
         return Silence.ASK_AGAIN

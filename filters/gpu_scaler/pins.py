@@ -6,7 +6,7 @@ import uuid
 
 from gpu_scaler.books import announce_load
 from gpu_scaler.failures import UpstreamError
-from gpu_scaler.faults import report_fault
+from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.keep_alive import needs_renewal, pin_keep_alive
 from gpu_scaler.memory import Memory
 from gpu_scaler.server import Server
@@ -19,6 +19,7 @@ from gpu_scaler.valves import AdminValves
 from vram_estimator.units import MIB, format_size
 
 _TRY_AGAIN_SECONDS = 600
+_RETURN_SECONDS = 3
 # A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
 _WORKING_BYTES = 128 * MIB
 
@@ -30,11 +31,22 @@ class Pins:
         self._store = store
         self._rests_until: dict[tuple[str, str], float] = {}
         self._warmed_at: dict[tuple[str, str], float] = {}
+        # The model beside which a pin was last loaded into what was left, if any.
+        self._squeezed_by: dict[tuple[str, str], str] = {}
+        self._returns: set[asyncio.Task[None]] = set()
+
+    def _may_spread_out(self, server: Server, name: str, sight: Sight, asked: str) -> bool:
+        """It is partly in RAM for the sake of a model that has left since."""
+        other, row = self._squeezed_by.get((server.key, name)), sight.row_of(name)
+        return bool(other and other != asked and not sight.row_of(other) and row and row.vram_bytes < row.size_bytes)
 
     def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
         now, pins = time.time(), valves.pins
         warm = {
-            name for row in sight.residents if not needs_renewal(row, sight.residents, pins, now) for name in row.names
+            name
+            for row in sight.residents
+            for name in row.names
+            if not (needs_renewal(row, sight.residents, pins, now) or self._may_spread_out(server, name, sight, asked))
         }
         return [
             name
@@ -42,10 +54,23 @@ class Pins:
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, evicts: bool = True) -> str:
+    async def warm_beside(self, server: Server, valves: AdminValves, sight: Sight, model: str) -> None:
+        """While `model` answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
+
+        async def warm_all(names: list[str]) -> None:
+            with failing_open("cannot bring back a pinned model"):
+                for name in names:
+                    await self.warm(server, valves, name, sight, beside=model)
+
+        if due := self.due(server, valves, sight, model):
+            self._returns.add(task := asyncio.create_task(warm_all(due)))
+            task.add_done_callback(self._returns.discard)
+            await asyncio.wait([task], timeout=_RETURN_SECONDS)
+
+    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, beside: str = "") -> str:
         """Load the model or renew its stay. Returns what stands in the way, if anything.
 
-        Unless it `evicts`, it takes only what the other models leave.
+        `beside` a model, it evicts nothing and takes only what is left.
         """
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
@@ -57,7 +82,13 @@ class Pins:
         try:
             if sight.reading or not gone_again:
                 ask = Ask(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
-                obstacle = await _keep_pinned(Ticket(valves, server, self._store, ask), evicts)
+                ticket = Ticket(valves, server, self._store, ask)
+                if not sight.row_of(name):
+                    self._squeezed_by[key] = beside
+                elif not beside and self._may_spread_out(server, name, sight, ""):
+                    del self._squeezed_by[key]
+                    await ticket.evict(name)
+                obstacle = await _keep_pinned(ticket, evicts=not beside)
         except UpstreamError as error:
             obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
         if obstacle:

@@ -180,9 +180,21 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
         alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in scene.neighbours))
         if may_leave_to_ollama(scene, sizing, alone, wanted):
             return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
-    evictable = 0 if scene.beside_pins else sum(neighbour.least_bytes for neighbour in scene.neighbours)
-    memory = memory.after_freeing(evictable * crowded)
+    if not crowded:
+        return _placed(scene, sizing, memory, completes_own_fit=bool(scene.neighbours) and left_short)
+    decision = _placed(scene, sizing, memory.after_freeing(scene.evictable_bytes))
+    if not (scene.evictable_bytes and decision.num_gpu):
+        return decision
+    # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
+    evicts_nothing = sizing.scheduler.spares_others(decision.num_gpu, memory.room_bytes)
+    if evicts_nothing and not _tolerated(scene, sizing, memory, decision.num_gpu):
+        layers = sizing.most(memory, scene.valves.scaling_start, decision.num_gpu, beside_pins=True)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
+    return decision
 
+
+def _placed(scene: Scene, sizing: Sizing, memory: Memory, completes_own_fit: bool = False) -> Decision:
+    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
     cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
     if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
@@ -194,8 +206,10 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
         layers = min(own, sizing.total_layers - 1)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = sizing.measured and not evictable and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    outdoes |= bool(scene.neighbours) and left_short and not crowded and best == sizing.total_layers
+    outdoes = (
+        sizing.measured and not scene.evictable_bytes and not scene.prefers_own_fit and _worthwhile(scene, own, best)
+    )
+    outdoes |= completes_own_fit and best == sizing.total_layers
     nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
     if may_leave and not outdoes and not nearer_to_users_count:
         return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)

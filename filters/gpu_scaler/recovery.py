@@ -59,10 +59,12 @@ async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
 
 
 async def streamed_reply(
-    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None
+    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
 ) -> AsyncGenerator[bytes, None]:
-    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works."""
-    asks_again = False
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works.
+
+    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    """
     try:
         while True:
             if failure:

@@ -1,5 +1,6 @@
 """The status report, for an admin in the chat and for `gpu-scaler status`."""
 
+import asyncio
 import re
 import time
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
         ask = Ask(id="", model=row.name, conversation="", options={})
         situation = Situation(valves, ask, await server.look(row.name), state, time.time())
         known = situation.state.placement
-        placement = known if known and is_same_load(known, row) else situation.adopted(row)
+        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(situation.adopted, row)
         on_gpu = placement.layers_without_experts or placement.layers
         layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
         pinned = not (situation.resident or row).names.isdisjoint(valves.pins)

@@ -86,6 +86,11 @@ class Scene:
         return any(neighbour.pinned for neighbour in self.neighbours)
 
     @property
+    def evictable_bytes(self) -> int:
+        """What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause."""
+        return 0 if self.beside_pins else sum(neighbour.least_bytes for neighbour in self.neighbours)
+
+    @property
     def has_untried_card(self) -> bool:
         """Ollama may not see it, and a count that relied on it could then hang."""
         cards = self.memory.cards if self.memory else ()

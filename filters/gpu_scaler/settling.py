@@ -77,7 +77,9 @@ def _note_reserve(situation: Situation, placement: Placement, sizing: Sizing, me
     if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
         return
     surplus_layers = placement.layers - sizing.own_fit(memory)
-    if surplus_layers < -1 or (surplus_layers > 1 and placement.layers < placement.total_layers):
+    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
+    leaves_more = surplus_layers < -1 and not situation.neighbours()
+    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
         situation.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
     elif surplus_layers > 1:
         # The whole model fitted, which shows only that the reserve is smaller than was thought.

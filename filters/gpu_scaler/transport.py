@@ -11,17 +11,21 @@ from typing import Any
 import httpx
 
 
-def _proxy_for(url: httpx.URL) -> str | None:
+def _proxy_for(url: httpx.URL, obeys_all_proxy: bool = False) -> str | None:
     proxies = urllib.request.getproxies_environment()
     if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
         return None
-    proxy = proxies.get(url.scheme, "")
+    proxy = proxies.get(url.scheme) or (proxies.get("all", "") if obeys_all_proxy else "")
     return proxy if proxy.startswith(("http://", "https://")) else None
 
 
 def _certificates(verify: bool | ssl.SSLContext) -> bool | ssl.SSLContext:
-    """This reads the certificate store, and so blocks."""
-    return ssl.create_default_context() if verify is True else verify or httpx.create_ssl_context(verify=False)
+    """The system's as well as httpx's own. This reads them, and so blocks."""
+    if verify is not True:
+        return verify or httpx.create_ssl_context(verify=False)
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context
 
 
 class _ByProxy(httpx.AsyncBaseTransport):
@@ -53,6 +57,6 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:
-    """For one server."""
-    proxy = _proxy_for(httpx.URL(url))
+    """For the command, which talks to one server."""
+    proxy = _proxy_for(httpx.URL(url), obeys_all_proxy=True)
     return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)

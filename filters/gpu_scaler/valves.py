@@ -117,7 +117,7 @@ class AdminValves(BaseModel):
         default="auto",
         title="Ollama's flash attention",
         description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
-        "your server and do not change it. A wrong value is corrected after a model's first load.",
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
         default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."

@@ -79,7 +79,7 @@ def replay(webui, ollama, strategy, steps):
     for phase, other in steps:
         at = time.monotonic()
         ollama.card.set(other=other)
-        options = {"num_ctx": 8192, "num_predict": 4, "num_gpu": strategy.before()}
+        options = {"num_ctx": 8192, "num_predict": 4, "temperature": 0, "num_gpu": strategy.before()}
         body = {
             "model": "model:latest",
             "messages": [{"role": "user", "content": "Hi"}],

@@ -34,7 +34,7 @@ def cases(name, seed):
 
 
 def without_filter(server, name, context):
-    options = {"num_ctx": context, "num_predict": 2} | hollow.QUICK_LOAD
+    options = {"num_ctx": context, "num_predict": 2, "temperature": 0} | hollow.QUICK_LOAD
     body = {"model": name, "messages": [{"role": "user", "content": "Hi"}], "stream": False, "options": options}
     if not server.http.post("/api/chat", json=body).is_success:
         return None
@@ -49,7 +49,7 @@ def with_filter(webui, server, name, context):
     webui.prepare(server.url, cooldown_seconds=0)
     server.mark()
     with Page(webui) as page:
-        chat = page.chat(f"{name}:latest", num_ctx=context, max_tokens=2, **hollow.QUICK_LOAD)
+        chat = page.chat(f"{name}:latest", num_ctx=context, **hollow.SHORT_REPLY, **hollow.QUICK_LOAD)
         replies = [chat.ask("Hi") for _ in range(2)]
         report = page.chat(f"{name}:latest").ask("gpu-scaler status").text
     lines = [*(status for reply in replies for status in reply.statuses), report]

@@ -15,6 +15,8 @@ from rig.tensors import DELTA_NETS, ENCODERS, tensors
 
 # From 0.30 on, Ollama would have a model that is large for this machine's RAM read in, hole by hole.
 QUICK_LOAD = {"use_mmap": True}
+# All its tokens are equally likely, and llama-server refuses a reply of random bytes.
+SHORT_REPLY = {"max_tokens": 2, "temperature": 0}
 
 
 def metadata(s):

@@ -161,6 +161,12 @@ async def test_with_nothing_to_rule_memory_out_a_reply_that_just_stops_is_a_cras
     assert (await service.ask()).whole and ollama.loads[-1] == 14
 
 
+async def test_with_no_tools_a_reply_that_stops_twice_is_a_crash(start):
+    ollama, service = await start()
+    ollama.faults = [Fault(tokens=3, silent=True)] * 2
+    assert (await service.ask("count 1000 1020")).text == counted(1000, 1020)
+
+
 @pytest.mark.parametrize("shape", ["llama-8b", "qwen3-30b-a3b"])
 async def test_under_rocm_the_reading_overrules_a_fit_that_does_not_see_a_game(start, shape):
     ollama, service = await start(shape, sensor="amd", cooldown_seconds=0)
@@ -187,6 +193,6 @@ async def test_what_ollama_is_told_to_leave_free_stays_free(start, version, valv
 
 async def test_with_no_sensor_an_own_fit_that_cannot_even_load_is_followed_by_a_count(start):
     ollama, service = await start("llama-8b", sensor=None)
-    ollama.card.set(scratch=3000 * MIB)
+    ollama.card.set(scratch=2750 * MIB)
     assert (await service.ask()).whole
     assert ollama.loads == [-1, -1, 30]

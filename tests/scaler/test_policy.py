@@ -394,3 +394,38 @@ def test_the_newest_ollamas_reserve_costs_no_layers_beside_an_idle_model(other_m
     world.neighbours = [Resident("idle:latest", "", *[other_mib * MIB + 200 * MIB] * 2)]
     world.chat()
     assert (world.layers, not world.neighbours) == (17, evicted)
+
+
+@pytest.mark.parametrize(("ceiling", "valves"), [(30, {}), (None, {"scaling_start": 60, "tolerance": 0})])
+def test_a_partial_count_on_the_newest_ollama_fits_beside_a_model_that_stays(ceiling, valves):
+    world = World(version="0.32.15", **valves)
+    world.neighbours = [Resident("busy:latest", "", 6 * GIB, 6 * GIB, expires_at=world.now - 60)]
+    placement = world.admit(ceiling=ceiling).placement
+    assert placement.num_gpu is not None and world.needs(placement.num_gpu) <= world.free
+
+
+def arriving(world, name):
+    world.server.models[name] = ModelState(names=[name], leases={"other": world.now + 30}, arriving_bytes=6 * GIB)
+
+
+@pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
+def test_a_load_waits_for_one_that_is_under_way_instead_of_being_refused(version):
+    world = World(version=version, min_gpu_percent=50)
+    arriving(world, "first:latest")
+    world.other = 6 * GIB
+    assert world.admit().decision.action is Action.WAIT
+    world.other, world.neighbours = 0, [Resident("first:latest", "", 6 * GIB, 6 * GIB)]
+    assert world.admit().decision.action is Action.LOAD
+
+
+def test_a_load_that_waits_is_not_waited_for():
+    world = World()
+    world.admit()
+    arriving(world, "first:latest")
+    assert world.admit().decision.action is Action.WAIT and not world.state.arriving_bytes
+
+
+def test_a_probe_whose_result_is_not_listed_sends_no_count():
+    world = World(version="0.32.15")
+    placement = world.admit().placement
+    assert books.prepared(world.situation(), placement, None).num_gpu is None

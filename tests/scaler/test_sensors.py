@@ -138,9 +138,15 @@ def test_amd_skips_connectors_and_integrated_gpus(tmp_path):
     amd_card(tmp_path, "card1-DP-1", 16 * GIB)
     amd_card(tmp_path, "card2", 96 * GIB, revision=3)
     amd_card(tmp_path, "card3", 4 * GIB)
-    (tmp_path / "card3/device/mem_info_gtt_total").write_text(f"{14 * GIB}\n")
+    (tmp_path / "card3/device/mem_info_gtt_total").write_text(f"{30 * GIB}\n")
     cards = AmdSensor(tmp_path).read()
     assert figures(cards) == [("1", 16384, 15360)] and cards[0].rocm
+
+
+def test_an_older_amd_card_in_a_machine_with_much_ram_is_still_a_card(tmp_path):
+    amd_card(tmp_path, "card0", 4 * GIB)
+    (tmp_path / "card0/device/mem_info_gtt_total").write_text(f"{15 * GIB}\n")
+    assert figures(AmdSensor(tmp_path).read()) == [("0", 4096, 4096)]
 
 
 def test_amd_falls_back_on_the_library_where_sysfs_is_hidden(tmp_path, monkeypatch):

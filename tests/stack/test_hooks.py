@@ -49,3 +49,9 @@ def test_the_round_after_a_tool_call(scripted, page, fault):
     assert reply.text == text_of(reply.saved) == 2 * counted(1000, 1005)
     assert len(scripted.chats) == 3 + bool(fault)
     assert [message["role"] for message in scripted.chats[-1]["messages"]].count("tool") == 1
+
+
+def test_a_loop_inside_a_tool_call_is_no_crash(scripted, page):
+    scripted.faults = [None, *[Fault(silent=True)] * 3]
+    reply = page.chat(MODEL, function_calling="native").ask()
+    assert (reply.statuses, scripted.loads, len(scripted.chats)) == ([], [-1], 3)

@@ -12,6 +12,7 @@ from rig.card import GIB, MIB, Card
 from rig.looping import TOOL, install_looping
 from rig.ollama import SMOL_OWN_TEMPLATE
 from rig.page import text_of
+from rig.process import wait_for
 from rig.shapes import SHAPES
 from vram_estimator import Settings, estimate, profile_from_show
 
@@ -33,7 +34,7 @@ def desktop(hollow_ollama, webui):
 
 
 def send(page, model, **params):
-    return page.chat(f"{model}:latest", max_tokens=2, **hollow.QUICK_LOAD, **params).send("Hi")
+    return page.chat(f"{model}:latest", **hollow.SHORT_REPLY, **hollow.QUICK_LOAD, **params).send("Hi")
 
 
 def say(page, model, **params):
@@ -95,6 +96,19 @@ def test_a_mixture_of_experts_gets_ollamas_own_fit_and_the_pin_comes_back(deskto
     server.mark()
     assert server.http.post("/api/embed", json={"model": "nomic-embed", "input": "ok"}).is_success
     assert (say(page, "qwen3-30b-a3b"), server.loads, server.crashes) == ([], [], 0)
+
+
+def test_a_pin_that_came_back_in_part_is_whole_again_once_the_experts_have_left(desktop, hollow_models, page):
+    hollow.install("bert-deep", hollow_models, replace(SHAPES["bert-large"], blocks=56))
+    server = desktop("qwen3-30b-a3b", "llama-1b", gib=12, pinned_models="bert-deep")
+    say(page, "qwen3-30b-a3b")
+    pin = server.resident()["bert-deep:latest"]
+    assert pin["size_vram"] < pin["size"]
+    server.http.post("/api/generate", json={"model": "qwen3-30b-a3b", "keep_alive": 0})
+    wait_for(lambda: len(server.resident()) == 1, what="the experts to leave")
+    say(page, "llama-1b")
+    pin = server.resident()["bert-deep:latest"]
+    assert pin["size_vram"] == pin["size"]
 
 
 @pytest.mark.parametrize(("context", "tolerance"), [(53248, 10), (65536, 0)], ids=["all layers", "a count"])

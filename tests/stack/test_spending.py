@@ -30,7 +30,7 @@ def install_small(hollow_models, *names):
 
 
 def say(page, model, text="Hi", **params):
-    reply = page.chat(f"{model}:latest", max_tokens=2, **params).ask(text)
+    reply = page.chat(f"{model}:latest", **hollow.SHORT_REPLY, **params).ask(text)
     assert reply.whole, reply.error
     return reply
 
@@ -113,7 +113,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
         assert "The context takes 512 MiB" in advice[0] and "a context of" in advice[0]
         webui.set_valves(grow_context=True)
         server.mark()
-        chat, counts, contexts = page.chat("a:latest", max_tokens=2), [], []
+        chat, counts, contexts = page.chat("a:latest", **hollow.SHORT_REPLY), [], []
         # This vocabulary has a token for each letter, far more than the filter first guesses.
         for words in (1, 400, 400, 400, 400):
             counts.append(chat.ask("many words " * words).usage["input_tokens"])

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from gpu_scaler.sensors.reading import Card, looks_integrated, without_carve_outs
+from vram_estimator.units import GIB
 
 DRM_FOLDER = Path("/sys/class/drm")
 
@@ -24,8 +25,7 @@ class AmdSensor:
                 self._integrated[device] = (device / "gpu_metrics").read_bytes()[2:3] in (b"\2", b"\3")
             except OSError:
                 # Older processors have no such file, and a sleeping card refuses to be read.
-                vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
-                return looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
+                return _seems_an_older_processor(device)
         return self._integrated[device]
 
     def read(self) -> list[Card]:
@@ -41,6 +41,13 @@ class AmdSensor:
 
 def _text_of(file: Path) -> str:
     return file.read_text() if file.exists() else ""
+
+
+def _seems_an_older_processor(device: Path) -> bool:
+    vram, gtt = (int(_text_of(device / f"mem_info_{kind}_total") or 0) for kind in ("vram", "gtt"))
+    # Cards of that age name no maker of memory chips either, and many have 4 GiB. Ollama draws the same line.
+    may_be_a_card = (device / "board_info").exists() or (vram > 2 * GIB and gtt < 4 * vram)
+    return not may_be_a_card and looks_integrated(vram, gtt, _text_of(device / "mem_info_vram_vendor"))
 
 
 def _through_library() -> list[Card]:

@@ -62,7 +62,7 @@ def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> boo
     A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
     """
     has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
-    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 2 * vram_bytes
+    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
 
 
 def without_carve_outs(cards: list[Card]) -> list[Card]:
