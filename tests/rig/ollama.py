@@ -115,9 +115,13 @@ class Ollama(Server):
         return {model["name"]: model for model in self.http.get("/api/ps").json()["models"]}
 
     def unload(self):
-        for name in self.resident():
-            self.http.post("/api/generate", json={"model": name, "keep_alive": 0})
-        wait_for(lambda: not self.resident() and not self.card.held, what="Ollama to unload")
+        def is_empty():
+            # A model that is still loading is listed only later.
+            for name in (names := self.resident()):
+                self.http.post("/api/generate", json={"model": name, "keep_alive": 0})
+            return not names and not self.card.held
+
+        wait_for(is_empty, what="Ollama to unload")
 
 
 def smol_store():
