@@ -1707,6 +1707,17 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
+def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> list[tuple[int, int]]:
+    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
+    last = profile.blocks[-1].attention
+    if not in_ram or not last or last.owns_cache:
+        return []
+    attentions = {index: block.attention for index, block in enumerate(profile.blocks) if block.attention}
+    owners = {attention.sliding: index for index, attention in attentions.items() if attention.owns_cache}
+    readers = (attention for index, attention in attentions.items() if index in held and not attention.owns_cache)
+    return [cache_halves(profile, run, reader) for reader in readers if owners.get(reader.sliding, 0) < in_ram]
+
+
 def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
     # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
     earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens
@@ -2108,16 +2119,6 @@ class Buffer(NamedTuple):
     live_bytes: int
 
 
-def borrowed_bytes(profile: Profile, run: Run, held: range, in_ram: int) -> int:
-    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-    blocks, last = profile.blocks, profile.blocks[-1].attention
-    if not in_ram or not last or last.owns_cache:
-        return 0
-    owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
-    readers = [a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram]
-    return sum(sum(cache_halves(profile, run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
-
-
 class ComputeBuffer:
     def __init__(self, profile: Profile, run: Run, cpu_expert_blocks: int = 0) -> None:
         self._profile, self._run, self._cpu_expert_blocks = profile, run, cpu_expert_blocks
@@ -2149,7 +2150,7 @@ class ComputeBuffer:
         graph = Graph(profile, run, Carried())
         graph.start(on_card=not in_ram, output_in_ram=output_in_ram)
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-        borrowed = borrowed_bytes(profile, run, held, in_ram)
+        borrowed = sum(map(sum, borrowed_caches(profile, run, held, in_ram)[:_MOST_BORROWED_AT_ONCE]))
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
             copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
             # Blocks that differ only in how their matrices are quantised are alike while those stay put.
@@ -2228,7 +2229,7 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
 
 # A tensor is known by a number. The lowest outlive the block that is being recorded.
 TensorId = int
-LASTING_TENSORS = 32
+LASTING_TENSORS = 80
 NO_TENSOR: TensorId = -1
 # (tensor, bytes to take for it). With 0 bytes it is given back.
 Tape = Sequence[tuple[TensorId, int]]
@@ -2315,8 +2316,9 @@ def play(tape: Tape, heap: Heap, spans: dict[TensorId, Span]) -> None:
 
 
 # The lasting tensors. From _MASK on there are two of each: for the full cache, and for the sliding one.
-STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _BORROWED, _ROPE_FACTORS = range(7)
-_MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(7, 17, 2)
+STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _ROPE_FACTORS = range(6)
+_MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(6, 16, 2)
+_BORROWED = range(16, LASTING_TENSORS)
 # The rotations that precede a quantised cache work on multiples of this many numbers.
 _ROTATION_SIZE = 64
 # Over several cards, llama.cpp overlaps batches, and keeps this many copies of each input.
@@ -2333,8 +2335,8 @@ class Onward(NamedTuple):
     """What the blocks on the card need from RAM. It all arrives with the last split before them."""
 
     attentions: tuple[Attention, ...]
-    # The caches in RAM that those blocks read.
-    borrowed_bytes: int = 0
+    # A copy of the keys and one of the values for each of those blocks that reads a cache in RAM.
+    borrowed_bytes: tuple[int, ...] = ()
 
 
 class ServerGraph:
@@ -2390,7 +2392,7 @@ class ServerGraph:
                 inputs.append((_KEY_INDEXES + attention.sliding, 2 * self._row))
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
             inputs += self._mask(attention)
-        borrowed = [(_BORROWED, onward.borrowed_bytes)] if onward.borrowed_bytes else []
+        borrowed = zip(_BORROWED, onward.borrowed_bytes, strict=False)
         return [*inputs, *borrowed, (_OUTPUT_ROWS, 4 * self._run.outputs)]
 
     def pipeline_bytes(self, onward: Onward) -> int:
@@ -2523,6 +2525,9 @@ class ServerGraph:
             projected = NO_TENSOR
         else:
             projected = self._times(block.attention_matrices[0], projected_size, normed)
+            if normed == STREAM:
+                # With no norm before it, the first block's query matrix is copied in ahead of the embeddings.
+                self._recorder.copy_in([(STREAM, self._wide)])
             query = self._headed(projected, query_size, attention)
             source = projected if fused else normed
             fresh = self._keys_and_values(block, attention, source, fused) if attention.owns_cache else []
@@ -2650,6 +2655,8 @@ class ServerGraph:
             self._recorder.copy_in([(_EMBEDDINGS, self._wide)])
             others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
             return self._step(self._op(streams * self._wide, others), onward)
+        if profile.traits.norms_only_after and not onward:
+            return self._step(NO_TENSOR, onward)
         self._recorder.copy_in([(STREAM, self._wide)])
         if profile.deep_stack:
             # Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end.
@@ -2758,7 +2765,8 @@ class ServerComputeBuffer:
     def _onward(self, held: range, in_ram: int) -> Onward:
         attentions = (self._profile.blocks[index].attention for index in held)
         one_of_each = {attention.sliding: attention for attention in attentions if attention}
-        return Onward(tuple(one_of_each.values()), borrowed_bytes(self._profile, self._run, held, in_ram))
+        borrowed = borrowed_caches(self._profile, self._run, held, in_ram)
+        return Onward(tuple(one_of_each.values()), tuple(size for halves in borrowed for size in halves))
 
     def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
         profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks
@@ -2892,6 +2900,9 @@ class Pricing:
         if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
             self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
 
+        self._flash_is_automatic = run.few_logits and run.flash and settings.flash_attention is None
+        self._compute_without_flash = engine_buffer(profile, replace(run, flash=False), cpu_expert_blocks)
+
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
         self.block_caches = caches = block_cache_bytes(profile, run)
         if not run.loads_prediction_blocks:
@@ -2948,6 +2959,22 @@ class Pricing:
         """The compute buffer of multi-token prediction, whose block is the first to move after the output layer."""
         return self._drafting.drafting_bytes(in_ram=layers <= 1)
 
+    def loses_flash(self, layers: int) -> bool:
+        """Whether llama-server's automatic flash attention turns itself off under this count.
+
+        A convolution on the card draws the attention of a dense block before it off the CPU, which fails that check.
+        """
+        blocks, first_held = self.profile.blocks, self.total_layers - layers
+        if not (self._flash_is_automatic and 0 < first_held < len(blocks)):
+            return False
+        before, held = blocks[first_held - 1], blocks[first_held]
+        return held.recurrence is Recurrence.CONVOLUTION and before.attention is not None and not before.experts_used
+
+    def _compute_under(self, layers: int) -> ComputeBuffer | ServerComputeBuffer:
+        if self.loses_flash(layers):
+            return self._compute_without_flash
+        return self._partial_compute if layers < self.total_layers else self._compute
+
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
@@ -2957,7 +2984,7 @@ class Pricing:
         partial = layers < self.total_layers
         # The main card also does the work of every block that is left in RAM.
         held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
-        buffer = (self._partial_compute if partial else self._compute).on_card(
+        buffer = self._compute_under(layers).on_card(
             held=held,
             in_ram=(blocks + 1 - skipped - layers) * main,
             output_here=start == 0 and count > 0,
@@ -3427,7 +3454,9 @@ class Sizing:
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
         layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
-        return next(n for n in range(layers, -1, -1) if self.safe(n, memory, beside_pins))
+        # A count that costs flash attention takes far more than the one above it.
+        counts = (n for n in range(layers, -1, -1) if not self.pricing.loses_flash(n))
+        return next(n for n in counts if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers

@@ -43,6 +43,17 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
+def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> list[tuple[int, int]]:
+    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
+    last = profile.blocks[-1].attention
+    if not in_ram or not last or last.owns_cache:
+        return []
+    attentions = {index: block.attention for index, block in enumerate(profile.blocks) if block.attention}
+    owners = {attention.sliding: index for index, attention in attentions.items() if attention.owns_cache}
+    readers = (attention for index, attention in attentions.items() if index in held and not attention.owns_cache)
+    return [cache_halves(profile, run, reader) for reader in readers if owners.get(reader.sliding, 0) < in_ram]
+
+
 def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
     # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
     earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens

@@ -5,7 +5,7 @@ Most blocks leave the heap as an earlier one did, so each distinct step is repla
 
 from typing import NamedTuple
 
-from vram_estimator.cache import attended_cells, cache_halves
+from vram_estimator.cache import attended_cells, borrowed_caches
 from vram_estimator.graph import Carried, Graph, Place
 from vram_estimator.profile import Profile
 from vram_estimator.settings import Engine, Run
@@ -18,16 +18,6 @@ class Buffer(NamedTuple):
     size_bytes: int
     # The same without holes. Unlike the size, it never shrinks as the context grows.
     live_bytes: int
-
-
-def borrowed_bytes(profile: Profile, run: Run, held: range, in_ram: int) -> int:
-    """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-    blocks, last = profile.blocks, profile.blocks[-1].attention
-    if not in_ram or not last or last.owns_cache:
-        return 0
-    owners = {b.attention.sliding: i for i, b in enumerate(blocks) if b.attention and b.attention.owns_cache}
-    readers = [a for i in held if (a := blocks[i].attention) and not a.owns_cache and owners.get(a.sliding, 0) < in_ram]
-    return sum(sum(cache_halves(profile, run, a)) for a in readers[:_MOST_BORROWED_AT_ONCE])
 
 
 class ComputeBuffer:
@@ -61,7 +51,7 @@ class ComputeBuffer:
         graph = Graph(profile, run, Carried())
         graph.start(on_card=not in_ram, output_in_ram=output_in_ram)
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-        borrowed = borrowed_bytes(profile, run, held, in_ram)
+        borrowed = sum(map(sum, borrowed_caches(profile, run, held, in_ram)[:_MOST_BORROWED_AT_ONCE]))
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
             copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
             # Blocks that differ only in how their matrices are quantised are alike while those stay put.

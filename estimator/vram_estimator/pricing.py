@@ -9,7 +9,7 @@ from vram_estimator.cache import block_cache_bytes, draft_run
 from vram_estimator.compute import ComputeBuffer
 from vram_estimator.guess import guessed_buffers
 from vram_estimator.launch import only_card
-from vram_estimator.profile import Profile
+from vram_estimator.profile import Profile, Recurrence
 from vram_estimator.server_compute import ServerComputeBuffer
 from vram_estimator.settings import Engine, Settings, resolve
 from vram_estimator.split import Split, split_by_share, split_by_size
@@ -57,6 +57,9 @@ class Pricing:
         has_sinks = any(kind.sinks for kind in profile.attention_kinds)
         if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
             self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
+
+        self._flash_is_automatic = run.few_logits and run.flash and settings.flash_attention is None
+        self._compute_without_flash = engine_buffer(profile, replace(run, flash=False), cpu_expert_blocks)
 
         weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
         self.block_caches = caches = block_cache_bytes(profile, run)
@@ -114,6 +117,22 @@ class Pricing:
         """The compute buffer of multi-token prediction, whose block is the first to move after the output layer."""
         return self._drafting.drafting_bytes(in_ram=layers <= 1)
 
+    def loses_flash(self, layers: int) -> bool:
+        """Whether llama-server's automatic flash attention turns itself off under this count.
+
+        A convolution on the card draws the attention of a dense block before it off the CPU, which fails that check.
+        """
+        blocks, first_held = self.profile.blocks, self.total_layers - layers
+        if not (self._flash_is_automatic and 0 < first_held < len(blocks)):
+            return False
+        before, held = blocks[first_held - 1], blocks[first_held]
+        return held.recurrence is Recurrence.CONVOLUTION and before.attention is not None and not before.experts_used
+
+    def _compute_under(self, layers: int) -> ComputeBuffer | ServerComputeBuffer:
+        if self.loses_flash(layers):
+            return self._compute_without_flash
+        return self._partial_compute if layers < self.total_layers else self._compute
+
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
@@ -123,7 +142,7 @@ class Pricing:
         partial = layers < self.total_layers
         # The main card also does the work of every block that is left in RAM.
         held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
-        buffer = (self._partial_compute if partial else self._compute).on_card(
+        buffer = self._compute_under(layers).on_card(
             held=held,
             in_ram=(blocks + 1 - skipped - layers) * main,
             output_here=start == 0 and count > 0,

@@ -5,7 +5,8 @@ Most blocks leave the heap as an earlier one did, so each distinct step is recor
 
 from collections.abc import Callable, Hashable
 
-from vram_estimator.compute import Buffer, borrowed_bytes
+from vram_estimator.cache import borrowed_caches
+from vram_estimator.compute import Buffer
 from vram_estimator.heap import Heap, Span
 from vram_estimator.profile import Profile
 from vram_estimator.server_graph import GraphStep, Onward, ServerGraph
@@ -48,7 +49,8 @@ class ServerComputeBuffer:
     def _onward(self, held: range, in_ram: int) -> Onward:
         attentions = (self._profile.blocks[index].attention for index in held)
         one_of_each = {attention.sliding: attention for attention in attentions if attention}
-        return Onward(tuple(one_of_each.values()), borrowed_bytes(self._profile, self._run, held, in_ram))
+        borrowed = borrowed_caches(self._profile, self._run, held, in_ram)
+        return Onward(tuple(one_of_each.values()), tuple(size for halves in borrowed for size in halves))
 
     def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
         profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from vram_estimator.cache import attended_cells, cache_halves
 from vram_estimator.profile import Attention, Block, Profile, Recurrence
 from vram_estimator.settings import KV_CACHE_TYPES, Run
-from vram_estimator.tape import NO_TENSOR, Recorder, Tape, TensorId
+from vram_estimator.tape import LASTING_TENSORS, NO_TENSOR, Recorder, Tape, TensorId
 from vram_estimator.units import round_up
 
 # The lasting tensors. From _MASK on there are two of each: for the full cache, and for the sliding one.
-STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _BORROWED, _ROPE_FACTORS = range(7)
-_MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(7, 17, 2)
+STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _ROPE_FACTORS = range(6)
+_MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(6, 16, 2)
+_BORROWED = range(16, LASTING_TENSORS)
 # The rotations that precede a quantised cache work on multiples of this many numbers.
 _ROTATION_SIZE = 64
 # Over several cards, llama.cpp overlaps batches, and keeps this many copies of each input.
@@ -31,8 +32,8 @@ class Onward(NamedTuple):
     """What the blocks on the card need from RAM. It all arrives with the last split before them."""
 
     attentions: tuple[Attention, ...]
-    # The caches in RAM that those blocks read.
-    borrowed_bytes: int = 0
+    # A copy of the keys and one of the values for each of those blocks that reads a cache in RAM.
+    borrowed_bytes: tuple[int, ...] = ()
 
 
 class ServerGraph:
@@ -88,7 +89,7 @@ class ServerGraph:
                 inputs.append((_KEY_INDEXES + attention.sliding, 2 * self._row))
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
             inputs += self._mask(attention)
-        borrowed = [(_BORROWED, onward.borrowed_bytes)] if onward.borrowed_bytes else []
+        borrowed = zip(_BORROWED, onward.borrowed_bytes, strict=False)
         return [*inputs, *borrowed, (_OUTPUT_ROWS, 4 * self._run.outputs)]
 
     def pipeline_bytes(self, onward: Onward) -> int:
@@ -221,6 +222,9 @@ class ServerGraph:
             projected = NO_TENSOR
         else:
             projected = self._times(block.attention_matrices[0], projected_size, normed)
+            if normed == STREAM:
+                # With no norm before it, the first block's query matrix is copied in ahead of the embeddings.
+                self._recorder.copy_in([(STREAM, self._wide)])
             query = self._headed(projected, query_size, attention)
             source = projected if fused else normed
             fresh = self._keys_and_values(block, attention, source, fused) if attention.owns_cache else []
@@ -348,6 +352,8 @@ class ServerGraph:
             self._recorder.copy_in([(_EMBEDDINGS, self._wide)])
             others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
             return self._step(self._op(streams * self._wide, others), onward)
+        if profile.traits.norms_only_after and not onward:
+            return self._step(NO_TENSOR, onward)
         self._recorder.copy_in([(STREAM, self._wide)])
         if profile.deep_stack:
             # Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end.

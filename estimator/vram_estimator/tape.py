@@ -12,7 +12,7 @@ from vram_estimator.heap import NOTHING, Heap, Span
 
 # A tensor is known by a number. The lowest outlive the block that is being recorded.
 TensorId = int
-LASTING_TENSORS = 32
+LASTING_TENSORS = 80
 NO_TENSOR: TensorId = -1
 # (tensor, bytes to take for it). With 0 bytes it is given back.
 Tape = Sequence[tuple[TensorId, int]]

@@ -53,7 +53,9 @@ class Sizing:
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
         layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
-        return next(n for n in range(layers, -1, -1) if self.safe(n, memory, beside_pins))
+        # A count that costs flash attention takes far more than the one above it.
+        counts = (n for n in range(layers, -1, -1) if not self.pricing.loses_flash(n))
+        return next(n for n in counts if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers

@@ -429,3 +429,12 @@ def test_a_probe_whose_result_is_not_listed_sends_no_count():
     world = World(version="0.32.15")
     placement = world.admit().placement
     assert books.prepared(world.situation(), placement, None).num_gpu is None
+
+
+def test_no_count_is_chosen_that_would_cost_flash_attention():
+    world = World("lfm2-1.2b", 4 * GIB, "0.32.15")
+    world.chat()
+    for _ in range(4):
+        world.fill(leave=350 * MIB)
+        assert not world.pricing.loses_flash(world.chat().num_gpu)
+    assert world.pricing.loses_flash(14) and world.loads[1] == 13
