@@ -1387,6 +1387,8 @@ class Memory:
     own_bytes: tuple[int, ...]
     # The part of `own_bytes` that is only a guess at the driver's context.
     doubtful_bytes: int = 0
+    # What /api/ps says that Ollama's other models hold, which can be more than they do.
+    listed_bytes: int = 0
 
     @staticmethod
     def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
@@ -1405,6 +1407,12 @@ class Memory:
         doubts = spread(self.doubtful_bytes, self.own_bytes)
         return tuple(max(0, room - doubt) for room, doubt in zip(self.room_bytes, doubts, strict=True))
 
+    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
+        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
+        leftovers = (max(0, card.total_bytes - size) for card, size in zip(self.cards, listed, strict=True))
+        return tuple(map(min, room_bytes, leftovers))
+
     @property
     def noise_bytes(self) -> int:
         """A change in use that means nothing, such as a window being opened."""
@@ -1422,10 +1430,11 @@ class Memory:
         return tuple(max(0, room - margin) for room, margin in zip(self.room_bytes, margins, strict=True))
 
     def after_freeing(self, size_bytes: int) -> "Memory":
+        """With the other models gone, which hold this much."""
         others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards))
+        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
 
     def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
         """At their fullest, and a little more if their use swings, since its next peak may be higher."""
@@ -2934,7 +2943,7 @@ class Pricing:
         # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
         # hole. Room for one more copy of the stream allows for that.
         irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
-        self._unseen_hole_bytes = 4 * run.batch * profile.width if irregular else 0
+        self._unseen_hole_bytes = 4 * run.batch * profile.width * profile.traits.streams if irregular else 0
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))
@@ -3446,16 +3455,25 @@ class Sizing:
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
-        return not layers or (self.scheduler.spares_others if beside_pins else self.scheduler.obeys)(layers, room)
+        if layers and beside_pins:
+            return self.scheduler.spares_others(layers, memory.as_ollama_reckons(room))
+        return self.scheduler.obeys(layers, room)
+
+    def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
+        return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
-        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
+        fitting = self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
+        return self.most_safe(min(cap, fitting), memory, beside_pins)
+
+    def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
+        """This count, or the next lower one that is safe to ask for."""
         # A count that costs flash attention takes far more than the one above it.
-        counts = (n for n in range(layers, -1, -1) if not self.pricing.loses_flash(n))
+        counts = (n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n))
         return next(n for n in counts if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:
@@ -4264,7 +4282,7 @@ def may_leave_to_ollama(scene: Scene, sizing: Sizing, memory: Memory, cap: int) 
 
 def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
     """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-    return not sizing.scheduler.spares_others(sizing.total_layers, memory.room_bytes)
+    return sizing.makes_ollama_evict(sizing.total_layers, memory)
 
 
 def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
@@ -4272,7 +4290,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
-    crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
+    crowded |= sizing.makes_ollama_evict(wanted, memory)
     # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
     left_short = scene.ceiling is None and sizing.own_fit(memory) < wanted
     crowded |= left_short and not sizing.fits(wanted, memory, scene.valves.scaling_start)
@@ -4288,7 +4306,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if not (scene.evictable_bytes and decision.num_gpu):
         return decision
     # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
-    evicts_nothing = sizing.scheduler.spares_others(decision.num_gpu, memory.room_bytes)
+    evicts_nothing = not sizing.makes_ollama_evict(decision.num_gpu, memory)
     if evicts_nothing and not _tolerated(scene, sizing, memory, decision.num_gpu):
         layers = sizing.most(memory, scene.valves.scaling_start, decision.num_gpu, beside_pins=True)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
@@ -4306,7 +4324,7 @@ def _placed(scene: Scene, sizing: Sizing, memory: Memory, completes_own_fit: boo
     may_leave = may_leave_to_ollama(scene, sizing, memory, cap)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
-        layers = min(own, sizing.total_layers - 1)
+        layers = sizing.most_safe(min(own, sizing.total_layers - 1), memory, beside_pins=True)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = (
         sizing.measured and not scene.evictable_bytes and not scene.prefers_own_fit and _worthwhile(scene, own, best)
@@ -4721,7 +4739,8 @@ class Situation:
             if running and not held:
                 earlier = self.sizing(running.options)
                 held = earlier.need_bytes(running.layers) if earlier else ()
-            memory = Memory.of(reading, held, sizing.doubtful_bytes)
+            listed_bytes = sum(row.vram_bytes for row in self.sight.residents if self.ask.model not in row.names)
+            memory = replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
             since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
             expected = memory.braced_for(*self.sight.history.extremes_since(since, reading))
         elif vram := self.sight.vram_bytes:

@@ -92,7 +92,7 @@ class Pricing:
         # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
         # hole. Room for one more copy of the stream allows for that.
         irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
-        self._unseen_hole_bytes = 4 * run.batch * profile.width if irregular else 0
+        self._unseen_hole_bytes = 4 * run.batch * profile.width * profile.traits.streams if irregular else 0
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([output, *reversed(weights)], initial=0))
         self._caches = list(accumulate([0, *reversed(caches)], initial=0))

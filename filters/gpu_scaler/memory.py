@@ -20,6 +20,8 @@ class Memory:
     own_bytes: tuple[int, ...]
     # The part of `own_bytes` that is only a guess at the driver's context.
     doubtful_bytes: int = 0
+    # What /api/ps says that Ollama's other models hold, which can be more than they do.
+    listed_bytes: int = 0
 
     @staticmethod
     def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
@@ -38,6 +40,12 @@ class Memory:
         doubts = spread(self.doubtful_bytes, self.own_bytes)
         return tuple(max(0, room - doubt) for room, doubt in zip(self.room_bytes, doubts, strict=True))
 
+    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
+        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
+        leftovers = (max(0, card.total_bytes - size) for card, size in zip(self.cards, listed, strict=True))
+        return tuple(map(min, room_bytes, leftovers))
+
     @property
     def noise_bytes(self) -> int:
         """A change in use that means nothing, such as a window being opened."""
@@ -55,10 +63,11 @@ class Memory:
         return tuple(max(0, room - margin) for room, margin in zip(self.room_bytes, margins, strict=True))
 
     def after_freeing(self, size_bytes: int) -> "Memory":
+        """With the other models gone, which hold this much."""
         others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards))
+        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
 
     def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
         """At their fullest, and a little more if their use swings, since its next peak may be higher."""

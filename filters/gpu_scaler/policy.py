@@ -162,7 +162,7 @@ def may_leave_to_ollama(scene: Scene, sizing: Sizing, memory: Memory, cap: int) 
 
 def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
     """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-    return not sizing.scheduler.spares_others(sizing.total_layers, memory.room_bytes)
+    return sizing.makes_ollama_evict(sizing.total_layers, memory)
 
 
 def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
@@ -170,7 +170,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
     # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
     crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
-    crowded |= not sizing.scheduler.spares_others(wanted, memory.room_bytes)
+    crowded |= sizing.makes_ollama_evict(wanted, memory)
     # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
     left_short = scene.ceiling is None and sizing.own_fit(memory) < wanted
     crowded |= left_short and not sizing.fits(wanted, memory, scene.valves.scaling_start)
@@ -186,7 +186,7 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if not (scene.evictable_bytes and decision.num_gpu):
         return decision
     # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
-    evicts_nothing = sizing.scheduler.spares_others(decision.num_gpu, memory.room_bytes)
+    evicts_nothing = not sizing.makes_ollama_evict(decision.num_gpu, memory)
     if evicts_nothing and not _tolerated(scene, sizing, memory, decision.num_gpu):
         layers = sizing.most(memory, scene.valves.scaling_start, decision.num_gpu, beside_pins=True)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
@@ -204,7 +204,7 @@ def _placed(scene: Scene, sizing: Sizing, memory: Memory, completes_own_fit: boo
     may_leave = may_leave_to_ollama(scene, sizing, memory, cap)
     overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
     if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
-        layers = min(own, sizing.total_layers - 1)
+        layers = sizing.most_safe(min(own, sizing.total_layers - 1), memory, beside_pins=True)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
     outdoes = (
         sizing.measured and not scene.evictable_bytes and not scene.prefers_own_fit and _worthwhile(scene, own, best)

@@ -219,7 +219,8 @@ class Situation:
             if running and not held:
                 earlier = self.sizing(running.options)
                 held = earlier.need_bytes(running.layers) if earlier else ()
-            memory = Memory.of(reading, held, sizing.doubtful_bytes)
+            listed_bytes = sum(row.vram_bytes for row in self.sight.residents if self.ask.model not in row.names)
+            memory = replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
             since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
             expected = memory.braced_for(*self.sight.history.extremes_since(since, reading))
         elif vram := self.sight.vram_bytes:

@@ -45,16 +45,25 @@ class Sizing:
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
-        return not layers or (self.scheduler.spares_others if beside_pins else self.scheduler.obeys)(layers, room)
+        if layers and beside_pins:
+            return self.scheduler.spares_others(layers, memory.as_ollama_reckons(room))
+        return self.scheduler.obeys(layers, room)
+
+    def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
+        return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
 
     def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
         budgets = [
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
         ]
-        layers = max(0, min(cap, self.pricing.fit(budgets, memory.room_bytes, steady=False).layers))
+        fitting = self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
+        return self.most_safe(min(cap, fitting), memory, beside_pins)
+
+    def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
+        """This count, or the next lower one that is safe to ask for."""
         # A count that costs flash attention takes far more than the one above it.
-        counts = (n for n in range(layers, -1, -1) if not self.pricing.loses_flash(n))
+        counts = (n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n))
         return next(n for n in counts if self.safe(n, memory, beside_pins))
 
     def most_within(self, size_bytes: int) -> int:

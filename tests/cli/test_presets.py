@@ -79,7 +79,7 @@ def test_a_folder_of_all_sorts(tmp_path):
     assert models["nomic-embed"]["embeddings"] == "true"
     assert "broken.gguf" in said and "not a GGUF file" in said and "rename it" in said
     shown = CliRunner().invoke(app, ["presets", "--show", str(tmp_path / "out.ini")]).output
-    assert "49/49" in shown and "Skipped huge.gguf: it needs 51.3 GiB" in shown
+    assert "49/49" in shown and "Skipped huge.gguf: it needs 51.2 GiB" in shown
 
 
 def test_speculation_is_set_only_where_it_costs_no_context(tmp_path):

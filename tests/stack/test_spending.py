@@ -236,8 +236,8 @@ def test_a_model_whose_unload_waits_for_an_earlier_one_is_not_taken_for_busy(hol
 
 @pytest.mark.parametrize("told", [False, True], ids=["learned", "told"])
 def test_what_ollama_is_told_to_leave_free_stays_free(hollow_ollama, webui, page, told):
-    server = hollow_ollama("llama-1b", total=3 * GIB, OLLAMA_GPU_OVERHEAD=1536 * MIB, LLAMA_ARG_FIT_TARGET=2048)
+    server = hollow_ollama("llama-3b", total=5 * GIB, OLLAMA_GPU_OVERHEAD=1536 * MIB, LLAMA_ARG_FIT_TARGET=2048)
     webui.set_valves(cooldown_seconds=0, **{"gpu_overhead": "1.5 GB", "fit_target": "2048"} if told else {})
     for _ in range(3):
-        say(page, "llama-1b", num_ctx=16384)
-        assert server.layers > 0 and server.card.used <= 1536 * MIB
+        say(page, "llama-3b", num_ctx=16384)
+        assert server.layers > 0 and server.card.used <= 3584 * MIB
