@@ -4306,9 +4306,9 @@ def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
     if not (scene.evictable_bytes and decision.num_gpu):
         return decision
     # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
-    evicts_nothing = not sizing.makes_ollama_evict(decision.num_gpu, memory)
-    if evicts_nothing and not _tolerated(scene, sizing, memory, decision.num_gpu):
-        layers = sizing.most(memory, scene.valves.scaling_start, decision.num_gpu, beside_pins=True)
+    evicts_nothing = not sizing.makes_ollama_evict(decision.layers, memory)
+    if evicts_nothing and not _tolerated(scene, sizing, memory, decision.layers):
+        layers = sizing.most(memory, scene.valves.scaling_start, decision.layers, beside_pins=True)
         return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
     return decision
 

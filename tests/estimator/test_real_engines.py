@@ -48,9 +48,11 @@ def test_the_split_over_unequal_cards_on_llama_server(layers, version, tmp_path)
     sizes = [6 * GIB, 3 * GIB, 4 * GIB]
     card, *_ = (Card(tmp_path / "cards", size, index) for index, size in enumerate(sizes))
     model = hollow.write_gguf(replace(SHAPES["llama-8b"], vocab=32000), tmp_path / "model.gguf")
-    flags = "-m", model, "-c", 8192, "-ngl", layers, "-fa", "on"
+    # The simulated card cannot pipeline. This flag turns that off on any card, and does nothing else to a dense model.
+    flags = "-m", model, "-c", 8192, "-ngl", layers, "-fa", "on", "--n-cpu-moe", 1
     measured = oracles.llama_server_load(card, *flags, built=oracles.BUILDS[version])
-    found = estimate(profile_from_file(model), Settings(context=8192, ollama_version=version), layers, sizes)
+    settings = Settings(context=8192, ollama_version=version, cpu_expert_blocks=1)
+    found = estimate(profile_from_file(model), settings, layers, sizes)
     for share, parts in zip(found.cards, measured, strict=True):
         assert [share.weights_bytes // MIB, share.kv_bytes // MIB] == [part // MIB for part in parts[:2]]
         assert close(share.gpu_bytes, sum(parts))

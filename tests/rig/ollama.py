@@ -18,6 +18,11 @@ from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
 SMOL = "smol:latest"
 # The same with no Go template. From 0.30 on, llama-server then applies the one in the GGUF file.
 SMOL_OWN_TEMPLATE = "smol:own-template"
+# A prompt that is read again gives slightly other numbers. In the reply to this one, no two tokens come near a tie.
+DICTATION = (
+    "Repeat this text: The quick brown fox jumps over the lazy dog, and then it runs home through the dark green "
+    "forest to find its mother, who is waiting with a warm dinner of fish and berries by the old stone wall."
+)
 
 
 class Ollama(Server):

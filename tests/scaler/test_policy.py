@@ -425,6 +425,13 @@ def test_a_load_that_waits_is_not_waited_for():
     assert world.admit().decision.action is Action.WAIT and not world.state.arriving_bytes
 
 
+def test_a_count_above_the_models_layers_is_passed_on_beside_a_model_that_ollama_may_evict():
+    world = World(unload_idle_models=False)
+    world.neighbours = [Resident("idle:latest", "", 3 * GIB, 3 * GIB)]
+    world.total += 700 * MIB
+    assert world.admit(ceiling=99).placement.num_gpu == 99
+
+
 def test_a_probe_whose_result_is_not_listed_sends_no_count():
     world = World(version="0.32.15")
     placement = world.admit().placement

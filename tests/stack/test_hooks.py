@@ -3,6 +3,7 @@
 import pytest
 
 from rig.card import MIB
+from rig.ollama import DICTATION
 from rig.page import text_of
 from rig.scripted import MODEL, Fault, counted
 
@@ -26,9 +27,9 @@ def test_a_load_failure_is_survived(smol, ollama):
 
 
 def test_a_crash_in_mid_reply_is_mended_shown_and_saved(smol, ollama):
-    undisturbed = smol(max_tokens=30).ask().text
+    undisturbed = smol(max_tokens=30).ask(DICTATION).text
     ollama.card.set(scratch=32 * MIB)
-    reply = smol(max_tokens=30).send("Tell me a story about a fox.").wait_for_words()
+    reply = smol(max_tokens=30).send(DICTATION).wait_for_words()
     ollama.card.fill()
     reply.wait()
     assert ollama.crashes == 1

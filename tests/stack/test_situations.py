@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rig.card import GIB, MIB
-from rig.ollama import SMOL
+from rig.ollama import DICTATION, SMOL
 from rig.page import Page, text_of
 from rig.process import wait_for
 from rig.webui import leases_in
@@ -58,9 +58,9 @@ def test_a_card_filled_between_messages_costs_one_planned_reload(smol, ollama, d
 
 
 def test_a_card_filled_in_mid_reply_gives_the_same_reply(smol, ollama):
-    undisturbed = smol(max_tokens=40).ask()
+    undisturbed = smol(max_tokens=40).ask(DICTATION)
     ollama.card.set(scratch=SCRATCH)
-    reply = smol(max_tokens=40).send("Tell me a story about a fox.").wait_for_words()
+    reply = smol(max_tokens=40).send(DICTATION).wait_for_words()
     ollama.card.fill()
     assert reply.wait().whole
     assert ollama.crashes == 1

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from rig.card import MIB
-from rig.ollama import SMOL, Ollama
+from rig.ollama import DICTATION, SMOL, Ollama
 from rig.page import Page, text_of
 from rig.scripted import MODEL, OUT_OF_MEMORY, Fault, counted
 from rig.webui import OpenWebUI
@@ -44,9 +44,9 @@ def test_quiet_then_squeezed_then_free(smol, ollama, webui):
 
 
 def test_a_real_crash_in_mid_reply(smol, ollama):
-    undisturbed = smol(max_tokens=24).ask().text
+    undisturbed = smol(max_tokens=24).ask(DICTATION).text
     ollama.card.set(scratch=32 * MIB)
-    reply = smol(max_tokens=24).send("Tell me a story about a fox.").wait_for_words()
+    reply = smol(max_tokens=24).send(DICTATION).wait_for_words()
     ollama.card.fill()
     assert (reply.wait().text, text_of(reply.saved), ollama.crashes) == (undisturbed, undisturbed, 1)
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from gpu_scaler.cli.app import app
 from rig.card import GIB, MIB
-from rig.ollama import SMOL, Ollama
+from rig.ollama import DICTATION, SMOL, Ollama
 from rig.page import Page
 from rig.scripted import Exporter
 from rig.webui import OpenWebUI
@@ -48,9 +48,9 @@ def test_a_squeeze_is_survived_and_the_model_returns(smol, ollama, webui):
 
 
 def test_a_squeeze_in_mid_reply(smol, ollama):
-    undisturbed = smol(max_tokens=24).ask().text
+    undisturbed = smol(max_tokens=24).ask(DICTATION).text
     ollama.card.set(scratch=SCRATCH)
-    reply = smol(max_tokens=24).send("Tell me a story about a fox.").wait_for_words()
+    reply = smol(max_tokens=24).send(DICTATION).wait_for_words()
     ollama.card.fill()
     assert (reply.wait().text, ollama.crashes) == (undisturbed, 1)
 
