@@ -1667,6 +1667,12 @@ def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
     return DEFAULT_BATCH
 
 
+def batches_for_context(run: Run) -> tuple[int, ...]:
+    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
+    is_short = run.context * run.slots <= _SHORT_CONTEXT
+    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
+
+
 def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
     """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
     surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
@@ -2592,16 +2598,15 @@ class ServerGraph:
         mixed_size = self._row * block.mixed_width
         convolved = self._weighted(self._convolved(block, joined), block.recurrent_width)
         if self._in_ram:
-            # The scan itself stays on the CPU.
+            # The scan itself stays on the CPU. Its result is copied in with a small weight, and is added to in place.
             self._recorder.run_on_cpu(convolved)
-            scanned = NO_TENSOR
+            scanned = self._times(4, mixed_size)
         else:
-            scanned = self._op(
-                mixed_size + 4 * (block.state_size - block.window_state_size) * self._run.slots, convolved
-            )
+            state_bytes = 4 * (block.state_size - block.window_state_size) * self._run.slots
+            scanned = self._op(mixed_size + state_bytes, convolved)
         gate, skipped = self._op(mixed_size, projected), self._op(mixed_size, convolved)
-        self._op(0, skipped, scanned, copies=(mixed_size if self._in_ram else 0,))
-        return self._weighted(self._op(mixed_size, self._op(mixed_size, gate, skipped)), block.mixed_width)
+        total = self._op(0, scanned, skipped) if self._in_ram else self._op(0, skipped, scanned)
+        return self._weighted(self._op(mixed_size, self._op(mixed_size, gate, total)), block.mixed_width)
 
     def _recur(self, block: Block, normed: TensorId) -> TensorId:
         earlier = self._stored_state(block.window_state_size)
@@ -4407,7 +4412,6 @@ def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
 
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_PICKED_BATCHES = (512, 1024, 2048, 256)
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # What a driver's context and its pool can account for, per card.
 _USUAL_OVERHEAD_BYTES = 512 * MIB
@@ -4433,25 +4437,27 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
     return _Explanation(pricing, load, misfit)
 
 
-def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
-    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
-        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield Pricing(pricing.profile, settings)
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
 
-def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
     ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
 
 
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
-    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
-    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
 
 
 @lru_cache(maxsize=16)
 def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
 
 
 def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
@@ -4459,15 +4465,13 @@ def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> 
     return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
 
 
-def _best_explanation(
-    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
-) -> _Explanation:
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
     """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batches)
+    best = _as_believed(pricing, resident, clues, batch_was_set)
     enough = resident.size_bytes // 100
     if best.misfit_bytes <= enough:
         return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
     # llama-server's figures are exact, and among so many settings some come near them by chance.
     exact = pricing.run.engine is Engine.LLAMA_SERVER
@@ -4490,7 +4494,7 @@ def calibrate(
     clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
     # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
     explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
+    found = explain(pricing, resident, clues, batch_was_set)
 
     load, overhead = found.load, None
     if taken and load.layers:

@@ -52,6 +52,12 @@ def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
     return DEFAULT_BATCH
 
 
+def batches_for_context(run: Run) -> tuple[int, ...]:
+    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
+    is_short = run.context * run.slots <= _SHORT_CONTEXT
+    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
+
+
 def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
     """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
     surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)

@@ -280,16 +280,15 @@ class ServerGraph:
         mixed_size = self._row * block.mixed_width
         convolved = self._weighted(self._convolved(block, joined), block.recurrent_width)
         if self._in_ram:
-            # The scan itself stays on the CPU.
+            # The scan itself stays on the CPU. Its result is copied in with a small weight, and is added to in place.
             self._recorder.run_on_cpu(convolved)
-            scanned = NO_TENSOR
+            scanned = self._times(4, mixed_size)
         else:
-            scanned = self._op(
-                mixed_size + 4 * (block.state_size - block.window_state_size) * self._run.slots, convolved
-            )
+            state_bytes = 4 * (block.state_size - block.window_state_size) * self._run.slots
+            scanned = self._op(mixed_size + state_bytes, convolved)
         gate, skipped = self._op(mixed_size, projected), self._op(mixed_size, convolved)
-        self._op(0, skipped, scanned, copies=(mixed_size if self._in_ram else 0,))
-        return self._weighted(self._op(mixed_size, self._op(mixed_size, gate, skipped)), block.mixed_width)
+        total = self._op(0, scanned, skipped) if self._in_ram else self._op(0, skipped, scanned)
+        return self._weighted(self._op(mixed_size, self._op(mixed_size, gate, total)), block.mixed_width)
 
     def _recur(self, block: Block, normed: TensorId) -> TensorId:
         earlier = self._stored_state(block.window_state_size)

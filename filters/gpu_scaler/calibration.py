@@ -7,6 +7,7 @@ from itertools import product
 
 from gpu_scaler.ollama import Resident
 from gpu_scaler.state import Calibration
+from vram_estimator.launch import batches_for_context
 from vram_estimator.listing import NO_CLUES, Clues, Load
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
@@ -14,7 +15,6 @@ from vram_estimator.settings import Engine
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_PICKED_BATCHES = (512, 1024, 2048, 256)
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # What a driver's context and its pool can account for, per card.
 _USUAL_OVERHEAD_BYTES = 512 * MIB
@@ -40,25 +40,27 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
     return _Explanation(pricing, load, misfit)
 
 
-def _other_settings(pricing: Pricing, batches: tuple[int | None, ...]) -> Iterator[Pricing]:
-    for slots, (flash, kv), batch in product(_SLOTS, _CACHES, batches):
-        settings = replace(pricing.settings, batch=batch, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield Pricing(pricing.profile, settings)
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
 
-def _possible_batches(pricing: Pricing, batch_was_set: bool) -> tuple[int | None, ...]:
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
     ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    return _PICKED_BATCHES if ollama_picks else (pricing.settings.batch,)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
 
 
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]) -> _Explanation:
-    pricings = (Pricing(pricing.profile, replace(pricing.settings, batch=batch)) for batch in batches)
-    return min((_explain(each, resident, clues) for each in pricings), key=lambda found: found.misfit_bytes)
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
 
 
 @lru_cache(maxsize=16)
 def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, _possible_batches(pricing, bool(pricing.settings.batch))).load
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
 
 
 def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
@@ -66,15 +68,13 @@ def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> 
     return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
 
 
-def _best_explanation(
-    pricing: Pricing, resident: Resident, clues: Clues, batches: tuple[int | None, ...]
-) -> _Explanation:
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
     """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batches)
+    best = _as_believed(pricing, resident, clues, batch_was_set)
     enough = resident.size_bytes // 100
     if best.misfit_bytes <= enough:
         return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batches)]
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
     # llama-server's figures are exact, and among so many settings some come near them by chance.
     exact = pricing.run.engine is Engine.LLAMA_SERVER
@@ -97,7 +97,7 @@ def calibrate(
     clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
     # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
     explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, _possible_batches(pricing, batch_was_set))
+    found = explain(pricing, resident, clues, batch_was_set)
 
     load, overhead = found.load, None
     if taken and load.layers:
