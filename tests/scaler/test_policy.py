@@ -248,8 +248,7 @@ def test_failures_under_one_placement_are_one_step():
 def taught():
     world = World()
     step = world.fail(world.admit().placement, Kind.GPU_MEMORY)
-    world.run(step)
-    assert books.prove(world.server, NAME, step.placement.epoch, "c", True, world.now).layers == 30
+    assert world.run(step, has_failed=True).layers == 30
     return world
 
 
@@ -270,8 +269,7 @@ def test_a_failure_that_another_program_explains_teaches_nothing():
     placement = world.admit().placement
     world.fill()
     step = world.fail(placement, Kind.GPU_MEMORY)
-    world.run(step)
-    assert books.prove(world.server, NAME, step.placement.epoch, "c", True, world.now) is None
+    assert world.run(step, has_failed=True) is None
 
 
 def test_without_a_sensor_fruitless_probes_become_rare():
