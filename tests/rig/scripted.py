@@ -10,21 +10,23 @@ import json
 import os
 import re
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from aiohttp import web
 
 from rig import hollow
 from rig.process import free_port
-from rig.scripted_loads import ANSWERS, computed_load, recorded_fit
+from rig.scripted_loads import ANSWERS, Loaded, computed_load, evicts_others, recorded_fit
 from rig.shapes import SHAPES
-from vram_estimator import profile_from_show
 from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
 
 MODEL = "counter:latest"
 OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: out of memory"
 LATER = ANSWERS["version"]
+_FOR_EVER_SECONDS = (1 << 63) // 10**9
 NO_RAM = "model requires more system memory (9.5 GiB) than is available (1.0 GiB)"
 
 
@@ -39,6 +41,32 @@ class Fault:
     text: str = OUT_OF_MEMORY
     tokens: int = 0
     silent: bool = False
+
+
+@dataclass
+class Runner:
+    """A loaded model."""
+
+    loaded: Loaded
+    context: int
+    count: int
+    batch: int | None
+    kept_seconds: float
+    used_at: float = 0
+
+    def serves(self, context, count, batch):
+        same_batch = batch == self.batch or (batch, self.batch) == (None, 512)
+        return context == self.context and same_batch and count in (-1, self.count)
+
+    def listed(self):
+        expires_at = datetime.fromtimestamp(self.used_at + self.kept_seconds, UTC).isoformat()
+        sizes = {"size": self.loaded.size, "size_vram": self.loaded.size_vram}
+        return sizes | {"context_length": self.context, "expires_at": expires_at}
+
+
+def _seconds(keep_alive):
+    number, unit = re.fullmatch(r"(-?\d+)([smh]?)", str(keep_alive)).groups()
+    return _FOR_EVER_SECONDS if int(number) < 0 else int(number) * {"m": 60, "h": 3600}.get(unit, 1)
 
 
 class ThreadedServer:
@@ -71,88 +99,112 @@ class ScriptedOllama(ThreadedServer):
     def __init__(self, card=None, shape="llama-1b", version="0.24.0"):
         super().__init__(web.Application(client_max_size=1 << 26))
         self.app.router.add_route("*", "/api/{what}", self._handle)
-        self.card, self.version, self.show = card, version, hollow.show(SHAPES[shape])
-        self._profile = profile_from_show(self.show)
-        self._shape, self._later = shape, parse_version(version) >= LLAMA_SERVER_SINCE
+        self.card, self.version, self._later = card, version, parse_version(version) >= LLAMA_SERVER_SINCE
+        self._shapes, self.show = {MODEL: shape}, hollow.show(SHAPES[shape])
         # What its own fit is told to leave free, and whether it is told what other programs hold.
         self.reserve_bytes, self.sees_others = None, True
-        self.loaded = None
-        self.faults, self.chats, self.loads, self.keys = [], [], [], set()
-        self.token_seconds = self.show_seconds = 0
+        self.keep_alive, self.runners = "5m", {}
+        # The latest load, and the count that each one asked for.
+        self.loaded, self.loads = None, []
+        self.faults, self.chats, self.keys = [], [], set()
+        self.token_seconds = self.show_seconds = self.load_seconds = 0
         # A model that starts again, with these words after a few of the same, instead of continuing.
         self.restarts_with = None
         self.tool_call = None
-        self.open_streams, self._loaded = 0, None
+        self.open_streams, self._one_load_at_a_time = 0, asyncio.Lock()
         # By the first number asked for.
         self.attempts = Counter()
+
+    def add(self, name, shape):
+        """A further model."""
+        self._shapes[f"{name}:latest"] = shape
 
     def _free(self):
         return self.card.get("total") - self.card.used if self.card else 1 << 40
 
-    def _hold(self, size):
+    def _update_ledger(self):
         if self.card:
-            self.card.set(**{f"pid{os.getpid()}": size and size + self.card.get("runtime")})
+            held = [runner.loaded.gpu_bytes for runner in self.runners.values()]
+            self.card.set(**{f"pid{os.getpid()}": sum(size + self.card.get("runtime") for size in held if size)})
+
+    def _unload(self, name):
+        self.runners.pop(name, None)
+        self._update_ledger()
 
     def crash(self):
-        self._loaded = self.loaded = None
-        self._hold(0)
+        self.runners, self.loaded = {}, None
+        self._update_ledger()
 
     def use_own_template(self):
         """The model has no Go template, so that from 0.30 on a trailing assistant message comes back first."""
         self.show |= {"template": ANSWERS["show"]["template"]}
 
-    def _reuses(self, context, count, batch):
-        if not self._loaded or self._loaded["context_length"] != context:
-            return False
-        same_batch = batch == self._loaded["num_batch"] or (batch, self._loaded["num_batch"]) == (None, 512)
-        return same_batch and count in (-1, self._loaded["num_gpu"])
-
-    def _load(self, options):
-        context, count, batch = options.get("num_ctx", 4096), options.get("num_gpu", -1), options.get("num_batch")
-        if self._reuses(context, count, batch):
-            return True
-        self.crash()
-        self.loads.append(count)
+    def _fit(self, name, options):
+        shape = self._shapes[name]
+        while self.runners and evicts_others(shape, self.version, options, self._free()):
+            self._unload(min(self.runners, key=lambda other: self.runners[other].kept_seconds))
         seen_free = self._free() if self.sees_others else self.card.get("total")
-        as_recorded = self._later and count < 0 and not batch and self.reserve_bytes is None
-        loaded = recorded_fit(self._shape, context, seen_free) if as_recorded else None
-        loaded = loaded or computed_load(self._profile, self.version, options, seen_free, self.reserve_bytes)
-        # llama-server also computes as it loads.
-        working_bytes = self.card.get("scratch") if self._later and self.card and loaded.gpu_bytes else 0
-        if loaded.gpu_bytes + working_bytes > self._free():
-            return False
-        self._hold(loaded.gpu_bytes)
-        self.loaded, listed = loaded, {"size": loaded.size, "size_vram": loaded.size_vram, "context_length": context}
-        self._loaded = listed | {"num_gpu": count, "num_batch": batch}
-        return True
+        left_alone = options.get("num_gpu", -1) < 0 and not options.get("num_batch") and self.reserve_bytes is None
+        recorded = recorded_fit(shape, options.get("num_ctx", 4096), seen_free) if self._later and left_alone else None
+        return recorded or computed_load(shape, self.version, options, seen_free, self.reserve_bytes)
+
+    async def _runner_for(self, name, body):
+        """None if the load fails."""
+        options = body.get("options") or {}
+        wanted = options.get("num_ctx", 4096), options.get("num_gpu", -1), options.get("num_batch")
+        async with self._one_load_at_a_time:
+            if not (name in self.runners and self.runners[name].serves(*wanted)):
+                self._unload(name)
+                self.loads.append(wanted[1])
+                await asyncio.sleep(self.load_seconds)
+                loaded = self._fit(name, options)
+                # llama-server also computes as it loads.
+                working_bytes = self.card.get("scratch") if self._later and self.card and loaded.gpu_bytes else 0
+                if loaded.gpu_bytes + working_bytes > self._free():
+                    return None
+                self.loaded, self.runners[name] = loaded, Runner(loaded, *wanted, _seconds(self.keep_alive))
+                self._update_ledger()
+        runner = self.runners[name]
+        runner.used_at = time.time()
+        if body.get("keep_alive") is not None:
+            runner.kept_seconds = _seconds(body["keep_alive"])
+        return runner
 
     def _failed_load(self):
         older = {"error": "llama runner process has terminated: cudaMalloc failed"}
         return web.json_response(ANSWERS["failed load"]["lines"][0] if self._later else older, status=500)
 
+    def _listing(self, what):
+        rows = {name: {"name": name, "model": name, "digest": f"{n:064}"} for n, name in enumerate(self._shapes)}
+        if what == "ps":
+            return {"models": [rows[name] | runner.listed() for name, runner in self.runners.items()]}
+        return {"version": self.version} if what == "version" else {"models": list(rows.values())}
+
     async def _handle(self, request):
         self.keys.add(request.headers.get("Authorization"))
-        what, listed = request.match_info["what"], {"name": MODEL, "model": MODEL, "digest": "0" * 64}
-        body = json.loads(await request.read() or "{}")
+        what, body = request.match_info["what"], json.loads(await request.read() or "{}")
+        if what in ("ps", "tags", "version"):
+            return web.json_response(self._listing(what))
+        if (name := body["model"] if ":" in body["model"] else f"{body['model']}:latest") not in self._shapes:
+            return web.json_response({"error": f"model '{name}' not found"}, status=404)
         if what == "show":
             await asyncio.sleep(self.show_seconds)
-        elif body.get("keep_alive") == 0:
-            self.crash()
+            return web.json_response(self.show if name == MODEL else hollow.show(SHAPES[self._shapes[name]]))
+        if body.get("keep_alive") == 0:
+            self._unload(name)
         elif body.get("_debug_render_only"):
             # llama-server leaves a trailing assistant message open.
             rendered = "".join(message["content"] for message in body["messages"])
             return web.json_response({"_debug_info": {"rendered_template": rendered}})
-        elif what in ("chat", "generate") and (body.get("messages") or body.get("prompt")):
+        elif body.get("messages") or body.get("prompt"):
             self.open_streams += 1
             try:
-                return await self._chat(request, body)
+                return await self._chat(request, name, body)
             finally:
                 self.open_streams -= 1
-        elif what == "generate" and not self._load(body.get("options") or {}):
+        elif not await self._runner_for(name, body):
             return self._failed_load()
-        loaded = [listed | self._loaded] if self._loaded else []
-        replies = {"version": {"version": self.version}, "tags": {"models": [listed]}, "ps": {"models": loaded}}
-        return web.json_response((replies | {"show": self.show}).get(what, {"done": True}))
+        return web.json_response({"done": True})
 
     def _messages(self, body):
         history = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
@@ -171,30 +223,30 @@ class ScriptedOllama(ThreadedServer):
             messages.append({"content": "", "tool_calls": [{"function": self.tool_call}]})
         return messages[: body.get("options", {}).get("num_predict")]
 
-    async def _chat(self, request, body):
+    async def _chat(self, request, name, body):
         self.chats.append(body)
         fault = self.faults.pop(0) if self.faults else None
-        if not self._load(body.get("options") or {}):
+        if not (runner := await self._runner_for(name, body)):
             return self._failed_load()
-        runner, messages, streams = self._loaded, self._messages(body), body.get("stream", True)
+        messages, streams = self._messages(body), body.get("stream", True)
         response, end = web.StreamResponse(), {"done": True, "done_reason": "stop", "eval_count": len(messages)}
 
         async def send(line):
             if not response.prepared:
                 await response.prepare(request)
-            await response.write(json.dumps({"model": MODEL} | line).encode() + b"\n")
+            await response.write(json.dumps({"model": name} | line).encode() + b"\n")
 
         for index, message in enumerate([*messages, None]):
             await asyncio.sleep(self.token_seconds)
-            starved = self.card and runner["size_vram"] and index % 4 == 0 and self._free() < self.card.get("scratch")
-            if starved or (self._loaded is None and runner):
+            computes = self.card and runner.loaded.size_vram and index % 4 == 0
+            if (computes and self._free() < self.card.get("scratch")) or name not in self.runners:
                 fault = Fault(tokens=index)
             if fault and fault.silent and index >= fault.tokens:
                 await response.prepare(request)
                 return response
             if fault and index >= fault.tokens:
-                if self._loaded is runner and fault.text in ("", OUT_OF_MEMORY):
-                    self.crash()
+                if self.runners.get(name) is runner and fault.text in ("", OUT_OF_MEMORY):
+                    self._unload(name)
                 if not fault.text:
                     request.transport.close()
                 elif response.prepared:
@@ -205,7 +257,7 @@ class ScriptedOllama(ThreadedServer):
         text = "" if streams else "".join(message["content"] for message in messages)
         last = end | {"message": {"role": "assistant", "content": text}, "prompt_eval_count": 10}
         if not streams:
-            return web.json_response({"model": MODEL} | last)
+            return web.json_response({"model": name} | last)
         await send(last)
         return response
 

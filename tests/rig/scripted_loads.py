@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bench.accuracy import profile_of
 from vram_estimator import Settings
 from vram_estimator.answers import as_launched
 from vram_estimator.listing import Listing
@@ -41,10 +42,20 @@ def _with_experts_in_ram(pricing, room_bytes):
     return None
 
 
-def computed_load(profile, version, options, seen_free_bytes, reserve_bytes=None):
-    context, count = options.get("num_ctx", 4096), options.get("num_gpu", -1)
+def _pricing(shape, version, options, free_bytes):
+    profile, context = profile_of(shape), options.get("num_ctx", 4096)
     settings = Settings(context=context, batch=options.get("num_batch"), ollama_version=version, under_ollama=True)
-    pricing = Pricing(profile, as_launched(profile, settings, [seen_free_bytes]))
+    return Pricing(profile, as_launched(profile, settings, [free_bytes]))
+
+
+def evicts_others(shape, version, options, free_bytes):
+    pricing, count = _pricing(shape, version, options, free_bytes), options.get("num_gpu", -1)
+    layers = count if 0 <= count < pricing.total_layers else pricing.total_layers
+    return layers > 0 and not Scheduler(pricing).spares_others(layers, [free_bytes])
+
+
+def computed_load(shape, version, options, seen_free_bytes, reserve_bytes=None):
+    pricing, count = _pricing(shape, version, options, seen_free_bytes), options.get("num_gpu", -1)
     scheduler = Scheduler(pricing, reserve_bytes)
     found = pricing.estimate(scheduler.own_fit([seen_free_bytes]) if count < 0 else count)
     moves_experts = count < 0 and scheduler.offloads_experts and found.layers < found.total_layers

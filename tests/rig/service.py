@@ -7,20 +7,30 @@ from dataclasses import dataclass, field
 
 from gpu_scaler.continuation import CHAT_PATH
 from gpu_scaler.core import Core
+from gpu_scaler.failures import UpstreamError
 from gpu_scaler.job import Origin
-from gpu_scaler.recovery import streamed_reply
+from gpu_scaler.recovery import let_go, streamed_reply
 from gpu_scaler.reply import Reply
 from gpu_scaler.report import report_lines, survey
 from gpu_scaler.state import ServerState
 from gpu_scaler.store import MemoryBackend
 from gpu_scaler.valves import AdminValves
+from rig.card import MIB
+from rig.process import wait_for
 from rig.scripted import MODEL
+
+DESKTOP = 300 * MIB
+
+
+async def until(condition):
+    await asyncio.to_thread(wait_for, condition, 10)
 
 
 @dataclass
 class Answer:
     text: str = ""
     whole: bool = False
+    error: str = ""
     statuses: list = field(default_factory=list)
 
 
@@ -35,18 +45,23 @@ class Service:
     async def state(self):
         return await self.core.store.read(self.server.state_key, ServerState)
 
-    async def ask(self, text="count 1 3", model=MODEL, extra=None, **options):
+    async def ask(self, text="count 1 3", model=MODEL, extra=None, conversation="chat", **options):
         answer, server = Answer(), self.server
 
         async def tell(line):
             answer.statuses.append(line)
 
         payload = {"model": model, "messages": [{"role": "user", "content": text}], "options": options} | (extra or {})
-        job = self.core.job(self.valves, server, payload, Origin(conversation="chat", tell=tell))
-        assert await job.begin()
-        async for line in streamed_reply(job, CHAT_PATH, lambda a: server.client.lines(a.path, a.payload), Reply()):
-            answer.text += json.loads(line)["message"]["content"]
-            answer.whole = json.loads(line)["done"]
+        job = self.core.job(self.valves, server, payload, Origin(conversation=conversation, tell=tell))
+        try:
+            assert await job.begin()
+            async for line in streamed_reply(job, CHAT_PATH, lambda a: server.client.lines(a.path, a.payload), Reply()):
+                answer.text += json.loads(line)["message"]["content"]
+                answer.whole = json.loads(line)["done"]
+        except UpstreamError as error:
+            answer.error = error.failure.text
+        finally:
+            let_go(job)
         # The lease is given back in a task of its own.
         await asyncio.sleep(0.01)
         return answer

@@ -1,37 +1,19 @@
 """The service against a scripted Ollama that plays 0.32. tests/stack has the same on the real one."""
 
-from contextlib import AsyncExitStack
-
 import pytest
 
 from bench.quiet import SAID
 from gpu_scaler.failures import Kind, classify
 from gpu_scaler.ollama import description_from
 from rig import hollow
-from rig.card import GIB, MIB, Card
+from rig.card import GIB, MIB
 from rig.looping import TOOL
-from rig.scripted import LATER, MODEL, OUT_OF_MEMORY, Exporter, Fault, ScriptedOllama, counted
+from rig.scripted import LATER, MODEL, OUT_OF_MEMORY, Fault, counted
 from rig.scripted_loads import ANSWERS, OWN_FITS, computed_load
-from rig.service import service_for
+from rig.service import DESKTOP
 from rig.shapes import SHAPES
-from vram_estimator import profile_from_show
 
-DESKTOP = 300 * MIB
 EXPERTS = ["qwen3-30b-a3b", "gpt-oss-20b"]
-
-
-@pytest.fixture
-async def start(tmp_path):
-    async with AsyncExitStack() as stack:
-
-        async def started(shape="llama-1b", total=8 * GIB, sensor="nvidia", version=LATER, **valves):
-            card = Card(tmp_path, total)
-            card.set(runtime=300 * MIB, other=DESKTOP, scratch=32 * MIB)
-            ollama = stack.enter_context(ScriptedOllama(card, shape, version))
-            exporter = stack.enter_context(Exporter(card, amd=sensor == "amd")) if sensor else None
-            return ollama, await stack.enter_async_context(service_for(ollama.url, exporter, **valves))
-
-        yield started
 
 
 def test_the_scripted_ollama_plays_what_was_recorded():
@@ -47,8 +29,7 @@ def test_the_scripted_ollama_plays_what_was_recorded():
 def test_ollamas_own_fit_is_foreseen():
     misses = []
     for row in OWN_FITS:
-        profile = profile_from_show(hollow.show(SHAPES[row["shape"]]))
-        foreseen = computed_load(profile, LATER, {"num_ctx": row["context"]}, row["free_bytes"])
+        foreseen = computed_load(row["shape"], LATER, {"num_ctx": row["context"]}, row["free_bytes"])
         misses.append(abs(foreseen.layers - row["layers"]))
     assert len(misses) > 80 and misses.count(0) >= 0.9 * len(misses)
 
