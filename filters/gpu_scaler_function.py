@@ -62,189 +62,6 @@ from weakref import WeakValueDictionary
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-# ---- gpu_scaler/failures.py ------------------------------------------------------------------------------------------
-# What an error from Ollama means.
-#
-# Ollama joins the runner's last error lines into one message, so a text can hold several clues.
-# The first rule that matches wins, and the rules go from the most telling clue to the least.
-
-
-_MAX_ERROR_CHARACTERS = 20_000
-
-
-class Kind(StrEnum):
-    GPU_MEMORY = "gpu_memory"
-    SYSTEM_MEMORY = "system_memory"
-    RUNNER_CRASH = "runner_crash"
-    UNRELATED = "unrelated"
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: Kind
-    text: str
-    status: int = 500
-
-    @property
-    def unreachable(self) -> bool:
-        return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
-
-    @property
-    def in_transit(self) -> bool:
-        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        return self.text.startswith(("Ollama: ", "Open WebUI: "))
-
-    @property
-    def prompt_too_long(self) -> bool:
-        return bool(re.search(r"exceeds the (available )?context", self.text))
-
-
-# kind -> (what it means, what to do)
-EXPLANATIONS = {
-    Kind.GPU_MEMORY: (
-        "The GPU ran out of memory.",
-        "Put fewer layers on the GPU (num_gpu), shorten the context (num_ctx), or close other programs that use it.",
-    ),
-    Kind.SYSTEM_MEMORY: (
-        "The machine ran out of system memory (RAM). Fewer GPU layers would make that worse.",
-        "Free some RAM or GPU memory, shorten the context (num_ctx), or use a smaller quantisation.",
-    ),
-    Kind.RUNNER_CRASH: (
-        "Ollama's model runner stopped. A full GPU can cause that, and so can a driver or the model itself.",
-        "Try again, then with fewer GPU layers (num_gpu). If it also fails with none, read Ollama's log.",
-    ),
-    Kind.UNRELATED: (
-        "This is not a memory problem.",
-        "Fewer GPU layers will not help. Act on the message itself, or read Ollama's log.",
-    ),
-}
-
-_GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
-_NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
-_CLUES: dict[str, tuple[Kind, *tuple[str, ...]]] = {
-    # Ollama quotes the model's output or its name in these, and those may say anything.
-    "quoted text": (
-        Kind.UNRELATED,
-        r"error parsing tool call|failed to parse (?:json|xml|tool)",
-        r"model \S+ not found",
-    ),
-    # These stop every load, and the allocations that fail after them are no cause.
-    "a driver or a build that does not suit the card": (
-        Kind.UNRELATED,
-        r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
-        r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
-        r"forward compatibility was attempted|no (?:cuda|rocm)-capable device|nobinaryforgpu|incompatibledriver",
-        r"cublas_status_arch_mismatch|no device code compatible|named symbol not found",
-    ),
-    "a GPU allocation": (
-        Kind.GPU_MEMORY,
-        r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
-        rf"to allocate {_GPU}\d*(?:_split|_private|_mapped)? buffer",
-        r"out_?of_?device_?memory|out of device memory|device memory allocation of size",
-        r"(?:cu|hip|roc)(?:blas|dnn)_status_(?:alloc_failed|memory_error)",
-        r"cannot be allocated with num_gpu|the resource allocation failed",
-        r"kiogpucommandbuffercallbackerroroutofmemory",
-    ),
-    "a host allocation": (
-        Kind.SYSTEM_MEMORY,
-        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system",
-        r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
-        r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
-        r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
-        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
-    ),
-    "a GPU backend short of memory": (
-        Kind.GPU_MEMORY,
-        rf"\b(?:ggml_)?(?:{_GPU}|mlx|gpu|vram|radv|amdgpu)\w*[^\n]{{0,120}}(?:{_NO_MEMORY}|outofmemory|memoryallocation)",
-        r"(?:cuda|hip)error_?(?:outofmemory|memoryallocation)|out[ _]of[ _]memory",
-        r"(?:more|not enough|insufficient|available) (?:gpu memory|vram)|unable to load full model on gpu",
-        r"metal::malloc|model requires \S+ \S+ but only",
-    ),
-    "a model or a machine that cannot work": (
-        Kind.UNRELATED,
-        r"unknown (?:model architecture|pre-tokenizer|architecture)|not supported by your version|incompatible with",
-        r"error loading model (?:vocabulary|architecture|hyperparameters)|unable to load model:",
-        r"wrong (?:number of tensors|shape)|missing tensor|tensor \S+ not found|key not found|invalid (?:file )?magic",
-        r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
-        r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
-        r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
-        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
-    ),
-    "a busy server": (Kind.UNRELATED, r"no slots? available|llm busy|server busy"),
-    "a dead runner": (
-        Kind.RUNNER_CRASH,
-        r"(?:runner|llama-server)(?: process)? (?:has )?(?:terminated|exited|no longer|unexpectedly|crashed|failed)",
-        r"error was encountered while running the model|resource limitations|error reading llm response",
-        r"memory layout cannot be allocated|failed to commit memory|failed to create (?:\w+ )?context",
-        r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
-        r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
-        r"unexpected server status|server not responding",
-        rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
-        r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
-        r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
-        r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
-        _NO_MEMORY,
-        r"allocation failed|failed to decode batch",
-    ),
-}
-_RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
-# A warning that real loads survive, and that Ollama may still copy into a later error.
-_HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
-
-
-def classify(text: str) -> Kind:
-    lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
-    return next((kind for kind, pattern in _RULES if pattern.search(lowered)), Kind.UNRELATED)
-
-
-def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says."""
-    return Failure(classify(str(text)) if status >= 500 else Kind.UNRELATED, str(text), status)
-
-
-class UpstreamError(Exception):
-    """A request to Ollama failed."""
-
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.text)
-        self.failure = failure
-
-
-# ---- gpu_scaler/faults.py --------------------------------------------------------------------------------------------
-# Failing open: a fault of our own costs one log line, never a reply.
-
-
-log = logging.getLogger("gpu_scaler")
-_REPEAT_SECONDS = 600
-_MAX_FAULTS = 64
-# What is at fault -> (when it was last logged, what was said).
-recent_faults: dict[str, tuple[float, str]] = {}
-
-
-def report_fault(subject: str, cause: object) -> None:
-    """Log a fault, unless the same one was logged a short while ago."""
-    if isinstance(cause, BaseException):
-        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
-    text, now = " ".join(f"{subject}: {cause}".split())[:400], time.time()
-    if now - recent_faults.get(subject, (0.0, ""))[0] < _REPEAT_SECONDS:
-        return
-    recent_faults.pop(subject, None)
-    recent_faults[subject] = now, text
-    if len(recent_faults) > _MAX_FAULTS:
-        del recent_faults[next(iter(recent_faults))]
-    log.warning("GPU Scaler: %s", text)
-
-
-@contextmanager
-def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    try:
-        yield
-    except unless:
-        raise
-    except Exception as error:
-        report_fault(subject, error)
-
-
 # ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
 # Sizes and token counts, as people type and read them.
 
@@ -294,7 +111,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-# ---- gpu_scaler/names.py ---------------------------------------------------------------------------------------------
+# ---- gpu_scaler/domain/names.py --------------------------------------------------------------------------------------
 # One spelling for each server and model, however people write them.
 
 
@@ -336,7 +153,155 @@ def server_key(url: str) -> str:
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
 
 
-# ---- gpu_scaler/state.py ---------------------------------------------------------------------------------------------
+# ---- gpu_scaler/domain/ollama_errors.py ------------------------------------------------------------------------------
+# What an error from Ollama means.
+#
+# Ollama joins the runner's last error lines into one message, so a text can hold several clues.
+# The first rule that matches wins, and the rules go from the most telling clue to the least.
+
+
+_MAX_ERROR_CHARACTERS = 20_000
+
+
+class FailureKind(StrEnum):
+    GPU_MEMORY = "gpu_memory"
+    SYSTEM_MEMORY = "system_memory"
+    RUNNER_CRASH = "runner_crash"
+    UNRELATED = "unrelated"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    text: str
+    status: int = 500
+
+    @property
+    def unreachable(self) -> bool:
+        return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
+
+    @property
+    def in_transit(self) -> bool:
+        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+
+    @property
+    def prompt_too_long(self) -> bool:
+        return bool(re.search(r"exceeds the (available )?context", self.text))
+
+
+# kind -> (what it means, what to do)
+EXPLANATIONS = {
+    FailureKind.GPU_MEMORY: (
+        "The GPU ran out of memory.",
+        "Put fewer layers on the GPU (num_gpu), shorten the context (num_ctx), or close other programs that use it.",
+    ),
+    FailureKind.SYSTEM_MEMORY: (
+        "The machine ran out of system memory (RAM). Fewer GPU layers would make that worse.",
+        "Free some RAM or GPU memory, shorten the context (num_ctx), or use a smaller quantisation.",
+    ),
+    FailureKind.RUNNER_CRASH: (
+        "Ollama's model runner stopped. A full GPU can cause that, and so can a driver or the model itself.",
+        "Try again, then with fewer GPU layers (num_gpu). If it also fails with none, read Ollama's log.",
+    ),
+    FailureKind.UNRELATED: (
+        "This is not a memory problem.",
+        "Fewer GPU layers will not help. Act on the message itself, or read Ollama's log.",
+    ),
+}
+
+_GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
+_NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
+_CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
+    # Ollama quotes the model's output or its name in these, and those may say anything.
+    "quoted text": (
+        FailureKind.UNRELATED,
+        r"error parsing tool call|failed to parse (?:json|xml|tool)",
+        r"model \S+ not found",
+    ),
+    # These stop every load, and the allocations that fail after them are no cause.
+    "a driver or a build that does not suit the card": (
+        FailureKind.UNRELATED,
+        r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
+        r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
+        r"forward compatibility was attempted|no (?:cuda|rocm)-capable device|nobinaryforgpu|incompatibledriver",
+        r"cublas_status_arch_mismatch|no device code compatible|named symbol not found",
+    ),
+    "a GPU allocation": (
+        FailureKind.GPU_MEMORY,
+        r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
+        rf"to allocate {_GPU}\d*(?:_split|_private|_mapped)? buffer",
+        r"out_?of_?device_?memory|out of device memory|device memory allocation of size",
+        r"(?:cu|hip|roc)(?:blas|dnn)_status_(?:alloc_failed|memory_error)",
+        r"cannot be allocated with num_gpu|the resource allocation failed",
+        r"kiogpucommandbuffercallbackerroroutofmemory",
+    ),
+    "a host allocation": (
+        FailureKind.SYSTEM_MEMORY,
+        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system",
+        r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
+        r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
+        r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
+        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
+    ),
+    "a GPU backend short of memory": (
+        FailureKind.GPU_MEMORY,
+        rf"\b(?:ggml_)?(?:{_GPU}|mlx|gpu|vram|radv|amdgpu)\w*[^\n]{{0,120}}(?:{_NO_MEMORY}|outofmemory|memoryallocation)",
+        r"(?:cuda|hip)error_?(?:outofmemory|memoryallocation)|out[ _]of[ _]memory",
+        r"(?:more|not enough|insufficient|available) (?:gpu memory|vram)|unable to load full model on gpu",
+        r"metal::malloc|model requires \S+ \S+ but only",
+    ),
+    "a model or a machine that cannot work": (
+        FailureKind.UNRELATED,
+        r"unknown (?:model architecture|pre-tokenizer|architecture)|not supported by your version|incompatible with",
+        r"error loading model (?:vocabulary|architecture|hyperparameters)|unable to load model:",
+        r"wrong (?:number of tensors|shape)|missing tensor|tensor \S+ not found|key not found|invalid (?:file )?magic",
+        r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
+        r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
+        r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
+        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
+    ),
+    "a busy server": (FailureKind.UNRELATED, r"no slots? available|llm busy|server busy"),
+    "a dead runner": (
+        FailureKind.RUNNER_CRASH,
+        r"(?:runner|llama-server)(?: process)? (?:has )?(?:terminated|exited|no longer|unexpectedly|crashed|failed)",
+        r"error was encountered while running the model|resource limitations|error reading llm response",
+        r"memory layout cannot be allocated|failed to commit memory|failed to create (?:\w+ )?context",
+        r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
+        r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
+        r"unexpected server status|server not responding",
+        rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
+        r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
+        r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
+        r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
+        _NO_MEMORY,
+        r"allocation failed|failed to decode batch",
+    ),
+}
+_RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
+# A warning that real loads survive, and that Ollama may still copy into a later error.
+_HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
+
+
+def classify(text: str) -> FailureKind:
+    lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
+    return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+
+
+def failure_from(text: object, status: int = 500) -> Failure:
+    """A status below 500 blames the request, whatever its text says."""
+    return Failure(classify(str(text)) if status >= 500 else FailureKind.UNRELATED, str(text), status)
+
+
+class UpstreamError(Exception):
+    """A request to Ollama failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure
+
+
+# ---- gpu_scaler/domain/state.py --------------------------------------------------------------------------------------
 # What is remembered. This is the stored format: it holds no chat text and no keys.
 #
 # Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
@@ -481,6 +446,324 @@ class ConversationState(Document):
     # The rung that its prompts have needed, and Ollama's token count over ours.
     context: int = 0
     token_ratio: float = 1.0
+
+
+# ---- gpu_scaler/domain/sources.py ------------------------------------------------------------------------------------
+# Which sensor belongs to which Ollama server.
+
+
+MAX_SOURCES_CHARACTERS = 8000
+LOCAL = "local"
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+@dataclass(frozen=True)
+class Source:
+    # LOCAL, an exporter's address, or "" for no sensor.
+    sensor: str = ""
+    cards: tuple[str, ...] = ()
+    vram_bytes: int = 0
+
+    def __str__(self) -> str:
+        if self.sensor in ("", LOCAL):
+            return "this machine's sensors" if self.sensor else "no sensor"
+        return f"the exporter at {server_key(self.sensor)}"
+
+
+def _source(text: str) -> Source:
+    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
+    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
+    if sensor.lower() in (LOCAL, "none"):
+        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
+    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
+        return Source(vram_bytes=parse_size(sensor))
+    if ":" not in sensor:
+        raise InputError(f"{sensor[:80]!r} is not an exporter's address, a size like 8GB, local or none")
+    address = web_address(sensor)
+    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
+
+
+@lru_cache(maxsize=8)
+def parse_sources(text: str) -> dict[str, Source]:
+    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
+    if len(text) > MAX_SOURCES_CHARACTERS:
+        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
+    sources = {}
+    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", text)), 1):
+        server, equals, source = entry.partition("=")
+        try:
+            if not equals or not source.strip():
+                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
+            sources[server_key(server)] = _source(source)
+        except InputError as error:
+            raise InputError(f"entry {number}: {error}") from None
+    return sources
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
+
+
+# ---- gpu_scaler/domain/valves.py -------------------------------------------------------------------------------------
+# The settings that admins and users see. Their names and meanings are part of the public surface.
+
+
+ParsedT = TypeVar("ParsedT")
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
+    problems: list[str]
+
+
+class AdminValves(BaseModel):
+    scaling_start: float = _number(
+        default=90,
+        limits=(1, 100),
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    )
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until another program takes more "
+        "memory. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = _number(
+        default=1,
+        limits=(1, 256),
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
+    @classmethod
+    def _without_percent_sign(cls, value: object) -> object:
+        return value.strip(" %") if isinstance(value, str) else value
+
+    @field_validator(
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+    )
+    @classmethod
+    def _as_text(cls, value: object) -> str:
+        return "" if value is None else str(value).strip()
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
+        problems: list[str] = []
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )
+
+
+# ---- gpu_scaler/faults.py --------------------------------------------------------------------------------------------
+# Failing open: a fault of our own costs one log line, never a reply.
+
+
+log = logging.getLogger("gpu_scaler")
+_REPEAT_SECONDS = 600
+_MAX_FAULTS = 64
+# What is at fault -> (when it was last logged, what was said).
+recent_faults: dict[str, tuple[float, str]] = {}
+
+
+def report_fault(subject: str, cause: object) -> None:
+    """Log a fault, unless the same one was logged a short while ago."""
+    if isinstance(cause, BaseException):
+        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
+    text, now = " ".join(f"{subject}: {cause}".split())[:400], time.time()
+    if now - recent_faults.get(subject, (0.0, ""))[0] < _REPEAT_SECONDS:
+        return
+    recent_faults.pop(subject, None)
+    recent_faults[subject] = now, text
+    if len(recent_faults) > _MAX_FAULTS:
+        del recent_faults[next(iter(recent_faults))]
+    log.warning("GPU Scaler: %s", text)
+
+
+@contextmanager
+def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        report_fault(subject, error)
 
 
 # ---- vram_estimator/architectures.py ---------------------------------------------------------------------------------
@@ -1116,7 +1399,7 @@ def profile_with_companions(reply: object, projector: Header | None, adapters: I
     return replace(profile, has_unseen_files=True) if _names_unseen_files(reply) else profile
 
 
-# ---- gpu_scaler/ollama.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
 # Side calls to one Ollama server, and its replies as typed values.
 
 
@@ -1231,7 +1514,9 @@ class OllamaClient:
             async with asyncio.timeout(seconds):
                 response = await self._http.request(method, self.url + path, json=body, headers=self._headers)
         except TimeoutError as error:
-            raise UpstreamError(Failure(Kind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")) from error
+            raise UpstreamError(
+                Failure(FailureKind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")
+            ) from error
         except httpx.HTTPError as error:
             raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
         try:
@@ -1240,7 +1525,7 @@ class OllamaClient:
             reply = None
         if not isinstance(reply, dict):
             text = f"Ollama answered {path} with status {response.status_code} and no JSON object"
-            raise UpstreamError(Failure(Kind.UNRELATED, text, 502))
+            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502))
         if "error" in reply or not response.is_success:
             status = 500 if response.is_success else response.status_code
             raise UpstreamError(failure_from(reply.get("error", f"status {status}"), status))
@@ -1300,7 +1585,672 @@ class OllamaClient:
         return False
 
 
-# ---- gpu_scaler/sensors/reading.py -----------------------------------------------------------------------------------
+# ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
+# Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged.
+
+
+KEEP_SECONDS = 30 * 86400
+MAX_DOCUMENTS = 20_000
+_PRUNE_EVERY = 200
+_TIMEOUT_SECONDS = 2.0
+_REST_SECONDS = 15.0
+_MAX_CONFLICTS = 50
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+ResultT = TypeVar("ResultT")
+
+
+class Backend(Protocol):
+    name: str
+
+    async def get(self, key: str) -> str:
+        """The text, or "" if there is none."""
+
+    async def swap(self, key: str, old: str, new: str) -> bool: ...
+
+
+class MemoryBackend:
+    name = "memory"
+
+    def __init__(self, limit: int = 2000) -> None:
+        self.texts: dict[str, str] = {}
+        self._limit = limit
+
+    async def get(self, key: str) -> str:
+        return self.texts.get(key, "")
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        if self.texts.get(key, "") != old:
+            return False
+        self.keep(key, new)
+        return True
+
+    def keep(self, key: str, text: str) -> None:
+        self.texts.pop(key, None)
+        self.texts[key] = text
+        if len(self.texts) > self._limit:
+            del self.texts[next(iter(self.texts))]
+
+
+class SqliteBackend:
+    name = "SQLite"
+
+    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
+        self._path, self._limit = path, limit
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+        self._connection: sqlite3.Connection | None = None
+        self._inserts = 0
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
+        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
+        for attempts_left in range(10, -1, -1):
+            try:
+                connection.executescript(
+                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
+                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
+                )
+                break
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
+                    connection.close()
+                    raise
+                time.sleep(0.02)
+        return connection
+
+    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        def in_thread() -> ResultT:
+            self._connection = self._connection or self._open()
+            try:
+                return work(self._connection)
+            except sqlite3.Error:
+                # An admin may mend or delete the file.
+                self._connection.close()
+                self._connection = None
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
+
+    async def get(self, key: str) -> str:
+        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
+        return row[0] if row else ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            now = time.time()
+            if old:
+                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
+                return db.execute(update, (new, now, key, old)).rowcount == 1
+            if self._inserts % _PRUNE_EVERY == 0:
+                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
+                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
+                db.execute(prune, (now - KEEP_SECONDS, self._limit))
+            self._inserts += 1
+            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
+
+        return await self._run(work)
+
+
+class RedisBackend:
+    name = "Redis"
+    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
+
+    def __init__(self, client: Any, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+
+    async def get(self, key: str) -> str:
+        return await self._client.get(self._prefix + key) or ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
+
+
+class Store:
+    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._copy = MemoryBackend()
+        self._rests_until = 0.0
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
+        return await self.update(key, kind, lambda document: document)
+
+    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
+        """`change` edits the document in place. It runs again if another worker wrote first."""
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if time.monotonic() >= self._rests_until:
+                try:
+                    return await self._update(self.backend, key, kind, change)
+                except _BackendError as error:
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
+            return await self._update(self._copy, key, kind, change)
+
+    async def _update(
+        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
+    ) -> ResultT:
+        for conflicts in range(_MAX_CONFLICTS):
+            async with _backend_call():
+                old = await backend.get(key)
+                document = kind.model_validate_json(old or "{}")
+            before = old or document.model_dump_json()
+            result = change(document)
+            new = document.model_dump_json()
+            async with _backend_call():
+                if new == before or await backend.swap(key, old, new):
+                    if old or new != before:
+                        self._copy.keep(key, new)
+                    return result
+            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
+        raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+class _BackendError(Exception):
+    """As opposed to a fault in the caller's `change`."""
+
+
+@asynccontextmanager
+async def _backend_call() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
+    except Exception as error:
+        raise _BackendError from error
+
+
+# ---- gpu_scaler/openwebui/host.py ------------------------------------------------------------------------------------
+# Everything that the filter needs of Open WebUI. No other module imports it.
+#
+# Its internals differ by version: functions became asynchronous, and the settings moved into a table.
+
+
+Emitter = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    key: str | None
+    config: Mapping[str, Any]
+
+
+async def call_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
+
+    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
+    """
+    is_async = inspect.iscoroutinefunction(function)
+    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
+
+
+def _app() -> Any:
+    return sys.modules["open_webui.main"].app
+
+
+def ollama_router() -> ModuleType:
+    import open_webui.routers.ollama as router
+
+    return router  # type: ignore[no-any-return]
+
+
+def state_backend() -> Backend:
+    import open_webui.config as config
+    import open_webui.env as env
+
+    if redis := getattr(_app().state, "redis", None):
+        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
+    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
+
+
+def certificate_check() -> Any:
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
+
+
+def request_seconds() -> float | None:
+    """How long Open WebUI waits for Ollama. None is for ever."""
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
+
+
+def http_error(status: int, detail: str) -> Exception:
+    from fastapi import HTTPException
+
+    return HTTPException(status, detail)  # type: ignore[no-any-return]
+
+
+def streaming_response(lines: object) -> Any:
+    from starlette.responses import StreamingResponse
+
+    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
+
+
+async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
+    """What Open WebUI itself would send to this connection."""
+    import open_webui.utils.headers as host_headers
+
+    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
+        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+    headers, cookies = await host_headers.get_headers_and_cookies(
+        request, connection.url, connection.key, dict(connection.config), user=user
+    )
+    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
+    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
+
+
+async def user_by_id(user_id: str) -> Any:
+    from open_webui.models.users import Users
+
+    return await call_host(Users.get_user_by_id, user_id)
+
+
+async def is_admin(user_id: str) -> bool:
+    return getattr(await user_by_id(user_id), "role", "") == "admin"
+
+
+async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
+    from open_webui.models.functions import Functions
+
+    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+
+
+async def connections() -> list[Connection]:
+    """All of them, in Open WebUI's order."""
+    router = ollama_router()
+    if hasattr(router, "Config"):
+        urls = await call_host(router.Config.get, "ollama.base_urls")
+        configs = await call_host(router.Config.get, "ollama.api_configs")
+    else:
+        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
+    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
+    return [Connection(url, config.get("key"), config) for url, config in found]
+
+
+def base_model_id(model: Mapping[str, Any]) -> str:
+    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
+
+
+async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
+    """The servers that have this model, each with the name that it has there."""
+    known = _app().state.OLLAMA_MODELS
+    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
+    every = await connections()
+    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
+
+
+async def saved_parameters(model_id: str) -> dict[str, Any]:
+    from open_webui.models.models import Models
+
+    row = await call_host(Models.get_model_by_id, model_id)
+    return dict(row.params.model_dump()) if row else {}
+
+
+def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
+    from open_webui.utils.payload import convert_payload_openai_to_ollama
+
+    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
+
+
+async def save_error(chat_id: str, message_id: str, text: str) -> None:
+    from open_webui.models.chats import Chats
+
+    if not chat_id.startswith(("temporary:", "local:", "channel:")):
+        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
+        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
+    that it is attached to (None for all)."""
+    from open_webui.models.functions import Functions
+    from open_webui.utils.plugin import get_function_module_from_cache
+
+    for row in await call_host(Functions.get_functions_by_type, "filter", True):
+        if marker in row.content:
+            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
+            if hasattr(instance, marker):
+                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
+                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+    return None
+
+
+def _attached_to(function_id: str) -> list[str]:
+    """With Redis, the list of models is read from there, synchronously."""
+    models = [model for _, model in _app().state.MODELS.items()]
+    return [
+        base_model_id(m)
+        for m in models
+        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
+    ]
+
+
+# ---- gpu_scaler/openwebui/chat_turn.py -------------------------------------------------------------------------------
+# A turn: one message being answered by one model, as `inlet` saw it.
+
+
+_MAX_CHATS = 2000
+_TITLE_PATIENCE_SECONDS = 5.0
+
+
+def conversation_of(user_id: object, chat_id: object) -> str:
+    """An API client names no chat, so all that one user sends that way is one conversation."""
+    return f"{user_id} {chat_id or ''}"
+
+
+@dataclass
+class ChatOptions:
+    """The runner options of a chat, for its background tasks, which come without them."""
+
+    base_model: str
+    options: Mapping[str, Any]
+    sent: bool = False
+
+
+@dataclass(kw_only=True)
+class ChatTurn:
+    valves: AdminValves
+    intent: ChatOptions
+    function_id: str
+    user_id: str
+    chat_id: str = ""
+    message_id: str = ""
+    emit: Emitter | None = None
+    # A report that an admin asked for, to be given in place of the model's reply.
+    report: str = field(default="", repr=False)
+
+    @property
+    def conversation(self) -> str:
+        return conversation_of(self.user_id, self.chat_id)
+
+    async def tell(self, line: str) -> None:
+        with failing_open("cannot show a status line"):
+            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
+                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+
+    async def show_error(self, text: str) -> None:
+        with failing_open("cannot show an error"):
+            if self.emit:
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
+                await save_error(self.chat_id, self.message_id, text)
+
+
+class RecentChats:
+    """The latest of each conversation, per model."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str, ChatOptions]] = {}
+
+    def add(self, conversation: str, intent: ChatOptions) -> None:
+        self._latest[conversation] = self._latest.pop(conversation, {}) | {intent.base_model: intent}
+        if len(self._latest) > _MAX_CHATS:
+            del self._latest[next(iter(self._latest))]
+
+    def find(self, conversation: str, model: str) -> ChatOptions | None:
+        recent_chats = self._latest.get(conversation, {}).values()
+        return next((intent for intent in recent_chats if is_alias_of(intent.base_model, model)), None)
+
+    async def wait_for_chat(self, conversation: str) -> None:
+        """A new chat's title is asked for before `inlet` has run for the chat."""
+        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            if any(intent.sent for intent in self._latest.get(conversation, {}).values()):
+                return
+            await asyncio.sleep(0.02)
+
+
+# ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
+# One reply as the user sees it, across the attempts that it takes. No I/O.
+#
+# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
+# Tool calls are held until the reply has ended, so that none can be issued twice.
+
+
+# Text with no spaces in it, such as Chinese, is shown after this many tokens.
+_MAX_HELD_TOKENS = 6
+# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
+_REPEAT_LIMIT = 30
+# A retry that opens with this much of the reply's own opening has started again.
+_RESTART_CHARACTERS = 24
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
+CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+
+
+def encode_line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data).encode() + b"\n"
+
+
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
+class _Echo:
+    """Swallows what a retry says for as long as that only repeats what was shown."""
+
+    def __init__(self, shown: str) -> None:
+        self.shown, self.heard, self.open = shown, "", bool(shown)
+
+    def filter(self, text: str, last: bool) -> tuple[str, int]:
+        """What to show, and how far the repeat went if it has just turned into something else."""
+        if not self.open:
+            return text, 0
+        self.heard += text
+        if self.heard.startswith(self.shown):
+            self.open = False
+            return self.heard[len(self.shown) :], 0
+        if self.shown.startswith(self.heard) and not last:
+            return "", 0
+        self.open = False
+        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
+
+
+class Reply:
+    def __init__(self, content: str = "") -> None:
+        self._content, self._thinking = [content] * bool(content), list[str]()
+        self._held: list[tuple[bytes, str]] = []
+        self.calls_tools = False
+        self._echoes: tuple[_Echo, _Echo] | None = None
+        self._rethinks = self._unparsed_tools = False
+        self._repeated, self._repeats = "", 0
+        self._prefill = ""
+        self.earlier_tokens = 0
+        self.last_line: dict[str, Any] | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._thinking)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._content or self._thinking)
+
+    @property
+    def tokens(self) -> int:
+        return len(self._content) + len(self._thinking)
+
+    @property
+    def was_looping(self) -> bool:
+        return self._repeats >= _REPEAT_LIMIT
+
+    def feed(self, line: bytes) -> list[bytes]:
+        """Takes one of Ollama's lines, and gives those that may be shown now."""
+        if not line.strip():
+            return []
+        try:
+            data = json.loads(line)
+        except ValueError:
+            raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+        if "error" in data:
+            raise UpstreamError(failure_from(data["error"], whole_number(data.get("status")) or 500))
+        message = data.get("message") or {"content": data.get("response"), "thinking": data.get("thinking")}
+        content, thinking = message.get("content") or "", message.get("thinking") or ""
+        done = bool(data.get("done"))
+        token = (content or thinking).strip()
+        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
+        if self._echoes:
+            content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
+            line = self._rewritten(data, message, content, thinking)
+        if thinking:
+            self._thinking.append(thinking)
+
+        if done:
+            self.last_line = data
+            self._held.append((line, content))
+            return self._show()
+        self.calls_tools |= bool(message.get("tool_calls"))
+        after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
+        if self.calls_tools:
+            self._held.append((line, content))
+            return []
+        shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
+        self._held.append((line, content))
+        if thinking or (not content and len(self._held) == 1) or (content[-1:].isspace() and not content.isspace()):
+            shown += self._show()
+        return shown
+
+    def _show(self) -> list[bytes]:
+        held, self._held = self._held, []
+        self._content += [content for _, content in held if content]
+        return [line for line, _ in held]
+
+    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
+        if not self._rethinks:
+            thinking = ""
+        elif thought.open:
+            thinking, _ = thought.filter(thinking, done or bool(content))
+            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
+            if thinking and not thought.heard.startswith(thought.shown):
+                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
+        content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        if repeated >= _RESTART_CHARACTERS:
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        return content, thinking
+
+    def _rewritten(self, data: dict[str, Any], message: dict[str, Any], content: str, thinking: str) -> bytes:
+        """As a line of /api/chat, even if /api/generate wrote it."""
+        for key in ("response", "thinking", "context"):
+            data.pop(key, None)
+        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
+        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
+        if "eval_count" in data:
+            data["eval_count"] += self.earlier_tokens
+            data["prompt_eval_count"] = max(
+                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
+            )
+        return encode_line(data)
+
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
+        """
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
+        self._held, self.calls_tools, self._repeats = [], False, 0
+        if self.begun:
+            self.earlier_tokens, self._rethinks = self.tokens, not self._content
+            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
+
+    def remainder(self) -> list[bytes]:
+        """The words held back, when there will be no other attempt."""
+        if self.calls_tools:
+            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
+        return self._show()
+
+
+# ---- gpu_scaler/service/continuation.py ------------------------------------------------------------------------------
+# Asking a model to go on from the text that the user has already seen.
+#
+# A trailing assistant message is continued only if the model's template leaves it open. Many close it
+# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
+# cut at the end of the text, and sent raw.
+
+
+CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
+_LEAST_REPEAT_CHARACTERS = 24
+_END_MARK = "[[end of the text so far]]"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    path: str
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
+
+
+def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
+    *earlier, last = payload["messages"]
+    # The user may have pressed Continue, in which case the reply had a beginning already.
+    if last.get("role") == "assistant" and not last.get("tool_calls"):
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
+    else:
+        thought = {"thinking": reply.thinking} if reply.thinking else {}
+        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
+    options = dict(payload.get("options") or {})
+    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
+        options["num_predict"] = max(1, limit - reply.tokens)
+    return {**payload, "messages": messages, "options": options}
+
+
+async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
+    if not reply.begun or (not reply.content and first.path == CHAT_PATH):
+        return first
+    # A grammar would start the JSON again.
+    if first.path != CHAT_PATH or first.payload.get("format"):
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    payload = _with_text_so_far(first.payload, reply)
+    if not may_close_turn:
+        return Attempt(CHAT_PATH, payload)
+
+    *earlier, last = payload["messages"]
+    question = payload | {
+        "messages": [*earlier, last | {"content": last["content"] + _END_MARK}],
+        "stream": False,
+        "_debug_render_only": True,
+        # An Ollama too old to know that flag answers instead.
+        "options": payload["options"] | {"num_predict": 1},
+    }
+    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
+    if not rendering:
+        return Attempt(CHAT_PATH, payload)
+    prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
+    if not found:
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    if not closing.strip():
+        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
+    raw: dict[str, Any] = {
+        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
+    }
+    raw |= {"prompt": prompt, "raw": True, "think": False}
+    if count := rendering.get("image_count"):
+        raw["images"] = [image for message in payload["messages"] for image in message.get("images") or ()][-count:]
+    return Attempt(GENERATE_PATH, raw, surely_continues=True)
+
+
+# ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
 # What a sensor reports.
 
 
@@ -1369,7 +2319,7 @@ def without_carve_outs(cards: list[Card]) -> list[Card]:
     return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
 
 
-# ---- gpu_scaler/memory.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/domain/memory.py -------------------------------------------------------------------------------------
 # The cards' memory as one model sees it: what it holds itself is there to be had.
 
 
@@ -3421,7 +4371,7 @@ class Scheduler:
         return min(range(whole), key=lambda n: abs(self.pricing.layer_bytes(n) - on_gpu))
 
 
-# ---- gpu_scaler/sizing.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/domain/sizing.py -------------------------------------------------------------------------------------
 # The estimator as the policy uses it: with the driver's context added, and Ollama's limits obeyed.
 
 
@@ -3523,7 +4473,7 @@ class Sizing:
         return None if harmless else run.batch
 
 
-# ---- gpu_scaler/catalog.py -------------------------------------------------------------------------------------------
+# ---- gpu_scaler/ollama/catalog.py ------------------------------------------------------------------------------------
 # What is known about each model, asked of Ollama once per digest.
 
 
@@ -3622,7 +4572,7 @@ class Catalog:
         return Model()
 
 
-# ---- gpu_scaler/window.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/policy/context_size.py -------------------------------------------------------------------------------
 # A context that grows with the chat. No I/O.
 
 
@@ -3666,7 +4616,7 @@ def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: C
     return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
 
 
-# ---- gpu_scaler/advice.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/policy/advice.py -------------------------------------------------------------------------------------
 # Telling people why a model does not fit, with the numbers and the remedy. No I/O.
 
 
@@ -3701,7 +4651,7 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
     """Ollama's own words, and after them what to do about a lack of system memory."""
-    if failure.kind is not Kind.SYSTEM_MEMORY:
+    if failure.kind is not FailureKind.SYSTEM_MEMORY:
         return failure
     advice = EXPLANATIONS[failure.kind][1]
     if sizing:
@@ -3719,290 +4669,7 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
 
 
-# ---- gpu_scaler/sensors/sources.py -----------------------------------------------------------------------------------
-# Which sensor belongs to which Ollama server.
-
-
-MAX_SOURCES_CHARACTERS = 8000
-LOCAL = "local"
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-
-
-@dataclass(frozen=True)
-class Source:
-    # LOCAL, an exporter's address, or "" for no sensor.
-    sensor: str = ""
-    cards: tuple[str, ...] = ()
-    vram_bytes: int = 0
-
-    def __str__(self) -> str:
-        if self.sensor in ("", LOCAL):
-            return "this machine's sensors" if self.sensor else "no sensor"
-        return f"the exporter at {server_key(self.sensor)}"
-
-
-def _source(text: str) -> Source:
-    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
-    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
-    if sensor.lower() in (LOCAL, "none"):
-        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
-    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
-        return Source(vram_bytes=parse_size(sensor))
-    if ":" not in sensor:
-        raise InputError(f"{sensor[:80]!r} is not an exporter's address, a size like 8GB, local or none")
-    address = web_address(sensor)
-    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
-
-
-@lru_cache(maxsize=8)
-def parse_sources(text: str) -> dict[str, Source]:
-    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
-    if len(text) > MAX_SOURCES_CHARACTERS:
-        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
-    sources = {}
-    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", text)), 1):
-        server, equals, source = entry.partition("=")
-        try:
-            if not equals or not source.strip():
-                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
-            sources[server_key(server)] = _source(source)
-        except InputError as error:
-            raise InputError(f"entry {number}: {error}") from None
-    return sources
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
-
-
-# ---- gpu_scaler/valves.py --------------------------------------------------------------------------------------------
-# The settings that admins and users see. Their names and meanings are part of the public surface.
-
-
-ParsedT = TypeVar("ParsedT")
-_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
-
-
-def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
-    """The admin page shows neither the default nor the range by itself."""
-    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
-    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
-
-
-def _parse_fit_target(text: str) -> int:
-    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
-    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
-        return max(map(int, re.findall(r"\d+", text))) * MIB
-    return parse_size(text)
-
-
-class TypedValves(NamedTuple):
-    sources: dict[str, Source]
-    vram_bytes: int
-    default_context: int
-    gpu_overhead_bytes: int | None
-    fit_target_bytes: int | None
-    problems: list[str]
-
-
-class AdminValves(BaseModel):
-    scaling_start: float = _number(
-        default=90,
-        limits=(1, 100),
-        title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
-    )
-    tolerance: float = _number(
-        default=10,
-        limits=(0, 100),
-        title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until another program takes more "
-        "memory. 0 makes the limit strict.",
-    )
-    scaling_step: int = _number(
-        default=3,
-        limits=(1, 100),
-        title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time.",
-    )
-    cooldown_seconds: float = _number(
-        default=120,
-        limits=(0, 86400),
-        title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU.",
-    )
-    max_retries: int = _number(
-        default=3,
-        limits=(0, 10),
-        title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
-        "CPU.",
-    )
-    conversation_idle_seconds: float = _number(
-        default=900,
-        limits=(0, 86400),
-        title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
-    )
-    min_gpu_percent: float = _number(
-        default=0,
-        limits=(0, 100),
-        title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
-        "of answering slowly. 0 always answers.",
-    )
-    unload_idle_models: bool = Field(
-        default=True,
-        title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
-        "other programs share this Ollama. On by default.",
-    )
-    pinned_models: str = Field(
-        default="",
-        max_length=2000,
-        title="Pinned models",
-        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
-        "`nomic-embed-text`.",
-    )
-    grow_context: bool = Field(
-        default=False,
-        title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
-        "context length that somebody set is left alone. Off by default.",
-    )
-    gpu_sources: str = Field(
-        default="",
-        title="GPU sources",
-        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
-        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
-    )
-    vram_size: str = Field(
-        default="",
-        title="GPU memory size",
-        description="Optional, and used only when there is no sensor. For example `8GB`.",
-    )
-    flash_attention: Literal["auto", "on", "off"] = Field(
-        default="auto",
-        title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
-        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
-    )
-    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
-        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
-    )
-    parallel_slots: int = _number(
-        default=1,
-        limits=(1, 256),
-        title="Ollama's parallel slots",
-        description="What `OLLAMA_NUM_PARALLEL` is set to.",
-    )
-    default_context: str = Field(
-        default="",
-        title="Ollama's default context",
-        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
-    )
-    gpu_overhead: str = Field(
-        default="",
-        title="Ollama's GPU overhead",
-        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
-        "Ollama before 0.30 uses it.",
-    )
-    fit_target: str = Field(
-        default="",
-        title="Ollama's fit target",
-        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
-        "Ollama 0.30 and later uses it.",
-    )
-    observe_only: bool = Field(
-        default=False,
-        title="Observe only",
-        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
-        "sending `gpu-scaler status` in a chat.",
-    )
-    intercept_requests: bool = Field(
-        default=True,
-        title="Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
-        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
-        "default.",
-    )
-    priority: int = Field(
-        default=100,
-        title="Priority",
-        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
-    )
-
-    @field_validator("flash_attention", "kv_cache_type", mode="before")
-    @classmethod
-    def _as_typed(cls, value: object) -> str:
-        word = str(value).strip().lower()
-        return _SWITCH_WORDS.get(word, word)
-
-    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
-    @classmethod
-    def _without_percent_sign(cls, value: object) -> object:
-        return value.strip(" %") if isinstance(value, str) else value
-
-    @field_validator(
-        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
-    )
-    @classmethod
-    def _as_text(cls, value: object) -> str:
-        return "" if value is None else str(value).strip()
-
-    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
-        try:
-            return parse(getattr(self, name)) if getattr(self, name) else None
-        except InputError as error:
-            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
-            return None
-
-    @property
-    def typed(self) -> TypedValves:
-        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
-        problems: list[str] = []
-        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
-        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        context = self._parsed("default_context", parse_tokens, problems) or 0
-        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
-        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
-
-    @property
-    def pins(self) -> list[str]:
-        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
-
-    @property
-    def tolerated_percent(self) -> float:
-        return min(100, self.scaling_start + self.tolerance)
-
-
-class PersonalValves(BaseModel):
-    show_status: bool = Field(
-        default=True,
-        title="Show GPU status lines",
-        description="Say in the chat when a model moves between GPU and CPU.",
-    )
-
-
-# ---- gpu_scaler/scene.py ---------------------------------------------------------------------------------------------
+# ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
 # What the policy is given, and what it gives back.
 
 
@@ -4047,7 +4714,7 @@ class Neighbour:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scene:
+class Facts:
     now: float
     valves: AdminValves
     state: ModelState
@@ -4129,384 +4796,73 @@ def outcome(layers: int, total_layers: int, layers_without_experts: int = 0) -> 
     return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
 
 
-# ---- gpu_scaler/policy.py --------------------------------------------------------------------------------------------
-# Where a model's layers go. No I/O, and the clock is an argument.
-#
-# 1. Send no num_gpu without a reason: it switches off Ollama's own fitting.
-# 2. A placement that works is left alone up to the limit plus the tolerance, unless another program has grown.
-# 3. Under pressure, unload idle models first. Then go, in one reload, to the most layers that fit under the
-#    limit, and down by at least one step.
-# 4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
-# 5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
-# 6. Without a sensor, never send a count that Ollama has not just placed by itself.
-# 7. From 0.30 on, Ollama's own fit is not bettered by a reload until memory has been freed.
+# ---- gpu_scaler/policy/keep_alive.py ---------------------------------------------------------------------------------
+# How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first.
 
 
-# On Windows a card this full has begun to spill into shared memory.
-_SPILL_PERCENT = 97
-# A second step down that is small, or soon after the first, leaves this much room. Or every new peak would reload.
-_GROWTH_POINTS = 2
-_LESSON_REASON = "This model ran out of GPU memory earlier"
+# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
+_PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
 
 
-def decide(scene: Scene) -> Decision:
-    decision = _sighted(scene, scene.sizing, scene.memory) if scene.sizing and scene.memory else _blind(scene)
-    return refusal(scene, decision) or decision
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
 
 
-def refusal(scene: Scene, decision: Decision) -> Decision | None:
-    if decision.action is Action.EVICT or not _too_few(scene, decision.layers):
-        return None
-    reason = (
-        f"The GPU is busy: only {decision.layers} of this model's {scene.total_layers} layers fit on it, and the "
-        f"admin asks for at least {scene.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
     )
-    return Decision(Action.REFUSE, decision.layers, reason=reason)
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
 
 
-def _too_few(scene: Scene, layers: int) -> bool:
-    return layers < scene.allowed_layers and 100 * layers < scene.valves.min_gpu_percent * scene.total_layers
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
 
 
-def _keep(loaded: Placement) -> Decision:
-    return Decision(Action.KEEP, loaded.layers, loaded.num_gpu, loaded.cause)
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
 
 
-def _as_asked(scene: Scene) -> Decision:
-    cause = Cause.OLLAMA if scene.ceiling is None else Cause.USER
-    return Decision(Action.LOAD, scene.allowed_layers, scene.ceiling, cause)
-
-
-def _user_changed_count(scene: Scene, loaded: Placement) -> bool:
-    if scene.ceiling is None:
-        return False
-    return scene.allowed_layers < loaded.layers or (
-        loaded.cause is Cause.USER and scene.allowed_layers > (loaded.num_gpu or 0)
-    )
-
-
-def _has_waited(scene: Scene, loaded: Placement) -> bool:
-    return scene.may_raise and scene.now - loaded.made_at >= wait_seconds(scene.valves, scene.state)
-
-
-def _worthwhile(scene: Scene, layers: int, target: int) -> bool:
-    step = max(scene.valves.scaling_step, scene.total_layers // 20)
-    return target - layers >= step or layers < target == scene.allowed_layers
-
-
-def _limit(scene: Scene) -> str:
-    return f"Keeping GPU memory under {scene.valves.scaling_start:g}%"
-
-
-def lesson_cap(scene: Scene, sizing: Sizing, memory: Memory) -> int:
-    """The most layers that leave as much free as every lesson asks for."""
-    caps = [sizing.total_layers]
-    for lesson in scene.lessons:
-        spare = sum(memory.room_bytes) - lesson.free_bytes
-        unchanged = abs(spare - sum(sizing.need_bytes(lesson.layers))) <= 2 * memory.noise_bytes
-        caps.append(lesson.layers if unchanged else sizing.most_within(spare))
-    return min(caps)
-
-
-def has_grown(scene: Scene, placement: Placement, memory: Memory) -> bool:
-    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    allowance = max(0, scene.neighbour_bytes - placement.neighbour_bytes) + scene.arriving_bytes + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
-    return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
-
-
-def under_pressure(scene: Scene, loaded: Placement, memory: Memory) -> bool:
-    used = memory.used_percent
-    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= scene.valves.scaling_start:
-        return False
-    spilling = used >= _SPILL_PERCENT and any(card.spills for card in memory.cards)
-    return used > scene.valves.tolerated_percent or spilling or has_grown(scene, loaded, memory)
-
-
-def eviction(scene: Scene, why: str) -> Decision | None:
-    idle = [n for n in scene.neighbours if n.most_bytes and not (n.pinned or n.busy)]
-    if not idle or not scene.valves.unload_idle_models:
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
         return None
-    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
-    return Decision(Action.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
 
 
-def _sighted(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
-    loaded = scene.loaded
-    if not loaded or _user_changed_count(scene, loaded):
-        decision = _fresh(scene, sizing, memory)
-        return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
-
-    valves, cap = scene.valves, min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
-    a_step_down = min(cap, loaded.layers - valves.scaling_step)
-    if under_pressure(scene, loaded, memory):
-        why = f"GPU memory is {memory.used_percent:.0f}% full"
-        if evict := eviction(scene, why):
-            return evict
-        if scene.prefers_own_fit and has_grown(scene, loaded, memory):
-            own = sizing.own_fit(memory)
-            if own <= cap and sizing.own_fit_stays_under(memory, valves.tolerated_percent):
-                return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
-        recent = scene.now - loaded.made_at < wait_seconds(valves, scene.state)
-        limit = valves.scaling_start - _GROWTH_POINTS * (loaded.cause is Cause.PRESSURE and (creeping or recent))
-        layers = sizing.most(memory, limit, a_step_down, scene.beside_pins)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
-    if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
-        layers = sizing.most(memory, valves.scaling_start, a_step_down, scene.beside_pins)
-        return eviction(scene, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
-
-    if _too_few(scene, loaded.layers):
-        return _raise(scene, sizing, memory, loaded) or _keep(loaded)
-    if loaded.layers < scene.allowed_layers and _has_waited(scene, loaded):
-        return _raise(scene, sizing, scene.expected or memory, loaded) or _keep(loaded)
-    return _keep(loaded)
-
-
-def _is_left_to_ollama(decision: Decision) -> bool:
-    return decision.action is Action.LOAD and decision.num_gpu is None
-
-
-def _tolerated_percent(scene: Scene, memory: Memory) -> float:
-    if any(card.spills for card in memory.cards):
-        return min(scene.valves.tolerated_percent, max(_SPILL_PERCENT, scene.valves.scaling_start))
-    return scene.valves.tolerated_percent
-
-
-def _tolerated(scene: Scene, sizing: Sizing, memory: Memory, layers: int) -> bool:
-    percent = _tolerated_percent(scene, memory)
-    return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
-
-
-def may_leave_to_ollama(scene: Scene, sizing: Sizing, memory: Memory, cap: int) -> bool:
-    """Whether its own fit keeps to the cap, and to the limit with its tolerance."""
-    percent = _tolerated_percent(scene, memory)
-    within_cap = sizing.own_fit(memory) <= cap and not scene.ceiling_binds_experts
-    return within_cap and sizing.own_fit_stays_under(memory, percent, hopeful=percent >= 100)
-
-
-def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
-    """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-    return sizing.makes_ollama_evict(sizing.total_layers, memory)
-
-
-def _fresh(scene: Scene, sizing: Sizing, memory: Memory) -> Decision:
-    """A load is due anyway, so any count is free."""
-    wanted = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
-    # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
-    crowded = wanted < scene.allowed_layers or not _tolerated(scene, sizing, memory, wanted)
-    crowded |= sizing.makes_ollama_evict(wanted, memory)
-    # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
-    left_short = scene.ceiling is None and sizing.own_fit(memory) < wanted
-    crowded |= left_short and not sizing.fits(wanted, memory, scene.valves.scaling_start)
-    if scene.allowed_layers and crowded and (evict := eviction(scene, "Making room on the GPU")):
-        return evict
-    if scene.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
-        alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in scene.neighbours))
-        if may_leave_to_ollama(scene, sizing, alone, wanted):
-            return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
-    if not crowded:
-        return _placed(scene, sizing, memory, completes_own_fit=bool(scene.neighbours) and left_short)
-    decision = _placed(scene, sizing, memory.after_freeing(scene.evictable_bytes))
-    if not (scene.evictable_bytes and decision.num_gpu):
-        return decision
-    # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
-    evicts_nothing = not sizing.makes_ollama_evict(decision.layers, memory)
-    if evicts_nothing and not _tolerated(scene, sizing, memory, decision.layers):
-        layers = sizing.most(memory, scene.valves.scaling_start, decision.layers, beside_pins=True)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
-    return decision
-
-
-def _placed(scene: Scene, sizing: Sizing, memory: Memory, completes_own_fit: bool = False) -> Decision:
-    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
-    cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
-    asked_is_fine = scene.ceiling is not None and cap == scene.allowed_layers and _tolerated(scene, sizing, memory, cap)
-    if asked_is_fine and sizing.safe(cap, memory, scene.beside_pins):
-        return _as_asked(scene)
-    own = sizing.own_fit(memory)
-    best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
-    may_leave = may_leave_to_ollama(scene, sizing, memory, cap)
-    overruled = "" if scene.ceiling is None else f"The GPU has no room for num_gpu {scene.ceiling}"
-    if may_leave and scene.beside_pins and _own_fit_evicts(sizing, memory):
-        layers = sizing.most_safe(min(own, sizing.total_layers - 1), memory, beside_pins=True)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = (
-        sizing.measured and not scene.evictable_bytes and not scene.prefers_own_fit and _worthwhile(scene, own, best)
-    )
-    outdoes |= completes_own_fit and best == sizing.total_layers
-    nearer_to_users_count = bool(overruled) and best > own and not scene.prefers_own_fit
-    if may_leave and not outdoes and not nearer_to_users_count:
-        return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
-    if may_leave and not overruled:
-        return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
-    if cap < scene.allowed_layers and best == cap:
-        return Decision(Action.LOAD, best, best, Cause.LESSON, _LESSON_REASON)
-    why = overruled or _limit(scene)
-    return Decision(Action.LOAD, best, best, Cause.PRESSURE, why)
-
-
-def _raise(scene: Scene, sizing: Sizing, memory: Memory, loaded: Placement) -> Decision | None:
-    room = sum(memory.room_bytes)
-    cap = min(scene.allowed_layers, lesson_cap(scene, sizing, memory))
-    best = sizing.most(memory, scene.valves.scaling_start, cap, scene.beside_pins)
-    freed = room > sum(loaded.room_bytes) + memory.noise_bytes
-    can_better_own_fit = sizing.measured and not sizing.scheduler.runs_llama_server
-    if not (freed or can_better_own_fit or loaded.num_gpu is not None):
-        return None
-    why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
-    if freed or loaded.num_gpu is not None:
-        own = sizing.own_fit(memory)
-        # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-        calm = room + memory.noise_bytes >= loaded.calm_room_bytes
-        allowed = (own <= best or calm) and may_leave_to_ollama(scene, sizing, memory, cap)
-        only_pins_that_return = scene.pins_can_return and all(neighbour.pinned for neighbour in scene.neighbours)
-        evicts = bool(scene.neighbours) and _own_fit_evicts(sizing, memory) and not only_pins_that_return
-        preferred = own >= best or scene.prefers_own_fit
-        if allowed and preferred and not evicts and _worthwhile(scene, loaded.layers, own):
-            return Decision(Action.REFIT, own, None, Cause.RAISE, why)
-    if scene.has_untried_card or (scene.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
-        return None
-    if scene.neighbours:
-        best = sizing.most(memory, scene.valves.scaling_start, cap, beside_pins=True)
-    return Decision(Action.LOAD, best, best, Cause.RAISE, why) if _worthwhile(scene, loaded.layers, best) else None
-
-
-def _blind(scene: Scene) -> Decision:
-    sizing, card, loaded, last = scene.sizing, scene.assumed, scene.loaded, scene.state.placement
-    cap = hoped = scene.allowed_layers
-    too_many = False
-    if sizing and card:
-        hoped = min(cap, sizing.own_fit(card))
-        if not _tolerated(scene, sizing, card, hoped):
-            cap = hoped = sizing.most(card, scene.valves.scaling_start, cap)
-            too_many = not loaded or not _tolerated(scene, sizing, card, loaded.layers)
-    if too_many and not (loaded and (loaded.cause is Cause.LIFTED or loaded.layers <= cap)):
-        return probe(scene, cap, Cause.PRESSURE, _limit(scene))
-
-    if loaded and not _user_changed_count(scene, loaded):
-        # One missed reading must not undo what was decided with a sensor.
-        blind_seconds = scene.now - (scene.state.blind_since or 0)
-        lasting = not loaded.room_bytes or blind_seconds >= wait_seconds(scene.valves, scene.state)
-        if lasting and _has_waited(scene, loaded) and _worthwhile(scene, loaded.layers, hoped):
-            return probe(scene, cap, Cause.RAISE, "GPU memory is free again")
-        return _keep(loaded)
-    stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
-    if last and stepped and last.layers < cap and scene.now - last.made_at < wait_seconds(scene.valves, scene.state):
-        return probe(scene, last.layers, Cause.FAILURE, _LESSON_REASON)
-    doubted = scene.state.failed_ceiling is not None and cap >= scene.state.failed_ceiling
-    doubted |= bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < cap)
-    if scene.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
-        return probe(scene, cap, Cause.OLLAMA, "")
-    return _as_asked(scene)
-
-
-def probe(scene: Scene, cap: int, cause: Cause, why: str) -> Decision:
-    if cap <= 0:
-        return Decision(Action.LOAD, 0, 0, cause, why)
-    return Decision(Action.PROBE if scene.sizing else Action.REFIT, cap, None, cause, why)
-
-
-# ---- gpu_scaler/calibration.py ---------------------------------------------------------------------------------------
-# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
-
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# What a driver's context and its pool can account for, per card.
-_USUAL_OVERHEAD_BYTES = 512 * MIB
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-_ROUNDING_BYTES = MIB // 2
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
-    for slots, (flash, kv) in product(_SLOTS, _CACHES):
-        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-
-
-def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
-    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    if not ollama_picks:
-        return [pricing]
-    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
-
-
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
-    return min(explanations, key=lambda found: found.misfit_bytes)
-
-
-@lru_cache(maxsize=16)
-def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
-
-
-def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
-    """How a listed model lies, under the server settings believed so far."""
-    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
-
-
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batch_was_set)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
-    least = min(other.misfit_bytes for other in others)
-    # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine is Engine.LLAMA_SERVER
-    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
-        return best
-    # Of those that are as good, the first has the fewest slots and the most usual cache.
-    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, batch_was_set)
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
-
-
-# ---- gpu_scaler/sensors/history.py -----------------------------------------------------------------------------------
+# ---- gpu_scaler/domain/history.py ------------------------------------------------------------------------------------
 # The least and the most that was free on each card, over any stretch of time up to now.
 
 
@@ -4538,728 +4894,6 @@ class History:
             return tuple(cards)
 
         return extreme(1), extreme(-1)
-
-
-# ---- gpu_scaler/situation.py -----------------------------------------------------------------------------------------
-# Puts one request, one look at the server and the stored state together into a scene. No I/O.
-
-
-LESSON_SECONDS = 2 * 3600
-MAX_NOTES = 20
-_CLOCK_SLACK_SECONDS = 5
-# (least VRAM, Ollama's default context)
-_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
-
-
-class Role(Enum):
-    CHAT = auto()
-    # A background task that goes before its chat, and has been given the chat's options.
-    LEADING_TASK = auto()
-    # One that follows its chat on the same model.
-    TRAILING_TASK = auto()
-    # One that belongs to no chat on this model.
-    LONE_TASK = auto()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ask:
-    id: str
-    model: str
-    conversation: str
-    options: RunnerOptions
-    ceiling: int | None = None
-    role: Role = Role.CHAT
-    lesson: Lesson | None = None
-    # The rung that the conversation needs; 0 when the filter does not choose its context.
-    rung: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sight:
-    at: float
-    model: Model
-    residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer.
-    listed: bool = True
-    # Models that did not leave when this request asked them to, and so are answering another client.
-    stayed: frozenset[str] = frozenset()
-    reading: Reading | None = None
-    history: History = field(default_factory=History)
-    # The card's size as the admin gave it.
-    vram_bytes: int = 0
-
-    def row_of(self, model: str) -> Resident | None:
-        return next((row for row in self.residents if model in row.names), None)
-
-
-def hidden_settings(valves: AdminValves) -> str:
-    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
-
-
-def unsized_load(resident: Resident) -> Load:
-    """A model whose header cannot be read counts as one layer."""
-    return Load(int(resident.vram_bytes > 0), resident.vram_bytes)
-
-
-def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
-    if not placement or not resident or placement.settled_at is None or placement.broken:
-        return False
-    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
-    return same_size and resident.context in (0, placement.context)
-
-
-def _has_lease(state: ModelState, now: float) -> bool:
-    return any(until > now for until in state.leases.values())
-
-
-def _key_of(server: ServerState, name: str, files: str) -> str:
-    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
-    return next(known, name)
-
-
-class Situation:
-    def __init__(self, valves: AdminValves, ask: Ask, sight: Sight, server: ServerState, now: float) -> None:
-        self.valves, self.ask, self.sight, self.server, self.now = valves, ask, sight, server, now
-        self.key = _key_of(server, ask.model, sight.model.description.files)
-        self.state = server.models.setdefault(self.key, ModelState())
-        # A placement's options include the Modelfile's, which differ between the names that share it.
-        self._modelfile = sight.model.description.options
-        if sight.reading and not all(self.state.cards_used.values()):
-            used = self.state.cards_used
-            cards = (
-                card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0)
-                for card in sight.reading
-            )
-            self.sight = replace(sight, reading=tuple(cards))
-        self.resident = sight.row_of(ask.model)
-
-    def note(self, text: str) -> str:
-        """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
-        notes, model = self.server.notes, self.ask.model
-        if notes and (notes[-1].model, notes[-1].text) == (model, text) and self.valves.observe_only:
-            return ""
-        notes[:] = [*notes[1 - MAX_NOTES :], Note(at=self.now, model=model, text=text)]
-        return text
-
-    def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx")
-        if given and given > 0:
-            return min(given, 1 << 24)
-        if self.state.default_context:
-            return self.state.default_context
-        if stated := self.valves.typed.default_context:
-            return stated
-        vram = sum(card.total_bytes for card in self.sight.reading or ()) or self.sight.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
-
-    def sizing(self, options: RunnerOptions) -> Sizing | None:
-        model, valves, learned = self.sight.model, self.valves, self.state.calibration
-        if not model.description.profile:
-            return None
-        settings = Settings(
-            context=self.context_of(options),
-            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
-            parallel=learned.parallel if learned else valves.parallel_slots,
-            flash_attention=learned.flash_attention
-            if learned
-            else {"on": True, "off": False}.get(valves.flash_attention),
-            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
-            ollama_version=model.ollama_version,
-            predicted_tokens=options.get("draft_num_predict", 0),
-            under_ollama=True,
-            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
-        )
-        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
-
-    def _reserve_bytes(self) -> int | None:
-        typed = self.valves.typed
-        stated = typed.fit_target_bytes if self.sight.model.runs_llama_server else typed.gpu_overhead_bytes
-        return self.state.reserve_bytes if stated is None else stated
-
-    def arriving_bytes(self) -> int:
-        """Of the other models that are loading. /api/ps lists a model only once it has loaded."""
-        listed = {name for row in self.sight.residents for name in row.names}
-        return sum(
-            state.arriving_bytes
-            for key, state in self.server.models.items()
-            if key != self.key and listed.isdisjoint([key, *state.names]) and _has_lease(state, self.now)
-        )
-
-    def neighbours(self) -> tuple[Neighbour, ...]:
-        found, pins = [], self.valves.pins
-        for row in self.sight.residents:
-            if self.ask.model not in row.names:
-                state = next((s for s in self.server.models.values() if row.names & set(s.names)), ModelState())
-                known = state.placement if is_same_load(state.placement, row) else None
-                least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
-                most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
-                # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
-                by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                # Only a request that is still running keeps a model past its time.
-                overstays = row.name in self.sight.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
-                busy, pinned = overstays or _has_lease(state, self.now), not row.names.isdisjoint(pins)
-                found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
-        return tuple(found)
-
-    def adopted(self, resident: Resident) -> Placement:
-        """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
-        options = self._modelfile | self.ask.options
-        asked = self.sizing(options)
-        if resident.context and resident.context != (
-            asked.context if asked else options.get("num_ctx", resident.context)
-        ):
-            options = self._modelfile | {"num_ctx": resident.context}
-        sizing = self.sizing(options)
-        load = unsized_load(resident)
-        held: tuple[int, ...] = ()
-        if sizing:
-            load = recognise(sizing.pricing, resident)
-            held = sizing.held_bytes(load)
-        memory = Memory.of(self.sight.reading, held) if self.sight.reading else None
-        return Placement(
-            epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
-            options=options,
-            num_gpu=None,
-            layers=load.layers,
-            layers_without_experts=load.layers_without_experts,
-            total_layers=sizing.total_layers if sizing else 1,
-            context=resident.context or self.context_of(options),
-            cause=Cause.OLLAMA,
-            made_at=self.now,
-            settled_at=self.sight.at,
-            reported_vram_bytes=resident.vram_bytes,
-            held_bytes=memory.own_bytes if memory else (),
-            room_bytes=memory.room_bytes if memory else (),
-            neighbour_bytes=sum(neighbour.most_bytes for neighbour in self.neighbours()),
-        )
-
-    def scene(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Scene:
-        """`running` is the placement that holds memory now, whatever its options."""
-        sizing, reading, state = self.sizing(options), self.sight.reading, self.state
-        neighbours, arriving_bytes = self.neighbours(), self.arriving_bytes()
-        memory = expected = assumed = None
-        if reading and sizing:
-            held = running.held_bytes if running else ()
-            if running and not held:
-                earlier = self.sizing(running.options)
-                held = earlier.need_bytes(running.layers) if earlier else ()
-            listed_bytes = sum(row.vram_bytes for row in self.sight.residents if self.ask.model not in row.names)
-            memory = replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
-            since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
-            expected = memory.braced_for(*self.sight.history.extremes_since(since, reading))
-        elif vram := self.sight.vram_bytes:
-            taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
-            assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
-        is_alone = state.leases.keys() <= {self.ask.id}
-        lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
-        return Scene(
-            now=self.now,
-            valves=self.valves,
-            state=state,
-            sizing=sizing,
-            loaded=running if running and self.reuses(running, options) else None,
-            memory=memory,
-            expected=expected,
-            assumed=assumed,
-            neighbours=neighbours,
-            arriving_bytes=arriving_bytes,
-            lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
-            ceiling=ceiling,
-            may_raise=self.ask.role in (Role.CHAT, Role.LEADING_TASK) and is_alone and not arriving_bytes,
-        )
-
-    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
-        """Naming the default context is the same as naming none."""
-
-        def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return given | {"num_ctx": self.context_of(given)}
-
-        return spelled_out(placement.options) == spelled_out(options)
-
-    def _holds(self, lesson: Lesson, context: int) -> bool:
-        same = (lesson.digest, lesson.context) == (self.state.digest, context)
-        return same and self.now - lesson.learned_at < LESSON_SECONDS
-
-    def wishes(self, current: Placement | None) -> tuple[RunnerOptions, int | None]:
-        """The runner options and the ceiling. A background task borrows those in force."""
-        ask, ceiling = self.ask, self.ask.ceiling
-        if current and ask.role is Role.TRAILING_TASK:
-            return self._modelfile | current.options, None
-        if current and ask.role is Role.LONE_TASK and ask.options.get("num_ctx", 0) <= current.context:
-            return self._modelfile | current.options, ceiling
-        return self._modelfile | ask.options, self.sight.model.description.ceiling if ceiling is None else ceiling
-
-    def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
-        profile = self.sight.model.description.profile
-        if not self.ask.rung or "num_ctx" in options or not profile:
-            return options
-        required = max([self.ask.rung, *(demand.context for demand in self.state.demands.values())])
-        running = current if current and current.settled_at is not None else None
-        largest = 0
-        if current and current.context >= required and "num_ctx" in current.options:
-            kept = options | {"num_ctx": current.options["num_ctx"]}
-            scene = self.scene(kept, running, ceiling)
-            squeezed = running and scene.memory and under_pressure(scene, running, scene.memory)
-            if not running or (running.layers >= scene.allowed_layers and not squeezed):
-                return kept
-            largest = current.context
-
-        def fits_wholly(context: int) -> bool:
-            scene = self.scene(options | {"num_ctx": context}, running, ceiling)
-            sizing, memory = scene.sizing, scene.memory or scene.assumed
-            if not sizing or not memory:
-                return False
-            whole = scene.allowed_layers
-            placed = sizing.scheduler.accepts(whole, memory.sure_room_bytes) and sizing.safe(
-                whole, memory, scene.beside_pins
-            )
-            return sizing.fits(whole, memory, self.valves.scaling_start) and (placed or not whole)
-
-        return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}
-
-
-# ---- gpu_scaler/stepdown.py ------------------------------------------------------------------------------------------
-# What to try after a completion failed. No I/O.
-#
-# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-#                grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
-# System memory  Never down. Lift the filter's own limit if there is one.
-
-
-_WHAT_HAPPENED = {Kind.GPU_MEMORY: "The GPU ran out of memory", Kind.RUNNER_CRASH: "The model crashed"}
-
-
-def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything."""
-    if retry >= max_retries - 1 or first_failed <= step:
-        return 0
-    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
-
-
-def _lift(scene: Scene, failed: Placement) -> Decision | None:
-    if failed.num_gpu is None or failed.cause in (Cause.USER, Cause.LIFTED) or failed.layers >= scene.allowed_layers:
-        return None
-    why = "There is too little system memory to keep to the GPU limit"
-    if not (scene.sizing and scene.memory):
-        return probe(scene, scene.allowed_layers, Cause.LIFTED, why)
-    layers = scene.sizing.most(scene.memory, 99, scene.allowed_layers)
-    return Decision(Action.LOAD, layers, layers, Cause.LIFTED, why) if layers > failed.layers else None
-
-
-def after_failure(scene: Scene, failed: Placement, kind: Kind, retry: int) -> Decision | None:
-    """None gives up. `retry` counts from 0, and `scene.memory` was read after the runner died."""
-    valves, sizing, memory = scene.valves, scene.sizing, scene.memory
-    if kind is Kind.SYSTEM_MEMORY:
-        return _lift(scene, failed)
-    if kind is Kind.UNRELATED:
-        return None
-    why, retry = _WHAT_HAPPENED[kind], max(retry, failed.strikes)
-    unchanged = Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
-    if failed.num_gpu == 0:
-        return unchanged if not retry else None
-
-    first = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
-    cap = min(scheduled, failed.layers - valves.scaling_step, scene.allowed_layers)
-    last_chance = retry >= valves.max_retries - 1
-    refits_first = scene.prefers_own_fit and not retry and not last_chance
-    if not sizing:
-        decision = probe(scene, int(not retry and not last_chance), Cause.FAILURE, why)
-    elif not memory and refits_first:
-        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
-    elif not memory:
-        decision = probe(scene, cap, Cause.FAILURE, why)
-    else:
-        tight = not sizing.fits(failed.layers, memory, valves.scaling_start)
-        if tight and (evict := eviction(scene, why)):
-            return evict
-        explained = not sizing.fits(failed.layers, memory, 100, hopeful=True)
-        explained |= tight and has_grown(scene, failed, memory)
-        roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
-        if kind is Kind.RUNNER_CRASH and roomy and not retry and not last_chance:
-            return unchanged
-        grown = has_grown(scene, failed, memory)
-        if refits_first and (explained or grown) and may_leave_to_ollama(scene, sizing, memory, scene.allowed_layers):
-            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
-        if explained and not retry:
-            cap = min(failed.layers - valves.scaling_step, scene.allowed_layers)
-        layers = sizing.most(memory, valves.scaling_start, cap, scene.beside_pins)
-        decision = Decision(Action.LOAD, layers, layers, Cause.FAILURE, why, teaches=not explained)
-    return refusal(scene, decision) or decision
-
-
-# ---- gpu_scaler/books.py ---------------------------------------------------------------------------------------------
-# How requests, failures and replies change the stored state. No I/O: each function is one atomic update.
-
-
-# A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
-LEASE_SECONDS = 30
-MAX_MODELS_PER_SERVER = 32
-MAX_DEMANDS = 64
-_MAX_NAMES = 16
-MAX_LEASES = 256
-_MAX_WAIT_SECONDS = 300
-_LOAD_WAIT_SECONDS = 120
-MAX_DOUBLINGS = 4
-
-
-@dataclass(frozen=True)
-class Step:
-    """A decision, with the placement that is in force after it."""
-
-    decision: Decision
-    placement: Placement | None = None
-    # The same words for the log and the report. Empty if nothing changed.
-    note: str = ""
-    # The request follows a step that another one took.
-    joined: bool = False
-
-
-def _check_in(situation: Situation) -> None:
-    """Forget what has expired, and count this request and its conversation as active."""
-    server, state, ask, now = situation.server, situation.state, situation.ask, situation.now
-    digest = situation.sight.model.digest
-    if digest and state.digest != digest:
-        state = situation.state = server.models[situation.key] = ModelState(digest=digest, leases=state.leases)
-    if state.calibration and state.calibration.valves != hidden_settings(situation.valves):
-        state.calibration = None
-    for other in server.models.values():
-        other.names = [name for name in other.names if name != ask.model]
-    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], ask.model], now
-    state.blind_since = None if situation.sight.reading else state.blind_since or now
-    leases = [(name, until) for name, until in state.leases.items() if until > now and name != ask.id]
-    state.leases = dict(leases[1 - MAX_LEASES :]) | {ask.id: now + LEASE_SECONDS}
-    idle_before = now - situation.valves.conversation_idle_seconds
-    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
-    own = active.pop(ask.conversation, None) or Demand(seen_at=now)
-    own.lesson, own.seen_at, own.context = ask.lesson or own.lesson, now, own.context if ask.rung else 0
-    # Many chats need the same context, and must not crowd out the few with a lesson.
-    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
-    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({ask.conversation: own} if own.lesson or ask.rung else {})
-    for name in sorted(server.models, key=lambda name: -server.models[name].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[name]
-
-
-def _hold_context(situation: Situation, placement: Placement) -> None:
-    if situation.ask.rung and (demand := situation.state.demands.get(situation.ask.conversation)):
-        demand.context = max(demand.context, placement.context)
-
-
-def _held_batch(scene: Scene, decision: Decision) -> int | None:
-    if not scene.sizing:
-        return None
-    if decision.num_gpu is not None and decision.cause is not Cause.USER:
-        return scene.sizing.held_batch(decision.layers)
-    memory = scene.memory or scene.assumed
-    return scene.sizing.held_batch(decision.layers, memory, scene.valves.scaling_start) if memory else None
-
-
-def _commit(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
-    if decision.action in (Action.EVICT, Action.REFUSE):
-        text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
-        return Step(decision, note=situation.note(text))
-    state, now, last = situation.state, situation.now, situation.state.placement
-    if decision.action is Action.KEEP and last:
-        if scene.memory and not (last.room_bytes or last.late_room_bytes):
-            last.late_room_bytes, last.neighbour_bytes = scene.memory.room_bytes, scene.neighbour_bytes
-        _hold_context(situation, last)
-        return Step(decision, last)
-
-    failed = decision.cause is Cause.FAILURE
-    before = last if failed else scene.loaded
-    lowered = before is not None and (failed or decision.layers < before.layers)
-    if before and lowered:
-        wait, lasted = wait_seconds(situation.valves, state), now - before.made_at
-        if before.cause is Cause.RAISE and lasted < wait:
-            state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
-        elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and lasted >= wait:
-            state.doublings = 0
-    same_again = (
-        last and not scene.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)
-    )
-    own_is_known = not (scene.memory and any(scene.memory.own_bytes)) or bool(last and last.room_measured)
-    calm = before.calm_room_bytes if before and before.layers < scene.total_layers else 0
-    state.placement = placement = Placement(
-        epoch=(last.epoch if last else 0) + 1,
-        options=options,
-        num_gpu=decision.num_gpu,
-        held_batch=_held_batch(scene, decision),
-        layers=decision.layers,
-        total_layers=scene.total_layers,
-        context=scene.sizing.context if scene.sizing else situation.context_of(options),
-        cause=decision.cause,
-        reason=decision.reason,
-        made_at=now,
-        prepared_by=situation.ask.id if decision.action in (Action.REFIT, Action.PROBE) else "",
-        announced=not decision.reason or bool(same_again),
-        room_bytes=scene.memory.room_bytes if scene.memory else (),
-        room_measured=bool(scene.memory) and own_is_known,
-        neighbour_bytes=scene.neighbour_bytes,
-        calm_room_bytes=calm or (sum(before.room_bytes) if before and lowered else 0),
-        earlier_layers=before.layers if before else -1,
-        teaches=decision.teaches,
-    )
-    if scene.sizing:
-        state.arriving_bytes = sum(scene.sizing.need_bytes(decision.layers))
-    _hold_context(situation, placement)
-    told = decision.reason and decision.num_gpu is not None
-    note = situation.note(f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}") if told else ""
-    return Step(decision, placement, note)
-
-
-def _unseen(situation: Situation, last: Placement) -> Step | None:
-    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
-    sight = situation.sight
-    unsized = not sight.model.description.profile and last.total_layers > 1 and is_same_load(last, situation.resident)
-    if last.broken or (sight.listed and not unsized):
-        return None
-    options, ceiling = situation.wishes(last)
-    if not sight.model.description.profile:
-        # The Modelfile's options are not known either.
-        options = last.options | options
-    if situation.valves.grow_context and "num_ctx" in last.options and situation.ask.rung <= last.context:
-        options = {"num_ctx": last.options["num_ctx"]} | options
-    if not situation.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
-        return None
-    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
-    kept = last if sight.listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
-    return Step(Decision(Action.KEEP, kept.layers, kept.num_gpu), kept)
-
-
-def admit(situation: Situation, waited_seconds: float = 0) -> Step:
-    """A request is about to be sent."""
-    _check_in(situation)
-    state, resident, last = situation.state, situation.resident, situation.state.placement
-    others_active = len(state.leases) > 1
-    loading = last if last and last.settled_at is None and not last.broken and others_active else None
-    patient = waited_seconds < _MAX_WAIT_SECONDS
-    if last and patient and last.prepared_by != situation.ask.id and last.prepared_by in state.leases:
-        return Step(Decision(Action.WAIT))
-    # The reading is from before the latest load ended. Clocks may differ, so do not insist.
-    if last and waited_seconds < 1 and (last.settled_at or 0) > situation.sight.at:
-        return Step(Decision(Action.WAIT))
-    if last and not loading and (step := _unseen(situation, last)):
-        return step
-
-    # After a crash, /api/ps still lists the dead model.
-    dead = bool(last and last.broken and resident and resident.vram_bytes == last.reported_vram_bytes)
-    running = None
-    if resident and not loading and not dead:
-        sized = last and (last.total_layers > 1 or not situation.sight.model.description.profile)
-        running = state.placement = last if sized and is_same_load(last, resident) else situation.adopted(resident)
-    options, ceiling = situation.wishes(loading or running)
-    options = situation.with_context(options, loading or running, ceiling)
-    if loading:
-        if situation.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
-            _hold_context(situation, loading)
-            return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
-        if patient and not situation.valves.observe_only and situation.now - loading.made_at < _LOAD_WAIT_SECONDS:
-            return Step(Decision(Action.WAIT))
-
-    scene = situation.scene(options, running, ceiling)
-    # Ollama loads one model at a time, so waiting costs nothing, and the other one can then be seen for what it is.
-    follows_another_load = scene.arriving_bytes and not scene.loaded and situation.sight.listed
-    if follows_another_load and waited_seconds < _LOAD_WAIT_SECONDS and not situation.valves.observe_only:
-        # Two models must not wait for each other.
-        state.arriving_bytes = 0
-        return Step(Decision(Action.WAIT))
-    decision = decide(scene)
-    if situation.valves.observe_only:
-        return _observe(situation, scene, options, decision)
-    if dead and decision.action is Action.LOAD and decision.num_gpu is None:
-        decision = replace(decision, action=Action.REFIT)
-    return _commit(situation, scene, options, decision)
-
-
-def _observe(situation: Situation, scene: Scene, options: RunnerOptions, decision: Decision) -> Step:
-    idle = Decision(Action.KEEP if scene.loaded else Action.LOAD, scene.allowed_layers, scene.ceiling)
-    step = _commit(situation, scene, options, idle)
-    if not decision.reason:
-        return step
-    acts = decision.action in (Action.EVICT, Action.REFUSE)
-    would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, scene.total_layers)}"
-    return replace(step, note=situation.note(f"Observed only. {would}"))
-
-
-def recover(situation: Situation, failed: Placement, kind: Kind, retry: int, in_transit: bool = False) -> Step | None:
-    """An attempt under `failed` went wrong. Failures that happen together count as one step."""
-    _check_in(situation)
-    state, last = situation.state, situation.state.placement
-    if last and last.epoch != failed.epoch and not last.broken:
-        return Step(Decision(Action.WAIT), joined=True)
-    failed = last if last and last.epoch == failed.epoch else failed
-    running = failed if in_transit and is_same_load(failed, situation.resident) else None
-    scene = situation.scene(failed.options, running, situation.wishes(None)[1])
-    if failed.cause is Cause.USER and kind is not Kind.SYSTEM_MEMORY:
-        state.failed_ceiling = failed.layers
-    decision = after_failure(scene, failed, kind, retry) if retry < situation.valves.max_retries else None
-    if not decision or decision.action is Action.REFUSE:
-        failed.broken, failed.prepared_by, state.placement = not running, "", failed
-        failed.reported_vram_bytes = situation.resident.vram_bytes if situation.resident else 0
-        return Step(decision) if decision else None
-    step = _commit(situation, scene, failed.options, decision)
-    if step.placement and kind is not Kind.SYSTEM_MEMORY:
-        step.placement.strikes = failed.strikes + 1
-        step.placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
-        if not decision.reason:
-            step.placement.reason, step.placement.announced = failed.reason, failed.announced
-    return step
-
-
-def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
-    placement = server.models[key].placement if key in server.models else None
-    return placement if placement and placement.epoch == epoch else None
-
-
-def prepared(situation: Situation, placement: Placement, fitted: Load | None) -> Placement:
-    """The model was unloaded, and after a probe Ollama has `fitted` it. The count is sent only if it placed more."""
-    stored = in_force(situation.server, situation.key, placement.epoch) or placement
-    stored.prepared_by = ""
-    if not (fitted and (sizing := situation.sizing(stored.options))):
-        return stored
-    ceiling = situation.wishes(None)[1]
-    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
-    needs_count = fitted.layers > stored.layers or passes_ceiling
-    stored.layers = min(fitted.layers, stored.layers)
-    if needs_count:
-        stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
-    return stored
-
-
-def announce_load(situation: Situation, size_bytes: int) -> None:
-    """A load that no chat asked for is about to begin. It lasts until its lease is checked out."""
-    _check_in(situation)
-    situation.state.arriving_bytes = size_bytes
-
-
-def renew(server: ServerState, key: str, request: str, now: float) -> None:
-    if (state := server.models.get(key)) and request in state.leases:
-        state.leases[request] = now + LEASE_SECONDS
-
-
-def check_out(server: ServerState, key: str, request: str, now: float) -> None:
-    if state := server.models.get(key):
-        state.leases.pop(request, None)
-        state.used_at = now
-        if not state.leases:
-            state.arriving_bytes = 0
-        if state.placement and state.placement.prepared_by == request:
-            state.placement.prepared_by = ""
-
-
-def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
-    """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
-    if not (placement := in_force(server, key, epoch)):
-        return None
-    placement.strikes = 0
-    if not (failed and placement.teaches and placement.room_bytes):
-        return None
-    state = server.models[key]
-    free = sum(placement.room_bytes) - sum(placement.held_bytes)
-    lesson = Lesson(
-        layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now
-    )
-    state.demands.setdefault(conversation, Demand(seen_at=now)).lesson = lesson
-    return lesson
-
-
-# ---- gpu_scaler/settling.py ------------------------------------------------------------------------------------------
-# What is recorded once a placement has begun to answer. No I/O.
-
-
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
-
-
-def settle(situation: Situation, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = situation.state, situation.resident, situation.sight.reading
-    if not resident:
-        return ""
-    layers, state.arriving_bytes = load.layers, 0
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(situation.valves), learned
-    if resident.context and "num_ctx" not in placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.layers_without_experts = load.layers_without_experts
-    placement.settled_at, placement.reported_vram_bytes = situation.now, resident.vram_bytes
-    if reading and (sizing := situation.sizing(placement.options)):
-        taken = taken_bytes(situation, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        held = taken if trusted else sizing.held_bytes(load)
-        memory = Memory.of(reading, held)
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = held, trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-            _note_reserve(situation, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in situation.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
-        placement.announced = False
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return situation.note(status_line(placement)) if news or placement.advice else ""
-
-
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
-
-
-def _note_reserve(situation: Situation, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
-    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
-    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
-        return
-    surplus_layers = placement.layers - sizing.own_fit(memory)
-    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
-    leaves_more = surplus_layers < -1 and not situation.neighbours()
-    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
-        situation.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
-    elif surplus_layers > 1:
-        # The whole model fitted, which shows only that the reserve is smaller than was thought.
-        situation.state.reserve_bytes = None
-
-
-def taken_bytes(situation: Situation, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = situation.sight.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in situation.neighbours())
-    undisturbed &= not situation.arriving_bytes()
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
 
 
 # ---- gpu_scaler/sensors/exporter.py ----------------------------------------------------------------------------------
@@ -5630,7 +5264,7 @@ class LocalSensor:
             self._nvidia.close()
 
 
-# ---- gpu_scaler/sensors/watch.py -------------------------------------------------------------------------------------
+# ---- gpu_scaler/sensors/sampler.py -----------------------------------------------------------------------------------
 # Takes readings without holding up a chat.
 
 
@@ -5660,7 +5294,7 @@ def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> S
     return read
 
 
-class Watch:
+class Sampler:
     def __init__(self, source: Source, sensor: Sensor) -> None:
         self._name, self._sensor = str(source), sensor
         self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
@@ -5726,7 +5360,669 @@ class Watch:
         self._sample_until = 0.0
 
 
-# ---- gpu_scaler/server.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/policy/with_sensor.py --------------------------------------------------------------------------------
+# Where a model's layers go. No I/O, and the clock is an argument.
+#
+# 1. Send no num_gpu without a reason: it switches off Ollama's own fitting.
+# 2. A placement that works is left alone up to the limit plus the tolerance, unless another program has grown.
+# 3. Under pressure, unload idle models first. Then go, in one reload, to the most layers that fit under the
+#    limit, and down by at least one step.
+# 4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
+# 5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
+# 6. Without a sensor, never send a count that Ollama has not just placed by itself.
+# 7. From 0.30 on, Ollama's own fit is not bettered by a reload until memory has been freed.
+
+
+# On Windows a card this full has begun to spill into shared memory.
+_SPILL_PERCENT = 97
+# A second step down that is small, or soon after the first, leaves this much room. Or every new peak would reload.
+_GROWTH_POINTS = 2
+_LESSON_REASON = "This model ran out of GPU memory earlier"
+
+
+def decide(facts: Facts) -> Decision:
+    decision = _sighted(facts, facts.sizing, facts.memory) if facts.sizing and facts.memory else _blind(facts)
+    return refusal(facts, decision) or decision
+
+
+def refusal(facts: Facts, decision: Decision) -> Decision | None:
+    if decision.action is Action.EVICT or not _too_few(facts, decision.layers):
+        return None
+    reason = (
+        f"The GPU is busy: only {decision.layers} of this model's {facts.total_layers} layers fit on it, and the "
+        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+    )
+    return Decision(Action.REFUSE, decision.layers, reason=reason)
+
+
+def _too_few(facts: Facts, layers: int) -> bool:
+    return layers < facts.allowed_layers and 100 * layers < facts.valves.min_gpu_percent * facts.total_layers
+
+
+def _keep(loaded: Placement) -> Decision:
+    return Decision(Action.KEEP, loaded.layers, loaded.num_gpu, loaded.cause)
+
+
+def _as_asked(facts: Facts) -> Decision:
+    cause = Cause.OLLAMA if facts.ceiling is None else Cause.USER
+    return Decision(Action.LOAD, facts.allowed_layers, facts.ceiling, cause)
+
+
+def _user_changed_count(facts: Facts, loaded: Placement) -> bool:
+    if facts.ceiling is None:
+        return False
+    return facts.allowed_layers < loaded.layers or (
+        loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
+    )
+
+
+def _has_waited(facts: Facts, loaded: Placement) -> bool:
+    return facts.may_raise and facts.now - loaded.made_at >= wait_seconds(facts.valves, facts.state)
+
+
+def _worthwhile(facts: Facts, layers: int, target: int) -> bool:
+    step = max(facts.valves.scaling_step, facts.total_layers // 20)
+    return target - layers >= step or layers < target == facts.allowed_layers
+
+
+def _limit(facts: Facts) -> str:
+    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
+
+
+def lesson_cap(facts: Facts, sizing: Sizing, memory: Memory) -> int:
+    """The most layers that leave as much free as every lesson asks for."""
+    caps = [sizing.total_layers]
+    for lesson in facts.lessons:
+        spare = sum(memory.room_bytes) - lesson.free_bytes
+        unchanged = abs(spare - sum(sizing.need_bytes(lesson.layers))) <= 2 * memory.noise_bytes
+        caps.append(lesson.layers if unchanged else sizing.most_within(spare))
+    return min(caps)
+
+
+def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
+    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
+    allowance = max(0, facts.neighbour_bytes - placement.neighbour_bytes) + facts.arriving_bytes + memory.noise_bytes
+    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
+    return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
+
+
+def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
+    used = memory.used_percent
+    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= facts.valves.scaling_start:
+        return False
+    spilling = used >= _SPILL_PERCENT and any(card.spills for card in memory.cards)
+    return used > facts.valves.tolerated_percent or spilling or has_grown(facts, loaded, memory)
+
+
+def eviction(facts: Facts, why: str) -> Decision | None:
+    idle = [n for n in facts.neighbours if n.most_bytes and not (n.pinned or n.busy)]
+    if not idle or not facts.valves.unload_idle_models:
+        return None
+    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
+    return Decision(Action.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
+
+
+def _sighted(facts: Facts, sizing: Sizing, memory: Memory) -> Decision:
+    loaded = facts.loaded
+    if not loaded or _user_changed_count(facts, loaded):
+        decision = _fresh(facts, sizing, memory)
+        return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
+
+    valves, cap = facts.valves, min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
+    a_step_down = min(cap, loaded.layers - valves.scaling_step)
+    if under_pressure(facts, loaded, memory):
+        why = f"GPU memory is {memory.used_percent:.0f}% full"
+        if evict := eviction(facts, why):
+            return evict
+        if facts.prefers_own_fit and has_grown(facts, loaded, memory):
+            own = sizing.own_fit(memory)
+            if own <= cap and sizing.own_fit_stays_under(memory, valves.tolerated_percent):
+                return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
+        creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
+        recent = facts.now - loaded.made_at < wait_seconds(valves, facts.state)
+        limit = valves.scaling_start - _GROWTH_POINTS * (loaded.cause is Cause.PRESSURE and (creeping or recent))
+        layers = sizing.most(memory, limit, a_step_down, facts.beside_pins)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
+    if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
+        layers = sizing.most(memory, valves.scaling_start, a_step_down, facts.beside_pins)
+        return eviction(facts, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
+
+    if _too_few(facts, loaded.layers):
+        return _raise(facts, sizing, memory, loaded) or _keep(loaded)
+    if loaded.layers < facts.allowed_layers and _has_waited(facts, loaded):
+        return _raise(facts, sizing, facts.expected or memory, loaded) or _keep(loaded)
+    return _keep(loaded)
+
+
+def _is_left_to_ollama(decision: Decision) -> bool:
+    return decision.action is Action.LOAD and decision.num_gpu is None
+
+
+def _tolerated_percent(facts: Facts, memory: Memory) -> float:
+    if any(card.spills for card in memory.cards):
+        return min(facts.valves.tolerated_percent, max(_SPILL_PERCENT, facts.valves.scaling_start))
+    return facts.valves.tolerated_percent
+
+
+def _tolerated(facts: Facts, sizing: Sizing, memory: Memory, layers: int) -> bool:
+    percent = _tolerated_percent(facts, memory)
+    return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
+
+
+def may_leave_to_ollama(facts: Facts, sizing: Sizing, memory: Memory, cap: int) -> bool:
+    """Whether its own fit keeps to the cap, and to the limit with its tolerance."""
+    percent = _tolerated_percent(facts, memory)
+    within_cap = sizing.own_fit(memory) <= cap and not facts.ceiling_binds_experts
+    return within_cap and sizing.own_fit_stays_under(memory, percent, hopeful=percent >= 100)
+
+
+def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
+    """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
+    return sizing.makes_ollama_evict(sizing.total_layers, memory)
+
+
+def _fresh(facts: Facts, sizing: Sizing, memory: Memory) -> Decision:
+    """A load is due anyway, so any count is free."""
+    wanted = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
+    # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
+    crowded = wanted < facts.allowed_layers or not _tolerated(facts, sizing, memory, wanted)
+    crowded |= sizing.makes_ollama_evict(wanted, memory)
+    # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
+    left_short = facts.ceiling is None and sizing.own_fit(memory) < wanted
+    crowded |= left_short and not sizing.fits(wanted, memory, facts.valves.scaling_start)
+    if facts.allowed_layers and crowded and (evict := eviction(facts, "Making room on the GPU")):
+        return evict
+    if facts.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
+        alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in facts.neighbours))
+        if may_leave_to_ollama(facts, sizing, alone, wanted):
+            return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
+    if not crowded:
+        return _placed(facts, sizing, memory, completes_own_fit=bool(facts.neighbours) and left_short)
+    decision = _placed(facts, sizing, memory.after_freeing(facts.evictable_bytes))
+    if not (facts.evictable_bytes and decision.num_gpu):
+        return decision
+    # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
+    evicts_nothing = not sizing.makes_ollama_evict(decision.layers, memory)
+    if evicts_nothing and not _tolerated(facts, sizing, memory, decision.layers):
+        layers = sizing.most(memory, facts.valves.scaling_start, decision.layers, beside_pins=True)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
+    return decision
+
+
+def _placed(facts: Facts, sizing: Sizing, memory: Memory, completes_own_fit: bool = False) -> Decision:
+    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
+    cap = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
+    asked_is_fine = facts.ceiling is not None and cap == facts.allowed_layers and _tolerated(facts, sizing, memory, cap)
+    if asked_is_fine and sizing.safe(cap, memory, facts.beside_pins):
+        return _as_asked(facts)
+    own = sizing.own_fit(memory)
+    best = sizing.most(memory, facts.valves.scaling_start, cap, facts.beside_pins)
+    may_leave = may_leave_to_ollama(facts, sizing, memory, cap)
+    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
+    if may_leave and facts.beside_pins and _own_fit_evicts(sizing, memory):
+        layers = sizing.most_safe(min(own, sizing.total_layers - 1), memory, beside_pins=True)
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
+    outdoes = (
+        sizing.measured and not facts.evictable_bytes and not facts.prefers_own_fit and _worthwhile(facts, own, best)
+    )
+    outdoes |= completes_own_fit and best == sizing.total_layers
+    nearer_to_users_count = bool(overruled) and best > own and not facts.prefers_own_fit
+    if may_leave and not outdoes and not nearer_to_users_count:
+        return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
+    if may_leave and not overruled:
+        return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
+    if cap < facts.allowed_layers and best == cap:
+        return Decision(Action.LOAD, best, best, Cause.LESSON, _LESSON_REASON)
+    why = overruled or _limit(facts)
+    return Decision(Action.LOAD, best, best, Cause.PRESSURE, why)
+
+
+def _raise(facts: Facts, sizing: Sizing, memory: Memory, loaded: Placement) -> Decision | None:
+    room = sum(memory.room_bytes)
+    cap = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
+    best = sizing.most(memory, facts.valves.scaling_start, cap, facts.beside_pins)
+    freed = room > sum(loaded.room_bytes) + memory.noise_bytes
+    can_better_own_fit = sizing.measured and not sizing.scheduler.runs_llama_server
+    if not (freed or can_better_own_fit or loaded.num_gpu is not None):
+        return None
+    why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
+    if freed or loaded.num_gpu is not None:
+        own = sizing.own_fit(memory)
+        # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
+        calm = room + memory.noise_bytes >= loaded.calm_room_bytes
+        allowed = (own <= best or calm) and may_leave_to_ollama(facts, sizing, memory, cap)
+        only_pins_that_return = facts.pins_can_return and all(neighbour.pinned for neighbour in facts.neighbours)
+        evicts = bool(facts.neighbours) and _own_fit_evicts(sizing, memory) and not only_pins_that_return
+        preferred = own >= best or facts.prefers_own_fit
+        if allowed and preferred and not evicts and _worthwhile(facts, loaded.layers, own):
+            return Decision(Action.REFIT, own, None, Cause.RAISE, why)
+    if facts.has_untried_card or (facts.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
+        return None
+    if facts.neighbours:
+        best = sizing.most(memory, facts.valves.scaling_start, cap, beside_pins=True)
+    return Decision(Action.LOAD, best, best, Cause.RAISE, why) if _worthwhile(facts, loaded.layers, best) else None
+
+
+def _blind(facts: Facts) -> Decision:
+    sizing, card, loaded, last = facts.sizing, facts.assumed, facts.loaded, facts.state.placement
+    cap = hoped = facts.allowed_layers
+    too_many = False
+    if sizing and card:
+        hoped = min(cap, sizing.own_fit(card))
+        if not _tolerated(facts, sizing, card, hoped):
+            cap = hoped = sizing.most(card, facts.valves.scaling_start, cap)
+            too_many = not loaded or not _tolerated(facts, sizing, card, loaded.layers)
+    if too_many and not (loaded and (loaded.cause is Cause.LIFTED or loaded.layers <= cap)):
+        return probe(facts, cap, Cause.PRESSURE, _limit(facts))
+
+    if loaded and not _user_changed_count(facts, loaded):
+        # One missed reading must not undo what was decided with a sensor.
+        blind_seconds = facts.now - (facts.state.blind_since or 0)
+        lasting = not loaded.room_bytes or blind_seconds >= wait_seconds(facts.valves, facts.state)
+        if lasting and _has_waited(facts, loaded) and _worthwhile(facts, loaded.layers, hoped):
+            return probe(facts, cap, Cause.RAISE, "GPU memory is free again")
+        return _keep(loaded)
+    stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
+    if last and stepped and last.layers < cap and facts.now - last.made_at < wait_seconds(facts.valves, facts.state):
+        return probe(facts, last.layers, Cause.FAILURE, _LESSON_REASON)
+    doubted = facts.state.failed_ceiling is not None and cap >= facts.state.failed_ceiling
+    doubted |= bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < cap)
+    if facts.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
+        return probe(facts, cap, Cause.OLLAMA, "")
+    return _as_asked(facts)
+
+
+def probe(facts: Facts, cap: int, cause: Cause, why: str) -> Decision:
+    if cap <= 0:
+        return Decision(Action.LOAD, 0, 0, cause, why)
+    return Decision(Action.PROBE if facts.sizing else Action.REFIT, cap, None, cause, why)
+
+
+# ---- gpu_scaler/transitions/calibration.py ---------------------------------------------------------------------------
+# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
+
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# What a driver's context and its pool can account for, per card.
+_USUAL_OVERHEAD_BYTES = 512 * MIB
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+
+
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
+    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
+
+
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
+
+
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batch_was_set)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= enough:
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine is Engine.LLAMA_SERVER
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, batch_was_set)
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
+
+
+# ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
+# Puts one request, one look at the server and the stored state together into a facts. No I/O.
+
+
+LESSON_SECONDS = 2 * 3600
+MAX_NOTES = 20
+_CLOCK_SLACK_SECONDS = 5
+# (least VRAM, Ollama's default context)
+_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    model: str
+    conversation: str
+    options: RunnerOptions
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The rung that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    at: float
+    model: Model
+    residents: Sequence[Resident] = ()
+    # False when /api/ps did not answer.
+    listed: bool = True
+    # Models that did not leave when this request asked them to, and so are answering another client.
+    stayed: frozenset[str] = frozenset()
+    reading: Reading | None = None
+    history: History = field(default_factory=History)
+    # The card's size as the admin gave it.
+    vram_bytes: int = 0
+
+    def row_of(self, model: str) -> Resident | None:
+        return next((row for row in self.residents if model in row.names), None)
+
+
+def hidden_settings(valves: AdminValves) -> str:
+    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
+
+
+def unsized_load(resident: Resident) -> Load:
+    """A model whose header cannot be read counts as one layer."""
+    return Load(int(resident.vram_bytes > 0), resident.vram_bytes)
+
+
+def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
+    if not placement or not resident or placement.settled_at is None or placement.broken:
+        return False
+    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
+    return same_size and resident.context in (0, placement.context)
+
+
+def _has_lease(state: ModelState, now: float) -> bool:
+    return any(until > now for until in state.leases.values())
+
+
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
+class ModelView:
+    def __init__(
+        self, valves: AdminValves, request: Request, observation: Observation, server: ServerState, now: float
+    ) -> None:
+        self.valves, self.request, self.observation, self.server, self.now = valves, request, observation, server, now
+        self.key = _key_of(server, request.model, observation.model.description.files)
+        self.state = server.models.setdefault(self.key, ModelState())
+        # A placement's options include the Modelfile's, which differ between the names that share it.
+        self._modelfile = observation.model.description.options
+        if observation.reading and not all(self.state.cards_used.values()):
+            used = self.state.cards_used
+            cards = (
+                card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0)
+                for card in observation.reading
+            )
+            self.observation = replace(observation, reading=tuple(cards))
+        self.resident = observation.row_of(request.model)
+
+    def note(self, text: str) -> str:
+        """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
+        notes, model = self.server.notes, self.request.model
+        if notes and (notes[-1].model, notes[-1].text) == (model, text) and self.valves.observe_only:
+            return ""
+        notes[:] = [*notes[1 - MAX_NOTES :], Note(at=self.now, model=model, text=text)]
+        return text
+
+    def context_of(self, options: RunnerOptions) -> int:
+        given = options.get("num_ctx")
+        if given and given > 0:
+            return min(given, 1 << 24)
+        if self.state.default_context:
+            return self.state.default_context
+        if stated := self.valves.typed.default_context:
+            return stated
+        vram = sum(card.total_bytes for card in self.observation.reading or ()) or self.observation.vram_bytes
+        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+
+    def sizing(self, options: RunnerOptions) -> Sizing | None:
+        model, valves, learned = self.observation.model, self.valves, self.state.calibration
+        if not model.description.profile:
+            return None
+        settings = Settings(
+            context=self.context_of(options),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
+            parallel=learned.parallel if learned else valves.parallel_slots,
+            flash_attention=learned.flash_attention
+            if learned
+            else {"on": True, "off": False}.get(valves.flash_attention),
+            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            ollama_version=model.ollama_version,
+            predicted_tokens=options.get("draft_num_predict", 0),
+            under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+        )
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.observation.model.runs_llama_server else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+
+    def arriving_bytes(self) -> int:
+        """Of the other models that are loading. /api/ps lists a model only once it has loaded."""
+        listed = {name for row in self.observation.residents for name in row.names}
+        return sum(
+            state.arriving_bytes
+            for key, state in self.server.models.items()
+            if key != self.key and listed.isdisjoint([key, *state.names]) and _has_lease(state, self.now)
+        )
+
+    def neighbours(self) -> tuple[Neighbour, ...]:
+        found, pins = [], self.valves.pins
+        for row in self.observation.residents:
+            if self.request.model not in row.names:
+                state = next((s for s in self.server.models.values() if row.names & set(s.names)), ModelState())
+                known = state.placement if is_same_load(state.placement, row) else None
+                least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
+                most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
+                # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
+                by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
+                # Only a request that is still running keeps a model past its time.
+                overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+                busy, pinned = overstays or _has_lease(state, self.now), not row.names.isdisjoint(pins)
+                found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
+        return tuple(found)
+
+    def adopted(self, resident: Resident) -> Placement:
+        """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
+        options = self._modelfile | self.request.options
+        asked = self.sizing(options)
+        if resident.context and resident.context != (
+            asked.context if asked else options.get("num_ctx", resident.context)
+        ):
+            options = self._modelfile | {"num_ctx": resident.context}
+        sizing = self.sizing(options)
+        load = unsized_load(resident)
+        held: tuple[int, ...] = ()
+        if sizing:
+            load = recognise(sizing.pricing, resident)
+            held = sizing.held_bytes(load)
+        memory = Memory.of(self.observation.reading, held) if self.observation.reading else None
+        return Placement(
+            epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
+            options=options,
+            num_gpu=None,
+            layers=load.layers,
+            layers_without_experts=load.layers_without_experts,
+            total_layers=sizing.total_layers if sizing else 1,
+            context=resident.context or self.context_of(options),
+            cause=Cause.OLLAMA,
+            made_at=self.now,
+            settled_at=self.observation.at,
+            reported_vram_bytes=resident.vram_bytes,
+            held_bytes=memory.own_bytes if memory else (),
+            room_bytes=memory.room_bytes if memory else (),
+            neighbour_bytes=sum(neighbour.most_bytes for neighbour in self.neighbours()),
+        )
+
+    def facts(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Facts:
+        """`running` is the placement that holds memory now, whatever its options."""
+        sizing, reading, state = self.sizing(options), self.observation.reading, self.state
+        neighbours, arriving_bytes = self.neighbours(), self.arriving_bytes()
+        memory = expected = assumed = None
+        if reading and sizing:
+            held = running.held_bytes if running else ()
+            if running and not held:
+                earlier = self.sizing(running.options)
+                held = earlier.need_bytes(running.layers) if earlier else ()
+            listed_bytes = sum(
+                row.vram_bytes for row in self.observation.residents if self.request.model not in row.names
+            )
+            memory = replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
+            since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
+            expected = memory.braced_for(*self.observation.history.extremes_since(since, reading))
+        elif vram := self.observation.vram_bytes:
+            taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
+            assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
+        is_alone = state.leases.keys() <= {self.request.id}
+        lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
+        return Facts(
+            now=self.now,
+            valves=self.valves,
+            state=state,
+            sizing=sizing,
+            loaded=running if running and self.reuses(running, options) else None,
+            memory=memory,
+            expected=expected,
+            assumed=assumed,
+            neighbours=neighbours,
+            arriving_bytes=arriving_bytes,
+            lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
+            ceiling=ceiling,
+            may_raise=self.request.role in (Role.CHAT, Role.LEADING_TASK) and is_alone and not arriving_bytes,
+        )
+
+    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
+        """Naming the default context is the same as naming none."""
+
+        def spelled_out(given: RunnerOptions) -> RunnerOptions:
+            return given | {"num_ctx": self.context_of(given)}
+
+        return spelled_out(placement.options) == spelled_out(options)
+
+    def _holds(self, lesson: Lesson, context: int) -> bool:
+        same = (lesson.digest, lesson.context) == (self.state.digest, context)
+        return same and self.now - lesson.learned_at < LESSON_SECONDS
+
+    def wishes(self, current: Placement | None) -> tuple[RunnerOptions, int | None]:
+        """The runner options and the ceiling. A background task borrows those in force."""
+        request, ceiling = self.request, self.request.ceiling
+        if current and request.role is Role.TRAILING_TASK:
+            return self._modelfile | current.options, None
+        if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
+            return self._modelfile | current.options, ceiling
+        return (
+            self._modelfile | request.options,
+            self.observation.model.description.ceiling if ceiling is None else ceiling,
+        )
+
+    def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
+        profile = self.observation.model.description.profile
+        if not self.request.rung or "num_ctx" in options or not profile:
+            return options
+        required = max([self.request.rung, *(demand.context for demand in self.state.demands.values())])
+        running = current if current and current.settled_at is not None else None
+        largest = 0
+        if current and current.context >= required and "num_ctx" in current.options:
+            kept = options | {"num_ctx": current.options["num_ctx"]}
+            facts = self.facts(kept, running, ceiling)
+            squeezed = running and facts.memory and under_pressure(facts, running, facts.memory)
+            if not running or (running.layers >= facts.allowed_layers and not squeezed):
+                return kept
+            largest = current.context
+
+        def fits_wholly(context: int) -> bool:
+            facts = self.facts(options | {"num_ctx": context}, running, ceiling)
+            sizing, memory = facts.sizing, facts.memory or facts.assumed
+            if not sizing or not memory:
+                return False
+            whole = facts.allowed_layers
+            placed = sizing.scheduler.accepts(whole, memory.sure_room_bytes) and sizing.safe(
+                whole, memory, facts.beside_pins
+            )
+            return sizing.fits(whole, memory, self.valves.scaling_start) and (placed or not whole)
+
+        return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}
+
+
+# ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
 # One Ollama server: what the filter can see of it, and what it can do there besides chat.
 
 
@@ -5744,7 +6040,7 @@ class Server:
     key: str
     client: OllamaClient
     catalog: Catalog
-    watch: Watch | None
+    sampler: Sampler | None
     vram_bytes: int
 
     @property
@@ -5758,22 +6054,22 @@ class Server:
             report_fault(f"no list of loaded models from {self.key}", error)
             return None
 
-    async def look(self, model: str, steady: bool = False) -> Sight:
+    async def look(self, model: str, steady: bool = False) -> Observation:
         """`steady` is for just after an unload or a crash."""
         at, reading = time.time(), None
-        if self.watch:
-            sensing = self.watch.read_when_steady() if steady else self.watch.read()
+        if self.sampler:
+            sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
             residents, reading = await asyncio.gather(self._residents(), sensing)
         else:
             residents = await self._residents()
         if residents is None:
             # A reading means nothing without knowing how much of it is the model's own.
-            return Sight(at=at, model=self.catalog.last_known(model), listed=False)
+            return Observation(at=at, model=self.catalog.last_known(model), listed=False)
         facts = await self.catalog.model(self.client, model, residents)
         residents = await self.catalog.with_twins(self.client, model, residents)
-        if self.watch and reading:
-            return Sight(at=at, model=facts, residents=residents, reading=reading, history=self.watch.history)
-        return Sight(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
+        if self.sampler and reading:
+            return Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)
+        return Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
     async def unload(self, model: str, seconds: float) -> bool:
         try:
@@ -5783,185 +6079,353 @@ class Server:
             return False
 
 
-# ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
-# Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged.
+# ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
+# What to try after a completion failed. No I/O.
+#
+# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
+#                grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
+# System memory  Never down. Lift the filter's own limit if there is one.
 
 
-KEEP_SECONDS = 30 * 86400
-MAX_DOCUMENTS = 20_000
-_PRUNE_EVERY = 200
-_TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 15.0
-_MAX_CONFLICTS = 50
-
-DocumentT = TypeVar("DocumentT", bound=Document)
-ResultT = TypeVar("ResultT")
+_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
 
 
-class Backend(Protocol):
-    name: str
-
-    async def get(self, key: str) -> str:
-        """The text, or "" if there is none."""
-
-    async def swap(self, key: str, old: str, new: str) -> bool: ...
+def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
+    """The drop from the first failed count grows geometrically, from one step to everything."""
+    if retry >= max_retries - 1 or first_failed <= step:
+        return 0
+    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
 
 
-class MemoryBackend:
-    name = "memory"
-
-    def __init__(self, limit: int = 2000) -> None:
-        self.texts: dict[str, str] = {}
-        self._limit = limit
-
-    async def get(self, key: str) -> str:
-        return self.texts.get(key, "")
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        if self.texts.get(key, "") != old:
-            return False
-        self.keep(key, new)
-        return True
-
-    def keep(self, key: str, text: str) -> None:
-        self.texts.pop(key, None)
-        self.texts[key] = text
-        if len(self.texts) > self._limit:
-            del self.texts[next(iter(self.texts))]
+def _lift(facts: Facts, failed: Placement) -> Decision | None:
+    if failed.num_gpu is None or failed.cause in (Cause.USER, Cause.LIFTED) or failed.layers >= facts.allowed_layers:
+        return None
+    why = "There is too little system memory to keep to the GPU limit"
+    if not (facts.sizing and facts.memory):
+        return probe(facts, facts.allowed_layers, Cause.LIFTED, why)
+    layers = facts.sizing.most(facts.memory, 99, facts.allowed_layers)
+    return Decision(Action.LOAD, layers, layers, Cause.LIFTED, why) if layers > failed.layers else None
 
 
-class SqliteBackend:
-    name = "SQLite"
+def after_failure(facts: Facts, failed: Placement, kind: FailureKind, retry: int) -> Decision | None:
+    """None gives up. `retry` counts from 0, and `facts.memory` was read after the runner died."""
+    valves, sizing, memory = facts.valves, facts.sizing, facts.memory
+    if kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(facts, failed)
+    if kind is FailureKind.UNRELATED:
+        return None
+    why, retry = _WHAT_HAPPENED[kind], max(retry, failed.strikes)
+    unchanged = Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
+    if failed.num_gpu == 0:
+        return unchanged if not retry else None
 
-    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
-        self._path, self._limit = path, limit
-        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
-        self._connection: sqlite3.Connection | None = None
-        self._inserts = 0
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
-        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
-        for attempts_left in range(10, -1, -1):
-            try:
-                connection.executescript(
-                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
-                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
-                )
-                break
-            except sqlite3.Error as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
-                    connection.close()
-                    raise
-                time.sleep(0.02)
-        return connection
-
-    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
-        def in_thread() -> ResultT:
-            self._connection = self._connection or self._open()
-            try:
-                return work(self._connection)
-            except sqlite3.Error:
-                # An admin may mend or delete the file.
-                self._connection.close()
-                self._connection = None
-                raise
-
-        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
-
-    async def get(self, key: str) -> str:
-        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
-        return row[0] if row else ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        def work(db: sqlite3.Connection) -> bool:
-            now = time.time()
-            if old:
-                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
-                return db.execute(update, (new, now, key, old)).rowcount == 1
-            if self._inserts % _PRUNE_EVERY == 0:
-                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
-                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
-                db.execute(prune, (now - KEEP_SECONDS, self._limit))
-            self._inserts += 1
-            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
-
-        return await self._run(work)
+    first = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
+    cap = min(scheduled, failed.layers - valves.scaling_step, facts.allowed_layers)
+    last_chance = retry >= valves.max_retries - 1
+    refits_first = facts.prefers_own_fit and not retry and not last_chance
+    if not sizing:
+        decision = probe(facts, int(not retry and not last_chance), Cause.FAILURE, why)
+    elif not memory and refits_first:
+        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
+    elif not memory:
+        decision = probe(facts, cap, Cause.FAILURE, why)
+    else:
+        tight = not sizing.fits(failed.layers, memory, valves.scaling_start)
+        if tight and (evict := eviction(facts, why)):
+            return evict
+        explained = not sizing.fits(failed.layers, memory, 100, hopeful=True)
+        explained |= tight and has_grown(facts, failed, memory)
+        roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
+        if kind is FailureKind.RUNNER_CRASH and roomy and not retry and not last_chance:
+            return unchanged
+        grown = has_grown(facts, failed, memory)
+        if refits_first and (explained or grown) and may_leave_to_ollama(facts, sizing, memory, facts.allowed_layers):
+            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
+        if explained and not retry:
+            cap = min(failed.layers - valves.scaling_step, facts.allowed_layers)
+        layers = sizing.most(memory, valves.scaling_start, cap, facts.beside_pins)
+        decision = Decision(Action.LOAD, layers, layers, Cause.FAILURE, why, teaches=not explained)
+    return refusal(facts, decision) or decision
 
 
-class RedisBackend:
-    name = "Redis"
-    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
-        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
-
-    def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client, prefix
-
-    async def get(self, key: str) -> str:
-        return await self._client.get(self._prefix + key) or ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
+# ---- gpu_scaler/transitions/admission.py -----------------------------------------------------------------------------
+# How requests, failures and replies change the stored state. No I/O: each function is one atomic update.
 
 
-class Store:
-    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._copy = MemoryBackend()
-        self._rests_until = 0.0
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
-        return await self.update(key, kind, lambda document: document)
-
-    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
-        """`change` edits the document in place. It runs again if another worker wrote first."""
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            if time.monotonic() >= self._rests_until:
-                try:
-                    return await self._update(self.backend, key, kind, change)
-                except _BackendError as error:
-                    self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
-            return await self._update(self._copy, key, kind, change)
-
-    async def _update(
-        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
-    ) -> ResultT:
-        for conflicts in range(_MAX_CONFLICTS):
-            async with _backend_call():
-                old = await backend.get(key)
-                document = kind.model_validate_json(old or "{}")
-            before = old or document.model_dump_json()
-            result = change(document)
-            new = document.model_dump_json()
-            async with _backend_call():
-                if new == before or await backend.swap(key, old, new):
-                    if old or new != before:
-                        self._copy.keep(key, new)
-                    return result
-            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
-        raise _BackendError from TimeoutError("other workers kept writing first")
+# A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
+MAX_MODELS_PER_SERVER = 32
+MAX_DEMANDS = 64
+_MAX_NAMES = 16
+MAX_LEASES = 256
+_MAX_WAIT_SECONDS = 300
+_LOAD_WAIT_SECONDS = 120
+MAX_DOUBLINGS = 4
 
 
-class _BackendError(Exception):
-    """As opposed to a fault in the caller's `change`."""
+@dataclass(frozen=True)
+class Step:
+    """A decision, with the placement that is in force after it."""
+
+    decision: Decision
+    placement: Placement | None = None
+    # The same words for the log and the report. Empty if nothing changed.
+    note: str = ""
+    # The request follows a step that another one took.
+    joined: bool = False
 
 
-@asynccontextmanager
-async def _backend_call() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            yield
-    except Exception as error:
-        raise _BackendError from error
+def _check_in(view: ModelView) -> None:
+    """Forget what has expired, and count this request and its conversation as active."""
+    server, state, request, now = view.server, view.state, view.request, view.now
+    digest = view.observation.model.digest
+    if digest and state.digest != digest:
+        state = view.state = server.models[view.key] = ModelState(digest=digest, leases=state.leases)
+    if state.calibration and state.calibration.valves != hidden_settings(view.valves):
+        state.calibration = None
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != request.model]
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], now
+    state.blind_since = None if view.observation.reading else state.blind_since or now
+    leases = [(name, until) for name, until in state.leases.items() if until > now and name != request.id]
+    state.leases = dict(leases[1 - MAX_LEASES :]) | {request.id: now + LEASE_SECONDS}
+    idle_before = now - view.valves.conversation_idle_seconds
+    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
+    own = active.pop(request.conversation, None) or Demand(seen_at=now)
+    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, now, own.context if request.rung else 0
+    # Many chats need the same context, and must not crowd out the few with a lesson.
+    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
+    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
+    for name in sorted(server.models, key=lambda name: -server.models[name].used_at)[MAX_MODELS_PER_SERVER:]:
+        del server.models[name]
 
 
-# ---- gpu_scaler/ticket.py --------------------------------------------------------------------------------------------
+def _hold_context(view: ModelView, placement: Placement) -> None:
+    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
+        demand.context = max(demand.context, placement.context)
+
+
+def _held_batch(facts: Facts, decision: Decision) -> int | None:
+    if not facts.sizing:
+        return None
+    if decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return facts.sizing.held_batch(decision.layers)
+    memory = facts.memory or facts.assumed
+    return facts.sizing.held_batch(decision.layers, memory, facts.valves.scaling_start) if memory else None
+
+
+def _commit(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Step:
+    if decision.action in (Action.EVICT, Action.REFUSE):
+        text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
+        return Step(decision, note=view.note(text))
+    state, now, last = view.state, view.now, view.state.placement
+    if decision.action is Action.KEEP and last:
+        if facts.memory and not (last.room_bytes or last.late_room_bytes):
+            last.late_room_bytes, last.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
+        _hold_context(view, last)
+        return Step(decision, last)
+
+    failed = decision.cause is Cause.FAILURE
+    before = last if failed else facts.loaded
+    lowered = before is not None and (failed or decision.layers < before.layers)
+    if before and lowered:
+        wait, lasted = wait_seconds(view.valves, state), now - before.made_at
+        if before.cause is Cause.RAISE and lasted < wait:
+            state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
+        elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and lasted >= wait:
+            state.doublings = 0
+    same_again = (
+        last and not facts.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)
+    )
+    own_is_known = not (facts.memory and any(facts.memory.own_bytes)) or bool(last and last.room_measured)
+    calm = before.calm_room_bytes if before and before.layers < facts.total_layers else 0
+    state.placement = placement = Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=decision.num_gpu,
+        held_batch=_held_batch(facts, decision),
+        layers=decision.layers,
+        total_layers=facts.total_layers,
+        context=facts.sizing.context if facts.sizing else view.context_of(options),
+        cause=decision.cause,
+        reason=decision.reason,
+        made_at=now,
+        prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
+        announced=not decision.reason or bool(same_again),
+        room_bytes=facts.memory.room_bytes if facts.memory else (),
+        room_measured=bool(facts.memory) and own_is_known,
+        neighbour_bytes=facts.neighbour_bytes,
+        calm_room_bytes=calm or (sum(before.room_bytes) if before and lowered else 0),
+        earlier_layers=before.layers if before else -1,
+        teaches=decision.teaches,
+    )
+    if facts.sizing:
+        state.arriving_bytes = sum(facts.sizing.need_bytes(decision.layers))
+    _hold_context(view, placement)
+    told = decision.reason and decision.num_gpu is not None
+    note = view.note(f"{decision.reason}: {outcome(decision.layers, facts.total_layers)}") if told else ""
+    return Step(decision, placement, note)
+
+
+def _unseen(view: ModelView, last: Placement) -> Step | None:
+    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
+    observation = view.observation
+    unsized = not observation.model.description.profile and last.total_layers > 1 and is_same_load(last, view.resident)
+    if last.broken or (observation.listed and not unsized):
+        return None
+    options, ceiling = view.wishes(last)
+    if not observation.model.description.profile:
+        # The Modelfile's options are not known either.
+        options = last.options | options
+    if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
+        options = {"num_ctx": last.options["num_ctx"]} | options
+    if not view.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
+        return None
+    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
+    kept = last if observation.listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+    return Step(Decision(Action.KEEP, kept.layers, kept.num_gpu), kept)
+
+
+def admit(view: ModelView, waited_seconds: float = 0) -> Step:
+    """A request is about to be sent."""
+    _check_in(view)
+    state, resident, last = view.state, view.resident, view.state.placement
+    others_active = len(state.leases) > 1
+    loading = last if last and last.settled_at is None and not last.broken and others_active else None
+    patient = waited_seconds < _MAX_WAIT_SECONDS
+    if last and patient and last.prepared_by != view.request.id and last.prepared_by in state.leases:
+        return Step(Decision(Action.WAIT))
+    # The reading is from before the latest load ended. Clocks may differ, so do not insist.
+    if last and waited_seconds < 1 and (last.settled_at or 0) > view.observation.at:
+        return Step(Decision(Action.WAIT))
+    if last and not loading and (step := _unseen(view, last)):
+        return step
+
+    # After a crash, /api/ps still lists the dead model.
+    dead = bool(last and last.broken and resident and resident.vram_bytes == last.reported_vram_bytes)
+    running = None
+    if resident and not loading and not dead:
+        sized = last and (last.total_layers > 1 or not view.observation.model.description.profile)
+        running = state.placement = last if sized and is_same_load(last, resident) else view.adopted(resident)
+    options, ceiling = view.wishes(loading or running)
+    options = view.with_context(options, loading or running, ceiling)
+    if loading:
+        if view.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
+            _hold_context(view, loading)
+            return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
+        if patient and not view.valves.observe_only and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
+            return Step(Decision(Action.WAIT))
+
+    facts = view.facts(options, running, ceiling)
+    # Ollama loads one model at a time, so waiting costs nothing, and the other one can then be seen for what it is.
+    follows_another_load = facts.arriving_bytes and not facts.loaded and view.observation.listed
+    if follows_another_load and waited_seconds < _LOAD_WAIT_SECONDS and not view.valves.observe_only:
+        # Two models must not wait for each other.
+        state.arriving_bytes = 0
+        return Step(Decision(Action.WAIT))
+    decision = decide(facts)
+    if view.valves.observe_only:
+        return _observe(view, facts, options, decision)
+    if dead and decision.action is Action.LOAD and decision.num_gpu is None:
+        decision = replace(decision, action=Action.REFIT)
+    return _commit(view, facts, options, decision)
+
+
+def _observe(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Step:
+    idle = Decision(Action.KEEP if facts.loaded else Action.LOAD, facts.allowed_layers, facts.ceiling)
+    step = _commit(view, facts, options, idle)
+    if not decision.reason:
+        return step
+    acts = decision.action in (Action.EVICT, Action.REFUSE)
+    would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, facts.total_layers)}"
+    return replace(step, note=view.note(f"Observed only. {would}"))
+
+
+def recover(view: ModelView, failed: Placement, kind: FailureKind, retry: int, in_transit: bool = False) -> Step | None:
+    """An attempt under `failed` went wrong. Failures that happen together count as one step."""
+    _check_in(view)
+    state, last = view.state, view.state.placement
+    if last and last.epoch != failed.epoch and not last.broken:
+        return Step(Decision(Action.WAIT), joined=True)
+    failed = last if last and last.epoch == failed.epoch else failed
+    running = failed if in_transit and is_same_load(failed, view.resident) else None
+    facts = view.facts(failed.options, running, view.wishes(None)[1])
+    if failed.cause is Cause.USER and kind is not FailureKind.SYSTEM_MEMORY:
+        state.failed_ceiling = failed.layers
+    decision = after_failure(facts, failed, kind, retry) if retry < view.valves.max_retries else None
+    if not decision or decision.action is Action.REFUSE:
+        failed.broken, failed.prepared_by, state.placement = not running, "", failed
+        failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
+        return Step(decision) if decision else None
+    step = _commit(view, facts, failed.options, decision)
+    if step.placement and kind is not FailureKind.SYSTEM_MEMORY:
+        step.placement.strikes = failed.strikes + 1
+        step.placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
+        if not decision.reason:
+            step.placement.reason, step.placement.announced = failed.reason, failed.announced
+    return step
+
+
+def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
+    placement = server.models[key].placement if key in server.models else None
+    return placement if placement and placement.epoch == epoch else None
+
+
+def prepared(view: ModelView, placement: Placement, fitted: Load | None) -> Placement:
+    """The model was unloaded, and after a probe Ollama has `fitted` it. The count is sent only if it placed more."""
+    stored = in_force(view.server, view.key, placement.epoch) or placement
+    stored.prepared_by = ""
+    if not (fitted and (sizing := view.sizing(stored.options))):
+        return stored
+    ceiling = view.wishes(None)[1]
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > stored.layers or passes_ceiling
+    stored.layers = min(fitted.layers, stored.layers)
+    if needs_count:
+        stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
+    return stored
+
+
+def announce_load(view: ModelView, size_bytes: int) -> None:
+    """A load that no chat asked for is about to begin. It lasts until its lease is checked out."""
+    _check_in(view)
+    view.state.arriving_bytes = size_bytes
+
+
+def renew(server: ServerState, key: str, request: str, now: float) -> None:
+    if (state := server.models.get(key)) and request in state.leases:
+        state.leases[request] = now + LEASE_SECONDS
+
+
+def check_out(server: ServerState, key: str, request: str, now: float) -> None:
+    if state := server.models.get(key):
+        state.leases.pop(request, None)
+        state.used_at = now
+        if not state.leases:
+            state.arriving_bytes = 0
+        if state.placement and state.placement.prepared_by == request:
+            state.placement.prepared_by = ""
+
+
+def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
+    """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
+    if not (placement := in_force(server, key, epoch)):
+        return None
+    placement.strikes = 0
+    if not (failed and placement.teaches and placement.room_bytes):
+        return None
+    state = server.models[key]
+    free = sum(placement.room_bytes) - sum(placement.held_bytes)
+    lesson = Lesson(
+        layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now
+    )
+    state.demands.setdefault(conversation, Demand(seen_at=now)).lesson = lesson
+    return lesson
+
+
+# ---- gpu_scaler/service/lease.py -------------------------------------------------------------------------------------
 # One request's standing with one server: its latest look, its lease, and its updates of the shared state.
 
 
@@ -5970,11 +6434,11 @@ UpdateT = TypeVar("UpdateT")
 
 
 class Ticket:
-    def __init__(self, valves: AdminValves, server: Server, store: Store, ask: Ask) -> None:
-        self.valves, self.server, self.ask, self._store = valves, server, ask, store
-        self.sight = Sight(at=0, model=Model())
+    def __init__(self, valves: AdminValves, server: Server, store: Store, request: Request) -> None:
+        self.valves, self.server, self.request, self._store = valves, server, request, store
+        self.observation = Observation(at=0, model=Model())
         # Where the model's state is kept, as of the latest update.
-        self.key = ask.model
+        self.key = request.model
         # Whether other requests were using the model at the latest update.
         self.others_active = False
         self._renewer: asyncio.Task[None] | None = None
@@ -5989,7 +6453,7 @@ class Ticket:
             for _ in range(_MAX_RENEWALS):
                 await asyncio.sleep(LEASE_SECONDS / 3)
                 with failing_open("cannot renew a lease"):
-                    await self.edit(lambda state: renew(state, self.key, self.ask.id, time.time()))
+                    await self.edit(lambda state: renew(state, self.key, self.request.id, time.time()))
 
         self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
@@ -6004,25 +6468,25 @@ class Ticket:
     async def edit(self, change: Callable[[ServerState], UpdateT]) -> UpdateT:
         return await self._store.update(self.server.state_key, ServerState, change)
 
-    def situation(self, state: ServerState) -> Situation:
-        return Situation(
-            self.valves, self.ask, replace(self.sight, stayed=frozenset(self._evicted)), state, time.time()
+    def view(self, state: ServerState) -> ModelView:
+        return ModelView(
+            self.valves, self.request, replace(self.observation, stayed=frozenset(self._evicted)), state, time.time()
         )
 
-    async def update(self, change: Callable[[Situation], UpdateT]) -> UpdateT:
+    async def update(self, change: Callable[[ModelView], UpdateT]) -> UpdateT:
         def within(state: ServerState) -> UpdateT:
-            result = change(situation := self.situation(state))
-            self.key, self.others_active = situation.key, len(situation.state.leases) > 1
+            result = change(view := self.view(state))
+            self.key, self.others_active = view.key, len(view.state.leases) > 1
             return result
 
         return await self.edit(within)
 
     async def look(self, steady: bool = False) -> None:
-        self.sight = await self.server.look(self.ask.model, steady)
+        self.observation = await self.server.look(self.request.model, steady)
 
     async def give_back(self) -> None:
         self.stop_renewing()
-        await self.edit(lambda state: check_out(state, self.key, self.ask.id, time.time()))
+        await self.edit(lambda state: check_out(state, self.key, self.request.id, time.time()))
 
     async def unload(self, name: str, seconds: float) -> None:
         def note_unload(state: ServerState) -> None:
@@ -6039,46 +6503,146 @@ class Ticket:
 
     def log(self, note: str) -> None:
         if note:
-            log.info("GPU Scaler: %s on %s: %s", self.ask.model, self.server.key, note)
+            log.info("GPU Scaler: %s on %s: %s", self.request.model, self.server.key, note)
 
 
-# ---- gpu_scaler/arrival.py -------------------------------------------------------------------------------------------
+# ---- gpu_scaler/transitions/measured_load.py -------------------------------------------------------------------------
+# What is recorded once a placement has begun to answer. No I/O.
+
+
+# For a model that was never seen to do better, which may simply be too large for the card.
+MAX_HOPELESS_DOUBLINGS = 8
+
+
+def settle(view: ModelView, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
+    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
+    state, resident, reading = view.state, view.resident, view.observation.reading
+    if not resident:
+        return ""
+    layers, state.arriving_bytes = load.layers, 0
+    measured = learned is not None and learned.overhead_bytes is not None
+    if learned:
+        if not measured and state.calibration:
+            learned.overhead_bytes = state.calibration.overhead_bytes
+        learned.valves, state.calibration = hidden_settings(view.valves), learned
+    if resident.context and "num_ctx" not in placement.options:
+        state.default_context = resident.context
+    placement.layers, placement.context = layers, resident.context or placement.context
+    placement.layers_without_experts = load.layers_without_experts
+    placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
+    if reading and (sizing := view.sizing(placement.options)):
+        taken = taken_bytes(view, placement)
+        # With no layer on it, a card may still hold a compute buffer.
+        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
+        held = taken if trusted else sizing.held_bytes(load)
+        memory = Memory.of(reading, held)
+        # If another program grew during the load, the earlier room stays, so that the next request notices.
+        if trusted or not taken:
+            placement.room_bytes = memory.room_bytes
+        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
+        placement.held_bytes, placement.room_measured = held, trusted
+        if trusted:
+            _note_cards(state, placement, sizing, memory)
+            _note_reserve(view, placement, sizing, memory)
+    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours())
+
+    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
+        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
+        state.doublings, placement.announced = min(most, state.doublings + 1), True
+        if layers < placement.earlier_layers:
+            placement.reason, placement.announced = "Other programs hold more GPU memory", False
+    elif placement.earlier_layers < 0 and layers < state.best_layers:
+        state.doublings = min(state.doublings, MAX_DOUBLINGS)
+    state.best_layers = max(state.best_layers, layers)
+    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
+        placement.announced = False
+    news = placement.num_gpu is None and not placement.announced
+    if advice and advice != state.advice:
+        placement.advice, placement.announced = advice, False
+        state.advice = advice
+    return view.note(status_line(placement)) if news or placement.advice else ""
+
+
+def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used.setdefault(card.id, False)
+
+
+def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
+        return
+    surplus_layers = placement.layers - sizing.own_fit(memory)
+    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
+    leaves_more = surplus_layers < -1 and not view.neighbours()
+    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
+        view.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
+    elif surplus_layers > 1:
+        # The whole model fitted, which shows only that the reserve is smaller than was thought.
+        view.state.reserve_bytes = None
+
+
+def taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = view.observation.reading or ()
+    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in view.neighbours())
+    undisturbed &= not view.arriving_bytes()
+    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def status_line(placement: Placement) -> str:
+    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
+    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+    return f"{line}. {placement.advice}" if placement.advice else line
+
+
+# ---- gpu_scaler/service/measuring.py ---------------------------------------------------------------------------------
 # Once a model has loaded: finding out how it lies, in a thread, and telling one user about it.
 
 
 async def study_foreign_load(ticket: Ticket) -> None:
     """Adopting a partial load that somebody else caused takes up to 0.1 s, but only the first time."""
-    resident = ticket.sight.row_of(ticket.ask.model)
+    resident = ticket.observation.row_of(ticket.request.model)
     if resident and 0 < resident.vram_bytes < resident.size_bytes:
-        situation = ticket.situation(await ticket.read())
-        if not is_same_load(situation.state.placement, resident):
-            await asyncio.to_thread(situation.adopted, resident)
+        view = ticket.view(await ticket.read())
+        if not is_same_load(view.state.placement, resident):
+            await asyncio.to_thread(view.adopted, resident)
 
 
 async def probe_load(ticket: Ticket, placement: Placement) -> Load | None:
     """Has Ollama fit the model by itself. None if the result cannot be seen."""
     held = {"num_batch": placement.held_batch} if placement.held_batch else {}
     try:
-        await ticket.server.client.load(ticket.ask.model, placement.options | held | {"num_gpu": -1})
+        await ticket.server.client.load(ticket.request.model, placement.options | held | {"num_gpu": -1})
     except UpstreamError as error:
         # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
-        count_may_help = error.failure.kind in (Kind.GPU_MEMORY, Kind.RUNNER_CRASH) and not error.failure.in_transit
-        if not (ticket.sight.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
+        count_may_help = (
+            error.failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not error.failure.in_transit
+        )
+        if not (ticket.observation.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
             raise
         # It tried more than fits, for which all layers stand.
         return Load(placement.total_layers, 0)
     await ticket.look()
-    situation = ticket.situation(await ticket.read())
-    if not (situation.resident and (sizing := situation.sizing(placement.options))):
+    view = ticket.view(await ticket.read())
+    if not (view.resident and (sizing := view.sizing(placement.options))):
         return None
-    return await asyncio.to_thread(recognise, sizing.pricing, situation.resident, Clues(own_fit=True))
+    return await asyncio.to_thread(recognise, sizing.pricing, view.resident, Clues(own_fit=True))
 
 
 async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
     """Returns the placement as it is stored afterwards. Another request may have measured it first."""
     await ticket.look()
-    before = ticket.situation(await ticket.read())
-    stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.sight.reading
+    before = ticket.view(await ticket.read())
+    stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.observation.reading
     if not stored or stored.settled_at is not None or not (resident := before.resident):
         return stored or placement
     learned, load, advice = None, unsized_load(resident), ""
@@ -6088,12 +6652,12 @@ async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
         learned, load = await asyncio.to_thread(
             calibrate, sizing.pricing, resident, stored.num_gpu, taken, stored.layers, batch_was_set
         )
-        if load.layers < sizing.total_layers and reading and ticket.ask.ceiling is None:
+        if load.layers < sizing.total_layers and reading and ticket.request.ceiling is None:
             advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
 
-    def record(situation: Situation) -> tuple[Placement, str]:
-        current = in_force(situation.server, ticket.key, placement.epoch)
-        note = settle(situation, current, learned, load, advice) if current and not current.settled_at else ""
+    def record(view: ModelView) -> tuple[Placement, str]:
+        current = in_force(view.server, ticket.key, placement.epoch)
+        note = settle(view, current, learned, load, advice) if current and not current.settled_at else ""
         return current or placement, note
 
     settled, note = await ticket.update(record)
@@ -6114,73 +6678,7 @@ async def claim_status_line(ticket: Ticket, epoch: int) -> str:
     return await ticket.edit(claim)
 
 
-# ---- gpu_scaler/keep_alive.py ----------------------------------------------------------------------------------------
-# How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first.
-
-
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-_PIN_SECONDS = 24 * 3600
-_RENEW_SECONDS = 12 * 3600
-# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
-# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
-FOR_EVER = -1
-_CENTURY_SECONDS = 100 * 365 * 86400
-NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
-
-
-def is_kept_for_ever(row: Resident, now: float) -> bool:
-    return row.expires_at - now > 2 * _CENTURY_SECONDS
-
-
-def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
-    return max((row.expires_at - now for row in rows), default=0)
-
-
-def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
-    return [row for row in residents if row.names.isdisjoint(pins)]
-
-
-def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
-    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
-    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
-
-
-def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
-    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
-    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
-    seconds = max(
-        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
-        pin.expires_at - now if pin else 0,
-    )
-    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
-
-
-def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
-    return next((row for row in residents if name in row.names), None)
-
-
-def keep_alive_to_send(
-    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
-) -> object:
-    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
-    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
-    if (row.names if row else {name}).isdisjoint(pins):
-        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
-    if asks_for_ever or (asked is None and not row):
-        return asked
-    return pin_keep_alive(row, residents, pins, now)
-
-
-def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
-    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
-    if not (row := _row_of(name, residents)):
-        return None
-    if row.names.isdisjoint(pins):
-        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
-    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
-
-
-# ---- gpu_scaler/pins.py ----------------------------------------------------------------------------------------------
+# ---- gpu_scaler/service/pins.py --------------------------------------------------------------------------------------
 # Keeping pinned models loaded.
 
 
@@ -6201,18 +6699,23 @@ class Pins:
         self._squeezed_by: dict[tuple[str, str], str] = {}
         self._returns: set[asyncio.Task[None]] = set()
 
-    def _may_spread_out(self, server: Server, name: str, sight: Sight, asked: str) -> bool:
+    def _may_spread_out(self, server: Server, name: str, observation: Observation, asked: str) -> bool:
         """It is partly in RAM for the sake of a model that has left since."""
-        other, row = self._squeezed_by.get((server.key, name)), sight.row_of(name)
-        return bool(other and other != asked and not sight.row_of(other) and row and row.vram_bytes < row.size_bytes)
+        other, row = self._squeezed_by.get((server.key, name)), observation.row_of(name)
+        return bool(
+            other and other != asked and not observation.row_of(other) and row and row.vram_bytes < row.size_bytes
+        )
 
-    def due(self, server: Server, valves: AdminValves, sight: Sight, asked: str) -> list[str]:
+    def due(self, server: Server, valves: AdminValves, observation: Observation, asked: str) -> list[str]:
         now, pins = time.time(), valves.pins
         warm = {
             name
-            for row in sight.residents
+            for row in observation.residents
             for name in row.names
-            if not (needs_renewal(row, sight.residents, pins, now) or self._may_spread_out(server, name, sight, asked))
+            if not (
+                needs_renewal(row, observation.residents, pins, now)
+                or self._may_spread_out(server, name, observation, asked)
+            )
         }
         return [
             name
@@ -6220,20 +6723,22 @@ class Pins:
             if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
         ]
 
-    async def warm_beside(self, server: Server, valves: AdminValves, sight: Sight, model: str) -> None:
+    async def warm_beside(self, server: Server, valves: AdminValves, observation: Observation, model: str) -> None:
         """While `model` answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
 
         async def warm_all(names: list[str]) -> None:
             with failing_open("cannot bring back a pinned model"):
                 for name in names:
-                    await self.warm(server, valves, name, sight, beside=model)
+                    await self.warm(server, valves, name, observation, beside=model)
 
-        if due := self.due(server, valves, sight, model):
+        if due := self.due(server, valves, observation, model):
             self._returns.add(task := asyncio.create_task(warm_all(due)))
             task.add_done_callback(self._returns.discard)
             await asyncio.wait([task], timeout=_RETURN_SECONDS)
 
-    async def warm(self, server: Server, valves: AdminValves, name: str, sight: Sight, beside: str = "") -> str:
+    async def warm(
+        self, server: Server, valves: AdminValves, name: str, observation: Observation, beside: str = ""
+    ) -> str:
         """Load the model or renew its stay. Returns what stands in the way, if anything.
 
         `beside` a model, it evicts nothing and takes only what is left.
@@ -6241,17 +6746,17 @@ class Pins:
         key, now = (server.key, name), time.time()
         self._rests_until[key] = now + _TRY_AGAIN_SECONDS
         # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and not sight.row_of(name)
+        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and not observation.row_of(name)
         obstacle: str | None = (
             f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
         )
         try:
-            if sight.reading or not gone_again:
-                ask = Ask(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
-                ticket = Ticket(valves, server, self._store, ask)
-                if not sight.row_of(name):
+            if observation.reading or not gone_again:
+                request = Request(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
+                ticket = Ticket(valves, server, self._store, request)
+                if not observation.row_of(name):
                     self._squeezed_by[key] = beside
-                elif not beside and self._may_spread_out(server, name, sight, ""):
+                elif not beside and self._may_spread_out(server, name, observation, ""):
                     del self._squeezed_by[key]
                     await ticket.evict(name)
                 obstacle = await _keep_pinned(ticket, evicts=not beside)
@@ -6265,23 +6770,23 @@ class Pins:
         return obstacle or ""
 
 
-def _options_in_force(situation: Situation, embeds: bool) -> RunnerOptions:
+def _options_in_force(view: ModelView, embeds: bool) -> RunnerOptions:
     """Any others would reload the model."""
-    resident, placement = situation.resident, situation.state.placement
+    resident, placement = view.resident, view.state.placement
     if placement and (not resident or is_same_load(placement, resident)):
         return placement.options | ({"num_batch": placement.held_batch} if resident and placement.held_batch else {})
     return {"num_ctx": resident.context} if resident and resident.context and not embeds else {}
 
 
-def _clash_with_other_pins(situation: Situation, sizing: Sizing, memory: Memory) -> str:
-    neighbours = situation.neighbours()
+def _clash_with_other_pins(view: ModelView, sizing: Sizing, memory: Memory) -> str:
+    neighbours = view.neighbours()
     names = ", ".join(neighbour.name for neighbour in neighbours if neighbour.pinned)
     room = memory.after_freeing(sum(n.least_bytes for n in neighbours if not n.pinned)).room_bytes
     if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
         return ""
     needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
     return (
-        f"The pinned models do not fit together: {situation.ask.model} needs {needs} and a margin, "
+        f"The pinned models do not fit together: {view.request.model} needs {needs} and a margin, "
         f"and {format_size(sum(room))} is free beside {names}. Unpin one"
     )
 
@@ -6290,8 +6795,8 @@ async def _load(ticket: Ticket, options: RunnerOptions, size_bytes: int, embeds:
     """With Ollama's own keep-alive, which may be longer than a pin's."""
     ticket.enlist()
     try:
-        await ticket.update(lambda situation: announce_load(situation, size_bytes))
-        await ticket.server.client.load(ticket.ask.model, options, embeds=embeds)
+        await ticket.update(lambda view: announce_load(view, size_bytes))
+        await ticket.server.client.load(ticket.request.model, options, embeds=embeds)
     finally:
         await asyncio.shield(ticket.give_back())
     await ticket.look()
@@ -6299,20 +6804,20 @@ async def _load(ticket: Ticket, options: RunnerOptions, size_bytes: int, embeds:
 
 async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
     """None if this server does not have the model, which another one may."""
-    name, server = ticket.ask.model, ticket.server
+    name, server = ticket.request.model, ticket.server
     await ticket.look()
-    if ticket.sight.model.missing:
+    if ticket.observation.model.missing:
         report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
         return None
-    situation, description = ticket.situation(await ticket.read()), ticket.sight.model.description
+    view, description = ticket.view(await ticket.read()), ticket.observation.model.description
     embeds = bool(description.profile and description.profile.embeds)
-    options = _options_in_force(situation, embeds)
-    other_pins = {neighbour.name for neighbour in situation.neighbours() if neighbour.pinned}
-    if not situation.resident:
-        sizing, reading = situation.sizing(description.options | options), ticket.sight.reading
+    options = _options_in_force(view, embeds)
+    other_pins = {neighbour.name for neighbour in view.neighbours() if neighbour.pinned}
+    if not view.resident:
+        sizing, reading = view.sizing(description.options | options), ticket.observation.reading
         if sizing and reading:
             memory = Memory.of(reading)
-            if evicts and (clash := _clash_with_other_pins(situation, sizing, memory)):
+            if evicts and (clash := _clash_with_other_pins(view, sizing, memory)):
                 return clash
             if not evicts:
                 percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in reading)
@@ -6322,17 +6827,19 @@ async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
         size_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
         await _load(ticket, options, size_bytes, embeds)
 
-    sight = ticket.sight
-    if not (pin := sight.row_of(name)) or needs_renewal(pin, sight.residents, ticket.valves.pins, time.time()):
-        keep_alive = pin_keep_alive(pin, sight.residents, ticket.valves.pins, time.time())
+    observation = ticket.observation
+    if not (pin := observation.row_of(name)) or needs_renewal(
+        pin, observation.residents, ticket.valves.pins, time.time()
+    ):
+        keep_alive = pin_keep_alive(pin, observation.residents, ticket.valves.pins, time.time())
         await server.client.load(name, options, keep_alive, embeds)
-    if sight.listed and other_pins - {row.name for row in sight.residents}:
+    if observation.listed and other_pins - {row.name for row in observation.residents}:
         names = ", ".join(sorted(other_pins))
         return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
     return ""
 
 
-# ---- gpu_scaler/job.py -----------------------------------------------------------------------------------------------
+# ---- gpu_scaler/service/job.py ---------------------------------------------------------------------------------------
 # The course of one request: it is placed, it starts, it is placed again if it fails, and it ends.
 
 
@@ -6368,7 +6875,7 @@ class Job:
         self.valves, self.server, self.payload = valves, server, payload
         self._store, self._pins, self._origin = store, pins, origin
         options = {**(payload.get("options") or {}), **(origin.borrowed or {})}
-        ask = Ask(
+        request = Request(
             id=uuid.uuid4().hex[:12],
             model=model_key(payload["model"]),
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
@@ -6376,15 +6883,15 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
-        self.ticket = Ticket(valves, server, store, ask)
-        self._conversation_key = f"conversation {ask.conversation} {server.key} {ask.model}"
+        self.ticket = Ticket(valves, server, store, request)
+        self._conversation_key = f"conversation {request.conversation} {server.key} {request.model}"
         # None while the request goes through as it came.
         self.placement: Placement | None = None
         self._steps = self._failures = self._silences = self._guessed_tokens = 0
 
     @property
     def model(self) -> Model:
-        return self.ticket.sight.model
+        return self.ticket.observation.model
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
@@ -6394,7 +6901,7 @@ class Job:
         if self.model.missing or self.model.description.foreign:
             return False
         rung = await self._needed_rung(conversation)
-        self.ticket.ask = replace(self.ticket.ask, lesson=conversation.lesson, rung=rung)
+        self.ticket.request = replace(self.ticket.request, lesson=conversation.lesson, rung=rung)
         if not self.valves.observe_only:
             await self._warm_pins()
         await study_foreign_load(self.ticket)
@@ -6404,34 +6911,36 @@ class Job:
 
     async def _needed_rung(self, conversation: ConversationState) -> int:
         profile = self.model.description.profile
-        own_context = "num_ctx" in self.ticket.ask.options or "num_ctx" in self.model.description.options
+        own_context = "num_ctx" in self.ticket.request.options or "num_ctx" in self.model.description.options
         if not self.valves.grow_context or self.valves.observe_only or own_context or not profile:
             return 0
-        if self.ticket.ask.role is Role.CHAT:
+        if self.ticket.request.role is Role.CHAT:
             self._guessed_tokens = await asyncio.to_thread(guess_tokens, self.payload)
         reply_limit = whole_number((self.payload.get("options") or {}).get("num_predict"))
         rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
         return max(rung, conversation.context)
 
     async def _warm_pins(self) -> None:
-        sight = self.ticket.sight
-        if sight.listed and (due := self._pins.due(self.server, self.valves, sight, self.ticket.ask.model)):
+        observation = self.ticket.observation
+        if observation.listed and (
+            due := self._pins.due(self.server, self.valves, observation, self.ticket.request.model)
+        ):
             for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, name, sight)
+                obstacle = await self._pins.warm(self.server, self.valves, name, observation)
                 if obstacle and self._origin.tell:
                     await self._origin.tell(obstacle)
             await self.ticket.look(steady=True)
 
     async def _rank_pins(self, placement: Placement) -> None:
         """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
-        sight, pins, name = self.ticket.sight, self.valves.pins, self.ticket.ask.model
-        if keep_alive := corrected_keep_alive(name, sight.residents, pins, time.time()):
+        observation, pins, name = self.ticket.observation, self.valves.pins, self.ticket.request.model
+        if keep_alive := corrected_keep_alive(name, observation.residents, pins, time.time()):
             await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
         profile = self.model.description.profile
         offloads_experts = self.model.runs_llama_server and profile and profile.has_experts
         pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
-        if (pins_made_way and sight.reading) or all(map(sight.row_of, pins)):
-            await self._pins.warm_beside(self.server, self.valves, sight, name)
+        if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):
+            await self._pins.warm_beside(self.server, self.valves, observation, name)
 
     async def _follow(self, step: Step) -> None:
         """Do what the step says, and go on asking until there is a placement to send the request under."""
@@ -6440,7 +6949,7 @@ class Job:
             self.ticket.log(step.note)
             action = step.decision.action
             if action is Action.REFUSE:
-                raise UpstreamError(Failure(Kind.UNRELATED, step.decision.reason, 503))
+                raise UpstreamError(Failure(FailureKind.UNRELATED, step.decision.reason, 503))
             if step.placement:
                 break
             if action is Action.EVICT:
@@ -6449,18 +6958,18 @@ class Job:
                 await asyncio.sleep(pause)
                 pause = min(0.5, pause + 0.05)
                 await self.ticket.look()
-            step = await self.ticket.update(lambda situation: admit(situation, time.monotonic() - since))
+            step = await self.ticket.update(lambda view: admit(view, time.monotonic() - since))
         self.placement = step.placement
         if action in (Action.REFIT, Action.PROBE):
             await self._prepare(step.placement, probing=action is Action.PROBE)
 
     async def _prepare(self, placement: Placement, probing: bool) -> None:
-        if resident := self.ticket.sight.row_of(self.ticket.ask.model):
+        if resident := self.ticket.observation.row_of(self.ticket.request.model):
             patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
             is_answering = self.ticket.others_active and not self._failures
             await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
         fitted = await probe_load(self.ticket, placement) if probing else None
-        self.placement = await self.ticket.update(lambda situation: prepared(situation, placement, fitted))
+        self.placement = await self.ticket.update(lambda view: prepared(view, placement, fitted))
 
     def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """The payload under the placement. It is the same object if that changes nothing."""
@@ -6481,18 +6990,22 @@ class Job:
             del options["num_gpu"]
         changes: dict[str, Any] = {} if options == given else {"options": options}
         keep_alive = keep_alive_to_send(
-            payload.get("keep_alive"), self.ticket.ask.model, self.ticket.sight.residents, self.valves.pins, time.time()
+            payload.get("keep_alive"),
+            self.ticket.request.model,
+            self.ticket.observation.residents,
+            self.valves.pins,
+            time.time(),
         )
         if keep_alive != payload.get("keep_alive"):
             changes["keep_alive"] = keep_alive
-        if self._next_rung() and "truncate" not in payload and self.ticket.ask.role is Role.CHAT:
+        if self._next_rung() and "truncate" not in payload and self.ticket.request.role is Role.CHAT:
             # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
             changes["truncate"] = False
         return {**payload, **changes} if changes else payload
 
     def _next_rung(self) -> int:
         profile = self.model.description.profile
-        if not (self.ticket.ask.rung and self.placement and profile):
+        if not (self.ticket.request.rung and self.placement and profile):
             return 0
         return next((rung for rung in ladder(profile.trained_context) if rung > self.placement.context), 0)
 
@@ -6506,8 +7019,8 @@ class Job:
             news = self.placement if self.placement and not self.placement.announced else None
             if tell and news and (line := await claim_status_line(self.ticket, news.epoch)):
                 await tell(line)
-            if self.placement and self.placement.layers < self.placement.total_layers and self.server.watch:
-                self.server.watch.keep_sampling(self.valves.cooldown_seconds)
+            if self.placement and self.placement.layers < self.placement.total_layers and self.server.sampler:
+                self.server.sampler.keep_sampling(self.valves.cooldown_seconds)
             if self.placement and just_loaded and self.valves.pins and not self.valves.observe_only:
                 await self._rank_pins(self.placement)
 
@@ -6520,11 +7033,11 @@ class Job:
         if self.valves.observe_only or not self.placement:
             return Silence.ACCEPT
         await self.ticket.look()
-        sight, may_be_a_loop = self.ticket.sight, bool(self.payload.get("tools"))
+        observation, may_be_a_loop = self.ticket.observation, bool(self.payload.get("tools"))
         self._silences += 1
         has_asked_enough = self._silences > min(1, self.valves.max_retries)
-        may_pass = bool(sight.reading) and not has_asked_enough
-        if not (sight.row_of(self.ticket.ask.model) and (may_be_a_loop or may_pass)):
+        may_pass = bool(observation.reading) and not has_asked_enough
+        if not (observation.row_of(self.ticket.request.model) and (may_be_a_loop or may_pass)):
             return Silence.CRASH
         if has_asked_enough:
             self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
@@ -6543,14 +7056,14 @@ class Job:
                         return
                 break
             except UpstreamError as error:
-                if error.failure.kind is Kind.UNRELATED:
+                if error.failure.kind is FailureKind.UNRELATED:
                     raise
                 failure = error.failure
         sizing = memory = None
         with failing_open("cannot explain a failure"):
-            if failure.kind is Kind.SYSTEM_MEMORY and (placement := self.placement):
-                sizing = await self.ticket.update(lambda situation: situation.sizing(placement.options))
-                memory = Memory.of(self.ticket.sight.reading) if self.ticket.sight.reading else None
+            if failure.kind is FailureKind.SYSTEM_MEMORY and (placement := self.placement):
+                sizing = await self.ticket.update(lambda view: view.sizing(placement.options))
+                memory = Memory.of(self.ticket.observation.reading) if self.ticket.observation.reading else None
         raise UpstreamError(explained(failure, sizing, memory))
 
     async def _replan(self, failure: Failure) -> bool:
@@ -6558,24 +7071,22 @@ class Job:
         if not failed or self.valves.observe_only:
             return False
         if failure.prompt_too_long and (rung := self._next_rung()):
-            self.ticket.ask = replace(self.ticket.ask, rung=rung)
+            self.ticket.request = replace(self.ticket.request, rung=rung)
             await self.ticket.look()
             await self._follow(await self.ticket.update(admit))
             return bool(self.placement and self.placement.context > failed.context)
         restarting = failure.unreachable and self._failures > 0
         # Following another request's step is not a retry of this one's, but it too must end.
-        if (failure.kind is Kind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
+        if (failure.kind is FailureKind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
             return False
         self._failures += 1
         self.ticket.enlist()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
-        kind = Kind.RUNNER_CRASH if restarting else failure.kind
+        kind = FailureKind.RUNNER_CRASH if restarting else failure.kind
         await self.ticket.look(steady=True)
         while True:
-            step = await self.ticket.update(
-                lambda situation: recover(situation, failed, kind, self._steps, failure.in_transit)
-            )
+            step = await self.ticket.update(lambda view: recover(view, failed, kind, self._steps, failure.in_transit))
             if not step or step.decision.action is not Action.EVICT:
                 break
             self.ticket.log(step.note)
@@ -6592,13 +7103,13 @@ class Job:
         if not self.ticket.enlisted:
             return
         self.ticket.stop_renewing()
-        ask, key, placement = self.ticket.ask, self.ticket.key, self.placement
+        request, key, placement = self.ticket.request, self.ticket.key, self.placement
 
         def leave(server: ServerState) -> Lesson | None:
-            check_out(server, key, ask.id, time.time())
+            check_out(server, key, request.id, time.time())
             if last_line is None or not placement:
                 return None
-            return prove(server, key, placement.epoch, ask.conversation, self._failures > 0, time.time())
+            return prove(server, key, placement.epoch, request.conversation, self._failures > 0, time.time())
 
         with failing_open("cannot record a reply"):
             lesson = await self.ticket.edit(leave)
@@ -6607,543 +7118,14 @@ class Job:
             def remember(conversation: ConversationState) -> None:
                 conversation.lesson = lesson or conversation.lesson
                 if self._guessed_tokens and counted:
-                    conversation.context = ask.rung * self._origin.is_chat
+                    conversation.context = request.rung * self._origin.is_chat
                     conversation.token_ratio = round(token_ratio(counted, self._guessed_tokens), 2)
 
             if lesson or self._guessed_tokens:
                 await self._store.update(self._conversation_key, ConversationState, remember)
 
 
-# ---- gpu_scaler/transport.py -----------------------------------------------------------------------------------------
-# Reaching a server as Open WebUI's own HTTP client does, since only that is known to work.
-#
-# That client trusts the system's certificates and follows redirects. It takes a proxy from HTTP_PROXY, HTTPS_PROXY
-# and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
-
-
-def _proxy_for(url: httpx.URL, obeys_all_proxy: bool = False) -> str | None:
-    proxies = urllib.request.getproxies_environment()
-    if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
-        return None
-    proxy = proxies.get(url.scheme) or (proxies.get("all", "") if obeys_all_proxy else "")
-    return proxy if proxy.startswith(("http://", "https://")) else None
-
-
-def _certificates(verify: bool | ssl.SSLContext) -> bool | ssl.SSLContext:
-    """The system's as well as httpx's own. This reads them, and so blocks."""
-    if verify is not True:
-        return verify or httpx.create_ssl_context(verify=False)
-    context = httpx.create_ssl_context(trust_env=False)
-    context.load_default_certs()
-    return context
-
-
-class _ByProxy(httpx.AsyncBaseTransport):
-    """Sends each request directly, or through the proxy that the environment names for its address."""
-
-    def __init__(self, verify: bool | ssl.SSLContext) -> None:
-        self._verify = _certificates(verify)
-        self._transports: dict[str | None, httpx.AsyncHTTPTransport] = {}
-        self._proxies: dict[tuple[str, bytes], str | None] = {}
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        origin = request.url.scheme, request.url.netloc
-        if origin not in self._proxies:
-            self._proxies[origin] = _proxy_for(request.url)
-        proxy = self._proxies[origin]
-        if proxy not in self._transports:
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
-            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
-        return await self._transports[proxy].handle_async_request(request)
-
-    async def aclose(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
-
-
-def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
-    """With no time limit of its own. Making one blocks."""
-    return httpx.AsyncClient(transport=_ByProxy(verify), timeout=None, follow_redirects=True, trust_env=False)
-
-
-def blocking_client(url: str, **options: Any) -> httpx.Client:
-    """For the command, which talks to one server."""
-    proxy = _proxy_for(httpx.URL(url), obeys_all_proxy=True)
-    return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)
-
-
-# ---- gpu_scaler/core.py ----------------------------------------------------------------------------------------------
-# What the requests of one worker share.
-
-
-# httpx logs every call with its whole address, password included, and ours are many.
-_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
-
-
-async def _hush(request: httpx.Request) -> None:
-    _calling.set(True)
-
-
-async def _unhush(response: httpx.Response) -> None:
-    _calling.set(False)
-
-
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    return not _calling.get()
-
-
-class Core:
-    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
-        self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
-        self._local_sensor = LocalSensor()
-        self._pins = Pins(self.store)
-        self._catalogs: dict[str, Catalog] = {}
-        self._watches: dict[Source, Watch] = {}
-
-    @staticmethod
-    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Core":
-        http = await asyncio.to_thread(async_client, verify)
-        # Cookies belong to one user's request, and the client is everybody's.
-        http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
-        http.event_hooks = {"request": [_hush], "response": [_unhush]}
-        logging.getLogger("httpx").addFilter(_is_not_ours)
-        return Core(backend, http, load_seconds)
-
-    def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
-        key = server_key(url)
-        typed = valves.typed
-        source = source_for(key, typed.sources)
-        if source.sensor and source not in self._watches:
-            self._watches[source] = Watch(source, sensor_for(source, self.http, self._local_sensor))
-        vram_bytes = source.vram_bytes or typed.vram_bytes
-        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
-        return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._watches.get(source), vram_bytes)
-
-    def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        return Job(valves, server, self.store, self._pins, payload, origin)
-
-    def stop(self) -> None:
-        logging.getLogger("httpx").removeFilter(_is_not_ours)
-        for watch in self._watches.values():
-            watch.stop()
-        # In a thread, since the driver may be slow to let go.
-        threading.Thread(target=self._local_sensor.close, daemon=True).start()
-
-
-# ---- gpu_scaler/reply.py ---------------------------------------------------------------------------------------------
-# One reply as the user sees it, across the attempts that it takes. No I/O.
-#
-# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
-# Tool calls are held until the reply has ended, so that none can be issued twice.
-
-
-# Text with no spaces in it, such as Chinese, is shown after this many tokens.
-_MAX_HELD_TOKENS = 6
-# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
-_REPEAT_LIMIT = 30
-# A retry that opens with this much of the reply's own opening has started again.
-_RESTART_CHARACTERS = 24
-_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
-CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
-
-
-def encode_line(data: dict[str, Any]) -> bytes:
-    return json.dumps(data).encode() + b"\n"
-
-
-def _without_prefill(first_text: str, prefill: str) -> str:
-    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
-    if not first_text.lstrip().startswith(words := prefill.strip()):
-        return first_text
-    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
-
-
-class _Echo:
-    """Swallows what a retry says for as long as that only repeats what was shown."""
-
-    def __init__(self, shown: str) -> None:
-        self.shown, self.heard, self.open = shown, "", bool(shown)
-
-    def filter(self, text: str, last: bool) -> tuple[str, int]:
-        """What to show, and how far the repeat went if it has just turned into something else."""
-        if not self.open:
-            return text, 0
-        self.heard += text
-        if self.heard.startswith(self.shown):
-            self.open = False
-            return self.heard[len(self.shown) :], 0
-        if self.shown.startswith(self.heard) and not last:
-            return "", 0
-        self.open = False
-        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
-
-
-class Reply:
-    def __init__(self, content: str = "") -> None:
-        self._content, self._thinking = [content] * bool(content), list[str]()
-        self._held: list[tuple[bytes, str]] = []
-        self.calls_tools = False
-        self._echoes: tuple[_Echo, _Echo] | None = None
-        self._rethinks = self._unparsed_tools = False
-        self._repeated, self._repeats = "", 0
-        self._prefill = ""
-        self.earlier_tokens = 0
-        self.last_line: dict[str, Any] | None = None
-
-    @property
-    def content(self) -> str:
-        return "".join(self._content)
-
-    @property
-    def thinking(self) -> str:
-        return "".join(self._thinking)
-
-    @property
-    def begun(self) -> bool:
-        return bool(self._content or self._thinking)
-
-    @property
-    def tokens(self) -> int:
-        return len(self._content) + len(self._thinking)
-
-    @property
-    def was_looping(self) -> bool:
-        return self._repeats >= _REPEAT_LIMIT
-
-    def feed(self, line: bytes) -> list[bytes]:
-        """Takes one of Ollama's lines, and gives those that may be shown now."""
-        if not line.strip():
-            return []
-        try:
-            data = json.loads(line)
-        except ValueError:
-            raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
-        if "error" in data:
-            raise UpstreamError(failure_from(data["error"], whole_number(data.get("status")) or 500))
-        message = data.get("message") or {"content": data.get("response"), "thinking": data.get("thinking")}
-        content, thinking = message.get("content") or "", message.get("thinking") or ""
-        done = bool(data.get("done"))
-        token = (content or thinking).strip()
-        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
-        if self._prefill and content:
-            content, self._prefill = _without_prefill(content, self._prefill), ""
-        if self._echoes:
-            content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
-            line = self._rewritten(data, message, content, thinking)
-        if thinking:
-            self._thinking.append(thinking)
-
-        if done:
-            self.last_line = data
-            self._held.append((line, content))
-            return self._show()
-        self.calls_tools |= bool(message.get("tool_calls"))
-        after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
-        if self.calls_tools:
-            self._held.append((line, content))
-            return []
-        shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
-        self._held.append((line, content))
-        if thinking or (not content and len(self._held) == 1) or (content[-1:].isspace() and not content.isspace()):
-            shown += self._show()
-        return shown
-
-    def _show(self) -> list[bytes]:
-        held, self._held = self._held, []
-        self._content += [content for _, content in held if content]
-        return [line for line, _ in held]
-
-    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
-        if not self._rethinks:
-            thinking = ""
-        elif thought.open:
-            thinking, _ = thought.filter(thinking, done or bool(content))
-            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
-            if thinking and not thought.heard.startswith(thought.shown):
-                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
-        content, repeated = said.filter(content, done)
-        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
-            self._held = []
-            raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
-        if repeated >= _RESTART_CHARACTERS:
-            raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
-        return content, thinking
-
-    def _rewritten(self, data: dict[str, Any], message: dict[str, Any], content: str, thinking: str) -> bytes:
-        """As a line of /api/chat, even if /api/generate wrote it."""
-        for key in ("response", "thinking", "context"):
-            data.pop(key, None)
-        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
-        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
-        if "eval_count" in data:
-            data["eval_count"] += self.earlier_tokens
-            data["prompt_eval_count"] = max(
-                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
-            )
-        return encode_line(data)
-
-    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
-        """Another attempt begins. What was held back is said again by it.
-
-        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
-        The attempt's first text may be the whole `prefill` again, joined to the next token.
-        """
-        self._unparsed_tools, self._prefill = unparsed_tools, prefill
-        self._held, self.calls_tools, self._repeats = [], False, 0
-        if self.begun:
-            self.earlier_tokens, self._rethinks = self.tokens, not self._content
-            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
-
-    def remainder(self) -> list[bytes]:
-        """The words held back, when there will be no other attempt."""
-        if self.calls_tools:
-            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
-        return self._show()
-
-
-# ---- gpu_scaler/continuation.py --------------------------------------------------------------------------------------
-# Asking a model to go on from the text that the user has already seen.
-#
-# A trailing assistant message is continued only if the model's template leaves it open. Many close it
-# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
-# cut at the end of the text, and sent raw.
-
-
-CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
-_LEAST_REPEAT_CHARACTERS = 24
-_END_MARK = "[[end of the text so far]]"
-
-
-@dataclass(frozen=True)
-class Attempt:
-    path: str
-    payload: Mapping[str, Any]
-    surely_continues: bool = False
-    # The trailing assistant message that the model is to go on from.
-    prefill: str = ""
-
-
-def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
-    *earlier, last = payload["messages"]
-    # The user may have pressed Continue, in which case the reply had a beginning already.
-    if last.get("role") == "assistant" and not last.get("tool_calls"):
-        # And llama-server may have said that beginning again.
-        beginning = last.get("content") or ""
-        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
-        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
-    else:
-        thought = {"thinking": reply.thinking} if reply.thinking else {}
-        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
-    options = dict(payload.get("options") or {})
-    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
-        options["num_predict"] = max(1, limit - reply.tokens)
-    return {**payload, "messages": messages, "options": options}
-
-
-async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
-    if not reply.begun or (not reply.content and first.path == CHAT_PATH):
-        return first
-    # A grammar would start the JSON again.
-    if first.path != CHAT_PATH or first.payload.get("format"):
-        raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
-    payload = _with_text_so_far(first.payload, reply)
-    if not may_close_turn:
-        return Attempt(CHAT_PATH, payload)
-
-    *earlier, last = payload["messages"]
-    question = payload | {
-        "messages": [*earlier, last | {"content": last["content"] + _END_MARK}],
-        "stream": False,
-        "_debug_render_only": True,
-        # An Ollama too old to know that flag answers instead.
-        "options": payload["options"] | {"num_predict": 1},
-    }
-    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
-    if not rendering:
-        return Attempt(CHAT_PATH, payload)
-    prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
-    if not found:
-        raise UpstreamError(Failure(Kind.UNRELATED, CANNOT_CONTINUE))
-    if not closing.strip():
-        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
-    raw: dict[str, Any] = {
-        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
-    }
-    raw |= {"prompt": prompt, "raw": True, "think": False}
-    if count := rendering.get("image_count"):
-        raw["images"] = [image for message in payload["messages"] for image in message.get("images") or ()][-count:]
-    return Attempt(GENERATE_PATH, raw, surely_continues=True)
-
-
-# ---- gpu_scaler/host.py ----------------------------------------------------------------------------------------------
-# Everything that the filter needs of Open WebUI. No other module imports it.
-#
-# Its internals differ by version: functions became asynchronous, and the settings moved into a table.
-
-
-Emitter = Callable[[dict[str, Any]], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Connection:
-    url: str
-    key: str | None
-    config: Mapping[str, Any]
-
-
-async def call_host(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
-
-    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
-    """
-    is_async = inspect.iscoroutinefunction(function)
-    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
-
-
-def _app() -> Any:
-    return sys.modules["open_webui.main"].app
-
-
-def ollama_router() -> ModuleType:
-    import open_webui.routers.ollama as router
-
-    return router  # type: ignore[no-any-return]
-
-
-def state_backend() -> Backend:
-    import open_webui.config as config
-    import open_webui.env as env
-
-    if redis := getattr(_app().state, "redis", None):
-        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
-    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
-
-
-def certificate_check() -> Any:
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
-
-
-def request_seconds() -> float | None:
-    """How long Open WebUI waits for Ollama. None is for ever."""
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
-
-
-def http_error(status: int, detail: str) -> Exception:
-    from fastapi import HTTPException
-
-    return HTTPException(status, detail)  # type: ignore[no-any-return]
-
-
-def streaming_response(lines: object) -> Any:
-    from starlette.responses import StreamingResponse
-
-    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
-
-
-async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
-    """What Open WebUI itself would send to this connection."""
-    import open_webui.utils.headers as host_headers
-
-    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
-        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
-    headers, cookies = await host_headers.get_headers_and_cookies(
-        request, connection.url, connection.key, dict(connection.config), user=user
-    )
-    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
-    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
-
-
-async def user_by_id(user_id: str) -> Any:
-    from open_webui.models.users import Users
-
-    return await call_host(Users.get_user_by_id, user_id)
-
-
-async def is_admin(user_id: str) -> bool:
-    return getattr(await user_by_id(user_id), "role", "") == "admin"
-
-
-async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
-    from open_webui.models.functions import Functions
-
-    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
-
-
-async def connections() -> list[Connection]:
-    """All of them, in Open WebUI's order."""
-    router = ollama_router()
-    if hasattr(router, "Config"):
-        urls = await call_host(router.Config.get, "ollama.base_urls")
-        configs = await call_host(router.Config.get, "ollama.api_configs")
-    else:
-        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
-    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
-    return [Connection(url, config.get("key"), config) for url, config in found]
-
-
-def base_model_id(model: Mapping[str, Any]) -> str:
-    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
-
-
-async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
-    """The servers that have this model, each with the name that it has there."""
-    known = _app().state.OLLAMA_MODELS
-    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
-    every = await connections()
-    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
-
-
-async def saved_parameters(model_id: str) -> dict[str, Any]:
-    from open_webui.models.models import Models
-
-    row = await call_host(Models.get_model_by_id, model_id)
-    return dict(row.params.model_dump()) if row else {}
-
-
-def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
-    from open_webui.utils.payload import convert_payload_openai_to_ollama
-
-    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
-
-
-async def save_error(chat_id: str, message_id: str, text: str) -> None:
-    from open_webui.models.chats import Chats
-
-    if not chat_id.startswith(("temporary:", "local:", "channel:")):
-        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
-
-
-async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
-    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
-    that it is attached to (None for all)."""
-    from open_webui.models.functions import Functions
-    from open_webui.utils.plugin import get_function_module_from_cache
-
-    for row in await call_host(Functions.get_functions_by_type, "filter", True):
-        if marker in row.content:
-            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
-            if hasattr(instance, marker):
-                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
-                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
-    return None
-
-
-def _attached_to(function_id: str) -> list[str]:
-    """With Redis, the list of models is read from there, synchronously."""
-    models = [model for _, model in _app().state.MODELS.items()]
-    return [
-        base_model_id(m)
-        for m in models
-        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
-    ]
-
-
-# ---- gpu_scaler/recovery.py ------------------------------------------------------------------------------------------
+# ---- gpu_scaler/service/retry.py -------------------------------------------------------------------------------------
 # The retry loop. Both ways in, the wrapper and the hooks, drive it.
 
 
@@ -7244,81 +7226,123 @@ async def streamed_reply(
         let_go(job)
 
 
-# ---- gpu_scaler/turns.py ---------------------------------------------------------------------------------------------
-# A turn: one message being answered by one model, as `inlet` saw it.
+# ---- gpu_scaler/transport.py -----------------------------------------------------------------------------------------
+# Reaching a server as Open WebUI's own HTTP client does, since only that is known to work.
+#
+# That client trusts the system's certificates and follows redirects. It takes a proxy from HTTP_PROXY, HTTPS_PROXY
+# and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
 
 
-_MAX_CHATS = 2000
-_TITLE_PATIENCE_SECONDS = 5.0
+def _proxy_for(url: httpx.URL, obeys_all_proxy: bool = False) -> str | None:
+    proxies = urllib.request.getproxies_environment()
+    if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
+        return None
+    proxy = proxies.get(url.scheme) or (proxies.get("all", "") if obeys_all_proxy else "")
+    return proxy if proxy.startswith(("http://", "https://")) else None
 
 
-def conversation_of(user_id: object, chat_id: object) -> str:
-    """An API client names no chat, so all that one user sends that way is one conversation."""
-    return f"{user_id} {chat_id or ''}"
+def _certificates(verify: bool | ssl.SSLContext) -> bool | ssl.SSLContext:
+    """The system's as well as httpx's own. This reads them, and so blocks."""
+    if verify is not True:
+        return verify or httpx.create_ssl_context(verify=False)
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    return context
 
 
-@dataclass
-class Intent:
-    """The runner options of a chat, for its background tasks, which come without them."""
+class _ByProxy(httpx.AsyncBaseTransport):
+    """Sends each request directly, or through the proxy that the environment names for its address."""
 
-    base_model: str
-    options: Mapping[str, Any]
-    sent: bool = False
+    def __init__(self, verify: bool | ssl.SSLContext) -> None:
+        self._verify = _certificates(verify)
+        self._transports: dict[str | None, httpx.AsyncHTTPTransport] = {}
+        self._proxies: dict[tuple[str, bytes], str | None] = {}
 
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        origin = request.url.scheme, request.url.netloc
+        if origin not in self._proxies:
+            self._proxies[origin] = _proxy_for(request.url)
+        proxy = self._proxies[origin]
+        if proxy not in self._transports:
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
+            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
+        return await self._transports[proxy].handle_async_request(request)
 
-@dataclass(kw_only=True)
-class Turn:
-    valves: AdminValves
-    intent: Intent
-    function_id: str
-    user_id: str
-    chat_id: str = ""
-    message_id: str = ""
-    emit: Emitter | None = None
-    # A report that an admin asked for, to be given in place of the model's reply.
-    report: str = field(default="", repr=False)
-
-    @property
-    def conversation(self) -> str:
-        return conversation_of(self.user_id, self.chat_id)
-
-    async def tell(self, line: str) -> None:
-        with failing_open("cannot show a status line"):
-            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
-
-    async def show_error(self, text: str) -> None:
-        with failing_open("cannot show an error"):
-            if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
-                await save_error(self.chat_id, self.message_id, text)
+    async def aclose(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()
 
 
-class Intents:
-    """The latest of each conversation, per model."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, dict[str, Intent]] = {}
-
-    def add(self, conversation: str, intent: Intent) -> None:
-        self._latest[conversation] = self._latest.pop(conversation, {}) | {intent.base_model: intent}
-        if len(self._latest) > _MAX_CHATS:
-            del self._latest[next(iter(self._latest))]
-
-    def find(self, conversation: str, model: str) -> Intent | None:
-        intents = self._latest.get(conversation, {}).values()
-        return next((intent for intent in intents if is_alias_of(intent.base_model, model)), None)
-
-    async def wait_for_chat(self, conversation: str) -> None:
-        """A new chat's title is asked for before `inlet` has run for the chat."""
-        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            if any(intent.sent for intent in self._latest.get(conversation, {}).values()):
-                return
-            await asyncio.sleep(0.02)
+def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
+    """With no time limit of its own. Making one blocks."""
+    return httpx.AsyncClient(transport=_ByProxy(verify), timeout=None, follow_redirects=True, trust_env=False)
 
 
-# ---- gpu_scaler/interception.py --------------------------------------------------------------------------------------
+def blocking_client(url: str, **options: Any) -> httpx.Client:
+    """For the command, which talks to one server."""
+    proxy = _proxy_for(httpx.URL(url), obeys_all_proxy=True)
+    return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)
+
+
+# ---- gpu_scaler/service/runtime.py -----------------------------------------------------------------------------------
+# What the requests of one worker share.
+
+
+# httpx logs every call with its whole address, password included, and ours are many.
+_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
+
+
+async def _hush(request: httpx.Request) -> None:
+    _calling.set(True)
+
+
+async def _unhush(response: httpx.Response) -> None:
+    _calling.set(False)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _calling.get()
+
+
+class Runtime:
+    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
+        self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
+        self._local_sensor = LocalSensor()
+        self._pins = Pins(self.store)
+        self._catalogs: dict[str, Catalog] = {}
+        self._samplers: dict[Source, Sampler] = {}
+
+    @staticmethod
+    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Runtime":
+        http = await asyncio.to_thread(async_client, verify)
+        # Cookies belong to one user's request, and the client is everybody's.
+        http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        http.event_hooks = {"request": [_hush], "response": [_unhush]}
+        logging.getLogger("httpx").addFilter(_is_not_ours)
+        return Runtime(backend, http, load_seconds)
+
+    def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
+        key = server_key(url)
+        typed = valves.typed
+        source = source_for(key, typed.sources)
+        if source.sensor and source not in self._samplers:
+            self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
+        vram_bytes = source.vram_bytes or typed.vram_bytes
+        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
+
+    def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
+        return Job(valves, server, self.store, self._pins, payload, origin)
+
+    def stop(self) -> None:
+        logging.getLogger("httpx").removeFilter(_is_not_ours)
+        for sampler in self._samplers.values():
+            sampler.stop()
+        # In a thread, since the driver may be slow to let go.
+        threading.Thread(target=self._local_sensor.close, daemon=True).start()
+
+
+# ---- gpu_scaler/openwebui/wrapped_call.py ----------------------------------------------------------------------------
 # The first way in: a request on its way through Open WebUI's sender.
 
 
@@ -7394,7 +7418,7 @@ def wants_a_reply(payload: Mapping[str, Any]) -> bool:
     return bool(payload.get("messages") or payload.get("prompt")) and not cloud
 
 
-async def origin_of(call: Call, turn: Turn | None, intents: Intents) -> Origin:
+async def origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     user_id, model = getattr(call.arguments.get("user"), "id", ""), call.payload["model"]
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
     if not call.metadata.get("task"):
@@ -7405,14 +7429,16 @@ async def origin_of(call: Call, turn: Turn | None, intents: Intents) -> Origin:
         turn.intent.sent = True
         return Origin(conversation=conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None)
     if not turn and call.metadata.get("user_message_id"):
-        await intents.wait_for_chat(conversation)
-    if not (intent := intents.find(conversation, model)):
+        await recent_chats.wait_for_chat(conversation)
+    if not (intent := recent_chats.find(conversation, model)):
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if intent.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=intent.options)
 
 
-async def intercept(core: Core, valves: AdminValves, call: Call, turn: Turn | None, intents: Intents) -> Any:
+async def intercept(
+    runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
+) -> Any:
     if turn and turn.report and not call.metadata.get("task"):
         turn.intent.sent = True
         return _answer(call, turn.report)
@@ -7423,8 +7449,8 @@ async def intercept(core: Core, valves: AdminValves, call: Call, turn: Turn | No
             arguments = call.arguments
             connection = Connection(call.base_url, arguments.get("key"), arguments.get("api_config") or {})
             headers = await auth_headers(connection, arguments.get("request"), arguments.get("user"))
-            origin = await origin_of(call, turn, intents)
-            job = core.job(valves, core.server(valves, call.base_url, headers), call.payload, origin)
+            origin = await origin_of(call, turn, recent_chats)
+            job = runtime.job(valves, runtime.server(valves, call.base_url, headers), call.payload, origin)
             begun = await job.begin()
     except UpstreamError as error:
         begun, failure = True, error.failure
@@ -7446,7 +7472,7 @@ async def intercept(core: Core, valves: AdminValves, call: Call, turn: Turn | No
 
 
 async def _relay(
-    first: bytes | None, lines: AsyncGenerator[bytes, None], call: Call, turn: Turn | None
+    first: bytes | None, lines: AsyncGenerator[bytes, None], call: Call, turn: ChatTurn | None
 ) -> AsyncGenerator[bytes, None]:
     async with aclosing(lines):
         if first:
@@ -7473,20 +7499,20 @@ def _answer(call: Call, text: str) -> Any:
     return streaming_response(lines()) if call.streams else whole
 
 
-# ---- gpu_scaler/hooks.py ---------------------------------------------------------------------------------------------
+# ---- gpu_scaler/openwebui/hooks_only.py ------------------------------------------------------------------------------
 # The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply.
 
 
 _MAX_PENDING = 100
 _PENDING_SECONDS = 3600
 # Open WebUI drops the words of an error in mid-stream before any hook sees them.
-_BROKE_OFF = Failure(Kind.RUNNER_CRASH, "The model stopped in mid-reply")
+_BROKE_OFF = Failure(FailureKind.RUNNER_CRASH, "The model stopped in mid-reply")
 
 
 @dataclass
 class _Pending:
     job: Job
-    turn: Turn
+    turn: ChatTurn
     model: str
     # Open WebUI goes on editing this dictionary until it sends it.
     body: Mapping[str, Any]
@@ -7514,7 +7540,7 @@ class Hooks:
     def __init__(self) -> None:
         self.pending: dict[str, _Pending] = {}
 
-    async def before(self, core: Core, turn: Turn, body: dict[str, Any], request: Any) -> None:
+    async def before(self, runtime: Runtime, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
         """Raises UpstreamError if the model cannot be made to run."""
         servers = await connections_with(turn.intent.base_model)
         # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
@@ -7529,7 +7555,7 @@ class Hooks:
         origin = Origin(
             conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
         )
-        job = core.job(turn.valves, core.server(turn.valves, connection.url, headers), payload, origin)
+        job = runtime.job(turn.valves, runtime.server(turn.valves, connection.url, headers), payload, origin)
         try:
             if not await _preload(job):
                 return
@@ -7620,107 +7646,12 @@ async def _preload(job: Job) -> bool:
         await whole_reply(job, CHAT_PATH, one_token, failure)
     except UpstreamError as error:
         # Anything else is for the real request to run into and report.
-        if error.failure.kind is not Kind.UNRELATED or error.failure is failure:
+        if error.failure.kind is not FailureKind.UNRELATED or error.failure is failure:
             raise
     return True
 
 
-# ---- gpu_scaler/report.py --------------------------------------------------------------------------------------------
-# The status report, for an admin in the chat and for `gpu-scaler status`.
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    # None when the model's header cannot be read.
-    layers: int | None
-    total_layers: int | None
-    context: int
-    vram_bytes: int
-    pinned: bool
-    experts_in_ram: bool = False
-
-
-@dataclass(frozen=True)
-class ServerReport:
-    url: str
-    version: str = ""
-    error: str = ""
-    cards: Reading = ()
-    models: Sequence[LoadedModel] = ()
-    notes: Sequence[Note] = ()
-
-
-async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
-    cards = (await server.watch.read(patient=True) if server.watch else None) or ()
-    try:
-        version, residents = await server.client.version(), await server.client.residents()
-    except (UpstreamError, LookupError) as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
-    models = []
-    for row in residents:
-        ask = Ask(id="", model=row.name, conversation="", options={})
-        situation = Situation(valves, ask, await server.look(row.name), state, time.time())
-        known = situation.state.placement
-        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(situation.adopted, row)
-        on_gpu = placement.layers_without_experts or placement.layers
-        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
-        pinned = not (situation.resident or row).names.isdisjoint(valves.pins)
-        models.append(
-            LoadedModel(
-                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
-            )
-        )
-    return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
-
-
-def ago(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(0, seconds):.0f} s ago"
-    return f"{seconds / 60:.0f} min ago" if seconds < 5400 else f"{seconds / 3600:.0f} h ago"
-
-
-def report_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
-    for card in report.cards:
-        filled = round(card.used_percent / 5)
-        used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
-        lines.append(
-            f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
-        )
-    if not report.cards:
-        lines.append("  No GPU reading: going by Ollama's own fit and by failures")
-    for model in report.models:
-        placed = (
-            f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
-        )
-        experts = ", with experts in RAM" if model.experts_in_ram else ""
-        lines.append(
-            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
-        )
-    if report.version and not report.models:
-        lines.append("  No model is loaded")
-    if report.notes:
-        lines += [
-            "  Recent decisions",
-            *(f"    {ago(now - n.at)}, {n.model}: {n.text}" for n in reversed(report.notes)),
-        ]
-    return [printable(line) for line in lines]
-
-
-def printable(text: str) -> str:
-    """Names come from servers, and must not end a code block or steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
-
-
-def chat_report(reports: Sequence[ServerReport], store: str, faults: Sequence[tuple[float, str]], now: float) -> str:
-    lines = [line for report in reports for line in (*report_lines(report, now), "")]
-    if faults:
-        lines += ["Recent faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
-    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])
-
-
-# ---- gpu_scaler/wrapper.py -------------------------------------------------------------------------------------------
+# ---- gpu_scaler/openwebui/wrapper.py ---------------------------------------------------------------------------------
 # The wrapper around the function through which Open WebUI sends every request to Ollama.
 #
 # It is installed once and outlives updates of the filter, so it holds no Filter and does as little as it can.
@@ -7775,7 +7706,102 @@ def install_wrapper() -> Handover | None:
     return None
 
 
-# ---- gpu_scaler/filter.py --------------------------------------------------------------------------------------------
+# ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
+# The status report, for an admin in the chat and for `gpu-scaler status`.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    # None when the model's header cannot be read.
+    layers: int | None
+    total_layers: int | None
+    context: int
+    vram_bytes: int
+    pinned: bool
+    experts_in_ram: bool = False
+
+
+@dataclass(frozen=True)
+class ServerReport:
+    url: str
+    version: str = ""
+    error: str = ""
+    cards: Reading = ()
+    models: Sequence[LoadedModel] = ()
+    notes: Sequence[Note] = ()
+
+
+async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
+    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+    try:
+        version, residents = await server.client.version(), await server.client.residents()
+    except (UpstreamError, LookupError) as error:
+        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
+    models = []
+    for row in residents:
+        request = Request(id="", model=row.name, conversation="", options={})
+        view = ModelView(valves, request, await server.look(row.name), state, time.time())
+        known = view.state.placement
+        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(view.adopted, row)
+        on_gpu = placement.layers_without_experts or placement.layers
+        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
+        pinned = not (view.resident or row).names.isdisjoint(valves.pins)
+        models.append(
+            LoadedModel(
+                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
+            )
+        )
+    return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
+
+
+def ago(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(0, seconds):.0f} s ago"
+    return f"{seconds / 60:.0f} min ago" if seconds < 5400 else f"{seconds / 3600:.0f} h ago"
+
+
+def report_lines(report: ServerReport, now: float) -> list[str]:
+    lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
+    for card in report.cards:
+        filled = round(card.used_percent / 5)
+        used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
+        lines.append(
+            f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
+        )
+    if not report.cards:
+        lines.append("  No GPU reading: going by Ollama's own fit and by failures")
+    for model in report.models:
+        placed = (
+            f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
+        )
+        experts = ", with experts in RAM" if model.experts_in_ram else ""
+        lines.append(
+            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
+        )
+    if report.version and not report.models:
+        lines.append("  No model is loaded")
+    if report.notes:
+        lines += [
+            "  Recent decisions",
+            *(f"    {ago(now - n.at)}, {n.model}: {n.text}" for n in reversed(report.notes)),
+        ]
+    return [printable(line) for line in lines]
+
+
+def printable(text: str) -> str:
+    """Names come from servers, and must not end a code block or steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
+
+
+def chat_report(reports: Sequence[ServerReport], store: str, faults: Sequence[tuple[float, str]], now: float) -> str:
+    lines = [line for report in reports for line in (*report_lines(report, now), "")]
+    if faults:
+        lines += ["Recent faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
+    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])
+
+
+# ---- gpu_scaler/openwebui/filter.py ----------------------------------------------------------------------------------
 # What Open WebUI sees.
 
 
@@ -7788,24 +7814,24 @@ class Filter:
 
     def __init__(self) -> None:
         self.valves = AdminValves()
-        self._starting: asyncio.Task[Core] | None = None
-        self._intents, self._hooks = Intents(), Hooks()
+        self._starting: asyncio.Task[Runtime] | None = None
+        self._recent_chats, self._hooks = RecentChats(), Hooks()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrapper()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
 
-    async def _core(self) -> Core:
+    async def _runtime(self) -> Runtime:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
         if not self._starting or (self._starting.done() and self._starting.exception()):
             self._starting = asyncio.create_task(self._start())
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
 
-    async def _start(self) -> Core:
-        core = await Core.start(state_backend(), certificate_check(), request_seconds())
-        weakref.finalize(self, core.stop).atexit = False
-        return core
+    async def _start(self) -> Runtime:
+        runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds())
+        weakref.finalize(self, runtime.stop).atexit = False
+        return runtime
 
     async def inlet(
         self,
@@ -7824,16 +7850,16 @@ class Filter:
             runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
             on_ollama = model.get("owned_by") == "ollama"
             user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
-            turn = Turn(
+            turn = ChatTurn(
                 valves=valves,
-                intent=Intent(base_model_id(model), runner, sent=not on_ollama),
+                intent=ChatOptions(base_model_id(model), runner, sent=not on_ollama),
                 function_id=__id__,
                 user_id=user_id,
                 chat_id=chat_id,
                 message_id=message_id,
                 emit=__event_emitter__ if chat_id and message_id else None,
             )
-            self._intents.add(turn.conversation, turn.intent)
+            self._recent_chats.add(turn.conversation, turn.intent)
             if self._handover:
                 self._handover.set((self, turn))
                 wrapped = on_ollama and valves.intercept_requests
@@ -7845,7 +7871,7 @@ class Filter:
             if isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked) and await is_admin(user_id):
                 turn.report = await self._report(valves, __request__, user_id)
             elif on_ollama and not wrapped:
-                await self._hooks.before(await self._core(), turn, body, __request__)
+                await self._hooks.before(await self._runtime(), turn, body, __request__)
         if turn and turn.report and not wrapped:
             # Raising is the only way in which a hook can answer in place of the model.
             raise RuntimeError(turn.report)
@@ -7872,10 +7898,10 @@ class Filter:
         arguments: dict[str, Any],
         saved_valves: dict[str, Any] | None,
         attached: list[str] | None,
-        turn: Turn | None,
+        turn: ChatTurn | None,
     ) -> Any:
         """The other end of the contract in wrapper.py."""
-        core = None
+        runtime = None
         with failing_open("cannot read a request, so it goes through as it came"):
             valves = (
                 turn.valves if turn else AdminValves(**{k: v for k, v in (saved_valves or {}).items() if v is not None})
@@ -7887,14 +7913,14 @@ class Filter:
                 by_model and any(is_alias_of(a, call.payload.get("model", "")) for a in attached)
             )
             if applies and wants_a_reply(call.payload):
-                core = await self._core()
-        return await (intercept(core, valves, call, turn, self._intents) if core else send(**arguments))
+                runtime = await self._runtime()
+        return await (intercept(runtime, valves, call, turn, self._recent_chats) if runtime else send(**arguments))
 
     async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
-        core, user, surveys = await self._core(), await user_by_id(user_id), []
+        runtime, user, surveys = await self._runtime(), await user_by_id(user_id), []
         for connection in await connections():
             if connection.config.get("enable", True):
-                server = core.server(valves, connection.url, await auth_headers(connection, request, user))
-                surveys.append(survey(server, valves, await core.store.read(server.state_key, ServerState)))
+                server = runtime.server(valves, connection.url, await auth_headers(connection, request, user))
+                surveys.append(survey(server, valves, await runtime.store.read(server.state_key, ServerState)))
         reports = await asyncio.gather(*surveys)
-        return chat_report(reports, core.store.backend.name, list(recent_faults.values()), time.time())
+        return chat_report(reports, runtime.store.backend.name, list(recent_faults.values()), time.time())

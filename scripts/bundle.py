@@ -113,7 +113,7 @@ class Bundle:
 
 def build() -> str:
     bundle = Bundle()
-    bundle.add("gpu_scaler.filter", _source("gpu_scaler.filter"))
+    bundle.add("gpu_scaler.openwebui.filter", _source("gpu_scaler.openwebui.filter"))
     return bundle.text()
 
 

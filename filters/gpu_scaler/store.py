@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from gpu_scaler.domain.state import Document
 from gpu_scaler.faults import report_fault
-from gpu_scaler.state import Document
 
 KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000

@@ -9,7 +9,7 @@ from contextlib import closing
 
 from bench.tables import print_table
 from gpu_scaler.cli.webui import FUNCTION_ID
-from gpu_scaler.state import ConversationState
+from gpu_scaler.domain.state import ConversationState
 from rig.ollama import SMOL, Ollama
 from rig.scripted import MODEL, ScriptedOllama
 from rig.webui import OpenWebUI

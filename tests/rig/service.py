@@ -5,16 +5,16 @@ import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from gpu_scaler.continuation import CHAT_PATH
-from gpu_scaler.core import Core
-from gpu_scaler.failures import UpstreamError
-from gpu_scaler.job import Origin
-from gpu_scaler.recovery import let_go, streamed_reply
-from gpu_scaler.reply import Reply
-from gpu_scaler.report import report_lines, survey
-from gpu_scaler.state import ServerState
+from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.service.continuation import CHAT_PATH
+from gpu_scaler.service.job import Origin
+from gpu_scaler.service.reply import Reply
+from gpu_scaler.service.retry import let_go, streamed_reply
+from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.status_report import report_lines, survey
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.valves import AdminValves
 from rig.card import MIB
 from rig.process import wait_for
 from rig.scripted import MODEL
@@ -35,15 +35,15 @@ class Answer:
 
 
 class Service:
-    def __init__(self, core, url, valves):
-        self.core, self.url, self.valves = core, url, valves
+    def __init__(self, runtime, url, valves):
+        self.runtime, self.url, self.valves = runtime, url, valves
 
     @property
     def server(self):
-        return self.core.server(self.valves, self.url, {})
+        return self.runtime.server(self.valves, self.url, {})
 
     async def state(self):
-        return await self.core.store.read(self.server.state_key, ServerState)
+        return await self.runtime.store.read(self.server.state_key, ServerState)
 
     async def ask(self, text="count 1 3", model=MODEL, extra=None, conversation="chat", **options):
         answer, server = Answer(), self.server
@@ -52,7 +52,7 @@ class Service:
             answer.statuses.append(line)
 
         payload = {"model": model, "messages": [{"role": "user", "content": text}], "options": options} | (extra or {})
-        job = self.core.job(self.valves, server, payload, Origin(conversation=conversation, tell=tell))
+        job = self.runtime.job(self.valves, server, payload, Origin(conversation=conversation, tell=tell))
         try:
             assert await job.begin()
             async for line in streamed_reply(job, CHAT_PATH, lambda a: server.client.lines(a.path, a.payload), Reply()):
@@ -72,11 +72,11 @@ class Service:
 
 @asynccontextmanager
 async def service_for(url, exporter=None, **valves):
-    core = await Core.start(MemoryBackend())
-    async with core.http:
+    runtime = await Runtime.start(MemoryBackend())
+    async with runtime.http:
         try:
             yield Service(
-                core, url, AdminValves(gpu_sources=f"{url} = {exporter.url if exporter else 'none'}", **valves)
+                runtime, url, AdminValves(gpu_sources=f"{url} = {exporter.url if exporter else 'none'}", **valves)
             )
         finally:
-            core.stop()
+            runtime.stop()

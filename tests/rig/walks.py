@@ -3,9 +3,9 @@
 import random
 from pathlib import Path
 
-from gpu_scaler.failures import Kind
-from gpu_scaler.ollama import Resident
-from gpu_scaler.situation import Role
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.ollama.client import Resident
+from gpu_scaler.transitions.model_view import Role
 from rig.card import GIB, MIB
 from rig.world import World
 
@@ -34,7 +34,13 @@ _VALVES = (
     {"cooldown_seconds": 10},
     {"scaling_step": 1},
 )
-_KINDS = (Kind.GPU_MEMORY, Kind.GPU_MEMORY, Kind.RUNNER_CRASH, Kind.RUNNER_CRASH, Kind.SYSTEM_MEMORY)
+_KINDS = (
+    FailureKind.GPU_MEMORY,
+    FailureKind.GPU_MEMORY,
+    FailureKind.RUNNER_CRASH,
+    FailureKind.RUNNER_CRASH,
+    FailureKind.SYSTEM_MEMORY,
+)
 
 
 class Walk:
@@ -90,7 +96,7 @@ class Walk:
             yield _describe(step.decision)
             placement = world.send(step, **ask)
             if world.layers and world.spare < 0:
-                faults.insert(0, Kind.GPU_MEMORY)
+                faults.insert(0, FailureKind.GPU_MEMORY)
             if not faults:
                 lesson = world.answer(placement, has_failed=retry > 0, **ask)
                 self._lessons[ask["conversation"]] = lesson or ask["lesson"]

@@ -4,16 +4,17 @@ from dataclasses import replace
 from functools import cache
 
 from bench.accuracy import profile_of
-from gpu_scaler import books, settling
-from gpu_scaler.calibration import calibrate, recognise
-from gpu_scaler.catalog import Model
-from gpu_scaler.ollama import Description, Resident
-from gpu_scaler.scene import Action
-from gpu_scaler.sensors.history import History
-from gpu_scaler.sensors.reading import Card
-from gpu_scaler.situation import Ask, Sight, Situation
-from gpu_scaler.state import ServerState
-from gpu_scaler.valves import AdminValves
+from gpu_scaler.domain.history import History
+from gpu_scaler.domain.reading import Card
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.ollama.catalog import Model
+from gpu_scaler.ollama.client import Description, Resident
+from gpu_scaler.policy.facts import Action
+from gpu_scaler.transitions import admission as books
+from gpu_scaler.transitions import measured_load as settling
+from gpu_scaler.transitions.calibration import calibrate, recognise
+from gpu_scaler.transitions.model_view import ModelView, Observation, Request
 from rig.card import GIB, MIB
 from vram_estimator import Settings
 from vram_estimator.listing import Clues
@@ -80,16 +81,16 @@ class World:
         sizes = self.scheduler.reported(self.layers)
         return Resident(NAME, "digest", *sizes, self.context, twins=frozenset({NAME, TWIN}))
 
-    def situation(self, request="r", conversation="c", model=NAME, **ask):
+    def view(self, request="r", conversation="c", model=NAME, **ask):
         residents = self.neighbours + ([] if self.layers is None else [self._resident()])
         reading = (self._card(), *self.hidden_cards) if self.sighted else None
         described = replace(self.model.description, options=self.modelfiles.get(model, {}))
         facts = replace(self.model, description=described)
-        sight = Sight(at=self.now, model=facts, residents=residents, reading=reading, history=self.history)
-        sight = sight if reading else replace(sight, vram_bytes=self.valves.typed.vram_bytes)
-        sight = sight if self.listed else Sight(at=self.now, model=facts, listed=False)
-        asked = Ask(id=request, model=model, conversation=conversation, **{"options": {"num_ctx": 8192}} | ask)
-        return Situation(self.valves, asked, sight, self.server, self.now)
+        observation = Observation(at=self.now, model=facts, residents=residents, reading=reading, history=self.history)
+        observation = observation if reading else replace(observation, vram_bytes=self.valves.typed.vram_bytes)
+        observation = observation if self.listed else Observation(at=self.now, model=facts, listed=False)
+        asked = Request(id=request, model=model, conversation=conversation, **{"options": {"num_ctx": 8192}} | ask)
+        return ModelView(self.valves, asked, observation, self.server, self.now)
 
     def _evicting(self, decide):
         while (step := decide()) and step.decision.action is Action.EVICT:
@@ -97,7 +98,7 @@ class World:
         return step
 
     def admit(self, **ask):
-        return self._evicting(lambda: books.admit(self.situation(**ask)))
+        return self._evicting(lambda: books.admit(self.view(**ask)))
 
     def _load(self, num_gpu, context):
         if self.layers is None or num_gpu not in (None, self.num_gpu) or context != self.context:
@@ -117,9 +118,9 @@ class World:
             self.layers = None
             if step.decision.action is Action.PROBE:
                 self._load(None, placement.context)
-                pricing = self.situation(**ask).sizing(placement.options).pricing
+                pricing = self.view(**ask).sizing(placement.options).pricing
                 fitted = recognise(pricing, self._resident(), Clues(own_fit=True)) if self.listed else None
-            placement = books.prepared(self.situation(**ask), placement, fitted)
+            placement = books.prepared(self.view(**ask), placement, fitted)
         self._load(placement.num_gpu, placement.context)
         return placement
 
@@ -127,11 +128,11 @@ class World:
         """The first token and the last. Returns the lesson, if there is one."""
         if placement.settled_at is None and self.listed:
             self.now += 0.01
-            situation = self.situation(**ask)
-            taken, sizing = settling.taken_bytes(situation, placement), situation.sizing(placement.options)
+            view = self.view(**ask)
+            taken, sizing = settling.taken_bytes(view, placement), view.sizing(placement.options)
             clues = placement.num_gpu, taken, placement.layers, placement.held_batch is not None
             learned = calibrate(sizing.pricing, self._resident(), *clues)
-            settling.settle(situation, placement, *learned, "")
+            settling.settle(view, placement, *learned, "")
         books.check_out(self.server, NAME, ask.get("request", "r"), self.now)
         return books.prove(self.server, NAME, placement.epoch, ask.get("conversation", "c"), has_failed, self.now)
 
@@ -148,4 +149,4 @@ class World:
 
     def fail(self, placement, kind, retry=0, **ask):
         self.layers = None
-        return self._evicting(lambda: books.recover(self.situation(**ask), placement.model_copy(), kind, retry))
+        return self._evicting(lambda: books.recover(self.view(**ask), placement.model_copy(), kind, retry))

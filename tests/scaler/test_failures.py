@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from gpu_scaler.failures import Kind, classify, failure_from
+from gpu_scaler.domain.ollama_errors import FailureKind, classify, failure_from
 
 REPORTED = json.loads((Path(__file__).parents[1] / "data/errors.json").read_text())
 DIED = "llama runner process has terminated: "
 # Written after the messages in Ollama's and ggml's source. The kinds are model-labelled.
 OTHERS = {
-    Kind.GPU_MEMORY: [
+    FailureKind.GPU_MEMORY: [
         DIED + "error loading model: unable to allocate ROCm0 buffer",
         DIED + "error loading model: unable to allocate Vulkan1 buffer",
         DIED + "error loading model: vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
@@ -18,7 +18,7 @@ OTHERS = {
         "error: Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
         '{"error":"CUDA ERROR: OUT OF MEMORY"}',
     ],
-    Kind.SYSTEM_MEMORY: [
+    FailureKind.SYSTEM_MEMORY: [
         "model requires more system memory (5.5 GiB) than is available (2.1 GiB)",
         "model request too large for system",
         DIED + "error loading model: unable to allocate CPU_REPACK buffer",
@@ -26,7 +26,7 @@ OTHERS = {
         DIED + "error loading model: std::bad_alloc",
         DIED + "fatal error: runtime: out of memory",
     ],
-    Kind.RUNNER_CRASH: [
+    FailureKind.RUNNER_CRASH: [
         "model runner has unexpectedly stopped, this may be due to resource limitations or an internal error",
         "an error was encountered while running the model: unexpected EOF",
         "llama runner process no longer running: -1",
@@ -39,7 +39,7 @@ OTHERS = {
         "Ollama: Server disconnected",
         "connection refused",
     ],
-    Kind.UNRELATED: [
+    FailureKind.UNRELATED: [
         "",
         "registry.ollama.ai/library/gemma:2b does not support tools",
         "error parsing tool call: raw='CUDA error: out of memory', err=invalid character",
@@ -68,4 +68,4 @@ def test_other_errors(kind, text):
 
 
 def test_a_refused_request_is_never_a_memory_problem():
-    assert failure_from("invalid option: cudaMalloc failed", 400).kind is Kind.UNRELATED
+    assert failure_from("invalid option: cudaMalloc failed", 400).kind is FailureKind.UNRELATED

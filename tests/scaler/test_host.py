@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gpu_scaler.host import call_host
+from gpu_scaler.openwebui.host import call_host
 
 
 async def test_stop_ends_the_wait_for_a_query_but_not_the_query():

@@ -3,8 +3,8 @@
 import pytest
 
 from bench.quiet import SAID
-from gpu_scaler.failures import Kind, classify
-from gpu_scaler.ollama import description_from
+from gpu_scaler.domain.ollama_errors import FailureKind, classify
+from gpu_scaler.ollama.client import description_from
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.looping import TOOL
@@ -21,7 +21,7 @@ def test_the_scripted_ollama_plays_what_was_recorded():
     assert first["message"]["content"].startswith(ANSWERS["prefill"] + " ")
     assert ANSWERS["loop in a tool call"] == {"status": 200, "lines": []}
     assert ANSWERS["crash in mid-reply"] == {"error": OUT_OF_MEMORY}
-    assert classify(ANSWERS["failed load"]["lines"][0]["error"]) is Kind.GPU_MEMORY
+    assert classify(ANSWERS["failed load"]["lines"][0]["error"]) is FailureKind.GPU_MEMORY
     description = description_from(hollow.show(SHAPES["llama-1b"]) | ANSWERS["show"])
     assert description.uses_own_template and description.options == {"num_ctx": 1_024_000, "use_mmap": False}
 

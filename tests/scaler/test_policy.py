@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_scaler import books
-from gpu_scaler.calibration import calibrate
-from gpu_scaler.catalog import Model
-from gpu_scaler.failures import Kind
-from gpu_scaler.ollama import Resident
-from gpu_scaler.scene import Action
-from gpu_scaler.sensors.reading import Card
-from gpu_scaler.situation import LESSON_SECONDS, Role
-from gpu_scaler.state import Cause, ModelState
-from gpu_scaler.stepdown import scheduled_layers
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.reading import Card
+from gpu_scaler.domain.state import Cause, ModelState
+from gpu_scaler.ollama.catalog import Model
+from gpu_scaler.ollama.client import Resident
+from gpu_scaler.policy.after_failure import scheduled_layers
+from gpu_scaler.policy.facts import Action
+from gpu_scaler.transitions import admission as books
+from gpu_scaler.transitions.calibration import calibrate
+from gpu_scaler.transitions.model_view import LESSON_SECONDS, Role
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing
@@ -227,27 +227,27 @@ def counts_after(world, *kinds):
 
 
 def test_a_crash_on_a_roomy_card_is_first_retried_unchanged():
-    assert counts_after(World(), *[Kind.RUNNER_CRASH] * 4) == [(None, 33), (23, 23), (0, 0), None]
-    assert counts_after(World(), *[Kind.GPU_MEMORY] * 4) == [(30, 30), (23, 23), (0, 0), None]
+    assert counts_after(World(), *[FailureKind.RUNNER_CRASH] * 4) == [(None, 33), (23, 23), (0, 0), None]
+    assert counts_after(World(), *[FailureKind.GPU_MEMORY] * 4) == [(30, 30), (23, 23), (0, 0), None]
 
 
 def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
-    assert counts_after(World(), Kind.SYSTEM_MEMORY) == [None]
+    assert counts_after(World(), FailureKind.SYSTEM_MEMORY) == [None]
     world = World(scaling_start=40, tolerance=0)
-    assert counts_after(world, Kind.SYSTEM_MEMORY, Kind.SYSTEM_MEMORY) == [(33, 33), None]
+    assert counts_after(world, FailureKind.SYSTEM_MEMORY, FailureKind.SYSTEM_MEMORY) == [(33, 33), None]
 
 
 def test_failures_under_one_placement_are_one_step():
     world = World()
     placements = [world.admit(request=str(n)).placement.model_copy() for n in range(10)]
-    steps = [world.fail(placement, Kind.GPU_MEMORY, request=str(n)) for n, placement in enumerate(placements)]
+    steps = [world.fail(placement, FailureKind.GPU_MEMORY, request=str(n)) for n, placement in enumerate(placements)]
     assert [step.joined for step in steps] == [False] + [True] * 9
     assert world.admit(request="9").placement.num_gpu == 30
 
 
 def taught():
     world = World()
-    step = world.fail(world.admit().placement, Kind.GPU_MEMORY)
+    step = world.fail(world.admit().placement, FailureKind.GPU_MEMORY)
     assert world.run(step, has_failed=True).layers == 30
     return world
 
@@ -268,7 +268,7 @@ def test_a_failure_that_another_program_explains_teaches_nothing():
     world.chat()
     placement = world.admit().placement
     world.fill()
-    step = world.fail(placement, Kind.GPU_MEMORY)
+    step = world.fail(placement, FailureKind.GPU_MEMORY)
     assert world.run(step, has_failed=True) is None
 
 
@@ -297,7 +297,7 @@ def test_whatever_other_programs_do_no_count_hangs_ollama_or_passes_a_ceiling(sh
 def test_a_dropped_connection_does_not_make_a_live_model_somebody_elses_memory():
     world = World()
     world.chat()
-    step = books.recover(world.situation(), world.admit().placement, Kind.RUNNER_CRASH, 0, in_transit=True)
+    step = books.recover(world.view(), world.admit().placement, FailureKind.RUNNER_CRASH, 0, in_transit=True)
     assert (step.placement.num_gpu, step.placement.layers) == (None, 33)
 
 
@@ -433,13 +433,4 @@ def test_a_count_above_the_models_layers_is_passed_on_beside_a_model_that_ollama
 def test_a_probe_whose_result_is_not_listed_sends_no_count():
     world = World(version="0.32.15")
     placement = world.admit().placement
-    assert books.prepared(world.situation(), placement, None).num_gpu is None
-
-
-def test_no_count_is_chosen_that_would_cost_flash_attention():
-    world = World("lfm2-1.2b", 4 * GIB, "0.32.15")
-    world.chat()
-    for _ in range(4):
-        world.fill(leave=350 * MIB)
-        assert not world.pricing.loses_flash(world.chat().num_gpu)
-    assert world.pricing.loses_flash(14) and world.loads[1] == 13
+    assert books.prepared(world.view(), placement, None).num_gpu is None

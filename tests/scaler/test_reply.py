@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_scaler.continuation import CHAT_PATH, GENERATE_PATH, Attempt, next_attempt
-from gpu_scaler.failures import UpstreamError
-from gpu_scaler.reply import Reply, encode_line
+from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.service.continuation import CHAT_PATH, GENERATE_PATH, Attempt, next_attempt
+from gpu_scaler.service.reply import Reply, encode_line
 
 DONE = encode_line({"message": {"content": ""}, "done": True, "eval_count": 1})
 

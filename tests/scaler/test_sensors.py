@@ -9,14 +9,14 @@ import pynvml
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from gpu_scaler.domain.reading import Card, SensorError, chosen_cards
+from gpu_scaler.domain.sources import LOCAL, Source, parse_sources, source_for
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.sensors.nvml import NvmlCode
-from gpu_scaler.sensors.reading import Card, SensorError, chosen_cards
-from gpu_scaler.sensors.sources import LOCAL, Source, parse_sources, source_for
-from gpu_scaler.sensors.watch import Watch
+from gpu_scaler.sensors.sampler import Sampler
 from rig import card as ledger
 from rig import install
 from rig.card import GIB, MIB
@@ -93,17 +93,17 @@ def test_a_worker_that_stops_shuts_nvml_down(with_nvml, tmp_path):
     ledger.Card(tmp_path, 8 * GIB)
     before, after = with_nvml("""
 import asyncio, ctypes, threading
-from gpu_scaler.core import AdminValves, Core
+from gpu_scaler.service.runtime import AdminValves, Runtime
 from gpu_scaler.store import MemoryBackend
 def count():
     return ctypes.CDLL("libnvidia-ml.so.1").nvmlDeviceGetCount_v2(ctypes.byref(ctypes.c_uint()))
 async def look():
-    core = await Core.start(MemoryBackend())
-    await core.server(AdminValves(), "http://localhost:1", {}).watch.read()
-    return core
-core = asyncio.run(look())
+    runtime = await Runtime.start(MemoryBackend())
+    await runtime.server(AdminValves(), "http://localhost:1", {}).sampler.read()
+    return runtime
+runtime = asyncio.run(look())
 result = [count()]
-core.stop()
+runtime.stop()
 for thread in set(threading.enumerate()) - {threading.current_thread()}:
     thread.join()
 result.append(count())""")
@@ -280,12 +280,12 @@ async def test_a_sensor_that_hangs_is_asked_once_and_used_again_when_it_recovers
         await release.wait()
         return [Card("a", "0", "GPU", 8, 4)]
 
-    watch = Watch(Source("http://localhost:9835/metrics"), sensor)
-    assert [await watch.read() for _ in range(3)] == [None] * 3 and len(asked) == 1
+    sampler = Sampler(Source("http://localhost:9835/metrics"), sensor)
+    assert [await sampler.read() for _ in range(3)] == [None] * 3 and len(asked) == 1
     release.set()
     for _ in range(3):
         await asyncio.sleep(0.01)
-        reading = await watch.read()
+        reading = await sampler.read()
     assert reading[0].free_bytes == 4
 
 
@@ -296,5 +296,5 @@ async def test_a_driver_that_is_slow_to_start_is_waited_for():
         await asyncio.sleep(delays.pop())
         return [card]
 
-    watch = Watch(Source(LOCAL), sensor)
-    assert [await watch.read(), await watch.read()] == [(card,)] * 2
+    sampler = Sampler(Source(LOCAL), sensor)
+    assert [await sampler.read(), await sampler.read()] == [(card,)] * 2

@@ -7,11 +7,11 @@ import pytest
 import trustme
 from aiohttp import web
 
-from gpu_scaler.core import Core
-from gpu_scaler.failures import UpstreamError
-from gpu_scaler.ollama import description_from
+from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.ollama.client import description_from
+from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.valves import AdminValves
 from rig import hollow
 from rig.process import free_port
 from rig.scripted import MODEL, ScriptedOllama, ThreadedServer
@@ -26,9 +26,9 @@ def no_proxy_settings(monkeypatch):
 
 
 async def ask(url, call=lambda client: client.version(), **host):
-    core = await Core.start(MemoryBackend(), **host)
-    async with core.http:
-        return await call(core.server(AdminValves(), url, {"Authorization": "Bearer key"}).client)
+    runtime = await Runtime.start(MemoryBackend(), **host)
+    async with runtime.http:
+        return await call(runtime.server(AdminValves(), url, {"Authorization": "Bearer key"}).client)
 
 
 def serving(handler, tls=None):

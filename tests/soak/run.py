@@ -12,8 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_scaler.books import LEASE_SECONDS
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from gpu_scaler.transitions.admission import LEASE_SECONDS
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page

@@ -44,7 +44,7 @@ def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page
     assert attempts(webui, scripted, page) == [4, 4]
 
     webui.set_valves(max_retries=2)
-    broken = SOURCE.replace("self._intents, self._hooks = Intents(), Hooks()", "self._intents = None")
+    broken = SOURCE.replace("self._recent_chats, self._hooks = RecentChats(), Hooks()", "self._recent_chats = None")
     with pytest.raises(InputError, match="refused"):
         webui.admin.install(broken.replace("limits=(0, 10),", "limits=(3, 10),"))
     assert attempts(webui, scripted, page) == [3, 3]

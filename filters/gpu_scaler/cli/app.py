@@ -14,7 +14,7 @@ from vram_estimator.units import InputError, parse_size, parse_tokens
 
 if TYPE_CHECKING:
     from gpu_scaler.cli.checks import Finding, Servers
-    from gpu_scaler.valves import AdminValves
+    from gpu_scaler.domain.valves import AdminValves
 
 app = typer.Typer(
     help="Installs and checks GPU Scaler, and works out how much of a model fits on a GPU.",
@@ -77,7 +77,7 @@ def explain(
     error: Annotated[str, typer.Argument(metavar="ERROR_TEXT", help="The error, in quotes.")], as_json: AsJson = False
 ) -> None:
     """Say what an error from Ollama means, and what to do."""
-    from gpu_scaler.failures import EXPLANATIONS, classify
+    from gpu_scaler.domain.ollama_errors import EXPLANATIONS, classify
 
     kind = classify(error)
     meaning, remedy = EXPLANATIONS[kind]
@@ -195,7 +195,7 @@ def presets(
     from gpu_scaler.cli.machine import ram_bytes, room_here
     from gpu_scaler.cli.presets.command import show_presets, write_presets
     from gpu_scaler.cli.presets.planner import Budget
-    from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES
+    from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
 
     with _plain_errors():
         if show and not folder:
@@ -218,7 +218,7 @@ def _deployment(
     from gpu_scaler.cli.checks import check_webui, valves_from
     from gpu_scaler.cli.estimating import ollama_address
     from gpu_scaler.cli.webui import WebUI, admin_key
-    from gpu_scaler.sensors.sources import parse_sources
+    from gpu_scaler.domain.sources import parse_sources
 
     findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], valves_from({}), {})
     if ollama or not url:
@@ -235,7 +235,7 @@ def doctor(url: OptionalWebUI = None, ollama: OllamaAddress = None, gpu_source: 
     import asyncio
 
     from gpu_scaler.cli.checks import check_servers
-    from gpu_scaler.report import printable
+    from gpu_scaler.service.status_report import printable
 
     with _plain_errors():
         findings, valves, servers = _deployment(url, ollama, gpu_source)

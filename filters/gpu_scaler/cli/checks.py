@@ -9,15 +9,15 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
-from gpu_scaler.core import Core
+from gpu_scaler.domain.names import model_key, server_key
+from gpu_scaler.domain.sources import source_for
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
-from gpu_scaler.names import model_key, server_key
-from gpu_scaler.report import ServerReport, report_lines, survey
-from gpu_scaler.sensors.sources import source_for
-from gpu_scaler.server import Server
-from gpu_scaler.state import ServerState
+from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.server import Server
+from gpu_scaler.service.status_report import ServerReport, report_lines, survey
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.valves import AdminValves
 from vram_estimator.settings import parse_version
 from vram_estimator.units import InputError, format_size
 
@@ -112,19 +112,19 @@ async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator
 
 
 async def check_servers(valves: AdminValves, servers: Servers) -> list[Finding]:
-    log.disabled, core = True, await Core.start(MemoryBackend())
-    async with core.http:
-        return [f for url in servers async for f in _server_findings(core.server(valves, url, servers[url]), valves)]
+    log.disabled, runtime = True, await Runtime.start(MemoryBackend())
+    async with runtime.http:
+        return [f for url in servers async for f in _server_findings(runtime.server(valves, url, servers[url]), valves)]
 
 
 async def statuses(
     valves: AdminValves, servers: Servers, every_seconds: float | None
 ) -> AsyncIterator[list[ServerReport]]:
-    log.disabled, core = True, await Core.start(MemoryBackend())
-    async with core.http:
+    log.disabled, runtime = True, await Runtime.start(MemoryBackend())
+    async with runtime.http:
         while True:
             yield await asyncio.gather(
-                *(survey(core.server(valves, *item), valves, ServerState()) for item in servers.items())
+                *(survey(runtime.server(valves, *item), valves, ServerState()) for item in servers.items())
             )
             if every_seconds is None:
                 return

@@ -27,7 +27,7 @@ class Subject:
 
 def ollama_address(given: str | None) -> str:
     """Like Ollama's own client, an address with no scheme and no port means port 11434."""
-    from gpu_scaler.names import web_address
+    from gpu_scaler.domain.names import web_address
 
     text = (given or os.environ.get("OLLAMA_HOST") or "localhost").strip().rstrip("/")
     text = (
@@ -39,10 +39,10 @@ def ollama_address(given: str | None) -> str:
 def _from_ollama(name: str, address: str) -> Subject:
     import asyncio
 
-    from gpu_scaler.failures import UpstreamError
-    from gpu_scaler.names import model_key, server_key
-    from gpu_scaler.ollama import OllamaClient, description_from
-    from gpu_scaler.sensors.sources import is_this_machine
+    from gpu_scaler.domain.names import model_key, server_key
+    from gpu_scaler.domain.ollama_errors import UpstreamError
+    from gpu_scaler.domain.sources import is_this_machine
+    from gpu_scaler.ollama.client import OllamaClient, description_from
     from gpu_scaler.transport import async_client
 
     async def ask() -> Subject:
@@ -67,7 +67,7 @@ def _saved_options(path: Path) -> dict[str, int]:
     """A saved reply of /api/show has the Modelfile's options."""
     if not isinstance(reply := show_reply_in(path), dict):
         return {}
-    from gpu_scaler.ollama import modelfile_parameters, runner_options
+    from gpu_scaler.ollama.client import modelfile_parameters, runner_options
 
     return runner_options(modelfile_parameters(reply))
 

@@ -4,9 +4,9 @@ import os
 import platform
 from dataclasses import dataclass
 
+from gpu_scaler.domain.reading import SensorError, chosen_cards
+from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
 from gpu_scaler.sensors.local import LocalSensor
-from gpu_scaler.sensors.reading import SensorError, chosen_cards
-from gpu_scaler.sizing import DRIVER_CONTEXT_BYTES
 from vram_estimator.units import InputError
 
 

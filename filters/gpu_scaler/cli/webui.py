@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from gpu_scaler.names import server_key, web_address
+from gpu_scaler.domain.names import server_key, web_address
 from gpu_scaler.transport import blocking_client
 from vram_estimator.units import InputError
 

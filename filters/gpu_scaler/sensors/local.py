@@ -2,9 +2,9 @@
 
 import threading
 
+from gpu_scaler.domain.reading import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
-from gpu_scaler.sensors.reading import Card, SensorError
 
 
 class LocalSensor:

@@ -3,8 +3,8 @@
 import platform
 from collections.abc import Iterator
 
+from gpu_scaler.domain.reading import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
-from gpu_scaler.sensors.reading import Card, SensorError
 
 
 class NvidiaSensor:

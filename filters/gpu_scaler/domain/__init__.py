@@ -1,0 +1,1 @@
+"""The values that all other folders speak in. No I/O."""

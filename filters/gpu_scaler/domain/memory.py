@@ -1,0 +1,82 @@
+"""The cards' memory as one model sees it: what it holds itself is there to be had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gpu_scaler.domain.reading import Reading
+from vram_estimator.units import MIB
+
+_MOST_SWING_PERCENT = 4
+
+
+def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
+    total = sum(weights)
+    return tuple(size_bytes * weight // total if total else 0 for weight in weights)
+
+
+@dataclass(frozen=True)
+class Memory:
+    cards: Reading
+    own_bytes: tuple[int, ...]
+    # The part of `own_bytes` that is only a guess at the driver's context.
+    doubtful_bytes: int = 0
+    # What /api/ps says that Ollama's other models hold, which can be more than they do.
+    listed_bytes: int = 0
+
+    @staticmethod
+    def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
+        """`held_bytes` has one figure per card, or else only their sum is used."""
+        used = [card.total_bytes - card.free_bytes for card in cards]
+        own = held_bytes if len(held_bytes) == len(cards) else spread(sum(held_bytes), used)
+        clipped = tuple(map(min, own, used))
+        return Memory(cards, clipped, max(0, min(doubtful_bytes, sum(own)) - (sum(own) - sum(clipped))))
+
+    @property
+    def room_bytes(self) -> tuple[int, ...]:
+        return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
+
+    @property
+    def sure_room_bytes(self) -> tuple[int, ...]:
+        doubts = spread(self.doubtful_bytes, self.own_bytes)
+        return tuple(max(0, room - doubt) for room, doubt in zip(self.room_bytes, doubts, strict=True))
+
+    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
+        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
+        leftovers = (max(0, card.total_bytes - size) for card, size in zip(self.cards, listed, strict=True))
+        return tuple(map(min, room_bytes, leftovers))
+
+    @property
+    def noise_bytes(self) -> int:
+        """A change in use that means nothing, such as a window being opened."""
+        return min(64 * MIB, sum(card.total_bytes for card in self.cards) // 100)
+
+    @property
+    def used_percent(self) -> float:
+        """Of the fullest card that the model is on, or of the emptiest if it is on none."""
+        held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
+        return max(held) if held else min(card.used_percent for card in self.cards)
+
+    def budget_bytes(self, percent: float) -> tuple[int, ...]:
+        """What the model may take of each card without filling it past `percent`."""
+        margins = (int(card.total_bytes * (100 - percent) / 100) for card in self.cards)
+        return tuple(max(0, room - margin) for room, margin in zip(self.room_bytes, margins, strict=True))
+
+    def after_freeing(self, size_bytes: int) -> "Memory":
+        """With the other models gone, which hold this much."""
+        others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
+        freed = spread(min(size_bytes, sum(others)), others)
+        cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
+        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
+
+    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
+        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
+        cards = []
+        for full, empty in zip(fullest, emptiest, strict=True):
+            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
+            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
+            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
+        return replace(self, cards=tuple(cards))
+
+    def emptied(self) -> "Memory":
+        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))

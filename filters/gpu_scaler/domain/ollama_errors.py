@@ -1,0 +1,149 @@
+"""What an error from Ollama means.
+
+Ollama joins the runner's last error lines into one message, so a text can hold several clues.
+The first rule that matches wins, and the rules go from the most telling clue to the least.
+"""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+_MAX_ERROR_CHARACTERS = 20_000
+
+
+class FailureKind(StrEnum):
+    GPU_MEMORY = "gpu_memory"
+    SYSTEM_MEMORY = "system_memory"
+    RUNNER_CRASH = "runner_crash"
+    UNRELATED = "unrelated"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    text: str
+    status: int = 500
+
+    @property
+    def unreachable(self) -> bool:
+        return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
+
+    @property
+    def in_transit(self) -> bool:
+        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+
+    @property
+    def prompt_too_long(self) -> bool:
+        return bool(re.search(r"exceeds the (available )?context", self.text))
+
+
+# kind -> (what it means, what to do)
+EXPLANATIONS = {
+    FailureKind.GPU_MEMORY: (
+        "The GPU ran out of memory.",
+        "Put fewer layers on the GPU (num_gpu), shorten the context (num_ctx), or close other programs that use it.",
+    ),
+    FailureKind.SYSTEM_MEMORY: (
+        "The machine ran out of system memory (RAM). Fewer GPU layers would make that worse.",
+        "Free some RAM or GPU memory, shorten the context (num_ctx), or use a smaller quantisation.",
+    ),
+    FailureKind.RUNNER_CRASH: (
+        "Ollama's model runner stopped. A full GPU can cause that, and so can a driver or the model itself.",
+        "Try again, then with fewer GPU layers (num_gpu). If it also fails with none, read Ollama's log.",
+    ),
+    FailureKind.UNRELATED: (
+        "This is not a memory problem.",
+        "Fewer GPU layers will not help. Act on the message itself, or read Ollama's log.",
+    ),
+}
+
+_GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
+_NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
+_CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
+    # Ollama quotes the model's output or its name in these, and those may say anything.
+    "quoted text": (
+        FailureKind.UNRELATED,
+        r"error parsing tool call|failed to parse (?:json|xml|tool)",
+        r"model \S+ not found",
+    ),
+    # These stop every load, and the allocations that fail after them are no cause.
+    "a driver or a build that does not suit the card": (
+        FailureKind.UNRELATED,
+        r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
+        r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
+        r"forward compatibility was attempted|no (?:cuda|rocm)-capable device|nobinaryforgpu|incompatibledriver",
+        r"cublas_status_arch_mismatch|no device code compatible|named symbol not found",
+    ),
+    "a GPU allocation": (
+        FailureKind.GPU_MEMORY,
+        r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
+        rf"to allocate {_GPU}\d*(?:_split|_private|_mapped)? buffer",
+        r"out_?of_?device_?memory|out of device memory|device memory allocation of size",
+        r"(?:cu|hip|roc)(?:blas|dnn)_status_(?:alloc_failed|memory_error)",
+        r"cannot be allocated with num_gpu|the resource allocation failed",
+        r"kiogpucommandbuffercallbackerroroutofmemory",
+    ),
+    "a host allocation": (
+        FailureKind.SYSTEM_MEMORY,
+        r"(?:more|insufficient|not enough|out of) (?:system|host) memory|too large for system",
+        r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
+        r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
+        r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
+        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
+    ),
+    "a GPU backend short of memory": (
+        FailureKind.GPU_MEMORY,
+        rf"\b(?:ggml_)?(?:{_GPU}|mlx|gpu|vram|radv|amdgpu)\w*[^\n]{{0,120}}(?:{_NO_MEMORY}|outofmemory|memoryallocation)",
+        r"(?:cuda|hip)error_?(?:outofmemory|memoryallocation)|out[ _]of[ _]memory",
+        r"(?:more|not enough|insufficient|available) (?:gpu memory|vram)|unable to load full model on gpu",
+        r"metal::malloc|model requires \S+ \S+ but only",
+    ),
+    "a model or a machine that cannot work": (
+        FailureKind.UNRELATED,
+        r"unknown (?:model architecture|pre-tokenizer|architecture)|not supported by your version|incompatible with",
+        r"error loading model (?:vocabulary|architecture|hyperparameters)|unable to load model:",
+        r"wrong (?:number of tensors|shape)|missing tensor|tensor \S+ not found|key not found|invalid (?:file )?magic",
+        r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
+        r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
+        r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
+        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
+    ),
+    "a busy server": (FailureKind.UNRELATED, r"no slots? available|llm busy|server busy"),
+    "a dead runner": (
+        FailureKind.RUNNER_CRASH,
+        r"(?:runner|llama-server)(?: process)? (?:has )?(?:terminated|exited|no longer|unexpectedly|crashed|failed)",
+        r"error was encountered while running the model|resource limitations|error reading llm response",
+        r"memory layout cannot be allocated|failed to commit memory|failed to create (?:\w+ )?context",
+        r"timed out waiting for (?:the )?(?:llama|runner)|post predict|health resp|do (?:load|embedding) request",
+        r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
+        r"unexpected server status|server not responding",
+        rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
+        r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
+        r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
+        r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
+        _NO_MEMORY,
+        r"allocation failed|failed to decode batch",
+    ),
+}
+_RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
+# A warning that real loads survive, and that Ollama may still copy into a later error.
+_HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
+
+
+def classify(text: str) -> FailureKind:
+    lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
+    return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+
+
+def failure_from(text: object, status: int = 500) -> Failure:
+    """A status below 500 blames the request, whatever its text says."""
+    return Failure(classify(str(text)) if status >= 500 else FailureKind.UNRELATED, str(text), status)
+
+
+class UpstreamError(Exception):
+    """A request to Ollama failed."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure

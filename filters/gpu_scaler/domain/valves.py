@@ -1,0 +1,217 @@
+"""The settings that admins and users see. Their names and meanings are part of the public surface."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field, field_validator
+
+from gpu_scaler.domain.names import model_key
+from gpu_scaler.domain.sources import Source, parse_sources
+from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
+
+ParsedT = TypeVar("ParsedT")
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
+    problems: list[str]
+
+
+class AdminValves(BaseModel):
+    scaling_start: float = _number(
+        default=90,
+        limits=(1, 100),
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    )
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until another program takes more "
+        "memory. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = _number(
+        default=1,
+        limits=(1, 256),
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
+    @classmethod
+    def _without_percent_sign(cls, value: object) -> object:
+        return value.strip(" %") if isinstance(value, str) else value
+
+    @field_validator(
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+    )
+    @classmethod
+    def _as_text(cls, value: object) -> str:
+        return "" if value is None else str(value).strip()
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
+        problems: list[str] = []
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )

@@ -1,0 +1,1 @@
+"""Calls to an Ollama server, and its answers as typed values."""

@@ -1,0 +1,62 @@
+"""Telling people why a model does not fit, with the numbers and the remedy. No I/O."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpu_scaler.domain.memory import Memory
+from gpu_scaler.domain.ollama_errors import EXPLANATIONS, Failure, FailureKind
+from gpu_scaler.domain.sizing import Sizing
+from gpu_scaler.policy.context_size import RUNGS
+from vram_estimator.pricing import Pricing
+from vram_estimator.settings import Settings
+from vram_estimator.units import format_size, parse_size
+
+
+def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
+    settings = sizing.pricing.settings
+
+    def works_with(changed: Settings) -> bool:
+        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
+
+    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
+    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
+    kv = next(
+        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
+    )
+    return [*[f"a context of {context}"] * bool(context), *[f"the {kv} KV cache"] * bool(kv)]
+
+
+def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
+    """Empty unless the context, rather than the weights or another program, keeps the model off the card."""
+    whole, empty = sizing.total_layers, memory.emptied()
+
+    def on_card(other: Sizing) -> bool:
+        # From 0.30 on, a model stays as Ollama's own fit places it.
+        gets_there = other.own_fit(empty) == whole if other.scheduler.runs_llama_server else other.safe(whole, empty)
+        return gets_there and other.fits(whole, empty, percent)
+
+    if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
+        return ""
+    cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
+    return f"The context takes {cache}; all fit with {' or '.join(remedies)}"
+
+
+def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
+    """Ollama's own words, and after them what to do about a lack of system memory."""
+    if failure.kind is not FailureKind.SYSTEM_MEMORY:
+        return failure
+    advice = EXPLANATIONS[failure.kind][1]
+    if sizing:
+        whole = sizing.pricing.estimate(-1)
+        needs = (
+            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
+            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
+        )
+        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
+            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
+            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
+            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
+        advice = f"{needs}. {advice}"
+    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")

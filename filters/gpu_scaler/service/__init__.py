@@ -1,0 +1,1 @@
+"""Does the I/O for a request, whichever way it came in."""

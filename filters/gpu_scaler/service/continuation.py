@@ -1,0 +1,79 @@
+"""Asking a model to go on from the text that the user has already seen.
+
+A trailing assistant message is continued only if the model's template leaves it open. Many close it
+and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
+cut at the end of the text, and sent raw.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.ollama.client import OllamaClient, whole_number
+from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
+
+CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
+_LEAST_REPEAT_CHARACTERS = 24
+_END_MARK = "[[end of the text so far]]"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    path: str
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
+
+
+def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
+    *earlier, last = payload["messages"]
+    # The user may have pressed Continue, in which case the reply had a beginning already.
+    if last.get("role") == "assistant" and not last.get("tool_calls"):
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
+    else:
+        thought = {"thinking": reply.thinking} if reply.thinking else {}
+        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
+    options = dict(payload.get("options") or {})
+    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
+        options["num_predict"] = max(1, limit - reply.tokens)
+    return {**payload, "messages": messages, "options": options}
+
+
+async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
+    if not reply.begun or (not reply.content and first.path == CHAT_PATH):
+        return first
+    # A grammar would start the JSON again.
+    if first.path != CHAT_PATH or first.payload.get("format"):
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    payload = _with_text_so_far(first.payload, reply)
+    if not may_close_turn:
+        return Attempt(CHAT_PATH, payload)
+
+    *earlier, last = payload["messages"]
+    question = payload | {
+        "messages": [*earlier, last | {"content": last["content"] + _END_MARK}],
+        "stream": False,
+        "_debug_render_only": True,
+        # An Ollama too old to know that flag answers instead.
+        "options": payload["options"] | {"num_predict": 1},
+    }
+    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
+    if not rendering:
+        return Attempt(CHAT_PATH, payload)
+    prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
+    if not found:
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    if not closing.strip():
+        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
+    raw: dict[str, Any] = {
+        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
+    }
+    raw |= {"prompt": prompt, "raw": True, "think": False}
+    if count := rendering.get("image_count"):
+        raw["images"] = [image for message in payload["messages"] for image in message.get("images") or ()][-count:]
+    return Attempt(GENERATE_PATH, raw, surely_continues=True)

@@ -1,0 +1,175 @@
+"""One reply as the user sees it, across the attempts that it takes. No I/O.
+
+A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
+Tool calls are held until the reply has ended, so that none can be issued twice.
+"""
+
+import json
+import re
+from typing import Any
+
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.ollama.client import whole_number
+
+# Text with no spaces in it, such as Chinese, is shown after this many tokens.
+_MAX_HELD_TOKENS = 6
+# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
+_REPEAT_LIMIT = 30
+# A retry that opens with this much of the reply's own opening has started again.
+_RESTART_CHARACTERS = 24
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
+CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+
+
+def encode_line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data).encode() + b"\n"
+
+
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
+class _Echo:
+    """Swallows what a retry says for as long as that only repeats what was shown."""
+
+    def __init__(self, shown: str) -> None:
+        self.shown, self.heard, self.open = shown, "", bool(shown)
+
+    def filter(self, text: str, last: bool) -> tuple[str, int]:
+        """What to show, and how far the repeat went if it has just turned into something else."""
+        if not self.open:
+            return text, 0
+        self.heard += text
+        if self.heard.startswith(self.shown):
+            self.open = False
+            return self.heard[len(self.shown) :], 0
+        if self.shown.startswith(self.heard) and not last:
+            return "", 0
+        self.open = False
+        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
+
+
+class Reply:
+    def __init__(self, content: str = "") -> None:
+        self._content, self._thinking = [content] * bool(content), list[str]()
+        self._held: list[tuple[bytes, str]] = []
+        self.calls_tools = False
+        self._echoes: tuple[_Echo, _Echo] | None = None
+        self._rethinks = self._unparsed_tools = False
+        self._repeated, self._repeats = "", 0
+        self._prefill = ""
+        self.earlier_tokens = 0
+        self.last_line: dict[str, Any] | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._thinking)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._content or self._thinking)
+
+    @property
+    def tokens(self) -> int:
+        return len(self._content) + len(self._thinking)
+
+    @property
+    def was_looping(self) -> bool:
+        return self._repeats >= _REPEAT_LIMIT
+
+    def feed(self, line: bytes) -> list[bytes]:
+        """Takes one of Ollama's lines, and gives those that may be shown now."""
+        if not line.strip():
+            return []
+        try:
+            data = json.loads(line)
+        except ValueError:
+            raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+        if "error" in data:
+            raise UpstreamError(failure_from(data["error"], whole_number(data.get("status")) or 500))
+        message = data.get("message") or {"content": data.get("response"), "thinking": data.get("thinking")}
+        content, thinking = message.get("content") or "", message.get("thinking") or ""
+        done = bool(data.get("done"))
+        token = (content or thinking).strip()
+        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
+        if self._echoes:
+            content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
+            line = self._rewritten(data, message, content, thinking)
+        if thinking:
+            self._thinking.append(thinking)
+
+        if done:
+            self.last_line = data
+            self._held.append((line, content))
+            return self._show()
+        self.calls_tools |= bool(message.get("tool_calls"))
+        after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
+        if self.calls_tools:
+            self._held.append((line, content))
+            return []
+        shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
+        self._held.append((line, content))
+        if thinking or (not content and len(self._held) == 1) or (content[-1:].isspace() and not content.isspace()):
+            shown += self._show()
+        return shown
+
+    def _show(self) -> list[bytes]:
+        held, self._held = self._held, []
+        self._content += [content for _, content in held if content]
+        return [line for line, _ in held]
+
+    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
+        if not self._rethinks:
+            thinking = ""
+        elif thought.open:
+            thinking, _ = thought.filter(thinking, done or bool(content))
+            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
+            if thinking and not thought.heard.startswith(thought.shown):
+                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
+        content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        if repeated >= _RESTART_CHARACTERS:
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        return content, thinking
+
+    def _rewritten(self, data: dict[str, Any], message: dict[str, Any], content: str, thinking: str) -> bytes:
+        """As a line of /api/chat, even if /api/generate wrote it."""
+        for key in ("response", "thinking", "context"):
+            data.pop(key, None)
+        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
+        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
+        if "eval_count" in data:
+            data["eval_count"] += self.earlier_tokens
+            data["prompt_eval_count"] = max(
+                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
+            )
+        return encode_line(data)
+
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
+        """
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
+        self._held, self.calls_tools, self._repeats = [], False, 0
+        if self.begun:
+            self.earlier_tokens, self._rethinks = self.tokens, not self._content
+            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
+
+    def remainder(self) -> list[bytes]:
+        """The words held back, when there will be no other attempt."""
+        if self.calls_tools:
+            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
+        return self._show()

@@ -1,0 +1,77 @@
+"""What the requests of one worker share."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar
+from http.cookiejar import DefaultCookiePolicy
+from typing import Any
+
+import httpx
+
+from gpu_scaler.domain.names import server_key
+from gpu_scaler.domain.sources import Source, source_for
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.ollama.catalog import Catalog
+from gpu_scaler.ollama.client import OllamaClient
+from gpu_scaler.sensors.local import LocalSensor
+from gpu_scaler.sensors.sampler import Sampler, sensor_for
+from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.server import Server
+from gpu_scaler.store import Backend, Store
+from gpu_scaler.transport import async_client
+
+# httpx logs every call with its whole address, password included, and ours are many.
+_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
+
+
+async def _hush(request: httpx.Request) -> None:
+    _calling.set(True)
+
+
+async def _unhush(response: httpx.Response) -> None:
+    _calling.set(False)
+
+
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    return not _calling.get()
+
+
+class Runtime:
+    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
+        self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
+        self._local_sensor = LocalSensor()
+        self._pins = Pins(self.store)
+        self._catalogs: dict[str, Catalog] = {}
+        self._samplers: dict[Source, Sampler] = {}
+
+    @staticmethod
+    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Runtime":
+        http = await asyncio.to_thread(async_client, verify)
+        # Cookies belong to one user's request, and the client is everybody's.
+        http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
+        http.event_hooks = {"request": [_hush], "response": [_unhush]}
+        logging.getLogger("httpx").addFilter(_is_not_ours)
+        return Runtime(backend, http, load_seconds)
+
+    def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
+        key = server_key(url)
+        typed = valves.typed
+        source = source_for(key, typed.sources)
+        if source.sensor and source not in self._samplers:
+            self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
+        vram_bytes = source.vram_bytes or typed.vram_bytes
+        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
+
+    def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
+        return Job(valves, server, self.store, self._pins, payload, origin)
+
+    def stop(self) -> None:
+        logging.getLogger("httpx").removeFilter(_is_not_ours)
+        for sampler in self._samplers.values():
+            sampler.stop()
+        # In a thread, since the driver may be slow to let go.
+        threading.Thread(target=self._local_sensor.close, daemon=True).start()

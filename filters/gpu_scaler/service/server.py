@@ -1,0 +1,63 @@
+"""One Ollama server: what the filter can see of it, and what it can do there besides chat."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from gpu_scaler.faults import report_fault
+from gpu_scaler.ollama.catalog import Catalog
+from gpu_scaler.ollama.client import OllamaClient, Resident
+from gpu_scaler.sensors.sampler import Sampler
+from gpu_scaler.transitions.model_view import Observation
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# But after an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+NEEDED_UNLOAD_SECONDS = 15.0
+BUSY_UNLOAD_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Server:
+    key: str
+    client: OllamaClient
+    catalog: Catalog
+    sampler: Sampler | None
+    vram_bytes: int
+
+    @property
+    def state_key(self) -> str:
+        return f"server {self.key}"
+
+    async def _residents(self) -> list[Resident] | None:
+        try:
+            return await self.client.residents()
+        except Exception as error:
+            report_fault(f"no list of loaded models from {self.key}", error)
+            return None
+
+    async def look(self, model: str, steady: bool = False) -> Observation:
+        """`steady` is for just after an unload or a crash."""
+        at, reading = time.time(), None
+        if self.sampler:
+            sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
+            residents, reading = await asyncio.gather(self._residents(), sensing)
+        else:
+            residents = await self._residents()
+        if residents is None:
+            # A reading means nothing without knowing how much of it is the model's own.
+            return Observation(at=at, model=self.catalog.last_known(model), listed=False)
+        facts = await self.catalog.model(self.client, model, residents)
+        residents = await self.catalog.with_twins(self.client, model, residents)
+        if self.sampler and reading:
+            return Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)
+        return Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
+
+    async def unload(self, model: str, seconds: float) -> bool:
+        try:
+            return await self.client.unload(model, seconds)
+        except Exception as error:
+            report_fault(f"cannot unload {model!r} on {self.key}", error)
+            return False

@@ -1,0 +1,1 @@
+"""How an event changes the stored state, and which effects it calls for. No I/O."""
