@@ -57,6 +57,10 @@ def _defined(tree: ast.Module) -> Iterator[str]:
                 yield from (name.id for name in ast.walk(target) if isinstance(name, ast.Name))
 
 
+def _line_numbers(nodes: list[ast.stmt]) -> set[int]:
+    return {number for node in nodes for number in range(node.lineno - 1, node.end_lineno or 0)}
+
+
 class Bundle:
     def __init__(self) -> None:
         self.sections: dict[str, str] = {}
@@ -67,23 +71,24 @@ class Bundle:
         if self._owners.setdefault(name, owner) != owner:
             raise BuildError(f"{name} is defined by both {self._owners[name]} and {owner}")
 
+    def _take_import(self, module: str, node: ast.Import | ast.ImportFrom) -> None:
+        origin = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+        if origin.partition(".")[0] not in PACKAGES:
+            self.imports.add(ast.unparse(node))
+            for alias in node.names:
+                self._claim(alias.asname or alias.name, origin or alias.name)
+        elif any(alias.asname for alias in node.names):
+            raise BuildError(f"{module} renames an import of the project's own")
+        elif origin not in self.sections:
+            self.add(origin, _source(origin))
+
     def add(self, module: str, source: str) -> None:
         tree, lines = ast.parse(source), source.splitlines()
-        docstring, *body = tree.body
-        dropped = set(range(docstring.end_lineno or 0))
-        for node in body:
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            dropped |= set(range(node.lineno - 1, node.end_lineno or 0))
-            origin = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
-            if origin.partition(".")[0] not in PACKAGES:
-                self.imports.add(ast.unparse(node))
-                for alias in node.names:
-                    self._claim(alias.asname or alias.name, origin or alias.name)
-            elif any(alias.asname for alias in node.names):
-                raise BuildError(f"{module} renames an import of the project's own")
-            elif origin not in self.sections:
-                self.add(origin, _source(origin))
+        docstring = tree.body[:1] if ast.get_docstring(tree) is not None else []
+        imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        dropped = _line_numbers([*docstring, *imports])
+        for node in imports:
+            self._take_import(module, node)
         for name in _defined(tree):
             self._claim(name, module)
         title = f"# ---- {module.replace('.', '/')}.py ".ljust(120, "-")

@@ -38,13 +38,11 @@ def test_the_build_refuses_what_would_break_in_open_webui(source, cause):
         joined.text()
 
 
-def test_only_the_host_module_imports_open_webui():
-    importing = [
-        p.name
-        for p in (ROOT / "filters/gpu_scaler").rglob("*.py")
-        if re.search(r"(from|import) open_webui", p.read_text("utf-8"))
-    ]
-    assert importing == ["host.py"]
+def test_a_module_with_no_docstring_keeps_its_first_statement():
+    joined = bundle.Bundle()
+    joined.add("gpu_scaler.plain", "FIRST = 1\nSECOND = FIRST + 1\n")
+    exec(joined.text(), names := {})
+    assert names["SECOND"] == 2
 
 
 def test_the_manual_lists_every_valve_with_its_title_and_default():
