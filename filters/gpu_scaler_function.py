@@ -50,7 +50,7 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import Enum, IntEnum, StrEnum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from http.cookiejar import DefaultCookiePolicy
 from itertools import accumulate, product
 from pathlib import Path
@@ -60,98 +60,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 import httpx
-from pydantic import BaseModel, ConfigDict, Field, field_validator
-
-# ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
-# Sizes and token counts, as people type and read them.
-
-
-MIB = 1 << 20
-GIB = 1 << 30
-_QUANTITY = re.compile(r"\s*(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])i?)?(b?)\s*", re.I)
-
-
-class InputError(ValueError):
-    """A model header or a setting that cannot be used. The message names the cause."""
-
-
-def _quantity(text: str) -> tuple[int, bool] | None:
-    """The value, and whether it came with a unit."""
-    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
-    if not match:
-        return None
-    number, prefix, byte = match.groups()
-    scale = 1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
-    return int(float(re.sub("[,_]", "", number)) * scale), bool(prefix or byte)
-
-
-def parse_size(text: str) -> int:
-    """Bytes. `8GB` is 8 GiB, as it is on a card's box."""
-    size, has_unit = _quantity(text) or (-1, False)
-    if size < 0 or size > 1 << 50:
-        raise InputError(f"{text[:40]!r} is not a size; write it like 8GB, 7.5 GiB or 8192 MiB")
-    if 0 < size < MIB and not has_unit:
-        raise InputError(f"{text.strip()!r} needs a unit, such as {text.strip()}GB or {text.strip()}MB")
-    return size
-
-
-def parse_tokens(text: str) -> int:
-    """A token count. `32k` is 32768."""
-    tokens, _ = _quantity(text) or (0, False)
-    if not 0 < tokens <= 1 << 24 or "b" in text.lower():
-        raise InputError(f"{text[:40]!r} is not a token count from 1 to 16M; write it like 8192 or 32k")
-    return tokens
-
-
-def format_size(size_bytes: int) -> str:
-    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-# ---- gpu_scaler/domain/names.py --------------------------------------------------------------------------------------
-# One spelling for each server and model, however people write them.
-
-
-_LIBRARY = ("registry.ollama.ai/", "library/")
-
-
-def model_key(name: str) -> str:
-    name = name.strip().lower()
-    for prefix in _LIBRARY:
-        name = name.removeprefix(prefix)
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def is_alias_of(alias: str, name: str) -> bool:
-    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
-    alias, name = model_key(alias), model_key(name)
-    return alias == name or alias.endswith(f".{name}")
-
-
-def web_address(text: str) -> str:
-    """With a scheme, and without spaces or a trailing slash."""
-    text = text.strip().rstrip("/")
-    address = text if "://" in text else f"http://{text}"
-    try:
-        parts = urlsplit(address)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
-    return address
-
-
-def server_key(url: str) -> str:
-    """Without any user name or password, so that it may be stored and logged."""
-    parts = urlsplit(web_address(url))
-    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
-
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 # ---- gpu_scaler/domain/ollama_errors.py ------------------------------------------------------------------------------
 # What an error from Ollama means.
@@ -184,6 +93,10 @@ class Failure:
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
         return self.text.startswith(("Ollama: ", "Open WebUI: "))
+
+    @property
+    def may_be_gpu_memory(self) -> bool:
+        return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
 
     @property
     def prompt_too_long(self) -> bool:
@@ -301,13 +214,51 @@ class UpstreamError(Exception):
         self.failure = failure
 
 
+# ---- gpu_scaler/domain/options.py ------------------------------------------------------------------------------------
+# The options of a request that decide how a model is loaded.
+
+
+RunnerOptions = dict[str, int | bool]
+# A change to any of these reloads the model, as does one to num_gpu.
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
+# /api/show prints a Modelfile's large numbers like 1.024e+06.
+_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
+
+
+def whole_number(value: object) -> int | None:
+    if isinstance(value, int | float | str) and re.fullmatch(_NUMBER, str(value)):
+        number = float(value)
+        return int(number) if number.is_integer() and abs(number) < 1e9 else None
+    return None
+
+
+def _option_value(value: object) -> int | bool | None:
+    return {"true": True, "false": False}.get(str(value).strip().lower(), whole_number(value))
+
+
+def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
+    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def layer_ceiling(options: Mapping[str, Any]) -> int | None:
+    count = whole_number(options.get("num_gpu"))
+    return count if count is not None and count >= 0 else None
+
+
+def reloading_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The runner options and num_gpu, as they were given."""
+    return {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if options.get(name) is not None}
+
+
 # ---- gpu_scaler/domain/state.py --------------------------------------------------------------------------------------
 # What is remembered. This is the stored format: it holds no chat text and no keys.
 #
 # Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
 
 
-RunnerOptions = dict[str, int | bool]
+# A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
+UNSIZED_LAYERS = 1
 
 
 class Cause(StrEnum):
@@ -350,7 +301,10 @@ class Calibration(Stored):
     valves: str = ""
 
 
-class Placement(Stored):
+class _Plan(Stored):
+    """The part of a placement that is decided."""
+
+    # Counts a model's placements, so that a request can tell whether its own is still in force.
     epoch: int
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
@@ -359,22 +313,36 @@ class Placement(Stored):
     held_batch: int | None = None
     # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
     layers: int
-    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
-    layers_without_experts: int = 0
     total_layers: int
     context: int
     cause: Cause
     reason: str = ""
     made_at: float
+
+
+class _Progress(Stored):
+    """How far a placement has come. phase.py derives the phase from this."""
+
     # The request that is unloading or probing for it. Others wait.
     prepared_by: str = ""
-    # When it was first seen to work, and what /api/ps said then.
+    # The requests that load it hold claims. False if an older worker made it, where a lease is all there is to go by.
+    is_claimed: bool = False
+    # When it was first seen to work.
     settled_at: float | None = None
-    reported_vram_bytes: int = 0
-    advice: str = ""
-    announced: bool = True
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
+    # Whether a user has been shown its status line, or there is nothing to show.
+    announced: bool = True
+    advice: str = ""
+
+
+class _Footprint(Stored):
+    """What a placement takes, and what the cards looked like around it."""
+
+    # What /api/ps said, by which the same load is known again.
+    reported_vram_bytes: int = 0
+    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
+    layers_without_experts: int = 0
     # Per card: what it takes, and what it could take if the card were filled to the brim.
     held_bytes: tuple[int, ...] = ()
     room_bytes: tuple[int, ...] = ()
@@ -382,7 +350,15 @@ class Placement(Stored):
     room_measured: bool = False
     # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
     late_room_bytes: tuple[int, ...] = ()
+    # What Ollama's other models held.
     neighbour_bytes: int = 0
+    # Card -> what was free on it, for the cards that Ollama was believed not to use.
+    hidden_free_bytes: dict[str, int] = {}
+
+
+class _Past(Stored):
+    """What went before a placement."""
+
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0
     # Of the placement that it replaced while loaded; -1 if there was none.
@@ -392,6 +368,23 @@ class Placement(Stored):
     first_failed_layers: int = 0
     # The failures before it were not down to another program, so it teaches a lesson if it works.
     teaches: bool = False
+
+
+class Placement(_Past, _Footprint, _Progress, _Plan):
+    """How a model lies on the cards, for every conversation. Its four parts are stored as one flat object."""
+
+    @property
+    def is_sized(self) -> bool:
+        return self.total_layers != UNSIZED_LAYERS
+
+    @property
+    def is_partial(self) -> bool:
+        return self.layers < self.total_layers
+
+    @property
+    def load_options(self) -> RunnerOptions:
+        """With these, a request finds the model as it is placed."""
+        return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
 
 
 class Demand(Stored):
@@ -415,12 +408,13 @@ class ModelState(Stored):
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
-    # What a load on its way is going to take. It counts for as long as the model has a lease.
-    arriving_bytes: int = 0
+    # The user's count that last failed.
     failed_ceiling: int | None = None
+    # The advice that was last given, which is not given again.
     advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.
     cards_used: dict[str, bool] = {}
+    # Since when requests have had no reading.
     blind_since: float | None = None
     used_at: float = 0
     demands: dict[str, Demand] = {}
@@ -434,8 +428,29 @@ class Note(Stored):
     text: str
 
 
+class Claim(Stored):
+    """Memory that is promised to something that has not taken it yet."""
+
+    size_bytes: int
+    expires_at: float
+    # For a load, the key of its model.
+    model: str = ""
+    # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
+    room_bytes: int = 0
+
+
+class SteadyReading(Stored):
+    """Since this time, no worker has read another amount free."""
+
+    since: float
+    free_bytes: tuple[int, ...]
+
+
 class ServerState(Document):
     models: dict[str, ModelState] = {}
+    # By owner. The owner of a load is a request.
+    claims: dict[str, Claim] = {}
+    steady: SteadyReading | None = None
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
@@ -448,14 +463,103 @@ class ConversationState(Document):
     token_ratio: float = 1.0
 
 
+# ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
+# Sizes and token counts, as people type and read them.
+
+
+MIB = 1 << 20
+GIB = 1 << 30
+_QUANTITY = re.compile(r"\s*(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])i?)?(b?)\s*", re.I)
+
+
+class InputError(ValueError):
+    """A model header or a setting that cannot be used. The message names the cause."""
+
+
+def _quantity(text: str) -> tuple[int, bool] | None:
+    """The value, and whether it came with a unit."""
+    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
+    if not match:
+        return None
+    number, prefix, byte = match.groups()
+    scale = 1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+    return int(float(re.sub("[,_]", "", number)) * scale), bool(prefix or byte)
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `8GB` is 8 GiB, as it is on a card's box."""
+    size, has_unit = _quantity(text) or (-1, False)
+    if size < 0 or size > 1 << 50:
+        raise InputError(f"{text[:40]!r} is not a size; write it like 8GB, 7.5 GiB or 8192 MiB")
+    if 0 < size < MIB and not has_unit:
+        raise InputError(f"{text.strip()!r} needs a unit, such as {text.strip()}GB or {text.strip()}MB")
+    return size
+
+
+def parse_tokens(text: str) -> int:
+    """A token count. `32k` is 32768."""
+    tokens, _ = _quantity(text) or (0, False)
+    if not 0 < tokens <= 1 << 24 or "b" in text.lower():
+        raise InputError(f"{text[:40]!r} is not a token count from 1 to 16M; write it like 8192 or 32k")
+    return tokens
+
+
+def format_size(size_bytes: int) -> str:
+    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+# ---- gpu_scaler/domain/names.py --------------------------------------------------------------------------------------
+# One spelling for each server and model, however people write them.
+
+
+_LIBRARY = ("registry.ollama.ai/", "library/")
+
+
+def model_key(name: str) -> str:
+    name = name.strip().lower()
+    for prefix in _LIBRARY:
+        name = name.removeprefix(prefix)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def is_alias_of(alias: str, name: str) -> bool:
+    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
+    alias, name = model_key(alias), model_key(name)
+    return alias == name or alias.endswith(f".{name}")
+
+
+def web_address(text: str) -> str:
+    """With a scheme, and without spaces or a trailing slash."""
+    text = text.strip().rstrip("/")
+    address = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(address)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
+    return address
+
+
+def server_key(url: str) -> str:
+    """Without any user name or password, so that it may be stored and logged."""
+    parts = urlsplit(web_address(url))
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
+
+
 # ---- gpu_scaler/domain/sources.py ------------------------------------------------------------------------------------
-# Which sensor belongs to which Ollama server.
+# The GPU sources valve: which sensor belongs to which Ollama server.
 
 
 MAX_SOURCES_CHARACTERS = 8000
 LOCAL = "local"
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
 @dataclass(frozen=True)
@@ -499,25 +603,6 @@ def parse_sources(text: str) -> dict[str, Source]:
         except InputError as error:
             raise InputError(f"entry {number}: {error}") from None
     return sources
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 
 
 # ---- gpu_scaler/domain/valves.py -------------------------------------------------------------------------------------
@@ -696,6 +781,11 @@ class AdminValves(BaseModel):
     def _as_text(cls, value: object) -> str:
         return "" if value is None else str(value).strip()
 
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+        """Open WebUI saves a valve that was set back to its default as null."""
+        return cls(**{name: value for name, value in saved.items() if value is not None})
+
     def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
         try:
             return parse(getattr(self, name)) if getattr(self, name) else None
@@ -764,6 +854,424 @@ def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iter
         raise
     except Exception as error:
         report_fault(subject, error)
+
+
+# ---- gpu_scaler/ollama/routes.py -------------------------------------------------------------------------------------
+# The routes of Ollama that load a model, and what the filter does on each.
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    # The field that holds what the model is asked. A request without it only loads or unloads the model.
+    input_field: str
+    # Whether the filter places and retries the requests that Open WebUI sends there.
+    is_protected: bool = False
+    # Whether a streamed reply that broke off can be continued.
+    can_continue: bool = False
+
+    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
+        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
+        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+
+
+CHAT = Route("/api/chat", "messages", is_protected=True, can_continue=True)
+GENERATE = Route("/api/generate", "prompt", is_protected=True)
+EMBED = Route("/api/embed", "input")
+ROUTES = (CHAT, GENERATE, EMBED)
+
+
+def protected_route(url: str) -> Route | None:
+    return next((route for route in ROUTES if route.is_protected and url.endswith(route.path)), None)
+
+
+# ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
+# Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged.
+
+
+KEEP_SECONDS = 30 * 86400
+MAX_DOCUMENTS = 20_000
+_PRUNE_EVERY = 200
+_TIMEOUT_SECONDS = 2.0
+_REST_SECONDS = 15.0
+_MAX_CONFLICTS = 50
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+ResultT = TypeVar("ResultT")
+
+
+class Backend(Protocol):
+    name: str
+
+    async def get(self, key: str) -> str:
+        """The text, or "" if there is none."""
+
+    async def swap(self, key: str, old: str, new: str) -> bool: ...
+
+
+class MemoryBackend:
+    name = "memory"
+
+    def __init__(self, limit: int = 2000) -> None:
+        self.texts: dict[str, str] = {}
+        self._limit = limit
+
+    async def get(self, key: str) -> str:
+        return self.texts.get(key, "")
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        if self.texts.get(key, "") != old:
+            return False
+        self.keep(key, new)
+        return True
+
+    def keep(self, key: str, text: str) -> None:
+        self.texts.pop(key, None)
+        self.texts[key] = text
+        if len(self.texts) > self._limit:
+            del self.texts[next(iter(self.texts))]
+
+
+class SqliteBackend:
+    name = "SQLite"
+
+    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
+        self._path, self._limit = path, limit
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+        self._connection: sqlite3.Connection | None = None
+        self._inserts = 0
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
+        # SQLite's own decoding fails with the error of a broken database.
+        connection.text_factory = bytes.decode
+        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
+        for attempts_left in range(10, -1, -1):
+            try:
+                connection.executescript(
+                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
+                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
+                )
+                break
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
+                    connection.close()
+                    raise
+                time.sleep(0.02)
+        return connection
+
+    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        def in_thread() -> ResultT:
+            self._connection = self._connection or self._open()
+            try:
+                return work(self._connection)
+            except sqlite3.Error:
+                # An admin may mend or delete the file.
+                self._connection.close()
+                self._connection = None
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
+
+    async def get(self, key: str) -> str:
+        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
+        return row[0] if row else ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            now = time.time()
+            if old:
+                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
+                return db.execute(update, (new, now, key, old)).rowcount == 1
+            if self._inserts % _PRUNE_EVERY == 0:
+                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
+                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
+                db.execute(prune, (now - KEEP_SECONDS, self._limit))
+            self._inserts += 1
+            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
+
+        return await self._run(work)
+
+
+class RedisBackend:
+    name = "Redis"
+    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
+
+    def __init__(self, client: Any, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+
+    async def get(self, key: str) -> str:
+        return await self._client.get(self._prefix + key) or ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
+
+
+class Store:
+    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._copy = MemoryBackend()
+        self._rests_until = 0.0
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
+        return await self.update(key, kind, lambda document: document)
+
+    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
+        """`change` edits the document in place. It runs again if another worker wrote first."""
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if time.monotonic() >= self._rests_until:
+                try:
+                    return await self._update(self.backend, key, kind, change)
+                except _UnreadableError as error:
+                    # It may be in the format of a later release, so it stays as it is.
+                    subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
+                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
+                except _BackendError as error:
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
+            return await self._update(self._copy, key, kind, change)
+
+    async def _update(
+        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
+    ) -> ResultT:
+        for conflicts in range(_MAX_CONFLICTS):
+            async with _backend_call():
+                old = await backend.get(key)
+                document = kind.model_validate_json(old or "{}")
+            before = old or document.model_dump_json()
+            result = change(document)
+            new = document.model_dump_json()
+            async with _backend_call():
+                if new == before or await backend.swap(key, old, new):
+                    if old or new != before:
+                        self._copy.keep(key, new)
+                    return result
+            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
+        raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+class _BackendError(Exception):
+    """As opposed to a fault in the caller's `change`."""
+
+
+class _UnreadableError(Exception):
+    """One document is at fault, and the backend is not."""
+
+
+@asynccontextmanager
+async def _backend_call() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
+    except (ValidationError, UnicodeDecodeError) as error:
+        raise _UnreadableError from error
+    except Exception as error:
+        raise _BackendError from error
+
+
+# ---- gpu_scaler/openwebui/host.py ------------------------------------------------------------------------------------
+# Everything that the filter needs of Open WebUI. No other module imports it.
+#
+# Its internals differ by version: functions became asynchronous, and the settings moved into a table.
+
+
+Emitter = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    key: str | None
+    config: Mapping[str, Any]
+
+
+async def call_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
+
+    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
+    """
+    is_async = inspect.iscoroutinefunction(function)
+    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
+
+
+def _app() -> Any:
+    return sys.modules["open_webui.main"].app
+
+
+def ollama_router() -> ModuleType:
+    import open_webui.routers.ollama as router
+
+    return router  # type: ignore[no-any-return]
+
+
+def state_backend() -> Backend:
+    import open_webui.config as config
+    import open_webui.env as env
+
+    if redis := getattr(_app().state, "redis", None):
+        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
+    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
+
+
+def certificate_check() -> Any:
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
+
+
+def request_seconds() -> float | None:
+    """How long Open WebUI waits for Ollama. None is for ever."""
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
+
+
+def http_error(status: int, detail: str) -> Exception:
+    from fastapi import HTTPException
+
+    return HTTPException(status, detail)  # type: ignore[no-any-return]
+
+
+def streaming_response(lines: object) -> Any:
+    from starlette.responses import StreamingResponse
+
+    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
+
+
+async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
+    """What Open WebUI itself would send to this connection."""
+    import open_webui.utils.headers as host_headers
+
+    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
+        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+    headers, cookies = await host_headers.get_headers_and_cookies(
+        request, connection.url, connection.key, dict(connection.config), user=user
+    )
+    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
+    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
+
+
+async def user_by_id(user_id: str) -> Any:
+    from open_webui.models.users import Users
+
+    return await call_host(Users.get_user_by_id, user_id)
+
+
+async def is_admin(user_id: str) -> bool:
+    return getattr(await user_by_id(user_id), "role", "") == "admin"
+
+
+async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
+    from open_webui.models.functions import Functions
+
+    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+
+
+async def connections() -> list[Connection]:
+    """All of them, in Open WebUI's order."""
+    router = ollama_router()
+    if hasattr(router, "Config"):
+        urls = await call_host(router.Config.get, "ollama.base_urls")
+        configs = await call_host(router.Config.get, "ollama.api_configs")
+    else:
+        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
+    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
+    return [Connection(url, config.get("key"), config) for url, config in found]
+
+
+def base_model_id(model: Mapping[str, Any]) -> str:
+    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
+
+
+async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
+    """The servers that have this model, each with the name that it has there."""
+    known = _app().state.OLLAMA_MODELS
+    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
+    every = await connections()
+    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
+
+
+async def saved_parameters(model_id: str) -> dict[str, Any]:
+    from open_webui.models.models import Models
+
+    row = await call_host(Models.get_model_by_id, model_id)
+    return dict(row.params.model_dump()) if row else {}
+
+
+def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
+    from open_webui.utils.payload import convert_payload_openai_to_ollama
+
+    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
+
+
+async def save_error(chat_id: str, message_id: str, text: str) -> None:
+    from open_webui.models.chats import Chats
+
+    if not chat_id.startswith(("temporary:", "local:", "channel:")):
+        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
+        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
+    that it is attached to (None for all)."""
+    from open_webui.models.functions import Functions
+    from open_webui.utils.plugin import get_function_module_from_cache
+
+    for row in await call_host(Functions.get_functions_by_type, "filter", True):
+        if marker in row.content:
+            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
+            if hasattr(instance, marker):
+                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
+                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+    return None
+
+
+def _attached_to(function_id: str) -> list[str]:
+    """With Redis, the list of models is read from there, synchronously."""
+    models = [model for _, model in _app().state.MODELS.items()]
+    return [
+        base_model_id(m)
+        for m in models
+        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
+    ]
+
+
+# ---- gpu_scaler/domain/request.py ------------------------------------------------------------------------------------
+# What a request wants of a model. It holds no chat text.
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    model: str
+    # As they were when the request came.
+    valves: AdminValves
+    conversation: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    # The user's num_gpu.
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The context that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+    has_failed: bool = False
 
 
 # ---- vram_estimator/architectures.py ---------------------------------------------------------------------------------
@@ -1192,7 +1700,7 @@ class Profile:
     @property
     def file_bytes(self) -> int:
         tables = self.embedding_bytes + self.per_layer_table_bytes + self.per_layer_matrix_bytes
-        output = self.output_rest_bytes + self.output_matrix_bytes * (not self.tied)
+        output = self.output_rest_bytes + (0 if self.tied else self.output_matrix_bytes)
         tower = self.tower.weights_bytes if self.tower else 0
         return tables + output + tower + sum(block.weights_bytes for block in self.blocks)
 
@@ -1230,11 +1738,8 @@ def _slides(header: Header, traits: Architecture, index: int, tensors: Mapping[s
     return (index + 1) % (pattern if type(pattern) is int and pattern > 0 else traits.window_period) != 0
 
 
-def _attention(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor]) -> Attention | None:
-    out = _first(tensors, "attn_output", "attn_out")
-    if out is _ABSENT and _first(tensors, "ssm_conv1d", "shortconv.conv") is not _ABSENT:
-        return None
-    sliding = _slides(header, traits, index, tensors)
+def _head_sizes(header: Header, sliding: bool) -> tuple[int, int]:
+    """Of a key, and of a value."""
     usual_size = header.count("embedding_length") // max(1, header.count("attention.head_count"))
     if not header.count("attention.head_count"):
         usual_size = header.count("rope.dimension_count", 128)
@@ -1243,7 +1748,16 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
     if sliding:
         key_size = header.count("attention.key_length_swa", key_size)
         value_size = header.count("attention.value_length_swa", key_size if value_size != key_size else value_size)
-    if not key_size or not value_size:
+    return key_size, value_size
+
+
+def _attention(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor]) -> Attention | None:
+    out = _first(tensors, "attn_output", "attn_out")
+    if out is _ABSENT and _recurrence(tensors):
+        return None
+    sliding = _slides(header, traits, index, tensors)
+    key_size, value_size = _head_sizes(header, sliding)
+    if not min(key_size, value_size):
         return None
 
     # Per-block head counts are arrays, which /api/show leaves out. The matrices have them too.
@@ -1259,7 +1773,7 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         kv_heads = (tensors["attn_qkv"].shape[1] - heads * key_size) // (key_size + value_size)
     elif tensors and out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
         return None
-    if heads <= 0 or kv_heads <= 0:
+    if min(heads, kv_heads) <= 0:
         return None
     owns_cache = index < header.count("block_count") - header.count("attention.shared_kv_layers")
     return Attention(
@@ -1328,16 +1842,21 @@ def _least_kv_heads(header: Header, blocks: Iterable[Block]) -> int:
     return max(1, stated if type(stated) is int else min(by_block))
 
 
-def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
+def _blocks_of_a_model(header: Header) -> Mapping[int, Mapping[str, Tensor]]:
+    """Raises InputError for the header of anything else."""
     count = header.count("block_count")
     if header.architecture == "clip" or header.metadata.get("general.type") in ("adapter", "mmproj"):
         raise InputError("this is a projector or an adapter, not a model")
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
-    by_block = _by_block(header)
-    if not by_block:
+    if not (by_block := _by_block(header)):
         found = "no blk.* tensors" if header.tensors else "no tensors"
         raise InputError(f"the model's header lists {found}, so it has no layers to place. Is it a vocabulary alone?")
+    return by_block
+
+
+def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
+    count, by_block = header.count("block_count"), _blocks_of_a_model(header)
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
     if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)
@@ -1399,1004 +1918,93 @@ def profile_with_companions(reply: object, projector: Header | None, adapters: I
     return replace(profile, has_unseen_files=True) if _names_unseen_files(reply) else profile
 
 
-# ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
-# Side calls to one Ollama server, and its replies as typed values.
+# ---- vram_estimator/engines.py ---------------------------------------------------------------------------------------
+# The three engines that Ollama has run models on, and one table of how they differ.
 
 
-QUICK_SECONDS = 2.0
-# While a runner is being stopped, Ollama may hold back its answers.
-_STOPPING_SECONDS = 15.0
-# A change to any of these reloads the model, as does one to num_gpu.
-RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
-# /api/show prints a Modelfile's large numbers like 1.024e+06.
-_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
+LLAMA_SERVER_SINCE = (0, 30)
 
 
-def whole_number(value: object) -> int | None:
-    if isinstance(value, int | float | str) and re.fullmatch(_NUMBER, str(value)):
-        number = float(value)
-        return int(number) if number.is_integer() and abs(number) < 1e9 else None
-    return None
-
-
-def _option_value(value: object) -> int | bool | None:
-    return {"true": True, "false": False}.get(str(value).strip().lower(), whole_number(value))
-
-
-def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
-    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
-    return {name: value for name, value in typed.items() if value is not None}
-
-
-def layer_ceiling(options: Mapping[str, Any]) -> int | None:
-    count = whole_number(options.get("num_gpu"))
-    return count if count is not None and count >= 0 else None
-
-
-@dataclass(frozen=True)
-class Resident:
-    """A line of /api/ps."""
-
-    name: str
-    digest: str
-    size_bytes: int
-    vram_bytes: int
-    # 0 where Ollama is too old to say.
-    context: int = 0
-    expires_at: float = 0.0
-    # Ollama runs one copy of a model's files, whatever names they have, and lists it under the name that loaded it.
-    twins: frozenset[str] = frozenset()
+class Engine(StrEnum):
+    LLAMA_RUNNER = "llama.cpp runner"
+    OLLAMA = "Ollama's own engine"
+    LLAMA_SERVER = "llama-server"
 
     @property
-    def names(self) -> frozenset[str]:
-        return self.twins | {self.name}
-
-
-@dataclass(frozen=True)
-class Description:
-    """What /api/show says."""
-
-    profile: Profile | None = None
-    # The Modelfile's own runner options, and its num_gpu.
-    options: RunnerOptions = field(default_factory=dict)
-    ceiling: int | None = None
-    # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
-    foreign: bool = False
-    # Its template may close a trailing assistant message, so that the model starts a new answer.
-    may_close_turn: bool = False
-    # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
-    uses_own_template: bool = False
-    # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
-    files: str = ""
-
-
-def modelfile_parameters(reply: Mapping[str, Any]) -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) +(\S+)$", str(reply.get("parameters", "")), re.M))
-
-
-def description_from(reply: Mapping[str, Any]) -> Description:
-    if reply.get("remote_host") or (reply.get("details") or {}).get("format") == "safetensors":
-        return Description(foreign=True)
-    parameters = modelfile_parameters(reply)
-    template, modelfile = str(reply.get("template", "")), str(reply.get("modelfile", ""))
-    may_close = "messages" in template.lower() or bool(reply.get("renderer")) or "\nRENDERER " in modelfile
-    return Description(
-        profile=profile_from_show(reply),
-        options=runner_options(parameters),
-        ceiling=layer_ceiling(parameters),
-        may_close_turn=may_close,
-        uses_own_template="{%" in template,
-        files=" ".join(re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)[:8]),
-    )
-
-
-def _resident(row: Mapping[str, Any]) -> Resident:
-    expires_at = datetime.fromisoformat(row["expires_at"]).timestamp() if row.get("expires_at") else 0.0
-    sizes = (int(row.get(name) or 0) for name in ("size", "size_vram", "context_length"))
-    size, vram, context = sizes
-    return Resident(model_key(row.get("name") or row["model"]), row.get("digest", ""), size, vram, context, expires_at)
-
-
-class OllamaClient:
-    def __init__(
-        self,
-        http: httpx.AsyncClient,
-        url: str,
-        headers: Mapping[str, str] | None = None,
-        load_seconds: float | None = None,
-    ) -> None:
-        """`load_seconds` limits the calls that may load a model. None waits for ever, as Open WebUI does by default."""
-        self._http, self.url, self._headers, self.load_seconds = http, url, dict(headers or {}), load_seconds
-
-    async def call(self, path: str, body: object = None, seconds: float | None = QUICK_SECONDS) -> dict[str, Any]:
-        method = "GET" if body is None else "POST"
-        try:
-            async with asyncio.timeout(seconds):
-                response = await self._http.request(method, self.url + path, json=body, headers=self._headers)
-        except TimeoutError as error:
-            raise UpstreamError(
-                Failure(FailureKind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")
-            ) from error
-        except httpx.HTTPError as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-        try:
-            reply = await asyncio.to_thread(response.json) if len(response.content) > 1 << 18 else response.json()
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            reply = None
-        if not isinstance(reply, dict):
-            text = f"Ollama answered {path} with status {response.status_code} and no JSON object"
-            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502))
-        if "error" in reply or not response.is_success:
-            status = 500 if response.is_success else response.status_code
-            raise UpstreamError(failure_from(reply.get("error", f"status {status}"), status))
-        return reply
-
-    async def lines(self, path: str, body: object) -> AsyncGenerator[bytes, None]:
-        try:
-            async with self._http.stream("POST", self.url + path, json=body, headers=self._headers) as response:
-                # An error comes as one line of JSON too. Text may hold line breaks other than \n, so split bytes.
-                rest = b""
-                async for chunk in response.aiter_bytes():
-                    *whole, rest = (rest + chunk).split(b"\n")
-                    for line in whole:
-                        yield line + b"\n"
-                yield rest
-        except httpx.HTTPError as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-
-    async def version(self) -> str:
-        return str((await self.call("/api/version"))["version"])
-
-    async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
-        return [_resident(row) for row in (await self.call("/api/ps", None, seconds))["models"] or []]
-
-    async def digests(self) -> dict[str, str]:
-        rows = (await self.call("/api/tags"))["models"] or []
-        return {model_key(row.get("name") or row["model"]): row.get("digest", "") for row in rows}
-
-    async def show(self, model: str) -> dict[str, Any]:
-        return await self.call("/api/show", {"model": model}, 30)
-
-    async def load(
-        self, model: str, options: Mapping[str, Any], keep_alive: object = None, embeds: bool = False
-    ) -> None:
-        body: dict[str, object] = {"model": model, "options": options, "stream": False}
-        if keep_alive is not None:
-            body["keep_alive"] = keep_alive
-        await self.call("/api/embed" if embeds else "/api/generate", body, self.load_seconds)
-
-    async def unload(self, model: str, seconds: float) -> bool:
-        """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
-        await self.call("/api/generate", {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
-        deadline = time.monotonic() + seconds
-        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
-            if time.monotonic() >= deadline:
-                return False
-            await asyncio.sleep(0.05)
-        return True
-
-    async def comes_back(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            try:
-                return bool(await self.version())
-            except UpstreamError:
-                await asyncio.sleep(0.25)
-        return False
-
-
-# ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
-# Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged.
-
-
-KEEP_SECONDS = 30 * 86400
-MAX_DOCUMENTS = 20_000
-_PRUNE_EVERY = 200
-_TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 15.0
-_MAX_CONFLICTS = 50
-
-DocumentT = TypeVar("DocumentT", bound=Document)
-ResultT = TypeVar("ResultT")
-
-
-class Backend(Protocol):
-    name: str
-
-    async def get(self, key: str) -> str:
-        """The text, or "" if there is none."""
-
-    async def swap(self, key: str, old: str, new: str) -> bool: ...
-
-
-class MemoryBackend:
-    name = "memory"
-
-    def __init__(self, limit: int = 2000) -> None:
-        self.texts: dict[str, str] = {}
-        self._limit = limit
-
-    async def get(self, key: str) -> str:
-        return self.texts.get(key, "")
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        if self.texts.get(key, "") != old:
-            return False
-        self.keep(key, new)
-        return True
-
-    def keep(self, key: str, text: str) -> None:
-        self.texts.pop(key, None)
-        self.texts[key] = text
-        if len(self.texts) > self._limit:
-            del self.texts[next(iter(self.texts))]
-
-
-class SqliteBackend:
-    name = "SQLite"
-
-    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
-        self._path, self._limit = path, limit
-        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
-        self._connection: sqlite3.Connection | None = None
-        self._inserts = 0
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
-        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
-        for attempts_left in range(10, -1, -1):
-            try:
-                connection.executescript(
-                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
-                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
-                )
-                break
-            except sqlite3.Error as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
-                    connection.close()
-                    raise
-                time.sleep(0.02)
-        return connection
-
-    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
-        def in_thread() -> ResultT:
-            self._connection = self._connection or self._open()
-            try:
-                return work(self._connection)
-            except sqlite3.Error:
-                # An admin may mend or delete the file.
-                self._connection.close()
-                self._connection = None
-                raise
-
-        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
-
-    async def get(self, key: str) -> str:
-        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
-        return row[0] if row else ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        def work(db: sqlite3.Connection) -> bool:
-            now = time.time()
-            if old:
-                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
-                return db.execute(update, (new, now, key, old)).rowcount == 1
-            if self._inserts % _PRUNE_EVERY == 0:
-                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
-                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
-                db.execute(prune, (now - KEEP_SECONDS, self._limit))
-            self._inserts += 1
-            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
-
-        return await self._run(work)
-
-
-class RedisBackend:
-    name = "Redis"
-    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
-        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
-
-    def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client, prefix
-
-    async def get(self, key: str) -> str:
-        return await self._client.get(self._prefix + key) or ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
-
-
-class Store:
-    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._copy = MemoryBackend()
-        self._rests_until = 0.0
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
-        return await self.update(key, kind, lambda document: document)
-
-    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
-        """`change` edits the document in place. It runs again if another worker wrote first."""
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            if time.monotonic() >= self._rests_until:
-                try:
-                    return await self._update(self.backend, key, kind, change)
-                except _BackendError as error:
-                    self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
-            return await self._update(self._copy, key, kind, change)
-
-    async def _update(
-        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
-    ) -> ResultT:
-        for conflicts in range(_MAX_CONFLICTS):
-            async with _backend_call():
-                old = await backend.get(key)
-                document = kind.model_validate_json(old or "{}")
-            before = old or document.model_dump_json()
-            result = change(document)
-            new = document.model_dump_json()
-            async with _backend_call():
-                if new == before or await backend.swap(key, old, new):
-                    if old or new != before:
-                        self._copy.keep(key, new)
-                    return result
-            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
-        raise _BackendError from TimeoutError("other workers kept writing first")
-
-
-class _BackendError(Exception):
-    """As opposed to a fault in the caller's `change`."""
-
-
-@asynccontextmanager
-async def _backend_call() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            yield
-    except Exception as error:
-        raise _BackendError from error
-
-
-# ---- gpu_scaler/openwebui/host.py ------------------------------------------------------------------------------------
-# Everything that the filter needs of Open WebUI. No other module imports it.
-#
-# Its internals differ by version: functions became asynchronous, and the settings moved into a table.
-
-
-Emitter = Callable[[dict[str, Any]], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Connection:
-    url: str
-    key: str | None
-    config: Mapping[str, Any]
-
-
-async def call_host(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
-
-    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
-    """
-    is_async = inspect.iscoroutinefunction(function)
-    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
-
-
-def _app() -> Any:
-    return sys.modules["open_webui.main"].app
-
-
-def ollama_router() -> ModuleType:
-    import open_webui.routers.ollama as router
-
-    return router  # type: ignore[no-any-return]
-
-
-def state_backend() -> Backend:
-    import open_webui.config as config
-    import open_webui.env as env
-
-    if redis := getattr(_app().state, "redis", None):
-        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
-    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
-
-
-def certificate_check() -> Any:
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
-
-
-def request_seconds() -> float | None:
-    """How long Open WebUI waits for Ollama. None is for ever."""
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
-
-
-def http_error(status: int, detail: str) -> Exception:
-    from fastapi import HTTPException
-
-    return HTTPException(status, detail)  # type: ignore[no-any-return]
-
-
-def streaming_response(lines: object) -> Any:
-    from starlette.responses import StreamingResponse
-
-    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
-
-
-async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
-    """What Open WebUI itself would send to this connection."""
-    import open_webui.utils.headers as host_headers
-
-    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
-        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
-    headers, cookies = await host_headers.get_headers_and_cookies(
-        request, connection.url, connection.key, dict(connection.config), user=user
-    )
-    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
-    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
-
-
-async def user_by_id(user_id: str) -> Any:
-    from open_webui.models.users import Users
-
-    return await call_host(Users.get_user_by_id, user_id)
-
-
-async def is_admin(user_id: str) -> bool:
-    return getattr(await user_by_id(user_id), "role", "") == "admin"
-
-
-async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
-    from open_webui.models.functions import Functions
-
-    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
-
-
-async def connections() -> list[Connection]:
-    """All of them, in Open WebUI's order."""
-    router = ollama_router()
-    if hasattr(router, "Config"):
-        urls = await call_host(router.Config.get, "ollama.base_urls")
-        configs = await call_host(router.Config.get, "ollama.api_configs")
-    else:
-        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
-    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
-    return [Connection(url, config.get("key"), config) for url, config in found]
-
-
-def base_model_id(model: Mapping[str, Any]) -> str:
-    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
-
-
-async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
-    """The servers that have this model, each with the name that it has there."""
-    known = _app().state.OLLAMA_MODELS
-    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
-    every = await connections()
-    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
-
-
-async def saved_parameters(model_id: str) -> dict[str, Any]:
-    from open_webui.models.models import Models
-
-    row = await call_host(Models.get_model_by_id, model_id)
-    return dict(row.params.model_dump()) if row else {}
-
-
-def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
-    from open_webui.utils.payload import convert_payload_openai_to_ollama
-
-    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
-
-
-async def save_error(chat_id: str, message_id: str, text: str) -> None:
-    from open_webui.models.chats import Chats
-
-    if not chat_id.startswith(("temporary:", "local:", "channel:")):
-        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
-
-
-async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
-    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
-    that it is attached to (None for all)."""
-    from open_webui.models.functions import Functions
-    from open_webui.utils.plugin import get_function_module_from_cache
-
-    for row in await call_host(Functions.get_functions_by_type, "filter", True):
-        if marker in row.content:
-            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
-            if hasattr(instance, marker):
-                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
-                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
-    return None
-
-
-def _attached_to(function_id: str) -> list[str]:
-    """With Redis, the list of models is read from there, synchronously."""
-    models = [model for _, model in _app().state.MODELS.items()]
-    return [
-        base_model_id(m)
-        for m in models
-        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
-    ]
-
-
-# ---- gpu_scaler/openwebui/chat_turn.py -------------------------------------------------------------------------------
-# A turn: one message being answered by one model, as `inlet` saw it.
-
-
-_MAX_CHATS = 2000
-_TITLE_PATIENCE_SECONDS = 5.0
-
-
-def conversation_of(user_id: object, chat_id: object) -> str:
-    """An API client names no chat, so all that one user sends that way is one conversation."""
-    return f"{user_id} {chat_id or ''}"
-
-
-@dataclass
-class ChatOptions:
-    """The runner options of a chat, for its background tasks, which come without them."""
-
-    base_model: str
-    options: Mapping[str, Any]
-    sent: bool = False
-
-
-@dataclass(kw_only=True)
-class ChatTurn:
-    valves: AdminValves
-    intent: ChatOptions
-    function_id: str
-    user_id: str
-    chat_id: str = ""
-    message_id: str = ""
-    emit: Emitter | None = None
-    # A report that an admin asked for, to be given in place of the model's reply.
-    report: str = field(default="", repr=False)
-
-    @property
-    def conversation(self) -> str:
-        return conversation_of(self.user_id, self.chat_id)
-
-    async def tell(self, line: str) -> None:
-        with failing_open("cannot show a status line"):
-            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
-
-    async def show_error(self, text: str) -> None:
-        with failing_open("cannot show an error"):
-            if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
-                await save_error(self.chat_id, self.message_id, text)
-
-
-class RecentChats:
-    """The latest of each conversation, per model."""
-
-    def __init__(self) -> None:
-        self._latest: dict[str, dict[str, ChatOptions]] = {}
-
-    def add(self, conversation: str, intent: ChatOptions) -> None:
-        self._latest[conversation] = self._latest.pop(conversation, {}) | {intent.base_model: intent}
-        if len(self._latest) > _MAX_CHATS:
-            del self._latest[next(iter(self._latest))]
-
-    def find(self, conversation: str, model: str) -> ChatOptions | None:
-        recent_chats = self._latest.get(conversation, {}).values()
-        return next((intent for intent in recent_chats if is_alias_of(intent.base_model, model)), None)
-
-    async def wait_for_chat(self, conversation: str) -> None:
-        """A new chat's title is asked for before `inlet` has run for the chat."""
-        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            if any(intent.sent for intent in self._latest.get(conversation, {}).values()):
-                return
-            await asyncio.sleep(0.02)
-
-
-# ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
-# One reply as the user sees it, across the attempts that it takes. No I/O.
-#
-# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
-# Tool calls are held until the reply has ended, so that none can be issued twice.
-
-
-# Text with no spaces in it, such as Chinese, is shown after this many tokens.
-_MAX_HELD_TOKENS = 6
-# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
-_REPEAT_LIMIT = 30
-# A retry that opens with this much of the reply's own opening has started again.
-_RESTART_CHARACTERS = 24
-_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
-CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
-
-
-def encode_line(data: dict[str, Any]) -> bytes:
-    return json.dumps(data).encode() + b"\n"
-
-
-def _without_prefill(first_text: str, prefill: str) -> str:
-    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
-    if not first_text.lstrip().startswith(words := prefill.strip()):
-        return first_text
-    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
-
-
-class _Echo:
-    """Swallows what a retry says for as long as that only repeats what was shown."""
-
-    def __init__(self, shown: str) -> None:
-        self.shown, self.heard, self.open = shown, "", bool(shown)
-
-    def filter(self, text: str, last: bool) -> tuple[str, int]:
-        """What to show, and how far the repeat went if it has just turned into something else."""
-        if not self.open:
-            return text, 0
-        self.heard += text
-        if self.heard.startswith(self.shown):
-            self.open = False
-            return self.heard[len(self.shown) :], 0
-        if self.shown.startswith(self.heard) and not last:
-            return "", 0
-        self.open = False
-        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
-
-
-class Reply:
-    def __init__(self, content: str = "") -> None:
-        self._content, self._thinking = [content] * bool(content), list[str]()
-        self._held: list[tuple[bytes, str]] = []
-        self.calls_tools = False
-        self._echoes: tuple[_Echo, _Echo] | None = None
-        self._rethinks = self._unparsed_tools = False
-        self._repeated, self._repeats = "", 0
-        self._prefill = ""
-        self.earlier_tokens = 0
-        self.last_line: dict[str, Any] | None = None
-
-    @property
-    def content(self) -> str:
-        return "".join(self._content)
-
-    @property
-    def thinking(self) -> str:
-        return "".join(self._thinking)
-
-    @property
-    def begun(self) -> bool:
-        return bool(self._content or self._thinking)
-
-    @property
-    def tokens(self) -> int:
-        return len(self._content) + len(self._thinking)
-
-    @property
-    def was_looping(self) -> bool:
-        return self._repeats >= _REPEAT_LIMIT
-
-    def feed(self, line: bytes) -> list[bytes]:
-        """Takes one of Ollama's lines, and gives those that may be shown now."""
-        if not line.strip():
-            return []
-        try:
-            data = json.loads(line)
-        except ValueError:
-            raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
-        if "error" in data:
-            raise UpstreamError(failure_from(data["error"], whole_number(data.get("status")) or 500))
-        message = data.get("message") or {"content": data.get("response"), "thinking": data.get("thinking")}
-        content, thinking = message.get("content") or "", message.get("thinking") or ""
-        done = bool(data.get("done"))
-        token = (content or thinking).strip()
-        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
-        if self._prefill and content:
-            content, self._prefill = _without_prefill(content, self._prefill), ""
-        if self._echoes:
-            content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
-            line = self._rewritten(data, message, content, thinking)
-        if thinking:
-            self._thinking.append(thinking)
-
-        if done:
-            self.last_line = data
-            self._held.append((line, content))
-            return self._show()
-        self.calls_tools |= bool(message.get("tool_calls"))
-        after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
-        if self.calls_tools:
-            self._held.append((line, content))
-            return []
-        shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
-        self._held.append((line, content))
-        if thinking or (not content and len(self._held) == 1) or (content[-1:].isspace() and not content.isspace()):
-            shown += self._show()
-        return shown
-
-    def _show(self) -> list[bytes]:
-        held, self._held = self._held, []
-        self._content += [content for _, content in held if content]
-        return [line for line, _ in held]
-
-    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
-        if not self._rethinks:
-            thinking = ""
-        elif thought.open:
-            thinking, _ = thought.filter(thinking, done or bool(content))
-            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
-            if thinking and not thought.heard.startswith(thought.shown):
-                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
-        content, repeated = said.filter(content, done)
-        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
-            self._held = []
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-        if repeated >= _RESTART_CHARACTERS:
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-        return content, thinking
-
-    def _rewritten(self, data: dict[str, Any], message: dict[str, Any], content: str, thinking: str) -> bytes:
-        """As a line of /api/chat, even if /api/generate wrote it."""
-        for key in ("response", "thinking", "context"):
-            data.pop(key, None)
-        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
-        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
-        if "eval_count" in data:
-            data["eval_count"] += self.earlier_tokens
-            data["prompt_eval_count"] = max(
-                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
-            )
-        return encode_line(data)
-
-    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
-        """Another attempt begins. What was held back is said again by it.
-
-        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
-        The attempt's first text may be the whole `prefill` again, joined to the next token.
-        """
-        self._unparsed_tools, self._prefill = unparsed_tools, prefill
-        self._held, self.calls_tools, self._repeats = [], False, 0
-        if self.begun:
-            self.earlier_tokens, self._rethinks = self.tokens, not self._content
-            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
-
-    def remainder(self) -> list[bytes]:
-        """The words held back, when there will be no other attempt."""
-        if self.calls_tools:
-            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
-        return self._show()
-
-
-# ---- gpu_scaler/service/continuation.py ------------------------------------------------------------------------------
-# Asking a model to go on from the text that the user has already seen.
-#
-# A trailing assistant message is continued only if the model's template leaves it open. Many close it
-# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
-# cut at the end of the text, and sent raw.
-
-
-CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
-_LEAST_REPEAT_CHARACTERS = 24
-_END_MARK = "[[end of the text so far]]"
-
-
-@dataclass(frozen=True)
-class Attempt:
-    path: str
-    payload: Mapping[str, Any]
-    surely_continues: bool = False
-    # The trailing assistant message that the model is to go on from.
-    prefill: str = ""
-
-
-def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
-    *earlier, last = payload["messages"]
-    # The user may have pressed Continue, in which case the reply had a beginning already.
-    if last.get("role") == "assistant" and not last.get("tool_calls"):
-        # And llama-server may have said that beginning again.
-        beginning = last.get("content") or ""
-        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
-        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
-    else:
-        thought = {"thinking": reply.thinking} if reply.thinking else {}
-        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
-    options = dict(payload.get("options") or {})
-    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
-        options["num_predict"] = max(1, limit - reply.tokens)
-    return {**payload, "messages": messages, "options": options}
-
-
-async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
-    if not reply.begun or (not reply.content and first.path == CHAT_PATH):
-        return first
-    # A grammar would start the JSON again.
-    if first.path != CHAT_PATH or first.payload.get("format"):
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-    payload = _with_text_so_far(first.payload, reply)
-    if not may_close_turn:
-        return Attempt(CHAT_PATH, payload)
-
-    *earlier, last = payload["messages"]
-    question = payload | {
-        "messages": [*earlier, last | {"content": last["content"] + _END_MARK}],
-        "stream": False,
-        "_debug_render_only": True,
-        # An Ollama too old to know that flag answers instead.
-        "options": payload["options"] | {"num_predict": 1},
-    }
-    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
-    if not rendering:
-        return Attempt(CHAT_PATH, payload)
-    prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
-    if not found:
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-    if not closing.strip():
-        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
-    raw: dict[str, Any] = {
-        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
-    }
-    raw |= {"prompt": prompt, "raw": True, "think": False}
-    if count := rendering.get("image_count"):
-        raw["images"] = [image for message in payload["messages"] for image in message.get("images") or ()][-count:]
-    return Attempt(GENERATE_PATH, raw, surely_continues=True)
-
-
-# ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
-# What a sensor reports.
-
-
-@dataclass(frozen=True)
-class Card:
-    # A UUID, or a name such as card0.
-    id: str
-    # Such as 0. That of a MIG instance has its card's first: 0:1.
-    index: str
-    name: str
-    total_bytes: int
-    free_bytes: int
-    # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
-    spills: bool = False
-    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
-    rocm: bool = False
-
-    @property
-    def is_mig_instance(self) -> bool:
-        return ":" in self.index
-
-    @property
-    def used_percent(self) -> float:
-        return 100 * (1 - self.free_bytes / self.total_bytes)
-
-    def is_called(self, name: str) -> bool:
-        """By index, or by UUID or the start of one."""
-        name, own = name.lower().removeprefix("gpu-"), self.id.lower().removeprefix("gpu-")
-        return name in (self.index, self.index.partition(":")[0], own) or (len(name) >= 8 and own.startswith(name))
-
-
-Reading = tuple[Card, ...]
-
-
-class SensorError(Exception):
-    """There is no reading, for the reason given."""
-
-
-def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
-    """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
-    for name in names:
-        if cards and not any(card.is_called(name) for card in cards):
-            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
-    named = [card for card in cards if not names or any(map(card.is_called, names))]
-    whole = [card for card in named if not card.is_mig_instance]
-    if len(named) > 1 and not whole:
-        raise SensorError(
-            f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
-            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
-        )
-    return whole or named
-
-
-def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> bool:
-    """An AMD processor's own GPU has a little RAM set aside, always nearly full, and borrows far more as GTT.
-
-    A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
-    """
-    has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
-    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
-
-
-def without_carve_outs(cards: list[Card]) -> list[Card]:
-    """An AMD processor's own GPU shows up as a card with a little RAM set aside, which Ollama passes over."""
-    largest = max((card.total_bytes for card in cards), default=0)
-    return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
-
-
-# ---- gpu_scaler/domain/memory.py -------------------------------------------------------------------------------------
-# The cards' memory as one model sees it: what it holds itself is there to be had.
-
-
-_MOST_SWING_PERCENT = 4
-
-
-def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
-    total = sum(weights)
-    return tuple(size_bytes * weight // total if total else 0 for weight in weights)
-
-
-@dataclass(frozen=True)
-class Memory:
-    cards: Reading
-    own_bytes: tuple[int, ...]
-    # The part of `own_bytes` that is only a guess at the driver's context.
-    doubtful_bytes: int = 0
-    # What /api/ps says that Ollama's other models hold, which can be more than they do.
-    listed_bytes: int = 0
-
-    @staticmethod
-    def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
-        """`held_bytes` has one figure per card, or else only their sum is used."""
-        used = [card.total_bytes - card.free_bytes for card in cards]
-        own = held_bytes if len(held_bytes) == len(cards) else spread(sum(held_bytes), used)
-        clipped = tuple(map(min, own, used))
-        return Memory(cards, clipped, max(0, min(doubtful_bytes, sum(own)) - (sum(own) - sum(clipped))))
-
-    @property
-    def room_bytes(self) -> tuple[int, ...]:
-        return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
-
-    @property
-    def sure_room_bytes(self) -> tuple[int, ...]:
-        doubts = spread(self.doubtful_bytes, self.own_bytes)
-        return tuple(max(0, room - doubt) for room, doubt in zip(self.room_bytes, doubts, strict=True))
-
-    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
-        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
-        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
-        leftovers = (max(0, card.total_bytes - size) for card, size in zip(self.cards, listed, strict=True))
-        return tuple(map(min, room_bytes, leftovers))
-
-    @property
-    def noise_bytes(self) -> int:
-        """A change in use that means nothing, such as a window being opened."""
-        return min(64 * MIB, sum(card.total_bytes for card in self.cards) // 100)
-
-    @property
-    def used_percent(self) -> float:
-        """Of the fullest card that the model is on, or of the emptiest if it is on none."""
-        held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
-        return max(held) if held else min(card.used_percent for card in self.cards)
-
-    def budget_bytes(self, percent: float) -> tuple[int, ...]:
-        """What the model may take of each card without filling it past `percent`."""
-        margins = (int(card.total_bytes * (100 - percent) / 100) for card in self.cards)
-        return tuple(max(0, room - margin) for room, margin in zip(self.room_bytes, margins, strict=True))
-
-    def after_freeing(self, size_bytes: int) -> "Memory":
-        """With the other models gone, which hold this much."""
-        others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
-        freed = spread(min(size_bytes, sum(others)), others)
-        cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
-
-    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
-        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
-        cards = []
-        for full, empty in zip(fullest, emptiest, strict=True):
-            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
-            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
-            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
-        return replace(self, cards=tuple(cards))
-
-    def emptied(self) -> "Memory":
-        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
+    def traits(self) -> "EngineTraits":
+        return ENGINES[self]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineTraits:
+    # How a model lies in memory
+
+    # Its graph is Ollama's own and not llama.cpp's. That has one cache for all slots, and logits for one token of each.
+    has_own_graph: bool = False
+    # The output layer is the first to move to the GPU instead of the last, and a vision tower does not move with it.
+    output_moves_first: bool = False
+    # A sliding window's cache is only as long as the window, and latent attention caches no values.
+    trims_caches: bool = False
+    # Earlier copies of a recurrent state that it keeps, to go back in a conversation.
+    state_checkpoints: int = 0
+    # Copies of its projections that a delta-net block has alive at once. Fewer where there is a fused operation.
+    recurrent_copies: float = 4.75
+    # It can draft tokens with a model's own prediction blocks.
+    drafts: bool = False
+    # Where OLLAMA_FLASH_ATTENTION is not set, it uses flash attention for any model that can have it.
+    flash_when_unset: bool = False
+    # It quantises the cache only when flash attention was asked for by name.
+    quantises_only_if_asked: bool = False
+
+    # How a load is placed
+
+    # The engine fits a model by itself, leaving LLAMA_ARG_FIT_TARGET free. It computes as it loads, splits over cards
+    # by shares, and takes any count. Otherwise Ollama deals out the layers, leaving OLLAMA_GPU_OVERHEAD free.
+    fits_itself: bool = False
+    # Ollama guesses the compute buffer, usually far too high, instead of measuring it.
+    buffer_is_guessed: bool = False
+    # With no num_gpu, it leaves layers in RAM that a count can put on the GPU.
+    own_fit_is_cautious: bool = True
+    # With no num_gpu, it moves experts to RAM before layers.
+    offloads_experts: bool = False
+    # With no num_batch, Ollama picks one by the free memory.
+    picks_batch: bool = False
+    # Under ROCm, the free memory that it is told of leaves out games and the desktop.
+    is_blind_under_rocm: bool = False
+
+    # What it answers
+
+    # The sizes in /api/ps are the allocations that were logged.
+    lists_exact_sizes: bool = False
+    # Under the template in a GGUF file, a reply that goes on from an assistant message begins with that message.
+    repeats_prefill: bool = False
+
+
+ENGINES = {
+    Engine.LLAMA_RUNNER: EngineTraits(flash_when_unset=True, quantises_only_if_asked=True, buffer_is_guessed=True),
+    Engine.OLLAMA: EngineTraits(has_own_graph=True, state_checkpoints=24),
+    Engine.LLAMA_SERVER: EngineTraits(
+        output_moves_first=True,
+        trims_caches=True,
+        recurrent_copies=2.5,
+        drafts=True,
+        flash_when_unset=True,
+        fits_itself=True,
+        own_fit_is_cautious=False,
+        offloads_experts=True,
+        picks_batch=True,
+        is_blind_under_rocm=True,
+        lists_exact_sizes=True,
+        repeats_prefill=True,
+    ),
+}
+
+
+def engine_for(profile: Profile, version: tuple[int, ...]) -> Engine:
+    if version >= LLAMA_SERVER_SINCE:
+        return Engine.LLAMA_SERVER
+    since = profile.traits.own_engine_since
+    return Engine.OLLAMA if since and version >= since and not profile.projector else Engine.LLAMA_RUNNER
 
 
 # ---- vram_estimator/settings.py --------------------------------------------------------------------------------------
@@ -2409,7 +2017,6 @@ DEFAULT_BATCH = 512
 _EMBEDDING_BATCH = 2048
 # The latest that was measured. Later ones are priced like it.
 NEWEST_OLLAMA = "0.32.15"
-LLAMA_SERVER_SINCE = (0, 30)
 # Each Ollama pins a llama.cpp. These are the first that reserve logits for a few tokens instead of the whole batch,
 # that reserve room to convert a quantised cache, and that are known to leave unused prediction blocks unloaded.
 _FEW_LOGITS_SINCE = (0, 30, 1)
@@ -2420,12 +2027,6 @@ _SKIPS_PREDICTION_SINCE = (0, 32, 15)
 # sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
 _FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
 _FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
-
-
-class Engine(StrEnum):
-    LLAMA_RUNNER = "llama.cpp runner"
-    OLLAMA = "Ollama's own engine"
-    LLAMA_SERVER = "llama-server"
 
 
 def parse_version(text: str) -> tuple[int, ...]:
@@ -2498,13 +2099,6 @@ class Run:
     loads_prediction_blocks: bool
 
 
-def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
-    if version >= LLAMA_SERVER_SINCE:
-        return Engine.LLAMA_SERVER
-    since = profile.traits.own_engine_since
-    return Engine.OLLAMA if since and version >= since and not profile.projector else Engine.LLAMA_RUNNER
-
-
 def _cuda_has_flash_for(attention: Attention) -> bool:
     sizes = attention.key_size, attention.value_size
     if sizes in _FLASH_QUERY_GROUPS:
@@ -2512,42 +2106,54 @@ def _cuda_has_flash_for(attention: Attention) -> bool:
     return attention.key_size == attention.value_size and attention.key_size in _FLASH_HEAD_SIZES
 
 
-def _flash(profile: Profile, engine: Engine, asked: bool | None, version: tuple[int, ...]) -> bool:
+def _flash(profile: Profile, engine: EngineTraits, asked: bool | None, version: tuple[int, ...]) -> bool:
     if asked is None and version >= _FEW_LOGITS_SINCE:
         return all(map(_cuda_has_flash_for, profile.attention_kinds))
-    if engine is Engine.LLAMA_SERVER or (engine is Engine.LLAMA_RUNNER and asked is None):
+    if engine.fits_itself or (engine.flash_when_unset and asked is None):
         return asked is not False
     uneven = any(block.attention and block.attention.key_size != block.attention.value_size for block in profile.blocks)
     refused = profile.embeds or uneven or profile.traits.flash_refused
     return not refused and (profile.traits.flash_by_default if asked is None else asked)
 
 
-def _batch(profile: Profile, settings: Settings, engine: Engine, context: int, slots: int) -> int:
+def _batch(profile: Profile, settings: Settings, engine: EngineTraits, context: int, slots: int) -> int:
     """For a batch that is left to Ollama, what it starts from. launch.py has what it then picks."""
-    if engine is Engine.LLAMA_SERVER:
+    if engine.picks_batch:
         return min(settings.batch or (_EMBEDDING_BATCH if profile.embeds else DEFAULT_BATCH), context * slots)
-    whole_input = profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER)
+    whole_input = profile.encoder or (profile.embeds and not engine.has_own_graph)
     return context if whole_input else min(settings.batch or DEFAULT_BATCH, context)
+
+
+def _slots(profile: Profile, settings: Settings, engine: EngineTraits) -> int:
+    ollama_decides = settings.under_ollama or not engine.fits_itself
+    return 1 if ollama_decides and (profile.embeds or profile.traits.single_slot) else settings.parallel
+
+
+def _uses_blas(settings: Settings, engine: EngineTraits, version: tuple[int, ...]) -> bool:
+    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
+    return engine.fits_itself and (stands_for_b9222 if settings.blas is None else settings.blas)
+
+
+def _was_measured(profile: Profile, few_logits: bool, slots: int) -> bool:
+    if not few_logits:
+        return profile.traits.measured
+    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
+    recurs_in_slots = slots > 1 and any(block.recurrence for block in profile.blocks)
+    return (profile.traits.measured or profile.traits.measured_on_newest) and not recurs_in_slots
 
 
 def resolve(profile: Profile, settings: Settings) -> Run:
     version = parse_version(settings.ollama_version)
-    engine = _engine(profile, version)
-    server = engine is Engine.LLAMA_SERVER
+    engine = engine_for(profile, version)
+    traits = engine.traits
     context = min(settings.context, profile.trained_context or settings.context)
-    flash = _flash(profile, engine, settings.flash_attention, version)
-    # The llama.cpp runner quantises the cache only when flash attention was asked for by name.
-    quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
-    one_slot = (settings.under_ollama or not server) and (profile.embeds or profile.traits.single_slot)
-    slots = 1 if one_slot else settings.parallel
-    batch = _batch(profile, settings, engine, context, slots)
-    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
-    blas = server and (stands_for_b9222 if settings.blas is None else settings.blas)
+    flash = _flash(profile, traits, settings.flash_attention, version)
+    quantises = flash and (settings.flash_attention or not traits.quantises_only_if_asked)
+    slots = _slots(profile, settings, traits)
+    batch = _batch(profile, settings, traits, context, slots)
+    blas = _uses_blas(settings, traits, version)
     few_logits = version >= _FEW_LOGITS_SINCE and not blas
-    drafted_tokens = max(0, settings.predicted_tokens) if server and profile.prediction_blocks else 0
-    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
-    recurs_in_slots = few_logits and slots > 1 and any(block.recurrence for block in profile.blocks)
-    is_measured = profile.traits.measured or (few_logits and profile.traits.measured_on_newest)
+    drafted_tokens = max(0, settings.predicted_tokens) if traits.drafts and profile.prediction_blocks else 0
     return Run(
         engine=engine,
         context=context,
@@ -2556,7 +2162,7 @@ def resolve(profile: Profile, settings: Settings) -> Run:
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
         blas=blas,
-        measured=is_measured and not recurs_in_slots,
+        measured=_was_measured(profile, few_logits, slots),
         under_ollama=settings.under_ollama,
         flash_forbidden=settings.flash_attention is False,
         main_gpu=settings.main_gpu,
@@ -2568,76 +2174,11 @@ def resolve(profile: Profile, settings: Settings) -> Run:
     )
 
 
-# ---- vram_estimator/launch.py ----------------------------------------------------------------------------------------
-# What Ollama decides, from 0.30 on, before it starts llama-server: the cards, the batch, and whom to evict.
-#
-# It goes by a rough guess at the model's size, which is usually far too high for a sliding window or a quantised cache.
-
-
-# A model is taken to fit if the guess is within this share of what is free.
-_FITTING_SHARE = 0.8
-# batch -> (contexts above this may get it, the share of what is free that the guess may be, bytes added to the guess)
-_LARGER_BATCHES = {2048: (32768, 0.6, 2 * GIB), 1024: (4096, 0.75, 768 * MIB)}
-# Without flash attention, a long context on a CUDA card with this little free gets a small batch.
-_SMALL_BATCH, _SMALL_CARD_BYTES, _SHORT_CONTEXT = 256, 8 * GIB, 4096
-
-
-def _guessed_bytes(profile: Profile, run: Run) -> int:
-    """The file, and an f16 cache for every block."""
-    heads = max((attention.heads for attention in profile.attention_kinds), default=0)
-    head_size = profile.width // heads if heads else 0
-    return profile.file_bytes + 4 * len(profile.blocks) * profile.least_kv_heads * head_size * run.context * run.slots
-
-
-def only_card(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int | None:
-    """The card that gets the whole load, or None if llama-server is given all of them."""
-    if run.main_gpu is not None and run.main_gpu < len(free_bytes):
-        return run.main_gpu
-    roomiest = max(range(len(free_bytes)), key=free_bytes.__getitem__)
-    fits_there = _guessed_bytes(profile, run) <= _FITTING_SHARE * free_bytes[roomiest]
-    return roomiest if run.under_ollama and fits_there else None
-
-
-def _usable_bytes(profile: Profile, run: Run, free_bytes: Sequence[int]) -> Sequence[int]:
-    card = only_card(profile, run, free_bytes) if free_bytes else None
-    return free_bytes if card is None else [free_bytes[card]]
-
-
-def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
-    """For a chat model with no num_batch. Told of no free memory, Ollama takes the largest that the context allows."""
-    usable, context = _usable_bytes(profile, run, free_bytes), run.context * run.slots
-    if run.flash_forbidden:
-        cramped = context > _SHORT_CONTEXT and any(0 < free <= _SMALL_CARD_BYTES for free in usable)
-        return _SMALL_BATCH if cramped else DEFAULT_BATCH
-    guess, free = _guessed_bytes(profile, run), sum(usable)
-    for batch, (longer_than, share, surcharge) in _LARGER_BATCHES.items():
-        has_room = guess <= share * free and guess + surcharge <= _FITTING_SHARE * free
-        if context > longer_than and (has_room or not free):
-            return batch
-    return DEFAULT_BATCH
-
-
-def batches_for_context(run: Run) -> tuple[int, ...]:
-    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
-    is_short = run.context * run.slots <= _SHORT_CONTEXT
-    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
-
-
-def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
-    """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
-    surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
-    return _guessed_bytes(profile, run) + next(surcharges, 0) > _FITTING_SHARE * sum(
-        _usable_bytes(profile, run, free_bytes)
-    )
-
-
 # ---- vram_estimator/cache.py -----------------------------------------------------------------------------------------
 # The KV cache and the recurrent state of one block.
 
 
 _CELL_PADDING = 256
-# Ollama's own engine keeps this many earlier copies of a recurrent state, to go back in a conversation.
-_CHECKPOINTS = 24
 
 
 def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
@@ -2647,12 +2188,12 @@ def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
     """
     if profile.encoder:
         return run.batch
-    if run.engine is Engine.OLLAMA:
+    if run.engine.traits.has_own_graph:
         kept = max(profile.window_tokens + (run.slots > 1), profile.traits.kept_window_tokens)
         windowed = sliding and kept < run.context
         return round_up(kept * run.slots + run.batch if windowed else run.context * run.slots, _CELL_PADDING)
     whole = round_up(round_up(run.context * run.slots, _CELL_PADDING) // run.slots, _CELL_PADDING)
-    if sliding and run.engine is Engine.LLAMA_SERVER:
+    if sliding and run.engine.traits.trims_caches:
         return min(whole, round_up(profile.window_tokens + run.batch, _CELL_PADDING))
     return whole
 
@@ -2661,21 +2202,26 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     """The bytes for keys, and for values."""
     if profile.encoder:
         return 0, 0
-    cells = attended_cells(profile, run, attention.sliding) * (1 if run.engine is Engine.OLLAMA else run.slots)
+    engine = run.engine.traits
+    cells = attended_cells(profile, run, attention.sliding) * (1 if engine.has_own_graph else run.slots)
     values = attention.kv_heads * attention.value_size
-    if attention.latent and run.engine is Engine.LLAMA_SERVER:
+    if attention.latent and engine.trims_caches:
         values = 0
-    elif not run.flash and run.engine is not Engine.OLLAMA:
+    elif not run.flash and not engine.has_own_graph:
         # llama.cpp then stores values transposed, and pads every block's to the widest.
         values = profile.widest_values
     per_32 = cells * KV_CACHE_TYPES[run.kv_cache_type]
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
+def _shares_caches(profile: Profile) -> bool:
+    last = profile.blocks[-1].attention
+    return last is not None and not last.owns_cache
+
+
 def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> list[tuple[int, int]]:
     """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-    last = profile.blocks[-1].attention
-    if not in_ram or not last or last.owns_cache:
+    if not (in_ram and _shares_caches(profile)):
         return []
     attentions = {index: block.attention for index, block in enumerate(profile.blocks) if block.attention}
     owners = {attention.sliding: index for index, attention in attentions.items() if attention.owns_cache}
@@ -2685,7 +2231,7 @@ def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> lis
 
 def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
     # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
-    earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens
+    earlier_states = run.engine.traits.state_checkpoints + run.drafted_tokens
     state = 4 * block.state_size * run.slots * (1 + earlier_states)
     if block.attention and block.attention.owns_cache:
         return state + sum(cache_halves(profile, run, block.attention))
@@ -2772,10 +2318,6 @@ class Heap:
 # before its product, and so is the block's cache. Inputs arrive with the next such copy and stay to the end.
 
 
-# Copies of its projections that a delta-net block has alive at once. Ollama's engine has no fused operation.
-_RECURRENT_COPIES = {Engine.OLLAMA: 4.75, Engine.LLAMA_RUNNER: 4.75, Engine.LLAMA_SERVER: 2.5}
-
-
 class Carried(NamedTuple):
     """All that one block leaves to the next."""
 
@@ -2800,13 +2342,18 @@ class Place(NamedTuple):
     borrowed_bytes: int = 0
 
 
+def _copied(size_bytes: int, is_in_ram: bool) -> int:
+    """What a weight takes of the buffer. One that is on the card is used where it lies."""
+    return size_bytes if is_in_ram else 0
+
+
 class Graph:
     def __init__(self, profile: Profile, run: Run, carried: Carried) -> None:
         self.profile, self.run, self.heap = profile, run, Heap(carried.holes, carried.top)
         self.stream, self.positions, self.indexes = carried.stream, carried.positions, carried.indexes
         self.masks, self.cast = list(carried.masks), list(carried.cast)
         self.per_layer = carried.per_layer
-        self._own = run.engine is Engine.OLLAMA
+        self._own = run.engine.traits.has_own_graph
         self._tokens = run.batch if self._own else round_up(run.batch, run.slots)
         # Bytes for one number per token, and for one vector of the model's width per token.
         self._row = 4 * self._tokens
@@ -2863,7 +2410,7 @@ class Graph:
             size = self._row * profile.per_layer_width
             looked_up = heap.take(size)
             copied = self._own and output_in_ram and not on_card
-            self.per_layer = self._product(profile.per_layer_matrix_bytes * copied, size, looked_up)
+            self.per_layer = self._product(_copied(profile.per_layer_matrix_bytes, copied), size, looked_up)
         if profile.encoder:
             heap.give(heap.take(2 * self._wide))
         elif profile.tower and self._own:
@@ -2877,38 +2424,52 @@ class Graph:
         """The query, and whatever else must outlive the attention. Keys and values go into the cache."""
         heap, row = self.heap, self._row
         query_size = row * attention.heads * attention.key_size
-        key_size, value_size = (row * attention.kv_heads * size for size in (attention.key_size, attention.value_size))
-        query_matrix, key_matrix, value_matrix, _ = (size * place.in_ram for size in block.attention_matrices)
         if place.in_ram and self.run.blas:
             heap.give(normed)
             normed = NOTHING
-        matrix = heap.take(query_matrix)
+        matrix = heap.take(_copied(block.attention_matrices[0], place.in_ram))
         if not (attention.normed or attention.biased):
             self._positions()
-        query, kept = heap.take(max(query_size, row * block.query_width)), NOTHING
+        query = heap.take(max(query_size, row * block.query_width))
         heap.give(matrix)
         if attention.biased:
-            bias = heap.take(4 * block.query_width * place.in_ram)
+            bias = heap.take(_copied(4 * block.query_width, place.in_ram))
             self._positions()
             heap.give(bias)
         if row * block.query_width > query_size or attention.latent:
-            # A fused or gated projection, which the query and the key are then copied out of.
             heap.give(normed)
-            whole, query, key = query, heap.take(query_size), heap.take(key_size)
-            if self.profile.encoder:
-                return query, self._product(0, key_size + value_size, whole, key)
-            kept = heap.take(query_size) if block.attention_matrices[1] else NOTHING
-            heap.give(whole, key)
-            self._positions()
-            return query, kept
+            return self._cut_apart(block, attention, query)
+        return self._beside_keys_and_values(block, attention, normed, query, place)
+
+    def _head_sizes(self, attention: Attention) -> tuple[int, int, int]:
+        """The bytes of a batch's queries, keys and values."""
+        per_size = self._row * attention.kv_heads
+        query_size = self._row * attention.heads * attention.key_size
+        return query_size, per_size * attention.key_size, per_size * attention.value_size
+
+    def _cut_apart(self, block: Block, attention: Attention, whole: Span) -> tuple[Span, Span]:
+        """A fused or gated projection, which the query and the key are copied out of."""
+        heap, (query_size, key_size, value_size) = self.heap, self._head_sizes(attention)
+        query, key = heap.take(query_size), heap.take(key_size)
         if self.profile.encoder:
-            return query, self._product(
-                value_matrix, key_size + value_size + value_size * (not self.run.flash) * (2 - self._own)
-            )
+            return query, self._product(0, key_size + value_size, whole, key)
+        gate = heap.take(query_size) if block.attention_matrices[1] else NOTHING
+        heap.give(whole, key)
+        self._positions()
+        return query, gate
+
+    def _beside_keys_and_values(
+        self, block: Block, attention: Attention, normed: Span, query: Span, place: Place
+    ) -> tuple[Span, Span]:
+        query_size, key_size, value_size = self._head_sizes(attention)
+        key_matrix, value_matrix = (_copied(size, place.in_ram) for size in block.attention_matrices[1:3])
+        if self.profile.encoder:
+            transposed_copies = 0 if self.run.flash else 1 if self._own else 2
+            return query, self._product(value_matrix, key_size + value_size * (1 + transposed_copies))
         # Nothing works in place on a reshaped tensor, so the norm or RoPE that follows makes a new one.
         if not attention.owns_cache:
-            heap.give(normed)
-            return self._product(0, query_size, query), kept
+            self.heap.give(normed)
+            return self._product(0, query_size, query), NOTHING
         query = self._product(0, query_size, query)
         self._positions()
         if self._own or self.profile.window_tokens:
@@ -2917,8 +2478,8 @@ class Graph:
         else:
             value = self._product(value_matrix, value_size)
             key = self._product(0, key_size, self._product(key_matrix, key_size, normed))
-        heap.give(key, value)
-        return query, kept
+        self.heap.give(key, value)
+        return query, NOTHING
 
     def _attend(self, block: Block, attention: Attention, normed: Span, place: Place) -> Span:
         heap, row = self.heap, self._row
@@ -2951,24 +2512,24 @@ class Graph:
         if place.in_ram and self.run.blas:
             heap.give(mixed)
             mixed = NOTHING
-        return self._product(block.attention_matrices[3] * place.in_ram, self._wide, mixed, kept)
+        return self._product(_copied(block.attention_matrices[3], place.in_ram), self._wide, mixed, kept)
 
     def _recur(self, block: Block, normed: Span, place: Place) -> Span:
         size = self._row * block.recurrent_width
-        projected = self._product(block.attention_matrices[0] * place.in_ram, size)
-        work = self._product(0, int(size * (_RECURRENT_COPIES[self.run.engine] - 1)) + 8 * block.state_size, projected)
+        projected = self._product(_copied(block.attention_matrices[0], place.in_ram), size)
+        work = self._product(
+            0, int(size * (self.run.engine.traits.recurrent_copies - 1)) + 8 * block.state_size, projected
+        )
         mixed = self._product(0, size // 2, work, normed)
-        return self._product(block.attention_matrices[3] * place.in_ram, self._wide, mixed)
+        return self._product(_copied(block.attention_matrices[3], place.in_ram), self._wide, mixed)
 
     def _shared_expert(self, block: Block, place: Place, *done: Span) -> Span:
-        size = self._row * block.shared_width * (not (place.in_ram and self.run.blas))
+        size = 0 if place.in_ram and self.run.blas else self._row * block.shared_width
         halves = self.heap.take(size), self._product(0, size, *done)
         return self._product(0, self._wide, self._product(0, size, *halves))
 
     def _feed_forward(self, block: Block, normed: Span, place: Place) -> Span:
-        heap, hidden_size = self.heap, self._row * block.hidden_width
-        copies = place.in_ram or (place.experts_in_ram and block.experts_used > 0)
-        gate_matrix, up_matrix, down_matrix = (size * copies for size in block.feed_forward_matrices)
+        heap = self.heap
         shared, source, shared_last = NOTHING, normed, bool(block.shared_width)
         routing = heap.take(2 * self._row * block.experts)
         if block.experts_used == 1:
@@ -2977,37 +2538,49 @@ class Graph:
                 shared, shared_last = self._shared_expert(block, place), False
             source = self._product(0, self._wide, routing, NOTHING if shared_last else normed)
             routing = NOTHING
-        done = NOTHING if shared_last and source == normed else source
-        if block.feed_forward_matrices[0]:
-            gate = self._product(gate_matrix, hidden_size)
-            up = self._product(up_matrix, hidden_size, done)
-            in_place = self._own and block.experts_used == 1
-            hidden = gate if in_place else heap.take(hidden_size)
-            heap.give(up, NOTHING if in_place else gate)
-        elif block.fused_gate:
-            hidden = self._product(0, hidden_size, self._product(up_matrix, 2 * hidden_size, done))
-        else:
-            hidden = self._product(up_matrix, hidden_size, done)
-        matrix = heap.take(down_matrix)
-        # They arrive with the block's last weight.
-        late = self.profile.traits.norms_after or shared_last or self.profile.encoder
-        if place.hands_over and not late and not block.biased_down:
-            self.inputs(True, place.borrowed_bytes)
-        out = heap.take(self._wide * max(1, block.experts_used))
-        heap.give(matrix, hidden)
-        if place.hands_over and not late and block.biased_down:
-            self.inputs(True, place.borrowed_bytes)
+        hidden = self._hidden_layer(block, place, done=NOTHING if shared_last and source == normed else source)
+        # The inputs of the card's blocks arrive with this block's last weight.
+        has_later_weights = bool(self.profile.traits.norms_after or shared_last or self.profile.encoder)
+        out = self._down(block, place, hidden, hands_over=place.hands_over and not has_later_weights)
         heap.give(routing)
-        if shared != NOTHING:
-            heap.give(out)
-            out = shared
-        if block.experts_used > 1:
-            out = self._product(0, self._wide, out)
+        out = self._summed_experts(block, out, shared)
         if shared_last:
             heap.give(self._shared_expert(block, place, normed))
-        if place.hands_over and late:
-            self.inputs(True, place.borrowed_bytes)
+        self._hand_over(place, when=has_later_weights)
         return out
+
+    def _hand_over(self, place: Place, when: bool = True) -> None:
+        if place.hands_over and when:
+            self.inputs(True, place.borrowed_bytes)
+
+    def _feed_forward_copies(self, block: Block, place: Place) -> tuple[int, ...]:
+        is_in_ram = place.in_ram or (place.experts_in_ram and block.experts_used > 0)
+        return tuple(_copied(size, is_in_ram) for size in block.feed_forward_matrices)
+
+    def _hidden_layer(self, block: Block, place: Place, done: Span) -> Span:
+        size, (gate_matrix, up_matrix, _) = self._row * block.hidden_width, self._feed_forward_copies(block, place)
+        if not block.feed_forward_matrices[0]:
+            up = self._product(up_matrix, 2 * size if block.fused_gate else size, done)
+            return self._product(0, size, up) if block.fused_gate else up
+        gate, up = self._product(gate_matrix, size), self._product(up_matrix, size, done)
+        if self._own and block.experts_used == 1:
+            self.heap.give(up)
+            return gate
+        return self._product(0, size, up, gate)
+
+    def _down(self, block: Block, place: Place, hidden: Span, hands_over: bool) -> Span:
+        matrix = self.heap.take(self._feed_forward_copies(block, place)[2])
+        self._hand_over(place, when=hands_over and not block.biased_down)
+        out = self.heap.take(self._wide * max(1, block.experts_used))
+        self.heap.give(matrix, hidden)
+        self._hand_over(place, when=hands_over and block.biased_down)
+        return out
+
+    def _summed_experts(self, block: Block, out: Span, shared: Span) -> Span:
+        if shared != NOTHING:
+            self.heap.give(out)
+            return shared
+        return self._product(0, self._wide, out) if block.experts_used > 1 else out
 
     def _beside_blas(self, block: Block, place: Place) -> None:
         """A BLAS library takes the plain products of a block in RAM, and its attention. Experts still come over."""
@@ -3018,8 +2591,7 @@ class Graph:
             self.stream, out = out, self._feed_forward(block, heap.take(self._wide), place)
         else:
             out = heap.take(self._wide)
-            if place.hands_over:
-                self.inputs(True, place.borrowed_bytes)
+            self._hand_over(place)
         heap.give(self.stream)
         self.stream = out
 
@@ -3029,34 +2601,41 @@ class Graph:
             if not (block.attention and block.attention.sinks):
                 return self._beside_blas(block, place)
             block = replace(block, attention_matrices=(0, 0, 0, 0))
-        heap, streams = self.heap, self.profile.traits.streams
-        if streams > 1:
-            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
-            size = streams * self._wide
-            self.stream, side = self._product(0, size, heap.take(size), self.stream), heap.take(2 * self._wide)
-        normed = NOTHING if self.profile.encoder else heap.take(self._wide)
+        fed = self._in_streams(block, place) if self.profile.traits.streams > 1 else self._in_one_stream(block, place)
+        if fed is not None:
+            if self.profile.traits.sums_into_stream or (self._own and block.experts_used == 1):
+                self.stream, fed = fed, self.stream
+            self.heap.give(self.stream)
+            self.stream = fed
+        return None
+
+    def _mix(self, block: Block, place: Place) -> Span:
+        normed = NOTHING if self.profile.encoder else self.heap.take(self._wide)
         if block.attention:
-            out = self._attend(block, block.attention, normed, place)
-        else:
-            out = self._recur(block, normed, place) if block.state_size else normed
-        if place.last and not self.profile.encoder and streams == 1:
+            return self._attend(block, block.attention, normed, place)
+        return self._recur(block, normed, place) if block.state_size else normed
+
+    def _in_one_stream(self, block: Block, place: Place) -> Span | None:
+        """The result of the feed-forward layer. None if that is too small to matter."""
+        out = self._mix(block, place)
+        if place.last and not self.profile.encoder:
             # Only the tokens that need logits go on: the last of each slot in Ollama's engine, and all in llama.cpp.
             if self._own:
                 return None
             out = self._product(0, self._wide, out)
             self.stream = self._product(0, self._wide, self.stream, *self.indexes[-1:])
-        if streams == 1:
-            heap.give(self.stream)
-            self.stream, side = out, NOTHING
+        self.heap.give(self.stream)
+        self.stream = out
+        return self._feed_forward(block, self.heap.take(self._wide), place)
+
+    def _in_streams(self, block: Block, place: Place) -> Span:
+        """Gemma 3n predicts its parallel streams before the block and corrects them after it."""
+        heap, size = self.heap, self.profile.traits.streams * self._wide
+        self.stream, side = self._product(0, size, heap.take(size), self.stream), heap.take(2 * self._wide)
+        out = self._mix(block, place)
         fed = self._feed_forward(block, heap.take(self._wide), place)
-        if streams > 1:
-            heap.give(out, side)
-            fed = self._product(0, size, heap.take(size), fed)
-        if self.profile.traits.sums_into_stream or (self._own and block.experts_used == 1):
-            self.stream, fed = fed, self.stream
-        heap.give(self.stream)
-        self.stream = fed
-        return None
+        heap.give(out, side)
+        return self._product(0, size, heap.take(size), fed)
 
     def output(self, in_ram: bool) -> None:
         if self.profile.encoder or self._own or (in_ram and self.run.blas):
@@ -3065,7 +2644,7 @@ class Graph:
         if self.profile.traits.streams > 1:
             others = self.heap.take((self.profile.traits.streams - 1) * self._wide)
             self.stream = self._product(0, self._wide, self.stream, others)
-        self._product(self.profile.output_matrix_bytes * in_ram, self._row * self.profile.vocabulary)
+        self._product(_copied(self.profile.output_matrix_bytes, in_ram), self._row * self.profile.vocabulary)
 
 
 # ---- vram_estimator/compute.py ---------------------------------------------------------------------------------------
@@ -3090,7 +2669,7 @@ class ComputeBuffer:
         # States are numbered, since they are slow to hash.
         self._states: list[Carried] = []
         self._numbers: dict[Carried, int] = {}
-        self._steps: dict[tuple[int, int, bool, bool, bool, bool, int], tuple[int, int, int]] = {}
+        self._steps: dict[tuple[int, int, Place], tuple[int, int, int]] = {}
 
     def _number(self, carried: Carried) -> int:
         number = self._numbers.setdefault(carried, len(self._states))
@@ -3103,10 +2682,10 @@ class ComputeBuffer:
         profile, run = self._profile, self._run
         last = profile.blocks[-1 - profile.prediction_blocks].attention
         scores = last.heads * attended_cells(profile, run, last.sliding) if last and not run.flash else 0
-        if run.engine is Engine.OLLAMA or profile.encoder:
+        if run.engine.traits.has_own_graph or profile.encoder:
             return 4 * run.batch * scores
         logits = 4 * run.batch * profile.vocabulary + output_matrix_in_ram * profile.output_matrix_bytes
-        return logits if run.engine is Engine.LLAMA_SERVER else max(logits, 4 * run.batch * scores)
+        return logits if run.engine.traits.output_moves_first else max(logits, 4 * run.batch * scores)
 
     def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
         """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
@@ -3117,30 +2696,40 @@ class ComputeBuffer:
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
         borrowed = sum(map(sum, borrowed_caches(profile, run, held, in_ram)[:_MOST_BORROWED_AT_ONCE]))
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
-            copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
-            # Blocks that differ only in how their matrices are quantised are alike while those stay put.
-            kind = (profile.kinds if (copied and not run.blas) or experts_copied else profile.outlines)[index]
-            if copied and profile.blocks[index].experts_used:
-                kind = profile.kinds[index]
             hands_over = index == in_ram - 1 and bool(held)
-            key = state, kind, copied, experts_copied, hands_over, index == count - 1, borrowed * hands_over
-            if key not in self._steps:
-                graph = Graph(profile, run, self._states[state])
-                graph.block(profile.blocks[index], Place(*key[2:]))
-                self._steps[key] = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-            state, step_peak, step_live = self._steps[key]
-            if step_peak > peak:
-                peak = step_peak
-            if step_live > live:
-                live = step_live
+            place = Place(
+                index < in_ram,
+                index < self._cpu_expert_blocks,
+                hands_over,
+                index == count - 1,
+                borrowed if hands_over else 0,
+            )
+            state, step_peak, step_live = self._block(state, index, place)
+            peak, live = max(peak, step_peak), max(live, step_live)
         if output_here or output_in_ram:
-            graph = Graph(profile, run, self._states[state])
-            graph.output(output_in_ram)
-            peak, live = max(peak, graph.heap.peak), max(live, graph.heap.live_peak)
-            if profile.tower and run.engine is Engine.OLLAMA:
-                picture = profile.tower.compute_bytes(run.flash, output_in_ram)
-                peak, live = max(peak, picture), max(live, picture)
+            output = self._output(state, output_in_ram)
+            peak, live = max(peak, output.size_bytes), max(live, output.live_bytes)
         return Buffer(peak, live)
+
+    def _block(self, state: int, index: int, place: Place) -> tuple[int, int, int]:
+        """The state after it, and the buffer's size and the most that was in use during it."""
+        profile, block = self._profile, self._profile.blocks[index]
+        # Blocks that differ only in how their matrices are quantised are alike while those stay put.
+        copies_matrices = place.experts_in_ram or (place.in_ram and (block.experts_used or not self._run.blas))
+        key = state, (profile.kinds if copies_matrices else profile.outlines)[index], place
+        if key not in self._steps:
+            graph = Graph(profile, self._run, self._states[state])
+            graph.block(block, place)
+            self._steps[key] = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
+        return self._steps[key]
+
+    def _output(self, state: int, in_ram: bool) -> Buffer:
+        profile, run = self._profile, self._run
+        graph = Graph(profile, run, self._states[state])
+        graph.output(in_ram)
+        tower = profile.tower if run.engine.traits.has_own_graph else None
+        picture_bytes = tower.compute_bytes(run.flash, in_ram) if tower else 0
+        return Buffer(max(graph.heap.peak, picture_bytes), max(graph.heap.live_peak, picture_bytes))
 
     def drafting_bytes(self, in_ram: bool) -> int:
         """The buffer of multi-token prediction, which is as large as the model's own."""
@@ -3167,7 +2756,7 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
     output, query = logits + width * profile.vocabulary * 105 // 128, width * heads * key_size * 9 // 16
     keys = 4 * cells * key_size * kv_heads
     stream, queries = row * width, row * heads * key_size
-    experts = 3 * profile.blocks[0].feed_forward_matrices[1] * bool(profile.blocks[0].experts_used)
+    experts = 3 * profile.blocks[0].feed_forward_matrices[1] if profile.blocks[0].experts_used else 0
     # Activations beside the scores in a whole model, and further bytes in a partial one.
     whole, extra = {
         "llama": (4 * stream, query + keys - 2 * stream),
@@ -3181,6 +2770,69 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
         return by_cache, by_cache
     partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
     return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
+
+
+# ---- vram_estimator/launch.py ----------------------------------------------------------------------------------------
+# What Ollama decides, from 0.30 on, before it starts llama-server: the cards, the batch, and whom to evict.
+#
+# It goes by a rough guess at the model's size, which is usually far too high for a sliding window or a quantised cache.
+
+
+# A model is taken to fit if the guess is within this share of what is free.
+_FITTING_SHARE = 0.8
+# batch -> (contexts above this may get it, the share of what is free that the guess may be, bytes added to the guess)
+_LARGER_BATCHES = {2048: (32768, 0.6, 2 * GIB), 1024: (4096, 0.75, 768 * MIB)}
+# Without flash attention, a long context on a CUDA card with this little free gets a small batch.
+_SMALL_BATCH, _SMALL_CARD_BYTES, _SHORT_CONTEXT = 256, 8 * GIB, 4096
+
+
+def _guessed_bytes(profile: Profile, run: Run) -> int:
+    """The file, and an f16 cache for every block."""
+    heads = max((attention.heads for attention in profile.attention_kinds), default=0)
+    head_size = profile.width // heads if heads else 0
+    return profile.file_bytes + 4 * len(profile.blocks) * profile.least_kv_heads * head_size * run.context * run.slots
+
+
+def only_card(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int | None:
+    """The card that gets the whole load, or None if llama-server is given all of them."""
+    if run.main_gpu is not None and run.main_gpu < len(free_bytes):
+        return run.main_gpu
+    roomiest = max(range(len(free_bytes)), key=free_bytes.__getitem__)
+    fits_there = _guessed_bytes(profile, run) <= _FITTING_SHARE * free_bytes[roomiest]
+    return roomiest if run.under_ollama and fits_there else None
+
+
+def _usable_bytes(profile: Profile, run: Run, free_bytes: Sequence[int]) -> Sequence[int]:
+    card = only_card(profile, run, free_bytes) if free_bytes else None
+    return free_bytes if card is None else [free_bytes[card]]
+
+
+def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
+    """For a chat model with no num_batch. Told of no free memory, Ollama takes the largest that the context allows."""
+    usable, context = _usable_bytes(profile, run, free_bytes), run.context * run.slots
+    if run.flash_forbidden:
+        cramped = context > _SHORT_CONTEXT and any(0 < free <= _SMALL_CARD_BYTES for free in usable)
+        return _SMALL_BATCH if cramped else DEFAULT_BATCH
+    guess, free = _guessed_bytes(profile, run), sum(usable)
+    for batch, (longer_than, share, surcharge) in _LARGER_BATCHES.items():
+        has_room = guess <= share * free and guess + surcharge <= _FITTING_SHARE * free
+        if context > longer_than and (has_room or not free):
+            return batch
+    return DEFAULT_BATCH
+
+
+def batches_for_context(run: Run) -> tuple[int, ...]:
+    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
+    is_short = run.context * run.slots <= _SHORT_CONTEXT
+    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
+
+
+def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
+    """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
+    surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
+    return _guessed_bytes(profile, run) + next(surcharges, 0) > _FITTING_SHARE * sum(
+        _usable_bytes(profile, run, free_bytes)
+    )
 
 
 # ---- vram_estimator/tape.py ------------------------------------------------------------------------------------------
@@ -3647,16 +3299,10 @@ class ServerGraph:
             self._becomes[side] = SIDE_INPUT
         return self._op(0, stream, self._weighted(self._op(self._wide, side)))
 
-    def block(self, block: Block, first: bool = False, onward: Onward | None = None) -> GraphStep:
-        profile, traits = self._profile, self._profile.traits
-        self._first = first
-        unnormed = profile.encoder or traits.norms_only_after
-        stream = predictions = STREAM
-        streams_size = traits.streams * self._wide
-        if traits.streams > 1:
-            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
-            predicted = self._op(streams_size, self._op(streams_size, self._op(streams_size, STREAM)))
-            stream = predictions = self._op(0, predicted, STREAM)
+    def _both_halves(self, block: Block, stream: TensorId) -> TensorId:
+        """Attention or the recurrence, and then the feed-forward layer. A block may lack either."""
+        traits = self._profile.traits
+        unnormed = self._profile.encoder or traits.norms_only_after
         if block.attention or block.state_size:
             normed = stream if unnormed else self._normed(stream)
             mixed = self._attend(block, block.attention, normed) if block.attention else self._recur(block, normed)
@@ -3665,6 +3311,18 @@ class ServerGraph:
         if block.hidden_width:
             fed = self._feed_forward(block, stream if unnormed else self._normed(stream))
             stream = self._added(fed, stream, traits.sums_into_stream)
+        return stream
+
+    def block(self, block: Block, first: bool = False, onward: Onward | None = None) -> GraphStep:
+        profile, traits = self._profile, self._profile.traits
+        self._first = first
+        stream = predictions = STREAM
+        streams_size = traits.streams * self._wide
+        if traits.streams > 1:
+            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
+            predicted = self._op(streams_size, self._op(streams_size, self._op(streams_size, STREAM)))
+            stream = predictions = self._op(0, predicted, STREAM)
+        stream = self._both_halves(block, stream)
         replaced = [STREAM]
         if traits.streams > 1:
             stream = self._op(0, self._op(streams_size, stream), predictions)
@@ -3855,54 +3513,73 @@ class Pricing:
         self.profile, self.settings = profile, settings
         self.run = run = resolve(profile, settings)
         self.total_layers = profile.total_layers
-        newest = run.engine is Engine.LLAMA_SERVER
-        cpu_expert_blocks = settings.cpu_expert_blocks if newest else 0
-        engine_buffer = ServerComputeBuffer if run.few_logits else ComputeBuffer
-        self._compute = self._partial_compute = engine_buffer(profile, run, cpu_expert_blocks)
-        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        self._engine = run.engine.traits
+        self._cpu_expert_blocks = settings.cpu_expert_blocks if self._engine.offloads_experts else 0
+        self._buffer_kind = ServerComputeBuffer if run.few_logits else ComputeBuffer
+        self._compute = self._buffer_kind(profile, run, self._cpu_expert_blocks)
+        self._compute_without_flash = self._buffer_kind(profile, replace(run, flash=False), self._cpu_expert_blocks)
+        self._drafting = self._buffer_kind(profile, draft_run(run))
+        flash_is_automatic = self._engine.fits_itself and run.flash and settings.flash_attention is None
+        self._convolutions_cost_flash = flash_is_automatic and run.few_logits
         has_sinks = any(kind.sinks for kind in profile.attention_kinds)
-        if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
-            self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
-
-        self._flash_is_automatic = run.few_logits and run.flash and settings.flash_attention is None
-        self._compute_without_flash = engine_buffer(profile, replace(run, flash=False), cpu_expert_blocks)
-
-        weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
-        self.block_caches = caches = block_cache_bytes(profile, run)
-        if not run.loads_prediction_blocks:
-            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
-        output = profile.output_rest_bytes
-        if run.engine is Engine.OLLAMA or not profile.encoder:
-            output += profile.output_matrix_bytes
-        self._ram_bytes = profile.embedding_bytes + sum(b.expert_bytes for b in profile.blocks[:cpu_expert_blocks])
-        if newest:
-            self._ram_bytes += profile.per_layer_table_bytes
-            weights[0] += profile.per_layer_matrix_bytes
-        else:
-            output += profile.per_layer_table_bytes + profile.per_layer_matrix_bytes
-        # A projector goes to the first card in use, with a compute buffer of its own. So does a draft model.
-        tower = profile.projector or (profile.tower if newest else None)
-        self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
-        self.tower_if_whole = CardShare()
-        if newest and settings.under_ollama:
-            self._beside, self.tower_if_whole = CardShare(), self._beside
-        if profile.tower and not newest:
-            output += profile.tower.weights_bytes
-        self._drafting = engine_buffer(profile, draft_run(run))
-        if draft:
-            small = Pricing(
-                replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
-            ).estimate(draft.total_layers)
-            self._beside = _sum([self._beside, replace(small, layers=0)])
+        self._sinks_cost_flash = flash_is_automatic and has_sinks and not run.few_logits
+        self._beside, self.tower_if_whole = self._companions(draft)
         self._caution = 1 if run.measured else _CAUTION
-        # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
-        # hole. Room for one more copy of the stream allows for that.
-        irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
-        self._unseen_hole_bytes = 4 * run.batch * profile.width * profile.traits.streams if irregular else 0
+        self._unseen_hole_bytes = self._allowance_for_holes()
+        self._ram_bytes = self._always_in_ram_bytes()
+        self.block_caches = block_cache_bytes(profile, run)
         # Running totals, from the output layer back to the first block.
-        self._weights = list(accumulate([output, *reversed(weights)], initial=0))
-        self._caches = list(accumulate([0, *reversed(caches)], initial=0))
-        self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
+        self._weights = list(accumulate([self._output_bytes(), *reversed(self._block_weights())], initial=0))
+        self._caches = list(accumulate([0, *reversed(self.block_caches)], initial=0))
+        self.guess = guessed_buffers(profile, run, self._caches[-1]) if self._engine.buffer_is_guessed else None
+
+    def _block_weights(self) -> list[int]:
+        profile = self.profile
+        weights = [block.weights_bytes for block in profile.blocks]
+        for index, block in enumerate(profile.blocks[: self._cpu_expert_blocks]):
+            weights[index] -= block.expert_bytes
+        if not self.run.loads_prediction_blocks:
+            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
+        if self._engine.output_moves_first:
+            weights[0] += profile.per_layer_matrix_bytes
+        return weights
+
+    def _output_bytes(self) -> int:
+        """The output layer, and what moves with it."""
+        profile, size_bytes = self.profile, self.profile.output_rest_bytes
+        if self._engine.has_own_graph or not profile.encoder:
+            size_bytes += profile.output_matrix_bytes
+        if not self._engine.output_moves_first:
+            size_bytes += profile.per_layer_table_bytes + profile.per_layer_matrix_bytes
+            size_bytes += profile.tower.weights_bytes if profile.tower else 0
+        return size_bytes
+
+    def _always_in_ram_bytes(self) -> int:
+        profile = self.profile
+        expert_bytes = sum(block.expert_bytes for block in profile.blocks[: self._cpu_expert_blocks])
+        table_bytes = profile.per_layer_table_bytes if self._engine.output_moves_first else 0
+        return profile.embedding_bytes + expert_bytes + table_bytes
+
+    def _companions(self, draft: Profile | None) -> tuple[CardShare, CardShare]:
+        """A projector and a draft model go to the first card in use: what is always there, and only with all layers."""
+        profile, stands_apart = self.profile, self._engine.output_moves_first
+        tower = profile.projector or (profile.tower if stands_apart else None)
+        always = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(self.run.flash)) if tower else CardShare()
+        if_whole = CardShare()
+        if stands_apart and self.settings.under_ollama:
+            always, if_whole = if_whole, always
+        if draft:
+            settings = replace(self.settings, context=self.run.context, cpu_expert_blocks=0)
+            small = Pricing(replace(draft, trained_context=0), settings).estimate(draft.total_layers)
+            always = _sum([always, replace(small, layers=0)])
+        return always, if_whole
+
+    def _allowance_for_holes(self) -> int:
+        """Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
+        hole. Room for one more copy of the stream allows for that."""
+        profile, run = self.profile, self.run
+        is_irregular = profile.per_layer_width > 0 or any(block.recurrence for block in profile.blocks)
+        return 4 * run.batch * profile.width * profile.traits.streams if run.few_logits and is_irregular else 0
 
     def without_allowances(self) -> "Pricing":
         """The likeliest figures instead of safe ones, for recognising a load."""
@@ -3912,7 +3589,7 @@ class Pricing:
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
-        return int(self.run.engine is not Engine.LLAMA_SERVER and layers < self.total_layers)
+        return int(not self._engine.output_moves_first and layers < self.total_layers)
 
     def layer_bytes(self, layers: int) -> int:
         """Weights and cache of this many layers."""
@@ -3929,47 +3606,53 @@ class Pricing:
         A convolution on the card draws the attention of a dense block before it off the CPU, which fails that check.
         """
         blocks, first_held = self.profile.blocks, self.total_layers - layers
-        if not (self._flash_is_automatic and 0 < first_held < len(blocks)):
+        if not (self._convolutions_cost_flash and 0 < first_held < len(blocks)):
             return False
         before, held = blocks[first_held - 1], blocks[first_held]
         return held.recurrence is Recurrence.CONVOLUTION and before.attention is not None and not before.experts_used
 
     def _compute_under(self, layers: int) -> ComputeBuffer | ServerComputeBuffer:
-        if self.loses_flash(layers):
-            return self._compute_without_flash
-        return self._partial_compute if layers < self.total_layers else self._compute
+        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        has_sinks_in_ram = self._sinks_cost_flash and layers < self.total_layers
+        return self._compute_without_flash if has_sinks_in_ram or self.loses_flash(layers) else self._compute
 
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
             return CardShare()
-        blocks, end = len(self.profile.blocks), start + count
-        skipped = self._skipped(layers)
-        partial = layers < self.total_layers
-        # The main card also does the work of every block that is left in RAM.
-        held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
-        buffer = self._compute_under(layers).on_card(
-            held=held,
-            in_ram=(blocks + 1 - skipped - layers) * main,
-            output_here=start == 0 and count > 0,
-            output_in_ram=bool(skipped) and main,
-        )
-        compute = buffer.size_bytes + (self._unseen_hole_bytes if partial else 0)
-        if steady and partial:
-            # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
-            # keeps a longer context from fitting more layers than a shorter one.
-            block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
-            compute = max(compute, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
-        pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
-        if pipelined:
+        end = start + count
+        held = range(self.total_layers - end, self.total_layers - max(start, 1))
+        has_output = start == 0 and count > 0
+        compute = self._buffer_bytes(held, layers, main, has_output, steady)
+        is_pipelined = count < layers == self.total_layers and not self.settings.cpu_expert_blocks
+        if is_pipelined:
             compute += self._compute.pipeline_bytes(held)
         if start == 0 and self.run.drafted_tokens:
-            compute += self.drafting_bytes(layers) + (
-                self._drafting.pipeline_bytes(range(blocks - 1, blocks)) if pipelined else 0
-            )
+            last_block = range(self.total_layers - 2, self.total_layers - 1)
+            compute += self.drafting_bytes(layers) + (self._drafting.pipeline_bytes(last_block) if is_pipelined else 0)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
         share = CardShare(count, weights, cache, int(compute * self._caution))
-        return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
+        tower = self.tower_if_whole if layers == self.total_layers else CardShare()
+        return _sum([share, self._beside, tower]) if main else share
+
+    def _buffer_bytes(self, held: range, layers: int, main: bool, has_output: bool, steady: bool) -> int:
+        skipped = self._skipped(layers)
+        # The main card also does the work of every block that is left in RAM.
+        buffer = self._compute_under(layers).on_card(
+            held=held,
+            in_ram=self.total_layers - skipped - layers if main else 0,
+            output_here=has_output,
+            output_in_ram=bool(skipped) and main,
+        )
+        if layers == self.total_layers:
+            return buffer.size_bytes
+        size_bytes = buffer.size_bytes + self._unseen_hole_bytes
+        if not steady:
+            return size_bytes
+        # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
+        # keeps a longer context from fitting more layers than a shorter one.
+        block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // len(self.profile.blocks)
+        return max(size_bytes, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
 
     def held_back_bytes(self, layers: int) -> int:
         """What the engine takes off each card's free memory, besides a set reserve, before it deals out layers."""
@@ -3977,7 +3660,7 @@ class Pricing:
             first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
         compute = self._share(self._skipped(layers), layers, layers, True).compute_bytes
-        if self.run.engine is not Engine.LLAMA_SERVER:
+        if not self._engine.fits_itself:
             return _OLLAMA_RESERVE_BYTES + compute
         # Its own fit keeps a tower on the card at any count. Ollama makes room for that, and llama-server does again.
         tower = self.tower_if_whole
@@ -3986,7 +3669,7 @@ class Pricing:
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
-        if self.run.engine is Engine.LLAMA_SERVER:
+        if self._engine.fits_itself:
             card = only_card(self.profile, self.run, free_bytes)
             return split_by_share(layers, free_bytes) if card is None else [(card, layers)]
         start = self._skipped(layers)
@@ -3998,7 +3681,7 @@ class Pricing:
         if layers:
             split, start = self._split(layers, free_bytes), self._skipped(layers)
             first_in_use = next(card for card, count in split[::-1] if count)
-            main = split[-1][0] if self.run.engine is Engine.LLAMA_SERVER else first_in_use
+            main = split[-1][0] if self._engine.fits_itself else first_in_use
             for card, count in split:
                 cards[card] = self._share(start, count, layers, card == main, steady)
                 start += count
@@ -4010,8 +3693,8 @@ class Pricing:
         cards = self._cards(layers, free_bytes)
         total = _sum(cards)
         ram = self._ram_bytes + self._weights[-1] + self._caches[-1] - self.layer_bytes(layers)
-        if self.profile.tied and self.run.engine is not Engine.OLLAMA and (not layers or self._skipped(layers)):
-            ram -= self.profile.output_matrix_bytes * (not self.profile.encoder)
+        if self.profile.tied and not self._engine.has_own_graph and (not layers or self._skipped(layers)):
+            ram -= 0 if self.profile.encoder else self.profile.output_matrix_bytes
         if not layers:
             ram += self._share(0, self.total_layers, self.total_layers, True).compute_bytes
             ram += self._beside.weights_bytes + self._beside.kv_bytes
@@ -4226,13 +3909,16 @@ class Listing:
         return min(loads, key=lambda load: load.misfit_bytes)
 
     def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
-        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
+        whole = self._pricing.total_layers
         if not vram_bytes:
             return Load(0, 0)
         if vram_bytes >= size_bytes or clues.count:
             layers = whole if vram_bytes >= size_bytes else min(clues.count, whole)
-            return self._closest([layers], size_bytes, vram_bytes, cards_bytes)
+            return self._closest([layers], size_bytes, vram_bytes, clues.cards_bytes)
+        return self._behind_a_partial_fit(size_bytes, vram_bytes, clues)
 
+    def _behind_a_partial_fit(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
+        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
         # Its own fit keeps a tower on the card at any count.
         tower = pricing.tower_if_whole
         size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)
@@ -4246,6 +3932,294 @@ class Listing:
             expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
             load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load
         return replace(load, gpu_bytes=load.gpu_bytes + tower.gpu_bytes)
+
+
+# ---- gpu_scaler/domain/events.py -------------------------------------------------------------------------------------
+# All that can happen to a server's cards. transitions/step.py takes one of these at a time.
+
+
+@dataclass(frozen=True)
+class Requested:
+    """A request is about to be sent."""
+
+    request: Request
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The model was unloaded for a placement."""
+
+    request: Request
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    request: Request
+    placement: Placement
+    measurement: Measurement | None = None
+    # Whether this request has a user who can be shown a status line.
+    can_tell: bool = False
+
+
+@dataclass(frozen=True)
+class Failed:
+    request: Request
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before.
+    retry: int = 0
+    # The connection failed, which says nothing about the runner.
+    in_transit: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A reply is whole."""
+
+    request: Request
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class PinDue:
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    request: Request
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded:
+    request: Request
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The sampler took a reading, with no request under way."""
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """Memory is promised to something other than a model."""
+
+    owner: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Renewed:
+    """The owner of a lease or a claim is still alive."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Released:
+    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """A model left because the filter asked it to."""
+
+
+ModelEvent = Requested | Prepared | FirstToken | Failed | Finished | PinDue | PinLoaded
+ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
+Event = ModelEvent | ServerEvent
+
+
+# ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
+# What a sensor reports.
+
+
+@dataclass(frozen=True)
+class Card:
+    # A UUID, or a name such as card0.
+    id: str
+    # Such as 0. That of a MIG instance has its card's first: 0:1.
+    index: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
+    spills: bool = False
+    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
+    rocm: bool = False
+
+    @property
+    def is_mig_instance(self) -> bool:
+        return ":" in self.index
+
+    @property
+    def used_percent(self) -> float:
+        return 100 * (1 - self.free_bytes / self.total_bytes)
+
+    def is_called(self, name: str) -> bool:
+        """By index, or by UUID or the start of one."""
+        name, own = name.lower().removeprefix("gpu-"), self.id.lower().removeprefix("gpu-")
+        return name in (self.index, self.index.partition(":")[0], own) or (len(name) >= 8 and own.startswith(name))
+
+
+Reading = tuple[Card, ...]
+
+
+def noise_bytes(reading: Reading) -> int:
+    """A change in use that means nothing, such as a window being opened."""
+    return min(64 * MIB, sum(card.total_bytes for card in reading) // 100)
+
+
+class SensorError(Exception):
+    """There is no reading, for the reason given."""
+
+
+def _named_cards(cards: list[Card], names: Sequence[str]) -> list[Card]:
+    for name in names:
+        if not any(card.is_called(name) for card in cards):
+            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
+    return [card for card in cards if any(map(card.is_called, names))]
+
+
+def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
+    """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
+    named = _named_cards(cards, names) if cards and names else cards
+    whole = [card for card in named if not card.is_mig_instance]
+    if len(named) > 1 and not whole:
+        raise SensorError(
+            f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
+            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
+        )
+    return whole or named
+
+
+def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> bool:
+    """An AMD processor's own GPU has a little RAM set aside, always nearly full, and borrows far more as GTT.
+
+    A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
+    """
+    has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
+    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
+
+
+def without_carve_outs(cards: list[Card]) -> list[Card]:
+    """An AMD processor's own GPU shows up as a card with a little RAM set aside, which Ollama passes over."""
+    largest = max((card.total_bytes for card in cards), default=0)
+    return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
+
+
+# ---- gpu_scaler/domain/memory.py -------------------------------------------------------------------------------------
+# The cards' memory as one model sees it: what it holds itself is there to be had.
+
+
+_MOST_SWING_PERCENT = 4
+
+
+def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
+    total = sum(weights)
+    return tuple(size_bytes * weight // total if total else 0 for weight in weights)
+
+
+def _less(sizes: Sequence[int], amounts: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(0, size - amount) for size, amount in zip(sizes, amounts, strict=True))
+
+
+@dataclass(frozen=True)
+class Memory:
+    cards: Reading
+    own_bytes: tuple[int, ...]
+    # The part of `own_bytes` that is only a guess at the driver's context.
+    doubtful_bytes: int = 0
+    # Free now, but promised to a load or a job that has not taken it yet.
+    claimed_bytes: int = 0
+    # What /api/ps says that Ollama's other models hold, which can be more than they do.
+    listed_bytes: int = 0
+
+    @staticmethod
+    def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
+        """`held_bytes` has one figure per card, or else only their sum is used."""
+        used = [card.total_bytes - card.free_bytes for card in cards]
+        own = held_bytes if len(held_bytes) == len(cards) else spread(sum(held_bytes), used)
+        clipped = tuple(map(min, own, used))
+        return Memory(cards, clipped, max(0, min(doubtful_bytes, sum(own)) - (sum(own) - sum(clipped))))
+
+    @property
+    def room_bytes(self) -> tuple[int, ...]:
+        return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
+
+    @property
+    def unclaimed_bytes(self) -> tuple[int, ...]:
+        """The room that will be left once every claim has been taken up."""
+        room = self.room_bytes
+        return _less(room, spread(self.claimed_bytes, room)) if self.claimed_bytes else room
+
+    @property
+    def sure_room_bytes(self) -> tuple[int, ...]:
+        return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
+
+    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
+        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
+        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
+
+    @property
+    def noise_bytes(self) -> int:
+        return noise_bytes(self.cards)
+
+    @property
+    def spills(self) -> bool:
+        return any(card.spills for card in self.cards)
+
+    @property
+    def used_percent(self) -> float:
+        """Of the fullest card that the model is on, or of the emptiest if it is on none."""
+        held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
+        return max(held) if held else min(card.used_percent for card in self.cards)
+
+    def budget_bytes(self, percent: float) -> tuple[int, ...]:
+        """What the model may take of each card without filling it past `percent`."""
+        return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
+
+    def after_freeing(self, size_bytes: int) -> "Memory":
+        """With the other models gone, which hold this much."""
+        others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
+        freed = spread(min(size_bytes, sum(others)), others)
+        cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
+        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
+
+    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
+        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
+        cards = []
+        for full, empty in zip(fullest, emptiest, strict=True):
+            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
+            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
+            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
+        return replace(self, cards=tuple(cards))
+
+    def emptied(self) -> "Memory":
+        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
 
 
 # ---- vram_estimator/scheduler.py -------------------------------------------------------------------------------------
@@ -4268,14 +4242,14 @@ class Scheduler:
         """`reserve_bytes` is OLLAMA_GPU_OVERHEAD before 0.30, and LLAMA_ARG_FIT_TARGET from then on. None is unset."""
         self.pricing = pricing
         self._guess = pricing.guess
-        self.runs_llama_server = pricing.run.engine is Engine.LLAMA_SERVER
-        unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self.runs_llama_server else 0
+        self._engine = pricing.run.engine.traits
+        unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self._engine.fits_itself else 0
         self.reserve_bytes = unset_bytes if reserve_bytes is None else reserve_bytes
 
     @property
     def offloads_experts(self) -> bool:
         """llama-server's own fit moves experts to RAM before layers, which no count can."""
-        return self.runs_llama_server and self.pricing.profile.has_experts
+        return self._engine.offloads_experts and self.pricing.profile.has_experts
 
     @property
     def fits_itself_better(self) -> bool:
@@ -4286,7 +4260,7 @@ class Scheduler:
         return self.pricing.held_back_bytes(layers) + self.reserve_bytes
 
     def _usable(self, free_bytes: Sequence[int]) -> Sequence[int]:
-        several = self.runs_llama_server and len(free_bytes) > 1
+        several = self._engine.fits_itself and len(free_bytes) > 1
         card = only_card(self.pricing.profile, self.pricing.run, free_bytes) if several else None
         return free_bytes if card is None else [free_bytes[card]]
 
@@ -4300,7 +4274,7 @@ class Scheduler:
 
     def spares_others(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether this count loads without evicting other models. Sending none is like asking for all."""
-        if not self.runs_llama_server:
+        if not self._engine.fits_itself:
             return self.accepts(layers, free_bytes)
         return layers < self.pricing.total_layers or not evicts_others(
             self.pricing.profile, self.pricing.run, free_bytes
@@ -4319,7 +4293,7 @@ class Scheduler:
 
         A `live` figure for the free memory may be a little out of date by the time that Ollama looks.
         """
-        if not layers or self.runs_llama_server:
+        if not layers or self._engine.fits_itself:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
@@ -4335,7 +4309,7 @@ class Scheduler:
 
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
-        if self.runs_llama_server:
+        if self._engine.lists_exact_sizes:
             return self._listing.line(layers) if layers else (self.pricing.estimate(0).ram_bytes, 0)
         found = self.pricing.estimate(layers)
         if self._guess:
@@ -4348,7 +4322,7 @@ class Scheduler:
 
     def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues = NO_CLUES) -> Load:
         """The load behind a line of /api/ps, which gives no layer count."""
-        if self.runs_llama_server:
+        if self._engine.lists_exact_sizes:
             return self._listing.load_behind(size_bytes, vram_bytes, clues)
         layers = self._nearest_count(size_bytes, vram_bytes)
         if clues.count and layers:
@@ -4377,13 +4351,14 @@ class Scheduler:
 
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
+_LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
 
 
 class Sizing:
     def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
         """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
         self.pricing, self.scheduler = pricing, Scheduler(pricing, reserve_bytes)
-        self._reserve_bytes = reserve_bytes
+        self._reserve_bytes, self.engine = reserve_bytes, pricing.run.engine.traits
         self.measured = overhead_bytes is not None
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
@@ -4391,7 +4366,12 @@ class Sizing:
     @property
     def doubtful_bytes(self) -> int:
         """A measurement beyond any driver's context may have caught another program growing."""
-        return max(0, self.overhead_bytes - self.measured * 450 * MIB)
+        return max(0, self.overhead_bytes - (_LARGEST_DRIVER_CONTEXT_BYTES if self.measured else 0))
+
+    @property
+    def can_better_own_fit(self) -> bool:
+        """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
+        return self.measured and self.engine.own_fit_is_cautious
 
     def need_bytes(self, layers: int, room_bytes: Sequence[int] = ()) -> tuple[int, ...]:
         shares = self.pricing.estimate(layers, room_bytes).cards
@@ -4417,13 +4397,13 @@ class Sizing:
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
         return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
 
-    def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
+    def most_under(self, memory: Memory, percent: float) -> int:
+        """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
         budgets = [
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
-            for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
+            for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        fitting = self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
-        return self.most_safe(min(cap, fitting), memory, beside_pins)
+        return self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that is safe to ask for."""
@@ -4437,7 +4417,7 @@ class Sizing:
     def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
         """Under ROCm, llama-server is not told what games and the desktop hold."""
         return tuple(
-            card.total_bytes if card.rocm and self.scheduler.runs_llama_server else room
+            card.total_bytes if card.rocm and self.engine.is_blind_under_rocm else room
             for card, room in zip(memory.cards, memory.room_bytes, strict=True)
         )
 
@@ -4461,7 +4441,7 @@ class Sizing:
         these layers still fit under `percent`.
         """
         profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
-        if settings.batch or profile.embeds or not layers or not self.scheduler.runs_llama_server:
+        if settings.batch or profile.embeds or not layers or not self.engine.picks_batch:
             return None
         picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
         if picked <= run.batch:
@@ -4473,14 +4453,48 @@ class Sizing:
         return None if harmless else run.batch
 
 
-# ---- gpu_scaler/ollama/catalog.py ------------------------------------------------------------------------------------
-# What is known about each model, asked of Ollama once per digest.
+# ---- gpu_scaler/domain/model.py --------------------------------------------------------------------------------------
+# A model as Ollama describes and lists it.
 
 
-SHOW_PATIENCE_SECONDS = 3.0
-_ASK_AGAIN_SECONDS = 60.0
-_MAX_MODELS = 128
 _MAX_SIZINGS = 16
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A line of /api/ps."""
+
+    name: str
+    digest: str
+    size_bytes: int
+    vram_bytes: int
+    # 0 where Ollama is too old to say.
+    context: int = 0
+    expires_at: float = 0.0
+    # Ollama runs one copy of a model's files, whatever names they have, and lists it under the name that loaded it.
+    twins: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.twins | {self.name}
+
+
+@dataclass(frozen=True)
+class Description:
+    """What /api/show says."""
+
+    profile: Profile | None = None
+    # The Modelfile's own runner options, and its num_gpu.
+    options: RunnerOptions = field(default_factory=dict)
+    ceiling: int | None = None
+    # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
+    foreign: bool = False
+    # Its template may close a trailing assistant message, so that the model starts a new answer.
+    may_close_turn: bool = False
+    # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
+    uses_own_template: bool = False
+    # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
+    files: str = ""
 
 
 @dataclass
@@ -4493,83 +4507,325 @@ class Model:
     _sizings: dict[tuple[Settings, int | None, int | None], Sizing] = field(default_factory=dict)
 
     @property
-    def runs_llama_server(self) -> bool:
-        return bool(self.ollama_version) and parse_version(self.ollama_version) >= LLAMA_SERVER_SINCE
+    def engine(self) -> EngineTraits:
+        profile = self.description.profile
+        return (engine_for(profile, parse_version(self.ollama_version)) if profile else Engine.LLAMA_RUNNER).traits
 
     def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
+        """Kept, since a sizing remembers the figures that it has worked out."""
         key = settings, overhead_bytes, reserve_bytes
-        if self.description.profile and key not in self._sizings:
+        if not (sizing := self._sizings.get(key)) and self.description.profile:
             if len(self._sizings) >= _MAX_SIZINGS:
                 self._sizings.clear()
-            self._sizings[key] = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
-        return self._sizings.get(key)
+            sizing = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
+            self._sizings[key] = sizing
+        return sizing
 
 
-def _subject(client: OllamaClient, name: str) -> str:
-    return f"no estimate from /api/show for {name!r} on {server_key(client.url)}"
+# ---- gpu_scaler/domain/phase.py --------------------------------------------------------------------------------------
+# Where a model stands. The phase is not stored: it follows from the stored fields and /api/ps.
 
 
-async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
-    try:
-        version = await client.version()
-        parse_version(version)
-        description = await asyncio.to_thread(description_from, await client.show(name))
-        return Model(description.files or digest, version, description)
-    except Exception as error:
-        if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
-            return Model(missing=True)
-        report_fault(_subject(client, name), error)
-        return Model()
+# /api/ps may waver by this share of a figure for one and the same load.
+_SIZE_SLACK_DIVISOR = 200
 
 
-class Catalog:
-    """Of one server."""
+class Phase(Enum):
+    ABSENT = auto()
+    # Another request is unloading the model or probing for its new placement.
+    PREPARING = auto()
+    # Another request has been sent under a new placement, and has not had its first token.
+    LOADING = auto()
+    SERVING = auto()
+    # Every retry failed. The next request starts afresh.
+    BROKEN = auto()
 
-    def __init__(self) -> None:
-        self._asked: dict[str, tuple[str, float, asyncio.Task[Model]]] = {}
-        self._version = ""
 
-    async def _digest_on_disk(self, client: OllamaClient, name: str) -> str:
-        """A load is due, so there is time to notice a new pull, or a new Ollama."""
-        try:
-            digests, version = await asyncio.gather(client.digests(), client.version())
-        except (UpstreamError, LookupError, TypeError, AttributeError):
-            return self._asked[name][0] if name in self._asked else ""
-        if version != self._version:
-            self._version = version
-            self._asked.clear()
-        return digests.get(name, "")
+def phase_of(server: ServerState, key: str, resident: Resident | None, asker: str) -> Phase:
+    """As the request `asker` finds it, which has nothing to wait for in what it is doing itself."""
+    state = server.models[key]
+    placement, others = state.placement, state.leases.keys() - {asker}
+    if not placement:
+        return Phase.SERVING if resident else Phase.ABSENT
+    if placement.prepared_by in others:
+        return Phase.PREPARING
+    if placement.broken:
+        # After a crash, /api/ps still lists the dead model.
+        was_loaded_since = resident and resident.vram_bytes != placement.reported_vram_bytes
+        return Phase.SERVING if was_loaded_since else Phase.BROKEN
+    loaders = others & server.claims.keys() if placement.is_claimed else others
+    if placement.settled_at is None and loaders:
+        return Phase.LOADING
+    return Phase.SERVING if resident else Phase.ABSENT
 
-    def last_known(self, name: str) -> Model:
-        task = self._asked[name][2] if name in self._asked else None
-        return task.result() if task and task.done() else Model()
 
-    async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
-        """A model that is not listed may be loaded under another name, and only /api/show tells."""
-        if self.last_known(name).description.files and all(row.name != name for row in residents):
-            await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
-        files = {known: file for known in self._asked if (file := self.last_known(known).description.files)}
-        return [
-            replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
-            for row in residents
-        ]
+def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
+    """Whether what Ollama lists is what the placement was measured as."""
+    if not placement or not resident or placement.settled_at is None or placement.broken:
+        return False
+    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // _SIZE_SLACK_DIVISOR
+    return same_size and resident.context in (0, placement.context)
 
-    async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
-        digest = next((row.digest for row in residents if row.name == name), None)
-        digest = await self._digest_on_disk(client, name) if digest is None else digest
-        known_digest, asked_at, task = self._asked.get(name, (None, 0.0, None))
-        failed = task and task.done() and not (task.result().description.profile or task.result().description.foreign)
-        if not task or known_digest != digest or (failed and time.monotonic() - asked_at > _ASK_AGAIN_SECONDS):
-            asked_at, task = time.monotonic(), asyncio.create_task(_describe(client, name, digest))
-            self._asked[name] = digest, asked_at, task
-            if len(self._asked) > _MAX_MODELS:
-                del self._asked[next(iter(self._asked))]
-        if not task.done():
-            await asyncio.wait([task], timeout=max(0, asked_at + SHOW_PATIENCE_SECONDS - time.monotonic()))
-        if task.done():
-            return task.result()
-        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
-        return Model()
+
+# ---- gpu_scaler/domain/decision.py -----------------------------------------------------------------------------------
+# What the policy gives back. The status line, the log and the tests all read this one value.
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first, since a request without num_gpu takes whatever is loaded.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Unload `model`, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    model: str = ""
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+# ---- gpu_scaler/domain/records.py ------------------------------------------------------------------------------------
+# What happened, as values. The status line, the log and the report's history all print these.
+
+
+class Audience(Enum):
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision = self.decision
+        if decision.action is Action.EVICT:
+            text = f"{decision.reason} ({decision.model})"
+        elif decision.action is Action.REFUSE:
+            text = decision.reason
+        else:
+            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A placement as it turned out."""
+
+    placement: Placement
+    audience: Audience
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+        return f"{line}. {placement.advice}" if placement.advice else line
+
+
+@dataclass(frozen=True)
+class Followed:
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return "following the step that another request took after the same failure"
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    retries: int
+    kind: FailureKind
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"giving up after {self.retries} retries ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return f"a conversation that failed works with {self.lesson.layers} layers"
+
+
+@dataclass(frozen=True)
+class PinBlocked:
+    obstacle: str
+    # The caller passes it on as a fault, which is not logged each time that it recurs.
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return self.obstacle
+
+
+Record = Decided | Loaded | Followed | GaveUp | Taught | PinBlocked
+
+
+# ---- gpu_scaler/ollama/wire.py ---------------------------------------------------------------------------------------
+# What Ollama is sent and what it answers, as far as the filter reads it. Other fields are ignored.
+
+
+_MAX_FILES = 8
+
+
+class RequestBody(BaseModel):
+    """A request for a completion. It is forwarded as it came, but for the changes in service/outgoing.py."""
+
+    model: str
+    options: dict[str, Any] | None = None
+    keep_alive: Any = None
+    tools: Any = None
+
+
+class VersionReply(BaseModel):
+    version: str
+
+
+class ListedModel(BaseModel):
+    """A line of /api/tags or /api/ps."""
+
+    name: str | None = None
+    model: str = ""
+    digest: str = ""
+    size: int | None = None
+    size_vram: int | None = None
+    context_length: int | None = None
+    expires_at: datetime | None = None
+
+    @property
+    def key(self) -> str:
+        return model_key(self.name or self.model)
+
+    def as_resident(self) -> Resident:
+        expires_at = self.expires_at.timestamp() if self.expires_at else 0.0
+        return Resident(
+            self.key, self.digest, self.size or 0, self.size_vram or 0, self.context_length or 0, expires_at
+        )
+
+
+class ModelList(BaseModel):
+    models: list[ListedModel] | None
+
+
+class _ShownDetails(BaseModel):
+    format: str | None = None
+
+
+class ShowReply(BaseModel):
+    """Without the header and the tensors, which the estimator reads."""
+
+    remote_host: str | None = None
+    details: _ShownDetails | None = None
+    parameters: str | None = None
+    template: str | None = None
+    modelfile: str | None = None
+    renderer: str | None = None
+
+    @property
+    def modelfile_parameters(self) -> dict[str, str]:
+        return dict(re.findall(r"^(\w+) +(\S+)$", self.parameters or "", re.M))
+
+
+def description_from(reply: Mapping[str, Any]) -> Description:
+    shown = ShowReply.model_validate(reply)
+    if shown.remote_host or (shown.details and shown.details.format == "safetensors"):
+        return Description(foreign=True)
+    template, modelfile = shown.template or "", shown.modelfile or ""
+    files = re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)
+    return Description(
+        profile=profile_from_show(reply),
+        options=runner_options(shown.modelfile_parameters),
+        ceiling=layer_ceiling(shown.modelfile_parameters),
+        may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
+        uses_own_template="{%" in template,
+        files=" ".join(files[:_MAX_FILES]),
+    )
+
+
+class _ReplyMessage(BaseModel):
+    content: str | None = None
+    thinking: str | None = None
+    tool_calls: list[Any] | None = None
+
+
+class ReplyLine(BaseModel):
+    """A line of a streamed reply, or a whole reply. /api/chat has a `message`, and /api/generate a `response`."""
+
+    message: _ReplyMessage | None = None
+    response: str | None = None
+    thinking: str | None = None
+    done: bool | None = None
+    prompt_eval_count: int | None = None
+    error: Any = None
+    status: Any = None
+
+    @property
+    def text(self) -> str:
+        return (self.message.content if self.message else self.response) or ""
+
+    @property
+    def thought(self) -> str:
+        return (self.message.thinking if self.message else self.thinking) or ""
+
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self.message and self.message.tool_calls)
+
+
+class RenderedPrompt(BaseModel):
+    rendered_template: str = ""
+    image_count: int = 0
+
+
+class RenderReply(BaseModel):
+    """The answer to a chat with `_debug_render_only`. An Ollama too old to know that flag gives no prompt."""
+
+    prompt: RenderedPrompt | None = Field(default=None, alias="_debug_info")
 
 
 # ---- gpu_scaler/policy/context_size.py -------------------------------------------------------------------------------
@@ -4605,6 +4861,11 @@ def ladder(trained_context: int) -> list[int]:
     return [*(rung for rung in RUNGS if rung < top), top]
 
 
+def next_rung(context: int, trained_context: int) -> int:
+    """0 at the top of the ladder."""
+    return next((rung for rung in ladder(trained_context) if rung > context), 0)
+
+
 def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
     reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
     return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
@@ -4631,7 +4892,7 @@ def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     kv = next(
         (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
-    return [*[f"a context of {context}"] * bool(context), *[f"the {kv} KV cache"] * bool(kv)]
+    return ([f"a context of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
 
 
 def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
@@ -4640,7 +4901,7 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
 
     def on_card(other: Sizing) -> bool:
         # From 0.30 on, a model stays as Ollama's own fit places it.
-        gets_there = other.own_fit(empty) == whole if other.scheduler.runs_llama_server else other.safe(whole, empty)
+        gets_there = other.safe(whole, empty) if other.engine.own_fit_is_cautious else other.own_fit(empty) == whole
         return gets_there and other.fits(whole, empty, percent)
 
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
@@ -4669,35 +4930,213 @@ def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) ->
     return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
 
 
-# ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
-# What the policy is given, and what it gives back.
+# ---- gpu_scaler/domain/history.py ------------------------------------------------------------------------------------
+# The least and the most that was free on each card, over any stretch of time up to now.
 
 
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first, since a request without num_gpu takes whatever is loaded.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Unload `model`, then decide again from a new reading.
-    EVICT = auto()
-    # Another request is preparing the placement.
-    WAIT = auto()
-    REFUSE = auto()
+_MAX_STEPS = 1024
+
+
+class History:
+    def __init__(self) -> None:
+        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
+        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
+        # From this time on, the readings followed each other closely enough to show any program that came and went.
+        self.unbroken_since = math.inf
+        self._latest_at: float | None = None
+
+    def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
+        if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
+            self.unbroken_since = at
+        self._latest_at = at
+        for card in reading:
+            for sign in (1, -1):
+                steps = self._steps[card.id, sign]
+                while steps and steps[-1][1] >= sign * card.free_bytes:
+                    steps.pop()
+                steps.append((at, sign * card.free_bytes))
+
+    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
+        """The cards at their fullest, and at their emptiest."""
+
+        def extreme(sign: int) -> Reading:
+            cards = []
+            for card in latest:
+                now = sign * card.free_bytes
+                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
+                cards.append(replace(card, free_bytes=sign * min(now, then)))
+            return tuple(cards)
+
+        return extreme(1), extreme(-1)
+
+
+# ---- gpu_scaler/domain/observation.py --------------------------------------------------------------------------------
+# One look at a server.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    at: float
+    # The model that was asked for.
+    model: Model = field(default_factory=Model)
+    residents: Sequence[Resident] = ()
+    # False when /api/ps did not answer, or was not asked.
+    listed: bool = True
+    # Models that did not leave when this request asked them to, and so are answering another client.
+    stayed: frozenset[str] = frozenset()
+    reading: Reading | None = None
+    history: History = field(default_factory=History)
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int = 0
+
+    def row_of(self, model: str) -> Resident | None:
+        return next((row for row in self.residents if model in row.names), None)
+
+
+# ---- gpu_scaler/policy/silence.py ------------------------------------------------------------------------------------
+# What to make of a reply that Ollama ends in good order, but with neither a last line nor an error.
+#
+# It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when llama-server
+# reports an error. The runner lives on in both cases, so at first only a fuller card moves layers.
+
+
+class Silence(Enum):
+    ASK_AGAIN = auto()
+    ACCEPT = auto()
+    CRASH = auto()
+
+
+def judge_silence(request: Request, observation: Observation, earlier_silences: int, has_tools: bool) -> Silence:
+    if not observation.row_of(request.model):
+        return Silence.CRASH
+    may_ask_again = earlier_silences == 0 and request.valves.max_retries > 0
+    if has_tools:
+        return Silence.ASK_AGAIN if may_ask_again else Silence.ACCEPT
+    return Silence.ASK_AGAIN if may_ask_again and observation.reading else Silence.CRASH
+
+
+# ---- gpu_scaler/service/conversation.py ------------------------------------------------------------------------------
+# What is remembered of one conversation with one model: its lesson, and the context that it needs.
+
+
+class Conversation:
+    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
+        """`is_chat` is False for an API client that names no chat, whose next prompt is unrelated to this one."""
+        self._store, self._is_chat = store, is_chat
+        self._key = f"conversation {request.conversation} {server_key} {request.model}"
+        self._stored = ConversationState()
+        self._guessed_tokens = 0
+
+    async def recall(self) -> None:
+        self._stored = await self._store.read(self._key, ConversationState)
+
+    def with_lesson(self, request: Request) -> Request:
+        return replace(request, lesson=self._stored.lesson)
+
+    async def with_rung(self, request: Request, payload: Mapping[str, Any], description: Description) -> Request:
+        """Unchanged where somebody has set a context."""
+        if "num_ctx" in request.options or "num_ctx" in description.options or not description.profile:
+            return request
+        if request.role is Role.CHAT:
+            self._guessed_tokens = await asyncio.to_thread(guess_tokens, payload)
+        reply_limit = whole_number((RequestBody.model_validate(payload).options or {}).get("num_predict"))
+        rungs = ladder(description.profile.trained_context)
+        rung = rung_for(self._guessed_tokens * self._stored.token_ratio, reply_limit, rungs)
+        return replace(request, rung=max(rung, self._stored.context))
+
+    async def remember(self, request: Request, lesson: Lesson | None, counted_tokens: int | None) -> None:
+        def change(stored: ConversationState) -> None:
+            stored.lesson = lesson or stored.lesson
+            if self._guessed_tokens and counted_tokens:
+                stored.context = request.rung if self._is_chat else 0
+                stored.token_ratio = round(token_ratio(counted_tokens, self._guessed_tokens), 2)
+
+        if lesson or self._guessed_tokens:
+            await self._store.update(self._key, ConversationState, change)
+
+
+# ---- gpu_scaler/domain/effects.py ------------------------------------------------------------------------------------
+# All that a transition can ask for. service/executor.py does it, and plays the event that follows.
+
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Decision:
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty when there is nothing to tell.
-    reason: str = ""
-    model: str = ""
-    teaches: bool = False
+class Wait:
+    """Pause, and look again."""
+
+    then: Event
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Unload a model, and look again."""
+
+    model: str
+    then: Event
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    embeds: bool = False
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Read the cards between chats too, for this long. Each reading is a `Tick`."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | Evict | Prepare | Preload | BringBackPins | Sample | Refuse
+
+
+# ---- gpu_scaler/domain/outcome.py ------------------------------------------------------------------------------------
+# What one step gives back, besides the change of state.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+
+
+# ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
+# What the policy is given.
 
 
 @dataclass(frozen=True)
@@ -4713,6 +5152,14 @@ class Neighbour:
     used_at: float = 0.0
 
 
+@dataclass(frozen=True)
+class FailedAttempt:
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before it.
+    retry: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Facts:
     now: float
@@ -4722,36 +5169,30 @@ class Facts:
     sizing: Sizing | None
     # The placement that is loaded, if the request's runner options would leave it so.
     loaded: Placement | None = None
+    failed: FailedAttempt | None = None
     # None without a sensor.
     memory: Memory | None = None
-    # What a raise must reckon with, going by the readings during its wait.
-    expected: Memory | None = None
+    # The cards at their fullest during the wait before a raise. None if nobody watched them for all of it.
+    lasting_memory: Memory | None = None
     # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
-    assumed: Memory | None = None
+    assumed_memory: Memory | None = None
     neighbours: tuple[Neighbour, ...] = ()
-    # What Ollama's other models that are still loading will take. /api/ps omits those.
-    arriving_bytes: int = 0
+    # What others have been promised, and how much of that is still free on the cards.
+    claimed_bytes: int = 0
+    unmet_claim_bytes: int = 0
     lessons: tuple[Lesson, ...] = ()
+    # The user's or the Modelfile's num_gpu.
     ceiling: int | None = None
-    # No other request is using the model, and this one is not a background task.
-    may_raise: bool = True
+    # No other request is using the model, no other model is loading, and this request is not a background task.
+    is_good_moment_to_raise: bool = True
 
     @property
     def total_layers(self) -> int:
-        return self.sizing.total_layers if self.sizing else 1
+        return self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
 
     @property
-    def allowed_layers(self) -> int:
-        return self.total_layers if self.ceiling is None else min(self.ceiling, self.total_layers)
-
-    @property
-    def beside_pins(self) -> bool:
-        return any(neighbour.pinned for neighbour in self.neighbours)
-
-    @property
-    def evictable_bytes(self) -> int:
-        """What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause."""
-        return 0 if self.beside_pins else sum(neighbour.least_bytes for neighbour in self.neighbours)
+    def wait_seconds(self) -> float:
+        return wait_before_raise(self.valves, self.state)
 
     @property
     def has_untried_card(self) -> bool:
@@ -4760,40 +5201,246 @@ class Facts:
         return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
 
     @property
-    def ceiling_binds_experts(self) -> bool:
-        """With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes any ceiling."""
-        return bool(self.sizing and self.sizing.scheduler.offloads_experts) and self.allowed_layers < self.total_layers
-
-    @property
-    def pins_can_return(self) -> bool:
-        """Ollama offloads experts only after evicting every other model. Small pins fit into the reserve afterwards."""
-        if not (self.sizing and self.sizing.scheduler.offloads_experts and self.beside_pins):
-            return False
-        return sum(n.most_bytes for n in self.neighbours if n.pinned) <= self.sizing.scheduler.reserve_bytes
-
-    @property
-    def prefers_own_fit(self) -> bool:
-        fits_itself_better = bool(self.sizing and self.sizing.scheduler.fits_itself_better)
-        spares_pins = not self.beside_pins or self.pins_can_return
-        return (fits_itself_better or self.has_untried_card) and spares_pins and not self.ceiling_binds_experts
-
-    @property
     def neighbour_bytes(self) -> int:
         return sum(neighbour.most_bytes for neighbour in self.neighbours)
 
+    def is_recent(self, placement: Placement) -> bool:
+        return self.now - placement.made_at < self.wait_seconds
 
-def wait_seconds(valves: AdminValves, state: ModelState) -> float:
+
+def wait_before_raise(valves: AdminValves, state: ModelState) -> float:
     return float(valves.cooldown_seconds * 2**state.doublings)
 
 
-def outcome(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{outcome(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == 1:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+# ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
+# The part of a server's state, and of an observation, that concerns one request's model.
+
+
+_CLOCK_SLACK_SECONDS = 5
+_USUAL_KEEP_ALIVE_SECONDS = 300
+# (least VRAM, Ollama's default context)
+_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
+
+
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
+class ModelView:
+    def __init__(self, server: ServerState, observation: Observation, request: Request, now: float) -> None:
+        self.server, self.observation, self.request, self.now = server, observation, request, now
+        self.valves, self.description = request.valves, observation.model.description
+        self.key = _key_of(server, request.model, self.description.files)
+        self.state = server.models.setdefault(self.key, ModelState())
+        self.resident = observation.row_of(request.model)
+
+    @property
+    def phase(self) -> Phase:
+        return phase_of(self.server, self.key, self.resident, self.request.id)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another request is using the model."""
+        return bool(self.state.leases.keys() - {self.request.id})
+
+    @property
+    def reading(self) -> Reading | None:
+        """A card that Ollama was seen to pass over counts as having no room."""
+        reading, used = self.observation.reading, self.state.cards_used
+        if not reading or all(used.values()):
+            return reading
+        return tuple(
+            card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0) for card in reading
+        )
+
+    def in_force(self, placement: Placement) -> Placement | None:
+        """The stored copy of a placement, unless another has replaced it."""
+        stored = self.state.placement
+        return stored if stored and stored.epoch == placement.epoch else None
+
+    def context_of(self, options: RunnerOptions) -> int:
+        given = options.get("num_ctx")
+        if given and given > 0:
+            return min(given, 1 << 24)
+        if known := self.state.default_context or self.valves.typed.default_context:
+            return known
+        vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
+        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+
+    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
+        """Whether a request with these options needs no reload. Naming the default context is like naming none."""
+
+        def spelled_out(given: RunnerOptions) -> RunnerOptions:
+            return given | {"num_ctx": self.context_of(given)}
+
+        return spelled_out(placement.options) == spelled_out(options)
+
+    def sizing(self, options: RunnerOptions) -> Sizing | None:
+        """None if the model's header cannot be read. What was learned from loads overrules the valves."""
+        model, valves, learned = self.observation.model, self.valves, self.state.calibration
+        if not self.description.profile:
+            return None
+        stated_flash = {"on": True, "off": False}.get(valves.flash_attention)
+        settings = Settings(
+            context=self.context_of(options),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
+            parallel=learned.parallel if learned else valves.parallel_slots,
+            flash_attention=learned.flash_attention if learned else stated_flash,
+            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            ollama_version=model.ollama_version,
+            predicted_tokens=options.get("draft_num_predict", 0),
+            under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+        )
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.observation.model.engine.fits_itself else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+
+    def neighbours(self) -> tuple[Neighbour, ...]:
+        rows = self.observation.residents
+        return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(neighbour.most_bytes for neighbour in self.neighbours())
+
+    def _neighbour(self, row: Resident) -> Neighbour:
+        state = next((other for other in self.server.models.values() if row.names & set(other.names)), ModelState())
+        known = state.placement if is_same_load(state.placement, row) else None
+        least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
+        # Other clients use models too. Ollama's usual keep-alive dates their last request.
+        used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
+        return Neighbour(
+            name=row.name,
+            least_bytes=least,
+            most_bytes=max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES) if row.vram_bytes else 0,
+            pinned=not row.names.isdisjoint(self.valves.pins),
+            busy=self._is_busy(row, state),
+            used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
+        )
+
+    def _is_busy(self, row: Resident, state: ModelState) -> bool:
+        # Only a request that is still running keeps a model past its time.
+        overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+        return overstays or any(until > self.now for until in state.leases.values())
+
+
+# ---- gpu_scaler/transitions/leases.py --------------------------------------------------------------------------------
+# Who is using a model: the requests under way, and the conversations that are active.
+
+
+# A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
+MAX_MODELS_PER_SERVER = 32
+MAX_DEMANDS = 64
+MAX_LEASES = 256
+_MAX_NAMES = 16
+
+
+def hidden_settings(valves: AdminValves) -> str:
+    """The valves that a calibration corrects."""
+    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
+
+
+def check_in(view: ModelView) -> None:
+    """Counts this request and its conversation as active."""
+    _forget_what_is_void(view)
+    server, state, request = view.server, view.state, view.request
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != request.model]
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
+    state.blind_since = None if view.reading else state.blind_since or view.now
+    others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
+    state.leases = dict(others[1 - MAX_LEASES :]) | {request.id: view.now + LEASE_SECONDS}
+    # A request that asks again has no load on its way.
+    server.claims.pop(request.id, None)
+    _note_demand(view)
+    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
+        del server.models[key]
+
+
+def _forget_what_is_void(view: ModelView) -> None:
+    digest = view.observation.model.digest
+    if digest and view.state.digest != digest:
+        view.state = view.server.models[view.key] = ModelState(digest=digest, leases=view.state.leases)
+    if view.state.calibration and view.state.calibration.valves != hidden_settings(view.valves):
+        view.state.calibration = None
+
+
+def _note_demand(view: ModelView) -> None:
+    state, request = view.state, view.request
+    idle_before = view.now - view.valves.conversation_idle_seconds
+    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
+    own = active.pop(request.conversation, None) or Demand(seen_at=view.now)
+    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, view.now, own.context if request.rung else 0
+    # Many chats need the same context, and must not crowd out the few with a lesson.
+    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
+    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
+
+
+def hold_context(view: ModelView, placement: Placement) -> None:
+    """The context must not shrink while this conversation is active."""
+    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
+        demand.context = max(demand.context, placement.context)
+
+
+def renew(server: ServerState, owner: str, now: float) -> None:
+    for state in server.models.values():
+        if owner in state.leases:
+            state.leases[owner] = now + LEASE_SECONDS
+    if claim := server.claims.get(owner):
+        claim.expires_at = now + LEASE_SECONDS
+
+
+def release(server: ServerState, owner: str, now: float) -> None:
+    server.claims.pop(owner, None)
+    for state in server.models.values():
+        if state.leases.pop(owner, None):
+            state.used_at = now
+        if state.placement and state.placement.prepared_by == owner:
+            state.placement.prepared_by = ""
+
+
+def expire(server: ServerState, now: float) -> None:
+    server.claims = {owner: claim for owner, claim in server.claims.items() if claim.expires_at > now}
+    for state in server.models.values():
+        state.leases = {owner: until for owner, until in state.leases.items() if until > now}
+
+
+# ---- gpu_scaler/service/lease.py -------------------------------------------------------------------------------------
+# Keeps a request's lease and claim alive for as long as it runs.
+
+
+# Two hours, after which a request is taken to have been lost track of.
+_MAX_RENEWALS = 720
+
+
+class Lease:
+    def __init__(self, renew: Callable[[], Awaitable[object]]) -> None:
+        self._renew = renew
+        self._renewing: asyncio.Task[None] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._renewing is not None
+
+    def hold(self) -> None:
+        self._renewing = self._renewing or asyncio.create_task(self._keep_renewing())
+
+    def drop(self) -> None:
+        if self._renewing:
+            self._renewing.cancel()
+        self._renewing = None
+
+    async def _keep_renewing(self) -> None:
+        for _ in range(_MAX_RENEWALS):
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            with failing_open("cannot renew a lease"):
+                await self._renew()
 
 
 # ---- gpu_scaler/policy/keep_alive.py ---------------------------------------------------------------------------------
@@ -4862,38 +5509,252 @@ def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequenc
     return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
 
 
-# ---- gpu_scaler/domain/history.py ------------------------------------------------------------------------------------
-# The least and the most that was free on each card, over any stretch of time up to now.
+# ---- gpu_scaler/service/outgoing.py ----------------------------------------------------------------------------------
+# What a placement changes in a request's payload.
 
 
-_MAX_STEPS = 1024
+def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
+    options, modelfile, own = dict(given), description.options, runner_options(given)
+    if modelfile | own != placement.options:
+        options = {name: value for name, value in given.items() if name not in own}
+        options |= {name: value for name, value in placement.options.items() if modelfile.get(name) != value}
+    if placement.held_batch:
+        options["num_batch"] = placement.held_batch
+    if placement.num_gpu is not None:
+        options["num_gpu"] = placement.num_gpu
+    elif description.ceiling is not None:
+        # Only -1 overrules the Modelfile's count.
+        options["num_gpu"] = -1
+    elif layer_ceiling(given) is not None:
+        del options["num_gpu"]
+    return options
 
 
-class History:
+def rung_above(request: Request, placement: Placement, description: Description) -> int:
+    """The context that the filter would grow to. 0 if it does not choose the context, or that is at its longest."""
+    profile = description.profile
+    return next_rung(placement.context, profile.trained_context) if request.rung and profile else 0
+
+
+def placed_payload(
+    payload: Mapping[str, Any], request: Request, placement: Placement, observation: Observation, now: float
+) -> Mapping[str, Any]:
+    """It is the same object if the placement changes nothing."""
+    body, description = RequestBody.model_validate(payload), observation.model.description
+    changes: dict[str, Any] = {}
+    given = body.options or {}
+    if (options := _placed_options(given, placement, description)) != given:
+        changes["options"] = options
+    keep_alive = keep_alive_to_send(body.keep_alive, request.model, observation.residents, request.valves.pins, now)
+    if keep_alive != body.keep_alive:
+        changes["keep_alive"] = keep_alive
+    if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
+        # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
+        changes["truncate"] = False
+    return {**payload, **changes} if changes else payload
+
+
+# ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
+# The filter's own calls to one Ollama server.
+
+
+QUICK_SECONDS = 2.0
+# While a runner is being stopped, Ollama may hold back its answers.
+_STOPPING_SECONDS = 15.0
+
+WireT = TypeVar("WireT", bound=BaseModel)
+
+
+class OllamaClient:
+    def __init__(
+        self,
+        http: httpx.AsyncClient,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        load_seconds: float | None = None,
+    ) -> None:
+        """`load_seconds` limits the calls that may load a model. None waits for ever, as Open WebUI does by default."""
+        self._http, self.url, self._headers, self.load_seconds = http, url, dict(headers or {}), load_seconds
+
+    async def call(self, path: str, body: object = None, seconds: float | None = QUICK_SECONDS) -> dict[str, Any]:
+        method = "GET" if body is None else "POST"
+        try:
+            async with asyncio.timeout(seconds):
+                response = await self._http.request(method, self.url + path, json=body, headers=self._headers)
+        except TimeoutError as error:
+            raise UpstreamError(
+                Failure(FailureKind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")
+            ) from error
+        except httpx.HTTPError as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+        try:
+            reply = await asyncio.to_thread(response.json) if len(response.content) > 1 << 18 else response.json()
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            reply = None
+        if not isinstance(reply, dict):
+            text = f"Ollama answered {path} with status {response.status_code} and no JSON object"
+            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502))
+        if "error" in reply or not response.is_success:
+            status = 500 if response.is_success else response.status_code
+            raise UpstreamError(failure_from(reply.get("error", f"status {status}"), status))
+        return reply
+
+    async def lines(self, path: str, body: object) -> AsyncGenerator[bytes, None]:
+        try:
+            async with self._http.stream("POST", self.url + path, json=body, headers=self._headers) as response:
+                # An error comes as one line of JSON too. Text may hold line breaks other than \n, so split bytes.
+                rest = b""
+                async for chunk in response.aiter_bytes():
+                    *whole, rest = (rest + chunk).split(b"\n")
+                    for line in whole:
+                        yield line + b"\n"
+                yield rest
+        except httpx.HTTPError as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+
+    async def _ask_for(
+        self, kind: type[WireT], path: str, body: object = None, seconds: float | None = QUICK_SECONDS
+    ) -> WireT:
+        try:
+            return kind.model_validate(await self.call(path, body, seconds))
+        except ValidationError as error:
+            field = ".".join(map(str, error.errors()[0]["loc"]))
+            text = f"Ollama answered {path} with no usable {field!r}"
+            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502)) from None
+
+    async def version(self) -> str:
+        return (await self._ask_for(VersionReply, "/api/version")).version
+
+    async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
+        return [row.as_resident() for row in (await self._ask_for(ModelList, "/api/ps", None, seconds)).models or ()]
+
+    async def digests(self) -> dict[str, str]:
+        return {row.key: row.digest for row in (await self._ask_for(ModelList, "/api/tags")).models or ()}
+
+    async def render(self, chat: Mapping[str, Any]) -> RenderedPrompt | None:
+        """The prompt that a chat turns into. An Ollama too old for that answers instead, so it gets one token."""
+        body = {**chat, "stream": False, "_debug_render_only": True, "options": chat["options"] | {"num_predict": 1}}
+        return (await self._ask_for(RenderReply, CHAT.path, body, self.load_seconds)).prompt
+
+    async def show(self, model: str) -> dict[str, Any]:
+        return await self.call("/api/show", {"model": model}, 30)
+
+    async def load(
+        self, model: str, options: Mapping[str, Any], keep_alive: object = None, embeds: bool = False
+    ) -> None:
+        body: dict[str, object] = {"model": model, "options": options, "stream": False}
+        if keep_alive is not None:
+            body["keep_alive"] = keep_alive
+        await self.call((EMBED if embeds else GENERATE).path, body, self.load_seconds)
+
+    async def unload(self, model: str, seconds: float) -> bool:
+        """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
+        await self.call(GENERATE.path, {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
+        deadline = time.monotonic() + seconds
+        while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
+            if time.monotonic() >= deadline:
+                return False
+            await asyncio.sleep(0.05)
+        return True
+
+    async def comes_back(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                return bool(await self.version())
+            except UpstreamError:
+                await asyncio.sleep(0.25)
+        return False
+
+
+# ---- gpu_scaler/ollama/catalog.py ------------------------------------------------------------------------------------
+# What is known about each model, asked of Ollama once per digest.
+
+
+SHOW_PATIENCE_SECONDS = 3.0
+_ASK_AGAIN_SECONDS = 60.0
+_MAX_MODELS = 128
+
+
+def _subject(client: OllamaClient, name: str) -> str:
+    return f"no estimate from /api/show for {name!r} on {server_key(client.url)}"
+
+
+async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
+    try:
+        version = await client.version()
+        parse_version(version)
+        description = await asyncio.to_thread(description_from, await client.show(name))
+        return Model(description.files or digest, version, description)
+    except Exception as error:
+        if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
+            return Model(missing=True)
+        report_fault(_subject(client, name), error)
+        return Model()
+
+
+@dataclass(frozen=True)
+class _Question:
+    digest: str
+    asked_at: float
+    task: asyncio.Task[Model]
+
+    @property
+    def is_worth_repeating(self) -> bool:
+        if not self.task.done() or time.monotonic() - self.asked_at <= _ASK_AGAIN_SECONDS:
+            return False
+        description = self.task.result().description
+        return not (description.profile or description.foreign)
+
+
+class Catalog:
+    """Of one server."""
+
     def __init__(self) -> None:
-        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
-        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
+        self._asked: dict[str, _Question] = {}
+        self._version = ""
 
-    def add(self, at: float, reading: Reading) -> None:
-        for card in reading:
-            for sign in (1, -1):
-                steps = self._steps[card.id, sign]
-                while steps and steps[-1][1] >= sign * card.free_bytes:
-                    steps.pop()
-                steps.append((at, sign * card.free_bytes))
+    async def _digest_on_disk(self, client: OllamaClient, name: str) -> str:
+        """A load is due, so there is time to notice a new pull, or a new Ollama."""
+        try:
+            digests, version = await asyncio.gather(client.digests(), client.version())
+        except UpstreamError:
+            return self._asked[name].digest if name in self._asked else ""
+        if version != self._version:
+            self._version = version
+            self._asked.clear()
+        return digests.get(name, "")
 
-    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
-        """The cards at their fullest, and at their emptiest."""
+    def last_known(self, name: str) -> Model:
+        task = self._asked[name].task if name in self._asked else None
+        return task.result() if task and task.done() else Model()
 
-        def extreme(sign: int) -> Reading:
-            cards = []
-            for card in latest:
-                now = sign * card.free_bytes
-                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
-                cards.append(replace(card, free_bytes=sign * min(now, then)))
-            return tuple(cards)
+    async def with_twins(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> list[Resident]:
+        """A model that is not listed may be loaded under another name, and only /api/show tells."""
+        if self.last_known(name).description.files and all(row.name != name for row in residents):
+            await asyncio.gather(*(self.model(client, row.name, residents) for row in residents))
+        files = {known: file for known in self._asked if (file := self.last_known(known).description.files)}
+        return [
+            replace(row, twins=frozenset(known for known, file in files.items() if file == files.get(row.name)))
+            for row in residents
+        ]
 
-        return extreme(1), extreme(-1)
+    async def model(self, client: OllamaClient, name: str, residents: Sequence[Resident]) -> Model:
+        digest = next((row.digest for row in residents if row.name == name), None)
+        digest = await self._digest_on_disk(client, name) if digest is None else digest
+        question = self._asked.get(name)
+        if not question or question.digest != digest or question.is_worth_repeating:
+            task = asyncio.create_task(_describe(client, name, digest))
+            self._asked[name] = question = _Question(digest, time.monotonic(), task)
+            if len(self._asked) > _MAX_MODELS:
+                del self._asked[next(iter(self._asked))]
+        if not question.task.done():
+            patience = question.asked_at + SHOW_PATIENCE_SECONDS - time.monotonic()
+            await asyncio.wait([question.task], timeout=max(0, patience))
+        if question.task.done():
+            return question.task.result()
+        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
+        return Model()
 
 
 # ---- gpu_scaler/sensors/exporter.py ----------------------------------------------------------------------------------
@@ -4953,7 +5814,7 @@ def _sample_on(line: str) -> _Sample:
     return _Sample(match["name"], labels, float(match["value"]))
 
 
-def cards_on_page(page: str) -> list[Card]:
+def _samples_on(page: str) -> list[_Sample]:
     # node_exporter's page has thousands of other lines.
     lines = [line for line in page.splitlines() if line.startswith(tuple(_METRICS))]
     if len(lines) > _MAX_SERIES:
@@ -4962,18 +5823,21 @@ def cards_on_page(page: str) -> list[Card]:
         samples = [_sample_on(line) for line in lines]
     except ValueError as error:
         raise SensorError("the exporter's page is malformed: it is not in Prometheus' text format") from error
+    return [sample for sample in samples if sample.name in _METRICS]
 
+
+def _card_of(sample: _Sample) -> str:
+    card = next((sample.labels[name] for name in ("UUID", "uuid", "card", "gpu") if name in sample.labels), "0")
+    return f"{card}/{instance}" if (instance := sample.labels.get("GPU_I_ID")) else card
+
+
+def cards_on_page(page: str) -> list[Card]:
     figures: dict[str, dict[str, int]] = defaultdict(dict)
     labels: dict[str, dict[str, str]] = defaultdict(dict)
-    for sample in samples:
-        if sample.name not in _METRICS:
-            continue
+    for sample in _samples_on(page):
         if not (math.isfinite(sample.value) and 0 <= sample.value < 1 << 50):
             raise SensorError(f"the exporter's page is malformed: {sample.name} is {sample.value}")
-        figure, unit = _METRICS[sample.name]
-        card = next((sample.labels[name] for name in ("UUID", "uuid", "card", "gpu") if name in sample.labels), "0")
-        if instance := sample.labels.get("GPU_I_ID"):
-            card = f"{card}/{instance}"
+        (figure, unit), card = _METRICS[sample.name], _card_of(sample)
         # Under Kubernetes, a shared card has a series for each pod, none larger than the card's own.
         figures[card][figure] = max(figures[card].get(figure, 0), int(sample.value * unit))
         labels[card] |= sample.labels
@@ -4995,6 +5859,11 @@ def _has_memory(figures: dict[str, int]) -> bool:
     return len(figures.keys() & {"total", "used", "free"}) >= 2
 
 
+def _index_of(name: str, figures: dict[str, int], labels: dict[str, str]) -> str:
+    index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
+    return f"{index}:{instance}" if (instance := labels.get("GPU_I_ID")) else index
+
+
 def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -> Card | None:
     if not _has_memory(figures) or figures.get("mig_mode"):
         return None
@@ -5004,12 +5873,9 @@ def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -
     if not total or (rocm and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
         return None
     free = figures["free"] if "free" in figures else total - figures["used"]
-    index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
-    if instance := labels.get("GPU_I_ID"):
-        index = f"{index}:{instance}"
     model = labels.get("modelName") or labels.get("name") or "GPU"
     spills = labels.get("driver_model_current") == "WDDM"
-    return Card(name, index, model[:60], total, min(total, max(0, free)), spills, rocm)
+    return Card(name, _index_of(name, figures, labels), model[:60], total, min(total, max(0, free)), spills, rocm)
 
 
 # ---- gpu_scaler/sensors/amd.py ---------------------------------------------------------------------------------------
@@ -5273,9 +6139,12 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
-_WATCH_SECONDS = 3600.0
+# The history counts as unbroken across this many intervals with no reading, and in any case across the shortest gap.
+_GAP_INTERVALS = 5
+_SHORTEST_GAP_SECONDS = 2.0
 
 Sensor = Callable[[], Awaitable[list[Card]]]
+Listener = Callable[[Reading], Awaitable[None]]
 
 
 def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> Sensor:
@@ -5301,7 +6170,9 @@ class Sampler:
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         self.history = History()
-        self._sampler: asyncio.Task[None] | None = None
+        self._sampling: asyncio.Task[None] | None = None
+        # By server, since several may share these cards.
+        self._listeners: dict[str, Listener] = {}
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
     async def _ask(self) -> Reading | Exception:
@@ -5312,7 +6183,7 @@ class Sampler:
             return error
         finally:
             self._slow = time.monotonic() - started > self._patience_seconds
-        self.history.add(time.time(), reading)
+        self.history.add(time.time(), reading, max(_SHORTEST_GAP_SECONDS, _GAP_INTERVALS * self._interval_seconds))
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -5341,698 +6212,36 @@ class Sampler:
                 break
         return reading
 
-    def keep_sampling(self, cooldown_seconds: float) -> None:
-        """Read between chats too, for a while, so that a raise can tell a lull from a program that quit."""
-        self._sample_until = time.monotonic() + _WATCH_SECONDS
+    def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
+        """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
+        self._sample_until = max(self._sample_until, time.monotonic() + seconds)
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        if not self._sampler or self._sampler.done():
-            # The sampler outlives the request, and must not keep the request's context alive.
-            self._sampler = asyncio.create_task(self._sample(), context=contextvars.Context())
+        self._listeners[server] = listener
+        if not self._sampling or self._sampling.done():
+            # The task outlives the request, and must not keep the request's context alive.
+            self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
 
     async def _sample(self) -> None:
-        while time.monotonic() < self._sample_until:
+        while True:
             await asyncio.sleep(self._interval_seconds)
-            answer = await self._question()
-            if not answer or isinstance(answer, Exception):
+            if time.monotonic() >= self._sample_until:
                 return
+            answer = await self._question()
+            if isinstance(answer, Exception):
+                continue
+            # A machine with no card has nothing to watch.
+            if not answer:
+                return
+            for listener in list(self._listeners.values()):
+                with failing_open("cannot record a reading"):
+                    await listener(answer)
 
     def stop(self) -> None:
         self._sample_until = 0.0
 
 
-# ---- gpu_scaler/policy/with_sensor.py --------------------------------------------------------------------------------
-# Where a model's layers go. No I/O, and the clock is an argument.
-#
-# 1. Send no num_gpu without a reason: it switches off Ollama's own fitting.
-# 2. A placement that works is left alone up to the limit plus the tolerance, unless another program has grown.
-# 3. Under pressure, unload idle models first. Then go, in one reload, to the most layers that fit under the
-#    limit, and down by at least one step.
-# 4. Raise only for a worthwhile gain that lasted through the whole wait, and while the model is idle.
-# 5. A user's num_gpu is a ceiling, and so is the lesson of every active conversation.
-# 6. Without a sensor, never send a count that Ollama has not just placed by itself.
-# 7. From 0.30 on, Ollama's own fit is not bettered by a reload until memory has been freed.
-
-
-# On Windows a card this full has begun to spill into shared memory.
-_SPILL_PERCENT = 97
-# A second step down that is small, or soon after the first, leaves this much room. Or every new peak would reload.
-_GROWTH_POINTS = 2
-_LESSON_REASON = "This model ran out of GPU memory earlier"
-
-
-def decide(facts: Facts) -> Decision:
-    decision = _sighted(facts, facts.sizing, facts.memory) if facts.sizing and facts.memory else _blind(facts)
-    return refusal(facts, decision) or decision
-
-
-def refusal(facts: Facts, decision: Decision) -> Decision | None:
-    if decision.action is Action.EVICT or not _too_few(facts, decision.layers):
-        return None
-    reason = (
-        f"The GPU is busy: only {decision.layers} of this model's {facts.total_layers} layers fit on it, and the "
-        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
-    )
-    return Decision(Action.REFUSE, decision.layers, reason=reason)
-
-
-def _too_few(facts: Facts, layers: int) -> bool:
-    return layers < facts.allowed_layers and 100 * layers < facts.valves.min_gpu_percent * facts.total_layers
-
-
-def _keep(loaded: Placement) -> Decision:
-    return Decision(Action.KEEP, loaded.layers, loaded.num_gpu, loaded.cause)
-
-
-def _as_asked(facts: Facts) -> Decision:
-    cause = Cause.OLLAMA if facts.ceiling is None else Cause.USER
-    return Decision(Action.LOAD, facts.allowed_layers, facts.ceiling, cause)
-
-
-def _user_changed_count(facts: Facts, loaded: Placement) -> bool:
-    if facts.ceiling is None:
-        return False
-    return facts.allowed_layers < loaded.layers or (
-        loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
-    )
-
-
-def _has_waited(facts: Facts, loaded: Placement) -> bool:
-    return facts.may_raise and facts.now - loaded.made_at >= wait_seconds(facts.valves, facts.state)
-
-
-def _worthwhile(facts: Facts, layers: int, target: int) -> bool:
-    step = max(facts.valves.scaling_step, facts.total_layers // 20)
-    return target - layers >= step or layers < target == facts.allowed_layers
-
-
-def _limit(facts: Facts) -> str:
-    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
-
-
-def lesson_cap(facts: Facts, sizing: Sizing, memory: Memory) -> int:
-    """The most layers that leave as much free as every lesson asks for."""
-    caps = [sizing.total_layers]
-    for lesson in facts.lessons:
-        spare = sum(memory.room_bytes) - lesson.free_bytes
-        unchanged = abs(spare - sum(sizing.need_bytes(lesson.layers))) <= 2 * memory.noise_bytes
-        caps.append(lesson.layers if unchanged else sizing.most_within(spare))
-    return min(caps)
-
-
-def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
-    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    allowance = max(0, facts.neighbour_bytes - placement.neighbour_bytes) + facts.arriving_bytes + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
-    return any(now + allowance < then for now, then, own in rooms if own or not any(memory.own_bytes))
-
-
-def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
-    used = memory.used_percent
-    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= facts.valves.scaling_start:
-        return False
-    spilling = used >= _SPILL_PERCENT and any(card.spills for card in memory.cards)
-    return used > facts.valves.tolerated_percent or spilling or has_grown(facts, loaded, memory)
-
-
-def eviction(facts: Facts, why: str) -> Decision | None:
-    idle = [n for n in facts.neighbours if n.most_bytes and not (n.pinned or n.busy)]
-    if not idle or not facts.valves.unload_idle_models:
-        return None
-    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
-    return Decision(Action.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
-
-
-def _sighted(facts: Facts, sizing: Sizing, memory: Memory) -> Decision:
-    loaded = facts.loaded
-    if not loaded or _user_changed_count(facts, loaded):
-        decision = _fresh(facts, sizing, memory)
-        return replace(decision, action=Action.REFIT) if loaded and _is_left_to_ollama(decision) else decision
-
-    valves, cap = facts.valves, min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
-    a_step_down = min(cap, loaded.layers - valves.scaling_step)
-    if under_pressure(facts, loaded, memory):
-        why = f"GPU memory is {memory.used_percent:.0f}% full"
-        if evict := eviction(facts, why):
-            return evict
-        if facts.prefers_own_fit and has_grown(facts, loaded, memory):
-            own = sizing.own_fit(memory)
-            if own <= cap and sizing.own_fit_stays_under(memory, valves.tolerated_percent):
-                return Decision(Action.REFIT, own, None, Cause.PRESSURE, why)
-        creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
-        recent = facts.now - loaded.made_at < wait_seconds(valves, facts.state)
-        limit = valves.scaling_start - _GROWTH_POINTS * (loaded.cause is Cause.PRESSURE and (creeping or recent))
-        layers = sizing.most(memory, limit, a_step_down, facts.beside_pins)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
-    if cap < loaded.layers and loaded.cause is not Cause.LIFTED:
-        layers = sizing.most(memory, valves.scaling_start, a_step_down, facts.beside_pins)
-        return eviction(facts, _LESSON_REASON) or Decision(Action.LOAD, layers, layers, Cause.LESSON, _LESSON_REASON)
-
-    if _too_few(facts, loaded.layers):
-        return _raise(facts, sizing, memory, loaded) or _keep(loaded)
-    if loaded.layers < facts.allowed_layers and _has_waited(facts, loaded):
-        return _raise(facts, sizing, facts.expected or memory, loaded) or _keep(loaded)
-    return _keep(loaded)
-
-
-def _is_left_to_ollama(decision: Decision) -> bool:
-    return decision.action is Action.LOAD and decision.num_gpu is None
-
-
-def _tolerated_percent(facts: Facts, memory: Memory) -> float:
-    if any(card.spills for card in memory.cards):
-        return min(facts.valves.tolerated_percent, max(_SPILL_PERCENT, facts.valves.scaling_start))
-    return facts.valves.tolerated_percent
-
-
-def _tolerated(facts: Facts, sizing: Sizing, memory: Memory, layers: int) -> bool:
-    percent = _tolerated_percent(facts, memory)
-    return sizing.fits(layers, memory, percent, hopeful=percent >= 100)
-
-
-def may_leave_to_ollama(facts: Facts, sizing: Sizing, memory: Memory, cap: int) -> bool:
-    """Whether its own fit keeps to the cap, and to the limit with its tolerance."""
-    percent = _tolerated_percent(facts, memory)
-    within_cap = sizing.own_fit(memory) <= cap and not facts.ceiling_binds_experts
-    return within_cap and sizing.own_fit_stays_under(memory, percent, hopeful=percent >= 100)
-
-
-def _own_fit_evicts(sizing: Sizing, memory: Memory) -> bool:
-    """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-    return sizing.makes_ollama_evict(sizing.total_layers, memory)
-
-
-def _fresh(facts: Facts, sizing: Sizing, memory: Memory) -> Decision:
-    """A load is due anyway, so any count is free."""
-    wanted = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
-    # Ollama evicts by its own reckoning and in its own order, so forestall that as well.
-    crowded = wanted < facts.allowed_layers or not _tolerated(facts, sizing, memory, wanted)
-    crowded |= sizing.makes_ollama_evict(wanted, memory)
-    # From 0.30 on, it leaves layers in RAM for the sake of its reserve while it thinks that all would fit.
-    left_short = facts.ceiling is None and sizing.own_fit(memory) < wanted
-    crowded |= left_short and not sizing.fits(wanted, memory, facts.valves.scaling_start)
-    if facts.allowed_layers and crowded and (evict := eviction(facts, "Making room on the GPU")):
-        return evict
-    if facts.pins_can_return and sizing.own_fit(memory) < sizing.total_layers:
-        alone = memory.after_freeing(sum(neighbour.least_bytes for neighbour in facts.neighbours))
-        if may_leave_to_ollama(facts, sizing, alone, wanted):
-            return Decision(Action.LOAD, sizing.own_fit(alone), None, Cause.OLLAMA)
-    if not crowded:
-        return _placed(facts, sizing, memory, completes_own_fit=bool(facts.neighbours) and left_short)
-    decision = _placed(facts, sizing, memory.after_freeing(facts.evictable_bytes))
-    if not (facts.evictable_bytes and decision.num_gpu):
-        return decision
-    # From 0.30 on, Ollama evicts nothing for a partial count, so that has to fit beside the other models.
-    evicts_nothing = not sizing.makes_ollama_evict(decision.layers, memory)
-    if evicts_nothing and not _tolerated(facts, sizing, memory, decision.layers):
-        layers = sizing.most(memory, facts.valves.scaling_start, decision.layers, beside_pins=True)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Another model is using the GPU")
-    return decision
-
-
-def _placed(facts: Facts, sizing: Sizing, memory: Memory, completes_own_fit: bool = False) -> Decision:
-    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
-    cap = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
-    asked_is_fine = facts.ceiling is not None and cap == facts.allowed_layers and _tolerated(facts, sizing, memory, cap)
-    if asked_is_fine and sizing.safe(cap, memory, facts.beside_pins):
-        return _as_asked(facts)
-    own = sizing.own_fit(memory)
-    best = sizing.most(memory, facts.valves.scaling_start, cap, facts.beside_pins)
-    may_leave = may_leave_to_ollama(facts, sizing, memory, cap)
-    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
-    if may_leave and facts.beside_pins and _own_fit_evicts(sizing, memory):
-        layers = sizing.most_safe(min(own, sizing.total_layers - 1), memory, beside_pins=True)
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    outdoes = (
-        sizing.measured and not facts.evictable_bytes and not facts.prefers_own_fit and _worthwhile(facts, own, best)
-    )
-    outdoes |= completes_own_fit and best == sizing.total_layers
-    nearer_to_users_count = bool(overruled) and best > own and not facts.prefers_own_fit
-    if may_leave and not outdoes and not nearer_to_users_count:
-        return Decision(Action.LOAD, own, None, Cause.OLLAMA, overruled)
-    if may_leave and not overruled:
-        return Decision(Action.LOAD, best, best, Cause.RAISE, f"More layers fit than the {own} that Ollama would place")
-    if cap < facts.allowed_layers and best == cap:
-        return Decision(Action.LOAD, best, best, Cause.LESSON, _LESSON_REASON)
-    why = overruled or _limit(facts)
-    return Decision(Action.LOAD, best, best, Cause.PRESSURE, why)
-
-
-def _raise(facts: Facts, sizing: Sizing, memory: Memory, loaded: Placement) -> Decision | None:
-    room = sum(memory.room_bytes)
-    cap = min(facts.allowed_layers, lesson_cap(facts, sizing, memory))
-    best = sizing.most(memory, facts.valves.scaling_start, cap, facts.beside_pins)
-    freed = room > sum(loaded.room_bytes) + memory.noise_bytes
-    can_better_own_fit = sizing.measured and not sizing.scheduler.runs_llama_server
-    if not (freed or can_better_own_fit or loaded.num_gpu is not None):
-        return None
-    why = "GPU memory is free again" if freed else "More of this model fits on the GPU"
-    if freed or loaded.num_gpu is not None:
-        own = sizing.own_fit(memory)
-        # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-        calm = room + memory.noise_bytes >= loaded.calm_room_bytes
-        allowed = (own <= best or calm) and may_leave_to_ollama(facts, sizing, memory, cap)
-        only_pins_that_return = facts.pins_can_return and all(neighbour.pinned for neighbour in facts.neighbours)
-        evicts = bool(facts.neighbours) and _own_fit_evicts(sizing, memory) and not only_pins_that_return
-        preferred = own >= best or facts.prefers_own_fit
-        if allowed and preferred and not evicts and _worthwhile(facts, loaded.layers, own):
-            return Decision(Action.REFIT, own, None, Cause.RAISE, why)
-    if facts.has_untried_card or (facts.prefers_own_fit and loaded.num_gpu is None and best < sizing.total_layers):
-        return None
-    if facts.neighbours:
-        best = sizing.most(memory, facts.valves.scaling_start, cap, beside_pins=True)
-    return Decision(Action.LOAD, best, best, Cause.RAISE, why) if _worthwhile(facts, loaded.layers, best) else None
-
-
-def _blind(facts: Facts) -> Decision:
-    sizing, card, loaded, last = facts.sizing, facts.assumed, facts.loaded, facts.state.placement
-    cap = hoped = facts.allowed_layers
-    too_many = False
-    if sizing and card:
-        hoped = min(cap, sizing.own_fit(card))
-        if not _tolerated(facts, sizing, card, hoped):
-            cap = hoped = sizing.most(card, facts.valves.scaling_start, cap)
-            too_many = not loaded or not _tolerated(facts, sizing, card, loaded.layers)
-    if too_many and not (loaded and (loaded.cause is Cause.LIFTED or loaded.layers <= cap)):
-        return probe(facts, cap, Cause.PRESSURE, _limit(facts))
-
-    if loaded and not _user_changed_count(facts, loaded):
-        # One missed reading must not undo what was decided with a sensor.
-        blind_seconds = facts.now - (facts.state.blind_since or 0)
-        lasting = not loaded.room_bytes or blind_seconds >= wait_seconds(facts.valves, facts.state)
-        if lasting and _has_waited(facts, loaded) and _worthwhile(facts, loaded.layers, hoped):
-            return probe(facts, cap, Cause.RAISE, "GPU memory is free again")
-        return _keep(loaded)
-    stepped = last and last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
-    if last and stepped and last.layers < cap and facts.now - last.made_at < wait_seconds(facts.valves, facts.state):
-        return probe(facts, last.layers, Cause.FAILURE, _LESSON_REASON)
-    doubted = facts.state.failed_ceiling is not None and cap >= facts.state.failed_ceiling
-    doubted |= bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < cap)
-    if facts.ceiling and (doubted or hoped < cap) and not (loaded and cap < loaded.layers):
-        return probe(facts, cap, Cause.OLLAMA, "")
-    return _as_asked(facts)
-
-
-def probe(facts: Facts, cap: int, cause: Cause, why: str) -> Decision:
-    if cap <= 0:
-        return Decision(Action.LOAD, 0, 0, cause, why)
-    return Decision(Action.PROBE if facts.sizing else Action.REFIT, cap, None, cause, why)
-
-
-# ---- gpu_scaler/transitions/calibration.py ---------------------------------------------------------------------------
-# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
-
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# What a driver's context and its pool can account for, per card.
-_USUAL_OVERHEAD_BYTES = 512 * MIB
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-_ROUNDING_BYTES = MIB // 2
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
-    for slots, (flash, kv) in product(_SLOTS, _CACHES):
-        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-
-
-def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
-    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
-    if not ollama_picks:
-        return [pricing]
-    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
-
-
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
-    return min(explanations, key=lambda found: found.misfit_bytes)
-
-
-@lru_cache(maxsize=16)
-def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
-
-
-def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
-    """How a listed model lies, under the server settings believed so far."""
-    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
-
-
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batch_was_set)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
-    least = min(other.misfit_bytes for other in others)
-    # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine is Engine.LLAMA_SERVER
-    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
-        return best
-    # Of those that are as good, the first has the fewest slots and the most usual cache.
-    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, batch_was_set)
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
-
-
-# ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
-# Puts one request, one look at the server and the stored state together into a facts. No I/O.
-
-
-LESSON_SECONDS = 2 * 3600
-MAX_NOTES = 20
-_CLOCK_SLACK_SECONDS = 5
-# (least VRAM, Ollama's default context)
-_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
-
-
-class Role(Enum):
-    CHAT = auto()
-    # A background task that goes before its chat, and has been given the chat's options.
-    LEADING_TASK = auto()
-    # One that follows its chat on the same model.
-    TRAILING_TASK = auto()
-    # One that belongs to no chat on this model.
-    LONE_TASK = auto()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    id: str
-    model: str
-    conversation: str
-    options: RunnerOptions
-    ceiling: int | None = None
-    role: Role = Role.CHAT
-    lesson: Lesson | None = None
-    # The rung that the conversation needs; 0 when the filter does not choose its context.
-    rung: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    at: float
-    model: Model
-    residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer.
-    listed: bool = True
-    # Models that did not leave when this request asked them to, and so are answering another client.
-    stayed: frozenset[str] = frozenset()
-    reading: Reading | None = None
-    history: History = field(default_factory=History)
-    # The card's size as the admin gave it.
-    vram_bytes: int = 0
-
-    def row_of(self, model: str) -> Resident | None:
-        return next((row for row in self.residents if model in row.names), None)
-
-
-def hidden_settings(valves: AdminValves) -> str:
-    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
-
-
-def unsized_load(resident: Resident) -> Load:
-    """A model whose header cannot be read counts as one layer."""
-    return Load(int(resident.vram_bytes > 0), resident.vram_bytes)
-
-
-def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
-    if not placement or not resident or placement.settled_at is None or placement.broken:
-        return False
-    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // 200
-    return same_size and resident.context in (0, placement.context)
-
-
-def _has_lease(state: ModelState, now: float) -> bool:
-    return any(until > now for until in state.leases.values())
-
-
-def _key_of(server: ServerState, name: str, files: str) -> str:
-    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
-    return next(known, name)
-
-
-class ModelView:
-    def __init__(
-        self, valves: AdminValves, request: Request, observation: Observation, server: ServerState, now: float
-    ) -> None:
-        self.valves, self.request, self.observation, self.server, self.now = valves, request, observation, server, now
-        self.key = _key_of(server, request.model, observation.model.description.files)
-        self.state = server.models.setdefault(self.key, ModelState())
-        # A placement's options include the Modelfile's, which differ between the names that share it.
-        self._modelfile = observation.model.description.options
-        if observation.reading and not all(self.state.cards_used.values()):
-            used = self.state.cards_used
-            cards = (
-                card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0)
-                for card in observation.reading
-            )
-            self.observation = replace(observation, reading=tuple(cards))
-        self.resident = observation.row_of(request.model)
-
-    def note(self, text: str) -> str:
-        """Adds to the recent decisions, and returns the text unless it only repeats an observation."""
-        notes, model = self.server.notes, self.request.model
-        if notes and (notes[-1].model, notes[-1].text) == (model, text) and self.valves.observe_only:
-            return ""
-        notes[:] = [*notes[1 - MAX_NOTES :], Note(at=self.now, model=model, text=text)]
-        return text
-
-    def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx")
-        if given and given > 0:
-            return min(given, 1 << 24)
-        if self.state.default_context:
-            return self.state.default_context
-        if stated := self.valves.typed.default_context:
-            return stated
-        vram = sum(card.total_bytes for card in self.observation.reading or ()) or self.observation.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
-
-    def sizing(self, options: RunnerOptions) -> Sizing | None:
-        model, valves, learned = self.observation.model, self.valves, self.state.calibration
-        if not model.description.profile:
-            return None
-        settings = Settings(
-            context=self.context_of(options),
-            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
-            parallel=learned.parallel if learned else valves.parallel_slots,
-            flash_attention=learned.flash_attention
-            if learned
-            else {"on": True, "off": False}.get(valves.flash_attention),
-            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
-            ollama_version=model.ollama_version,
-            predicted_tokens=options.get("draft_num_predict", 0),
-            under_ollama=True,
-            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
-        )
-        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
-
-    def _reserve_bytes(self) -> int | None:
-        typed = self.valves.typed
-        stated = typed.fit_target_bytes if self.observation.model.runs_llama_server else typed.gpu_overhead_bytes
-        return self.state.reserve_bytes if stated is None else stated
-
-    def arriving_bytes(self) -> int:
-        """Of the other models that are loading. /api/ps lists a model only once it has loaded."""
-        listed = {name for row in self.observation.residents for name in row.names}
-        return sum(
-            state.arriving_bytes
-            for key, state in self.server.models.items()
-            if key != self.key and listed.isdisjoint([key, *state.names]) and _has_lease(state, self.now)
-        )
-
-    def neighbours(self) -> tuple[Neighbour, ...]:
-        found, pins = [], self.valves.pins
-        for row in self.observation.residents:
-            if self.request.model not in row.names:
-                state = next((s for s in self.server.models.values() if row.names & set(s.names)), ModelState())
-                known = state.placement if is_same_load(state.placement, row) else None
-                least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
-                most = row.vram_bytes and max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES)
-                # Other clients use models too. Ollama's usual five minutes of keep-alive date their last request.
-                by_others = row.expires_at - 300 if row.expires_at - 300 <= self.now else 0
-                # Only a request that is still running keeps a model past its time.
-                overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
-                busy, pinned = overstays or _has_lease(state, self.now), not row.names.isdisjoint(pins)
-                found.append(Neighbour(row.name, least, most, pinned, busy, max(state.used_at, by_others)))
-        return tuple(found)
-
-    def adopted(self, resident: Resident) -> Placement:
-        """A load that somebody else caused. If it has this request's context, its options are taken to be the same."""
-        options = self._modelfile | self.request.options
-        asked = self.sizing(options)
-        if resident.context and resident.context != (
-            asked.context if asked else options.get("num_ctx", resident.context)
-        ):
-            options = self._modelfile | {"num_ctx": resident.context}
-        sizing = self.sizing(options)
-        load = unsized_load(resident)
-        held: tuple[int, ...] = ()
-        if sizing:
-            load = recognise(sizing.pricing, resident)
-            held = sizing.held_bytes(load)
-        memory = Memory.of(self.observation.reading, held) if self.observation.reading else None
-        return Placement(
-            epoch=(self.state.placement.epoch if self.state.placement else 0) + 1,
-            options=options,
-            num_gpu=None,
-            layers=load.layers,
-            layers_without_experts=load.layers_without_experts,
-            total_layers=sizing.total_layers if sizing else 1,
-            context=resident.context or self.context_of(options),
-            cause=Cause.OLLAMA,
-            made_at=self.now,
-            settled_at=self.observation.at,
-            reported_vram_bytes=resident.vram_bytes,
-            held_bytes=memory.own_bytes if memory else (),
-            room_bytes=memory.room_bytes if memory else (),
-            neighbour_bytes=sum(neighbour.most_bytes for neighbour in self.neighbours()),
-        )
-
-    def facts(self, options: RunnerOptions, running: Placement | None, ceiling: int | None) -> Facts:
-        """`running` is the placement that holds memory now, whatever its options."""
-        sizing, reading, state = self.sizing(options), self.observation.reading, self.state
-        neighbours, arriving_bytes = self.neighbours(), self.arriving_bytes()
-        memory = expected = assumed = None
-        if reading and sizing:
-            held = running.held_bytes if running else ()
-            if running and not held:
-                earlier = self.sizing(running.options)
-                held = earlier.need_bytes(running.layers) if earlier else ()
-            listed_bytes = sum(
-                row.vram_bytes for row in self.observation.residents if self.request.model not in row.names
-            )
-            memory = replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
-            since = max(self.now - wait_seconds(self.valves, state), (running.settled_at or 0) if running else 0)
-            expected = memory.braced_for(*self.observation.history.extremes_since(since, reading))
-        elif vram := self.observation.vram_bytes:
-            taken = sum(neighbour.most_bytes for neighbour in neighbours if neighbour.pinned)
-            assumed = Memory.of((Card("", "0", "", vram, max(0, vram - taken)),))
-        is_alone = state.leases.keys() <= {self.request.id}
-        lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
-        return Facts(
-            now=self.now,
-            valves=self.valves,
-            state=state,
-            sizing=sizing,
-            loaded=running if running and self.reuses(running, options) else None,
-            memory=memory,
-            expected=expected,
-            assumed=assumed,
-            neighbours=neighbours,
-            arriving_bytes=arriving_bytes,
-            lessons=tuple(lesson for lesson in lessons if sizing and self._holds(lesson, sizing.context)),
-            ceiling=ceiling,
-            may_raise=self.request.role in (Role.CHAT, Role.LEADING_TASK) and is_alone and not arriving_bytes,
-        )
-
-    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
-        """Naming the default context is the same as naming none."""
-
-        def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return given | {"num_ctx": self.context_of(given)}
-
-        return spelled_out(placement.options) == spelled_out(options)
-
-    def _holds(self, lesson: Lesson, context: int) -> bool:
-        same = (lesson.digest, lesson.context) == (self.state.digest, context)
-        return same and self.now - lesson.learned_at < LESSON_SECONDS
-
-    def wishes(self, current: Placement | None) -> tuple[RunnerOptions, int | None]:
-        """The runner options and the ceiling. A background task borrows those in force."""
-        request, ceiling = self.request, self.request.ceiling
-        if current and request.role is Role.TRAILING_TASK:
-            return self._modelfile | current.options, None
-        if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
-            return self._modelfile | current.options, ceiling
-        return (
-            self._modelfile | request.options,
-            self.observation.model.description.ceiling if ceiling is None else ceiling,
-        )
-
-    def with_context(self, options: RunnerOptions, current: Placement | None, ceiling: int | None) -> RunnerOptions:
-        profile = self.observation.model.description.profile
-        if not self.request.rung or "num_ctx" in options or not profile:
-            return options
-        required = max([self.request.rung, *(demand.context for demand in self.state.demands.values())])
-        running = current if current and current.settled_at is not None else None
-        largest = 0
-        if current and current.context >= required and "num_ctx" in current.options:
-            kept = options | {"num_ctx": current.options["num_ctx"]}
-            facts = self.facts(kept, running, ceiling)
-            squeezed = running and facts.memory and under_pressure(facts, running, facts.memory)
-            if not running or (running.layers >= facts.allowed_layers and not squeezed):
-                return kept
-            largest = current.context
-
-        def fits_wholly(context: int) -> bool:
-            facts = self.facts(options | {"num_ctx": context}, running, ceiling)
-            sizing, memory = facts.sizing, facts.memory or facts.assumed
-            if not sizing or not memory:
-                return False
-            whole = facts.allowed_layers
-            placed = sizing.scheduler.accepts(whole, memory.sure_room_bytes) and sizing.safe(
-                whole, memory, facts.beside_pins
-            )
-            return sizing.fits(whole, memory, self.valves.scaling_start) and (placed or not whole)
-
-        return options | {"num_ctx": choose_context(ladder(profile.trained_context), required, largest, fits_wholly)}
-
-
 # ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
 # One Ollama server: what the filter can see of it, and what it can do there besides chat.
-
-
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-# But after an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-MEMORY_RETURN_SECONDS = 5.0
-# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
-NEEDED_UNLOAD_SECONDS = 15.0
-BUSY_UNLOAD_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -6079,132 +6288,1248 @@ class Server:
             return False
 
 
+# ---- gpu_scaler/transitions/calibration.py ---------------------------------------------------------------------------
+# Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
+
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# What a driver's context and its pool can account for, per card.
+_USUAL_OVERHEAD_BYTES = 512 * MIB
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+
+
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
+    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
+
+
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
+
+
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batch_was_set)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= enough:
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine.traits.lists_exact_sizes
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, batch_was_set)
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
+
+
+# ---- gpu_scaler/transitions/adoption.py ------------------------------------------------------------------------------
+# Making a placement of a load that somebody else caused.
+
+
+def unsized_load(resident: Resident) -> Load:
+    return Load(UNSIZED_LAYERS if resident.vram_bytes else 0, resident.vram_bytes)
+
+
+def running_placement(view: ModelView, resident: Resident) -> Placement:
+    """The stored one if that is what Ollama lists. Otherwise this takes up to 0.1 s, the first time for a load."""
+    last = view.state.placement
+    header_became_readable = bool(last and not last.is_sized and view.description.profile)
+    return last if last and is_same_load(last, resident) and not header_became_readable else _adopted(view, resident)
+
+
+def _likely_options(view: ModelView, resident: Resident) -> RunnerOptions:
+    """If the load has this request's context, its other options are taken to be the same too."""
+    options = view.description.options | view.request.options
+    sizing = view.sizing(options)
+    asked_context = sizing.context if sizing else options.get("num_ctx", resident.context)
+    is_like_this_request = resident.context in (0, asked_context)
+    return options if is_like_this_request else view.description.options | {"num_ctx": resident.context}
+
+
+def _adopted(view: ModelView, resident: Resident) -> Placement:
+    options, last, reading = _likely_options(view, resident), view.state.placement, view.reading
+    sizing = view.sizing(options)
+    load = recognise(sizing.pricing, resident) if sizing else unsized_load(resident)
+    memory = Memory.of(reading, sizing.held_bytes(load) if sizing else ()) if reading else None
+    return Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=None,
+        layers=load.layers,
+        layers_without_experts=load.layers_without_experts,
+        total_layers=sizing.total_layers if sizing else UNSIZED_LAYERS,
+        context=resident.context or view.context_of(options),
+        cause=Cause.OLLAMA,
+        made_at=view.now,
+        settled_at=view.observation.at,
+        reported_vram_bytes=resident.vram_bytes,
+        held_bytes=memory.own_bytes if memory else (),
+        room_bytes=memory.room_bytes if memory else (),
+        neighbour_bytes=view.neighbour_bytes,
+    )
+
+
+# ---- gpu_scaler/transitions/claims.py --------------------------------------------------------------------------------
+# Memory that is promised and not yet taken. /api/ps lists a model only once it has loaded, so a load needs a claim.
+
+
+def _left_by_other_programs(observation: Observation, without: str = "") -> int:
+    """What is free or held by listed models, but for `without`. Loading and unloading those does not change it."""
+    if not observation.reading:
+        return 0
+    rows = (row for row in observation.residents if row.vram_bytes and without not in row.names)
+    listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+    return sum(card.free_bytes for card in observation.reading) + listed_bytes
+
+
+def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
+    if len(server.claims) < MAX_LEASES:
+        server.claims[owner] = claim
+
+
+def claim_memory(server: ServerState, owner: str, size_bytes: int, observation: Observation, now: float) -> None:
+    room_bytes = _left_by_other_programs(observation)
+    _add_claim(server, owner, Claim(size_bytes=size_bytes, expires_at=now + LEASE_SECONDS, room_bytes=room_bytes))
+
+
+def claim_load(view: ModelView, size_bytes: int, own_bytes: int = 0) -> None:
+    """It replaces the claims for the model's earlier placement. `own_bytes` is what that one gives back."""
+    end_load_claims(view)
+    room_bytes = _left_by_other_programs(view.observation, without=view.request.model) + own_bytes
+    claim = Claim(size_bytes=size_bytes, expires_at=view.now + LEASE_SECONDS, model=view.key, room_bytes=room_bytes)
+    _add_claim(view.server, view.request.id, claim)
+
+
+def join_load(view: ModelView) -> None:
+    """The load goes on for this request even if the one that began it is stopped."""
+    if claim := next((claim for claim in view.server.claims.values() if claim.model == view.key), None):
+        _add_claim(view.server, view.request.id, claim.model_copy(update={"expires_at": view.now + LEASE_SECONDS}))
+
+
+def end_load_claims(view: ModelView) -> None:
+    view.server.claims = {owner: claim for owner, claim in view.server.claims.items() if claim.model != view.key}
+
+
+def claims_of_others(view: ModelView) -> list[Claim]:
+    """One for each other model that is loading, and every claim that is not for a model."""
+    listed = {name for row in view.observation.residents for name in row.names}
+    arrived = {key for key, state in view.server.models.items() if not listed.isdisjoint([key, *state.names])}
+    by_holder = {claim.model or owner: claim for owner, claim in view.server.claims.items() if claim.size_bytes}
+    return [claim for claim in by_holder.values() if claim.model != view.key and claim.model not in arrived]
+
+
+def unmet_bytes(claims: Sequence[Claim], observation: Observation) -> int:
+    """The part of the claims that is still free on the cards."""
+    left_bytes = _left_by_other_programs(observation)
+    taken_bytes = max([0, *(claim.room_bytes - left_bytes for claim in claims)])
+    return max(0, sum(claim.size_bytes for claim in claims) - taken_bytes)
+
+
+# ---- gpu_scaler/transitions/hidden_cards.py --------------------------------------------------------------------------
+# A sensor also sees cards that are hidden from Ollama. Which those are is learned from loads, and can change.
+
+
+def free_on_hidden_cards(view: ModelView) -> dict[str, int]:
+    used = view.state.cards_used
+    return {card.id: card.free_bytes for card in view.observation.reading or () if not used.get(card.id, True)}
+
+
+def reopen_hidden_cards(view: ModelView, placement: Placement) -> None:
+    """Forgets the verdict on a card that filled up during the load while the others took too little for the model."""
+    reading, resident, rooms = view.observation.reading or (), view.resident, list(placement.room_bytes)
+    if not (placement.hidden_free_bytes and resident and len(reading) == len(rooms)):
+        return
+    taken_bytes = sum(max(0, room - card.free_bytes) for room, card in zip(rooms, reading, strict=True))
+    for index, card in enumerate(reading):
+        free_before = placement.hidden_free_bytes.get(card.id, 0)
+        if free_before - card.free_bytes > noise_bytes(reading) and taken_bytes < resident.vram_bytes:
+            view.state.cards_used.pop(card.id, None)
+            rooms[index] = free_before
+    placement.room_bytes = tuple(rooms)
+
+
+def note_cards_used(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """Ollama would rather use any card than the CPU, so one that it leaves empty beside layers in RAM is hidden."""
+    fitted_partly = placement.num_gpu is None and placement.is_partial and len(memory.cards) > 1
+    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
+        if held > memory.noise_bytes:
+            state.cards_used[card.id] = True
+        elif fitted_partly and sizing.scheduler.own_fit([room]) > 1:
+            state.cards_used[card.id] = False
+
+
+# ---- gpu_scaler/transitions/measurement.py ---------------------------------------------------------------------------
+# Finding out how a load lies. These take up to seconds, so they run in a thread, on a copy of the state.
+
+
+def taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = view.reading or ()
+    is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not claims_of_others(view)
+    if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
+    """None if the model is not listed, or another request has measured or replaced the placement."""
+    placement, resident = view.in_force(sent_under), view.resident
+    if not placement or placement.settled_at is not None or not resident:
+        return None
+    if not (sizing := view.sizing(placement.options | ({"num_ctx": resident.context} if resident.context else {}))):
+        return Measurement(unsized_load(resident))
+    reopen_hidden_cards(view, placement)
+    batch_was_set = "num_batch" in placement.load_options
+    taken = taken_bytes(view, placement)
+    calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, placement.layers, batch_was_set)
+    reading, is_short_unasked = view.reading, load.layers < sizing.total_layers and view.request.ceiling is None
+    advice = (
+        context_advice(sizing, Memory.of(reading), view.valves.scaling_start) if reading and is_short_unasked else ""
+    )
+    return Measurement(load, calibration, advice)
+
+
+def probed_load(view: ModelView, placement: Placement) -> Load | None:
+    """What Ollama has just placed by itself. None if that cannot be seen."""
+    sizing = view.sizing(placement.options)
+    return recognise(sizing.pricing, view.resident, Clues(own_fit=True)) if sizing and view.resident else None
+
+
+# ---- gpu_scaler/policy/room.py ---------------------------------------------------------------------------------------
+# What a model may have of the cards under one reading. Each figure is worked out once, when it is first needed.
+
+
+# On Windows a card this full has begun to spill into shared memory.
+SPILL_PERCENT = 97
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    sizing: Sizing
+    memory: Memory
+    valves: AdminValves
+    # All layers, or the user's num_gpu.
+    allowed_layers: int
+    lessons: tuple[Lesson, ...]
+    # Ollama must be given no cause to evict another model.
+    spares_others: bool
+    # With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes the user's num_gpu.
+    ceiling_binds_experts: bool
+
+    def _layers_for(self, lesson: Lesson) -> int:
+        spare_bytes = sum(self.memory.unclaimed_bytes) - lesson.free_bytes
+        change_bytes = abs(spare_bytes - sum(self.sizing.need_bytes(lesson.layers)))
+        is_as_it_was = change_bytes <= 2 * self.memory.noise_bytes
+        return lesson.layers if is_as_it_was else self.sizing.most_within(spare_bytes)
+
+    @cached_property
+    def cap(self) -> int:
+        """The most layers that the user's num_gpu and every lesson allow."""
+        return min([self.allowed_layers, *map(self._layers_for, self.lessons)])
+
+    @cached_property
+    def own_fit(self) -> int:
+        """The layers that Ollama places when it is sent no count."""
+        return self.sizing.own_fit(self.memory)
+
+    @cached_property
+    def under_limit(self) -> int:
+        """The most layers that fit under the admin's memory limit."""
+        return self.sizing.most_under(self.memory, self.valves.scaling_start)
+
+    @cached_property
+    def best_count(self) -> int:
+        """The most layers that the filter would ask for."""
+        return self.lowered_to_safe(min(self.under_limit, self.cap))
+
+    def lowered_to_safe(self, layers: int) -> int:
+        return self.sizing.most_safe(layers, self.memory, self.spares_others)
+
+    def is_safe(self, layers: int) -> bool:
+        return self.sizing.safe(layers, self.memory, self.spares_others)
+
+    def fits_under_limit(self, layers: int) -> bool:
+        return self.sizing.fits(layers, self.memory, self.valves.scaling_start)
+
+    @property
+    def _tolerated_percent(self) -> float:
+        if self.memory.spills:
+            return min(self.valves.tolerated_percent, max(SPILL_PERCENT, self.valves.scaling_start))
+        return self.valves.tolerated_percent
+
+    def tolerates(self, layers: int) -> bool:
+        """Whether they fit under the limit plus the tolerance."""
+        percent = self._tolerated_percent
+        return self.sizing.fits(layers, self.memory, percent, hopeful=percent >= 100)
+
+    @property
+    def tolerates_own_fit(self) -> bool:
+        percent = self._tolerated_percent
+        return self.sizing.own_fit_stays_under(self.memory, percent, hopeful=percent >= 100)
+
+    @cached_property
+    def allows_own_fit(self) -> bool:
+        return self.own_fit <= self.cap and not self.ceiling_binds_experts and self.tolerates_own_fit
+
+    def makes_ollama_evict(self, layers: int) -> bool:
+        return self.sizing.makes_ollama_evict(layers, self.memory)
+
+    @property
+    def own_fit_evicts(self) -> bool:
+        """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
+        return self.makes_ollama_evict(self.sizing.total_layers)
+
+
+# ---- gpu_scaler/policy/proposal.py -----------------------------------------------------------------------------------
+# What a rule would like to happen, before it is stabilised and the limits are applied.
+
+
+class Method(Enum):
+    KEEP = auto()
+    # Pass on the user's num_gpu, or none if there is none.
+    AS_ASKED = auto()
+    # Send what the failed attempt sent.
+    REPEAT = auto()
+    # Send a num_gpu of `layers`, or less if a limit demands it.
+    COUNT = auto()
+    # Send no num_gpu. Ollama is expected to place `layers`.
+    OWN_FIT = auto()
+    # Let Ollama fit the model first, and then send a count only if it placed more than `layers`.
+    PROBE = auto()
+    # Unload the idle `model`.
+    EVICT = auto()
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    method: Method
+    layers: int = 0
+    cause: Cause = Cause.OLLAMA
+    reason: str = ""
+    # The room that a count has to be safe in.
+    room: Room | None = None
+    # For a probe, the layers that Ollama is expected to place, if that is less than `layers`.
+    expected_layers: int | None = None
+    model: str = ""
+    teaches: bool = False
+
+
+def keep_because(reason: str) -> Proposal:
+    return Proposal(Method.KEEP, reason=reason)
+
+
+def count_in(room: Room, layers: int, cause: Cause, reason: str, teaches: bool = False) -> Proposal:
+    return Proposal(Method.COUNT, layers, cause, reason, room, teaches=teaches)
+
+
+def own_fit_in(room: Room, cause: Cause, reason: str = "") -> Proposal:
+    return Proposal(Method.OWN_FIT, room.own_fit, cause, reason, room)
+
+
+# ---- gpu_scaler/policy/eviction.py -----------------------------------------------------------------------------------
+# Which other model goes first when memory is short.
+
+
+def eviction(facts: Facts, why: str) -> Proposal | None:
+    """The least recently used of the idle models. None if there is none, or the admin forbids it."""
+    idle = [other for other in facts.neighbours if other.most_bytes and not (other.pinned or other.busy)]
+    if not idle or not facts.valves.unload_idle_models:
+        return None
+    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
+    return Proposal(Method.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
+
+
+# ---- gpu_scaler/policy/limits.py -------------------------------------------------------------------------------------
+# The limits on a placement, and the one place where a proposal becomes a decision.
+
+
+# A retry goes by its own failure, and not by the lessons of earlier ones.
+_RETRY_CAUSES = (Cause.FAILURE, Cause.LIFTED)
+
+
+class Limits:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        sizing, total_layers = facts.sizing, facts.total_layers
+        self.allowed_layers = total_layers if facts.ceiling is None else min(facts.ceiling, total_layers)
+        self._offloads_experts = bool(sizing and sizing.scheduler.offloads_experts)
+        self.ceiling_binds_experts = self._offloads_experts and self.allowed_layers < total_layers
+        self.beside_pins = any(neighbour.pinned for neighbour in facts.neighbours)
+        # What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause.
+        self.evictable_bytes = 0 if self.beside_pins else sum(other.least_bytes for other in facts.neighbours)
+
+    def _room_in(self, sizing: Sizing, memory: Memory) -> Room:
+        facts = self._facts
+        return Room(
+            sizing=sizing,
+            memory=replace(memory, claimed_bytes=facts.unmet_claim_bytes),
+            valves=facts.valves,
+            allowed_layers=self.allowed_layers,
+            lessons=facts.lessons,
+            spares_others=self.beside_pins,
+            ceiling_binds_experts=self.ceiling_binds_experts,
+        )
+
+    @cached_property
+    def room(self) -> Room | None:
+        """By the sensor's reading."""
+        sizing, memory = self._facts.sizing, self._facts.memory
+        return self._room_in(sizing, memory) if sizing and memory else None
+
+    @cached_property
+    def lasting_room(self) -> Room | None:
+        """The least that there was during the wait before a raise."""
+        sizing, memory = self._facts.sizing, self._facts.lasting_memory
+        return self._room_in(sizing, memory) if sizing and memory else None
+
+    @cached_property
+    def assumed_room(self) -> Room | None:
+        """By the size that the admin gave. A lesson is about free memory, which that does not tell."""
+        sizing, memory = self._facts.sizing, self._facts.assumed_memory
+        return replace(self._room_in(sizing, memory), lessons=(), spares_others=False) if sizing and memory else None
+
+    @cached_property
+    def pins_can_return(self) -> bool:
+        """Ollama offloads experts only after evicting every other model. Small pins fit into its reserve afterwards."""
+        sizing = self._facts.sizing
+        if not (sizing and self._offloads_experts and self.beside_pins):
+            return False
+        pinned_bytes = sum(other.most_bytes for other in self._facts.neighbours if other.pinned)
+        return pinned_bytes <= sizing.scheduler.reserve_bytes
+
+    @cached_property
+    def prefers_own_fit(self) -> bool:
+        """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out."""
+        sizing = self._facts.sizing
+        is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self._facts.has_untried_card
+        spares_pins = not self.beside_pins or self.pins_can_return
+        return is_better and spares_pins and not self.ceiling_binds_experts
+
+    def are_too_few(self, layers: int) -> bool:
+        """For the admin's least share on the GPU. A user's own low count is their choice."""
+        facts = self._facts
+        return layers < self.allowed_layers and 100 * layers < facts.valves.min_gpu_percent * facts.total_layers
+
+    def apply(self, proposal: Proposal) -> Decision:
+        """Every decision is made here, for first attempts and retries alike."""
+        action, layers, num_gpu = self._how(proposal)
+        reason = proposal.reason
+        if self._is_held_to_least_share(proposal) and self.are_too_few(layers):
+            action, num_gpu = Action.REFUSE, None
+            reason = (
+                f"The GPU is busy: only {layers} of this model's {self._facts.total_layers} layers fit on it, and the "
+                f"admin asks for at least {self._facts.valves.min_gpu_percent:g}%. "
+                "Try again later, or choose a smaller model."
+            )
+        return Decision(action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches)
+
+    def _is_held_to_least_share(self, proposal: Proposal) -> bool:
+        if self._facts.failed:
+            return proposal.cause is Cause.FAILURE and proposal.method in (Method.COUNT, Method.PROBE)
+        return proposal.method is not Method.EVICT
+
+    def _how(self, proposal: Proposal) -> tuple[Action, int, int | None]:
+        """The action, the layers that will be on the GPU, and the num_gpu to send."""
+        loaded, failed = self._facts.loaded, self._facts.failed
+        match proposal.method:
+            case Method.KEEP if loaded:
+                return Action.KEEP, loaded.layers, loaded.num_gpu
+            case Method.REPEAT if failed:
+                return Action.LOAD, failed.placement.layers, failed.placement.num_gpu
+            case Method.AS_ASKED:
+                return Action.LOAD, self.allowed_layers, self._facts.ceiling
+            case Method.OWN_FIT:
+                return self._own_fit(proposal)
+            case Method.COUNT:
+                return self._count(proposal)
+            case Method.PROBE:
+                return self._probe(proposal)
+            case Method.EVICT:
+                return Action.EVICT, 0, None
+        return Action.GIVE_UP, 0, None
+
+    def _own_fit(self, proposal: Proposal) -> tuple[Action, int, int | None]:
+        if self.ceiling_binds_experts or proposal.layers > self.allowed_layers:
+            return self._count(proposal)
+        # After a crash, Ollama still counts the dead model as loaded.
+        is_listed = self._facts.loaded or self._facts.failed
+        return Action.REFIT if is_listed else Action.LOAD, proposal.layers, None
+
+    def _count(self, proposal: Proposal) -> tuple[Action, int, int | None]:
+        if not (room := proposal.room):
+            # With no reading, only what Ollama has just placed by itself is known to be safe.
+            return self._probe(proposal)
+        cap = self.allowed_layers if proposal.cause in _RETRY_CAUSES else room.cap
+        layers = room.lowered_to_safe(min(proposal.layers, cap))
+        return Action.LOAD, layers, layers
+
+    def _probe(self, proposal: Proposal) -> tuple[Action, int, int | None]:
+        layers = min(proposal.layers, self.allowed_layers)
+        if layers <= 0:
+            return Action.LOAD, 0, 0
+        # With no header, there is no telling how many layers Ollama placed.
+        return Action.PROBE if self._facts.sizing else Action.REFIT, layers, None
+
+
+# ---- gpu_scaler/policy/stability.py ----------------------------------------------------------------------------------
+# Down at once, up with patience: every change reloads the model, so a raise has to earn that.
+
+
+# A gain counts from one step, or from this share of a model's layers if that is more.
+_LEAST_GAIN_DIVISOR = 20
+
+
+def is_worthwhile(facts: Facts, limits: Limits, layers: int, target: int) -> bool:
+    """Whether going from `layers` to `target` gains a step, or completes the model."""
+    least_gain = max(facts.valves.scaling_step, facts.total_layers // _LEAST_GAIN_DIVISOR)
+    return target - layers >= least_gain or layers < target == limits.allowed_layers
+
+
+def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
+    if facts.is_recent(loaded):
+        return "The wait before a raise is not over"
+    if not facts.is_good_moment_to_raise:
+        return "A raise waits for a chat that has the model to itself"
+    if facts.memory:
+        return "" if facts.lasting_memory else "The card has not been watched for the whole wait"
+    was_placed_by_a_reading = bool(loaded.room_bytes)
+    blind_seconds = facts.now - (facts.state.blind_since or 0)
+    if was_placed_by_a_reading and blind_seconds < facts.wait_seconds:
+        return "One missed reading does not undo what was decided with a sensor"
+    return ""
+
+
+def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
+    """Holds back a raise of a loaded model, and says why. Every other proposal passes."""
+    loaded = facts.loaded
+    if not loaded or proposal.cause is not Cause.RAISE or facts.failed:
+        return proposal
+    would_be_refused = facts.memory is not None and limits.are_too_few(loaded.layers)
+    if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
+        return keep_because(reason)
+    target = proposal.layers if proposal.expected_layers is None else proposal.expected_layers
+    if not is_worthwhile(facts, limits, loaded.layers, target):
+        return keep_because("The gain is not worth a reload")
+    return proposal
+
+
+# ---- gpu_scaler/policy/fresh_load.py ---------------------------------------------------------------------------------
+# Placing a model that has to be loaded anyway, with a sensor. Any count is free then.
+
+
+LESSON_REASON = "This model ran out of GPU memory earlier"
+
+
+def limit_reason(facts: Facts) -> str:
+    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
+
+
+def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
+    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
+    own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
+    crowded = _is_crowded(room, own_fit_falls_short)
+    if crowded and limits.allowed_layers and (proposal := eviction(facts, "Making room on the GPU")):
+        return proposal
+    if proposal := _ahead_of_returning_pins(facts, limits, room):
+        return proposal
+    if crowded:
+        return _after_ollamas_evictions(facts, limits, room)
+    return _placed(facts, limits, room, completes_own_fit=bool(facts.neighbours) and own_fit_falls_short)
+
+
+def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
+    """Whether other models cost this one layers. It also forestalls Ollama, which evicts in an order of its own."""
+    if room.cap < room.allowed_layers or not room.tolerates(room.cap) or room.makes_ollama_evict(room.cap):
+        return True
+    return own_fit_falls_short and not room.fits_under_limit(room.cap)
+
+
+def _ahead_of_returning_pins(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
+    if not limits.pins_can_return or room.own_fit == facts.total_layers:
+        return None
+    alone = replace(room, memory=room.memory.after_freeing(sum(other.least_bytes for other in facts.neighbours)))
+    return own_fit_in(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
+
+
+def _after_ollamas_evictions(facts: Facts, limits: Limits, room: Room) -> Proposal:
+    """The models that the filter may not unload, Ollama may."""
+    emptied = replace(room, memory=room.memory.after_freeing(limits.evictable_bytes))
+    proposal = _placed(facts, limits, emptied)
+    if not (limits.evictable_bytes and proposal.layers):
+        return proposal
+    if proposal.method is Method.OWN_FIT:
+        is_fine = room.own_fit_evicts or room.tolerates_own_fit
+    else:
+        is_fine = room.makes_ollama_evict(proposal.layers) or room.tolerates(proposal.layers)
+    if is_fine:
+        return proposal
+    # Ollama evicts nothing for a load that fits the card, whatever the limit, and from 0.30 on for no partial count.
+    beside_them = replace(room, spares_others=True, lessons=())
+    layers = min(proposal.layers, room.under_limit)
+    return count_in(beside_them, layers, Cause.PRESSURE, "Another model is using the GPU")
+
+
+def _placed(facts: Facts, limits: Limits, room: Room, completes_own_fit: bool = False) -> Proposal:
+    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
+    asked = limits.allowed_layers
+    users_count_fits = facts.ceiling is not None and room.cap == asked and room.tolerates(asked)
+    if users_count_fits and room.is_safe(asked):
+        return Proposal(Method.AS_ASKED, asked, Cause.USER)
+    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
+    if room.allows_own_fit and (proposal := _near_own_fit(facts, limits, room, overruled, completes_own_fit)):
+        return proposal
+    if room.best_count == room.cap < asked:
+        return count_in(room, room.best_count, Cause.LESSON, LESSON_REASON)
+    return count_in(room, room.best_count, Cause.PRESSURE, overruled or limit_reason(facts))
+
+
+def _near_own_fit(facts: Facts, limits: Limits, room: Room, overruled: str, completes: bool) -> Proposal | None:
+    """Ollama's own fit keeps to the limits. None if a count comes nearer to the one that the user asked for."""
+    if limits.beside_pins and room.own_fit_evicts:
+        layers = min(room.own_fit, facts.total_layers - 1)
+        return count_in(room, layers, Cause.PRESSURE, "Leaving room for pinned models")
+    if overruled:
+        is_nearer = room.best_count > room.own_fit and not limits.prefers_own_fit
+        return None if is_nearer else own_fit_in(room, Cause.OLLAMA, overruled)
+    if _count_beats_own_fit(facts, limits, room) or (completes and room.best_count == facts.total_layers):
+        reason = f"More layers fit than the {room.own_fit} that Ollama would place"
+        return count_in(room, room.best_count, Cause.RAISE, reason)
+    return own_fit_in(room, Cause.OLLAMA)
+
+
+def _count_beats_own_fit(facts: Facts, limits: Limits, room: Room) -> bool:
+    estimate_is_sure = room.sizing.measured and not limits.evictable_bytes
+    return (
+        estimate_is_sure and not limits.prefers_own_fit and is_worthwhile(facts, limits, room.own_fit, room.best_count)
+    )
+
+
+# ---- gpu_scaler/policy/with_sensor.py --------------------------------------------------------------------------------
+# The reasons to move a model that is loaded, when there is a reading of its cards.
+
+
+# If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
+_GROWTH_POINTS = 2
+
+
+def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
+    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
+    new_neighbour_bytes = max(0, facts.neighbour_bytes - placement.neighbour_bytes)
+    allowance = new_neighbour_bytes + facts.claimed_bytes + memory.noise_bytes
+    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
+    is_on_no_card = not any(memory.own_bytes)
+    return any(now + allowance < then for now, then, own in rooms if own or is_on_no_card)
+
+
+def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
+    used = memory.used_percent
+    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= facts.valves.scaling_start:
+        return False
+    is_spilling = memory.spills and used >= SPILL_PERCENT
+    return used > facts.valves.tolerated_percent or is_spilling or has_grown(facts, loaded, memory)
+
+
+def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
+    valves, memory = facts.valves, room.memory
+    if not under_pressure(facts, loaded, memory):
+        return None
+    why = f"GPU memory is {memory.used_percent:.0f}% full"
+    if proposal := eviction(facts, why):
+        return proposal
+    would_fit_anew = limits.prefers_own_fit and has_grown(facts, loaded, memory) and room.own_fit <= room.cap
+    if would_fit_anew and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
+        return own_fit_in(room, Cause.PRESSURE, why)
+    is_creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
+    is_further_step = loaded.cause is Cause.PRESSURE and (is_creeping or facts.is_recent(loaded))
+    fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
+    return count_in(room, min(fitting, loaded.layers - valves.scaling_step), Cause.PRESSURE, why)
+
+
+def _for_a_lesson(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
+    if loaded.layers <= room.cap or loaded.cause is Cause.LIFTED:
+        return None
+    layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
+    return eviction(facts, LESSON_REASON) or count_in(room, layers, Cause.LESSON, LESSON_REASON)
+
+
+def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
+    if loaded.layers >= limits.allowed_layers:
+        return None
+    if limits.lasting_room and not limits.are_too_few(loaded.layers):
+        room = limits.lasting_room
+    was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
+    why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
+    if was_freed or loaded.num_gpu is not None:
+        if _may_return_to_own_fit(facts, limits, room, loaded):
+            return own_fit_in(room, Cause.RAISE, why)
+    elif not room.sizing.can_better_own_fit:
+        return None
+    return _higher_count(facts, limits, room, loaded, why)
+
+
+def _may_return_to_own_fit(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
+    # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
+    is_calm = sum(room.memory.room_bytes) + room.memory.noise_bytes >= loaded.calm_room_bytes
+    is_allowed = (room.own_fit <= room.best_count or is_calm) and room.allows_own_fit
+    is_preferred = room.own_fit >= room.best_count or limits.prefers_own_fit
+    if not (is_allowed and is_preferred and is_worthwhile(facts, limits, loaded.layers, room.own_fit)):
+        return False
+    only_returning_pins = limits.pins_can_return and all(other.pinned for other in facts.neighbours)
+    return not facts.neighbours or only_returning_pins or not room.own_fit_evicts
+
+
+def _higher_count(facts: Facts, limits: Limits, room: Room, loaded: Placement, why: str) -> Proposal | None:
+    keeps_better_fit = limits.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
+    if facts.has_untried_card or keeps_better_fit:
+        return None
+    # A raise is never worth an eviction.
+    room = replace(room, spares_others=True) if facts.neighbours else room
+    return count_in(room, room.best_count, Cause.RAISE, why)
+
+
+# The first that applies is proposed.
+_REASONS_TO_MOVE = (_for_pressure, _for_a_lesson, _for_a_raise)
+
+
+def move_or_keep(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal:
+    proposals = (reason(facts, limits, room, loaded) for reason in _REASONS_TO_MOVE)
+    return next(filter(None, proposals), keep_because("There is no pressure, and nothing to gain"))
+
+
 # ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
-# What to try after a completion failed. No I/O.
+# What to try after a completion failed.
 #
 # GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-#                grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+#                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 # A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
 # System memory  Never down. Lift the filter's own limit if there is one.
 
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
+_LIFTED_PERCENT = 99
+_GIVE_UP = Proposal(Method.GIVE_UP)
+
+
+@dataclass(frozen=True)
+class _Retry:
+    failed: Placement
+    kind: FailureKind
+    why: str
+    # The first of several. The only retry is the last one, and not the first.
+    is_first: bool
+    # The count for when no reading tells how many layers fit.
+    scheduled_layers: int
 
 
 def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything."""
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
     if retry >= max_retries - 1 or first_failed <= step:
         return 0
     return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
 
 
-def _lift(facts: Facts, failed: Placement) -> Decision | None:
-    if failed.num_gpu is None or failed.cause in (Cause.USER, Cause.LIFTED) or failed.layers >= facts.allowed_layers:
-        return None
-    why = "There is too little system memory to keep to the GPU limit"
-    if not (facts.sizing and facts.memory):
-        return probe(facts, facts.allowed_layers, Cause.LIFTED, why)
-    layers = facts.sizing.most(facts.memory, 99, facts.allowed_layers)
-    return Decision(Action.LOAD, layers, layers, Cause.LIFTED, why) if layers > failed.layers else None
-
-
-def after_failure(facts: Facts, failed: Placement, kind: FailureKind, retry: int) -> Decision | None:
-    """None gives up. `retry` counts from 0, and `facts.memory` was read after the runner died."""
-    valves, sizing, memory = facts.valves, facts.sizing, facts.memory
-    if kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(facts, failed)
-    if kind is FailureKind.UNRELATED:
-        return None
-    why, retry = _WHAT_HAPPENED[kind], max(retry, failed.strikes)
-    unchanged = Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
+def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
+    """The reading in `facts` is from after the runner died."""
+    valves, failed = facts.valves, attempt.placement
+    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+        return _GIVE_UP
+    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(limits, failed)
+    # Other requests may have failed under the placements before this one.
+    number = max(attempt.retry, failed.strikes)
     if failed.num_gpu == 0:
-        return unchanged if not retry else None
-
-    first = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
-    cap = min(scheduled, failed.layers - valves.scaling_step, facts.allowed_layers)
-    last_chance = retry >= valves.max_retries - 1
-    refits_first = facts.prefers_own_fit and not retry and not last_chance
-    if not sizing:
-        decision = probe(facts, int(not retry and not last_chance), Cause.FAILURE, why)
-    elif not memory and refits_first:
-        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
-    elif not memory:
-        decision = probe(facts, cap, Cause.FAILURE, why)
-    else:
-        tight = not sizing.fits(failed.layers, memory, valves.scaling_start)
-        if tight and (evict := eviction(facts, why)):
-            return evict
-        explained = not sizing.fits(failed.layers, memory, 100, hopeful=True)
-        explained |= tight and has_grown(facts, failed, memory)
-        roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
-        if kind is FailureKind.RUNNER_CRASH and roomy and not retry and not last_chance:
-            return unchanged
-        grown = has_grown(facts, failed, memory)
-        if refits_first and (explained or grown) and may_leave_to_ollama(facts, sizing, memory, facts.allowed_layers):
-            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
-        if explained and not retry:
-            cap = min(failed.layers - valves.scaling_step, facts.allowed_layers)
-        layers = sizing.most(memory, valves.scaling_start, cap, facts.beside_pins)
-        decision = Decision(Action.LOAD, layers, layers, Cause.FAILURE, why, teaches=not explained)
-    return refusal(facts, decision) or decision
+        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
+    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
+    retry = _Retry(
+        failed=failed,
+        kind=attempt.kind,
+        why=_WHAT_HAPPENED[attempt.kind],
+        is_first=number == 0 and valves.max_retries > 1,
+        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+    )
+    return _by_the_reading(facts, limits, limits.room, retry) if limits.room else _with_no_reading(facts, limits, retry)
 
 
-# ---- gpu_scaler/transitions/admission.py -----------------------------------------------------------------------------
-# How requests, failures and replies change the stored state. No I/O: each function is one atomic update.
+def _lift(limits: Limits, failed: Placement) -> Proposal:
+    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+    if not is_our_count or failed.layers >= limits.allowed_layers:
+        return _GIVE_UP
+    why = "There is too little system memory to keep to the GPU limit"
+    if not limits.room:
+        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
+    room = replace(limits.room, spares_others=False)
+    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
+    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
 
 
-# A request renews its lease for as long as it runs, so that one whose worker died is soon forgotten.
-LEASE_SECONDS = 30
-MAX_MODELS_PER_SERVER = 32
-MAX_DEMANDS = 64
-_MAX_NAMES = 16
-MAX_LEASES = 256
-_MAX_WAIT_SECONDS = 300
-_LOAD_WAIT_SECONDS = 120
+def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
+    if not facts.sizing:
+        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
+    if retry.is_first and limits.prefers_own_fit:
+        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
+    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
+
+
+def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
+    failed = retry.failed
+    is_tight = not room.fits_under_limit(failed.layers)
+    if is_tight and (proposal := eviction(facts, retry.why)):
+        return proposal
+    another_grew = has_grown(facts, failed, room.memory)
+    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
+    is_explained = no_longer_fits or (is_tight and another_grew)
+    if retry.is_first and not is_tight and _may_be_chance(room, retry):
+        return Proposal(Method.REPEAT, cause=failed.cause)
+    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
+        return own_fit_in(room, Cause.FAILURE, retry.why)
+    layers = min(room.under_limit, retry.scheduled_layers)
+    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _may_be_chance(room: Room, retry: _Retry) -> bool:
+    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
+    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
+
+
+def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
+    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
+
+
+# ---- gpu_scaler/policy/without_sensor.py -----------------------------------------------------------------------------
+# Placing a model with no reading of its cards. A remembered count could hang Ollama, so it is probed for first.
+
+
+def blind_proposal(facts: Facts, limits: Limits, user_changed_count: bool) -> Proposal:
+    room, loaded = limits.assumed_room, facts.loaded
+    cap = limits.allowed_layers
+    expected = min(cap, room.own_fit) if room else cap
+    if room and not room.tolerates(expected):
+        cap = expected = room.best_count
+        may_stay = loaded and (loaded.layers <= cap or loaded.cause is Cause.LIFTED or room.tolerates(loaded.layers))
+        if not may_stay:
+            return Proposal(Method.PROBE, cap, Cause.PRESSURE, limit_reason(facts))
+    if not loaded or user_changed_count:
+        return _blind_load(facts, cap, expected)
+    if loaded.layers >= expected:
+        return keep_because("No more layers can be expected to fit")
+    return Proposal(Method.PROBE, cap, Cause.RAISE, "GPU memory is free again", expected_layers=expected)
+
+
+def _blind_load(facts: Facts, cap: int, expected: int) -> Proposal:
+    last, loaded = facts.state.placement, facts.loaded
+    if last and _is_a_step_that_worked(last) and last.layers < cap and facts.is_recent(last):
+        return Proposal(Method.PROBE, last.layers, Cause.FAILURE, LESSON_REASON)
+    user_lowered_count = loaded is not None and cap < loaded.layers
+    if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
+        return Proposal(Method.PROBE, cap)
+    return Proposal(Method.AS_ASKED, cause=Cause.OLLAMA if facts.ceiling is None else Cause.USER)
+
+
+def _is_a_step_that_worked(placement: Placement) -> bool:
+    return placement.cause is Cause.FAILURE and placement.num_gpu is not None and not placement.broken
+
+
+def _is_in_doubt(facts: Facts, count: int) -> bool:
+    """Whether a user's count has failed before, or was lowered while there was a reading."""
+    failed_ceiling, last = facts.state.failed_ceiling, facts.state.placement
+    if failed_ceiling is not None and count >= failed_ceiling:
+        return True
+    return bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < count)
+
+
+# ---- gpu_scaler/policy/decide.py -------------------------------------------------------------------------------------
+# Where a model's layers go: work out the limits, propose, stabilise, and apply the limits.
+#
+# 1. A model that has to be loaded anyway is left to Ollama's own fit. It gets a count only if that fit would pass a
+#    limit, or if more layers are known to fit: by a measured load, or beside other models.
+# 2. A loaded model is left alone up to the memory limit. Within the tolerance above it, it is left alone until another
+#    program grows, or the card begins to spill on Windows.
+# 3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
+#    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
+# 4. A raise needs a worthwhile gain that was seen to last through the whole wait, and a chat that has the model to
+#    itself. With a sensor, a model so far down that the request would be refused needs only the gain.
+# 5. A user's num_gpu is a ceiling, except for a model whose header cannot be read, where Ollama's own fit may pass it.
+#    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
+# 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
+# 7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
+# 8. From Ollama 0.30 on, a model that it fitted by itself is not raised until memory has been freed.
+# 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
+# 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
+#
+# after_failure.py has the rules for retries.
+
+
+def decide(facts: Facts) -> Decision:
+    limits = Limits(facts)
+    proposal = _propose(facts, limits)
+    proposal = stabilise(facts, limits, proposal)
+    return limits.apply(proposal)
+
+
+def unchanged(facts: Facts) -> Decision:
+    """What happens to a request that goes through as it came."""
+    if loaded := facts.loaded:
+        return Decision(Action.KEEP, loaded.layers, loaded.num_gpu)
+    return Decision(Action.LOAD, Limits(facts).allowed_layers, facts.ceiling)
+
+
+def _propose(facts: Facts, limits: Limits) -> Proposal:
+    if facts.failed:
+        return after_failure(facts, limits, facts.failed)
+    user_changed_count = _has_user_changed_count(facts, limits)
+    if not limits.room:
+        return blind_proposal(facts, limits, user_changed_count)
+    if not facts.loaded or user_changed_count:
+        return fresh_load(facts, limits, limits.room)
+    return move_or_keep(facts, limits, limits.room, facts.loaded)
+
+
+def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
+    loaded = facts.loaded
+    if not loaded or facts.ceiling is None:
+        return False
+    was_raised = loaded.cause is Cause.USER and limits.allowed_layers > (loaded.num_gpu or 0)
+    return was_raised or limits.allowed_layers < loaded.layers
+
+
+# ---- gpu_scaler/transitions/steadiness.py ----------------------------------------------------------------------------
+# What the workers' readings show together. Each keeps its own history, and one that has just started has none.
+
+
+_LEAST_SAMPLING_SECONDS = 3600
+_MOST_SAMPLING_SECONDS = 24 * 3600
+
+
+def _is_as_before(steady: SteadyReading, reading: Reading) -> bool:
+    if len(reading) != len(steady.free_bytes):
+        return False
+    changes = (abs(card.free_bytes - free) for card, free in zip(reading, steady.free_bytes, strict=True))
+    return max(changes) <= noise_bytes(reading)
+
+
+def note_reading(server: ServerState, reading: Reading | None, now: float) -> None:
+    steady = server.steady
+    if reading and not (steady and steady.since <= now and _is_as_before(steady, reading)):
+        server.steady = SteadyReading(since=now, free_bytes=tuple(card.free_bytes for card in reading))
+
+
+def was_watched_since(view: ModelView, start: float) -> bool:
+    """Whether this worker's readings reach back that far, or those of all workers show no change since."""
+    steady = view.server.steady
+    return view.observation.history.unbroken_since <= start or bool(steady and steady.since <= start)
+
+
+def sampling_for(view: ModelView, placement: Placement) -> tuple[Sample, ...]:
+    """While a model is partly on the CPU and Ollama keeps it, so that a raise can tell a lull from a program's end."""
+    if not placement.is_partial:
+        return ()
+    kept_seconds = view.resident.expires_at - view.now if view.resident else 0
+    return (Sample(min(_MOST_SAMPLING_SECONDS, max(_LEAST_SAMPLING_SECONDS, kept_seconds))),)
+
+
+# ---- gpu_scaler/transitions/gathering.py -----------------------------------------------------------------------------
+# Gathers the facts that the policy decides by.
+
+
+LESSON_SECONDS = 2 * 3600
+
+
+def gather_facts(
+    view: ModelView,
+    options: RunnerOptions,
+    running: Placement | None,
+    ceiling: int | None,
+    failed: FailedAttempt | None = None,
+) -> Facts:
+    """`running` is the placement that holds memory now, whatever its options."""
+    sizing, claims = view.sizing(options), claims_of_others(view)
+    memory = _memory(view, sizing, running) if sizing else None
+    is_for_a_chat = view.request.role in (Role.CHAT, Role.LEADING_TASK)
+    another_model_loads = any(claim.model for claim in claims)
+    return Facts(
+        now=view.now,
+        valves=view.valves,
+        state=view.state,
+        sizing=sizing,
+        loaded=running if running and view.reuses(running, options) else None,
+        failed=failed,
+        memory=memory,
+        lasting_memory=_lasting_memory(view, memory, running) if memory and running else None,
+        assumed_memory=_assumed_memory(view),
+        neighbours=view.neighbours(),
+        claimed_bytes=sum(claim.size_bytes for claim in claims),
+        unmet_claim_bytes=unmet_bytes(claims, view.observation),
+        lessons=_lessons(view, sizing.context) if sizing else (),
+        ceiling=ceiling,
+        is_good_moment_to_raise=is_for_a_chat and not view.is_shared and not another_model_loads,
+    )
+
+
+def _memory(view: ModelView, sizing: Sizing, running: Placement | None) -> Memory | None:
+    if not (reading := view.reading):
+        return None
+    held = running.held_bytes if running else ()
+    if running and not held and (as_loaded := view.sizing(running.options)):
+        held = as_loaded.need_bytes(running.layers)
+    listed_bytes = sum(row.vram_bytes for row in view.observation.residents if view.request.model not in row.names)
+    return replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
+
+
+def _lasting_memory(view: ModelView, memory: Memory, running: Placement) -> Memory | None:
+    since = max(view.now - wait_before_raise(view.valves, view.state), running.settled_at or 0)
+    if not was_watched_since(view, since):
+        return None
+    return memory.braced_for(*view.observation.history.extremes_since(since, memory.cards))
+
+
+def _assumed_memory(view: ModelView) -> Memory | None:
+    if not (size_bytes := view.observation.vram_bytes):
+        return None
+    pinned_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours() if neighbour.pinned)
+    return Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),))
+
+
+def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
+    def holds(lesson: Lesson) -> bool:
+        is_about_this_load = (lesson.digest, lesson.context) == (view.state.digest, context)
+        return is_about_this_load and view.now - lesson.learned_at < LESSON_SECONDS
+
+    return tuple(demand.lesson for demand in view.state.demands.values() if demand.lesson and holds(demand.lesson))
+
+
+# ---- gpu_scaler/transitions/patience.py ------------------------------------------------------------------------------
+# The wait before a raise, which doubles each time that a raise turns out not to have been worth it.
+
+
 MAX_DOUBLINGS = 4
+# For a model that was never seen to do better, which may simply be too large for the card.
+MAX_HOPELESS_DOUBLINGS = 8
 
 
-@dataclass(frozen=True)
-class Step:
-    """A decision, with the placement that is in force after it."""
-
-    decision: Decision
-    placement: Placement | None = None
-    # The same words for the log and the report. Empty if nothing changed.
-    note: str = ""
-    # The request follows a step that another one took.
-    joined: bool = False
+def note_step_down(facts: Facts, before: Placement) -> None:
+    state, did_not_last = facts.state, facts.is_recent(before)
+    if before.cause is Cause.RAISE and did_not_last:
+        state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
+    elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and not did_not_last:
+        state.doublings = 0
 
 
-def _check_in(view: ModelView) -> None:
-    """Forget what has expired, and count this request and its conversation as active."""
-    server, state, request, now = view.server, view.state, view.request, view.now
-    digest = view.observation.model.digest
-    if digest and state.digest != digest:
-        state = view.state = server.models[view.key] = ModelState(digest=digest, leases=state.leases)
-    if state.calibration and state.calibration.valves != hidden_settings(view.valves):
-        state.calibration = None
-    for other in server.models.values():
-        other.names = [name for name in other.names if name != request.model]
-    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], now
-    state.blind_since = None if view.observation.reading else state.blind_since or now
-    leases = [(name, until) for name, until in state.leases.items() if until > now and name != request.id]
-    state.leases = dict(leases[1 - MAX_LEASES :]) | {request.id: now + LEASE_SECONDS}
-    idle_before = now - view.valves.conversation_idle_seconds
-    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
-    own = active.pop(request.conversation, None) or Demand(seen_at=now)
-    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, now, own.context if request.rung else 0
-    # Many chats need the same context, and must not crowd out the few with a lesson.
-    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
-    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
-    for name in sorted(server.models, key=lambda name: -server.models[name].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[name]
+def is_fruitless_raise(placement: Placement) -> bool:
+    return placement.cause is Cause.RAISE and placement.layers <= placement.earlier_layers
 
 
-def _hold_context(view: ModelView, placement: Placement) -> None:
-    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
-        demand.context = max(demand.context, placement.context)
+def note_measured_layers(state: ModelState, placement: Placement) -> None:
+    has_done_better = placement.layers < state.best_layers
+    if is_fruitless_raise(placement):
+        state.doublings = min(MAX_DOUBLINGS if has_done_better else MAX_HOPELESS_DOUBLINGS, state.doublings + 1)
+    elif placement.earlier_layers < 0 and has_done_better:
+        state.doublings = min(state.doublings, MAX_DOUBLINGS)
+    state.best_layers = max(state.best_layers, placement.layers)
+
+
+# ---- gpu_scaler/transitions/wanted_options.py ------------------------------------------------------------------------
+# The runner options and the ceiling that a request is placed with, which are not always those that it came with.
+
+
+def own_ceiling(view: ModelView) -> int | None:
+    """The user's num_gpu, or else the Modelfile's."""
+    return view.description.ceiling if view.request.ceiling is None else view.request.ceiling
+
+
+def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
+    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
+    request, modelfile = view.request, view.description.options
+    if current and request.role is Role.TRAILING_TASK:
+        return modelfile | current.options, None
+    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
+        return modelfile | current.options, request.ceiling
+    return modelfile | request.options, own_ceiling(view)
+
+
+def with_context(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Adds a num_ctx where the filter chooses the context."""
+    profile = view.description.profile
+    if not view.request.rung or "num_ctx" in options or not profile:
+        return options
+    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
+    running = current if current and current.settled_at is not None else None
+
+    def facts_at(context: int) -> Facts:
+        return gather_facts(view, options | {"num_ctx": context}, running, ceiling)
+
+    largest = 0
+    if current and current.context >= required and "num_ctx" in current.options:
+        context = current.options["num_ctx"]
+        if not running or _is_whole_and_at_ease(facts_at(context), running):
+            return options | {"num_ctx": context}
+        largest = current.context
+    rungs = ladder(profile.trained_context)
+    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
+
+
+def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
+    is_squeezed = facts.memory is not None and under_pressure(facts, running, facts.memory)
+    return running.layers >= Limits(facts).allowed_layers and not is_squeezed
+
+
+def _fits_wholly(facts: Facts) -> bool:
+    limits = Limits(facts)
+    if not (room := limits.room or limits.assumed_room):
+        return False
+    whole = limits.allowed_layers
+    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
+    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, limits.beside_pins)
+    return room.fits_under_limit(whole) and (will_be_placed or not whole)
+
+
+# ---- gpu_scaler/transitions/placing.py -------------------------------------------------------------------------------
+# Carrying a decision into the state, and naming the effects that it needs.
+
+
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+_NEEDED_UNLOAD_SECONDS = 15.0
+_BUSY_UNLOAD_SECONDS = 120.0
+
+
+def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
+    records = (Decided(decision, facts.total_layers),)
+    if decision.action is Action.EVICT:
+        return Outcome((Evict(decision.model, then=event),), records)
+    if decision.action is Action.REFUSE:
+        return Outcome((Refuse(decision.reason),), records)
+    if decision.action is Action.KEEP and facts.loaded:
+        placement = _kept(facts, facts.loaded)
+    else:
+        placement = _placed_anew(view, facts, options, decision)
+    hold_context(view, placement)
+    return Outcome((*sampling_for(view, placement), *_preparation(view, decision, placement)), records, placement)
+
+
+def _kept(facts: Facts, placement: Placement) -> Placement:
+    is_first_reading = not (placement.room_bytes or placement.late_room_bytes)
+    if facts.memory and is_first_reading:
+        placement.late_room_bytes, placement.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
+    return placement
+
+
+def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
+    last, sizing = view.state.placement, facts.sizing
+    view.state.placement = placement = Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=decision.num_gpu,
+        held_batch=_held_batch(facts, decision),
+        layers=decision.layers,
+        total_layers=facts.total_layers,
+        context=sizing.context if sizing else view.context_of(options),
+        cause=decision.cause,
+        reason=decision.reason,
+        made_at=view.now,
+        prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
+        is_claimed=True,
+        announced=not decision.reason or _is_the_same_again(facts, last, decision),
+        neighbour_bytes=facts.neighbour_bytes,
+        hidden_free_bytes=free_on_hidden_cards(view),
+        teaches=decision.teaches,
+    )
+    if facts.memory:
+        _note_room(placement, facts.memory, last)
+    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
+        _note_what_it_replaces(facts, placement, before)
+    size_bytes = sum(sizing.need_bytes(decision.layers)) if sizing else 0
+    claim_load(view, size_bytes, sum(facts.memory.own_bytes) if facts.memory else 0)
+    return placement
+
+
+def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
+    """The model only had to be loaded again, so its status line is no news."""
+    if not last or facts.loaded or decision.cause is Cause.FAILURE:
+        return False
+    return (last.layers, last.cause) == (decision.layers, decision.cause)
+
+
+def _note_room(placement: Placement, memory: Memory, last: Placement | None) -> None:
+    own_share_was_measured = bool(last and last.room_measured)
+    placement.room_bytes = memory.room_bytes
+    placement.room_measured = own_share_was_measured or not any(memory.own_bytes)
+
+
+def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
+    placement.earlier_layers = before.layers
+    if before.layers < facts.total_layers:
+        placement.calm_room_bytes = before.calm_room_bytes
+    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
+        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+        note_step_down(facts, before)
 
 
 def _held_batch(facts: Facts, decision: Decision) -> int | None:
@@ -6212,365 +7537,307 @@ def _held_batch(facts: Facts, decision: Decision) -> int | None:
         return None
     if decision.num_gpu is not None and decision.cause is not Cause.USER:
         return facts.sizing.held_batch(decision.layers)
-    memory = facts.memory or facts.assumed
+    memory = facts.memory or facts.assumed_memory
     return facts.sizing.held_batch(decision.layers, memory, facts.valves.scaling_start) if memory else None
 
 
-def _commit(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Step:
-    if decision.action in (Action.EVICT, Action.REFUSE):
-        text = f"{decision.reason} ({decision.model})" if decision.model else decision.reason
-        return Step(decision, note=view.note(text))
-    state, now, last = view.state, view.now, view.state.placement
-    if decision.action is Action.KEEP and last:
-        if facts.memory and not (last.room_bytes or last.late_room_bytes):
-            last.late_room_bytes, last.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
-        _hold_context(view, last)
-        return Step(decision, last)
-
-    failed = decision.cause is Cause.FAILURE
-    before = last if failed else facts.loaded
-    lowered = before is not None and (failed or decision.layers < before.layers)
-    if before and lowered:
-        wait, lasted = wait_seconds(view.valves, state), now - before.made_at
-        if before.cause is Cause.RAISE and lasted < wait:
-            state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
-        elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and lasted >= wait:
-            state.doublings = 0
-    same_again = (
-        last and not facts.loaded and not failed and (last.layers, last.cause) == (decision.layers, decision.cause)
-    )
-    own_is_known = not (facts.memory and any(facts.memory.own_bytes)) or bool(last and last.room_measured)
-    calm = before.calm_room_bytes if before and before.layers < facts.total_layers else 0
-    state.placement = placement = Placement(
-        epoch=(last.epoch if last else 0) + 1,
-        options=options,
-        num_gpu=decision.num_gpu,
-        held_batch=_held_batch(facts, decision),
-        layers=decision.layers,
-        total_layers=facts.total_layers,
-        context=facts.sizing.context if facts.sizing else view.context_of(options),
-        cause=decision.cause,
-        reason=decision.reason,
-        made_at=now,
-        prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
-        announced=not decision.reason or bool(same_again),
-        room_bytes=facts.memory.room_bytes if facts.memory else (),
-        room_measured=bool(facts.memory) and own_is_known,
-        neighbour_bytes=facts.neighbour_bytes,
-        calm_room_bytes=calm or (sum(before.room_bytes) if before and lowered else 0),
-        earlier_layers=before.layers if before else -1,
-        teaches=decision.teaches,
-    )
-    if facts.sizing:
-        state.arriving_bytes = sum(facts.sizing.need_bytes(decision.layers))
-    _hold_context(view, placement)
-    told = decision.reason and decision.num_gpu is not None
-    note = view.note(f"{decision.reason}: {outcome(decision.layers, facts.total_layers)}") if told else ""
-    return Step(decision, placement, note)
+def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
+    if decision.action not in (Action.REFIT, Action.PROBE):
+        return ()
+    if view.is_shared and not view.request.has_failed:
+        unload_seconds = _BUSY_UNLOAD_SECONDS
+    else:
+        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
+    # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
+    probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
+    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
 
 
-def _unseen(view: ModelView, last: Placement) -> Step | None:
+def on_prepared(view: ModelView, event: Prepared) -> Outcome:
+    """After a probe, a count is sent only if Ollama placed more than it."""
+    placement, fitted = view.in_force(event.placement) or event.placement.model_copy(), event.fitted
+    placement.prepared_by = ""
+    if fitted and (sizing := view.sizing(placement.options)):
+        ceiling = own_ceiling(view)
+        passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+        needs_count = fitted.layers > placement.layers or passes_ceiling
+        placement.layers = min(fitted.layers, placement.layers)
+        if needs_count:
+            placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
+    return Outcome(placement=placement)
+
+
+# ---- gpu_scaler/transitions/admission.py -----------------------------------------------------------------------------
+# A request is about to be sent: it waits, joins a load that is under way, or is decided on.
+
+
+_MAX_WAIT_SECONDS = 300
+_LOAD_WAIT_SECONDS = 120
+# The workers' clocks may differ, so a reading that seems to be old is not insisted on for long.
+_NEWER_READING_SECONDS = 1
+
+
+def on_requested(view: ModelView, event: Requested) -> Outcome:
+    check_in(view)
+    note_reading(view.server, view.observation.reading, view.now)
+    phase, last, waited_seconds = view.phase, view.state.placement, abs(view.now - event.since)
+    if _must_wait_to_look(view, phase, waited_seconds):
+        return Outcome((Wait(then=event),))
+
+    loading = running = None
+    if phase in (Phase.PREPARING, Phase.LOADING):
+        loading = last
+    elif last and (kept := _kept_through_a_missed_answer(view, last)):
+        return Outcome(placement=kept)
+    elif phase is Phase.SERVING and view.resident:
+        running = view.state.placement = running_placement(view, view.resident)
+
+    options, ceiling = wanted_options(view, loading or running)
+    options = with_context(view, options, loading or running, ceiling)
+    if loading and _serves(view, loading, options, ceiling):
+        hold_context(view, loading)
+        join_load(view)
+        return Outcome(placement=loading)
+    facts = gather_facts(view, options, running, ceiling)
+    if _must_wait_for_a_load(view, facts, loading, waited_seconds):
+        return Outcome((Wait(then=event),))
+    return _decided(view, event, facts, options)
+
+
+def _decided(view: ModelView, event: Requested, facts: Facts, options: RunnerOptions) -> Outcome:
+    decision = decide(facts)
+    if not view.valves.observe_only:
+        return carry_out(view, event, facts, options, decision)
+    # The state follows what really happens, which is that the request goes through as it came.
+    outcome = carry_out(view, event, facts, options, unchanged(facts))
+    return replace(outcome, records=(Decided(decision, facts.total_layers, only_observed=True),))
+
+
+def _serves(view: ModelView, placement: Placement, options: RunnerOptions, ceiling: int | None) -> bool:
+    return view.reuses(placement, options) and (ceiling is None or ceiling >= placement.layers)
+
+
+def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> bool:
+    if phase is Phase.PREPARING and waited_seconds < _MAX_WAIT_SECONDS:
+        return True
+    last = view.state.placement
+    looked_before_the_load_ended = last is not None and (last.settled_at or 0) > view.observation.at
+    return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
+
+
+def _must_wait_for_a_load(view: ModelView, facts: Facts, loading: Placement | None, waited_seconds: float) -> bool:
+    """Ollama loads one model at a time, so waiting costs nothing, and the other load can then be seen as it is."""
+    if loading and waited_seconds < _MAX_WAIT_SECONDS and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
+        return True
+    another_model_loads = view.observation.listed and any(claim.model for claim in claims_of_others(view))
+    return another_model_loads and not facts.loaded and waited_seconds < _LOAD_WAIT_SECONDS
+
+
+def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement | None:
     """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
-    observation = view.observation
-    unsized = not observation.model.description.profile and last.total_layers > 1 and is_same_load(last, view.resident)
-    if last.broken or (observation.listed and not unsized):
+    listed, has_header = view.observation.listed, view.description.profile is not None
+    header_is_missed = not has_header and last.is_sized and is_same_load(last, view.resident)
+    if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
         return None
-    options, ceiling = view.wishes(last)
-    if not observation.model.description.profile:
+    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
+    return last if listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+
+
+def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
+    options, ceiling = wanted_options(view, last)
+    if not view.description.profile:
         # The Modelfile's options are not known either.
         options = last.options | options
     if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
-    if not view.reuses(last, options) or (ceiling is not None and ceiling < last.layers):
-        return None
-    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
-    kept = last if observation.listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
-    return Step(Decision(Action.KEEP, kept.layers, kept.num_gpu), kept)
+    return _serves(view, last, options, ceiling)
 
 
-def admit(view: ModelView, waited_seconds: float = 0) -> Step:
-    """A request is about to be sent."""
-    _check_in(view)
-    state, resident, last = view.state, view.resident, view.state.placement
-    others_active = len(state.leases) > 1
-    loading = last if last and last.settled_at is None and not last.broken and others_active else None
-    patient = waited_seconds < _MAX_WAIT_SECONDS
-    if last and patient and last.prepared_by != view.request.id and last.prepared_by in state.leases:
-        return Step(Decision(Action.WAIT))
-    # The reading is from before the latest load ended. Clocks may differ, so do not insist.
-    if last and waited_seconds < 1 and (last.settled_at or 0) > view.observation.at:
-        return Step(Decision(Action.WAIT))
-    if last and not loading and (step := _unseen(view, last)):
-        return step
-
-    # After a crash, /api/ps still lists the dead model.
-    dead = bool(last and last.broken and resident and resident.vram_bytes == last.reported_vram_bytes)
-    running = None
-    if resident and not loading and not dead:
-        sized = last and (last.total_layers > 1 or not view.observation.model.description.profile)
-        running = state.placement = last if sized and is_same_load(last, resident) else view.adopted(resident)
-    options, ceiling = view.wishes(loading or running)
-    options = view.with_context(options, loading or running, ceiling)
-    if loading:
-        if view.reuses(loading, options) and (ceiling is None or ceiling >= loading.layers):
-            _hold_context(view, loading)
-            return Step(Decision(Action.KEEP, loading.layers, loading.num_gpu), loading, joined=True)
-        if patient and not view.valves.observe_only and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
-            return Step(Decision(Action.WAIT))
-
-    facts = view.facts(options, running, ceiling)
-    # Ollama loads one model at a time, so waiting costs nothing, and the other one can then be seen for what it is.
-    follows_another_load = facts.arriving_bytes and not facts.loaded and view.observation.listed
-    if follows_another_load and waited_seconds < _LOAD_WAIT_SECONDS and not view.valves.observe_only:
-        # Two models must not wait for each other.
-        state.arriving_bytes = 0
-        return Step(Decision(Action.WAIT))
-    decision = decide(facts)
-    if view.valves.observe_only:
-        return _observe(view, facts, options, decision)
-    if dead and decision.action is Action.LOAD and decision.num_gpu is None:
-        decision = replace(decision, action=Action.REFIT)
-    return _commit(view, facts, options, decision)
+# ---- gpu_scaler/transitions/completion.py ----------------------------------------------------------------------------
+# A reply is whole. If its request had failed before, this is the count that works for its conversation.
 
 
-def _observe(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Step:
-    idle = Decision(Action.KEEP if facts.loaded else Action.LOAD, facts.allowed_layers, facts.ceiling)
-    step = _commit(view, facts, options, idle)
-    if not decision.reason:
-        return step
-    acts = decision.action in (Action.EVICT, Action.REFUSE)
-    would = decision.reason if acts else f"{decision.reason}: {outcome(decision.layers, facts.total_layers)}"
-    return replace(step, note=view.note(f"Observed only. {would}"))
-
-
-def recover(view: ModelView, failed: Placement, kind: FailureKind, retry: int, in_transit: bool = False) -> Step | None:
-    """An attempt under `failed` went wrong. Failures that happen together count as one step."""
-    _check_in(view)
-    state, last = view.state, view.state.placement
-    if last and last.epoch != failed.epoch and not last.broken:
-        return Step(Decision(Action.WAIT), joined=True)
-    failed = last if last and last.epoch == failed.epoch else failed
-    running = failed if in_transit and is_same_load(failed, view.resident) else None
-    facts = view.facts(failed.options, running, view.wishes(None)[1])
-    if failed.cause is Cause.USER and kind is not FailureKind.SYSTEM_MEMORY:
-        state.failed_ceiling = failed.layers
-    decision = after_failure(facts, failed, kind, retry) if retry < view.valves.max_retries else None
-    if not decision or decision.action is Action.REFUSE:
-        failed.broken, failed.prepared_by, state.placement = not running, "", failed
-        failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
-        return Step(decision) if decision else None
-    step = _commit(view, facts, failed.options, decision)
-    if step.placement and kind is not FailureKind.SYSTEM_MEMORY:
-        step.placement.strikes = failed.strikes + 1
-        step.placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
-        if not decision.reason:
-            step.placement.reason, step.placement.announced = failed.reason, failed.announced
-    return step
-
-
-def in_force(server: ServerState, key: str, epoch: int) -> Placement | None:
-    placement = server.models[key].placement if key in server.models else None
-    return placement if placement and placement.epoch == epoch else None
-
-
-def prepared(view: ModelView, placement: Placement, fitted: Load | None) -> Placement:
-    """The model was unloaded, and after a probe Ollama has `fitted` it. The count is sent only if it placed more."""
-    stored = in_force(view.server, view.key, placement.epoch) or placement
-    stored.prepared_by = ""
-    if not (fitted and (sizing := view.sizing(stored.options))):
-        return stored
-    ceiling = view.wishes(None)[1]
-    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
-    needs_count = fitted.layers > stored.layers or passes_ceiling
-    stored.layers = min(fitted.layers, stored.layers)
-    if needs_count:
-        stored.num_gpu, stored.held_batch = stored.layers, sizing.held_batch(stored.layers)
-    return stored
-
-
-def announce_load(view: ModelView, size_bytes: int) -> None:
-    """A load that no chat asked for is about to begin. It lasts until its lease is checked out."""
-    _check_in(view)
-    view.state.arriving_bytes = size_bytes
-
-
-def renew(server: ServerState, key: str, request: str, now: float) -> None:
-    if (state := server.models.get(key)) and request in state.leases:
-        state.leases[request] = now + LEASE_SECONDS
-
-
-def check_out(server: ServerState, key: str, request: str, now: float) -> None:
-    if state := server.models.get(key):
-        state.leases.pop(request, None)
-        state.used_at = now
-        if not state.leases:
-            state.arriving_bytes = 0
-        if state.placement and state.placement.prepared_by == request:
-            state.placement.prepared_by = ""
-
-
-def prove(server: ServerState, key: str, epoch: int, conversation: str, failed: bool, now: float) -> Lesson | None:
-    """A reply was completed. If its conversation had `failed` before, this is the count that works for it."""
-    if not (placement := in_force(server, key, epoch)):
-        return None
+def on_finished(view: ModelView, event: Finished) -> Outcome:
+    release(view.server, event.request.id, view.now)
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
     placement.strikes = 0
-    if not (failed and placement.teaches and placement.room_bytes):
-        return None
-    state = server.models[key]
-    free = sum(placement.room_bytes) - sum(placement.held_bytes)
+    if not (event.request.has_failed and placement.teaches and placement.room_bytes):
+        return Outcome()
     lesson = Lesson(
-        layers=placement.layers, free_bytes=free, context=placement.context, digest=state.digest, learned_at=now
+        layers=placement.layers,
+        free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
+        context=placement.context,
+        digest=view.state.digest,
+        learned_at=view.now,
     )
-    state.demands.setdefault(conversation, Demand(seen_at=now)).lesson = lesson
-    return lesson
+    view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
+    return Outcome(records=(Taught(lesson),))
 
 
-# ---- gpu_scaler/service/lease.py -------------------------------------------------------------------------------------
-# One request's standing with one server: its latest look, its lease, and its updates of the shared state.
+# ---- gpu_scaler/policy/pins.py ---------------------------------------------------------------------------------------
+# How a pinned model is placed. Pins never yield by themselves, so this is about the other pins and what is left.
 
 
-_MAX_RENEWALS = 720
-UpdateT = TypeVar("UpdateT")
+# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
+_WORKING_BYTES = 128 * MIB
 
 
-class Ticket:
-    def __init__(self, valves: AdminValves, server: Server, store: Store, request: Request) -> None:
-        self.valves, self.server, self.request, self._store = valves, server, request, store
-        self.observation = Observation(at=0, model=Model())
-        # Where the model's state is kept, as of the latest update.
-        self.key = request.model
-        # Whether other requests were using the model at the latest update.
-        self.others_active = False
-        self._renewer: asyncio.Task[None] | None = None
-        self._evicted: set[str] = set()
+def clash_with_other_pins(name: str, sizing: Sizing, memory: Memory, neighbours: Sequence[Neighbour]) -> str:
+    """Why loading it would push another pin out. Empty if it would not."""
+    names = ", ".join(other.name for other in neighbours if other.pinned)
+    room = memory.after_freeing(sum(other.least_bytes for other in neighbours if not other.pinned)).room_bytes
+    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
+        return ""
+    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+    return (
+        f"The pinned models do not fit together: {name} needs {needs} and a margin, "
+        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+    )
 
-    @property
-    def enlisted(self) -> bool:
-        return self._renewer is not None
 
-    def enlist(self) -> None:
-        async def keep_renewing() -> None:
-            for _ in range(_MAX_RENEWALS):
-                await asyncio.sleep(LEASE_SECONDS / 3)
-                with failing_open("cannot renew a lease"):
-                    await self.edit(lambda state: renew(state, self.key, self.request.id, time.time()))
+def layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
+    """For a pin that may evict nothing. It may use Ollama's reserve."""
+    percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in memory.cards)
+    plain = Sizing(sizing.pricing)
+    return plain.most_safe(plain.most_under(memory, percent), memory, beside_pins=True)
 
-        self._renewer = self._renewer or asyncio.create_task(keep_renewing())
 
-    def stop_renewing(self) -> None:
-        if self._renewer:
-            self._renewer.cancel()
-        self._renewer = None
+# ---- gpu_scaler/transitions/pinning.py -------------------------------------------------------------------------------
+# Loading pinned models, and keeping them last in Ollama's order of eviction.
 
-    async def read(self) -> ServerState:
-        return await self._store.read(self.server.state_key, ServerState)
 
-    async def edit(self, change: Callable[[ServerState], UpdateT]) -> UpdateT:
-        return await self._store.update(self.server.state_key, ServerState, change)
+def _embeds(view: ModelView) -> bool:
+    return bool(view.description.profile and view.description.profile.embeds)
 
-    def view(self, state: ServerState) -> ModelView:
-        return ModelView(
-            self.valves, self.request, replace(self.observation, stayed=frozenset(self._evicted)), state, time.time()
+
+def _options_in_force(view: ModelView) -> RunnerOptions:
+    """Any others would reload the model."""
+    resident, placement = view.resident, view.state.placement
+    if placement and not resident:
+        return placement.options
+    if placement and is_same_load(placement, resident):
+        return placement.load_options
+    return {"num_ctx": resident.context} if resident and resident.context and not _embeds(view) else {}
+
+
+def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
+    if event.spreads_out:
+        return Outcome((Evict(event.request.model, then=replace(event, spreads_out=False)),))
+    options, neighbours = _options_in_force(view), view.neighbours()
+    loaded = PinLoaded(event.request, options, frozenset(other.name for other in neighbours if other.pinned))
+    if view.resident:
+        return on_pin_loaded(view, loaded)
+    sizing, reading = view.sizing(view.description.options | options), view.reading
+    if not event.may_evict:
+        layers = layers_in_what_is_left(sizing, Memory.of(reading)) if sizing and reading else 0
+        options = options | {"num_gpu": layers}
+    elif (
+        sizing
+        and reading
+        and (clash := clash_with_other_pins(view.request.model, sizing, Memory.of(reading), neighbours))
+    ):
+        return Outcome(records=(PinBlocked(clash),))
+    check_in(view)
+    claim_load(view, sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0)
+    # With no keep-alive of ours at first, since Ollama's own may be longer.
+    return Outcome((Preload(options, embeds=_embeds(view), then=replace(loaded, options=options)),))
+
+
+def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
+    pin, residents, pins = view.resident, view.observation.residents, view.valves.pins
+    effects: tuple[Effect, ...] = ()
+    if not pin or needs_renewal(pin, residents, pins, view.now):
+        effects = (Preload(event.options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
+    if view.observation.listed and event.other_pins - {row.name for row in residents}:
+        obstacle = (
+            f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
+            f"{', '.join(sorted(event.other_pins))}. Unpin one"
         )
+        return Outcome(effects, (PinBlocked(obstacle),))
+    return Outcome(effects)
 
-    async def update(self, change: Callable[[ModelView], UpdateT]) -> UpdateT:
-        def within(state: ServerState) -> UpdateT:
-            result = change(view := self.view(state))
-            self.key, self.others_active = view.key, len(view.state.leases) > 1
-            return result
 
-        return await self.edit(within)
-
-    async def look(self, steady: bool = False) -> None:
-        self.observation = await self.server.look(self.request.model, steady)
-
-    async def give_back(self) -> None:
-        self.stop_renewing()
-        await self.edit(lambda state: check_out(state, self.key, self.request.id, time.time()))
-
-    async def unload(self, name: str, seconds: float) -> None:
-        def note_unload(state: ServerState) -> None:
-            state.unloaded_at = time.time()
-
-        since_last = max(0.0, time.time() - (await self.read()).unloaded_at)
-        if await self.server.unload(name, seconds + max(0.0, MEMORY_RETURN_SECONDS - since_last)):
-            await self.edit(note_unload)
-
-    async def evict(self, name: str) -> None:
-        await self.unload(name, IDLE_UNLOAD_SECONDS)
-        self._evicted.add(name)
-        await self.look(steady=True)
-
-    def log(self, note: str) -> None:
-        if note:
-            log.info("GPU Scaler: %s on %s: %s", self.request.model, self.server.key, note)
+def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
+    """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
+    observation, pins, profile = view.observation, view.valves.pins, view.description.profile
+    effects: list[Effect] = []
+    if not pins:
+        return effects
+    if keep_alive := corrected_keep_alive(view.request.model, observation.residents, pins, view.now):
+        # -1 takes whatever is loaded, and overrules a Modelfile's count.
+        effects.append(Preload(placement.load_options | {"num_gpu": -1}, keep_alive))
+    offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
+    pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
+    if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):
+        effects.append(BringBackPins())
+    return effects
 
 
 # ---- gpu_scaler/transitions/measured_load.py -------------------------------------------------------------------------
-# What is recorded once a placement has begun to answer. No I/O.
+# A placement has begun to answer: record what it really took, and tell one user about it.
 
 
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
+def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    effects: list[Effect] = []
+    records: list[Record] = []
+    if event.measurement and view.resident and placement.settled_at is None:
+        _settle(view, placement, view.resident, event.measurement)
+        effects += [*sampling_for(view, placement), *pin_care_after_load(view, placement)]
+        # A count went into the history when it was decided.
+        if placement.advice or (placement.num_gpu is None and not placement.announced):
+            records.append(Loaded(placement, Audience.HISTORY))
+    if event.can_tell and not placement.announced:
+        placement.announced = True
+        records.append(Loaded(placement, Audience.USER))
+    return Outcome(tuple(effects), tuple(records), placement if placement.settled_at else None)
 
 
-def settle(view: ModelView, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = view.state, view.resident, view.observation.reading
-    if not resident:
-        return ""
-    layers, state.arriving_bytes = load.layers, 0
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(view.valves), learned
+def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
+    end_load_claims(view)
+    reopen_hidden_cards(view, placement)
+    if measurement.calibration:
+        _keep_calibration(view, measurement.calibration)
     if resident.context and "num_ctx" not in placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.layers_without_experts = load.layers_without_experts
+        view.state.default_context = resident.context
+    placement.layers = measurement.load.layers
+    placement.layers_without_experts = measurement.load.layers_without_experts
+    placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
-    if reading and (sizing := view.sizing(placement.options)):
-        taken = taken_bytes(view, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        held = taken if trusted else sizing.held_bytes(load)
-        memory = Memory.of(reading, held)
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = held, trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-            _note_reserve(view, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
-        placement.announced = False
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return view.note(status_line(placement)) if news or placement.advice else ""
+    if (reading := view.reading) and (sizing := view.sizing(placement.options)):
+        _note_footprint(view, placement, sizing, reading, measurement)
+    placement.neighbour_bytes = view.neighbour_bytes
+    note_measured_layers(view.state, placement)
+    _note_what_to_tell(view.state, placement, measurement.advice)
 
 
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
+def _keep_calibration(view: ModelView, learned: Calibration) -> None:
+    earlier, kept = view.state.calibration, learned.model_copy(update={"valves": hidden_settings(view.valves)})
+    if kept.overhead_bytes is None and earlier:
+        kept.overhead_bytes = earlier.overhead_bytes
+    view.state.calibration = kept
+
+
+def _note_footprint(
+    view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
+) -> None:
+    taken, calibration = taken_bytes(view, placement), measurement.calibration
+    is_explained = calibration is not None and calibration.overhead_bytes is not None
+    # With no layer on it, a card may still hold a compute buffer.
+    is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
+    is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
+    # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
+    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
+    placement.room_measured = is_trusted
+    memory = Memory.of(reading, placement.held_bytes)
+    if is_trusted:
+        note_cards_used(view.state, placement, sizing, memory)
+        _note_reserve(view, placement, sizing, memory)
+    # If another program grew during the load, the earlier room stays, so that the next request notices.
+    if is_trusted or not taken:
+        placement.room_bytes = memory.room_bytes
 
 
 def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
@@ -6581,111 +7848,313 @@ def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory:
     surplus_layers = placement.layers - sizing.own_fit(memory)
     # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
     leaves_more = surplus_layers < -1 and not view.neighbours()
-    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
+    if leaves_more or (surplus_layers > 1 and placement.is_partial):
         view.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
     elif surplus_layers > 1:
         # The whole model fitted, which shows only that the reserve is smaller than was thought.
         view.state.reserve_bytes = None
 
 
-def taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = view.observation.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in view.neighbours())
-    undisturbed &= not view.arriving_bytes()
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+def _note_what_to_tell(state: ModelState, placement: Placement, advice: str) -> None:
+    if is_fruitless_raise(placement):
+        lost_layers = placement.layers < placement.earlier_layers
+        placement.announced = not lost_layers
+        placement.reason = "Other programs hold more GPU memory" if lost_layers else placement.reason
+    if placement.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
+        placement.announced = False
+    if advice and advice != state.advice:
+        state.advice = placement.advice = advice
+        placement.announced = False
 
 
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
+# ---- gpu_scaler/transitions/recovery.py ------------------------------------------------------------------------------
+# An attempt failed. Failures under one placement count as one step, whichever workers they come from.
 
 
-# ---- gpu_scaler/service/measuring.py ---------------------------------------------------------------------------------
-# Once a model has loaded: finding out how it lies, in a thread, and telling one user about it.
+def on_failed(view: ModelView, event: Failed) -> Outcome:
+    check_in(view)
+    if _another_has_stepped(view, event.placement):
+        follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
+        return follows if view.valves.max_retries else _given_up(event)
+
+    failed = view.in_force(event.placement) or event.placement.model_copy()
+    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
+    if failed.cause is Cause.USER and is_about_the_gpu:
+        view.state.failed_ceiling = failed.layers
+    survivor = failed if event.in_transit and is_same_load(failed, view.resident) else None
+    attempt = FailedAttempt(failed, event.kind, event.retry)
+    facts = gather_facts(view, failed.options, survivor, own_ceiling(view), attempt)
+    decision = decide(facts)
+    if decision.action in (Action.GIVE_UP, Action.REFUSE):
+        _leave_behind(view, failed, is_broken=survivor is None)
+    if decision.action is Action.GIVE_UP:
+        return _given_up(event)
+    outcome = carry_out(view, event, facts, failed.options, decision)
+    if outcome.placement and is_about_the_gpu:
+        _count_strike(outcome.placement, failed)
+    return outcome
 
 
-async def study_foreign_load(ticket: Ticket) -> None:
-    """Adopting a partial load that somebody else caused takes up to 0.1 s, but only the first time."""
-    resident = ticket.observation.row_of(ticket.request.model)
-    if resident and 0 < resident.vram_bytes < resident.size_bytes:
-        view = ticket.view(await ticket.read())
-        if not is_same_load(view.state.placement, resident):
-            await asyncio.to_thread(view.adopted, resident)
+def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
+    last = view.state.placement
+    return last is not None and last.epoch != failed.epoch and not last.broken
 
 
-async def probe_load(ticket: Ticket, placement: Placement) -> Load | None:
-    """Has Ollama fit the model by itself. None if the result cannot be seen."""
-    held = {"num_batch": placement.held_batch} if placement.held_batch else {}
-    try:
-        await ticket.server.client.load(ticket.request.model, placement.options | held | {"num_gpu": -1})
-    except UpstreamError as error:
-        # llama-server computes as it loads, so its own fit can fail where the count would not. Nor can one hang it.
-        count_may_help = (
-            error.failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not error.failure.in_transit
-        )
-        if not (ticket.observation.model.runs_llama_server and count_may_help and placement.cause is Cause.FAILURE):
-            raise
-        # It tried more than fits, for which all layers stand.
-        return Load(placement.total_layers, 0)
-    await ticket.look()
-    view = ticket.view(await ticket.read())
-    if not (view.resident and (sizing := view.sizing(placement.options))):
+def _given_up(event: Failed) -> Outcome:
+    return Outcome(records=(GaveUp(event.retry, event.kind),))
+
+
+def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:
+    failed.broken, failed.prepared_by = is_broken, ""
+    failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
+    view.state.placement = failed
+
+
+def _count_strike(placement: Placement, failed: Placement) -> None:
+    placement.strikes = failed.strikes + 1
+    placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
+    if not placement.reason:
+        # It repeats the failed placement, whose status line may still be owed.
+        placement.reason, placement.announced = failed.reason, failed.announced
+
+
+# ---- gpu_scaler/transitions/step.py ----------------------------------------------------------------------------------
+# The one way in which the stored state of a server changes: an event goes in, effects and records come out.
+
+
+MAX_NOTES = 20
+
+
+def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
+    """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    if isinstance(event, ServerEvent):
+        _server_step(server, observation, event, now)
+        return Outcome()
+    expire(server, now)
+    outcome = _model_step(ModelView(server, observation, event.request, now), event)
+    records = tuple(record for record in outcome.records if not _is_seen_again(server, event.request.model, record))
+    for record in records:
+        if record.audience is Audience.HISTORY:
+            server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=event.request.model, text=str(record))]
+    return replace(outcome, records=records)
+
+
+def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
+    match event:
+        case Requested():
+            return on_requested(view, event)
+        case Prepared():
+            return on_prepared(view, event)
+        case FirstToken():
+            return on_first_token(view, event)
+        case Failed():
+            return on_failed(view, event)
+        case Finished():
+            return on_finished(view, event)
+        case PinDue():
+            return on_pin_due(view, event)
+        case PinLoaded():
+            return on_pin_loaded(view, event)
+
+
+def _server_step(server: ServerState, observation: Observation, event: ServerEvent, now: float) -> None:
+    match event:
+        case Tick():
+            expire(server, now)
+            note_reading(server, observation.reading, now)
+        case Claimed():
+            claim_memory(server, event.owner, event.size_bytes, observation, now)
+        case Renewed():
+            renew(server, event.owner, now)
+        case Released():
+            release(server, event.owner, now)
+        case Unloaded():
+            server.unloaded_at = now
+
+
+def _is_seen_again(server: ServerState, model: str, record: Record) -> bool:
+    """What is only observed stays as it is, and would be noted again with every message."""
+    if not (isinstance(record, Decided) and record.only_observed and server.notes):
+        return False
+    return (server.notes[-1].model, server.notes[-1].text) == (model, str(record))
+
+
+# ---- gpu_scaler/service/executor.py ----------------------------------------------------------------------------------
+# Plays one request's events: each goes through `step` in the store, its records are printed, its effects are done.
+
+
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+_MEMORY_RETURN_SECONDS = 5.0
+_PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
+
+Tell = Callable[[str], Awaitable[None]]
+
+
+async def _step_in(store: Store, state_key: str, observation: Observation, event: Event) -> Outcome:
+    return await store.update(state_key, ServerState, lambda state: step(state, observation, event, time.time()))
+
+
+async def _tick(store: Store, state_key: str, reading: Reading) -> None:
+    await _step_in(store, state_key, Observation(at=time.time(), listed=False, reading=reading), Tick())
+
+
+class Executor:
+    # Whether anything is done about the decisions.
+    acts = True
+
+    def __init__(
+        self,
+        request: Request,
+        server: Server,
+        store: Store,
+        tell: Tell | None = None,
+        bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
+    ) -> None:
+        self.request, self.server, self._store = request, server, store
+        self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
+        self.observation = Observation(at=0, listed=False)
+        # None while the request goes through as it came.
+        self.placement: Placement | None = None
+        self.lease = Lease(partial(_step_in, store, server.state_key, self.observation, Renewed(request.id)))
+        self._evicted: frozenset[str] = frozenset()
+        self._pause_seconds = 0.0
+
+    async def look(self, steady: bool = False) -> None:
+        self.observation = replace(await self.server.look(self.request.model, steady), stayed=self._evicted)
+
+    async def view(self) -> ModelView:
+        """On a copy of the state, for work that is too slow to be done within an update."""
+        state = await self._store.read(self.server.state_key, ServerState)
+        return ModelView(state, self.observation, self.request, time.time())
+
+    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self.placement:
+            return payload
+        return placed_payload(payload, self.request, self.placement, self.observation, time.time())
+
+    async def play(self, first: Event) -> list[Record]:
+        """The event, and all that follow from its effects. Raises UpstreamError for a refusal or a failed load."""
+        records: list[Record] = []
+        event: Event | None = first
+        self._pause_seconds = 0.0
+        while event:
+            outcome = await _step_in(self._store, self.server.state_key, self.observation, event)
+            self.placement, event = outcome.placement or self.placement, None
+            for record in outcome.records:
+                await self._print(record)
+            records += outcome.records
+            for effect in outcome.effects:
+                event = await self._perform(effect) or event
+        return records
+
+    async def _print(self, record: Record) -> None:
+        if record.audience is not Audience.USER:
+            level = logging.DEBUG if record.audience is Audience.DEVELOPER else logging.INFO
+            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model, self.server.key, record)
+        elif self.tell:
+            await self.tell(str(record))
+
+    async def _perform(self, effect: Effect) -> Event | None:
+        """Returns the event that follows, if any."""
+        match effect:
+            case Wait():
+                await self._pause()
+                return effect.then
+            case Evict():
+                await self._evict(effect.model)
+                return effect.then
+            case Prepare():
+                return await self._prepare(effect)
+            case Preload():
+                await self._preload(effect)
+                return effect.then
+            case BringBackPins() if self._bring_back_pins:
+                await self._bring_back_pins(self.observation)
+            case Sample() if sampler := self.server.sampler:
+                tick = partial(_tick, self._store, self.server.state_key)
+                sampler.keep_sampling(effect.seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
+            case Refuse():
+                raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
         return None
-    return await asyncio.to_thread(recognise, sizing.pricing, view.resident, Clues(own_fit=True))
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(self._pause_seconds)
+        self._pause_seconds = min(_LONGEST_PAUSE_SECONDS, self._pause_seconds + _PAUSE_STEP_SECONDS)
+        await self.look()
+
+    async def _unload(self, name: str, seconds: float) -> None:
+        state = await self._store.read(self.server.state_key, ServerState)
+        since_last_unload = max(0.0, time.time() - state.unloaded_at)
+        if await self.server.unload(name, seconds + max(0.0, _MEMORY_RETURN_SECONDS - since_last_unload)):
+            await _step_in(self._store, self.server.state_key, self.observation, Unloaded())
+
+    async def _evict(self, name: str) -> None:
+        await self._unload(name, IDLE_UNLOAD_SECONDS)
+        self._evicted |= {name}
+        await self.look(steady=True)
+
+    async def _preload(self, effect: Preload) -> None:
+        await self.server.client.load(self.request.model, effect.options, effect.keep_alive, effect.embeds)
+        if effect.then:
+            await self.look()
+
+    async def _prepare(self, effect: Prepare) -> Prepared:
+        if resident := self.observation.row_of(self.request.model):
+            await self._unload(resident.name, effect.unload_seconds)
+        return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
+
+    async def _probe(self, effect: Prepare) -> Load | None:
+        placement = effect.placement
+        try:
+            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1})
+        except UpstreamError as error:
+            if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
+                raise
+            # It tried more than fits, for which all layers stand.
+            return Load(placement.total_layers, 0)
+        await self.look()
+        return await asyncio.to_thread(probed_load, await self.view(), placement)
 
 
-async def measure_load(ticket: Ticket, placement: Placement) -> Placement:
-    """Returns the placement as it is stored afterwards. Another request may have measured it first."""
-    await ticket.look()
-    before = ticket.view(await ticket.read())
-    stored, reading = in_force(before.server, ticket.key, placement.epoch), ticket.observation.reading
-    if not stored or stored.settled_at is not None or not (resident := before.resident):
-        return stored or placement
-    learned, load, advice = None, unsized_load(resident), ""
-    if sizing := before.sizing(stored.options | ({"num_ctx": resident.context} if resident.context else {})):
-        taken = taken_bytes(before, stored)
-        batch_was_set = "num_batch" in stored.options or stored.held_batch is not None
-        learned, load = await asyncio.to_thread(
-            calibrate, sizing.pricing, resident, stored.num_gpu, taken, stored.layers, batch_was_set
-        )
-        if load.layers < sizing.total_layers and reading and ticket.request.ceiling is None:
-            advice = await asyncio.to_thread(context_advice, sizing, Memory.of(reading), ticket.valves.scaling_start)
+class Observer(Executor):
+    """For the observe_only valve. It keeps the state and the log, and leaves Ollama and the request alone."""
 
-    def record(view: ModelView) -> tuple[Placement, str]:
-        current = in_force(view.server, ticket.key, placement.epoch)
-        note = settle(view, current, learned, load, advice) if current and not current.settled_at else ""
-        return current or placement, note
+    acts = False
 
-    settled, note = await ticket.update(record)
-    ticket.log(note)
-    return settled
+    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
+        return payload
+
+    async def _perform(self, effect: Effect) -> Event | None:
+        return await super()._perform(effect) if isinstance(effect, Sample) else None
 
 
-async def claim_status_line(ticket: Ticket, epoch: int) -> str:
-    """Empty for all but the first request that asks."""
-
-    def claim(server: ServerState) -> str:
-        placement = in_force(server, ticket.key, epoch)
-        if not placement or placement.announced:
-            return ""
-        placement.announced = True
-        return status_line(placement)
-
-    return await ticket.edit(claim)
+def executor_kind(request: Request) -> type[Executor]:
+    return Observer if request.valves.observe_only else Executor
 
 
 # ---- gpu_scaler/service/pins.py --------------------------------------------------------------------------------------
-# Keeping pinned models loaded.
+# When each pinned model is next seen to. transitions/pinning.py decides how it is loaded.
 
 
 _TRY_AGAIN_SECONDS = 600
 _RETURN_SECONDS = 3
-# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
-_WORKING_BYTES = 128 * MIB
+
+
+@dataclass
+class _PinHistory:
+    """Of one pin on one server, in this worker."""
+
+    # Set while it is being loaded, and left standing if that fails.
+    rests_until: float = 0
+    loaded_at: float = -math.inf
+    # The model beside which it was last loaded into what was left, if any.
+    squeezed_by: str = ""
+
+    def may_spread_out(self, name: str, asked: str, observation: Observation) -> bool:
+        """It is partly in RAM for the sake of a model that has left since, and is not about to come back."""
+        row = observation.row_of(name)
+        has_left = self.squeezed_by not in ("", asked) and not observation.row_of(self.squeezed_by)
+        return has_left and row is not None and row.vram_bytes < row.size_bytes
 
 
 class Pins:
@@ -6693,150 +8162,79 @@ class Pins:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._rests_until: dict[tuple[str, str], float] = {}
-        self._warmed_at: dict[tuple[str, str], float] = {}
-        # The model beside which a pin was last loaded into what was left, if any.
-        self._squeezed_by: dict[tuple[str, str], str] = {}
+        self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
         self._returns: set[asyncio.Task[None]] = set()
 
-    def _may_spread_out(self, server: Server, name: str, observation: Observation, asked: str) -> bool:
-        """It is partly in RAM for the sake of a model that has left since."""
-        other, row = self._squeezed_by.get((server.key, name)), observation.row_of(name)
-        return bool(
-            other and other != asked and not observation.row_of(other) and row and row.vram_bytes < row.size_bytes
-        )
+    def _due(self, request: Request, server: Server, observation: Observation) -> list[str]:
+        now, pins = time.time(), request.valves.pins
 
-    def due(self, server: Server, valves: AdminValves, observation: Observation, asked: str) -> list[str]:
-        now, pins = time.time(), valves.pins
-        warm = {
-            name
-            for row in observation.residents
-            for name in row.names
-            if not (
-                needs_renewal(row, observation.residents, pins, now)
-                or self._may_spread_out(server, name, observation, asked)
-            )
-        }
-        return [
-            name
-            for name in pins
-            if name != asked and name not in warm and self._rests_until.get((server.key, name), 0) <= now
-        ]
+        def is_due(name: str) -> bool:
+            history, row = self._histories[server.key, name], observation.row_of(name)
+            if name == request.model or history.rests_until > now:
+                return False
+            is_kept = row is not None and not needs_renewal(row, observation.residents, pins, now)
+            return not is_kept or history.may_spread_out(name, request.model, observation)
 
-    async def warm_beside(self, server: Server, valves: AdminValves, observation: Observation, model: str) -> None:
-        """While `model` answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
+        return list(filter(is_due, pins)) if observation.listed else []
 
-        async def warm_all(names: list[str]) -> None:
+    async def load_due(self, request: Request, server: Server, observation: Observation, tell: Tell | None) -> bool:
+        """Before a request is placed. Returns whether there was anything to do."""
+        due = self._due(request, server, observation)
+        for name in due:
+            if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
+                await tell(obstacle)
+        return bool(due)
+
+    async def load_beside(self, request: Request, server: Server, observation: Observation) -> None:
+        """While its model answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
+
+        async def load_all(names: list[str]) -> None:
             with failing_open("cannot bring back a pinned model"):
                 for name in names:
-                    await self.warm(server, valves, name, observation, beside=model)
+                    await self._see_to(name, request, server, observation, may_evict=False)
 
-        if due := self.due(server, valves, observation, model):
-            self._returns.add(task := asyncio.create_task(warm_all(due)))
+        if due := self._due(request, server, observation):
+            self._returns.add(task := asyncio.create_task(load_all(due)))
             task.add_done_callback(self._returns.discard)
             await asyncio.wait([task], timeout=_RETURN_SECONDS)
 
-    async def warm(
-        self, server: Server, valves: AdminValves, name: str, observation: Observation, beside: str = ""
-    ) -> str:
-        """Load the model or renew its stay. Returns what stands in the way, if anything.
-
-        `beside` a model, it evicts nothing and takes only what is left.
-        """
-        key, now = (server.key, name), time.time()
-        self._rests_until[key] = now + _TRY_AGAIN_SECONDS
-        # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-        gone_again = now - self._warmed_at.get(key, 0) < _TRY_AGAIN_SECONDS and not observation.row_of(name)
-        obstacle: str | None = (
-            f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        )
-        try:
-            if observation.reading or not gone_again:
-                request = Request(id=uuid.uuid4().hex[:12], model=name, conversation="", options={})
-                ticket = Ticket(valves, server, self._store, request)
-                if not observation.row_of(name):
-                    self._squeezed_by[key] = beside
-                elif not beside and self._may_spread_out(server, name, observation, ""):
-                    del self._squeezed_by[key]
-                    await ticket.evict(name)
-                obstacle = await _keep_pinned(ticket, evicts=not beside)
-        except UpstreamError as error:
-            obstacle = f"Pinned model {name} does not load: {error.failure.text[:200]}"
+    async def _see_to(self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool) -> str:
+        """Loads the pin or renews its stay. Returns what a user should be told stands in the way, if anything."""
+        history, now = self._histories[server.key, name], time.time()
+        subject, is_loaded = f"pinned model {name!r} on {server.key}", observation.row_of(name) is not None
+        history.rests_until = now + _TRY_AGAIN_SECONDS
+        executor = Executor(Request(id=uuid.uuid4().hex[:12], model=name, valves=chat.valves), server, self._store)
+        await executor.look()
+        if executor.observation.model.missing:
+            # Another server may have it.
+            report_fault(subject, "there is no such model")
+            return ""
+        was_pushed_out = not is_loaded and now - history.loaded_at < _TRY_AGAIN_SECONDS
+        if was_pushed_out and not observation.reading:
+            # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
+            obstacle = f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        else:
+            spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
+            if spreads_out or not is_loaded:
+                history.squeezed_by = "" if may_evict else chat.model
+            obstacle = await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
         if obstacle:
-            report_fault(f"pinned model {name!r} on {server.key}", obstacle)
-        elif obstacle is not None:
-            del self._rests_until[key]
-            self._warmed_at[key] = now
-        return obstacle or ""
+            report_fault(subject, obstacle)
+        else:
+            history.rests_until, history.loaded_at = 0, now
+        return obstacle
 
 
-def _options_in_force(view: ModelView, embeds: bool) -> RunnerOptions:
-    """Any others would reload the model."""
-    resident, placement = view.resident, view.state.placement
-    if placement and (not resident or is_same_load(placement, resident)):
-        return placement.options | ({"num_batch": placement.held_batch} if resident and placement.held_batch else {})
-    return {"num_ctx": resident.context} if resident and resident.context and not embeds else {}
-
-
-def _clash_with_other_pins(view: ModelView, sizing: Sizing, memory: Memory) -> str:
-    neighbours = view.neighbours()
-    names = ", ".join(neighbour.name for neighbour in neighbours if neighbour.pinned)
-    room = memory.after_freeing(sum(n.least_bytes for n in neighbours if not n.pinned)).room_bytes
-    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
-        return ""
-    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-    return (
-        f"The pinned models do not fit together: {view.request.model} needs {needs} and a margin, "
-        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-    )
-
-
-async def _load(ticket: Ticket, options: RunnerOptions, size_bytes: int, embeds: bool) -> None:
-    """With Ollama's own keep-alive, which may be longer than a pin's."""
-    ticket.enlist()
+async def _play_pin(executor: Executor, event: PinDue) -> str:
+    executor.lease.hold()
     try:
-        await ticket.update(lambda view: announce_load(view, size_bytes))
-        await ticket.server.client.load(ticket.request.model, options, embeds=embeds)
+        records = await executor.play(event)
+    except UpstreamError as error:
+        return f"Pinned model {event.request.model} does not load: {error.failure.text[:200]}"
     finally:
-        await asyncio.shield(ticket.give_back())
-    await ticket.look()
-
-
-async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
-    """None if this server does not have the model, which another one may."""
-    name, server = ticket.request.model, ticket.server
-    await ticket.look()
-    if ticket.observation.model.missing:
-        report_fault(f"pinned model {name!r} on {server.key}", "there is no such model")
-        return None
-    view, description = ticket.view(await ticket.read()), ticket.observation.model.description
-    embeds = bool(description.profile and description.profile.embeds)
-    options = _options_in_force(view, embeds)
-    other_pins = {neighbour.name for neighbour in view.neighbours() if neighbour.pinned}
-    if not view.resident:
-        sizing, reading = view.sizing(description.options | options), ticket.observation.reading
-        if sizing and reading:
-            memory = Memory.of(reading)
-            if evicts and (clash := _clash_with_other_pins(view, sizing, memory)):
-                return clash
-            if not evicts:
-                percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in reading)
-                options["num_gpu"] = Sizing(sizing.pricing).most(memory, percent, sizing.total_layers, beside_pins=True)
-        elif not evicts:
-            options["num_gpu"] = 0
-        size_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
-        await _load(ticket, options, size_bytes, embeds)
-
-    observation = ticket.observation
-    if not (pin := observation.row_of(name)) or needs_renewal(
-        pin, observation.residents, ticket.valves.pins, time.time()
-    ):
-        keep_alive = pin_keep_alive(pin, observation.residents, ticket.valves.pins, time.time())
-        await server.client.load(name, options, keep_alive, embeds)
-    if observation.listed and other_pins - {row.name for row in observation.residents}:
-        names = ", ".join(sorted(other_pins))
-        return f"The pinned models do not fit together: loading {name} pushed out one of {names}. Unpin one"
-    return ""
+        executor.lease.drop()
+        await asyncio.shield(executor.play(Released(event.request.id)))
+    return next((record.obstacle for record in records if isinstance(record, PinBlocked)), "")
 
 
 # ---- gpu_scaler/service/job.py ---------------------------------------------------------------------------------------
@@ -6844,14 +8242,8 @@ async def _keep_pinned(ticket: Ticket, evicts: bool) -> str | None:
 
 
 _RESTART_SECONDS = 30.0
-
-
-class Silence(Enum):
-    """What to make of a reply that just stops."""
-
-    ASK_AGAIN = auto()
-    ACCEPT = auto()
-    CRASH = auto()
+# Tasks that nobody waits for. The event loop itself holds them only weakly.
+_endings: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -6859,193 +8251,114 @@ class Origin:
     """Who is asking."""
 
     conversation: str
-    # False for an API client that names no chat, whose next prompt has nothing to do with this one.
+    # False for an API client that names no chat.
     is_chat: bool = True
     role: Role = Role.CHAT
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
     # Shows a status line.
-    tell: Callable[[str], Awaitable[None]] | None = None
+    tell: Tell | None = None
 
 
 class Job:
     def __init__(
         self, valves: AdminValves, server: Server, store: Store, pins: Pins, payload: Mapping[str, Any], origin: Origin
     ) -> None:
-        self.valves, self.server, self.payload = valves, server, payload
-        self._store, self._pins, self._origin = store, pins, origin
-        options = {**(payload.get("options") or {}), **(origin.borrowed or {})}
+        self.server, self.payload, self._valves, self._pins = server, payload, valves, pins
+        body = RequestBody.model_validate(payload)
+        options = {**(body.options or {}), **(origin.borrowed or {})}
         request = Request(
             id=uuid.uuid4().hex[:12],
-            model=model_key(payload["model"]),
+            model=model_key(body.model),
+            valves=valves,
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
             options=runner_options(options),
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
-        self.ticket = Ticket(valves, server, store, request)
-        self._conversation_key = f"conversation {request.conversation} {server.key} {request.model}"
-        # None while the request goes through as it came.
-        self.placement: Placement | None = None
-        self._steps = self._failures = self._silences = self._guessed_tokens = 0
+        bring_back_pins = partial(pins.load_beside, request, server)
+        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins)
+        self._conversation = Conversation(store, server.key, request, origin.is_chat)
+        # Following another request's step is a failure of this one's, but not a retry.
+        self._failures = self._retries = self._silences = 0
+
+    @property
+    def acts(self) -> bool:
+        return self._executor.acts
 
     @property
     def model(self) -> Model:
-        return self.ticket.observation.model
+        return self._executor.observation.model
+
+    @property
+    def placement(self) -> Placement | None:
+        return self._executor.placement
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(RequestBody.model_validate(self.payload).tools)
+
+    def placed_payload(self) -> Mapping[str, Any]:
+        """It is the same object as `payload` if the placement changes nothing."""
+        return self._executor.outgoing(self.payload)
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
-        conversation, _ = await asyncio.gather(
-            self._store.read(self._conversation_key, ConversationState), self.ticket.look()
-        )
+        executor = self._executor
+        await asyncio.gather(self._conversation.recall(), executor.look())
         if self.model.missing or self.model.description.foreign:
             return False
-        rung = await self._needed_rung(conversation)
-        self.ticket.request = replace(self.ticket.request, lesson=conversation.lesson, rung=rung)
-        if not self.valves.observe_only:
-            await self._warm_pins()
-        await study_foreign_load(self.ticket)
-        self.ticket.enlist()
-        await self._follow(await self.ticket.update(admit))
+        executor.request = self._conversation.with_lesson(executor.request)
+        if self.acts and self._valves.grow_context:
+            executor.request = await self._conversation.with_rung(
+                executor.request, self.payload, self.model.description
+            )
+        if self.acts and await self._pins.load_due(executor.request, self.server, executor.observation, executor.tell):
+            await executor.look(steady=True)
+        await self._study_foreign_load()
+        await self._ask_for_placement()
         return True
 
-    async def _needed_rung(self, conversation: ConversationState) -> int:
-        profile = self.model.description.profile
-        own_context = "num_ctx" in self.ticket.request.options or "num_ctx" in self.model.description.options
-        if not self.valves.grow_context or self.valves.observe_only or own_context or not profile:
-            return 0
-        if self.ticket.request.role is Role.CHAT:
-            self._guessed_tokens = await asyncio.to_thread(guess_tokens, self.payload)
-        reply_limit = whole_number((self.payload.get("options") or {}).get("num_predict"))
-        rung = rung_for(self._guessed_tokens * conversation.token_ratio, reply_limit, ladder(profile.trained_context))
-        return max(rung, conversation.context)
+    async def _study_foreign_load(self) -> None:
+        """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
+        resident = self._executor.observation.row_of(self._executor.request.model)
+        if resident and 0 < resident.vram_bytes < resident.size_bytes:
+            view = await self._executor.view()
+            if not is_same_load(view.state.placement, resident):
+                await asyncio.to_thread(running_placement, view, resident)
 
-    async def _warm_pins(self) -> None:
-        observation = self.ticket.observation
-        if observation.listed and (
-            due := self._pins.due(self.server, self.valves, observation, self.ticket.request.model)
-        ):
-            for name in due:
-                obstacle = await self._pins.warm(self.server, self.valves, name, observation)
-                if obstacle and self._origin.tell:
-                    await self._origin.tell(obstacle)
-            await self.ticket.look(steady=True)
-
-    async def _rank_pins(self, placement: Placement) -> None:
-        """After a load: give this model its place in Ollama's order of eviction, and bring back pins that made way."""
-        observation, pins, name = self.ticket.observation, self.valves.pins, self.ticket.request.model
-        if keep_alive := corrected_keep_alive(name, observation.residents, pins, time.time()):
-            await self.server.client.load(name, self.placed(self.payload).get("options") or {}, keep_alive)
-        profile = self.model.description.profile
-        offloads_experts = self.model.runs_llama_server and profile and profile.has_experts
-        pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
-        if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):
-            await self._pins.warm_beside(self.server, self.valves, observation, name)
-
-    async def _follow(self, step: Step) -> None:
-        """Do what the step says, and go on asking until there is a placement to send the request under."""
-        since, pause = time.monotonic(), 0.0
-        while True:
-            self.ticket.log(step.note)
-            action = step.decision.action
-            if action is Action.REFUSE:
-                raise UpstreamError(Failure(FailureKind.UNRELATED, step.decision.reason, 503))
-            if step.placement:
-                break
-            if action is Action.EVICT:
-                await self.ticket.evict(step.decision.model)
-            else:
-                await asyncio.sleep(pause)
-                pause = min(0.5, pause + 0.05)
-                await self.ticket.look()
-            step = await self.ticket.update(lambda view: admit(view, time.monotonic() - since))
-        self.placement = step.placement
-        if action in (Action.REFIT, Action.PROBE):
-            await self._prepare(step.placement, probing=action is Action.PROBE)
-
-    async def _prepare(self, placement: Placement, probing: bool) -> None:
-        if resident := self.ticket.observation.row_of(self.ticket.request.model):
-            patience = IDLE_UNLOAD_SECONDS if placement.cause is Cause.RAISE else NEEDED_UNLOAD_SECONDS
-            is_answering = self.ticket.others_active and not self._failures
-            await self.ticket.unload(resident.name, BUSY_UNLOAD_SECONDS if is_answering else patience)
-        fitted = await probe_load(self.ticket, placement) if probing else None
-        self.placement = await self.ticket.update(lambda view: prepared(view, placement, fitted))
-
-    def placed(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The payload under the placement. It is the same object if that changes nothing."""
-        if not self.placement or self.valves.observe_only:
-            return payload
-        given = payload.get("options") or {}
-        options, modelfile = dict(given), self.model.description.options
-        if modelfile | runner_options(given) != self.placement.options:
-            options = {k: v for k, v in given.items() if k not in runner_options(given)}
-            options |= {k: v for k, v in self.placement.options.items() if modelfile.get(k) != v}
-        if self.placement.held_batch:
-            options["num_batch"] = self.placement.held_batch
-        if self.placement.num_gpu is not None:
-            options["num_gpu"] = self.placement.num_gpu
-        elif self.model.description.ceiling is not None:
-            options["num_gpu"] = -1
-        elif layer_ceiling(given) is not None:
-            del options["num_gpu"]
-        changes: dict[str, Any] = {} if options == given else {"options": options}
-        keep_alive = keep_alive_to_send(
-            payload.get("keep_alive"),
-            self.ticket.request.model,
-            self.ticket.observation.residents,
-            self.valves.pins,
-            time.time(),
-        )
-        if keep_alive != payload.get("keep_alive"):
-            changes["keep_alive"] = keep_alive
-        if self._next_rung() and "truncate" not in payload and self.ticket.request.role is Role.CHAT:
-            # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
-            changes["truncate"] = False
-        return {**payload, **changes} if changes else payload
-
-    def _next_rung(self) -> int:
-        profile = self.model.description.profile
-        if not (self.ticket.request.rung and self.placement and profile):
-            return 0
-        return next((rung for rung in ladder(profile.trained_context) if rung > self.placement.context), 0)
+    async def _ask_for_placement(self) -> None:
+        self._executor.lease.hold()
+        await self._executor.play(Requested(self._executor.request, time.time()))
 
     async def started(self) -> None:
-        """The first words have come, so the model is loaded and has read the prompt."""
+        """The first words have come."""
+        executor, placement = self._executor, self.placement
+        has_news = placement is not None and not placement.announced and executor.tell is not None
+        if not placement or (placement.settled_at is not None and not has_news):
+            return
         with failing_open("cannot record a load"):
-            just_loaded = self.placement is not None and self.placement.settled_at is None
-            if self.placement and just_loaded:
-                self.placement = await measure_load(self.ticket, self.placement)
-            tell = None if self.valves.observe_only else self._origin.tell
-            news = self.placement if self.placement and not self.placement.announced else None
-            if tell and news and (line := await claim_status_line(self.ticket, news.epoch)):
-                await tell(line)
-            if self.placement and self.placement.layers < self.placement.total_layers and self.server.sampler:
-                self.server.sampler.keep_sampling(self.valves.cooldown_seconds)
-            if self.placement and just_loaded and self.valves.pins and not self.valves.observe_only:
-                await self._rank_pins(self.placement)
+            measurement = None
+            if placement.settled_at is None:
+                await executor.look()
+                measurement = await asyncio.to_thread(measure, await executor.view(), placement)
+            await executor.play(FirstToken(executor.request, placement, measurement, executor.tell is not None))
 
     async def after_silence(self) -> Silence:
-        """Ollama ended a reply in good order, but with neither a last line nor an error.
-
-        It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when
-        llama-server reports an error. The runner lives on in both cases, so at first only a fuller card moves layers.
-        """
-        if self.valves.observe_only or not self.placement:
+        """The reply just stopped. For ASK_AGAIN, there is a placement to do that under."""
+        executor = self._executor
+        if not (self.acts and self.placement):
             return Silence.ACCEPT
-        await self.ticket.look()
-        observation, may_be_a_loop = self.ticket.observation, bool(self.payload.get("tools"))
+        await executor.look()
+        silence = judge_silence(executor.request, executor.observation, self._silences, self.has_tools)
         self._silences += 1
-        has_asked_enough = self._silences > min(1, self.valves.max_retries)
-        may_pass = bool(observation.reading) and not has_asked_enough
-        if not (observation.row_of(self.ticket.request.model) and (may_be_a_loop or may_pass)):
-            return Silence.CRASH
-        if has_asked_enough:
-            self.ticket.log("Ollama ended a reply early, as it does when a model repeats itself")
-            return Silence.ACCEPT
-        self.ticket.enlist()
-        with failing_open("cannot plan a retry", unless=UpstreamError):
-            await self._follow(await self.ticket.update(admit))
-        return Silence.ASK_AGAIN
+        if silence is Silence.ACCEPT:
+            words = "Ollama ended a reply early, as it does when a model repeats itself"
+            log.info("GPU Scaler: %s on %s: %s", executor.request.model, self.server.key, words)
+        elif silence is Silence.ASK_AGAIN:
+            with failing_open("cannot plan a retry", unless=UpstreamError):
+                await self._ask_for_placement()
+        return silence
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
@@ -7056,73 +8369,427 @@ class Job:
                         return
                 break
             except UpstreamError as error:
+                # A probe for the retry has failed in its turn.
                 if error.failure.kind is FailureKind.UNRELATED:
                     raise
                 failure = error.failure
-        sizing = memory = None
+        raise UpstreamError(await self._explained(failure))
+
+    async def _explained(self, failure: Failure) -> Failure:
+        sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
-            if failure.kind is FailureKind.SYSTEM_MEMORY and (placement := self.placement):
-                sizing = await self.ticket.update(lambda view: view.sizing(placement.options))
-                memory = Memory.of(self.ticket.observation.reading) if self.ticket.observation.reading else None
-        raise UpstreamError(explained(failure, sizing, memory))
+            if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
+                sizing = (await self._executor.view()).sizing(self.placement.options)
+        return explained(failure, sizing, Memory.of(reading) if reading else None)
 
     async def _replan(self, failure: Failure) -> bool:
-        failed = self.placement
-        if not failed or self.valves.observe_only:
+        executor, failed = self._executor, self.placement
+        if not (self.acts and failed):
             return False
-        if failure.prompt_too_long and (rung := self._next_rung()):
-            self.ticket.request = replace(self.ticket.request, rung=rung)
-            await self.ticket.look()
-            await self._follow(await self.ticket.update(admit))
-            return bool(self.placement and self.placement.context > failed.context)
-        restarting = failure.unreachable and self._failures > 0
-        # Following another request's step is not a retry of this one's, but it too must end.
-        if (failure.kind is FailureKind.UNRELATED and not restarting) or self._failures > 2 * self.valves.max_retries:
+        if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
+            return await self._grow_context(rung, failed)
+        is_restarting = failure.unreachable and self._failures > 0
+        kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
+        if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
             return False
+        return await self._step_down(failed, kind, failure.in_transit)
+
+    async def _grow_context(self, rung: int, too_short: Placement) -> bool:
+        self._executor.request = replace(self._executor.request, rung=rung)
+        await self._executor.look()
+        await self._ask_for_placement()
+        return self.placement is not None and self.placement.context > too_short.context
+
+    async def _step_down(self, failed: Placement, kind: FailureKind, in_transit: bool) -> bool:
+        executor = self._executor
         self._failures += 1
-        self.ticket.enlist()
+        executor.request = replace(executor.request, has_failed=True)
+        executor.lease.hold()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
-        kind = FailureKind.RUNNER_CRASH if restarting else failure.kind
-        await self.ticket.look(steady=True)
-        while True:
-            step = await self.ticket.update(lambda view: recover(view, failed, kind, self._steps, failure.in_transit))
-            if not step or step.decision.action is not Action.EVICT:
-                break
-            self.ticket.log(step.note)
-            await self.ticket.evict(step.decision.model)
-        if not step or (step.joined and not self.valves.max_retries):
-            self.ticket.log(f"giving up after {self._steps} retries ({kind})")
-            return False
-        self._steps += not step.joined
-        await self._follow(step)
-        return True
+        await executor.look(steady=True)
+        # Counted beforehand, since a probe that fails raises, and has used up a retry too.
+        retry, self._retries = self._retries, self._retries + 1
+        records = await executor.play(Failed(executor.request, failed, kind, retry, in_transit))
+        if any(isinstance(record, Followed) for record in records):
+            self._retries = retry
+        return not any(isinstance(record, GaveUp) for record in records)
 
-    async def finish(self, last_line: Mapping[str, Any] | None) -> None:
-        """`last_line` ends a whole reply, and is None for one that failed or was stopped."""
-        if not self.ticket.enlisted:
-            return
-        self.ticket.stop_renewing()
-        request, key, placement = self.ticket.request, self.ticket.key, self.placement
+    def end(self, last_line: ReplyLine | None = None) -> None:
+        """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
+        if self._executor.lease.is_held:
+            self._executor.lease.drop()
+            _endings.add(task := asyncio.create_task(self._record_end(last_line)))
+            task.add_done_callback(_endings.discard)
 
-        def leave(server: ServerState) -> Lesson | None:
-            check_out(server, key, request.id, time.time())
-            if last_line is None or not placement:
-                return None
-            return prove(server, key, placement.epoch, request.conversation, self._failures > 0, time.time())
-
+    async def _record_end(self, last_line: ReplyLine | None) -> None:
+        executor, request = self._executor, self._executor.request
         with failing_open("cannot record a reply"):
-            lesson = await self.ticket.edit(leave)
-            counted = whole_number((last_line or {}).get("prompt_eval_count"))
+            if not (last_line and self.placement):
+                await executor.play(Released(request.id))
+                return
+            records = await executor.play(Finished(request, self.placement))
+            lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
+            await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
 
-            def remember(conversation: ConversationState) -> None:
-                conversation.lesson = lesson or conversation.lesson
-                if self._guessed_tokens and counted:
-                    conversation.context = request.rung * self._origin.is_chat
-                    conversation.token_ratio = round(token_ratio(counted, self._guessed_tokens), 2)
 
-            if lesson or self._guessed_tokens:
-                await self._store.update(self._conversation_key, ConversationState, remember)
+# ---- gpu_scaler/openwebui/chat_turn.py -------------------------------------------------------------------------------
+# A chat turn: one message being answered by one model, as `inlet` saw it.
+
+
+_MAX_CHATS = 2000
+_TITLE_PATIENCE_SECONDS = 5.0
+
+
+def conversation_of(user_id: object, chat_id: object) -> str:
+    """An API client names no chat, so all that one user sends that way is one conversation."""
+    return f"{user_id} {chat_id or ''}"
+
+
+@dataclass
+class ChatOptions:
+    """The runner options of a chat, for its background tasks, which come without them."""
+
+    base_model: str
+    options: Mapping[str, Any]
+    # Whether the chat itself has gone to Ollama.
+    sent: bool = False
+
+
+@dataclass(kw_only=True)
+class ChatTurn:
+    valves: AdminValves
+    chat_options: ChatOptions
+    function_id: str
+    user_id: str
+    chat_id: str = ""
+    message_id: str = ""
+    emit: Emitter | None = None
+    # A report that an admin asked for, to be given in place of the model's reply.
+    report: str = field(default="", repr=False)
+
+    @property
+    def conversation(self) -> str:
+        return conversation_of(self.user_id, self.chat_id)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(conversation=self.conversation, is_chat=bool(self.chat_id), tell=self.tell if self.emit else None)
+
+    async def tell(self, line: str) -> None:
+        with failing_open("cannot show a status line"):
+            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
+                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+
+    async def show_error(self, text: str) -> None:
+        with failing_open("cannot show an error"):
+            if self.emit:
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
+                await save_error(self.chat_id, self.message_id, text)
+
+
+class RecentChats:
+    """The latest options of each conversation, per model."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str, ChatOptions]] = {}
+
+    def add(self, conversation: str, options: ChatOptions) -> None:
+        self._latest[conversation] = self._latest.pop(conversation, {}) | {options.base_model: options}
+        if len(self._latest) > _MAX_CHATS:
+            del self._latest[next(iter(self._latest))]
+
+    def find(self, conversation: str, model: str) -> ChatOptions | None:
+        recent_chats = self._latest.get(conversation, {}).values()
+        return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+
+    async def wait_for_chat(self, conversation: str) -> None:
+        """A new chat's title is asked for before `inlet` has run for the chat."""
+        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            if any(options.sent for options in self._latest.get(conversation, {}).values()):
+                return
+            await asyncio.sleep(0.02)
+
+
+# ---- gpu_scaler/openwebui/saved_message.py ---------------------------------------------------------------------------
+# An assistant's message as `outlet` is given it. The page shows `output`, in the versions that have it.
+
+
+class SavedMessage:
+    def __init__(self, message: dict[str, Any], follows_a_tool_call: bool) -> None:
+        self._message = message
+        if "output" in message:
+            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
+            message["output"] = deepcopy(message["output"])
+        last = (message.get("output") or [{}])[-1]
+        self._last_part = last["content"][-1] if last.get("type") == "message" and last.get("content") else None
+        # What the latest round has said. After a tool call, `content` is what the earlier rounds said.
+        if self._last_part:
+            self.text: str = self._last_part["text"]
+        else:
+            self.text = "" if follows_a_tool_call else message.get("content") or ""
+
+    def replace_text(self, text: str) -> None:
+        message, content = self._message, self._message.get("content") or ""
+        earlier = content.removesuffix(self.text if content.endswith(self.text) else self.text.strip())
+        message["content"] = earlier + text
+        if self._last_part:
+            self._last_part["text"] = text
+            return
+        part = {"type": "output_text", "text": text if "output" in message else message["content"]}
+        item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
+        message["output"] = [*message.get("output", ()), item | {"content": [part]}]
+
+
+# ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
+# One reply as the user sees it, across the attempts that it takes. No I/O.
+#
+# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
+# Tool calls are held until the reply has ended, so that none can be issued twice.
+
+
+# Text with no spaces in it, such as Chinese, is shown after this many tokens.
+_MAX_HELD_TOKENS = 6
+# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
+_REPEAT_LIMIT = 30
+# A retry that opens with this much of the reply's own opening has started again.
+_RESTART_CHARACTERS = 24
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
+CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+
+
+def encode_line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data).encode() + b"\n"
+
+
+def _parsed_line(line: bytes) -> ReplyLine:
+    try:
+        parsed = ReplyLine.model_validate(json.loads(line))
+    except ValueError:
+        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+    if parsed.error is not None:
+        raise UpstreamError(failure_from(parsed.error, whole_number(parsed.status) or 500))
+    return parsed
+
+
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
+class _Echo:
+    """Swallows what a retry says for as long as that only repeats what was shown."""
+
+    def __init__(self, shown: str) -> None:
+        self.shown, self.heard, self.open = shown, "", bool(shown)
+
+    def filter(self, text: str, last: bool) -> tuple[str, int]:
+        """What to show, and how far the repeat went if it has just turned into something else."""
+        if not self.open:
+            return text, 0
+        self.heard += text
+        if self.heard.startswith(self.shown):
+            self.open = False
+            return self.heard[len(self.shown) :], 0
+        if self.shown.startswith(self.heard) and not last:
+            return "", 0
+        self.open = False
+        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
+
+
+class Reply:
+    def __init__(self, content: str = "") -> None:
+        self._content, self._thinking = [content] if content else [], list[str]()
+        self._held: list[tuple[bytes, str]] = []
+        self.calls_tools = False
+        self._echoes: tuple[_Echo, _Echo] | None = None
+        self._rethinks = self._unparsed_tools = False
+        self._repeated, self._repeats = "", 0
+        self._prefill = ""
+        self.earlier_tokens = 0
+        self.last_line: ReplyLine | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._thinking)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._content or self._thinking)
+
+    @property
+    def tokens(self) -> int:
+        return len(self._content) + len(self._thinking)
+
+    @property
+    def is_over(self) -> bool:
+        """It had its last line, or Ollama was seen to have cause to stop it."""
+        return self.last_line is not None or self._repeats >= _REPEAT_LIMIT
+
+    def feed(self, line: bytes) -> list[bytes]:
+        """Takes one of Ollama's lines, and gives those that may be shown now."""
+        if not line.strip():
+            return []
+        parsed = _parsed_line(line)
+        content, thinking = parsed.text, parsed.thought
+        token = (content or thinking).strip()
+        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
+        if self._echoes:
+            content, thinking = self._without_repeats(content, thinking, bool(parsed.done), *self._echoes)
+            line = self._rewritten(line, content, thinking)
+        if thinking:
+            self._thinking.append(thinking)
+        if parsed.done:
+            self.last_line = parsed
+            self._held.append((line, content))
+            return self._show()
+        self.calls_tools |= parsed.calls_tools
+        return self._hold(line, content, is_thought=bool(thinking))
+
+    def _hold(self, line: bytes, content: str, is_thought: bool) -> list[bytes]:
+        """Adds a line to those held back, and gives the ones that now make whole words."""
+        if self.calls_tools:
+            self._held.append((line, content))
+            return []
+        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
+        begins_a_word = content[:1].isspace() and not follows_a_space
+        shown = self._show() if begins_a_word or len(self._held) >= _MAX_HELD_TOKENS else []
+        self._held.append((line, content))
+        ends_a_word = content[-1:].isspace() and not content.isspace()
+        has_no_text = not content and len(self._held) == 1
+        return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
+
+    def _show(self) -> list[bytes]:
+        held, self._held = self._held, []
+        self._content += [content for _, content in held if content]
+        return [line for line, _ in held]
+
+    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
+        if not self._rethinks:
+            thinking = ""
+        elif thought.open:
+            thinking, _ = thought.filter(thinking, done or bool(content))
+            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
+            if thinking and not thought.heard.startswith(thought.shown):
+                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
+        content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        if repeated >= _RESTART_CHARACTERS:
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        return content, thinking
+
+    def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:
+        """As a line of /api/chat, even if /api/generate wrote it. The fields that the filter does not know stay."""
+        data = json.loads(line)
+        message = data.get("message") or {}
+        for key in ("response", "thinking", "context"):
+            data.pop(key, None)
+        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
+        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
+        if "eval_count" in data:
+            data["eval_count"] += self.earlier_tokens
+            data["prompt_eval_count"] = max(
+                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
+            )
+        return encode_line(data)
+
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
+        """
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
+        self._held, self.calls_tools, self._repeats = [], False, 0
+        if self.begun:
+            self.earlier_tokens, self._rethinks = self.tokens, not self._content
+            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
+
+    def remainder(self) -> list[bytes]:
+        """The words held back, when there will be no other attempt."""
+        if self.calls_tools:
+            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
+        return self._show()
+
+
+# ---- gpu_scaler/service/continuation.py ------------------------------------------------------------------------------
+# Asking a model to go on from the text that the user has already seen.
+#
+# A trailing assistant message is continued only if the model's template leaves it open. Many close it
+# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
+# cut at the end of the text, and sent raw.
+
+
+_LEAST_REPEAT_CHARACTERS = 24
+_END_MARK = "[[end of the text so far]]"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: Route
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
+
+
+def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
+    *earlier, last = payload["messages"]
+    # The user may have pressed Continue, in which case the reply had a beginning already.
+    if last.get("role") == "assistant" and not last.get("tool_calls"):
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
+    else:
+        thought = {"thinking": reply.thinking} if reply.thinking else {}
+        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
+    options = dict(payload.get("options") or {})
+    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
+        options["num_predict"] = max(1, limit - reply.tokens)
+    return {**payload, "messages": messages, "options": options}
+
+
+async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
+    has_only_thought = first.route.can_continue and not reply.content
+    if not reply.begun or has_only_thought:
+        return first
+    # A grammar would start the JSON again.
+    if not first.route.can_continue or first.payload.get("format"):
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    payload = _with_text_so_far(first.payload, reply)
+    if not may_close_turn:
+        return Attempt(CHAT, payload)
+
+    *earlier, last = payload["messages"]
+    rendered = await client.render(payload | {"messages": [*earlier, last | {"content": last["content"] + _END_MARK}]})
+    if not rendered:
+        return Attempt(CHAT, payload)
+    prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
+    if not found:
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    if not closing.strip():
+        return Attempt(CHAT, payload, surely_continues=True, prefill=last["content"])
+    return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
+
+
+def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
+    raw = {key: chat[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in chat}
+    raw |= {"prompt": prompt, "raw": True, "think": False}
+    if image_count:
+        raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]
+    return raw
 
 
 # ---- gpu_scaler/service/retry.py -------------------------------------------------------------------------------------
@@ -7134,96 +8801,127 @@ SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
 DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
-_farewells: set[asyncio.Task[None]] = set()
 
 
-def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
-    """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
-    if job.ticket.enlisted:
-        task = asyncio.create_task(job.finish(last_line))
-        _farewells.add(task)
-        task.add_done_callback(_farewells.discard)
+async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
+    """`failure` is one that has already happened. The caller ends the job."""
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            answer = await send(Attempt(route, job.placed_payload()))
+        except UpstreamError as error:
+            failure = error.failure
+        else:
+            await job.started()
+            return answer
 
 
-async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
-    """`failure` is one that has already happened."""
+async def streamed_reply(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works. It ends the job.
+
+    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    """
+    final_error = None
     try:
-        while True:
-            if failure:
-                await job.retry(failure)
-            try:
-                answer = await send(Attempt(path, job.placed(job.payload)))
-            except UpstreamError as error:
-                failure = error.failure
-            else:
-                await job.started()
-                let_go(job, answer)
-                return answer
+        async with aclosing(_all_attempts(job, route, send, reply, failure, asks_again)) as lines:
+            async for line in lines:
+                yield line
+    except UpstreamError as error:
+        final_error = error
     finally:
-        let_go(job)
+        job.end()
+    for line in reply.remainder():
+        yield line
+    if final_error:
+        raise final_error
+
+
+async def _all_attempts(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None, asks_again: bool
+) -> AsyncGenerator[bytes, None]:
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            async with aclosing(_one_attempt(job, route, send, reply, resumes=bool(failure) or asks_again)) as lines:
+                async for line in lines:
+                    yield line
+            silence = Silence.ACCEPT if reply.is_over else await job.after_silence()
+            if silence is Silence.ACCEPT:
+                return
+            failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
+        except UpstreamError as error:
+            if reply.last_line:
+                return
+            failure = _worth_retrying(error.failure, failure)
+
+
+def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
+    """Raises if the reply cannot be continued, and then names what broke it off too."""
+    if failure.text != CANNOT_CONTINUE:
+        return failure
+    cause = earlier or DROPPED
+    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
+
+
+async def _one_attempt(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
+) -> AsyncGenerator[bytes, None]:
+    attempt, has_started = Attempt(route, job.placed_payload()), False
+    if resumes:
+        attempt = await _resumed(job, attempt, reply)
+    async with aclosing(send(attempt)) as lines:
+        async for line in lines:
+            shown = reply.feed(line)
+            if not has_started:
+                has_started = True
+                await job.started()
+            if reply.last_line:
+                job.end(reply.last_line)
+            for piece in shown:
+                yield piece
 
 
 async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
     description = job.model.description
     attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
-    # An answer that begins with the text to go on from is expected only where llama-server applies the template.
-    says_it_again = job.model.runs_llama_server and description.uses_own_template
+    says_it_again = job.model.engine.repeats_prefill and description.uses_own_template
     reply.restart(
         attempt.surely_continues,
-        unparsed_tools=attempt.path != first.path and bool(job.payload.get("tools")),
+        unparsed_tools=attempt.route != first.route and job.has_tools,
         prefill=attempt.prefill if says_it_again else "",
     )
     return attempt
 
 
-async def streamed_reply(
-    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
-) -> AsyncGenerator[bytes, None]:
-    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works.
+# ---- gpu_scaler/sensors/choice.py ------------------------------------------------------------------------------------
+# Which source a server has when the valve names none.
 
-    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
-    """
+
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
     try:
-        while True:
-            if failure:
-                await job.retry(failure)
-            try:
-                attempt = Attempt(path, job.placed(job.payload))
-                if failure or asks_again:
-                    attempt = await _resumed(job, attempt, reply)
-                async with aclosing(send(attempt)) as lines:
-                    started = False
-                    async for line in lines:
-                        shown = reply.feed(line)
-                        if not started:
-                            started = True
-                            await job.started()
-                        if reply.last_line:
-                            let_go(job, reply.last_line)
-                        for piece in shown:
-                            yield piece
-                if reply.last_line or reply.was_looping:
-                    break
-                silence = await job.after_silence()
-                if silence is Silence.ACCEPT:
-                    break
-                failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
-            except UpstreamError as error:
-                if reply.last_line:
-                    break
-                if error.failure.text == CANNOT_CONTINUE:
-                    cause = failure or DROPPED
-                    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
-                failure = error.failure
-    except UpstreamError:
-        for piece in reply.remainder():
-            yield piece
-        raise
-    else:
-        for piece in reply.remainder():
-            yield piece
-    finally:
-        let_go(job)
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 
 
 # ---- gpu_scaler/transport.py -----------------------------------------------------------------------------------------
@@ -7342,6 +9040,164 @@ class Runtime:
         threading.Thread(target=self._local_sensor.close, daemon=True).start()
 
 
+# ---- gpu_scaler/openwebui/hooks_only.py ------------------------------------------------------------------------------
+# The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply.
+
+
+_MAX_PENDING = 100
+_PENDING_SECONDS = 3600
+# Open WebUI drops the words of an error in mid-stream before any hook sees them.
+_BROKE_OFF = Failure(FailureKind.RUNNER_CRASH, "The model stopped in mid-reply")
+
+
+@dataclass
+class _Pending:
+    job: Job
+    turn: ChatTurn
+    model: str
+    # Open WebUI goes on editing this dictionary until it sends it.
+    body: Mapping[str, Any]
+    saved: Mapping[str, Any]
+    since: float
+    rounds: int = 0
+    # A round after the first is under way. The message has token counts by then, however this one ends.
+    mid_round: bool = False
+
+
+def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """As Open WebUI is going to send it, with the parameters that are `saved` for the model."""
+    payload = as_ollama_payload(body)
+    payload.update(model=model, stream=True)
+    payload["options"] = reloading_options(saved) | (payload.get("options") or {})
+    if saved.get("system") and not any(message.get("role") == "system" for message in payload["messages"]):
+        payload["messages"] = [{"role": "system", "content": saved["system"]}, *payload["messages"]]
+    return payload
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self.pending: dict[str, _Pending] = {}
+
+    async def before(self, runtime: Runtime, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        """Raises UpstreamError if the model cannot be made to run."""
+        servers = await connections_with(turn.chat_options.base_model)
+        # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
+        if len(servers) != 1:
+            return
+        ((connection, model),) = servers
+        saved = await saved_parameters(body["model"])
+        payload = _ollama_payload(body, model, saved)
+        if not CHAT.wants_a_reply(payload):
+            return
+        headers = await auth_headers(connection, request, await user_by_id(turn.user_id))
+        job = runtime.job(turn.valves, runtime.server(turn.valves, connection.url, headers), payload, turn.origin)
+        if not await _place_until_the_task_ends(job):
+            return
+        _carry_placement(job, body)
+        if turn.emit and job.acts:
+            now = time.monotonic()
+            recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
+            self.pending = dict(recent[1 - _MAX_PENDING :])
+            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
+
+    async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
+            pending.body, pending.rounds, pending.mid_round = body, pending.rounds + 1, pending.rounds > 0
+        return body
+
+    async def streaming(self, event: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
+        if (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")) and event.get("usage"):
+            pending.mid_round = False
+        return event
+
+    async def after(self, body: dict[str, Any]) -> None:
+        if not (pending := self.pending.pop(body.get("id", ""), None)):
+            return
+        message = next((message for message in body.get("messages") or () if message.get("id") == body["id"]), None)
+        # Only Ollama's last line has the token counts.
+        if message and (pending.mid_round or not message.get("usage")):
+            await _mend(pending, SavedMessage(message, pending.mid_round))
+
+
+async def _place_until_the_task_ends(job: Job) -> bool:
+    """Whether it is a request to look after.
+
+    No hook runs after Stop or an HTTP error, so the lease lasts as long as the task in which Open WebUI answers.
+    """
+    first_token: ReplyLine | None = None
+    if task := asyncio.current_task():
+        task.add_done_callback(lambda _: job.end(first_token))
+    try:
+        if not await job.begin():
+            return False
+    except UpstreamError as error:
+        first_token = await _write_one_token(job, error.failure)
+        return True
+    is_loaded = job.placement is not None and job.placement.settled_at is not None
+    # Open WebUI does not pass `truncate` on, so whether the prompt fits has to be found out here.
+    may_be_cut = job.placed_payload().get("truncate") is False
+    if job.acts and (may_be_cut or not is_loaded):
+        first_token = await _write_one_token(job, None)
+    return True
+
+
+async def _write_one_token(job: Job, failure: Failure | None) -> ReplyLine | None:
+    """No hook runs after an error before the first token, so that token is first written here."""
+
+    async def send(attempt: Attempt) -> dict[str, Any]:
+        payload = {**attempt.payload, "stream": False, "options": {**attempt.payload["options"], "num_predict": 1}}
+        return await job.server.client.call(attempt.route.path, payload, job.server.client.load_seconds)
+
+    try:
+        return ReplyLine.model_validate(await whole_reply(job, CHAT, send, failure))
+    except UpstreamError as error:
+        # Anything else is for the real request to run into and report.
+        if error.failure.kind is not FailureKind.UNRELATED or error.failure is failure:
+            raise
+    return None
+
+
+def _carry_placement(job: Job, body: dict[str, Any]) -> None:
+    placed = job.placed_payload()
+    if placed["options"] != job.payload["options"]:
+        # -1 overrules a count among the model's saved parameters.
+        body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **placed["options"]}
+    if placed.get("keep_alive") != job.payload.get("keep_alive"):
+        # Open WebUI takes it from among the options.
+        body["options"] = {**(body.get("options") or {}), "keep_alive": placed["keep_alive"]}
+
+
+def _without_half_a_word(text: str) -> str:
+    """Text with no space near its end, such as Chinese, stays whole."""
+    return re.sub(r"\s*\S{0,24}\Z", "", text) if " " in text[-25:] else text
+
+
+async def _mend(pending: _Pending, message: SavedMessage) -> None:
+    job, reply = pending.job, Reply(_without_half_a_word(message.text))
+    job.payload = _ollama_payload(pending.body, pending.model, pending.saved)
+    try:
+        # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
+        asks_again = job.has_tools and await job.after_silence() is Silence.ASK_AGAIN
+        lines = streamed_reply(
+            job,
+            CHAT,
+            lambda attempt: job.server.client.lines(attempt.route.path, attempt.payload),
+            reply,
+            None if asks_again else _BROKE_OFF,
+            asks_again,
+        )
+        async for _ in lines:
+            pass
+        if reply.calls_tools:
+            await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
+    except UpstreamError as error:
+        job.end()
+        await pending.turn.show_error(error.failure.text)
+        if len(reply.content) <= len(message.text):
+            return
+    message.replace_text(reply.content)
+
+
 # ---- gpu_scaler/openwebui/wrapped_call.py ----------------------------------------------------------------------------
 # The first way in: a request on its way through Open WebUI's sender.
 
@@ -7352,21 +9208,32 @@ class Call:
 
     send: Callable[..., Awaitable[Any]]
     arguments: dict[str, Any]
+    route: Route
     payload: dict[str, Any]
     # The host's own exception for the latest failure, to pass on unchanged.
     raised: Exception | None = None
 
     @property
-    def path(self) -> str:
-        return CHAT_PATH if self.arguments["url"].endswith(CHAT_PATH) else GENERATE_PATH
-
-    @property
     def base_url(self) -> str:
-        return str(self.arguments["url"]).removesuffix(self.path)
+        return str(self.arguments["url"]).removesuffix(self.route.path)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self.arguments.get("metadata") or {}
+
+    @property
+    def is_task(self) -> bool:
+        """A title, tags or another request that Open WebUI makes by itself."""
+        return bool(self.metadata.get("task"))
+
+    def is_for_any_of(self, base_models: list[str]) -> bool:
+        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
+        goes_by_model = not self.metadata or self.is_task
+        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
+
+    async def auth_headers(self) -> dict[str, str]:
+        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
+        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
 
     @property
     def streams(self) -> bool:
@@ -7374,7 +9241,7 @@ class Call:
         return bool(self.arguments.get("stream", True)) and self.payload.get("stream") is not False
 
     async def _send(self, attempt: Attempt, stream: bool) -> Any:
-        changes: dict[str, Any] = {"url": self.base_url + attempt.path, "stream": stream}
+        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
         if attempt.payload is not self.payload:
             changes["payload"] = json.dumps(attempt.payload)
         if "passthrough" in self.arguments:
@@ -7412,63 +9279,68 @@ class Call:
         return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)
 
 
-def wants_a_reply(payload: Mapping[str, Any]) -> bool:
-    """A request with no messages only loads or unloads a model."""
-    cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-    return bool(payload.get("messages") or payload.get("prompt")) and not cloud
-
-
-async def origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
-    user_id, model = getattr(call.arguments.get("user"), "id", ""), call.payload["model"]
+async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+    user_id = getattr(call.arguments.get("user"), "id", "")
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
-    if not call.metadata.get("task"):
-        if not turn or not is_alias_of(turn.intent.base_model, model):
-            return Origin(conversation=conversation, is_chat=False)
-        given = call.payload.get("options") or {}
-        turn.intent.options = {name: given[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in given}
-        turn.intent.sent = True
-        return Origin(conversation=conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None)
+    if call.is_task:
+        return await _task_origin(call, conversation, turn, recent_chats)
+    if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
+        return Origin(conversation=conversation, is_chat=False)
+    # Only now are the model's saved options among them.
+    turn.chat_options.options, turn.chat_options.sent = reloading_options(call.payload.get("options") or {}), True
+    return turn.origin
+
+
+async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not turn and call.metadata.get("user_message_id"):
         await recent_chats.wait_for_chat(conversation)
-    if not (intent := recent_chats.find(conversation, model)):
+    if not (chat := recent_chats.find(conversation, call.payload["model"])):
         return Origin(conversation=conversation, role=Role.LONE_TASK)
-    role = Role.TRAILING_TASK if intent.sent and turn else Role.LEADING_TASK
-    return Origin(conversation=conversation, role=role, borrowed=intent.options)
+    role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
+    return Origin(conversation=conversation, role=role, borrowed=chat.options)
 
 
 async def intercept(
     runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
 ) -> Any:
-    if turn and turn.report and not call.metadata.get("task"):
-        turn.intent.sent = True
+    if turn and turn.report and not call.is_task:
+        turn.chat_options.sent = True
         return _answer(call, turn.report)
     job: Job | None = None
     begun, failure = False, None
     try:
         with failing_open("cannot place a request, so it goes through as it came", unless=UpstreamError):
-            arguments = call.arguments
-            connection = Connection(call.base_url, arguments.get("key"), arguments.get("api_config") or {})
-            headers = await auth_headers(connection, arguments.get("request"), arguments.get("user"))
-            origin = await origin_of(call, turn, recent_chats)
-            job = runtime.job(valves, runtime.server(valves, call.base_url, headers), call.payload, origin)
+            server = runtime.server(valves, call.base_url, await call.auth_headers())
+            job = runtime.job(valves, server, call.payload, await _origin_of(call, turn, recent_chats))
             begun = await job.begin()
     except UpstreamError as error:
         begun, failure = True, error.failure
     finally:
         if job and not begun:
-            let_go(job)
+            job.end()
     if not job or not begun:
         return await call.send(**call.arguments)
-
     try:
-        if not call.streams:
-            return await whole_reply(job, call.path, call.whole, failure)
-        lines = streamed_reply(job, call.path, call.lines, Reply(), failure)
-        # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
-        first = await anext(lines, None)
+        return await (_streamed(job, call, turn, failure) if call.streams else _whole(job, call, failure))
     except UpstreamError as error:
         raise call.error(error.failure) from None
-    return streaming_response(_relay(first, lines, call, None if call.metadata.get("task") else turn))
+
+
+async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any]:
+    try:
+        answer = await whole_reply(job, call.route, call.whole, failure)
+        with failing_open("cannot record a reply"):
+            job.end(ReplyLine.model_validate(answer))
+        return answer
+    finally:
+        job.end()
+
+
+async def _streamed(job: Job, call: Call, turn: ChatTurn | None, failure: Failure | None) -> Any:
+    lines = streamed_reply(job, call.route, call.lines, Reply(), failure)
+    # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
+    first = await anext(lines, None)
+    return streaming_response(_relay(first, lines, call, None if call.is_task else turn))
 
 
 async def _relay(
@@ -7499,158 +9371,6 @@ def _answer(call: Call, text: str) -> Any:
     return streaming_response(lines()) if call.streams else whole
 
 
-# ---- gpu_scaler/openwebui/hooks_only.py ------------------------------------------------------------------------------
-# The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply.
-
-
-_MAX_PENDING = 100
-_PENDING_SECONDS = 3600
-# Open WebUI drops the words of an error in mid-stream before any hook sees them.
-_BROKE_OFF = Failure(FailureKind.RUNNER_CRASH, "The model stopped in mid-reply")
-
-
-@dataclass
-class _Pending:
-    job: Job
-    turn: ChatTurn
-    model: str
-    # Open WebUI goes on editing this dictionary until it sends it.
-    body: Mapping[str, Any]
-    saved: Mapping[str, Any]
-    since: float
-    rounds: int = 0
-    # A round after the first is under way. The message has token counts by then, however this one ends.
-    mid_round: bool = False
-
-    def payload(self) -> dict[str, Any]:
-        return _ollama_payload(self.body, self.model, self.saved)
-
-
-def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
-    payload = as_ollama_payload(body)
-    payload.update(model=model, stream=True)
-    wanted = {name: saved[name] for name in (*RUNNER_OPTIONS, "num_gpu") if saved.get(name) is not None}
-    payload["options"] = wanted | (payload.get("options") or {})
-    if saved.get("system") and not any(message.get("role") == "system" for message in payload["messages"]):
-        payload["messages"] = [{"role": "system", "content": saved["system"]}, *payload["messages"]]
-    return payload
-
-
-class Hooks:
-    def __init__(self) -> None:
-        self.pending: dict[str, _Pending] = {}
-
-    async def before(self, runtime: Runtime, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
-        """Raises UpstreamError if the model cannot be made to run."""
-        servers = await connections_with(turn.intent.base_model)
-        # With several, Open WebUI picks one at random after the hooks, and one server's count may crash another.
-        if len(servers) != 1:
-            return
-        ((connection, model),) = servers
-        saved = await saved_parameters(body["model"])
-        payload = _ollama_payload(body, model, saved)
-        if not wants_a_reply(payload):
-            return
-        headers = await auth_headers(connection, request, await user_by_id(turn.user_id))
-        origin = Origin(
-            conversation=turn.conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None
-        )
-        job = runtime.job(turn.valves, runtime.server(turn.valves, connection.url, headers), payload, origin)
-        try:
-            if not await _preload(job):
-                return
-        finally:
-            let_go(job)
-        options = job.placed(payload)["options"]
-        if options != payload["options"]:
-            body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **options}
-        if turn.emit and not turn.valves.observe_only:
-            now = time.monotonic()
-            recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
-            self.pending = dict(recent[1 - _MAX_PENDING :])
-            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
-
-    async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
-        if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
-            pending.body, pending.rounds, pending.mid_round = body, pending.rounds + 1, pending.rounds > 0
-        return body
-
-    async def streaming(self, event: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
-        if (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")) and event.get("usage"):
-            pending.mid_round = False
-        return event
-
-    async def after(self, body: dict[str, Any]) -> None:
-        pending = self.pending.pop(body.get("id", ""), None)
-        message = next((m for m in body.get("messages") or () if pending and m.get("id") == body["id"]), None)
-        # Only Ollama's last line has the token counts.
-        if not pending or not message or (message.get("usage") and not pending.mid_round):
-            return
-        if "output" in message:
-            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
-            message["output"] = deepcopy(message["output"])
-        part = _last_text_part(message)
-        # After a tool call, `content` is what the earlier rounds said.
-        shown = part["text"] if part else "" if pending.mid_round else message.get("content") or ""
-        reply, job = Reply(re.sub(r"\s*\S{0,24}\Z", "", shown) if " " in shown[-25:] else shown), pending.job
-        job.payload = pending.payload()
-        try:
-            # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
-            asks_again = bool(job.payload.get("tools")) and await job.after_silence() is Silence.ASK_AGAIN
-            failure = None if asks_again else _BROKE_OFF
-            lines = streamed_reply(
-                job, CHAT_PATH, lambda a: job.server.client.lines(a.path, a.payload), reply, failure, asks_again
-            )
-            async for _ in lines:
-                pass
-            if reply.calls_tools:
-                await pending.turn.show_error(f"{_BROKE_OFF.text}. It went on to call a tool, so ask again.")
-        except UpstreamError as error:
-            let_go(job)
-            await pending.turn.show_error(error.failure.text)
-            if len(reply.content) <= len(shown):
-                return
-        content = message.get("content") or ""
-        message["content"] = content.removesuffix(shown if content.endswith(shown) else shown.strip()) + reply.content
-        # The page shows `output`, in the versions that have it.
-        if part:
-            part["text"] = reply.content
-        else:
-            text = {"type": "output_text", "text": message["content"] if "output" not in message else reply.content}
-            item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
-            message["output"] = [*message.get("output", ()), item | {"content": [text]}]
-
-
-def _last_text_part(message: Mapping[str, Any]) -> dict[str, Any] | None:
-    last = (message.get("output") or [{}])[-1]
-    return last["content"][-1] if last.get("type") == "message" and last.get("content") else None
-
-
-async def _preload(job: Job) -> bool:
-    """No hook runs after an error before the first token, so a new placement must first write one here."""
-
-    async def one_token(attempt: Attempt) -> dict[str, Any]:
-        payload = {**attempt.payload, "stream": False, "options": {**attempt.payload["options"], "num_predict": 1}}
-        return await job.server.client.call(attempt.path, payload, job.server.client.load_seconds)
-
-    failure = None
-    try:
-        if not await job.begin():
-            return False
-    except UpstreamError as error:
-        failure = error.failure
-    if job.valves.observe_only or (not failure and job.placement and job.placement.settled_at is not None):
-        await job.finish(None)
-        return True
-    try:
-        await whole_reply(job, CHAT_PATH, one_token, failure)
-    except UpstreamError as error:
-        # Anything else is for the real request to run into and report.
-        if error.failure.kind is not FailureKind.UNRELATED or error.failure is failure:
-            raise
-    return True
-
-
 # ---- gpu_scaler/openwebui/wrapper.py ---------------------------------------------------------------------------------
 # The wrapper around the function through which Open WebUI sends every request to Ollama.
 #
@@ -7661,11 +9381,11 @@ async def _preload(job: Job) -> bool:
 #
 # `send(**arguments)` is the original call. `turn` is what `inlet` left for this task, if anything. Without
 # it, `valves` are the saved ones and `attached` the base models that the filter is for (None for all).
+# A wrapper keeps the routes that it was installed with, so a newly protected route needs a new version.
 
 
 CONTRACT = "gpu_scaler_send_v1"
 _SENDERS = ("send_request", "send_post_request")
-_WRAPPED_PATHS = ("/api/chat", "/api/generate")
 
 # (the Filter whose inlet ran in this task, its turn)
 Handover = ContextVar[tuple[Any, Any] | None]
@@ -7677,7 +9397,7 @@ def _wrap(send: Callable[..., Awaitable[Any]], handover: Handover) -> Callable[.
     @functools.wraps(send)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        if str(arguments.get("url")).endswith(_WRAPPED_PATHS):
+        if protected_route(str(arguments.get("url"))):
             # An inlet that has just run proves that the filter is active, which saves reading the database.
             if handed := handover.get():
                 return await getattr(handed[0], CONTRACT)(send, arguments, None, None, handed[1])
@@ -7736,23 +9456,30 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
     cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
     try:
         version, residents = await server.client.version(), await server.client.residents()
-    except (UpstreamError, LookupError) as error:
+    except UpstreamError as error:
         return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
-    models = []
-    for row in residents:
-        request = Request(id="", model=row.name, conversation="", options={})
-        view = ModelView(valves, request, await server.look(row.name), state, time.time())
-        known = view.state.placement
-        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(view.adopted, row)
-        on_gpu = placement.layers_without_experts or placement.layers
-        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
-        pinned = not (view.resident or row).names.isdisjoint(valves.pins)
-        models.append(
-            LoadedModel(
-                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
-            )
-        )
+    models = [await _loaded_model(server, valves, state, row) for row in residents]
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
+
+
+async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
+    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+    placement = await asyncio.to_thread(running_placement, view, row)
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+def _model_line(model: LoadedModel) -> str:
+    placed = f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
+    experts, pinned = ", with experts in RAM" if model.experts_in_ram else "", ", pinned" if model.pinned else ""
+    return f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{pinned}"
 
 
 def ago(seconds: float) -> str:
@@ -7771,14 +9498,7 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
         )
     if not report.cards:
         lines.append("  No GPU reading: going by Ollama's own fit and by failures")
-    for model in report.models:
-        placed = (
-            f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
-        )
-        experts = ", with experts in RAM" if model.experts_in_ram else ""
-        lines.append(
-            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
-        )
+    lines += map(_model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
     if report.notes:
@@ -7806,6 +9526,18 @@ def chat_report(reports: Sequence[ServerReport], store: str, faults: Sequence[tu
 
 
 _REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+
+
+async def _name_mistyped_valves(turn: ChatTurn) -> None:
+    for problem in turn.valves.typed.problems:
+        report_fault(*problem.split(": ", 1))
+        if await is_admin(turn.user_id):
+            await turn.tell(f"GPU Scaler: {problem}")
+
+
+async def _asks_for_the_report(body: dict[str, Any], turn: ChatTurn) -> bool:
+    asked = (body.get("messages") or [{}])[-1].get("content")
+    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
 
 
 class Filter:
@@ -7843,39 +9575,42 @@ class Filter:
         __id__: str = "",
     ) -> dict[str, Any]:
         # Asking for __user__ would make Open WebUI read the user's valves from the database for every message.
-        metadata, model, valves = __metadata__ or {}, __model__ or {}, self.valves
-        turn, wrapped = None, False
+        model, turn, is_wrapped = __model__ or {}, None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
-            options = body.get("options") or {}
-            runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
             on_ollama = model.get("owned_by") == "ollama"
-            user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
-            turn = ChatTurn(
-                valves=valves,
-                intent=ChatOptions(base_model_id(model), runner, sent=not on_ollama),
-                function_id=__id__,
-                user_id=user_id,
-                chat_id=chat_id,
-                message_id=message_id,
-                emit=__event_emitter__ if chat_id and message_id else None,
+            chat_options = ChatOptions(
+                base_model_id(model), reloading_options(body.get("options") or {}), not on_ollama
             )
-            self._recent_chats.add(turn.conversation, turn.intent)
-            if self._handover:
-                self._handover.set((self, turn))
-                wrapped = on_ollama and valves.intercept_requests
-            for problem in valves.typed.problems:
-                report_fault(*problem.split(": ", 1))
-                if await is_admin(user_id):
-                    await turn.tell(f"GPU Scaler: {problem}")
-            asked = (body.get("messages") or [{}])[-1].get("content")
-            if isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked) and await is_admin(user_id):
-                turn.report = await self._report(valves, __request__, user_id)
-            elif on_ollama and not wrapped:
+            turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
+            is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
+            await _name_mistyped_valves(turn)
+            if await _asks_for_the_report(body, turn):
+                turn.report = await self._report(turn.valves, __request__, turn.user_id)
+            elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
-        if turn and turn.report and not wrapped:
+        if turn and turn.report and not is_wrapped:
             # Raising is the only way in which a hook can answer in place of the model.
             raise RuntimeError(turn.report)
         return body
+
+    def _open_turn(
+        self, chat_options: ChatOptions, metadata: dict[str, Any], emit: Emitter | None, function_id: str
+    ) -> ChatTurn:
+        """Leaves the turn where the wrapper and the chat's background tasks will find it."""
+        user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
+        turn = ChatTurn(
+            valves=self.valves,
+            chat_options=chat_options,
+            function_id=function_id,
+            user_id=user_id,
+            chat_id=chat_id,
+            message_id=message_id,
+            emit=emit if chat_id and message_id else None,
+        )
+        self._recent_chats.add(turn.conversation, chat_options)
+        if self._handover:
+            self._handover.set((self, turn))
+        return turn
 
     @property
     def request(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
@@ -7901,20 +9636,16 @@ class Filter:
         turn: ChatTurn | None,
     ) -> Any:
         """The other end of the contract in wrapper.py."""
-        runtime = None
+        runtime = call = None
         with failing_open("cannot read a request, so it goes through as it came"):
-            valves = (
-                turn.valves if turn else AdminValves(**{k: v for k, v in (saved_valves or {}).items() if v is not None})
-            )
-            call = Call(send, arguments, json.loads(arguments["payload"]) if valves.intercept_requests else {})
-            # A chat whose model has this filter comes with a turn. Tasks and direct calls go by the base model.
-            by_model = not call.metadata or call.metadata.get("task")
-            applies = attached is None or (
-                by_model and any(is_alias_of(a, call.payload.get("model", "")) for a in attached)
-            )
-            if applies and wants_a_reply(call.payload):
-                runtime = await self._runtime()
-        return await (intercept(runtime, valves, call, turn, self._recent_chats) if runtime else send(**arguments))
+            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            if valves.intercept_requests and (route := protected_route(arguments["url"])):
+                call = Call(send, arguments, route, json.loads(arguments["payload"]))
+                if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
+                    runtime = await self._runtime()
+        if runtime and call:
+            return await intercept(runtime, valves, call, turn, self._recent_chats)
+        return await send(**arguments)
 
     async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
         runtime, user, surveys = await self._runtime(), await user_by_id(user_id), []

@@ -7,14 +7,14 @@ from vram_estimator.launch import picked_batch
 from vram_estimator.pricing import Estimate, Pricing
 from vram_estimator.profile import Profile
 from vram_estimator.scheduler import Scheduler
-from vram_estimator.settings import Engine, Settings, resolve
+from vram_estimator.settings import Settings, resolve
 from vram_estimator.units import InputError
 
 
 def as_launched(profile: Profile, settings: Settings, vram_bytes: Sequence[int]) -> Settings:
     """With the batch that Ollama picks for this much free memory, if the batch is left to it."""
     run = resolve(profile, settings)
-    if run.engine is not Engine.LLAMA_SERVER:
+    if not run.engine.traits.picks_batch:
         return settings
     if run.main_gpu is not None and vram_bytes and run.main_gpu >= len(vram_bytes):
         raise InputError(f"main_gpu is {run.main_gpu}, but the cards are numbered 0 to {len(vram_bytes) - 1}")

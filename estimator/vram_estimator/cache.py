@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from vram_estimator.profile import Attention, Block, Profile
-from vram_estimator.settings import KV_CACHE_TYPES, Engine, Run
+from vram_estimator.settings import KV_CACHE_TYPES, Run
 from vram_estimator.units import round_up
 
 _CELL_PADDING = 256
-# Ollama's own engine keeps this many earlier copies of a recurrent state, to go back in a conversation.
-_CHECKPOINTS = 24
 
 
 def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
@@ -18,12 +16,12 @@ def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
     """
     if profile.encoder:
         return run.batch
-    if run.engine is Engine.OLLAMA:
+    if run.engine.traits.has_own_graph:
         kept = max(profile.window_tokens + (run.slots > 1), profile.traits.kept_window_tokens)
         windowed = sliding and kept < run.context
         return round_up(kept * run.slots + run.batch if windowed else run.context * run.slots, _CELL_PADDING)
     whole = round_up(round_up(run.context * run.slots, _CELL_PADDING) // run.slots, _CELL_PADDING)
-    if sliding and run.engine is Engine.LLAMA_SERVER:
+    if sliding and run.engine.traits.trims_caches:
         return min(whole, round_up(profile.window_tokens + run.batch, _CELL_PADDING))
     return whole
 
@@ -32,21 +30,26 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
     """The bytes for keys, and for values."""
     if profile.encoder:
         return 0, 0
-    cells = attended_cells(profile, run, attention.sliding) * (1 if run.engine is Engine.OLLAMA else run.slots)
+    engine = run.engine.traits
+    cells = attended_cells(profile, run, attention.sliding) * (1 if engine.has_own_graph else run.slots)
     values = attention.kv_heads * attention.value_size
-    if attention.latent and run.engine is Engine.LLAMA_SERVER:
+    if attention.latent and engine.trims_caches:
         values = 0
-    elif not run.flash and run.engine is not Engine.OLLAMA:
+    elif not run.flash and not engine.has_own_graph:
         # llama.cpp then stores values transposed, and pads every block's to the widest.
         values = profile.widest_values
     per_32 = cells * KV_CACHE_TYPES[run.kv_cache_type]
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
 
 
+def _shares_caches(profile: Profile) -> bool:
+    last = profile.blocks[-1].attention
+    return last is not None and not last.owns_cache
+
+
 def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> list[tuple[int, int]]:
     """A block with no cache reads that of the last block of its kind that has one, through a copy of its own."""
-    last = profile.blocks[-1].attention
-    if not in_ram or not last or last.owns_cache:
+    if not (in_ram and _shares_caches(profile)):
         return []
     attentions = {index: block.attention for index, block in enumerate(profile.blocks) if block.attention}
     owners = {attention.sliding: index for index, attention in attentions.items() if attention.owns_cache}
@@ -56,7 +59,7 @@ def borrowed_caches(profile: Profile, run: Run, held: range, in_ram: int) -> lis
 
 def _cache_bytes(profile: Profile, run: Run, block: Block) -> int:
     # llama-server keeps a state for each drafted token, to go back to if the token is rejected.
-    earlier_states = _CHECKPOINTS if run.engine is Engine.OLLAMA else run.drafted_tokens
+    earlier_states = run.engine.traits.state_checkpoints + run.drafted_tokens
     state = 4 * block.state_size * run.slots * (1 + earlier_states)
     if block.attention and block.attention.owns_cache:
         return state + sum(cache_halves(profile, run, block.attention))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vram_estimator.cache import attended_cells, borrowed_caches
 from vram_estimator.graph import Carried, Graph, Place
 from vram_estimator.profile import Profile
-from vram_estimator.settings import Engine, Run
+from vram_estimator.settings import Run
 
 # ggml copies at most 30 inputs at a time.
 _MOST_BORROWED_AT_ONCE = 14
@@ -26,7 +26,7 @@ class ComputeBuffer:
         # States are numbered, since they are slow to hash.
         self._states: list[Carried] = []
         self._numbers: dict[Carried, int] = {}
-        self._steps: dict[tuple[int, int, bool, bool, bool, bool, int], tuple[int, int, int]] = {}
+        self._steps: dict[tuple[int, int, Place], tuple[int, int, int]] = {}
 
     def _number(self, carried: Carried) -> int:
         number = self._numbers.setdefault(carried, len(self._states))
@@ -39,10 +39,10 @@ class ComputeBuffer:
         profile, run = self._profile, self._run
         last = profile.blocks[-1 - profile.prediction_blocks].attention
         scores = last.heads * attended_cells(profile, run, last.sliding) if last and not run.flash else 0
-        if run.engine is Engine.OLLAMA or profile.encoder:
+        if run.engine.traits.has_own_graph or profile.encoder:
             return 4 * run.batch * scores
         logits = 4 * run.batch * profile.vocabulary + output_matrix_in_ram * profile.output_matrix_bytes
-        return logits if run.engine is Engine.LLAMA_SERVER else max(logits, 4 * run.batch * scores)
+        return logits if run.engine.traits.output_moves_first else max(logits, 4 * run.batch * scores)
 
     def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
         """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
@@ -53,30 +53,40 @@ class ComputeBuffer:
         state, peak, live = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
         borrowed = sum(map(sum, borrowed_caches(profile, run, held, in_ram)[:_MOST_BORROWED_AT_ONCE]))
         for index in (*range(min(in_ram, count)), *range(held.start, min(held.stop, count))):
-            copied, experts_copied = index < in_ram, index < self._cpu_expert_blocks
-            # Blocks that differ only in how their matrices are quantised are alike while those stay put.
-            kind = (profile.kinds if (copied and not run.blas) or experts_copied else profile.outlines)[index]
-            if copied and profile.blocks[index].experts_used:
-                kind = profile.kinds[index]
             hands_over = index == in_ram - 1 and bool(held)
-            key = state, kind, copied, experts_copied, hands_over, index == count - 1, borrowed * hands_over
-            if key not in self._steps:
-                graph = Graph(profile, run, self._states[state])
-                graph.block(profile.blocks[index], Place(*key[2:]))
-                self._steps[key] = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
-            state, step_peak, step_live = self._steps[key]
-            if step_peak > peak:
-                peak = step_peak
-            if step_live > live:
-                live = step_live
+            place = Place(
+                index < in_ram,
+                index < self._cpu_expert_blocks,
+                hands_over,
+                index == count - 1,
+                borrowed if hands_over else 0,
+            )
+            state, step_peak, step_live = self._block(state, index, place)
+            peak, live = max(peak, step_peak), max(live, step_live)
         if output_here or output_in_ram:
-            graph = Graph(profile, run, self._states[state])
-            graph.output(output_in_ram)
-            peak, live = max(peak, graph.heap.peak), max(live, graph.heap.live_peak)
-            if profile.tower and run.engine is Engine.OLLAMA:
-                picture = profile.tower.compute_bytes(run.flash, output_in_ram)
-                peak, live = max(peak, picture), max(live, picture)
+            output = self._output(state, output_in_ram)
+            peak, live = max(peak, output.size_bytes), max(live, output.live_bytes)
         return Buffer(peak, live)
+
+    def _block(self, state: int, index: int, place: Place) -> tuple[int, int, int]:
+        """The state after it, and the buffer's size and the most that was in use during it."""
+        profile, block = self._profile, self._profile.blocks[index]
+        # Blocks that differ only in how their matrices are quantised are alike while those stay put.
+        copies_matrices = place.experts_in_ram or (place.in_ram and (block.experts_used or not self._run.blas))
+        key = state, (profile.kinds if copies_matrices else profile.outlines)[index], place
+        if key not in self._steps:
+            graph = Graph(profile, self._run, self._states[state])
+            graph.block(block, place)
+            self._steps[key] = self._number(graph.carried), graph.heap.peak, graph.heap.live_peak
+        return self._steps[key]
+
+    def _output(self, state: int, in_ram: bool) -> Buffer:
+        profile, run = self._profile, self._run
+        graph = Graph(profile, run, self._states[state])
+        graph.output(in_ram)
+        tower = profile.tower if run.engine.traits.has_own_graph else None
+        picture_bytes = tower.compute_bytes(run.flash, in_ram) if tower else 0
+        return Buffer(max(graph.heap.peak, picture_bytes), max(graph.heap.live_peak, picture_bytes))
 
     def drafting_bytes(self, in_ram: bool) -> int:
         """The buffer of multi-token prediction, which is as large as the model's own."""

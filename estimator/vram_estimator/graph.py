@@ -11,11 +11,8 @@ from typing import NamedTuple
 from vram_estimator.cache import attended_cells, cache_halves
 from vram_estimator.heap import NOTHING, Heap, Span
 from vram_estimator.profile import Attention, Block, Profile
-from vram_estimator.settings import Engine, Run
+from vram_estimator.settings import Run
 from vram_estimator.units import round_up
-
-# Copies of its projections that a delta-net block has alive at once. Ollama's engine has no fused operation.
-_RECURRENT_COPIES = {Engine.OLLAMA: 4.75, Engine.LLAMA_RUNNER: 4.75, Engine.LLAMA_SERVER: 2.5}
 
 
 class Carried(NamedTuple):
@@ -42,13 +39,18 @@ class Place(NamedTuple):
     borrowed_bytes: int = 0
 
 
+def _copied(size_bytes: int, is_in_ram: bool) -> int:
+    """What a weight takes of the buffer. One that is on the card is used where it lies."""
+    return size_bytes if is_in_ram else 0
+
+
 class Graph:
     def __init__(self, profile: Profile, run: Run, carried: Carried) -> None:
         self.profile, self.run, self.heap = profile, run, Heap(carried.holes, carried.top)
         self.stream, self.positions, self.indexes = carried.stream, carried.positions, carried.indexes
         self.masks, self.cast = list(carried.masks), list(carried.cast)
         self.per_layer = carried.per_layer
-        self._own = run.engine is Engine.OLLAMA
+        self._own = run.engine.traits.has_own_graph
         self._tokens = run.batch if self._own else round_up(run.batch, run.slots)
         # Bytes for one number per token, and for one vector of the model's width per token.
         self._row = 4 * self._tokens
@@ -105,7 +107,7 @@ class Graph:
             size = self._row * profile.per_layer_width
             looked_up = heap.take(size)
             copied = self._own and output_in_ram and not on_card
-            self.per_layer = self._product(profile.per_layer_matrix_bytes * copied, size, looked_up)
+            self.per_layer = self._product(_copied(profile.per_layer_matrix_bytes, copied), size, looked_up)
         if profile.encoder:
             heap.give(heap.take(2 * self._wide))
         elif profile.tower and self._own:
@@ -119,38 +121,52 @@ class Graph:
         """The query, and whatever else must outlive the attention. Keys and values go into the cache."""
         heap, row = self.heap, self._row
         query_size = row * attention.heads * attention.key_size
-        key_size, value_size = (row * attention.kv_heads * size for size in (attention.key_size, attention.value_size))
-        query_matrix, key_matrix, value_matrix, _ = (size * place.in_ram for size in block.attention_matrices)
         if place.in_ram and self.run.blas:
             heap.give(normed)
             normed = NOTHING
-        matrix = heap.take(query_matrix)
+        matrix = heap.take(_copied(block.attention_matrices[0], place.in_ram))
         if not (attention.normed or attention.biased):
             self._positions()
-        query, kept = heap.take(max(query_size, row * block.query_width)), NOTHING
+        query = heap.take(max(query_size, row * block.query_width))
         heap.give(matrix)
         if attention.biased:
-            bias = heap.take(4 * block.query_width * place.in_ram)
+            bias = heap.take(_copied(4 * block.query_width, place.in_ram))
             self._positions()
             heap.give(bias)
         if row * block.query_width > query_size or attention.latent:
-            # A fused or gated projection, which the query and the key are then copied out of.
             heap.give(normed)
-            whole, query, key = query, heap.take(query_size), heap.take(key_size)
-            if self.profile.encoder:
-                return query, self._product(0, key_size + value_size, whole, key)
-            kept = heap.take(query_size) if block.attention_matrices[1] else NOTHING
-            heap.give(whole, key)
-            self._positions()
-            return query, kept
+            return self._cut_apart(block, attention, query)
+        return self._beside_keys_and_values(block, attention, normed, query, place)
+
+    def _head_sizes(self, attention: Attention) -> tuple[int, int, int]:
+        """The bytes of a batch's queries, keys and values."""
+        per_size = self._row * attention.kv_heads
+        query_size = self._row * attention.heads * attention.key_size
+        return query_size, per_size * attention.key_size, per_size * attention.value_size
+
+    def _cut_apart(self, block: Block, attention: Attention, whole: Span) -> tuple[Span, Span]:
+        """A fused or gated projection, which the query and the key are copied out of."""
+        heap, (query_size, key_size, value_size) = self.heap, self._head_sizes(attention)
+        query, key = heap.take(query_size), heap.take(key_size)
         if self.profile.encoder:
-            return query, self._product(
-                value_matrix, key_size + value_size + value_size * (not self.run.flash) * (2 - self._own)
-            )
+            return query, self._product(0, key_size + value_size, whole, key)
+        gate = heap.take(query_size) if block.attention_matrices[1] else NOTHING
+        heap.give(whole, key)
+        self._positions()
+        return query, gate
+
+    def _beside_keys_and_values(
+        self, block: Block, attention: Attention, normed: Span, query: Span, place: Place
+    ) -> tuple[Span, Span]:
+        query_size, key_size, value_size = self._head_sizes(attention)
+        key_matrix, value_matrix = (_copied(size, place.in_ram) for size in block.attention_matrices[1:3])
+        if self.profile.encoder:
+            transposed_copies = 0 if self.run.flash else 1 if self._own else 2
+            return query, self._product(value_matrix, key_size + value_size * (1 + transposed_copies))
         # Nothing works in place on a reshaped tensor, so the norm or RoPE that follows makes a new one.
         if not attention.owns_cache:
-            heap.give(normed)
-            return self._product(0, query_size, query), kept
+            self.heap.give(normed)
+            return self._product(0, query_size, query), NOTHING
         query = self._product(0, query_size, query)
         self._positions()
         if self._own or self.profile.window_tokens:
@@ -159,8 +175,8 @@ class Graph:
         else:
             value = self._product(value_matrix, value_size)
             key = self._product(0, key_size, self._product(key_matrix, key_size, normed))
-        heap.give(key, value)
-        return query, kept
+        self.heap.give(key, value)
+        return query, NOTHING
 
     def _attend(self, block: Block, attention: Attention, normed: Span, place: Place) -> Span:
         heap, row = self.heap, self._row
@@ -193,24 +209,24 @@ class Graph:
         if place.in_ram and self.run.blas:
             heap.give(mixed)
             mixed = NOTHING
-        return self._product(block.attention_matrices[3] * place.in_ram, self._wide, mixed, kept)
+        return self._product(_copied(block.attention_matrices[3], place.in_ram), self._wide, mixed, kept)
 
     def _recur(self, block: Block, normed: Span, place: Place) -> Span:
         size = self._row * block.recurrent_width
-        projected = self._product(block.attention_matrices[0] * place.in_ram, size)
-        work = self._product(0, int(size * (_RECURRENT_COPIES[self.run.engine] - 1)) + 8 * block.state_size, projected)
+        projected = self._product(_copied(block.attention_matrices[0], place.in_ram), size)
+        work = self._product(
+            0, int(size * (self.run.engine.traits.recurrent_copies - 1)) + 8 * block.state_size, projected
+        )
         mixed = self._product(0, size // 2, work, normed)
-        return self._product(block.attention_matrices[3] * place.in_ram, self._wide, mixed)
+        return self._product(_copied(block.attention_matrices[3], place.in_ram), self._wide, mixed)
 
     def _shared_expert(self, block: Block, place: Place, *done: Span) -> Span:
-        size = self._row * block.shared_width * (not (place.in_ram and self.run.blas))
+        size = 0 if place.in_ram and self.run.blas else self._row * block.shared_width
         halves = self.heap.take(size), self._product(0, size, *done)
         return self._product(0, self._wide, self._product(0, size, *halves))
 
     def _feed_forward(self, block: Block, normed: Span, place: Place) -> Span:
-        heap, hidden_size = self.heap, self._row * block.hidden_width
-        copies = place.in_ram or (place.experts_in_ram and block.experts_used > 0)
-        gate_matrix, up_matrix, down_matrix = (size * copies for size in block.feed_forward_matrices)
+        heap = self.heap
         shared, source, shared_last = NOTHING, normed, bool(block.shared_width)
         routing = heap.take(2 * self._row * block.experts)
         if block.experts_used == 1:
@@ -219,37 +235,49 @@ class Graph:
                 shared, shared_last = self._shared_expert(block, place), False
             source = self._product(0, self._wide, routing, NOTHING if shared_last else normed)
             routing = NOTHING
-        done = NOTHING if shared_last and source == normed else source
-        if block.feed_forward_matrices[0]:
-            gate = self._product(gate_matrix, hidden_size)
-            up = self._product(up_matrix, hidden_size, done)
-            in_place = self._own and block.experts_used == 1
-            hidden = gate if in_place else heap.take(hidden_size)
-            heap.give(up, NOTHING if in_place else gate)
-        elif block.fused_gate:
-            hidden = self._product(0, hidden_size, self._product(up_matrix, 2 * hidden_size, done))
-        else:
-            hidden = self._product(up_matrix, hidden_size, done)
-        matrix = heap.take(down_matrix)
-        # They arrive with the block's last weight.
-        late = self.profile.traits.norms_after or shared_last or self.profile.encoder
-        if place.hands_over and not late and not block.biased_down:
-            self.inputs(True, place.borrowed_bytes)
-        out = heap.take(self._wide * max(1, block.experts_used))
-        heap.give(matrix, hidden)
-        if place.hands_over and not late and block.biased_down:
-            self.inputs(True, place.borrowed_bytes)
+        hidden = self._hidden_layer(block, place, done=NOTHING if shared_last and source == normed else source)
+        # The inputs of the card's blocks arrive with this block's last weight.
+        has_later_weights = bool(self.profile.traits.norms_after or shared_last or self.profile.encoder)
+        out = self._down(block, place, hidden, hands_over=place.hands_over and not has_later_weights)
         heap.give(routing)
-        if shared != NOTHING:
-            heap.give(out)
-            out = shared
-        if block.experts_used > 1:
-            out = self._product(0, self._wide, out)
+        out = self._summed_experts(block, out, shared)
         if shared_last:
             heap.give(self._shared_expert(block, place, normed))
-        if place.hands_over and late:
-            self.inputs(True, place.borrowed_bytes)
+        self._hand_over(place, when=has_later_weights)
         return out
+
+    def _hand_over(self, place: Place, when: bool = True) -> None:
+        if place.hands_over and when:
+            self.inputs(True, place.borrowed_bytes)
+
+    def _feed_forward_copies(self, block: Block, place: Place) -> tuple[int, ...]:
+        is_in_ram = place.in_ram or (place.experts_in_ram and block.experts_used > 0)
+        return tuple(_copied(size, is_in_ram) for size in block.feed_forward_matrices)
+
+    def _hidden_layer(self, block: Block, place: Place, done: Span) -> Span:
+        size, (gate_matrix, up_matrix, _) = self._row * block.hidden_width, self._feed_forward_copies(block, place)
+        if not block.feed_forward_matrices[0]:
+            up = self._product(up_matrix, 2 * size if block.fused_gate else size, done)
+            return self._product(0, size, up) if block.fused_gate else up
+        gate, up = self._product(gate_matrix, size), self._product(up_matrix, size, done)
+        if self._own and block.experts_used == 1:
+            self.heap.give(up)
+            return gate
+        return self._product(0, size, up, gate)
+
+    def _down(self, block: Block, place: Place, hidden: Span, hands_over: bool) -> Span:
+        matrix = self.heap.take(self._feed_forward_copies(block, place)[2])
+        self._hand_over(place, when=hands_over and not block.biased_down)
+        out = self.heap.take(self._wide * max(1, block.experts_used))
+        self.heap.give(matrix, hidden)
+        self._hand_over(place, when=hands_over and block.biased_down)
+        return out
+
+    def _summed_experts(self, block: Block, out: Span, shared: Span) -> Span:
+        if shared != NOTHING:
+            self.heap.give(out)
+            return shared
+        return self._product(0, self._wide, out) if block.experts_used > 1 else out
 
     def _beside_blas(self, block: Block, place: Place) -> None:
         """A BLAS library takes the plain products of a block in RAM, and its attention. Experts still come over."""
@@ -260,8 +288,7 @@ class Graph:
             self.stream, out = out, self._feed_forward(block, heap.take(self._wide), place)
         else:
             out = heap.take(self._wide)
-            if place.hands_over:
-                self.inputs(True, place.borrowed_bytes)
+            self._hand_over(place)
         heap.give(self.stream)
         self.stream = out
 
@@ -271,34 +298,41 @@ class Graph:
             if not (block.attention and block.attention.sinks):
                 return self._beside_blas(block, place)
             block = replace(block, attention_matrices=(0, 0, 0, 0))
-        heap, streams = self.heap, self.profile.traits.streams
-        if streams > 1:
-            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
-            size = streams * self._wide
-            self.stream, side = self._product(0, size, heap.take(size), self.stream), heap.take(2 * self._wide)
-        normed = NOTHING if self.profile.encoder else heap.take(self._wide)
+        fed = self._in_streams(block, place) if self.profile.traits.streams > 1 else self._in_one_stream(block, place)
+        if fed is not None:
+            if self.profile.traits.sums_into_stream or (self._own and block.experts_used == 1):
+                self.stream, fed = fed, self.stream
+            self.heap.give(self.stream)
+            self.stream = fed
+        return None
+
+    def _mix(self, block: Block, place: Place) -> Span:
+        normed = NOTHING if self.profile.encoder else self.heap.take(self._wide)
         if block.attention:
-            out = self._attend(block, block.attention, normed, place)
-        else:
-            out = self._recur(block, normed, place) if block.state_size else normed
-        if place.last and not self.profile.encoder and streams == 1:
+            return self._attend(block, block.attention, normed, place)
+        return self._recur(block, normed, place) if block.state_size else normed
+
+    def _in_one_stream(self, block: Block, place: Place) -> Span | None:
+        """The result of the feed-forward layer. None if that is too small to matter."""
+        out = self._mix(block, place)
+        if place.last and not self.profile.encoder:
             # Only the tokens that need logits go on: the last of each slot in Ollama's engine, and all in llama.cpp.
             if self._own:
                 return None
             out = self._product(0, self._wide, out)
             self.stream = self._product(0, self._wide, self.stream, *self.indexes[-1:])
-        if streams == 1:
-            heap.give(self.stream)
-            self.stream, side = out, NOTHING
+        self.heap.give(self.stream)
+        self.stream = out
+        return self._feed_forward(block, self.heap.take(self._wide), place)
+
+    def _in_streams(self, block: Block, place: Place) -> Span:
+        """Gemma 3n predicts its parallel streams before the block and corrects them after it."""
+        heap, size = self.heap, self.profile.traits.streams * self._wide
+        self.stream, side = self._product(0, size, heap.take(size), self.stream), heap.take(2 * self._wide)
+        out = self._mix(block, place)
         fed = self._feed_forward(block, heap.take(self._wide), place)
-        if streams > 1:
-            heap.give(out, side)
-            fed = self._product(0, size, heap.take(size), fed)
-        if self.profile.traits.sums_into_stream or (self._own and block.experts_used == 1):
-            self.stream, fed = fed, self.stream
-        heap.give(self.stream)
-        self.stream = fed
-        return None
+        heap.give(out, side)
+        return self._product(0, size, heap.take(size), fed)
 
     def output(self, in_ram: bool) -> None:
         if self.profile.encoder or self._own or (in_ram and self.run.blas):
@@ -307,4 +341,4 @@ class Graph:
         if self.profile.traits.streams > 1:
             others = self.heap.take((self.profile.traits.streams - 1) * self._wide)
             self.stream = self._product(0, self._wide, self.stream, others)
-        self._product(self.profile.output_matrix_bytes * in_ram, self._row * self.profile.vocabulary)
+        self._product(_copied(self.profile.output_matrix_bytes, in_ram), self._row * self.profile.vocabulary)

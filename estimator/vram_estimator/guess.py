@@ -16,7 +16,7 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
     output, query = logits + width * profile.vocabulary * 105 // 128, width * heads * key_size * 9 // 16
     keys = 4 * cells * key_size * kv_heads
     stream, queries = row * width, row * heads * key_size
-    experts = 3 * profile.blocks[0].feed_forward_matrices[1] * bool(profile.blocks[0].experts_used)
+    experts = 3 * profile.blocks[0].feed_forward_matrices[1] if profile.blocks[0].experts_used else 0
     # Activations beside the scores in a whole model, and further bytes in a partial one.
     whole, extra = {
         "llama": (4 * stream, query + keys - 2 * stream),

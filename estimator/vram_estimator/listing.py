@@ -172,13 +172,16 @@ class Listing:
         return min(loads, key=lambda load: load.misfit_bytes)
 
     def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
-        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
+        whole = self._pricing.total_layers
         if not vram_bytes:
             return Load(0, 0)
         if vram_bytes >= size_bytes or clues.count:
             layers = whole if vram_bytes >= size_bytes else min(clues.count, whole)
-            return self._closest([layers], size_bytes, vram_bytes, cards_bytes)
+            return self._closest([layers], size_bytes, vram_bytes, clues.cards_bytes)
+        return self._behind_a_partial_fit(size_bytes, vram_bytes, clues)
 
+    def _behind_a_partial_fit(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
+        pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
         # Its own fit keeps a tower on the card at any count.
         tower = pricing.tower_if_whole
         size_bytes, vram_bytes = size_bytes - tower.compute_bytes, max(1, vram_bytes - tower.compute_bytes)

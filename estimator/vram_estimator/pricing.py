@@ -11,7 +11,7 @@ from vram_estimator.guess import guessed_buffers
 from vram_estimator.launch import only_card
 from vram_estimator.profile import Profile, Recurrence
 from vram_estimator.server_compute import ServerComputeBuffer
-from vram_estimator.settings import Engine, Settings, resolve
+from vram_estimator.settings import Settings, resolve
 from vram_estimator.split import Split, split_by_share, split_by_size
 from vram_estimator.units import InputError
 
@@ -49,54 +49,73 @@ class Pricing:
         self.profile, self.settings = profile, settings
         self.run = run = resolve(profile, settings)
         self.total_layers = profile.total_layers
-        newest = run.engine is Engine.LLAMA_SERVER
-        cpu_expert_blocks = settings.cpu_expert_blocks if newest else 0
-        engine_buffer = ServerComputeBuffer if run.few_logits else ComputeBuffer
-        self._compute = self._partial_compute = engine_buffer(profile, run, cpu_expert_blocks)
-        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        self._engine = run.engine.traits
+        self._cpu_expert_blocks = settings.cpu_expert_blocks if self._engine.offloads_experts else 0
+        self._buffer_kind = ServerComputeBuffer if run.few_logits else ComputeBuffer
+        self._compute = self._buffer_kind(profile, run, self._cpu_expert_blocks)
+        self._compute_without_flash = self._buffer_kind(profile, replace(run, flash=False), self._cpu_expert_blocks)
+        self._drafting = self._buffer_kind(profile, draft_run(run))
+        flash_is_automatic = self._engine.fits_itself and run.flash and settings.flash_attention is None
+        self._convolutions_cost_flash = flash_is_automatic and run.few_logits
         has_sinks = any(kind.sinks for kind in profile.attention_kinds)
-        if newest and not run.few_logits and settings.flash_attention is None and has_sinks:
-            self._partial_compute = ComputeBuffer(profile, replace(run, flash=False), cpu_expert_blocks)
-
-        self._flash_is_automatic = run.few_logits and run.flash and settings.flash_attention is None
-        self._compute_without_flash = engine_buffer(profile, replace(run, flash=False), cpu_expert_blocks)
-
-        weights = [b.weights_bytes - b.expert_bytes * (i < cpu_expert_blocks) for i, b in enumerate(profile.blocks)]
-        self.block_caches = caches = block_cache_bytes(profile, run)
-        if not run.loads_prediction_blocks:
-            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
-        output = profile.output_rest_bytes
-        if run.engine is Engine.OLLAMA or not profile.encoder:
-            output += profile.output_matrix_bytes
-        self._ram_bytes = profile.embedding_bytes + sum(b.expert_bytes for b in profile.blocks[:cpu_expert_blocks])
-        if newest:
-            self._ram_bytes += profile.per_layer_table_bytes
-            weights[0] += profile.per_layer_matrix_bytes
-        else:
-            output += profile.per_layer_table_bytes + profile.per_layer_matrix_bytes
-        # A projector goes to the first card in use, with a compute buffer of its own. So does a draft model.
-        tower = profile.projector or (profile.tower if newest else None)
-        self._beside = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(run.flash)) if tower else CardShare()
-        self.tower_if_whole = CardShare()
-        if newest and settings.under_ollama:
-            self._beside, self.tower_if_whole = CardShare(), self._beside
-        if profile.tower and not newest:
-            output += profile.tower.weights_bytes
-        self._drafting = engine_buffer(profile, draft_run(run))
-        if draft:
-            small = Pricing(
-                replace(draft, trained_context=0), replace(settings, context=run.context, cpu_expert_blocks=0)
-            ).estimate(draft.total_layers)
-            self._beside = _sum([self._beside, replace(small, layers=0)])
+        self._sinks_cost_flash = flash_is_automatic and has_sinks and not run.few_logits
+        self._beside, self.tower_if_whole = self._companions(draft)
         self._caution = 1 if run.measured else _CAUTION
-        # Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
-        # hole. Room for one more copy of the stream allows for that.
-        irregular = run.few_logits and (profile.per_layer_width > 0 or any(b.recurrence for b in profile.blocks))
-        self._unseen_hole_bytes = 4 * run.batch * profile.width * profile.traits.streams if irregular else 0
+        self._unseen_hole_bytes = self._allowance_for_holes()
+        self._ram_bytes = self._always_in_ram_bytes()
+        self.block_caches = block_cache_bytes(profile, run)
         # Running totals, from the output layer back to the first block.
-        self._weights = list(accumulate([output, *reversed(weights)], initial=0))
-        self._caches = list(accumulate([0, *reversed(caches)], initial=0))
-        self.guess = guessed_buffers(profile, run, self._caches[-1]) if run.engine is Engine.LLAMA_RUNNER else None
+        self._weights = list(accumulate([self._output_bytes(), *reversed(self._block_weights())], initial=0))
+        self._caches = list(accumulate([0, *reversed(self.block_caches)], initial=0))
+        self.guess = guessed_buffers(profile, run, self._caches[-1]) if self._engine.buffer_is_guessed else None
+
+    def _block_weights(self) -> list[int]:
+        profile = self.profile
+        weights = [block.weights_bytes for block in profile.blocks]
+        for index, block in enumerate(profile.blocks[: self._cpu_expert_blocks]):
+            weights[index] -= block.expert_bytes
+        if not self.run.loads_prediction_blocks:
+            weights[len(weights) - profile.prediction_blocks :] = [0] * profile.prediction_blocks
+        if self._engine.output_moves_first:
+            weights[0] += profile.per_layer_matrix_bytes
+        return weights
+
+    def _output_bytes(self) -> int:
+        """The output layer, and what moves with it."""
+        profile, size_bytes = self.profile, self.profile.output_rest_bytes
+        if self._engine.has_own_graph or not profile.encoder:
+            size_bytes += profile.output_matrix_bytes
+        if not self._engine.output_moves_first:
+            size_bytes += profile.per_layer_table_bytes + profile.per_layer_matrix_bytes
+            size_bytes += profile.tower.weights_bytes if profile.tower else 0
+        return size_bytes
+
+    def _always_in_ram_bytes(self) -> int:
+        profile = self.profile
+        expert_bytes = sum(block.expert_bytes for block in profile.blocks[: self._cpu_expert_blocks])
+        table_bytes = profile.per_layer_table_bytes if self._engine.output_moves_first else 0
+        return profile.embedding_bytes + expert_bytes + table_bytes
+
+    def _companions(self, draft: Profile | None) -> tuple[CardShare, CardShare]:
+        """A projector and a draft model go to the first card in use: what is always there, and only with all layers."""
+        profile, stands_apart = self.profile, self._engine.output_moves_first
+        tower = profile.projector or (profile.tower if stands_apart else None)
+        always = CardShare(0, tower.weights_bytes, 0, tower.compute_bytes(self.run.flash)) if tower else CardShare()
+        if_whole = CardShare()
+        if stands_apart and self.settings.under_ollama:
+            always, if_whole = if_whole, always
+        if draft:
+            settings = replace(self.settings, context=self.run.context, cpu_expert_blocks=0)
+            small = Pricing(replace(draft, trained_context=0), settings).estimate(draft.total_layers)
+            always = _sum([always, replace(small, layers=0)])
+        return always, if_whole
+
+    def _allowance_for_holes(self) -> int:
+        """Where blocks are recurrent or have an embedding each, a small tensor that the graph leaves out can split a
+        hole. Room for one more copy of the stream allows for that."""
+        profile, run = self.profile, self.run
+        is_irregular = profile.per_layer_width > 0 or any(block.recurrence for block in profile.blocks)
+        return 4 * run.batch * profile.width * profile.traits.streams if run.few_logits and is_irregular else 0
 
     def without_allowances(self) -> "Pricing":
         """The likeliest figures instead of safe ones, for recognising a load."""
@@ -106,7 +125,7 @@ class Pricing:
 
     def _skipped(self, layers: int) -> int:
         """1 if the output layer stays in RAM. Before 0.30 it is the last to move, and from then on the first."""
-        return int(self.run.engine is not Engine.LLAMA_SERVER and layers < self.total_layers)
+        return int(not self._engine.output_moves_first and layers < self.total_layers)
 
     def layer_bytes(self, layers: int) -> int:
         """Weights and cache of this many layers."""
@@ -123,47 +142,53 @@ class Pricing:
         A convolution on the card draws the attention of a dense block before it off the CPU, which fails that check.
         """
         blocks, first_held = self.profile.blocks, self.total_layers - layers
-        if not (self._flash_is_automatic and 0 < first_held < len(blocks)):
+        if not (self._convolutions_cost_flash and 0 < first_held < len(blocks)):
             return False
         before, held = blocks[first_held - 1], blocks[first_held]
         return held.recurrence is Recurrence.CONVOLUTION and before.attention is not None and not before.experts_used
 
     def _compute_under(self, layers: int) -> ComputeBuffer | ServerComputeBuffer:
-        if self.loses_flash(layers):
-            return self._compute_without_flash
-        return self._partial_compute if layers < self.total_layers else self._compute
+        # The automatic flash attention of older llama-servers turns itself off when attention sinks are left in RAM.
+        has_sinks_in_ram = self._sinks_cost_flash and layers < self.total_layers
+        return self._compute_without_flash if has_sinks_in_ram or self.loses_flash(layers) else self._compute
 
     def _share(self, start: int, count: int, layers: int, main: bool, steady: bool = False) -> CardShare:
         """A card that holds `count` layers, from the `start`th last backwards."""
         if not count and not main:
             return CardShare()
-        blocks, end = len(self.profile.blocks), start + count
-        skipped = self._skipped(layers)
-        partial = layers < self.total_layers
-        # The main card also does the work of every block that is left in RAM.
-        held = range(blocks + 1 - end, blocks + 1 - max(start, 1))
-        buffer = self._compute_under(layers).on_card(
-            held=held,
-            in_ram=(blocks + 1 - skipped - layers) * main,
-            output_here=start == 0 and count > 0,
-            output_in_ram=bool(skipped) and main,
-        )
-        compute = buffer.size_bytes + (self._unseen_hole_bytes if partial else 0)
-        if steady and partial:
-            # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
-            # keeps a longer context from fitting more layers than a shorter one.
-            block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // blocks
-            compute = max(compute, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
-        pipelined = count < layers and not partial and not self.settings.cpu_expert_blocks
-        if pipelined:
+        end = start + count
+        held = range(self.total_layers - end, self.total_layers - max(start, 1))
+        has_output = start == 0 and count > 0
+        compute = self._buffer_bytes(held, layers, main, has_output, steady)
+        is_pipelined = count < layers == self.total_layers and not self.settings.cpu_expert_blocks
+        if is_pipelined:
             compute += self._compute.pipeline_bytes(held)
         if start == 0 and self.run.drafted_tokens:
-            compute += self.drafting_bytes(layers) + (
-                self._drafting.pipeline_bytes(range(blocks - 1, blocks)) if pipelined else 0
-            )
+            last_block = range(self.total_layers - 2, self.total_layers - 1)
+            compute += self.drafting_bytes(layers) + (self._drafting.pipeline_bytes(last_block) if is_pipelined else 0)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
         share = CardShare(count, weights, cache, int(compute * self._caution))
-        return _sum([share, self._beside] + [self.tower_if_whole] * (not partial)) if main else share
+        tower = self.tower_if_whole if layers == self.total_layers else CardShare()
+        return _sum([share, self._beside, tower]) if main else share
+
+    def _buffer_bytes(self, held: range, layers: int, main: bool, has_output: bool, steady: bool) -> int:
+        skipped = self._skipped(layers)
+        # The main card also does the work of every block that is left in RAM.
+        buffer = self._compute_under(layers).on_card(
+            held=held,
+            in_ram=self.total_layers - skipped - layers if main else 0,
+            output_here=has_output,
+            output_in_ram=bool(skipped) and main,
+        )
+        if layers == self.total_layers:
+            return buffer.size_bytes
+        size_bytes = buffer.size_bytes + self._unseen_hole_bytes
+        if not steady:
+            return size_bytes
+        # Holes in the buffer come and go as the context grows. Allowing half a block for them in any case
+        # keeps a longer context from fitting more layers than a shorter one.
+        block_bytes = (self._weights[-1] - self._weights[1] + self._caches[-1]) // len(self.profile.blocks)
+        return max(size_bytes, buffer.live_bytes + block_bytes // 2 + 2 * self._unseen_hole_bytes)
 
     def held_back_bytes(self, layers: int) -> int:
         """What the engine takes off each card's free memory, besides a set reserve, before it deals out layers."""
@@ -171,7 +196,7 @@ class Pricing:
             first_block = self._weights[-1] - self._weights[-2] + self._caches[-1] - self._caches[-2]
             return _OLLAMA_RESERVE_BYTES + max(self.guess) + first_block
         compute = self._share(self._skipped(layers), layers, layers, True).compute_bytes
-        if self.run.engine is not Engine.LLAMA_SERVER:
+        if not self._engine.fits_itself:
             return _OLLAMA_RESERVE_BYTES + compute
         # Its own fit keeps a tower on the card at any count. Ollama makes room for that, and llama-server does again.
         tower = self.tower_if_whole
@@ -180,7 +205,7 @@ class Pricing:
     def _split(self, layers: int, free_bytes: Sequence[int]) -> Split:
         if len(free_bytes) < 2:
             return [(0, layers)]
-        if self.run.engine is Engine.LLAMA_SERVER:
+        if self._engine.fits_itself:
             card = only_card(self.profile, self.run, free_bytes)
             return split_by_share(layers, free_bytes) if card is None else [(card, layers)]
         start = self._skipped(layers)
@@ -192,7 +217,7 @@ class Pricing:
         if layers:
             split, start = self._split(layers, free_bytes), self._skipped(layers)
             first_in_use = next(card for card, count in split[::-1] if count)
-            main = split[-1][0] if self.run.engine is Engine.LLAMA_SERVER else first_in_use
+            main = split[-1][0] if self._engine.fits_itself else first_in_use
             for card, count in split:
                 cards[card] = self._share(start, count, layers, card == main, steady)
                 start += count
@@ -204,8 +229,8 @@ class Pricing:
         cards = self._cards(layers, free_bytes)
         total = _sum(cards)
         ram = self._ram_bytes + self._weights[-1] + self._caches[-1] - self.layer_bytes(layers)
-        if self.profile.tied and self.run.engine is not Engine.OLLAMA and (not layers or self._skipped(layers)):
-            ram -= self.profile.output_matrix_bytes * (not self.profile.encoder)
+        if self.profile.tied and not self._engine.has_own_graph and (not layers or self._skipped(layers)):
+            ram -= 0 if self.profile.encoder else self.profile.output_matrix_bytes
         if not layers:
             ram += self._share(0, self.total_layers, self.total_layers, True).compute_bytes
             ram += self._beside.weights_bytes + self._beside.kv_bytes

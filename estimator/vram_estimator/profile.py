@@ -153,7 +153,7 @@ class Profile:
     @property
     def file_bytes(self) -> int:
         tables = self.embedding_bytes + self.per_layer_table_bytes + self.per_layer_matrix_bytes
-        output = self.output_rest_bytes + self.output_matrix_bytes * (not self.tied)
+        output = self.output_rest_bytes + (0 if self.tied else self.output_matrix_bytes)
         tower = self.tower.weights_bytes if self.tower else 0
         return tables + output + tower + sum(block.weights_bytes for block in self.blocks)
 
@@ -191,11 +191,8 @@ def _slides(header: Header, traits: Architecture, index: int, tensors: Mapping[s
     return (index + 1) % (pattern if type(pattern) is int and pattern > 0 else traits.window_period) != 0
 
 
-def _attention(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor]) -> Attention | None:
-    out = _first(tensors, "attn_output", "attn_out")
-    if out is _ABSENT and _first(tensors, "ssm_conv1d", "shortconv.conv") is not _ABSENT:
-        return None
-    sliding = _slides(header, traits, index, tensors)
+def _head_sizes(header: Header, sliding: bool) -> tuple[int, int]:
+    """Of a key, and of a value."""
     usual_size = header.count("embedding_length") // max(1, header.count("attention.head_count"))
     if not header.count("attention.head_count"):
         usual_size = header.count("rope.dimension_count", 128)
@@ -204,7 +201,16 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
     if sliding:
         key_size = header.count("attention.key_length_swa", key_size)
         value_size = header.count("attention.value_length_swa", key_size if value_size != key_size else value_size)
-    if not key_size or not value_size:
+    return key_size, value_size
+
+
+def _attention(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor]) -> Attention | None:
+    out = _first(tensors, "attn_output", "attn_out")
+    if out is _ABSENT and _recurrence(tensors):
+        return None
+    sliding = _slides(header, traits, index, tensors)
+    key_size, value_size = _head_sizes(header, sliding)
+    if not min(key_size, value_size):
         return None
 
     # Per-block head counts are arrays, which /api/show leaves out. The matrices have them too.
@@ -220,7 +226,7 @@ def _attention(header: Header, traits: Architecture, index: int, tensors: Mappin
         kv_heads = (tensors["attn_qkv"].shape[1] - heads * key_size) // (key_size + value_size)
     elif tensors and out is _ABSENT and not isinstance(header.value("attention.head_count_kv"), int):
         return None
-    if heads <= 0 or kv_heads <= 0:
+    if min(heads, kv_heads) <= 0:
         return None
     owns_cache = index < header.count("block_count") - header.count("attention.shared_kv_layers")
     return Attention(
@@ -289,16 +295,21 @@ def _least_kv_heads(header: Header, blocks: Iterable[Block]) -> int:
     return max(1, stated if type(stated) is int else min(by_block))
 
 
-def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
+def _blocks_of_a_model(header: Header) -> Mapping[int, Mapping[str, Tensor]]:
+    """Raises InputError for the header of anything else."""
     count = header.count("block_count")
     if header.architecture == "clip" or header.metadata.get("general.type") in ("adapter", "mmproj"):
         raise InputError("this is a projector or an adapter, not a model")
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
-    by_block = _by_block(header)
-    if not by_block:
+    if not (by_block := _by_block(header)):
         found = "no blk.* tensors" if header.tensors else "no tensors"
         raise InputError(f"the model's header lists {found}, so it has no layers to place. Is it a vocabulary alone?")
+    return by_block
+
+
+def profile_from_header(header: Header, projector: Header | None = None, adapters: Iterable[Header] = ()) -> Profile:
+    count, by_block = header.count("block_count"), _blocks_of_a_model(header)
     traits = ARCHITECTURES.get(header.architecture, UNKNOWN_ARCHITECTURE)
     if traits.own_tokenizer and header.metadata.get(*traits.own_tokenizer) != traits.own_tokenizer[1]:
         traits = replace(traits, own_engine_since=None)

@@ -11,7 +11,6 @@ from functools import cached_property
 from vram_estimator.launch import evicts_others, only_card
 from vram_estimator.listing import NO_CLUES, Clues, Listing, Load
 from vram_estimator.pricing import Pricing
-from vram_estimator.settings import Engine
 from vram_estimator.units import GIB
 
 # Before 0.30, Ollama bisects on float32 for the factor by which the layers overfill what is spare.
@@ -26,14 +25,14 @@ class Scheduler:
         """`reserve_bytes` is OLLAMA_GPU_OVERHEAD before 0.30, and LLAMA_ARG_FIT_TARGET from then on. None is unset."""
         self.pricing = pricing
         self._guess = pricing.guess
-        self.runs_llama_server = pricing.run.engine is Engine.LLAMA_SERVER
-        unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self.runs_llama_server else 0
+        self._engine = pricing.run.engine.traits
+        unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self._engine.fits_itself else 0
         self.reserve_bytes = unset_bytes if reserve_bytes is None else reserve_bytes
 
     @property
     def offloads_experts(self) -> bool:
         """llama-server's own fit moves experts to RAM before layers, which no count can."""
-        return self.runs_llama_server and self.pricing.profile.has_experts
+        return self._engine.offloads_experts and self.pricing.profile.has_experts
 
     @property
     def fits_itself_better(self) -> bool:
@@ -44,7 +43,7 @@ class Scheduler:
         return self.pricing.held_back_bytes(layers) + self.reserve_bytes
 
     def _usable(self, free_bytes: Sequence[int]) -> Sequence[int]:
-        several = self.runs_llama_server and len(free_bytes) > 1
+        several = self._engine.fits_itself and len(free_bytes) > 1
         card = only_card(self.pricing.profile, self.pricing.run, free_bytes) if several else None
         return free_bytes if card is None else [free_bytes[card]]
 
@@ -58,7 +57,7 @@ class Scheduler:
 
     def spares_others(self, layers: int, free_bytes: Sequence[int]) -> bool:
         """Whether this count loads without evicting other models. Sending none is like asking for all."""
-        if not self.runs_llama_server:
+        if not self._engine.fits_itself:
             return self.accepts(layers, free_bytes)
         return layers < self.pricing.total_layers or not evicts_others(
             self.pricing.profile, self.pricing.run, free_bytes
@@ -77,7 +76,7 @@ class Scheduler:
 
         A `live` figure for the free memory may be a little out of date by the time that Ollama looks.
         """
-        if not layers or self.runs_llama_server:
+        if not layers or self._engine.fits_itself:
             return True
         # It lays the count out with the output layer among them first, and with the buffer of that layout.
         whole = self.pricing.total_layers
@@ -93,7 +92,7 @@ class Scheduler:
 
     def reported(self, layers: int) -> tuple[int, int]:
         """`size` and `size_vram` as /api/ps gives them, on one card."""
-        if self.runs_llama_server:
+        if self._engine.lists_exact_sizes:
             return self._listing.line(layers) if layers else (self.pricing.estimate(0).ram_bytes, 0)
         found = self.pricing.estimate(layers)
         if self._guess:
@@ -106,7 +105,7 @@ class Scheduler:
 
     def load_behind(self, size_bytes: int, vram_bytes: int, clues: Clues = NO_CLUES) -> Load:
         """The load behind a line of /api/ps, which gives no layer count."""
-        if self.runs_llama_server:
+        if self._engine.lists_exact_sizes:
             return self._listing.load_behind(size_bytes, vram_bytes, clues)
         layers = self._nearest_count(size_bytes, vram_bytes)
         if clues.count and layers:

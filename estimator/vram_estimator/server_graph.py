@@ -379,16 +379,10 @@ class ServerGraph:
             self._becomes[side] = SIDE_INPUT
         return self._op(0, stream, self._weighted(self._op(self._wide, side)))
 
-    def block(self, block: Block, first: bool = False, onward: Onward | None = None) -> GraphStep:
-        profile, traits = self._profile, self._profile.traits
-        self._first = first
-        unnormed = profile.encoder or traits.norms_only_after
-        stream = predictions = STREAM
-        streams_size = traits.streams * self._wide
-        if traits.streams > 1:
-            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
-            predicted = self._op(streams_size, self._op(streams_size, self._op(streams_size, STREAM)))
-            stream = predictions = self._op(0, predicted, STREAM)
+    def _both_halves(self, block: Block, stream: TensorId) -> TensorId:
+        """Attention or the recurrence, and then the feed-forward layer. A block may lack either."""
+        traits = self._profile.traits
+        unnormed = self._profile.encoder or traits.norms_only_after
         if block.attention or block.state_size:
             normed = stream if unnormed else self._normed(stream)
             mixed = self._attend(block, block.attention, normed) if block.attention else self._recur(block, normed)
@@ -397,6 +391,18 @@ class ServerGraph:
         if block.hidden_width:
             fed = self._feed_forward(block, stream if unnormed else self._normed(stream))
             stream = self._added(fed, stream, traits.sums_into_stream)
+        return stream
+
+    def block(self, block: Block, first: bool = False, onward: Onward | None = None) -> GraphStep:
+        profile, traits = self._profile, self._profile.traits
+        self._first = first
+        stream = predictions = STREAM
+        streams_size = traits.streams * self._wide
+        if traits.streams > 1:
+            # Gemma 3n predicts its parallel streams before the block and corrects them after it.
+            predicted = self._op(streams_size, self._op(streams_size, self._op(streams_size, STREAM)))
+            stream = predictions = self._op(0, predicted, STREAM)
+        stream = self._both_halves(block, stream)
         replaced = [STREAM]
         if traits.streams > 1:
             stream = self._op(0, self._op(streams_size, stream), predictions)

@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from enum import StrEnum
 
+from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.profile import Attention, Profile
 from vram_estimator.units import InputError
 
@@ -13,7 +13,6 @@ DEFAULT_BATCH = 512
 _EMBEDDING_BATCH = 2048
 # The latest that was measured. Later ones are priced like it.
 NEWEST_OLLAMA = "0.32.15"
-LLAMA_SERVER_SINCE = (0, 30)
 # Each Ollama pins a llama.cpp. These are the first that reserve logits for a few tokens instead of the whole batch,
 # that reserve room to convert a quantised cache, and that are known to leave unused prediction blocks unloaded.
 _FEW_LOGITS_SINCE = (0, 30, 1)
@@ -24,12 +23,6 @@ _SKIPS_PREDICTION_SINCE = (0, 32, 15)
 # sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
 _FLASH_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 256)
 _FLASH_QUERY_GROUPS = {(192, 128): 8, (320, 256): 32, (512, 512): 2, (576, 512): 2}
-
-
-class Engine(StrEnum):
-    LLAMA_RUNNER = "llama.cpp runner"
-    OLLAMA = "Ollama's own engine"
-    LLAMA_SERVER = "llama-server"
 
 
 def parse_version(text: str) -> tuple[int, ...]:
@@ -102,13 +95,6 @@ class Run:
     loads_prediction_blocks: bool
 
 
-def _engine(profile: Profile, version: tuple[int, ...]) -> Engine:
-    if version >= LLAMA_SERVER_SINCE:
-        return Engine.LLAMA_SERVER
-    since = profile.traits.own_engine_since
-    return Engine.OLLAMA if since and version >= since and not profile.projector else Engine.LLAMA_RUNNER
-
-
 def _cuda_has_flash_for(attention: Attention) -> bool:
     sizes = attention.key_size, attention.value_size
     if sizes in _FLASH_QUERY_GROUPS:
@@ -116,42 +102,54 @@ def _cuda_has_flash_for(attention: Attention) -> bool:
     return attention.key_size == attention.value_size and attention.key_size in _FLASH_HEAD_SIZES
 
 
-def _flash(profile: Profile, engine: Engine, asked: bool | None, version: tuple[int, ...]) -> bool:
+def _flash(profile: Profile, engine: EngineTraits, asked: bool | None, version: tuple[int, ...]) -> bool:
     if asked is None and version >= _FEW_LOGITS_SINCE:
         return all(map(_cuda_has_flash_for, profile.attention_kinds))
-    if engine is Engine.LLAMA_SERVER or (engine is Engine.LLAMA_RUNNER and asked is None):
+    if engine.fits_itself or (engine.flash_when_unset and asked is None):
         return asked is not False
     uneven = any(block.attention and block.attention.key_size != block.attention.value_size for block in profile.blocks)
     refused = profile.embeds or uneven or profile.traits.flash_refused
     return not refused and (profile.traits.flash_by_default if asked is None else asked)
 
 
-def _batch(profile: Profile, settings: Settings, engine: Engine, context: int, slots: int) -> int:
+def _batch(profile: Profile, settings: Settings, engine: EngineTraits, context: int, slots: int) -> int:
     """For a batch that is left to Ollama, what it starts from. launch.py has what it then picks."""
-    if engine is Engine.LLAMA_SERVER:
+    if engine.picks_batch:
         return min(settings.batch or (_EMBEDDING_BATCH if profile.embeds else DEFAULT_BATCH), context * slots)
-    whole_input = profile.encoder or (profile.embeds and engine is Engine.LLAMA_RUNNER)
+    whole_input = profile.encoder or (profile.embeds and not engine.has_own_graph)
     return context if whole_input else min(settings.batch or DEFAULT_BATCH, context)
+
+
+def _slots(profile: Profile, settings: Settings, engine: EngineTraits) -> int:
+    ollama_decides = settings.under_ollama or not engine.fits_itself
+    return 1 if ollama_decides and (profile.embeds or profile.traits.single_slot) else settings.parallel
+
+
+def _uses_blas(settings: Settings, engine: EngineTraits, version: tuple[int, ...]) -> bool:
+    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
+    return engine.fits_itself and (stands_for_b9222 if settings.blas is None else settings.blas)
+
+
+def _was_measured(profile: Profile, few_logits: bool, slots: int) -> bool:
+    if not few_logits:
+        return profile.traits.measured
+    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
+    recurs_in_slots = slots > 1 and any(block.recurrence for block in profile.blocks)
+    return (profile.traits.measured or profile.traits.measured_on_newest) and not recurs_in_slots
 
 
 def resolve(profile: Profile, settings: Settings) -> Run:
     version = parse_version(settings.ollama_version)
-    engine = _engine(profile, version)
-    server = engine is Engine.LLAMA_SERVER
+    engine = engine_for(profile, version)
+    traits = engine.traits
     context = min(settings.context, profile.trained_context or settings.context)
-    flash = _flash(profile, engine, settings.flash_attention, version)
-    # The llama.cpp runner quantises the cache only when flash attention was asked for by name.
-    quantises = flash and (engine is not Engine.LLAMA_RUNNER or settings.flash_attention)
-    one_slot = (settings.under_ollama or not server) and (profile.embeds or profile.traits.single_slot)
-    slots = 1 if one_slot else settings.parallel
-    batch = _batch(profile, settings, engine, context, slots)
-    stands_for_b9222 = version < _FEW_LOGITS_SINCE and not settings.under_ollama
-    blas = server and (stands_for_b9222 if settings.blas is None else settings.blas)
+    flash = _flash(profile, traits, settings.flash_attention, version)
+    quantises = flash and (settings.flash_attention or not traits.quantises_only_if_asked)
+    slots = _slots(profile, settings, traits)
+    batch = _batch(profile, settings, traits, context, slots)
+    blas = _uses_blas(settings, traits, version)
     few_logits = version >= _FEW_LOGITS_SINCE and not blas
-    drafted_tokens = max(0, settings.predicted_tokens) if server and profile.prediction_blocks else 0
-    # Ollama gives recurrent models one slot, so more have been measured only on the older llama-server.
-    recurs_in_slots = few_logits and slots > 1 and any(block.recurrence for block in profile.blocks)
-    is_measured = profile.traits.measured or (few_logits and profile.traits.measured_on_newest)
+    drafted_tokens = max(0, settings.predicted_tokens) if traits.drafts and profile.prediction_blocks else 0
     return Run(
         engine=engine,
         context=context,
@@ -160,7 +158,7 @@ def resolve(profile: Profile, settings: Settings) -> Run:
         flash=flash,
         kv_cache_type=settings.kv_cache_type if quantises else "f16",
         blas=blas,
-        measured=is_measured and not recurs_in_slots,
+        measured=_was_measured(profile, few_logits, slots),
         under_ollama=settings.under_ollama,
         flash_forbidden=settings.flash_attention is False,
         main_gpu=settings.main_gpu,

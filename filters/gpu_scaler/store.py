@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from pydantic import ValidationError
+
 from gpu_scaler.domain.state import Document
 from gpu_scaler.faults import report_fault
 
@@ -69,6 +71,8 @@ class SqliteBackend:
     def _open(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
+        # SQLite's own decoding fails with the error of a broken database.
+        connection.text_factory = bytes.decode
         # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
         for attempts_left in range(10, -1, -1):
             try:
@@ -151,6 +155,10 @@ class Store:
             if time.monotonic() >= self._rests_until:
                 try:
                     return await self._update(self.backend, key, kind, change)
+                except _UnreadableError as error:
+                    # It may be in the format of a later release, so it stays as it is.
+                    subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
+                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
                     self._rests_until = time.monotonic() + _REST_SECONDS
                     report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
@@ -179,10 +187,16 @@ class _BackendError(Exception):
     """As opposed to a fault in the caller's `change`."""
 
 
+class _UnreadableError(Exception):
+    """One document is at fault, and the backend is not."""
+
+
 @asynccontextmanager
 async def _backend_call() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             yield
+    except (ValidationError, UnicodeDecodeError) as error:
+        raise _UnreadableError from error
     except Exception as error:
         raise _BackendError from error

@@ -17,7 +17,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from rig.process import free_port
-from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
+from vram_estimator.engines import LLAMA_SERVER_SINCE
+from vram_estimator.settings import parse_version
 
 PACKAGED_OLLAMA = "0.24.0"
 # No package carries Ollama 0.30 or later, so its program has to be handed over.

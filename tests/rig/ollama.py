@@ -13,7 +13,8 @@ import httpx
 from rig import install
 from rig.card import Card
 from rig.process import Server, wait_for
-from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
+from vram_estimator.engines import LLAMA_SERVER_SINCE
+from vram_estimator.settings import parse_version
 
 SMOL = "smol:latest"
 # The same with no Go template. From 0.30 on, llama-server then applies the one in the GGUF file.

@@ -21,7 +21,8 @@ from rig import hollow
 from rig.process import free_port
 from rig.scripted_loads import ANSWERS, Loaded, computed_load, evicts_others, recorded_fit
 from rig.shapes import SHAPES
-from vram_estimator.settings import LLAMA_SERVER_SINCE, parse_version
+from vram_estimator.engines import LLAMA_SERVER_SINCE
+from vram_estimator.settings import parse_version
 
 MODEL = "counter:latest"
 OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: out of memory"

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.service.continuation import CHAT_PATH
+from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.service.job import Origin
 from gpu_scaler.service.reply import Reply
-from gpu_scaler.service.retry import let_go, streamed_reply
+from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status_report import report_lines, survey
 from gpu_scaler.store import MemoryBackend
@@ -55,28 +55,43 @@ class Service:
         job = self.runtime.job(self.valves, server, payload, Origin(conversation=conversation, tell=tell))
         try:
             assert await job.begin()
-            async for line in streamed_reply(job, CHAT_PATH, lambda a: server.client.lines(a.path, a.payload), Reply()):
+            async for line in streamed_reply(
+                job, CHAT, lambda a: server.client.lines(a.route.path, a.payload), Reply()
+            ):
                 answer.text += json.loads(line)["message"]["content"]
                 answer.whole = json.loads(line)["done"]
         except UpstreamError as error:
             answer.error = error.failure.text
         finally:
-            let_go(job)
+            job.end()
         # The lease is given back in a task of its own.
         await asyncio.sleep(0.01)
         return answer
+
+    async def until_leases(self, count):
+        for _ in range(1000):
+            if sum(len(model.leases) for model in (await self.state()).models.values()) == count:
+                return
+            await asyncio.sleep(0.01)
+        raise TimeoutError(f"waited for {count} leases")
+
+    def another_worker(self):
+        return _worker(self.runtime.store.backend, self.url, self.valves)
 
     async def report(self):
         return "\n".join(report_lines(await survey(self.server, self.valves, await self.state()), 0))
 
 
 @asynccontextmanager
-async def service_for(url, exporter=None, **valves):
-    runtime = await Runtime.start(MemoryBackend())
+async def _worker(backend, url, valves):
+    runtime = await Runtime.start(backend)
     async with runtime.http:
         try:
-            yield Service(
-                runtime, url, AdminValves(gpu_sources=f"{url} = {exporter.url if exporter else 'none'}", **valves)
-            )
+            yield Service(runtime, url, valves)
         finally:
             runtime.stop()
+
+
+def service_for(url, exporter=None, **valves):
+    sources = f"{url} = {exporter.url if exporter else 'none'}"
+    return _worker(MemoryBackend(), url, AdminValves(gpu_sources=sources, **valves))

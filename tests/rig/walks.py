@@ -3,9 +3,9 @@
 import random
 from pathlib import Path
 
+from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.ollama.client import Resident
-from gpu_scaler.transitions.model_view import Role
+from gpu_scaler.domain.request import Role
 from rig.card import GIB, MIB
 from rig.world import World
 
@@ -103,7 +103,7 @@ class Walk:
                 yield f"= {world.layers}" + (" and a lesson" if lesson else "")
                 return
             yield f"! {faults[0]}"
-            if rng.random() < 0.3 and faults[0] is not Kind.SYSTEM_MEMORY:
+            if rng.random() < 0.3 and faults[0] is not FailureKind.SYSTEM_MEMORY:
                 # Another program is the cause.
                 world.fill()
             step, retry = world.fail(placement, faults.pop(0), retry, **ask), retry + 1

@@ -1,27 +1,45 @@
-"""A card, an Ollama and a clock in memory, for driving the policy and its books with no I/O."""
+"""A card, an Ollama and a clock in memory. It plays events through `step`, and does what the effects say."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 from bench.accuracy import profile_of
+from gpu_scaler.domain.decision import Action, Decision
+from gpu_scaler.domain.effects import Evict, Prepare, Wait
+from gpu_scaler.domain.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Tick
 from gpu_scaler.domain.history import History
+from gpu_scaler.domain.model import Description, Model, Resident
+from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.records import Decided, Followed, Taught
+from gpu_scaler.domain.request import Request
+from gpu_scaler.domain.state import Placement, ServerState
 from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.ollama.catalog import Model
-from gpu_scaler.ollama.client import Description, Resident
-from gpu_scaler.policy.facts import Action
-from gpu_scaler.transitions import admission as books
-from gpu_scaler.transitions import measured_load as settling
-from gpu_scaler.transitions.calibration import calibrate, recognise
-from gpu_scaler.transitions.model_view import ModelView, Observation, Request
+from gpu_scaler.transitions.measurement import measure, probed_load
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.step import step
 from rig.card import GIB, MIB
 from vram_estimator import Settings
-from vram_estimator.listing import Clues
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
 NAME, TWIN = "model:latest", "twin:latest"
+
+
+@dataclass(frozen=True)
+class Step:
+    """An outcome, as tests look at it."""
+
+    # A request that joins another's load is not decided on, and keeps that placement.
+    decision: Decision | None
+    placement: Placement | None
+    preparation: Prepare | None
+    waits: bool
+    follows_another: bool
+
+
+def _first(kind, values):
+    return next((value for value in values if isinstance(value, kind)), None)
 
 
 @cache
@@ -81,24 +99,41 @@ class World:
         sizes = self.scheduler.reported(self.layers)
         return Resident(NAME, "digest", *sizes, self.context, twins=frozenset({NAME, TWIN}))
 
-    def view(self, request="r", conversation="c", model=NAME, **ask):
-        residents = self.neighbours + ([] if self.layers is None else [self._resident()])
-        reading = (self._card(), *self.hidden_cards) if self.sighted else None
+    def observation(self, model=NAME):
         described = replace(self.model.description, options=self.modelfiles.get(model, {}))
-        facts = replace(self.model, description=described)
-        observation = Observation(at=self.now, model=facts, residents=residents, reading=reading, history=self.history)
-        observation = observation if reading else replace(observation, vram_bytes=self.valves.typed.vram_bytes)
-        observation = observation if self.listed else Observation(at=self.now, model=facts, listed=False)
-        asked = Request(id=request, model=model, conversation=conversation, **{"options": {"num_ctx": 8192}} | ask)
-        return ModelView(self.valves, asked, observation, self.server, self.now)
+        seen = Observation(at=self.now, model=replace(self.model, description=described), listed=self.listed)
+        if not self.listed:
+            return seen
+        seen = replace(seen, residents=self.neighbours + ([] if self.layers is None else [self._resident()]))
+        if not self.sighted:
+            return replace(seen, vram_bytes=self.valves.typed.vram_bytes)
+        return replace(seen, reading=(self._card(), *self.hidden_cards), history=self.history)
 
-    def _evicting(self, decide):
-        while (step := decide()) and step.decision.action is Action.EVICT:
-            self.neighbours = [row for row in self.neighbours if row.name != step.decision.model]
-        return step
+    def request(self, request="r", conversation="c", model=NAME, **ask):
+        ask = {"options": {"num_ctx": 8192}} | ask
+        return Request(id=request, model=model, valves=self.valves, conversation=conversation, **ask)
 
-    def admit(self, **ask):
-        return self._evicting(lambda: books.admit(self.view(**ask)))
+    def view(self, **ask):
+        request = self.request(**ask)
+        return ModelView(self.server.model_copy(deep=True), self.observation(request.model), request, self.now)
+
+    def play(self, event):
+        model = event.request.model if hasattr(event, "request") else NAME
+        return step(self.server, self.observation(model), event, self.now)
+
+    def tick(self):
+        self.play(Tick())
+
+    def _decide(self, event):
+        while evict := _first(Evict, (outcome := self.play(event)).effects):
+            self.neighbours = [row for row in self.neighbours if row.name != evict.model]
+        decided, placement = _first(Decided, outcome.records), outcome.placement
+        kept = Decision(Action.KEEP, placement.layers, placement.num_gpu) if placement else None
+        waits, follows = bool(_first(Wait, outcome.effects)), bool(_first(Followed, outcome.records))
+        return Step(decided.decision if decided else kept, placement, _first(Prepare, outcome.effects), waits, follows)
+
+    def admit(self, waited=0, **ask):
+        return self._decide(Requested(self.request(**ask), self.now - waited))
 
     def _load(self, num_gpu, context):
         if self.layers is None or num_gpu not in (None, self.num_gpu) or context != self.context:
@@ -114,39 +149,36 @@ class World:
     def send(self, step, **ask):
         """Does what the step says, up to the load. Returns the placement that the request is sent under."""
         placement, fitted = step.placement, None
-        if step.decision.action in (Action.REFIT, Action.PROBE):
+        if step.preparation:
             self.layers = None
-            if step.decision.action is Action.PROBE:
+            if step.preparation.probes:
                 self._load(None, placement.context)
-                pricing = self.view(**ask).sizing(placement.options).pricing
-                fitted = recognise(pricing, self._resident(), Clues(own_fit=True)) if self.listed else None
-            placement = books.prepared(self.view(**ask), placement, fitted)
+                fitted = probed_load(self.view(**ask), placement)
+            placement = self.play(Prepared(self.request(**ask), placement, fitted)).placement
         self._load(placement.num_gpu, placement.context)
         return placement
 
-    def answer(self, placement, has_failed=False, **ask):
+    def answer(self, placement, **ask):
         """The first token and the last. Returns the lesson, if there is one."""
         if placement.settled_at is None and self.listed:
             self.now += 0.01
-            view = self.view(**ask)
-            taken, sizing = settling.taken_bytes(view, placement), view.sizing(placement.options)
-            clues = placement.num_gpu, taken, placement.layers, placement.held_batch is not None
-            learned = calibrate(sizing.pricing, self._resident(), *clues)
-            settling.settle(view, placement, *learned, "")
-        books.check_out(self.server, NAME, ask.get("request", "r"), self.now)
-        return books.prove(self.server, NAME, placement.epoch, ask.get("conversation", "c"), has_failed, self.now)
+            self.play(FirstToken(self.request(**ask), placement, measure(self.view(**ask), placement)))
+        taught = _first(Taught, self.play(Finished(self.request(**ask), placement)).records)
+        return taught and taught.lesson
 
-    def give_up(self, **ask):
-        books.check_out(self.server, NAME, ask.get("request", "r"), self.now)
+    def give_up(self, request="r", **_):
+        self.play(Released(request))
 
-    def run(self, step, has_failed=False, **ask):
-        return self.answer(self.send(step, **ask), has_failed, **ask)
+    def run(self, step, **ask):
+        return self.answer(self.send(step, **ask), **ask)
 
     def chat(self, after=1, **ask):
         self.wait(after)
         self.run(step := self.admit(**ask), **ask)
         return step.decision
 
-    def fail(self, placement, kind, retry=0, **ask):
-        self.layers = None
-        return self._evicting(lambda: books.recover(self.view(**ask), placement.model_copy(), kind, retry))
+    def fail(self, placement, kind, retry=0, in_transit=False, **ask):
+        """None if the filter gives up."""
+        self.layers = self.layers if in_transit else None
+        step = self._decide(Failed(self.request(**ask), placement, kind, retry, in_transit))
+        return step if step.decision or step.waits else None

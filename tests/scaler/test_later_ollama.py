@@ -4,7 +4,7 @@ import pytest
 
 from bench.quiet import SAID
 from gpu_scaler.domain.ollama_errors import FailureKind, classify
-from gpu_scaler.ollama.client import description_from
+from gpu_scaler.ollama.wire import description_from
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.looping import TOOL

@@ -1,4 +1,4 @@
-"""The rules of policy.py and stepdown.py, as scenarios."""
+"""The rules in policy/decide.py and policy/after_failure.py, as scenarios."""
 
 import random
 from dataclasses import replace
@@ -7,16 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_scaler.domain.decision import Action
+from gpu_scaler.domain.events import Prepared
+from gpu_scaler.domain.history import History
+from gpu_scaler.domain.model import Model, Resident
 from gpu_scaler.domain.ollama_errors import FailureKind
 from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import Cause, ModelState
-from gpu_scaler.ollama.catalog import Model
-from gpu_scaler.ollama.client import Resident
+from gpu_scaler.domain.request import Role
+from gpu_scaler.domain.state import Cause
 from gpu_scaler.policy.after_failure import scheduled_layers
-from gpu_scaler.policy.facts import Action
-from gpu_scaler.transitions import admission as books
 from gpu_scaler.transitions.calibration import calibrate
-from gpu_scaler.transitions.model_view import LESSON_SECONDS, Role
+from gpu_scaler.transitions.gathering import LESSON_SECONDS
+from gpu_scaler.transitions.leases import MAX_DEMANDS, MAX_LEASES
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing
@@ -241,7 +243,7 @@ def test_failures_under_one_placement_are_one_step():
     world = World()
     placements = [world.admit(request=str(n)).placement.model_copy() for n in range(10)]
     steps = [world.fail(placement, FailureKind.GPU_MEMORY, request=str(n)) for n, placement in enumerate(placements)]
-    assert [step.joined for step in steps] == [False] + [True] * 9
+    assert [step.follows_another for step in steps] == [False] + [True] * 9
     assert world.admit(request="9").placement.num_gpu == 30
 
 
@@ -297,7 +299,7 @@ def test_whatever_other_programs_do_no_count_hangs_ollama_or_passes_a_ceiling(sh
 def test_a_dropped_connection_does_not_make_a_live_model_somebody_elses_memory():
     world = World()
     world.chat()
-    step = books.recover(world.view(), world.admit().placement, FailureKind.RUNNER_CRASH, 0, in_transit=True)
+    step = world.fail(world.admit().placement, FailureKind.RUNNER_CRASH, in_transit=True)
     assert (step.placement.num_gpu, step.placement.layers) == (None, 33)
 
 
@@ -349,27 +351,7 @@ def test_the_state_is_bounded():
     world = World()
     for number in range(600):
         world.admit(request=f"r{number}", conversation=f"c{number}", rung=4096)
-    assert (len(world.state.leases), len(world.state.demands)) == (books.MAX_LEASES, books.MAX_DEMANDS)
-
-
-def test_a_model_that_another_request_is_loading_is_not_another_program():
-    def decision_with(announced):
-        world = World(version="0.32.15", total=12 * GIB)
-        world.chat()
-        size = world.free - 500 * MIB
-        world.server.models["other:latest"] = ModelState(leases={"r2": world.now + 30}, arriving_bytes=announced * size)
-        world.other += size
-        return world.chat().action
-
-    assert (decision_with(True), decision_with(False)) == (Action.KEEP, Action.LOAD)
-
-
-def test_a_load_is_announced_until_it_is_measured():
-    world = World()
-    step = world.admit()
-    assert world.state.arriving_bytes == pytest.approx(world.needs(33), abs=150 * MIB)
-    world.run(step)
-    assert world.state.arriving_bytes == 0
+    assert (len(world.state.leases), len(world.state.demands)) == (MAX_LEASES, MAX_DEMANDS)
 
 
 @pytest.mark.parametrize(("pin_mib", "own_fit"), [(300, True), (2000, False)])
@@ -402,27 +384,6 @@ def test_a_partial_count_on_the_newest_ollama_fits_beside_a_model_that_stays(cei
     assert placement.num_gpu is not None and world.needs(placement.num_gpu) <= world.free
 
 
-def arriving(world, name):
-    world.server.models[name] = ModelState(names=[name], leases={"other": world.now + 30}, arriving_bytes=6 * GIB)
-
-
-@pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
-def test_a_load_waits_for_one_that_is_under_way_instead_of_being_refused(version):
-    world = World(version=version, min_gpu_percent=50)
-    arriving(world, "first:latest")
-    world.other = 6 * GIB
-    assert world.admit().decision.action is Action.WAIT
-    world.other, world.neighbours = 0, [Resident("first:latest", "", 6 * GIB, 6 * GIB)]
-    assert world.admit().decision.action is Action.LOAD
-
-
-def test_a_load_that_waits_is_not_waited_for():
-    world = World()
-    world.admit()
-    arriving(world, "first:latest")
-    assert world.admit().decision.action is Action.WAIT and not world.state.arriving_bytes
-
-
 def test_a_count_above_the_models_layers_is_passed_on_beside_a_model_that_ollama_may_evict():
     world = World(unload_idle_models=False)
     world.neighbours = [Resident("idle:latest", "", 3 * GIB, 3 * GIB)]
@@ -433,4 +394,91 @@ def test_a_count_above_the_models_layers_is_passed_on_beside_a_model_that_ollama
 def test_a_probe_whose_result_is_not_listed_sends_no_count():
     world = World(version="0.32.15")
     placement = world.admit().placement
-    assert books.prepared(world.view(), placement, None).num_gpu is None
+    assert world.play(Prepared(world.request(), placement)).placement.num_gpu is None
+
+
+@pytest.mark.parametrize("sighted", [True, False])
+@pytest.mark.parametrize("kind", [FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH])
+@pytest.mark.parametrize("version", ["0.30.0", "0.32.15"])
+def test_a_users_count_binds_a_mixture_of_experts_on_every_retry(version, kind, sighted):
+    world = World("qwen3-30b-a3b", 24 * GIB, version)
+    world.sighted = sighted
+    world.chat(ceiling=10)
+    placement = world.admit(ceiling=10).placement
+    world.other = 2 * GIB
+    for retry in range(3):
+        placement = world.send(world.fail(placement, kind, retry, ceiling=10), ceiling=10)
+        assert placement.num_gpu == world.layers <= 10
+
+
+@pytest.mark.parametrize("retries", [1, 2, 3])
+@pytest.mark.parametrize("leave", [None, 0], ids=["unexplained", "a full card"])
+@pytest.mark.parametrize(("shape", "version"), [("llama-8b", "0.24.0"), ("gpt-oss-20b", "0.32.15")])
+def test_the_last_retry_is_on_the_cpu(shape, version, leave, retries):
+    world = World(shape, version=version, max_retries=retries)
+    world.chat()
+    placement = world.admit().placement
+    if leave is not None:
+        world.fill(leave)
+    for retry in range(retries):
+        placement = world.send(world.fail(placement, FailureKind.GPU_MEMORY, retry))
+    assert placement.num_gpu == 0
+
+
+def test_a_worker_with_no_history_does_not_take_a_lull_for_the_end():
+    world = squeezed()
+    world.wait(600)
+    world.other, world.history = 0, History()
+    assert world.chat(after=1).action is Action.KEEP
+    assert world.chat(after=100).action is Action.KEEP
+    assert world.chat(after=30).cause is Cause.RAISE
+
+
+def test_a_worker_with_no_history_goes_by_what_the_others_have_sampled():
+    world = squeezed()
+    world.other = 0
+    world.tick()
+    world.wait(130)
+    world.tick()
+    world.history = History()
+    assert world.chat().cause is Cause.RAISE
+
+
+def test_a_gap_in_the_readings_is_no_history():
+    world = squeezed()
+    world.now, world.other = world.now + 7200, 0
+    world.history.add(world.now, world.observation().reading, longest_gap_seconds=25)
+    assert world.chat().action is Action.KEEP
+
+
+def test_keeping_a_placement_has_a_reason_too():
+    world = squeezed()
+    assert world.chat().reason == "The wait before a raise is not over"
+    assert world.chat(after=600).reason == "The gain is not worth a reload"
+
+
+def test_a_card_that_was_hidden_is_counted_again_once_ollama_uses_it():
+    world, second = World(), Card("second", "1", "GPU", 24 * GIB, 24 * GIB)
+    world.other, world.hidden_cards = 4 * GIB, (second,)
+    world.chat()
+    assert world.state.cards_used == {"gpu": True, "second": False}
+
+    # Ollama is restarted with both cards, and puts the whole model on the second.
+    world.layers, world.stale_free = None, 4 * GIB
+    placement = world.admit().placement
+    world.layers, world.hidden_cards = 33, (replace(second, free_bytes=24 * GIB - world.needs(33)),)
+    world.answer(placement)
+    assert world.state.cards_used["second"] is True
+    assert world.state.placement.held_bytes == (0, world.needs(33))
+    assert world.chat(after=600).action is Action.KEEP
+
+
+def test_a_program_that_starts_on_a_hidden_card_during_a_load_does_not_unhide_it():
+    world, second = World("qwen3-8b"), Card("second", "1", "GPU", 24 * GIB, 24 * GIB)
+    world.other, world.hidden_cards = 4 * GIB, (second,)
+    world.chat()
+    world.layers = None
+    placement = world.send(world.admit())
+    world.hidden_cards = (replace(second, free_bytes=23 * GIB),)
+    world.answer(placement)
+    assert world.state.cards_used["second"] is False

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.service.continuation import CHAT_PATH, GENERATE_PATH, Attempt, next_attempt
+from gpu_scaler.ollama.client import OllamaClient
+from gpu_scaler.ollama.routes import CHAT, GENERATE
+from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.reply import Reply, encode_line
 
 DONE = encode_line({"message": {"content": ""}, "done": True, "eval_count": 1})
@@ -78,10 +80,9 @@ def test_a_tool_call_in_a_raw_continuation_is_not_shown_as_text():
     assert reply.remainder() == []
 
 
-class Renderer:
-    load_seconds = None
-
+class Renderer(OllamaClient):
     def __init__(self, closing):
+        super().__init__(None, "")
         self.closing = closing
 
     async def call(self, path, body, seconds):
@@ -90,7 +91,7 @@ class Renderer:
 
 
 FIRST = Attempt(
-    CHAT_PATH,
+    CHAT,
     {
         "model": "m",
         "messages": [{"role": "user", "content": "Hi", "images": ["old", "new"]}],
@@ -101,16 +102,16 @@ FIRST = Attempt(
 
 async def test_an_open_template_is_continued_and_a_closed_one_is_sent_raw():
     opened = await next_attempt(Renderer("\n"), FIRST, Reply("So far"), True)
-    assert (opened.path, opened.payload["messages"][-1]["content"]) == (CHAT_PATH, "So far")
+    assert (opened.route, opened.payload["messages"][-1]["content"]) == (CHAT, "So far")
     closed = await next_attempt(Renderer("<end><bot>"), FIRST, Reply("So far"), True)
-    assert (closed.path, closed.payload["prompt"]) == (GENERATE_PATH, "<user>[img-0]Hi<bot>So far")
+    assert (closed.route, closed.payload["prompt"]) == (GENERATE, "<user>[img-0]Hi<bot>So far")
     assert (closed.payload["images"], closed.payload["options"]) == (["new"], {"num_predict": 8})
 
 
 @pytest.mark.parametrize(("closing", "more"), [(None, {}), ("", {"format": "json"})])
 async def test_what_cannot_be_continued_says_so(closing, more):
     with pytest.raises(UpstreamError, match="cannot continue"):
-        await next_attempt(Renderer(closing), Attempt(CHAT_PATH, FIRST.payload | more), Reply("So far"), True)
+        await next_attempt(Renderer(closing), Attempt(CHAT, FIRST.payload | more), Reply("So far"), True)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +132,6 @@ def test_a_prefill_is_taken_off_the_first_text_only_if_all_of_it_is_there(shown,
 
 async def test_a_beginning_that_came_back_after_continue_is_not_sent_twice():
     beginning = "Once upon a time, there was"
-    pressed = Attempt(CHAT_PATH, FIRST.payload | {"messages": [{"role": "assistant", "content": beginning}]})
+    pressed = Attempt(CHAT, FIRST.payload | {"messages": [{"role": "assistant", "content": beginning}]})
     for said in (" a fox", f"{beginning} a fox"):
         assert (await next_attempt(Renderer(""), pressed, Reply(said), True)).prefill == f"{beginning} a fox"

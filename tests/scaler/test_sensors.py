@@ -10,8 +10,9 @@ import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from gpu_scaler.domain.reading import Card, SensorError, chosen_cards
-from gpu_scaler.domain.sources import LOCAL, Source, parse_sources, source_for
+from gpu_scaler.domain.sources import LOCAL, Source, parse_sources
 from gpu_scaler.sensors.amd import AmdSensor
+from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.exporter import cards_on_page
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
@@ -298,3 +299,24 @@ async def test_a_driver_that_is_slow_to_start_is_waited_for():
 
     sampler = Sampler(Source(LOCAL), sensor)
     assert [await sampler.read(), await sampler.read()] == [(card,)] * 2
+
+
+async def test_sampling_goes_on_after_an_error_of_the_sensor_or_the_listener():
+    answers, heard = (
+        [SensorError("lost"), [Card("a", "0", "GPU", 8, 4)], [Card("a", "0", "GPU", 8, 6)]],
+        asyncio.Queue(),
+    )
+
+    async def sensor():
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    async def listener(reading):
+        heard.put_nowait(reading[0].free_bytes)
+        raise OSError("the store is away")
+
+    sampler = Sampler(Source(LOCAL), sensor)
+    sampler.keep_sampling(60, 0, "server", listener)
+    assert [await asyncio.wait_for(heard.get(), 10) for _ in range(2)] == [4, 6]
+    sampler.stop()

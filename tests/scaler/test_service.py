@@ -124,3 +124,54 @@ async def test_the_context_grows_when_ollama_refuses_a_prompt(start):
     assert (await service.ask()).whole
     first, second = (chat["options"]["num_ctx"] for chat in ollama.chats)
     assert second == 2 * first and ollama.chats[0]["truncate"] is False
+
+
+async def test_a_long_chat_gets_a_longer_context_and_keeps_it(start):
+    ollama, service = await start("llama-8b", 7 * GIB, version="0.24.0", grow_context=True)
+    for text in ("Hi", "many words " * 4000, "Hi"):
+        assert (await service.ask(text)).whole
+    first, second, third = (chat["options"]["num_ctx"] for chat in ollama.chats)
+    assert first < second == third == 16384 and len(ollama.loads) == 2
+
+
+async def test_a_model_that_ollama_placed_too_cautiously_is_raised(start):
+    ollama, service = await start("llama-8b", version="0.24.0", cooldown_seconds=0)
+    ollama.card.set(other=0)
+    for _ in range(3):
+        await service.ask(num_ctx=32768)
+    assert ollama.loads == [-1, 25] and ollama.card.used < 0.9 * 8 * GIB
+
+
+async def test_waiting_requests_go_on_once_the_loading_one_is_stopped(start):
+    ollama, service = await start()
+    ollama.load_seconds = 60
+    stopped = asyncio.create_task(service.ask())
+    await until(lambda: ollama.loads)
+    ollama.load_seconds = 0
+    waiting = asyncio.gather(*(service.ask(conversation=name, num_ctx=8192) for name in "ab"))
+    await service.until_leases(3)
+    stopped.cancel()
+    assert all(answer.whole for answer in await asyncio.wait_for(waiting, 30))
+    assert len(ollama.loads) == 2
+
+
+@both_generations
+async def test_two_models_that_load_together_keep_to_a_strict_limit(start, version):
+    ollama, service = await start("llama-8b", 12 * GIB, version=version, scaling_start=50, tolerance=0)
+    ollama.add("other", "llama-8b")
+    ollama.load_seconds, ollama.token_seconds = 0.3, 0.02
+    answers = await asyncio.gather(service.ask(ASK), service.ask(ASK, model="other"))
+    assert all(answer.whole for answer in answers) and ollama.card.used <= 6 * GIB
+
+
+async def test_a_second_worker_raises_by_what_the_first_has_sampled(start):
+    ollama, first = await start("llama-8b", cooldown_seconds=1)
+    ollama.card.fill(leave=4 * GIB)
+    await first.ask()
+    await asyncio.sleep(1)
+    ollama.card.set(other=0)
+    async with first.another_worker() as second:
+        assert (await second.ask()).statuses == []
+    await asyncio.sleep(1.1)
+    async with first.another_worker() as third:
+        assert (await third.ask()).statuses == ["GPU memory is free again: running all 33 layers on the GPU"]

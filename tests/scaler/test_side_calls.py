@@ -9,7 +9,7 @@ from aiohttp import web
 
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.ollama.client import description_from
+from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend
 from rig import hollow

@@ -63,6 +63,26 @@ async def test_format_1_opens_whole_and_fields_of_a_later_release_survive(connec
         assert document.model_extra == {"added_later": 1}
 
 
+@pytest.mark.parametrize("text", ["not JSON", '{"format": 2}', '{"context": "long"}'])
+async def test_one_unreadable_document_is_left_as_it_is_and_the_others_stay_shared(connect, text):
+    store, other_worker = connect(), connect()
+    await store.backend.swap("bad", "", text)
+    assert [await store.update("bad", ConversationState, count_up) for _ in range(2)] == [1, 2]
+    await store.update("good", ConversationState, count_up)
+    assert (await other_worker.read("good", ConversationState)).context == 1
+    assert await store.backend.get("bad") == text
+
+
+async def test_a_document_that_is_not_text_is_only_one_unreadable_document(tmp_path):
+    store = Store(SqliteBackend(tmp_path / "state.sqlite3"))
+    await store.update("bad", ConversationState, count_up)
+    with closing(sqlite3.connect(tmp_path / "state.sqlite3", isolation_level=None)) as database:
+        database.execute("UPDATE documents SET text = CAST(x'ff' AS TEXT)")
+    for key in ("bad", "good"):
+        await store.update(key, ConversationState, count_up)
+    assert '"context":1' in await store.backend.get("good")
+
+
 async def test_a_worker_goes_on_from_its_own_copy_when_redis_dies(real_stack, tmp_path, caplog):
     with Redis(tmp_path) as server:
         async with redis.asyncio.from_url(server.address, decode_responses=True) as client:

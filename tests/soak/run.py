@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.transitions.admission import LEASE_SECONDS
+from gpu_scaler.transitions.leases import LEASE_SECONDS
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
@@ -27,7 +27,7 @@ MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
 # name -> (a line of the function, what it is changed to)
 PLANTS = {
     "repeat": ("self._held, self.calls_tools, self._repeats = [], False, 0", "self.calls_tools = False"),
-    "leak": ("state.leases.pop(request, None)", "pass"),
+    "leak": ("state.leases.pop(owner, None)", "state.leases.get(owner)"),
 }
 # Open WebUI's own database refuses a write after 5 s of waiting, which 25 chats on a busy machine can reach.
 PATIENT = {"DATABASE_SQLITE_PRAGMA_BUSY_TIMEOUT": 120_000}

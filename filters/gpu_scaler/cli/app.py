@@ -126,60 +126,32 @@ def estimate(
     """Work out how many layers fit, or what a number of layers takes."""
     import vram_estimator as library
     from gpu_scaler.cli import estimating
-    from vram_estimator.answers import as_launched
 
     with _plain_errors():
         cards = tuple(map(parse_size, vram or ()))
         subject = estimating.find_subject(model, ollama, projector, adapter or [])
-        settings = library.Settings(
-            context=_number("--ctx", ctx) if ctx else subject.options.get("num_ctx", 4096),
-            batch=_number("--batch", batch) if batch else subject.options.get("num_batch") or None,
+        settings = subject.settings(
+            context=_number("--ctx", ctx) if ctx else None,
+            batch=_number("--batch", batch) if batch else None,
             parallel=parallel,
             flash_attention=_switch(flash_attention),
             kv_cache_type=kv_cache_type,
-            ollama_version=ollama_version or subject.ollama_version or library.Settings.ollama_version,
-            predicted_tokens=subject.options.get("draft_num_predict", 0)
-            if draft_num_predict is None
-            else draft_num_predict,
-            under_ollama=bool(ollama_version or subject.ollama_version),
-            main_gpu=subject.main_gpu if main_gpu is None else main_gpu,
+            ollama_version=ollama_version or None,
+            predicted_tokens=draft_num_predict,
+            main_gpu=main_gpu,
         )
-        drafter, notes = (
-            library.profile_from_file(draft) if draft else None,
-            estimating.caveats(subject.profile, settings),
+        question = estimating.Question(
+            subject, settings, cards, layers, library.profile_from_file(draft) if draft else None
         )
         if layers is None and not cards:
-            from gpu_scaler.cli.machine import room_here
-
-            if not subject.on_this_machine:
-                raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --vram")
-            room = room_here(subject.held_bytes)
-            cards, notes = room.vram_bytes, [*notes, room.note]
-        if layers is None:
-            found = library.fit(subject.profile, settings, cards, draft=drafter)
-            alone = (
-                library.fit(subject.profile, settings, [max(cards)], draft=drafter)
-                if len(cards) > 1 and settings.main_gpu is None
-                else found
-            )
-            if alone.layers > found.layers:
-                notes.append(
-                    f"The engine's split overfills a small card. The largest alone holds {alone.layers} layers."
-                )
-        else:
-            found = library.estimate(subject.profile, settings, layers, cards, draft=drafter)
-            if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
-                notes.append("That many layers do not fit.")
+            question = question.with_room_here()
+        answer = estimating.answer_to(question)
         if as_json:
-            print(
-                json.dumps(
-                    estimating.as_json(subject, as_launched(subject.profile, settings, cards), found, notes), indent=2
-                )
-            )
+            print(json.dumps(estimating.as_json(question, answer), indent=2))
         else:
             from gpu_scaler.cli.display import show_estimate
 
-            show_estimate(subject, settings, found, cards, layers is None, notes, drafter)
+            show_estimate(question, answer)
 
 
 @app.command()
@@ -207,7 +179,7 @@ def presets(
             cards = tuple(max(0, parse_size(size) - DRIVER_CONTEXT_BYTES) for size in vram)
         else:
             room = room_here()
-            cards, in_ram = room.vram_bytes, max(in_ram // 8, in_ram - sum(room.vram_bytes) * room.unified)
+            cards, in_ram = room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
             print(room.note, file=sys.stderr)
         write_presets(folder, Budget(cards, in_ram), output, draft)
 

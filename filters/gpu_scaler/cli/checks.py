@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from gpu_scaler.domain.names import model_key, server_key
-from gpu_scaler.domain.sources import source_for
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
 from gpu_scaler.service.status_report import ServerReport, report_lines, survey
@@ -35,7 +35,7 @@ class Finding:
 
 def valves_from(saved: Mapping[str, Any]) -> AdminValves:
     try:
-        return AdminValves(**{name: value for name, value in saved.items() if value is not None})
+        return AdminValves.from_saved(saved)
     except ValidationError as error:
         raise InputError("; ".join(f"{item['loc'][0]}: {item['msg']}" for item in error.errors())) from None
 
@@ -52,6 +52,15 @@ def _function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Find
         yield Finding("ok", "The function is on for all models")
     if row and row["content"].split() != FUNCTION_FILE.read_text(encoding="utf-8").split():
         yield Finding("warning", "The installed function differs from the one that came with this command", install)
+
+
+def _connections(webui: WebUI) -> Servers:
+    config, servers = webui.call("GET", "/ollama/config"), {}
+    for index, url in enumerate(config["OLLAMA_BASE_URLS"] if config["ENABLE_OLLAMA_API"] else ()):
+        own = config["OLLAMA_API_CONFIGS"].get(str(index)) or config["OLLAMA_API_CONFIGS"].get(url) or {}
+        if own.get("enable", True):
+            servers[url] = {"Authorization": f"Bearer {own['key']}"} if own.get("key") else {}
+    return servers
 
 
 def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
@@ -76,11 +85,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     ):
         if weakened:
             findings.append(Finding("warning", text, f"{title} in the function's valves."))
-    config, servers = webui.call("GET", "/ollama/config"), {}
-    for index, url in enumerate(config["OLLAMA_BASE_URLS"] if config["ENABLE_OLLAMA_API"] else ()):
-        own = config["OLLAMA_API_CONFIGS"].get(str(index)) or config["OLLAMA_API_CONFIGS"].get(url) or {}
-        if own.get("enable", True):
-            servers[url] = {"Authorization": f"Bearer {own['key']}"} if own.get("key") else {}
+    servers = _connections(webui)
     if not servers:
         findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))
     for unknown in valves.typed.sources.keys() - set(map(server_key, servers)):
@@ -134,4 +139,4 @@ async def statuses(
 def status_text(reports: list[ServerReport]) -> str:
     faults = [text for at, text in recent_faults.values() if text.startswith("no reading")]
     lines = [line for report in reports for line in report_lines(report, time.time())]
-    return "\n".join(lines + faults * (not all(report.cards for report in reports)))
+    return "\n".join(lines + ([] if all(report.cards for report in reports) else faults))

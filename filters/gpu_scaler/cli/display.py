@@ -1,14 +1,13 @@
 """An estimate, drawn for people."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpu_scaler.cli.estimating import Subject
-from vram_estimator import CardShare, Estimate, Profile, Settings, estimate, fit
+from gpu_scaler.cli.estimating import Answer, Question
+from vram_estimator import CardShare, Estimate
 from vram_estimator.answers import as_launched
 from vram_estimator.settings import resolve
 from vram_estimator.units import format_size
@@ -35,45 +34,38 @@ def _bar(card: CardShare, room_bytes: int) -> Text:
     return bar.append("·" * (_BAR_WIDTH - len(bar)), "dim")
 
 
-def show_estimate(
-    subject: Subject,
-    settings: Settings,
-    found: Estimate,
-    vram_bytes: Sequence[int],
-    fitted: bool,
-    notes: list[str],
-    draft: Profile | None,
-) -> None:
-    console, profile = plain_console(), subject.profile
-    run = resolve(profile, as_launched(profile, settings, vram_bytes))
-    cache = f"{run.kv_cache_type} cache, flash attention {'on' if run.flash else 'off'}"
-    console.print(f"{subject.name}: {found.layers} of {found.total_layers} layers on the GPU", style="bold")
-    console.print(f"{profile.architecture} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n")
+def _show_cards(console: Console, found: Estimate, vram_bytes: Sequence[int]) -> None:
     for index, card in enumerate(found.cards if vram_bytes or found.layers else ()):
         room = vram_bytes[index] if vram_bytes else 0
-        of = f" of {format_size(room)}" * bool(vram_bytes) + f", {card.layers} layers" * (len(found.cards) > 1)
-        console.print(Text.assemble(f"GPU {index}  ", _bar(card, room), f"  {format_size(card.gpu_bytes)}{of}"))
+        of = f" of {format_size(room)}" if vram_bytes else ""
+        layers = f", {card.layers} layers" if len(found.cards) > 1 else ""
+        console.print(Text.assemble(f"GPU {index}  ", _bar(card, room), f"  {format_size(card.gpu_bytes)}{of}{layers}"))
     if found.layers:
-        parts = [
-            ((letter, colour), f" {label} {format_size(getattr(found, name))}  ")
-            for label, name, letter, colour in _PARTS
-        ]
-        console.print(Text.assemble("       ", *(piece for part in parts for piece in part)))
+        legend = Text("       ")
+        for label, name, letter, colour in _PARTS:
+            legend.append(letter, colour).append(f" {label} {format_size(getattr(found, name))}  ")
+        console.print(legend)
     console.print(f"RAM    {format_size(found.ram_bytes)}\n")
 
+
+def _by_context(answer_at: Callable[[int], Estimate], asked_context: int, longest: int) -> Table:
     table = Table("Context", "Layers", "GPU", "RAM", box=None, pad_edge=False)
     for column in table.columns:
         column.justify = "right"
-    longest = profile.trained_context or 131072
-    for context in sorted({run.context, *(c for c in (2048 << n for n in range(8)) if c <= longest)}):
-        other = replace(settings, context=context)
-        row = (
-            fit(profile, other, vram_bytes, draft=draft)
-            if fitted
-            else estimate(profile, other, found.layers, vram_bytes, draft=draft)
-        )
+    for context in sorted({asked_context, *(c for c in (2048 << n for n in range(8)) if c <= longest)}):
+        row = answer_at(context)
         cells = (str(context), str(row.layers), format_size(row.gpu_bytes), format_size(row.ram_bytes))
-        table.add_row(*cells, style="bold" if context == run.context else None)
-    console.print(table)
-    for note in notes:
+        table.add_row(*cells, style="bold" if context == asked_context else None)
+    return table
+
+
+def show_estimate(question: Question, answer: Answer) -> None:
+    console, profile, found = plain_console(), question.subject.profile, answer.estimate
+    run = resolve(profile, as_launched(profile, question.settings, question.vram_bytes))
+    cache = f"{run.kv_cache_type} cache, flash attention {'on' if run.flash else 'off'}"
+    console.print(f"{question.subject.name}: {found.layers} of {found.total_layers} layers on the GPU", style="bold")
+    console.print(f"{profile.architecture} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n")
+    _show_cards(console, found, question.vram_bytes)
+    console.print(_by_context(question.estimate_at, run.context, profile.trained_context or 131072))
+    for note in answer.notes:
         console.print(f"\n{note}")

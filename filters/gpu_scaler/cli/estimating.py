@@ -1,11 +1,12 @@
-"""gpu-scaler estimate: finding the model, and the answer as JSON."""
+"""gpu-scaler estimate: finding the model, and the answer."""
 
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vram_estimator import Estimate, InputError, Profile, Settings, profile_from_file, profile_from_show
+from vram_estimator import Estimate, InputError, Profile, Settings, estimate, fit, profile_from_file, profile_from_show
+from vram_estimator.answers import as_launched
 from vram_estimator.files import show_reply_in
 from vram_estimator.settings import resolve
 
@@ -20,9 +21,18 @@ class Subject:
     held_bytes: int = 0
     on_this_machine: bool = True
 
-    @property
-    def main_gpu(self) -> int | None:
-        return self.options["main_gpu"] if self.options.get("main_gpu", -1) >= 0 else None
+    def settings(self, **given: Any) -> Settings:
+        """What is not given, or is None, comes from the Modelfile and the server."""
+        options, stated = self.options, {name: value for name, value in given.items() if value is not None}
+        own: dict[str, Any] = {
+            "context": options.get("num_ctx", 4096),
+            "batch": options.get("num_batch") or None,
+            "predicted_tokens": options.get("draft_num_predict", 0),
+            "main_gpu": options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+            "ollama_version": self.ollama_version or Settings.ollama_version,
+            "under_ollama": bool(self.ollama_version or "ollama_version" in stated),
+        }
+        return Settings(**own | stated)
 
 
 def ollama_address(given: str | None) -> str:
@@ -39,10 +49,13 @@ def ollama_address(given: str | None) -> str:
 def _from_ollama(name: str, address: str) -> Subject:
     import asyncio
 
+    from pydantic import ValidationError
+
     from gpu_scaler.domain.names import model_key, server_key
     from gpu_scaler.domain.ollama_errors import UpstreamError
-    from gpu_scaler.domain.sources import is_this_machine
-    from gpu_scaler.ollama.client import OllamaClient, description_from
+    from gpu_scaler.ollama.client import OllamaClient
+    from gpu_scaler.ollama.wire import description_from
+    from gpu_scaler.sensors.choice import is_this_machine
     from gpu_scaler.transport import async_client
 
     async def ask() -> Subject:
@@ -57,7 +70,7 @@ def _from_ollama(name: str, address: str) -> Subject:
 
     try:
         return asyncio.run(ask())
-    except (UpstreamError, KeyError) as error:
+    except (UpstreamError, ValidationError) as error:
         raise InputError(
             f"{name!r} is not a file, and Ollama at {server_key(address)} cannot describe it: {error}"
         ) from None
@@ -67,9 +80,10 @@ def _saved_options(path: Path) -> dict[str, int]:
     """A saved reply of /api/show has the Modelfile's options."""
     if not isinstance(reply := show_reply_in(path), dict):
         return {}
-    from gpu_scaler.ollama.client import modelfile_parameters, runner_options
+    from gpu_scaler.domain.options import runner_options
+    from gpu_scaler.ollama.wire import ShowReply
 
-    return runner_options(modelfile_parameters(reply))
+    return runner_options(ShowReply(parameters=str(reply.get("parameters", ""))).modelfile_parameters)
 
 
 def find_subject(model: str, ollama: str | None, projector: Path | None, adapters: list[Path]) -> Subject:
@@ -110,7 +124,56 @@ def caveats(profile: Profile, settings: Settings) -> list[str]:
     return notes
 
 
-def as_json(subject: Subject, settings: Settings, found: Estimate, notes: list[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Question:
+    subject: Subject
+    settings: Settings
+    vram_bytes: tuple[int, ...]
+    # The count to price. None asks for the most that fit.
+    layers: int | None
+    draft: Profile | None
+    # Where `vram_bytes` came from, if the user did not give it.
+    room_note: str = ""
+
+    def with_room_here(self) -> "Question":
+        from gpu_scaler.cli.machine import room_here
+
+        if not self.subject.on_this_machine:
+            raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --vram")
+        room = room_here(self.subject.held_bytes)
+        return replace(self, vram_bytes=room.vram_bytes, room_note=room.note)
+
+    def estimate_at(self, context: int) -> Estimate:
+        profile, settings = self.subject.profile, replace(self.settings, context=context)
+        if self.layers is None:
+            return fit(profile, settings, self.vram_bytes, draft=self.draft)
+        return estimate(profile, settings, self.layers, self.vram_bytes, draft=self.draft)
+
+
+@dataclass(frozen=True)
+class Answer:
+    estimate: Estimate
+    notes: list[str]
+
+
+def answer_to(question: Question) -> Answer:
+    cards, context = question.vram_bytes, question.settings.context
+    found, notes = question.estimate_at(context), caveats(question.subject.profile, question.settings)
+    if question.room_note:
+        notes.append(question.room_note)
+    if question.layers is not None:
+        if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
+            notes.append("That many layers do not fit.")
+    elif len(cards) > 1 and question.settings.main_gpu is None:
+        alone = replace(question, vram_bytes=(max(cards),)).estimate_at(context)
+        if alone.layers > found.layers:
+            notes.append(f"The engine's split overfills a small card. The largest alone holds {alone.layers} layers.")
+    return Answer(found, notes)
+
+
+def as_json(question: Question, answer: Answer) -> dict[str, Any]:
+    subject, found = question.subject, answer.estimate
+    settings = as_launched(subject.profile, question.settings, question.vram_bytes)
     run = resolve(subject.profile, settings)
     return asdict(found) | {
         "gpu_bytes": found.gpu_bytes,
@@ -121,5 +184,5 @@ def as_json(subject: Subject, settings: Settings, found: Estimate, notes: list[s
         "engine": run.engine.name.lower(),
         "context": run.context,
         "batch": run.batch,
-        "notes": notes,
+        "notes": answer.notes,
     }

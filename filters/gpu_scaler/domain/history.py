@@ -1,5 +1,6 @@
 """The least and the most that was free on each card, over any stretch of time up to now."""
 
+import math
 from collections import defaultdict, deque
 from dataclasses import replace
 
@@ -12,8 +13,14 @@ class History:
     def __init__(self) -> None:
         # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
         self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
+        # From this time on, the readings followed each other closely enough to show any program that came and went.
+        self.unbroken_since = math.inf
+        self._latest_at: float | None = None
 
-    def add(self, at: float, reading: Reading) -> None:
+    def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
+        if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
+            self.unbroken_since = at
+        self._latest_at = at
         for card in reading:
             for sign in (1, -1):
                 steps = self._steps[card.id, sign]

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.reading import Reading
-from vram_estimator.units import MIB
+from gpu_scaler.domain.reading import Reading, noise_bytes
 
 _MOST_SWING_PERCENT = 4
 
@@ -14,12 +13,18 @@ def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
     return tuple(size_bytes * weight // total if total else 0 for weight in weights)
 
 
+def _less(sizes: Sequence[int], amounts: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(0, size - amount) for size, amount in zip(sizes, amounts, strict=True))
+
+
 @dataclass(frozen=True)
 class Memory:
     cards: Reading
     own_bytes: tuple[int, ...]
     # The part of `own_bytes` that is only a guess at the driver's context.
     doubtful_bytes: int = 0
+    # Free now, but promised to a load or a job that has not taken it yet.
+    claimed_bytes: int = 0
     # What /api/ps says that Ollama's other models hold, which can be more than they do.
     listed_bytes: int = 0
 
@@ -36,20 +41,27 @@ class Memory:
         return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
 
     @property
+    def unclaimed_bytes(self) -> tuple[int, ...]:
+        """The room that will be left once every claim has been taken up."""
+        room = self.room_bytes
+        return _less(room, spread(self.claimed_bytes, room)) if self.claimed_bytes else room
+
+    @property
     def sure_room_bytes(self) -> tuple[int, ...]:
-        doubts = spread(self.doubtful_bytes, self.own_bytes)
-        return tuple(max(0, room - doubt) for room, doubt in zip(self.room_bytes, doubts, strict=True))
+        return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
 
     def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
         """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
         listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
-        leftovers = (max(0, card.total_bytes - size) for card, size in zip(self.cards, listed, strict=True))
-        return tuple(map(min, room_bytes, leftovers))
+        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
 
     @property
     def noise_bytes(self) -> int:
-        """A change in use that means nothing, such as a window being opened."""
-        return min(64 * MIB, sum(card.total_bytes for card in self.cards) // 100)
+        return noise_bytes(self.cards)
+
+    @property
+    def spills(self) -> bool:
+        return any(card.spills for card in self.cards)
 
     @property
     def used_percent(self) -> float:
@@ -59,8 +71,7 @@ class Memory:
 
     def budget_bytes(self, percent: float) -> tuple[int, ...]:
         """What the model may take of each card without filling it past `percent`."""
-        margins = (int(card.total_bytes * (100 - percent) / 100) for card in self.cards)
-        return tuple(max(0, room - margin) for room, margin in zip(self.room_bytes, margins, strict=True))
+        return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
 
     def after_freeing(self, size_bytes: int) -> "Memory":
         """With the other models gone, which hold this much."""

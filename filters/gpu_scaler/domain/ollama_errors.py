@@ -34,6 +34,10 @@ class Failure:
         return self.text.startswith(("Ollama: ", "Open WebUI: "))
 
     @property
+    def may_be_gpu_memory(self) -> bool:
+        return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
+
+    @property
     def prompt_too_long(self) -> bool:
         return bool(re.search(r"exceeds the (available )?context", self.text))
 

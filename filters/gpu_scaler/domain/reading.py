@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vram_estimator.units import GIB
+from vram_estimator.units import GIB, MIB
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,25 @@ class Card:
 Reading = tuple[Card, ...]
 
 
+def noise_bytes(reading: Reading) -> int:
+    """A change in use that means nothing, such as a window being opened."""
+    return min(64 * MIB, sum(card.total_bytes for card in reading) // 100)
+
+
 class SensorError(Exception):
     """There is no reading, for the reason given."""
 
 
+def _named_cards(cards: list[Card], names: Sequence[str]) -> list[Card]:
+    for name in names:
+        if not any(card.is_called(name) for card in cards):
+            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
+    return [card for card in cards if any(map(card.is_called, names))]
+
+
 def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
     """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
-    for name in names:
-        if cards and not any(card.is_called(name) for card in cards):
-            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
-    named = [card for card in cards if not names or any(map(card.is_called, names))]
+    named = _named_cards(cards, names) if cards and names else cards
     whole = [card for card in named if not card.is_mig_instance]
     if len(named) > 1 and not whole:
         raise SensorError(

@@ -12,13 +12,14 @@ from vram_estimator.units import MIB
 
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
+_LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
 
 
 class Sizing:
     def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
         """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
         self.pricing, self.scheduler = pricing, Scheduler(pricing, reserve_bytes)
-        self._reserve_bytes = reserve_bytes
+        self._reserve_bytes, self.engine = reserve_bytes, pricing.run.engine.traits
         self.measured = overhead_bytes is not None
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
@@ -26,7 +27,12 @@ class Sizing:
     @property
     def doubtful_bytes(self) -> int:
         """A measurement beyond any driver's context may have caught another program growing."""
-        return max(0, self.overhead_bytes - self.measured * 450 * MIB)
+        return max(0, self.overhead_bytes - (_LARGEST_DRIVER_CONTEXT_BYTES if self.measured else 0))
+
+    @property
+    def can_better_own_fit(self) -> bool:
+        """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
+        return self.measured and self.engine.own_fit_is_cautious
 
     def need_bytes(self, layers: int, room_bytes: Sequence[int] = ()) -> tuple[int, ...]:
         shares = self.pricing.estimate(layers, room_bytes).cards
@@ -52,13 +58,13 @@ class Sizing:
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
         return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
 
-    def most(self, memory: Memory, percent: float, cap: int, beside_pins: bool = False) -> int:
+    def most_under(self, memory: Memory, percent: float) -> int:
+        """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
         budgets = [
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
-            for budget, room in zip(memory.budget_bytes(percent), memory.room_bytes, strict=True)
+            for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        fitting = self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
-        return self.most_safe(min(cap, fitting), memory, beside_pins)
+        return self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that is safe to ask for."""
@@ -72,7 +78,7 @@ class Sizing:
     def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
         """Under ROCm, llama-server is not told what games and the desktop hold."""
         return tuple(
-            card.total_bytes if card.rocm and self.scheduler.runs_llama_server else room
+            card.total_bytes if card.rocm and self.engine.is_blind_under_rocm else room
             for card, room in zip(memory.cards, memory.room_bytes, strict=True)
         )
 
@@ -96,7 +102,7 @@ class Sizing:
         these layers still fit under `percent`.
         """
         profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
-        if settings.batch or profile.embeds or not layers or not self.scheduler.runs_llama_server:
+        if settings.batch or profile.embeds or not layers or not self.engine.picks_batch:
             return None
         picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
         if picked <= run.batch:

@@ -1,8 +1,6 @@
-"""Which sensor belongs to which Ollama server."""
+"""The GPU sources valve: which sensor belongs to which Ollama server."""
 
-import ipaddress
 import re
-import socket
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -12,8 +10,6 @@ from vram_estimator.units import InputError, parse_size
 
 MAX_SOURCES_CHARACTERS = 8000
 LOCAL = "local"
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 
 
 @dataclass(frozen=True)
@@ -57,22 +53,3 @@ def parse_sources(text: str) -> dict[str, Source]:
         except InputError as error:
             raise InputError(f"entry {number}: {error}") from None
     return sources
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")

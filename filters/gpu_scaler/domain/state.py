@@ -8,7 +8,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-RunnerOptions = dict[str, int | bool]
+from gpu_scaler.domain.options import RunnerOptions
+
+# A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
+UNSIZED_LAYERS = 1
 
 
 class Cause(StrEnum):
@@ -51,7 +54,10 @@ class Calibration(Stored):
     valves: str = ""
 
 
-class Placement(Stored):
+class _Plan(Stored):
+    """The part of a placement that is decided."""
+
+    # Counts a model's placements, so that a request can tell whether its own is still in force.
     epoch: int
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
@@ -60,22 +66,36 @@ class Placement(Stored):
     held_batch: int | None = None
     # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
     layers: int
-    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
-    layers_without_experts: int = 0
     total_layers: int
     context: int
     cause: Cause
     reason: str = ""
     made_at: float
+
+
+class _Progress(Stored):
+    """How far a placement has come. phase.py derives the phase from this."""
+
     # The request that is unloading or probing for it. Others wait.
     prepared_by: str = ""
-    # When it was first seen to work, and what /api/ps said then.
+    # The requests that load it hold claims. False if an older worker made it, where a lease is all there is to go by.
+    is_claimed: bool = False
+    # When it was first seen to work.
     settled_at: float | None = None
-    reported_vram_bytes: int = 0
-    advice: str = ""
-    announced: bool = True
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
+    # Whether a user has been shown its status line, or there is nothing to show.
+    announced: bool = True
+    advice: str = ""
+
+
+class _Footprint(Stored):
+    """What a placement takes, and what the cards looked like around it."""
+
+    # What /api/ps said, by which the same load is known again.
+    reported_vram_bytes: int = 0
+    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
+    layers_without_experts: int = 0
     # Per card: what it takes, and what it could take if the card were filled to the brim.
     held_bytes: tuple[int, ...] = ()
     room_bytes: tuple[int, ...] = ()
@@ -83,7 +103,15 @@ class Placement(Stored):
     room_measured: bool = False
     # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
     late_room_bytes: tuple[int, ...] = ()
+    # What Ollama's other models held.
     neighbour_bytes: int = 0
+    # Card -> what was free on it, for the cards that Ollama was believed not to use.
+    hidden_free_bytes: dict[str, int] = {}
+
+
+class _Past(Stored):
+    """What went before a placement."""
+
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0
     # Of the placement that it replaced while loaded; -1 if there was none.
@@ -93,6 +121,23 @@ class Placement(Stored):
     first_failed_layers: int = 0
     # The failures before it were not down to another program, so it teaches a lesson if it works.
     teaches: bool = False
+
+
+class Placement(_Past, _Footprint, _Progress, _Plan):
+    """How a model lies on the cards, for every conversation. Its four parts are stored as one flat object."""
+
+    @property
+    def is_sized(self) -> bool:
+        return self.total_layers != UNSIZED_LAYERS
+
+    @property
+    def is_partial(self) -> bool:
+        return self.layers < self.total_layers
+
+    @property
+    def load_options(self) -> RunnerOptions:
+        """With these, a request finds the model as it is placed."""
+        return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
 
 
 class Demand(Stored):
@@ -116,12 +161,13 @@ class ModelState(Stored):
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
-    # What a load on its way is going to take. It counts for as long as the model has a lease.
-    arriving_bytes: int = 0
+    # The user's count that last failed.
     failed_ceiling: int | None = None
+    # The advice that was last given, which is not given again.
     advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.
     cards_used: dict[str, bool] = {}
+    # Since when requests have had no reading.
     blind_since: float | None = None
     used_at: float = 0
     demands: dict[str, Demand] = {}
@@ -135,8 +181,29 @@ class Note(Stored):
     text: str
 
 
+class Claim(Stored):
+    """Memory that is promised to something that has not taken it yet."""
+
+    size_bytes: int
+    expires_at: float
+    # For a load, the key of its model.
+    model: str = ""
+    # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
+    room_bytes: int = 0
+
+
+class SteadyReading(Stored):
+    """Since this time, no worker has read another amount free."""
+
+    since: float
+    free_bytes: tuple[int, ...]
+
+
 class ServerState(Document):
     models: dict[str, ModelState] = {}
+    # By owner. The owner of a load is a request.
+    claims: dict[str, Claim] = {}
+    steady: SteadyReading | None = None
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0

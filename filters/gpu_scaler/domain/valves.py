@@ -1,7 +1,7 @@
 """The settings that admins and users see. Their names and meanings are part of the public surface."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
@@ -181,6 +181,11 @@ class AdminValves(BaseModel):
     @classmethod
     def _as_text(cls, value: object) -> str:
         return "" if value is None else str(value).strip()
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+        """Open WebUI saves a valve that was set back to its default as null."""
+        return cls(**{name: value for name, value in saved.items() if value is not None})
 
     def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
         try:

@@ -1,4 +1,4 @@
-"""A turn: one message being answered by one model, as `inlet` saw it."""
+"""A chat turn: one message being answered by one model, as `inlet` saw it."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from gpu_scaler.domain.names import is_alias_of
 from gpu_scaler.domain.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
+from gpu_scaler.service.job import Origin
 
 _MAX_CHATS = 2000
 _TITLE_PATIENCE_SECONDS = 5.0
@@ -26,13 +27,14 @@ class ChatOptions:
 
     base_model: str
     options: Mapping[str, Any]
+    # Whether the chat itself has gone to Ollama.
     sent: bool = False
 
 
 @dataclass(kw_only=True)
 class ChatTurn:
     valves: AdminValves
-    intent: ChatOptions
+    chat_options: ChatOptions
     function_id: str
     user_id: str
     chat_id: str = ""
@@ -44,6 +46,10 @@ class ChatTurn:
     @property
     def conversation(self) -> str:
         return conversation_of(self.user_id, self.chat_id)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(conversation=self.conversation, is_chat=bool(self.chat_id), tell=self.tell if self.emit else None)
 
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
@@ -58,24 +64,24 @@ class ChatTurn:
 
 
 class RecentChats:
-    """The latest of each conversation, per model."""
+    """The latest options of each conversation, per model."""
 
     def __init__(self) -> None:
         self._latest: dict[str, dict[str, ChatOptions]] = {}
 
-    def add(self, conversation: str, intent: ChatOptions) -> None:
-        self._latest[conversation] = self._latest.pop(conversation, {}) | {intent.base_model: intent}
+    def add(self, conversation: str, options: ChatOptions) -> None:
+        self._latest[conversation] = self._latest.pop(conversation, {}) | {options.base_model: options}
         if len(self._latest) > _MAX_CHATS:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
         recent_chats = self._latest.get(conversation, {}).values()
-        return next((intent for intent in recent_chats if is_alias_of(intent.base_model, model)), None)
+        return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""
         deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            if any(intent.sent for intent in self._latest.get(conversation, {}).values()):
+            if any(options.sent for options in self._latest.get(conversation, {}).values()):
                 return
             await asyncio.sleep(0.02)

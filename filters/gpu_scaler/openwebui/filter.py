@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
 from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.domain.options import reloading_options
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, recent_faults, report_fault
-from gpu_scaler.ollama.client import RUNNER_OPTIONS
+from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks
 from gpu_scaler.openwebui.host import (
@@ -27,12 +27,24 @@ from gpu_scaler.openwebui.host import (
     state_backend,
     user_by_id,
 )
-from gpu_scaler.openwebui.wrapped_call import Call, intercept, wants_a_reply
+from gpu_scaler.openwebui.wrapped_call import Call, intercept
 from gpu_scaler.openwebui.wrapper import install_wrapper
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status_report import chat_report, survey
 
 _REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+
+
+async def _name_mistyped_valves(turn: ChatTurn) -> None:
+    for problem in turn.valves.typed.problems:
+        report_fault(*problem.split(": ", 1))
+        if await is_admin(turn.user_id):
+            await turn.tell(f"GPU Scaler: {problem}")
+
+
+async def _asks_for_the_report(body: dict[str, Any], turn: ChatTurn) -> bool:
+    asked = (body.get("messages") or [{}])[-1].get("content")
+    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
 
 
 class Filter:
@@ -70,39 +82,42 @@ class Filter:
         __id__: str = "",
     ) -> dict[str, Any]:
         # Asking for __user__ would make Open WebUI read the user's valves from the database for every message.
-        metadata, model, valves = __metadata__ or {}, __model__ or {}, self.valves
-        turn, wrapped = None, False
+        model, turn, is_wrapped = __model__ or {}, None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
-            options = body.get("options") or {}
-            runner = {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in options}
             on_ollama = model.get("owned_by") == "ollama"
-            user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
-            turn = ChatTurn(
-                valves=valves,
-                intent=ChatOptions(base_model_id(model), runner, sent=not on_ollama),
-                function_id=__id__,
-                user_id=user_id,
-                chat_id=chat_id,
-                message_id=message_id,
-                emit=__event_emitter__ if chat_id and message_id else None,
+            chat_options = ChatOptions(
+                base_model_id(model), reloading_options(body.get("options") or {}), not on_ollama
             )
-            self._recent_chats.add(turn.conversation, turn.intent)
-            if self._handover:
-                self._handover.set((self, turn))
-                wrapped = on_ollama and valves.intercept_requests
-            for problem in valves.typed.problems:
-                report_fault(*problem.split(": ", 1))
-                if await is_admin(user_id):
-                    await turn.tell(f"GPU Scaler: {problem}")
-            asked = (body.get("messages") or [{}])[-1].get("content")
-            if isinstance(asked, str) and _REPORT_REQUEST.fullmatch(asked) and await is_admin(user_id):
-                turn.report = await self._report(valves, __request__, user_id)
-            elif on_ollama and not wrapped:
+            turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
+            is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
+            await _name_mistyped_valves(turn)
+            if await _asks_for_the_report(body, turn):
+                turn.report = await self._report(turn.valves, __request__, turn.user_id)
+            elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
-        if turn and turn.report and not wrapped:
+        if turn and turn.report and not is_wrapped:
             # Raising is the only way in which a hook can answer in place of the model.
             raise RuntimeError(turn.report)
         return body
+
+    def _open_turn(
+        self, chat_options: ChatOptions, metadata: dict[str, Any], emit: Emitter | None, function_id: str
+    ) -> ChatTurn:
+        """Leaves the turn where the wrapper and the chat's background tasks will find it."""
+        user_id, chat_id, message_id = (metadata.get(key) or "" for key in ("user_id", "chat_id", "message_id"))
+        turn = ChatTurn(
+            valves=self.valves,
+            chat_options=chat_options,
+            function_id=function_id,
+            user_id=user_id,
+            chat_id=chat_id,
+            message_id=message_id,
+            emit=emit if chat_id and message_id else None,
+        )
+        self._recent_chats.add(turn.conversation, chat_options)
+        if self._handover:
+            self._handover.set((self, turn))
+        return turn
 
     @property
     def request(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
@@ -128,20 +143,16 @@ class Filter:
         turn: ChatTurn | None,
     ) -> Any:
         """The other end of the contract in wrapper.py."""
-        runtime = None
+        runtime = call = None
         with failing_open("cannot read a request, so it goes through as it came"):
-            valves = (
-                turn.valves if turn else AdminValves(**{k: v for k, v in (saved_valves or {}).items() if v is not None})
-            )
-            call = Call(send, arguments, json.loads(arguments["payload"]) if valves.intercept_requests else {})
-            # A chat whose model has this filter comes with a turn. Tasks and direct calls go by the base model.
-            by_model = not call.metadata or call.metadata.get("task")
-            applies = attached is None or (
-                by_model and any(is_alias_of(a, call.payload.get("model", "")) for a in attached)
-            )
-            if applies and wants_a_reply(call.payload):
-                runtime = await self._runtime()
-        return await (intercept(runtime, valves, call, turn, self._recent_chats) if runtime else send(**arguments))
+            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            if valves.intercept_requests and (route := protected_route(arguments["url"])):
+                call = Call(send, arguments, route, json.loads(arguments["payload"]))
+                if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
+                    runtime = await self._runtime()
+        if runtime and call:
+            return await intercept(runtime, valves, call, turn, self._recent_chats)
+        return await send(**arguments)
 
     async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
         runtime, user, surveys = await self._runtime(), await user_by_id(user_id), []

@@ -8,17 +8,19 @@ from typing import Any
 
 from gpu_scaler.domain.names import is_alias_of
 from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.domain.options import reloading_options
+from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.client import RUNNER_OPTIONS
+from gpu_scaler.ollama.routes import Route
+from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error, streaming_response
-from gpu_scaler.service.continuation import CHAT_PATH, GENERATE_PATH, Attempt
+from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import DROPPED, let_go, streamed_reply, whole_reply
+from gpu_scaler.service.retry import DROPPED, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.transitions.model_view import Role
 
 
 @dataclass
@@ -27,21 +29,32 @@ class Call:
 
     send: Callable[..., Awaitable[Any]]
     arguments: dict[str, Any]
+    route: Route
     payload: dict[str, Any]
     # The host's own exception for the latest failure, to pass on unchanged.
     raised: Exception | None = None
 
     @property
-    def path(self) -> str:
-        return CHAT_PATH if self.arguments["url"].endswith(CHAT_PATH) else GENERATE_PATH
-
-    @property
     def base_url(self) -> str:
-        return str(self.arguments["url"]).removesuffix(self.path)
+        return str(self.arguments["url"]).removesuffix(self.route.path)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self.arguments.get("metadata") or {}
+
+    @property
+    def is_task(self) -> bool:
+        """A title, tags or another request that Open WebUI makes by itself."""
+        return bool(self.metadata.get("task"))
+
+    def is_for_any_of(self, base_models: list[str]) -> bool:
+        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
+        goes_by_model = not self.metadata or self.is_task
+        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
+
+    async def auth_headers(self) -> dict[str, str]:
+        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
+        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
 
     @property
     def streams(self) -> bool:
@@ -49,7 +62,7 @@ class Call:
         return bool(self.arguments.get("stream", True)) and self.payload.get("stream") is not False
 
     async def _send(self, attempt: Attempt, stream: bool) -> Any:
-        changes: dict[str, Any] = {"url": self.base_url + attempt.path, "stream": stream}
+        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
         if attempt.payload is not self.payload:
             changes["payload"] = json.dumps(attempt.payload)
         if "passthrough" in self.arguments:
@@ -87,63 +100,68 @@ class Call:
         return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)
 
 
-def wants_a_reply(payload: Mapping[str, Any]) -> bool:
-    """A request with no messages only loads or unloads a model."""
-    cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-    return bool(payload.get("messages") or payload.get("prompt")) and not cloud
-
-
-async def origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
-    user_id, model = getattr(call.arguments.get("user"), "id", ""), call.payload["model"]
+async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+    user_id = getattr(call.arguments.get("user"), "id", "")
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
-    if not call.metadata.get("task"):
-        if not turn or not is_alias_of(turn.intent.base_model, model):
-            return Origin(conversation=conversation, is_chat=False)
-        given = call.payload.get("options") or {}
-        turn.intent.options = {name: given[name] for name in (*RUNNER_OPTIONS, "num_gpu") if name in given}
-        turn.intent.sent = True
-        return Origin(conversation=conversation, is_chat=bool(turn.chat_id), tell=turn.tell if turn.emit else None)
+    if call.is_task:
+        return await _task_origin(call, conversation, turn, recent_chats)
+    if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
+        return Origin(conversation=conversation, is_chat=False)
+    # Only now are the model's saved options among them.
+    turn.chat_options.options, turn.chat_options.sent = reloading_options(call.payload.get("options") or {}), True
+    return turn.origin
+
+
+async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not turn and call.metadata.get("user_message_id"):
         await recent_chats.wait_for_chat(conversation)
-    if not (intent := recent_chats.find(conversation, model)):
+    if not (chat := recent_chats.find(conversation, call.payload["model"])):
         return Origin(conversation=conversation, role=Role.LONE_TASK)
-    role = Role.TRAILING_TASK if intent.sent and turn else Role.LEADING_TASK
-    return Origin(conversation=conversation, role=role, borrowed=intent.options)
+    role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
+    return Origin(conversation=conversation, role=role, borrowed=chat.options)
 
 
 async def intercept(
     runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
 ) -> Any:
-    if turn and turn.report and not call.metadata.get("task"):
-        turn.intent.sent = True
+    if turn and turn.report and not call.is_task:
+        turn.chat_options.sent = True
         return _answer(call, turn.report)
     job: Job | None = None
     begun, failure = False, None
     try:
         with failing_open("cannot place a request, so it goes through as it came", unless=UpstreamError):
-            arguments = call.arguments
-            connection = Connection(call.base_url, arguments.get("key"), arguments.get("api_config") or {})
-            headers = await auth_headers(connection, arguments.get("request"), arguments.get("user"))
-            origin = await origin_of(call, turn, recent_chats)
-            job = runtime.job(valves, runtime.server(valves, call.base_url, headers), call.payload, origin)
+            server = runtime.server(valves, call.base_url, await call.auth_headers())
+            job = runtime.job(valves, server, call.payload, await _origin_of(call, turn, recent_chats))
             begun = await job.begin()
     except UpstreamError as error:
         begun, failure = True, error.failure
     finally:
         if job and not begun:
-            let_go(job)
+            job.end()
     if not job or not begun:
         return await call.send(**call.arguments)
-
     try:
-        if not call.streams:
-            return await whole_reply(job, call.path, call.whole, failure)
-        lines = streamed_reply(job, call.path, call.lines, Reply(), failure)
-        # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
-        first = await anext(lines, None)
+        return await (_streamed(job, call, turn, failure) if call.streams else _whole(job, call, failure))
     except UpstreamError as error:
         raise call.error(error.failure) from None
-    return streaming_response(_relay(first, lines, call, None if call.metadata.get("task") else turn))
+
+
+async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any]:
+    try:
+        answer = await whole_reply(job, call.route, call.whole, failure)
+        with failing_open("cannot record a reply"):
+            job.end(ReplyLine.model_validate(answer))
+        return answer
+    finally:
+        job.end()
+
+
+async def _streamed(job: Job, call: Call, turn: ChatTurn | None, failure: Failure | None) -> Any:
+    lines = streamed_reply(job, call.route, call.lines, Reply(), failure)
+    # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
+    first = await anext(lines, None)
+    return streaming_response(_relay(first, lines, call, None if call.is_task else turn))
 
 
 async def _relay(

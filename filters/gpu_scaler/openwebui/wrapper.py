@@ -7,6 +7,7 @@ The contract, whose version is in the name CONTRACT:
 
 `send(**arguments)` is the original call. `turn` is what `inlet` left for this task, if anything. Without
 it, `valves` are the saved ones and `attached` the base models that the filter is for (None for all).
+A wrapper keeps the routes that it was installed with, so a newly protected route needs a new version.
 """
 
 import functools
@@ -16,11 +17,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.host import active_filter, ollama_router
 
 CONTRACT = "gpu_scaler_send_v1"
 _SENDERS = ("send_request", "send_post_request")
-_WRAPPED_PATHS = ("/api/chat", "/api/generate")
 
 # (the Filter whose inlet ran in this task, its turn)
 Handover = ContextVar[tuple[Any, Any] | None]
@@ -32,7 +33,7 @@ def _wrap(send: Callable[..., Awaitable[Any]], handover: Handover) -> Callable[.
     @functools.wraps(send)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        if str(arguments.get("url")).endswith(_WRAPPED_PATHS):
+        if protected_route(str(arguments.get("url"))):
             # An inlet that has just run proves that the filter is active, which saves reading the database.
             if handed := handover.get():
                 return await getattr(handed[0], CONTRACT)(send, arguments, None, None, handed[1])

@@ -24,7 +24,7 @@ def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     kv = next(
         (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
-    return [*[f"a context of {context}"] * bool(context), *[f"the {kv} KV cache"] * bool(kv)]
+    return ([f"a context of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
 
 
 def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
@@ -33,7 +33,7 @@ def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
 
     def on_card(other: Sizing) -> bool:
         # From 0.30 on, a model stays as Ollama's own fit places it.
-        gets_there = other.own_fit(empty) == whole if other.scheduler.runs_llama_server else other.safe(whole, empty)
+        gets_there = other.safe(whole, empty) if other.engine.own_fit_is_cautious else other.own_fit(empty) == whole
         return gets_there and other.fits(whole, empty, percent)
 
     if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):

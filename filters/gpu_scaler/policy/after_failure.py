@@ -1,73 +1,108 @@
-"""What to try after a completion failed. No I/O.
+"""What to try after a completion failed.
 
 GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-               grow, so that the last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+               grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
 System memory  Never down. Lift the filter's own limit if there is one.
 """
 
+from dataclasses import dataclass, replace
+
 from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.state import Cause, Placement
-from gpu_scaler.policy.facts import Action, Decision, Facts
-from gpu_scaler.policy.with_sensor import eviction, has_grown, may_leave_to_ollama, probe, refusal
+from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.policy.eviction import eviction
+from gpu_scaler.policy.facts import Facts, FailedAttempt
+from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
+from gpu_scaler.policy.room import Room
+from gpu_scaler.policy.with_sensor import has_grown
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
+_LIFTED_PERCENT = 99
+_GIVE_UP = Proposal(Method.GIVE_UP)
+
+
+@dataclass(frozen=True)
+class _Retry:
+    failed: Placement
+    kind: FailureKind
+    why: str
+    # The first of several. The only retry is the last one, and not the first.
+    is_first: bool
+    # The count for when no reading tells how many layers fit.
+    scheduled_layers: int
 
 
 def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything."""
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
     if retry >= max_retries - 1 or first_failed <= step:
         return 0
     return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
 
 
-def _lift(facts: Facts, failed: Placement) -> Decision | None:
-    if failed.num_gpu is None or failed.cause in (Cause.USER, Cause.LIFTED) or failed.layers >= facts.allowed_layers:
-        return None
-    why = "There is too little system memory to keep to the GPU limit"
-    if not (facts.sizing and facts.memory):
-        return probe(facts, facts.allowed_layers, Cause.LIFTED, why)
-    layers = facts.sizing.most(facts.memory, 99, facts.allowed_layers)
-    return Decision(Action.LOAD, layers, layers, Cause.LIFTED, why) if layers > failed.layers else None
-
-
-def after_failure(facts: Facts, failed: Placement, kind: FailureKind, retry: int) -> Decision | None:
-    """None gives up. `retry` counts from 0, and `facts.memory` was read after the runner died."""
-    valves, sizing, memory = facts.valves, facts.sizing, facts.memory
-    if kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(facts, failed)
-    if kind is FailureKind.UNRELATED:
-        return None
-    why, retry = _WHAT_HAPPENED[kind], max(retry, failed.strikes)
-    unchanged = Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
+def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
+    """The reading in `facts` is from after the runner died."""
+    valves, failed = facts.valves, attempt.placement
+    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+        return _GIVE_UP
+    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(limits, failed)
+    # Other requests may have failed under the placements before this one.
+    number = max(attempt.retry, failed.strikes)
     if failed.num_gpu == 0:
-        return unchanged if not retry else None
+        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
+    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
+    retry = _Retry(
+        failed=failed,
+        kind=attempt.kind,
+        why=_WHAT_HAPPENED[attempt.kind],
+        is_first=number == 0 and valves.max_retries > 1,
+        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+    )
+    return _by_the_reading(facts, limits, limits.room, retry) if limits.room else _with_no_reading(facts, limits, retry)
 
-    first = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first, valves.scaling_step, retry, valves.max_retries)
-    cap = min(scheduled, failed.layers - valves.scaling_step, facts.allowed_layers)
-    last_chance = retry >= valves.max_retries - 1
-    refits_first = facts.prefers_own_fit and not retry and not last_chance
-    if not sizing:
-        decision = probe(facts, int(not retry and not last_chance), Cause.FAILURE, why)
-    elif not memory and refits_first:
-        decision = Decision(Action.REFIT, failed.layers, None, Cause.FAILURE, why)
-    elif not memory:
-        decision = probe(facts, cap, Cause.FAILURE, why)
-    else:
-        tight = not sizing.fits(failed.layers, memory, valves.scaling_start)
-        if tight and (evict := eviction(facts, why)):
-            return evict
-        explained = not sizing.fits(failed.layers, memory, 100, hopeful=True)
-        explained |= tight and has_grown(facts, failed, memory)
-        roomy = not tight and (failed.num_gpu is None or sizing.safe(failed.layers, memory))
-        if kind is FailureKind.RUNNER_CRASH and roomy and not retry and not last_chance:
-            return unchanged
-        grown = has_grown(facts, failed, memory)
-        if refits_first and (explained or grown) and may_leave_to_ollama(facts, sizing, memory, facts.allowed_layers):
-            return Decision(Action.REFIT, sizing.own_fit(memory), None, Cause.FAILURE, why)
-        if explained and not retry:
-            cap = min(failed.layers - valves.scaling_step, facts.allowed_layers)
-        layers = sizing.most(memory, valves.scaling_start, cap, facts.beside_pins)
-        decision = Decision(Action.LOAD, layers, layers, Cause.FAILURE, why, teaches=not explained)
-    return refusal(facts, decision) or decision
+
+def _lift(limits: Limits, failed: Placement) -> Proposal:
+    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+    if not is_our_count or failed.layers >= limits.allowed_layers:
+        return _GIVE_UP
+    why = "There is too little system memory to keep to the GPU limit"
+    if not limits.room:
+        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
+    room = replace(limits.room, spares_others=False)
+    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
+    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
+
+
+def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
+    if not facts.sizing:
+        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
+    if retry.is_first and limits.prefers_own_fit:
+        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
+    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
+
+
+def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
+    failed = retry.failed
+    is_tight = not room.fits_under_limit(failed.layers)
+    if is_tight and (proposal := eviction(facts, retry.why)):
+        return proposal
+    another_grew = has_grown(facts, failed, room.memory)
+    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
+    is_explained = no_longer_fits or (is_tight and another_grew)
+    if retry.is_first and not is_tight and _may_be_chance(room, retry):
+        return Proposal(Method.REPEAT, cause=failed.cause)
+    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
+        return own_fit_in(room, Cause.FAILURE, retry.why)
+    layers = min(room.under_limit, retry.scheduled_layers)
+    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _may_be_chance(room: Room, retry: _Retry) -> bool:
+    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
+    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
+
+
+def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
+    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit

@@ -34,6 +34,11 @@ def ladder(trained_context: int) -> list[int]:
     return [*(rung for rung in RUNGS if rung < top), top]
 
 
+def next_rung(context: int, trained_context: int) -> int:
+    """0 at the top of the ladder."""
+    return next((rung for rung in ladder(trained_context) if rung > context), 0)
+
+
 def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
     reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
     return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])

@@ -63,7 +63,7 @@ def _sample_on(line: str) -> _Sample:
     return _Sample(match["name"], labels, float(match["value"]))
 
 
-def cards_on_page(page: str) -> list[Card]:
+def _samples_on(page: str) -> list[_Sample]:
     # node_exporter's page has thousands of other lines.
     lines = [line for line in page.splitlines() if line.startswith(tuple(_METRICS))]
     if len(lines) > _MAX_SERIES:
@@ -72,18 +72,21 @@ def cards_on_page(page: str) -> list[Card]:
         samples = [_sample_on(line) for line in lines]
     except ValueError as error:
         raise SensorError("the exporter's page is malformed: it is not in Prometheus' text format") from error
+    return [sample for sample in samples if sample.name in _METRICS]
 
+
+def _card_of(sample: _Sample) -> str:
+    card = next((sample.labels[name] for name in ("UUID", "uuid", "card", "gpu") if name in sample.labels), "0")
+    return f"{card}/{instance}" if (instance := sample.labels.get("GPU_I_ID")) else card
+
+
+def cards_on_page(page: str) -> list[Card]:
     figures: dict[str, dict[str, int]] = defaultdict(dict)
     labels: dict[str, dict[str, str]] = defaultdict(dict)
-    for sample in samples:
-        if sample.name not in _METRICS:
-            continue
+    for sample in _samples_on(page):
         if not (math.isfinite(sample.value) and 0 <= sample.value < 1 << 50):
             raise SensorError(f"the exporter's page is malformed: {sample.name} is {sample.value}")
-        figure, unit = _METRICS[sample.name]
-        card = next((sample.labels[name] for name in ("UUID", "uuid", "card", "gpu") if name in sample.labels), "0")
-        if instance := sample.labels.get("GPU_I_ID"):
-            card = f"{card}/{instance}"
+        (figure, unit), card = _METRICS[sample.name], _card_of(sample)
         # Under Kubernetes, a shared card has a series for each pod, none larger than the card's own.
         figures[card][figure] = max(figures[card].get(figure, 0), int(sample.value * unit))
         labels[card] |= sample.labels
@@ -105,6 +108,11 @@ def _has_memory(figures: dict[str, int]) -> bool:
     return len(figures.keys() & {"total", "used", "free"}) >= 2
 
 
+def _index_of(name: str, figures: dict[str, int], labels: dict[str, str]) -> str:
+    index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
+    return f"{index}:{instance}" if (instance := labels.get("GPU_I_ID")) else index
+
+
 def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -> Card | None:
     if not _has_memory(figures) or figures.get("mig_mode"):
         return None
@@ -114,9 +122,6 @@ def _exported_card(name: str, figures: dict[str, int], labels: dict[str, str]) -
     if not total or (rocm and looks_integrated(total, figures.get("gtt", 0), labels.get("memory_vendor", ""))):
         return None
     free = figures["free"] if "free" in figures else total - figures["used"]
-    index = labels.get("gpu") or labels.get("index") or str(figures.get("index", name.removeprefix("card")))
-    if instance := labels.get("GPU_I_ID"):
-        index = f"{index}:{instance}"
     model = labels.get("modelName") or labels.get("name") or "GPU"
     spills = labels.get("driver_model_current") == "WDDM"
-    return Card(name, index, model[:60], total, min(total, max(0, free)), spills, rocm)
+    return Card(name, _index_of(name, figures, labels), model[:60], total, min(total, max(0, free)), spills, rocm)

@@ -10,7 +10,7 @@ import httpx
 from gpu_scaler.domain.history import History
 from gpu_scaler.domain.reading import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.domain.sources import LOCAL, Source
-from gpu_scaler.faults import report_fault
+from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -19,9 +19,12 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
-_WATCH_SECONDS = 3600.0
+# The history counts as unbroken across this many intervals with no reading, and in any case across the shortest gap.
+_GAP_INTERVALS = 5
+_SHORTEST_GAP_SECONDS = 2.0
 
 Sensor = Callable[[], Awaitable[list[Card]]]
+Listener = Callable[[Reading], Awaitable[None]]
 
 
 def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> Sensor:
@@ -47,7 +50,9 @@ class Sampler:
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
         self.history = History()
-        self._sampler: asyncio.Task[None] | None = None
+        self._sampling: asyncio.Task[None] | None = None
+        # By server, since several may share these cards.
+        self._listeners: dict[str, Listener] = {}
         self._sample_until, self._interval_seconds = 0.0, 1.0
 
     async def _ask(self) -> Reading | Exception:
@@ -58,7 +63,7 @@ class Sampler:
             return error
         finally:
             self._slow = time.monotonic() - started > self._patience_seconds
-        self.history.add(time.time(), reading)
+        self.history.add(time.time(), reading, max(_SHORTEST_GAP_SECONDS, _GAP_INTERVALS * self._interval_seconds))
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -87,20 +92,29 @@ class Sampler:
                 break
         return reading
 
-    def keep_sampling(self, cooldown_seconds: float) -> None:
-        """Read between chats too, for a while, so that a raise can tell a lull from a program that quit."""
-        self._sample_until = time.monotonic() + _WATCH_SECONDS
+    def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
+        """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
+        self._sample_until = max(self._sample_until, time.monotonic() + seconds)
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        if not self._sampler or self._sampler.done():
-            # The sampler outlives the request, and must not keep the request's context alive.
-            self._sampler = asyncio.create_task(self._sample(), context=contextvars.Context())
+        self._listeners[server] = listener
+        if not self._sampling or self._sampling.done():
+            # The task outlives the request, and must not keep the request's context alive.
+            self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
 
     async def _sample(self) -> None:
-        while time.monotonic() < self._sample_until:
+        while True:
             await asyncio.sleep(self._interval_seconds)
-            answer = await self._question()
-            if not answer or isinstance(answer, Exception):
+            if time.monotonic() >= self._sample_until:
                 return
+            answer = await self._question()
+            if isinstance(answer, Exception):
+                continue
+            # A machine with no card has nothing to watch.
+            if not answer:
+                return
+            for listener in list(self._listeners.values()):
+                with failing_open("cannot record a reading"):
+                    await listener(answer)
 
     def stop(self) -> None:
         self._sample_until = 0.0

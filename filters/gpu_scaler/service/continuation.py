@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.ollama.client import OllamaClient, whole_number
+from gpu_scaler.domain.options import whole_number
+from gpu_scaler.ollama.client import OllamaClient
+from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 
-CHAT_PATH, GENERATE_PATH = "/api/chat", "/api/generate"
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 
 
 @dataclass(frozen=True)
 class Attempt:
-    path: str
+    route: Route
     payload: Mapping[str, Any]
     surely_continues: bool = False
     # The trailing assistant message that the model is to go on from.
@@ -45,35 +46,31 @@ def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any
 
 
 async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
-    if not reply.begun or (not reply.content and first.path == CHAT_PATH):
+    has_only_thought = first.route.can_continue and not reply.content
+    if not reply.begun or has_only_thought:
         return first
     # A grammar would start the JSON again.
-    if first.path != CHAT_PATH or first.payload.get("format"):
+    if not first.route.can_continue or first.payload.get("format"):
         raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
     payload = _with_text_so_far(first.payload, reply)
     if not may_close_turn:
-        return Attempt(CHAT_PATH, payload)
+        return Attempt(CHAT, payload)
 
     *earlier, last = payload["messages"]
-    question = payload | {
-        "messages": [*earlier, last | {"content": last["content"] + _END_MARK}],
-        "stream": False,
-        "_debug_render_only": True,
-        # An Ollama too old to know that flag answers instead.
-        "options": payload["options"] | {"num_predict": 1},
-    }
-    rendering = (await client.call(CHAT_PATH, question, client.load_seconds)).get("_debug_info")
-    if not rendering:
-        return Attempt(CHAT_PATH, payload)
-    prompt, found, closing = rendering.get("rendered_template", "").rpartition(_END_MARK)
+    rendered = await client.render(payload | {"messages": [*earlier, last | {"content": last["content"] + _END_MARK}]})
+    if not rendered:
+        return Attempt(CHAT, payload)
+    prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
     if not found:
         raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
     if not closing.strip():
-        return Attempt(CHAT_PATH, payload, surely_continues=True, prefill=last["content"])
-    raw: dict[str, Any] = {
-        key: payload[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in payload
-    }
+        return Attempt(CHAT, payload, surely_continues=True, prefill=last["content"])
+    return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
+
+
+def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
+    raw = {key: chat[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in chat}
     raw |= {"prompt": prompt, "raw": True, "think": False}
-    if count := rendering.get("image_count"):
-        raw["images"] = [image for message in payload["messages"] for image in message.get("images") or ()][-count:]
-    return Attempt(GENERATE_PATH, raw, surely_continues=True)
+    if image_count:
+        raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]
+    return raw

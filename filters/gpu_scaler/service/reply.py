@@ -9,7 +9,8 @@ import re
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
-from gpu_scaler.ollama.client import whole_number
+from gpu_scaler.domain.options import whole_number
+from gpu_scaler.ollama.wire import ReplyLine
 
 # Text with no spaces in it, such as Chinese, is shown after this many tokens.
 _MAX_HELD_TOKENS = 6
@@ -23,6 +24,16 @@ CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again,
 
 def encode_line(data: dict[str, Any]) -> bytes:
     return json.dumps(data).encode() + b"\n"
+
+
+def _parsed_line(line: bytes) -> ReplyLine:
+    try:
+        parsed = ReplyLine.model_validate(json.loads(line))
+    except ValueError:
+        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+    if parsed.error is not None:
+        raise UpstreamError(failure_from(parsed.error, whole_number(parsed.status) or 500))
+    return parsed
 
 
 def _without_prefill(first_text: str, prefill: str) -> str:
@@ -54,7 +65,7 @@ class _Echo:
 
 class Reply:
     def __init__(self, content: str = "") -> None:
-        self._content, self._thinking = [content] * bool(content), list[str]()
+        self._content, self._thinking = [content] if content else [], list[str]()
         self._held: list[tuple[bytes, str]] = []
         self.calls_tools = False
         self._echoes: tuple[_Echo, _Echo] | None = None
@@ -62,7 +73,7 @@ class Reply:
         self._repeated, self._repeats = "", 0
         self._prefill = ""
         self.earlier_tokens = 0
-        self.last_line: dict[str, Any] | None = None
+        self.last_line: ReplyLine | None = None
 
     @property
     def content(self) -> str:
@@ -81,46 +92,44 @@ class Reply:
         return len(self._content) + len(self._thinking)
 
     @property
-    def was_looping(self) -> bool:
-        return self._repeats >= _REPEAT_LIMIT
+    def is_over(self) -> bool:
+        """It had its last line, or Ollama was seen to have cause to stop it."""
+        return self.last_line is not None or self._repeats >= _REPEAT_LIMIT
 
     def feed(self, line: bytes) -> list[bytes]:
         """Takes one of Ollama's lines, and gives those that may be shown now."""
         if not line.strip():
             return []
-        try:
-            data = json.loads(line)
-        except ValueError:
-            raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
-        if "error" in data:
-            raise UpstreamError(failure_from(data["error"], whole_number(data.get("status")) or 500))
-        message = data.get("message") or {"content": data.get("response"), "thinking": data.get("thinking")}
-        content, thinking = message.get("content") or "", message.get("thinking") or ""
-        done = bool(data.get("done"))
+        parsed = _parsed_line(line)
+        content, thinking = parsed.text, parsed.thought
         token = (content or thinking).strip()
         self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
         if self._prefill and content:
             content, self._prefill = _without_prefill(content, self._prefill), ""
         if self._echoes:
-            content, thinking = self._without_repeats(content, thinking, done, *self._echoes)
-            line = self._rewritten(data, message, content, thinking)
+            content, thinking = self._without_repeats(content, thinking, bool(parsed.done), *self._echoes)
+            line = self._rewritten(line, content, thinking)
         if thinking:
             self._thinking.append(thinking)
-
-        if done:
-            self.last_line = data
+        if parsed.done:
+            self.last_line = parsed
             self._held.append((line, content))
             return self._show()
-        self.calls_tools |= bool(message.get("tool_calls"))
-        after_word = content[:1].isspace() and not (self._held and self._held[-1][1][-1:].isspace())
+        self.calls_tools |= parsed.calls_tools
+        return self._hold(line, content, is_thought=bool(thinking))
+
+    def _hold(self, line: bytes, content: str, is_thought: bool) -> list[bytes]:
+        """Adds a line to those held back, and gives the ones that now make whole words."""
         if self.calls_tools:
             self._held.append((line, content))
             return []
-        shown = self._show() if after_word or len(self._held) >= _MAX_HELD_TOKENS else []
+        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
+        begins_a_word = content[:1].isspace() and not follows_a_space
+        shown = self._show() if begins_a_word or len(self._held) >= _MAX_HELD_TOKENS else []
         self._held.append((line, content))
-        if thinking or (not content and len(self._held) == 1) or (content[-1:].isspace() and not content.isspace()):
-            shown += self._show()
-        return shown
+        ends_a_word = content[-1:].isspace() and not content.isspace()
+        has_no_text = not content and len(self._held) == 1
+        return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
 
     def _show(self) -> list[bytes]:
         held, self._held = self._held, []
@@ -143,8 +152,10 @@ class Reply:
             raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
         return content, thinking
 
-    def _rewritten(self, data: dict[str, Any], message: dict[str, Any], content: str, thinking: str) -> bytes:
-        """As a line of /api/chat, even if /api/generate wrote it."""
+    def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:
+        """As a line of /api/chat, even if /api/generate wrote it. The fields that the filter does not know stay."""
+        data = json.loads(line)
+        message = data.get("message") or {}
         for key in ("response", "thinking", "context"):
             data.pop(key, None)
         data["message"] = {key: value for key, value in message.items() if key != "thinking"}

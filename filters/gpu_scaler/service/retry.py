@@ -1,14 +1,15 @@
 """The retry loop. Both ways in, the wrapper and the hooks, drive it."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.ollama.routes import Route
+from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
-from gpu_scaler.service.job import Job, Silence
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 
 # Both raise UpstreamError.
@@ -16,93 +17,97 @@ SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
 DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
-_farewells: set[asyncio.Task[None]] = set()
 
 
-def let_go(job: Job, last_line: dict[str, Any] | None = None) -> None:
-    """Ends a job without holding up its reply, and from a task that is being cancelled, as it is on Stop."""
-    if job.ticket.enlisted:
-        task = asyncio.create_task(job.finish(last_line))
-        _farewells.add(task)
-        task.add_done_callback(_farewells.discard)
+async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
+    """`failure` is one that has already happened. The caller ends the job."""
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            answer = await send(Attempt(route, job.placed_payload()))
+        except UpstreamError as error:
+            failure = error.failure
+        else:
+            await job.started()
+            return answer
 
 
-async def whole_reply(job: Job, path: str, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
-    """`failure` is one that has already happened."""
+async def streamed_reply(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works. It ends the job.
+
+    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    """
+    final_error = None
     try:
-        while True:
-            if failure:
-                await job.retry(failure)
-            try:
-                answer = await send(Attempt(path, job.placed(job.payload)))
-            except UpstreamError as error:
-                failure = error.failure
-            else:
-                await job.started()
-                let_go(job, answer)
-                return answer
+        async with aclosing(_all_attempts(job, route, send, reply, failure, asks_again)) as lines:
+            async for line in lines:
+                yield line
+    except UpstreamError as error:
+        final_error = error
     finally:
-        let_go(job)
+        job.end()
+    for line in reply.remainder():
+        yield line
+    if final_error:
+        raise final_error
+
+
+async def _all_attempts(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None, asks_again: bool
+) -> AsyncGenerator[bytes, None]:
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            async with aclosing(_one_attempt(job, route, send, reply, resumes=bool(failure) or asks_again)) as lines:
+                async for line in lines:
+                    yield line
+            silence = Silence.ACCEPT if reply.is_over else await job.after_silence()
+            if silence is Silence.ACCEPT:
+                return
+            failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
+        except UpstreamError as error:
+            if reply.last_line:
+                return
+            failure = _worth_retrying(error.failure, failure)
+
+
+def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
+    """Raises if the reply cannot be continued, and then names what broke it off too."""
+    if failure.text != CANNOT_CONTINUE:
+        return failure
+    cause = earlier or DROPPED
+    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
+
+
+async def _one_attempt(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
+) -> AsyncGenerator[bytes, None]:
+    attempt, has_started = Attempt(route, job.placed_payload()), False
+    if resumes:
+        attempt = await _resumed(job, attempt, reply)
+    async with aclosing(send(attempt)) as lines:
+        async for line in lines:
+            shown = reply.feed(line)
+            if not has_started:
+                has_started = True
+                await job.started()
+            if reply.last_line:
+                job.end(reply.last_line)
+            for piece in shown:
+                yield piece
 
 
 async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
     description = job.model.description
     attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
-    # An answer that begins with the text to go on from is expected only where llama-server applies the template.
-    says_it_again = job.model.runs_llama_server and description.uses_own_template
+    says_it_again = job.model.engine.repeats_prefill and description.uses_own_template
     reply.restart(
         attempt.surely_continues,
-        unparsed_tools=attempt.path != first.path and bool(job.payload.get("tools")),
+        unparsed_tools=attempt.route != first.route and job.has_tools,
         prefill=attempt.prefill if says_it_again else "",
     )
     return attempt
-
-
-async def streamed_reply(
-    job: Job, path: str, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
-) -> AsyncGenerator[bytes, None]:
-    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works.
-
-    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
-    """
-    try:
-        while True:
-            if failure:
-                await job.retry(failure)
-            try:
-                attempt = Attempt(path, job.placed(job.payload))
-                if failure or asks_again:
-                    attempt = await _resumed(job, attempt, reply)
-                async with aclosing(send(attempt)) as lines:
-                    started = False
-                    async for line in lines:
-                        shown = reply.feed(line)
-                        if not started:
-                            started = True
-                            await job.started()
-                        if reply.last_line:
-                            let_go(job, reply.last_line)
-                        for piece in shown:
-                            yield piece
-                if reply.last_line or reply.was_looping:
-                    break
-                silence = await job.after_silence()
-                if silence is Silence.ACCEPT:
-                    break
-                failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
-            except UpstreamError as error:
-                if reply.last_line:
-                    break
-                if error.failure.text == CANNOT_CONTINUE:
-                    cause = failure or DROPPED
-                    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
-                failure = error.failure
-    except UpstreamError:
-        for piece in reply.remainder():
-            yield piece
-        raise
-    else:
-        for piece in reply.remainder():
-            yield piece
-    finally:
-        let_go(job)

@@ -11,10 +11,11 @@ from typing import Any
 import httpx
 
 from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.sources import Source, source_for
+from gpu_scaler.domain.sources import Source
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
+from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.job import Job, Origin

@@ -4,19 +4,12 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.observation import Observation
 from gpu_scaler.faults import report_fault
 from gpu_scaler.ollama.catalog import Catalog
-from gpu_scaler.ollama.client import OllamaClient, Resident
+from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
-from gpu_scaler.transitions.model_view import Observation
-
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-# But after an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-MEMORY_RETURN_SECONDS = 5.0
-# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
-NEEDED_UNLOAD_SECONDS = 15.0
-BUSY_UNLOAD_SECONDS = 120.0
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.reading import Reading
+from gpu_scaler.domain.request import Request
 from gpu_scaler.domain.state import Note, ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.service.server import Server
-from gpu_scaler.transitions.model_view import ModelView, Request, is_same_load
+from gpu_scaler.transitions.adoption import running_placement
+from gpu_scaler.transitions.model_view import ModelView
 from vram_estimator.units import format_size
 
 
@@ -41,23 +44,30 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
     cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
     try:
         version, residents = await server.client.version(), await server.client.residents()
-    except (UpstreamError, LookupError) as error:
+    except UpstreamError as error:
         return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
-    models = []
-    for row in residents:
-        request = Request(id="", model=row.name, conversation="", options={})
-        view = ModelView(valves, request, await server.look(row.name), state, time.time())
-        known = view.state.placement
-        placement = known if known and is_same_load(known, row) else await asyncio.to_thread(view.adopted, row)
-        on_gpu = placement.layers_without_experts or placement.layers
-        layers, total = (on_gpu, placement.total_layers) if placement.total_layers > 1 else (None, None)
-        pinned = not (view.resident or row).names.isdisjoint(valves.pins)
-        models.append(
-            LoadedModel(
-                row.name, layers, total, placement.context, row.vram_bytes, pinned, placement.layers_without_experts > 0
-            )
-        )
+    models = [await _loaded_model(server, valves, state, row) for row in residents]
     return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
+
+
+async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
+    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+    placement = await asyncio.to_thread(running_placement, view, row)
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+def _model_line(model: LoadedModel) -> str:
+    placed = f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
+    experts, pinned = ", with experts in RAM" if model.experts_in_ram else "", ", pinned" if model.pinned else ""
+    return f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{pinned}"
 
 
 def ago(seconds: float) -> str:
@@ -76,14 +86,7 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
         )
     if not report.cards:
         lines.append("  No GPU reading: going by Ollama's own fit and by failures")
-    for model in report.models:
-        placed = (
-            f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
-        )
-        experts = ", with experts in RAM" if model.experts_in_ram else ""
-        lines.append(
-            f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{', pinned' * model.pinned}"
-        )
+    lines += map(_model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
     if report.notes:

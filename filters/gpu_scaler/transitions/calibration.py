@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
+from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.state import Calibration
-from gpu_scaler.ollama.client import Resident
 from vram_estimator.launch import batches_for_context
 from vram_estimator.listing import NO_CLUES, Clues, Load
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
-from vram_estimator.settings import Engine
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
@@ -47,7 +46,7 @@ def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
 
 
 def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
-    ollama_picks = pricing.run.engine is Engine.LLAMA_SERVER and not (batch_was_set or pricing.profile.embeds)
+    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
     if not ollama_picks:
         return [pricing]
     return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
@@ -77,7 +76,7 @@ def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_
     others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
     # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine is Engine.LLAMA_SERVER
+    exact = pricing.run.engine.traits.lists_exact_sizes
     if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
         return best
     # Of those that are as good, the first has the fewest slots and the most usual cache.

@@ -1,74 +1,84 @@
-"""What is recorded once a placement has begun to answer. No I/O."""
+"""A placement has begun to answer: record what it really took, and tell one user about it."""
 
+from gpu_scaler.domain.effects import Effect
+from gpu_scaler.domain.events import FirstToken, Measurement
 from gpu_scaler.domain.memory import Memory
+from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.outcome import Outcome
+from gpu_scaler.domain.reading import Reading
+from gpu_scaler.domain.records import Audience, Loaded, Record
 from gpu_scaler.domain.sizing import Sizing
 from gpu_scaler.domain.state import Calibration, Cause, ModelState, Placement
-from gpu_scaler.policy.facts import outcome
-from gpu_scaler.transitions.admission import MAX_DOUBLINGS
-from gpu_scaler.transitions.model_view import ModelView, hidden_settings
-from vram_estimator.listing import Load
+from gpu_scaler.transitions.claims import end_load_claims
+from gpu_scaler.transitions.hidden_cards import note_cards_used, reopen_hidden_cards
+from gpu_scaler.transitions.leases import hidden_settings
+from gpu_scaler.transitions.measurement import taken_bytes
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.patience import is_fruitless_raise, note_measured_layers
+from gpu_scaler.transitions.pinning import pin_care_after_load
+from gpu_scaler.transitions.steadiness import sampling_for
 
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
+
+def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    effects: list[Effect] = []
+    records: list[Record] = []
+    if event.measurement and view.resident and placement.settled_at is None:
+        _settle(view, placement, view.resident, event.measurement)
+        effects += [*sampling_for(view, placement), *pin_care_after_load(view, placement)]
+        # A count went into the history when it was decided.
+        if placement.advice or (placement.num_gpu is None and not placement.announced):
+            records.append(Loaded(placement, Audience.HISTORY))
+    if event.can_tell and not placement.announced:
+        placement.announced = True
+        records.append(Loaded(placement, Audience.USER))
+    return Outcome(tuple(effects), tuple(records), placement if placement.settled_at else None)
 
 
-def settle(view: ModelView, placement: Placement, learned: Calibration | None, load: Load, advice: str) -> str:
-    """The placement has begun to answer: record what it really took. Returns a note if the count is news."""
-    state, resident, reading = view.state, view.resident, view.observation.reading
-    if not resident:
-        return ""
-    layers, state.arriving_bytes = load.layers, 0
-    measured = learned is not None and learned.overhead_bytes is not None
-    if learned:
-        if not measured and state.calibration:
-            learned.overhead_bytes = state.calibration.overhead_bytes
-        learned.valves, state.calibration = hidden_settings(view.valves), learned
+def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
+    end_load_claims(view)
+    reopen_hidden_cards(view, placement)
+    if measurement.calibration:
+        _keep_calibration(view, measurement.calibration)
     if resident.context and "num_ctx" not in placement.options:
-        state.default_context = resident.context
-    placement.layers, placement.context = layers, resident.context or placement.context
-    placement.layers_without_experts = load.layers_without_experts
+        view.state.default_context = resident.context
+    placement.layers = measurement.load.layers
+    placement.layers_without_experts = measurement.load.layers_without_experts
+    placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
-    if reading and (sizing := view.sizing(placement.options)):
-        taken = taken_bytes(view, placement)
-        # With no layer on it, a card may still hold a compute buffer.
-        trusted = measured or (bool(taken) and not layers and sum(taken) <= resident.vram_bytes + sizing.overhead_bytes)
-        held = taken if trusted else sizing.held_bytes(load)
-        memory = Memory.of(reading, held)
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        if trusted or not taken:
-            placement.room_bytes = memory.room_bytes
-        # An exporter's reading may still be from before the load, and then does not bound what the model holds.
-        placement.held_bytes, placement.room_measured = held, trusted
-        if trusted:
-            _note_cards(state, placement, sizing, memory)
-            _note_reserve(view, placement, sizing, memory)
-    placement.neighbour_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours())
-
-    if placement.cause is Cause.RAISE and layers <= placement.earlier_layers:
-        most = MAX_DOUBLINGS if layers < state.best_layers else MAX_HOPELESS_DOUBLINGS
-        state.doublings, placement.announced = min(most, state.doublings + 1), True
-        if layers < placement.earlier_layers:
-            placement.reason, placement.announced = "Other programs hold more GPU memory", False
-    elif placement.earlier_layers < 0 and layers < state.best_layers:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, layers)
-    if load.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
-        placement.announced = False
-    news = placement.num_gpu is None and not placement.announced
-    if advice and advice != state.advice:
-        placement.advice, placement.announced = advice, False
-        state.advice = advice
-    return view.note(status_line(placement)) if news or placement.advice else ""
+    if (reading := view.reading) and (sizing := view.sizing(placement.options)):
+        _note_footprint(view, placement, sizing, reading, measurement)
+    placement.neighbour_bytes = view.neighbour_bytes
+    note_measured_layers(view.state, placement)
+    _note_what_to_tell(view.state, placement, measurement.advice)
 
 
-def _note_cards(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """A sensor also sees cards that are hidden from Ollama. It would rather use any card than the CPU."""
-    fitted_partly = placement.num_gpu is None and placement.layers < placement.total_layers
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and len(memory.cards) > 1 and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used.setdefault(card.id, False)
+def _keep_calibration(view: ModelView, learned: Calibration) -> None:
+    earlier, kept = view.state.calibration, learned.model_copy(update={"valves": hidden_settings(view.valves)})
+    if kept.overhead_bytes is None and earlier:
+        kept.overhead_bytes = earlier.overhead_bytes
+    view.state.calibration = kept
+
+
+def _note_footprint(
+    view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
+) -> None:
+    taken, calibration = taken_bytes(view, placement), measurement.calibration
+    is_explained = calibration is not None and calibration.overhead_bytes is not None
+    # With no layer on it, a card may still hold a compute buffer.
+    is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
+    is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
+    # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
+    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
+    placement.room_measured = is_trusted
+    memory = Memory.of(reading, placement.held_bytes)
+    if is_trusted:
+        note_cards_used(view.state, placement, sizing, memory)
+        _note_reserve(view, placement, sizing, memory)
+    # If another program grew during the load, the earlier room stays, so that the next request notices.
+    if is_trusted or not taken:
+        placement.room_bytes = memory.room_bytes
 
 
 def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
@@ -79,24 +89,20 @@ def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory:
     surplus_layers = placement.layers - sizing.own_fit(memory)
     # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
     leaves_more = surplus_layers < -1 and not view.neighbours()
-    if leaves_more or (surplus_layers > 1 and placement.layers < placement.total_layers):
+    if leaves_more or (surplus_layers > 1 and placement.is_partial):
         view.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
     elif surplus_layers > 1:
         # The whole model fitted, which shows only that the reserve is smaller than was thought.
         view.state.reserve_bytes = None
 
 
-def taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = view.observation.reading or ()
-    undisturbed = placement.neighbour_bytes == sum(neighbour.most_bytes for neighbour in view.neighbours())
-    undisturbed &= not view.arriving_bytes()
-    if not (placement.room_measured and undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def status_line(placement: Placement) -> str:
-    said = outcome(placement.layers, placement.total_layers, placement.layers_without_experts)
-    line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-    return f"{line}. {placement.advice}" if placement.advice else line
+def _note_what_to_tell(state: ModelState, placement: Placement, advice: str) -> None:
+    if is_fruitless_raise(placement):
+        lost_layers = placement.layers < placement.earlier_layers
+        placement.announced = not lost_layers
+        placement.reason = "Other programs hold more GPU memory" if lost_layers else placement.reason
+    if placement.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
+        placement.announced = False
+    if advice and advice != state.advice:
+        state.advice = placement.advice = advice
+        placement.announced = False

@@ -1,6 +1,7 @@
 """Planning a folder, and showing a preset file."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from rich.progress import track
@@ -17,16 +18,11 @@ from vram_estimator.profile import profile_from_header
 from vram_estimator.units import InputError, format_size
 
 
-def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path | None) -> None:
-    errors, files = plain_console(stderr=True), model_files(folder)
-    draft = profile_from_file(draft_file) if draft_file else None
-    sections: dict[str, str] = {}
-    skipped: list[str] = []
-
-    def skip(path: Path, reason: object) -> None:
-        skipped.append(skipped_line(path.name, reason))
-        errors.print(one_line(f"Warning: skipped {path.name}: {reason}"), soft_wrap=True)
-
+def _read_headers(
+    files: list[Path], skip: Callable[[Path, object], None]
+) -> tuple[dict[Path, Header], dict[Path, Header]]:
+    """Of the models, and of the projectors."""
+    errors = plain_console(stderr=True)
     models: dict[Path, Header] = {}
     projectors: dict[Path, Header] = {}
     for path in track(files, "Reading", console=errors, transient=True, disable=not errors.is_terminal):
@@ -37,7 +33,20 @@ def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path |
             skip(path, error)
         else:
             (projectors if header.architecture == "clip" else models)[path] = header
+    return models, projectors
 
+
+def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path | None) -> None:
+    errors, files = plain_console(stderr=True), model_files(folder)
+    draft = profile_from_file(draft_file) if draft_file else None
+    sections: dict[str, str] = {}
+    skipped: list[str] = []
+
+    def skip(path: Path, reason: object) -> None:
+        skipped.append(skipped_line(path.name, reason))
+        errors.print(one_line(f"Warning: skipped {path.name}: {reason}"), soft_wrap=True)
+
+    models, projectors = _read_headers(files, skip)
     pairs, orphans = pair_projectors(models, projectors)
     for path in orphans:
         skip(path, "no model beside this projector has its width and its name; name it mmproj-MODEL.gguf")

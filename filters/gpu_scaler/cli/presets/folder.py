@@ -53,15 +53,16 @@ def _owners(projector: Path, header: Header, models: dict[Path, Header]) -> list
     """The models beside it and of its width whose names are nearest to its own. With no name, all if they are alike."""
     widths, words = _output_width(header), _words(projector)
     beside = [m for m in models if m.parent == projector.parent and models[m].count("embedding_length") in widths]
-    named = {m: len(words ^ _words(m)) for m in beside if words and (words <= _words(m) or _words(m) <= words)}
-    if named:
-        return [model for model, distance in named.items() if distance == min(named.values())]
-    alike = len({(models[m].architecture, str(models[m].value("block_count"))) for m in beside}) == 1
-    return (
-        beside
-        if (alike and not words) or len({frozenset(_words(m)) for m in models if m.parent == projector.parent}) == 1
-        else []
-    )
+    if nearest := _nearest_names(words, beside):
+        return nearest
+    are_alike = len({(models[m].architecture, str(models[m].value("block_count"))) for m in beside}) == 1
+    folder_has_one_model = len({frozenset(_words(m)) for m in models if m.parent == projector.parent}) == 1
+    return beside if (are_alike and not words) or folder_has_one_model else []
+
+
+def _nearest_names(words: set[str], models: list[Path]) -> list[Path]:
+    distances = {m: len(words ^ _words(m)) for m in models if words and (words <= _words(m) or _words(m) <= words)}
+    return [model for model, distance in distances.items() if distance == min(distances.values())]
 
 
 def pair_projectors(models: dict[Path, Header], projectors: dict[Path, Header]) -> tuple[dict[Path, Path], list[Path]]:
@@ -71,5 +72,6 @@ def pair_projectors(models: dict[Path, Header], projectors: dict[Path, Header]) 
     for projector in sorted(projectors, key=lambda path: (not _words(path), path.stat().st_size)):
         owners = _owners(projector, projectors[projector], models)
         pairs = dict.fromkeys(owners, projector) | pairs
-        orphans += [projector] * (not owners)
+        if not owners:
+            orphans.append(projector)
     return pairs, orphans

@@ -49,6 +49,15 @@ def _path_value(path: Path) -> str:
     return str(path)
 
 
+def _sampling_keys(metadata: Mapping[str, Any]) -> dict[str, str]:
+    keys = {}
+    for stored, flag in _SAMPLING.items():
+        value = metadata.get(f"general.sampling.{stored}")
+        if isinstance(value, int | float) and math.isfinite(value):
+            keys[flag] = f"{value:.6g}"
+    return keys
+
+
 def section(name: str, plan: Plan, files: Mapping[str, Path | None], metadata: Mapping[str, Any], embeds: bool) -> str:
     settings, found = plan.settings, plan.estimate
     keys: dict[str, object] = {key: _path_value(path) for key, path in files.items() if path}
@@ -75,10 +84,7 @@ def section(name: str, plan: Plan, files: Mapping[str, Path | None], metadata: M
         (plan.drafts, dict.fromkeys(("spec-draft-type-k", "spec-draft-type-v"), settings.kv_cache_type)),
     ]
     keys |= {key: value for wanted, more in optional if wanted for key, value in more.items()}
-    for stored, flag in _SAMPLING.items():
-        value = metadata.get(f"general.sampling.{stored}")
-        if isinstance(value, int | float) and math.isfinite(value):
-            keys[flag] = f"{value:.6g}"
+    keys |= _sampling_keys(metadata)
     needs = f"{_NEEDS}{format_size(found.gpu_bytes)} of GPU memory and {format_size(found.ram_bytes)} of RAM"
     return "\n".join(
         [f"[{name}]", f"{needs}; {found.total_layers} layers", *(f"{k} = {v}" for k, v in keys.items()), ""]

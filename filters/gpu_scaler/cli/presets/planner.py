@@ -103,6 +103,16 @@ def _can_draft(profile: Profile, draft: Profile) -> bool:
     return smaller and abs(profile.vocabulary - draft.vocabulary) <= 128 and not recurrent
 
 
+def _with_speculation(profile: Profile, budget: Budget, plan: Plan, draft: Profile | None) -> Plan | None:
+    layers = plan.estimate.layers
+    # llama-server turns speculative decoding off for a model with a projector.
+    if profile.projector:
+        return None
+    if profile.prediction_blocks and profile.architecture in _PREDICTING:
+        return _within(profile, replace(plan.settings, predicted_tokens=PREDICTED_TOKENS), budget, layers)
+    return _within(profile, plan.settings, budget, layers, draft) if draft and _can_draft(profile, draft) else None
+
+
 def plan_model(profile: Profile, budget: Budget, draft: Profile | None = None) -> Plan:
     plan = next(filter(None, _candidates(profile, budget)), None)
     if not plan:
@@ -115,10 +125,6 @@ def plan_model(profile: Profile, budget: Budget, draft: Profile | None = None) -
     layers = plan.estimate.layers
     if profile.embeds or layers < profile.total_layers:
         return plan
-    # llama-server turns speculative decoding off for a model with a projector.
-    if not profile.projector and profile.prediction_blocks and profile.architecture in _PREDICTING:
-        plan = _within(profile, replace(plan.settings, predicted_tokens=PREDICTED_TOKENS), budget, layers) or plan
-    elif not profile.projector and draft and _can_draft(profile, draft):
-        plan = _within(profile, plan.settings, budget, layers, draft) or plan
+    plan = _with_speculation(profile, budget, plan, draft) or plan
     larger = replace(plan.settings, batch=min(1024, plan.settings.context))
     return _within(profile, larger, budget, layers, draft if plan.drafts else None) or plan

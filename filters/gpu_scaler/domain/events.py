@@ -1,0 +1,123 @@
+"""All that can happen to a server's cards. transitions/step.py takes one of these at a time."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.options import RunnerOptions
+from gpu_scaler.domain.request import Request
+from gpu_scaler.domain.state import Calibration, Placement
+from vram_estimator.listing import Load
+
+
+@dataclass(frozen=True)
+class Requested:
+    """A request is about to be sent."""
+
+    request: Request
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The model was unloaded for a placement."""
+
+    request: Request
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    request: Request
+    placement: Placement
+    measurement: Measurement | None = None
+    # Whether this request has a user who can be shown a status line.
+    can_tell: bool = False
+
+
+@dataclass(frozen=True)
+class Failed:
+    request: Request
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before.
+    retry: int = 0
+    # The connection failed, which says nothing about the runner.
+    in_transit: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A reply is whole."""
+
+    request: Request
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class PinDue:
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    request: Request
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded:
+    request: Request
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The sampler took a reading, with no request under way."""
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """Memory is promised to something other than a model."""
+
+    owner: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Renewed:
+    """The owner of a lease or a claim is still alive."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Released:
+    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """A model left because the filter asked it to."""
+
+
+ModelEvent = Requested | Prepared | FirstToken | Failed | Finished | PinDue | PinLoaded
+ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
+Event = ModelEvent | ServerEvent

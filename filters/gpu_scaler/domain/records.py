@@ -1,0 +1,100 @@
+"""What happened, as values. The status line, the log and the report's history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.domain.decision import Action, Decision, layers_in_words
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.state import Lesson, Placement
+
+
+class Audience(Enum):
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision = self.decision
+        if decision.action is Action.EVICT:
+            text = f"{decision.reason} ({decision.model})"
+        elif decision.action is Action.REFUSE:
+            text = decision.reason
+        else:
+            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A placement as it turned out."""
+
+    placement: Placement
+    audience: Audience
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
+        return f"{line}. {placement.advice}" if placement.advice else line
+
+
+@dataclass(frozen=True)
+class Followed:
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return "following the step that another request took after the same failure"
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    retries: int
+    kind: FailureKind
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"giving up after {self.retries} retries ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return f"a conversation that failed works with {self.lesson.layers} layers"
+
+
+@dataclass(frozen=True)
+class PinBlocked:
+    obstacle: str
+    # The caller passes it on as a fault, which is not logged each time that it recurs.
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return self.obstacle
+
+
+Record = Decided | Loaded | Followed | GaveUp | Taught | PinBlocked

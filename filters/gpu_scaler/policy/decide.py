@@ -1,0 +1,64 @@
+"""Where a model's layers go: work out the limits, propose, stabilise, and apply the limits.
+
+1. A model that has to be loaded anyway is left to Ollama's own fit. It gets a count only if that fit would pass a
+   limit, or if more layers are known to fit: by a measured load, or beside other models.
+2. A loaded model is left alone up to the memory limit. Within the tolerance above it, it is left alone until another
+   program grows, or the card begins to spill on Windows.
+3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
+   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
+4. A raise needs a worthwhile gain that was seen to last through the whole wait, and a chat that has the model to
+   itself. With a sensor, a model so far down that the request would be refused needs only the gain.
+5. A user's num_gpu is a ceiling, except for a model whose header cannot be read, where Ollama's own fit may pass it.
+   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
+6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
+7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
+8. From Ollama 0.30 on, a model that it fitted by itself is not raised until memory has been freed.
+9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
+10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
+
+after_failure.py has the rules for retries.
+"""
+
+from gpu_scaler.domain.decision import Action, Decision
+from gpu_scaler.domain.state import Cause
+from gpu_scaler.policy.after_failure import after_failure
+from gpu_scaler.policy.facts import Facts
+from gpu_scaler.policy.fresh_load import fresh_load
+from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.proposal import Proposal
+from gpu_scaler.policy.stability import stabilise
+from gpu_scaler.policy.with_sensor import move_or_keep
+from gpu_scaler.policy.without_sensor import blind_proposal
+
+
+def decide(facts: Facts) -> Decision:
+    limits = Limits(facts)
+    proposal = _propose(facts, limits)
+    proposal = stabilise(facts, limits, proposal)
+    return limits.apply(proposal)
+
+
+def unchanged(facts: Facts) -> Decision:
+    """What happens to a request that goes through as it came."""
+    if loaded := facts.loaded:
+        return Decision(Action.KEEP, loaded.layers, loaded.num_gpu)
+    return Decision(Action.LOAD, Limits(facts).allowed_layers, facts.ceiling)
+
+
+def _propose(facts: Facts, limits: Limits) -> Proposal:
+    if facts.failed:
+        return after_failure(facts, limits, facts.failed)
+    user_changed_count = _has_user_changed_count(facts, limits)
+    if not limits.room:
+        return blind_proposal(facts, limits, user_changed_count)
+    if not facts.loaded or user_changed_count:
+        return fresh_load(facts, limits, limits.room)
+    return move_or_keep(facts, limits, limits.room, facts.loaded)
+
+
+def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
+    loaded = facts.loaded
+    if not loaded or facts.ceiling is None:
+        return False
+    was_raised = loaded.cause is Cause.USER and limits.allowed_layers > (loaded.num_gpu or 0)
+    return was_raised or limits.allowed_layers < loaded.layers

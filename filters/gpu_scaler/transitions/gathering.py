@@ -1,0 +1,79 @@
+"""Gathers the facts that the policy decides by."""
+
+from dataclasses import replace
+
+from gpu_scaler.domain.memory import Memory
+from gpu_scaler.domain.options import RunnerOptions
+from gpu_scaler.domain.reading import Card
+from gpu_scaler.domain.request import Role
+from gpu_scaler.domain.sizing import Sizing
+from gpu_scaler.domain.state import Lesson, Placement
+from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
+from gpu_scaler.transitions.claims import claims_of_others, unmet_bytes
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.steadiness import was_watched_since
+
+LESSON_SECONDS = 2 * 3600
+
+
+def gather_facts(
+    view: ModelView,
+    options: RunnerOptions,
+    running: Placement | None,
+    ceiling: int | None,
+    failed: FailedAttempt | None = None,
+) -> Facts:
+    """`running` is the placement that holds memory now, whatever its options."""
+    sizing, claims = view.sizing(options), claims_of_others(view)
+    memory = _memory(view, sizing, running) if sizing else None
+    is_for_a_chat = view.request.role in (Role.CHAT, Role.LEADING_TASK)
+    another_model_loads = any(claim.model for claim in claims)
+    return Facts(
+        now=view.now,
+        valves=view.valves,
+        state=view.state,
+        sizing=sizing,
+        loaded=running if running and view.reuses(running, options) else None,
+        failed=failed,
+        memory=memory,
+        lasting_memory=_lasting_memory(view, memory, running) if memory and running else None,
+        assumed_memory=_assumed_memory(view),
+        neighbours=view.neighbours(),
+        claimed_bytes=sum(claim.size_bytes for claim in claims),
+        unmet_claim_bytes=unmet_bytes(claims, view.observation),
+        lessons=_lessons(view, sizing.context) if sizing else (),
+        ceiling=ceiling,
+        is_good_moment_to_raise=is_for_a_chat and not view.is_shared and not another_model_loads,
+    )
+
+
+def _memory(view: ModelView, sizing: Sizing, running: Placement | None) -> Memory | None:
+    if not (reading := view.reading):
+        return None
+    held = running.held_bytes if running else ()
+    if running and not held and (as_loaded := view.sizing(running.options)):
+        held = as_loaded.need_bytes(running.layers)
+    listed_bytes = sum(row.vram_bytes for row in view.observation.residents if view.request.model not in row.names)
+    return replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
+
+
+def _lasting_memory(view: ModelView, memory: Memory, running: Placement) -> Memory | None:
+    since = max(view.now - wait_before_raise(view.valves, view.state), running.settled_at or 0)
+    if not was_watched_since(view, since):
+        return None
+    return memory.braced_for(*view.observation.history.extremes_since(since, memory.cards))
+
+
+def _assumed_memory(view: ModelView) -> Memory | None:
+    if not (size_bytes := view.observation.vram_bytes):
+        return None
+    pinned_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours() if neighbour.pinned)
+    return Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),))
+
+
+def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
+    def holds(lesson: Lesson) -> bool:
+        is_about_this_load = (lesson.digest, lesson.context) == (view.state.digest, context)
+        return is_about_this_load and view.now - lesson.learned_at < LESSON_SECONDS
+
+    return tuple(demand.lesson for demand in view.state.demands.values() if demand.lesson and holds(demand.lesson))

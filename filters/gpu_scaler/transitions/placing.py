@@ -1,0 +1,129 @@
+"""Carrying a decision into the state, and naming the effects that it needs."""
+
+from gpu_scaler.domain.decision import Action, Decision
+from gpu_scaler.domain.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
+from gpu_scaler.domain.events import Event, Prepared
+from gpu_scaler.domain.memory import Memory
+from gpu_scaler.domain.options import RunnerOptions
+from gpu_scaler.domain.outcome import Outcome
+from gpu_scaler.domain.records import Decided
+from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.policy.facts import Facts
+from gpu_scaler.transitions.claims import claim_load
+from gpu_scaler.transitions.hidden_cards import free_on_hidden_cards
+from gpu_scaler.transitions.leases import hold_context
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.patience import note_step_down
+from gpu_scaler.transitions.steadiness import sampling_for
+from gpu_scaler.transitions.wanted_options import own_ceiling
+
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+_NEEDED_UNLOAD_SECONDS = 15.0
+_BUSY_UNLOAD_SECONDS = 120.0
+
+
+def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
+    records = (Decided(decision, facts.total_layers),)
+    if decision.action is Action.EVICT:
+        return Outcome((Evict(decision.model, then=event),), records)
+    if decision.action is Action.REFUSE:
+        return Outcome((Refuse(decision.reason),), records)
+    if decision.action is Action.KEEP and facts.loaded:
+        placement = _kept(facts, facts.loaded)
+    else:
+        placement = _placed_anew(view, facts, options, decision)
+    hold_context(view, placement)
+    return Outcome((*sampling_for(view, placement), *_preparation(view, decision, placement)), records, placement)
+
+
+def _kept(facts: Facts, placement: Placement) -> Placement:
+    is_first_reading = not (placement.room_bytes or placement.late_room_bytes)
+    if facts.memory and is_first_reading:
+        placement.late_room_bytes, placement.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
+    return placement
+
+
+def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
+    last, sizing = view.state.placement, facts.sizing
+    view.state.placement = placement = Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=decision.num_gpu,
+        held_batch=_held_batch(facts, decision),
+        layers=decision.layers,
+        total_layers=facts.total_layers,
+        context=sizing.context if sizing else view.context_of(options),
+        cause=decision.cause,
+        reason=decision.reason,
+        made_at=view.now,
+        prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
+        is_claimed=True,
+        announced=not decision.reason or _is_the_same_again(facts, last, decision),
+        neighbour_bytes=facts.neighbour_bytes,
+        hidden_free_bytes=free_on_hidden_cards(view),
+        teaches=decision.teaches,
+    )
+    if facts.memory:
+        _note_room(placement, facts.memory, last)
+    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
+        _note_what_it_replaces(facts, placement, before)
+    size_bytes = sum(sizing.need_bytes(decision.layers)) if sizing else 0
+    claim_load(view, size_bytes, sum(facts.memory.own_bytes) if facts.memory else 0)
+    return placement
+
+
+def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
+    """The model only had to be loaded again, so its status line is no news."""
+    if not last or facts.loaded or decision.cause is Cause.FAILURE:
+        return False
+    return (last.layers, last.cause) == (decision.layers, decision.cause)
+
+
+def _note_room(placement: Placement, memory: Memory, last: Placement | None) -> None:
+    own_share_was_measured = bool(last and last.room_measured)
+    placement.room_bytes = memory.room_bytes
+    placement.room_measured = own_share_was_measured or not any(memory.own_bytes)
+
+
+def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
+    placement.earlier_layers = before.layers
+    if before.layers < facts.total_layers:
+        placement.calm_room_bytes = before.calm_room_bytes
+    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
+        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+        note_step_down(facts, before)
+
+
+def _held_batch(facts: Facts, decision: Decision) -> int | None:
+    if not facts.sizing:
+        return None
+    if decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return facts.sizing.held_batch(decision.layers)
+    memory = facts.memory or facts.assumed_memory
+    return facts.sizing.held_batch(decision.layers, memory, facts.valves.scaling_start) if memory else None
+
+
+def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
+    if decision.action not in (Action.REFIT, Action.PROBE):
+        return ()
+    if view.is_shared and not view.request.has_failed:
+        unload_seconds = _BUSY_UNLOAD_SECONDS
+    else:
+        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
+    # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
+    probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
+    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
+
+
+def on_prepared(view: ModelView, event: Prepared) -> Outcome:
+    """After a probe, a count is sent only if Ollama placed more than it."""
+    placement, fitted = view.in_force(event.placement) or event.placement.model_copy(), event.fitted
+    placement.prepared_by = ""
+    if fitted and (sizing := view.sizing(placement.options)):
+        ceiling = own_ceiling(view)
+        passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+        needs_count = fitted.layers > placement.layers or passes_ceiling
+        placement.layers = min(fitted.layers, placement.layers)
+        if needs_count:
+            placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
+    return Outcome(placement=placement)

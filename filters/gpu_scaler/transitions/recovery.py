@@ -1,0 +1,64 @@
+"""An attempt failed. Failures under one placement count as one step, whichever workers they come from."""
+
+from gpu_scaler.domain.decision import Action
+from gpu_scaler.domain.effects import Wait
+from gpu_scaler.domain.events import Failed, Requested
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.outcome import Outcome
+from gpu_scaler.domain.phase import is_same_load
+from gpu_scaler.domain.records import Followed, GaveUp
+from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.policy.decide import decide
+from gpu_scaler.policy.facts import FailedAttempt
+from gpu_scaler.transitions.gathering import gather_facts
+from gpu_scaler.transitions.leases import check_in
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.placing import carry_out
+from gpu_scaler.transitions.wanted_options import own_ceiling
+
+
+def on_failed(view: ModelView, event: Failed) -> Outcome:
+    check_in(view)
+    if _another_has_stepped(view, event.placement):
+        follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
+        return follows if view.valves.max_retries else _given_up(event)
+
+    failed = view.in_force(event.placement) or event.placement.model_copy()
+    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
+    if failed.cause is Cause.USER and is_about_the_gpu:
+        view.state.failed_ceiling = failed.layers
+    survivor = failed if event.in_transit and is_same_load(failed, view.resident) else None
+    attempt = FailedAttempt(failed, event.kind, event.retry)
+    facts = gather_facts(view, failed.options, survivor, own_ceiling(view), attempt)
+    decision = decide(facts)
+    if decision.action in (Action.GIVE_UP, Action.REFUSE):
+        _leave_behind(view, failed, is_broken=survivor is None)
+    if decision.action is Action.GIVE_UP:
+        return _given_up(event)
+    outcome = carry_out(view, event, facts, failed.options, decision)
+    if outcome.placement and is_about_the_gpu:
+        _count_strike(outcome.placement, failed)
+    return outcome
+
+
+def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
+    last = view.state.placement
+    return last is not None and last.epoch != failed.epoch and not last.broken
+
+
+def _given_up(event: Failed) -> Outcome:
+    return Outcome(records=(GaveUp(event.retry, event.kind),))
+
+
+def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:
+    failed.broken, failed.prepared_by = is_broken, ""
+    failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
+    view.state.placement = failed
+
+
+def _count_strike(placement: Placement, failed: Placement) -> None:
+    placement.strikes = failed.strikes + 1
+    placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
+    if not placement.reason:
+        # It repeats the failed placement, whose status line may still be owed.
+        placement.reason, placement.announced = failed.reason, failed.announced

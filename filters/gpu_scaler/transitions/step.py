@@ -1,0 +1,91 @@
+"""The one way in which the stored state of a server changes: an event goes in, effects and records come out."""
+
+from dataclasses import replace
+
+from gpu_scaler.domain.events import (
+    Claimed,
+    Event,
+    Failed,
+    Finished,
+    FirstToken,
+    ModelEvent,
+    PinDue,
+    PinLoaded,
+    Prepared,
+    Released,
+    Renewed,
+    Requested,
+    ServerEvent,
+    Tick,
+    Unloaded,
+)
+from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.outcome import Outcome
+from gpu_scaler.domain.records import Audience, Decided, Record
+from gpu_scaler.domain.state import Note, ServerState
+from gpu_scaler.transitions.admission import on_requested
+from gpu_scaler.transitions.claims import claim_memory
+from gpu_scaler.transitions.completion import on_finished
+from gpu_scaler.transitions.leases import expire, release, renew
+from gpu_scaler.transitions.measured_load import on_first_token
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.pinning import on_pin_due, on_pin_loaded
+from gpu_scaler.transitions.placing import on_prepared
+from gpu_scaler.transitions.recovery import on_failed
+from gpu_scaler.transitions.steadiness import note_reading
+
+MAX_NOTES = 20
+
+
+def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
+    """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    if isinstance(event, ServerEvent):
+        _server_step(server, observation, event, now)
+        return Outcome()
+    expire(server, now)
+    outcome = _model_step(ModelView(server, observation, event.request, now), event)
+    records = tuple(record for record in outcome.records if not _is_seen_again(server, event.request.model, record))
+    for record in records:
+        if record.audience is Audience.HISTORY:
+            server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=event.request.model, text=str(record))]
+    return replace(outcome, records=records)
+
+
+def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
+    match event:
+        case Requested():
+            return on_requested(view, event)
+        case Prepared():
+            return on_prepared(view, event)
+        case FirstToken():
+            return on_first_token(view, event)
+        case Failed():
+            return on_failed(view, event)
+        case Finished():
+            return on_finished(view, event)
+        case PinDue():
+            return on_pin_due(view, event)
+        case PinLoaded():
+            return on_pin_loaded(view, event)
+
+
+def _server_step(server: ServerState, observation: Observation, event: ServerEvent, now: float) -> None:
+    match event:
+        case Tick():
+            expire(server, now)
+            note_reading(server, observation.reading, now)
+        case Claimed():
+            claim_memory(server, event.owner, event.size_bytes, observation, now)
+        case Renewed():
+            renew(server, event.owner, now)
+        case Released():
+            release(server, event.owner, now)
+        case Unloaded():
+            server.unloaded_at = now
+
+
+def _is_seen_again(server: ServerState, model: str, record: Record) -> bool:
+    """What is only observed stays as it is, and would be noted again with every message."""
+    if not (isinstance(record, Decided) and record.only_observed and server.notes):
+        return False
+    return (server.notes[-1].model, server.notes[-1].text) == (model, str(record))
