@@ -9,13 +9,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-versions", action="store_true", help="also run older versions of Open WebUI and Ollama")
+    parser.addoption("--slow", action="store_true", help="also run the slow variants of what is tested anyway")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The tests in stack/ share their servers, so they run in one process, and all others in a second."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("stack" if item.path.parent.name == "stack" else "rest"))
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session")

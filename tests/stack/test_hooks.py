@@ -5,7 +5,9 @@ import pytest
 from rig.card import MIB
 from rig.ollama import DICTATION
 from rig.page import text_of
+from rig.process import wait_for
 from rig.scripted import MODEL, Fault, counted
+from rig.webui import leases_in
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +58,30 @@ def test_a_loop_inside_a_tool_call_is_no_crash(scripted, page):
     scripted.faults = [None, *[Fault(silent=True)] * 3]
     reply = page.chat(MODEL, function_calling="native").ask()
     assert (reply.statuses, scripted.loads, len(scripted.chats)) == ([], [-1], 3)
+
+
+@pytest.mark.parametrize("stopped", [False, True], ids=["to its end", "stopped"])
+def test_the_lease_lasts_as_long_as_the_real_request(scripted, page, webui, stopped):
+    scripted.token_seconds, chat = 0.02, page.chat(MODEL)
+    reply = chat.send("count 1 100000" if stopped else "count 1 60").wait_for_words()
+    assert leases_in(webui.stored()) == 1
+    if stopped:
+        chat.stop()
+    reply.wait()
+    wait_for(lambda: not leases_in(webui.stored()), 10)
+
+
+def test_the_real_request_keeps_a_pin_for_a_day(scripted, page, webui):
+    webui.set_valves(intercept_requests=False, pinned_models=MODEL)
+    assert page.chat(MODEL, keep_alive="5m").ask().whole
+    assert scripted.chats[-1]["keep_alive"] == "24h"
+
+
+def test_the_context_grows_before_the_real_request_is_cut(scripted, page, webui):
+    webui.set_valves(intercept_requests=False, grow_context=True)
+    chat = page.chat(MODEL)
+    assert chat.ask().whole
+    short = scripted.chats[-1]["options"]["num_ctx"]
+    scripted.faults = [Fault("the prompt exceeds the context length")]
+    assert chat.ask().whole
+    assert scripted.chats[-1]["options"]["num_ctx"] == 2 * short

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.marks import slow
 from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
 from vram_estimator import InputError
 
@@ -21,6 +22,11 @@ def reinstall(webui, content=None):
     """New code gives a new Filter, which remembers no fault."""
     webui.admin.install((content or SOURCE) + f"\n# {os.urandom(8).hex()}\n")
     webui.mark()
+
+
+def patched(source, old, new):
+    assert source.count(old) == 1
+    return source.replace(old, new)
 
 
 def attempts(webui, scripted, page):
@@ -44,9 +50,10 @@ def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page
     assert attempts(webui, scripted, page) == [4, 4]
 
     webui.set_valves(max_retries=2)
-    broken = SOURCE.replace("self._recent_chats, self._hooks = RecentChats(), Hooks()", "self._recent_chats = None")
+    # Its Filter cannot work, and its valves refuse the saved value. Open WebUI makes the Filter before it finds that.
+    broken = patched(SOURCE, "self._recent_chats, self._hooks = RecentChats(), Hooks()", "self._recent_chats = None")
     with pytest.raises(InputError, match="refused"):
-        webui.admin.install(broken.replace("limits=(0, 10),", "limits=(3, 10),"))
+        webui.admin.install(patched(broken, "limits=(0, 10),", "limits=(3, 10),"))
     assert attempts(webui, scripted, page) == [3, 3]
 
     webui.toggle()
@@ -90,7 +97,7 @@ def test_a_lost_card(webui, smol, ollama):
     assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
 
 
-@pytest.mark.parametrize("damage", ["corrupt", "read-only", "a later format"])
+@pytest.mark.parametrize("damage", [slow("corrupt"), slow("read-only"), "a later format"])
 def test_an_unusable_store(webui, smol, damage):
     assert smol().ask().whole
     if damage == "a later format":
@@ -104,14 +111,14 @@ def test_an_unusable_store(webui, smol, damage):
         webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
     try:
         reinstall(webui)
-        goes_through_with_one_line(webui, smol(), "the state in SQLite is unusable")
+        goes_through_with_one_line(webui, smol(), "state in SQLite is unusable")
         assert damage != "a later format" or set(webui.stored().values()) == {'{"format": 2}'}
     finally:
         shutil.rmtree(webui.state_file.parent)
 
 
 @pytest.mark.parametrize(
-    ("show", "seconds"), [(["junk"], 0), ({"model_info": {"general.architecture": 7}}, 0), (None, 20)]
+    ("show", "seconds"), [(["junk"], 0), ({"model_info": {"general.architecture": 7}}, 0), slow(None, 20)]
 )
 def test_no_usable_description(webui, scripted, page, show, seconds):
     scripted.show, scripted.show_seconds = show or scripted.show, seconds
@@ -135,7 +142,7 @@ def test_a_mistyped_valve_is_named_to_the_admin_and_chats_go_on(webui, smol):
     assert "write it like 8GB" in smol().ask().statuses[0]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", slow("git")])
 def test_the_installed_package_installs_the_function(webui, ollama, tmp_path, origin):
     def run(*command, **env):
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from rig.card import GIB, MIB
+from rig.marks import slow
 from rig.ollama import DICTATION, SMOL
 from rig.page import Page, text_of
 from rig.process import wait_for
@@ -41,7 +42,7 @@ def test_without_the_filter_a_full_card_costs_a_reply(smol, ollama, webui):
     assert not chat.ask().whole
 
 
-@pytest.mark.parametrize("driver_context", [0, 300 * MIB])
+@pytest.mark.parametrize("driver_context", [0, slow(300 * MIB)])
 def test_a_card_filled_between_messages_costs_one_planned_reload(smol, ollama, driver_context):
     ollama.card.set(runtime=driver_context, scratch=SCRATCH)
     chat = smol()
@@ -69,6 +70,7 @@ def test_a_card_filled_in_mid_reply_gives_the_same_reply(smol, ollama):
     assert len(reply.statuses) == 1
 
 
+@pytest.mark.slow
 def test_lacking_working_memory_is_learned_once(smol, ollama, webui, smol_bytes):
     ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
     chat = smol()
@@ -85,7 +87,7 @@ def test_lacking_working_memory_is_learned_once(smol, ollama, webui, smol_bytes)
     assert ollama.crashes == crashes
 
 
-@pytest.mark.parametrize("free", [500 * MIB, 645 * MIB, 660 * MIB, 700 * MIB])
+@pytest.mark.parametrize("free", [slow(500 * MIB), 645 * MIB, slow(660 * MIB), slow(700 * MIB)])
 def test_a_users_count_that_is_too_high(smol, ollama, free):
     """With a little over Ollama's reserve free, such a count would hang it."""
     ollama.card.fill(leave=free)
@@ -95,6 +97,7 @@ def test_a_users_count_that_is_too_high(smol, ollama, free):
     assert len(ollama.loads) == 1
 
 
+@pytest.mark.slow
 def test_a_users_count_is_a_ceiling(smol, ollama, webui):
     webui.set_valves(cooldown_seconds=0)
     for count in (10, 10, 20, 0, 0):
@@ -117,6 +120,7 @@ def test_the_model_returns_when_the_other_program_quits(smol, ollama, webui):
     assert (ollama.layers, len(ollama.loads)) == (31, 2)
 
 
+@pytest.mark.slow
 def test_a_lower_limit_is_obeyed_at_once(smol, ollama, webui):
     ollama.card.set(runtime=400 * MIB, other=800 * MIB, total=2 * GIB)
     chat = smol()
@@ -128,6 +132,7 @@ def test_a_lower_limit_is_obeyed_at_once(smol, ollama, webui):
     assert len(ollama.loads) == 2
 
 
+@pytest.mark.slow
 def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui, smol_bytes):
     webui.set_valves(cooldown_seconds=0)
     easy, demanding = smol(), smol()
@@ -152,6 +157,7 @@ def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui
     assert (ollama.layers, ollama.crashes) == (lowered, 0)
 
 
+@pytest.mark.slow
 def test_wavering_memory_does_not_thrash(smol, ollama):
     ollama.card.set(total=8 * GIB)
     assert smol().ask().whole
@@ -163,7 +169,7 @@ def test_wavering_memory_does_not_thrash(smol, ollama):
     assert 1 <= len(ollama.loads) <= 2
 
 
-@pytest.mark.parametrize("pinned", ["", SMOL])
+@pytest.mark.parametrize("pinned", ["", slow(SMOL)])
 def test_two_names_for_one_weights_file_are_one_model(page, ollama, webui, pinned):
     ollama.http.post("/api/create", json={"model": "pirate", "from": SMOL, "system": "Talk like a pirate."})
     try:

@@ -11,6 +11,7 @@ import pytest
 
 from rig import hollow
 from rig.card import GIB, MIB, Card
+from rig.marks import slow
 from rig.page import Page
 from rig.process import wait_for
 from rig.shapes import SHAPES
@@ -71,6 +72,7 @@ def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, pa
     assert 0 < server.layers < 9
 
 
+@pytest.mark.slow
 def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
     hollow_ollama, hollow_models, webui, page, by_engine
 ):
@@ -92,6 +94,7 @@ def test_pins_that_do_not_fit_together_are_named(hollow_ollama, hollow_models, w
     assert "a:latest" in server.resident()
 
 
+@pytest.mark.slow
 def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b")
     server = hollow_ollama(total=4 * GIB)
@@ -104,6 +107,7 @@ def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
     assert server.layers < 9
 
 
+@pytest.mark.slow
 def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama, hollow_models, webui):
     install_small(hollow_models, "a")
     server = hollow_ollama(OLLAMA_CONTEXT_LENGTH=32768, total=1500 * MIB)
@@ -131,6 +135,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
         assert server.resident()["a:latest"]["context_length"] == 2048
 
 
+@pytest.mark.slow
 def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page, by_engine):
     server = hollow_ollama("llama-8b", total=8 * GIB)
     server.card.set(runtime=300 * MIB)
@@ -146,8 +151,8 @@ def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webu
     ("settings", "learned"),
     [
         ({"OLLAMA_NUM_PARALLEL": 4}, [None, "f16", 4]),
-        ({"OLLAMA_FLASH_ATTENTION": 0}, [False, "f16", 1]),
-        ({"OLLAMA_FLASH_ATTENTION": 1, "OLLAMA_KV_CACHE_TYPE": "q4_0"}, [True, "q4_0", 1]),
+        slow({"OLLAMA_FLASH_ATTENTION": 0}, [False, "f16", 1]),
+        slow({"OLLAMA_FLASH_ATTENTION": 1, "OLLAMA_KV_CACHE_TYPE": "q4_0"}, [True, "q4_0", 1]),
     ],
 )
 def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui, page, settings, learned):
@@ -181,6 +186,7 @@ def test_two_cards_are_each_kept_under_the_limit(ollama, hollow_ollama, hollow_m
 
 
 @pytest.mark.parametrize("first", ["pin", "a"])
+@pytest.mark.slow
 def test_a_pin_is_evicted_last_where_ollama_keeps_models_for_ever(hollow_ollama, hollow_models, webui, page, first):
     install_small(hollow_models, "a", "b", "c", "pin")
     server = hollow_ollama(total=8 * GIB, OLLAMA_KEEP_ALIVE=-1, OLLAMA_MAX_LOADED_MODELS=2)
@@ -215,6 +221,7 @@ def test_a_model_that_answers_another_client_is_not_waited_for(hollow_ollama, ho
     assert looks < 60 and len([line for line in webui.said() if "unloading" in line]) == 1
 
 
+@pytest.mark.slow
 def test_a_model_whose_unload_waits_for_an_earlier_one_is_not_taken_for_busy(hollow_ollama, hollow_models, webui, page):
     install_small(hollow_models, "a", "b", "c")
     server = hollow_ollama(total=3 * GIB)
@@ -235,6 +242,7 @@ def test_a_model_whose_unload_waits_for_an_earlier_one_is_not_taken_for_busy(hol
 
 
 @pytest.mark.parametrize("told", [False, True], ids=["learned", "told"])
+@pytest.mark.slow
 def test_what_ollama_is_told_to_leave_free_stays_free(hollow_ollama, webui, page, told):
     server = hollow_ollama("llama-3b", total=5 * GIB, OLLAMA_GPU_OVERHEAD=1536 * MIB, LLAMA_ARG_FIT_TARGET=2048)
     webui.set_valves(cooldown_seconds=0, **{"gpu_overhead": "1.5 GB", "fit_target": "2048"} if told else {})

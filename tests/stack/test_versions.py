@@ -91,5 +91,6 @@ def test_an_older_ollama_with_no_card(webui, tmp_path):
             reply = chat.send("Tell me a long story about a fox.").wait_for_words()
             for runner in older.runners():
                 os.kill(runner, signal.SIGKILL)
-            assert reply.wait().whole or "cannot continue" in reply.error
+            assert reply.wait().whole, reply.error
+            assert reply.text.count(reply.text[:24]) == 1 and older.log.count("starting llama server") > 1
             assert chat.ask("Hi").whole

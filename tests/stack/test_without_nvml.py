@@ -27,6 +27,7 @@ def exporter(ollama):
         yield server
 
 
+@pytest.mark.slow
 def test_a_quiet_card_with_titles_loads_once(smol, ollama, webui):
     webui.set_valves(cooldown_seconds=0)
     chat = smol(num_ctx=6144)
@@ -47,6 +48,7 @@ def test_a_squeeze_is_survived_and_the_model_returns(smol, ollama, webui):
     assert chat.ask().statuses == ["GPU memory is free again: running all 31 layers on the GPU"]
 
 
+@pytest.mark.slow
 def test_a_squeeze_in_mid_reply(smol, ollama):
     undisturbed = smol(max_tokens=24).ask(DICTATION).text
     ollama.card.set(scratch=SCRATCH)
@@ -55,6 +57,7 @@ def test_a_squeeze_in_mid_reply(smol, ollama):
     assert (reply.wait().text, ollama.crashes) == (undisturbed, 1)
 
 
+@pytest.mark.slow
 def test_a_remembered_count_is_never_sent_to_a_card_that_it_would_hang(smol, ollama, smol_bytes):
     ollama.card.set(scratch=2 * GIB - smol_bytes + 20 * MIB)
     easy, demanding = smol(), smol()
@@ -70,6 +73,7 @@ def test_a_remembered_count_is_never_sent_to_a_card_that_it_would_hang(smol, oll
     assert ollama.loads == [-1]
 
 
+@pytest.mark.slow
 def test_a_users_count_that_is_too_high_fails_once(smol, ollama, smol_bytes):
     ollama.card.set(runtime=400 * MIB)
     ollama.card.fill(leave=smol_bytes + 360 * MIB)
@@ -90,6 +94,7 @@ def test_the_size_valve_enforces_a_limit(smol, ollama, webui):
     assert len(ollama.loads) == 2
 
 
+@pytest.mark.slow
 def test_wavering_memory_reloads_nothing(smol, ollama):
     for turn in range(6):
         assert smol(max_tokens=1).ask("Hi").whole
@@ -122,6 +127,7 @@ def test_a_load_that_no_reading_saw_is_protected_from_the_next_reading_on(smol, 
     assert (chat.ask().whole, len(ollama.loads), ollama.crashes) == (True, 2, 0)
 
 
+@pytest.mark.slow
 def test_a_late_first_reading_does_not_keep_a_model_on_the_cpu(smol, ollama, webui, exporter):
     webui.set_valves(gpu_sources=f"{ollama.url} = {exporter.url}", cooldown_seconds=4)
     ollama.card.fill()

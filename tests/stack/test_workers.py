@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from rig.card import MIB
+from rig.marks import slow
 from rig.ollama import SMOL
 from rig.process import wait_for
 from rig.redis import Redis
@@ -46,7 +47,7 @@ class Cluster:
         return [line for webui in self.webuis for line in webui.said("INFO")]
 
 
-@pytest.fixture(scope="module", params=["SQLite", "Redis"])
+@pytest.fixture(scope="module", params=["SQLite", slow("Redis")])
 def running(request, ollama_server, webui_server, tmp_path_factory):
     data = webui_server.copy_data(tmp_path_factory.mktemp("data"))
 
@@ -107,6 +108,7 @@ def test_ten_failures_at_once_are_one_step(cluster, ollama):
     assert count == ollama.loads[-1] and count < (31 if ollama.runs_llama_server else 1)
 
 
+@pytest.mark.slow
 def test_losing_a_worker_or_redis_loses_no_reply(cluster, ollama):
     ollama.card.set(scratch=32 * MIB)
     if cluster.redis:
@@ -119,5 +121,7 @@ def test_losing_a_worker_or_redis_loses_no_reply(cluster, ollama):
         os.kill(worker, signal.SIGKILL)
         ollama.card.fill()
     assert all(map(cluster.ask, range(3)))
-    # A lease that could not be given back while Redis was away just runs out.
-    wait_for(lambda: cluster.redis or not cluster.leases())
+    if cluster.redis:
+        # A worker tries its store again after a rest, and Redis has come back empty.
+        wait_for(lambda: cluster.ask(0) and cluster.redis.stored(), 60, "the state to be shared again")
+    wait_for(lambda: not cluster.leases())
