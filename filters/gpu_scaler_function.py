@@ -6870,7 +6870,8 @@ def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
     loaded = facts.loaded
     if not loaded or proposal.cause is not Cause.RAISE or facts.failed:
         return proposal
-    would_be_refused = facts.memory is not None and limits.are_too_few(loaded.layers)
+    more_is_likely = facts.memory is not None or loaded.cause is Cause.USER
+    would_be_refused = more_is_likely and limits.are_too_few(loaded.layers)
     if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
         return keep_because(reason)
     target = proposal.layers if proposal.expected_layers is None else proposal.expected_layers
@@ -7012,7 +7013,8 @@ def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -
 
 
 def _for_a_lesson(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
-    if loaded.layers <= room.cap or loaded.cause is Cause.LIFTED:
+    as_it_is = replace(room, memory=replace(room.memory, claimed_bytes=0))
+    if loaded.layers <= as_it_is.cap or loaded.cause is Cause.LIFTED:
         return None
     layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
     return eviction(facts, LESSON_REASON) or count_in(room, layers, Cause.LESSON, LESSON_REASON)
@@ -7207,19 +7209,22 @@ def _is_in_doubt(facts: Facts, count: int) -> bool:
 # ---- gpu_scaler/policy/decide.py -------------------------------------------------------------------------------------
 # Where a model's layers go: work out the limits, propose, stabilise, and apply the limits.
 #
+# These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
+#
 # 1. A model that has to be loaded anyway is left to Ollama's own fit. It gets a count only if that fit would pass a
 #    limit, or if more layers are known to fit: by a measured load, or beside other models.
-# 2. A loaded model is left alone up to the memory limit. Within the tolerance above it, it is left alone until another
-#    program grows, or the card begins to spill on Windows.
+# 2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
+#    once another program grows, or the card begins to spill on Windows.
 # 3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
 #    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-# 4. A raise needs a worthwhile gain that was seen to last through the whole wait, and a chat that has the model to
-#    itself. With a sensor, a model so far down that the request would be refused needs only the gain.
-# 5. A user's num_gpu is a ceiling, except for a model whose header cannot be read, where Ollama's own fit may pass it.
+# 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself. With a sensor, the gain
+#    must be seen to last through the wait. A model so far down that the request would be refused needs only the gain,
+#    if a sensor shows that, or if it was another user's num_gpu that put it there.
+# 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
 #    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 # 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
 # 7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-# 8. From Ollama 0.30 on, a model that it fitted by itself is not raised until memory has been freed.
+# 8. From Ollama 0.30 on, a model that it fitted by itself is not raised until a sensor, if any, shows freed memory.
 # 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 # 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 #
@@ -7407,7 +7412,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
     request, modelfile = view.request, view.description.options
     if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, None
+        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return modelfile | request.options, own_ceiling(view)
@@ -7639,8 +7644,10 @@ def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement
     header_is_missed = not has_header and last.is_sized and is_same_load(last, view.resident)
     if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
         return None
+    ceiling = own_ceiling(view)
+    count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)
     # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
-    return last if listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+    return last if listed or count_is_needed else last.model_copy(update={"num_gpu": None})
 
 
 def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
@@ -7662,7 +7669,7 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
-    if not (event.request.has_failed and placement.teaches and placement.room_bytes):
+    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(
         layers=placement.layers,
@@ -7707,6 +7714,10 @@ def layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
 # Loading pinned models, and keeping them last in Ollama's order of eviction.
 
 
+# This takes whatever is loaded, and overrules a Modelfile's count.
+_AS_LOADED = {"num_gpu": -1}
+
+
 def _embeds(view: ModelView) -> bool:
     return bool(view.description.profile and view.description.profile.embeds)
 
@@ -7748,7 +7759,8 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
     pin, residents, pins = view.resident, view.observation.residents, view.valves.pins
     effects: tuple[Effect, ...] = ()
     if not pin or needs_renewal(pin, residents, pins, view.now):
-        effects = (Preload(event.options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
+        options = event.options | (_AS_LOADED if pin else {})
+        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
     if view.observation.listed and event.other_pins - {row.name for row in residents}:
         obstacle = (
             f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
@@ -7765,8 +7777,7 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
     if not pins:
         return effects
     if keep_alive := corrected_keep_alive(view.request.model, observation.residents, pins, view.now):
-        # -1 takes whatever is loaded, and overrules a Modelfile's count.
-        effects.append(Preload(placement.load_options | {"num_gpu": -1}, keep_alive))
+        effects.append(Preload(placement.load_options | _AS_LOADED, keep_alive))
     offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
     pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
     if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.events import Prepared
+from gpu_scaler.domain.events import Claimed, PinDue, Prepared
 from gpu_scaler.domain.history import History
 from gpu_scaler.domain.model import Model, Resident
 from gpu_scaler.domain.ollama_errors import FailureKind
@@ -482,3 +482,44 @@ def test_a_program_that_starts_on_a_hidden_card_during_a_load_does_not_unhide_it
     world.hidden_cards = (replace(second, free_bytes=23 * GIB),)
     world.answer(placement)
     assert world.state.cards_used["second"] is False
+
+
+def test_a_retry_that_was_never_measured_teaches_nothing():
+    world = World()
+    placement = world.send(world.fail(world.admit().placement, FailureKind.GPU_MEMORY))
+    world.listed = False
+    assert world.answer(placement, has_failed=True) is None
+
+
+@pytest.mark.parametrize("sighted", [True, False])
+def test_a_users_low_count_is_kept_by_their_title_and_refuses_nobody(sighted):
+    world = World(min_gpu_percent=50)
+    world.sighted = sighted
+    world.chat(ceiling=5)
+    assert world.chat(role=Role.TRAILING_TASK).action is Action.KEEP
+    world.chat(conversation="another")
+    assert world.loads == [5, None]
+
+
+def test_a_claim_does_not_move_a_model_that_has_a_lesson():
+    world = taught()
+    world.play(Claimed("an image", GIB))
+    assert world.chat().action is Action.KEEP
+
+
+def test_a_ceiling_holds_through_a_missed_answer():
+    world = World()
+    world.other = 4 * GIB
+    world.chat(ceiling=25)
+    world.fill()
+    world.chat(ceiling=25)
+    world.layers, world.other, world.listed = None, 0, False
+    world.chat(ceiling=25)
+    assert 0 < world.layers <= 25
+
+
+def test_renewing_a_pin_does_not_bring_back_its_modelfiles_count():
+    world = World(pinned_models=NAME)
+    world.chat()
+    (renewal,) = world.play(PinDue(world.request(), may_evict=True)).effects
+    assert renewal.options["num_gpu"] == -1

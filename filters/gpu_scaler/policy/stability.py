@@ -34,7 +34,8 @@ def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
     loaded = facts.loaded
     if not loaded or proposal.cause is not Cause.RAISE or facts.failed:
         return proposal
-    would_be_refused = facts.memory is not None and limits.are_too_few(loaded.layers)
+    more_is_likely = facts.memory is not None or loaded.cause is Cause.USER
+    would_be_refused = more_is_likely and limits.are_too_few(loaded.layers)
     if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
         return keep_because(reason)
     target = proposal.layers if proposal.expected_layers is None else proposal.expected_layers

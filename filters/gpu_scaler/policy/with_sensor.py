@@ -50,7 +50,8 @@ def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -
 
 
 def _for_a_lesson(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
-    if loaded.layers <= room.cap or loaded.cause is Cause.LIFTED:
+    as_it_is = replace(room, memory=replace(room.memory, claimed_bytes=0))
+    if loaded.layers <= as_it_is.cap or loaded.cause is Cause.LIFTED:
         return None
     layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
     return eviction(facts, LESSON_REASON) or count_in(room, layers, Cause.LESSON, LESSON_REASON)

@@ -18,7 +18,7 @@ from gpu_scaler.transitions.leases import check_in, hold_context
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.placing import carry_out
 from gpu_scaler.transitions.steadiness import note_reading
-from gpu_scaler.transitions.wanted_options import wanted_options, with_context
+from gpu_scaler.transitions.wanted_options import own_ceiling, wanted_options, with_context
 
 _MAX_WAIT_SECONDS = 300
 _LOAD_WAIT_SECONDS = 120
@@ -88,8 +88,10 @@ def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement
     header_is_missed = not has_header and last.is_sized and is_same_load(last, view.resident)
     if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
         return None
+    ceiling = own_ceiling(view)
+    count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)
     # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
-    return last if listed or last.cause is Cause.USER else last.model_copy(update={"num_gpu": None})
+    return last if listed or count_is_needed else last.model_copy(update={"num_gpu": None})
 
 
 def _would_serve_unseen(view: ModelView, last: Placement) -> bool:

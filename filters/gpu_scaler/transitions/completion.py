@@ -13,7 +13,7 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
-    if not (event.request.has_failed and placement.teaches and placement.room_bytes):
+    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(
         layers=placement.layers,

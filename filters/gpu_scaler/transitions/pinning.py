@@ -16,6 +16,9 @@ from gpu_scaler.transitions.claims import claim_load
 from gpu_scaler.transitions.leases import check_in
 from gpu_scaler.transitions.model_view import ModelView
 
+# This takes whatever is loaded, and overrules a Modelfile's count.
+_AS_LOADED = {"num_gpu": -1}
+
 
 def _embeds(view: ModelView) -> bool:
     return bool(view.description.profile and view.description.profile.embeds)
@@ -58,7 +61,8 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
     pin, residents, pins = view.resident, view.observation.residents, view.valves.pins
     effects: tuple[Effect, ...] = ()
     if not pin or needs_renewal(pin, residents, pins, view.now):
-        effects = (Preload(event.options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
+        options = event.options | (_AS_LOADED if pin else {})
+        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
     if view.observation.listed and event.other_pins - {row.name for row in residents}:
         obstacle = (
             f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
@@ -75,8 +79,7 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
     if not pins:
         return effects
     if keep_alive := corrected_keep_alive(view.request.model, observation.residents, pins, view.now):
-        # -1 takes whatever is loaded, and overrules a Modelfile's count.
-        effects.append(Preload(placement.load_options | {"num_gpu": -1}, keep_alive))
+        effects.append(Preload(placement.load_options | _AS_LOADED, keep_alive))
     offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
     pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
     if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):

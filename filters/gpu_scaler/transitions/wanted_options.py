@@ -2,7 +2,7 @@
 
 from gpu_scaler.domain.options import RunnerOptions
 from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.context_size import choose_context, ladder
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
@@ -20,7 +20,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
     request, modelfile = view.request, view.description.options
     if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, None
+        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return modelfile | request.options, own_ceiling(view)
