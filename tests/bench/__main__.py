@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, fits, overhead, pressure, quiet, speed
+from bench import accuracy, answers, fits, harm, overhead, pressure, quiet, speed
 from rig import install
 from rig.shapes import SHAPES
 
@@ -14,6 +14,7 @@ PARTS = {
     "pressure": pressure,
     "overhead": overhead,
     "quiet": quiet,
+    "harm": harm,
     "answers": answers,
 }
 
@@ -29,6 +30,7 @@ parser.add_argument(
 parser.add_argument(
     "--record", action="store_true", help="accuracy, quiet, answers: write what was measured to tests/data"
 )
+parser.add_argument("--traces", type=int, default=10_000, help="harm: how many to play")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from bench.accuracy import profile_of
@@ -33,13 +34,16 @@ def recorded_fit(shape, context, free_bytes):
     return None
 
 
+@lru_cache(maxsize=4096)
+def _lighter_load(pricing, blocks):
+    lighter, whole = Pricing(pricing.profile, replace(pricing.settings, cpu_expert_blocks=blocks)), pricing.total_layers
+    listing = Listing(lighter)
+    return Loaded(whole, True, lighter.estimate(whole).gpu_bytes, listing.line(whole - 1)[0], listing.line(whole)[1])
+
+
 def _with_experts_in_ram(pricing, room_bytes):
-    profile, whole = pricing.profile, pricing.total_layers
-    for blocks in range(1, len(profile.blocks) + 1):
-        lighter = Pricing(profile, replace(pricing.settings, cpu_expert_blocks=blocks))
-        if (gpu_bytes := lighter.estimate(whole).gpu_bytes) <= room_bytes:
-            return Loaded(whole, True, gpu_bytes, Listing(lighter).line(whole - 1)[0], Listing(lighter).line(whole)[1])
-    return None
+    loads = (_lighter_load(pricing, blocks) for blocks in range(1, len(pricing.profile.blocks) + 1))
+    return next((loaded for loaded in loads if loaded.gpu_bytes <= room_bytes), None)
 
 
 def _pricing(shape, version, options, free_bytes):
@@ -54,11 +58,15 @@ def evicts_others(shape, version, options, free_bytes):
     return layers > 0 and not Scheduler(pricing).spares_others(layers, [free_bytes])
 
 
-def computed_load(shape, version, options, seen_free_bytes, reserve_bytes=None):
-    pricing, count = _pricing(shape, version, options, seen_free_bytes), options.get("num_gpu", -1)
-    scheduler = Scheduler(pricing, reserve_bytes)
+def load_under(scheduler, count, seen_free_bytes):
+    pricing = scheduler.pricing
     found = pricing.estimate(scheduler.own_fit([seen_free_bytes]) if count < 0 else count)
     moves_experts = count < 0 and scheduler.offloads_experts and found.layers < found.total_layers
     if moves_experts and (loaded := _with_experts_in_ram(pricing, seen_free_bytes - scheduler.reserve_bytes)):
         return loaded
     return Loaded(found.layers, False, found.gpu_bytes, *scheduler.reported(found.layers))
+
+
+def computed_load(shape, version, options, seen_free_bytes, reserve_bytes=None):
+    scheduler = Scheduler(_pricing(shape, version, options, seen_free_bytes), reserve_bytes)
+    return load_under(scheduler, options.get("num_gpu", -1), seen_free_bytes)
