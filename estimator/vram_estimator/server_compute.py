@@ -26,6 +26,7 @@ class ServerComputeBuffer:
         self._numbers: dict[_HeapState, int] = {}
         self._steps: dict[Hashable, GraphStep] = {}
         self._outcomes: dict[tuple[int, Hashable], tuple[int, Buffer]] = {}
+        self._layouts: dict[tuple[range, int, bool], Buffer] = {}
 
     def floor_bytes(self, output_matrix_in_ram: bool) -> int:
         """No layout on one card needs less."""
@@ -68,6 +69,11 @@ class ServerComputeBuffer:
 
     def on_card(self, held: range, in_ram: int, output_here: bool, output_in_ram: bool) -> Buffer:
         """For a card that holds the blocks `held`, and computes the first `in_ram` blocks as well."""
+        if (layout := (held, in_ram, output_here)) not in self._layouts:
+            self._layouts[layout] = self._laid_out(*layout)
+        return self._layouts[layout]
+
+    def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
         onward, graph = self._onward(held, in_ram), ServerGraph(self._profile, self._run)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from unittest.mock import patch
 
 from bench.accuracy import profile_of
 from differential.ollama import HangError, OllamaInMemory
@@ -17,10 +18,13 @@ from gpu_scaler.domain.records import GaveUp, Taught
 from gpu_scaler.domain.request import Request
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.transitions import calibration
 from gpu_scaler.transitions.measurement import measure, probed_load
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.step import step
+from vram_estimator import listing
 from vram_estimator.listing import Load
+from vram_estimator.pricing import Pricing
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,22 @@ def _model(name, shape, version):
     return Model(name, version, Description(profile_of(shape), files=name))
 
 
+_pricings = {}
+
+
+def _shared_pricing(profile, settings):
+    if (key := (id(profile), settings)) not in _pricings:
+        _pricings[key] = Pricing(profile, settings)
+    return _pricings[key]
+
+
 class WithFilter(NoFilter):
     """It does what the service does, on the trace's clock."""
+
+    def play(self):
+        # Most of the time would go into pricing the same few models again and again.
+        with patch.object(calibration, "Pricing", _shared_pricing), patch.object(listing, "Pricing", _shared_pricing):
+            return super().play()
 
     def __init__(self, trace, **valves):
         super().__init__(trace)
