@@ -67,6 +67,10 @@ class Scheduler:
         """The layers that it places when no num_gpu is sent. For experts in RAM, as many as take that memory."""
         return next(n for n in range(self.pricing.total_layers, -1, -1) if not n or self.accepts(n, free_bytes))
 
+    def room_behind(self, layers: int) -> int:
+        """The least free memory in which it places this many layers on one card."""
+        return self._held_back_bytes(layers) + self.pricing.layer_bytes(layers)
+
     def reserve_behind(self, layers: int, free_bytes: int) -> int:
         """The largest reserve under which it places this many layers on one card."""
         return max(0, free_bytes - self.pricing.held_back_bytes(layers) - self.pricing.layer_bytes(layers))

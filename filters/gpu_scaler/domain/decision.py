@@ -33,6 +33,8 @@ class Decision:
     model: str = ""
     # If the retry works, the conversation has learned how much room it needs.
     teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
 
 
 def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:

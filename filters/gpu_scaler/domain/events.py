@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpu_scaler.domain.ollama_errors import FailureKind
 from gpu_scaler.domain.options import RunnerOptions
+from gpu_scaler.domain.records import Explanation
 from gpu_scaler.domain.request import Request
 from gpu_scaler.domain.state import Calibration, Placement
 from vram_estimator.listing import Load
@@ -34,7 +35,6 @@ class Measurement:
 
     load: Load
     calibration: Calibration | None = None
-    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,17 @@ class FirstToken:
     request: Request
     placement: Placement
     measurement: Measurement | None = None
-    # Whether this request has a user who can be shown a status line.
-    can_tell: bool = False
+
+
+@dataclass(frozen=True)
+class Explained:
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    request: Request
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,8 @@ class Failed:
     retry: int = 0
     # The connection failed, which says nothing about the runner.
     in_transit: bool = False
+    # The reply just stopped, so the runner may have lived on.
+    was_silent: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +129,6 @@ class Unloaded:
     """A model left because the filter asked it to."""
 
 
-ModelEvent = Requested | Prepared | FirstToken | Failed | Finished | PinDue | PinLoaded
+ModelEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished | PinDue | PinLoaded
 ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
 Event = ModelEvent | ServerEvent

@@ -18,6 +18,9 @@ class History:
         self._latest_at: float | None = None
 
     def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
+        if self._latest_at is not None and at < self._latest_at:
+            # The clock was set back.
+            self._steps.clear()
         if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
             self.unbroken_since = at
         self._latest_at = at

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpu_scaler.domain.reading import Reading, noise_bytes
+from vram_estimator.units import MIB
 
 _MOST_SWING_PERCENT = 4
+# On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
+_SPILL_PERCENT = 97
+_SPILL_BYTES = 256 * MIB
 
 
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
@@ -60,14 +64,21 @@ class Memory:
         return noise_bytes(self.cards)
 
     @property
-    def spills(self) -> bool:
-        return any(card.spills for card in self.cards)
+    def spill_percent(self) -> float:
+        """100 where a full card fails instead of spilling."""
+        shares = (100 * (1 - _SPILL_BYTES / card.total_bytes) for card in self.cards if card.spills)
+        return max(_SPILL_PERCENT, min(shares, default=100))
 
     @property
     def used_percent(self) -> float:
         """Of the fullest card that the model is on, or of the emptiest if it is on none."""
         held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
         return max(held) if held else min(card.used_percent for card in self.cards)
+
+    def headroom_bytes(self, percent: float) -> int:
+        """What can still be taken before a card that the model is on passes `percent`."""
+        cards = [card for card, own in zip(self.cards, self.own_bytes, strict=True) if own] or self.cards
+        return min(card.free_bytes - int(card.total_bytes * (100 - percent) / 100) for card in cards)
 
     def budget_bytes(self, percent: float) -> tuple[int, ...]:
         """What the model may take of each card without filling it past `percent`."""

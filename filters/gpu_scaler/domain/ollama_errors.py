@@ -23,6 +23,8 @@ class Failure:
     kind: FailureKind
     text: str
     status: int = 500
+    # The reply just stopped, with no error. The text is the filter's own.
+    was_silent: bool = False
 
     @property
     def unreachable(self) -> bool:
@@ -31,7 +33,7 @@ class Failure:
     @property
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+        return self.text.startswith(("Ollama: ", "Open WebUI: ")) and not self.was_silent
 
     @property
     def may_be_gpu_memory(self) -> bool:

@@ -47,17 +47,34 @@ class Decided:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+
+
+@dataclass(frozen=True)
 class Loaded:
     """A placement as it turned out."""
 
     placement: Placement
+    explanation: Explanation
     audience: Audience
 
     def __str__(self) -> str:
-        placement = self.placement
+        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
         said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-        return f"{line}. {placement.advice}" if placement.advice else line
+        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
+        return f"{line}. {remedy}" if remedy else line
+
+
+@dataclass(frozen=True)
+class Reconnected:
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return "the connection to Ollama broke, so the request is sent again"
 
 
 @dataclass(frozen=True)
@@ -97,4 +114,4 @@ class PinBlocked:
         return self.obstacle
 
 
-Record = Decided | Loaded | Followed | GaveUp | Taught | PinBlocked
+Record = Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from gpu_scaler.domain.model import Description
 from gpu_scaler.domain.options import RunnerOptions
 from gpu_scaler.domain.state import Lesson
 from gpu_scaler.domain.valves import AdminValves
@@ -33,3 +34,7 @@ class Request:
     # The context that the conversation needs; 0 when the filter does not choose its context.
     rung: int = 0
     has_failed: bool = False
+
+    def ceiling_under(self, description: Description) -> int | None:
+        """The user's num_gpu, or else the Modelfile's."""
+        return description.ceiling if self.ceiling is None else self.ceiling

@@ -82,6 +82,9 @@ class Sizing:
             for card, room in zip(memory.cards, memory.room_bytes, strict=True)
         )
 
+    def is_blind_to_other_programs(self, memory: Memory) -> bool:
+        return self._room_that_ollama_sees(memory) != memory.room_bytes
+
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))

@@ -54,6 +54,16 @@ class Calibration(Stored):
     valves: str = ""
 
 
+class Baseline(Stored):
+    """The cards at one moment, to tell later how much other programs have grown."""
+
+    # Per card: what is free, or held by the model that this is about.
+    room_bytes: tuple[int, ...]
+    # What Ollama's other models held, at least and at most.
+    least_model_bytes: int = 0
+    most_model_bytes: int = 0
+
+
 class _Plan(Stored):
     """The part of a placement that is decided."""
 
@@ -84,9 +94,12 @@ class _Progress(Stored):
     settled_at: float | None = None
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
-    # Whether a user has been shown its status line, or there is nothing to show.
+    # Whether a user has been told of the move that made it, or there is nothing to tell.
     announced: bool = True
-    advice: str = ""
+    # Whether the log has what it came to, or needs nothing on it.
+    is_logged: bool = False
+    # Since when a raise has lacked nothing but a quiet moment.
+    raise_due_since: float | None = None
 
 
 class _Footprint(Stored):
@@ -101,10 +114,10 @@ class _Footprint(Stored):
     room_bytes: tuple[int, ...] = ()
     # Whether `room_bytes` was read off the card, with no estimate in it.
     room_measured: bool = False
-    # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
-    late_room_bytes: tuple[int, ...] = ()
-    # What Ollama's other models held.
+    # What Ollama's other models held, at most.
     neighbour_bytes: int = 0
+    # It is taken anew when other models come or go, since their share is only roughly known.
+    baseline: Baseline | None = None
     # Card -> what was free on it, for the cards that Ollama was believed not to use.
     hidden_free_bytes: dict[str, int] = {}
 
@@ -114,6 +127,8 @@ class _Past(Stored):
 
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0
+    # And the layers that it had then.
+    calm_layers: int = 0
     # Of the placement that it replaced while loaded; -1 if there was none.
     earlier_layers: int = -1
     # Placements that failed in a row before this one, and the layers of the first of them.
@@ -133,6 +148,12 @@ class Placement(_Past, _Footprint, _Progress, _Plan):
     @property
     def is_partial(self) -> bool:
         return self.layers < self.total_layers
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether the filter, or another user's count, has a part in its having no more layers."""
+        is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
+        return is_a_step_down or self.num_gpu is not None or self.layers < self.calm_layers
 
     @property
     def load_options(self) -> RunnerOptions:
@@ -157,14 +178,15 @@ class ModelState(Stored):
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
-    best_layers: int = 0
+    # Raises in a row that gained nothing.
+    fruitless_raises: int = 0
+    # The most free memory that one of its loads shows Ollama to have found.
+    most_room_bytes: int = 0
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
     # The user's count that last failed.
     failed_ceiling: int | None = None
-    # The advice that was last given, which is not given again.
-    advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.
     cards_used: dict[str, bool] = {}
     # Since when requests have had no reading.
@@ -204,6 +226,8 @@ class ServerState(Document):
     # By owner. The owner of a load is a request.
     claims: dict[str, Claim] = {}
     steady: SteadyReading | None = None
+    # The cards just after the last load.
+    baseline: Baseline | None = None
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
@@ -214,3 +238,5 @@ class ConversationState(Document):
     # The rung that its prompts have needed, and Ollama's token count over ours.
     context: int = 0
     token_ratio: float = 1.0
+    # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
+    told: str = ""

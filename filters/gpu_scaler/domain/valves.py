@@ -88,6 +88,12 @@ class AdminValves(BaseModel):
         description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
         "other programs share this Ollama. On by default.",
     )
+    seek_more_layers: bool = Field(
+        default=False,
+        title="Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
     pinned_models: str = Field(
         default="",
         max_length=2000,

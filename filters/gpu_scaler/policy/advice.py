@@ -24,22 +24,20 @@ def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     kv = next(
         (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
-    return ([f"a context of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
+    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
 
 
-def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
-    """Empty unless the context, rather than the weights or another program, keeps the model off the card."""
-    whole, empty = sizing.total_layers, memory.emptied()
+def context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
+    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
+    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
 
-    def on_card(other: Sizing) -> bool:
-        # From 0.30 on, a model stays as Ollama's own fit places it.
-        gets_there = other.safe(whole, empty) if other.engine.own_fit_is_cautious else other.own_fit(empty) == whole
-        return gets_there and other.fits(whole, empty, percent)
+    def is_placed_whole(other: Sizing) -> bool:
+        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
+        return gets_there and other.fits(whole, memory, percent)
 
-    if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
+    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
         return ""
-    cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
-    return f"The context takes {cache}; all fit with {' or '.join(remedies)}"
+    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:

@@ -2,7 +2,9 @@
 
 GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
+               On a roomy card, the first retry is unchanged.
+A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
+               roomy card, memory is ruled out, and that one retry is all.
 System memory  Never down. Lift the filter's own limit if there is one.
 """
 
@@ -13,12 +15,14 @@ from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, FailedAttempt
 from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.other_programs import has_grown
 from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
 from gpu_scaler.policy.room import Room
-from gpu_scaler.policy.with_sensor import has_grown
+from vram_estimator.units import MIB
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
 _LIFTED_PERCENT = 99
+_PLENTY_BYTES = 1536 * MIB
 _GIVE_UP = Proposal(Method.GIVE_UP)
 
 
@@ -31,6 +35,8 @@ class _Retry:
     is_first: bool
     # The count for when no reading tells how many layers fit.
     scheduled_layers: int
+    # Where this row of failures began.
+    first_failed_layers: int
 
 
 def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
@@ -59,8 +65,30 @@ def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Propo
         why=_WHAT_HAPPENED[attempt.kind],
         is_first=number == 0 and valves.max_retries > 1,
         scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+        first_failed_layers=first_failed,
     )
-    return _by_the_reading(facts, limits, limits.room, retry) if limits.room else _with_no_reading(facts, limits, retry)
+    if not limits.room:
+        return _with_no_reading(facts, limits, retry)
+    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+        return proposal
+    return _by_the_reading(facts, limits, limits.room, retry)
+
+
+def _is_roomy(room: Room, retry: _Retry) -> bool:
+    """Whether so much is left beside the model that no usual computation could have run out of it."""
+    layers, memory = retry.first_failed_layers, room.memory
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
+    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+
+
+def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+    repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
+    if attempt.kind is FailureKind.GPU_MEMORY:
+        # Another program may have filled the card for a moment.
+        return repeat if retry.is_first else None
+    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
+    return _GIVE_UP if was_repeated else repeat
 
 
 def _lift(limits: Limits, failed: Placement) -> Proposal:

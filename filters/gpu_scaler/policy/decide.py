@@ -64,4 +64,6 @@ def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
     if not loaded or facts.ceiling is None:
         return False
     was_raised = loaded.cause is Cause.USER and limits.allowed_layers > (loaded.num_gpu or 0)
-    return was_raised or limits.allowed_layers < loaded.layers
+    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and limits.allowed_layers > loaded.layers
+    fits_now = was_never_weighed and limits.room is not None and limits.room.tolerates(limits.allowed_layers)
+    return was_raised or fits_now or limits.allowed_layers < loaded.layers

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.ollama_errors import FailureKind
 from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Lesson, ModelState, Placement
+from gpu_scaler.domain.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
 from gpu_scaler.domain.valves import AdminValves
 from vram_estimator.units import GIB
 
@@ -54,8 +54,14 @@ class Facts:
     lessons: tuple[Lesson, ...] = ()
     # The user's or the Modelfile's num_gpu.
     ceiling: int | None = None
-    # No other request is using the model, no other model is loading, and this request is not a background task.
-    is_good_moment_to_raise: bool = True
+    # The cards just after the server's last load of any model.
+    last_load: Baseline | None = None
+    # The most free memory that the loads of the server's other models show Ollama to have found.
+    others_most_room_bytes: int = 0
+    # The request is not a background task that follows its chat, or that has none.
+    is_for_a_chat: bool = True
+    # Another request is using the model, or another model is loading.
+    is_server_busy: bool = False
 
     @property
     def total_layers(self) -> int:
@@ -74,6 +80,10 @@ class Facts:
     @property
     def neighbour_bytes(self) -> int:
         return sum(neighbour.most_bytes for neighbour in self.neighbours)
+
+    @property
+    def least_neighbour_bytes(self) -> int:
+        return sum(neighbour.least_bytes for neighbour in self.neighbours)
 
     def is_recent(self, placement: Placement) -> bool:
         return self.now - placement.made_at < self.wait_seconds

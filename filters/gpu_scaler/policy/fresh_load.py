@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpu_scaler.domain.state import Cause
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
+from gpu_scaler.policy.hands_off import hands_off
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
 from gpu_scaler.policy.room import Room
@@ -18,6 +19,8 @@ def limit_reason(facts: Facts) -> str:
 
 
 def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
+    if proposal := hands_off(facts, limits, room):
+        return proposal
     # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
     own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
     crowded = _is_crowded(room, own_fit_falls_short)

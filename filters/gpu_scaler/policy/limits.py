@@ -89,7 +89,9 @@ class Limits:
                 f"admin asks for at least {self._facts.valves.min_gpu_percent:g}%. "
                 "Try again later, or choose a smaller model."
             )
-        return Decision(action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches)
+        return Decision(
+            action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches, proposal.defers_raise
+        )
 
     def _is_held_to_least_share(self, proposal: Proposal) -> bool:
         if self._facts.failed:

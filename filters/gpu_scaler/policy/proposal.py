@@ -36,6 +36,7 @@ class Proposal:
     expected_layers: int | None = None
     model: str = ""
     teaches: bool = False
+    defers_raise: bool = False
 
 
 def keep_because(reason: str) -> Proposal:

@@ -8,9 +8,6 @@ from gpu_scaler.domain.sizing import Sizing
 from gpu_scaler.domain.state import Lesson
 from gpu_scaler.domain.valves import AdminValves
 
-# On Windows a card this full has begun to spill into shared memory.
-SPILL_PERCENT = 97
-
 
 @dataclass(frozen=True, kw_only=True)
 class Room:
@@ -62,9 +59,7 @@ class Room:
 
     @property
     def _tolerated_percent(self) -> float:
-        if self.memory.spills:
-            return min(self.valves.tolerated_percent, max(SPILL_PERCENT, self.valves.scaling_start))
-        return self.valves.tolerated_percent
+        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
 
     def tolerates(self, layers: int) -> bool:
         """Whether they fit under the limit plus the tolerance."""

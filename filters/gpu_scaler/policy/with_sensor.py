@@ -8,29 +8,35 @@ from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import LESSON_REASON
 from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.other_programs import (
+    CALM_RANGE_BYTES,
+    WAVER_BYTES,
+    baseline_of,
+    freed_bytes,
+    growth_bytes,
+    has_grown,
+)
 from gpu_scaler.policy.proposal import Proposal, count_in, keep_because, own_fit_in
-from gpu_scaler.policy.room import SPILL_PERCENT, Room
+from gpu_scaler.policy.room import Room
 from gpu_scaler.policy.stability import is_worthwhile
+from vram_estimator.units import MIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-
-
-def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
-    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    new_neighbour_bytes = max(0, facts.neighbour_bytes - placement.neighbour_bytes)
-    allowance = new_neighbour_bytes + facts.claimed_bytes + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
-    is_on_no_card = not any(memory.own_bytes)
-    return any(now + allowance < then for now, then, own in rooms if own or is_on_no_card)
+# With less than this free, the next computation fails.
+_COMPUTING_BYTES = 32 * MIB
 
 
 def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
-    used = memory.used_percent
-    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= facts.valves.scaling_start:
+    valves, used = facts.valves, memory.used_percent
+    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= valves.scaling_start:
         return False
-    is_spilling = memory.spills and used >= SPILL_PERCENT
-    return used > facts.valves.tolerated_percent or is_spilling or has_grown(facts, loaded, memory)
+    if used > min(valves.tolerated_percent, memory.spill_percent):
+        return True
+    growth = growth_bytes(facts, baseline_of(loaded), memory)
+    as_much_again_would_not_fit = growth > max(WAVER_BYTES, memory.headroom_bytes(valves.tolerated_percent))
+    has_been_filled = growth > memory.noise_bytes and memory.headroom_bytes(100) < _COMPUTING_BYTES
+    return as_much_again_would_not_fit or has_been_filled
 
 
 def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
@@ -62,6 +68,9 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
         return None
     if limits.lasting_room and not limits.are_too_few(loaded.layers):
         room = limits.lasting_room
+    is_left_to_ollama = not (loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers))
+    if is_left_to_ollama and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES:
+        return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
     if was_freed or loaded.num_gpu is not None:

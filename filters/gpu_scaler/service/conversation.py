@@ -1,4 +1,4 @@
-"""What is remembered of one conversation with one model: its lesson, and the context that it needs."""
+"""What is remembered of one conversation with one model: its lesson, its context, and what it was told."""
 
 import asyncio
 from collections.abc import Mapping
@@ -24,6 +24,18 @@ class Conversation:
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
+
+    @property
+    def told(self) -> str:
+        return self._stored.told
+
+    async def note_told(self, slowness: str) -> None:
+        def change(stored: ConversationState) -> None:
+            stored.told = slowness
+
+        if slowness != self.told:
+            change(self._stored)
+            await self._store.update(self._key, ConversationState, change)
 
     def with_lesson(self, request: Request) -> Request:
         return replace(request, lesson=self._stored.lesson)

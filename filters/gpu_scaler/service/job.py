@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.events import Failed, Finished, FirstToken, Released, Requested
+from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Released, Requested
 from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.model import Model
 from gpu_scaler.domain.names import model_key
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.domain.options import layer_ceiling, runner_options
 from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Followed, GaveUp, Taught
+from gpu_scaler.domain.records import Audience, Followed, GaveUp, Taught
 from gpu_scaler.domain.request import Request, Role
 from gpu_scaler.domain.state import Placement
 from gpu_scaler.domain.valves import AdminValves
@@ -32,6 +32,7 @@ from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.adoption import running_placement
 from gpu_scaler.transitions.measurement import measure
+from gpu_scaler.transitions.telling import explanation_of, needs_explaining
 
 _RESTART_SECONDS = 30.0
 # Tasks that nobody waits for. The event loop itself holds them only weakly.
@@ -125,16 +126,27 @@ class Job:
 
     async def started(self) -> None:
         """The first words have come."""
-        executor, placement = self._executor, self.placement
-        has_news = placement is not None and not placement.announced and executor.tell is not None
-        if not placement or (placement.settled_at is not None and not has_news):
-            return
         with failing_open("cannot record a load"):
-            measurement = None
-            if placement.settled_at is None:
-                await executor.look()
-                measurement = await asyncio.to_thread(measure, await executor.view(), placement)
-            await executor.play(FirstToken(executor.request, placement, measurement, executor.tell is not None))
+            if self.placement and self.placement.settled_at is None:
+                await self._measure(self.placement)
+            if self.placement:
+                await self._explain(self.placement)
+
+    async def _measure(self, placement: Placement) -> None:
+        executor = self._executor
+        await executor.look()
+        measurement = await asyncio.to_thread(measure, await executor.view(), placement)
+        await executor.play(FirstToken(executor.request, placement, measurement))
+
+    async def _explain(self, placement: Placement) -> None:
+        executor, request = self._executor, self._executor.request
+        told = self._conversation.told if executor.tell else None
+        if not needs_explaining(placement, request.ceiling_under(self.model.description), told):
+            return
+        explanation = await asyncio.to_thread(explanation_of, await executor.view(), placement)
+        records = await executor.play(Explained(request, placement, explanation, told))
+        if any(record.audience is Audience.USER for record in records):
+            await self._conversation.note_told(explanation.slowness)
 
     async def after_silence(self) -> Silence:
         """The reply just stopped. For ASK_AGAIN, there is a placement to do that under."""
@@ -184,7 +196,7 @@ class Job:
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
             return False
-        return await self._step_down(failed, kind, failure.in_transit)
+        return await self._step_down(failed, replace(failure, kind=kind))
 
     async def _grow_context(self, rung: int, too_short: Placement) -> bool:
         self._executor.request = replace(self._executor.request, rung=rung)
@@ -192,7 +204,7 @@ class Job:
         await self._ask_for_placement()
         return self.placement is not None and self.placement.context > too_short.context
 
-    async def _step_down(self, failed: Placement, kind: FailureKind, in_transit: bool) -> bool:
+    async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
         self._failures += 1
         executor.request = replace(executor.request, has_failed=True)
@@ -202,7 +214,8 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        records = await executor.play(Failed(executor.request, failed, kind, retry, in_transit))
+        event = Failed(executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent)
+        records = await executor.play(event)
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
         return not any(isinstance(record, GaveUp) for record in records)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
@@ -16,7 +16,7 @@ from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
-DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
+DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
 
 
 async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:

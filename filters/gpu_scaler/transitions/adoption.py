@@ -5,6 +5,7 @@ from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.options import RunnerOptions
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.calibration import recognise
 from gpu_scaler.transitions.model_view import ModelView
 from vram_estimator.listing import Load
@@ -50,4 +51,5 @@ def _adopted(view: ModelView, resident: Resident) -> Placement:
         held_bytes=memory.own_bytes if memory else (),
         room_bytes=memory.room_bytes if memory else (),
         neighbour_bytes=view.neighbour_bytes,
+        baseline=baseline_beside(view.neighbours(), memory.room_bytes) if memory else None,
     )

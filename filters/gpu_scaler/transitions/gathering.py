@@ -26,8 +26,7 @@ def gather_facts(
     """`running` is the placement that holds memory now, whatever its options."""
     sizing, claims = view.sizing(options), claims_of_others(view)
     memory = _memory(view, sizing, running) if sizing else None
-    is_for_a_chat = view.request.role in (Role.CHAT, Role.LEADING_TASK)
-    another_model_loads = any(claim.model for claim in claims)
+    other_models = (state for state in view.server.models.values() if state is not view.state)
     return Facts(
         now=view.now,
         valves=view.valves,
@@ -43,7 +42,10 @@ def gather_facts(
         unmet_claim_bytes=unmet_bytes(claims, view.observation),
         lessons=_lessons(view, sizing.context) if sizing else (),
         ceiling=ceiling,
-        is_good_moment_to_raise=is_for_a_chat and not view.is_shared and not another_model_loads,
+        last_load=view.server.baseline,
+        others_most_room_bytes=max((state.most_room_bytes for state in other_models), default=0),
+        is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK),
+        is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
 
 
@@ -74,6 +76,6 @@ def _assumed_memory(view: ModelView) -> Memory | None:
 def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
     def holds(lesson: Lesson) -> bool:
         is_about_this_load = (lesson.digest, lesson.context) == (view.state.digest, context)
-        return is_about_this_load and view.now - lesson.learned_at < LESSON_SECONDS
+        return is_about_this_load and abs(view.now - lesson.learned_at) < LESSON_SECONDS
 
     return tuple(demand.lesson for demand in view.state.demands.values() if demand.lesson and holds(demand.lesson))

@@ -1,14 +1,13 @@
-"""A placement has begun to answer: record what it really took, and tell one user about it."""
+"""A placement has begun to answer: record what it really took."""
 
-from gpu_scaler.domain.effects import Effect
 from gpu_scaler.domain.events import FirstToken, Measurement
 from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.records import Audience, Loaded, Record
 from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Calibration, Cause, ModelState, Placement
+from gpu_scaler.domain.state import Calibration, ModelState, Placement
+from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.claims import end_load_claims
 from gpu_scaler.transitions.hidden_cards import note_cards_used, reopen_hidden_cards
 from gpu_scaler.transitions.leases import hidden_settings
@@ -22,18 +21,10 @@ from gpu_scaler.transitions.steadiness import sampling_for
 def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
-    effects: list[Effect] = []
-    records: list[Record] = []
-    if event.measurement and view.resident and placement.settled_at is None:
-        _settle(view, placement, view.resident, event.measurement)
-        effects += [*sampling_for(view, placement), *pin_care_after_load(view, placement)]
-        # A count went into the history when it was decided.
-        if placement.advice or (placement.num_gpu is None and not placement.announced):
-            records.append(Loaded(placement, Audience.HISTORY))
-    if event.can_tell and not placement.announced:
-        placement.announced = True
-        records.append(Loaded(placement, Audience.USER))
-    return Outcome(tuple(effects), tuple(records), placement if placement.settled_at else None)
+    if not (event.measurement and view.resident and placement.settled_at is None):
+        return Outcome(placement=placement if placement.settled_at else None)
+    _settle(view, placement, view.resident, event.measurement)
+    return Outcome((*sampling_for(view, placement), *pin_care_after_load(view, placement)), placement=placement)
 
 
 def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
@@ -47,11 +38,21 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     placement.layers_without_experts = measurement.load.layers_without_experts
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
-    if (reading := view.reading) and (sizing := view.sizing(placement.options)):
+    if sizing := view.sizing(placement.options):
+        _note_room_found(view.state, placement, sizing)
+    if sizing and (reading := view.reading):
         _note_footprint(view, placement, sizing, reading, measurement)
+        placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
+        view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
     placement.neighbour_bytes = view.neighbour_bytes
     note_measured_layers(view.state, placement)
-    _note_what_to_tell(view.state, placement, measurement.advice)
+    if is_fruitless_raise(placement):
+        placement.reason, placement.announced = "", True
+
+
+def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:
+    if placement.num_gpu is None and placement.layers:
+        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
 
 
 def _keep_calibration(view: ModelView, learned: Calibration) -> None:
@@ -94,15 +95,3 @@ def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory:
     elif surplus_layers > 1:
         # The whole model fitted, which shows only that the reserve is smaller than was thought.
         view.state.reserve_bytes = None
-
-
-def _note_what_to_tell(state: ModelState, placement: Placement, advice: str) -> None:
-    if is_fruitless_raise(placement):
-        lost_layers = placement.layers < placement.earlier_layers
-        placement.announced = not lost_layers
-        placement.reason = "Other programs hold more GPU memory" if lost_layers else placement.reason
-    if placement.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
-        placement.announced = False
-    if advice and advice != state.advice:
-        state.advice = placement.advice = advice
-        placement.announced = False

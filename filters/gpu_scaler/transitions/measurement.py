@@ -1,9 +1,7 @@
 """Finding out how a load lies. These take up to seconds, so they run in a thread, on a copy of the state."""
 
 from gpu_scaler.domain.events import Measurement
-from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.state import Placement
-from gpu_scaler.policy.advice import context_advice
 from gpu_scaler.transitions.adoption import unsized_load
 from gpu_scaler.transitions.calibration import calibrate, recognise
 from gpu_scaler.transitions.claims import claims_of_others
@@ -32,11 +30,7 @@ def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
     batch_was_set = "num_batch" in placement.load_options
     taken = taken_bytes(view, placement)
     calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, placement.layers, batch_was_set)
-    reading, is_short_unasked = view.reading, load.layers < sizing.total_layers and view.request.ceiling is None
-    advice = (
-        context_advice(sizing, Memory.of(reading), view.valves.scaling_start) if reading and is_short_unasked else ""
-    )
-    return Measurement(load, calibration, advice)
+    return Measurement(load, calibration)
 
 
 def probed_load(view: ModelView, placement: Placement) -> Load | None:

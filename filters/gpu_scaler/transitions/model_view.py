@@ -102,6 +102,10 @@ class ModelView:
         rows = self.observation.residents
         return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
 
+    def all_models(self) -> tuple[Neighbour, ...]:
+        """As a model that is not loaded finds them."""
+        return tuple(map(self._neighbour, self.observation.residents))
+
     @property
     def neighbour_bytes(self) -> int:
         return sum(neighbour.most_bytes for neighbour in self.neighbours())

@@ -9,6 +9,7 @@ from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Decided
 from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
+from gpu_scaler.policy.other_programs import baseline_beside, baseline_of, growth_per_card
 from gpu_scaler.transitions.claims import claim_load
 from gpu_scaler.transitions.hidden_cards import free_on_hidden_cards
 from gpu_scaler.transitions.leases import hold_context
@@ -29,18 +30,28 @@ def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOption
     if decision.action is Action.REFUSE:
         return Outcome((Refuse(decision.reason),), records)
     if decision.action is Action.KEEP and facts.loaded:
-        placement = _kept(facts, facts.loaded)
+        placement = _kept(facts, facts.loaded, decision)
     else:
         placement = _placed_anew(view, facts, options, decision)
     hold_context(view, placement)
     return Outcome((*sampling_for(view, placement), *_preparation(view, decision, placement)), records, placement)
 
 
-def _kept(facts: Facts, placement: Placement) -> Placement:
-    is_first_reading = not (placement.room_bytes or placement.late_room_bytes)
-    if facts.memory and is_first_reading:
-        placement.late_room_bytes, placement.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
+def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
+    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
+    if facts.memory:
+        _renew_baseline(facts, placement, facts.memory)
     return placement
+
+
+def _renew_baseline(facts: Facts, placement: Placement, memory: Memory) -> None:
+    """At the first reading, and when other models have come or gone. Growth that is certain is carried over."""
+    earlier = baseline_of(placement)
+    if earlier.room_bytes and earlier.most_model_bytes == facts.neighbour_bytes:
+        return
+    growths = growth_per_card(facts, earlier, memory) or [0] * len(memory.cards)
+    room_bytes = tuple(room + max(0, growth) for room, growth in zip(memory.room_bytes, growths, strict=True))
+    placement.baseline = baseline_beside(facts.neighbours, room_bytes)
 
 
 def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
@@ -65,6 +76,7 @@ def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision
     )
     if facts.memory:
         _note_room(placement, facts.memory, last)
+        placement.baseline = baseline_beside(facts.neighbours, placement.room_bytes)
     if before := last if decision.cause is Cause.FAILURE else facts.loaded:
         _note_what_it_replaces(facts, placement, before)
     size_bytes = sum(sizing.need_bytes(decision.layers)) if sizing else 0
@@ -88,9 +100,10 @@ def _note_room(placement: Placement, memory: Memory, last: Placement | None) -> 
 def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
     placement.earlier_layers = before.layers
     if before.layers < facts.total_layers:
-        placement.calm_room_bytes = before.calm_room_bytes
+        placement.calm_room_bytes, placement.calm_layers = before.calm_room_bytes, before.calm_layers
     if placement.cause is Cause.FAILURE or placement.layers < before.layers:
         placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+        placement.calm_layers = placement.calm_layers or before.layers
         note_step_down(facts, before)
 
 
@@ -100,7 +113,7 @@ def _held_batch(facts: Facts, decision: Decision) -> int | None:
     if decision.num_gpu is not None and decision.cause is not Cause.USER:
         return facts.sizing.held_batch(decision.layers)
     memory = facts.memory or facts.assumed_memory
-    return facts.sizing.held_batch(decision.layers, memory, facts.valves.scaling_start) if memory else None
+    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
 
 
 def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:

@@ -6,7 +6,7 @@ from gpu_scaler.domain.events import Failed, Requested
 from gpu_scaler.domain.ollama_errors import FailureKind
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Followed, GaveUp
+from gpu_scaler.domain.records import Followed, GaveUp, Reconnected
 from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.facts import FailedAttempt
@@ -22,12 +22,15 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _another_has_stepped(view, event.placement):
         follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
         return follows if view.valves.max_retries else _given_up(event)
+    if _was_only_the_connection(view, event):
+        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
+        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
 
     failed = view.in_force(event.placement) or event.placement.model_copy()
     is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.in_transit and is_same_load(failed, view.resident) else None
+    survivor = failed if event.was_silent and is_same_load(failed, view.resident) else None
     attempt = FailedAttempt(failed, event.kind, event.retry)
     facts = gather_facts(view, failed.options, survivor, own_ceiling(view), attempt)
     decision = decide(facts)
@@ -44,6 +47,11 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
 def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
     last = view.state.placement
     return last is not None and last.epoch != failed.epoch and not last.broken
+
+
+def _was_only_the_connection(view: ModelView, event: Failed) -> bool:
+    """If the model is gone time after time, its load may be what takes Ollama down."""
+    return event.in_transit and (view.resident is not None or event.retry == 0)
 
 
 def _given_up(event: Failed) -> Outcome:

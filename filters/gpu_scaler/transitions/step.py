@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpu_scaler.domain.events import (
     Claimed,
     Event,
+    Explained,
     Failed,
     Finished,
     FirstToken,
@@ -25,6 +26,7 @@ from gpu_scaler.domain.records import Audience, Decided, Record
 from gpu_scaler.domain.state import Note, ServerState
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.claims import claim_memory
+from gpu_scaler.transitions.clock import follow_the_clock
 from gpu_scaler.transitions.completion import on_finished
 from gpu_scaler.transitions.leases import expire, release, renew
 from gpu_scaler.transitions.measured_load import on_first_token
@@ -33,12 +35,14 @@ from gpu_scaler.transitions.pinning import on_pin_due, on_pin_loaded
 from gpu_scaler.transitions.placing import on_prepared
 from gpu_scaler.transitions.recovery import on_failed
 from gpu_scaler.transitions.steadiness import note_reading
+from gpu_scaler.transitions.telling import on_explained
 
 MAX_NOTES = 20
 
 
 def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
     """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    follow_the_clock(server, now)
     if isinstance(event, ServerEvent):
         _server_step(server, observation, event, now)
         return Outcome()
@@ -59,6 +63,8 @@ def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
             return on_prepared(view, event)
         case FirstToken():
             return on_first_token(view, event)
+        case Explained():
+            return on_explained(view, event)
         case Failed():
             return on_failed(view, event)
         case Finished():

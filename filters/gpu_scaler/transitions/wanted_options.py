@@ -12,8 +12,7 @@ from gpu_scaler.transitions.model_view import ModelView
 
 
 def own_ceiling(view: ModelView) -> int | None:
-    """The user's num_gpu, or else the Modelfile's."""
-    return view.description.ceiling if view.request.ceiling is None else view.request.ceiling
+    return view.request.ceiling_under(view.description)
 
 
 def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
