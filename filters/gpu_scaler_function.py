@@ -84,6 +84,8 @@ class Failure:
     kind: FailureKind
     text: str
     status: int = 500
+    # The reply just stopped, with no error. The text is the filter's own.
+    was_silent: bool = False
 
     @property
     def unreachable(self) -> bool:
@@ -92,7 +94,7 @@ class Failure:
     @property
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        return self.text.startswith(("Ollama: ", "Open WebUI: "))
+        return self.text.startswith(("Ollama: ", "Open WebUI: ")) and not self.was_silent
 
     @property
     def may_be_gpu_memory(self) -> bool:
@@ -301,6 +303,16 @@ class Calibration(Stored):
     valves: str = ""
 
 
+class Baseline(Stored):
+    """The cards at one moment, to tell later how much other programs have grown."""
+
+    # Per card: what is free, or held by the model that this is about.
+    room_bytes: tuple[int, ...]
+    # What Ollama's other models held, at least and at most.
+    least_model_bytes: int = 0
+    most_model_bytes: int = 0
+
+
 class _Plan(Stored):
     """The part of a placement that is decided."""
 
@@ -331,9 +343,12 @@ class _Progress(Stored):
     settled_at: float | None = None
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
-    # Whether a user has been shown its status line, or there is nothing to show.
+    # Whether a user has been told of the move that made it, or there is nothing to tell.
     announced: bool = True
-    advice: str = ""
+    # Whether the log has what it came to, or needs nothing on it.
+    is_logged: bool = False
+    # Since when a raise has lacked nothing but a quiet moment.
+    raise_due_since: float | None = None
 
 
 class _Footprint(Stored):
@@ -348,10 +363,10 @@ class _Footprint(Stored):
     room_bytes: tuple[int, ...] = ()
     # Whether `room_bytes` was read off the card, with no estimate in it.
     room_measured: bool = False
-    # If it was made with no reading: the room at the first one. Growth shows against it, but not what was freed before.
-    late_room_bytes: tuple[int, ...] = ()
-    # What Ollama's other models held.
+    # What Ollama's other models held, at most.
     neighbour_bytes: int = 0
+    # It is taken anew when other models come or go, since their share is only roughly known.
+    baseline: Baseline | None = None
     # Card -> what was free on it, for the cards that Ollama was believed not to use.
     hidden_free_bytes: dict[str, int] = {}
 
@@ -361,6 +376,8 @@ class _Past(Stored):
 
     # The room that the model had before other programs made it step down.
     calm_room_bytes: int = 0
+    # And the layers that it had then.
+    calm_layers: int = 0
     # Of the placement that it replaced while loaded; -1 if there was none.
     earlier_layers: int = -1
     # Placements that failed in a row before this one, and the layers of the first of them.
@@ -380,6 +397,12 @@ class Placement(_Past, _Footprint, _Progress, _Plan):
     @property
     def is_partial(self) -> bool:
         return self.layers < self.total_layers
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether the filter, or another user's count, has a part in its having no more layers."""
+        is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
+        return is_a_step_down or self.num_gpu is not None or self.layers < self.calm_layers
 
     @property
     def load_options(self) -> RunnerOptions:
@@ -404,14 +427,15 @@ class ModelState(Stored):
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
-    best_layers: int = 0
+    # Raises in a row that gained nothing.
+    fruitless_raises: int = 0
+    # The most free memory that one of its loads shows Ollama to have found.
+    most_room_bytes: int = 0
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
     # The user's count that last failed.
     failed_ceiling: int | None = None
-    # The advice that was last given, which is not given again.
-    advice: str = ""
     # Card -> whether Ollama uses it, as far as has been seen.
     cards_used: dict[str, bool] = {}
     # Since when requests have had no reading.
@@ -451,6 +475,8 @@ class ServerState(Document):
     # By owner. The owner of a load is a request.
     claims: dict[str, Claim] = {}
     steady: SteadyReading | None = None
+    # The cards just after the last load.
+    baseline: Baseline | None = None
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
@@ -461,6 +487,8 @@ class ConversationState(Document):
     # The rung that its prompts have needed, and Ollama's token count over ours.
     context: int = 0
     token_ratio: float = 1.0
+    # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
+    told: str = ""
 
 
 # ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
@@ -686,6 +714,12 @@ class AdminValves(BaseModel):
         title="Unload idle models first",
         description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
         "other programs share this Ollama. On by default.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title="Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
     )
     pinned_models: str = Field(
         default="",
@@ -1243,35 +1277,342 @@ def _attached_to(function_id: str) -> list[str]:
     ]
 
 
-# ---- gpu_scaler/domain/request.py ------------------------------------------------------------------------------------
-# What a request wants of a model. It holds no chat text.
+# ---- gpu_scaler/domain/decision.py -----------------------------------------------------------------------------------
+# What the policy gives back. The status line, the log and the tests all read this one value.
 
 
-class Role(Enum):
-    CHAT = auto()
-    # A background task that goes before its chat, and has been given the chat's options.
-    LEADING_TASK = auto()
-    # One that follows its chat on the same model.
-    TRAILING_TASK = auto()
-    # One that belongs to no chat on this model.
-    LONE_TASK = auto()
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first, since a request without num_gpu takes whatever is loaded.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Unload `model`, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    model: str = ""
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+# ---- gpu_scaler/domain/records.py ------------------------------------------------------------------------------------
+# What happened, as values. The status line, the log and the report's history all print these.
+
+
+class Audience(Enum):
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision = self.decision
+        if decision.action is Action.EVICT:
+            text = f"{decision.reason} ({decision.model})"
+        elif decision.action is Action.REFUSE:
+            text = decision.reason
+        else:
+            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A placement as it turned out."""
+
+    placement: Placement
+    explanation: Explanation
+    audience: Audience
+
+    def __str__(self) -> str:
+        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
+        return f"{line}. {remedy}" if remedy else line
+
+
+@dataclass(frozen=True)
+class Reconnected:
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return "the connection to Ollama broke, so the request is sent again"
+
+
+@dataclass(frozen=True)
+class Followed:
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return "following the step that another request took after the same failure"
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    retries: int
+    kind: FailureKind
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"giving up after {self.retries} retries ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return f"a conversation that failed works with {self.lesson.layers} layers"
+
+
+@dataclass(frozen=True)
+class PinBlocked:
+    obstacle: str
+    # The caller passes it on as a fault, which is not logged each time that it recurs.
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return self.obstacle
+
+
+Record = Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+
+
+# ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
+# What a sensor reports.
+
+
+@dataclass(frozen=True)
+class Card:
+    # A UUID, or a name such as card0.
     id: str
-    model: str
-    # As they were when the request came.
-    valves: AdminValves
-    conversation: str = ""
-    options: RunnerOptions = field(default_factory=dict)
-    # The user's num_gpu.
-    ceiling: int | None = None
-    role: Role = Role.CHAT
-    lesson: Lesson | None = None
-    # The context that the conversation needs; 0 when the filter does not choose its context.
-    rung: int = 0
-    has_failed: bool = False
+    # Such as 0. That of a MIG instance has its card's first: 0:1.
+    index: str
+    name: str
+    total_bytes: int
+    free_bytes: int
+    # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
+    spills: bool = False
+    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
+    rocm: bool = False
+
+    @property
+    def is_mig_instance(self) -> bool:
+        return ":" in self.index
+
+    @property
+    def used_percent(self) -> float:
+        return 100 * (1 - self.free_bytes / self.total_bytes)
+
+    def is_called(self, name: str) -> bool:
+        """By index, or by UUID or the start of one."""
+        name, own = name.lower().removeprefix("gpu-"), self.id.lower().removeprefix("gpu-")
+        return name in (self.index, self.index.partition(":")[0], own) or (len(name) >= 8 and own.startswith(name))
+
+
+Reading = tuple[Card, ...]
+
+
+def noise_bytes(reading: Reading) -> int:
+    """A change in use that means nothing, such as a window being opened."""
+    return min(64 * MIB, sum(card.total_bytes for card in reading) // 100)
+
+
+class SensorError(Exception):
+    """There is no reading, for the reason given."""
+
+
+def _named_cards(cards: list[Card], names: Sequence[str]) -> list[Card]:
+    for name in names:
+        if not any(card.is_called(name) for card in cards):
+            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
+    return [card for card in cards if any(map(card.is_called, names))]
+
+
+def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
+    """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
+    named = _named_cards(cards, names) if cards and names else cards
+    whole = [card for card in named if not card.is_mig_instance]
+    if len(named) > 1 and not whole:
+        raise SensorError(
+            f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
+            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
+        )
+    return whole or named
+
+
+def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> bool:
+    """An AMD processor's own GPU has a little RAM set aside, always nearly full, and borrows far more as GTT.
+
+    A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
+    """
+    has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
+    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
+
+
+def without_carve_outs(cards: list[Card]) -> list[Card]:
+    """An AMD processor's own GPU shows up as a card with a little RAM set aside, which Ollama passes over."""
+    largest = max((card.total_bytes for card in cards), default=0)
+    return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
+
+
+# ---- gpu_scaler/domain/memory.py -------------------------------------------------------------------------------------
+# The cards' memory as one model sees it: what it holds itself is there to be had.
+
+
+_MOST_SWING_PERCENT = 4
+# On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
+_SPILL_PERCENT = 97
+_SPILL_BYTES = 256 * MIB
+
+
+def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
+    total = sum(weights)
+    return tuple(size_bytes * weight // total if total else 0 for weight in weights)
+
+
+def _less(sizes: Sequence[int], amounts: Sequence[int]) -> tuple[int, ...]:
+    return tuple(max(0, size - amount) for size, amount in zip(sizes, amounts, strict=True))
+
+
+@dataclass(frozen=True)
+class Memory:
+    cards: Reading
+    own_bytes: tuple[int, ...]
+    # The part of `own_bytes` that is only a guess at the driver's context.
+    doubtful_bytes: int = 0
+    # Free now, but promised to a load or a job that has not taken it yet.
+    claimed_bytes: int = 0
+    # What /api/ps says that Ollama's other models hold, which can be more than they do.
+    listed_bytes: int = 0
+
+    @staticmethod
+    def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
+        """`held_bytes` has one figure per card, or else only their sum is used."""
+        used = [card.total_bytes - card.free_bytes for card in cards]
+        own = held_bytes if len(held_bytes) == len(cards) else spread(sum(held_bytes), used)
+        clipped = tuple(map(min, own, used))
+        return Memory(cards, clipped, max(0, min(doubtful_bytes, sum(own)) - (sum(own) - sum(clipped))))
+
+    @property
+    def room_bytes(self) -> tuple[int, ...]:
+        return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
+
+    @property
+    def unclaimed_bytes(self) -> tuple[int, ...]:
+        """The room that will be left once every claim has been taken up."""
+        room = self.room_bytes
+        return _less(room, spread(self.claimed_bytes, room)) if self.claimed_bytes else room
+
+    @property
+    def sure_room_bytes(self) -> tuple[int, ...]:
+        return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
+
+    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
+        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
+        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
+
+    @property
+    def noise_bytes(self) -> int:
+        return noise_bytes(self.cards)
+
+    @property
+    def spill_percent(self) -> float:
+        """100 where a full card fails instead of spilling."""
+        shares = (100 * (1 - _SPILL_BYTES / card.total_bytes) for card in self.cards if card.spills)
+        return max(_SPILL_PERCENT, min(shares, default=100))
+
+    @property
+    def used_percent(self) -> float:
+        """Of the fullest card that the model is on, or of the emptiest if it is on none."""
+        held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
+        return max(held) if held else min(card.used_percent for card in self.cards)
+
+    def headroom_bytes(self, percent: float) -> int:
+        """What can still be taken before a card that the model is on passes `percent`."""
+        cards = [card for card, own in zip(self.cards, self.own_bytes, strict=True) if own] or self.cards
+        return min(card.free_bytes - int(card.total_bytes * (100 - percent) / 100) for card in cards)
+
+    def budget_bytes(self, percent: float) -> tuple[int, ...]:
+        """What the model may take of each card without filling it past `percent`."""
+        return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
+
+    def after_freeing(self, size_bytes: int) -> "Memory":
+        """With the other models gone, which hold this much."""
+        others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
+        freed = spread(min(size_bytes, sum(others)), others)
+        cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
+        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
+
+    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
+        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
+        cards = []
+        for full, empty in zip(fullest, emptiest, strict=True):
+            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
+            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
+            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
+        return replace(self, cards=tuple(cards))
+
+    def emptied(self) -> "Memory":
+        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
 
 
 # ---- vram_estimator/architectures.py ---------------------------------------------------------------------------------
@@ -2174,6 +2515,69 @@ def resolve(profile: Profile, settings: Settings) -> Run:
     )
 
 
+# ---- vram_estimator/launch.py ----------------------------------------------------------------------------------------
+# What Ollama decides, from 0.30 on, before it starts llama-server: the cards, the batch, and whom to evict.
+#
+# It goes by a rough guess at the model's size, which is usually far too high for a sliding window or a quantised cache.
+
+
+# A model is taken to fit if the guess is within this share of what is free.
+_FITTING_SHARE = 0.8
+# batch -> (contexts above this may get it, the share of what is free that the guess may be, bytes added to the guess)
+_LARGER_BATCHES = {2048: (32768, 0.6, 2 * GIB), 1024: (4096, 0.75, 768 * MIB)}
+# Without flash attention, a long context on a CUDA card with this little free gets a small batch.
+_SMALL_BATCH, _SMALL_CARD_BYTES, _SHORT_CONTEXT = 256, 8 * GIB, 4096
+
+
+def _guessed_bytes(profile: Profile, run: Run) -> int:
+    """The file, and an f16 cache for every block."""
+    heads = max((attention.heads for attention in profile.attention_kinds), default=0)
+    head_size = profile.width // heads if heads else 0
+    return profile.file_bytes + 4 * len(profile.blocks) * profile.least_kv_heads * head_size * run.context * run.slots
+
+
+def only_card(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int | None:
+    """The card that gets the whole load, or None if llama-server is given all of them."""
+    if run.main_gpu is not None and run.main_gpu < len(free_bytes):
+        return run.main_gpu
+    roomiest = max(range(len(free_bytes)), key=free_bytes.__getitem__)
+    fits_there = _guessed_bytes(profile, run) <= _FITTING_SHARE * free_bytes[roomiest]
+    return roomiest if run.under_ollama and fits_there else None
+
+
+def _usable_bytes(profile: Profile, run: Run, free_bytes: Sequence[int]) -> Sequence[int]:
+    card = only_card(profile, run, free_bytes) if free_bytes else None
+    return free_bytes if card is None else [free_bytes[card]]
+
+
+def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
+    """For a chat model with no num_batch. Told of no free memory, Ollama takes the largest that the context allows."""
+    usable, context = _usable_bytes(profile, run, free_bytes), run.context * run.slots
+    if run.flash_forbidden:
+        cramped = context > _SHORT_CONTEXT and any(0 < free <= _SMALL_CARD_BYTES for free in usable)
+        return _SMALL_BATCH if cramped else DEFAULT_BATCH
+    guess, free = _guessed_bytes(profile, run), sum(usable)
+    for batch, (longer_than, share, surcharge) in _LARGER_BATCHES.items():
+        has_room = guess <= share * free and guess + surcharge <= _FITTING_SHARE * free
+        if context > longer_than and (has_room or not free):
+            return batch
+    return DEFAULT_BATCH
+
+
+def batches_for_context(run: Run) -> tuple[int, ...]:
+    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
+    is_short = run.context * run.slots <= _SHORT_CONTEXT
+    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
+
+
+def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
+    """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
+    surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
+    return _guessed_bytes(profile, run) + next(surcharges, 0) > _FITTING_SHARE * sum(
+        _usable_bytes(profile, run, free_bytes)
+    )
+
+
 # ---- vram_estimator/cache.py -----------------------------------------------------------------------------------------
 # The KV cache and the recurrent state of one block.
 
@@ -2770,69 +3174,6 @@ def guessed_buffers(profile: Profile, run: Run, cache_bytes: int) -> tuple[int, 
         return by_cache, by_cache
     partial = max(output + stream * (profile.traits.guess_family == "llama"), scores + whole + extra)
     return max(logits, scores + whole), max(partial, experts + 4 * stream if experts else 0)
-
-
-# ---- vram_estimator/launch.py ----------------------------------------------------------------------------------------
-# What Ollama decides, from 0.30 on, before it starts llama-server: the cards, the batch, and whom to evict.
-#
-# It goes by a rough guess at the model's size, which is usually far too high for a sliding window or a quantised cache.
-
-
-# A model is taken to fit if the guess is within this share of what is free.
-_FITTING_SHARE = 0.8
-# batch -> (contexts above this may get it, the share of what is free that the guess may be, bytes added to the guess)
-_LARGER_BATCHES = {2048: (32768, 0.6, 2 * GIB), 1024: (4096, 0.75, 768 * MIB)}
-# Without flash attention, a long context on a CUDA card with this little free gets a small batch.
-_SMALL_BATCH, _SMALL_CARD_BYTES, _SHORT_CONTEXT = 256, 8 * GIB, 4096
-
-
-def _guessed_bytes(profile: Profile, run: Run) -> int:
-    """The file, and an f16 cache for every block."""
-    heads = max((attention.heads for attention in profile.attention_kinds), default=0)
-    head_size = profile.width // heads if heads else 0
-    return profile.file_bytes + 4 * len(profile.blocks) * profile.least_kv_heads * head_size * run.context * run.slots
-
-
-def only_card(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int | None:
-    """The card that gets the whole load, or None if llama-server is given all of them."""
-    if run.main_gpu is not None and run.main_gpu < len(free_bytes):
-        return run.main_gpu
-    roomiest = max(range(len(free_bytes)), key=free_bytes.__getitem__)
-    fits_there = _guessed_bytes(profile, run) <= _FITTING_SHARE * free_bytes[roomiest]
-    return roomiest if run.under_ollama and fits_there else None
-
-
-def _usable_bytes(profile: Profile, run: Run, free_bytes: Sequence[int]) -> Sequence[int]:
-    card = only_card(profile, run, free_bytes) if free_bytes else None
-    return free_bytes if card is None else [free_bytes[card]]
-
-
-def picked_batch(profile: Profile, run: Run, free_bytes: Sequence[int]) -> int:
-    """For a chat model with no num_batch. Told of no free memory, Ollama takes the largest that the context allows."""
-    usable, context = _usable_bytes(profile, run, free_bytes), run.context * run.slots
-    if run.flash_forbidden:
-        cramped = context > _SHORT_CONTEXT and any(0 < free <= _SMALL_CARD_BYTES for free in usable)
-        return _SMALL_BATCH if cramped else DEFAULT_BATCH
-    guess, free = _guessed_bytes(profile, run), sum(usable)
-    for batch, (longer_than, share, surcharge) in _LARGER_BATCHES.items():
-        has_room = guess <= share * free and guess + surcharge <= _FITTING_SHARE * free
-        if context > longer_than and (has_room or not free):
-            return batch
-    return DEFAULT_BATCH
-
-
-def batches_for_context(run: Run) -> tuple[int, ...]:
-    """Those that Ollama may have picked, the usual one first. A short context always gets that."""
-    is_short = run.context * run.slots <= _SHORT_CONTEXT
-    return (DEFAULT_BATCH,) if is_short else (DEFAULT_BATCH, *sorted(_LARGER_BATCHES), _SMALL_BATCH)
-
-
-def evicts_others(profile: Profile, run: Run, free_bytes: Sequence[int]) -> bool:
-    """Whether a load with no count, or with all layers, makes Ollama unload another model first."""
-    surcharges = (size for batch, (_, _, size) in _LARGER_BATCHES.items() if run.batch >= batch and not profile.embeds)
-    return _guessed_bytes(profile, run) + next(surcharges, 0) > _FITTING_SHARE * sum(
-        _usable_bytes(profile, run, free_bytes)
-    )
 
 
 # ---- vram_estimator/tape.py ------------------------------------------------------------------------------------------
@@ -3940,294 +4281,6 @@ class Listing:
         return replace(load, gpu_bytes=load.gpu_bytes + tower.gpu_bytes)
 
 
-# ---- gpu_scaler/domain/events.py -------------------------------------------------------------------------------------
-# All that can happen to a server's cards. transitions/step.py takes one of these at a time.
-
-
-@dataclass(frozen=True)
-class Requested:
-    """A request is about to be sent."""
-
-    request: Request
-    # When it first asked. It asks again after each wait or eviction.
-    since: float
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The model was unloaded for a placement."""
-
-    request: Request
-    placement: Placement
-    # After a probe, what Ollama placed by itself. None if that could not be seen.
-    fitted: Load | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
-
-    load: Load
-    calibration: Calibration | None = None
-    advice: str = ""
-
-
-@dataclass(frozen=True)
-class FirstToken:
-    """The first words have come, so the model is loaded and has read the prompt."""
-
-    request: Request
-    placement: Placement
-    measurement: Measurement | None = None
-    # Whether this request has a user who can be shown a status line.
-    can_tell: bool = False
-
-
-@dataclass(frozen=True)
-class Failed:
-    request: Request
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before.
-    retry: int = 0
-    # The connection failed, which says nothing about the runner.
-    in_transit: bool = False
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A reply is whole."""
-
-    request: Request
-    placement: Placement
-
-
-@dataclass(frozen=True)
-class PinDue:
-    """A pinned model has to be loaded, or its stay renewed."""
-
-    request: Request
-    # Otherwise it takes only what is left beside the models that are there.
-    may_evict: bool
-    # It is loaded in part, and is to be loaded again now that there is more room.
-    spreads_out: bool = False
-
-
-@dataclass(frozen=True)
-class PinLoaded:
-    request: Request
-    options: RunnerOptions
-    # Those that were loaded before it.
-    other_pins: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Tick:
-    """The sampler took a reading, with no request under way."""
-
-
-@dataclass(frozen=True)
-class Claimed:
-    """Memory is promised to something other than a model."""
-
-    owner: str
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class Renewed:
-    """The owner of a lease or a claim is still alive."""
-
-    owner: str
-
-
-@dataclass(frozen=True)
-class Released:
-    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
-
-    owner: str
-
-
-@dataclass(frozen=True)
-class Unloaded:
-    """A model left because the filter asked it to."""
-
-
-ModelEvent = Requested | Prepared | FirstToken | Failed | Finished | PinDue | PinLoaded
-ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
-Event = ModelEvent | ServerEvent
-
-
-# ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
-# What a sensor reports.
-
-
-@dataclass(frozen=True)
-class Card:
-    # A UUID, or a name such as card0.
-    id: str
-    # Such as 0. That of a MIG instance has its card's first: 0:1.
-    index: str
-    name: str
-    total_bytes: int
-    free_bytes: int
-    # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
-    spills: bool = False
-    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
-    rocm: bool = False
-
-    @property
-    def is_mig_instance(self) -> bool:
-        return ":" in self.index
-
-    @property
-    def used_percent(self) -> float:
-        return 100 * (1 - self.free_bytes / self.total_bytes)
-
-    def is_called(self, name: str) -> bool:
-        """By index, or by UUID or the start of one."""
-        name, own = name.lower().removeprefix("gpu-"), self.id.lower().removeprefix("gpu-")
-        return name in (self.index, self.index.partition(":")[0], own) or (len(name) >= 8 and own.startswith(name))
-
-
-Reading = tuple[Card, ...]
-
-
-def noise_bytes(reading: Reading) -> int:
-    """A change in use that means nothing, such as a window being opened."""
-    return min(64 * MIB, sum(card.total_bytes for card in reading) // 100)
-
-
-class SensorError(Exception):
-    """There is no reading, for the reason given."""
-
-
-def _named_cards(cards: list[Card], names: Sequence[str]) -> list[Card]:
-    for name in names:
-        if not any(card.is_called(name) for card in cards):
-            raise SensorError(f"there is no card {name!r}, only {', '.join(card.index for card in cards)}")
-    return [card for card in cards if any(map(card.is_called, names))]
-
-
-def chosen_cards(cards: list[Card], names: Sequence[str] = ()) -> list[Card]:
-    """Those that are named, or all. A process has whole cards or one MIG instance, never several instances."""
-    named = _named_cards(cards, names) if cards and names else cards
-    whole = [card for card in named if not card.is_mig_instance]
-    if len(named) > 1 and not whole:
-        raise SensorError(
-            f"Ollama can use only one of the MIG instances {', '.join(card.index for card in named)}; "
-            f"name it in the GPU sources valve, like 'cards {named[0].index}'"
-        )
-    return whole or named
-
-
-def looks_integrated(vram_bytes: int, gtt_bytes: int, memory_vendor: str) -> bool:
-    """An AMD processor's own GPU has a little RAM set aside, always nearly full, and borrows far more as GTT.
-
-    A small card in a machine with much RAM has such sizes too, but it names the maker of its memory chips.
-    """
-    has_own_chips = memory_vendor.strip().lower() not in ("", "unknown")
-    return not has_own_chips and vram_bytes <= 4 * GIB and gtt_bytes >= 3 * vram_bytes
-
-
-def without_carve_outs(cards: list[Card]) -> list[Card]:
-    """An AMD processor's own GPU shows up as a card with a little RAM set aside, which Ollama passes over."""
-    largest = max((card.total_bytes for card in cards), default=0)
-    return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
-
-
-# ---- gpu_scaler/domain/memory.py -------------------------------------------------------------------------------------
-# The cards' memory as one model sees it: what it holds itself is there to be had.
-
-
-_MOST_SWING_PERCENT = 4
-
-
-def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
-    total = sum(weights)
-    return tuple(size_bytes * weight // total if total else 0 for weight in weights)
-
-
-def _less(sizes: Sequence[int], amounts: Sequence[int]) -> tuple[int, ...]:
-    return tuple(max(0, size - amount) for size, amount in zip(sizes, amounts, strict=True))
-
-
-@dataclass(frozen=True)
-class Memory:
-    cards: Reading
-    own_bytes: tuple[int, ...]
-    # The part of `own_bytes` that is only a guess at the driver's context.
-    doubtful_bytes: int = 0
-    # Free now, but promised to a load or a job that has not taken it yet.
-    claimed_bytes: int = 0
-    # What /api/ps says that Ollama's other models hold, which can be more than they do.
-    listed_bytes: int = 0
-
-    @staticmethod
-    def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
-        """`held_bytes` has one figure per card, or else only their sum is used."""
-        used = [card.total_bytes - card.free_bytes for card in cards]
-        own = held_bytes if len(held_bytes) == len(cards) else spread(sum(held_bytes), used)
-        clipped = tuple(map(min, own, used))
-        return Memory(cards, clipped, max(0, min(doubtful_bytes, sum(own)) - (sum(own) - sum(clipped))))
-
-    @property
-    def room_bytes(self) -> tuple[int, ...]:
-        return tuple(card.free_bytes + own for card, own in zip(self.cards, self.own_bytes, strict=True))
-
-    @property
-    def unclaimed_bytes(self) -> tuple[int, ...]:
-        """The room that will be left once every claim has been taken up."""
-        room = self.room_bytes
-        return _less(room, spread(self.claimed_bytes, room)) if self.claimed_bytes else room
-
-    @property
-    def sure_room_bytes(self) -> tuple[int, ...]:
-        return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
-
-    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
-        """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
-        listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
-        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
-
-    @property
-    def noise_bytes(self) -> int:
-        return noise_bytes(self.cards)
-
-    @property
-    def spills(self) -> bool:
-        return any(card.spills for card in self.cards)
-
-    @property
-    def used_percent(self) -> float:
-        """Of the fullest card that the model is on, or of the emptiest if it is on none."""
-        held = [card.used_percent for card, own in zip(self.cards, self.own_bytes, strict=True) if own]
-        return max(held) if held else min(card.used_percent for card in self.cards)
-
-    def budget_bytes(self, percent: float) -> tuple[int, ...]:
-        """What the model may take of each card without filling it past `percent`."""
-        return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
-
-    def after_freeing(self, size_bytes: int) -> "Memory":
-        """With the other models gone, which hold this much."""
-        others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
-        freed = spread(min(size_bytes, sum(others)), others)
-        cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
-
-    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
-        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
-        cards = []
-        for full, empty in zip(fullest, emptiest, strict=True):
-            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
-            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
-            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
-        return replace(self, cards=tuple(cards))
-
-    def emptied(self) -> "Memory":
-        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
-
-
 # ---- vram_estimator/scheduler.py -------------------------------------------------------------------------------------
 # What Ollama's scheduler believes a load needs, as opposed to what the load takes.
 #
@@ -4289,6 +4342,10 @@ class Scheduler:
     def own_fit(self, free_bytes: Sequence[int]) -> int:
         """The layers that it places when no num_gpu is sent. For experts in RAM, as many as take that memory."""
         return next(n for n in range(self.pricing.total_layers, -1, -1) if not n or self.accepts(n, free_bytes))
+
+    def room_behind(self, layers: int) -> int:
+        """The least free memory in which it places this many layers on one card."""
+        return self._held_back_bytes(layers) + self.pricing.layer_bytes(layers)
 
     def reserve_behind(self, layers: int, free_bytes: int) -> int:
         """The largest reserve under which it places this many layers on one card."""
@@ -4427,6 +4484,9 @@ class Sizing:
             for card, room in zip(memory.cards, memory.room_bytes, strict=True)
         )
 
+    def is_blind_to_other_programs(self, memory: Memory) -> bool:
+        return self._room_that_ollama_sees(memory) != memory.room_bytes
+
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
@@ -4528,6 +4588,169 @@ class Model:
         return sizing
 
 
+# ---- gpu_scaler/domain/request.py ------------------------------------------------------------------------------------
+# What a request wants of a model. It holds no chat text.
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    model: str
+    # As they were when the request came.
+    valves: AdminValves
+    conversation: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    # The user's num_gpu.
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The context that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+    has_failed: bool = False
+
+    def ceiling_under(self, description: Description) -> int | None:
+        """The user's num_gpu, or else the Modelfile's."""
+        return description.ceiling if self.ceiling is None else self.ceiling
+
+
+# ---- gpu_scaler/domain/events.py -------------------------------------------------------------------------------------
+# All that can happen to a server's cards. transitions/step.py takes one of these at a time.
+
+
+@dataclass(frozen=True)
+class Requested:
+    """A request is about to be sent."""
+
+    request: Request
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The model was unloaded for a placement."""
+
+    request: Request
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    request: Request
+    placement: Placement
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Explained:
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    request: Request
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    request: Request
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before.
+    retry: int = 0
+    # The connection failed, which says nothing about the runner.
+    in_transit: bool = False
+    # The reply just stopped, so the runner may have lived on.
+    was_silent: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A reply is whole."""
+
+    request: Request
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class PinDue:
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    request: Request
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded:
+    request: Request
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Tick:
+    """The sampler took a reading, with no request under way."""
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """Memory is promised to something other than a model."""
+
+    owner: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Renewed:
+    """The owner of a lease or a claim is still alive."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Released:
+    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
+
+    owner: str
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    """A model left because the filter asked it to."""
+
+
+ModelEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished | PinDue | PinLoaded
+ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
+Event = ModelEvent | ServerEvent
+
+
 # ---- gpu_scaler/domain/phase.py --------------------------------------------------------------------------------------
 # Where a model stands. The phase is not stored: it follows from the stored fields and /api/ps.
 
@@ -4571,145 +4794,6 @@ def is_same_load(placement: Placement | None, resident: Resident | None) -> bool
         return False
     same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // _SIZE_SLACK_DIVISOR
     return same_size and resident.context in (0, placement.context)
-
-
-# ---- gpu_scaler/domain/decision.py -----------------------------------------------------------------------------------
-# What the policy gives back. The status line, the log and the tests all read this one value.
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first, since a request without num_gpu takes whatever is loaded.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Unload `model`, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Decision:
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    model: str = ""
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
-
-
-# ---- gpu_scaler/domain/records.py ------------------------------------------------------------------------------------
-# What happened, as values. The status line, the log and the report's history all print these.
-
-
-class Audience(Enum):
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision = self.decision
-        if decision.action is Action.EVICT:
-            text = f"{decision.reason} ({decision.model})"
-        elif decision.action is Action.REFUSE:
-            text = decision.reason
-        else:
-            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A placement as it turned out."""
-
-    placement: Placement
-    audience: Audience
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{placement.reason}: {said}" if placement.reason else said[0].upper() + said[1:]
-        return f"{line}. {placement.advice}" if placement.advice else line
-
-
-@dataclass(frozen=True)
-class Followed:
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return "following the step that another request took after the same failure"
-
-
-@dataclass(frozen=True)
-class GaveUp:
-    retries: int
-    kind: FailureKind
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"giving up after {self.retries} retries ({self.kind})"
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return f"a conversation that failed works with {self.lesson.layers} layers"
-
-
-@dataclass(frozen=True)
-class PinBlocked:
-    obstacle: str
-    # The caller passes it on as a fault, which is not logged each time that it recurs.
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return self.obstacle
-
-
-Record = Decided | Loaded | Followed | GaveUp | Taught | PinBlocked
 
 
 # ---- gpu_scaler/ollama/wire.py ---------------------------------------------------------------------------------------
@@ -4898,22 +4982,20 @@ def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     kv = next(
         (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
     )
-    return ([f"a context of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
+    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
 
 
-def context_advice(sizing: Sizing, memory: Memory, percent: float) -> str:
-    """Empty unless the context, rather than the weights or another program, keeps the model off the card."""
-    whole, empty = sizing.total_layers, memory.emptied()
+def context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
+    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
+    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
 
-    def on_card(other: Sizing) -> bool:
-        # From 0.30 on, a model stays as Ollama's own fit places it.
-        gets_there = other.safe(whole, empty) if other.engine.own_fit_is_cautious else other.own_fit(empty) == whole
-        return gets_there and other.fits(whole, empty, percent)
+    def is_placed_whole(other: Sizing) -> bool:
+        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
+        return gets_there and other.fits(whole, memory, percent)
 
-    if on_card(sizing) or not (remedies := _remedies(sizing, on_card)):
+    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
         return ""
-    cache = format_size(sizing.pricing.estimate(whole).kv_bytes)
-    return f"The context takes {cache}; all fit with {' or '.join(remedies)}"
+    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
@@ -4952,6 +5034,9 @@ class History:
         self._latest_at: float | None = None
 
     def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
+        if self._latest_at is not None and at < self._latest_at:
+            # The clock was set back.
+            self._steps.clear()
         if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
             self.unbroken_since = at
         self._latest_at = at
@@ -5022,7 +5107,7 @@ def judge_silence(request: Request, observation: Observation, earlier_silences: 
 
 
 # ---- gpu_scaler/service/conversation.py ------------------------------------------------------------------------------
-# What is remembered of one conversation with one model: its lesson, and the context that it needs.
+# What is remembered of one conversation with one model: its lesson, its context, and what it was told.
 
 
 class Conversation:
@@ -5035,6 +5120,18 @@ class Conversation:
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
+
+    @property
+    def told(self) -> str:
+        return self._stored.told
+
+    async def note_told(self, slowness: str) -> None:
+        def change(stored: ConversationState) -> None:
+            stored.told = slowness
+
+        if slowness != self.told:
+            change(self._stored)
+            await self._store.update(self._key, ConversationState, change)
 
     def with_lesson(self, request: Request) -> Request:
         return replace(request, lesson=self._stored.lesson)
@@ -5189,8 +5286,14 @@ class Facts:
     lessons: tuple[Lesson, ...] = ()
     # The user's or the Modelfile's num_gpu.
     ceiling: int | None = None
-    # No other request is using the model, no other model is loading, and this request is not a background task.
-    is_good_moment_to_raise: bool = True
+    # The cards just after the server's last load of any model.
+    last_load: Baseline | None = None
+    # The most free memory that the loads of the server's other models show Ollama to have found.
+    others_most_room_bytes: int = 0
+    # The request is not a background task that follows its chat, or that has none.
+    is_for_a_chat: bool = True
+    # Another request is using the model, or another model is loading.
+    is_server_busy: bool = False
 
     @property
     def total_layers(self) -> int:
@@ -5209,6 +5312,10 @@ class Facts:
     @property
     def neighbour_bytes(self) -> int:
         return sum(neighbour.most_bytes for neighbour in self.neighbours)
+
+    @property
+    def least_neighbour_bytes(self) -> int:
+        return sum(neighbour.least_bytes for neighbour in self.neighbours)
 
     def is_recent(self, placement: Placement) -> bool:
         return self.now - placement.made_at < self.wait_seconds
@@ -5309,6 +5416,10 @@ class ModelView:
     def neighbours(self) -> tuple[Neighbour, ...]:
         rows = self.observation.residents
         return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
+
+    def all_models(self) -> tuple[Neighbour, ...]:
+        """As a model that is not loaded finds them."""
+        return tuple(map(self._neighbour, self.observation.residents))
 
     @property
     def neighbour_bytes(self) -> int:
@@ -6294,6 +6405,61 @@ class Server:
             return False
 
 
+# ---- gpu_scaler/policy/other_programs.py -----------------------------------------------------------------------------
+# How far other programs have certainly moved. A sensor gives one figure for them and Ollama's models together.
+
+
+# A desktop strays up to about 400 MiB from where it was, and that means nothing.
+WAVER_BYTES = 448 * MIB
+# So two moments of a calm day can be this far apart.
+CALM_RANGE_BYTES = 800 * MIB
+
+
+def baseline_beside(neighbours: Sequence[Neighbour], room_bytes: tuple[int, ...]) -> Baseline:
+    return Baseline(
+        room_bytes=room_bytes,
+        least_model_bytes=sum(other.least_bytes for other in neighbours),
+        most_model_bytes=sum(other.most_bytes for other in neighbours),
+    )
+
+
+def baseline_of(placement: Placement) -> Baseline:
+    """An older worker's placement has none of its own."""
+    return placement.baseline or Baseline(room_bytes=placement.room_bytes, most_model_bytes=placement.neighbour_bytes)
+
+
+def growth_per_card(facts: Facts, since: Baseline, memory: Memory) -> list[int]:
+    """Empty if the baseline has no reading of these cards."""
+    if len(since.room_bytes) != len(memory.cards):
+        return []
+    are_the_same_models = facts.neighbour_bytes == since.most_model_bytes
+    model_growth_bytes = 0 if are_the_same_models else facts.neighbour_bytes - since.least_model_bytes
+    if len(memory.cards) > 1:
+        # There is no telling which card a model left.
+        model_growth_bytes = max(0, model_growth_bytes)
+    rooms = zip(since.room_bytes, memory.room_bytes, strict=True)
+    return [then - now - model_growth_bytes - facts.claimed_bytes for then, now in rooms]
+
+
+def growth_bytes(facts: Facts, since: Baseline, memory: Memory) -> int:
+    """On the cards that the model is on, or on any if it is on none."""
+    is_on_no_card = not any(memory.own_bytes)
+    cards = zip(growth_per_card(facts, since, memory), memory.own_bytes, strict=False)
+    return max((growth for growth, own in cards if own or is_on_no_card), default=0)
+
+
+def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
+    """Whether another program holds any more than when the placement was made."""
+    return growth_bytes(facts, baseline_of(placement), memory) > memory.noise_bytes
+
+
+def freed_bytes(facts: Facts, placement: Placement, memory: Memory) -> int:
+    """What other programs have given back since the placement was made."""
+    are_the_same_models = facts.neighbour_bytes == placement.neighbour_bytes
+    left_with_models_bytes = 0 if are_the_same_models else placement.neighbour_bytes - facts.least_neighbour_bytes
+    return sum(memory.room_bytes) - sum(placement.room_bytes) - left_with_models_bytes
+
+
 # ---- gpu_scaler/transitions/calibration.py ---------------------------------------------------------------------------
 # Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O.
 
@@ -6437,6 +6603,7 @@ def _adopted(view: ModelView, resident: Resident) -> Placement:
         held_bytes=memory.own_bytes if memory else (),
         room_bytes=memory.room_bytes if memory else (),
         neighbour_bytes=view.neighbour_bytes,
+        baseline=baseline_beside(view.neighbours(), memory.room_bytes) if memory else None,
     )
 
 
@@ -6553,11 +6720,7 @@ def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
     batch_was_set = "num_batch" in placement.load_options
     taken = taken_bytes(view, placement)
     calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, placement.layers, batch_was_set)
-    reading, is_short_unasked = view.reading, load.layers < sizing.total_layers and view.request.ceiling is None
-    advice = (
-        context_advice(sizing, Memory.of(reading), view.valves.scaling_start) if reading and is_short_unasked else ""
-    )
-    return Measurement(load, calibration, advice)
+    return Measurement(load, calibration)
 
 
 def probed_load(view: ModelView, placement: Placement) -> Load | None:
@@ -6568,10 +6731,6 @@ def probed_load(view: ModelView, placement: Placement) -> Load | None:
 
 # ---- gpu_scaler/policy/room.py ---------------------------------------------------------------------------------------
 # What a model may have of the cards under one reading. Each figure is worked out once, when it is first needed.
-
-
-# On Windows a card this full has begun to spill into shared memory.
-SPILL_PERCENT = 97
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -6624,9 +6783,7 @@ class Room:
 
     @property
     def _tolerated_percent(self) -> float:
-        if self.memory.spills:
-            return min(self.valves.tolerated_percent, max(SPILL_PERCENT, self.valves.scaling_start))
-        return self.valves.tolerated_percent
+        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
 
     def tolerates(self, layers: int) -> bool:
         """Whether they fit under the limit plus the tolerance."""
@@ -6684,6 +6841,7 @@ class Proposal:
     expected_layers: int | None = None
     model: str = ""
     teaches: bool = False
+    defers_raise: bool = False
 
 
 def keep_because(reason: str) -> Proposal:
@@ -6793,7 +6951,9 @@ class Limits:
                 f"admin asks for at least {self._facts.valves.min_gpu_percent:g}%. "
                 "Try again later, or choose a smaller model."
             )
-        return Decision(action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches)
+        return Decision(
+            action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches, proposal.defers_raise
+        )
 
     def _is_held_to_least_share(self, proposal: Proposal) -> bool:
         if self._facts.failed:
@@ -6843,12 +7003,184 @@ class Limits:
         return Action.PROBE if self._facts.sizing else Action.REFIT, layers, None
 
 
+# ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
+# What to try after a completion failed.
+#
+# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
+#                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+#                On a roomy card, the first retry is unchanged.
+# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
+#                roomy card, memory is ruled out, and that one retry is all.
+# System memory  Never down. Lift the filter's own limit if there is one.
+
+
+_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
+_LIFTED_PERCENT = 99
+_PLENTY_BYTES = 1536 * MIB
+_GIVE_UP = Proposal(Method.GIVE_UP)
+
+
+@dataclass(frozen=True)
+class _Retry:
+    failed: Placement
+    kind: FailureKind
+    why: str
+    # The first of several. The only retry is the last one, and not the first.
+    is_first: bool
+    # The count for when no reading tells how many layers fit.
+    scheduled_layers: int
+    # Where this row of failures began.
+    first_failed_layers: int
+
+
+def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
+    if retry >= max_retries - 1 or first_failed <= step:
+        return 0
+    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
+
+
+def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
+    """The reading in `facts` is from after the runner died."""
+    valves, failed = facts.valves, attempt.placement
+    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+        return _GIVE_UP
+    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(limits, failed)
+    # Other requests may have failed under the placements before this one.
+    number = max(attempt.retry, failed.strikes)
+    if failed.num_gpu == 0:
+        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
+    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
+    retry = _Retry(
+        failed=failed,
+        kind=attempt.kind,
+        why=_WHAT_HAPPENED[attempt.kind],
+        is_first=number == 0 and valves.max_retries > 1,
+        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+        first_failed_layers=first_failed,
+    )
+    if not limits.room:
+        return _with_no_reading(facts, limits, retry)
+    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+        return proposal
+    return _by_the_reading(facts, limits, limits.room, retry)
+
+
+def _is_roomy(room: Room, retry: _Retry) -> bool:
+    """Whether so much is left beside the model that no usual computation could have run out of it."""
+    layers, memory = retry.first_failed_layers, room.memory
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
+    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+
+
+def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+    repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
+    if attempt.kind is FailureKind.GPU_MEMORY:
+        # Another program may have filled the card for a moment.
+        return repeat if retry.is_first else None
+    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
+    return _GIVE_UP if was_repeated else repeat
+
+
+def _lift(limits: Limits, failed: Placement) -> Proposal:
+    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+    if not is_our_count or failed.layers >= limits.allowed_layers:
+        return _GIVE_UP
+    why = "There is too little system memory to keep to the GPU limit"
+    if not limits.room:
+        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
+    room = replace(limits.room, spares_others=False)
+    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
+    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
+
+
+def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
+    if not facts.sizing:
+        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
+    if retry.is_first and limits.prefers_own_fit:
+        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
+    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
+
+
+def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
+    failed = retry.failed
+    is_tight = not room.fits_under_limit(failed.layers)
+    if is_tight and (proposal := eviction(facts, retry.why)):
+        return proposal
+    another_grew = has_grown(facts, failed, room.memory)
+    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
+    is_explained = no_longer_fits or (is_tight and another_grew)
+    if retry.is_first and not is_tight and _may_be_chance(room, retry):
+        return Proposal(Method.REPEAT, cause=failed.cause)
+    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
+        return own_fit_in(room, Cause.FAILURE, retry.why)
+    layers = min(room.under_limit, retry.scheduled_layers)
+    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _may_be_chance(room: Room, retry: _Retry) -> bool:
+    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
+    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
+
+
+def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
+    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
+
+
+# ---- gpu_scaler/policy/hands_off.py ----------------------------------------------------------------------------------
+# When a load goes through as it came. An estimate can be off, so with no cause to step in, Ollama knows best.
+
+
+# A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
+_DOUBT_PERCENT = 10
+
+
+def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
+    """None if there is a cause to step in."""
+    if _has_limits_that_ollama_lacks(facts, limits) or _is_ollama_behind_the_times(facts, room):
+        return None
+    if room.makes_ollama_evict(limits.allowed_layers):
+        room = replace(room, memory=room.memory.after_freeing(facts.neighbour_bytes))
+    if facts.ceiling is not None:
+        return Proposal(Method.AS_ASKED, limits.allowed_layers, Cause.USER) if _may_fit(facts, limits, room) else None
+    is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
+    if (is_misled and not room.tolerates_own_fit) or limits.are_too_few(room.own_fit):
+        return None
+    return own_fit_in(room, Cause.OLLAMA)
+
+
+def _has_limits_that_ollama_lacks(facts: Facts, limits: Limits) -> bool:
+    admin_asks_for_more = facts.valves.tolerated_percent < 100 or facts.valves.seek_more_layers
+    return admin_asks_for_more or limits.beside_pins or bool(facts.lessons) or facts.unmet_claim_bytes > 0
+
+
+def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
+    """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
+    if not (facts.neighbours and facts.last_load and room.sizing.engine.fits_itself):
+        return False
+    return growth_bytes(facts, facts.last_load, room.memory) > CALM_RANGE_BYTES
+
+
+def _may_fit(facts: Facts, limits: Limits, room: Room) -> bool:
+    layers, sizing, failed_ceiling = limits.allowed_layers, room.sizing, facts.state.failed_ceiling
+    has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
+    is_worth_a_try = not (sizing.measured or has_failed_before or room.memory.spill_percent < 100)
+    least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
+    is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
+    return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)
+
+
 # ---- gpu_scaler/policy/stability.py ----------------------------------------------------------------------------------
 # Down at once, up with patience: every change reloads the model, so a raise has to earn that.
 
 
 # A gain counts from one step, or from this share of a model's layers if that is more.
 _LEAST_GAIN_DIVISOR = 20
+_PATIENCE_COOLDOWNS = 4
+_LEAST_PATIENCE_SECONDS = 10
 
 
 def is_worthwhile(facts: Facts, limits: Limits, layers: int, target: int) -> bool:
@@ -6860,8 +7192,6 @@ def is_worthwhile(facts: Facts, limits: Limits, layers: int, target: int) -> boo
 def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
     if facts.is_recent(loaded):
         return "The wait before a raise is not over"
-    if not facts.is_good_moment_to_raise:
-        return "A raise waits for a chat that has the model to itself"
     if facts.memory:
         return "" if facts.lasting_memory else "The card has not been watched for the whole wait"
     was_placed_by_a_reading = bool(loaded.room_bytes)
@@ -6869,6 +7199,13 @@ def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
     if was_placed_by_a_reading and blind_seconds < facts.wait_seconds:
         return "One missed reading does not undo what was decided with a sensor"
     return ""
+
+
+def _is_a_bad_moment(facts: Facts, loaded: Placement) -> bool:
+    """A reload holds up every request behind it. But a queue may never drain, so patience has an end."""
+    patience_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_COOLDOWNS * facts.valves.cooldown_seconds)
+    is_overdue = loaded.raise_due_since is not None and facts.now - loaded.raise_due_since >= patience_seconds
+    return not facts.is_for_a_chat or (facts.is_server_busy and not is_overdue)
 
 
 def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
@@ -6883,6 +7220,8 @@ def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
     target = proposal.layers if proposal.expected_layers is None else proposal.expected_layers
     if not is_worthwhile(facts, limits, loaded.layers, target):
         return keep_because("The gain is not worth a reload")
+    if not would_be_refused and _is_a_bad_moment(facts, loaded):
+        return Proposal(Method.KEEP, reason="A raise waits for a chat that has the model to itself", defers_raise=True)
     return proposal
 
 
@@ -6898,6 +7237,8 @@ def limit_reason(facts: Facts) -> str:
 
 
 def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
+    if proposal := hands_off(facts, limits, room):
+        return proposal
     # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
     own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
     crowded = _is_crowded(room, own_fit_falls_short)
@@ -6983,23 +7324,20 @@ def _count_beats_own_fit(facts: Facts, limits: Limits, room: Room) -> bool:
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-
-
-def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
-    """Whether another program holds more than when the placement was made. Ollama's other models do not count."""
-    new_neighbour_bytes = max(0, facts.neighbour_bytes - placement.neighbour_bytes)
-    allowance = new_neighbour_bytes + facts.claimed_bytes + memory.noise_bytes
-    rooms = zip(memory.room_bytes, placement.room_bytes or placement.late_room_bytes, memory.own_bytes, strict=False)
-    is_on_no_card = not any(memory.own_bytes)
-    return any(now + allowance < then for now, then, own in rooms if own or is_on_no_card)
+# With less than this free, the next computation fails.
+_COMPUTING_BYTES = 32 * MIB
 
 
 def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
-    used = memory.used_percent
-    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= facts.valves.scaling_start:
+    valves, used = facts.valves, memory.used_percent
+    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= valves.scaling_start:
         return False
-    is_spilling = memory.spills and used >= SPILL_PERCENT
-    return used > facts.valves.tolerated_percent or is_spilling or has_grown(facts, loaded, memory)
+    if used > min(valves.tolerated_percent, memory.spill_percent):
+        return True
+    growth = growth_bytes(facts, baseline_of(loaded), memory)
+    as_much_again_would_not_fit = growth > max(WAVER_BYTES, memory.headroom_bytes(valves.tolerated_percent))
+    has_been_filled = growth > memory.noise_bytes and memory.headroom_bytes(100) < _COMPUTING_BYTES
+    return as_much_again_would_not_fit or has_been_filled
 
 
 def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
@@ -7031,6 +7369,9 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
         return None
     if limits.lasting_room and not limits.are_too_few(loaded.layers):
         room = limits.lasting_room
+    is_left_to_ollama = not (loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers))
+    if is_left_to_ollama and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES:
+        return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
     if was_freed or loaded.num_gpu is not None:
@@ -7070,108 +7411,14 @@ def move_or_keep(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     return next(filter(None, proposals), keep_because("There is no pressure, and nothing to gain"))
 
 
-# ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
-# What to try after a completion failed.
-#
-# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-#                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down.
-# System memory  Never down. Lift the filter's own limit if there is one.
-
-
-_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
-_LIFTED_PERCENT = 99
-_GIVE_UP = Proposal(Method.GIVE_UP)
-
-
-@dataclass(frozen=True)
-class _Retry:
-    failed: Placement
-    kind: FailureKind
-    why: str
-    # The first of several. The only retry is the last one, and not the first.
-    is_first: bool
-    # The count for when no reading tells how many layers fit.
-    scheduled_layers: int
-
-
-def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
-    if retry >= max_retries - 1 or first_failed <= step:
-        return 0
-    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
-
-
-def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
-    """The reading in `facts` is from after the runner died."""
-    valves, failed = facts.valves, attempt.placement
-    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
-        return _GIVE_UP
-    if attempt.kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(limits, failed)
-    # Other requests may have failed under the placements before this one.
-    number = max(attempt.retry, failed.strikes)
-    if failed.num_gpu == 0:
-        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
-    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    retry = _Retry(
-        failed=failed,
-        kind=attempt.kind,
-        why=_WHAT_HAPPENED[attempt.kind],
-        is_first=number == 0 and valves.max_retries > 1,
-        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
-    )
-    return _by_the_reading(facts, limits, limits.room, retry) if limits.room else _with_no_reading(facts, limits, retry)
-
-
-def _lift(limits: Limits, failed: Placement) -> Proposal:
-    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
-    if not is_our_count or failed.layers >= limits.allowed_layers:
-        return _GIVE_UP
-    why = "There is too little system memory to keep to the GPU limit"
-    if not limits.room:
-        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
-    room = replace(limits.room, spares_others=False)
-    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
-    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
-
-
-def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
-    if not facts.sizing:
-        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
-    if retry.is_first and limits.prefers_own_fit:
-        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
-    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
-
-
-def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
-    failed = retry.failed
-    is_tight = not room.fits_under_limit(failed.layers)
-    if is_tight and (proposal := eviction(facts, retry.why)):
-        return proposal
-    another_grew = has_grown(facts, failed, room.memory)
-    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    is_explained = no_longer_fits or (is_tight and another_grew)
-    if retry.is_first and not is_tight and _may_be_chance(room, retry):
-        return Proposal(Method.REPEAT, cause=failed.cause)
-    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
-        return own_fit_in(room, Cause.FAILURE, retry.why)
-    layers = min(room.under_limit, retry.scheduled_layers)
-    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
-
-
-def _may_be_chance(room: Room, retry: _Retry) -> bool:
-    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
-    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
-
-
-def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
-
-
 # ---- gpu_scaler/policy/without_sensor.py -----------------------------------------------------------------------------
 # Placing a model with no reading of its cards. A remembered count could hang Ollama, so it is probed for first.
+
+
+_TRIES_WITH_EVIDENCE = 12
+_TRIES_ON_A_HUNCH = 4
+# What a small card has free beside a desktop.
+_LEAST_USUAL_ROOM_BYTES = 3 * GIB
 
 
 def blind_proposal(facts: Facts, limits: Limits, user_changed_count: bool) -> Proposal:
@@ -7187,7 +7434,28 @@ def blind_proposal(facts: Facts, limits: Limits, user_changed_count: bool) -> Pr
         return _blind_load(facts, cap, expected)
     if loaded.layers >= expected:
         return keep_because("No more layers can be expected to fit")
+    if facts.state.fruitless_raises >= _tries_worth_making(facts, limits, loaded):
+        return keep_because("Nothing suggests that more layers would fit")
     return Proposal(Method.PROBE, cap, Cause.RAISE, "GPU memory is free again", expected_layers=expected)
+
+
+def _tries_worth_making(facts: Facts, limits: Limits, loaded: Placement) -> int:
+    """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
+    if loaded.is_lowered:
+        return _TRIES_WITH_EVIDENCE
+    if not (sizing := facts.sizing):
+        return _TRIES_ON_A_HUNCH
+
+    def would_gain_in(card_bytes: int) -> bool:
+        room_bytes = card_bytes - max(loaded.neighbour_bytes, facts.neighbour_bytes)
+        return sizing.scheduler.own_fit([max(0, room_bytes)]) > loaded.layers
+
+    # Ollama keeps back more for some models than for others, and estimates differ in their errors.
+    seen_bytes = max(facts.state.most_room_bytes, facts.others_most_room_bytes * 3 // 4)
+    if would_gain_in(seen_bytes - CALM_RANGE_BYTES):
+        return _TRIES_WITH_EVIDENCE
+    is_stuck_on_the_cpu = not loaded.layers and would_gain_in(_LEAST_USUAL_ROOM_BYTES)
+    return _TRIES_ON_A_HUNCH if is_stuck_on_the_cpu or limits.assumed_room else 0
 
 
 def _blind_load(facts: Facts, cap: int, expected: int) -> Proposal:
@@ -7267,7 +7535,9 @@ def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
     if not loaded or facts.ceiling is None:
         return False
     was_raised = loaded.cause is Cause.USER and limits.allowed_layers > (loaded.num_gpu or 0)
-    return was_raised or limits.allowed_layers < loaded.layers
+    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and limits.allowed_layers > loaded.layers
+    fits_now = was_never_weighed and limits.room is not None and limits.room.tolerates(limits.allowed_layers)
+    return was_raised or fits_now or limits.allowed_layers < loaded.layers
 
 
 # ---- gpu_scaler/transitions/steadiness.py ----------------------------------------------------------------------------
@@ -7322,8 +7592,7 @@ def gather_facts(
     """`running` is the placement that holds memory now, whatever its options."""
     sizing, claims = view.sizing(options), claims_of_others(view)
     memory = _memory(view, sizing, running) if sizing else None
-    is_for_a_chat = view.request.role in (Role.CHAT, Role.LEADING_TASK)
-    another_model_loads = any(claim.model for claim in claims)
+    other_models = (state for state in view.server.models.values() if state is not view.state)
     return Facts(
         now=view.now,
         valves=view.valves,
@@ -7339,7 +7608,10 @@ def gather_facts(
         unmet_claim_bytes=unmet_bytes(claims, view.observation),
         lessons=_lessons(view, sizing.context) if sizing else (),
         ceiling=ceiling,
-        is_good_moment_to_raise=is_for_a_chat and not view.is_shared and not another_model_loads,
+        last_load=view.server.baseline,
+        others_most_room_bytes=max((state.most_room_bytes for state in other_models), default=0),
+        is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK),
+        is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
 
 
@@ -7370,7 +7642,7 @@ def _assumed_memory(view: ModelView) -> Memory | None:
 def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
     def holds(lesson: Lesson) -> bool:
         is_about_this_load = (lesson.digest, lesson.context) == (view.state.digest, context)
-        return is_about_this_load and view.now - lesson.learned_at < LESSON_SECONDS
+        return is_about_this_load and abs(view.now - lesson.learned_at) < LESSON_SECONDS
 
     return tuple(demand.lesson for demand in view.state.demands.values() if demand.lesson and holds(demand.lesson))
 
@@ -7380,14 +7652,12 @@ def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
 
 
 MAX_DOUBLINGS = 4
-# For a model that was never seen to do better, which may simply be too large for the card.
-MAX_HOPELESS_DOUBLINGS = 8
 
 
 def note_step_down(facts: Facts, before: Placement) -> None:
     state, did_not_last = facts.state, facts.is_recent(before)
     if before.cause is Cause.RAISE and did_not_last:
-        state.doublings = max(state.doublings, min(MAX_DOUBLINGS, state.doublings + 1))
+        state.doublings = min(MAX_DOUBLINGS, state.doublings + 1)
     elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and not did_not_last:
         state.doublings = 0
 
@@ -7397,12 +7667,10 @@ def is_fruitless_raise(placement: Placement) -> bool:
 
 
 def note_measured_layers(state: ModelState, placement: Placement) -> None:
-    has_done_better = placement.layers < state.best_layers
     if is_fruitless_raise(placement):
-        state.doublings = min(MAX_DOUBLINGS if has_done_better else MAX_HOPELESS_DOUBLINGS, state.doublings + 1)
-    elif placement.earlier_layers < 0 and has_done_better:
-        state.doublings = min(state.doublings, MAX_DOUBLINGS)
-    state.best_layers = max(state.best_layers, placement.layers)
+        state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
+    elif placement.earlier_layers >= 0 or not placement.is_partial:
+        state.fruitless_raises = 0
 
 
 # ---- gpu_scaler/transitions/wanted_options.py ------------------------------------------------------------------------
@@ -7410,8 +7678,7 @@ def note_measured_layers(state: ModelState, placement: Placement) -> None:
 
 
 def own_ceiling(view: ModelView) -> int | None:
-    """The user's num_gpu, or else the Modelfile's."""
-    return view.description.ceiling if view.request.ceiling is None else view.request.ceiling
+    return view.request.ceiling_under(view.description)
 
 
 def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
@@ -7478,18 +7745,28 @@ def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOption
     if decision.action is Action.REFUSE:
         return Outcome((Refuse(decision.reason),), records)
     if decision.action is Action.KEEP and facts.loaded:
-        placement = _kept(facts, facts.loaded)
+        placement = _kept(facts, facts.loaded, decision)
     else:
         placement = _placed_anew(view, facts, options, decision)
     hold_context(view, placement)
     return Outcome((*sampling_for(view, placement), *_preparation(view, decision, placement)), records, placement)
 
 
-def _kept(facts: Facts, placement: Placement) -> Placement:
-    is_first_reading = not (placement.room_bytes or placement.late_room_bytes)
-    if facts.memory and is_first_reading:
-        placement.late_room_bytes, placement.neighbour_bytes = facts.memory.room_bytes, facts.neighbour_bytes
+def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
+    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
+    if facts.memory:
+        _renew_baseline(facts, placement, facts.memory)
     return placement
+
+
+def _renew_baseline(facts: Facts, placement: Placement, memory: Memory) -> None:
+    """At the first reading, and when other models have come or gone. Growth that is certain is carried over."""
+    earlier = baseline_of(placement)
+    if earlier.room_bytes and earlier.most_model_bytes == facts.neighbour_bytes:
+        return
+    growths = growth_per_card(facts, earlier, memory) or [0] * len(memory.cards)
+    room_bytes = tuple(room + max(0, growth) for room, growth in zip(memory.room_bytes, growths, strict=True))
+    placement.baseline = baseline_beside(facts.neighbours, room_bytes)
 
 
 def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
@@ -7514,6 +7791,7 @@ def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision
     )
     if facts.memory:
         _note_room(placement, facts.memory, last)
+        placement.baseline = baseline_beside(facts.neighbours, placement.room_bytes)
     if before := last if decision.cause is Cause.FAILURE else facts.loaded:
         _note_what_it_replaces(facts, placement, before)
     size_bytes = sum(sizing.need_bytes(decision.layers)) if sizing else 0
@@ -7537,9 +7815,10 @@ def _note_room(placement: Placement, memory: Memory, last: Placement | None) -> 
 def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
     placement.earlier_layers = before.layers
     if before.layers < facts.total_layers:
-        placement.calm_room_bytes = before.calm_room_bytes
+        placement.calm_room_bytes, placement.calm_layers = before.calm_room_bytes, before.calm_layers
     if placement.cause is Cause.FAILURE or placement.layers < before.layers:
         placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+        placement.calm_layers = placement.calm_layers or before.layers
         note_step_down(facts, before)
 
 
@@ -7549,7 +7828,7 @@ def _held_batch(facts: Facts, decision: Decision) -> int | None:
     if decision.num_gpu is not None and decision.cause is not Cause.USER:
         return facts.sizing.held_batch(decision.layers)
     memory = facts.memory or facts.assumed_memory
-    return facts.sizing.held_batch(decision.layers, memory, facts.valves.scaling_start) if memory else None
+    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
 
 
 def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
@@ -7664,6 +7943,52 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     return _serves(view, last, options, ceiling)
+
+
+# ---- gpu_scaler/transitions/clock.py ---------------------------------------------------------------------------------
+# The clock can be set back. A stored time that then lies ahead would make every wait that much longer.
+
+
+# The workers' clocks may differ by this much.
+_SLACK_SECONDS = 2
+
+
+def _moved_back(at: float | None, seconds: float) -> float | None:
+    return None if at is None else at - seconds
+
+
+def _move_placement_back(placement: Placement, seconds: float) -> None:
+    placement.made_at -= seconds
+    placement.settled_at = _moved_back(placement.settled_at, seconds)
+    placement.raise_due_since = _moved_back(placement.raise_due_since, seconds)
+
+
+def _move_model_back(state: ModelState, seconds: float) -> None:
+    state.used_at, state.blind_since = state.used_at - seconds, _moved_back(state.blind_since, seconds)
+    for demand in state.demands.values():
+        demand.seen_at -= seconds
+    if state.placement:
+        _move_placement_back(state.placement, seconds)
+
+
+def _latest_time(server: ServerState) -> float:
+    settled = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
+    return max(server.unloaded_at, *settled, *(state.used_at for state in server.models.values()), 0)
+
+
+def follow_the_clock(server: ServerState, now: float) -> None:
+    """Moves all stored times back together, so that the latest of them has only just passed."""
+    seconds = _latest_time(server) - now + _SLACK_SECONDS
+    if seconds <= 2 * _SLACK_SECONDS:
+        return
+    server.unloaded_at -= seconds
+    for note in server.notes:
+        note.at -= seconds
+    for claim in server.claims.values():
+        claim.expires_at = min(claim.expires_at, now + LEASE_SECONDS)
+    for state in server.models.values():
+        state.leases = {owner: min(until, now + LEASE_SECONDS) for owner, until in state.leases.items()}
+        _move_model_back(state, seconds)
 
 
 # ---- gpu_scaler/transitions/completion.py ----------------------------------------------------------------------------
@@ -7792,24 +8117,16 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
 
 
 # ---- gpu_scaler/transitions/measured_load.py -------------------------------------------------------------------------
-# A placement has begun to answer: record what it really took, and tell one user about it.
+# A placement has begun to answer: record what it really took.
 
 
 def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
-    effects: list[Effect] = []
-    records: list[Record] = []
-    if event.measurement and view.resident and placement.settled_at is None:
-        _settle(view, placement, view.resident, event.measurement)
-        effects += [*sampling_for(view, placement), *pin_care_after_load(view, placement)]
-        # A count went into the history when it was decided.
-        if placement.advice or (placement.num_gpu is None and not placement.announced):
-            records.append(Loaded(placement, Audience.HISTORY))
-    if event.can_tell and not placement.announced:
-        placement.announced = True
-        records.append(Loaded(placement, Audience.USER))
-    return Outcome(tuple(effects), tuple(records), placement if placement.settled_at else None)
+    if not (event.measurement and view.resident and placement.settled_at is None):
+        return Outcome(placement=placement if placement.settled_at else None)
+    _settle(view, placement, view.resident, event.measurement)
+    return Outcome((*sampling_for(view, placement), *pin_care_after_load(view, placement)), placement=placement)
 
 
 def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
@@ -7823,11 +8140,21 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     placement.layers_without_experts = measurement.load.layers_without_experts
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
-    if (reading := view.reading) and (sizing := view.sizing(placement.options)):
+    if sizing := view.sizing(placement.options):
+        _note_room_found(view.state, placement, sizing)
+    if sizing and (reading := view.reading):
         _note_footprint(view, placement, sizing, reading, measurement)
+        placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
+        view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
     placement.neighbour_bytes = view.neighbour_bytes
     note_measured_layers(view.state, placement)
-    _note_what_to_tell(view.state, placement, measurement.advice)
+    if is_fruitless_raise(placement):
+        placement.reason, placement.announced = "", True
+
+
+def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:
+    if placement.num_gpu is None and placement.layers:
+        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
 
 
 def _keep_calibration(view: ModelView, learned: Calibration) -> None:
@@ -7872,18 +8199,6 @@ def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory:
         view.state.reserve_bytes = None
 
 
-def _note_what_to_tell(state: ModelState, placement: Placement, advice: str) -> None:
-    if is_fruitless_raise(placement):
-        lost_layers = placement.layers < placement.earlier_layers
-        placement.announced = not lost_layers
-        placement.reason = "Other programs hold more GPU memory" if lost_layers else placement.reason
-    if placement.layers_without_experts and placement.cause is Cause.OLLAMA and not placement.reason:
-        placement.announced = False
-    if advice and advice != state.advice:
-        state.advice = placement.advice = advice
-        placement.announced = False
-
-
 # ---- gpu_scaler/transitions/recovery.py ------------------------------------------------------------------------------
 # An attempt failed. Failures under one placement count as one step, whichever workers they come from.
 
@@ -7893,12 +8208,15 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _another_has_stepped(view, event.placement):
         follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
         return follows if view.valves.max_retries else _given_up(event)
+    if _was_only_the_connection(view, event):
+        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
+        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
 
     failed = view.in_force(event.placement) or event.placement.model_copy()
     is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.in_transit and is_same_load(failed, view.resident) else None
+    survivor = failed if event.was_silent and is_same_load(failed, view.resident) else None
     attempt = FailedAttempt(failed, event.kind, event.retry)
     facts = gather_facts(view, failed.options, survivor, own_ceiling(view), attempt)
     decision = decide(facts)
@@ -7915,6 +8233,11 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
 def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
     last = view.state.placement
     return last is not None and last.epoch != failed.epoch and not last.broken
+
+
+def _was_only_the_connection(view: ModelView, event: Failed) -> bool:
+    """If the model is gone time after time, its load may be what takes Ollama down."""
+    return event.in_transit and (view.resident is not None or event.retry == 0)
 
 
 def _given_up(event: Failed) -> Outcome:
@@ -7935,6 +8258,102 @@ def _count_strike(placement: Placement, failed: Placement) -> None:
         placement.reason, placement.announced = failed.reason, failed.announced
 
 
+# ---- gpu_scaler/policy/slowness.py -----------------------------------------------------------------------------------
+# Why a model runs with fewer layers than it could have, and what would help. No I/O.
+
+
+_RETURNS = "Speed returns by itself"
+_SMALLER = "A smaller model or context (num_ctx) would be faster"
+
+
+def slowness_of(placement: Placement, ceiling: int | None) -> str:
+    """A user's own low count is their choice."""
+    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
+    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
+
+
+def explain_placement(facts: Facts, placement: Placement) -> Explanation:
+    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
+    if not (slowness := slowness_of(placement, facts.ceiling)):
+        return Explanation(placement.reason if not placement.announced else "")
+    limits = Limits(facts)
+    if placement.cause is Cause.USER:
+        reason, remedy = "Another chat set num_gpu", _RETURNS
+    elif limits.room:
+        reason, remedy = _as_the_cards_show(facts, limits, limits.room, placement)
+    elif placement.is_lowered:
+        reason, remedy = placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room"
+    else:
+        reason, remedy = "Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs"
+    return Explanation(reason, remedy, slowness)
+
+
+def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> tuple[str, str]:
+    news = "" if placement.announced else placement.reason
+    if placement.cause in (Cause.FAILURE, Cause.LESSON, Cause.LIFTED) and not news and room.cap <= placement.layers:
+        return placement.reason, _SMALLER
+    if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
+        return news or "GPU memory was short a moment ago", _RETURNS
+    others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
+    alone = replace(room, memory=room.memory.emptied())
+    others_cost_layers = others_bytes > CALM_RANGE_BYTES and _layers_in(alone) > placement.layers
+    remedy = context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)
+    is_whole_alone = _layers_in(alone) >= limits.allowed_layers
+    if remedy and not (others_cost_layers and is_whole_alone):
+        cache = format_size(room.sizing.pricing.estimate(-1).kv_bytes)
+        return (news if placement.earlier_layers >= 0 else "") or f"The context takes {cache} of GPU memory", remedy
+    if not others_cost_layers:
+        is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+        return news or (placement.reason if is_strict else "This model is too large for the GPU"), _SMALLER
+    if 2 * facts.least_neighbour_bytes > others_bytes:
+        return news or f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER
+    held = format_size(others_bytes - facts.least_neighbour_bytes)
+    return news or f"Other programs hold {held} of the GPU", f"{_RETURNS} after they close"
+
+
+def _layers_in(room: Room) -> int:
+    """What a load would come to there."""
+    layers = min(room.own_fit, room.allowed_layers)
+    return layers if room.tolerates(layers) else room.best_count
+
+
+# ---- gpu_scaler/transitions/telling.py -------------------------------------------------------------------------------
+# Who hears of a placement: the log once, and each conversation once that it slows or that it has stopped slowing.
+
+
+def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
+    """A count went into the history when it was decided."""
+    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
+
+
+def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
+    return told is not None and (told != slowness or not placement.announced)
+
+
+def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
+    slowness = slowness_of(placement, ceiling)
+    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
+    return is_owed and placement.settled_at is not None
+
+
+def explanation_of(view: ModelView, placement: Placement) -> Explanation:
+    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
+    return explain_placement(gather_facts(view, placement.options, placement, own_ceiling(view)), placement)
+
+
+def on_explained(view: ModelView, event: Explained) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    records: list[Record] = []
+    if _is_owed_to_the_log(placement, event.explanation.slowness):
+        placement.is_logged = True
+        records.append(Loaded(placement, event.explanation, Audience.HISTORY))
+    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
+        placement.announced = True
+        records.append(Loaded(placement, event.explanation, Audience.USER))
+    return Outcome(records=tuple(records), placement=placement)
+
+
 # ---- gpu_scaler/transitions/step.py ----------------------------------------------------------------------------------
 # The one way in which the stored state of a server changes: an event goes in, effects and records come out.
 
@@ -7944,6 +8363,7 @@ MAX_NOTES = 20
 
 def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
     """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    follow_the_clock(server, now)
     if isinstance(event, ServerEvent):
         _server_step(server, observation, event, now)
         return Outcome()
@@ -7964,6 +8384,8 @@ def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
             return on_prepared(view, event)
         case FirstToken():
             return on_first_token(view, event)
+        case Explained():
+            return on_explained(view, event)
         case Failed():
             return on_failed(view, event)
         case Finished():
@@ -8350,16 +8772,27 @@ class Job:
 
     async def started(self) -> None:
         """The first words have come."""
-        executor, placement = self._executor, self.placement
-        has_news = placement is not None and not placement.announced and executor.tell is not None
-        if not placement or (placement.settled_at is not None and not has_news):
-            return
         with failing_open("cannot record a load"):
-            measurement = None
-            if placement.settled_at is None:
-                await executor.look()
-                measurement = await asyncio.to_thread(measure, await executor.view(), placement)
-            await executor.play(FirstToken(executor.request, placement, measurement, executor.tell is not None))
+            if self.placement and self.placement.settled_at is None:
+                await self._measure(self.placement)
+            if self.placement:
+                await self._explain(self.placement)
+
+    async def _measure(self, placement: Placement) -> None:
+        executor = self._executor
+        await executor.look()
+        measurement = await asyncio.to_thread(measure, await executor.view(), placement)
+        await executor.play(FirstToken(executor.request, placement, measurement))
+
+    async def _explain(self, placement: Placement) -> None:
+        executor, request = self._executor, self._executor.request
+        told = self._conversation.told if executor.tell else None
+        if not needs_explaining(placement, request.ceiling_under(self.model.description), told):
+            return
+        explanation = await asyncio.to_thread(explanation_of, await executor.view(), placement)
+        records = await executor.play(Explained(request, placement, explanation, told))
+        if any(record.audience is Audience.USER for record in records):
+            await self._conversation.note_told(explanation.slowness)
 
     async def after_silence(self) -> Silence:
         """The reply just stopped. For ASK_AGAIN, there is a placement to do that under."""
@@ -8409,7 +8842,7 @@ class Job:
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
             return False
-        return await self._step_down(failed, kind, failure.in_transit)
+        return await self._step_down(failed, replace(failure, kind=kind))
 
     async def _grow_context(self, rung: int, too_short: Placement) -> bool:
         self._executor.request = replace(self._executor.request, rung=rung)
@@ -8417,7 +8850,7 @@ class Job:
         await self._ask_for_placement()
         return self.placement is not None and self.placement.context > too_short.context
 
-    async def _step_down(self, failed: Placement, kind: FailureKind, in_transit: bool) -> bool:
+    async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
         self._failures += 1
         executor.request = replace(executor.request, has_failed=True)
@@ -8427,7 +8860,8 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        records = await executor.play(Failed(executor.request, failed, kind, retry, in_transit))
+        event = Failed(executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent)
+        records = await executor.play(event)
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
         return not any(isinstance(record, GaveUp) for record in records)
@@ -8817,7 +9251,7 @@ def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
-DROPPED = failure_from("Ollama: unexpected EOF before the reply was complete")
+DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
 
 
 async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:

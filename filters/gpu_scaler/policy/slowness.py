@@ -30,7 +30,7 @@ def explain_placement(facts: Facts, placement: Placement) -> Explanation:
     if placement.cause is Cause.USER:
         reason, remedy = "Another chat set num_gpu", _RETURNS
     elif limits.room:
-        reason, remedy = _by_the_reading(facts, limits, limits.room, placement)
+        reason, remedy = _as_the_cards_show(facts, limits, limits.room, placement)
     elif placement.is_lowered:
         reason, remedy = placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room"
     else:
@@ -38,7 +38,7 @@ def explain_placement(facts: Facts, placement: Placement) -> Explanation:
     return Explanation(reason, remedy, slowness)
 
 
-def _by_the_reading(facts: Facts, limits: Limits, room: Room, placement: Placement) -> tuple[str, str]:
+def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> tuple[str, str]:
     news = "" if placement.announced else placement.reason
     if placement.cause in (Cause.FAILURE, Cause.LESSON, Cause.LIFTED) and not news and room.cap <= placement.layers:
         return placement.reason, _SMALLER
