@@ -29,7 +29,6 @@ import threading
 import time
 import urllib.request
 import uuid
-import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import (
@@ -6171,9 +6170,9 @@ class Sampler:
         self._slow = False
         self.history = History()
         self._sampling: asyncio.Task[None] | None = None
-        # By server, since several may share these cards.
-        self._listeners: dict[str, Listener] = {}
-        self._sample_until, self._interval_seconds = 0.0, 1.0
+        # By server, since several may share these cards: (until when, who is told).
+        self._listeners: dict[str, tuple[float, Listener]] = {}
+        self._interval_seconds, self._is_stopped = 1.0, False
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -6214,9 +6213,9 @@ class Sampler:
 
     def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
         """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
-        self._sample_until = max(self._sample_until, time.monotonic() + seconds)
+        until = max(self._listeners.get(server, (0.0,))[0], time.monotonic() + seconds)
+        self._listeners[server] = until, listener
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        self._listeners[server] = listener
         if not self._sampling or self._sampling.done():
             # The task outlives the request, and must not keep the request's context alive.
             self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
@@ -6224,7 +6223,8 @@ class Sampler:
     async def _sample(self) -> None:
         while True:
             await asyncio.sleep(self._interval_seconds)
-            if time.monotonic() >= self._sample_until:
+            self._listeners = {server: kept for server, kept in self._listeners.items() if kept[0] > time.monotonic()}
+            if self._is_stopped or not self._listeners:
                 return
             answer = await self._question()
             if isinstance(answer, Exception):
@@ -6232,12 +6232,13 @@ class Sampler:
             # A machine with no card has nothing to watch.
             if not answer:
                 return
-            for listener in list(self._listeners.values()):
+            for _, listener in list(self._listeners.values()):
                 with failing_open("cannot record a reading"):
                     await listener(answer)
 
     def stop(self) -> None:
-        self._sample_until = 0.0
+        """For good, even if a request that is still running asks for more."""
+        self._is_stopped = True
 
 
 # ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
@@ -9396,6 +9397,7 @@ def _answer(call: Call, text: str) -> Any:
 
 
 CONTRACT = "gpu_scaler_send_v1"
+_STOP_ATTRIBUTE = "gpu_scaler_stop"
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -9435,6 +9437,13 @@ def install_wrapper() -> Handover | None:
                 setattr(router, CONTRACT, handover)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
+
+
+def take_over(stop: Callable[[], None]) -> None:
+    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive."""
+    router = ollama_router()
+    getattr(router, _STOP_ATTRIBUTE, lambda: None)()
+    setattr(router, _STOP_ATTRIBUTE, stop)
 
 
 # ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
@@ -9573,7 +9582,7 @@ class Filter:
 
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds())
-        weakref.finalize(self, runtime.stop).atexit = False
+        take_over(runtime.stop)
         return runtime
 
     async def inlet(

@@ -116,6 +116,10 @@ class ScriptedOllama(ThreadedServer):
         # By the first number asked for.
         self.attempts = Counter()
 
+    def __exit__(self, *_):
+        super().__exit__()
+        self.crash()
+
     def add(self, name, shape):
         """A further model."""
         self._shapes[f"{name}:latest"] = shape

@@ -8,6 +8,7 @@ from contextlib import closing
 import httpx
 
 from gpu_scaler.cli.webui import FUNCTION_ID, WebUI
+from gpu_scaler.domain.names import server_key
 from rig import install
 from rig.process import Server
 
@@ -112,6 +113,10 @@ class OpenWebUI(Server):
             return {}
         with closing(sqlite3.connect(self.state_file, isolation_level=None)) as database:
             return dict(database.execute(statement))
+
+    def state_of(self, server):
+        """A server of an earlier test may still be sampled, and so have state too."""
+        return json.loads(self.stored()[f"server {server_key(server.url)}"])
 
     def copy_data(self, folder):
         """For another server to start from. Two workers that migrate a new database at once trip over each other."""

@@ -69,7 +69,6 @@ def scripted(webui, ollama):
     with ScriptedOllama(ollama.card) as server:
         webui.connect(server.url)
         yield server
-        server.crash()
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What differs from Ollama 0.30 on. These need one in GPU_SCALER_OLLAMA; tests/scaler plays them without."""
 
-import json
 import os
 import signal
 from dataclasses import replace
@@ -63,7 +62,7 @@ def test_a_sliding_window_model_stays_as_ollama_placed_it(desktop, page):
 def test_a_sliding_window_teaches_no_wrong_settings(desktop, page, webui):
     server = desktop("gemma3-12b", gib=8)
     say(page, "gemma3-12b", num_ctx=16384)
-    (state,) = map(json.loads, webui.stored().values())
+    state = webui.state_of(server)
     learned = state["models"]["gemma3-12b:latest"]["calibration"]
     assert (learned["kv_cache_type"], learned["overhead_bytes"]) == ("f16", pytest.approx(300 * MIB, abs=MIB))
     say(page, "gemma3-12b", num_ctx=65536)

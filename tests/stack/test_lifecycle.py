@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig.card import GIB
 from rig.marks import slow
+from rig.process import wait_for
 from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
 from vram_estimator import InputError
 
@@ -80,6 +82,29 @@ def test_real_chats_work_while_the_function_is_updated_disabled_and_deleted(webu
     assert ollama.loads == [-1]
 
 
+COUNT_SAMPLERS = """
+import asyncio
+class Pipe:
+    async def pipe(self, body):
+        return str(sum(task.get_coro().__qualname__ == "Sampler._sample" for task in asyncio.all_tasks()))
+"""
+
+
+def test_updates_leave_no_sampler_behind(webui, scripted, page):
+    webui.set_valves(cooldown_seconds=0)
+    webui.add_function("samplers", COUNT_SAMPLERS)
+    webui.toggle(function_id="samplers")
+    webui.models()
+    try:
+        scripted.card.fill(leave=GIB)
+        for _ in range(3):
+            reinstall(webui)
+            assert page.chat(MODEL).ask().whole and scripted.loaded.layers < 17
+        wait_for(lambda: page.chat("samplers").ask().text == "1", 10)
+    finally:
+        webui.call("/api/v1/functions/id/samplers/delete", method="DELETE")
+
+
 def goes_through_with_one_line(webui, chat, words):
     assert all(chat.ask().whole for _ in range(3))
     (line,) = webui.said()
@@ -99,6 +124,7 @@ def test_a_lost_card(webui, smol, ollama):
 
 @pytest.mark.parametrize("damage", [slow("corrupt"), slow("read-only"), "a later format"])
 def test_an_unusable_store(webui, smol, damage):
+    reinstall(webui)
     assert smol().ask().whole
     if damage == "a later format":
         webui.stored("""UPDATE documents SET text = '{"format": 2}'""")

@@ -1,6 +1,5 @@
 """Resident models, the context and learning, with full-size hollow models on real Ollama."""
 
-import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -160,7 +159,7 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
     server = hollow_ollama(total=8 * GIB, **settings)
     server.card.set(runtime=350 * MIB, scratch=32 * MIB)
     say(page, "a", num_ctx=16384)
-    (state,) = map(json.loads, webui.stored().values())
+    state = webui.state_of(server)
     *hidden, overhead, _ = state["models"]["a:latest"]["calibration"].values()
     assert (hidden, overhead) == (learned, pytest.approx(350 * MIB, abs=10 * MIB))
     server.card.fill(leave=700 * MIB)

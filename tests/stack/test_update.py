@@ -4,6 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
+import prometheus_client
 import pytest
 
 from rig.card import GIB, MIB
@@ -29,7 +30,10 @@ VALVES = {"max_retries": 2, "scaling_step": 4, "cooldown_seconds": 0, "conversat
 @pytest.fixture
 def webui(ollama, tmp_path):
     """One that has never run today's function, so that the wrapper in it is the released one."""
-    with OpenWebUI(tmp_path, ollama.url) as server:
+    # That function had Open WebUI install this package, which it does not do offline.
+    (packages := tmp_path / "packages").mkdir()
+    (packages / "prometheus_client").symlink_to(Path(prometheus_client.__file__).parent)
+    with OpenWebUI(tmp_path, ollama.url, PYTHONPATH=packages) as server:
         yield server
 
 
@@ -69,4 +73,3 @@ def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
         webui.models()
         assert page.chat("wrappers").ask().text == "1"
         assert webui.said("WARNING") == []
-        scripted.crash()

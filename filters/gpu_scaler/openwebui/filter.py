@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import time
-import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -28,7 +27,7 @@ from gpu_scaler.openwebui.host import (
     user_by_id,
 )
 from gpu_scaler.openwebui.wrapped_call import Call, intercept
-from gpu_scaler.openwebui.wrapper import install_wrapper
+from gpu_scaler.openwebui.wrapper import install_wrapper, take_over
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status_report import chat_report, survey
 
@@ -69,7 +68,7 @@ class Filter:
 
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds())
-        weakref.finalize(self, runtime.stop).atexit = False
+        take_over(runtime.stop)
         return runtime
 
     async def inlet(

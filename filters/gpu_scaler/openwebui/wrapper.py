@@ -21,6 +21,7 @@ from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.host import active_filter, ollama_router
 
 CONTRACT = "gpu_scaler_send_v1"
+_STOP_ATTRIBUTE = "gpu_scaler_stop"
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -60,3 +61,10 @@ def install_wrapper() -> Handover | None:
                 setattr(router, CONTRACT, handover)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
+
+
+def take_over(stop: Callable[[], None]) -> None:
+    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive."""
+    router = ollama_router()
+    getattr(router, _STOP_ATTRIBUTE, lambda: None)()
+    setattr(router, _STOP_ATTRIBUTE, stop)

@@ -51,9 +51,9 @@ class Sampler:
         self._slow = False
         self.history = History()
         self._sampling: asyncio.Task[None] | None = None
-        # By server, since several may share these cards.
-        self._listeners: dict[str, Listener] = {}
-        self._sample_until, self._interval_seconds = 0.0, 1.0
+        # By server, since several may share these cards: (until when, who is told).
+        self._listeners: dict[str, tuple[float, Listener]] = {}
+        self._interval_seconds, self._is_stopped = 1.0, False
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -94,9 +94,9 @@ class Sampler:
 
     def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
         """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
-        self._sample_until = max(self._sample_until, time.monotonic() + seconds)
+        until = max(self._listeners.get(server, (0.0,))[0], time.monotonic() + seconds)
+        self._listeners[server] = until, listener
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        self._listeners[server] = listener
         if not self._sampling or self._sampling.done():
             # The task outlives the request, and must not keep the request's context alive.
             self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
@@ -104,7 +104,8 @@ class Sampler:
     async def _sample(self) -> None:
         while True:
             await asyncio.sleep(self._interval_seconds)
-            if time.monotonic() >= self._sample_until:
+            self._listeners = {server: kept for server, kept in self._listeners.items() if kept[0] > time.monotonic()}
+            if self._is_stopped or not self._listeners:
                 return
             answer = await self._question()
             if isinstance(answer, Exception):
@@ -112,9 +113,10 @@ class Sampler:
             # A machine with no card has nothing to watch.
             if not answer:
                 return
-            for listener in list(self._listeners.values()):
+            for _, listener in list(self._listeners.values()):
                 with failing_open("cannot record a reading"):
                     await listener(answer)
 
     def stop(self) -> None:
-        self._sample_until = 0.0
+        """For good, even if a request that is still running asks for more."""
+        self._is_stopped = True
