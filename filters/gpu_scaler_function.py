@@ -54,12 +54,21 @@ from http.cookiejar import DefaultCookiePolicy
 from itertools import accumulate, product
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 import httpx
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 # ---- gpu_scaler/domain/ollama_errors.py ------------------------------------------------------------------------------
 # What an error from Ollama means.
@@ -250,6 +259,534 @@ def layer_ceiling(options: Mapping[str, Any]) -> int | None:
 def reloading_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The runner options and num_gpu, as they were given."""
     return {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if options.get(name) is not None}
+
+
+# ---- gpu_scaler/domain/lenient.py ------------------------------------------------------------------------------------
+# Valves that take any value. Open WebUI hides why it refuses one, so a mistake is saved, and reported on use.
+
+
+class LenientValves(BaseModel):
+    # Valve -> (what was given, what is wrong with it). The valve has its default.
+    _refused: dict[str, tuple[Any, str]] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_mistakes_aside(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            if not isinstance(given, dict):
+                raise
+            causes = {str(item["loc"][0]): item["msg"] for item in error.errors()}
+        valves = validate({name: value for name, value in given.items() if name not in causes})
+        valves._refused = {name: (given[name], cause) for name, cause in causes.items()}
+        return valves
+
+    @model_serializer(mode="wrap")
+    def _with_mistakes(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """So that the admin finds what they typed, and can correct it."""
+        return dump(self) | {name: given for name, (given, _) in self._refused.items()}
+
+    def _problem(self, name: str, cause: object) -> str:
+        return f"The valve '{type(self).model_fields[name].title}' is ignored: {cause}"
+
+    def _refusals(self) -> list[str]:
+        return [
+            self._problem(name, f"{str(given)[:40]!r} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
+            for name, (given, cause) in self._refused.items()
+        ]
+
+
+def _said_of_a_value(cause: str) -> str:
+    """Pydantic says "Input should be a valid number, unable to parse string as a number"."""
+    return cause.removeprefix("Input ").removeprefix("String ").partition(", unable")[0]
+
+
+# ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
+# Sizes and token counts, as people type and read them.
+
+
+MIB = 1 << 20
+GIB = 1 << 30
+_QUANTITY = re.compile(r"\s*(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])i?)?(b?)\s*", re.I)
+
+
+class InputError(ValueError):
+    """A model header or a setting that cannot be used. The message names the cause."""
+
+
+def _may_mark_thousands(number: str, prefix: str | None) -> bool:
+    """Much of the world writes 8.192 for 8192. Nobody means thousands of gigabytes, though."""
+    return bool(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", number)) and (prefix or "").lower() not in ("g", "t")
+
+
+def _quantity(text: str) -> tuple[int, bool] | None:
+    """The value, and whether it came with a unit."""
+    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
+    if not match:
+        return None
+    number, prefix, byte = match.groups()
+    if _may_mark_thousands(number, prefix):
+        raise InputError(
+            f"{text.strip()!r} is ambiguous: write {number.replace('.', '')} with no dot, or use fewer decimals"
+        )
+    scale = 1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+    return int(float(re.sub("[,_]", "", number)) * scale), bool(prefix or byte)
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `8GB` is 8 GiB, as it is on a card's box."""
+    size, has_unit = _quantity(text) or (-1, False)
+    if size < 0 or size > 1 << 50:
+        raise InputError(f"{text[:40]!r} is not a size; write it like 8GB, 7.5 GiB or 8192 MiB")
+    if 0 < size < MIB and not has_unit:
+        raise InputError(f"{text.strip()!r} needs a unit, such as {text.strip()}GB or {text.strip()}MB")
+    return size
+
+
+def parse_tokens(text: str) -> int:
+    """A token count. `32k` is 32768."""
+    tokens, has_unit = _quantity(text) or (0, False)
+    is_a_fraction = not has_unit and bool(re.search(r"\.0*[1-9]", text[:64]))
+    if not 0 < tokens <= 1 << 24 or is_a_fraction or "b" in text.lower():
+        raise InputError(f"{text[:40]!r} is not a token count from 1 to 16M; write it like 8192 or 32k")
+    return tokens
+
+
+def format_size(size_bytes: int) -> str:
+    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+# ---- gpu_scaler/domain/names.py --------------------------------------------------------------------------------------
+# One spelling for each server and model, however people write them.
+
+
+_LIBRARY = ("registry.ollama.ai/", "library/")
+
+
+def model_key(name: str) -> str:
+    name = name.strip().lower()
+    for prefix in _LIBRARY:
+        name = name.removeprefix(prefix)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def is_alias_of(alias: str, name: str) -> bool:
+    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
+    alias, name = model_key(alias), model_key(name)
+    return alias == name or alias.endswith(f".{name}")
+
+
+def web_address(text: str) -> str:
+    """With a scheme, and without spaces or a trailing slash."""
+    text = text.strip().rstrip("/")
+    address = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(address)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
+    return address
+
+
+def server_key(url: str) -> str:
+    """Without any user name or password, so that it may be stored and logged."""
+    parts = urlsplit(web_address(url))
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
+
+
+# ---- gpu_scaler/domain/sources.py ------------------------------------------------------------------------------------
+# The GPU sources valve: which sensor belongs to which Ollama server.
+
+
+MAX_SOURCES_CHARACTERS = 8000
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Source:
+    # LOCAL, an exporter's address, or "" for no sensor.
+    sensor: str = ""
+    cards: tuple[str, ...] = ()
+    vram_bytes: int = 0
+
+    def __str__(self) -> str:
+        if self.sensor in ("", LOCAL):
+            return "this machine's sensors" if self.sensor else "no sensor"
+        return f"the exporter at {server_key(self.sensor)}"
+
+
+def _source(text: str) -> Source:
+    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
+    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
+    if sensor.lower() in (LOCAL, "none"):
+        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
+    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
+        return Source(vram_bytes=parse_size(sensor))
+    if ":" not in sensor:
+        raise InputError(f"{sensor[:80]!r} is not an exporter's address, a size like 8GB, local or none")
+    address = web_address(sensor)
+    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
+
+
+@lru_cache(maxsize=8)
+def parse_sources(text: str) -> dict[str, Source]:
+    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
+    if len(text) > MAX_SOURCES_CHARACTERS:
+        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
+    sources = {}
+    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", text)), 1):
+        server, equals, source = entry.partition("=")
+        try:
+            if not equals or not source.strip():
+                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
+            sources[server_key(server)] = _source(source)
+        except InputError as error:
+            raise InputError(f"entry {number}: {error}") from None
+    return sources
+
+
+# ---- gpu_scaler/domain/typed_numbers.py ------------------------------------------------------------------------------
+# Numbers in valves, as people type them. What is not understood is passed on for the valve's type to refuse.
+
+
+# With three digits after it, a comma may as well mark thousands.
+_DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
+_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
+
+
+def _number_before(units: str, value: object) -> float | None:
+    match = re.fullmatch(rf"{_DECIMAL}(?:{units})\s*", value[:64], re.I) if isinstance(value, str) else None
+    return float(match[1].replace(",", ".")) if match else None
+
+
+def as_percent(value: object) -> object:
+    number = _number_before("%?", value)
+    return value if number is None else number
+
+
+def as_share(value: object) -> object:
+    """For a percentage that cannot be below 1, so that 0.8 can only mean 80."""
+    number = as_percent(value)
+    if isinstance(number, float) and 0 < number < 1 and "%" not in str(value):
+        return round(100 * number, 6)
+    return number
+
+
+def as_seconds(value: object) -> object:
+    for units, seconds in _SECONDS_IN.items():
+        if (number := _number_before(units, value)) is not None:
+            return number * seconds
+    return value
+
+
+# ---- gpu_scaler/domain/valves.py -------------------------------------------------------------------------------------
+# The settings that admins and users see. Their names and meanings are part of the public surface.
+
+
+ParsedT = TypeVar("ParsedT")
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
+    problems: list[str]
+
+
+class AdminValves(LenientValves):
+    scaling_start: float = _number(
+        default=90,
+        limits=(1, 100),
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    )
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until another program takes more "
+        "memory. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title="Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = _number(
+        default=1,
+        limits=(1, 256),
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    _read_share = field_validator("scaling_start", mode="before")(as_share)
+    _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
+    _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
+
+    @field_validator(
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+    )
+    @classmethod
+    def _as_text(cls, value: object) -> str:
+        return "" if value is None else str(value).strip()
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+        """Open WebUI saves a valve that was set back to its default as null."""
+        return cls(**{name: value for name, value in saved.items() if value is not None})
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            problems.append(self._problem(name, error))
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        problems = self._refusals()
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )
+
+
+# ---- gpu_scaler/faults.py --------------------------------------------------------------------------------------------
+# Failing open: a fault of our own costs one log line, never a reply.
+
+
+ValueT = TypeVar("ValueT")
+log = logging.getLogger("gpu_scaler")
+_REPEAT_SECONDS = 600
+_MAX_FAULTS = 64
+# What is at fault now -> (when that was last seen, what was said).
+recent_faults: dict[str, tuple[float, str]] = {}
+# It outlasts a fault's end, so that one that comes and goes does not fill the log.
+_logged_at: dict[str, float] = {}
+
+
+def _put_last(bounded: dict[str, ValueT], subject: str, value: ValueT) -> None:
+    bounded.pop(subject, None)
+    bounded[subject] = value
+    if len(bounded) > _MAX_FAULTS:
+        del bounded[next(iter(bounded))]
+
+
+def warn_once_in_a_while(subject: str, text: str) -> None:
+    if time.monotonic() - _logged_at.get(subject, -math.inf) >= _REPEAT_SECONDS:
+        _put_last(_logged_at, subject, time.monotonic())
+        log.warning("GPU Scaler: %s", text)
+
+
+def report_fault(subject: str, cause: object) -> None:
+    """For the status report, and for the log unless it was there a short while ago."""
+    if isinstance(cause, BaseException):
+        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
+    text = " ".join(f"{subject}: {cause}".split())[:400]
+    _put_last(recent_faults, subject, (time.time(), text))
+    warn_once_in_a_while(subject, text)
+
+
+def note_mended(subject: str) -> None:
+    recent_faults.pop(subject, None)
+
+
+@contextmanager
+def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        report_fault(subject, error)
+    else:
+        note_mended(subject)
+
+
+# ---- gpu_scaler/ollama/routes.py -------------------------------------------------------------------------------------
+# The routes of Ollama that load a model, and what the filter does on each.
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    # The field that holds what the model is asked. A request without it only loads or unloads the model.
+    input_field: str
+    # Whether the filter places and retries the requests that Open WebUI sends there.
+    is_protected: bool = False
+    # Whether a streamed reply that broke off can be continued.
+    can_continue: bool = False
+
+    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
+        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
+        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+
+
+CHAT = Route("/api/chat", "messages", is_protected=True, can_continue=True)
+GENERATE = Route("/api/generate", "prompt", is_protected=True)
+EMBED = Route("/api/embed", "input")
+ROUTES = (CHAT, GENERATE, EMBED)
+
+
+def protected_route(url: str) -> Route | None:
+    return next((route for route in ROUTES if route.is_protected and url.endswith(route.path)), None)
 
 
 # ---- gpu_scaler/domain/state.py --------------------------------------------------------------------------------------
@@ -490,434 +1027,6 @@ class ConversationState(Document):
     told: str = ""
 
 
-# ---- vram_estimator/units.py -----------------------------------------------------------------------------------------
-# Sizes and token counts, as people type and read them.
-
-
-MIB = 1 << 20
-GIB = 1 << 30
-_QUANTITY = re.compile(r"\s*(\d{1,3}(?:[,_]\d{3})+|\d{1,15}(?:\.\d{1,9})?)\s*(?:([kmgt])i?)?(b?)\s*", re.I)
-
-
-class InputError(ValueError):
-    """A model header or a setting that cannot be used. The message names the cause."""
-
-
-def _quantity(text: str) -> tuple[int, bool] | None:
-    """The value, and whether it came with a unit."""
-    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
-    if not match:
-        return None
-    number, prefix, byte = match.groups()
-    scale = 1024 ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
-    return int(float(re.sub("[,_]", "", number)) * scale), bool(prefix or byte)
-
-
-def parse_size(text: str) -> int:
-    """Bytes. `8GB` is 8 GiB, as it is on a card's box."""
-    size, has_unit = _quantity(text) or (-1, False)
-    if size < 0 or size > 1 << 50:
-        raise InputError(f"{text[:40]!r} is not a size; write it like 8GB, 7.5 GiB or 8192 MiB")
-    if 0 < size < MIB and not has_unit:
-        raise InputError(f"{text.strip()!r} needs a unit, such as {text.strip()}GB or {text.strip()}MB")
-    return size
-
-
-def parse_tokens(text: str) -> int:
-    """A token count. `32k` is 32768."""
-    tokens, _ = _quantity(text) or (0, False)
-    if not 0 < tokens <= 1 << 24 or "b" in text.lower():
-        raise InputError(f"{text[:40]!r} is not a token count from 1 to 16M; write it like 8192 or 32k")
-    return tokens
-
-
-def format_size(size_bytes: int) -> str:
-    return f"{size_bytes / GIB:.1f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.0f} MiB"
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-# ---- gpu_scaler/domain/names.py --------------------------------------------------------------------------------------
-# One spelling for each server and model, however people write them.
-
-
-_LIBRARY = ("registry.ollama.ai/", "library/")
-
-
-def model_key(name: str) -> str:
-    name = name.strip().lower()
-    for prefix in _LIBRARY:
-        name = name.removeprefix(prefix)
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def is_alias_of(alias: str, name: str) -> bool:
-    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
-    alias, name = model_key(alias), model_key(name)
-    return alias == name or alias.endswith(f".{name}")
-
-
-def web_address(text: str) -> str:
-    """With a scheme, and without spaces or a trailing slash."""
-    text = text.strip().rstrip("/")
-    address = text if "://" in text else f"http://{text}"
-    try:
-        parts = urlsplit(address)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
-    return address
-
-
-def server_key(url: str) -> str:
-    """Without any user name or password, so that it may be stored and logged."""
-    parts = urlsplit(web_address(url))
-    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
-
-
-# ---- gpu_scaler/domain/sources.py ------------------------------------------------------------------------------------
-# The GPU sources valve: which sensor belongs to which Ollama server.
-
-
-MAX_SOURCES_CHARACTERS = 8000
-LOCAL = "local"
-
-
-@dataclass(frozen=True)
-class Source:
-    # LOCAL, an exporter's address, or "" for no sensor.
-    sensor: str = ""
-    cards: tuple[str, ...] = ()
-    vram_bytes: int = 0
-
-    def __str__(self) -> str:
-        if self.sensor in ("", LOCAL):
-            return "this machine's sensors" if self.sensor else "no sensor"
-        return f"the exporter at {server_key(self.sensor)}"
-
-
-def _source(text: str) -> Source:
-    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
-    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
-    if sensor.lower() in (LOCAL, "none"):
-        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
-    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
-        return Source(vram_bytes=parse_size(sensor))
-    if ":" not in sensor:
-        raise InputError(f"{sensor[:80]!r} is not an exporter's address, a size like 8GB, local or none")
-    address = web_address(sensor)
-    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
-
-
-@lru_cache(maxsize=8)
-def parse_sources(text: str) -> dict[str, Source]:
-    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
-    if len(text) > MAX_SOURCES_CHARACTERS:
-        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
-    sources = {}
-    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", text)), 1):
-        server, equals, source = entry.partition("=")
-        try:
-            if not equals or not source.strip():
-                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
-            sources[server_key(server)] = _source(source)
-        except InputError as error:
-            raise InputError(f"entry {number}: {error}") from None
-    return sources
-
-
-# ---- gpu_scaler/domain/valves.py -------------------------------------------------------------------------------------
-# The settings that admins and users see. Their names and meanings are part of the public surface.
-
-
-ParsedT = TypeVar("ParsedT")
-_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
-
-
-def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
-    """The admin page shows neither the default nor the range by itself."""
-    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
-    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
-
-
-def _parse_fit_target(text: str) -> int:
-    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
-    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
-        return max(map(int, re.findall(r"\d+", text))) * MIB
-    return parse_size(text)
-
-
-class TypedValves(NamedTuple):
-    sources: dict[str, Source]
-    vram_bytes: int
-    default_context: int
-    gpu_overhead_bytes: int | None
-    fit_target_bytes: int | None
-    problems: list[str]
-
-
-class AdminValves(BaseModel):
-    scaling_start: float = _number(
-        default=90,
-        limits=(1, 100),
-        title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
-    )
-    tolerance: float = _number(
-        default=10,
-        limits=(0, 100),
-        title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until another program takes more "
-        "memory. 0 makes the limit strict.",
-    )
-    scaling_step: int = _number(
-        default=3,
-        limits=(1, 100),
-        title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time.",
-    )
-    cooldown_seconds: float = _number(
-        default=120,
-        limits=(0, 86400),
-        title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU.",
-    )
-    max_retries: int = _number(
-        default=3,
-        limits=(0, 10),
-        title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
-        "CPU.",
-    )
-    conversation_idle_seconds: float = _number(
-        default=900,
-        limits=(0, 86400),
-        title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
-    )
-    min_gpu_percent: float = _number(
-        default=0,
-        limits=(0, 100),
-        title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
-        "of answering slowly. 0 always answers.",
-    )
-    unload_idle_models: bool = Field(
-        default=True,
-        title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
-        "other programs share this Ollama. On by default.",
-    )
-    seek_more_layers: bool = Field(
-        default=False,
-        title="Spend reloads on more layers",
-        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
-        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
-    )
-    pinned_models: str = Field(
-        default="",
-        max_length=2000,
-        title="Pinned models",
-        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
-        "`nomic-embed-text`.",
-    )
-    grow_context: bool = Field(
-        default=False,
-        title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
-        "context length that somebody set is left alone. Off by default.",
-    )
-    gpu_sources: str = Field(
-        default="",
-        title="GPU sources",
-        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
-        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
-    )
-    vram_size: str = Field(
-        default="",
-        title="GPU memory size",
-        description="Optional, and used only when there is no sensor. For example `8GB`.",
-    )
-    flash_attention: Literal["auto", "on", "off"] = Field(
-        default="auto",
-        title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
-        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
-    )
-    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
-        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
-    )
-    parallel_slots: int = _number(
-        default=1,
-        limits=(1, 256),
-        title="Ollama's parallel slots",
-        description="What `OLLAMA_NUM_PARALLEL` is set to.",
-    )
-    default_context: str = Field(
-        default="",
-        title="Ollama's default context",
-        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
-    )
-    gpu_overhead: str = Field(
-        default="",
-        title="Ollama's GPU overhead",
-        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
-        "Ollama before 0.30 uses it.",
-    )
-    fit_target: str = Field(
-        default="",
-        title="Ollama's fit target",
-        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
-        "Ollama 0.30 and later uses it.",
-    )
-    observe_only: bool = Field(
-        default=False,
-        title="Observe only",
-        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
-        "sending `gpu-scaler status` in a chat.",
-    )
-    intercept_requests: bool = Field(
-        default=True,
-        title="Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
-        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
-        "default.",
-    )
-    priority: int = Field(
-        default=100,
-        title="Priority",
-        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
-    )
-
-    @field_validator("flash_attention", "kv_cache_type", mode="before")
-    @classmethod
-    def _as_typed(cls, value: object) -> str:
-        word = str(value).strip().lower()
-        return _SWITCH_WORDS.get(word, word)
-
-    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
-    @classmethod
-    def _without_percent_sign(cls, value: object) -> object:
-        return value.strip(" %") if isinstance(value, str) else value
-
-    @field_validator(
-        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
-    )
-    @classmethod
-    def _as_text(cls, value: object) -> str:
-        return "" if value is None else str(value).strip()
-
-    @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
-        """Open WebUI saves a valve that was set back to its default as null."""
-        return cls(**{name: value for name, value in saved.items() if value is not None})
-
-    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
-        try:
-            return parse(getattr(self, name)) if getattr(self, name) else None
-        except InputError as error:
-            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
-            return None
-
-    @property
-    def typed(self) -> TypedValves:
-        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
-        problems: list[str] = []
-        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
-        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        context = self._parsed("default_context", parse_tokens, problems) or 0
-        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
-        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
-
-    @property
-    def pins(self) -> list[str]:
-        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
-
-    @property
-    def tolerated_percent(self) -> float:
-        return min(100, self.scaling_start + self.tolerance)
-
-
-class PersonalValves(BaseModel):
-    show_status: bool = Field(
-        default=True,
-        title="Show GPU status lines",
-        description="Say in the chat when a model moves between GPU and CPU.",
-    )
-
-
-# ---- gpu_scaler/faults.py --------------------------------------------------------------------------------------------
-# Failing open: a fault of our own costs one log line, never a reply.
-
-
-log = logging.getLogger("gpu_scaler")
-_REPEAT_SECONDS = 600
-_MAX_FAULTS = 64
-# What is at fault -> (when it was last logged, what was said).
-recent_faults: dict[str, tuple[float, str]] = {}
-
-
-def report_fault(subject: str, cause: object) -> None:
-    """Log a fault, unless the same one was logged a short while ago."""
-    if isinstance(cause, BaseException):
-        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
-    text, now = " ".join(f"{subject}: {cause}".split())[:400], time.time()
-    if now - recent_faults.get(subject, (0.0, ""))[0] < _REPEAT_SECONDS:
-        return
-    recent_faults.pop(subject, None)
-    recent_faults[subject] = now, text
-    if len(recent_faults) > _MAX_FAULTS:
-        del recent_faults[next(iter(recent_faults))]
-    log.warning("GPU Scaler: %s", text)
-
-
-@contextmanager
-def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    try:
-        yield
-    except unless:
-        raise
-    except Exception as error:
-        report_fault(subject, error)
-
-
-# ---- gpu_scaler/ollama/routes.py -------------------------------------------------------------------------------------
-# The routes of Ollama that load a model, and what the filter does on each.
-
-
-@dataclass(frozen=True)
-class Route:
-    path: str
-    # The field that holds what the model is asked. A request without it only loads or unloads the model.
-    input_field: str
-    # Whether the filter places and retries the requests that Open WebUI sends there.
-    is_protected: bool = False
-    # Whether a streamed reply that broke off can be continued.
-    can_continue: bool = False
-
-    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
-        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
-
-
-CHAT = Route("/api/chat", "messages", is_protected=True, can_continue=True)
-GENERATE = Route("/api/generate", "prompt", is_protected=True)
-EMBED = Route("/api/embed", "input")
-ROUTES = (CHAT, GENERATE, EMBED)
-
-
-def protected_route(url: str) -> Route | None:
-    return next((route for route in ROUTES if route.is_protected and url.endswith(route.path)), None)
-
-
 # ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
 # Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged.
 
@@ -1059,15 +1168,19 @@ class Store:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
             if time.monotonic() >= self._rests_until:
+                unusable = f"the state in {self.backend.name} is unusable, so memory is used"
                 try:
-                    return await self._update(self.backend, key, kind, change)
+                    result = await self._update(self.backend, key, kind, change)
                 except _UnreadableError as error:
                     # It may be in the format of a later release, so it stays as it is.
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
                     self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
+                    report_fault(unusable, error.__cause__)
+                else:
+                    note_mended(unusable)
+                    return result
             return await self._update(self._copy, key, kind, change)
 
     async def _update(
@@ -1243,12 +1356,12 @@ def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
     return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
 
 
-async def save_error(chat_id: str, message_id: str, text: str) -> None:
+async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
     from open_webui.models.chats import Chats
 
     if not chat_id.startswith(("temporary:", "local:", "channel:")):
         upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+        await call_host(upsert, chat_id, message_id, {"error": error})
 
 
 async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
@@ -1264,6 +1377,13 @@ async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | N
                 valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
                 return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
     return None
+
+
+async def is_switched_on(marker: str) -> bool:
+    """Whether any active filter has `marker` in its code."""
+    from open_webui.models.functions import Functions
+
+    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
 
 
 def _attached_to(function_id: str) -> list[str]:
@@ -2187,6 +2307,8 @@ def _blocks_of_a_model(header: Header) -> Mapping[int, Mapping[str, Tensor]]:
     count = header.count("block_count")
     if header.architecture == "clip" or header.metadata.get("general.type") in ("adapter", "mmproj"):
         raise InputError("this is a projector or an adapter, not a model")
+    if not header.architecture:
+        raise InputError("the model's header names no architecture (general.architecture)")
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     if not (by_block := _by_block(header)):
@@ -4555,7 +4677,7 @@ class Description:
     # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
-    may_close_turn: bool = False
+    may_close_turn: bool = True
     # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
     uses_own_template: bool = False
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
@@ -4876,10 +4998,18 @@ def description_from(reply: Mapping[str, Any]) -> Description:
     )
 
 
+class _CalledFunction(BaseModel):
+    name: str = ""
+
+
+class _ToolCall(BaseModel):
+    function: _CalledFunction = _CalledFunction()
+
+
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):
@@ -4902,8 +5032,8 @@ class ReplyLine(BaseModel):
         return (self.message.thinking if self.message else self.thinking) or ""
 
     @property
-    def calls_tools(self) -> bool:
-        return bool(self.message and self.message.tool_calls)
+    def tool_names(self) -> list[str]:
+        return [call.function.name for call in self.message.tool_calls or ()] if self.message else []
 
 
 class RenderedPrompt(BaseModel):
@@ -4995,6 +5125,11 @@ def context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int 
     if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
         return ""
     return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
+
+
+def as_a_lost_connection(failure: Failure) -> Failure:
+    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
+    return replace(failure, text=f"{lead} ({failure.text})")
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
@@ -5237,439 +5372,6 @@ class Outcome:
     placement: Placement | None = None
 
 
-# ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
-# What the policy is given.
-
-
-@dataclass(frozen=True)
-class Neighbour:
-    """Another model that Ollama has loaded."""
-
-    name: str
-    # At least and at most: /api/ps leaves out the driver's context, and can be half as much again too high.
-    least_bytes: int
-    most_bytes: int
-    pinned: bool = False
-    busy: bool = False
-    used_at: float = 0.0
-
-
-@dataclass(frozen=True)
-class FailedAttempt:
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before it.
-    retry: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    now: float
-    valves: AdminValves
-    state: ModelState
-    # None when /api/show could not be read.
-    sizing: Sizing | None
-    # The placement that is loaded, if the request's runner options would leave it so.
-    loaded: Placement | None = None
-    failed: FailedAttempt | None = None
-    # None without a sensor.
-    memory: Memory | None = None
-    # The cards at their fullest during the wait before a raise. None if nobody watched them for all of it.
-    lasting_memory: Memory | None = None
-    # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
-    assumed_memory: Memory | None = None
-    neighbours: tuple[Neighbour, ...] = ()
-    # What others have been promised, and how much of that is still free on the cards.
-    claimed_bytes: int = 0
-    unmet_claim_bytes: int = 0
-    lessons: tuple[Lesson, ...] = ()
-    # The user's or the Modelfile's num_gpu.
-    ceiling: int | None = None
-    # The cards just after the server's last load of any model.
-    last_load: Baseline | None = None
-    # The most free memory that the loads of the server's other models show Ollama to have found.
-    others_most_room_bytes: int = 0
-    # The request is not a background task that follows its chat, or that has none.
-    is_for_a_chat: bool = True
-    # Another request is using the model, or another model is loading.
-    is_server_busy: bool = False
-
-    @property
-    def total_layers(self) -> int:
-        return self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
-
-    @property
-    def wait_seconds(self) -> float:
-        return wait_before_raise(self.valves, self.state)
-
-    @property
-    def has_untried_card(self) -> bool:
-        """Ollama may not see it, and a count that relied on it could then hang."""
-        cards = self.memory.cards if self.memory else ()
-        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
-
-    @property
-    def neighbour_bytes(self) -> int:
-        return sum(neighbour.most_bytes for neighbour in self.neighbours)
-
-    @property
-    def least_neighbour_bytes(self) -> int:
-        return sum(neighbour.least_bytes for neighbour in self.neighbours)
-
-    def is_recent(self, placement: Placement) -> bool:
-        return self.now - placement.made_at < self.wait_seconds
-
-
-def wait_before_raise(valves: AdminValves, state: ModelState) -> float:
-    return float(valves.cooldown_seconds * 2**state.doublings)
-
-
-# ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
-# The part of a server's state, and of an observation, that concerns one request's model.
-
-
-_CLOCK_SLACK_SECONDS = 5
-_USUAL_KEEP_ALIVE_SECONDS = 300
-# (least VRAM, Ollama's default context)
-_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
-
-
-def _key_of(server: ServerState, name: str, files: str) -> str:
-    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
-    return next(known, name)
-
-
-class ModelView:
-    def __init__(self, server: ServerState, observation: Observation, request: Request, now: float) -> None:
-        self.server, self.observation, self.request, self.now = server, observation, request, now
-        self.valves, self.description = request.valves, observation.model.description
-        self.key = _key_of(server, request.model, self.description.files)
-        self.state = server.models.setdefault(self.key, ModelState())
-        self.resident = observation.row_of(request.model)
-
-    @property
-    def phase(self) -> Phase:
-        return phase_of(self.server, self.key, self.resident, self.request.id)
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another request is using the model."""
-        return bool(self.state.leases.keys() - {self.request.id})
-
-    @property
-    def reading(self) -> Reading | None:
-        """A card that Ollama was seen to pass over counts as having no room."""
-        reading, used = self.observation.reading, self.state.cards_used
-        if not reading or all(used.values()):
-            return reading
-        return tuple(
-            card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0) for card in reading
-        )
-
-    def in_force(self, placement: Placement) -> Placement | None:
-        """The stored copy of a placement, unless another has replaced it."""
-        stored = self.state.placement
-        return stored if stored and stored.epoch == placement.epoch else None
-
-    def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx")
-        if given and given > 0:
-            return min(given, 1 << 24)
-        if known := self.state.default_context or self.valves.typed.default_context:
-            return known
-        vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
-
-    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
-        """Whether a request with these options needs no reload. Naming the default context is like naming none."""
-
-        def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return given | {"num_ctx": self.context_of(given)}
-
-        return spelled_out(placement.options) == spelled_out(options)
-
-    def sizing(self, options: RunnerOptions) -> Sizing | None:
-        """None if the model's header cannot be read. What was learned from loads overrules the valves."""
-        model, valves, learned = self.observation.model, self.valves, self.state.calibration
-        if not self.description.profile:
-            return None
-        stated_flash = {"on": True, "off": False}.get(valves.flash_attention)
-        settings = Settings(
-            context=self.context_of(options),
-            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
-            parallel=learned.parallel if learned else valves.parallel_slots,
-            flash_attention=learned.flash_attention if learned else stated_flash,
-            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
-            ollama_version=model.ollama_version,
-            predicted_tokens=options.get("draft_num_predict", 0),
-            under_ollama=True,
-            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
-        )
-        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
-
-    def _reserve_bytes(self) -> int | None:
-        typed = self.valves.typed
-        stated = typed.fit_target_bytes if self.observation.model.engine.fits_itself else typed.gpu_overhead_bytes
-        return self.state.reserve_bytes if stated is None else stated
-
-    def neighbours(self) -> tuple[Neighbour, ...]:
-        rows = self.observation.residents
-        return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
-
-    def all_models(self) -> tuple[Neighbour, ...]:
-        """As a model that is not loaded finds them."""
-        return tuple(map(self._neighbour, self.observation.residents))
-
-    @property
-    def neighbour_bytes(self) -> int:
-        return sum(neighbour.most_bytes for neighbour in self.neighbours())
-
-    def _neighbour(self, row: Resident) -> Neighbour:
-        state = next((other for other in self.server.models.values() if row.names & set(other.names)), ModelState())
-        known = state.placement if is_same_load(state.placement, row) else None
-        least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
-        # Other clients use models too. Ollama's usual keep-alive dates their last request.
-        used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
-        return Neighbour(
-            name=row.name,
-            least_bytes=least,
-            most_bytes=max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES) if row.vram_bytes else 0,
-            pinned=not row.names.isdisjoint(self.valves.pins),
-            busy=self._is_busy(row, state),
-            used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
-        )
-
-    def _is_busy(self, row: Resident, state: ModelState) -> bool:
-        # Only a request that is still running keeps a model past its time.
-        overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
-        return overstays or any(until > self.now for until in state.leases.values())
-
-
-# ---- gpu_scaler/transitions/leases.py --------------------------------------------------------------------------------
-# Who is using a model: the requests under way, and the conversations that are active.
-
-
-# A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.
-LEASE_SECONDS = 30
-MAX_MODELS_PER_SERVER = 32
-MAX_DEMANDS = 64
-MAX_LEASES = 256
-_MAX_NAMES = 16
-
-
-def hidden_settings(valves: AdminValves) -> str:
-    """The valves that a calibration corrects."""
-    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
-
-
-def check_in(view: ModelView) -> None:
-    """Counts this request and its conversation as active."""
-    _forget_what_is_void(view)
-    server, state, request = view.server, view.state, view.request
-    for other in server.models.values():
-        other.names = [name for name in other.names if name != request.model]
-    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
-    state.blind_since = None if view.reading else state.blind_since or view.now
-    others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
-    state.leases = dict(others[1 - MAX_LEASES :]) | {request.id: view.now + LEASE_SECONDS}
-    # A request that asks again has no load on its way.
-    server.claims.pop(request.id, None)
-    _note_demand(view)
-    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[key]
-
-
-def _forget_what_is_void(view: ModelView) -> None:
-    digest = view.observation.model.digest
-    if digest and view.state.digest != digest:
-        view.state = view.server.models[view.key] = ModelState(digest=digest, leases=view.state.leases)
-    if view.state.calibration and view.state.calibration.valves != hidden_settings(view.valves):
-        view.state.calibration = None
-
-
-def _note_demand(view: ModelView) -> None:
-    state, request = view.state, view.request
-    idle_before = view.now - view.valves.conversation_idle_seconds
-    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
-    own = active.pop(request.conversation, None) or Demand(seen_at=view.now)
-    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, view.now, own.context if request.rung else 0
-    # Many chats need the same context, and must not crowd out the few with a lesson.
-    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
-    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
-
-
-def hold_context(view: ModelView, placement: Placement) -> None:
-    """The context must not shrink while this conversation is active."""
-    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
-        demand.context = max(demand.context, placement.context)
-
-
-def renew(server: ServerState, owner: str, now: float) -> None:
-    for state in server.models.values():
-        if owner in state.leases:
-            state.leases[owner] = now + LEASE_SECONDS
-    if claim := server.claims.get(owner):
-        claim.expires_at = now + LEASE_SECONDS
-
-
-def release(server: ServerState, owner: str, now: float) -> None:
-    server.claims.pop(owner, None)
-    for state in server.models.values():
-        if state.leases.pop(owner, None):
-            state.used_at = now
-        if state.placement and state.placement.prepared_by == owner:
-            state.placement.prepared_by = ""
-
-
-def expire(server: ServerState, now: float) -> None:
-    server.claims = {owner: claim for owner, claim in server.claims.items() if claim.expires_at > now}
-    for state in server.models.values():
-        state.leases = {owner: until for owner, until in state.leases.items() if until > now}
-
-
-# ---- gpu_scaler/service/lease.py -------------------------------------------------------------------------------------
-# Keeps a request's lease and claim alive for as long as it runs.
-
-
-# Two hours, after which a request is taken to have been lost track of.
-_MAX_RENEWALS = 720
-
-
-class Lease:
-    def __init__(self, renew: Callable[[], Awaitable[object]]) -> None:
-        self._renew = renew
-        self._renewing: asyncio.Task[None] | None = None
-
-    @property
-    def is_held(self) -> bool:
-        return self._renewing is not None
-
-    def hold(self) -> None:
-        self._renewing = self._renewing or asyncio.create_task(self._keep_renewing())
-
-    def drop(self) -> None:
-        if self._renewing:
-            self._renewing.cancel()
-        self._renewing = None
-
-    async def _keep_renewing(self) -> None:
-        for _ in range(_MAX_RENEWALS):
-            await asyncio.sleep(LEASE_SECONDS / 3)
-            with failing_open("cannot renew a lease"):
-                await self._renew()
-
-
-# ---- gpu_scaler/policy/keep_alive.py ---------------------------------------------------------------------------------
-# How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first.
-
-
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-_PIN_SECONDS = 24 * 3600
-_RENEW_SECONDS = 12 * 3600
-# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
-# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
-FOR_EVER = -1
-_CENTURY_SECONDS = 100 * 365 * 86400
-NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
-
-
-def is_kept_for_ever(row: Resident, now: float) -> bool:
-    return row.expires_at - now > 2 * _CENTURY_SECONDS
-
-
-def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
-    return max((row.expires_at - now for row in rows), default=0)
-
-
-def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
-    return [row for row in residents if row.names.isdisjoint(pins)]
-
-
-def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
-    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
-    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
-
-
-def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
-    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
-    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
-    seconds = max(
-        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
-        pin.expires_at - now if pin else 0,
-    )
-    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
-
-
-def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
-    return next((row for row in residents if name in row.names), None)
-
-
-def keep_alive_to_send(
-    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
-) -> object:
-    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
-    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
-    if (row.names if row else {name}).isdisjoint(pins):
-        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
-    if asks_for_ever or (asked is None and not row):
-        return asked
-    return pin_keep_alive(row, residents, pins, now)
-
-
-def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
-    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
-    if not (row := _row_of(name, residents)):
-        return None
-    if row.names.isdisjoint(pins):
-        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
-    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
-
-
-# ---- gpu_scaler/service/outgoing.py ----------------------------------------------------------------------------------
-# What a placement changes in a request's payload.
-
-
-def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
-    options, modelfile, own = dict(given), description.options, runner_options(given)
-    if modelfile | own != placement.options:
-        options = {name: value for name, value in given.items() if name not in own}
-        options |= {name: value for name, value in placement.options.items() if modelfile.get(name) != value}
-    if placement.held_batch:
-        options["num_batch"] = placement.held_batch
-    if placement.num_gpu is not None:
-        options["num_gpu"] = placement.num_gpu
-    elif description.ceiling is not None:
-        # Only -1 overrules the Modelfile's count.
-        options["num_gpu"] = -1
-    elif layer_ceiling(given) is not None:
-        del options["num_gpu"]
-    return options
-
-
-def rung_above(request: Request, placement: Placement, description: Description) -> int:
-    """The context that the filter would grow to. 0 if it does not choose the context, or that is at its longest."""
-    profile = description.profile
-    return next_rung(placement.context, profile.trained_context) if request.rung and profile else 0
-
-
-def placed_payload(
-    payload: Mapping[str, Any], request: Request, placement: Placement, observation: Observation, now: float
-) -> Mapping[str, Any]:
-    """It is the same object if the placement changes nothing."""
-    body, description = RequestBody.model_validate(payload), observation.model.description
-    changes: dict[str, Any] = {}
-    given = body.options or {}
-    if (options := _placed_options(given, placement, description)) != given:
-        changes["options"] = options
-    keep_alive = keep_alive_to_send(body.keep_alive, request.model, observation.residents, request.valves.pins, now)
-    if keep_alive != body.keep_alive:
-        changes["keep_alive"] = keep_alive
-    if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
-        # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
-        changes["truncate"] = False
-    return {**payload, **changes} if changes else payload
-
-
 # ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
 # The filter's own calls to one Ollama server.
 
@@ -5801,6 +5503,7 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
         version = await client.version()
         parse_version(version)
         description = await asyncio.to_thread(description_from, await client.show(name))
+        note_mended(_subject(client, name))
         return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
@@ -6316,6 +6019,7 @@ class Sampler:
         if isinstance(answer, Exception):
             report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
             return None
+        note_mended(f"no reading from {self._name}")
         return answer or None
 
     async def read_when_steady(self) -> Reading | None:
@@ -6353,6 +6057,10 @@ class Sampler:
                 with failing_open("cannot record a reading"):
                     await listener(answer)
 
+    def rest(self) -> None:
+        """Until it is next asked to sample."""
+        self._listeners = {}
+
     def stop(self) -> None:
         """For good, even if a request that is still running asks for more."""
         self._is_stopped = True
@@ -6375,11 +6083,9 @@ class Server:
         return f"server {self.key}"
 
     async def _residents(self) -> list[Resident] | None:
-        try:
+        with failing_open(f"no list of loaded models from {self.key}"):
             return await self.client.residents()
-        except Exception as error:
-            report_fault(f"no list of loaded models from {self.key}", error)
-            return None
+        return None
 
     async def look(self, model: str, steady: bool = False) -> Observation:
         """`steady` is for just after an unload or a crash."""
@@ -6399,11 +6105,499 @@ class Server:
         return Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
     async def unload(self, model: str, seconds: float) -> bool:
-        try:
+        with failing_open(f"cannot unload {model!r} on {self.key}"):
             return await self.client.unload(model, seconds)
-        except Exception as error:
-            report_fault(f"cannot unload {model!r} on {self.key}", error)
-            return False
+        return False
+
+
+# ---- gpu_scaler/service/farewell.py ----------------------------------------------------------------------------------
+# Undoing the filter's work once it is switched off or deleted.
+#
+# A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while it is in use.
+
+
+_LOOK_SECONDS = 5
+_UNLOAD_SECONDS = 1
+
+
+class Farewell:
+    def __init__(self, store: Store, is_switched_on: Callable[[], Awaitable[bool]] | None) -> None:
+        self._store, self._is_switched_on = store, is_switched_on
+        # Those that have had a model partly in RAM, and until when that may last.
+        self._servers: dict[str, Server] = {}
+        self._watch_until = 0.0
+        self._watching: asyncio.Task[None] | None = None
+
+    def watch(self, server: Server, seconds: float) -> None:
+        """Open WebUI tells a function nothing of its end, so it has to look."""
+        self._servers[server.key] = server
+        self._watch_until = max(self._watch_until, time.monotonic() + seconds)
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
+
+    async def _keep_looking(self) -> None:
+        while self._servers and time.monotonic() < self._watch_until:
+            await asyncio.sleep(_LOOK_SECONDS)
+            with failing_open("cannot tell whether the filter is still on"):
+                if self._is_switched_on and not await self._is_switched_on():
+                    await self.leave()
+
+    async def leave(self) -> None:
+        servers, self._servers = self._servers, {}
+        for server in servers.values():
+            if server.sampler:
+                server.sampler.rest()
+            with failing_open(f"cannot put back the models on {server.key}"):
+                await self._unload_lowered_models(server)
+
+    async def _unload_lowered_models(self, server: Server) -> None:
+        state = await self._store.read(server.state_key, ServerState)
+        for row in await server.client.residents():
+            placements = (model.placement for model in state.models.values() if row.name in model.names)
+            placement = next(placements, None)
+            is_our_work = (
+                placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER
+            )
+            if is_our_work and is_same_load(placement, row):
+                log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
+                await server.unload(row.name, _UNLOAD_SECONDS)
+
+    def stop(self) -> None:
+        """A later version has taken over."""
+        self._is_switched_on, self._servers = None, {}
+
+
+# ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
+# What the policy is given.
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """Another model that Ollama has loaded."""
+
+    name: str
+    # At least and at most: /api/ps leaves out the driver's context, and can be half as much again too high.
+    least_bytes: int
+    most_bytes: int
+    pinned: bool = False
+    busy: bool = False
+    used_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before it.
+    retry: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    now: float
+    valves: AdminValves
+    state: ModelState
+    # None when /api/show could not be read.
+    sizing: Sizing | None
+    # The placement that is loaded, if the request's runner options would leave it so.
+    loaded: Placement | None = None
+    failed: FailedAttempt | None = None
+    # None without a sensor.
+    memory: Memory | None = None
+    # The cards at their fullest during the wait before a raise. None if nobody watched them for all of it.
+    lasting_memory: Memory | None = None
+    # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
+    assumed_memory: Memory | None = None
+    neighbours: tuple[Neighbour, ...] = ()
+    # What others have been promised, and how much of that is still free on the cards.
+    claimed_bytes: int = 0
+    unmet_claim_bytes: int = 0
+    lessons: tuple[Lesson, ...] = ()
+    # The user's or the Modelfile's num_gpu.
+    ceiling: int | None = None
+    # The cards just after the server's last load of any model.
+    last_load: Baseline | None = None
+    # The most free memory that the loads of the server's other models show Ollama to have found.
+    others_most_room_bytes: int = 0
+    # The request is not a background task that follows its chat, or that has none.
+    is_for_a_chat: bool = True
+    # Another request is using the model, or another model is loading.
+    is_server_busy: bool = False
+
+    @property
+    def total_layers(self) -> int:
+        return self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
+
+    @property
+    def wait_seconds(self) -> float:
+        return wait_before_raise(self.valves, self.state)
+
+    @property
+    def has_untried_card(self) -> bool:
+        """Ollama may not see it, and a count that relied on it could then hang."""
+        cards = self.memory.cards if self.memory else ()
+        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(neighbour.most_bytes for neighbour in self.neighbours)
+
+    @property
+    def least_neighbour_bytes(self) -> int:
+        return sum(neighbour.least_bytes for neighbour in self.neighbours)
+
+    def is_recent(self, placement: Placement) -> bool:
+        return self.now - placement.made_at < self.wait_seconds
+
+
+def wait_before_raise(valves: AdminValves, state: ModelState) -> float:
+    return float(valves.cooldown_seconds * 2**state.doublings)
+
+
+# ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
+# The part of a server's state, and of an observation, that concerns one request's model.
+
+
+_CLOCK_SLACK_SECONDS = 5
+_USUAL_KEEP_ALIVE_SECONDS = 300
+# (least VRAM, Ollama's default context)
+_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
+
+
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
+class ModelView:
+    def __init__(self, server: ServerState, observation: Observation, request: Request, now: float) -> None:
+        self.server, self.observation, self.request, self.now = server, observation, request, now
+        self.valves, self.description = request.valves, observation.model.description
+        self.key = _key_of(server, request.model, self.description.files)
+        self.state = server.models.setdefault(self.key, ModelState())
+        self.resident = observation.row_of(request.model)
+
+    @property
+    def phase(self) -> Phase:
+        return phase_of(self.server, self.key, self.resident, self.request.id)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another request is using the model."""
+        return bool(self.state.leases.keys() - {self.request.id})
+
+    @property
+    def reading(self) -> Reading | None:
+        """A card that Ollama was seen to pass over counts as having no room."""
+        reading, used = self.observation.reading, self.state.cards_used
+        if not reading or all(used.values()):
+            return reading
+        return tuple(
+            card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0) for card in reading
+        )
+
+    def in_force(self, placement: Placement) -> Placement | None:
+        """The stored copy of a placement, unless another has replaced it."""
+        stored = self.state.placement
+        return stored if stored and stored.epoch == placement.epoch else None
+
+    def context_of(self, options: RunnerOptions) -> int:
+        given = options.get("num_ctx")
+        if given and given > 0:
+            return min(given, 1 << 24)
+        if known := self.state.default_context or self.valves.typed.default_context:
+            return known
+        vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
+        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+
+    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
+        """Whether a request with these options needs no reload. Naming the default context is like naming none."""
+
+        def spelled_out(given: RunnerOptions) -> RunnerOptions:
+            return given | {"num_ctx": self.context_of(given)}
+
+        return spelled_out(placement.options) == spelled_out(options)
+
+    def sizing(self, options: RunnerOptions) -> Sizing | None:
+        """None if the model's header cannot be read. What was learned from loads overrules the valves."""
+        model, valves, learned = self.observation.model, self.valves, self.state.calibration
+        if not self.description.profile:
+            return None
+        stated_flash = {"on": True, "off": False}.get(valves.flash_attention)
+        settings = Settings(
+            context=self.context_of(options),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
+            parallel=learned.parallel if learned else valves.parallel_slots,
+            flash_attention=learned.flash_attention if learned else stated_flash,
+            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            ollama_version=model.ollama_version,
+            predicted_tokens=options.get("draft_num_predict", 0),
+            under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+        )
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.observation.model.engine.fits_itself else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+
+    def neighbours(self) -> tuple[Neighbour, ...]:
+        rows = self.observation.residents
+        return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
+
+    def all_models(self) -> tuple[Neighbour, ...]:
+        """As a model that is not loaded finds them."""
+        return tuple(map(self._neighbour, self.observation.residents))
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(neighbour.most_bytes for neighbour in self.neighbours())
+
+    def _neighbour(self, row: Resident) -> Neighbour:
+        state = next((other for other in self.server.models.values() if row.names & set(other.names)), ModelState())
+        known = state.placement if is_same_load(state.placement, row) else None
+        least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
+        # Other clients use models too. Ollama's usual keep-alive dates their last request.
+        used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
+        return Neighbour(
+            name=row.name,
+            least_bytes=least,
+            most_bytes=max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES) if row.vram_bytes else 0,
+            pinned=not row.names.isdisjoint(self.valves.pins),
+            busy=self._is_busy(row, state),
+            used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
+        )
+
+    def _is_busy(self, row: Resident, state: ModelState) -> bool:
+        # Only a request that is still running keeps a model past its time.
+        overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+        return overstays or any(until > self.now for until in state.leases.values())
+
+
+# ---- gpu_scaler/transitions/leases.py --------------------------------------------------------------------------------
+# Who is using a model: the requests under way, and the conversations that are active.
+
+
+# A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
+MAX_MODELS_PER_SERVER = 32
+MAX_DEMANDS = 64
+MAX_LEASES = 256
+_MAX_NAMES = 16
+
+
+def hidden_settings(valves: AdminValves) -> str:
+    """The valves that a calibration corrects."""
+    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
+
+
+def check_in(view: ModelView) -> None:
+    """Counts this request and its conversation as active."""
+    _forget_what_is_void(view)
+    server, state, request = view.server, view.state, view.request
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != request.model]
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
+    state.blind_since = None if view.reading else state.blind_since or view.now
+    others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
+    state.leases = dict(others[1 - MAX_LEASES :]) | {request.id: view.now + LEASE_SECONDS}
+    # A request that asks again has no load on its way.
+    server.claims.pop(request.id, None)
+    _note_demand(view)
+    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
+        del server.models[key]
+
+
+def _forget_what_is_void(view: ModelView) -> None:
+    digest = view.observation.model.digest
+    if digest and view.state.digest != digest:
+        view.state = view.server.models[view.key] = ModelState(digest=digest, leases=view.state.leases)
+    if view.state.calibration and view.state.calibration.valves != hidden_settings(view.valves):
+        view.state.calibration = None
+
+
+def _note_demand(view: ModelView) -> None:
+    state, request = view.state, view.request
+    idle_before = view.now - view.valves.conversation_idle_seconds
+    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
+    own = active.pop(request.conversation, None) or Demand(seen_at=view.now)
+    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, view.now, own.context if request.rung else 0
+    # Many chats need the same context, and must not crowd out the few with a lesson.
+    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
+    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
+
+
+def hold_context(view: ModelView, placement: Placement) -> None:
+    """The context must not shrink while this conversation is active."""
+    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
+        demand.context = max(demand.context, placement.context)
+
+
+def renew(server: ServerState, owner: str, now: float) -> None:
+    for state in server.models.values():
+        if owner in state.leases:
+            state.leases[owner] = now + LEASE_SECONDS
+    if claim := server.claims.get(owner):
+        claim.expires_at = now + LEASE_SECONDS
+
+
+def release(server: ServerState, owner: str, now: float) -> None:
+    server.claims.pop(owner, None)
+    for state in server.models.values():
+        if state.leases.pop(owner, None):
+            state.used_at = now
+        if state.placement and state.placement.prepared_by == owner:
+            state.placement.prepared_by = ""
+
+
+def expire(server: ServerState, now: float) -> None:
+    server.claims = {owner: claim for owner, claim in server.claims.items() if claim.expires_at > now}
+    for state in server.models.values():
+        state.leases = {owner: until for owner, until in state.leases.items() if until > now}
+
+
+# ---- gpu_scaler/service/lease.py -------------------------------------------------------------------------------------
+# Keeps a request's lease and claim alive for as long as it runs.
+
+
+# Two hours, after which a request is taken to have been lost track of.
+_MAX_RENEWALS = 720
+
+
+class Lease:
+    def __init__(self, renew: Callable[[], Awaitable[object]]) -> None:
+        self._renew = renew
+        self._renewing: asyncio.Task[None] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._renewing is not None
+
+    def hold(self) -> None:
+        self._renewing = self._renewing or asyncio.create_task(self._keep_renewing())
+
+    def drop(self) -> None:
+        if self._renewing:
+            self._renewing.cancel()
+        self._renewing = None
+
+    async def _keep_renewing(self) -> None:
+        for _ in range(_MAX_RENEWALS):
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            with failing_open("cannot renew a lease"):
+                await self._renew()
+
+
+# ---- gpu_scaler/policy/keep_alive.py ---------------------------------------------------------------------------------
+# How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first.
+
+
+# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
+_PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
+
+
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
+    )
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+
+
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
+
+
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
+
+
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
+        return None
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+
+
+# ---- gpu_scaler/service/outgoing.py ----------------------------------------------------------------------------------
+# What a placement changes in a request's payload.
+
+
+def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
+    options, modelfile, own = dict(given), description.options, runner_options(given)
+    if modelfile | own != placement.options:
+        options = {name: value for name, value in given.items() if name not in own}
+        options |= {name: value for name, value in placement.options.items() if modelfile.get(name) != value}
+    if placement.held_batch:
+        options["num_batch"] = placement.held_batch
+    if placement.num_gpu is not None:
+        options["num_gpu"] = placement.num_gpu
+    elif description.ceiling is not None:
+        # Only -1 overrules the Modelfile's count.
+        options["num_gpu"] = -1
+    elif layer_ceiling(given) is not None:
+        del options["num_gpu"]
+    return options
+
+
+def rung_above(request: Request, placement: Placement, description: Description) -> int:
+    """The context that the filter would grow to. 0 if it does not choose the context, or that is at its longest."""
+    profile = description.profile
+    return next_rung(placement.context, profile.trained_context) if request.rung and profile else 0
+
+
+def placed_payload(
+    payload: Mapping[str, Any], request: Request, placement: Placement, observation: Observation, now: float
+) -> Mapping[str, Any]:
+    """It is the same object if the placement changes nothing."""
+    body, description = RequestBody.model_validate(payload), observation.model.description
+    changes: dict[str, Any] = {}
+    given = body.options or {}
+    if (options := _placed_options(given, placement, description)) != given:
+        changes["options"] = options
+    keep_alive = keep_alive_to_send(body.keep_alive, request.model, observation.residents, request.valves.pins, now)
+    if keep_alive != body.keep_alive:
+        changes["keep_alive"] = keep_alive
+    if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
+        # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
+        changes["truncate"] = False
+    return {**payload, **changes} if changes else payload
 
 
 # ---- gpu_scaler/policy/other_programs.py -----------------------------------------------------------------------------
@@ -7855,6 +8049,8 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         placement.layers = min(fitted.layers, placement.layers)
         if needs_count:
             placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
+            decision = Decision(Action.LOAD, placement.layers, placement.num_gpu, placement.cause, placement.reason)
+            return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
     return Outcome(placement=placement)
 
 
@@ -8449,8 +8645,9 @@ class Executor:
         store: Store,
         tell: Tell | None = None,
         bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
+        farewell: Farewell | None = None,
     ) -> None:
-        self.request, self.server, self._store = request, server, store
+        self.request, self.server, self._store, self._farewell = request, server, store, farewell
         self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
         self.observation = Observation(at=0, listed=False)
         # None while the request goes through as it came.
@@ -8510,12 +8707,18 @@ class Executor:
                 return effect.then
             case BringBackPins() if self._bring_back_pins:
                 await self._bring_back_pins(self.observation)
-            case Sample() if sampler := self.server.sampler:
-                tick = partial(_tick, self._store, self.server.state_key)
-                sampler.keep_sampling(effect.seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
+            case Sample():
+                self._watch(effect.seconds)
             case Refuse():
                 raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
         return None
+
+    def _watch(self, seconds: float) -> None:
+        if self._farewell:
+            self._farewell.watch(self.server, seconds)
+        if sampler := self.server.sampler:
+            tick = partial(_tick, self._store, self.server.state_key)
+            sampler.keep_sampling(seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
 
     async def _pause(self) -> None:
         await asyncio.sleep(self._pause_seconds)
@@ -8584,8 +8787,9 @@ _RETURN_SECONDS = 3
 class _PinHistory:
     """Of one pin on one server, in this worker."""
 
-    # Set while it is being loaded, and left standing if that fails.
-    rests_until: float = 0
+    is_on_its_way: bool = False
+    # After it could not be loaded.
+    rests_until: float = -math.inf
     loaded_at: float = -math.inf
     # The model beside which it was last loaded into what was left, if any.
     squeezed_by: str = ""
@@ -8603,6 +8807,8 @@ class Pins:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
+        # By server. A request that comes while a pin is on its way has to be placed beside it too.
+        self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._returns: set[asyncio.Task[None]] = set()
 
     def _due(self, request: Request, server: Server, observation: Observation) -> list[str]:
@@ -8610,7 +8816,7 @@ class Pins:
 
         def is_due(name: str) -> bool:
             history, row = self._histories[server.key, name], observation.row_of(name)
-            if name == request.model or history.rests_until > now:
+            if name == request.model or history.is_on_its_way or history.rests_until > time.monotonic():
                 return False
             is_kept = row is not None and not needs_renewal(row, observation.residents, pins, now)
             return not is_kept or history.may_spread_out(name, request.model, observation)
@@ -8619,11 +8825,16 @@ class Pins:
 
     async def load_due(self, request: Request, server: Server, observation: Observation, tell: Tell | None) -> bool:
         """Before a request is placed. Returns whether there was anything to do."""
-        due = self._due(request, server, observation)
-        for name in due:
-            if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
-                await tell(obstacle)
-        return bool(due)
+        loading = self._loading[server.key]
+        has_to_wait = loading.locked()
+        if not (has_to_wait or self._due(request, server, observation)):
+            return False
+        async with loading:
+            observation = await server.look(request.model) if has_to_wait else observation
+            for name in self._due(request, server, observation):
+                if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
+                    await tell(obstacle)
+        return True
 
     async def load_beside(self, request: Request, server: Server, observation: Observation) -> None:
         """While its model answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
@@ -8640,29 +8851,38 @@ class Pins:
 
     async def _see_to(self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool) -> str:
         """Loads the pin or renews its stay. Returns what a user should be told stands in the way, if anything."""
-        history, now = self._histories[server.key, name], time.time()
-        subject, is_loaded = f"pinned model {name!r} on {server.key}", observation.row_of(name) is not None
-        history.rests_until = now + _TRY_AGAIN_SECONDS
+        history, subject = self._histories[server.key, name], f"pinned model {name!r} on {server.key}"
+        history.is_on_its_way = True
+        try:
+            obstacle = await self._load(name, chat, server, observation, may_evict)
+        finally:
+            history.is_on_its_way = False
+        if obstacle == "":
+            history.loaded_at = time.monotonic()
+            note_mended(subject)
+            return ""
+        history.rests_until = time.monotonic() + _TRY_AGAIN_SECONDS
+        if obstacle:
+            report_fault(subject, obstacle)
+        return obstacle or ""
+
+    async def _load(
+        self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
+    ) -> str | None:
+        """What stands in the way, if anything. None if this server lacks the model, which another one may have."""
+        history, is_loaded = self._histories[server.key, name], observation.row_of(name) is not None
         executor = Executor(Request(id=uuid.uuid4().hex[:12], model=name, valves=chat.valves), server, self._store)
         await executor.look()
         if executor.observation.model.missing:
-            # Another server may have it.
-            report_fault(subject, "there is no such model")
-            return ""
-        was_pushed_out = not is_loaded and now - history.loaded_at < _TRY_AGAIN_SECONDS
+            return None
+        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _TRY_AGAIN_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-            obstacle = f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        else:
-            spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
-            if spreads_out or not is_loaded:
-                history.squeezed_by = "" if may_evict else chat.model
-            obstacle = await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
-        if obstacle:
-            report_fault(subject, obstacle)
-        else:
-            history.rests_until, history.loaded_at = 0, now
-        return obstacle
+            return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
+        if spreads_out or not is_loaded:
+            history.squeezed_by = "" if may_evict else chat.model
+        return await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
 
 
 async def _play_pin(executor: Executor, event: PinDue) -> str:
@@ -8702,7 +8922,14 @@ class Origin:
 
 class Job:
     def __init__(
-        self, valves: AdminValves, server: Server, store: Store, pins: Pins, payload: Mapping[str, Any], origin: Origin
+        self,
+        valves: AdminValves,
+        server: Server,
+        store: Store,
+        pins: Pins,
+        farewell: Farewell,
+        payload: Mapping[str, Any],
+        origin: Origin,
     ) -> None:
         self.server, self.payload, self._valves, self._pins = server, payload, valves, pins
         body = RequestBody.model_validate(payload)
@@ -8717,7 +8944,7 @@ class Job:
             role=origin.role,
         )
         bring_back_pins = partial(pins.load_beside, request, server)
-        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins)
+        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins, farewell)
         self._conversation = Conversation(store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
@@ -8827,6 +9054,8 @@ class Job:
         raise UpstreamError(await self._explained(failure))
 
     async def _explained(self, failure: Failure) -> Failure:
+        if failure.in_transit and self._failures:
+            return as_a_lost_connection(failure)
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
@@ -8934,10 +9163,21 @@ class ChatTurn:
                 await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
 
     async def show_error(self, text: str) -> None:
+        await self._set_error({"content": text})
+
+    async def clear_error(self) -> None:
+        """Open WebUI leaves a message's error in place when the user presses Continue."""
+        await self._set_error(None)
+
+    async def _set_error(self, error: dict[str, str] | None) -> None:
         with failing_open("cannot show an error"):
             if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
-                await save_error(self.chat_id, self.message_id, text)
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
+                await save_error(self.chat_id, self.message_id, error)
+
+    async def show_in_place_of_a_reply(self, text: str) -> None:
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "replace", "data": {"content": text}}))
 
 
 class RecentChats:
@@ -8962,391 +9202,6 @@ class RecentChats:
             if any(options.sent for options in self._latest.get(conversation, {}).values()):
                 return
             await asyncio.sleep(0.02)
-
-
-# ---- gpu_scaler/openwebui/saved_message.py ---------------------------------------------------------------------------
-# An assistant's message as `outlet` is given it. The page shows `output`, in the versions that have it.
-
-
-class SavedMessage:
-    def __init__(self, message: dict[str, Any], follows_a_tool_call: bool) -> None:
-        self._message = message
-        if "output" in message:
-            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
-            message["output"] = deepcopy(message["output"])
-        last = (message.get("output") or [{}])[-1]
-        self._last_part = last["content"][-1] if last.get("type") == "message" and last.get("content") else None
-        # What the latest round has said. After a tool call, `content` is what the earlier rounds said.
-        if self._last_part:
-            self.text: str = self._last_part["text"]
-        else:
-            self.text = "" if follows_a_tool_call else message.get("content") or ""
-
-    def replace_text(self, text: str) -> None:
-        message, content = self._message, self._message.get("content") or ""
-        earlier = content.removesuffix(self.text if content.endswith(self.text) else self.text.strip())
-        message["content"] = earlier + text
-        if self._last_part:
-            self._last_part["text"] = text
-            return
-        part = {"type": "output_text", "text": text if "output" in message else message["content"]}
-        item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
-        message["output"] = [*message.get("output", ()), item | {"content": [part]}]
-
-
-# ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
-# One reply as the user sees it, across the attempts that it takes. No I/O.
-#
-# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
-# Tool calls are held until the reply has ended, so that none can be issued twice.
-
-
-# Text with no spaces in it, such as Chinese, is shown after this many tokens.
-_MAX_HELD_TOKENS = 6
-# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
-_REPEAT_LIMIT = 30
-# A retry that opens with this much of the reply's own opening has started again.
-_RESTART_CHARACTERS = 24
-_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
-CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
-
-
-def encode_line(data: dict[str, Any]) -> bytes:
-    return json.dumps(data).encode() + b"\n"
-
-
-def _parsed_line(line: bytes) -> ReplyLine:
-    try:
-        parsed = ReplyLine.model_validate(json.loads(line))
-    except ValueError:
-        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
-    if parsed.error is not None:
-        raise UpstreamError(failure_from(parsed.error, whole_number(parsed.status) or 500))
-    return parsed
-
-
-def _without_prefill(first_text: str, prefill: str) -> str:
-    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
-    if not first_text.lstrip().startswith(words := prefill.strip()):
-        return first_text
-    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
-
-
-class _Echo:
-    """Swallows what a retry says for as long as that only repeats what was shown."""
-
-    def __init__(self, shown: str) -> None:
-        self.shown, self.heard, self.open = shown, "", bool(shown)
-
-    def filter(self, text: str, last: bool) -> tuple[str, int]:
-        """What to show, and how far the repeat went if it has just turned into something else."""
-        if not self.open:
-            return text, 0
-        self.heard += text
-        if self.heard.startswith(self.shown):
-            self.open = False
-            return self.heard[len(self.shown) :], 0
-        if self.shown.startswith(self.heard) and not last:
-            return "", 0
-        self.open = False
-        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
-
-
-class Reply:
-    def __init__(self, content: str = "") -> None:
-        self._content, self._thinking = [content] if content else [], list[str]()
-        self._held: list[tuple[bytes, str]] = []
-        self.calls_tools = False
-        self._echoes: tuple[_Echo, _Echo] | None = None
-        self._rethinks = self._unparsed_tools = False
-        self._repeated, self._repeats = "", 0
-        self._prefill = ""
-        self.earlier_tokens = 0
-        self.last_line: ReplyLine | None = None
-
-    @property
-    def content(self) -> str:
-        return "".join(self._content)
-
-    @property
-    def thinking(self) -> str:
-        return "".join(self._thinking)
-
-    @property
-    def begun(self) -> bool:
-        return bool(self._content or self._thinking)
-
-    @property
-    def tokens(self) -> int:
-        return len(self._content) + len(self._thinking)
-
-    @property
-    def is_over(self) -> bool:
-        """It had its last line, or Ollama was seen to have cause to stop it."""
-        return self.last_line is not None or self._repeats >= _REPEAT_LIMIT
-
-    def feed(self, line: bytes) -> list[bytes]:
-        """Takes one of Ollama's lines, and gives those that may be shown now."""
-        if not line.strip():
-            return []
-        parsed = _parsed_line(line)
-        content, thinking = parsed.text, parsed.thought
-        token = (content or thinking).strip()
-        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
-        if self._prefill and content:
-            content, self._prefill = _without_prefill(content, self._prefill), ""
-        if self._echoes:
-            content, thinking = self._without_repeats(content, thinking, bool(parsed.done), *self._echoes)
-            line = self._rewritten(line, content, thinking)
-        if thinking:
-            self._thinking.append(thinking)
-        if parsed.done:
-            self.last_line = parsed
-            self._held.append((line, content))
-            return self._show()
-        self.calls_tools |= parsed.calls_tools
-        return self._hold(line, content, is_thought=bool(thinking))
-
-    def _hold(self, line: bytes, content: str, is_thought: bool) -> list[bytes]:
-        """Adds a line to those held back, and gives the ones that now make whole words."""
-        if self.calls_tools:
-            self._held.append((line, content))
-            return []
-        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
-        begins_a_word = content[:1].isspace() and not follows_a_space
-        shown = self._show() if begins_a_word or len(self._held) >= _MAX_HELD_TOKENS else []
-        self._held.append((line, content))
-        ends_a_word = content[-1:].isspace() and not content.isspace()
-        has_no_text = not content and len(self._held) == 1
-        return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
-
-    def _show(self) -> list[bytes]:
-        held, self._held = self._held, []
-        self._content += [content for _, content in held if content]
-        return [line for line, _ in held]
-
-    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
-        if not self._rethinks:
-            thinking = ""
-        elif thought.open:
-            thinking, _ = thought.filter(thinking, done or bool(content))
-            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
-            if thinking and not thought.heard.startswith(thought.shown):
-                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
-        content, repeated = said.filter(content, done)
-        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
-            self._held = []
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-        if repeated >= _RESTART_CHARACTERS:
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-        return content, thinking
-
-    def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:
-        """As a line of /api/chat, even if /api/generate wrote it. The fields that the filter does not know stay."""
-        data = json.loads(line)
-        message = data.get("message") or {}
-        for key in ("response", "thinking", "context"):
-            data.pop(key, None)
-        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
-        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
-        if "eval_count" in data:
-            data["eval_count"] += self.earlier_tokens
-            data["prompt_eval_count"] = max(
-                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
-            )
-        return encode_line(data)
-
-    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
-        """Another attempt begins. What was held back is said again by it.
-
-        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
-        The attempt's first text may be the whole `prefill` again, joined to the next token.
-        """
-        self._unparsed_tools, self._prefill = unparsed_tools, prefill
-        self._held, self.calls_tools, self._repeats = [], False, 0
-        if self.begun:
-            self.earlier_tokens, self._rethinks = self.tokens, not self._content
-            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
-
-    def remainder(self) -> list[bytes]:
-        """The words held back, when there will be no other attempt."""
-        if self.calls_tools:
-            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
-        return self._show()
-
-
-# ---- gpu_scaler/service/continuation.py ------------------------------------------------------------------------------
-# Asking a model to go on from the text that the user has already seen.
-#
-# A trailing assistant message is continued only if the model's template leaves it open. Many close it
-# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
-# cut at the end of the text, and sent raw.
-
-
-_LEAST_REPEAT_CHARACTERS = 24
-_END_MARK = "[[end of the text so far]]"
-
-
-@dataclass(frozen=True)
-class Attempt:
-    route: Route
-    payload: Mapping[str, Any]
-    surely_continues: bool = False
-    # The trailing assistant message that the model is to go on from.
-    prefill: str = ""
-
-
-def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
-    *earlier, last = payload["messages"]
-    # The user may have pressed Continue, in which case the reply had a beginning already.
-    if last.get("role") == "assistant" and not last.get("tool_calls"):
-        # And llama-server may have said that beginning again.
-        beginning = last.get("content") or ""
-        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
-        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
-    else:
-        thought = {"thinking": reply.thinking} if reply.thinking else {}
-        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
-    options = dict(payload.get("options") or {})
-    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
-        options["num_predict"] = max(1, limit - reply.tokens)
-    return {**payload, "messages": messages, "options": options}
-
-
-async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
-    has_only_thought = first.route.can_continue and not reply.content
-    if not reply.begun or has_only_thought:
-        return first
-    # A grammar would start the JSON again.
-    if not first.route.can_continue or first.payload.get("format"):
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-    payload = _with_text_so_far(first.payload, reply)
-    if not may_close_turn:
-        return Attempt(CHAT, payload)
-
-    *earlier, last = payload["messages"]
-    rendered = await client.render(payload | {"messages": [*earlier, last | {"content": last["content"] + _END_MARK}]})
-    if not rendered:
-        return Attempt(CHAT, payload)
-    prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
-    if not found:
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
-    if not closing.strip():
-        return Attempt(CHAT, payload, surely_continues=True, prefill=last["content"])
-    return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
-
-
-def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
-    raw = {key: chat[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in chat}
-    raw |= {"prompt": prompt, "raw": True, "think": False}
-    if image_count:
-        raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]
-    return raw
-
-
-# ---- gpu_scaler/service/retry.py -------------------------------------------------------------------------------------
-# The retry loop. Both ways in, the wrapper and the hooks, drive it.
-
-
-# Both raise UpstreamError.
-SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
-SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
-
-DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
-
-
-async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
-    """`failure` is one that has already happened. The caller ends the job."""
-    while True:
-        if failure:
-            await job.retry(failure)
-        try:
-            answer = await send(Attempt(route, job.placed_payload()))
-        except UpstreamError as error:
-            failure = error.failure
-        else:
-            await job.started()
-            return answer
-
-
-async def streamed_reply(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
-) -> AsyncGenerator[bytes, None]:
-    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works. It ends the job.
-
-    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
-    """
-    final_error = None
-    try:
-        async with aclosing(_all_attempts(job, route, send, reply, failure, asks_again)) as lines:
-            async for line in lines:
-                yield line
-    except UpstreamError as error:
-        final_error = error
-    finally:
-        job.end()
-    for line in reply.remainder():
-        yield line
-    if final_error:
-        raise final_error
-
-
-async def _all_attempts(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None, asks_again: bool
-) -> AsyncGenerator[bytes, None]:
-    while True:
-        if failure:
-            await job.retry(failure)
-        try:
-            async with aclosing(_one_attempt(job, route, send, reply, resumes=bool(failure) or asks_again)) as lines:
-                async for line in lines:
-                    yield line
-            silence = Silence.ACCEPT if reply.is_over else await job.after_silence()
-            if silence is Silence.ACCEPT:
-                return
-            failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
-        except UpstreamError as error:
-            if reply.last_line:
-                return
-            failure = _worth_retrying(error.failure, failure)
-
-
-def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
-    """Raises if the reply cannot be continued, and then names what broke it off too."""
-    if failure.text != CANNOT_CONTINUE:
-        return failure
-    cause = earlier or DROPPED
-    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
-
-
-async def _one_attempt(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
-) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = Attempt(route, job.placed_payload()), False
-    if resumes:
-        attempt = await _resumed(job, attempt, reply)
-    async with aclosing(send(attempt)) as lines:
-        async for line in lines:
-            shown = reply.feed(line)
-            if not has_started:
-                has_started = True
-                await job.started()
-            if reply.last_line:
-                job.end(reply.last_line)
-            for piece in shown:
-                yield piece
-
-
-async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
-    description = job.model.description
-    attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
-    says_it_again = job.model.engine.repeats_prefill and description.uses_own_template
-    reply.restart(
-        attempt.surely_continues,
-        unparsed_tools=attempt.route != first.route and job.has_tools,
-        prefill=attempt.prefill if says_it_again else "",
-    )
-    return attempt
 
 
 # ---- gpu_scaler/sensors/choice.py ------------------------------------------------------------------------------------
@@ -9438,6 +9293,7 @@ def blocking_client(url: str, **options: Any) -> httpx.Client:
 # What the requests of one worker share.
 
 
+Question = Callable[[], Awaitable[bool]]
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -9455,21 +9311,30 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
 
 
 class Runtime:
-    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        http: httpx.AsyncClient,
+        load_seconds: float | None = None,
+        is_switched_on: Question | None = None,
+    ) -> None:
         self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
         self._local_sensor = LocalSensor()
         self._pins = Pins(self.store)
+        self.farewell = Farewell(self.store, is_switched_on)
         self._catalogs: dict[str, Catalog] = {}
         self._samplers: dict[Source, Sampler] = {}
 
     @staticmethod
-    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Runtime":
+    async def start(
+        backend: Backend, verify: Any = True, load_seconds: float | None = None, is_switched_on: Question | None = None
+    ) -> "Runtime":
         http = await asyncio.to_thread(async_client, verify)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
         http.event_hooks = {"request": [_hush], "response": [_unhush]}
         logging.getLogger("httpx").addFilter(_is_not_ours)
-        return Runtime(backend, http, load_seconds)
+        return Runtime(backend, http, load_seconds, is_switched_on)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
@@ -9482,14 +9347,679 @@ class Runtime:
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
 
     def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        return Job(valves, server, self.store, self._pins, payload, origin)
+        return Job(valves, server, self.store, self._pins, self.farewell, payload, origin)
 
     def stop(self) -> None:
         logging.getLogger("httpx").removeFilter(_is_not_ours)
+        self.farewell.stop()
         for sampler in self._samplers.values():
             sampler.stop()
         # In a thread, since the driver may be slow to let go.
         threading.Thread(target=self._local_sensor.close, daemon=True).start()
+
+
+# ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
+# The status report, for an admin in the chat and for `gpu-scaler status`.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    # None when the model's header cannot be read.
+    layers: int | None
+    total_layers: int | None
+    context: int
+    vram_bytes: int
+    pinned: bool
+    experts_in_ram: bool = False
+
+
+@dataclass(frozen=True)
+class ServerReport:
+    url: str
+    version: str = ""
+    error: str = ""
+    cards: Reading = ()
+    models: Sequence[LoadedModel] = ()
+    notes: Sequence[Note] = ()
+    # The card's size as the admin gave it.
+    vram_bytes: int = 0
+
+
+async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
+    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+    try:
+        version, residents = await server.client.version(), await server.client.residents()
+    except UpstreamError as error:
+        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
+    models = [await _loaded_model(server, valves, state, row) for row in residents]
+    return ServerReport(
+        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
+    )
+
+
+async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
+    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+    placement = await asyncio.to_thread(running_placement, view, row)
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+def _model_line(model: LoadedModel) -> str:
+    placed = f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
+    experts, pinned = ", with experts in RAM" if model.experts_in_ram else "", ", pinned" if model.pinned else ""
+    return f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{pinned}"
+
+
+def ago(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(0, seconds):.0f} s ago"
+    return f"{seconds / 60:.0f} min ago" if seconds < 5400 else f"{seconds / 3600:.0f} h ago"
+
+
+def report_lines(report: ServerReport, now: float) -> list[str]:
+    lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
+    for card in report.cards:
+        filled = round(card.used_percent / 5)
+        used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
+        lines.append(
+            f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
+        )
+    if not report.cards:
+        size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
+        lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
+    lines += map(_model_line, report.models)
+    if report.version and not report.models:
+        lines.append("  No model is loaded")
+    if report.notes:
+        lines += [
+            "  Recent decisions",
+            *(f"    {ago(now - n.at)}, {n.model}: {n.text}" for n in reversed(report.notes)),
+        ]
+    return [printable(line) for line in lines]
+
+
+def printable(text: str) -> str:
+    """Names come from servers, and must not end a code block or steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
+
+
+def chat_report(
+    reports: Sequence[ServerReport],
+    store: str,
+    problems: Sequence[str],
+    faults: Sequence[tuple[float, str]],
+    now: float,
+) -> str:
+    lines = [line for report in reports for line in (*report_lines(report, now), "")]
+    if problems:
+        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in problems), ""]
+    if faults:
+        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
+    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])
+
+
+# ---- gpu_scaler/service/valve_check.py -------------------------------------------------------------------------------
+# Valves that are well spelt, but name something that is not there.
+
+
+async def _models_on(server: Server) -> set[str] | None:
+    try:
+        return set(await server.client.digests())
+    except UpstreamError:
+        return None
+
+
+async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
+    # A server that does not answer may have any model.
+    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
+    return [f"The valve 'Pinned models' names {name}, which no Ollama has. Correct it, or pull it" for name in missing]
+
+
+async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    by_key, problems = {server.key: server for server in servers}, []
+    for key, source in valves.typed.sources.items():
+        if not (server := by_key.get(key)):
+            known = ", ".join(by_key) or "none"
+            problems.append(f"The valve 'GPU sources' names {key}, which is not a connection. Those are: {known}")
+        elif source.sensor == LOCAL and server.sampler and not await server.sampler.read():
+            problems.append(
+                f"The valve 'GPU sources' says local for {key}, but Open WebUI can read no GPU. "
+                "Give it access to the GPU, or name an exporter"
+            )
+    return problems
+
+
+async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
+    return [*valves.typed.problems, *await _source_problems(valves, servers), *await _missing_pins(valves, servers)]
+
+
+# ---- gpu_scaler/openwebui/admin_help.py ------------------------------------------------------------------------------
+# What only an admin is shown in a chat: mistakes in the valves, and the status report.
+
+
+_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+_CHECK_AGAIN_SECONDS = 60
+
+
+async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Server]:
+    user, enabled = await user_by_id(turn.user_id), (c for c in await connections() if c.config.get("enable", True))
+    return [runtime.server(turn.valves, each.url, await auth_headers(each, request, user)) for each in list(enabled)]
+
+
+async def asks_for_the_report(body: Mapping[str, Any], turn: ChatTurn) -> bool:
+    asked = (body.get("messages") or [{}])[-1].get("content")
+    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
+
+
+async def report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
+    servers = await _servers(runtime, turn, request)
+    states = [await runtime.store.read(server.state_key, ServerState) for server in servers]
+    reports = await asyncio.gather(*map(survey, servers, [turn.valves] * len(servers), states))
+    problems, store = await valve_problems(turn.valves, servers), runtime.store.backend.name
+    return chat_report(reports, store, problems, list(recent_faults.values()), time.time())
+
+
+class ValveWatch:
+    """Checking takes calls to Ollama, so valves that were found sound are not checked again."""
+
+    def __init__(self) -> None:
+        self._checked: object = None
+        self._checked_at = 0.0
+        self._problems: list[str] = []
+
+    async def name_mistakes(self, runtime: Runtime, turn: ChatTurn, request: Any) -> None:
+        valves = turn.valves
+        may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
+        if valves != self._checked or may_be_mended:
+            self._checked, self._checked_at = valves, time.monotonic()
+            names_something = valves.pins or valves.typed.sources
+            self._problems = await valve_problems(
+                valves, await _servers(runtime, turn, request) if names_something else []
+            )
+        for problem in self._problems:
+            warn_once_in_a_while(problem, problem)
+            if await is_admin(turn.user_id):
+                await turn.tell(f"GPU Scaler: {problem}")
+
+
+# ---- gpu_scaler/openwebui/saved_message.py ---------------------------------------------------------------------------
+# An assistant's message as `outlet` is given it. The page shows `output`, in the versions that have it.
+
+
+class SavedMessage:
+    def __init__(self, message: dict[str, Any], follows_a_tool_call: bool) -> None:
+        self._message = message
+        if "output" in message:
+            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
+            message["output"] = deepcopy(message["output"])
+        last = (message.get("output") or [{}])[-1]
+        self._last_part = last["content"][-1] if last.get("type") == "message" and last.get("content") else None
+        # What the latest round has said. After a tool call, `content` is what the earlier rounds said.
+        if self._last_part:
+            self.text: str = self._last_part["text"]
+        else:
+            self.text = "" if follows_a_tool_call else message.get("content") or ""
+
+    def replace_text(self, text: str) -> None:
+        message, content = self._message, self._message.get("content") or ""
+        earlier = content.removesuffix(self.text if content.endswith(self.text) else self.text.strip())
+        message["content"] = earlier + text
+        if self._last_part:
+            self._last_part["text"] = text
+            return
+        part = {"type": "output_text", "text": text if "output" in message else message["content"]}
+        item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
+        message["output"] = [*message.get("output", ()), item | {"content": [part]}]
+
+
+# ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
+# One reply as the user sees it, across the attempts that it takes. No I/O.
+#
+# A model that is asked to go on from half a word stutters, so a word is shown only once it is whole, or if
+# Ollama stalls. A tool call is held until text follows or the reply ends, and is never issued twice.
+
+
+# A long run with no space in it, such as an address, is shown after this many tokens.
+_MAX_HELD_TOKENS = 6
+# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
+_REPEAT_LIMIT = 30
+# A retry that opens with this much of the reply's own opening has started again.
+_RESTART_CHARACTERS = 24
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese and emoji, where no space tells that a word is whole.
+_UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ua4cf\uf900-\uffef\U0001f000-\U0003ffff]")
+_TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
+CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+
+
+def encode_line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data).encode() + b"\n"
+
+
+def _parsed_line(line: bytes) -> ReplyLine:
+    try:
+        parsed = ReplyLine.model_validate(json.loads(line))
+    except ValueError:
+        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+    if parsed.error is not None:
+        raise UpstreamError(failure_from(parsed.error, whole_number(parsed.status) or 500))
+    return parsed
+
+
+def _without_prefill(first_text: str, prefill: str) -> str:
+    """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
+    if not first_text.lstrip().startswith(words := prefill.strip()):
+        return first_text
+    return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
+def _ends_a_word(text: str) -> bool:
+    return text[-1:].isspace() or bool(_UNSPACED.match(text[-1:]))
+
+
+class _Echo:
+    """Swallows what a retry says for as long as that only repeats what was shown."""
+
+    def __init__(self, shown: str) -> None:
+        self.shown, self.heard, self.open = shown, "", bool(shown)
+
+    def filter(self, text: str, last: bool) -> tuple[str, int]:
+        """What to show, and how far the repeat went if it has just turned into something else."""
+        if not self.open:
+            return text, 0
+        self.heard += text
+        if self.heard.startswith(self.shown):
+            self.open = False
+            return self.heard[len(self.shown) :], 0
+        if self.shown.startswith(self.heard) and not last:
+            return "", 0
+        self.open = False
+        return self.heard, next((n for n, letter in enumerate(self.heard) if letter != self.shown[n]), len(self.heard))
+
+
+class Reply:
+    def __init__(self, content: str = "") -> None:
+        self._content, self._thinking = [content] if content else [], list[str]()
+        self._held: list[tuple[bytes, str]] = []
+        # The end of the content, if it was shown for a stall and may be half a word.
+        self._half_word = ""
+        self._held_calls: list[str] = []
+        self._issued_calls: list[str] = []
+        self._earlier_calls: list[str] = []
+        self._echoes: tuple[_Echo, _Echo] | None = None
+        self._rethinks = self._unparsed_tools = False
+        self._repeated, self._repeats = "", 0
+        self._prefill = ""
+        self.earlier_tokens = 0
+        self.last_line: ReplyLine | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
+
+    @property
+    def whole_words(self) -> str:
+        """What a retry goes on from."""
+        return self.content.removesuffix(self._half_word)
+
+    @property
+    def would_show_a_restart(self) -> bool:
+        """Whether a space has to come next. After a line break, a line like the first may be just what should."""
+        content = self.content
+        return len(content) >= _RESTART_CHARACTERS and " " in content and not _ends_a_word(content)
+
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self._held_calls or self._issued_calls)
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self._held) and not self._held_calls
+
+    @property
+    def thinking(self) -> str:
+        return "".join(self._thinking)
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._content or self._thinking)
+
+    @property
+    def tokens(self) -> int:
+        return len(self._content) + len(self._thinking)
+
+    @property
+    def is_over(self) -> bool:
+        """It had its last line, or Ollama was seen to have cause to stop it."""
+        return self.last_line is not None or self._repeats >= _REPEAT_LIMIT
+
+    def feed(self, line: bytes) -> list[bytes]:
+        """Takes one of Ollama's lines, and gives those that may be shown now."""
+        if not line.strip():
+            return []
+        parsed = _parsed_line(line)
+        content, thinking = parsed.text, parsed.thought
+        token = (content or thinking).strip()
+        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        if self._prefill and content:
+            content, self._prefill = _without_prefill(content, self._prefill), ""
+        if self._echoes:
+            content, thinking = self._without_repeats(content, thinking, bool(parsed.done), *self._echoes)
+            line = self._rewritten(line, content, thinking)
+        if thinking:
+            self._thinking.append(thinking)
+        if parsed.done:
+            self.last_line = parsed
+            self._held.append((line, content))
+            return self._show()
+        if parsed.tool_names:
+            return self._hold_call(line, content, parsed.tool_names)
+        return self._hold(line, content, is_thought=bool(thinking))
+
+    def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:
+        if self._earlier_calls[: len(names)] == names:
+            del self._earlier_calls[: len(names)]
+            return []
+        shown = [] if self._held_calls else self._show()
+        self._held.append((line, content))
+        self._held_calls += names
+        return shown
+
+    def _hold(self, line: bytes, content: str, is_thought: bool) -> list[bytes]:
+        """Adds a line to those held back, and gives the ones that now make whole words."""
+        if self._held_calls and not content.strip():
+            self._held.append((line, content))
+            return []
+        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
+        begins_a_word = content[:1].isspace() and not follows_a_space
+        shown = self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
+        if begins_a_word:
+            self._half_word = ""
+        self._held.append((line, content))
+        ends_a_word = _ends_a_word(content) and not content.isspace()
+        has_no_text = not content and len(self._held) == 1
+        return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
+
+    def _show(self) -> list[bytes]:
+        held, self._held = self._held, []
+        if texts := [content for _, content in held if content]:
+            self._content += texts
+            self._half_word = ""
+        self._issued_calls, self._held_calls = self._issued_calls + self._held_calls, []
+        return [line for line, _ in held]
+
+    def after_stall(self) -> list[bytes]:
+        """The text that is held back, which the user should not have to wait for any longer."""
+        half_word = self._half_word + "".join(content for _, content in self._held)
+        shown = self._show()
+        self._half_word = half_word if len(half_word) < _RESTART_CHARACTERS else ""
+        return shown
+
+    def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
+        if not self._rethinks:
+            thinking = ""
+        elif thought.open:
+            thinking, _ = thought.filter(thinking, done or bool(content))
+            # A thought cannot be continued, so one that goes another way starts on a paragraph of its own.
+            if thinking and not thought.heard.startswith(thought.shown):
+                thinking = "" if thought.shown.startswith(thinking) else f"\n\n{thinking}"
+        content, repeated = said.filter(content, done)
+        if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
+            self._held = []
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        if repeated >= _RESTART_CHARACTERS:
+            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        return content, thinking
+
+    def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:
+        """As a line of /api/chat, even if /api/generate wrote it. The fields that the filter does not know stay."""
+        data = json.loads(line)
+        message = data.get("message") or {}
+        for key in ("response", "thinking", "context"):
+            data.pop(key, None)
+        data["message"] = {key: value for key, value in message.items() if key != "thinking"}
+        data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
+        if "eval_count" in data:
+            # The earlier attempts' time is not known, so the speed of the last stands for all.
+            if data["eval_count"] and "eval_duration" in data:
+                data["eval_duration"] += data["eval_duration"] * self.earlier_tokens // data["eval_count"]
+            data["eval_count"] += self.earlier_tokens
+            data["prompt_eval_count"] = max(
+                0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
+            )
+        return encode_line(data)
+
+    def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
+        """Another attempt begins. What was held back is said again by it.
+
+        Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
+        The attempt's first text may be the whole `prefill` again, joined to the next token.
+        """
+        self._unparsed_tools, self._prefill = unparsed_tools, prefill
+        self._held, self._held_calls, self._earlier_calls, self._repeats = [], [], list(self._issued_calls), 0
+        if self.begun:
+            self.earlier_tokens, self._rethinks = self.tokens, not self._content
+            may_be_said_again = self._half_word or ("" if surely_continues else self.content)
+            self._echoes = _Echo(may_be_said_again), _Echo(self.thinking)
+
+    def remainder(self) -> list[bytes]:
+        """The words held back, when there will be no other attempt."""
+        if self._held_calls:
+            self._held, self._held_calls = [], []
+        return self._show()
+
+
+# ---- gpu_scaler/service/continuation.py ------------------------------------------------------------------------------
+# Asking a model to go on from the text that the user has already seen.
+#
+# A trailing assistant message is continued only if the model's template leaves it open. Many close it
+# and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
+# cut at the end of the text, and sent raw.
+
+
+_LEAST_REPEAT_CHARACTERS = 24
+_END_MARK = "[[end of the text so far]]"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: Route
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # The trailing assistant message that the model is to go on from.
+    prefill: str = ""
+
+
+def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
+    *earlier, last = payload["messages"]
+    # The user may have pressed Continue, in which case the reply had a beginning already.
+    if last.get("role") == "assistant" and not last.get("tool_calls"):
+        # And llama-server may have said that beginning again.
+        beginning = last.get("content") or ""
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.whole_words.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.whole_words if said_again else beginning + reply.whole_words}]
+    else:
+        thought = {"thinking": reply.thinking} if reply.thinking else {}
+        messages = [*earlier, last, {"role": "assistant", "content": reply.whole_words, **thought}]
+    options = dict(payload.get("options") or {})
+    if (limit := whole_number(options.get("num_predict")) or 0) > 0:
+        options["num_predict"] = max(1, limit - reply.tokens)
+    return {**payload, "messages": messages, "options": options}
+
+
+async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
+    has_only_thought = first.route.can_continue and not reply.whole_words
+    if not reply.begun or has_only_thought:
+        return first
+    # A grammar would start the JSON again.
+    if not first.route.can_continue or first.payload.get("format"):
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    payload = _with_text_so_far(first.payload, reply)
+    if not may_close_turn:
+        return Attempt(CHAT, payload, surely_continues=not reply.would_show_a_restart)
+
+    *earlier, last = payload["messages"]
+    rendered = await client.render(payload | {"messages": [*earlier, last | {"content": last["content"] + _END_MARK}]})
+    if not rendered:
+        return Attempt(CHAT, payload)
+    prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
+    if not found:
+        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+    if not closing.strip():
+        return Attempt(CHAT, payload, surely_continues=True, prefill=last["content"])
+    return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
+
+
+def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
+    raw = {key: chat[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in chat}
+    raw |= {"prompt": prompt, "raw": True, "think": False}
+    if image_count:
+        raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]
+    return raw
+
+
+# ---- gpu_scaler/service/stalls.py ------------------------------------------------------------------------------------
+# Noticing that a stream has paused, without breaking it off.
+
+
+STALL_SECONDS = 0.4
+
+
+async def with_stalls(
+    lines: AsyncGenerator[bytes, None], is_waiting: Callable[[], bool]
+) -> AsyncGenerator[bytes | None, None]:
+    """The lines, and a None wherever the next one is late while `is_waiting`."""
+    coming: asyncio.Future[bytes | None] | None = None
+    try:
+        while True:
+            if is_waiting():
+                coming = asyncio.ensure_future(anext(lines, None))
+                await asyncio.wait([coming], timeout=STALL_SECONDS)
+                if not coming.done():
+                    yield None
+            line, coming = await (coming or anext(lines, None)), None
+            if line is None:
+                return
+            yield line
+    finally:
+        if coming:
+            # The stream cannot be closed while a task is inside it.
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
+
+
+# ---- gpu_scaler/service/retry.py -------------------------------------------------------------------------------------
+# The retry loop. Both ways in, the wrapper and the hooks, drive it.
+
+
+# Both raise UpstreamError.
+SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
+SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
+
+DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
+
+
+async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
+    """`failure` is one that has already happened. The caller ends the job."""
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            answer = await send(Attempt(route, job.placed_payload()))
+        except UpstreamError as error:
+            failure = error.failure
+        else:
+            await job.started()
+            return answer
+
+
+async def streamed_reply(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
+) -> AsyncGenerator[bytes, None]:
+    """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works. It ends the job.
+
+    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    """
+    final_error = None
+    try:
+        async with aclosing(_all_attempts(job, route, send, reply, failure, asks_again)) as lines:
+            async for line in lines:
+                yield line
+    except UpstreamError as error:
+        final_error = error
+    finally:
+        job.end()
+    for line in reply.remainder():
+        yield line
+    if final_error:
+        raise final_error
+
+
+async def _all_attempts(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None, asks_again: bool
+) -> AsyncGenerator[bytes, None]:
+    while True:
+        if failure:
+            await job.retry(failure)
+        try:
+            async with aclosing(_one_attempt(job, route, send, reply, resumes=bool(failure) or asks_again)) as lines:
+                async for line in lines:
+                    yield line
+            silence = Silence.ACCEPT if reply.is_over else await job.after_silence()
+            if silence is Silence.ACCEPT:
+                return
+            failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
+        except UpstreamError as error:
+            if reply.last_line:
+                return
+            failure = _worth_retrying(error.failure, failure)
+
+
+def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
+    """Raises if the reply cannot be continued, and then names what broke it off too."""
+    if failure.text != CANNOT_CONTINUE:
+        return failure
+    cause = earlier or DROPPED
+    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
+
+
+async def _one_attempt(
+    job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
+) -> AsyncGenerator[bytes, None]:
+    attempt, has_started = Attempt(route, job.placed_payload()), False
+    if resumes:
+        attempt = await _resumed(job, attempt, reply)
+    async with aclosing(send(attempt)) as sent, aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
+        async for line in lines:
+            shown = reply.after_stall() if line is None else reply.feed(line)
+            if not has_started:
+                has_started = True
+                await job.started()
+            if reply.last_line:
+                job.end(reply.last_line)
+            for piece in shown:
+                yield piece
+
+
+async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
+    description = job.model.description
+    attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
+    says_it_again = job.model.engine.repeats_prefill and description.uses_own_template
+    reply.restart(
+        attempt.surely_continues,
+        unparsed_tools=attempt.route != first.route and job.has_tools,
+        prefill=attempt.prefill if says_it_again else "",
+    )
+    return attempt
 
 
 # ---- gpu_scaler/openwebui/hooks_only.py ------------------------------------------------------------------------------
@@ -9838,6 +10368,7 @@ def _answer(call: Call, text: str) -> Any:
 
 CONTRACT = "gpu_scaler_send_v1"
 _STOP_ATTRIBUTE = "gpu_scaler_stop"
+_LEAVE_ATTRIBUTE = "gpu_scaler_leave"
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -9857,6 +10388,8 @@ def _wrap(send: Callable[..., Awaitable[Any]], handover: Handover) -> Callable[.
             found = None
             with failing_open("cannot look up the filter"):
                 found = await active_filter(CONTRACT)
+                if not found and (leave := getattr(ollama_router(), _LEAVE_ATTRIBUTE, None)):
+                    await leave()
             if found:
                 return await getattr(found[0], CONTRACT)(send, arguments, found[1], found[2], None)
         return await send(*args, **kwargs)
@@ -9879,125 +10412,26 @@ def install_wrapper() -> Handover | None:
     return None
 
 
-def take_over(stop: Callable[[], None]) -> None:
-    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive."""
+def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) -> None:
+    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive.
+
+    `leave` is called before each request that finds the filter switched off.
+    """
     router = ollama_router()
     getattr(router, _STOP_ATTRIBUTE, lambda: None)()
     setattr(router, _STOP_ATTRIBUTE, stop)
-
-
-# ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
-# The status report, for an admin in the chat and for `gpu-scaler status`.
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    # None when the model's header cannot be read.
-    layers: int | None
-    total_layers: int | None
-    context: int
-    vram_bytes: int
-    pinned: bool
-    experts_in_ram: bool = False
-
-
-@dataclass(frozen=True)
-class ServerReport:
-    url: str
-    version: str = ""
-    error: str = ""
-    cards: Reading = ()
-    models: Sequence[LoadedModel] = ()
-    notes: Sequence[Note] = ()
-
-
-async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
-    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
-    try:
-        version, residents = await server.client.version(), await server.client.residents()
-    except UpstreamError as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
-    models = [await _loaded_model(server, valves, state, row) for row in residents]
-    return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
-
-
-async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
-    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
-    placement = await asyncio.to_thread(running_placement, view, row)
-    return LoadedModel(
-        name=row.name,
-        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
-        total_layers=placement.total_layers if placement.is_sized else None,
-        context=placement.context,
-        vram_bytes=row.vram_bytes,
-        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
-        experts_in_ram=placement.layers_without_experts > 0,
-    )
-
-
-def _model_line(model: LoadedModel) -> str:
-    placed = f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
-    experts, pinned = ", with experts in RAM" if model.experts_in_ram else "", ", pinned" if model.pinned else ""
-    return f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{pinned}"
-
-
-def ago(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(0, seconds):.0f} s ago"
-    return f"{seconds / 60:.0f} min ago" if seconds < 5400 else f"{seconds / 3600:.0f} h ago"
-
-
-def report_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
-    for card in report.cards:
-        filled = round(card.used_percent / 5)
-        used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
-        lines.append(
-            f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
-        )
-    if not report.cards:
-        lines.append("  No GPU reading: going by Ollama's own fit and by failures")
-    lines += map(_model_line, report.models)
-    if report.version and not report.models:
-        lines.append("  No model is loaded")
-    if report.notes:
-        lines += [
-            "  Recent decisions",
-            *(f"    {ago(now - n.at)}, {n.model}: {n.text}" for n in reversed(report.notes)),
-        ]
-    return [printable(line) for line in lines]
-
-
-def printable(text: str) -> str:
-    """Names come from servers, and must not end a code block or steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
-
-
-def chat_report(reports: Sequence[ServerReport], store: str, faults: Sequence[tuple[float, str]], now: float) -> str:
-    lines = [line for report in reports for line in (*report_lines(report, now), "")]
-    if faults:
-        lines += ["Recent faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
-    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])
+    setattr(router, _LEAVE_ATTRIBUTE, leave)
 
 
 # ---- gpu_scaler/openwebui/filter.py ----------------------------------------------------------------------------------
 # What Open WebUI sees.
 
 
-_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+_REPORT_SHOWN = "No model was asked: this is GPU Scaler's own report."
 
 
-async def _name_mistyped_valves(turn: ChatTurn) -> None:
-    for problem in turn.valves.typed.problems:
-        report_fault(*problem.split(": ", 1))
-        if await is_admin(turn.user_id):
-            await turn.tell(f"GPU Scaler: {problem}")
-
-
-async def _asks_for_the_report(body: dict[str, Any], turn: ChatTurn) -> bool:
-    asked = (body.get("messages") or [{}])[-1].get("content")
-    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
+def _continues_a_reply(body: dict[str, Any]) -> bool:
+    return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
 class Filter:
@@ -10008,6 +10442,7 @@ class Filter:
         self.valves = AdminValves()
         self._starting: asyncio.Task[Runtime] | None = None
         self._recent_chats, self._hooks = RecentChats(), Hooks()
+        self._valve_watch = ValveWatch()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrapper()
@@ -10021,8 +10456,10 @@ class Filter:
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
 
     async def _start(self) -> Runtime:
-        runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds())
-        take_over(runtime.stop)
+        runtime = await Runtime.start(
+            state_backend(), certificate_check(), request_seconds(), partial(is_switched_on, CONTRACT)
+        )
+        take_over(runtime.stop, runtime.farewell.leave)
         return runtime
 
     async def inlet(
@@ -10043,15 +10480,22 @@ class Filter:
             )
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
-            await _name_mistyped_valves(turn)
-            if await _asks_for_the_report(body, turn):
-                turn.report = await self._report(turn.valves, __request__, turn.user_id)
+            await self._before_the_reply(turn, body, __request__)
+            if await asks_for_the_report(body, turn):
+                turn.report = await report_for(await self._runtime(), turn, __request__)
             elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
         if turn and turn.report and not is_wrapped:
-            # Raising is the only way in which a hook can answer in place of the model.
-            raise RuntimeError(turn.report)
+            # Only by raising can a hook keep the model from answering, and an error is shown as plain text.
+            await turn.show_in_place_of_a_reply(turn.report)
+            raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
         return body
+
+    async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        with failing_open("cannot check the valves"):
+            await self._valve_watch.name_mistakes(await self._runtime(), turn, request)
+        if _continues_a_reply(body):
+            await turn.clear_error()
 
     def _open_turn(
         self, chat_options: ChatOptions, metadata: dict[str, Any], emit: Emitter | None, function_id: str
@@ -10106,12 +10550,3 @@ class Filter:
         if runtime and call:
             return await intercept(runtime, valves, call, turn, self._recent_chats)
         return await send(**arguments)
-
-    async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
-        runtime, user, surveys = await self._runtime(), await user_by_id(user_id), []
-        for connection in await connections():
-            if connection.config.get("enable", True):
-                server = runtime.server(valves, connection.url, await auth_headers(connection, request, user))
-                surveys.append(survey(server, valves, await runtime.store.read(server.state_key, ServerState)))
-        reports = await asyncio.gather(*surveys)
-        return chat_report(reports, runtime.store.backend.name, list(recent_faults.values()), time.time())

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vram_estimator.gguf_file import read_header
+from vram_estimator.header import Header
 from vram_estimator.profile import Profile, profile_from_header, profile_with_companions
 from vram_estimator.units import InputError
 
@@ -30,12 +31,21 @@ def _saved_reply(path: Path) -> object:
         raise InputError(f"cannot read {path}: it is not a GGUF file, nor JSON from /api/show ({error})") from None
 
 
+def _projector_header(path: Path) -> Header:
+    header = read_header(path)
+    if "token_embd.weight" in header.tensors or header.metadata.get("general.type") == "adapter":
+        raise InputError(
+            f"{path} is a model or an adapter, not a projector; a projector is usually named mmproj-*.gguf"
+        )
+    return header
+
+
 def profile_from_file(
     path: str | Path, *, projector: str | Path | None = None, adapters: Iterable[str | Path] = ()
 ) -> Profile:
     """The profile of a GGUF file, of any part of a split one, or of a saved /api/show reply."""
     reply = None if (is_gguf := _is_gguf(Path(path))) else _saved_reply(Path(path))
-    beside = read_header(Path(projector)) if projector else None
+    beside = _projector_header(Path(projector)) if projector else None
     added = [read_header(Path(adapter)) for adapter in adapters]
     if is_gguf:
         return profile_from_header(read_header(Path(path)), beside, added)

@@ -6,6 +6,7 @@ This reader steps over them.
 
 import mmap
 import re
+import stat
 import struct
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from vram_estimator.header import MAX_BLOCKS, MAX_TENSORS, Header, Tensor, sized
 from vram_estimator.type_sizes import TYPE_NAMES, VALUE_TYPES
 from vram_estimator.units import InputError, round_up
 
+MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 10_000
 MAX_STRINGS = 4_000_000
 MAX_TEXT_BYTES = 1 << 16
@@ -84,7 +86,7 @@ class _Cursor:
         return _SCALARS[kind]
 
 
-def _parse(data: mmap.mmap) -> Header:
+def _parse(data: mmap.mmap, file_bytes: int) -> Header:
     cursor = _Cursor(data)
     if (version := cursor.scalar(_U32)) not in (2, 3):
         raise InputError(f"it is GGUF version {version}; little-endian versions 2 and 3 are read")
@@ -103,20 +105,31 @@ def _parse(data: mmap.mmap) -> Header:
         last_start = max(last_start, offset + tensors[name].size_bytes - 128)
     # A file that ends with its header is as good as a whole one here. One that ends in its weights is damaged.
     weights_start = round_up(cursor.at, 32)
-    if weights_start < len(data) < cursor.at + last_start:
-        raise InputError(f"it is truncated: {len(data)} bytes of about {weights_start + last_start}")
+    if weights_start < file_bytes < cursor.at + last_start:
+        raise InputError(f"it is truncated: {file_bytes} bytes of about {weights_start + last_start}")
     return Header(metadata, tensors)
+
+
+def _parse_start_of(descriptor: int, file_bytes: int) -> Header:
+    """Mapping the weights too would fail under a cap on address space."""
+    with mmap.mmap(descriptor, min(file_bytes, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
+        try:
+            return _parse(data, file_bytes)
+        except (struct.error, OverflowError):
+            if file_bytes > MAX_HEADER_BYTES:
+                raise InputError(f"its header is damaged, or past the limit of {MAX_HEADER_BYTES >> 20} MiB") from None
+            raise InputError("it is truncated inside its header") from None
 
 
 def _read_part(path: Path) -> Header:
     try:
+        # Opening a FIFO would wait for a writer.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError("it is not a regular file")
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise InputError("it is not a GGUF file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(data)
-    except (struct.error, OverflowError):
-        raise InputError(f"cannot read {path}: it is truncated inside its header") from None
+            return _parse_start_of(file.fileno(), path.stat().st_size)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except InputError as error:

@@ -300,6 +300,8 @@ def _blocks_of_a_model(header: Header) -> Mapping[int, Mapping[str, Tensor]]:
     count = header.count("block_count")
     if header.architecture == "clip" or header.metadata.get("general.type") in ("adapter", "mmproj"):
         raise InputError("this is a projector or an adapter, not a model")
+    if not header.architecture:
+        raise InputError("the model's header names no architecture (general.architecture)")
     if not 0 < count <= MAX_BLOCKS:
         raise InputError(f"the model's header claims {count} blocks; 1 to {MAX_BLOCKS} are supported")
     if not (by_block := _by_block(header)):

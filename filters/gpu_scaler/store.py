@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.domain.state import Document
-from gpu_scaler.faults import report_fault
+from gpu_scaler.faults import note_mended, report_fault
 
 KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
@@ -153,15 +153,19 @@ class Store:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
             if time.monotonic() >= self._rests_until:
+                unusable = f"the state in {self.backend.name} is unusable, so memory is used"
                 try:
-                    return await self._update(self.backend, key, kind, change)
+                    result = await self._update(self.backend, key, kind, change)
                 except _UnreadableError as error:
                     # It may be in the format of a later release, so it stays as it is.
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
                     self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(f"the state in {self.backend.name} is unusable, so memory is used", error.__cause__)
+                    report_fault(unusable, error.__cause__)
+                else:
+                    note_mended(unusable)
+                    return result
             return await self._update(self._copy, key, kind, change)
 
     async def _update(

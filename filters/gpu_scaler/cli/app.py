@@ -33,8 +33,20 @@ Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"gpu-scaler {version('gpu-scaler')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _never_fail_to_print() -> None:
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     # Windows gives a redirected output an encoding with no block letters.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -74,12 +86,13 @@ def uninstall(url: WebUIAddress) -> None:
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def explain(
-    error: Annotated[str, typer.Argument(metavar="ERROR_TEXT", help="The error, in quotes.")], as_json: AsJson = False
+    error: Annotated[list[str], typer.Argument(metavar="ERROR_TEXT", help="The error's words.")],
+    as_json: AsJson = False,
 ) -> None:
     """Say what an error from Ollama means, and what to do."""
     from gpu_scaler.domain.ollama_errors import EXPLANATIONS, classify
 
-    kind = classify(error)
+    kind = classify(" ".join(error))
     meaning, remedy = EXPLANATIONS[kind]
     print(json.dumps({"kind": kind, "meaning": meaning, "remedy": remedy}) if as_json else f"{meaning}\n{remedy}")
 
@@ -187,12 +200,13 @@ def presets(
 def _deployment(
     url: str | None, ollama: str | None, source: str | None
 ) -> "tuple[list[Finding], AdminValves, Servers]":
-    from gpu_scaler.cli.checks import check_webui, valves_from
+    from gpu_scaler.cli.checks import check_webui
     from gpu_scaler.cli.estimating import ollama_address
     from gpu_scaler.cli.webui import WebUI, admin_key
     from gpu_scaler.domain.sources import parse_sources
+    from gpu_scaler.domain.valves import AdminValves
 
-    findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], valves_from({}), {})
+    findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], AdminValves(), {})
     if ollama or not url:
         servers = {ollama_address(ollama): {}}
     if source:

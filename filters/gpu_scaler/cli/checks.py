@@ -1,12 +1,11 @@
 """gpu-scaler doctor and gpu-scaler status."""
 
+import ast
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
-
-from pydantic import ValidationError
 
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from gpu_scaler.domain.names import model_key, server_key
@@ -19,7 +18,7 @@ from gpu_scaler.service.server import Server
 from gpu_scaler.service.status_report import ServerReport, report_lines, survey
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
-from vram_estimator.units import InputError, format_size
+from vram_estimator.units import format_size
 
 OLDEST_WEBUI = (0, 6, 43)
 # Ollama's address -> headers for it
@@ -33,11 +32,16 @@ class Finding:
     remedy: str = ""
 
 
-def valves_from(saved: Mapping[str, Any]) -> AdminValves:
+def _is_the_same_program(pasted: str, ours: str) -> bool:
+    """Open WebUI's editor reformats what is pasted into it, docstrings included."""
+
+    def outline(source: str) -> list[str]:
+        return ast.dump(ast.parse(source)).replace("\\n", " ").split()
+
     try:
-        return AdminValves.from_saved(saved)
-    except ValidationError as error:
-        raise InputError("; ".join(f"{item['loc'][0]}: {item['msg']}" for item in error.errors())) from None
+        return "".join(outline(pasted)) == "".join(outline(ours))
+    except (SyntaxError, ValueError):
+        return False
 
 
 def _function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Finding]:
@@ -50,7 +54,7 @@ def _function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Find
         yield Finding("warning", "The function runs only for models that it is attached to", install)
     else:
         yield Finding("ok", "The function is on for all models")
-    if row and row["content"].split() != FUNCTION_FILE.read_text(encoding="utf-8").split():
+    if row and not _is_the_same_program(row["content"], FUNCTION_FILE.read_text(encoding="utf-8")):
         yield Finding("warning", "The installed function differs from the one that came with this command", install)
 
 
@@ -70,13 +74,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     else:
         findings = [Finding("ok", f"Open WebUI {version} answers at {webui.name}")]
     findings += _function_findings(row, webui.name)
-    valves = AdminValves()
-    try:
-        valves = valves_from(webui.valves(row["id"]) if row else {})
-    except InputError as error:
-        findings.append(
-            Finding("problem", f"A saved valve is invalid: {error}", "Correct it in the function's valves.")
-        )
+    valves = AdminValves.from_saved(webui.valves(row["id"]) if row else {})
     findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
     for weakened, text, title in (
         (valves.observe_only, "The filter only observes", "Turn off Observe only"),

@@ -42,7 +42,7 @@ class Description:
     # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
-    may_close_turn: bool = False
+    may_close_turn: bool = True
     # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
     uses_own_template: bool = False
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.

@@ -6,8 +6,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
+from gpu_scaler.domain.lenient import LenientValves
 from gpu_scaler.domain.names import model_key
 from gpu_scaler.domain.sources import Source, parse_sources
+from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
 
 ParsedT = TypeVar("ParsedT")
@@ -36,7 +38,7 @@ class TypedValves(NamedTuple):
     problems: list[str]
 
 
-class AdminValves(BaseModel):
+class AdminValves(LenientValves):
     scaling_start: float = _number(
         default=90,
         limits=(1, 100),
@@ -176,10 +178,9 @@ class AdminValves(BaseModel):
         word = str(value).strip().lower()
         return _SWITCH_WORDS.get(word, word)
 
-    @field_validator("scaling_start", "tolerance", "min_gpu_percent", mode="before")
-    @classmethod
-    def _without_percent_sign(cls, value: object) -> object:
-        return value.strip(" %") if isinstance(value, str) else value
+    _read_share = field_validator("scaling_start", mode="before")(as_share)
+    _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
+    _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
 
     @field_validator(
         "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
@@ -197,13 +198,12 @@ class AdminValves(BaseModel):
         try:
             return parse(getattr(self, name)) if getattr(self, name) else None
         except InputError as error:
-            problems.append(f"The valve '{type(self).model_fields[name].title}' is ignored: {error}")
+            problems.append(self._problem(name, error))
             return None
 
     @property
     def typed(self) -> TypedValves:
-        """Open WebUI hides why it refuses a value, so any text is saved, and a mistake is reported when it is used."""
-        problems: list[str] = []
+        problems = self._refusals()
         sources = self._parsed("gpu_sources", parse_sources, problems) or {}
         vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
         context = self._parsed("default_context", parse_tokens, problems) or 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gpu_scaler.domain.model import Model, Resident
 from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.faults import report_fault
+from gpu_scaler.faults import note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
 from vram_estimator.settings import parse_version
@@ -27,6 +27,7 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
         version = await client.version()
         parse_version(version)
         description = await asyncio.to_thread(description_from, await client.show(name))
+        note_mended(_subject(client, name))
         return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:

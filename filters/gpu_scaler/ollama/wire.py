@@ -89,10 +89,18 @@ def description_from(reply: Mapping[str, Any]) -> Description:
     )
 
 
+class _CalledFunction(BaseModel):
+    name: str = ""
+
+
+class _ToolCall(BaseModel):
+    function: _CalledFunction = _CalledFunction()
+
+
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):
@@ -115,8 +123,8 @@ class ReplyLine(BaseModel):
         return (self.message.thinking if self.message else self.thinking) or ""
 
     @property
-    def calls_tools(self) -> bool:
-        return bool(self.message and self.message.tool_calls)
+    def tool_names(self) -> list[str]:
+        return [call.function.name for call in self.message.tool_calls or ()] if self.message else []
 
 
 class RenderedPrompt(BaseModel):

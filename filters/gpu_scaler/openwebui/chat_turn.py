@@ -57,10 +57,21 @@ class ChatTurn:
                 await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
 
     async def show_error(self, text: str) -> None:
+        await self._set_error({"content": text})
+
+    async def clear_error(self) -> None:
+        """Open WebUI leaves a message's error in place when the user presses Continue."""
+        await self._set_error(None)
+
+    async def _set_error(self, error: dict[str, str] | None) -> None:
         with failing_open("cannot show an error"):
             if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
-                await save_error(self.chat_id, self.message_id, text)
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
+                await save_error(self.chat_id, self.message_id, error)
+
+    async def show_in_place_of_a_reply(self, text: str) -> None:
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "replace", "data": {"content": text}}))
 
 
 class RecentChats:

@@ -2,48 +2,35 @@
 
 import asyncio
 import json
-import re
-import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves, PersonalValves
-from gpu_scaler.faults import failing_open, recent_faults, report_fault
+from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
+from gpu_scaler.openwebui.admin_help import ValveWatch, asks_for_the_report, report_for
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks
 from gpu_scaler.openwebui.host import (
     Emitter,
-    auth_headers,
     base_model_id,
     certificate_check,
-    connections,
-    is_admin,
+    is_switched_on,
     request_seconds,
     state_backend,
-    user_by_id,
 )
 from gpu_scaler.openwebui.wrapped_call import Call, intercept
-from gpu_scaler.openwebui.wrapper import install_wrapper, take_over
+from gpu_scaler.openwebui.wrapper import CONTRACT, install_wrapper, take_over
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status_report import chat_report, survey
 
-_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
-
-
-async def _name_mistyped_valves(turn: ChatTurn) -> None:
-    for problem in turn.valves.typed.problems:
-        report_fault(*problem.split(": ", 1))
-        if await is_admin(turn.user_id):
-            await turn.tell(f"GPU Scaler: {problem}")
+_REPORT_SHOWN = "No model was asked: this is GPU Scaler's own report."
 
 
-async def _asks_for_the_report(body: dict[str, Any], turn: ChatTurn) -> bool:
-    asked = (body.get("messages") or [{}])[-1].get("content")
-    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
+def _continues_a_reply(body: dict[str, Any]) -> bool:
+    return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
 class Filter:
@@ -54,6 +41,7 @@ class Filter:
         self.valves = AdminValves()
         self._starting: asyncio.Task[Runtime] | None = None
         self._recent_chats, self._hooks = RecentChats(), Hooks()
+        self._valve_watch = ValveWatch()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrapper()
@@ -67,8 +55,10 @@ class Filter:
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
 
     async def _start(self) -> Runtime:
-        runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds())
-        take_over(runtime.stop)
+        runtime = await Runtime.start(
+            state_backend(), certificate_check(), request_seconds(), partial(is_switched_on, CONTRACT)
+        )
+        take_over(runtime.stop, runtime.farewell.leave)
         return runtime
 
     async def inlet(
@@ -89,15 +79,22 @@ class Filter:
             )
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
-            await _name_mistyped_valves(turn)
-            if await _asks_for_the_report(body, turn):
-                turn.report = await self._report(turn.valves, __request__, turn.user_id)
+            await self._before_the_reply(turn, body, __request__)
+            if await asks_for_the_report(body, turn):
+                turn.report = await report_for(await self._runtime(), turn, __request__)
             elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
         if turn and turn.report and not is_wrapped:
-            # Raising is the only way in which a hook can answer in place of the model.
-            raise RuntimeError(turn.report)
+            # Only by raising can a hook keep the model from answering, and an error is shown as plain text.
+            await turn.show_in_place_of_a_reply(turn.report)
+            raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
         return body
+
+    async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        with failing_open("cannot check the valves"):
+            await self._valve_watch.name_mistakes(await self._runtime(), turn, request)
+        if _continues_a_reply(body):
+            await turn.clear_error()
 
     def _open_turn(
         self, chat_options: ChatOptions, metadata: dict[str, Any], emit: Emitter | None, function_id: str
@@ -152,12 +149,3 @@ class Filter:
         if runtime and call:
             return await intercept(runtime, valves, call, turn, self._recent_chats)
         return await send(**arguments)
-
-    async def _report(self, valves: AdminValves, request: Any, user_id: str) -> str:
-        runtime, user, surveys = await self._runtime(), await user_by_id(user_id), []
-        for connection in await connections():
-            if connection.config.get("enable", True):
-                server = runtime.server(valves, connection.url, await auth_headers(connection, request, user))
-                surveys.append(survey(server, valves, await runtime.store.read(server.state_key, ServerState)))
-        reports = await asyncio.gather(*surveys)
-        return chat_report(reports, runtime.store.backend.name, list(recent_faults.values()), time.time())

@@ -143,12 +143,12 @@ def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
     return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
 
 
-async def save_error(chat_id: str, message_id: str, text: str) -> None:
+async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
     from open_webui.models.chats import Chats
 
     if not chat_id.startswith(("temporary:", "local:", "channel:")):
         upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await call_host(upsert, chat_id, message_id, {"error": {"content": text}})
+        await call_host(upsert, chat_id, message_id, {"error": error})
 
 
 async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
@@ -164,6 +164,13 @@ async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | N
                 valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
                 return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
     return None
+
+
+async def is_switched_on(marker: str) -> bool:
+    """Whether any active filter has `marker` in its code."""
+    from open_webui.models.functions import Functions
+
+    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
 
 
 def _attached_to(function_id: str) -> list[str]:

@@ -22,6 +22,7 @@ from gpu_scaler.openwebui.host import active_filter, ollama_router
 
 CONTRACT = "gpu_scaler_send_v1"
 _STOP_ATTRIBUTE = "gpu_scaler_stop"
+_LEAVE_ATTRIBUTE = "gpu_scaler_leave"
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -41,6 +42,8 @@ def _wrap(send: Callable[..., Awaitable[Any]], handover: Handover) -> Callable[.
             found = None
             with failing_open("cannot look up the filter"):
                 found = await active_filter(CONTRACT)
+                if not found and (leave := getattr(ollama_router(), _LEAVE_ATTRIBUTE, None)):
+                    await leave()
             if found:
                 return await getattr(found[0], CONTRACT)(send, arguments, found[1], found[2], None)
         return await send(*args, **kwargs)
@@ -63,8 +66,12 @@ def install_wrapper() -> Handover | None:
     return None
 
 
-def take_over(stop: Callable[[], None]) -> None:
-    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive."""
+def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) -> None:
+    """Stops the background work of the version that ran before, since Open WebUI keeps its code alive.
+
+    `leave` is called before each request that finds the filter switched off.
+    """
     router = ollama_router()
     getattr(router, _STOP_ATTRIBUTE, lambda: None)()
     setattr(router, _STOP_ATTRIBUTE, stop)
+    setattr(router, _LEAVE_ATTRIBUTE, leave)

@@ -40,6 +40,11 @@ def context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int 
     return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
 
 
+def as_a_lost_connection(failure: Failure) -> Failure:
+    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
+    return replace(failure, text=f"{lead} ({failure.text})")
+
+
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
     """Ollama's own words, and after them what to do about a lack of system memory."""
     if failure.kind is not FailureKind.SYSTEM_MEMORY:

@@ -10,7 +10,7 @@ import httpx
 from gpu_scaler.domain.history import History
 from gpu_scaler.domain.reading import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.domain.sources import LOCAL, Source
-from gpu_scaler.faults import failing_open, report_fault
+from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -80,6 +80,7 @@ class Sampler:
         if isinstance(answer, Exception):
             report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
             return None
+        note_mended(f"no reading from {self._name}")
         return answer or None
 
     async def read_when_steady(self) -> Reading | None:
@@ -116,6 +117,10 @@ class Sampler:
             for _, listener in list(self._listeners.values()):
                 with failing_open("cannot record a reading"):
                     await listener(answer)
+
+    def rest(self) -> None:
+        """Until it is next asked to sample."""
+        self._listeners = {}
 
     def stop(self) -> None:
         """For good, even if a request that is still running asks for more."""

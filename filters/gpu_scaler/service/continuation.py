@@ -34,11 +34,11 @@ def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any
     if last.get("role") == "assistant" and not last.get("tool_calls"):
         # And llama-server may have said that beginning again.
         beginning = last.get("content") or ""
-        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.content.startswith(beginning)
-        messages = [*earlier, last | {"content": reply.content if said_again else beginning + reply.content}]
+        said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.whole_words.startswith(beginning)
+        messages = [*earlier, last | {"content": reply.whole_words if said_again else beginning + reply.whole_words}]
     else:
         thought = {"thinking": reply.thinking} if reply.thinking else {}
-        messages = [*earlier, last, {"role": "assistant", "content": reply.content, **thought}]
+        messages = [*earlier, last, {"role": "assistant", "content": reply.whole_words, **thought}]
     options = dict(payload.get("options") or {})
     if (limit := whole_number(options.get("num_predict")) or 0) > 0:
         options["num_predict"] = max(1, limit - reply.tokens)
@@ -46,7 +46,7 @@ def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any
 
 
 async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_close_turn: bool) -> Attempt:
-    has_only_thought = first.route.can_continue and not reply.content
+    has_only_thought = first.route.can_continue and not reply.whole_words
     if not reply.begun or has_only_thought:
         return first
     # A grammar would start the JSON again.
@@ -54,7 +54,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
     payload = _with_text_so_far(first.payload, reply)
     if not may_close_turn:
-        return Attempt(CHAT, payload)
+        return Attempt(CHAT, payload, surely_continues=not reply.would_show_a_restart)
 
     *earlier, last = payload["messages"]
     rendered = await client.render(payload | {"messages": [*earlier, last | {"content": last["content"] + _END_MARK}]})

@@ -28,6 +28,7 @@ from gpu_scaler.domain.records import Audience, Record
 from gpu_scaler.domain.request import Request
 from gpu_scaler.domain.state import Placement, ServerState
 from gpu_scaler.faults import log
+from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.lease import Lease
 from gpu_scaler.service.outgoing import placed_payload
 from gpu_scaler.service.server import Server
@@ -63,8 +64,9 @@ class Executor:
         store: Store,
         tell: Tell | None = None,
         bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
+        farewell: Farewell | None = None,
     ) -> None:
-        self.request, self.server, self._store = request, server, store
+        self.request, self.server, self._store, self._farewell = request, server, store, farewell
         self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
         self.observation = Observation(at=0, listed=False)
         # None while the request goes through as it came.
@@ -124,12 +126,18 @@ class Executor:
                 return effect.then
             case BringBackPins() if self._bring_back_pins:
                 await self._bring_back_pins(self.observation)
-            case Sample() if sampler := self.server.sampler:
-                tick = partial(_tick, self._store, self.server.state_key)
-                sampler.keep_sampling(effect.seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
+            case Sample():
+                self._watch(effect.seconds)
             case Refuse():
                 raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
         return None
+
+    def _watch(self, seconds: float) -> None:
+        if self._farewell:
+            self._farewell.watch(self.server, seconds)
+        if sampler := self.server.sampler:
+            tick = partial(_tick, self._store, self.server.state_key)
+            sampler.keep_sampling(seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
 
     async def _pause(self) -> None:
         await asyncio.sleep(self._pause_seconds)

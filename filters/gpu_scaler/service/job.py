@@ -22,10 +22,11 @@ from gpu_scaler.domain.state import Placement
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.policy.advice import explained
+from gpu_scaler.policy.advice import as_a_lost_connection, explained
 from gpu_scaler.policy.silence import Silence, judge_silence
 from gpu_scaler.service.conversation import Conversation
 from gpu_scaler.service.executor import Tell, executor_kind
+from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.outgoing import rung_above
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.server import Server
@@ -55,7 +56,14 @@ class Origin:
 
 class Job:
     def __init__(
-        self, valves: AdminValves, server: Server, store: Store, pins: Pins, payload: Mapping[str, Any], origin: Origin
+        self,
+        valves: AdminValves,
+        server: Server,
+        store: Store,
+        pins: Pins,
+        farewell: Farewell,
+        payload: Mapping[str, Any],
+        origin: Origin,
     ) -> None:
         self.server, self.payload, self._valves, self._pins = server, payload, valves, pins
         body = RequestBody.model_validate(payload)
@@ -70,7 +78,7 @@ class Job:
             role=origin.role,
         )
         bring_back_pins = partial(pins.load_beside, request, server)
-        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins)
+        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins, farewell)
         self._conversation = Conversation(store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
@@ -180,6 +188,8 @@ class Job:
         raise UpstreamError(await self._explained(failure))
 
     async def _explained(self, failure: Failure) -> Failure:
+        if failure.in_transit and self._failures:
+            return as_a_lost_connection(failure)
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:

@@ -12,7 +12,7 @@ from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.records import PinBlocked
 from gpu_scaler.domain.request import Request
-from gpu_scaler.faults import failing_open, report_fault
+from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.server import Server
@@ -26,8 +26,9 @@ _RETURN_SECONDS = 3
 class _PinHistory:
     """Of one pin on one server, in this worker."""
 
-    # Set while it is being loaded, and left standing if that fails.
-    rests_until: float = 0
+    is_on_its_way: bool = False
+    # After it could not be loaded.
+    rests_until: float = -math.inf
     loaded_at: float = -math.inf
     # The model beside which it was last loaded into what was left, if any.
     squeezed_by: str = ""
@@ -45,6 +46,8 @@ class Pins:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
+        # By server. A request that comes while a pin is on its way has to be placed beside it too.
+        self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._returns: set[asyncio.Task[None]] = set()
 
     def _due(self, request: Request, server: Server, observation: Observation) -> list[str]:
@@ -52,7 +55,7 @@ class Pins:
 
         def is_due(name: str) -> bool:
             history, row = self._histories[server.key, name], observation.row_of(name)
-            if name == request.model or history.rests_until > now:
+            if name == request.model or history.is_on_its_way or history.rests_until > time.monotonic():
                 return False
             is_kept = row is not None and not needs_renewal(row, observation.residents, pins, now)
             return not is_kept or history.may_spread_out(name, request.model, observation)
@@ -61,11 +64,16 @@ class Pins:
 
     async def load_due(self, request: Request, server: Server, observation: Observation, tell: Tell | None) -> bool:
         """Before a request is placed. Returns whether there was anything to do."""
-        due = self._due(request, server, observation)
-        for name in due:
-            if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
-                await tell(obstacle)
-        return bool(due)
+        loading = self._loading[server.key]
+        has_to_wait = loading.locked()
+        if not (has_to_wait or self._due(request, server, observation)):
+            return False
+        async with loading:
+            observation = await server.look(request.model) if has_to_wait else observation
+            for name in self._due(request, server, observation):
+                if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
+                    await tell(obstacle)
+        return True
 
     async def load_beside(self, request: Request, server: Server, observation: Observation) -> None:
         """While its model answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
@@ -82,29 +90,38 @@ class Pins:
 
     async def _see_to(self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool) -> str:
         """Loads the pin or renews its stay. Returns what a user should be told stands in the way, if anything."""
-        history, now = self._histories[server.key, name], time.time()
-        subject, is_loaded = f"pinned model {name!r} on {server.key}", observation.row_of(name) is not None
-        history.rests_until = now + _TRY_AGAIN_SECONDS
+        history, subject = self._histories[server.key, name], f"pinned model {name!r} on {server.key}"
+        history.is_on_its_way = True
+        try:
+            obstacle = await self._load(name, chat, server, observation, may_evict)
+        finally:
+            history.is_on_its_way = False
+        if obstacle == "":
+            history.loaded_at = time.monotonic()
+            note_mended(subject)
+            return ""
+        history.rests_until = time.monotonic() + _TRY_AGAIN_SECONDS
+        if obstacle:
+            report_fault(subject, obstacle)
+        return obstacle or ""
+
+    async def _load(
+        self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
+    ) -> str | None:
+        """What stands in the way, if anything. None if this server lacks the model, which another one may have."""
+        history, is_loaded = self._histories[server.key, name], observation.row_of(name) is not None
         executor = Executor(Request(id=uuid.uuid4().hex[:12], model=name, valves=chat.valves), server, self._store)
         await executor.look()
         if executor.observation.model.missing:
-            # Another server may have it.
-            report_fault(subject, "there is no such model")
-            return ""
-        was_pushed_out = not is_loaded and now - history.loaded_at < _TRY_AGAIN_SECONDS
+            return None
+        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _TRY_AGAIN_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-            obstacle = f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        else:
-            spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
-            if spreads_out or not is_loaded:
-                history.squeezed_by = "" if may_evict else chat.model
-            obstacle = await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
-        if obstacle:
-            report_fault(subject, obstacle)
-        else:
-            history.rests_until, history.loaded_at = 0, now
-        return obstacle
+            return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+        spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
+        if spreads_out or not is_loaded:
+            history.squeezed_by = "" if may_evict else chat.model
+        return await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
 
 
 async def _play_pin(executor: Executor, event: PinDue) -> str:

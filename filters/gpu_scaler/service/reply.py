@@ -1,7 +1,7 @@
 """One reply as the user sees it, across the attempts that it takes. No I/O.
 
-A model that is asked to go on from half a word stutters, so a word is shown only once it is whole.
-Tool calls are held until the reply has ended, so that none can be issued twice.
+A model that is asked to go on from half a word stutters, so a word is shown only once it is whole, or if
+Ollama stalls. A tool call is held until text follows or the reply ends, and is never issued twice.
 """
 
 import json
@@ -12,12 +12,14 @@ from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError,
 from gpu_scaler.domain.options import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
-# Text with no spaces in it, such as Chinese, is shown after this many tokens.
+# A long run with no space in it, such as an address, is shown after this many tokens.
 _MAX_HELD_TOKENS = 6
 # Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
 _REPEAT_LIMIT = 30
 # A retry that opens with this much of the reply's own opening has started again.
 _RESTART_CHARACTERS = 24
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese and emoji, where no space tells that a word is whole.
+_UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ua4cf\uf900-\uffef\U0001f000-\U0003ffff]")
 _TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
 CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
 
@@ -41,6 +43,10 @@ def _without_prefill(first_text: str, prefill: str) -> str:
     if not first_text.lstrip().startswith(words := prefill.strip()):
         return first_text
     return first_text.lstrip().removeprefix(words).removeprefix(prefill[len(prefill.rstrip()) :])
+
+
+def _ends_a_word(text: str) -> bool:
+    return text[-1:].isspace() or bool(_UNSPACED.match(text[-1:]))
 
 
 class _Echo:
@@ -67,7 +73,11 @@ class Reply:
     def __init__(self, content: str = "") -> None:
         self._content, self._thinking = [content] if content else [], list[str]()
         self._held: list[tuple[bytes, str]] = []
-        self.calls_tools = False
+        # The end of the content, if it was shown for a stall and may be half a word.
+        self._half_word = ""
+        self._held_calls: list[str] = []
+        self._issued_calls: list[str] = []
+        self._earlier_calls: list[str] = []
         self._echoes: tuple[_Echo, _Echo] | None = None
         self._rethinks = self._unparsed_tools = False
         self._repeated, self._repeats = "", 0
@@ -78,6 +88,25 @@ class Reply:
     @property
     def content(self) -> str:
         return "".join(self._content)
+
+    @property
+    def whole_words(self) -> str:
+        """What a retry goes on from."""
+        return self.content.removesuffix(self._half_word)
+
+    @property
+    def would_show_a_restart(self) -> bool:
+        """Whether a space has to come next. After a line break, a line like the first may be just what should."""
+        content = self.content
+        return len(content) >= _RESTART_CHARACTERS and " " in content and not _ends_a_word(content)
+
+    @property
+    def calls_tools(self) -> bool:
+        return bool(self._held_calls or self._issued_calls)
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self._held) and not self._held_calls
 
     @property
     def thinking(self) -> str:
@@ -115,26 +144,48 @@ class Reply:
             self.last_line = parsed
             self._held.append((line, content))
             return self._show()
-        self.calls_tools |= parsed.calls_tools
+        if parsed.tool_names:
+            return self._hold_call(line, content, parsed.tool_names)
         return self._hold(line, content, is_thought=bool(thinking))
+
+    def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:
+        if self._earlier_calls[: len(names)] == names:
+            del self._earlier_calls[: len(names)]
+            return []
+        shown = [] if self._held_calls else self._show()
+        self._held.append((line, content))
+        self._held_calls += names
+        return shown
 
     def _hold(self, line: bytes, content: str, is_thought: bool) -> list[bytes]:
         """Adds a line to those held back, and gives the ones that now make whole words."""
-        if self.calls_tools:
+        if self._held_calls and not content.strip():
             self._held.append((line, content))
             return []
         follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
         begins_a_word = content[:1].isspace() and not follows_a_space
-        shown = self._show() if begins_a_word or len(self._held) >= _MAX_HELD_TOKENS else []
+        shown = self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
+        if begins_a_word:
+            self._half_word = ""
         self._held.append((line, content))
-        ends_a_word = content[-1:].isspace() and not content.isspace()
+        ends_a_word = _ends_a_word(content) and not content.isspace()
         has_no_text = not content and len(self._held) == 1
         return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
 
     def _show(self) -> list[bytes]:
         held, self._held = self._held, []
-        self._content += [content for _, content in held if content]
+        if texts := [content for _, content in held if content]:
+            self._content += texts
+            self._half_word = ""
+        self._issued_calls, self._held_calls = self._issued_calls + self._held_calls, []
         return [line for line, _ in held]
+
+    def after_stall(self) -> list[bytes]:
+        """The text that is held back, which the user should not have to wait for any longer."""
+        half_word = self._half_word + "".join(content for _, content in self._held)
+        shown = self._show()
+        self._half_word = half_word if len(half_word) < _RESTART_CHARACTERS else ""
+        return shown
 
     def _without_repeats(self, content: str, thinking: str, done: bool, said: _Echo, thought: _Echo) -> tuple[str, str]:
         if not self._rethinks:
@@ -161,6 +212,9 @@ class Reply:
         data["message"] = {key: value for key, value in message.items() if key != "thinking"}
         data["message"] |= {"role": "assistant", "content": content} | ({"thinking": thinking} if thinking else {})
         if "eval_count" in data:
+            # The earlier attempts' time is not known, so the speed of the last stands for all.
+            if data["eval_count"] and "eval_duration" in data:
+                data["eval_duration"] += data["eval_duration"] * self.earlier_tokens // data["eval_count"]
             data["eval_count"] += self.earlier_tokens
             data["prompt_eval_count"] = max(
                 0, data.get("prompt_eval_count", 0) - len(self._content[: self.earlier_tokens])
@@ -174,13 +228,14 @@ class Reply:
         The attempt's first text may be the whole `prefill` again, joined to the next token.
         """
         self._unparsed_tools, self._prefill = unparsed_tools, prefill
-        self._held, self.calls_tools, self._repeats = [], False, 0
+        self._held, self._held_calls, self._earlier_calls, self._repeats = [], [], list(self._issued_calls), 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content
-            self._echoes = _Echo("" if surely_continues else self.content), _Echo(self.thinking)
+            may_be_said_again = self._half_word or ("" if surely_continues else self.content)
+            self._echoes = _Echo(may_be_said_again), _Echo(self.thinking)
 
     def remainder(self) -> list[bytes]:
         """The words held back, when there will be no other attempt."""
-        if self.calls_tools:
-            self._held = [(line, content) for line, content in self._held if b'"tool_calls"' not in line]
+        if self._held_calls:
+            self._held, self._held_calls = [], []
         return self._show()

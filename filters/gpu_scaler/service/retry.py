@@ -11,6 +11,7 @@ from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
+from gpu_scaler.service.stalls import with_stalls
 
 # Both raise UpstreamError.
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
@@ -89,9 +90,9 @@ async def _one_attempt(
     attempt, has_started = Attempt(route, job.placed_payload()), False
     if resumes:
         attempt = await _resumed(job, attempt, reply)
-    async with aclosing(send(attempt)) as lines:
+    async with aclosing(send(attempt)) as sent, aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
-            shown = reply.feed(line)
+            shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
                 await job.started()

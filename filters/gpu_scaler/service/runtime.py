@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -18,12 +18,14 @@ from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import Sampler, sensor_for
+from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.transport import async_client
 
+Question = Callable[[], Awaitable[bool]]
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -41,21 +43,30 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
 
 
 class Runtime:
-    def __init__(self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        http: httpx.AsyncClient,
+        load_seconds: float | None = None,
+        is_switched_on: Question | None = None,
+    ) -> None:
         self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
         self._local_sensor = LocalSensor()
         self._pins = Pins(self.store)
+        self.farewell = Farewell(self.store, is_switched_on)
         self._catalogs: dict[str, Catalog] = {}
         self._samplers: dict[Source, Sampler] = {}
 
     @staticmethod
-    async def start(backend: Backend, verify: Any = True, load_seconds: float | None = None) -> "Runtime":
+    async def start(
+        backend: Backend, verify: Any = True, load_seconds: float | None = None, is_switched_on: Question | None = None
+    ) -> "Runtime":
         http = await asyncio.to_thread(async_client, verify)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
         http.event_hooks = {"request": [_hush], "response": [_unhush]}
         logging.getLogger("httpx").addFilter(_is_not_ours)
-        return Runtime(backend, http, load_seconds)
+        return Runtime(backend, http, load_seconds, is_switched_on)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
@@ -68,10 +79,11 @@ class Runtime:
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
 
     def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        return Job(valves, server, self.store, self._pins, payload, origin)
+        return Job(valves, server, self.store, self._pins, self.farewell, payload, origin)
 
     def stop(self) -> None:
         logging.getLogger("httpx").removeFilter(_is_not_ours)
+        self.farewell.stop()
         for sampler in self._samplers.values():
             sampler.stop()
         # In a thread, since the driver may be slow to let go.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
-from gpu_scaler.faults import report_fault
+from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
@@ -25,11 +25,9 @@ class Server:
         return f"server {self.key}"
 
     async def _residents(self) -> list[Resident] | None:
-        try:
+        with failing_open(f"no list of loaded models from {self.key}"):
             return await self.client.residents()
-        except Exception as error:
-            report_fault(f"no list of loaded models from {self.key}", error)
-            return None
+        return None
 
     async def look(self, model: str, steady: bool = False) -> Observation:
         """`steady` is for just after an unload or a crash."""
@@ -49,8 +47,6 @@ class Server:
         return Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
 
     async def unload(self, model: str, seconds: float) -> bool:
-        try:
+        with failing_open(f"cannot unload {model!r} on {self.key}"):
             return await self.client.unload(model, seconds)
-        except Exception as error:
-            report_fault(f"cannot unload {model!r} on {self.key}", error)
-            return False
+        return False

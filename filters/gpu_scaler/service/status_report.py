@@ -38,6 +38,8 @@ class ServerReport:
     cards: Reading = ()
     models: Sequence[LoadedModel] = ()
     notes: Sequence[Note] = ()
+    # The card's size as the admin gave it.
+    vram_bytes: int = 0
 
 
 async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
@@ -45,9 +47,11 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes)
+        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
     models = [await _loaded_model(server, valves, state, row) for row in residents]
-    return ServerReport(server.key, version, cards=cards, models=models, notes=state.notes)
+    return ServerReport(
+        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
+    )
 
 
 async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
@@ -85,7 +89,8 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
             f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
         )
     if not report.cards:
-        lines.append("  No GPU reading: going by Ollama's own fit and by failures")
+        size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
+        lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
     lines += map(_model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
@@ -102,8 +107,16 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
 
 
-def chat_report(reports: Sequence[ServerReport], store: str, faults: Sequence[tuple[float, str]], now: float) -> str:
+def chat_report(
+    reports: Sequence[ServerReport],
+    store: str,
+    problems: Sequence[str],
+    faults: Sequence[tuple[float, str]],
+    now: float,
+) -> str:
     lines = [line for report in reports for line in (*report_lines(report, now), "")]
+    if problems:
+        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in problems), ""]
     if faults:
-        lines += ["Recent faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
+        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
     return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])

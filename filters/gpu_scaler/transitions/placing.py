@@ -139,4 +139,6 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         placement.layers = min(fitted.layers, placement.layers)
         if needs_count:
             placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
+            decision = Decision(Action.LOAD, placement.layers, placement.num_gpu, placement.cause, placement.reason)
+            return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
     return Outcome(placement=placement)

@@ -9,7 +9,15 @@ from rich.table import Table
 
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.presets.folder import model_files, model_name, pair_projectors
-from gpu_scaler.cli.presets.ini import one_line, read_presets, section, section_name, skipped_line, write_atomically
+from gpu_scaler.cli.presets.ini import (
+    check_replaceable,
+    one_line,
+    read_presets,
+    section,
+    section_name,
+    skipped_line,
+    write_atomically,
+)
 from gpu_scaler.cli.presets.planner import Budget, plan_model
 from vram_estimator.files import profile_from_file
 from vram_estimator.gguf_file import read_header
@@ -37,6 +45,7 @@ def _read_headers(
 
 
 def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path | None) -> None:
+    check_replaceable(output)
     errors, files = plain_console(stderr=True), model_files(folder)
     draft = profile_from_file(draft_file) if draft_file else None
     sections: dict[str, str] = {}

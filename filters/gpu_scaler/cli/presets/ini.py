@@ -29,6 +29,8 @@ _SAMPLING = {
     "mirostat_tau": "mirostat-ent",
     "mirostat_eta": "mirostat-lr",
 }
+# A preset file has one of these, and another program's INI file none.
+_PRESET_KEYS = {"model", "m", "hf", "hf-repo", "ctx-size", "c", "n-gpu-layers", "ngl"}
 _NEEDS = "; needs "
 _SKIPPED = "; skipped "
 
@@ -117,6 +119,8 @@ def read_presets(path: Path) -> tuple[dict[str, dict[str, str]], list[str]]:
         interpolation=None, default_section="*", strict=False, inline_comment_prefixes="#"
     )
     try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot read {path}: it is not a regular file")
         if path.stat().st_size > MAX_INI_BYTES:
             raise InputError(f"{path} is over {MAX_INI_BYTES >> 20} MiB, which no preset file is")
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
@@ -129,3 +133,16 @@ def read_presets(path: Path) -> tuple[dict[str, dict[str, str]], list[str]]:
         raise InputError(f"{path} is not a preset file in UTF-8: {str(error)[:200]}") from None
     skipped = [line.removeprefix(_SKIPPED) for line in lines if line.startswith(_SKIPPED)]
     return {name: dict(parser[name]) for name in parser.sections()}, skipped
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises unless there is nothing there to lose but presets."""
+    if not path.exists():
+        return
+    try:
+        models, _ = read_presets(path)
+        holds_presets = any(_PRESET_KEYS & keys.keys() for keys in models.values()) or not path.read_bytes().strip()
+    except InputError:
+        holds_presets = False
+    if not holds_presets:
+        raise InputError(f"{path} exists and is not a preset file, so it was left as it was; name another --output")

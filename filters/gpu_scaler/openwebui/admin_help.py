@@ -1,0 +1,60 @@
+"""What only an admin is shown in a chat: mistakes in the valves, and the status report."""
+
+import asyncio
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.faults import recent_faults, warn_once_in_a_while
+from gpu_scaler.openwebui.chat_turn import ChatTurn
+from gpu_scaler.openwebui.host import auth_headers, connections, is_admin, user_by_id
+from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.server import Server
+from gpu_scaler.service.status_report import chat_report, survey
+from gpu_scaler.service.valve_check import valve_problems
+
+_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
+_CHECK_AGAIN_SECONDS = 60
+
+
+async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Server]:
+    user, enabled = await user_by_id(turn.user_id), (c for c in await connections() if c.config.get("enable", True))
+    return [runtime.server(turn.valves, each.url, await auth_headers(each, request, user)) for each in list(enabled)]
+
+
+async def asks_for_the_report(body: Mapping[str, Any], turn: ChatTurn) -> bool:
+    asked = (body.get("messages") or [{}])[-1].get("content")
+    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
+
+
+async def report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
+    servers = await _servers(runtime, turn, request)
+    states = [await runtime.store.read(server.state_key, ServerState) for server in servers]
+    reports = await asyncio.gather(*map(survey, servers, [turn.valves] * len(servers), states))
+    problems, store = await valve_problems(turn.valves, servers), runtime.store.backend.name
+    return chat_report(reports, store, problems, list(recent_faults.values()), time.time())
+
+
+class ValveWatch:
+    """Checking takes calls to Ollama, so valves that were found sound are not checked again."""
+
+    def __init__(self) -> None:
+        self._checked: object = None
+        self._checked_at = 0.0
+        self._problems: list[str] = []
+
+    async def name_mistakes(self, runtime: Runtime, turn: ChatTurn, request: Any) -> None:
+        valves = turn.valves
+        may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
+        if valves != self._checked or may_be_mended:
+            self._checked, self._checked_at = valves, time.monotonic()
+            names_something = valves.pins or valves.typed.sources
+            self._problems = await valve_problems(
+                valves, await _servers(runtime, turn, request) if names_something else []
+            )
+        for problem in self._problems:
+            warn_once_in_a_while(problem, problem)
+            if await is_admin(turn.user_id):
+                await turn.tell(f"GPU Scaler: {problem}")
