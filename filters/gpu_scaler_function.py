@@ -7564,8 +7564,7 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
         return None
     if limits.lasting_room and not limits.are_too_few(loaded.layers):
         room = limits.lasting_room
-    is_left_to_ollama = not (loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers))
-    if is_left_to_ollama and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES:
+    if _is_as_ollama_left_it(facts, limits, room, loaded):
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
@@ -7575,6 +7574,12 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     elif not room.sizing.can_better_own_fit:
         return None
     return _higher_count(facts, limits, room, loaded, why)
+
+
+def _is_as_ollama_left_it(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
+    """With no filter it would stay, and other programs have given back no more than they do on a calm day."""
+    is_our_concern = loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers)
+    return not is_our_concern and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES
 
 
 def _may_return_to_own_fit(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
@@ -7787,7 +7792,6 @@ def gather_facts(
     """`running` is the placement that holds memory now, whatever its options."""
     sizing, claims = view.sizing(options), claims_of_others(view)
     memory = _memory(view, sizing, running) if sizing else None
-    other_models = (state for state in view.server.models.values() if state is not view.state)
     return Facts(
         now=view.now,
         valves=view.valves,
@@ -7804,10 +7808,14 @@ def gather_facts(
         lessons=_lessons(view, sizing.context) if sizing else (),
         ceiling=ceiling,
         last_load=view.server.baseline,
-        others_most_room_bytes=max((state.most_room_bytes for state in other_models), default=0),
+        others_most_room_bytes=_others_most_room_bytes(view),
         is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK),
         is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
+
+
+def _others_most_room_bytes(view: ModelView) -> int:
+    return max((state.most_room_bytes for state in view.server.models.values() if state is not view.state), default=0)
 
 
 def _memory(view: ModelView, sizing: Sizing, running: Placement | None) -> Memory | None:
@@ -8408,7 +8416,10 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _was_only_the_connection(view, event):
         asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
         return asks_again if event.retry < view.valves.max_retries else _given_up(event)
+    return _placed_again(view, event)
 
+
+def _placed_again(view: ModelView, event: Failed) -> Outcome:
     failed = view.in_force(event.placement) or event.placement.model_copy()
     is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
@@ -8461,6 +8472,14 @@ def _count_strike(placement: Placement, failed: Placement) -> None:
 
 _RETURNS = "Speed returns by itself"
 _SMALLER = "A smaller model or context (num_ctx) would be faster"
+_TOO_LARGE = "This model is too large for the GPU"
+
+
+@dataclass(frozen=True)
+class _Hindrance:
+    reason: str
+    remedy: str
+    is_about_the_context: bool = False
 
 
 def slowness_of(placement: Placement, ceiling: int | None) -> str:
@@ -8471,41 +8490,58 @@ def slowness_of(placement: Placement, ceiling: int | None) -> str:
 
 def explain_placement(facts: Facts, placement: Placement) -> Explanation:
     """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
+    news = "" if placement.announced else placement.reason
     if not (slowness := slowness_of(placement, facts.ceiling)):
-        return Explanation(placement.reason if not placement.announced else "")
+        return Explanation(news)
+    found = _what_holds_it_back(facts, placement)
+    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
+    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
+    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
+
+
+def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
     limits = Limits(facts)
     if placement.cause is Cause.USER:
-        reason, remedy = "Another chat set num_gpu", _RETURNS
-    elif limits.room:
-        reason, remedy = _as_the_cards_show(facts, limits, limits.room, placement)
-    elif placement.is_lowered:
-        reason, remedy = placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room"
-    else:
-        reason, remedy = "Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs"
-    return Explanation(reason, remedy, slowness)
+        return _Hindrance("Another chat set num_gpu", _RETURNS)
+    if limits.room:
+        return _as_the_cards_show(facts, limits, limits.room, placement)
+    if placement.is_lowered:
+        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
+    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
 
 
-def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> tuple[str, str]:
-    news = "" if placement.announced else placement.reason
-    if placement.cause in (Cause.FAILURE, Cause.LESSON, Cause.LIFTED) and not news and room.cap <= placement.layers:
-        return placement.reason, _SMALLER
+def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
+    if placement.teaches or placement.cause is Cause.LESSON:
+        return _Hindrance(placement.reason, _SMALLER)
     if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
-        return news or "GPU memory was short a moment ago", _RETURNS
+        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
+    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
+    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
+    if others and layers_alone >= limits.allowed_layers:
+        return others
+    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
+    return _the_context(facts, room) or others or too_large
+
+
+def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
+    """None for no more than a desktop."""
     others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-    alone = replace(room, memory=room.memory.emptied())
-    others_cost_layers = others_bytes > CALM_RANGE_BYTES and _layers_in(alone) > placement.layers
-    remedy = context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)
-    is_whole_alone = _layers_in(alone) >= limits.allowed_layers
-    if remedy and not (others_cost_layers and is_whole_alone):
-        cache = format_size(room.sizing.pricing.estimate(-1).kv_bytes)
-        return (news if placement.earlier_layers >= 0 else "") or f"The context takes {cache} of GPU memory", remedy
-    if not others_cost_layers:
-        is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-        return news or (placement.reason if is_strict else "This model is too large for the GPU"), _SMALLER
+    if others_bytes <= CALM_RANGE_BYTES:
+        return None
     if 2 * facts.least_neighbour_bytes > others_bytes:
-        return news or f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER
+        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
     held = format_size(others_bytes - facts.least_neighbour_bytes)
-    return news or f"Other programs hold {held} of the GPU", f"{_RETURNS} after they close"
+    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
+
+
+def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
+    if not (remedy := context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
+        return None
+    whole = room.sizing.pricing.estimate(-1)
+    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
+    return _Hindrance(reason, remedy, is_about_the_context=True)
 
 
 def _layers_in(room: Room) -> int:
@@ -9739,15 +9775,18 @@ class Reply:
         if self._held_calls and not content.strip():
             self._held.append((line, content))
             return []
-        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
-        begins_a_word = content[:1].isspace() and not follows_a_space
-        shown = self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
-        if begins_a_word:
-            self._half_word = ""
+        shown = self._show_what_ends_before(content)
         self._held.append((line, content))
         ends_a_word = _ends_a_word(content) and not content.isspace()
         has_no_text = not content and len(self._held) == 1
         return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
+
+    def _show_what_ends_before(self, content: str) -> list[bytes]:
+        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
+        begins_a_word = content[:1].isspace() and not follows_a_space
+        if begins_a_word:
+            self._half_word = ""
+        return self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
 
     def _show(self) -> list[bytes]:
         held, self._held = self._held, []
@@ -10434,6 +10473,12 @@ def _continues_a_reply(body: dict[str, Any]) -> bool:
     return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
+async def _answer_by_raising(turn: ChatTurn) -> None:
+    """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
+    await turn.show_in_place_of_a_reply(turn.report)
+    raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
+
+
 class Filter:
     Valves = AdminValves
     UserValves = PersonalValves
@@ -10486,9 +10531,7 @@ class Filter:
             elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
         if turn and turn.report and not is_wrapped:
-            # Only by raising can a hook keep the model from answering, and an error is shown as plain text.
-            await turn.show_in_place_of_a_reply(turn.report)
-            raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
+            await _answer_by_raising(turn)
         return body
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:

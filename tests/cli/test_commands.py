@@ -1,11 +1,15 @@
 import json
 import socket
+import subprocess
+import sys
+from importlib.metadata import version
 
 import pytest
 from typer.testing import CliRunner
 
-from gpu_scaler.cli import machine
+from gpu_scaler.cli import checks, machine
 from gpu_scaler.cli.app import app
+from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.scripted import MODEL, ScriptedOllama
@@ -106,3 +110,23 @@ def test_a_tags_main_gpu_is_that_card_alone(tmp_path):
 def test_a_draft_that_cannot_be_seen_makes_the_answer_cautious(tmp_path, reply):
     found = estimated(tmp_path, "gemma4-12b", "--layers", 99, **reply)
     assert found["cautious"] and "not counted" in found["notes"][0]
+
+
+def test_explain_needs_no_quotes():
+    assert json.loads(run("explain", "CUDA", "error:", "out", "of", "memory", "--json").output)["kind"] == "gpu_memory"
+
+
+def test_version():
+    assert run("--version").output == f"gpu-scaler {version('gpu-scaler')}\n"
+
+
+def test_doctor_takes_a_reformatted_function_for_the_same():
+    def warns(content):
+        row = {"is_active": True, "is_global": True, "content": content}
+        return any("differs" in finding.text for finding in checks.function_findings(row, "URL"))
+
+    ours = FUNCTION_FILE.read_text(encoding="utf-8")
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "-"]
+    reformatted = subprocess.check_output(command, input=ours, encoding="utf-8", timeout=60)
+    assert reformatted.split() != ours.split() and not warns(reformatted)
+    assert warns(ours.replace("default=90", "default=80")) and warns(ours[:5000])

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import httpx
@@ -166,3 +167,20 @@ def test_llama_server_answers_from_a_preset_with_an_awkward_name(real_stack, tmp
             reply = http.post("/v1/completions", json=asked).json()
         assert "Paris" in reply["choices"][0]["text"], json.dumps(reply)
         assert server.card.held
+
+
+@pytest.mark.parametrize("content", [None, b"notes\n", b"[server]\nport = 80\n"], ids=["a model", "text", "other INI"])
+def test_only_a_preset_file_is_replaced(tmp_path, content):
+    write("llama-1b", tmp_path, SMALL)
+    output = tmp_path / ("other" if content else "llama-1b.gguf")
+    output.write_bytes(before := content or output.read_bytes())
+    result = CliRunner().invoke(app, ["presets", str(tmp_path), "--output", str(output), "--vram", "8GB"])
+    assert (result.exit_code, output.read_bytes()) == (1, before) and "is not a preset file" in result.output
+    assert plan(tmp_path, "--vram", "1GB")[0] != plan(tmp_path, "--vram", "8GB")[0]
+
+
+def test_a_fifo_is_skipped(tmp_path):
+    write("llama-1b", tmp_path, SMALL)
+    os.mkfifo(tmp_path / "pipe.gguf")
+    models, output = plan(tmp_path, "--vram", "8GB")
+    assert list(models) == ["llama-1b"] and "not a regular file" in output

@@ -1,6 +1,7 @@
 """A file, its parts and a reply of /api/show give one profile, and a damaged one a clear error."""
 
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -137,3 +138,25 @@ def test_every_real_reply_gets_an_estimate(version):
 def test_a_file_with_no_tensors_is_refused(tmp_path):
     with pytest.raises(InputError, match="lists no tensors"):
         profile_from_file(hollow.write_header(tmp_path / "vocabulary.gguf", "llama", hollow.metadata(TINY), []))
+
+
+def test_a_model_is_no_projector(tiny):
+    with pytest.raises(InputError, match="not a projector"):
+        profile_from_file(tiny, projector=tiny)
+
+
+def test_a_missing_architecture_is_named():
+    reply = hollow.show(TINY)
+    del reply["model_info"]["general.architecture"]
+    with pytest.raises(InputError, match="names no architecture"):
+        profile_from_show(reply)
+
+
+def test_a_file_larger_than_the_address_space_is_read(tiny, tmp_path):
+    (large := tmp_path / "large.gguf").write_bytes(tiny.read_bytes())
+    os.truncate(large, 4 << 30)
+    program = (
+        "import resource, sys, vram_estimator; resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30)); "
+        "print(vram_estimator.profile_from_file(sys.argv[1]).total_layers)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, large], text=True, timeout=60) == "5\n"

@@ -35,3 +35,17 @@ def test_a_small_number_needs_a_unit():
 def test_bad_settings_name_their_cause(setting, cause):
     with pytest.raises(InputError, match=cause):
         Settings(**setting)
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"), [(parse_tokens, "8.192"), (parse_size, "8.192MB"), (parse_size, "1.024 MiB")]
+)
+def test_a_dot_that_may_mark_thousands_gets_a_message(parse, text):
+    with pytest.raises(InputError, match="ambiguous"):
+        parse(text)
+
+
+def test_decimals_that_can_mean_one_thing_only():
+    assert (parse_size("7.125GB"), parse_tokens("1.5k"), parse_tokens("8192.0")) == (7296 << 20, 1536, 8192)
+    with pytest.raises(InputError, match="not a token count"):
+        parse_tokens("8.5")

@@ -42,6 +42,8 @@ class Fault:
     text: str = OUT_OF_MEMORY
     tokens: int = 0
     silent: bool = False
+    # It is a proxy that drops the connection.
+    spares_runner: bool = False
 
 
 @dataclass
@@ -250,7 +252,7 @@ class ScriptedOllama(ThreadedServer):
                 await response.prepare(request)
                 return response
             if fault and index >= fault.tokens:
-                if self.runners.get(name) is runner and fault.text in ("", OUT_OF_MEMORY):
+                if self.runners.get(name) is runner and fault.text in ("", OUT_OF_MEMORY) and not fault.spares_runner:
                     self._unload(name)
                 if not fault.text:
                     request.transport.close()

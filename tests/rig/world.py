@@ -177,8 +177,8 @@ class World:
         self.run(step := self.admit(**ask), **ask)
         return step.decision
 
-    def fail(self, placement, kind, retry=0, in_transit=False, **ask):
+    def fail(self, placement, kind, retry=0, was_silent=False, **ask):
         """None if the filter gives up."""
-        self.layers = self.layers if in_transit else None
-        step = self._decide(Failed(self.request(**ask), placement, kind, retry, in_transit))
+        self.layers = self.layers if was_silent else None
+        step = self._decide(Failed(self.request(**ask), placement, kind, retry, was_silent=was_silent))
         return step if step.decision or step.waits else None

@@ -59,7 +59,7 @@ async def test_a_sliding_window_model_is_seen_as_it_lies(start):
     ollama, service = await start("gemma3-12b", 12 * GIB, cooldown_seconds=0)
     answers = [await service.ask(num_ctx=65536) for _ in range(2)]
     assert (ollama.loads, ollama.loaded.layers) == ([-1], 43)
-    assert answers[0].statuses[0].startswith("Running 43 of 49 layers")
+    assert "running 43 of 49 layers" in answers[0].statuses[0]
 
 
 async def test_a_sliding_window_teaches_no_wrong_settings(start):
@@ -75,9 +75,9 @@ async def test_a_sliding_window_teaches_no_wrong_settings(start):
 @pytest.mark.parametrize("shape", EXPERTS)
 async def test_experts_in_ram_are_left_there_and_named(start, shape, gib):
     ollama, service = await start(shape, gib * GIB, cooldown_seconds=0)
-    statuses = [(await service.ask()).statuses for _ in range(3)]
-    assert ollama.loads == [-1]
-    assert statuses == [[f"Running all {SHAPES[shape].blocks + 1} layers on the GPU, with experts in RAM"], [], []]
+    (first,), *later = [(await service.ask()).statuses for _ in range(3)]
+    assert (ollama.loads, later) == ([-1], [[], []])
+    assert f"running all {SHAPES[shape].blocks + 1} layers on the GPU, with experts in RAM" in first
 
 
 @pytest.mark.parametrize("sensor", ["nvidia", None])
@@ -107,9 +107,9 @@ async def test_a_users_count_binds_a_mixture_of_experts_after_a_crash_too(start,
     assert ollama.loaded.layers <= 10
 
 
-@pytest.mark.parametrize("tolerance", [0, 10])
-async def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(start, tolerance):
-    ollama, service = await start("qwen3-8b", 24 * GIB, scaling_start=46, tolerance=tolerance, cooldown_seconds=0)
+@pytest.mark.parametrize(("limit", "tolerance"), [(46, 0), (44, 2)])
+async def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(start, limit, tolerance):
+    ollama, service = await start("qwen3-8b", 24 * GIB, scaling_start=limit, tolerance=tolerance, cooldown_seconds=0)
     for _ in range(2):
         await service.ask(num_ctx=40960)
     assert len(ollama.loads) == 1 and ollama.loaded.layers == 37 and ollama.card.used < 0.46 * 24 * GIB

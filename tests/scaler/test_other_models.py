@@ -1,9 +1,12 @@
 """Idle models and pins, against the scripted Ollama."""
 
+import asyncio
+
 import pytest
 
 from rig.card import GIB, MIB
 from rig.scripted import LATER, MODEL
+from rig.service import until
 
 pytestmark = pytest.mark.parametrize("version", ["0.24.0", LATER])
 PIN, OTHER = "pin:latest", "other:latest"
@@ -85,3 +88,23 @@ async def test_a_small_pin_ends_up_beside_a_mixture_of_experts(start, version):
     assert (await service.ask()).whole
     assert set(ollama.runners) == {PIN, MODEL}
     assert ollama.runners[MODEL].loaded.experts_in_ram == (version == LATER)
+
+
+async def test_requests_that_come_together_both_wait_for_a_pin(start, version):
+    ollama, service = await start("llama-8b", 6 * GIB, version=version, pinned_models="pin")
+    ollama.add("pin", "bert-large")
+    ollama.load_seconds = 0.2
+    answers = await asyncio.gather(service.ask(), service.ask(conversation="its title"))
+    assert all(answer.whole for answer in answers)
+    assert (list(ollama.runners), len(ollama.loads)) == ([PIN, MODEL], 2)
+
+
+async def test_a_pin_is_loaded_by_the_next_request_if_the_first_is_stopped(start, version):
+    ollama, service = await start(version=version, pinned_models="pin")
+    ollama.add("pin", "bert-large")
+    ollama.load_seconds = 60
+    stopped = asyncio.create_task(service.ask())
+    await until(lambda: ollama.loads)
+    ollama.load_seconds = 0
+    stopped.cancel()
+    assert (await service.ask()).whole and PIN in ollama.runners

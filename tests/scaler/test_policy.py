@@ -38,7 +38,7 @@ def test_a_full_but_quiet_card_is_tolerated_until_another_program_grows():
     for _ in range(3):
         world.chat(after=600)
     assert world.loads == [None] and world.free < 0.1 * world.total
-    world.other += 100 * MIB
+    world.fill(leave=10 * MIB)
     assert world.chat().cause is Cause.PRESSURE
     assert world.layers <= 34 and world.free >= 0.1 * world.total
 
@@ -228,9 +228,22 @@ def counts_after(world, *kinds):
     return counts
 
 
-def test_a_crash_on_a_roomy_card_is_first_retried_unchanged():
-    assert counts_after(World(), *[FailureKind.RUNNER_CRASH] * 4) == [(None, 33), (23, 23), (0, 0), None]
-    assert counts_after(World(), *[FailureKind.GPU_MEMORY] * 4) == [(30, 30), (23, 23), (0, 0), None]
+def without_much_to_spare(**valves):
+    """The model fits under the limit, and a long prompt could need the rest."""
+    world = World(**valves)
+    world.other = 900 * MIB
+    return world
+
+
+def test_a_crash_is_first_retried_unchanged_if_the_card_is_under_the_limit():
+    crashes, lacks = [FailureKind.RUNNER_CRASH] * 4, [FailureKind.GPU_MEMORY] * 4
+    assert counts_after(without_much_to_spare(), *crashes) == [(None, 33), (23, 23), (0, 0), None]
+    assert counts_after(without_much_to_spare(), *lacks) == [(30, 30), (23, 23), (0, 0), None]
+
+
+def test_on_a_roomy_card_only_a_stated_lack_of_memory_moves_layers_and_only_the_second_time():
+    assert counts_after(World(), *[FailureKind.RUNNER_CRASH] * 2) == [(None, 33), None]
+    assert counts_after(World(), *[FailureKind.GPU_MEMORY] * 4) == [(None, 33), (23, 23), (0, 0), None]
 
 
 def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
@@ -240,7 +253,7 @@ def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
 
 
 def test_failures_under_one_placement_are_one_step():
-    world = World()
+    world = without_much_to_spare()
     placements = [world.admit(request=str(n)).placement.model_copy() for n in range(10)]
     steps = [world.fail(placement, FailureKind.GPU_MEMORY, request=str(n)) for n, placement in enumerate(placements)]
     assert [step.follows_another for step in steps] == [False] + [True] * 9
@@ -248,7 +261,7 @@ def test_failures_under_one_placement_are_one_step():
 
 
 def taught():
-    world = World()
+    world = without_much_to_spare()
     step = world.fail(world.admit().placement, FailureKind.GPU_MEMORY)
     assert world.run(step, has_failed=True).layers == 30
     return world
@@ -296,10 +309,10 @@ def test_whatever_other_programs_do_no_count_hangs_ollama_or_passes_a_ceiling(sh
         assert ceiling is None or world.layers <= ceiling
 
 
-def test_a_dropped_connection_does_not_make_a_live_model_somebody_elses_memory():
+def test_a_reply_that_just_stops_does_not_make_a_live_model_somebody_elses_memory():
     world = World()
     world.chat()
-    step = world.fail(world.admit().placement, FailureKind.RUNNER_CRASH, in_transit=True)
+    step = world.fail(world.admit().placement, FailureKind.RUNNER_CRASH, was_silent=True)
     assert (step.placement.num_gpu, step.placement.layers) == (None, 33)
 
 
@@ -370,7 +383,7 @@ def test_a_model_that_outstays_its_keep_alive_is_busy_and_not_evicted():
 
 @pytest.mark.parametrize(("other_mib", "evicted"), [(1500, False), (2000, True)])
 def test_the_newest_ollamas_reserve_costs_no_layers_beside_an_idle_model(other_mib, evicted):
-    world = World("llama-1b", 3700 * MIB, "0.32.15")
+    world = World("llama-1b", 3700 * MIB, "0.32.15", seek_more_layers=True)
     world.neighbours = [Resident("idle:latest", "", *[other_mib * MIB + 200 * MIB] * 2)]
     world.chat()
     assert (world.layers, not world.neighbours) == (17, evicted)
@@ -405,7 +418,7 @@ def test_a_users_count_binds_a_mixture_of_experts_on_every_retry(version, kind, 
     world.sighted = sighted
     world.chat(ceiling=10)
     placement = world.admit(ceiling=10).placement
-    world.other = 2 * GIB
+    world.fill(leave=GIB)
     for retry in range(3):
         placement = world.send(world.fail(placement, kind, retry, ceiling=10), ceiling=10)
         assert placement.num_gpu == world.layers <= 10
@@ -485,7 +498,7 @@ def test_a_program_that_starts_on_a_hidden_card_during_a_load_does_not_unhide_it
 
 
 def test_a_retry_that_was_never_measured_teaches_nothing():
-    world = World()
+    world = without_much_to_spare()
     placement = world.send(world.fail(world.admit().placement, FailureKind.GPU_MEMORY))
     world.listed = False
     assert world.answer(placement, has_failed=True) is None

@@ -1,5 +1,6 @@
 """Splicing a reply together across attempts."""
 
+import asyncio
 import json
 import re
 from contextlib import suppress
@@ -13,6 +14,7 @@ from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE
 from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.reply import Reply, encode_line
+from gpu_scaler.service.stalls import with_stalls
 
 DONE = encode_line({"message": {"content": ""}, "done": True, "eval_count": 1})
 
@@ -135,3 +137,66 @@ async def test_a_beginning_that_came_back_after_continue_is_not_sent_twice():
     pressed = Attempt(CHAT, FIRST.payload | {"messages": [{"role": "assistant", "content": beginning}]})
     for said in (" a fox", f"{beginning} a fox"):
         assert (await next_attempt(Renderer(""), pressed, Reply(said), True)).prefill == f"{beginning} a fox"
+
+
+@pytest.mark.parametrize(
+    ("shown", "rest"),
+    [
+        ("[0, 0],\n", "[0, 0],\n[0, 1]"),
+        ("import { useState } from 'react';\n", "import { useState } from 'preact';\n"),
+        ("哈哈 哈哈" * 6, "哈哈 哈哈" * 7),
+    ],
+)
+async def test_under_an_open_template_a_line_like_the_first_is_no_restart(shown, rest):
+    reply = Reply(shown)
+    reply.restart((await next_attempt(Renderer(None), FIRST, reply, False)).surely_continues)
+    assert feed(reply, [*tokens(rest), DONE]) == rest
+
+
+@pytest.mark.parametrize("text", ["从前有一只狐狸。", "むかしむかし", "กาลครั้งหนึ่ง", "🦊🦊🌲"])
+def test_text_with_no_spaces_is_shown_token_by_token(text):
+    reply = Reply()
+    assert [feed(reply, [line(letter)]) for letter in text] == list(text)
+
+
+def test_text_after_a_tool_call_streams_and_the_call_is_issued_once():
+    reply, call = Reply(), line(tool_calls=[{"function": {"name": "pay"}}])
+    shown = [piece for item in (call, line("Paying"), line(" now")) for piece in reply.feed(item)]
+    assert shown == [call, line("Paying")]
+    reply.restart(surely_continues=True)
+    again = [piece for item in (call, line(" now"), DONE) for piece in reply.feed(item)]
+    assert b"pay" not in b"".join(again) and reply.content == "Paying now"
+
+
+@given(st.text("ab \n", min_size=1, max_size=40), st.lists(st.tuples(st.integers(0, 8), st.booleans()), max_size=4))
+def test_stalls_and_breaks_in_any_order_lose_and_repeat_nothing(text, breaks):
+    reply, shown = Reply(), ""
+    for after, stalls in breaks:
+        shown += feed(reply, tokens(text[len(reply.whole_words) :])[:after])
+        shown += "".join(json.loads(item)["message"]["content"] for item in (reply.after_stall() if stalls else ()))
+        reply.restart(surely_continues=True)
+    assert shown + feed(reply, [*tokens(text[len(reply.whole_words) :]), DONE]) == text
+
+
+async def test_a_stall_shows_the_last_word_and_a_retry_goes_on_from_the_one_before():
+    reply, goes_on, shown = Reply(), asyncio.Event(), []
+
+    async def stalling():
+        yield line("The")
+        yield line(" Fox")
+        await goes_on.wait()
+
+    async for item in with_stalls(stalling(), lambda: reply.holds_text):
+        shown += reply.feed(item) if item else reply.after_stall()
+        if not item:
+            goes_on.set()
+    assert shown == [line("The"), line(" Fox")]
+    assert (await next_attempt(Renderer(""), FIRST, reply, True)).prefill == "The"
+
+
+def test_the_speed_after_a_retry_is_that_of_the_last_attempt():
+    reply = Reply()
+    feed(reply, [line("a ")] * 20)
+    reply.restart(surely_continues=True)
+    (last,) = reply.feed(encode_line({"message": {}, "done": True, "eval_count": 10, "eval_duration": 10**9}))
+    assert (json.loads(last)["eval_count"], json.loads(last)["eval_duration"]) == (30, 3 * 10**9)

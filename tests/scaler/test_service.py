@@ -22,7 +22,7 @@ async def test_quiet_then_squeezed_then_free(start, version):
     assert [(await service.ask()).statuses for _ in range(2)] == [[], []]
     ollama.card.fill()
     (status,) = (await service.ask()).statuses
-    assert status == f"GPU memory is 100% full: running {ollama.loaded.layers} of 33 layers on the GPU"
+    assert status.startswith(f"GPU memory is 100% full: running {ollama.loaded.layers} of 33 layers on the GPU. ")
     assert ollama.card.used <= 0.9 * 8 * GIB
     ollama.card.set(other=0)
     assert (await service.ask()).statuses == ["GPU memory is free again: running all 33 layers on the GPU"]
@@ -45,7 +45,7 @@ async def test_when_nothing_works_the_text_so_far_and_the_cause_are_kept(start, 
     ollama, service = await start(version=version)
     ollama.faults = [Fault(tokens=7), *[Fault()] * 3]
     answer = await service.ask(ASK)
-    assert (answer.text, answer.error, counts_sent(ollama)) == ("1000 1001 1002", OUT_OF_MEMORY, [None, 14, 10, 0])
+    assert (answer.text, answer.error, counts_sent(ollama)) == ("1000 1001 1002", OUT_OF_MEMORY, [None, None, 10, 0])
     assert (await service.ask()).whole and ollama.loads[-1] == -1
 
 
@@ -69,7 +69,7 @@ async def test_a_lack_of_system_memory_is_explained_and_not_retried(start):
     ollama.faults = [Fault(NO_RAM)]
     error = (await service.ask(num_ctx=131072)).error
     assert error.startswith(NO_RAM)
-    assert "4.0 GiB for a 131072-token context" in error and "a context of" in error
+    assert "4.0 GiB for a 131072-token context" in error and "a context (num_ctx) of" in error
     assert len(ollama.chats) == 1
 
 
@@ -87,10 +87,10 @@ async def test_requests_that_fail_together_take_one_step(start, version):
 
 async def test_a_lesson_is_stored_with_its_conversation_and_spares_it_the_next_failure(start):
     ollama, service = await start("llama-8b", version="0.24.0", conversation_idle_seconds=0, cooldown_seconds=0)
-    ollama.faults = [Fault()]
+    ollama.faults = [Fault(), Fault()]
     for conversation in ("hard", "easy", "hard"):
         assert (await service.ask(conversation=conversation)).whole
-    assert counts_sent(ollama) == [None, 30, None, 30]
+    assert counts_sent(ollama) == [None, None, 23, None, 23]
 
 
 @both_generations
@@ -134,8 +134,8 @@ async def test_a_long_chat_gets_a_longer_context_and_keeps_it(start):
     assert first < second == third == 16384 and len(ollama.loads) == 2
 
 
-async def test_a_model_that_ollama_placed_too_cautiously_is_raised(start):
-    ollama, service = await start("llama-8b", version="0.24.0", cooldown_seconds=0)
+async def test_a_model_that_ollama_placed_too_cautiously_is_raised_if_the_admin_asks(start):
+    ollama, service = await start("llama-8b", version="0.24.0", cooldown_seconds=0, seek_more_layers=True)
     ollama.card.set(other=0)
     for _ in range(3):
         await service.ask(num_ctx=32768)
@@ -175,3 +175,31 @@ async def test_a_second_worker_raises_by_what_the_first_has_sampled(start):
     await asyncio.sleep(1.1)
     async with first.another_worker() as third:
         assert (await third.ask()).statuses == ["GPU memory is free again: running all 33 layers on the GPU"]
+
+
+@both_generations
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+async def test_a_proxy_that_drops_the_connection_costs_no_layers(start, version, sensor):
+    ollama, service = await start(version=version, sensor=sensor)
+    ollama.faults = [Fault("", 7, spares_runner=True)] * 2
+    answer = await service.ask(ASK)
+    assert (answer.text, answer.statuses, ollama.loads) == (ANSWER, [], [-1])
+    assert not (await service.state()).models[MODEL].demands
+
+
+async def test_a_message_that_always_crashes_on_a_roomy_card_is_tried_twice(start):
+    ollama, service = await start()
+    ollama.faults = [Fault(crash := "llama runner process has terminated: GGML_ASSERT failed")] * 2
+    assert ((await service.ask()).error, counts_sent(ollama)) == (crash, [None, None])
+    assert (await service.ask()).statuses == []
+
+
+async def test_lowered_models_are_unloaded_when_the_filter_leaves(start):
+    ollama, service = await start("llama-8b")
+    await service.ask()
+    await service.runtime.farewell.leave()
+    ollama.card.fill()
+    await service.ask()
+    assert ollama.runners and len(ollama.loads) == 2
+    await service.runtime.farewell.leave()
+    assert not ollama.runners

@@ -44,7 +44,7 @@ def _is_the_same_program(pasted: str, ours: str) -> bool:
         return False
 
 
-def _function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Finding]:
+def function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Finding]:
     install = f"Run: gpu-scaler install {url}"
     if not row:
         yield Finding("problem", "The function is not installed", install)
@@ -73,7 +73,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
         findings = [Finding("problem", f"Open WebUI {version} is too old", "Upgrade to 0.6.43 or later.")]
     else:
         findings = [Finding("ok", f"Open WebUI {version} answers at {webui.name}")]
-    findings += _function_findings(row, webui.name)
+    findings += function_findings(row, webui.name)
     valves = AdminValves.from_saved(webui.valves(row["id"]) if row else {})
     findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
     for weakened, text, title in (

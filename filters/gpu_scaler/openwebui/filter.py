@@ -33,6 +33,12 @@ def _continues_a_reply(body: dict[str, Any]) -> bool:
     return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
+async def _answer_by_raising(turn: ChatTurn) -> None:
+    """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
+    await turn.show_in_place_of_a_reply(turn.report)
+    raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
+
+
 class Filter:
     Valves = AdminValves
     UserValves = PersonalValves
@@ -85,9 +91,7 @@ class Filter:
             elif on_ollama and not is_wrapped:
                 await self._hooks.before(await self._runtime(), turn, body, __request__)
         if turn and turn.report and not is_wrapped:
-            # Only by raising can a hook keep the model from answering, and an error is shown as plain text.
-            await turn.show_in_place_of_a_reply(turn.report)
-            raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
+            await _answer_by_raising(turn)
         return body
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:

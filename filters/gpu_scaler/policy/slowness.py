@@ -1,11 +1,12 @@
 """Why a model runs with fewer layers than it could have, and what would help. No I/O."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gpu_scaler.domain.records import Explanation
 from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.advice import context_remedy
 from gpu_scaler.policy.facts import Facts
+from gpu_scaler.policy.fresh_load import limit_reason
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES
 from gpu_scaler.policy.room import Room
@@ -14,6 +15,14 @@ from vram_estimator.units import format_size
 
 _RETURNS = "Speed returns by itself"
 _SMALLER = "A smaller model or context (num_ctx) would be faster"
+_TOO_LARGE = "This model is too large for the GPU"
+
+
+@dataclass(frozen=True)
+class _Hindrance:
+    reason: str
+    remedy: str
+    is_about_the_context: bool = False
 
 
 def slowness_of(placement: Placement, ceiling: int | None) -> str:
@@ -24,41 +33,58 @@ def slowness_of(placement: Placement, ceiling: int | None) -> str:
 
 def explain_placement(facts: Facts, placement: Placement) -> Explanation:
     """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
+    news = "" if placement.announced else placement.reason
     if not (slowness := slowness_of(placement, facts.ceiling)):
-        return Explanation(placement.reason if not placement.announced else "")
+        return Explanation(news)
+    found = _what_holds_it_back(facts, placement)
+    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
+    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
+    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
+
+
+def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
     limits = Limits(facts)
     if placement.cause is Cause.USER:
-        reason, remedy = "Another chat set num_gpu", _RETURNS
-    elif limits.room:
-        reason, remedy = _as_the_cards_show(facts, limits, limits.room, placement)
-    elif placement.is_lowered:
-        reason, remedy = placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room"
-    else:
-        reason, remedy = "Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs"
-    return Explanation(reason, remedy, slowness)
+        return _Hindrance("Another chat set num_gpu", _RETURNS)
+    if limits.room:
+        return _as_the_cards_show(facts, limits, limits.room, placement)
+    if placement.is_lowered:
+        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
+    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
 
 
-def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> tuple[str, str]:
-    news = "" if placement.announced else placement.reason
-    if placement.cause in (Cause.FAILURE, Cause.LESSON, Cause.LIFTED) and not news and room.cap <= placement.layers:
-        return placement.reason, _SMALLER
+def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
+    if placement.teaches or placement.cause is Cause.LESSON:
+        return _Hindrance(placement.reason, _SMALLER)
     if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
-        return news or "GPU memory was short a moment ago", _RETURNS
+        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
+    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
+    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
+    if others and layers_alone >= limits.allowed_layers:
+        return others
+    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
+    return _the_context(facts, room) or others or too_large
+
+
+def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
+    """None for no more than a desktop."""
     others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-    alone = replace(room, memory=room.memory.emptied())
-    others_cost_layers = others_bytes > CALM_RANGE_BYTES and _layers_in(alone) > placement.layers
-    remedy = context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)
-    is_whole_alone = _layers_in(alone) >= limits.allowed_layers
-    if remedy and not (others_cost_layers and is_whole_alone):
-        cache = format_size(room.sizing.pricing.estimate(-1).kv_bytes)
-        return (news if placement.earlier_layers >= 0 else "") or f"The context takes {cache} of GPU memory", remedy
-    if not others_cost_layers:
-        is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-        return news or (placement.reason if is_strict else "This model is too large for the GPU"), _SMALLER
+    if others_bytes <= CALM_RANGE_BYTES:
+        return None
     if 2 * facts.least_neighbour_bytes > others_bytes:
-        return news or f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER
+        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
     held = format_size(others_bytes - facts.least_neighbour_bytes)
-    return news or f"Other programs hold {held} of the GPU", f"{_RETURNS} after they close"
+    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
+
+
+def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
+    if not (remedy := context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
+        return None
+    whole = room.sizing.pricing.estimate(-1)
+    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
+    return _Hindrance(reason, remedy, is_about_the_context=True)
 
 
 def _layers_in(room: Room) -> int:

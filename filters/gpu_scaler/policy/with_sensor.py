@@ -68,8 +68,7 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
         return None
     if limits.lasting_room and not limits.are_too_few(loaded.layers):
         room = limits.lasting_room
-    is_left_to_ollama = not (loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers))
-    if is_left_to_ollama and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES:
+    if _is_as_ollama_left_it(facts, limits, room, loaded):
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
@@ -79,6 +78,12 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     elif not room.sizing.can_better_own_fit:
         return None
     return _higher_count(facts, limits, room, loaded, why)
+
+
+def _is_as_ollama_left_it(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
+    """With no filter it would stay, and other programs have given back no more than they do on a calm day."""
+    is_our_concern = loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers)
+    return not is_our_concern and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES
 
 
 def _may_return_to_own_fit(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:

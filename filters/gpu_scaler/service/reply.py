@@ -162,15 +162,18 @@ class Reply:
         if self._held_calls and not content.strip():
             self._held.append((line, content))
             return []
-        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
-        begins_a_word = content[:1].isspace() and not follows_a_space
-        shown = self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
-        if begins_a_word:
-            self._half_word = ""
+        shown = self._show_what_ends_before(content)
         self._held.append((line, content))
         ends_a_word = _ends_a_word(content) and not content.isspace()
         has_no_text = not content and len(self._held) == 1
         return shown + self._show() if is_thought or ends_a_word or has_no_text else shown
+
+    def _show_what_ends_before(self, content: str) -> list[bytes]:
+        follows_a_space = bool(self._held) and self._held[-1][1][-1:].isspace()
+        begins_a_word = content[:1].isspace() and not follows_a_space
+        if begins_a_word:
+            self._half_word = ""
+        return self._show() if begins_a_word or self._held_calls or len(self._held) >= _MAX_HELD_TOKENS else []
 
     def _show(self) -> list[bytes]:
         held, self._held = self._held, []

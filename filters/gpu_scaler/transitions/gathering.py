@@ -26,7 +26,6 @@ def gather_facts(
     """`running` is the placement that holds memory now, whatever its options."""
     sizing, claims = view.sizing(options), claims_of_others(view)
     memory = _memory(view, sizing, running) if sizing else None
-    other_models = (state for state in view.server.models.values() if state is not view.state)
     return Facts(
         now=view.now,
         valves=view.valves,
@@ -43,10 +42,14 @@ def gather_facts(
         lessons=_lessons(view, sizing.context) if sizing else (),
         ceiling=ceiling,
         last_load=view.server.baseline,
-        others_most_room_bytes=max((state.most_room_bytes for state in other_models), default=0),
+        others_most_room_bytes=_others_most_room_bytes(view),
         is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK),
         is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
+
+
+def _others_most_room_bytes(view: ModelView) -> int:
+    return max((state.most_room_bytes for state in view.server.models.values() if state is not view.state), default=0)
 
 
 def _memory(view: ModelView, sizing: Sizing, running: Placement | None) -> Memory | None:

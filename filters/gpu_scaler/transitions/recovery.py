@@ -25,7 +25,10 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _was_only_the_connection(view, event):
         asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
         return asks_again if event.retry < view.valves.max_retries else _given_up(event)
+    return _placed_again(view, event)
 
+
+def _placed_again(view: ModelView, event: Failed) -> Outcome:
     failed = view.in_force(event.placement) or event.placement.model_copy()
     is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:

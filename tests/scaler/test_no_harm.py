@@ -1,0 +1,161 @@
+"""The first promise: the filter is never worse than none. `scripts/bench harm` plays 10,000 traces."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from differential.players import NoFilter, WithFilter
+from differential.traces import trace_for
+from differential.verdict import harms, stayed_calm
+from gpu_scaler.domain.decision import Action
+from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.state import Cause
+from rig.card import GIB, MIB
+from rig.world import World
+
+both_generations = pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
+
+
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_seeded_traces_go_no_worse_than_with_no_filter(first):
+    traces = [trace_for(seed) for seed in range(first, first + 30)]
+    plain = [NoFilter(trace).play() for trace in traces]
+    assert 5 < sum(map(stayed_calm, traces, plain)) < 25
+    found = {t.seed: harms(t, turns, WithFilter(t).play()) for t, turns in zip(traces, plain, strict=True)}
+    assert {seed: harm for seed, harm in found.items() if harm} == {}
+
+
+def test_the_comparison_notices_a_filter_that_does_step_in():
+    found = set()
+    for trace in filter(lambda trace: trace.is_calm, map(trace_for, range(40))):
+        found.update(harms(trace, NoFilter(trace).play(), WithFilter(trace, scaling_start=80, tolerance=0).play()))
+    assert found >= {"extra load", "lost layer"}
+
+
+@both_generations
+def test_a_desktop_that_wavers_does_not_move_a_small_model_on_a_full_card(version):
+    world = World("llama-1b", 24 * GIB, version)
+    steady = int(0.91 * world.total) - world.needs(17)
+    for moved_mib in (0, 100, 20, 250, 60):
+        world.other = steady + moved_mib * MIB
+        world.chat(after=60)
+    assert (world.loads, world.layers) == ([None], 17)
+
+
+def test_a_little_growth_beside_a_large_model_moves_nothing_but_a_strict_limit_does():
+    world = World("mistral-24b", 16 * GIB, "0.32.15")
+    world.context = 4096
+    world.chat(options={"num_ctx": 4096})
+    world.other += 100 * MIB
+    assert world.chat(options={"num_ctx": 4096}).action is Action.KEEP and world.layers == 41
+    world.valves.tolerance = 0
+    assert world.chat(options={"num_ctx": 4096}).cause is Cause.PRESSURE
+
+
+@both_generations
+def test_a_program_that_would_not_fit_twice_is_pressure(version):
+    world = World(version=version)
+    world.chat()
+    world.fill(leave=600 * MIB)
+    assert world.chat().cause is Cause.PRESSURE
+
+
+def test_two_models_used_in_turn_both_stay_when_the_desktop_grows_a_little():
+    trace = replace(trace_for(0), total_bytes=16 * GIB, driver_bytes=300 * MIB, has_sensor=True, is_calm=True)
+    first = trace.messages[0]
+    models = [replace(first.model, name=name, shape="llama-8b", context=4096, num_gpu=None, error=0) for name in "ab"]
+    others = [3700 * MIB] * 4 + [3800 * MIB] * 8
+    messages = [replace(first, model=models[n % 2], other_bytes=o, after_seconds=20) for n, o in enumerate(others)]
+    player = WithFilter(replace(trace, slots=1, cache_type="f16", messages=tuple(messages)))
+    assert sum(turn.loads for turn in player.play()) == 2
+    assert player.ollama.free_bytes < 0.1 * 16 * GIB
+
+
+def test_growth_is_still_seen_after_another_model_has_come_and_gone():
+    world = World()
+    world.chat()
+    for neighbours in ([Resident("other:latest", "", GIB, GIB)], []):
+        world.neighbours = neighbours
+        assert world.chat().action is Action.KEEP
+    world.fill(leave=600 * MIB)
+    assert world.chat().cause is Cause.PRESSURE
+
+
+@both_generations
+def test_a_card_that_was_full_for_a_moment_teaches_nothing(version):
+    world = World("llama-1b", 5 * GIB, version)
+    world.chat()
+    assert world.run(world.fail(world.admit().placement, FailureKind.GPU_MEMORY), has_failed=True) is None
+    world.other += 500 * MIB
+    for conversation in ("c", "another"):
+        world.chat(conversation=conversation)
+        assert world.layers == 17
+
+
+@both_generations
+def test_without_a_sensor_a_model_that_is_too_large_is_left_alone_all_day(version):
+    world, rng = World("qwen3-14b", version=version), random.Random(1)
+    world.sighted = False
+    for _ in range(24 * 12):
+        world.other = rng.randrange(300 * MIB)
+        world.chat(after=300)
+    assert world.loads == [None]
+
+
+def test_without_a_sensor_a_model_that_has_done_better_returns():
+    world = World()
+    world.sighted = False
+    world.chat()
+    world.layers, world.other = None, 5 * GIB
+    world.chat()
+    world.other = 0
+    assert world.chat(after=130).cause is Cause.RAISE and world.layers == 33
+
+
+def test_without_a_sensor_tries_come_to_an_end():
+    world = World()
+    world.sighted = False
+    world.chat()
+    world.layers, world.other = None, 5 * GIB
+    for _ in range(100):
+        world.chat(after=3600)
+    assert len(world.loads) == 2 + 12
+
+
+def test_a_queue_that_never_drains_delays_a_raise_by_four_cool_downs():
+    world = World()
+    world.chat()
+    world.fill()
+    world.chat()
+    world.other, minutes = 0, 0
+    while world.layers < 33 and minutes < 120:
+        world.state.leases["busy"], minutes = world.now + 90, minutes + 1
+        world.chat(after=60)
+    assert 10 <= minutes <= 11
+
+
+def test_a_clock_that_is_set_back_delays_no_message_and_no_raise():
+    world = World()
+    world.chat()
+    world.fill()
+    world.chat()
+    world.now, world.other = world.now - 3600, 0
+    assert not world.admit().waits
+    assert [world.chat(after=70).cause for _ in range(3)].count(Cause.RAISE) == 1
+
+
+def test_a_users_count_is_tried_when_only_an_unchecked_estimate_speaks_against_it():
+    world = World(version="0.32.15", driver=0)
+    world.excess = -0.08
+    world.other = world.total - world.needs(33) - 50 * MIB
+    world.chat(ceiling=99)
+    assert world.loads == [99]
+
+
+def test_a_users_count_that_fits_replaces_ollamas_cautious_fit():
+    world = World()
+    world.chat(options={"num_ctx": 32768})
+    world.chat(options={"num_ctx": 32768}, ceiling=25)
+    assert world.loads == [None, 25]

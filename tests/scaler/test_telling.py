@@ -1,0 +1,91 @@
+"""Never slow without a word: what users and the log are told, against the scripted Ollama."""
+
+import re
+
+import pytest
+
+from gpu_scaler.faults import recent_faults
+from rig.card import GIB, MIB
+from rig.scripted import LATER, Fault
+
+both_generations = pytest.mark.parametrize("version", ["0.24.0", LATER])
+
+
+@both_generations
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+@pytest.mark.parametrize("leave_mib", [2500, 300], ids=["a few layers", "none"])
+async def test_each_conversation_that_a_game_slows_is_told_once(start, version, sensor, leave_mib, caplog):
+    caplog.set_level("INFO", "gpu_scaler")
+    ollama, service = await start("llama-8b", version=version, sensor=sensor)
+    ollama.card.fill(leave=leave_mib * MIB)
+    said = [(await service.ask(conversation=name)).statuses for name in "aabab"]
+    assert list(map(len, said)) == [1, 0, 1, 0, 0] and said[0] == said[2]
+    (line,), layers = said[0], ollama.loaded.layers
+    assert line.startswith("Other programs hold" if sensor else "Ollama found too little")
+    assert (f"running {layers} of 33 layers" if layers else "running on the CPU") in line
+    assert [message.endswith(line) for message in caplog.messages] == [True]
+
+
+async def test_each_slowed_conversation_hears_of_the_return_and_no_other(start):
+    ollama, service = await start("llama-8b", cooldown_seconds=0)
+    ollama.card.fill(leave=3 * GIB)
+    for name in "ab":
+        await service.ask(conversation=name)
+    ollama.card.set(other=0)
+    said = [(await service.ask(conversation=name)).statuses for name in "abcab"]
+    assert [len(lines) for lines in said] == [1, 1, 0, 0, 0] and "all 33 layers" in said[1][0]
+
+
+async def test_a_later_conversation_is_not_told_of_a_card_that_is_no_longer_full(start):
+    ollama, service = await start("llama-8b")
+    await service.ask()
+    ollama.card.fill()
+    await service.ask()
+    ollama.card.set(other=0)
+    assert (await service.ask(conversation="later")).statuses[0].startswith("GPU memory was short a moment ago")
+
+
+async def test_a_low_count_is_news_to_all_but_the_one_who_set_it(start):
+    _, service = await start()
+    assert (await service.ask(num_gpu=5)).statuses == []
+    assert (await service.ask(conversation="other")).statuses[0].startswith("Another chat set num_gpu: running 5 of")
+
+
+@both_generations
+@pytest.mark.parametrize("count", [{}, {"num_gpu": 99}], ids=["own fit", "with num_gpu"])
+@pytest.mark.parametrize("other_mib", [300, 700])
+async def test_advice_on_the_context_names_it_and_is_true(start, version, count, other_mib):
+    ollama, service = await start("llama-8b", version=version)
+    ollama.card.set(other=other_mib * MIB)
+    for conversation in "ab":
+        (line,) = (await service.ask(conversation=conversation, num_ctx=65536, **count)).statuses
+        assert line.startswith("The context takes 8.0 GiB: running") and "num_gpu" not in line
+    advised = int(re.search(r"All fit with a context \(num_ctx\) of (\d+)", line)[1])
+    await service.ask(num_ctx=advised, **count)
+    assert ollama.loaded.layers == 33
+
+
+async def test_a_lost_connection_is_explained_before_its_error_is_quoted(start):
+    ollama, service = await start()
+    ollama.faults = [Fault("", 7, spares_runner=True)] + [Fault("", spares_runner=True)] * 3
+    error = (await service.ask("count 1000 1020")).error
+    assert error.startswith("The connection to Ollama was lost. Check that Ollama is running") and "(Ollama: " in error
+
+
+async def test_without_a_sensor_the_report_has_the_size_and_what_was_decided_by_it(start):
+    _, service = await start("llama-8b", sensor=None, vram_size="8GB", scaling_start=50, tolerance=0)
+    await service.ask()
+    report = await service.report()
+    assert "the size of 8.0 GiB" in report and "Keeping GPU memory under 50%: running" in report
+
+
+async def test_a_fault_leaves_the_report_once_it_is_mended(start):
+    ollama, service = await start()
+    recent_faults.clear()
+    total = ollama.card.folder / "gpu0.total"
+    total.rename(hidden := total.with_name("hidden"))
+    await service.server.look("counter:latest")
+    assert [subject[:15] for subject in recent_faults] == ["no reading from"]
+    hidden.rename(total)
+    await service.ask()
+    assert not recent_faults
