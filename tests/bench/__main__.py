@@ -31,6 +31,7 @@ parser.add_argument(
     "--record", action="store_true", help="accuracy, quiet, answers: write what was measured to tests/data"
 )
 parser.add_argument("--traces", type=int, default=10_000, help="harm: how many to play")
+parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):

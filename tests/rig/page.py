@@ -114,6 +114,12 @@ class Chat:
         self.id, self.last = self.id or started["chat_id"], replies[0]
         return replies[0] if len(replies) == 1 else replies
 
+    def press_continue(self):
+        messages = [*self.history, {"role": "assistant", "content": self.last.text}]
+        body = {"model": self.models[0], "messages": messages, "stream": True, "params": self.params}
+        body |= {"session_id": self.page.socket.get_sid(), "chat_id": self.id, "id": self.last.id}
+        self.page.call("/api/chat/completions", body | {"assistant_message_id": self.last.id})
+
     def _save_as_older_pages_do(self, asked, reply):
         self.id = self.id or self.page.call("/api/v1/chats/new", {"chat": {"history": {"messages": {}}}})["id"]
         if not self.id.startswith("local:"):

@@ -46,7 +46,7 @@ def test_a_desktop_that_wavers_does_not_move_a_small_model_on_a_full_card(versio
 
 def test_a_little_growth_beside_a_large_model_moves_nothing_but_a_strict_limit_does():
     world = World("mistral-24b", 16 * GIB, "0.32.15")
-    world.context = 4096
+    world.other = 500 * MIB
     world.chat(options={"num_ctx": 4096})
     world.other += 100 * MIB
     assert world.chat(options={"num_ctx": 4096}).action is Action.KEEP and world.layers == 41

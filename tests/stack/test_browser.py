@@ -62,7 +62,7 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
 
     browser.get_by_label("Valves").click()
     browser.get_by_role("button", name="Default").first.click()
-    browser.get_by_placeholder("Memory limit (%)").fill("92")
+    browser.get_by_placeholder("Memory limit (%)").fill("0.92")
     picture(browser, "valves")
     browser.get_by_role("button", name="Save").click()
     wait_for(lambda: webui.admin.valves("gpu_scaler").get("scaling_start") == 92)
@@ -88,3 +88,14 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
     browser.keyboard.press("Enter")
     expect(browser.get_by_text("Recent decisions")).to_be_visible()
     picture(browser, "report")
+
+    webui.set_valves(intercept_requests=False)
+    browser.goto(f"/?models={SMOL}")
+    browser.locator("#chat-input").fill("gpu-scaler status")
+    browser.keyboard.press("Enter")
+    for _ in ("as it comes", "as it was saved"):
+        expect(browser.get_by_text("No model was asked")).to_be_visible()
+        expect(browser.locator("strong", has_text="GPU Scaler")).to_be_visible()
+        expect(browser.get_by_text("Recent decisions")).to_be_visible()
+        picture(browser, "report-from-the-hooks")
+        browser.reload()

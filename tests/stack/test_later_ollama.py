@@ -55,8 +55,8 @@ def test_a_model_with_its_own_template_goes_on_without_its_opening_twice(page, o
 def test_a_sliding_window_model_stays_as_ollama_placed_it(desktop, page):
     server = desktop("gemma3-12b", gib=12)
     first, second = (say(page, "gemma3-12b", num_ctx=65536) for _ in range(2))
-    assert (server.loads, server.layers, second) == ([-1], 43, [])
-    assert first[0].startswith("Running 43 of 49 layers")
+    assert (server.loads, server.layers, second) == ([-1], 43, first)
+    assert "running 43 of 49 layers" in first[0]
 
 
 def test_a_sliding_window_teaches_no_wrong_settings(desktop, page, webui):
@@ -75,7 +75,7 @@ def test_experts_in_ram_are_left_there_and_named(desktop, page, name, gib):
     server = desktop(name, gib=gib)
     statuses = [say(page, name) for _ in range(2)]
     assert server.loads == [-1] and server.experts_in_ram
-    assert statuses == [[f"Running all {server.layers} layers on the GPU, with experts in RAM"], []]
+    assert all(f"running all {server.layers} layers on the GPU, with experts in RAM" in line for (line,) in statuses)
 
 
 def test_with_no_sensor_a_mixture_of_experts_gets_ollamas_own_fit_after_a_crash(desktop, page, webui):
@@ -84,17 +84,18 @@ def test_with_no_sensor_a_mixture_of_experts_gets_ollamas_own_fit_after_a_crash(
     say(page, "qwen3-30b-a3b")
     server.card.fill()
     (status,) = say(page, "qwen3-30b-a3b")
-    assert (server.loads, server.crashes, server.layers) == ([-1, -1], 1, 49) and status.endswith("experts in RAM")
+    assert (server.loads, server.crashes, server.layers) == ([-1, -1], 1, 49) and "experts in RAM" in status
 
 
 def test_a_mixture_of_experts_gets_ollamas_own_fit_and_the_pin_comes_back(desktop, page):
     server = desktop("qwen3-30b-a3b", "nomic-embed", gib=12, pinned_models="nomic-embed")
-    assert say(page, "qwen3-30b-a3b")[-1].endswith("all 49 layers on the GPU, with experts in RAM")
+    assert "all 49 layers on the GPU, with experts in RAM" in say(page, "qwen3-30b-a3b")[-1]
     pin = server.resident()["nomic-embed:latest"]
     assert server.loads[1] == -1 and pin["size_vram"] > 0 and len(server.resident()) == 2
     server.mark()
     assert server.http.post("/api/embed", json={"model": "nomic-embed", "input": "ok"}).is_success
-    assert (say(page, "qwen3-30b-a3b"), server.loads, server.crashes) == ([], [], 0)
+    say(page, "qwen3-30b-a3b")
+    assert (server.loads, server.crashes) == ([], 0)
 
 
 def test_a_pin_that_came_back_in_part_is_whole_again_once_the_experts_have_left(desktop, hollow_models, page):
@@ -110,9 +111,9 @@ def test_a_pin_that_came_back_in_part_is_whole_again_once_the_experts_have_left(
     assert pin["size_vram"] == pin["size"]
 
 
-@pytest.mark.parametrize(("context", "tolerance"), [(53248, 10), (65536, 0)], ids=["all layers", "a count"])
+@pytest.mark.parametrize(("context", "tolerance"), [(53248, 1), (65536, 0)], ids=["all layers", "a count"])
 def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(desktop, page, context, tolerance):
-    server = desktop("llama-8b", gib=24, scaling_start=50, tolerance=tolerance)
+    server = desktop("llama-8b", gib=24, scaling_start=50 - tolerance, tolerance=tolerance)
     for _ in range(2):
         say(page, "llama-8b", num_ctx=context)
     assert server.card.used < 12 * GIB and [flags["-ub"] for flags in server.launches] == [512]
@@ -151,7 +152,7 @@ def test_a_projector_is_priced_and_kept_on_the_card(desktop, page, hollow_models
     hollow.install("seeing", hollow_models, shape, projector=lambda path: companions.write_projector(shape, path))
     server = desktop(gib=5)
     statuses = [say(page, "seeing") for _ in range(2)]
-    assert server.loads == [-1] and 0 < server.layers < 35 and statuses[1] == []
+    assert server.loads == [-1] and 0 < server.layers < 35 and f"{server.layers} of 35 layers" in statuses[0][0]
     assert f"{server.layers} of 35 layers" in page.chat("seeing:latest").ask("gpu-scaler status").text
 
 

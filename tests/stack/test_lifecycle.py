@@ -17,6 +17,7 @@ from vram_estimator import InputError
 
 ROOT = Path(__file__).parents[2]
 SOURCE = FUNCTION_FILE.read_text()
+STRICT_VALVES = "class AdminValves(LenientValves)", "class AdminValves(BaseModel)"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
 
@@ -55,7 +56,7 @@ def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page
     # Its Filter cannot work, and its valves refuse the saved value. Open WebUI makes the Filter before it finds that.
     broken = patched(SOURCE, "self._recent_chats, self._hooks = RecentChats(), Hooks()", "self._recent_chats = None")
     with pytest.raises(InputError, match="refused"):
-        webui.admin.install(patched(broken, "limits=(0, 10),", "limits=(3, 10),"))
+        webui.admin.install(patched(patched(broken, "limits=(0, 10),", "limits=(3, 10),"), *STRICT_VALVES))
     assert attempts(webui, scripted, page) == [3, 3]
 
     webui.toggle()

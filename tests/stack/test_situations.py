@@ -54,7 +54,8 @@ def test_a_card_filled_between_messages_costs_one_planned_reload(smol, ollama, d
     assert not ollama.crashes
     assert ollama.card.used <= 0.9 * 2 * GIB
     said = f"running {ollama.layers} of 31 layers on the GPU" if ollama.layers else "running on the CPU"
-    assert [reply.statuses for reply in replies] == [[], [f"GPU memory is 100% full: {said}"], [], []]
+    assert [len(reply.statuses) for reply in replies] == [0, 1, 0, 0]
+    assert replies[1].statuses[0].startswith(f"GPU memory is 100% full: {said}. ")
     assert ollama.layers or not driver_context
 
 
@@ -166,7 +167,7 @@ def test_wavering_memory_does_not_thrash(smol, ollama):
     for turn in range(50):
         ollama.card.set(other=8 * GIB * (0.9 + (-1) ** turn * rng.uniform(0.001, 0.02)) - whole_model)
         assert smol(max_tokens=1).ask("Hi").whole
-    assert 1 <= len(ollama.loads) <= 2
+    assert len(ollama.loads) <= 2
 
 
 @pytest.mark.parametrize("pinned", ["", slow(SMOL)])

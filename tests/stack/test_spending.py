@@ -113,7 +113,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
     with Page(webui) as page:
         advice = say(page, "a").statuses
         assert not wholly_on_gpu(server)
-        assert "The context takes 512 MiB" in advice[0] and "a context of" in advice[0]
+        assert "The context takes 512 MiB" in advice[0] and "a context (num_ctx) of" in advice[0]
         webui.set_valves(grow_context=True)
         server.mark()
         chat, counts, contexts = page.chat("a:latest", **hollow.SHORT_REPLY), [], []
@@ -138,7 +138,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
 def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page, by_engine):
     server = hollow_ollama("llama-8b", total=8 * GIB)
     server.card.set(runtime=300 * MIB)
-    webui.set_valves(cooldown_seconds=0)
+    webui.set_valves(cooldown_seconds=0, seek_more_layers=True)
     say(page, "llama-8b", num_ctx=32768)
     assert server.layers == by_engine(20, 27)
     say(page, "llama-8b", num_ctx=32768)

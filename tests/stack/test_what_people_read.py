@@ -1,0 +1,61 @@
+"""Status lines, errors and the report, as they reach the page."""
+
+from rig.card import GIB
+from rig.page import Page
+from rig.process import wait_for
+from rig.scripted import MODEL, OUT_OF_MEMORY, Fault, counted
+
+HIDE_LINES = "/api/v1/functions/id/gpu_scaler/valves/user/update"
+
+
+def test_a_user_who_hides_status_lines_uses_up_nobody_elses(webui, scripted, page):
+    scripted.card.fill(leave=GIB)
+    with Page(webui, webui.add_user("quiet")) as quiet:
+        quiet.call(HIDE_LINES, {"show_status": False})
+        assert quiet.chat(MODEL).ask().statuses == []
+    chat = page.chat(MODEL)
+    (line,), later = chat.ask().statuses, chat.ask().statuses
+    assert line.startswith("Other programs hold 1.0 GiB of the GPU: running") and later == []
+    assert [said.endswith(line) for said in webui.said()] == [True]
+
+
+def test_a_saved_error_ends_with_a_continue_that_works(webui, scripted, page):
+    webui.set_valves(max_retries=0)
+    scripted.faults = [Fault(tokens=7)]
+    broken = (chat := page.chat(MODEL)).ask("count 1000 1020")
+    assert broken.saved["error"] == {"content": OUT_OF_MEMORY}
+    chat.press_continue()
+    wait_for(lambda: counted(1019, 1020) in str(broken.saved), 20)
+    assert not broken.saved["error"]
+
+
+def test_valves_are_taken_as_typed_and_mistakes_are_named_until_they_are_mended(webui, scripted, page):
+    webui.set_valves(scaling_start=150, cooldown_seconds="2m", pinned_models="countre")
+    assert webui.admin.valves("gpu_scaler") == {
+        "scaling_start": 150,
+        "cooldown_seconds": 120,
+        "pinned_models": "countre",
+    }
+    reply = page.chat(MODEL).ask()
+    limit, pin = reply.statuses
+    assert reply.whole and "'Memory limit (%)' is ignored: '150'" in limit and "countre:latest" in pin
+    webui.set_valves(scaling_start="lots")
+    report = page.chat(MODEL).ask("gpu-scaler status").text
+    assert "'lots'" in report and "150" not in report.partition("Mistakes")[2] and "countre" not in report
+    webui.set_valves(scaling_start="85%")
+    assert "Mistakes" not in page.chat(MODEL).ask("gpu-scaler status").text
+
+
+def test_a_lowered_model_is_put_back_after_uninstalling(webui, scripted, page):
+    scripted.card.set(total=4 * GIB)
+    for waits_for_a_chat in (True, False):
+        webui.admin.install()
+        assert page.chat(MODEL).ask().whole
+        scripted.card.fill()
+        assert page.chat(MODEL).ask().whole and scripted.loaded.layers < 17
+        scripted.card.set(other=0)
+        webui.admin.uninstall()
+        webui.models()
+        if not waits_for_a_chat:
+            wait_for(lambda: not scripted.runners, 20)
+        assert page.chat(MODEL).ask().whole and scripted.loaded.layers == 17
