@@ -529,8 +529,8 @@ class AdminValves(LenientValves):
         default=10,
         limits=(0, 100),
         title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until another program takes more "
-        "memory. 0 makes the limit strict.",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
     )
     scaling_step: int = _number(
         default=3,
@@ -7331,6 +7331,7 @@ def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
 
 # A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
 _DOUBT_PERCENT = 10
+_LEAST_ROOM_TO_START_BYTES = 256 * MIB
 
 
 def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
@@ -7341,6 +7342,8 @@ def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
         room = replace(room, memory=room.memory.after_freeing(facts.neighbour_bytes))
     if facts.ceiling is not None:
         return Proposal(Method.AS_ASKED, limits.allowed_layers, Cause.USER) if _may_fit(facts, limits, room) else None
+    if _cannot_even_start(room):
+        return count_in(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
     is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
     if (is_misled and not room.tolerates_own_fit) or limits.are_too_few(room.own_fit):
         return None
@@ -7357,6 +7360,11 @@ def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
     if not (facts.neighbours and facts.last_load and room.sizing.engine.fits_itself):
         return False
     return growth_bytes(facts, facts.last_load, room.memory) > CALM_RANGE_BYTES
+
+
+def _cannot_even_start(room: Room) -> bool:
+    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
+    return room.sizing.engine.fits_itself and max(room.memory.room_bytes) < _LEAST_ROOM_TO_START_BYTES
 
 
 def _may_fit(facts: Facts, limits: Limits, room: Room) -> bool:
@@ -7685,20 +7693,23 @@ def _is_in_doubt(facts: Facts, count: int) -> bool:
 #
 # These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
 #
-# 1. A model that has to be loaded anyway is left to Ollama's own fit. It gets a count only if that fit would pass a
-#    limit, or if more layers are known to fit: by a measured load, or beside other models.
+# 1. A model that has to be loaded anyway is left to Ollama, unless hands_off.py finds cause to step in. Then it gets a
+#    count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
 # 2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-#    once another program grows, or the card begins to spill on Windows.
+#    once other programs have outgrown a desktop's wavering and as much again would not fit, once they have left nothing
+#    to compute in, or once the card begins to spill on Windows.
 # 3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
 #    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-# 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself. With a sensor, the gain
-#    must be seen to last through the wait. A model so far down that the request would be refused needs only the gain,
-#    if a sensor shows that, or if it was another user's num_gpu that put it there.
+# 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
+#    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
+#    request would be refused needs only the gain, if a sensor shows that, or if it was another user's num_gpu that put
+#    it there.
 # 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
 #    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 # 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
 # 7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-# 8. From Ollama 0.30 on, a model that it fitted by itself is not raised until a sensor, if any, shows freed memory.
+# 8. A model that Ollama fitted by itself is not raised until other programs have given back more than they do on a
+#    calm day, unless the admin seeks more layers. without_sensor.py says what stands in for that with no reading.
 # 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 # 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 #

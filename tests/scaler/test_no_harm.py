@@ -159,3 +159,10 @@ def test_a_users_count_that_fits_replaces_ollamas_cautious_fit():
     world.chat(options={"num_ctx": 32768})
     world.chat(options={"num_ctx": 32768}, ceiling=25)
     assert world.loads == [None, 25]
+
+
+def test_llama_server_is_not_started_on_a_card_with_nothing_free():
+    world = World(version="0.32.15")
+    world.fill()
+    world.chat()
+    assert world.loads == [0]

@@ -26,7 +26,7 @@ from soak.tap import Tap
 MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
 # name -> (a line of the function, what it is changed to)
 PLANTS = {
-    "repeat": ("self._held, self.calls_tools, self._repeats = [], False, 0", "self.calls_tools = False"),
+    "repeat": ("self._held, self._held_calls, self._earlier_calls,", "_, self._held_calls, self._earlier_calls,"),
     "leak": ("state.leases.pop(owner, None)", "state.leases.get(owner)"),
 }
 # Open WebUI's own database refuses a write after 5 s of waiting, which 25 chats on a busy machine can reach.

@@ -49,8 +49,8 @@ class AdminValves(LenientValves):
         default=10,
         limits=(0, 100),
         title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until another program takes more "
-        "memory. 0 makes the limit strict.",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
     )
     scaling_step: int = _number(
         default=3,

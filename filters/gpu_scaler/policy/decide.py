@@ -2,20 +2,23 @@
 
 These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
 
-1. A model that has to be loaded anyway is left to Ollama's own fit. It gets a count only if that fit would pass a
-   limit, or if more layers are known to fit: by a measured load, or beside other models.
+1. A model that has to be loaded anyway is left to Ollama, unless hands_off.py finds cause to step in. Then it gets a
+   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
 2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once another program grows, or the card begins to spill on Windows.
+   once other programs have outgrown a desktop's wavering and as much again would not fit, once they have left nothing
+   to compute in, or once the card begins to spill on Windows.
 3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself. With a sensor, the gain
-   must be seen to last through the wait. A model so far down that the request would be refused needs only the gain,
-   if a sensor shows that, or if it was another user's num_gpu that put it there.
+4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
+   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
+   request would be refused needs only the gain, if a sensor shows that, or if it was another user's num_gpu that put
+   it there.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
 7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-8. From Ollama 0.30 on, a model that it fitted by itself is not raised until a sensor, if any, shows freed memory.
+8. A model that Ollama fitted by itself is not raised until other programs have given back more than they do on a
+   calm day, unless the admin seeks more layers. without_sensor.py says what stands in for that with no reading.
 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 

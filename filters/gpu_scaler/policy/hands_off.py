@@ -6,11 +6,13 @@ from gpu_scaler.domain.state import Cause
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, growth_bytes
-from gpu_scaler.policy.proposal import Method, Proposal, own_fit_in
+from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
 from gpu_scaler.policy.room import Room
+from vram_estimator.units import MIB
 
 # A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
 _DOUBT_PERCENT = 10
+_LEAST_ROOM_TO_START_BYTES = 256 * MIB
 
 
 def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
@@ -21,6 +23,8 @@ def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
         room = replace(room, memory=room.memory.after_freeing(facts.neighbour_bytes))
     if facts.ceiling is not None:
         return Proposal(Method.AS_ASKED, limits.allowed_layers, Cause.USER) if _may_fit(facts, limits, room) else None
+    if _cannot_even_start(room):
+        return count_in(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
     is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
     if (is_misled and not room.tolerates_own_fit) or limits.are_too_few(room.own_fit):
         return None
@@ -37,6 +41,11 @@ def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
     if not (facts.neighbours and facts.last_load and room.sizing.engine.fits_itself):
         return False
     return growth_bytes(facts, facts.last_load, room.memory) > CALM_RANGE_BYTES
+
+
+def _cannot_even_start(room: Room) -> bool:
+    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
+    return room.sizing.engine.fits_itself and max(room.memory.room_bytes) < _LEAST_ROOM_TO_START_BYTES
 
 
 def _may_fit(facts: Facts, limits: Limits, room: Room) -> bool:
