@@ -35,6 +35,7 @@ class Decision:
     teaches: bool = False
     # It keeps the placement only because this is a bad moment for a raise.
     defers_raise: bool = False
+    is_makeshift: bool = False
 
 
 def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:

@@ -108,6 +108,48 @@ class Claimed:
 
     owner: str
     size_bytes: int
+    purpose: str = "another program"
+    # None is as long as a lease.
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class RoomWanted:
+    """The claims are to be made good. This and `Watched` come with a request that names no model."""
+
+    request: Request
+    # Until then, it waits for models that are answering.
+    patient_until: float
+    moves_pins: bool = False
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The keeper has looked at the cards. Its request's id names its worker."""
+
+    request: Request
+    # (time, bytes free) of the last seconds, in which no model has come or gone.
+    free_lately: tuple[tuple[float, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class ImageDrawn:
+    need_bytes: int
+
+
+@dataclass(frozen=True)
+class GeneratorFreed:
+    """An image generator has given back its memory for this request's sake."""
+
+    request: Request
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The keeper has loaded a model again, and has shortened its keep-alive."""
+
+    request: Request
+    usual_keep_seconds: int
 
 
 @dataclass(frozen=True)
@@ -129,6 +171,8 @@ class Unloaded:
     """A model left because the filter asked it to."""
 
 
-ModelEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished | PinDue | PinLoaded
-ServerEvent = Tick | Claimed | Renewed | Released | Unloaded
-Event = ModelEvent | ServerEvent
+LoadEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished
+ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned
+CardEvent = RoomWanted | Watched
+ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
+Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent

@@ -63,6 +63,10 @@ class Model:
         profile = self.description.profile
         return (engine_for(profile, parse_version(self.ollama_version)) if profile else Engine.LLAMA_RUNNER).traits
 
+    @property
+    def embeds(self) -> bool:
+        return bool(self.description.profile and self.description.profile.embeds)
+
     def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
         """Kept, since a sizing remembers the figures that it has worked out."""
         key = settings, overhead_bytes, reserve_bytes

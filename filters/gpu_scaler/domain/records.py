@@ -9,6 +9,8 @@ from gpu_scaler.domain.state import Lesson, Placement
 
 
 class Audience(Enum):
+    # It is for the caller alone.
+    NOBODY = auto()
     # The log, at debug level.
     DEVELOPER = auto()
     # The log.
@@ -114,4 +116,33 @@ class PinBlocked:
         return self.obstacle
 
 
-Record = Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+@dataclass(frozen=True)
+class SentAway:
+    model: str
+    reason: str
+    only_observed: bool = False
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: unloading an idle model ({self.model})"
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Leads:
+    """This worker's keeper is the one in charge."""
+
+    # Models that are to be loaded again.
+    due_back: tuple[str, ...] = ()
+    audience = Audience.NOBODY
+
+
+Record = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked

@@ -17,6 +17,7 @@ class Role(Enum):
     TRAILING_TASK = auto()
     # One that belongs to no chat on this model.
     LONE_TASK = auto()
+    EMBEDDING = auto()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,8 @@ from gpu_scaler.domain.options import RunnerOptions
 
 # A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
 UNSIZED_LAYERS = 1
+# The size of a claim on all that there is.
+WHOLE_CARD_BYTES = 1 << 50
 
 
 class Cause(StrEnum):
@@ -81,6 +83,8 @@ class _Plan(Stored):
     cause: Cause
     reason: str = ""
     made_at: float
+    # It makes do for the moment, beside a claim or a model in use, and is replaced with no wait once that is over.
+    is_makeshift: bool = False
 
 
 class _Progress(Stored):
@@ -100,6 +104,8 @@ class _Progress(Stored):
     is_logged: bool = False
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
+    # Ollama's own keep-alive, if the keeper has shortened it. Ollama would go on using the shorter one.
+    usual_keep_seconds: int = 0
 
 
 class _Footprint(Stored):
@@ -192,6 +198,12 @@ class ModelState(Stored):
     # Since when requests have had no reading.
     blind_since: float | None = None
     used_at: float = 0
+    # Since when it has been asked with hardly a pause.
+    in_demand_since: float = 0
+    # A load of it was seen to push a larger model out.
+    displaces: bool = False
+    # It was unloaded for another program, and Ollama would have kept it until then.
+    sent_away_until: float = 0
     demands: dict[str, Demand] = {}
     # Requests under way -> when they stop counting, in case their worker died.
     leases: dict[str, float] = {}
@@ -212,6 +224,15 @@ class Claim(Stored):
     model: str = ""
     # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
     room_bytes: int = 0
+    # For anything but a load, what it is for, in words that users are shown.
+    purpose: str = ""
+
+
+class Leader(Stored):
+    """The worker whose keeper watches the cards."""
+
+    name: str
+    until: float
 
 
 class SteadyReading(Stored):
@@ -228,6 +249,11 @@ class ServerState(Document):
     steady: SteadyReading | None = None
     # The cards just after the last load.
     baseline: Baseline | None = None
+    keeper: Leader | None = None
+    # When a claim last ended, or a model was last sent away.
+    handed_over_at: float = 0
+    # The most that an image has needed, with earlier images counting for less. 0 before the first.
+    image_bytes: int = 0
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0

@@ -2,8 +2,11 @@
 
 import re
 
+from vram_estimator.units import InputError
+
 # With three digits after it, a comma may as well mark thousands.
 _DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
+_LONGEST_SECONDS = 7 * 86400
 _SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
 
 
@@ -30,3 +33,10 @@ def as_seconds(value: object) -> object:
         if (number := _number_before(units, value)) is not None:
             return number * seconds
     return value
+
+
+def parse_seconds(text: str) -> float:
+    seconds = as_seconds(text)
+    if not isinstance(seconds, float) or not 0 < seconds <= _LONGEST_SECONDS:
+        raise InputError(f"{text[:40]!r} is not a time of up to a week; write it like 90m or 2h")
+    return seconds

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, field_validator
 
 from gpu_scaler.domain.lenient import LenientValves
-from gpu_scaler.domain.names import model_key
+from gpu_scaler.domain.names import model_key, server_key
 from gpu_scaler.domain.sources import Source, parse_sources
 from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
@@ -29,12 +29,18 @@ def _parse_fit_target(text: str) -> int:
     return parse_size(text)
 
 
+def _parse_image_server(text: str) -> str:
+    return "none" if text.lower() == "none" else server_key(text)
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
     default_context: int
     gpu_overhead_bytes: int | None
     fit_target_bytes: int | None
+    # The key of an Ollama, or "none". Empty if addresses are to tell.
+    image_server: str
     problems: list[str]
 
 
@@ -89,6 +95,18 @@ class AdminValves(LenientValves):
         title="Unload idle models first",
         description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
         "other programs share this Ollama. On by default.",
+    )
+    share_gpu: bool = Field(
+        default=True,
+        title="Share the GPU",
+        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
+        "embeddings from pushing out a model in use. On by default.",
+    )
+    image_server: str = Field(
+        default="",
+        title="Ollama beside the image generator",
+        description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
+        "`none` if they look as if they do, but do not.",
     )
     seek_more_layers: bool = Field(
         default=False,
@@ -183,7 +201,7 @@ class AdminValves(LenientValves):
     _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
 
     @field_validator(
-        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", mode="before"
+        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", "image_server", mode="before"
     )
     @classmethod
     def _as_text(cls, value: object) -> str:
@@ -209,7 +227,8 @@ class AdminValves(LenientValves):
         context = self._parsed("default_context", parse_tokens, problems) or 0
         gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
         fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, problems)
+        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, problems)
 
     @property
     def pins(self) -> list[str]:

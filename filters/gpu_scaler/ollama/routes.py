@@ -10,8 +10,9 @@ class Route:
     path: str
     # The field that holds what the model is asked. A request without it only loads or unloads the model.
     input_field: str
-    # Whether the filter places and retries the requests that Open WebUI sends there.
-    is_protected: bool = False
+    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
+    takes_options: bool = True
+    embeds: bool = False
     # Whether a streamed reply that broke off can be continued.
     can_continue: bool = False
 
@@ -20,11 +21,25 @@ class Route:
         return bool(payload.get(self.input_field)) and not runs_in_the_cloud
 
 
-CHAT = Route("/api/chat", "messages", is_protected=True, can_continue=True)
-GENERATE = Route("/api/generate", "prompt", is_protected=True)
-EMBED = Route("/api/embed", "input")
-ROUTES = (CHAT, GENERATE, EMBED)
+CHAT = Route("/api/chat", "messages", can_continue=True)
+GENERATE = Route("/api/generate", "prompt")
+EMBED = Route("/api/embed", "input", embeds=True)
+OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
+OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
+OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
+ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
+ROUTES = (
+    CHAT,
+    GENERATE,
+    EMBED,
+    Route("/api/embeddings", "prompt", embeds=True),
+    Route("/v1/embeddings", "input", takes_options=False, embeds=True),
+    OPENAI_CHAT,
+    OPENAI_COMPLETIONS,
+    OPENAI_RESPONSES,
+    ANTHROPIC_MESSAGES,
+)
 
 
 def protected_route(url: str) -> Route | None:
-    return next((route for route in ROUTES if route.is_protected and url.endswith(route.path)), None)
+    return next((route for route in ROUTES if url.endswith(route.path)), None)

@@ -89,12 +89,13 @@ def description_from(reply: Mapping[str, Any]) -> Description:
     )
 
 
-class _CalledFunction(BaseModel):
+class CalledFunction(BaseModel):
     name: str = ""
+    arguments: Any = None
 
 
 class _ToolCall(BaseModel):
-    function: _CalledFunction = _CalledFunction()
+    function: CalledFunction = CalledFunction()
 
 
 class _ReplyMessage(BaseModel):
@@ -110,7 +111,9 @@ class ReplyLine(BaseModel):
     response: str | None = None
     thinking: str | None = None
     done: bool | None = None
+    done_reason: str | None = None
     prompt_eval_count: int | None = None
+    eval_count: int | None = None
     error: Any = None
     status: Any = None
 
@@ -123,8 +126,8 @@ class ReplyLine(BaseModel):
         return (self.message.thinking if self.message else self.thinking) or ""
 
     @property
-    def tool_names(self) -> list[str]:
-        return [call.function.name for call in self.message.tool_calls or ()] if self.message else []
+    def calls(self) -> list[CalledFunction]:
+        return [call.function for call in self.message.tool_calls or ()] if self.message else []
 
 
 class RenderedPrompt(BaseModel):

@@ -104,6 +104,8 @@ def _lift(limits: Limits, failed: Placement) -> Proposal:
 
 
 def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
+    if facts.claimed_for:
+        return Proposal(Method.PROBE, 0, Cause.FAILURE, retry.why)
     if not facts.sizing:
         return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
     if retry.is_first and limits.prefers_own_fit:
@@ -114,7 +116,7 @@ def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
 def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
     failed = retry.failed
     is_tight = not room.fits_under_limit(failed.layers)
-    if is_tight and (proposal := eviction(facts, retry.why)):
+    if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
         return proposal
     another_grew = has_grown(facts, failed, room.memory)
     no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)

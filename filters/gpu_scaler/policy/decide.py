@@ -15,7 +15,9 @@ These rules hold together. `_propose` shows the order in which they are tried. R
    it there.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
-6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
+6. Memory that is claimed counts as taken for every count. A claim for another load moves no loaded model. One for
+   an image or a program does, and a small job takes only what a larger model in use has left. Those placements are
+   replaced with no wait once their cause is over. making_do.py has these rules, which come before all others.
 7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
 8. A model that Ollama fitted by itself is not raised until other programs have given back more than they do on a
    calm day, unless the admin seeks more layers. without_sensor.py says what stands in for that with no reading.
@@ -25,6 +27,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 after_failure.py has the rules for retries.
 """
 
+from gpu_scaler.policy.making_do import after_making_do, outside_a_claim, the_small_way
 from gpu_scaler.domain.decision import Action, Decision
 from gpu_scaler.domain.state import Cause
 from gpu_scaler.policy.after_failure import after_failure
@@ -54,6 +57,8 @@ def unchanged(facts: Facts) -> Decision:
 def _propose(facts: Facts, limits: Limits) -> Proposal:
     if facts.failed:
         return after_failure(facts, limits, facts.failed)
+    if proposal := outside_a_claim(facts, limits) or the_small_way(facts, limits) or after_making_do(facts, limits):
+        return proposal
     user_changed_count = _has_user_changed_count(facts, limits)
     if not limits.room:
         return blind_proposal(facts, limits, user_changed_count)

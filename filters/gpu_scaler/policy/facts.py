@@ -21,6 +21,7 @@ class Neighbour:
     pinned: bool = False
     busy: bool = False
     used_at: float = 0.0
+    is_partial: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Facts:
     # What others have been promised, and how much of that is still free on the cards.
     claimed_bytes: int = 0
     unmet_claim_bytes: int = 0
+    # What a claim that is not for a load, and that has still to be taken up, is for. Empty if there is none.
+    claimed_for: str = ""
     lessons: tuple[Lesson, ...] = ()
     # The user's or the Modelfile's num_gpu.
     ceiling: int | None = None
@@ -60,6 +63,8 @@ class Facts:
     others_most_room_bytes: int = 0
     # The request is not a background task that follows its chat, or that has none.
     is_for_a_chat: bool = True
+    # It is a title or an embedding, and not part of a long run of those.
+    is_small_job: bool = False
     # Another request is using the model, or another model is loading.
     is_server_busy: bool = False
 

@@ -18,6 +18,10 @@ def is_kept_for_ever(row: Resident, now: float) -> bool:
     return row.expires_at - now > 2 * _CENTURY_SECONDS
 
 
+def keep_alive_until(until: float, now: float) -> int:
+    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
+
+
 def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
     return max((row.expires_at - now for row in rows), default=0)
 

@@ -90,13 +90,14 @@ class Limits:
                 "Try again later, or choose a smaller model."
             )
         return Decision(
-            action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches, proposal.defers_raise
+            action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches, proposal.defers_raise, proposal.is_makeshift
         )
 
     def _is_held_to_least_share(self, proposal: Proposal) -> bool:
         if self._facts.failed:
             return proposal.cause is Cause.FAILURE and proposal.method in (Method.COUNT, Method.PROBE)
-        return proposal.method is not Method.EVICT
+        takes_the_small_way = proposal.is_makeshift and self._facts.is_small_job
+        return proposal.method is not Method.EVICT and not takes_the_small_way
 
     def _how(self, proposal: Proposal) -> tuple[Action, int, int | None]:
         """The action, the layers that will be on the GPU, and the num_gpu to send."""

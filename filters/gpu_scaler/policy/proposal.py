@@ -37,6 +37,7 @@ class Proposal:
     model: str = ""
     teaches: bool = False
     defers_raise: bool = False
+    is_makeshift: bool = False
 
 
 def keep_because(reason: str) -> Proposal:

@@ -1,5 +1,6 @@
 """Why a model runs with fewer layers than it could have, and what would help. No I/O."""
 
+from gpu_scaler.policy.making_do import claim_reason
 from dataclasses import dataclass, replace
 
 from gpu_scaler.domain.records import Explanation
@@ -46,6 +47,8 @@ def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
     limits = Limits(facts)
     if placement.cause is Cause.USER:
         return _Hindrance("Another chat set num_gpu", _RETURNS)
+    if facts.claimed_for:
+        return _Hindrance(claim_reason(facts.claimed_for), f"{_RETURNS} after that")
     if limits.room:
         return _as_the_cards_show(facts, limits, limits.room, placement)
     if placement.is_lowered:

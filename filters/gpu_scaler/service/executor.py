@@ -1,5 +1,6 @@
 """Plays one request's events: each goes through `step` in the store, its records are printed, its effects are done."""
 
+from gpu_scaler.domain.valves import AdminValves
 import asyncio
 import logging
 import time
@@ -35,7 +36,7 @@ from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.measurement import probed_load
 from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.step import step
+from gpu_scaler.transitions.step import THE_CARDS, step
 from vram_estimator.listing import Load
 
 # After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
@@ -104,9 +105,11 @@ class Executor:
         return records
 
     async def _print(self, record: Record) -> None:
+        if record.audience is Audience.NOBODY:
+            return
         if record.audience is not Audience.USER:
             level = logging.DEBUG if record.audience is Audience.DEVELOPER else logging.INFO
-            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model, self.server.key, record)
+            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model or THE_CARDS, self.server.key, record)
         elif self.tell:
             await self.tell(str(record))
 
@@ -188,6 +191,12 @@ class Observer(Executor):
 
     async def _perform(self, effect: Effect) -> Event | None:
         return await super()._perform(effect) if isinstance(effect, Sample) else None
+
+
+def for_the_cards(owner: str, valves: AdminValves, server: Server, store: Store) -> Executor:
+    """For events that concern no one model."""
+    request = Request(id=owner, model="", valves=valves)
+    return executor_kind(request)(request, server, store)
 
 
 def executor_kind(request: Request) -> type[Executor]:

@@ -1,5 +1,9 @@
 """The course of one request: it is placed, it starts, it is placed again if it fails, and it ends."""
 
+from gpu_scaler.domain.events import Returned
+from gpu_scaler.domain.options import reloading_options
+from gpu_scaler.policy.keep_alive import FOR_EVER, is_kept_for_ever, keep_alive_until
+from gpu_scaler.service.images import IdleGenerators
 import asyncio
 import hashlib
 import time
@@ -50,22 +54,28 @@ class Origin:
     role: Role = Role.CHAT
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
+    # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
+    takes_options: bool = True
     # Shows a status line.
     tell: Tell | None = None
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What the jobs of one worker have in common."""
+
+    store: Store
+    pins: Pins
+    farewell: Farewell
+    generators: IdleGenerators
+
+
 class Job:
     def __init__(
-        self,
-        valves: AdminValves,
-        server: Server,
-        store: Store,
-        pins: Pins,
-        farewell: Farewell,
-        payload: Mapping[str, Any],
-        origin: Origin,
+        self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
-        self.server, self.payload, self._valves, self._pins = server, payload, valves, pins
+        self.server, self.payload, self._valves, self._shared = server, payload, valves, shared
+        self._may_grow_context = valves.grow_context and origin.takes_options and origin.role is not Role.EMBEDDING
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
         request = Request(
@@ -77,9 +87,9 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
-        bring_back_pins = partial(pins.load_beside, request, server)
-        self._executor = executor_kind(request)(request, server, store, origin.tell, bring_back_pins, farewell)
-        self._conversation = Conversation(store, server.key, request, origin.is_chat)
+        bring_back_pins = partial(shared.pins.load_beside, request, server)
+        self._executor = executor_kind(request)(request, server, shared.store, origin.tell, bring_back_pins, shared.farewell)
+        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
 
@@ -110,13 +120,15 @@ class Job:
         if self.model.missing or self.model.description.foreign:
             return False
         executor.request = self._conversation.with_lesson(executor.request)
-        if self.acts and self._valves.grow_context:
+        if self.acts and self._may_grow_context:
             executor.request = await self._conversation.with_rung(
                 executor.request, self.payload, self.model.description
             )
-        if self.acts and await self._pins.load_due(executor.request, self.server, executor.observation, executor.tell):
+        if self.acts and await self._shared.pins.load_due(executor.request, self.server, executor.observation, executor.tell):
             await executor.look(steady=True)
         await self._study_foreign_load()
+        with failing_open("cannot ask an image generator for its memory"):
+            await self._shared.generators.free_for(executor)
         await self._ask_for_placement()
         return True
 
@@ -131,6 +143,26 @@ class Job:
     async def _ask_for_placement(self) -> None:
         self._executor.lease.hold()
         await self._executor.play(Requested(self._executor.request, time.time()))
+
+    async def preload(self, even_if_plain: bool = False) -> None:
+        """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
+        name, placed = self._executor.request.model, self.placed_payload()
+        options, keep_alive = reloading_options(placed.get("options") or {}), placed.get("keep_alive")
+        is_still_to_load = self.placement is not None and self.placement.settled_at is None
+        if self.acts and (even_if_plain or keep_alive is not None or (is_still_to_load and options)):
+            await self.server.client.load(name, options, keep_alive, self.model.embeds)
+
+    async def limit_stay(self, until: float) -> None:
+        """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
+        executor, now = self._executor, time.time()
+        row = executor.observation.row_of(executor.request.model)
+        if not (row and self.placement):
+            return
+        usual_seconds = FOR_EVER if is_kept_for_ever(row, now) else round(row.expires_at - executor.observation.at)
+        await executor.play(Returned(executor.request, usual_seconds))
+        if not (await executor.view()).is_shared:
+            options = self.placement.load_options | {"num_gpu": -1}
+            await self.server.client.load(row.name, options, keep_alive_until(until, time.time()), self.model.embeds)
 
     async def started(self) -> None:
         """The first words have come."""

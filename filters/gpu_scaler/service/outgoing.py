@@ -45,7 +45,8 @@ def placed_payload(
     given = body.options or {}
     if (options := _placed_options(given, placement, description)) != given:
         changes["options"] = options
-    keep_alive = keep_alive_to_send(body.keep_alive, request.model, observation.residents, request.valves.pins, now)
+    asked = (placement.usual_keep_seconds or None) if body.keep_alive is None else body.keep_alive
+    keep_alive = keep_alive_to_send(asked, request.model, observation.residents, request.valves.pins, now)
     if keep_alive != body.keep_alive:
         changes["keep_alive"] = keep_alive
     if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):

@@ -1,5 +1,6 @@
 """When each pinned model is next seen to. transitions/pinning.py decides how it is loaded."""
 
+from gpu_scaler.domain.state import ServerState
 import asyncio
 import math
 import time
@@ -67,6 +68,9 @@ class Pins:
         loading = self._loading[server.key]
         has_to_wait = loading.locked()
         if not (has_to_wait or self._due(request, server, observation)):
+            return False
+        state = await self._store.read(server.state_key, ServerState)
+        if any(claim.purpose and claim.expires_at > time.time() for claim in state.claims.values()):
             return False
         async with loading:
             observation = await server.look(request.model) if has_to_wait else observation

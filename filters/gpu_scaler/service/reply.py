@@ -144,8 +144,8 @@ class Reply:
             self.last_line = parsed
             self._held.append((line, content))
             return self._show()
-        if parsed.tool_names:
-            return self._hold_call(line, content, parsed.tool_names)
+        if parsed.calls:
+            return self._hold_call(line, content, [call.name for call in parsed.calls])
         return self._hold(line, content, is_thought=bool(thinking))
 
     def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:

@@ -1,5 +1,12 @@
 """What the requests of one worker share."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from gpu_scaler.generators.generator import Generator
+from gpu_scaler.service.images import IdleGenerators
+from gpu_scaler.service.keeper import Deployment, Keepers
+from gpu_scaler.service.return_trip import bring_back
 import asyncio
 import logging
 import threading
@@ -19,13 +26,12 @@ from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.transport import async_client
 
-Question = Callable[[], Awaitable[bool]]
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -42,31 +48,47 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
     return not _calling.get()
 
 
+@dataclass(frozen=True)
+class Connected:
+    """An Ollama that the host is connected to."""
+
+    url: str
+    headers: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the background work has to ask of the program that the filter runs in."""
+
+    is_switched_on: Callable[[], Awaitable[bool]]
+    # The saved valves and the connections. None once the function is switched off or deleted.
+    settings: Callable[[], Awaitable[tuple[AdminValves, Sequence[Connected]] | None]]
+    generators: Callable[[httpx.AsyncClient], Awaitable[Sequence[Generator]]]
+
+
 class Runtime:
     def __init__(
-        self,
-        backend: Backend,
-        http: httpx.AsyncClient,
-        load_seconds: float | None = None,
-        is_switched_on: Question | None = None,
+        self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None, host: Host | None = None
     ) -> None:
-        self.store, self.http, self._load_seconds = Store(backend), http, load_seconds
+        self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
         self._local_sensor = LocalSensor()
-        self._pins = Pins(self.store)
-        self.farewell = Farewell(self.store, is_switched_on)
+        self.farewell = Farewell(self.store, host.is_switched_on if host else None)
+        self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
+        generators = IdleGenerators(partial(host.generators, http) if host else None)
+        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators)
         self._catalogs: dict[str, Catalog] = {}
         self._samplers: dict[Source, Sampler] = {}
 
     @staticmethod
     async def start(
-        backend: Backend, verify: Any = True, load_seconds: float | None = None, is_switched_on: Question | None = None
+        backend: Backend, verify: Any = True, load_seconds: float | None = None, host: Host | None = None
     ) -> "Runtime":
         http = await asyncio.to_thread(async_client, verify)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
         http.event_hooks = {"request": [_hush], "response": [_unhush]}
         logging.getLogger("httpx").addFilter(_is_not_ours)
-        return Runtime(backend, http, load_seconds, is_switched_on)
+        return Runtime(backend, http, load_seconds, host)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
         key = server_key(url)
@@ -79,9 +101,26 @@ class Runtime:
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
 
     def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        return Job(valves, server, self.store, self._pins, self.farewell, payload, origin)
+        self.keepers.wake(valves, server)
+        return Job(valves, server, self._shared, payload, origin)
+
+    async def deployment(self) -> Deployment | None:
+        if not (settings := await self._host.settings() if self._host else None):
+            return None
+        valves, connections = settings
+        return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
+
+    async def wake_keepers(self) -> None:
+        if deployment := await self.deployment():
+            for server in deployment.servers:
+                self.keepers.wake(deployment.valves, server)
+
+    async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
+        origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
+        await bring_back(server, self.store, name, lambda payload: self.job(valves, server, payload, origin))
 
     def stop(self) -> None:
+        self.keepers.stop()
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
         for sampler in self._samplers.values():

@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.model import Model, Resident
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
@@ -30,7 +30,7 @@ class Server:
         return None
 
     async def look(self, model: str, steady: bool = False) -> Observation:
-        """`steady` is for just after an unload or a crash."""
+        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
         at, reading = time.time(), None
         if self.sampler:
             sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
@@ -40,7 +40,7 @@ class Server:
         if residents is None:
             # A reading means nothing without knowing how much of it is the model's own.
             return Observation(at=at, model=self.catalog.last_known(model), listed=False)
-        facts = await self.catalog.model(self.client, model, residents)
+        facts = await self.catalog.model(self.client, model, residents) if model else Model()
         residents = await self.catalog.with_twins(self.client, model, residents)
         if self.sampler and reading:
             return Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)

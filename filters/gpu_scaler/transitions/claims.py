@@ -1,5 +1,6 @@
 """Memory that is promised and not yet taken. /api/ps lists a model only once it has loaded, so a load needs a claim."""
 
+from gpu_scaler.domain.events import Claimed
 from collections.abc import Sequence
 
 from gpu_scaler.domain.observation import Observation
@@ -9,7 +10,7 @@ from gpu_scaler.transitions.leases import LEASE_SECONDS, MAX_LEASES
 from gpu_scaler.transitions.model_view import ModelView
 
 
-def _left_by_other_programs(observation: Observation, without: str = "") -> int:
+def left_by_other_programs(observation: Observation, without: str = "") -> int:
     """What is free or held by listed models, but for `without`. Loading and unloading those does not change it."""
     if not observation.reading:
         return 0
@@ -23,15 +24,28 @@ def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
         server.claims[owner] = claim
 
 
-def claim_memory(server: ServerState, owner: str, size_bytes: int, observation: Observation, now: float) -> None:
-    room_bytes = _left_by_other_programs(observation)
-    _add_claim(server, owner, Claim(size_bytes=size_bytes, expires_at=now + LEASE_SECONDS, room_bytes=room_bytes))
+def claim_memory(server: ServerState, event: Claimed, observation: Observation, now: float) -> None:
+    """Claiming again prolongs a claim, and what its owner has taken since the first time still counts."""
+    earlier = server.claims.get(event.owner)
+    claim = Claim(
+        size_bytes=event.size_bytes,
+        expires_at=now + (event.seconds or LEASE_SECONDS),
+        room_bytes=earlier.room_bytes if earlier else left_by_other_programs(observation),
+        purpose=event.purpose,
+    )
+    _add_claim(server, event.owner, claim)
+
+
+def purpose_of(claims: Sequence[Claim], observation: Observation) -> str:
+    """Of the claims that are not for a load, if they have still to be taken up."""
+    outside = [claim for claim in claims if claim.purpose]
+    return outside[0].purpose if unmet_bytes(outside, observation) else ""
 
 
 def claim_load(view: ModelView, size_bytes: int, own_bytes: int = 0) -> None:
     """It replaces the claims for the model's earlier placement. `own_bytes` is what that one gives back."""
     end_load_claims(view)
-    room_bytes = _left_by_other_programs(view.observation, without=view.request.model) + own_bytes
+    room_bytes = left_by_other_programs(view.observation, without=view.request.model) + own_bytes
     claim = Claim(size_bytes=size_bytes, expires_at=view.now + LEASE_SECONDS, model=view.key, room_bytes=room_bytes)
     _add_claim(view.server, view.request.id, claim)
 
@@ -56,6 +70,6 @@ def claims_of_others(view: ModelView) -> list[Claim]:
 
 def unmet_bytes(claims: Sequence[Claim], observation: Observation) -> int:
     """The part of the claims that is still free on the cards."""
-    left_bytes = _left_by_other_programs(observation)
+    left_bytes = left_by_other_programs(observation)
     taken_bytes = max([0, *(claim.room_bytes - left_bytes for claim in claims)])
     return max(0, sum(claim.size_bytes for claim in claims) - taken_bytes)

@@ -19,6 +19,7 @@ def _move_placement_back(placement: Placement, seconds: float) -> None:
 
 def _move_model_back(state: ModelState, seconds: float) -> None:
     state.used_at, state.blind_since = state.used_at - seconds, _moved_back(state.blind_since, seconds)
+    state.in_demand_since -= seconds
     for demand in state.demands.values():
         demand.seen_at -= seconds
     if state.placement:
@@ -36,10 +37,12 @@ def follow_the_clock(server: ServerState, now: float) -> None:
     if seconds <= 2 * _SLACK_SECONDS:
         return
     server.unloaded_at -= seconds
+    server.handed_over_at -= seconds
+    server.keeper = None
     for note in server.notes:
         note.at -= seconds
     for claim in server.claims.values():
-        claim.expires_at = min(claim.expires_at, now + LEASE_SECONDS)
+        claim.expires_at = claim.expires_at - seconds if claim.purpose else min(claim.expires_at, now + LEASE_SECONDS)
     for state in server.models.values():
         state.leases = {owner: min(until, now + LEASE_SECONDS) for owner, until in state.leases.items()}
         _move_model_back(state, seconds)

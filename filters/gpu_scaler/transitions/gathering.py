@@ -9,11 +9,13 @@ from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.sizing import Sizing
 from gpu_scaler.domain.state import Lesson, Placement
 from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
-from gpu_scaler.transitions.claims import claims_of_others, unmet_bytes
+from gpu_scaler.transitions.claims import claims_of_others, purpose_of, unmet_bytes
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.steadiness import was_watched_since
 
 LESSON_SECONDS = 2 * 3600
+# About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
+_INDEXING_SECONDS = 20
 
 
 def gather_facts(
@@ -39,13 +41,21 @@ def gather_facts(
         neighbours=view.neighbours(),
         claimed_bytes=sum(claim.size_bytes for claim in claims),
         unmet_claim_bytes=unmet_bytes(claims, view.observation),
+        claimed_for=purpose_of(claims, view.observation),
+        is_small_job=_is_small_job(view),
         lessons=_lessons(view, sizing.context) if sizing else (),
         ceiling=ceiling,
         last_load=view.server.baseline,
         others_most_room_bytes=_others_most_room_bytes(view),
-        is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK),
+        is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING),
         is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
+
+
+def _is_small_job(view: ModelView) -> bool:
+    role, state = view.request.role, view.state
+    is_indexing = role is Role.EMBEDDING and view.now - state.in_demand_since > _INDEXING_SECONDS
+    return view.valves.share_gpu and role in (Role.LONE_TASK, Role.EMBEDDING) and not is_indexing
 
 
 def _others_most_room_bytes(view: ModelView) -> int:

@@ -10,6 +10,7 @@ MAX_MODELS_PER_SERVER = 32
 MAX_DEMANDS = 64
 MAX_LEASES = 256
 _MAX_NAMES = 16
+_PAUSE_SECONDS = 2
 
 
 def hidden_settings(valves: AdminValves) -> str:
@@ -23,6 +24,9 @@ def check_in(view: ModelView) -> None:
     server, state, request = view.server, view.state, view.request
     for other in server.models.values():
         other.names = [name for name in other.names if name != request.model]
+    if view.now - state.used_at > _PAUSE_SECONDS and not state.leases:
+        state.in_demand_since = view.now
+    state.sent_away_until = 0
     state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
     state.blind_since = None if view.reading else state.blind_since or view.now
     others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
@@ -68,7 +72,8 @@ def renew(server: ServerState, owner: str, now: float) -> None:
 
 
 def release(server: ServerState, owner: str, now: float) -> None:
-    server.claims.pop(owner, None)
+    if (claim := server.claims.pop(owner, None)) and claim.purpose:
+        server.handed_over_at = now
     for state in server.models.values():
         if state.leases.pop(owner, None):
             state.used_at = now

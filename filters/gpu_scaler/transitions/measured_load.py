@@ -44,6 +44,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _note_footprint(view, placement, sizing, reading, measurement)
         placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
         view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
+    if placement.num_gpu is None and placement.neighbour_bytes:
+        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
     placement.neighbour_bytes = view.neighbour_bytes
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):

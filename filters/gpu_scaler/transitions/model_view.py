@@ -1,5 +1,6 @@
 """The part of a server's state, and of an observation, that concerns one request's model."""
 
+from gpu_scaler.transitions.neighbours import as_neighbour
 from dataclasses import replace
 
 from gpu_scaler.domain.model import Resident
@@ -14,8 +15,6 @@ from gpu_scaler.policy.facts import Neighbour
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB
 
-_CLOCK_SLACK_SECONDS = 5
-_USUAL_KEEP_ALIVE_SECONDS = 300
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 
@@ -111,21 +110,4 @@ class ModelView:
         return sum(neighbour.most_bytes for neighbour in self.neighbours())
 
     def _neighbour(self, row: Resident) -> Neighbour:
-        state = next((other for other in self.server.models.values() if row.names & set(other.names)), ModelState())
-        known = state.placement if is_same_load(state.placement, row) else None
-        least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
-        # Other clients use models too. Ollama's usual keep-alive dates their last request.
-        used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
-        return Neighbour(
-            name=row.name,
-            least_bytes=least,
-            most_bytes=max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES) if row.vram_bytes else 0,
-            pinned=not row.names.isdisjoint(self.valves.pins),
-            busy=self._is_busy(row, state),
-            used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
-        )
-
-    def _is_busy(self, row: Resident, state: ModelState) -> bool:
-        # Only a request that is still running keeps a model past its time.
-        overstays = row.name in self.observation.stayed or 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
-        return overstays or any(until > self.now for until in state.leases.values())
+        return as_neighbour(self.server, self.observation, self.valves, self.now, row)

@@ -20,10 +20,6 @@ from gpu_scaler.transitions.model_view import ModelView
 _AS_LOADED = {"num_gpu": -1}
 
 
-def _embeds(view: ModelView) -> bool:
-    return bool(view.description.profile and view.description.profile.embeds)
-
-
 def _options_in_force(view: ModelView) -> RunnerOptions:
     """Any others would reload the model."""
     resident, placement = view.resident, view.state.placement
@@ -31,7 +27,7 @@ def _options_in_force(view: ModelView) -> RunnerOptions:
         return placement.options
     if placement and is_same_load(placement, resident):
         return placement.load_options
-    return {"num_ctx": resident.context} if resident and resident.context and not _embeds(view) else {}
+    return {"num_ctx": resident.context} if resident and resident.context and not view.observation.model.embeds else {}
 
 
 def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
@@ -54,7 +50,7 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
     check_in(view)
     claim_load(view, sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0)
     # With no keep-alive of ours at first, since Ollama's own may be longer.
-    return Outcome((Preload(options, embeds=_embeds(view), then=replace(loaded, options=options)),))
+    return Outcome((Preload(options, embeds=view.observation.model.embeds, then=replace(loaded, options=options)),))
 
 
 def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
@@ -62,7 +58,7 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
     effects: tuple[Effect, ...] = ()
     if not pin or needs_renewal(pin, residents, pins, view.now):
         options = event.options | (_AS_LOADED if pin else {})
-        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now), _embeds(view)),)
+        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now), view.observation.model.embeds),)
     if view.observation.listed and event.other_pins - {row.name for row in residents}:
         obstacle = (
             f"The pinned models do not fit together: loading {event.request.model} pushed out one of "

@@ -67,6 +67,7 @@ def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision
         cause=decision.cause,
         reason=decision.reason,
         made_at=view.now,
+        is_makeshift=decision.is_makeshift,
         prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
         is_claimed=True,
         announced=not decision.reason or _is_the_same_again(facts, last, decision),

@@ -1,5 +1,8 @@
 """The one way in which the stored state of a server changes: an event goes in, effects and records come out."""
 
+from gpu_scaler.domain.events import CardEvent, GeneratorFreed, ImageDrawn, LoadEvent, ResidenceEvent, Returned, Watched
+from gpu_scaler.domain.records import SentAway
+from gpu_scaler.transitions.sharing import Cards, note_image_need, on_generator_freed, on_returned, on_room_wanted, on_watched
 from dataclasses import replace
 
 from gpu_scaler.domain.events import (
@@ -9,7 +12,6 @@ from gpu_scaler.domain.events import (
     Failed,
     Finished,
     FirstToken,
-    ModelEvent,
     PinDue,
     PinLoaded,
     Prepared,
@@ -38,6 +40,8 @@ from gpu_scaler.transitions.steadiness import note_reading
 from gpu_scaler.transitions.telling import on_explained
 
 MAX_NOTES = 20
+# In place of a model's name, for what concerns them all.
+THE_CARDS = "the GPU"
 
 
 def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
@@ -47,15 +51,25 @@ def step(server: ServerState, observation: Observation, event: Event, now: float
         _server_step(server, observation, event, now)
         return Outcome()
     expire(server, now)
-    outcome = _model_step(ModelView(server, observation, event.request, now), event)
-    records = tuple(record for record in outcome.records if not _is_seen_again(server, event.request.model, record))
+    outcome, model = _request_step(server, observation, event, now), event.request.model or THE_CARDS
+    records = tuple(record for record in outcome.records if not _is_seen_again(server, model, record))
     for record in records:
         if record.audience is Audience.HISTORY:
-            server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=event.request.model, text=str(record))]
+            server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=model, text=str(record))]
     return replace(outcome, records=records)
 
 
-def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
+def _request_step(
+    server: ServerState, observation: Observation, event: LoadEvent | ResidenceEvent | CardEvent, now: float
+) -> Outcome:
+    if isinstance(event, CardEvent):
+        cards = Cards(server, observation, event.request.valves, now)
+        return on_watched(cards, event) if isinstance(event, Watched) else on_room_wanted(cards, event)
+    view = ModelView(server, observation, event.request, now)
+    return _load_step(view, event) if isinstance(event, LoadEvent) else _residence_step(view, event)
+
+
+def _load_step(view: ModelView, event: LoadEvent) -> Outcome:
     match event:
         case Requested():
             return on_requested(view, event)
@@ -69,6 +83,14 @@ def _model_step(view: ModelView, event: ModelEvent) -> Outcome:
             return on_failed(view, event)
         case Finished():
             return on_finished(view, event)
+
+
+def _residence_step(view: ModelView, event: ResidenceEvent) -> Outcome:
+    match event:
+        case GeneratorFreed():
+            return on_generator_freed(view, event)
+        case Returned():
+            return on_returned(view, event)
         case PinDue():
             return on_pin_due(view, event)
         case PinLoaded():
@@ -81,17 +103,19 @@ def _server_step(server: ServerState, observation: Observation, event: ServerEve
             expire(server, now)
             note_reading(server, observation.reading, now)
         case Claimed():
-            claim_memory(server, event.owner, event.size_bytes, observation, now)
+            claim_memory(server, event, observation, now)
         case Renewed():
             renew(server, event.owner, now)
         case Released():
             release(server, event.owner, now)
+        case ImageDrawn():
+            note_image_need(server, event.need_bytes)
         case Unloaded():
             server.unloaded_at = now
 
 
 def _is_seen_again(server: ServerState, model: str, record: Record) -> bool:
     """What is only observed stays as it is, and would be noted again with every message."""
-    if not (isinstance(record, Decided) and record.only_observed and server.notes):
+    if not (isinstance(record, Decided | SentAway) and record.only_observed and server.notes):
         return False
     return (server.notes[-1].model, server.notes[-1].text) == (model, str(record))

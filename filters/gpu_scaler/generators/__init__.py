@@ -1,0 +1,1 @@
+"""Image generators, as far as their memory goes."""

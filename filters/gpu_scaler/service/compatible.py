@@ -1,0 +1,106 @@
+"""A streamed reply on a route under /v1. Ollama's own events pass as they are, until the stream breaks."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from gpu_scaler.domain.ollama_errors import Failure, UpstreamError
+from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
+from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
+from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
+from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
+from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
+from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.continuation import Attempt
+from gpu_scaler.service.job import Job
+from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
+from gpu_scaler.service.retry import DROPPED, SendStreamed, streamed_reply
+
+_DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
+    OPENAI_CHAT: OpenAIChat,
+    OPENAI_COMPLETIONS: OpenAICompletions,
+    OPENAI_RESPONSES: OpenAIResponses,
+    ANTHROPIC_MESSAGES: AnthropicMessages,
+}
+
+
+async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Half an event at the end is dropped, so that what follows can be joined on."""
+    rest = b""
+    async with aclosing(lines):
+        async for line in lines:
+            *events, rest = (rest + line).split(b"\n\n")
+            for event in events:
+                yield event + b"\n\n"
+
+
+def _data_of(event: bytes) -> dict[str, Any]:
+    _, found, text = event.partition(b"data: {")
+    return dict(json.loads(b"{" + text)) if found else {}
+
+
+class CompatibleReply:
+    def __init__(self, job: Job, asked: Attempt, send: SendStreamed) -> None:
+        self._job, self._asked, self._send = job, asked, send
+        self._dialect, self._reply = _DIALECTS[asked.route](asked.payload), Reply()
+        self._has_begun = False
+
+    async def events(self, failure: Failure | None = None) -> AsyncGenerator[bytes, None]:
+        """Raises UpstreamError only before the first. It ends the job."""
+        try:
+            while not self._has_begun:
+                if failure:
+                    await self._job.retry(failure)
+                try:
+                    async with aclosing(self._first_attempt()) as events:
+                        async for event in events:
+                            yield event
+                    # These routes turn an error in mid-stream into an empty piece of text, and then just end.
+                    failure = DROPPED
+                except UpstreamError as error:
+                    failure = error.failure
+            if not self._dialect.is_done:
+                async with aclosing(self._the_rest(failure or DROPPED)) as events:
+                    async for event in events:
+                        yield event
+        finally:
+            self._job.end(ReplyLine() if self._dialect.is_done else None)
+
+    async def _first_attempt(self) -> AsyncGenerator[bytes, None]:
+        await self._job.preload()
+        async with aclosing(_whole_events(self._send(self._asked))) as events:
+            async for event in events:
+                if not self._has_begun:
+                    self._has_begun = True
+                    await self._job.started()
+                if text := self._dialect.hear(_data_of(event)):
+                    self._reply.feed(encode_line({"response": text}))
+                yield event
+
+    async def _the_rest(self, failure: Failure) -> AsyncGenerator[bytes, None]:
+        job, dialect = self._job, self._dialect
+        # The client has seen every piece, also of a word that is not whole.
+        self._reply.after_stall()
+        try:
+            if dialect.has_called_tools:
+                raise UntranslatableError
+            job.payload = {**dialect.as_chat(), "model": self._asked.payload["model"], "stream": True}
+            async with aclosing(streamed_reply(job, CHAT, self._send, self._reply, failure)) as lines:
+                async for line in lines:
+                    for event in _in_its_terms(dialect, ReplyLine.model_validate_json(line)):
+                        yield event
+            closing = [] if self._reply.last_line else dialect.fail(failure.text)
+        except UpstreamError as error:
+            closing = dialect.fail(error.failure.text)
+        except (UntranslatableError, LookupError, TypeError, ValueError):
+            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE}.")
+        for event in closing:
+            yield event
+
+
+def _in_its_terms(dialect: Dialect, line: ReplyLine) -> list[bytes]:
+    events = dialect.say(line.text) if line.text else []
+    for call in line.calls:
+        events += dialect.call(call.name, call.arguments or {})
+    return events + (dialect.finish(line) if line.done else [])

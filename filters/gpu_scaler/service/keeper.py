@@ -1,0 +1,121 @@
+"""The keeper: a background task for each server that sends idle models away for another program, and back."""
+
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.transitions.sharing import has_work_ahead
+import asyncio
+import contextlib
+import contextvars
+import hashlib
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from gpu_scaler.domain.events import Watched
+from gpu_scaler.domain.records import Leads
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.faults import failing_open
+from gpu_scaler.policy.growth import is_filling_up
+from gpu_scaler.service.executor import for_the_cards
+from gpu_scaler.service.server import Server
+from gpu_scaler.store import Store
+
+# The same for every version of the function in one process, so that an update keeps the lead.
+WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
+_READ_SECONDS = 0.25
+_LOOK_SECONDS = 3
+# With no model on the GPU, it only looks for one that another client has loaded. A request wakes it sooner.
+_DOZE_SECONDS = 30
+_MAX_SAMPLES = 240
+
+
+@dataclass(frozen=True)
+class Deployment:
+    valves: AdminValves
+    servers: list[Server]
+
+
+# None once the function is switched off or deleted.
+LookUp = Callable[[], Awaitable[Deployment | None]]
+BringBack = Callable[[AdminValves, Server, str], Awaitable[None]]
+
+
+class _Keeper:
+    def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
+        self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
+        self.woken = asyncio.Event()
+        self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
+        self._models: set[tuple[str, int]] = set()
+        self._has_work_ahead = False
+
+    async def run(self) -> None:
+        while True:
+            with failing_open(f"the keeper of {self._key} failed"):
+                deployment = await self._look_up()
+                server = next((each for each in deployment.servers if each.key == self._key), None) if deployment else None
+                if not (deployment and deployment.valves.share_gpu and server and server.sampler):
+                    return
+                await self._round(deployment.valves, server)
+                continue
+            await asyncio.sleep(_DOZE_SECONDS)
+
+    async def _round(self, valves: AdminValves, server: Server) -> None:
+        was_woken = self.woken.is_set()
+        self.woken.clear()
+        executor = for_the_cards(WORKER_NAME, valves, server, self._store)
+        await executor.look()
+        observation = executor.observation
+        models = {(row.name, row.vram_bytes) for row in observation.residents if row.vram_bytes}
+        if models != self._models:
+            self._models = models
+            self._free_lately.clear()
+        if not (observation.reading and (models or was_woken or self._has_work_ahead)):
+            return await self._doze()
+        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
+        state = await self._store.read(server.state_key, ServerState)
+        self._has_work_ahead = has_work_ahead(state, time.time())
+        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
+            return await asyncio.sleep(_LOOK_SECONDS)
+        for name in leads.due_back if executor.acts else ():
+            await self._bring_back(valves, server, name)
+        await self._watch(server)
+
+    async def _doze(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.woken.wait(), _DOZE_SECONDS)
+            await asyncio.sleep(_READ_SECONDS)
+
+    async def _watch(self, server: Server) -> None:
+        """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
+        # A model that is on its way has to be watched from the moment that it is there.
+        until = time.monotonic() + (_LOOK_SECONDS if self._models else 1)
+        while server.sampler and time.monotonic() < until:
+            await asyncio.sleep(_READ_SECONDS)
+            if reading := await server.sampler.read():
+                self._free_lately.append((time.time(), sum(card.free_bytes for card in reading)))
+            if self._models and is_filling_up(self._free_lately):
+                return
+
+
+class Keepers:
+    """Of all servers, in this worker."""
+
+    def __init__(self, store: Store, look_up: LookUp | None, bring_back: BringBack) -> None:
+        self._store, self._look_up, self._bring_back = store, look_up, bring_back
+        self._running: dict[str, tuple[_Keeper, asyncio.Task[None]]] = {}
+
+    def wake(self, valves: AdminValves, server: Server) -> None:
+        if not (self._look_up and valves.share_gpu and server.sampler):
+            return
+        if server.key not in self._running or self._running[server.key][1].done():
+            keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
+            # The task outlives the request, and must not keep the request's context alive.
+            self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
+        self._running[server.key][0].woken.set()
+
+    def stop(self) -> None:
+        self._look_up = None
+        for _, task in self._running.values():
+            task.cancel()
