@@ -84,6 +84,45 @@ def uninstall(url: WebUIAddress) -> None:
         print(f"GPU Scaler {'was removed from' if webui.uninstall() else 'is not installed at'} {webui.name}.")
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
+    vram: Room = None,
+    url: WebUIOption = _USUAL_WEBUI,
+) -> None:
+    """Free GPU memory, run a program, and give the memory back when it ends."""
+    from gpu_scaler.cli.making_room import run_with_room
+
+    with _plain_errors():
+        raise typer.Exit(run_with_room(url, parse_size(vram) if vram else None, command))
+
+
+@app.command()
+def release(
+    time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m or 2h.")] = "2h",
+    vram: Room = None,
+    url: WebUIOption = _USUAL_WEBUI,
+) -> None:
+    """Unload the models, and keep them off the GPU for a while."""
+    from gpu_scaler.cli.making_room import Orders, size_flag
+    from gpu_scaler.cli.webui import admin_key
+    from gpu_scaler.domain.typed_numbers import parse_seconds
+
+    with _plain_errors():
+        words = f"release --for {parse_seconds(time):.0f}s{size_flag(parse_size(vram) if vram else None)}"
+        print(Orders(url, admin_key()).send(words))
+
+
+@app.command()
+def resume(url: WebUIOption = _USUAL_WEBUI) -> None:
+    """End a release."""
+    from gpu_scaler.cli.making_room import Orders
+    from gpu_scaler.cli.webui import admin_key
+
+    with _plain_errors():
+        print(Orders(url, admin_key()).send("resume"))
+
+
 @app.command(context_settings={"ignore_unknown_options": True})
 def explain(
     error: Annotated[list[str], typer.Argument(metavar="ERROR_TEXT", help="The error's words.")],

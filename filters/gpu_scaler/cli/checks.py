@@ -12,6 +12,7 @@ from gpu_scaler.domain.names import model_key, server_key
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
@@ -78,11 +79,20 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
     for weakened, text, title in (
         (valves.observe_only, "The filter only observes", "Turn off Observe only"),
-        (not valves.intercept_requests, "Titles and API clients are not covered", "Turn on Intercept requests"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
         (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
     ):
         if weakened:
             findings.append(Finding("warning", text, f"{title} in the function's valves."))
+    if valves.intercept_requests:
+        paths = ", ".join(route.path for route in ROUTES)
+        findings.append(Finding("ok", f"Covered: chats, titles, documents, images, and under /ollama {paths}"))
+        findings.append(Finding("ok", "An Ollama that is added as an OpenAI connection is placed, but not retried"))
     servers = _connections(webui)
     if not servers:
         findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))

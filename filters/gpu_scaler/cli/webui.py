@@ -8,8 +8,10 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.cli.starter import STARTER_ID, STARTER_SINCE, STARTER_SOURCE
 from gpu_scaler.domain.names import server_key, web_address
 from gpu_scaler.transport import blocking_client
+from vram_estimator.settings import parse_version
 from vram_estimator.units import InputError
 
 FUNCTION_ID = "gpu_scaler"
@@ -19,9 +21,9 @@ _FUNCTIONS = "/api/v1/functions"
 _DESCRIPTION = "Keeps Ollama answering when the GPU fills up."
 
 
-def admin_key() -> str:
+def admin_key(may_ask: bool = True) -> str:
     key = os.environ.get(KEY_VARIABLE, "")
-    if not key.strip() and sys.stdin.isatty():
+    if may_ask and not key.strip() and sys.stdin.isatty():
         key = getpass("An admin's API key or JWT token (Open WebUI: Settings > Account): ")
     key = key.strip().removeprefix("Bearer ").strip()
     if not key:
@@ -32,9 +34,9 @@ def admin_key() -> str:
 
 
 class WebUI:
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, seconds: float = 300) -> None:
         self.name = server_key(url)
-        timeout = httpx.Timeout(300, connect=10)
+        timeout = httpx.Timeout(seconds, connect=min(10, seconds))
         self._http = blocking_client(web_address(url), headers={"Authorization": f"Bearer {key}"}, timeout=timeout)
 
     def call(self, method: str, path: str, body: object = None) -> Any:
@@ -79,9 +81,23 @@ class WebUI:
         for flag, route in (("is_active", "toggle"), ("is_global", "toggle/global")):
             if not row[flag]:
                 self.call("POST", f"{_FUNCTIONS}/id/{row['id']}/{route}")
+        if parse_version(str(self.call("GET", "/api/version")["version"])) >= STARTER_SINCE:
+            self._install_starter()
         return done
 
+    def _starter(self) -> dict[str, Any] | None:
+        return next((row for row in self.call("GET", f"{_FUNCTIONS}/") if row["id"] == STARTER_ID), None)
+
+    def _install_starter(self) -> None:
+        meta = {"description": "Starts GPU Scaler with Open WebUI."}
+        form = {"id": STARTER_ID, "name": "GPU Scaler start-up", "content": STARTER_SOURCE, "meta": meta}
+        row = self.call("POST", f"{_FUNCTIONS}/{f'id/{STARTER_ID}/update' if self._starter() else 'create'}", form)
+        if not row["is_active"]:
+            self.call("POST", f"{_FUNCTIONS}/id/{STARTER_ID}/toggle")
+
     def uninstall(self) -> bool:
+        if self._starter():
+            self.call("DELETE", f"{_FUNCTIONS}/id/{STARTER_ID}/delete")
         if row := self.installed():
             self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete")
         return row is not None

@@ -32,7 +32,9 @@ def parse_order(text: str) -> Order:
     match = _ORDER.fullmatch(text)
     before, *rest = _FLAG.split(match[2] if match else text[:200])
     if not match or before.strip():
-        raise InputError(f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB")
+        raise InputError(
+            f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB"
+        )
     flags = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
     return Order(
         releases=match[1].lower() == "release",

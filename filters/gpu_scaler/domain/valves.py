@@ -201,7 +201,14 @@ class AdminValves(LenientValves):
     _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
 
     @field_validator(
-        "gpu_sources", "vram_size", "default_context", "gpu_overhead", "fit_target", "pinned_models", "image_server", mode="before"
+        "gpu_sources",
+        "vram_size",
+        "default_context",
+        "gpu_overhead",
+        "fit_target",
+        "pinned_models",
+        "image_server",
+        mode="before",
     )
     @classmethod
     def _as_text(cls, value: object) -> str:

@@ -1,4 +1,4 @@
-"""What only an admin is shown in a chat: mistakes in the valves, and the status report."""
+"""What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import asyncio
 import re
@@ -6,30 +6,48 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from gpu_scaler.domain.orders import REFUSED, is_an_order, parse_order
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.faults import recent_faults, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import auth_headers, connections, is_admin, user_by_id
+from gpu_scaler.openwebui.host import is_admin, user_by_id
+from gpu_scaler.openwebui.settings import connected_servers
+from gpu_scaler.service.making_room import obey
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import chat_report, survey
+from gpu_scaler.service.status_report import chat_report, printable, survey
 from gpu_scaler.service.valve_check import valve_problems
+from vram_estimator.units import InputError
 
 _REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
 _CHECK_AGAIN_SECONDS = 60
 
 
 async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Server]:
-    user, enabled = await user_by_id(turn.user_id), (c for c in await connections() if c.config.get("enable", True))
-    return [runtime.server(turn.valves, each.url, await auth_headers(each, request, user)) for each in list(enabled)]
+    servers = await connected_servers(request, await user_by_id(turn.user_id))
+    return [runtime.server(turn.valves, each.url, each.headers) for each in servers]
 
 
-async def asks_for_the_report(body: Mapping[str, Any], turn: ChatTurn) -> bool:
+async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
+    """Empty for a message that is meant for the model."""
     asked = (body.get("messages") or [{}])[-1].get("content")
-    return isinstance(asked, str) and bool(_REPORT_REQUEST.fullmatch(asked)) and await is_admin(turn.user_id)
+    is_for_us = isinstance(asked, str) and (_REPORT_REQUEST.fullmatch(asked) or is_an_order(asked))
+    if not (is_for_us and await is_admin(turn.user_id)):
+        return ""
+    if not is_an_order(str(asked)):
+        return await _report_for(runtime, turn, request)
+    try:
+        order = parse_order(str(asked))
+    except InputError as error:
+        return printable(f"{REFUSED}{error}")
+    servers = await _servers(runtime, turn, request)
+    answer = await obey(order, turn.valves, servers, runtime.store)
+    for server in servers:
+        runtime.keepers.wake(turn.valves, server)
+    return printable(answer)
 
 
-async def report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
+async def _report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
     servers = await _servers(runtime, turn, request)
     states = [await runtime.store.read(server.state_key, ServerState) for server in servers]
     reports = await asyncio.gather(*map(survey, servers, [turn.valves] * len(servers), states))

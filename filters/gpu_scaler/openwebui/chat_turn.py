@@ -42,6 +42,7 @@ class ChatTurn:
     emit: Emitter | None = None
     # A report that an admin asked for, to be given in place of the model's reply.
     report: str = field(default="", repr=False)
+    _warnings: list[str] = field(default_factory=list)
 
     @property
     def conversation(self) -> str:
@@ -55,6 +56,14 @@ class ChatTurn:
         with failing_open("cannot show a status line"):
             if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
                 await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+
+    async def warn(self, line: str) -> None:
+        """Once for a message, and also to a user who hides status lines."""
+        with failing_open("cannot show a warning"):
+            if self.emit and line not in self._warnings:
+                self._warnings.append(line)
+                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+                await asyncio.shield(self.emit({"type": "notification", "data": {"type": "warning", "content": line}}))
 
     async def show_error(self, text: str) -> None:
         await self._set_error({"content": text})

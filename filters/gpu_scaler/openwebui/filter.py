@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import UpstreamError
@@ -11,22 +10,23 @@ from gpu_scaler.domain.options import reloading_options
 from gpu_scaler.domain.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.admin_help import ValveWatch, asks_for_the_report, report_for
+from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
-from gpu_scaler.openwebui.hooks_only import Hooks
+from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
 from gpu_scaler.openwebui.host import (
     Emitter,
     base_model_id,
     certificate_check,
-    is_switched_on,
     request_seconds,
     state_backend,
 )
+from gpu_scaler.openwebui.other_jobs import draw, embed
+from gpu_scaler.openwebui.settings import OPEN_WEBUI
 from gpu_scaler.openwebui.wrapped_call import Call, intercept
-from gpu_scaler.openwebui.wrapper import CONTRACT, install_wrapper, take_over
+from gpu_scaler.openwebui.wrapper import EMBEDDER, IMAGE_FUNCTIONS, install_wrappers, take_over
 from gpu_scaler.service.runtime import Runtime
 
-_REPORT_SHOWN = "No model was asked: this is GPU Scaler's own report."
+_REPORT_SHOWN = "No model was asked: this is GPU Scaler's own answer."
 
 
 def _continues_a_reply(body: dict[str, Any]) -> bool:
@@ -50,7 +50,7 @@ class Filter:
         self._valve_watch = ValveWatch()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
-            self._handover = install_wrapper()
+            self._handover = install_wrappers()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
 
@@ -61,9 +61,7 @@ class Filter:
         return self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
 
     async def _start(self) -> Runtime:
-        runtime = await Runtime.start(
-            state_backend(), certificate_check(), request_seconds(), partial(is_switched_on, CONTRACT)
-        )
+        runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
         take_over(runtime.stop, runtime.farewell.leave)
         return runtime
 
@@ -86,13 +84,20 @@ class Filter:
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
-            if await asks_for_the_report(body, turn):
-                turn.report = await report_for(await self._runtime(), turn, __request__)
-            elif on_ollama and not is_wrapped:
-                await self._hooks.before(await self._runtime(), turn, body, __request__)
+            turn.report = await answer_to_an_admin(await self._runtime(), body, turn, __request__)
+            if not (turn.report or is_wrapped):
+                await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:
             await _answer_by_raising(turn)
         return body
+
+    async def _place_from_inlet(
+        self, turn: ChatTurn, body: dict[str, Any], model: dict[str, Any], request: Any
+    ) -> None:
+        if model.get("owned_by") == "ollama":
+            await self._hooks.before(await self._runtime(), turn, body, request)
+        elif model.get("owned_by") == "openai":
+            await place_behind_openai(await self._runtime(), turn, body, model)
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
         with failing_open("cannot check the valves"):
@@ -153,3 +158,27 @@ class Filter:
         if runtime and call:
             return await intercept(runtime, valves, call, turn, self._recent_chats)
         return await send(**arguments)
+
+    async def gpu_scaler_around_v1(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[Any]],
+        arguments: dict[str, Any],
+        saved_valves: dict[str, Any] | None,
+        turn: ChatTurn | None,
+    ) -> Any:
+        """The other end of the second contract in wrapper.py."""
+        runtime = None
+        with failing_open("cannot read the valves, so a job goes through as it came"):
+            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            runtime = await self._runtime() if valves.intercept_requests else None
+        if runtime and name == EMBEDDER:
+            return await embed(runtime, valves, function, arguments, turn)
+        if runtime and name in IMAGE_FUNCTIONS:
+            return await draw(runtime, valves, function, arguments, edits=name == "image_edits")
+        return await function(**arguments)
+
+    async def gpu_scaler_start_v1(self) -> None:
+        """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
+        with failing_open("cannot start the keepers"):
+            await (await self._runtime()).wake_keepers()

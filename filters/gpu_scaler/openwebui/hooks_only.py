@@ -4,15 +4,25 @@ import asyncio
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.domain.options import reloading_options
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import as_ollama_payload, auth_headers, connections_with, saved_parameters, user_by_id
+from gpu_scaler.openwebui.host import (
+    as_ollama_payload,
+    auth_headers,
+    base_model_id,
+    connections,
+    connections_with,
+    openai_connection,
+    saved_parameters,
+    user_by_id,
+)
 from gpu_scaler.openwebui.saved_message import SavedMessage
 from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
@@ -94,6 +104,23 @@ class Hooks:
         # Only Ollama's last line has the token counts.
         if message and (pending.mid_round or not message.get("usage")):
             await _mend(pending, SavedMessage(message, pending.mid_round))
+
+
+async def place_behind_openai(
+    runtime: Runtime, turn: ChatTurn, body: Mapping[str, Any], model: Mapping[str, Any]
+) -> None:
+    """For an Ollama that was added as an OpenAI connection. Other providers are not asked whether they are one."""
+    connection = await openai_connection(model)
+    if not (connection and (url := connection.url.rstrip("/")).endswith("/v1")):
+        return
+    url, name = url.removesuffix("/v1"), base_model_id(model).removeprefix(f"{connection.config.get('prefix_id')}.")
+    is_known = server_key(url) in {*turn.valves.typed.sources, *(server_key(each.url) for each in await connections())}
+    if is_known or server_key(url).endswith(":11434") or (model.get("openai") or {}).get("owned_by") == "library":
+        server = runtime.server(turn.valves, url, await auth_headers(connection, None, None))
+        payload = {"model": name, "messages": as_ollama_payload(body)["messages"], "options": {}}
+        await _place_until_the_task_ends(
+            runtime.job(turn.valves, server, payload, replace(turn.origin, takes_options=False))
+        )
 
 
 async def _place_until_the_task_ends(job: Job) -> bool:

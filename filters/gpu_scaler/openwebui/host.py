@@ -6,6 +6,7 @@ Its internals differ by version: functions became asynchronous, and the settings
 import asyncio
 import inspect
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,18 @@ def ollama_router() -> ModuleType:
     return router  # type: ignore[no-any-return]
 
 
+def modules_that_hold(name: str) -> list[ModuleType]:
+    """The one that defines this function, and those that import it by name."""
+    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware")
+    modules = (sys.modules.get(f"open_webui.{module}") for module in names)
+    return [module for module in modules if module and hasattr(module, name)]
+
+
+def is_on_the_main_loop() -> bool:
+    """Older versions embed an upload on a loop of its own, where the filter's connections cannot be used."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def state_backend() -> Backend:
     import open_webui.config as config
     import open_webui.env as env
@@ -71,10 +84,10 @@ def http_error(status: int, detail: str) -> Exception:
     return HTTPException(status, detail)  # type: ignore[no-any-return]
 
 
-def streaming_response(lines: object) -> Any:
+def streaming_response(lines: object, content_type: str) -> Any:
     from starlette.responses import StreamingResponse
 
-    return StreamingResponse(lines, headers={"Content-Type": "application/x-ndjson"})
+    return StreamingResponse(lines, headers={"Content-Type": content_type})
 
 
 async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
@@ -116,6 +129,22 @@ async def connections() -> list[Connection]:
         urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
     found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
     return [Connection(url, config.get("key"), config) for url, config in found]
+
+
+async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
+    """The one that serves this model, if it is served by one."""
+    import open_webui.routers.openai as router
+
+    index = (_app().state.OPENAI_MODELS.get(base_model_id(model)) or {}).get("urlIdx")
+    if index is None or not hasattr(router, "get_openai_connection"):
+        return None
+    return Connection(*await router.get_openai_connection(index))
+
+
+async def image_settings() -> Any:
+    import open_webui.routers.images as router
+
+    return await call_host(router.get_image_config) if hasattr(router, "get_image_config") else _app().state.config
 
 
 def base_model_id(model: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_scaler.domain.names import is_alias_of
@@ -12,15 +12,18 @@ from gpu_scaler.domain.options import reloading_options
 from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import Route
+from gpu_scaler.ollama.routes import CHAT, Route
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error, streaming_response
+from gpu_scaler.service.compatible import CompatibleReply
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import DROPPED, streamed_reply, whole_reply
+from gpu_scaler.service.retry import DROPPED, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
+
+_LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
 
 
 @dataclass
@@ -59,7 +62,11 @@ class Call:
     @property
     def streams(self) -> bool:
         """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
-        return bool(self.arguments.get("stream", True)) and self.payload.get("stream") is not False
+        return (
+            not self.route.embeds
+            and bool(self.arguments.get("stream", True))
+            and self.payload.get("stream") is not False
+        )
 
     async def _send(self, attempt: Attempt, stream: bool) -> Any:
         changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
@@ -103,6 +110,8 @@ class Call:
 async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     user_id = getattr(call.arguments.get("user"), "id", "")
     conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
+    if call.route.embeds:
+        return Origin(conversation=conversation, is_chat=False, role=Role.EMBEDDING)
     if call.is_task:
         return await _task_origin(call, conversation, turn, recent_chats)
     if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
@@ -124,22 +133,21 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
 async def intercept(
     runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
 ) -> Any:
-    if turn and turn.report and not call.is_task:
+    if turn and turn.report and not call.is_task and call.route == CHAT:
         turn.chat_options.sent = True
         return _answer(call, turn.report)
-    job: Job | None = None
-    begun, failure = False, None
-    try:
-        with failing_open("cannot place a request, so it goes through as it came", unless=UpstreamError):
-            server = runtime.server(valves, call.base_url, await call.auth_headers())
-            job = runtime.job(valves, server, call.payload, await _origin_of(call, turn, recent_chats))
-            begun = await job.begin()
-    except UpstreamError as error:
-        begun, failure = True, error.failure
-    finally:
-        if job and not begun:
+
+    async def make_job() -> Job:
+        server = runtime.server(valves, call.base_url, await call.auth_headers())
+        origin = replace(await _origin_of(call, turn, recent_chats), takes_options=call.route.takes_options)
+        # Ollama ignores any options that are sent on such a route.
+        payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
+        return runtime.job(valves, server, payload, origin)
+
+    job, failure = await begun_or_failed(make_job)
+    if not job or not (job.acts or call.route.takes_options):
+        if job:
             job.end()
-    if not job or not begun:
         return await call.send(**call.arguments)
     try:
         return await (_streamed(job, call, turn, failure) if call.streams else _whole(job, call, failure))
@@ -148,8 +156,14 @@ async def intercept(
 
 
 async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any]:
+    async def after_a_preload(_: Attempt) -> dict[str, Any]:
+        await job.preload()
+        return await call.whole(Attempt(call.route, call.payload))
+
     try:
-        answer = await whole_reply(job, call.route, call.whole, failure)
+        answer = await whole_reply(
+            job, call.route, call.whole if call.route.takes_options else after_a_preload, failure
+        )
         with failing_open("cannot record a reply"):
             job.end(ReplyLine.model_validate(answer))
         return answer
@@ -158,10 +172,16 @@ async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any
 
 
 async def _streamed(job: Job, call: Call, turn: ChatTurn | None, failure: Failure | None) -> Any:
-    lines = streamed_reply(job, call.route, call.lines, Reply(), failure)
+    if call.route.takes_options:
+        lines, content_type = streamed_reply(job, call.route, call.lines, Reply(), failure), _LINES
+    else:
+        lines, content_type = (
+            CompatibleReply(job, Attempt(call.route, call.payload), call.lines).events(failure),
+            _EVENTS,
+        )
     # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
     first = await anext(lines, None)
-    return streaming_response(_relay(first, lines, call, None if call.is_task else turn))
+    return streaming_response(_relay(first, lines, call, None if call.is_task else turn), content_type)
 
 
 async def _relay(
@@ -189,4 +209,4 @@ def _answer(call: Call, text: str) -> Any:
         yield encode_line(whole | {"done": False})
         yield encode_line(whole | {"message": {"role": "assistant", "content": ""}, "done_reason": "stop"})
 
-    return streaming_response(lines()) if call.streams else whole
+    return streaming_response(lines(), _LINES) if call.streams else whole

@@ -1,67 +1,117 @@
-"""The wrapper around the function through which Open WebUI sends every request to Ollama.
+"""The wrappers around the functions through which Open WebUI reaches Ollama and image generators.
 
-It is installed once and outlives updates of the filter, so it holds no Filter and does as little as it can.
-The contract, whose version is in the name CONTRACT:
+They are installed once and outlive updates of the filter, so they hold no Filter and do as little as they can.
+The contracts, whose versions are in their names:
 
     await getattr(filter, CONTRACT)(send, arguments, valves, attached, turn)
+    await getattr(filter, AROUND_CONTRACT)(name, function, arguments, valves, turn)
 
-`send(**arguments)` is the original call. `turn` is what `inlet` left for this task, if anything. Without
-it, `valves` are the saved ones and `attached` the base models that the filter is for (None for all).
-A wrapper keeps the routes that it was installed with, so a newly protected route needs a new version.
+`send(**arguments)` or `function(**arguments)` is the original call, and `name` is that function's. `turn` is what
+`inlet` left for this task, if anything. Without it, `valves` are the saved ones and `attached` the base models that
+the filter is for (None for all).
 """
 
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.host import active_filter, ollama_router
+from gpu_scaler.ollama.routes import ROUTES
+from gpu_scaler.openwebui.host import active_filter, is_on_the_main_loop, modules_that_hold, ollama_router
 
 CONTRACT = "gpu_scaler_send_v1"
 _STOP_ATTRIBUTE = "gpu_scaler_stop"
 _LEAVE_ATTRIBUTE = "gpu_scaler_leave"
+AROUND_CONTRACT = "gpu_scaler_around_v1"
+EMBEDDER = "agenerate_ollama_batch_embeddings"
+IMAGE_FUNCTIONS = ("image_generations", "image_edits")
+_PATHS_ATTRIBUTE = "gpu_scaler_paths"
+_FIRST_PATHS = ("/api/chat", "/api/generate")
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
 Handover = ContextVar[tuple[Any, Any] | None]
+HostFunction = Callable[..., Awaitable[Any]]
 
 
-def _wrap(send: Callable[..., Awaitable[Any]], handover: Handover) -> Callable[..., Awaitable[Any]]:
+async def _filter_in_charge(handover: Handover) -> tuple[Any, Any, Any, Any] | None:
+    """(the Filter, its saved valves, the models that it is attached to, the turn)"""
+    # An inlet that has just run proves that the filter is active, which saves reading the database.
+    if handed := handover.get():
+        return handed[0], None, None, handed[1]
+    with failing_open("cannot look up the filter"):
+        if found := await active_filter(CONTRACT):
+            return *found, None
+        if leave := getattr(ollama_router(), _LEAVE_ATTRIBUTE, None):
+            await leave()
+    return None
+
+
+def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[str, ...]) -> HostFunction:
+    """`wrapped_paths` are those that a wrapper within `send` sees to."""
     names = list(inspect.signature(send).parameters)
 
     @functools.wraps(send)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        if protected_route(str(arguments.get("url"))):
-            # An inlet that has just run proves that the filter is active, which saves reading the database.
-            if handed := handover.get():
-                return await getattr(handed[0], CONTRACT)(send, arguments, None, None, handed[1])
-            found = None
-            with failing_open("cannot look up the filter"):
-                found = await active_filter(CONTRACT)
-                if not found and (leave := getattr(ollama_router(), _LEAVE_ATTRIBUTE, None)):
-                    await leave()
-            if found:
-                return await getattr(found[0], CONTRACT)(send, arguments, found[1], found[2], None)
+        url = str(arguments.get("url"))
+        is_ours = url.endswith(getattr(ollama_router(), _PATHS_ATTRIBUTE)) and not url.endswith(wrapped_paths)
+        if is_ours and (found := await _filter_in_charge(handover)):
+            return await getattr(found[0], CONTRACT)(send, arguments, *found[1:])
         return await send(*args, **kwargs)
 
     return wrapper
 
 
-def install_wrapper() -> Handover | None:
+def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFunction:
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        found = await _filter_in_charge(handover) if is_on_the_main_loop() else None
+        if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
+            return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
+        return await function(*args, **kwargs)
+
+    return wrapper
+
+
+def _install_on_sender(router: ModuleType, name: str) -> None:
+    """The first releases' wrapper knew two routes for good. It is taken off, unless somebody has wrapped it since."""
+    send, wrapped_paths = getattr(router, name), _FIRST_PATHS if hasattr(router, CONTRACT) else ()
+    if wrapped_paths and getattr(send, "__globals__", {}).get("CONTRACT") == CONTRACT:
+        send, wrapped_paths = send.__wrapped__, ()
+    # Kept on the router, where it survives this module and any wrapper that others put around ours.
+    handover: Handover = getattr(router, CONTRACT, None) or ContextVar(CONTRACT, default=None)
+    setattr(router, name, _wrap_sender(send, handover, wrapped_paths))
+    setattr(router, CONTRACT, handover)
+    setattr(router, _PATHS_ATTRIBUTE, ())
+
+
+def _install_on_others(router: ModuleType) -> None:
+    wrapped: frozenset[str] = getattr(router, AROUND_CONTRACT, frozenset())
+    for name in {EMBEDDER, *IMAGE_FUNCTIONS} - wrapped:
+        holders = modules_that_hold(name)
+        if holders and inspect.iscoroutinefunction(function := getattr(holders[0], name)):
+            wrapper = _wrap_other(name, function, getattr(router, CONTRACT))
+            for module in holders:
+                setattr(module, name, wrapper)
+    setattr(router, AROUND_CONTRACT, wrapped | {EMBEDDER, *IMAGE_FUNCTIONS})
+
+
+def install_wrappers() -> Handover | None:
     """None if this Open WebUI has no sender that is known."""
     router = ollama_router()
     for name in _SENDERS:
         send = getattr(router, name, None)
         if send and {"url", "payload", "stream"} <= inspect.signature(send).parameters.keys():
-            # Kept on the router, where it survives this module and any wrapper that others put around ours.
-            if not hasattr(router, CONTRACT):
-                handover: Handover = ContextVar(CONTRACT, default=None)
-                setattr(router, name, _wrap(send, handover))
-                setattr(router, CONTRACT, handover)
+            if not hasattr(router, _PATHS_ATTRIBUTE):
+                _install_on_sender(router, name)
+            setattr(router, _PATHS_ATTRIBUTE, tuple({*getattr(router, _PATHS_ATTRIBUTE), *(r.path for r in ROUTES)}))
+            _install_on_others(router)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
 

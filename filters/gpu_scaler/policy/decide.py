@@ -27,13 +27,13 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 after_failure.py has the rules for retries.
 """
 
-from gpu_scaler.policy.making_do import after_making_do, outside_a_claim, the_small_way
 from gpu_scaler.domain.decision import Action, Decision
 from gpu_scaler.domain.state import Cause
 from gpu_scaler.policy.after_failure import after_failure
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import fresh_load
 from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.making_do import after_making_do, outside_a_claim, the_small_way
 from gpu_scaler.policy.proposal import Proposal
 from gpu_scaler.policy.stability import stabilise
 from gpu_scaler.policy.with_sensor import move_or_keep

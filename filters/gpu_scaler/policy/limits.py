@@ -90,7 +90,15 @@ class Limits:
                 "Try again later, or choose a smaller model."
             )
         return Decision(
-            action, layers, num_gpu, proposal.cause, reason, proposal.model, proposal.teaches, proposal.defers_raise, proposal.is_makeshift
+            action,
+            layers,
+            num_gpu,
+            proposal.cause,
+            reason,
+            proposal.model,
+            proposal.teaches,
+            proposal.defers_raise,
+            proposal.is_makeshift,
         )
 
     def _is_held_to_least_share(self, proposal: Proposal) -> bool:

@@ -71,7 +71,9 @@ def _overfills_the_stated_size(facts: Facts) -> bool:
     memory, sizing = facts.assumed_memory, facts.sizing
     if not (memory and sizing):
         return False
-    return not sizing.scheduler.spares_others(facts.total_layers, [max(0, sum(memory.room_bytes) - facts.neighbour_bytes)])
+    return not sizing.scheduler.spares_others(
+        facts.total_layers, [max(0, sum(memory.room_bytes) - facts.neighbour_bytes)]
+    )
 
 
 def after_making_do(facts: Facts, limits: Limits) -> Proposal | None:

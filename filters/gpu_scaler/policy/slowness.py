@@ -1,6 +1,5 @@
 """Why a model runs with fewer layers than it could have, and what would help. No I/O."""
 
-from gpu_scaler.policy.making_do import claim_reason
 from dataclasses import dataclass, replace
 
 from gpu_scaler.domain.records import Explanation
@@ -9,6 +8,7 @@ from gpu_scaler.policy.advice import context_remedy
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import limit_reason
 from gpu_scaler.policy.limits import Limits
+from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES
 from gpu_scaler.policy.room import Room
 from gpu_scaler.policy.stability import is_worthwhile

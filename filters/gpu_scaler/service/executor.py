@@ -1,6 +1,5 @@
 """Plays one request's events: each goes through `step` in the store, its records are printed, its effects are done."""
 
-from gpu_scaler.domain.valves import AdminValves
 import asyncio
 import logging
 import time
@@ -28,6 +27,7 @@ from gpu_scaler.domain.reading import Reading
 from gpu_scaler.domain.records import Audience, Record
 from gpu_scaler.domain.request import Request
 from gpu_scaler.domain.state import Placement, ServerState
+from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import log
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.lease import Lease

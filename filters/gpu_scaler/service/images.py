@@ -60,7 +60,9 @@ class ImageJob:
             except Exception:
                 if not await self._is_worth_a_retry():
                     raise
-            log.info("GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key)
+            log.info(
+                "GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key
+            )
             await self._claim(everything=True)
             return await self._draw(draw)
         finally:
@@ -156,7 +158,9 @@ class IdleGenerators:
         is_in_order = False
         with failing_open(f"cannot free the memory of the image generator at {generator.key}"):
             memory = await generator.memory()
-            would_help = memory.held_bytes >= _WORTH_FREEING_BYTES and is_short_of_memory(await executor.view(), memory.card)
+            would_help = memory.held_bytes >= _WORTH_FREEING_BYTES and is_short_of_memory(
+                await executor.view(), memory.card
+            )
             if would_help and not await generator.is_working():
                 await generator.free()
                 await _until_it_lets_go(generator, memory)

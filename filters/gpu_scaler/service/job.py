@@ -1,9 +1,5 @@
 """The course of one request: it is placed, it starts, it is placed again if it fails, and it ends."""
 
-from gpu_scaler.domain.events import Returned
-from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.policy.keep_alive import FOR_EVER, is_kept_for_ever, keep_alive_until
-from gpu_scaler.service.images import IdleGenerators
 import asyncio
 import hashlib
 import time
@@ -13,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Released, Requested
+from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
 from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.model import Model
 from gpu_scaler.domain.names import model_key
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import layer_ceiling, runner_options
+from gpu_scaler.domain.options import layer_ceiling, reloading_options, runner_options
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.records import Audience, Followed, GaveUp, Taught
 from gpu_scaler.domain.request import Request, Role
@@ -27,10 +23,12 @@ from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.policy.advice import as_a_lost_connection, explained
+from gpu_scaler.policy.keep_alive import FOR_EVER, is_kept_for_ever, keep_alive_until
 from gpu_scaler.policy.silence import Silence, judge_silence
 from gpu_scaler.service.conversation import Conversation
 from gpu_scaler.service.executor import Tell, executor_kind
 from gpu_scaler.service.farewell import Farewell
+from gpu_scaler.service.images import IdleGenerators
 from gpu_scaler.service.outgoing import rung_above
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.server import Server
@@ -88,7 +86,9 @@ class Job:
             role=origin.role,
         )
         bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = executor_kind(request)(request, server, shared.store, origin.tell, bring_back_pins, shared.farewell)
+        self._executor = executor_kind(request)(
+            request, server, shared.store, origin.tell, bring_back_pins, shared.farewell
+        )
         self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
@@ -124,7 +124,9 @@ class Job:
             executor.request = await self._conversation.with_rung(
                 executor.request, self.payload, self.model.description
             )
-        if self.acts and await self._shared.pins.load_due(executor.request, self.server, executor.observation, executor.tell):
+        if self.acts and await self._shared.pins.load_due(
+            executor.request, self.server, executor.observation, executor.tell
+        ):
             await executor.look(steady=True)
         await self._study_foreign_load()
         with failing_open("cannot ask an image generator for its memory"):

@@ -1,7 +1,5 @@
 """The keeper: a background task for each server that sends idle models away for another program, and back."""
 
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.transitions.sharing import has_work_ahead
 import asyncio
 import contextlib
 import contextvars
@@ -15,12 +13,14 @@ from dataclasses import dataclass
 
 from gpu_scaler.domain.events import Watched
 from gpu_scaler.domain.records import Leads
+from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.service.executor import for_the_cards
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
+from gpu_scaler.transitions.sharing import has_work_ahead
 
 # The same for every version of the function in one process, so that an update keeps the lead.
 WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
@@ -54,7 +54,9 @@ class _Keeper:
         while True:
             with failing_open(f"the keeper of {self._key} failed"):
                 deployment = await self._look_up()
-                server = next((each for each in deployment.servers if each.key == self._key), None) if deployment else None
+                server = (
+                    next((each for each in deployment.servers if each.key == self._key), None) if deployment else None
+                )
                 if not (deployment and deployment.valves.share_gpu and server and server.sampler):
                     return
                 await self._round(deployment.valves, server)

@@ -31,7 +31,9 @@ def _what_is_left(executor: Executor) -> str:
         return f"{executor.server.key} does not answer."
     staying = ", ".join(row.name for row in observation.residents if row.vram_bytes)
     held = f"still has {staying}" if staying else "has no model"
-    free = f" {format_size(sum(card.free_bytes for card in observation.reading))} is free." if observation.reading else ""
+    free = (
+        f" {format_size(sum(card.free_bytes for card in observation.reading))} is free." if observation.reading else ""
+    )
     return f"{executor.server.key} {held} on the GPU.{free}"
 
 

@@ -1,6 +1,5 @@
 """When each pinned model is next seen to. transitions/pinning.py decides how it is loaded."""
 
-from gpu_scaler.domain.state import ServerState
 import asyncio
 import math
 import time
@@ -13,6 +12,7 @@ from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.records import PinBlocked
 from gpu_scaler.domain.request import Request
+from gpu_scaler.domain.state import ServerState
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
@@ -18,6 +19,21 @@ SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
 DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
+
+
+async def begun_or_failed(make_job: Callable[[], Awaitable[Job]]) -> tuple[Job | None, Failure | None]:
+    """No job for a request that is to go through as it came. The failure is one that came of placing it."""
+    job, is_ours, failure = None, False, None
+    try:
+        with failing_open("cannot place a request, so it goes through as it came", unless=UpstreamError):
+            job = await make_job()
+            is_ours = await job.begin()
+    except UpstreamError as error:
+        is_ours, failure = True, error.failure
+    finally:
+        if job and not is_ours:
+            job.end()
+    return job if is_ours else None, failure
 
 
 async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:

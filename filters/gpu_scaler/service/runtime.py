@@ -1,17 +1,12 @@
 """What the requests of one worker share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from gpu_scaler.generators.generator import Generator
-from gpu_scaler.service.images import IdleGenerators
-from gpu_scaler.service.keeper import Deployment, Keepers
-from gpu_scaler.service.return_trip import bring_back
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 
@@ -20,14 +15,18 @@ import httpx
 from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.sources import Source
 from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.generators.generator import Generator
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.farewell import Farewell
+from gpu_scaler.service.images import IdleGenerators
 from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.keeper import Deployment, Keepers
 from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.transport import async_client

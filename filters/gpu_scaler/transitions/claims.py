@@ -1,8 +1,8 @@
 """Memory that is promised and not yet taken. /api/ps lists a model only once it has loaded, so a load needs a claim."""
 
-from gpu_scaler.domain.events import Claimed
 from collections.abc import Sequence
 
+from gpu_scaler.domain.events import Claimed
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
 from gpu_scaler.domain.state import Claim, ServerState

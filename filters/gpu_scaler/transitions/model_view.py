@@ -1,17 +1,17 @@
 """The part of a server's state, and of an observation, that concerns one request's model."""
 
-from gpu_scaler.transitions.neighbours import as_neighbour
 from dataclasses import replace
 
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.phase import Phase, is_same_load, phase_of
+from gpu_scaler.domain.phase import Phase, phase_of
 from gpu_scaler.domain.reading import Reading
 from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES, Sizing
+from gpu_scaler.domain.sizing import Sizing
 from gpu_scaler.domain.state import ModelState, Placement, ServerState
 from gpu_scaler.policy.facts import Neighbour
+from gpu_scaler.transitions.neighbours import as_neighbour
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB
 

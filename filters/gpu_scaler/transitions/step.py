@@ -1,30 +1,34 @@
 """The one way in which the stored state of a server changes: an event goes in, effects and records come out."""
 
-from gpu_scaler.domain.events import CardEvent, GeneratorFreed, ImageDrawn, LoadEvent, ResidenceEvent, Returned, Watched
-from gpu_scaler.domain.records import SentAway
-from gpu_scaler.transitions.sharing import Cards, note_image_need, on_generator_freed, on_returned, on_room_wanted, on_watched
 from dataclasses import replace
 
 from gpu_scaler.domain.events import (
+    CardEvent,
     Claimed,
     Event,
     Explained,
     Failed,
     Finished,
     FirstToken,
+    GeneratorFreed,
+    ImageDrawn,
+    LoadEvent,
     PinDue,
     PinLoaded,
     Prepared,
     Released,
     Renewed,
     Requested,
+    ResidenceEvent,
+    Returned,
     ServerEvent,
     Tick,
     Unloaded,
+    Watched,
 )
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Decided, Record
+from gpu_scaler.domain.records import Audience, Decided, Record, SentAway
 from gpu_scaler.domain.state import Note, ServerState
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.claims import claim_memory
@@ -36,6 +40,14 @@ from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.pinning import on_pin_due, on_pin_loaded
 from gpu_scaler.transitions.placing import on_prepared
 from gpu_scaler.transitions.recovery import on_failed
+from gpu_scaler.transitions.sharing import (
+    Cards,
+    note_image_need,
+    on_generator_freed,
+    on_returned,
+    on_room_wanted,
+    on_watched,
+)
 from gpu_scaler.transitions.steadiness import note_reading
 from gpu_scaler.transitions.telling import on_explained
 

@@ -83,7 +83,11 @@ class AnthropicMessages(Dialect):
     def finish(self, last: ReplyLine) -> list[bytes]:
         reason = "tool_use" if self.has_called_tools else "max_tokens" if last.done_reason == "length" else "end_turn"
         usage = {"input_tokens": last.prompt_eval_count or 0, "output_tokens": last.eval_count or 0}
-        return [*self._close(), _named("message_delta", delta={"stop_reason": reason}, usage=usage), _named("message_stop")]
+        return [
+            *self._close(),
+            _named("message_delta", delta={"stop_reason": reason}, usage=usage),
+            _named("message_stop"),
+        ]
 
     def fail(self, message: str) -> list[bytes]:
         return [_named("error", error={"type": "api_error", "message": message})]

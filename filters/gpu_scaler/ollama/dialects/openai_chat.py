@@ -5,7 +5,15 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.ollama.dialects.dialect import Dialect, Json, UntranslatableError, as_call, as_message, renamed, server_event
+from gpu_scaler.ollama.dialects.dialect import (
+    Dialect,
+    Json,
+    UntranslatableError,
+    as_call,
+    as_message,
+    renamed,
+    server_event,
+)
 from gpu_scaler.ollama.wire import ReplyLine
 
 _SAME_OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
@@ -33,7 +41,9 @@ class OpenAIChat(Dialect):
         self._calls = 0
 
     def hear(self, data: Json) -> str:
-        self._envelope = self._envelope or {name: value for name, value in data.items() if name not in ("choices", "usage")}
+        self._envelope = self._envelope or {
+            name: value for name, value in data.items() if name not in ("choices", "usage")
+        }
         choice = (data.get("choices") or [{}])[0]
         self.is_done |= bool(choice.get("finish_reason"))
         self.has_called_tools |= bool(choice.get("delta", {}).get("tool_calls"))

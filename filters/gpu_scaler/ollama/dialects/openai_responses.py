@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.ollama.dialects.dialect import Dialect, Json, UntranslatableError, as_call, as_message, renamed, server_event
+from gpu_scaler.ollama.dialects.dialect import (
+    Dialect,
+    Json,
+    UntranslatableError,
+    as_call,
+    as_message,
+    renamed,
+    server_event,
+)
 from gpu_scaler.ollama.dialects.openai_chat import sampling_options
 from gpu_scaler.ollama.wire import ReplyLine
 
@@ -46,7 +54,9 @@ class OpenAIResponses(Dialect):
         request = self._request
         if not self._place or ((request.get("text") or {}).get("format") or {}).get("type", "text") != "text":
             raise UntranslatableError
-        items = [{"role": "user", "content": request["input"]}] if isinstance(request["input"], str) else request["input"]
+        items = (
+            [{"role": "user", "content": request["input"]}] if isinstance(request["input"], str) else request["input"]
+        )
         system = [as_message("system", request["instructions"])] if request.get("instructions") else []
         messages = [*system, *(_native_item(item) for item in items if item.get("type") != "reasoning")]
         names = {name: name for name in ("name", "description", "parameters")}
@@ -66,7 +76,13 @@ class OpenAIResponses(Dialect):
 
     def finish(self, last: ReplyLine) -> list[bytes]:
         place, part = self._place, {"type": "output_text", "text": self._text, "annotations": [], "logprobs": []}
-        item = {"id": place["item_id"], "type": "message", "status": "completed", "role": "assistant", "content": [part]}
+        item = {
+            "id": place["item_id"],
+            "type": "message",
+            "status": "completed",
+            "role": "assistant",
+            "content": [part],
+        }
         asked, said = last.prompt_eval_count or 0, last.eval_count or 0
         usage = {"input_tokens": asked, "output_tokens": said, "total_tokens": asked + said}
         details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}

@@ -1,0 +1,95 @@
+"""gpu-scaler run, release and resume. A function can have no route of its own, so orders go as chat messages."""
+
+import signal
+import subprocess
+import sys
+import threading
+import uuid
+from contextlib import suppress
+
+from gpu_scaler.cli.webui import WebUI, admin_key
+from gpu_scaler.domain.orders import DONE, REFUSED
+from vram_estimator.units import InputError
+
+# The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
+_CLAIM_SECONDS, _RENEW_SECONDS = 60, 10
+_CHECK_SECONDS, _ORDER_SECONDS = 5, 90
+_NOT_FOUND, _NOT_EXECUTABLE, _KILLED_BY = 127, 126, 128
+
+
+class Orders:
+    def __init__(self, url: str, key: str) -> None:
+        self._quick, self._patient = WebUI(url, key, _CHECK_SECONDS), WebUI(url, key, _ORDER_SECONDS)
+
+    def _any_model(self) -> str:
+        """Raises if the order would reach that model instead of the filter."""
+        row = self._quick.installed()
+        if not (row and row["is_active"] and row["is_global"] and "def parse_order" in row["content"]):
+            raise InputError(f"GPU Scaler is off, not global or too old; run: gpu-scaler install {self._quick.name}")
+        models = self._patient.call("GET", "/api/models")["data"]
+        if not (model := next((model["id"] for model in models if model.get("owned_by") == "ollama"), None)):
+            raise InputError(f"Open WebUI at {self._quick.name} has no model from Ollama")
+        return str(model)
+
+    def send(self, words: str) -> str:
+        body = {"model": self._any_model(), "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
+        try:
+            answer = str(self._patient.call("POST", "/api/chat/completions", body)["choices"][0]["message"]["content"])
+        except InputError as error:
+            # From its hooks alone, the filter can answer only with an error.
+            if DONE not in (answer := str(error)) and REFUSED not in answer:
+                raise
+        if DONE not in answer:
+            raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
+        return answer.partition(DONE)[2]
+
+
+def size_flag(size_bytes: int | None) -> str:
+    return "" if size_bytes is None else f" --vram {size_bytes}B"
+
+
+def _warn(error: InputError) -> None:
+    print(f"gpu-scaler: no GPU memory was set aside: {error}", file=sys.stderr)
+
+
+def _keep_claiming(orders: Orders, words: str, has_ended: threading.Event) -> None:
+    while not has_ended.wait(_RENEW_SECONDS):
+        with suppress(InputError):
+            orders.send(words)
+
+
+def _exit_status(command: list[str]) -> int:
+    try:
+        program = subprocess.Popen(command, close_fds=False)
+    except OSError as error:
+        print(f"Error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, _: program.send_signal(number))
+    status = program.wait()
+    return status if status >= 0 else _KILLED_BY - status
+
+
+def run_with_room(url: str, size_bytes: int | None, command: list[str]) -> int:
+    """The program runs whatever becomes of the claim."""
+    try:
+        orders = Orders(url, admin_key(may_ask=False))
+    except InputError as error:
+        _warn(error)
+        return _exit_status(command)
+    owner, has_ended = f"--owner {uuid.uuid4().hex[:12]}", threading.Event()
+    words = f"release {owner} --for {_CLAIM_SECONDS}s{size_flag(size_bytes)}"
+    renewing = threading.Thread(target=_keep_claiming, args=(orders, words, has_ended), daemon=True)
+    try:
+        orders.send(words)
+    except InputError as error:
+        _warn(error)
+    renewing.start()
+    try:
+        return _exit_status(command)
+    finally:
+        has_ended.set()
+        renewing.join(_CHECK_SECONDS)
+        with suppress(InputError):
+            orders.send(f"resume {owner}")
