@@ -8,7 +8,7 @@ from bench.accuracy import profile_of
 from differential.ollama import HangError, OllamaInMemory
 from differential.traces import Accident
 from gpu_scaler.domain.effects import Evict, Prepare, Wait
-from gpu_scaler.domain.events import Failed, Finished, FirstToken, Prepared, Released, Requested
+from gpu_scaler.domain.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Watched
 from gpu_scaler.domain.history import History
 from gpu_scaler.domain.model import Description, Model
 from gpu_scaler.domain.observation import Observation
@@ -57,11 +57,15 @@ class NoFilter:
         self.ollama.load(message.model, message.model.num_gpu)
         self._generate(message.model, message.accident)
 
+    def _pass_time(self, message):
+        self.ollama.wait(message.after_seconds)
+        self.ollama.other_bytes = message.other_bytes
+
     def _turn(self, message):
         ollama, name = self.ollama, message.model.name
-        ollama.wait(message.after_seconds)
-        ollama.other_bytes, self._unloaded_a_model = message.other_bytes, False
         ollama.loads = ollama.evictions = ollama.failures = 0
+        self._unloaded_a_model = False
+        self._pass_time(message)
         was_running = name in ollama.runners
         try:
             self._answer(message)
@@ -111,6 +115,19 @@ class WithFilter(NoFilter):
         return Observation(
             at=ollama.now, model=model, residents=ollama.residents(), reading=reading, history=self._history
         )
+
+    def _pass_time(self, message):
+        """Other programs move in steady steps just before the message, which is what the keeper looks out for."""
+        ollama, self._model, steps = self.ollama, message.model, 4
+        before = ollama.other_bytes if self._server.models else message.other_bytes
+        ollama.wait(message.after_seconds - 2)
+        self._request, self._placement, free_lately = Request(id="keeper", model="", valves=self._valves), None, []
+        for number in range(steps + 1):
+            ollama.wait(0.5 if number else 0)
+            ollama.other_bytes = before + (message.other_bytes - before) * number // steps
+            if self.trace.has_sensor:
+                free_lately.append((ollama.now, ollama.free_bytes))
+                self._play(Watched(self._request, tuple(free_lately)))
 
     def _view(self):
         return ModelView(self._server.model_copy(deep=True), self._observation(), self._request, self.ollama.now)

@@ -1,4 +1,4 @@
-"""Starts the real stack with the function installed, and shows a squeeze being survived."""
+"""Starts the real stack with the function installed, and shows a chat, an image and a game sharing a card."""
 
 import argparse
 import contextlib
@@ -12,6 +12,8 @@ from rig import install
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
+from rig.process import wait_for
+from rig.programs import ComfyUI, Game
 from rig.webui import ADMIN, OpenWebUI
 
 COOLDOWN_SECONDS = 10
@@ -45,6 +47,37 @@ def show(page, ollama):
     tell(chat.send("And one about a bear."), ollama)
 
 
+def show_sharing(page, ollama, webui):
+    def say_what_is_there():
+        wait_for(lambda: bool(ollama.resident()) == bool(ollama.card.held))
+        print(
+            f"   Ollama holds {ollama.card.held // MIB} MiB, and others {ollama.card.get('other') // MIB} MiB.",
+            flush=True,
+        )
+
+    print(
+        "4. Somebody asks for an image, and a stand-in for ComfyUI needs 2.5 GiB. The idle model makes way.", flush=True
+    )
+    with ComfyUI(ollama.card, 2560 * MIB) as generator:
+        webui.use_generator(generator)
+        if not webui.draws():
+            sys.exit("The image was lost.")
+        say_what_is_there()
+        print("\n5. The next message gets the card back from the idle generator.", flush=True)
+        tell(page.chat(SMOL, max_tokens=24, temperature=0).send("Describe a fox."), ollama)
+        webui.use_generator(None)
+    print("6. A game grows to 2.8 GiB. The idle model leaves before the card is full.", flush=True)
+    game = Game(ollama.card)
+    game.grow_to(2867 * MIB)
+    say_what_is_there()
+    if game.refusals:
+        sys.exit("The game was refused memory.")
+    print("\n7. The game quits. After the cool-down the model is back, before anybody asks.", flush=True)
+    game.hold(0)
+    wait_for(ollama.resident, 60, "the model to come back")
+    say_what_is_there()
+
+
 def main():
     parser = argparse.ArgumentParser("scripts/demo", description=__doc__)
     parser.add_argument("--exit", action="store_true", help="stop after the demonstration")
@@ -63,6 +96,7 @@ def main():
         print(f"Chat at {webui.url} as {ADMIN['email']} with the password {ADMIN['password']}\n")
         with Page(webui) as page:
             show(page, ollama)
+            show_sharing(page, ollama, webui)
         while stays:
             playing = ollama.card.get("other")
             input(f"Chat at {webui.url}. Enter {'quits' if playing else 'starts'} the game, and Ctrl+C ends the demo. ")

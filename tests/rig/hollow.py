@@ -139,3 +139,10 @@ def install(name, models, shape=None, keys=None, **extras):
     tag.parent.mkdir(parents=True, exist_ok=True)
     tag.write_text(json.dumps(manifest))
     return weights
+
+
+def say(page, model, **params):
+    """A whole reply from a hollow model, in a new chat."""
+    reply = page.chat(f"{model}:latest", **SHORT_REPLY, **QUICK_LOAD, **params).ask("Hi")
+    assert reply.whole, reply.error
+    return reply

@@ -120,6 +120,10 @@ class Ollama(Server):
     def resident(self):
         return {model["name"]: model for model in self.http.get("/api/ps").json()["models"]}
 
+    def is_whole(self, name):
+        row = self.resident().get(f"{name}:latest")
+        return bool(row) and row["size_vram"] == row["size"]
+
     def unload(self):
         def is_empty():
             # A model that is still loading is listed only later.

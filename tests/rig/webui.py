@@ -97,6 +97,16 @@ class OpenWebUI(Server):
         time.sleep(1.1 * (self.version < (0, 12)))
         return self.models()
 
+    def use_generator(self, generator, key=""):
+        """None switches images off."""
+        settings = generator.settings(key) if generator else {"ENABLE_IMAGE_EDIT": False}
+        changes = settings | {"ENABLE_IMAGE_GENERATION": bool(generator), "ENABLE_IMAGE_PROMPT_GENERATION": False}
+        self.call("/api/v1/images/config/update", self.call("/api/v1/images/config") | changes)
+
+    def draws(self):
+        response = self.http.post("/api/v1/images/generations", json={"prompt": "A fox"})
+        return response.is_success and len(response.json()) == 1
+
     def models(self):
         return [model["id"] for model in self.call("/api/models?refresh=true")["data"]]
 

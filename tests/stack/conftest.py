@@ -1,9 +1,11 @@
 """One real Ollama and one real Open WebUI for all these tests, put back in order before each."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from rig import hollow
-from rig.card import GIB
+from rig.card import GIB, MIB
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
 from rig.scripted import ScriptedOllama
@@ -87,3 +89,21 @@ def hollow_ollama(webui, ollama, tmp_path, hollow_models):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def household(hollow_ollama):
+    """Starts Ollama on a 12 GiB card with a driver's context and a desktop."""
+
+    def start(*names, total=12 * GIB, **settings):
+        server = hollow_ollama(*names, total=total, **settings)
+        server.card.set(runtime=300 * MIB, other=300 * MIB, scratch=32 * MIB)
+        return server
+
+    return start
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(4) as threads:
+        yield threads

@@ -30,6 +30,9 @@ OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default:
 GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
 Cards = Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Like 8GB, once per card. Default: the sensors.")]
 Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
+WebUIOption = Annotated[str, typer.Option(metavar="URL", envvar="OPEN_WEBUI_URL", help="Open WebUI's address.")]
+Room = Annotated[str | None, typer.Option(metavar="SIZE", help="How much, like 8GB. Default: all of it.")]
+_USUAL_WEBUI = "http://localhost:3000"
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -28,7 +28,7 @@ _WATCH_SECONDS = 0.2
 _WORTH_FREEING_BYTES = 256 * MIB
 _FREEING_SECONDS = 15
 # After a generator has not answered or not let go, chats do not wait for it again for this long.
-_REST_SECONDS = 60
+_LEAVE_ALONE_SECONDS = 60
 
 FindGenerators = Callable[[], Awaitable[Sequence[Generator]]]
 
@@ -168,7 +168,7 @@ class IdleGenerators:
                 await executor.play(GeneratorFreed(executor.request))
             is_in_order = True
         if not is_in_order:
-            self._rests_until[generator.key] = time.monotonic() + _REST_SECONDS
+            self._rests_until[generator.key] = time.monotonic() + _LEAVE_ALONE_SECONDS
 
 
 async def _until_it_lets_go(generator: Generator, before: GeneratorMemory) -> None:

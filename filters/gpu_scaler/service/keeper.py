@@ -25,7 +25,7 @@ from gpu_scaler.transitions.sharing import has_work_ahead
 # The same for every version of the function in one process, so that an update keeps the lead.
 WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
 _READ_SECONDS = 0.25
-_LOOK_SECONDS = 3
+_ROUND_SECONDS = 3
 # With no model on the GPU, it only looks for one that another client has loaded. A request wakes it sooner.
 _DOZE_SECONDS = 30
 _MAX_SAMPLES = 240
@@ -79,7 +79,7 @@ class _Keeper:
         state = await self._store.read(server.state_key, ServerState)
         self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
-            return await asyncio.sleep(_LOOK_SECONDS)
+            return await asyncio.sleep(_ROUND_SECONDS)
         for name in leads.due_back if executor.acts else ():
             await self._bring_back(valves, server, name)
         await self._watch(server)
@@ -92,7 +92,7 @@ class _Keeper:
     async def _watch(self, server: Server) -> None:
         """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
         # A model that is on its way has to be watched from the moment that it is there.
-        until = time.monotonic() + (_LOOK_SECONDS if self._models else 1)
+        until = time.monotonic() + (_ROUND_SECONDS if self._models else 1)
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
             if reading := await server.sampler.read():

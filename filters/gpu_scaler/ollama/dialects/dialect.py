@@ -1,4 +1,4 @@
-"""One streamed reply in a protocol under /v1. The rest of a broken one is fetched from /api/chat, and put in these terms."""
+"""One streamed reply in a protocol under /v1. The rest of a broken one comes from /api/chat, and is translated."""
 
 import json
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ def renamed(given: Mapping[str, Any], names: Mapping[str, str]) -> Json:
 
 def as_message(role: str, content: object) -> Json:
     """Content is text, or a list of parts. Each protocol has its own names for parts of text and for images."""
-    parts = content if isinstance(content, list) else [{"text": content or ""}]
+    parts: list[Json] = content if isinstance(content, list) else [{"text": content or ""}]
     texts, images = [part["text"] for part in parts if "text" in part], []
     for part in parts:
         image = part.get("image_url") or part.get("source", {}).get("data")

@@ -1,0 +1,154 @@
+"""The keeper, and making room on purpose."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from rig.card import GIB, MIB
+from rig.hollow import say
+from rig.page import Page
+from rig.process import wait_for
+from rig.programs import Game
+from rig.scripted import MODEL, counted
+
+COMMAND = Path(sys.executable).with_name("gpu-scaler")
+# Takes its memory all at once, and keeps it until its input ends.
+GREEDY_GAME = """
+import pathlib, sys
+from rig.card import Card
+from rig.programs import Game
+card = Card.__new__(Card)
+card.folder, card.prefix = pathlib.Path(sys.argv[1]), "gpu0."
+game = Game(card)
+print(game.hold(int(sys.argv[2])), flush=True)
+sys.stdin.read()
+game.hold(0)
+sys.exit(7)
+"""
+
+
+def environment(webui):
+    tests = str(Path(__file__).parents[1])
+    paths = os.pathsep.join([tests, os.environ.get("PYTHONPATH", "")])
+    return os.environ | {"OPEN_WEBUI_URL": webui.url, "OPEN_WEBUI_API_KEY": webui.token, "PYTHONPATH": paths}
+
+
+def start_game(webui, card, size, *flags):
+    command = [COMMAND, "run", *flags, "--", sys.executable, "-c", GREEDY_GAME, card.folder, str(size)]
+    return subprocess.Popen(command, env=environment(webui), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def expiry(server, name):
+    return datetime.fromisoformat(server.resident()[f"{name}:latest"]["expires_at"]).timestamp()
+
+
+def test_a_growing_game_is_refused_nothing_and_the_model_comes_back_unasked(household, webui, page):
+    server = household("qwen3-14b")
+    webui.set_valves(cooldown_seconds=3)
+    say(page, "qwen3-14b")
+    kept_until, game = expiry(server, "qwen3-14b"), Game(server.card)
+    game.grow_to(3 * GIB)
+    assert game.hold(9 * GIB) and not game.refusals
+    game.hold(0)
+    wait_for(lambda: server.is_whole("qwen3-14b") and expiry(server, "qwen3-14b") <= kept_until + 1, 60)
+    server.mark()
+    assert (say(page, "qwen3-14b").statuses, server.loads) == ([], [])
+    assert expiry(server, "qwen3-14b") == pytest.approx(time.time() + 300, abs=10)
+
+
+@pytest.mark.slow
+def test_a_chat_during_a_game_of_nine_gib_is_answered(household, webui, page, pool):
+    server = household("qwen3-14b")
+    webui.set_valves(cooldown_seconds=3)
+    say(page, "qwen3-14b")
+    game = Game(server.card)
+    growing = pool.submit(game.grow_to, 9 * GIB)
+    wait_for(lambda: game.held > 3 * GIB)
+    say(page, "qwen3-14b")
+    growing.result()
+    assert say(page, "qwen3-14b").statuses
+    assert (game.held, game.refusals) == (9 * GIB, 0)
+    game.hold(0)
+    wait_for(lambda: server.is_whole("qwen3-14b"), 60)
+
+
+def test_a_game_that_takes_it_all_at_once_under_run(household, webui, page):
+    server = household("qwen3-14b")
+    webui.set_valves(cooldown_seconds=3)
+    say(page, "qwen3-14b")
+    with start_game(webui, server.card, 9 * GIB, "--vram", "10 GB") as running:
+        assert running.stdout.readline() == "True\n"
+        assert say(page, "qwen3-14b").statuses[0].startswith("GPU memory is set aside for a game")
+        assert server.card.held < 2 * GIB
+        running.stdin.close()
+        assert running.wait(30) == 7
+    wait_for(lambda: server.is_whole("qwen3-14b"), 60)
+
+
+def test_a_running_reply_is_not_cut_for_a_game(scripted, page, pool):
+    scripted.card.set(total=4 * GIB)
+    scripted.token_seconds, game = 0.1, Game(scripted.card)
+    reply = page.chat(MODEL).send("count 1000 1020").wait_for_words(2)
+    growing = pool.submit(game.grow_to, 3500 * MIB, 512 * MIB)
+    assert (reply.wait().text, len(scripted.chats)) == (counted(1000, 1020), 1)
+    growing.result()
+    assert not scripted.runners
+
+
+@pytest.mark.parametrize("off", ["function", "share_gpu", "unload_idle_models", "observe_only", "pinned_models"])
+def test_the_keeper_obeys(scripted, webui, page, off):
+    scripted.card.set(total=3 * GIB)
+    assert page.chat(MODEL).ask().whole
+    values = {"observe_only": True, "pinned_models": MODEL}
+    webui.toggle() if off == "function" else webui.set_valves(**{off: values.get(off, False)})
+    Game(scripted.card).grow_to(1700 * MIB, 768 * MIB, 4)
+    time.sleep(0.5)
+    assert scripted.runners and bool(webui.said("Observed only. Another program")) == (off == "observe_only")
+
+
+def test_release_and_resume_in_a_chat_and_by_the_command(scripted, webui, page):
+    def command(*words):
+        return subprocess.check_output([COMMAND, *words], env=environment(webui), text=True, timeout=60)
+
+    scripted.card.set(total=4 * GIB)
+    webui.set_valves(pinned_models=MODEL)
+    chat = page.chat(MODEL)
+    with Page(webui, webui.add_user("player")) as other:
+        assert other.chat(MODEL).ask("gpu-scaler release").text == counted(1, 3)
+    assert "not a time" in page.chat(MODEL).ask("gpu-scaler release --for ever").text
+    for release, resume in (
+        (lambda: page.chat(MODEL).ask("GPU-Scaler release for 90m").text, lambda: command("resume")),
+        (lambda: command("release", "--for", "1.5 h"), lambda: page.chat(MODEL).ask("gpu-scaler resume").text),
+    ):
+        assert "for 90 min" in release() and not scripted.runners
+        assert chat.ask().statuses[0].startswith("GPU memory is set aside for an admin: running on the CPU")
+        assert "again" in resume() and chat.ask().whole and scripted.loaded.layers == 17
+
+
+@pytest.mark.slow
+def test_a_claim_survives_a_restart_and_expires_with_its_owner(scripted, webui):
+    scripted.card.set(total=4 * GIB)
+    with start_game(webui, scripted.card, 0) as running:
+        running.stdout.readline()
+        webui.restart()
+        with Page(webui) as page:
+            chat = page.chat(MODEL)
+            assert chat.ask().whole and scripted.loaded.layers == 0
+            running.send_signal(signal.SIGKILL)
+            wait_for(lambda: time.sleep(3) or (chat.ask().whole and scripted.loaded.layers == 17), 90)
+
+
+@pytest.mark.slow
+def test_the_keeper_runs_from_start_up(scripted, webui, page):
+    scripted.card.set(total=3 * GIB)
+    assert page.chat(MODEL).ask().whole
+    webui.restart()
+    time.sleep(15)
+    Game(scripted.card).grow_to(2 * GIB)
+    assert not scripted.runners
