@@ -1040,7 +1040,8 @@ class ModelState(Stored):
     in_demand_since: float = 0
     # A load of it was seen to push a larger model out.
     displaces: bool = False
-    # It was unloaded for another program, and Ollama would have kept it until then.
+    # When it was unloaded for another program, and until when Ollama would have kept it. 0 once it is whole again.
+    sent_away_at: float = 0
     sent_away_until: float = 0
     demands: dict[str, Demand] = {}
     # Requests under way -> when they stop counting, in case their worker died.
@@ -1090,6 +1091,8 @@ class ServerState(Document):
     keeper: Leader | None = None
     # When a claim last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # Until then, a program that the keeper has seen growing is taken to want all that is free.
+    growing_until: float = 0
     # The most that an image has needed, with earlier images counting for less. 0 before the first.
     image_bytes: int = 0
     notes: list[Note] = []
@@ -1726,8 +1729,8 @@ class Noted:
 class Leads:
     """This worker's keeper is the one in charge."""
 
-    # Models that are to be loaded again.
-    due_back: tuple[str, ...] = ()
+    # A model that is to be loaded again, if any.
+    due_back: str = ""
     audience = Audience.NOBODY
 
 
@@ -6727,7 +6730,6 @@ def check_in(view: ModelView) -> None:
         other.names = [name for name in other.names if name != request.model]
     if view.now - state.used_at > _PAUSE_SECONDS and not state.leases:
         state.in_demand_since = view.now
-    state.sent_away_until = 0
     state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
     state.blind_since = None if view.reading else state.blind_since or view.now
     others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
@@ -8185,7 +8187,7 @@ def gather_facts(
     failed: FailedAttempt | None = None,
 ) -> Facts:
     """`running` is the placement that holds memory now, whatever its options."""
-    sizing, claims = view.sizing(options), claims_of_others(view)
+    sizing, claims = view.sizing(options), [*claims_of_others(view), *_claim_of_a_growing_program(view, running)]
     memory = _memory(view, sizing, running) if sizing else None
     return Facts(
         now=view.now,
@@ -8209,6 +8211,15 @@ def gather_facts(
         is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING),
         is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
+
+
+def _claim_of_a_growing_program(view: ModelView, running: Placement | None) -> list[Claim]:
+    """There is no telling where it will stop. A model that is running well is left to the keeper."""
+    if view.server.growing_until <= view.now or (running and not running.is_makeshift):
+        return []
+    return [
+        Claim(size_bytes=WHOLE_CARD_BYTES, expires_at=view.server.growing_until, purpose="a program that is starting")
+    ]
 
 
 def _is_small_job(view: ModelView) -> bool:
@@ -8554,6 +8565,34 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     return _serves(view, last, options, ceiling)
 
 
+# ---- gpu_scaler/transitions/cards.py ---------------------------------------------------------------------------------
+# A server's state and one look at it, with no model in mind.
+
+
+@dataclass(frozen=True)
+class Cards:
+    server: ServerState
+    observation: Observation
+    valves: AdminValves
+    now: float
+
+    @property
+    def holders(self) -> list[Neighbour]:
+        rows = (row for row in self.observation.residents if row.vram_bytes)
+        return [as_neighbour(self.server, self.observation, self.valves, self.now, row) for row in rows]
+
+    @property
+    def is_loading(self) -> bool:
+        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
+
+    @property
+    def short_for(self) -> str:
+        """What the claims are for, if less is free than they have still to take."""
+        claims = [claim for claim in self.server.claims.values() if claim.purpose]
+        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
+        return purpose_of(claims, self.observation) if unmet_bytes(claims, self.observation) > free_bytes else ""
+
+
 # ---- gpu_scaler/transitions/clock.py ---------------------------------------------------------------------------------
 # The clock can be set back. A stored time that then lies ahead would make every wait that much longer.
 
@@ -8593,7 +8632,7 @@ def follow_the_clock(server: ServerState, now: float) -> None:
         return
     server.unloaded_at -= seconds
     server.handed_over_at -= seconds
-    server.keeper = None
+    server.keeper, server.growing_until = None, 0
     for note in server.notes:
         note.at -= seconds
     for claim in server.claims.values():
@@ -8757,6 +8796,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if placement.num_gpu is None and placement.neighbour_bytes:
         view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
     placement.neighbour_bytes = view.neighbour_bytes
+    if not placement.is_partial:
+        view.state.sent_away_at = view.state.sent_away_until = 0
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):
         placement.reason, placement.announced = "", True
@@ -8871,30 +8912,92 @@ def _count_strike(placement: Placement, failed: Placement) -> None:
         placement.reason, placement.announced = failed.reason, failed.announced
 
 
+# ---- gpu_scaler/transitions/returning.py -----------------------------------------------------------------------------
+# Which model that was sent away for another program is to come back, before anybody asks for it.
+
+
+# A model with less than this left of its stay is not worth loading again.
+_LEAST_STAY_SECONDS = 10
+
+
+def due_back(cards: Cards) -> str:
+    """The name of the one that was used last. Empty if there is none."""
+    away = [state for state in cards.server.models.values() if state.sent_away_at and state.names]
+    for state in away:
+        if row := cards.observation.row_of(state.names[-1]):
+            # A chat has loaded it into what was left, and so has prolonged its stay.
+            state.sent_away_until = row.expires_at
+    free_bytes = _free_through_the_cool_down(cards) if away else None
+    due = [state for state in away if free_bytes is not None and _is_due(cards, state, free_bytes)]
+    return max(due, key=lambda state: state.used_at).names[-1] if due else ""
+
+
+def _free_through_the_cool_down(cards: Cards) -> int | None:
+    server, observation, since = cards.server, cards.observation, cards.now - cards.valves.cooldown_seconds
+    is_wanted_by_others = server.claims or server.growing_until > cards.now or server.handed_over_at > since
+    if is_wanted_by_others or not observation.reading or observation.history.unbroken_since > since:
+        return None
+    fullest, _ = observation.history.extremes_since(since, observation.reading)
+    return sum(card.free_bytes for card in fullest)
+
+
+def _is_due(cards: Cards, state: ModelState, free_bytes: int) -> bool:
+    placement = state.placement
+    if not placement or state.leases or state.sent_away_until - cards.now < _LEAST_STAY_SECONDS:
+        return False
+    if row := cards.observation.row_of(state.names[-1]):
+        return _would_gain(cards, placement, row, free_bytes)
+    # A later load was ended by somebody else.
+    was_sent_away_last = state.sent_away_at >= (placement.settled_at or 0)
+    return was_sent_away_last and free_bytes >= _room_to_return_to(cards, placement)
+
+
+def _would_gain(cards: Cards, placement: Placement, row: Resident, free_bytes: int) -> bool:
+    is_alone = all(holder.name == row.name for holder in cards.holders)
+    freed_bytes = free_bytes + sum(placement.held_bytes) - sum(placement.room_bytes)
+    return is_alone and is_same_load(placement, row) and (placement.is_makeshift or freed_bytes > CALM_RANGE_BYTES)
+
+
+def _room_to_return_to(cards: Cards, placement: Placement) -> int:
+    """The room that it had, so that it pushes out no other model. A whole model that is alone may do with less."""
+    held_bytes, had_bytes = sum(placement.held_bytes), sum(placement.room_bytes) - WAVER_BYTES
+    is_whole_and_alone = not placement.is_partial and not cards.holders
+    return max(held_bytes, min(had_bytes, held_bytes + GIB) if is_whole_and_alone else had_bytes)
+
+
+def on_returned(view: ModelView, event: Returned) -> Outcome:
+    if placement := view.state.placement:
+        placement.usual_keep_seconds = event.usual_keep_seconds
+    return Outcome(records=(Noted("GPU memory is free again: the model was loaded for the next message"),))
+
+
 # ---- gpu_scaler/policy/growth.py -------------------------------------------------------------------------------------
 # Whether another program is about to fill the card, by how the free memory has fallen in the last seconds.
 
 
 # Free memory has to fall twice within this time. One jump, however large, says nothing of what comes next.
 _STEADY_SECONDS = 3
-_LEAST_FALL_BYTES = 4 * MIB
+_LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
 # A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
 _HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
 _LEAST_FREE_BYTES = 512 * MIB
 
 
-def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
-    """`free_lately` has (time, bytes free), oldest first."""
-    if not free_lately:
-        return False
-    now, free_bytes = free_lately[-1]
-    recent = [sample for sample in free_lately if sample[0] >= now - _STEADY_SECONDS]
+def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
+    """0 unless the fall is steady. `free_lately` has (time, bytes free), oldest first."""
+    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - _STEADY_SECONDS]
     changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
     falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
-    if len(falls) < 2 or any(size < -WAVER_BYTES // 8 for _, size in changes):
-        return False
+    if len(falls) < 2 or any(size < -_MOST_RISE_BYTES for _, size in changes):
+        return 0
     # The first fall may have been a long time in coming.
-    bytes_per_second = sum(size for _, size in falls[1:]) / max(0.1, falls[-1][0] - falls[0][0])
+    return sum(size for _, size in falls[1:]) / max(0.1, falls[-1][0] - falls[0][0])
+
+
+def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
+    if not (bytes_per_second := bytes_taken_per_second(free_lately)):
+        return False
+    free_bytes = free_lately[-1][1]
     growth_bytes = max(free for _, free in free_lately) - free_bytes
     if growth_bytes > CALM_RANGE_BYTES:
         return free_bytes < max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)
@@ -8902,39 +9005,13 @@ def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
 
 
 # ---- gpu_scaler/transitions/sharing.py -------------------------------------------------------------------------------
-# Giving the card to other programs, and taking it back.
+# Giving the card to other programs.
 
 
 IMAGE = "an image"
 LEAD_SECONDS = 12
-# A model with less than this left of its stay is not worth loading again.
-_LEAST_STAY_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Cards:
-    """A server's state and one look at it, with no model in mind."""
-
-    server: ServerState
-    observation: Observation
-    valves: AdminValves
-    now: float
-
-    @property
-    def holders(self) -> list[Neighbour]:
-        rows = (row for row in self.observation.residents if row.vram_bytes)
-        return [as_neighbour(self.server, self.observation, self.valves, self.now, row) for row in rows]
-
-    @property
-    def is_loading(self) -> bool:
-        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
-
-    @property
-    def short_for(self) -> str:
-        """What the claims are for, if less is free than they have still to take."""
-        claims = [claim for claim in self.server.claims.values() if claim.purpose]
-        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
-        return purpose_of(claims, self.observation) if unmet_bytes(claims, self.observation) > free_bytes else ""
+# A program has finished starting once it has grown more slowly than this for this long.
+_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
 def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, moves_pins: bool = False) -> Outcome | None:
@@ -8946,7 +9023,9 @@ def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, moves_pins: 
     if cards.valves.observe_only:
         return Outcome(records=(SentAway(name, why, only_observed=True),))
     row = next(row for row in cards.observation.residents if row.name == name)
-    state_of(cards.server, row).sent_away_until, cards.server.handed_over_at = row.expires_at, cards.now
+    state = state_of(cards.server, row)
+    state.sent_away_until, state.sent_away_at = row.expires_at, cards.now
+    cards.server.handed_over_at = cards.now
     # What the keeper saw before is no longer true once the model has gone.
     then = Watched(event.request) if isinstance(event, Watched) else event
     return Outcome((Evict(name, then=then),), (SentAway(name, why),))
@@ -8968,13 +9047,10 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    why = claim_reason(cards.short_for) if cards.short_for else ""
-    if not why and _is_another_program_growing(cards, event):
-        why = "Another program is filling the GPU"
-    outcome = (_send_away(cards, event, why) if why else None) or Outcome()
-    away = [state for state in cards.server.models.values() if _is_away(cards, state)]
-    due = tuple(state.names[-1] for state in away if _may_return(cards, state))
-    return Outcome(outcome.effects, (*outcome.records, Leads(due[:1])))
+    is_filling = _note_growth(cards, event)
+    why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
+    outcome = (_send_away(cards, event, why) if is_filling or cards.short_for else None) or Outcome()
+    return Outcome(outcome.effects, (*outcome.records, Leads(due_back(cards))))
 
 
 def has_work_ahead(server: ServerState, now: float) -> bool:
@@ -8991,40 +9067,19 @@ def _takes_the_lead(server: ServerState, name: str, now: float) -> bool:
     return True
 
 
-def _is_another_program_growing(cards: Cards, event: Watched) -> bool:
-    """What a load or an image takes is no news, since there was known to be room for it."""
+def _note_growth(cards: Cards, event: Watched) -> bool:
+    """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
     placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
     since = max(server.handed_over_at, *placed_at, 0)
-    return is_filling_up([sample for sample in event.free_lately if sample[0] > since])
-
-
-def _is_away(cards: Cards, state: ModelState) -> bool:
-    is_listed = any(cards.observation.row_of(name) for name in state.names)
-    return bool(state.names) and not is_listed and state.sent_away_until - cards.now > _LEAST_STAY_SECONDS
-
-
-def _may_return(cards: Cards, state: ModelState) -> bool:
-    """Once the room that it had has been free for the cool-down, and no other model has taken its place."""
-    server, reading, placement = cards.server, cards.observation.reading, state.placement
-    since = cards.now - cards.valves.cooldown_seconds
-    if not (reading and placement) or server.claims or server.handed_over_at > since:
-        return False
-    if cards.observation.history.unbroken_since > since:
-        return False
-    fullest, _ = cards.observation.history.extremes_since(since, reading)
-    need_bytes = sum(placement.room_bytes) - WAVER_BYTES
-    if not placement.is_partial and not cards.holders:
-        need_bytes = min(need_bytes, sum(placement.held_bytes) + GIB)
-    return sum(card.free_bytes for card in fullest) >= max(need_bytes, sum(placement.held_bytes))
-
-
-def on_returned(view: ModelView, event: Returned) -> Outcome:
-    if placement := view.state.placement:
-        placement.usual_keep_seconds = event.usual_keep_seconds
-    return Outcome(records=(Noted("GPU memory is free again: the model was loaded for the next message"),))
+    free_lately = [sample for sample in event.free_lately if sample[0] > since]
+    is_filling = is_filling_up(free_lately)
+    goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
+    if (is_filling or goes_on) and not cards.valves.observe_only:
+        server.growing_until = cards.now + _GROWTH_PAUSE_SECONDS
+    return is_filling
 
 
 def on_generator_freed(view: ModelView, _: GeneratorFreed) -> Outcome:
@@ -9693,11 +9748,9 @@ class IdleGenerators:
         valves = executor.request.valves
         if not (self._find and executor.acts and valves.share_gpu):
             return
-        placement = (view := await executor.view()).state.placement
-        has_no_reading = executor.observation.reading is None
-        if has_no_reading and view.resident and placement and not placement.is_partial:
-            return
-        if any(claim.purpose == IMAGE for claim in view.server.claims.values()) or not is_short_of_memory(view):
+        view = await executor.view()
+        is_drawing_for_us = any(claim.purpose == IMAGE for claim in view.server.claims.values())
+        if is_drawing_for_us or not is_short_of_memory(view):
             return
         for generator in await self._find():
             is_rested = time.monotonic() >= self._rests_until.get(generator.key, 0)
@@ -10428,25 +10481,27 @@ class _Keeper:
             await asyncio.sleep(_DOZE_SECONDS)
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
-        was_woken = self.woken.is_set()
+        self._has_work_ahead |= self.woken.is_set()
         self.woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
-        observation = executor.observation
+        self._note_models(executor.observation)
+        if not (executor.observation.reading and (self._models or self._has_work_ahead)):
+            return await self._doze()
+        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
+        self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
+        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
+            return await asyncio.sleep(_ROUND_SECONDS)
+        if leads.due_back and executor.acts:
+            await self._bring_back(valves, server, leads.due_back)
+        await self._watch(server)
+
+    def _note_models(self, observation: Observation) -> None:
+        """Readings from before a model came or went say nothing about other programs."""
         models = {(row.name, row.vram_bytes) for row in observation.residents if row.vram_bytes}
         if models != self._models:
             self._models = models
             self._free_lately.clear()
-        if not (observation.reading and (models or was_woken or self._has_work_ahead)):
-            return await self._doze()
-        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
-        state = await self._store.read(server.state_key, ServerState)
-        self._has_work_ahead = has_work_ahead(state, time.time())
-        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
-            return await asyncio.sleep(_ROUND_SECONDS)
-        for name in leads.due_back if executor.acts else ():
-            await self._bring_back(valves, server, name)
-        await self._watch(server)
 
     async def _doze(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -10500,7 +10555,7 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
     count = {"num_gpu": placement.num_gpu} if placement.cause is Cause.USER else {}
     job = job_for({"model": name, "options": placement.options | count})
     try:
-        if not await job.begin():
+        if not await job.begin() or not job.placement or job.placement.settled_at is not None:
             return
         await job.preload(even_if_plain=True)
         await job.started()

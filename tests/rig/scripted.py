@@ -102,6 +102,7 @@ class ScriptedOllama(ThreadedServer):
     def __init__(self, card=None, shape="llama-1b", version="0.24.0"):
         super().__init__(web.Application(client_max_size=1 << 26))
         self.app.router.add_route("*", "/api/{what}", self._handle)
+        self.app.router.add_post("/v1/{what}", self._handle)
         self.card, self.version, self._later = card, version, parse_version(version) >= LLAMA_SERVER_SINCE
         self._shapes, self.show = {MODEL: shape}, hollow.show(SHAPES[shape])
         # What its own fit is told to leave free, and whether it is told what other programs hold.
@@ -203,6 +204,8 @@ class ScriptedOllama(ThreadedServer):
             # llama-server leaves a trailing assistant message open.
             rendered = "".join(message["content"] for message in body["messages"])
             return web.json_response({"_debug_info": {"rendered_template": rendered}})
+        elif body.get("input"):
+            return await self._embed(name, body)
         elif body.get("messages") or body.get("prompt"):
             self.open_streams += 1
             try:
@@ -212,6 +215,13 @@ class ScriptedOllama(ThreadedServer):
         elif not await self._runner_for(name, body):
             return self._failed_load()
         return web.json_response({"done": True})
+
+    async def _embed(self, name, body):
+        runner = await self._runner_for(name, body)
+        if runner and not (runner.loaded.size_vram and self.card and self._free() < self.card.get("scratch")):
+            return web.json_response({"embeddings": [[1.0, 0.0]]})
+        self._unload(name)
+        return web.json_response({"error": OUT_OF_MEMORY}, status=500)
 
     def _messages(self, body):
         history = body.get("messages") or [{"role": "user", "content": body["prompt"]}]

@@ -91,9 +91,9 @@ def test_a_model_is_due_back_after_the_cool_down_if_ollama_would_still_keep_it(g
     world.wait(game_seconds)
     world.other = 0
     world.wait(110)
-    assert watch(world).due_back == ()
+    assert watch(world).due_back == ""
     world.wait(15)
-    assert watch(world).due_back == ((NAME,) if is_due else ())
+    assert watch(world).due_back == (NAME if is_due else "")
 
 
 @both_generations

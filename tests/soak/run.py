@@ -12,12 +12,16 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
+
 from gpu_scaler.cli.webui import FUNCTION_FILE
 from gpu_scaler.transitions.leases import LEASE_SECONDS
+from gpu_scaler.transitions.sharing import LEAD_SECONDS
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
 from rig.process import wait_for
+from rig.programs import ComfyUI, Game
 from rig.scripted import MODEL, Exporter, ScriptedOllama, counted
 from rig.webui import OpenWebUI
 from soak.clients import WAYS, ask
@@ -53,10 +57,10 @@ class Soak:
         self.real.card.set(runtime=300 * MIB, scratch=32 * MIB)
         self.card.set(scratch=32 * MIB)
         self.scripted.token_seconds = 0.01
+        self.scripted.add("embedder", "nomic-embed")
         sources = f"{self.scripted.url} = {exporter.url}"
-        self.webui.prepare(
-            self.tap.url, self.scripted.url, cooldown_seconds=5, gpu_sources=sources, max_retries=RETRIES
-        )
+        valves = {"cooldown_seconds": 5, "max_retries": RETRIES, "image_server": self.scripted.url}
+        self.webui.prepare(self.tap.url, self.scripted.url, gpu_sources=sources, **valves)
         if plant:
             source = FUNCTION_FILE.read_text()
             assert PLANTS[plant][0] in source
@@ -64,6 +68,8 @@ class Soak:
         self.webui.add_function("probe", PROBE)
         self.webui.toggle(function_id="probe")
         self.webui.models()
+        self.generator = stack.enter_context(ComfyUI(self.card, 2560 * MIB))
+        self.webui.use_generator(self.generator)
         self.page = Page(self.webui)
         stack.callback(lambda: self.page.__exit__())
         self.counts, self.problems, self.running = Counter(), [], {}
@@ -93,8 +99,22 @@ class Soak:
         if attempts > 2 * RETRIES + 2:
             self.problems.append(f"request {number} was sent {attempts} times")
 
+    def embed(self, path):
+        start = time.time()
+        try:
+            answer = self.webui.http.post(path, json={"model": "embedder:latest", "input": "Hi"}).text
+        except httpx.HTTPError as error:
+            answer = repr(error)
+        if "embedding" in answer:
+            self.counts["embeddings"] += 1
+        elif not (self._overlaps("Open WebUI", start) or HOST_LOCKED in answer):
+            self.problems.append(f"an embedding on {path} got {answer!r}")
+
     def launch(self, pool):
         rng, number = self.rng, next(self.numbers)
+        if rng.random() < 0.05:
+            self.running[pool.submit(self.embed, rng.choice(["/ollama/api/embed", "/ollama/v1/embeddings"]))] = False
+            return
         real = rng.random() < 0.1 and sum(self.running.values()) < MAX_REAL_DEPTH
         length, prefix = rng.randint(1, 40), rng.choice(PREFIXES[:2] if real else PREFIXES)
         question = f"Tell me story {number}." if real else f"count {number * 100} {number * 100 + length}"
@@ -123,6 +143,9 @@ class Soak:
 
     def restart(self, name, server):
         self.outages.append(outage := [name, float("inf")])
+        if server is self.webui:
+            # Its keeper leads, and gets no chance to hand over.
+            server.process.kill()
         server.restart()
         if server is self.webui:
             self.page.__exit__()
@@ -178,6 +201,47 @@ class Soak:
             self.problems.append(f"(tasks, sockets) went from {self._baseline} to {(tasks, files)}")
         self.memory_mib[-1].append(int((process / "statm").read_text().split()[1]) * 4096 // MIB)
 
+    def _chat(self):
+        number = next(self.numbers)
+        asked = [{"role": "user", "content": f"count {number * 100} {number * 100 + 40}"}]
+        self.request(number, False, "API", asked, number % 200, 40, False)
+
+    def image(self, pool):
+        self._chat()
+        chats = [pool.submit(self._chat) for _ in range(3)]
+        if not self.webui.draws():
+            self.problems.append("an image was lost")
+        for chat in chats:
+            chat.result()
+        self._chat()
+        if self.generator.memory.held and self.scripted.loaded.layers < 17:
+            self.problems.append("a chat gave up layers for an idle generator")
+        self.generator.memory.hold(0)
+        self.counts["images"] += 1
+
+    def game(self, pool):
+        """After a restart, the keeper that watches it has taken over from one that died."""
+        time.sleep(max(0, self._restarted_at + LEAD_SECONDS + 4 - time.time()))
+        self.scripted.crash()
+        self._chat()
+        game = Game(self.card)
+        growing = pool.submit(game.grow_to, 3800 * MIB, 384 * MIB)
+        time.sleep(self.trouble_rng.uniform(4, 9))
+        self._chat()
+        growing.result()
+        game.hold(0)
+        if game.refusals:
+            self.problems.append(f"a game was refused memory {game.refusals} times")
+        self.counts[
+            "games after the leader's death" if len(self.memory_mib[-1]) == 1 and self._restarted_at else "games"
+        ] += 1
+
+    def share_the_card(self, pool):
+        """Between rounds, since a squeeze leaves no room for anybody."""
+        self.card.set(other=0)
+        self.image(pool)
+        self.game(pool)
+
     def run(self, seconds, show):
         deadline, depth = time.monotonic() + seconds, 10
         with ThreadPoolExecutor(MAX_DEPTH + 1) as pool:
@@ -206,3 +270,4 @@ class Soak:
                 trouble.result()
                 wait_for(lambda: self.reap() or show(self) or not self.running, 300, "the queue to drain")
                 self.check_at_rest(pool)
+                self.share_the_card(pool)

@@ -140,8 +140,8 @@ class Noted:
 class Leads:
     """This worker's keeper is the one in charge."""
 
-    # Models that are to be loaded again.
-    due_back: tuple[str, ...] = ()
+    # A model that is to be loaded again, if any.
+    due_back: str = ""
     audience = Audience.NOBODY
 
 

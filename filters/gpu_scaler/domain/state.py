@@ -202,7 +202,8 @@ class ModelState(Stored):
     in_demand_since: float = 0
     # A load of it was seen to push a larger model out.
     displaces: bool = False
-    # It was unloaded for another program, and Ollama would have kept it until then.
+    # When it was unloaded for another program, and until when Ollama would have kept it. 0 once it is whole again.
+    sent_away_at: float = 0
     sent_away_until: float = 0
     demands: dict[str, Demand] = {}
     # Requests under way -> when they stop counting, in case their worker died.
@@ -252,6 +253,8 @@ class ServerState(Document):
     keeper: Leader | None = None
     # When a claim last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # Until then, a program that the keeper has seen growing is taken to want all that is free.
+    growing_until: float = 0
     # The most that an image has needed, with earlier images counting for less. 0 before the first.
     image_bytes: int = 0
     notes: list[Note] = []

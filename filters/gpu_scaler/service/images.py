@@ -143,11 +143,9 @@ class IdleGenerators:
         valves = executor.request.valves
         if not (self._find and executor.acts and valves.share_gpu):
             return
-        placement = (view := await executor.view()).state.placement
-        has_no_reading = executor.observation.reading is None
-        if has_no_reading and view.resident and placement and not placement.is_partial:
-            return
-        if any(claim.purpose == IMAGE for claim in view.server.claims.values()) or not is_short_of_memory(view):
+        view = await executor.view()
+        is_drawing_for_us = any(claim.purpose == IMAGE for claim in view.server.claims.values())
+        if is_drawing_for_us or not is_short_of_memory(view):
             return
         for generator in await self._find():
             is_rested = time.monotonic() >= self._rests_until.get(generator.key, 0)

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from gpu_scaler.domain.events import Watched
+from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.records import Leads
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
@@ -64,25 +65,27 @@ class _Keeper:
             await asyncio.sleep(_DOZE_SECONDS)
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
-        was_woken = self.woken.is_set()
+        self._has_work_ahead |= self.woken.is_set()
         self.woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
-        observation = executor.observation
+        self._note_models(executor.observation)
+        if not (executor.observation.reading and (self._models or self._has_work_ahead)):
+            return await self._doze()
+        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
+        self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
+        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
+            return await asyncio.sleep(_ROUND_SECONDS)
+        if leads.due_back and executor.acts:
+            await self._bring_back(valves, server, leads.due_back)
+        await self._watch(server)
+
+    def _note_models(self, observation: Observation) -> None:
+        """Readings from before a model came or went say nothing about other programs."""
         models = {(row.name, row.vram_bytes) for row in observation.residents if row.vram_bytes}
         if models != self._models:
             self._models = models
             self._free_lately.clear()
-        if not (observation.reading and (models or was_woken or self._has_work_ahead)):
-            return await self._doze()
-        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
-        state = await self._store.read(server.state_key, ServerState)
-        self._has_work_ahead = has_work_ahead(state, time.time())
-        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
-            return await asyncio.sleep(_ROUND_SECONDS)
-        for name in leads.due_back if executor.acts else ():
-            await self._bring_back(valves, server, name)
-        await self._watch(server)
 
     async def _doze(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -18,7 +18,7 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
     count = {"num_gpu": placement.num_gpu} if placement.cause is Cause.USER else {}
     job = job_for({"model": name, "options": placement.options | count})
     try:
-        if not await job.begin():
+        if not await job.begin() or not job.placement or job.placement.settled_at is not None:
             return
         await job.preload(even_if_plain=True)
         await job.started()

@@ -38,7 +38,7 @@ def follow_the_clock(server: ServerState, now: float) -> None:
         return
     server.unloaded_at -= seconds
     server.handed_over_at -= seconds
-    server.keeper = None
+    server.keeper, server.growing_until = None, 0
     for note in server.notes:
         note.at -= seconds
     for claim in server.claims.values():

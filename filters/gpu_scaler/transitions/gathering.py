@@ -7,7 +7,7 @@ from gpu_scaler.domain.options import RunnerOptions
 from gpu_scaler.domain.reading import Card
 from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Lesson, Placement
+from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
 from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
 from gpu_scaler.transitions.claims import claims_of_others, purpose_of, unmet_bytes
 from gpu_scaler.transitions.model_view import ModelView
@@ -26,7 +26,7 @@ def gather_facts(
     failed: FailedAttempt | None = None,
 ) -> Facts:
     """`running` is the placement that holds memory now, whatever its options."""
-    sizing, claims = view.sizing(options), claims_of_others(view)
+    sizing, claims = view.sizing(options), [*claims_of_others(view), *_claim_of_a_growing_program(view, running)]
     memory = _memory(view, sizing, running) if sizing else None
     return Facts(
         now=view.now,
@@ -50,6 +50,15 @@ def gather_facts(
         is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING),
         is_server_busy=view.is_shared or any(claim.model for claim in claims),
     )
+
+
+def _claim_of_a_growing_program(view: ModelView, running: Placement | None) -> list[Claim]:
+    """There is no telling where it will stop. A model that is running well is left to the keeper."""
+    if view.server.growing_until <= view.now or (running and not running.is_makeshift):
+        return []
+    return [
+        Claim(size_bytes=WHOLE_CARD_BYTES, expires_at=view.server.growing_until, purpose="a program that is starting")
+    ]
 
 
 def _is_small_job(view: ModelView) -> bool:

@@ -26,7 +26,6 @@ def check_in(view: ModelView) -> None:
         other.names = [name for name in other.names if name != request.model]
     if view.now - state.used_at > _PAUSE_SECONDS and not state.leases:
         state.in_demand_since = view.now
-    state.sent_away_until = 0
     state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
     state.blind_since = None if view.reading else state.blind_since or view.now
     others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]

@@ -47,6 +47,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if placement.num_gpu is None and placement.neighbour_bytes:
         view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
     placement.neighbour_bytes = view.neighbour_bytes
+    if not placement.is_partial:
+        view.state.sent_away_at = view.state.sent_away_until = 0
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):
         placement.reason, placement.announced = "", True

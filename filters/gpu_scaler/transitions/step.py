@@ -31,6 +31,7 @@ from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Audience, Decided, Record, SentAway
 from gpu_scaler.domain.state import Note, ServerState
 from gpu_scaler.transitions.admission import on_requested
+from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.claims import claim_memory
 from gpu_scaler.transitions.clock import follow_the_clock
 from gpu_scaler.transitions.completion import on_finished
@@ -40,11 +41,10 @@ from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.pinning import on_pin_due, on_pin_loaded
 from gpu_scaler.transitions.placing import on_prepared
 from gpu_scaler.transitions.recovery import on_failed
+from gpu_scaler.transitions.returning import on_returned
 from gpu_scaler.transitions.sharing import (
-    Cards,
     note_image_need,
     on_generator_freed,
-    on_returned,
     on_room_wanted,
     on_watched,
 )

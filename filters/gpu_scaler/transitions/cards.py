@@ -1,0 +1,34 @@
+"""A server's state and one look at it, with no model in mind."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.policy.facts import Neighbour
+from gpu_scaler.transitions.claims import purpose_of, unmet_bytes
+from gpu_scaler.transitions.neighbours import as_neighbour
+
+
+@dataclass(frozen=True)
+class Cards:
+    server: ServerState
+    observation: Observation
+    valves: AdminValves
+    now: float
+
+    @property
+    def holders(self) -> list[Neighbour]:
+        rows = (row for row in self.observation.residents if row.vram_bytes)
+        return [as_neighbour(self.server, self.observation, self.valves, self.now, row) for row in rows]
+
+    @property
+    def is_loading(self) -> bool:
+        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
+
+    @property
+    def short_for(self) -> str:
+        """What the claims are for, if less is free than they have still to take."""
+        claims = [claim for claim in self.server.claims.values() if claim.purpose]
+        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
+        return purpose_of(claims, self.observation) if unmet_bytes(claims, self.observation) > free_bytes else ""
