@@ -120,11 +120,10 @@ class OpenWebUI(Server):
 
     def copy_data(self, folder):
         """For another server to start from. Two workers that migrate a new database at once trip over each other."""
-        with (
-            closing(sqlite3.connect(self.data / "webui.db")) as ours,
-            closing(sqlite3.connect(folder / "webui.db")) as copy,
-        ):
-            ours.backup(copy)
+        for name in ("webui.db", "vector_db/chroma.sqlite3"):
+            (folder / name).parent.mkdir(exist_ok=True)
+            with closing(sqlite3.connect(self.data / name)) as ours, closing(sqlite3.connect(folder / name)) as copy:
+                ours.backup(copy)
         return folder
 
     def forget(self):
