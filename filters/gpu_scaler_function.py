@@ -8395,9 +8395,11 @@ def _note_footprint(
     if is_trusted:
         note_cards_used(view.state, placement, sizing, memory)
         _note_reserve(view, placement, sizing, memory)
-    # If another program grew during the load, the earlier room stays, so that the next request notices.
     if is_trusted or not taken:
         placement.room_bytes = memory.room_bytes
+    else:
+        # If another program grew during the load, the earlier room stays, so that the next request notices.
+        placement.room_bytes = tuple(map(max, placement.room_bytes, memory.room_bytes))
 
 
 def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
