@@ -1404,7 +1404,7 @@ class Action(Enum):
     KEEP = auto()
     # Send the request with `num_gpu`, which loads or reloads the model.
     LOAD = auto()
-    # Unload the model first, since a request without num_gpu takes whatever is loaded.
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
     REFIT = auto()
     # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
     PROBE = auto()
@@ -1640,6 +1640,8 @@ _MOST_SWING_PERCENT = 4
 # On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
 _SPILL_PERCENT = 97
 _SPILL_BYTES = 256 * MIB
+# With less than this free, the next computation fails.
+_COMPUTING_BYTES = 32 * MIB
 
 
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
@@ -1709,6 +1711,10 @@ class Memory:
         """What can still be taken before a card that the model is on passes `percent`."""
         cards = [card for card, own in zip(self.cards, self.own_bytes, strict=True) if own] or self.cards
         return min(card.free_bytes - int(card.total_bytes * (100 - percent) / 100) for card in cards)
+
+    @property
+    def is_full(self) -> bool:
+        return self.headroom_bytes(100) < _COMPUTING_BYTES
 
     def budget_bytes(self, percent: float) -> tuple[int, ...]:
         """What the model may take of each card without filling it past `percent`."""
@@ -7188,7 +7194,9 @@ class Limits:
             return self._probe(proposal)
         cap = self.allowed_layers if proposal.cause in _RETRY_CAUSES else room.cap
         layers = room.lowered_to_safe(min(proposal.layers, cap))
-        return Action.LOAD, layers, layers
+        # A program that has filled the card may be waiting to take what the model lets go of.
+        could_hang = layers > 0 and self._facts.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
+        return Action.REFIT if could_hang else Action.LOAD, layers, layers
 
     def _probe(self, proposal: Proposal) -> tuple[Action, int, int | None]:
         layers = min(proposal.layers, self.allowed_layers)
@@ -7445,7 +7453,7 @@ def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
     # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
     own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
     crowded = _is_crowded(room, own_fit_falls_short)
-    if crowded and limits.allowed_layers and (proposal := eviction(facts, "Making room on the GPU")):
+    if crowded and (proposal := eviction(facts, "Making room on the GPU")) and _would_gain_by_it(facts, limits, room):
         return proposal
     if proposal := _ahead_of_returning_pins(facts, limits, room):
         return proposal
@@ -7461,10 +7469,16 @@ def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
     return own_fit_falls_short and not room.fits_under_limit(room.cap)
 
 
+def _would_gain_by_it(facts: Facts, limits: Limits, room: Room) -> bool:
+    """No eviction helps a model that would run on the CPU even with the card to itself."""
+    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
+    return _placed(facts, limits, alone).layers > 0
+
+
 def _ahead_of_returning_pins(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
     if not limits.pins_can_return or room.own_fit == facts.total_layers:
         return None
-    alone = replace(room, memory=room.memory.after_freeing(sum(other.least_bytes for other in facts.neighbours)))
+    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
     return own_fit_in(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
 
 
@@ -7527,8 +7541,7 @@ def _count_beats_own_fit(facts: Facts, limits: Limits, room: Room) -> bool:
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-# With less than this free, the next computation fails.
-_COMPUTING_BYTES = 32 * MIB
+_MOST_FAILED_RAISES = 3
 
 
 def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
@@ -7539,7 +7552,7 @@ def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
         return True
     growth = growth_bytes(facts, baseline_of(loaded), memory)
     as_much_again_would_not_fit = growth > max(WAVER_BYTES, memory.headroom_bytes(valves.tolerated_percent))
-    has_been_filled = growth > memory.noise_bytes and memory.headroom_bytes(100) < _COMPUTING_BYTES
+    has_been_filled = growth > memory.noise_bytes and memory.is_full
     return as_much_again_would_not_fit or has_been_filled
 
 
@@ -7575,6 +7588,8 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     if _is_as_ollama_left_it(facts, limits, room, loaded):
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
+    if _raises_keep_failing(facts, loaded) and not was_freed:
+        return None
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
     if was_freed or loaded.num_gpu is not None:
         if _may_return_to_own_fit(facts, limits, room, loaded):
@@ -7582,6 +7597,11 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     elif not room.sizing.can_better_own_fit:
         return None
     return _higher_count(facts, limits, room, loaded, why)
+
+
+def _raises_keep_failing(facts: Facts, loaded: Placement) -> bool:
+    """The wait doubles with each raise that does not last."""
+    return loaded.cause is Cause.FAILURE and facts.state.doublings >= _MOST_FAILED_RAISES
 
 
 def _is_as_ollama_left_it(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
@@ -7703,7 +7723,7 @@ def _is_in_doubt(facts: Facts, count: int) -> bool:
 # 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
 #    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
 #    request would be refused needs only the gain, if a sensor shows that, or if it was another user's num_gpu that put
-#    it there.
+#    it there. After three raises that failed, the next needs memory that has come free.
 # 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
 #    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 # 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.
@@ -8058,19 +8078,37 @@ def _preparation(view: ModelView, decision: Decision, placement: Placement) -> t
 
 
 def on_prepared(view: ModelView, event: Prepared) -> Outcome:
-    """After a probe, a count is sent only if Ollama placed more than it."""
-    placement, fitted = view.in_force(event.placement) or event.placement.model_copy(), event.fitted
+    placement = view.in_force(event.placement) or event.placement.model_copy()
     placement.prepared_by = ""
-    if fitted and (sizing := view.sizing(placement.options)):
-        ceiling = own_ceiling(view)
-        passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
-        needs_count = fitted.layers > placement.layers or passes_ceiling
-        placement.layers = min(fitted.layers, placement.layers)
-        if needs_count:
-            placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
-            decision = Decision(Action.LOAD, placement.layers, placement.num_gpu, placement.cause, placement.reason)
-            return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
-    return Outcome(placement=placement)
+    if not (sizing := view.sizing(placement.options)):
+        return Outcome(placement=placement)
+    count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
+    if count is None:
+        return Outcome(placement=placement)
+    placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
+    decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
+    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
+
+
+def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
+    """A count is sent only if Ollama placed more than it."""
+    ceiling = own_ceiling(view)
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > placement.layers or passes_ceiling
+    placement.layers = min(fitted.layers, placement.layers)
+    return placement.layers if needs_count else None
+
+
+def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
+    """A lower one, if another program has taken the memory that the model let go of."""
+    if not placement.num_gpu or view.resident:
+        return None
+    room = Limits(gather_facts(view, placement.options, None, own_ceiling(view))).room
+    if not room or room.is_safe(placement.num_gpu):
+        return None
+    placement.room_bytes = room.memory.room_bytes
+    placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
+    return min(room.best_count, placement.num_gpu)
 
 
 # ---- gpu_scaler/transitions/admission.py -----------------------------------------------------------------------------
@@ -8793,6 +8831,8 @@ class Executor:
     async def _prepare(self, effect: Prepare) -> Prepared:
         if resident := self.observation.row_of(self.request.model):
             await self._unload(resident.name, effect.unload_seconds)
+        if effect.placement.num_gpu:
+            await self.look(steady=True)
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
 
     async def _probe(self, effect: Prepare) -> Load | None:

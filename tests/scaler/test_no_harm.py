@@ -27,6 +27,19 @@ def test_seeded_traces_go_no_worse_than_with_no_filter(first):
     assert {seed: harm for seed, harm in found.items() if harm} == {}
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1001340, id="a raise fails again and again in the same room"),
+        pytest.param(1001416, id="another program takes what a reload lets go of"),
+        pytest.param(1001444, id="an eviction would gain nothing"),
+    ],
+)
+def test_rare_traces_go_no_worse_either(seed):
+    trace = trace_for(seed)
+    assert harms(trace, NoFilter(trace).play(), WithFilter(trace).play()) == []
+
+
 def test_the_comparison_notices_a_filter_that_does_step_in():
     found = set()
     for trace in filter(lambda trace: trace.is_calm, map(trace_for, range(40))):

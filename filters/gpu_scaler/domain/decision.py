@@ -10,7 +10,7 @@ class Action(Enum):
     KEEP = auto()
     # Send the request with `num_gpu`, which loads or reloads the model.
     LOAD = auto()
-    # Unload the model first, since a request without num_gpu takes whatever is loaded.
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
     REFIT = auto()
     # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
     PROBE = auto()

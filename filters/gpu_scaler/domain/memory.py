@@ -10,6 +10,8 @@ _MOST_SWING_PERCENT = 4
 # On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
 _SPILL_PERCENT = 97
 _SPILL_BYTES = 256 * MIB
+# With less than this free, the next computation fails.
+_COMPUTING_BYTES = 32 * MIB
 
 
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
@@ -79,6 +81,10 @@ class Memory:
         """What can still be taken before a card that the model is on passes `percent`."""
         cards = [card for card, own in zip(self.cards, self.own_bytes, strict=True) if own] or self.cards
         return min(card.free_bytes - int(card.total_bytes * (100 - percent) / 100) for card in cards)
+
+    @property
+    def is_full(self) -> bool:
+        return self.headroom_bytes(100) < _COMPUTING_BYTES
 
     def budget_bytes(self, percent: float) -> tuple[int, ...]:
         """What the model may take of each card without filling it past `percent`."""

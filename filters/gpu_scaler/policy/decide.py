@@ -12,7 +12,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
    request would be refused needs only the gain, if a sensor shows that, or if it was another user's num_gpu that put
-   it there.
+   it there. After three raises that failed, the next needs memory that has come free.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 6. Memory that is claimed counts as taken for every count, but a claim alone moves no loaded model.

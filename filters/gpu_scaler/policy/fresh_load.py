@@ -24,7 +24,7 @@ def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
     # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
     own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
     crowded = _is_crowded(room, own_fit_falls_short)
-    if crowded and limits.allowed_layers and (proposal := eviction(facts, "Making room on the GPU")):
+    if crowded and (proposal := eviction(facts, "Making room on the GPU")) and _would_gain_by_it(facts, limits, room):
         return proposal
     if proposal := _ahead_of_returning_pins(facts, limits, room):
         return proposal
@@ -40,10 +40,16 @@ def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
     return own_fit_falls_short and not room.fits_under_limit(room.cap)
 
 
+def _would_gain_by_it(facts: Facts, limits: Limits, room: Room) -> bool:
+    """No eviction helps a model that would run on the CPU even with the card to itself."""
+    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
+    return _placed(facts, limits, alone).layers > 0
+
+
 def _ahead_of_returning_pins(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
     if not limits.pins_can_return or room.own_fit == facts.total_layers:
         return None
-    alone = replace(room, memory=room.memory.after_freeing(sum(other.least_bytes for other in facts.neighbours)))
+    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
     return own_fit_in(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
 
 

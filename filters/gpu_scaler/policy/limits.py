@@ -131,7 +131,9 @@ class Limits:
             return self._probe(proposal)
         cap = self.allowed_layers if proposal.cause in _RETRY_CAUSES else room.cap
         layers = room.lowered_to_safe(min(proposal.layers, cap))
-        return Action.LOAD, layers, layers
+        # A program that has filled the card may be waiting to take what the model lets go of.
+        could_hang = layers > 0 and self._facts.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
+        return Action.REFIT if could_hang else Action.LOAD, layers, layers
 
     def _probe(self, proposal: Proposal) -> tuple[Action, int, int | None]:
         layers = min(proposal.layers, self.allowed_layers)

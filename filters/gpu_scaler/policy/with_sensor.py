@@ -19,12 +19,10 @@ from gpu_scaler.policy.other_programs import (
 from gpu_scaler.policy.proposal import Proposal, count_in, keep_because, own_fit_in
 from gpu_scaler.policy.room import Room
 from gpu_scaler.policy.stability import is_worthwhile
-from vram_estimator.units import MIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-# With less than this free, the next computation fails.
-_COMPUTING_BYTES = 32 * MIB
+_MOST_FAILED_RAISES = 3
 
 
 def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
@@ -35,7 +33,7 @@ def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
         return True
     growth = growth_bytes(facts, baseline_of(loaded), memory)
     as_much_again_would_not_fit = growth > max(WAVER_BYTES, memory.headroom_bytes(valves.tolerated_percent))
-    has_been_filled = growth > memory.noise_bytes and memory.headroom_bytes(100) < _COMPUTING_BYTES
+    has_been_filled = growth > memory.noise_bytes and memory.is_full
     return as_much_again_would_not_fit or has_been_filled
 
 
@@ -71,6 +69,8 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     if _is_as_ollama_left_it(facts, limits, room, loaded):
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
+    if _raises_keep_failing(facts, loaded) and not was_freed:
+        return None
     why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
     if was_freed or loaded.num_gpu is not None:
         if _may_return_to_own_fit(facts, limits, room, loaded):
@@ -78,6 +78,11 @@ def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
     elif not room.sizing.can_better_own_fit:
         return None
     return _higher_count(facts, limits, room, loaded, why)
+
+
+def _raises_keep_failing(facts: Facts, loaded: Placement) -> bool:
+    """The wait doubles with each raise that does not last."""
+    return loaded.cause is Cause.FAILURE and facts.state.doublings >= _MOST_FAILED_RAISES
 
 
 def _is_as_ollama_left_it(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:

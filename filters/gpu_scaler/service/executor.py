@@ -163,6 +163,8 @@ class Executor:
     async def _prepare(self, effect: Prepare) -> Prepared:
         if resident := self.observation.row_of(self.request.model):
             await self._unload(resident.name, effect.unload_seconds)
+        if effect.placement.num_gpu:
+            await self.look(steady=True)
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
 
     async def _probe(self, effect: Prepare) -> Load | None:

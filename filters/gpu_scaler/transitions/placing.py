@@ -9,14 +9,17 @@ from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Decided
 from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
+from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import baseline_beside, baseline_of, growth_per_card
 from gpu_scaler.transitions.claims import claim_load
+from gpu_scaler.transitions.gathering import gather_facts
 from gpu_scaler.transitions.hidden_cards import free_on_hidden_cards
 from gpu_scaler.transitions.leases import hold_context
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.patience import note_step_down
 from gpu_scaler.transitions.steadiness import sampling_for
 from gpu_scaler.transitions.wanted_options import own_ceiling
+from vram_estimator.listing import Load
 
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
 _NEEDED_UNLOAD_SECONDS = 15.0
@@ -129,16 +132,34 @@ def _preparation(view: ModelView, decision: Decision, placement: Placement) -> t
 
 
 def on_prepared(view: ModelView, event: Prepared) -> Outcome:
-    """After a probe, a count is sent only if Ollama placed more than it."""
-    placement, fitted = view.in_force(event.placement) or event.placement.model_copy(), event.fitted
+    placement = view.in_force(event.placement) or event.placement.model_copy()
     placement.prepared_by = ""
-    if fitted and (sizing := view.sizing(placement.options)):
-        ceiling = own_ceiling(view)
-        passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
-        needs_count = fitted.layers > placement.layers or passes_ceiling
-        placement.layers = min(fitted.layers, placement.layers)
-        if needs_count:
-            placement.num_gpu, placement.held_batch = placement.layers, sizing.held_batch(placement.layers)
-            decision = Decision(Action.LOAD, placement.layers, placement.num_gpu, placement.cause, placement.reason)
-            return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
-    return Outcome(placement=placement)
+    if not (sizing := view.sizing(placement.options)):
+        return Outcome(placement=placement)
+    count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
+    if count is None:
+        return Outcome(placement=placement)
+    placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
+    decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
+    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
+
+
+def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
+    """A count is sent only if Ollama placed more than it."""
+    ceiling = own_ceiling(view)
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > placement.layers or passes_ceiling
+    placement.layers = min(fitted.layers, placement.layers)
+    return placement.layers if needs_count else None
+
+
+def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
+    """A lower one, if another program has taken the memory that the model let go of."""
+    if not placement.num_gpu or view.resident:
+        return None
+    room = Limits(gather_facts(view, placement.options, None, own_ceiling(view))).room
+    if not room or room.is_safe(placement.num_gpu):
+        return None
+    placement.room_bytes = room.memory.room_bytes
+    placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
+    return min(room.best_count, placement.num_gpu)
