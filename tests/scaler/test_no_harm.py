@@ -33,6 +33,7 @@ def test_seeded_traces_go_no_worse_than_with_no_filter(first):
         pytest.param(1001340, id="a raise fails again and again in the same room"),
         pytest.param(1001416, id="another program takes what a reload lets go of"),
         pytest.param(1001444, id="an eviction would gain nothing"),
+        pytest.param(1002376, id="with no sensor, every raise fails"),
     ],
 )
 def test_rare_traces_go_no_worse_either(seed):

@@ -178,7 +178,7 @@ class ModelState(Stored):
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
-    # Raises in a row that gained nothing.
+    # Raises in a row that gained nothing, or did not last.
     fruitless_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0

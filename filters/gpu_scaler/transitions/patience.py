@@ -6,11 +6,19 @@ from gpu_scaler.policy.facts import Facts
 MAX_DOUBLINGS = 4
 
 
+def _count_wasted_raise(state: ModelState) -> None:
+    state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
+
+
 def note_step_down(facts: Facts, before: Placement) -> None:
-    state, did_not_last = facts.state, facts.is_recent(before)
-    if before.cause is Cause.RAISE and did_not_last:
-        state.doublings = min(MAX_DOUBLINGS, state.doublings + 1)
-    elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and not did_not_last:
+    state, has_lasted = facts.state, not facts.is_recent(before)
+    if before.cause is Cause.RAISE and not has_lasted:
+        _count_wasted_raise(state)
+        return
+    was_a_step_down = before.cause in (Cause.FAILURE, Cause.PRESSURE)
+    if has_lasted or not was_a_step_down:
+        state.fruitless_raises = 0
+    if has_lasted and not was_a_step_down:
         state.doublings = 0
 
 
@@ -20,6 +28,6 @@ def is_fruitless_raise(placement: Placement) -> bool:
 
 def note_measured_layers(state: ModelState, placement: Placement) -> None:
     if is_fruitless_raise(placement):
-        state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
-    elif placement.earlier_layers >= 0 or not placement.is_partial:
+        _count_wasted_raise(state)
+    elif placement.cause is Cause.RAISE or not placement.is_partial:
         state.fruitless_raises = 0
