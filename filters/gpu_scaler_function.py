@@ -963,7 +963,7 @@ class ModelState(Stored):
     calibration: Calibration | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
-    # Raises in a row that gained nothing.
+    # Raises in a row that gained nothing, or did not last.
     fruitless_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
@@ -7888,11 +7888,19 @@ def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
 MAX_DOUBLINGS = 4
 
 
+def _count_wasted_raise(state: ModelState) -> None:
+    state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
+
+
 def note_step_down(facts: Facts, before: Placement) -> None:
-    state, did_not_last = facts.state, facts.is_recent(before)
-    if before.cause is Cause.RAISE and did_not_last:
-        state.doublings = min(MAX_DOUBLINGS, state.doublings + 1)
-    elif before.cause not in (Cause.FAILURE, Cause.PRESSURE) and not did_not_last:
+    state, has_lasted = facts.state, not facts.is_recent(before)
+    if before.cause is Cause.RAISE and not has_lasted:
+        _count_wasted_raise(state)
+        return
+    was_a_step_down = before.cause in (Cause.FAILURE, Cause.PRESSURE)
+    if has_lasted or not was_a_step_down:
+        state.fruitless_raises = 0
+    if has_lasted and not was_a_step_down:
         state.doublings = 0
 
 
@@ -7902,8 +7910,8 @@ def is_fruitless_raise(placement: Placement) -> bool:
 
 def note_measured_layers(state: ModelState, placement: Placement) -> None:
     if is_fruitless_raise(placement):
-        state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
-    elif placement.earlier_layers >= 0 or not placement.is_partial:
+        _count_wasted_raise(state)
+    elif placement.cause is Cause.RAISE or not placement.is_partial:
         state.fruitless_raises = 0
 
 

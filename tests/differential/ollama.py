@@ -1,6 +1,7 @@
 """An Ollama with several models, in memory. It loads, evicts, crashes and hangs by the rules of the real one."""
 
 import math
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -133,3 +134,14 @@ class OllamaInMemory:
         lacks_memory = is_card_full or self.free_bytes < self._trace.scratch_bytes
         if self.runners[model.name].loaded.gpu_bytes and lacks_memory:
             raise self.crash(model)
+
+    def would_fail(self, model):
+        """If the request came as it is now."""
+        twin = copy(self)
+        twin.runners = {name: copy(runner) for name, runner in self.runners.items()}
+        try:
+            twin.load(model, model.num_gpu)
+            twin.compute(model)
+        except (UpstreamError, HangError):
+            return True
+        return False

@@ -38,7 +38,7 @@ class Turn:
     loads: int
     evictions: int
     failures: int
-    # The filter unloaded a model, or reloaded one that was running.
+    # The filter reloaded a model that was running, or unloaded one for a request that would have worked as it came.
     was_moved: bool
 
 
@@ -130,8 +130,8 @@ class WithFilter(NoFilter):
                 self.ollama.wait(0.1)
                 return effect.then
             case Evict():
+                self._unloaded_a_model |= not self.ollama.would_fail(self._model)
                 self.ollama.evict(effect.model)
-                self._unloaded_a_model = True
                 return effect.then
             case Prepare():
                 self.ollama.unload(self._model.name)

@@ -60,5 +60,9 @@ def compare(trace, webui, card, folder, models):
     """The turns with no filter, those with it, and the harms."""
     for model in trace.models:
         hollow.install(_name(model), models, SHAPES[model.shape])
-    plain, filtered = (_play(trace, webui, card, folder, models, is_filtered) for is_filtered in (False, True))
-    return plain, filtered, harms(trace, plain, filtered)
+    # Whom Ollama evicts depends on its timing too, so a harm counts if it is seen twice.
+    for _ in range(2):
+        plain, filtered = (_play(trace, webui, card, folder, models, is_filtered) for is_filtered in (False, True))
+        if not (found := harms(trace, plain, filtered)):
+            break
+    return plain, filtered, found

@@ -94,7 +94,7 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
     browser.locator("#chat-input").fill("gpu-scaler status")
     browser.keyboard.press("Enter")
     for _ in ("as it comes", "as it was saved"):
-        expect(browser.get_by_text("No model was asked")).to_be_visible()
+        expect(browser.locator("#response-content-container").get_by_text("No model was asked")).to_be_visible()
         expect(browser.locator("strong", has_text="GPU Scaler")).to_be_visible()
         expect(browser.get_by_text("Recent decisions")).to_be_visible()
         picture(browser, "report-from-the-hooks")

@@ -84,7 +84,7 @@ def test_a_workspace_model_on_a_prefixed_connection(scripted, page, webui):
 def test_each_model_of_a_multi_model_chat_recovers_in_its_own_message(scripted, page, webui, ollama):
     webui.connect(scripted.url, ollama.url)
     ollama.card.set(total=8192 * MIB)
-    scripted.faults = [Fault(tokens=7)]
+    scripted.faults = [Fault(tokens=7), Fault()]
     real, counter = (reply.wait() for reply in page.chat(SMOL, MODEL, max_tokens=42).send(ASK))
     assert real.whole and not real.statuses
     assert counter.text == ANSWER and len(counter.statuses) == 1
@@ -126,7 +126,7 @@ def test_a_lack_of_system_memory_is_explained_and_not_retried(scripted, page):
     scripted.faults = [Fault(NO_RAM)]
     error = page.chat(MODEL, num_ctx=131072).ask(ASK).error
     assert error.startswith(NO_RAM)
-    assert "4.0 GiB for a 131072-token context" in error and "a context of 65536" in error
+    assert "4.0 GiB for a 131072-token context" in error and "a context (num_ctx) of 65536" in error
     assert len(scripted.chats) == 1
 
 

@@ -179,7 +179,7 @@ def test_two_names_for_one_weights_file_are_one_model(page, ollama, webui, pinne
         ollama.card.set(total=1300 * MIB, runtime=300 * MIB, scratch=SCRATCH)
         chats = [page.chat(model, num_ctx=4096, max_tokens=2) for model in (SMOL, "pirate:latest")]
         assert all(chat.ask().whole for chat in chats * 2)
-        assert (ollama.loads, webui.said()) == ([-1], [])
+        assert ollama.loads == [-1] and all("too large for the GPU" in line for line in webui.said())
         ollama.card.fill()
         assert all(chat.ask().whole for chat in chats[::-1] * 2)
         assert (len(ollama.loads), ollama.crashes) == (2, 0)

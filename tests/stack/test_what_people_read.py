@@ -10,7 +10,7 @@ HIDE_LINES = "/api/v1/functions/id/gpu_scaler/valves/user/update"
 
 def test_a_user_who_hides_status_lines_uses_up_nobody_elses(webui, scripted, page):
     scripted.card.fill(leave=GIB)
-    with Page(webui, webui.add_user("quiet")) as quiet:
+    with Page(webui, webui.add_user("discreet")) as quiet:
         quiet.call(HIDE_LINES, {"show_status": False})
         assert quiet.chat(MODEL).ask().statuses == []
     chat = page.chat(MODEL)
