@@ -885,6 +885,8 @@ class _Progress(Stored):
     is_logged: bool = False
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
+    # An idle model has just been asked to leave, so that this one could stay as it is.
+    has_evicted: bool = False
 
 
 class _Footprint(Stored):
@@ -7983,6 +7985,8 @@ _BUSY_UNLOAD_SECONDS = 120.0
 def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
     records = (Decided(decision, facts.total_layers),)
     if decision.action is Action.EVICT:
+        if facts.loaded:
+            facts.loaded.has_evicted = True
         return Outcome((Evict(decision.model, then=event),), records)
     if decision.action is Action.REFUSE:
         return Outcome((Refuse(decision.reason),), records)
@@ -7996,7 +8000,10 @@ def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOption
 
 def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
     placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
-    if facts.memory:
+    if facts.memory and placement.has_evicted:
+        # The growth has been answered. It must not evict the same model again whenever Ollama brings that back.
+        placement.baseline, placement.has_evicted = baseline_beside(facts.neighbours, facts.memory.room_bytes), False
+    elif facts.memory:
         _renew_baseline(facts, placement, facts.memory)
     return placement
 

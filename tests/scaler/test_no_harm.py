@@ -34,6 +34,7 @@ def test_seeded_traces_go_no_worse_than_with_no_filter(first):
         pytest.param(1001416, id="another program takes what a reload lets go of"),
         pytest.param(1001444, id="an eviction would gain nothing"),
         pytest.param(1002376, id="with no sensor, every raise fails"),
+        pytest.param(1009341, id="Ollama brings back the model that made way for another program"),
     ],
 )
 def test_rare_traces_go_no_worse_either(seed):

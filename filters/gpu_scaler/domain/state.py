@@ -100,6 +100,8 @@ class _Progress(Stored):
     is_logged: bool = False
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
+    # An idle model has just been asked to leave, so that this one could stay as it is.
+    has_evicted: bool = False
 
 
 class _Footprint(Stored):
