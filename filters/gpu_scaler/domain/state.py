@@ -106,6 +106,8 @@ class _Progress(Stored):
     raise_due_since: float | None = None
     # Ollama's own keep-alive, if the keeper has shortened it. Ollama would go on using the shorter one.
     usual_keep_seconds: int = 0
+    # An idle model has just been asked to leave, so that this one could stay as it is.
+    has_evicted: bool = False
 
 
 class _Footprint(Stored):
