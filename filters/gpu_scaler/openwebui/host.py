@@ -91,13 +91,15 @@ def streaming_response(lines: object, content_type: str) -> Any:
 
 
 async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
-    """What Open WebUI itself would send to this connection."""
+    """What Open WebUI itself would send to this connection. Background work has no request, and so no session."""
     import open_webui.utils.headers as host_headers
 
-    if not (request and hasattr(host_headers, "get_headers_and_cookies")):
+    if not hasattr(host_headers, "get_headers_and_cookies"):
         return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+    lacks_its_session = not request and connection.config.get("auth_type") == "session"
+    config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
     headers, cookies = await host_headers.get_headers_and_cookies(
-        request, connection.url, connection.key, dict(connection.config), user=user
+        request, connection.url, connection.key, config, user=user
     )
     jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
     return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})

@@ -20,7 +20,7 @@ def left_by_other_programs(observation: Observation, without: str = "") -> int:
 
 
 def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
-    if len(server.claims) < MAX_LEASES:
+    if owner in server.claims or len(server.claims) < MAX_LEASES:
         server.claims[owner] = claim
 
 
