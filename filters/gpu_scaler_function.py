@@ -47,7 +47,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
@@ -57,6 +57,7 @@ from functools import cached_property, lru_cache, partial
 from http.cookiejar import DefaultCookiePolicy
 from itertools import accumulate, pairwise, product
 from pathlib import Path
+from statistics import median
 from types import ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import urlsplit
@@ -399,12 +400,20 @@ def web_address(text: str) -> str:
     return address
 
 
+@lru_cache(maxsize=1024)
 def server_key(url: str) -> str:
     """Without any user name or password, so that it may be stored and logged."""
     parts = urlsplit(web_address(url))
     host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
     port = parts.port or (443 if parts.scheme == "https" else 80)
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
+
+
+def keys_meant_by(address: str) -> tuple[str, ...]:
+    """People leave out Ollama's usual port."""
+    parts = urlsplit(web_address(address))
+    with_usual_port = parts._replace(netloc=f"{parts.netloc}:11434").geturl()
+    return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))
 
 
 # ---- gpu_scaler/domain/sources.py ------------------------------------------------------------------------------------
@@ -525,6 +534,10 @@ def _parse_image_server(text: str) -> str:
     return "none" if text.lower() == "none" else server_key(text)
 
 
+def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
@@ -533,7 +546,13 @@ class TypedValves(NamedTuple):
     fit_target_bytes: int | None
     # The key of an Ollama, or "none". Empty if addresses are to tell.
     image_server: str
+    # In order, each with the keys that it may stand for.
+    preferred_servers: tuple[tuple[str, ...], ...]
     problems: list[str]
+
+    @property
+    def server_ranks(self) -> dict[str, int]:
+        return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
 
 class AdminValves(LenientValves):
@@ -619,6 +638,19 @@ class AdminValves(LenientValves):
         description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
         "context length that somebody set is left alone. Off by default.",
     )
+    route_requests: bool = Field(
+        default=True,
+        title="Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
+    )
+    preferred_servers: str = Field(
+        default="",
+        max_length=4000,
+        title="Preferred servers",
+        description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
+        "the first that is on and has room.",
+    )
     gpu_sources: str = Field(
         default="",
         title="GPU sources",
@@ -700,6 +732,7 @@ class AdminValves(LenientValves):
         "fit_target",
         "pinned_models",
         "image_server",
+        "preferred_servers",
         mode="before",
     )
     @classmethod
@@ -727,7 +760,8 @@ class AdminValves(LenientValves):
         gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
         fit_target = self._parsed("fit_target", _parse_fit_target, problems)
         image_server = self._parsed("image_server", _parse_image_server, problems) or ""
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, problems)
+        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
 
     @property
     def pins(self) -> list[str]:
@@ -996,6 +1030,10 @@ class Placement(_Past, _Footprint, _Progress, _Plan):
         return self.layers < self.total_layers
 
     @property
+    def share(self) -> float:
+        return self.layers / self.total_layers
+
+    @property
     def is_lowered(self) -> bool:
         """Whether the filter, or another user's count, has a part in its having no more layers."""
         is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
@@ -1015,6 +1053,16 @@ class Demand(Stored):
     seen_at: float
 
 
+class Pace(Stored):
+    """Moving averages of what a model has taken on one server. 0 until it has been seen."""
+
+    load_seconds: float = 0
+    token_seconds: float = 0
+    # The share of its layers that was on the GPU for `token_seconds`.
+    share: float = 1
+    reply_tokens: float = 0
+
+
 class ModelState(Stored):
     """Names that share their files share this too. It is kept under the first of them that was used."""
 
@@ -1022,12 +1070,15 @@ class ModelState(Stored):
     names: list[str] = []
     placement: Placement | None = None
     calibration: Calibration | None = None
+    pace: Pace | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
     # Raises in a row that gained nothing, or did not last.
     fruitless_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
+    # The most layers that one of its loads has had.
+    most_layers: int = 0
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
@@ -1109,6 +1160,40 @@ class ConversationState(Document):
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
+
+
+class Ticket(Stored):
+    """A request has been sent to a server, and other workers may not have seen it there yet."""
+
+    server: str
+    model: str
+    # A title is too short to be worth avoiding.
+    is_chat: bool
+    taken_at: float
+
+
+class Rest(Stored):
+    """A server failed, and gets no requests for a while."""
+
+    since: float
+    seconds: float
+    # Its failures in quick succession.
+    strikes: int = 1
+
+
+class FleetState(Document):
+    """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
+
+    # By request.
+    tickets: dict[str, Ticket] = {}
+    # By server.
+    rests: dict[str, Rest] = {}
+
+
+class HomeState(Document):
+    """The server that has a conversation's prompt cache for one model."""
+
+    server: str = ""
 
 
 # ---- gpu_scaler/domain/orders.py -------------------------------------------------------------------------------------
@@ -1361,6 +1446,15 @@ class Connection:
     key: str | None
     config: Mapping[str, Any]
 
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self.config.get("enable", True))
+
+    @property
+    def prefix(self) -> str:
+        """What Open WebUI puts before the names of this connection's models."""
+        return f"{prefix}." if (prefix := self.config.get("prefix_id")) else ""
+
 
 async def call_host(function: Callable[..., Any], *args: Any) -> Any:
     """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
@@ -1466,8 +1560,20 @@ async def connections() -> list[Connection]:
         configs = await call_host(router.Config.get, "ollama.api_configs")
     else:
         urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
-    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
-    return [Connection(url, config.get("key"), config) for url, config in found]
+    return [_connection(router, index, url, configs or {}) for index, url in enumerate(urls or ())]
+
+
+def _connection(router: ModuleType, index: int, url: str, configs: Mapping[str, Any]) -> Connection:
+    return Connection(url, router.get_api_key(index, url, configs), configs.get(str(index), configs.get(url)) or {})
+
+
+def listed_connections() -> set[int]:
+    """The indexes of those that answered when Open WebUI last listed the models."""
+    return {index for model in _app().state.OLLAMA_MODELS.values() for index in model.get("urls", ())}
+
+
+async def list_models_again(request: Any, user: Any) -> None:
+    await ollama_router().get_all_models(request, user=user)
 
 
 async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
@@ -1495,7 +1601,7 @@ async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
     known = _app().state.OLLAMA_MODELS
     indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
     every = await connections()
-    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
+    return [(every[i], base_id.removeprefix(every[i].prefix)) for i in indexes]
 
 
 async def saved_parameters(model_id: str) -> dict[str, Any]:
@@ -5007,11 +5113,30 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Finished:
     """A reply is whole."""
 
     request: Request
     placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """A conversation has come to this server from another."""
+
+    request: Request
+    left: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -5108,10 +5233,76 @@ class Unloaded:
 
 
 LoadEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished
-ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned
+ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned | Arrived
 CardEvent = RoomWanted | Watched
 ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
 Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent
+
+
+# ---- gpu_scaler/domain/history.py ------------------------------------------------------------------------------------
+# The least and the most that was free on each card, over any stretch of time up to now.
+
+
+_MAX_STEPS = 1024
+
+
+class History:
+    def __init__(self) -> None:
+        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
+        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
+        # From this time on, the readings followed each other closely enough to show any program that came and went.
+        self.unbroken_since = math.inf
+        self._latest_at: float | None = None
+
+    def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
+        if self._latest_at is not None and at < self._latest_at:
+            # The clock was set back.
+            self._steps.clear()
+        if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
+            self.unbroken_since = at
+        self._latest_at = at
+        for card in reading:
+            for sign in (1, -1):
+                steps = self._steps[card.id, sign]
+                while steps and steps[-1][1] >= sign * card.free_bytes:
+                    steps.pop()
+                steps.append((at, sign * card.free_bytes))
+
+    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
+        """The cards at their fullest, and at their emptiest."""
+
+        def extreme(sign: int) -> Reading:
+            cards = []
+            for card in latest:
+                now = sign * card.free_bytes
+                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
+                cards.append(replace(card, free_bytes=sign * min(now, then)))
+            return tuple(cards)
+
+        return extreme(1), extreme(-1)
+
+
+# ---- gpu_scaler/domain/observation.py --------------------------------------------------------------------------------
+# One look at a server.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    at: float
+    # The model that was asked for.
+    model: Model = field(default_factory=Model)
+    residents: Sequence[Resident] = ()
+    # False when /api/ps did not answer, or was not asked.
+    listed: bool = True
+    # Models that did not leave when this request asked them to, and so are answering another client.
+    stayed: frozenset[str] = frozenset()
+    reading: Reading | None = None
+    history: History = field(default_factory=History)
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int = 0
+
+    def row_of(self, model: str) -> Resident | None:
+        return next((row for row in self.residents if model in row.names), None)
 
 
 # ---- gpu_scaler/domain/phase.py --------------------------------------------------------------------------------------
@@ -5265,6 +5456,8 @@ class ReplyLine(BaseModel):
     done_reason: str | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    prompt_eval_duration: int | None = None
+    eval_duration: int | None = None
     error: Any = None
     status: Any = None
 
@@ -5275,6 +5468,12 @@ class ReplyLine(BaseModel):
     @property
     def thought(self) -> str:
         return (self.message.thinking if self.message else self.thinking) or ""
+
+    @property
+    def timing(self) -> Timing | None:
+        if not (self.eval_count and self.eval_duration):
+            return None
+        return Timing((self.prompt_eval_duration or 0) / 1e9, self.eval_duration / 1e9, self.eval_count)
 
     @property
     def calls(self) -> list[CalledFunction]:
@@ -5465,72 +5664,6 @@ def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequenc
     if row.names.isdisjoint(pins):
         return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
     return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
-
-
-# ---- gpu_scaler/domain/history.py ------------------------------------------------------------------------------------
-# The least and the most that was free on each card, over any stretch of time up to now.
-
-
-_MAX_STEPS = 1024
-
-
-class History:
-    def __init__(self) -> None:
-        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
-        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
-        # From this time on, the readings followed each other closely enough to show any program that came and went.
-        self.unbroken_since = math.inf
-        self._latest_at: float | None = None
-
-    def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
-        if self._latest_at is not None and at < self._latest_at:
-            # The clock was set back.
-            self._steps.clear()
-        if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
-            self.unbroken_since = at
-        self._latest_at = at
-        for card in reading:
-            for sign in (1, -1):
-                steps = self._steps[card.id, sign]
-                while steps and steps[-1][1] >= sign * card.free_bytes:
-                    steps.pop()
-                steps.append((at, sign * card.free_bytes))
-
-    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
-        """The cards at their fullest, and at their emptiest."""
-
-        def extreme(sign: int) -> Reading:
-            cards = []
-            for card in latest:
-                now = sign * card.free_bytes
-                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
-                cards.append(replace(card, free_bytes=sign * min(now, then)))
-            return tuple(cards)
-
-        return extreme(1), extreme(-1)
-
-
-# ---- gpu_scaler/domain/observation.py --------------------------------------------------------------------------------
-# One look at a server.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    at: float
-    # The model that was asked for.
-    model: Model = field(default_factory=Model)
-    residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer, or was not asked.
-    listed: bool = True
-    # Models that did not leave when this request asked them to, and so are answering another client.
-    stayed: frozenset[str] = frozenset()
-    reading: Reading | None = None
-    history: History = field(default_factory=History)
-    # With no reading: the card's size as the admin gave it.
-    vram_bytes: int = 0
-
-    def row_of(self, model: str) -> Resident | None:
-        return next((row for row in self.residents if model in row.names), None)
 
 
 # ---- gpu_scaler/policy/silence.py ------------------------------------------------------------------------------------
@@ -5789,6 +5922,14 @@ class OllamaClient:
                 return False
             await asyncio.sleep(0.05)
         return True
+
+    async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
+        """A refusal is an answer too, but a proxy's own error is not."""
+        try:
+            async with asyncio.timeout(seconds):
+                return not (await self._http.get(f"{self.url}/api/version", headers=self._headers)).is_server_error
+        except (TimeoutError, httpx.HTTPError):
+            return False
 
     async def comes_back(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -8697,6 +8838,32 @@ def follow_the_clock(server: ServerState, now: float) -> None:
         _move_model_back(state, seconds)
 
 
+# ---- gpu_scaler/transitions/pace.py ----------------------------------------------------------------------------------
+# Learning how fast a server loads and runs a model.
+
+
+# The first token comes with the prompt, so a very short reply says little of the rate.
+_LEAST_TIMED_TOKENS = 4
+
+
+def _averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
+    pace = view.state.pace = view.state.pace or Pace()
+    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
+    waited_for_the_load = placement.is_claimed and placement.made_at < began_at <= (placement.settled_at or 0)
+    if waited_for_the_load:
+        pace.load_seconds = _averaged(pace.load_seconds, began_at - placement.made_at)
+    if timing.tokens >= _LEAST_TIMED_TOKENS:
+        comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
+        pace.token_seconds = _averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+        pace.share = placement.share
+    if view.request.role is Role.CHAT:
+        pace.reply_tokens = _averaged(pace.reply_tokens, timing.tokens)
+
+
 # ---- gpu_scaler/transitions/completion.py ----------------------------------------------------------------------------
 # A reply is whole. If its request had failed before, this is the count that works for its conversation.
 
@@ -8706,6 +8873,8 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
+    if event.timing:
+        note_pace(view, placement, event.timing)
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(
@@ -8839,6 +9008,7 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if resident.context and "num_ctx" not in placement.options:
         view.state.default_context = resident.context
     placement.layers = measurement.load.layers
+    view.state.most_layers = max(view.state.most_layers, placement.layers)
     placement.layers_without_experts = measurement.load.layers_without_experts
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
@@ -9330,6 +9500,8 @@ def _residence_step(view: ModelView, event: ResidenceEvent) -> Outcome:
             return on_generator_freed(view, event)
         case Returned():
             return on_returned(view, event)
+        case Arrived():
+            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
         case PinDue():
             return on_pin_due(view, event)
         case PinLoaded():
@@ -9987,6 +10159,8 @@ class Origin:
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
     takes_options: bool = True
+    # Roughly, for what it would cost to read the prompt again on another server.
+    prompt_tokens: int = 0
     # Shows a status line.
     tell: Tell | None = None
 
@@ -9999,17 +10173,18 @@ class Shared:
     pins: Pins
     farewell: Farewell
     generators: IdleGenerators
+    wake_keeper: Callable[[AdminValves, Server], None]
 
 
 class Job:
     def __init__(
         self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
-        self.server, self.payload, self._valves, self._shared = server, payload, valves, shared
+        self.payload, self._valves, self._shared, self._origin = payload, valves, shared, origin
         self._may_grow_context = valves.grow_context and origin.takes_options and origin.role is not Role.EMBEDDING
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
-        request = Request(
+        self._request = Request(
             id=uuid.uuid4().hex[:12],
             model=model_key(body.model),
             valves=valves,
@@ -10018,10 +10193,19 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
+        self._attach(server, self._request.model)
+
+    def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
+        """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
+        shared, origin, request = self._shared, self._origin, replace(self._request, model=model)
+        self.server, self._has_looked = server, observation is not None
+        if model != model_key(self.payload["model"]):
+            self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
         self._executor = executor_kind(request)(
             request, server, shared.store, origin.tell, bring_back_pins, shared.farewell
         )
+        self._executor.observation = observation or self._executor.observation
         self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
@@ -10046,10 +10230,15 @@ class Job:
         """It is the same object as `payload` if the placement changes nothing."""
         return self._executor.outgoing(self.payload)
 
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
+        return nullcontext()
+
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
-        await asyncio.gather(self._conversation.recall(), executor.look())
+        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.look()]))
+        self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
         executor.request = self._conversation.with_lesson(executor.request)
@@ -10085,7 +10274,8 @@ class Job:
         options, keep_alive = reloading_options(placed.get("options") or {}), placed.get("keep_alive")
         is_still_to_load = self.placement is not None and self.placement.settled_at is None
         if self.acts and (even_if_plain or keep_alive is not None or (is_still_to_load and options)):
-            await self.server.client.load(name, options, keep_alive, self.model.embeds)
+            async with self.while_it_answers():
+                await self.server.client.load(name, options, keep_alive, self.model.embeds)
 
     async def limit_stay(self, until: float) -> None:
         """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
@@ -10210,7 +10400,7 @@ class Job:
             if not (last_line and self.placement):
                 await executor.play(Released(request.id))
                 return
-            records = await executor.play(Finished(request, self.placement))
+            records = await executor.play(Finished(request, self.placement, last_line.timing))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
 
@@ -10623,6 +10813,818 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
         job.end()
 
 
+# ---- gpu_scaler/policy/failover.py -----------------------------------------------------------------------------------
+# Whether another server might do better after a failure.
+
+
+# A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
+_SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
+
+
+def is_the_servers_fault(failure: Failure, was_loading: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it."""
+    if failure.prompt_too_long or failure.in_transit:
+        return False
+    could_not_load = was_loading and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.status in _SERVERS_OWN_STATUSES
+
+
+def can_be_cured_in_place(failure: Failure) -> bool:
+    return failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH)
+
+
+def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
+    """After a crash. With no reading, staying means a step down from the share that crashed."""
+    return share_there >= crashed_share if share_here is None else share_there > share_here
+
+
+# ---- gpu_scaler/domain/prospect.py -----------------------------------------------------------------------------------
+# What a server is chosen by. It holds no chat text.
+
+
+@dataclass(frozen=True)
+class LoadedCopy:
+    # How much of it is on the GPU.
+    share: float
+    context: int
+    # What it holds, if it is pinned or in use, and so has been left out of the room or of what is spare.
+    pinned_bytes: int = 0
+    in_use_bytes: int = 0
+    # Other programs have grown so that it cannot stay as it is.
+    is_squeezed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prospect:
+    """A server as it was last seen. One that has not been seen is taken to be idle, and to have room."""
+
+    seen_at: float = 0
+    answers: bool = True
+    loaded: Mapping[str, LoadedCopy] = field(default_factory=dict)
+    loading: frozenset[str] = frozenset()
+    # The ids of the requests under way.
+    requests: frozenset[str] = frozenset()
+    # What a model could have with all but the pins gone, less claims. None with no reading.
+    room_bytes: int | None = None
+    # The least that this has been within the cool-down.
+    lasting_room_bytes: int | None = None
+    # What models hold that chats are using.
+    in_use_bytes: int = 0
+    # With no reading: the card's size as the admin gave it, and how much of each model earlier loads got.
+    stated_bytes: int = 0
+    earlier_shares: Mapping[str, float] = field(default_factory=dict)
+    paces: Mapping[str, Pace] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Errand:
+    """What a request needs of any server."""
+
+    # False for a task that belongs to no chat, and for an embedding.
+    is_chat: bool = True
+    # The server that has its conversation's prompt cache, if any.
+    home: str = ""
+    prompt_tokens: int = 0
+    # 0 for whatever is loaded.
+    context: int = 0
+    # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
+    need_bytes: int = 0
+    reserve_bytes: int = 0
+    slots: int = 1
+
+
+@dataclass(slots=True)
+class Candidate:
+    key: str
+    # The model's name there.
+    model: str
+    prospect: Prospect
+    # The chats that are running or waiting there.
+    queue: int = 0
+    # A load of the model is under way there, or a request that will cause one.
+    is_on_its_way: bool = False
+    is_resting: bool = False
+    # Its place among the preferred servers, from 0. None if it is not one of them.
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    key: str
+    reason: str
+    # How much of the model is expected to be on the GPU there.
+    share: float
+
+
+# ---- gpu_scaler/policy/waiting.py ------------------------------------------------------------------------------------
+# How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself.
+
+
+# Until something has been measured: a usual disk, card and processor, and a usual reply.
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
+_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# A prompt is read about this many times faster than a reply is written.
+_READING_SPEED_UP = 25
+# A chat goes on, so layers on the CPU are priced over several replies.
+_CHAT_TOKENS = 2000
+# An estimate of a share can be this far from what a load shows.
+_SHARE_SLACK = 0.15
+
+
+class Forecast(NamedTuple):
+    candidate: Candidate
+    share: float
+    needs_load: bool
+    # What a load takes there, whether or not one is needed.
+    load_seconds: float
+    queue_seconds: float
+    seconds: float
+
+
+def _cpu_token_seconds(errand: Errand, share: float) -> float:
+    return errand.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
+
+
+def _whole_token_seconds(errand: Errand, pace: Pace) -> float:
+    return max(pace.token_seconds - _cpu_token_seconds(errand, pace.share), pace.token_seconds / 10)
+
+
+def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
+    """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
+    paces = [pace for candidate in candidates if (pace := candidate.prospect.paces.get(candidate.model))]
+
+    def usual(measured: list[float], otherwise: float) -> float:
+        return median(known) if (known := [figure for figure in measured if figure]) else otherwise
+
+    return Pace(
+        load_seconds=usual(
+            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + errand.need_bytes / _DISK_BYTES_PER_SECOND
+        ),
+        token_seconds=usual(
+            [_whole_token_seconds(errand, pace) for pace in paces], errand.need_bytes / _GPU_BYTES_PER_SECOND
+        ),
+        reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
+    )
+
+
+def share_in(errand: Errand, room_bytes: int) -> float:
+    if not (errand.need_bytes and room_bytes > 0):
+        return 1 if room_bytes > 0 else 0
+    return min(1, max(0, room_bytes - errand.reserve_bytes) / errand.need_bytes)
+
+
+def _share_of_a_load(errand: Errand, candidate: Candidate, copy: LoadedCopy | None) -> float:
+    prospect = candidate.prospect
+    if prospect.room_bytes is not None:
+        return share_in(errand, prospect.room_bytes + (copy.pinned_bytes if copy else 0))
+    stated_share = share_in(errand, prospect.stated_bytes) if prospect.stated_bytes else 1
+    return prospect.earlier_shares.get(candidate.model, stated_share)
+
+
+def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
+    """The share that would be on the GPU, and whether that takes a load."""
+    prospect = candidate.prospect
+    copy = prospect.loaded.get(candidate.model)
+    fitting = _share_of_a_load(errand, candidate, copy)
+    if not copy or (errand.context and copy.context not in (0, errand.context)):
+        return fitting, True
+    if copy.is_squeezed and fitting < 1:
+        return min(fitting, copy.share), True
+    if prospect.lasting_room_bytes is None or copy.share == 1 or not errand.is_chat:
+        return copy.share, False
+    lasting = share_in(errand, prospect.lasting_room_bytes + copy.pinned_bytes)
+    if lasting > copy.share + _SHARE_SLACK:
+        return lasting, True
+    # Where the two nearly agree, the estimate is what the other servers are judged by too.
+    return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
+
+
+def _pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
+    prospect = candidate.prospect
+    copy = prospect.loaded.get(candidate.model)
+    in_use_bytes = prospect.in_use_bytes - (copy.in_use_bytes if copy else 0)
+    spare_bytes = (prospect.room_bytes or prospect.stated_bytes) - in_use_bytes
+    return in_use_bytes > 0 and share_in(errand, spare_bytes) < 1
+
+
+def _loads(errand: Errand, candidate: Candidate) -> float:
+    """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
+    if candidate.is_on_its_way:
+        return 0.5
+    return 2 if _pushes_out_a_model(errand, candidate) else 1
+
+
+def forecast(errand: Errand, candidate: Candidate, usual: Pace) -> Forecast:
+    pace = candidate.prospect.paces.get(candidate.model, usual)
+    load_seconds = pace.load_seconds or usual.load_seconds
+    token_seconds = _whole_token_seconds(errand, pace) or usual.token_seconds
+    share, needs_load = _placing(errand, candidate)
+    slowing_seconds = _cpu_token_seconds(errand, share)
+    # The reply at the head of the queue is half done.
+    replies_ahead = max(0, candidate.queue - errand.slots + 0.5) / errand.slots
+    queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
+    if errand.is_chat:
+        is_cached = candidate.key == errand.home and not needs_load
+        reading_tokens = 0 if is_cached else errand.prompt_tokens / _READING_SPEED_UP
+        own_seconds = (usual.reply_tokens + reading_tokens) * token_seconds + _CHAT_TOKENS * slowing_seconds
+    else:
+        own_seconds = _SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
+    loading_seconds = _loads(errand, candidate) * load_seconds if needs_load else 0
+    return Forecast(
+        candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
+    )
+
+
+# ---- gpu_scaler/transitions/prospects.py -----------------------------------------------------------------------------
+# What one look at a server, and its stored state, promise the next request.
+
+
+# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
+_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
+
+
+def prospect_of(cards: Cards) -> Prospect:
+    """It changes the state, so give it a copy."""
+    server, observation = cards.server, cards.observation
+    expire(server, cards.now)
+    models = [(row, as_neighbour(server, observation, cards.valves, cards.now, row)) for row in observation.residents]
+    copies = [(row, _copy_of(cards, row, model)) for row, model in models]
+    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    return Prospect(
+        seen_at=observation.at,
+        loaded={name: copy for row, copy in copies for name in row.names},
+        loading=frozenset(name for state in loading for name in state.names),
+        requests=frozenset(request for state in server.models.values() for request in state.leases),
+        room_bytes=_room_for_a_model(cards, sum(copy.pinned_bytes for _, copy in copies)),
+        in_use_bytes=sum(copy.in_use_bytes for _, copy in copies),
+        stated_bytes=observation.vram_bytes,
+        earlier_shares={} if observation.reading else dict(_earlier_shares(cards)),
+        paces=dict(_paces(cards)),
+    )
+
+
+def _copy_of(cards: Cards, row: Resident, model: Neighbour) -> LoadedCopy:
+    is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
+    placement = state_of(cards.server, row).placement
+    is_known = placement and placement.is_sized and is_same_load(placement, row)
+    return LoadedCopy(
+        share=placement.share if placement and is_known else min(1, row.vram_bytes / max(1, row.size_bytes)),
+        context=row.context,
+        pinned_bytes=model.most_bytes if model.pinned else 0,
+        in_use_bytes=model.most_bytes if is_in_use and not model.pinned else 0,
+        is_squeezed=bool(cards.short_for and row.vram_bytes),
+    )
+
+
+def _room_for_a_model(cards: Cards, pinned_bytes: int) -> int | None:
+    claims = cards.server.claims.values()
+    promised_bytes = unmet_bytes([claim for claim in claims if claim.purpose], cards.observation)
+    if not cards.observation.reading:
+        return 0 if promised_bytes else None
+    if cards.server.growing_until > cards.now:
+        return 0
+    # A model that is loading is not listed yet, and must not be taken for another program.
+    left_bytes = max([left_by_other_programs(cards.observation), *(each.room_bytes for each in claims if each.model)])
+    return max(0, left_bytes - pinned_bytes - promised_bytes)
+
+
+def _paces(cards: Cards) -> Iterator[tuple[str, Pace]]:
+    return ((name, state.pace) for state in cards.server.models.values() if state.pace for name in state.names)
+
+
+def _earlier_shares(cards: Cards) -> Iterator[tuple[str, float]]:
+    for state in cards.server.models.values():
+        if state.placement and state.placement.settled_at and _is_still_believed(cards, state):
+            yield from ((name, state.placement.share) for name in state.names)
+
+
+def _is_still_believed(cards: Cards, state: ModelState) -> bool:
+    placement = state.placement
+    has_done_better = placement is not None and state.most_layers > placement.layers
+    seconds = _BELIEVED_COOLDOWNS * cards.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
+    return cards.now - state.used_at < seconds
+
+
+def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tuple[Prospect, Errand]:
+    """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
+    running = view.state.placement if is_same_load(view.state.placement, view.resident) else None
+    options, ceiling = wanted_options(view, running)
+    facts = gather_facts(view, options, running, ceiling)
+    if sizing := facts.sizing:
+        layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
+        errand = replace(
+            errand,
+            need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
+            reserve_bytes=sizing.scheduler.reserve_bytes,
+            context=sizing.context if "num_ctx" in options else 0,
+        )
+    if running and facts.memory and under_pressure(facts, running, facts.memory):
+        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True)
+        prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
+    return prospect, errand
+
+
+# ---- gpu_scaler/service/scout.py -------------------------------------------------------------------------------------
+# The scout looks at all servers in the background, so that a request has to look only at the one that it goes to.
+
+
+_ROUND_SECONDS_AT_LEAST, _SERVERS_PER_SECOND = 2, 5
+# After this long with no request, it slows down.
+_BUSY_SECONDS, _QUIET_ROUND_SECONDS = 900, 15
+# The first request waits this long at most to hear from the servers.
+_FIRST_ROUND_SECONDS = 0.3
+# After it has found nothing to do, such as with a single server.
+_START_AGAIN_SECONDS = 10
+_UNSEEN = Prospect()
+
+
+class Scout:
+    def __init__(self, store: Store, look_up: LookUp | None) -> None:
+        self._store, self._look_up = store, look_up
+        self._prospects: dict[str, Prospect] = {}
+        # By server, (time, room), both rising: all that the least room of any stretch needs.
+        self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
+        self._looks: dict[str, asyncio.Task[None]] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._has_been_round = asyncio.Event()
+        self._wanted_at = self._started_at = -math.inf
+
+    def prospect(self, key: str) -> Prospect:
+        return self._prospects.get(key, _UNSEEN)
+
+    @property
+    def has_seen_several(self) -> bool:
+        return len(self._prospects) > 1
+
+    def has_answered(self, key: str) -> bool:
+        return key in self._prospects and self._prospects[key].answers
+
+    def wake(self, is_needed: bool = False) -> None:
+        self._wanted_at = now = time.monotonic()
+        is_idle = not self._task or self._task.done()
+        if self._look_up and is_idle and (is_needed or now - self._started_at > _START_AGAIN_SECONDS):
+            self._started_at, self._has_been_round = now, asyncio.Event()
+            # The task outlives the request, and must not keep the request's context alive.
+            self._task = asyncio.create_task(self._run(self._look_up), context=contextvars.Context())
+
+    async def first_round(self) -> None:
+        self.wake(is_needed=True)
+        if self._task and not self._has_been_round.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_been_round.wait(), 2 * _FIRST_ROUND_SECONDS)
+
+    async def _run(self, look_up: LookUp) -> None:
+        with failing_open("cannot look at the servers"):
+            while (found := await look_up()) and found.valves.route_requests and len(found.servers) > 1:
+                self._looks = {server.key: self._looking_at(found.valves, server) for server in found.servers}
+                await asyncio.wait(self._looks.values(), timeout=_FIRST_ROUND_SECONDS)
+                self._has_been_round.set()
+                is_quiet = time.monotonic() - self._wanted_at > _BUSY_SECONDS
+                least_seconds = _QUIET_ROUND_SECONDS if is_quiet else _ROUND_SECONDS_AT_LEAST
+                await asyncio.sleep(max(least_seconds, len(found.servers) / _SERVERS_PER_SECOND))
+        self._has_been_round.set()
+        self._prospects.clear()
+
+    def _looking_at(self, valves: AdminValves, server: Server) -> asyncio.Task[None]:
+        """Each has a task of its own, so that one that sleeps holds up no other."""
+        earlier = self._looks.get(server.key)
+        return earlier if earlier and not earlier.done() else asyncio.create_task(self._look(valves, server))
+
+    async def _look(self, valves: AdminValves, server: Server) -> None:
+        with failing_open(f"cannot look at {server.key}"):
+            observation = await server.look("")
+            if observation.listed or await server.client.answers():
+                self.note(valves, server, observation, await self._store.read(server.state_key, ServerState))
+            else:
+                self.note_silence(server.key, observation.at)
+
+    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> Prospect:
+        prospect = prospect_of(Cards(state, observation, valves, time.time()))
+        if prospect.room_bytes is not None:
+            rooms = self._least_rooms[server.key]
+            while rooms and rooms[-1][1] >= prospect.room_bytes:
+                rooms.pop()
+            rooms.append((observation.at, prospect.room_bytes))
+            while abs(observation.at - rooms[0][0]) > valves.cooldown_seconds:
+                rooms.popleft()
+            prospect = replace(prospect, lasting_room_bytes=rooms[0][1])
+        self._prospects[server.key] = prospect
+        return prospect
+
+    def note_silence(self, key: str, asked_at: float) -> None:
+        """It may have come back while this question was waiting."""
+        if not (known := self.prospect(key)).seen_at > asked_at:
+            self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
+            self._least_rooms.pop(key, None)
+
+    def note_end(self, key: str, request: str) -> None:
+        if request in (known := self.prospect(key)).requests:
+            self._prospects[key] = replace(known, requests=known.requests - {request})
+
+    def stop(self) -> None:
+        self._look_up = None
+        for task in filter(None, [self._task, *self._looks.values()]):
+            task.cancel()
+
+
+# ---- gpu_scaler/policy/routing.py ------------------------------------------------------------------------------------
+# Which server a request goes to. The first rule that applies decides.
+#
+# 1. A server that does not answer is left out, and so is one that is resting, unless all the others are too.
+# 2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
+# 3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
+#    cool-down, unless the queue there costs more than a load.
+# 4. A chat stays on its conversation's server unless another would take a quarter less time.
+# 5. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+
+
+_WORTH_MOVING = 0.75
+_SAME_SHARE = 0.02
+
+
+def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | None:
+    """None if no server answers."""
+    answering = [candidate for candidate in candidates if candidate.prospect.answers]
+    usable = [candidate for candidate in answering if not candidate.is_resting] or answering
+    if not usable:
+        return None
+    usual = usual_pace(errand, candidates)
+    forecasts = [forecast(errand, candidate, usual) for candidate in usable]
+    chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
+    return Choice(chosen.candidate.key, reason, chosen.share)
+
+
+def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
+    return min(forecasts, key=lambda each: each.seconds)
+
+
+def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
+    if ready := [each for each in forecasts if not each.needs_load or each.candidate.is_on_its_way]:
+        return _soonest(ready), "it costs no load"
+    return _soonest(forecasts), "it should answer soonest"
+
+
+def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
+    home = next((each for each in forecasts if each.candidate.key == errand.home), None)
+    enough_share = max(each.share for each in forecasts) - _SAME_SHARE
+    preferred = [each for each in forecasts if each.candidate.rank is not None]
+    if ready := [each for each in preferred if _is_ready(errand, each, enough_share, home)]:
+        return min(ready, key=lambda each: each.candidate.rank or 0), "it is preferred"
+    soonest = _soonest(forecasts)
+    if home and soonest.seconds >= home.seconds * _WORTH_MOVING:
+        return home, "the conversation is there"
+    return soonest, _why_not_at_home(errand, soonest, home)
+
+
+def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
+    """A lull in a game must not draw a conversation back."""
+    lasting_bytes = preferred.candidate.prospect.lasting_room_bytes
+    draws_it_away = home is not None and home is not preferred and preferred.needs_load
+    may_be_a_lull = lasting_bytes is not None and share_in(errand, lasting_bytes) < enough_share
+    is_crowded = preferred.queue_seconds > preferred.load_seconds
+    return preferred.share >= enough_share and not is_crowded and not (draws_it_away and may_be_a_lull)
+
+
+def _why_not_at_home(errand: Errand, chosen: Forecast, home: Forecast | None) -> str:
+    if errand.home and not home:
+        return "the other server is not available"
+    if home and chosen.share > home.share + _SAME_SHARE:
+        return "more of the model fits on its GPU"
+    if home and chosen.queue_seconds < home.queue_seconds:
+        return "its queue is shorter"
+    return "it should answer soonest" if chosen.needs_load else "the model is loaded there"
+
+
+# ---- gpu_scaler/transitions/fleet.py ---------------------------------------------------------------------------------
+# What the workers share in choosing servers: where requests have just been sent, and which servers are resting.
+
+
+# By then, every worker has seen the request's lease on its server.
+_TICKET_SECONDS = 15
+_MAX_TICKETS = 256
+_LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
+# A failure this long after the last rest has ended starts the count afresh.
+_FORGIVEN_SECONDS = 600
+
+
+def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
+    tickets = [(owner, ticket) for owner, ticket in fleet.tickets.items() if owner != request]
+    fleet.tickets = {owner: t for owner, t in tickets[-_MAX_TICKETS:] if abs(now - t.taken_at) < _TICKET_SECONDS}
+    fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
+
+
+def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
+    """Until its time is up and it has been seen to answer since."""
+    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
+
+
+def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
+    requests = candidate.prospect.requests
+    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.prospect.loading
+    for owner, ticket in tickets.items():
+        if ticket.is_chat and owner not in requests:
+            candidate.queue += 1
+        elif not ticket.is_chat and owner in requests:
+            candidate.queue -= 1
+        candidate.is_on_its_way |= ticket.model == candidate.model
+
+
+def book(
+    fleet: FleetState, request: str, is_chat: bool, errand: Errand, candidates: Sequence[Candidate], now: float
+) -> Choice | None:
+    """Chooses and leaves a ticket in one update, so that requests that come together know of each other."""
+    _forget_what_is_over(fleet, request, now)
+    by_server: dict[str, dict[str, Ticket]] = {}
+    for owner, ticket in fleet.tickets.items():
+        by_server.setdefault(ticket.server, {})[owner] = ticket
+    for candidate in candidates:
+        _note_traffic(candidate, by_server.get(candidate.key, {}))
+        candidate.is_resting = is_resting(fleet.rests.get(candidate.key), candidate, now)
+    if choice := choose_server(errand, candidates):
+        model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
+        fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
+    return choice
+
+
+def hand_in(fleet: FleetState, request: str) -> None:
+    fleet.tickets.pop(request, None)
+
+
+def rest(fleet: FleetState, server: str, seconds: float, now: float) -> None:
+    """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
+    earlier = fleet.rests.get(server)
+    if earlier and abs(now - earlier.since) < earlier.seconds:
+        return
+    strikes = earlier.strikes + 1 if earlier else 1
+    seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
+    fleet.rests[server] = Rest(since=now, seconds=seconds, strikes=strikes)
+
+
+# ---- gpu_scaler/service/router.py ------------------------------------------------------------------------------------
+# Finding the server for one request. It goes by what the scout has seen, and then looks at its choice itself.
+
+
+_FLEET_KEY = "fleet"
+_MOST_LOOKS = 3
+# If a look takes longer than the first, a server has the second to show that it is there at all.
+_USUAL_LOOK_SECONDS, _SIGN_OF_LIFE_SECONDS = 0.3, 1.0
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The servers that the host itself might send a request to."""
+
+    # The host's name for the model.
+    model: str
+    # By server, its name there. They are in the host's order.
+    names: Mapping[str, str]
+    # The server, with its own connection's key and headers.
+    server_for: Callable[[str], Awaitable[Server]]
+    # Has the request's further attempts sent to that server.
+    turn_to: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Destination:
+    server: Server
+    observation: Observation
+    choice: Choice
+
+
+class Router:
+    def __init__(self, fleet: Fleet, request: Request, scout: Scout, store: Store, prompt_tokens: int) -> None:
+        self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
+        self._home_key = f"home {request.conversation} {fleet.model}"
+        is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
+        self._errand = Errand(is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots)
+        self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
+        self._ruled_out: set[str] = set()
+
+    @property
+    def home(self) -> str:
+        return self._errand.home
+
+    async def first_choice(self) -> Destination | None:
+        await self._scout.first_round()
+        home = (await self._store.read(self._home_key, HomeState)).server
+        self._errand = replace(self._errand, home=home if home in self._fleet.names else "")
+        if self.home and self._scout.prospect(home).answers:
+            await self._look_at(home)
+        return await self._best()
+
+    async def next_choice(self, failed: str, weights: str | None) -> Destination | None:
+        """Any server but those that have failed. With `weights`, it has to have that very model."""
+        self._ruled_out.add(failed)
+        self._looked_at.clear()
+        self._errand = replace(self._errand, home=failed)
+        return await self._best(weights)
+
+    async def _best(self, weights: str | None = None) -> Destination | None:
+        while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
+            if choice.key in self._looked_at:
+                return Destination(*self._looked_at[choice.key][:2], choice)
+            await self._look_at(choice.key, weights)
+        return None
+
+    def _book(self, fleet: FleetState) -> Choice | None:
+        request, names, looked_at = self._request, self._fleet.names, self._looked_at
+        ranks = request.valves.typed.server_ranks
+        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in self._ruled_out)
+        candidates = [
+            Candidate(
+                key,
+                names[key],
+                looked_at[key][2] if key in looked_at else self._scout.prospect(key),
+                rank=ranks.get(key),
+            )
+            for key in keys
+        ]
+        return book(fleet, request.id, request.role is Role.CHAT, self._errand, candidates, time.time())
+
+    async def _look_at(self, key: str, weights: str | None = None) -> None:
+        server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
+        observation = await self._look_unless_gone(server, request.model)
+        has_other_weights = (
+            observation and weights is not None and not (weights and observation.model.digest == weights)
+        )
+        if not observation or observation.model.missing or has_other_weights:
+            self._ruled_out.add(key)
+            return
+        state = await self._store.read(server.state_key, ServerState)
+        prospect = self._scout.note(request.valves, server, observation, state)
+        prospect, self._errand = for_this_request(
+            ModelView(state, observation, request, time.time()), prospect, self._errand
+        )
+        self._looked_at[key] = server, observation, prospect
+
+    async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
+        asked_at, looking = time.time(), asyncio.create_task(server.look(model))
+        try:
+            await asyncio.wait([looking], timeout=_USUAL_LOOK_SECONDS)
+            if (looking.done() and looking.result().listed) or await server.client.answers(_SIGN_OF_LIFE_SECONDS):
+                return await looking
+        finally:
+            looking.cancel()
+        await self.note_gone(server.key, asked_at)
+        return None
+
+    async def share_on(self, key: str) -> float | None:
+        """What a fresh load would get there. None with no reading."""
+        await self._look_at(key)
+        room_bytes = self._looked_at[key][2].room_bytes if key in self._looked_at else None
+        return None if room_bytes is None else share_in(self._errand, room_bytes)
+
+    async def note_gone(self, key: str, asked_at: float) -> None:
+        self._scout.note_silence(key, asked_at)
+        await self.rest(key, 0)
+
+    async def rest(self, key: str, seconds: float) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, key, seconds, time.time()))
+
+    async def settle_on(self, key: str) -> None:
+        def change(stored: HomeState) -> None:
+            stored.server = key
+
+        if self._errand.is_chat and key != self.home:
+            await self._store.update(self._home_key, HomeState, change)
+
+    async def end(self, key: str) -> None:
+        self._scout.note_end(key, self._request.id)
+        await self.hand_in_ticket()
+
+    async def hand_in_ticket(self) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, partial(hand_in, request=self._request.id))
+
+
+# ---- gpu_scaler/service/routed_job.py --------------------------------------------------------------------------------
+# A job for a model that several servers have. It starts on the best of them, and moves if that fails.
+
+
+_ASK_AFTER_SECONDS = 3
+_GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
+
+
+class RoutedJob(Job):
+    def __init__(
+        self,
+        valves: AdminValves,
+        server: Server,
+        shared: Shared,
+        payload: Mapping[str, Any],
+        origin: Origin,
+        fleet: Fleet,
+        scout: Scout,
+    ) -> None:
+        """`server` is the one that the host picked, which is kept if no choice can be made."""
+        super().__init__(valves, server, shared, payload, origin)
+        self._fleet = fleet
+        self._router = Router(fleet, self._executor.request, scout, shared.store, origin.prompt_tokens)
+        self._moves = 0
+        # Once words have come, the reply can go on only on the same weights.
+        self._weights: str | None = None
+
+    async def begin(self) -> bool:
+        with failing_open("cannot choose a server"):
+            if destination := await self._router.first_choice():
+                await self._go_to(destination, self._router.home)
+        async with self.while_it_answers():
+            return await super().begin()
+
+    async def _go_to(self, destination: Destination, left: str) -> None:
+        key, reason = destination.server.key, destination.choice.reason
+        self._fleet.turn_to(key)
+        self._attach(destination.server, self._fleet.names[key], destination.observation)
+        log.debug("GPU Scaler: %s goes to %s: %s", self._fleet.model, key, reason)
+        await self._router.settle_on(key)
+        if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
+            await self._executor.play(Arrived(self._executor.request, left, reason))
+
+    @asynccontextmanager
+    async def while_it_answers(self) -> AsyncIterator[None]:
+        """A machine that goes to sleep closes no connection, and Open WebUI would wait for ever."""
+
+        async def watch(limit: asyncio.Timeout) -> None:
+            client, answers = self.server.client, True
+            while answers:
+                await asyncio.sleep(_ASK_AFTER_SECONDS)
+                answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
+            limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                watching = asyncio.create_task(watch(limit))
+                try:
+                    yield
+                finally:
+                    watching.cancel()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise UpstreamError(_GONE) from None
+
+    async def started(self) -> None:
+        await super().started()
+        self._weights = self.model.digest if self._weights is None else self._weights
+
+    async def retry(self, failure: Failure) -> None:
+        while True:
+            if not await self._has_moved_after(failure):
+                try:
+                    return await super().retry(failure)
+                except UpstreamError as error:
+                    if not await self._has_moved_after(error.failure, is_last_resort=True):
+                        raise
+            try:
+                async with self.while_it_answers():
+                    await super().begin()
+                return
+            except UpstreamError as error:
+                failure = error.failure
+
+    async def _has_moved_after(self, failure: Failure, is_last_resort: bool = False) -> bool:
+        with failing_open("cannot find another server"):
+            if self._moves < self._valves.max_retries and (found := await self._way_out(failure, is_last_resort)):
+                await self._leave_for(*found)
+                return True
+        return False
+
+    async def _way_out(self, failure: Failure, is_last_resort: bool) -> tuple[Destination, str] | None:
+        """Another server, and what was wrong with this one."""
+        key, placement, asked_at = self.server.key, self.placement, time.time()
+        if failure == _GONE or not await self.server.client.answers():
+            await self._router.note_gone(key, asked_at)
+            destination = await self._router.next_choice(key, self._weights)
+            return (destination, "stopped answering") if destination else None
+        if not is_the_servers_fault(failure, was_loading=placement is None or placement.settled_at is None):
+            return None
+        may_stay = can_be_cured_in_place(failure) and not is_last_resort
+        share_here = await self._router.share_on(key) if may_stay else None
+        if not (destination := await self._router.next_choice(key, self._weights)):
+            return None
+        crashed_share = placement.share if placement else 0
+        if may_stay and not is_better_elsewhere(share_here, crashed_share, destination.choice.share):
+            await self._router.hand_in_ticket()
+            return None
+        await self._router.rest(key, self._valves.cooldown_seconds)
+        return destination, "ran out of GPU memory" if failure.kind is FailureKind.GPU_MEMORY else "failed"
+
+    async def _leave_for(self, destination: Destination, what_happened: str) -> None:
+        left, self._moves = self.server.key, self._moves + 1
+        self._executor.lease.drop()
+        await super()._record_end(None)
+        await self._go_to(
+            replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
+        )
+        if self._origin.tell:
+            await self._origin.tell(f"The server {what_happened}, so another one is answering")
+
+    async def _record_end(self, last_line: ReplyLine | None) -> None:
+        await super()._record_end(last_line)
+        with failing_open("cannot record the end of a request"):
+            await self._router.end(self.server.key)
+
+
 # ---- gpu_scaler/transport.py -----------------------------------------------------------------------------------------
 # Reaching a server as Open WebUI's own HTTP client does, since only that is known to work.
 #
@@ -10728,7 +11730,8 @@ class Runtime:
         self.farewell = Farewell(self.store, host.is_switched_on if host else None)
         self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
         generators = IdleGenerators(partial(host.generators, http) if host else None)
-        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators)
+        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
+        self.scout = Scout(self.store, self.deployment if host else None)
         self._catalogs: dict[str, Catalog] = {}
         self._samplers: dict[Source, Sampler] = {}
 
@@ -10753,8 +11756,16 @@ class Runtime:
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
 
-    def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        self.keepers.wake(valves, server)
+    def job(
+        self,
+        valves: AdminValves,
+        server: Server,
+        payload: Mapping[str, Any],
+        origin: Origin,
+        fleet: Fleet | None = None,
+    ) -> Job:
+        if fleet:
+            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.scout)
         return Job(valves, server, self._shared, payload, origin)
 
     async def deployment(self) -> Deployment | None:
@@ -10767,6 +11778,7 @@ class Runtime:
         if deployment := await self.deployment():
             for server in deployment.servers:
                 self.keepers.wake(deployment.valves, server)
+            self.scout.wake()
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
@@ -10774,6 +11786,7 @@ class Runtime:
 
     def stop(self) -> None:
         self.keepers.stop()
+        self.scout.stop()
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
         for sampler in self._samplers.values():
@@ -10787,7 +11800,7 @@ class Runtime:
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
-    enabled = [each for each in await connections() if each.config.get("enable", True)]
+    enabled = [each for each in await connections() if each.is_enabled]
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
 
 
@@ -10967,9 +11980,20 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
     return problems
 
 
+def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    known = [server.key for server in servers]
+    return [
+        f"The valve 'Preferred servers' names {keys[0]}, which is not a connection. "
+        f"Those are: {', '.join(known) or 'none'}"
+        for keys in valves.typed.preferred_servers
+        if set(keys).isdisjoint(known)
+    ]
+
+
 async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
-    return [*valves.typed.problems, *await _source_problems(valves, servers), *await _missing_pins(valves, servers)]
+    unknown_servers = [*await _source_problems(valves, servers), *_unknown_preferences(valves, servers)]
+    return [*valves.typed.problems, *unknown_servers, *await _missing_pins(valves, servers)]
 
 
 # ---- gpu_scaler/openwebui/admin_help.py ------------------------------------------------------------------------------
@@ -11025,7 +12049,7 @@ class ValveWatch:
         may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
         if valves != self._checked or may_be_mended:
             self._checked, self._checked_at = valves, time.monotonic()
-            names_something = valves.pins or valves.typed.sources
+            names_something = valves.pins or valves.typed.sources or valves.typed.preferred_servers
             self._problems = await valve_problems(
                 valves, await _servers(runtime, turn, request) if names_something else []
             )
@@ -11033,36 +12057,6 @@ class ValveWatch:
             warn_once_in_a_while(problem, problem)
             if await is_admin(turn.user_id):
                 await turn.tell(f"GPU Scaler: {problem}")
-
-
-# ---- gpu_scaler/openwebui/saved_message.py ---------------------------------------------------------------------------
-# An assistant's message as `outlet` is given it. The page shows `output`, in the versions that have it.
-
-
-class SavedMessage:
-    def __init__(self, message: dict[str, Any], follows_a_tool_call: bool) -> None:
-        self._message = message
-        if "output" in message:
-            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
-            message["output"] = deepcopy(message["output"])
-        last = (message.get("output") or [{}])[-1]
-        self._last_part = last["content"][-1] if last.get("type") == "message" and last.get("content") else None
-        # What the latest round has said. After a tool call, `content` is what the earlier rounds said.
-        if self._last_part:
-            self.text: str = self._last_part["text"]
-        else:
-            self.text = "" if follows_a_tool_call else message.get("content") or ""
-
-    def replace_text(self, text: str) -> None:
-        message, content = self._message, self._message.get("content") or ""
-        earlier = content.removesuffix(self.text if content.endswith(self.text) else self.text.strip())
-        message["content"] = earlier + text
-        if self._last_part:
-            self._last_part["text"] = text
-            return
-        part = {"type": "output_text", "text": text if "output" in message else message["content"]}
-        item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
-        message["output"] = [*message.get("output", ()), item | {"content": [part]}]
 
 
 # ---- gpu_scaler/service/reply.py -------------------------------------------------------------------------------------
@@ -11435,7 +12429,8 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
-            answer = await send(Attempt(route, job.placed_payload()))
+            async with job.while_it_answers():
+                answer = await send(Attempt(route, job.placed_payload()))
         except UpstreamError as error:
             failure = error.failure
         else:
@@ -11493,13 +12488,24 @@ def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
     raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
 
 
+async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGenerator[bytes, None]:
+    async with aclosing(send(attempt)) as lines:
+        while True:
+            async with job.while_it_answers():
+                line = await anext(lines, None)
+            if line is None:
+                return
+            yield line
+
+
 async def _one_attempt(
     job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
 ) -> AsyncGenerator[bytes, None]:
     attempt, has_started = Attempt(route, job.placed_payload()), False
     if resumes:
         attempt = await _resumed(job, attempt, reply)
-    async with aclosing(send(attempt)) as sent, aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
+    sent = lines_from(job, send, attempt)
+    async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
@@ -11521,6 +12527,128 @@ async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
         prefill=attempt.prefill if says_it_again else "",
     )
     return attempt
+
+
+# ---- gpu_scaler/openwebui/call.py ------------------------------------------------------------------------------------
+# One call of Open WebUI's sender, and its further attempts.
+
+
+@dataclass
+class Call:
+    send: Callable[..., Awaitable[Any]]
+    arguments: dict[str, Any]
+    route: Route
+    payload: dict[str, Any]
+    # The host's own exception for the latest failure, to pass on unchanged.
+    raised: Exception | None = None
+
+    @property
+    def base_url(self) -> str:
+        return str(self.arguments["url"]).removesuffix(self.route.path)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.arguments.get("metadata") or {}
+
+    @property
+    def is_task(self) -> bool:
+        """A title, tags or another request that Open WebUI makes by itself."""
+        return bool(self.metadata.get("task"))
+
+    def is_for_any_of(self, base_models: list[str]) -> bool:
+        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
+        goes_by_model = not self.metadata or self.is_task
+        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
+
+    async def auth_headers(self) -> dict[str, str]:
+        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
+        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
+
+    def turn_to(self, connection: Connection, model: str) -> None:
+        """Nothing of the earlier connection stays."""
+        self.arguments = self.arguments | {"url": connection.url + self.route.path, "key": connection.key}
+        if "api_config" in self.arguments:
+            self.arguments["api_config"] = connection.config
+        if model != self.payload["model"]:
+            self.payload = self.payload | {"model": model}
+            self.arguments["payload"] = json.dumps(self.payload)
+
+    @property
+    def streams(self) -> bool:
+        """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
+        return (
+            not self.route.embeds
+            and bool(self.arguments.get("stream", True))
+            and self.payload.get("stream") is not False
+        )
+
+    async def _send(self, attempt: Attempt, stream: bool) -> Any:
+        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
+        if attempt.payload is not self.payload:
+            changes["payload"] = json.dumps({**attempt.payload, "model": self.payload["model"]})
+        if "passthrough" in self.arguments:
+            changes["passthrough"] = False
+        try:
+            return await self.send(**self.arguments | changes)
+        except Exception as error:
+            self.raised = error
+            raise UpstreamError(
+                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
+            ) from error
+
+    async def whole(self, attempt: Attempt) -> dict[str, Any]:
+        answer = await self._send(attempt, stream=False)
+        if not isinstance(answer, dict) or "error" in answer:
+            raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
+        return answer
+
+    async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
+        response = await self._send(attempt, stream=True)
+        try:
+            async for line in response.body_iterator:
+                yield line
+        except Exception as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+        finally:
+            # Newer versions close the connection with the iterator, and older ones in a background task.
+            if hasattr(response.body_iterator, "aclose"):
+                await response.body_iterator.aclose()
+            if response.background:
+                await response.background()
+
+    def error(self, failure: Failure) -> Exception:
+        unchanged = self.raised and str(getattr(self.raised, "detail", self.raised)) == failure.text
+        return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)
+
+
+# ---- gpu_scaler/openwebui/saved_message.py ---------------------------------------------------------------------------
+# An assistant's message as `outlet` is given it. The page shows `output`, in the versions that have it.
+
+
+class SavedMessage:
+    def __init__(self, message: dict[str, Any], follows_a_tool_call: bool) -> None:
+        self._message = message
+        if "output" in message:
+            # Open WebUI 0.10 saves it only if it differs from its own, which is the same object.
+            message["output"] = deepcopy(message["output"])
+        last = (message.get("output") or [{}])[-1]
+        self._last_part = last["content"][-1] if last.get("type") == "message" and last.get("content") else None
+        # What the latest round has said. After a tool call, `content` is what the earlier rounds said.
+        if self._last_part:
+            self.text: str = self._last_part["text"]
+        else:
+            self.text = "" if follows_a_tool_call else message.get("content") or ""
+
+    def replace_text(self, text: str) -> None:
+        message, content = self._message, self._message.get("content") or ""
+        earlier = content.removesuffix(self.text if content.endswith(self.text) else self.text.strip())
+        message["content"] = earlier + text
+        if self._last_part:
+            self._last_part["text"] = text
+            return
+        part = {"type": "output_text", "text": text if "output" in message else message["content"]}
+        item = {"type": "message", "id": f"msg_{uuid.uuid4().hex}", "status": "completed", "role": "assistant"}
+        message["output"] = [*message.get("output", ()), item | {"content": [part]}]
 
 
 # ---- gpu_scaler/openwebui/hooks_only.py ------------------------------------------------------------------------------
@@ -11752,6 +12880,95 @@ async def embed(
     finally:
         if job:
             job.end()
+
+
+# ---- gpu_scaler/openwebui/picks.py -----------------------------------------------------------------------------------
+# Which servers Open WebUI would itself send a request to.
+#
+# Every route picks with `random.choice(indexes)` just before it calls the sender, unless the request names its server.
+# So the router's `random` is replaced by one that also notes each pick. Like the wrappers, it outlives updates.
+
+
+_RELIST_SECONDS = 5
+
+# (the index of the connection that was picked, those that it was picked from)
+Pick = tuple[int, Sequence[int]]
+
+
+class _NotingRandom:
+    def __init__(self) -> None:
+        self.gpu_scaler_pick_v1: ContextVar[Pick | None] = ContextVar("gpu_scaler_pick_v1", default=None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(random, name)
+
+    def choice(self, indexes: Sequence[int]) -> int:
+        self.gpu_scaler_pick_v1.set((picked := random.choice(indexes), tuple(indexes)))
+        return picked
+
+
+def note_picks() -> None:
+    router: Any = ollama_router()
+    if getattr(router, "random", None) is random:
+        router.random = _NotingRandom()
+
+
+def take_pick() -> Pick | None:
+    """None for a request that names its server."""
+    if not (noted := getattr(getattr(ollama_router(), "random", None), "gpu_scaler_pick_v1", None)):
+        return None
+    pick: Pick | None = noted.get()
+    noted.set(None)
+    return pick
+
+
+async def fleet_for(runtime: Runtime, valves: AdminValves, call: Call, pick: Pick) -> Fleet | None:
+    """None if there is nothing to choose."""
+    picked, indexes = pick
+    every = await connections() if len(indexes) > 1 else []
+    if not every or max(indexes) >= len(every) or every[picked].url != call.base_url:
+        return None
+    model = every[picked].prefix + call.payload["model"]
+    by_key = {server_key(every[index].url): every[index] for index in indexes if every[index].is_enabled}
+    if len(by_key) < 2:
+        return None
+    by_prefix = {prefix: model.removeprefix(prefix) for prefix in {each.prefix for each in by_key.values()}}
+    keys_by_prefix = {prefix: model_key(name) for prefix, name in by_prefix.items()}
+
+    async def server_for(key: str) -> Server:
+        headers = await auth_headers(by_key[key], call.arguments.get("request"), call.arguments.get("user"))
+        return runtime.server(valves, by_key[key].url, headers)
+
+    def turn_to(key: str) -> None:
+        call.turn_to(by_key[key], by_prefix[by_key[key].prefix])
+
+    names = {key: keys_by_prefix[connection.prefix] for key, connection in by_key.items()}
+    return Fleet(model_key(model), names, server_for, turn_to)
+
+
+class ModelListWatch:
+    """Open WebUI forgets a server that is off when it lists the models, and lists them only when a page is opened."""
+
+    def __init__(self) -> None:
+        self._checked_at = -math.inf
+        self._checking: asyncio.Task[None] | None = None
+
+    def check_soon(self, runtime: Runtime, call: Call) -> None:
+        is_due = time.monotonic() - self._checked_at > _RELIST_SECONDS and not (
+            self._checking and not self._checking.done()
+        )
+        if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
+            self._checked_at = time.monotonic()
+            self._checking = asyncio.create_task(self._check(runtime, request, call.arguments.get("user")))
+
+    async def _check(self, runtime: Runtime, request: Any, user: Any) -> None:
+        with failing_open("cannot have the models listed again"):
+            listed = listed_connections()
+            forgotten = [
+                each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
+            ]
+            if any(runtime.scout.has_answered(server_key(each.url)) for each in forgotten):
+                await list_models_again(request, user)
 
 
 # ---- gpu_scaler/ollama/dialects/dialect.py ---------------------------------------------------------------------------
@@ -12129,7 +13346,7 @@ class CompatibleReply:
 
     async def _first_attempt(self) -> AsyncGenerator[bytes, None]:
         await self._job.preload()
-        async with aclosing(_whole_events(self._send(self._asked))) as events:
+        async with aclosing(_whole_events(lines_from(self._job, self._send, self._asked))) as events:
             async for event in events:
                 if not self._has_begun:
                     self._has_begun = True
@@ -12145,7 +13362,7 @@ class CompatibleReply:
         try:
             if dialect.has_called_tools:
                 raise UntranslatableError
-            job.payload = {**dialect.as_chat(), "model": self._asked.payload["model"], "stream": True}
+            job.payload = {**dialect.as_chat(), "model": job.payload["model"], "stream": True}
             async with aclosing(streamed_reply(job, CHAT, self._send, self._reply, failure)) as lines:
                 async for line in lines:
                     for event in _in_its_terms(dialect, ReplyLine.model_validate_json(line)):
@@ -12171,87 +13388,8 @@ def _in_its_terms(dialect: Dialect, line: ReplyLine) -> list[bytes]:
 
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
-
-
-@dataclass
-class Call:
-    """One call of the sender."""
-
-    send: Callable[..., Awaitable[Any]]
-    arguments: dict[str, Any]
-    route: Route
-    payload: dict[str, Any]
-    # The host's own exception for the latest failure, to pass on unchanged.
-    raised: Exception | None = None
-
-    @property
-    def base_url(self) -> str:
-        return str(self.arguments["url"]).removesuffix(self.route.path)
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self.arguments.get("metadata") or {}
-
-    @property
-    def is_task(self) -> bool:
-        """A title, tags or another request that Open WebUI makes by itself."""
-        return bool(self.metadata.get("task"))
-
-    def is_for_any_of(self, base_models: list[str]) -> bool:
-        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
-        goes_by_model = not self.metadata or self.is_task
-        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
-
-    async def auth_headers(self) -> dict[str, str]:
-        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
-        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
-
-    @property
-    def streams(self) -> bool:
-        """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
-        return (
-            not self.route.embeds
-            and bool(self.arguments.get("stream", True))
-            and self.payload.get("stream") is not False
-        )
-
-    async def _send(self, attempt: Attempt, stream: bool) -> Any:
-        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
-        if attempt.payload is not self.payload:
-            changes["payload"] = json.dumps(attempt.payload)
-        if "passthrough" in self.arguments:
-            changes["passthrough"] = False
-        try:
-            return await self.send(**self.arguments | changes)
-        except Exception as error:
-            self.raised = error
-            raise UpstreamError(
-                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
-            ) from error
-
-    async def whole(self, attempt: Attempt) -> dict[str, Any]:
-        answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
-            raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
-        return answer
-
-    async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
-        response = await self._send(attempt, stream=True)
-        try:
-            async for line in response.body_iterator:
-                yield line
-        except Exception as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-        finally:
-            # Newer versions close the connection with the iterator, and older ones in a background task.
-            if hasattr(response.body_iterator, "aclose"):
-                await response.body_iterator.aclose()
-            if response.background:
-                await response.background()
-
-    def error(self, failure: Failure) -> Exception:
-        unchanged = self.raised and str(getattr(self.raised, "detail", self.raised)) == failure.text
-        return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)
+# A prompt's length is guessed from the payload's, which pictures swell.
+_MOST_PROMPT_TOKENS = 32_000
 
 
 async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
@@ -12278,7 +13416,12 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
 
 
 async def intercept(
-    runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
+    runtime: Runtime,
+    valves: AdminValves,
+    call: Call,
+    turn: ChatTurn | None,
+    recent_chats: RecentChats,
+    pick: Pick | None,
 ) -> Any:
     if turn and turn.report and not call.is_task and call.route == CHAT:
         turn.chat_options.sent = True
@@ -12286,10 +13429,16 @@ async def intercept(
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
-        origin = replace(await _origin_of(call, turn, recent_chats), takes_options=call.route.takes_options)
+        origin = replace(
+            await _origin_of(call, turn, recent_chats),
+            takes_options=call.route.takes_options,
+            prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+        )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
-        return runtime.job(valves, server, payload, origin)
+        return runtime.job(
+            valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
+        )
 
     job, failure = await begun_or_failed(make_job)
     if not job or not (job.acts or call.route.takes_options):
@@ -12384,10 +13533,11 @@ class Filter:
         self.valves = AdminValves()
         self._starting: asyncio.Task[Runtime] | None = None
         self._recent_chats, self._hooks = RecentChats(), Hooks()
-        self._valve_watch = ValveWatch()
+        self._valve_watch, self._model_list = ValveWatch(), ModelListWatch()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
+            note_picks()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
 
@@ -12485,16 +13635,20 @@ class Filter:
         turn: ChatTurn | None,
     ) -> Any:
         """The other end of the contract in wrapper.py."""
-        runtime = call = None
+        runtime = call = pick = None
         with failing_open("cannot read a request, so it goes through as it came"):
+            pick = take_pick()
             valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
                 call = Call(send, arguments, route, json.loads(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
-        if runtime and call:
-            return await intercept(runtime, valves, call, turn, self._recent_chats)
-        return await send(**arguments)
+        if not (runtime and call):
+            return await send(**arguments)
+        if routes := valves.route_requests and not valves.observe_only:
+            runtime.scout.wake()
+            self._model_list.check_soon(runtime, call)
+        return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
 
     async def gpu_scaler_around_v1(
         self,

@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, fits, harm, overhead, pressure, quiet, speed
+from bench import accuracy, answers, fits, fleet, harm, overhead, pressure, quiet, speed
 from rig import install
 from rig.shapes import SHAPES
 
@@ -15,6 +15,7 @@ PARTS = {
     "overhead": overhead,
     "quiet": quiet,
     "harm": harm,
+    "fleet": fleet,
     "answers": answers,
 }
 

@@ -111,6 +111,7 @@ class ScriptedOllama(ThreadedServer):
         # The latest load, and the count that each one asked for.
         self.loaded, self.loads = None, []
         self.faults, self.chats, self.keys = [], [], set()
+        self.headers_seen, self.digest_start = set(), 0
         self.token_seconds = self.show_seconds = self.load_seconds = 0
         # A model that starts again, with these words after a few of the same, instead of continuing.
         self.restarts_with = None
@@ -183,13 +184,15 @@ class ScriptedOllama(ThreadedServer):
         return web.json_response(ANSWERS["failed load"]["lines"][0] if self._later else older, status=500)
 
     def _listing(self, what):
-        rows = {name: {"name": name, "model": name, "digest": f"{n:064}"} for n, name in enumerate(self._shapes)}
+        numbered = enumerate(self._shapes, self.digest_start)
+        rows = {name: {"name": name, "model": name, "digest": f"{n:064}"} for n, name in numbered}
         if what == "ps":
             return {"models": [rows[name] | runner.listed() for name, runner in self.runners.items()]}
         return {"version": self.version} if what == "version" else {"models": list(rows.values())}
 
     async def _handle(self, request):
         self.keys.add(request.headers.get("Authorization"))
+        self.headers_seen.update(request.headers.values())
         what, body = request.match_info["what"], json.loads(await request.read() or "{}")
         if what in ("ps", "tags", "version"):
             return web.json_response(self._listing(what))
@@ -240,6 +243,12 @@ class ScriptedOllama(ThreadedServer):
             messages.append({"content": "", "tool_calls": [{"function": self.tool_call}]})
         return messages[: body.get("options", {}).get("num_predict")]
 
+    async def _between_tokens(self):
+        await asyncio.sleep(self.token_seconds)
+
+    def _durations(self, tokens):
+        return {}
+
     async def _chat(self, request, name, body):
         self.chats.append(body)
         fault = self.faults.pop(0) if self.faults else None
@@ -254,7 +263,7 @@ class ScriptedOllama(ThreadedServer):
             await response.write(json.dumps({"model": name} | line).encode() + b"\n")
 
         for index, message in enumerate([*messages, None]):
-            await asyncio.sleep(self.token_seconds)
+            await self._between_tokens()
             computes = self.card and runner.loaded.size_vram and index % 4 == 0
             if (computes and self._free() < self.card.get("scratch")) or name not in self.runners:
                 fault = Fault(tokens=index)
@@ -272,7 +281,11 @@ class ScriptedOllama(ThreadedServer):
             if message and streams:
                 await send({"message": {"role": "assistant"} | message, "done": False})
         text = "" if streams else "".join(message["content"] for message in messages)
-        last = end | {"message": {"role": "assistant", "content": text}, "prompt_eval_count": 10}
+        last = (
+            end
+            | self._durations(len(messages))
+            | {"message": {"role": "assistant", "content": text}, "prompt_eval_count": 10}
+        )
         if not streams:
             return web.json_response({"model": name} | last)
         await send(last)

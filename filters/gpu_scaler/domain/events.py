@@ -71,11 +71,30 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Finished:
     """A reply is whole."""
 
     request: Request
     placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """A conversation has come to this server from another."""
+
+    request: Request
+    left: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -172,7 +191,7 @@ class Unloaded:
 
 
 LoadEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished
-ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned
+ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned | Arrived
 CardEvent = RoomWanted | Watched
 ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
 Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent

@@ -1,5 +1,6 @@
 """One spelling for each server and model, however people write them."""
 
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from vram_estimator.units import InputError
@@ -34,9 +35,17 @@ def web_address(text: str) -> str:
     return address
 
 
+@lru_cache(maxsize=1024)
 def server_key(url: str) -> str:
     """Without any user name or password, so that it may be stored and logged."""
     parts = urlsplit(web_address(url))
     host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
     port = parts.port or (443 if parts.scheme == "https" else 80)
     return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
+
+
+def keys_meant_by(address: str) -> tuple[str, ...]:
+    """People leave out Ollama's usual port."""
+    parts = urlsplit(web_address(address))
+    with_usual_port = parts._replace(netloc=f"{parts.netloc}:11434").geturl()
+    return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))

@@ -158,6 +158,10 @@ class Placement(_Past, _Footprint, _Progress, _Plan):
         return self.layers < self.total_layers
 
     @property
+    def share(self) -> float:
+        return self.layers / self.total_layers
+
+    @property
     def is_lowered(self) -> bool:
         """Whether the filter, or another user's count, has a part in its having no more layers."""
         is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
@@ -177,6 +181,16 @@ class Demand(Stored):
     seen_at: float
 
 
+class Pace(Stored):
+    """Moving averages of what a model has taken on one server. 0 until it has been seen."""
+
+    load_seconds: float = 0
+    token_seconds: float = 0
+    # The share of its layers that was on the GPU for `token_seconds`.
+    share: float = 1
+    reply_tokens: float = 0
+
+
 class ModelState(Stored):
     """Names that share their files share this too. It is kept under the first of them that was used."""
 
@@ -184,12 +198,15 @@ class ModelState(Stored):
     names: list[str] = []
     placement: Placement | None = None
     calibration: Calibration | None = None
+    pace: Pace | None = None
     # The wait before a raise is the cool-down doubled this many times.
     doublings: int = 0
     # Raises in a row that gained nothing, or did not last.
     fruitless_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
+    # The most layers that one of its loads has had.
+    most_layers: int = 0
     default_context: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
@@ -271,3 +288,37 @@ class ConversationState(Document):
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
+
+
+class Ticket(Stored):
+    """A request has been sent to a server, and other workers may not have seen it there yet."""
+
+    server: str
+    model: str
+    # A title is too short to be worth avoiding.
+    is_chat: bool
+    taken_at: float
+
+
+class Rest(Stored):
+    """A server failed, and gets no requests for a while."""
+
+    since: float
+    seconds: float
+    # Its failures in quick succession.
+    strikes: int = 1
+
+
+class FleetState(Document):
+    """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
+
+    # By request.
+    tickets: dict[str, Ticket] = {}
+    # By server.
+    rests: dict[str, Rest] = {}
+
+
+class HomeState(Document):
+    """The server that has a conversation's prompt cache for one model."""
+
+    server: str = ""

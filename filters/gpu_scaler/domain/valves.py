@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, field_validator
 
 from gpu_scaler.domain.lenient import LenientValves
-from gpu_scaler.domain.names import model_key, server_key
+from gpu_scaler.domain.names import keys_meant_by, model_key, server_key
 from gpu_scaler.domain.sources import Source, parse_sources
 from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
@@ -33,6 +33,10 @@ def _parse_image_server(text: str) -> str:
     return "none" if text.lower() == "none" else server_key(text)
 
 
+def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
+
+
 class TypedValves(NamedTuple):
     sources: dict[str, Source]
     vram_bytes: int
@@ -41,7 +45,13 @@ class TypedValves(NamedTuple):
     fit_target_bytes: int | None
     # The key of an Ollama, or "none". Empty if addresses are to tell.
     image_server: str
+    # In order, each with the keys that it may stand for.
+    preferred_servers: tuple[tuple[str, ...], ...]
     problems: list[str]
+
+    @property
+    def server_ranks(self) -> dict[str, int]:
+        return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
 
 class AdminValves(LenientValves):
@@ -127,6 +137,19 @@ class AdminValves(LenientValves):
         description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
         "context length that somebody set is left alone. Off by default.",
     )
+    route_requests: bool = Field(
+        default=True,
+        title="Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
+    )
+    preferred_servers: str = Field(
+        default="",
+        max_length=4000,
+        title="Preferred servers",
+        description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
+        "the first that is on and has room.",
+    )
     gpu_sources: str = Field(
         default="",
         title="GPU sources",
@@ -208,6 +231,7 @@ class AdminValves(LenientValves):
         "fit_target",
         "pinned_models",
         "image_server",
+        "preferred_servers",
         mode="before",
     )
     @classmethod
@@ -235,7 +259,8 @@ class AdminValves(LenientValves):
         gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
         fit_target = self._parsed("fit_target", _parse_fit_target, problems)
         image_server = self._parsed("image_server", _parse_image_server, problems) or ""
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, problems)
+        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
 
     @property
     def pins(self) -> list[str]:

@@ -113,6 +113,14 @@ class OllamaClient:
             await asyncio.sleep(0.05)
         return True
 
+    async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
+        """A refusal is an answer too, but a proxy's own error is not."""
+        try:
+            async with asyncio.timeout(seconds):
+                return not (await self._http.get(f"{self.url}/api/version", headers=self._headers)).is_server_error
+        except (TimeoutError, httpx.HTTPError):
+            return False
+
     async def comes_back(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:

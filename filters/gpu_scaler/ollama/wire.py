@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.domain.events import Timing
 from gpu_scaler.domain.model import Description, Resident
 from gpu_scaler.domain.names import model_key
 from gpu_scaler.domain.options import layer_ceiling, runner_options
@@ -114,6 +115,8 @@ class ReplyLine(BaseModel):
     done_reason: str | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    prompt_eval_duration: int | None = None
+    eval_duration: int | None = None
     error: Any = None
     status: Any = None
 
@@ -124,6 +127,12 @@ class ReplyLine(BaseModel):
     @property
     def thought(self) -> str:
         return (self.message.thinking if self.message else self.thinking) or ""
+
+    @property
+    def timing(self) -> Timing | None:
+        if not (self.eval_count and self.eval_duration):
+            return None
+        return Timing((self.prompt_eval_duration or 0) / 1e9, self.eval_duration / 1e9, self.eval_count)
 
     @property
     def calls(self) -> list[CalledFunction]:

@@ -68,7 +68,7 @@ class ValveWatch:
         may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
         if valves != self._checked or may_be_mended:
             self._checked, self._checked_at = valves, time.monotonic()
-            names_something = valves.pins or valves.typed.sources
+            names_something = valves.pins or valves.typed.sources or valves.typed.preferred_servers
             self._problems = await valve_problems(
                 valves, await _servers(runtime, turn, request) if names_something else []
             )

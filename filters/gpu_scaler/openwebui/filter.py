@@ -11,6 +11,7 @@ from gpu_scaler.domain.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin
+from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
 from gpu_scaler.openwebui.host import (
@@ -21,8 +22,9 @@ from gpu_scaler.openwebui.host import (
     state_backend,
 )
 from gpu_scaler.openwebui.other_jobs import draw, embed
+from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
 from gpu_scaler.openwebui.settings import OPEN_WEBUI
-from gpu_scaler.openwebui.wrapped_call import Call, intercept
+from gpu_scaler.openwebui.wrapped_call import intercept
 from gpu_scaler.openwebui.wrapper import EMBEDDER, IMAGE_FUNCTIONS, install_wrappers, take_over
 from gpu_scaler.service.runtime import Runtime
 
@@ -47,10 +49,11 @@ class Filter:
         self.valves = AdminValves()
         self._starting: asyncio.Task[Runtime] | None = None
         self._recent_chats, self._hooks = RecentChats(), Hooks()
-        self._valve_watch = ValveWatch()
+        self._valve_watch, self._model_list = ValveWatch(), ModelListWatch()
         self._handover = None
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
+            note_picks()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
 
@@ -148,16 +151,20 @@ class Filter:
         turn: ChatTurn | None,
     ) -> Any:
         """The other end of the contract in wrapper.py."""
-        runtime = call = None
+        runtime = call = pick = None
         with failing_open("cannot read a request, so it goes through as it came"):
+            pick = take_pick()
             valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
                 call = Call(send, arguments, route, json.loads(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
-        if runtime and call:
-            return await intercept(runtime, valves, call, turn, self._recent_chats)
-        return await send(**arguments)
+        if not (runtime and call):
+            return await send(**arguments)
+        if routes := valves.route_requests and not valves.observe_only:
+            runtime.scout.wake()
+            self._model_list.check_soon(runtime, call)
+        return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
 
     async def gpu_scaler_around_v1(
         self,

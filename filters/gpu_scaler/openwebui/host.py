@@ -24,6 +24,15 @@ class Connection:
     key: str | None
     config: Mapping[str, Any]
 
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self.config.get("enable", True))
+
+    @property
+    def prefix(self) -> str:
+        """What Open WebUI puts before the names of this connection's models."""
+        return f"{prefix}." if (prefix := self.config.get("prefix_id")) else ""
+
 
 async def call_host(function: Callable[..., Any], *args: Any) -> Any:
     """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
@@ -129,8 +138,20 @@ async def connections() -> list[Connection]:
         configs = await call_host(router.Config.get, "ollama.api_configs")
     else:
         urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
-    found = [(url, (configs or {}).get(str(i)) or (configs or {}).get(url) or {}) for i, url in enumerate(urls or ())]
-    return [Connection(url, config.get("key"), config) for url, config in found]
+    return [_connection(router, index, url, configs or {}) for index, url in enumerate(urls or ())]
+
+
+def _connection(router: ModuleType, index: int, url: str, configs: Mapping[str, Any]) -> Connection:
+    return Connection(url, router.get_api_key(index, url, configs), configs.get(str(index), configs.get(url)) or {})
+
+
+def listed_connections() -> set[int]:
+    """The indexes of those that answered when Open WebUI last listed the models."""
+    return {index for model in _app().state.OLLAMA_MODELS.values() for index in model.get("urls", ())}
+
+
+async def list_models_again(request: Any, user: Any) -> None:
+    await ollama_router().get_all_models(request, user=user)
 
 
 async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
@@ -158,7 +179,7 @@ async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
     known = _app().state.OLLAMA_MODELS
     indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
     every = await connections()
-    return [(every[i], base_id.removeprefix(f"{every[i].config.get('prefix_id') or ''}.")) for i in indexes]
+    return [(every[i], base_id.removeprefix(every[i].prefix)) for i in indexes]
 
 
 async def saved_parameters(model_id: str) -> dict[str, Any]:

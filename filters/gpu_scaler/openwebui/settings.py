@@ -17,7 +17,7 @@ from gpu_scaler.service.runtime import Connected, Host
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
-    enabled = [each for each in await connections() if each.config.get("enable", True)]
+    enabled = [each for each in await connections() if each.is_enabled]
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
 
 

@@ -1,110 +1,32 @@
 """The first way in: a request on its way through Open WebUI's sender."""
 
-import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.domain.ollama_errors import Failure, UpstreamError
 from gpu_scaler.domain.options import reloading_options
 from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import CHAT, Route
+from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
-from gpu_scaler.openwebui.host import Connection, auth_headers, http_error, streaming_response
+from gpu_scaler.openwebui.host import streaming_response
+from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import DROPPED, begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
-
-
-@dataclass
-class Call:
-    """One call of the sender."""
-
-    send: Callable[..., Awaitable[Any]]
-    arguments: dict[str, Any]
-    route: Route
-    payload: dict[str, Any]
-    # The host's own exception for the latest failure, to pass on unchanged.
-    raised: Exception | None = None
-
-    @property
-    def base_url(self) -> str:
-        return str(self.arguments["url"]).removesuffix(self.route.path)
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        return self.arguments.get("metadata") or {}
-
-    @property
-    def is_task(self) -> bool:
-        """A title, tags or another request that Open WebUI makes by itself."""
-        return bool(self.metadata.get("task"))
-
-    def is_for_any_of(self, base_models: list[str]) -> bool:
-        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
-        goes_by_model = not self.metadata or self.is_task
-        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
-
-    async def auth_headers(self) -> dict[str, str]:
-        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
-        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
-
-    @property
-    def streams(self) -> bool:
-        """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
-        return (
-            not self.route.embeds
-            and bool(self.arguments.get("stream", True))
-            and self.payload.get("stream") is not False
-        )
-
-    async def _send(self, attempt: Attempt, stream: bool) -> Any:
-        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
-        if attempt.payload is not self.payload:
-            changes["payload"] = json.dumps(attempt.payload)
-        if "passthrough" in self.arguments:
-            changes["passthrough"] = False
-        try:
-            return await self.send(**self.arguments | changes)
-        except Exception as error:
-            self.raised = error
-            raise UpstreamError(
-                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
-            ) from error
-
-    async def whole(self, attempt: Attempt) -> dict[str, Any]:
-        answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
-            raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
-        return answer
-
-    async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
-        response = await self._send(attempt, stream=True)
-        try:
-            async for line in response.body_iterator:
-                yield line
-        except Exception as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-        finally:
-            # Newer versions close the connection with the iterator, and older ones in a background task.
-            if hasattr(response.body_iterator, "aclose"):
-                await response.body_iterator.aclose()
-            if response.background:
-                await response.background()
-
-    def error(self, failure: Failure) -> Exception:
-        unchanged = self.raised and str(getattr(self.raised, "detail", self.raised)) == failure.text
-        return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)
+# A prompt's length is guessed from the payload's, which pictures swell.
+_MOST_PROMPT_TOKENS = 32_000
 
 
 async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
@@ -131,7 +53,12 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
 
 
 async def intercept(
-    runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
+    runtime: Runtime,
+    valves: AdminValves,
+    call: Call,
+    turn: ChatTurn | None,
+    recent_chats: RecentChats,
+    pick: Pick | None,
 ) -> Any:
     if turn and turn.report and not call.is_task and call.route == CHAT:
         turn.chat_options.sent = True
@@ -139,10 +66,16 @@ async def intercept(
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
-        origin = replace(await _origin_of(call, turn, recent_chats), takes_options=call.route.takes_options)
+        origin = replace(
+            await _origin_of(call, turn, recent_chats),
+            takes_options=call.route.takes_options,
+            prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+        )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
-        return runtime.job(valves, server, payload, origin)
+        return runtime.job(
+            valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
+        )
 
     job, failure = await begun_or_failed(make_job)
     if not job or not (job.acts or call.route.takes_options):

@@ -15,7 +15,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import DROPPED, SendStreamed, streamed_reply
+from gpu_scaler.service.retry import DROPPED, SendStreamed, lines_from, streamed_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -69,7 +69,7 @@ class CompatibleReply:
 
     async def _first_attempt(self) -> AsyncGenerator[bytes, None]:
         await self._job.preload()
-        async with aclosing(_whole_events(self._send(self._asked))) as events:
+        async with aclosing(_whole_events(lines_from(self._job, self._send, self._asked))) as events:
             async for event in events:
                 if not self._has_begun:
                     self._has_begun = True
@@ -85,7 +85,7 @@ class CompatibleReply:
         try:
             if dialect.has_called_tools:
                 raise UntranslatableError
-            job.payload = {**dialect.as_chat(), "model": self._asked.payload["model"], "stream": True}
+            job.payload = {**dialect.as_chat(), "model": job.payload["model"], "stream": True}
             async with aclosing(streamed_reply(job, CHAT, self._send, self._reply, failure)) as lines:
                 async for line in lines:
                     for event in _in_its_terms(dialect, ReplyLine.model_validate_json(line)):

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Re
 from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.model import Model
 from gpu_scaler.domain.names import model_key
+from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.domain.options import layer_ceiling, reloading_options, runner_options
 from gpu_scaler.domain.phase import is_same_load
@@ -54,6 +56,8 @@ class Origin:
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
     takes_options: bool = True
+    # Roughly, for what it would cost to read the prompt again on another server.
+    prompt_tokens: int = 0
     # Shows a status line.
     tell: Tell | None = None
 
@@ -66,17 +70,18 @@ class Shared:
     pins: Pins
     farewell: Farewell
     generators: IdleGenerators
+    wake_keeper: Callable[[AdminValves, Server], None]
 
 
 class Job:
     def __init__(
         self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
     ) -> None:
-        self.server, self.payload, self._valves, self._shared = server, payload, valves, shared
+        self.payload, self._valves, self._shared, self._origin = payload, valves, shared, origin
         self._may_grow_context = valves.grow_context and origin.takes_options and origin.role is not Role.EMBEDDING
         body = RequestBody.model_validate(payload)
         options = {**(body.options or {}), **(origin.borrowed or {})}
-        request = Request(
+        self._request = Request(
             id=uuid.uuid4().hex[:12],
             model=model_key(body.model),
             valves=valves,
@@ -85,10 +90,19 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
         )
+        self._attach(server, self._request.model)
+
+    def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
+        """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
+        shared, origin, request = self._shared, self._origin, replace(self._request, model=model)
+        self.server, self._has_looked = server, observation is not None
+        if model != model_key(self.payload["model"]):
+            self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
         self._executor = executor_kind(request)(
             request, server, shared.store, origin.tell, bring_back_pins, shared.farewell
         )
+        self._executor.observation = observation or self._executor.observation
         self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
@@ -113,10 +127,15 @@ class Job:
         """It is the same object as `payload` if the placement changes nothing."""
         return self._executor.outgoing(self.payload)
 
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
+        return nullcontext()
+
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
-        await asyncio.gather(self._conversation.recall(), executor.look())
+        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.look()]))
+        self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
         executor.request = self._conversation.with_lesson(executor.request)
@@ -152,7 +171,8 @@ class Job:
         options, keep_alive = reloading_options(placed.get("options") or {}), placed.get("keep_alive")
         is_still_to_load = self.placement is not None and self.placement.settled_at is None
         if self.acts and (even_if_plain or keep_alive is not None or (is_still_to_load and options)):
-            await self.server.client.load(name, options, keep_alive, self.model.embeds)
+            async with self.while_it_answers():
+                await self.server.client.load(name, options, keep_alive, self.model.embeds)
 
     async def limit_stay(self, until: float) -> None:
         """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
@@ -277,6 +297,6 @@ class Job:
             if not (last_line and self.placement):
                 await executor.play(Released(request.id))
                 return
-            records = await executor.play(Finished(request, self.placement))
+            records = await executor.play(Finished(request, self.placement, last_line.timing))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)

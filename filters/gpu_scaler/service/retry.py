@@ -42,7 +42,8 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
-            answer = await send(Attempt(route, job.placed_payload()))
+            async with job.while_it_answers():
+                answer = await send(Attempt(route, job.placed_payload()))
         except UpstreamError as error:
             failure = error.failure
         else:
@@ -100,13 +101,24 @@ def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
     raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
 
 
+async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGenerator[bytes, None]:
+    async with aclosing(send(attempt)) as lines:
+        while True:
+            async with job.while_it_answers():
+                line = await anext(lines, None)
+            if line is None:
+                return
+            yield line
+
+
 async def _one_attempt(
     job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
 ) -> AsyncGenerator[bytes, None]:
     attempt, has_started = Attempt(route, job.placed_payload()), False
     if resumes:
         attempt = await _resumed(job, attempt, reply)
-    async with aclosing(send(attempt)) as sent, aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
+    sent = lines_from(job, send, attempt)
+    async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:

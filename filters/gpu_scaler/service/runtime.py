@@ -27,6 +27,9 @@ from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.keeper import Deployment, Keepers
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.return_trip import bring_back
+from gpu_scaler.service.routed_job import RoutedJob
+from gpu_scaler.service.router import Fleet
+from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.transport import async_client
@@ -74,7 +77,8 @@ class Runtime:
         self.farewell = Farewell(self.store, host.is_switched_on if host else None)
         self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
         generators = IdleGenerators(partial(host.generators, http) if host else None)
-        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators)
+        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
+        self.scout = Scout(self.store, self.deployment if host else None)
         self._catalogs: dict[str, Catalog] = {}
         self._samplers: dict[Source, Sampler] = {}
 
@@ -99,8 +103,16 @@ class Runtime:
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
         return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
 
-    def job(self, valves: AdminValves, server: Server, payload: Mapping[str, Any], origin: Origin) -> Job:
-        self.keepers.wake(valves, server)
+    def job(
+        self,
+        valves: AdminValves,
+        server: Server,
+        payload: Mapping[str, Any],
+        origin: Origin,
+        fleet: Fleet | None = None,
+    ) -> Job:
+        if fleet:
+            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.scout)
         return Job(valves, server, self._shared, payload, origin)
 
     async def deployment(self) -> Deployment | None:
@@ -113,6 +125,7 @@ class Runtime:
         if deployment := await self.deployment():
             for server in deployment.servers:
                 self.keepers.wake(deployment.valves, server)
+            self.scout.wake()
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
@@ -120,6 +133,7 @@ class Runtime:
 
     def stop(self) -> None:
         self.keepers.stop()
+        self.scout.stop()
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
         for sampler in self._samplers.values():

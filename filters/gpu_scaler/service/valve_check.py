@@ -37,6 +37,17 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
     return problems
 
 
+def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    known = [server.key for server in servers]
+    return [
+        f"The valve 'Preferred servers' names {keys[0]}, which is not a connection. "
+        f"Those are: {', '.join(known) or 'none'}"
+        for keys in valves.typed.preferred_servers
+        if set(keys).isdisjoint(known)
+    ]
+
+
 async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
-    return [*valves.typed.problems, *await _source_problems(valves, servers), *await _missing_pins(valves, servers)]
+    unknown_servers = [*await _source_problems(valves, servers), *_unknown_preferences(valves, servers)]
+    return [*valves.typed.problems, *unknown_servers, *await _missing_pins(valves, servers)]

@@ -6,6 +6,7 @@ from gpu_scaler.domain.records import Taught
 from gpu_scaler.domain.state import Demand, Lesson
 from gpu_scaler.transitions.leases import release
 from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.pace import note_pace
 
 
 def on_finished(view: ModelView, event: Finished) -> Outcome:
@@ -13,6 +14,8 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
+    if event.timing:
+        note_pace(view, placement, event.timing)
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(

@@ -35,6 +35,7 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if resident.context and "num_ctx" not in placement.options:
         view.state.default_context = resident.context
     placement.layers = measurement.load.layers
+    view.state.most_layers = max(view.state.most_layers, placement.layers)
     placement.layers_without_experts = measurement.load.layers_without_experts
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpu_scaler.domain.events import (
+    Arrived,
     CardEvent,
     Claimed,
     Event,
@@ -28,7 +29,7 @@ from gpu_scaler.domain.events import (
 )
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Decided, Record, SentAway
+from gpu_scaler.domain.records import Audience, Decided, Noted, Record, SentAway
 from gpu_scaler.domain.state import Note, ServerState
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.cards import Cards
@@ -103,6 +104,8 @@ def _residence_step(view: ModelView, event: ResidenceEvent) -> Outcome:
             return on_generator_freed(view, event)
         case Returned():
             return on_returned(view, event)
+        case Arrived():
+            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
         case PinDue():
             return on_pin_due(view, event)
         case PinLoaded():

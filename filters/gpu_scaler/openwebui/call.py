@@ -1,0 +1,101 @@
+"""One call of Open WebUI's sender, and its further attempts."""
+
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_scaler.domain.names import is_alias_of
+from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.ollama.routes import Route
+from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
+from gpu_scaler.service.continuation import Attempt
+from gpu_scaler.service.retry import DROPPED
+
+
+@dataclass
+class Call:
+    send: Callable[..., Awaitable[Any]]
+    arguments: dict[str, Any]
+    route: Route
+    payload: dict[str, Any]
+    # The host's own exception for the latest failure, to pass on unchanged.
+    raised: Exception | None = None
+
+    @property
+    def base_url(self) -> str:
+        return str(self.arguments["url"]).removesuffix(self.route.path)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.arguments.get("metadata") or {}
+
+    @property
+    def is_task(self) -> bool:
+        """A title, tags or another request that Open WebUI makes by itself."""
+        return bool(self.metadata.get("task"))
+
+    def is_for_any_of(self, base_models: list[str]) -> bool:
+        """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
+        goes_by_model = not self.metadata or self.is_task
+        return goes_by_model and any(is_alias_of(name, self.payload.get("model", "")) for name in base_models)
+
+    async def auth_headers(self) -> dict[str, str]:
+        connection = Connection(self.base_url, self.arguments.get("key"), self.arguments.get("api_config") or {})
+        return await auth_headers(connection, self.arguments.get("request"), self.arguments.get("user"))
+
+    def turn_to(self, connection: Connection, model: str) -> None:
+        """Nothing of the earlier connection stays."""
+        self.arguments = self.arguments | {"url": connection.url + self.route.path, "key": connection.key}
+        if "api_config" in self.arguments:
+            self.arguments["api_config"] = connection.config
+        if model != self.payload["model"]:
+            self.payload = self.payload | {"model": model}
+            self.arguments["payload"] = json.dumps(self.payload)
+
+    @property
+    def streams(self) -> bool:
+        """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
+        return (
+            not self.route.embeds
+            and bool(self.arguments.get("stream", True))
+            and self.payload.get("stream") is not False
+        )
+
+    async def _send(self, attempt: Attempt, stream: bool) -> Any:
+        changes: dict[str, Any] = {"url": self.base_url + attempt.route.path, "stream": stream}
+        if attempt.payload is not self.payload:
+            changes["payload"] = json.dumps({**attempt.payload, "model": self.payload["model"]})
+        if "passthrough" in self.arguments:
+            changes["passthrough"] = False
+        try:
+            return await self.send(**self.arguments | changes)
+        except Exception as error:
+            self.raised = error
+            raise UpstreamError(
+                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
+            ) from error
+
+    async def whole(self, attempt: Attempt) -> dict[str, Any]:
+        answer = await self._send(attempt, stream=False)
+        if not isinstance(answer, dict) or "error" in answer:
+            raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
+        return answer
+
+    async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
+        response = await self._send(attempt, stream=True)
+        try:
+            async for line in response.body_iterator:
+                yield line
+        except Exception as error:
+            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+        finally:
+            # Newer versions close the connection with the iterator, and older ones in a background task.
+            if hasattr(response.body_iterator, "aclose"):
+                await response.body_iterator.aclose()
+            if response.background:
+                await response.background()
+
+    def error(self, failure: Failure) -> Exception:
+        unchanged = self.raised and str(getattr(self.raised, "detail", self.raised)) == failure.text
+        return self.raised if self.raised and unchanged else http_error(failure.status, failure.text)

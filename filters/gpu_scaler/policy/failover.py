@@ -1,0 +1,23 @@
+"""Whether another server might do better after a failure."""
+
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind
+
+# A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
+_SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
+
+
+def is_the_servers_fault(failure: Failure, was_loading: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it."""
+    if failure.prompt_too_long or failure.in_transit:
+        return False
+    could_not_load = was_loading and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.status in _SERVERS_OWN_STATUSES
+
+
+def can_be_cured_in_place(failure: Failure) -> bool:
+    return failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH)
+
+
+def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
+    """After a crash. With no reading, staying means a step down from the share that crashed."""
+    return share_there >= crashed_share if share_here is None else share_there > share_here

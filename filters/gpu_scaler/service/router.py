@@ -1,0 +1,150 @@
+"""Finding the server for one request. It goes by what the scout has seen, and then looks at its choice itself."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.prospect import Candidate, Choice, Errand, Prospect
+from gpu_scaler.domain.request import Request, Role
+from gpu_scaler.domain.state import FleetState, HomeState, ServerState
+from gpu_scaler.policy.waiting import share_in
+from gpu_scaler.service.scout import Scout
+from gpu_scaler.service.server import Server
+from gpu_scaler.store import Store
+from gpu_scaler.transitions.fleet import book, hand_in, rest
+from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.transitions.prospects import for_this_request
+
+_FLEET_KEY = "fleet"
+_MOST_LOOKS = 3
+# If a look takes longer than the first, a server has the second to show that it is there at all.
+_USUAL_LOOK_SECONDS, _SIGN_OF_LIFE_SECONDS = 0.3, 1.0
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The servers that the host itself might send a request to."""
+
+    # The host's name for the model.
+    model: str
+    # By server, its name there. They are in the host's order.
+    names: Mapping[str, str]
+    # The server, with its own connection's key and headers.
+    server_for: Callable[[str], Awaitable[Server]]
+    # Has the request's further attempts sent to that server.
+    turn_to: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Destination:
+    server: Server
+    observation: Observation
+    choice: Choice
+
+
+class Router:
+    def __init__(self, fleet: Fleet, request: Request, scout: Scout, store: Store, prompt_tokens: int) -> None:
+        self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
+        self._home_key = f"home {request.conversation} {fleet.model}"
+        is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
+        self._errand = Errand(is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots)
+        self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
+        self._ruled_out: set[str] = set()
+
+    @property
+    def home(self) -> str:
+        return self._errand.home
+
+    async def first_choice(self) -> Destination | None:
+        await self._scout.first_round()
+        home = (await self._store.read(self._home_key, HomeState)).server
+        self._errand = replace(self._errand, home=home if home in self._fleet.names else "")
+        if self.home and self._scout.prospect(home).answers:
+            await self._look_at(home)
+        return await self._best()
+
+    async def next_choice(self, failed: str, weights: str | None) -> Destination | None:
+        """Any server but those that have failed. With `weights`, it has to have that very model."""
+        self._ruled_out.add(failed)
+        self._looked_at.clear()
+        self._errand = replace(self._errand, home=failed)
+        return await self._best(weights)
+
+    async def _best(self, weights: str | None = None) -> Destination | None:
+        while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
+            if choice.key in self._looked_at:
+                return Destination(*self._looked_at[choice.key][:2], choice)
+            await self._look_at(choice.key, weights)
+        return None
+
+    def _book(self, fleet: FleetState) -> Choice | None:
+        request, names, looked_at = self._request, self._fleet.names, self._looked_at
+        ranks = request.valves.typed.server_ranks
+        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in self._ruled_out)
+        candidates = [
+            Candidate(
+                key,
+                names[key],
+                looked_at[key][2] if key in looked_at else self._scout.prospect(key),
+                rank=ranks.get(key),
+            )
+            for key in keys
+        ]
+        return book(fleet, request.id, request.role is Role.CHAT, self._errand, candidates, time.time())
+
+    async def _look_at(self, key: str, weights: str | None = None) -> None:
+        server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
+        observation = await self._look_unless_gone(server, request.model)
+        has_other_weights = (
+            observation and weights is not None and not (weights and observation.model.digest == weights)
+        )
+        if not observation or observation.model.missing or has_other_weights:
+            self._ruled_out.add(key)
+            return
+        state = await self._store.read(server.state_key, ServerState)
+        prospect = self._scout.note(request.valves, server, observation, state)
+        prospect, self._errand = for_this_request(
+            ModelView(state, observation, request, time.time()), prospect, self._errand
+        )
+        self._looked_at[key] = server, observation, prospect
+
+    async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
+        asked_at, looking = time.time(), asyncio.create_task(server.look(model))
+        try:
+            await asyncio.wait([looking], timeout=_USUAL_LOOK_SECONDS)
+            if (looking.done() and looking.result().listed) or await server.client.answers(_SIGN_OF_LIFE_SECONDS):
+                return await looking
+        finally:
+            looking.cancel()
+        await self.note_gone(server.key, asked_at)
+        return None
+
+    async def share_on(self, key: str) -> float | None:
+        """What a fresh load would get there. None with no reading."""
+        await self._look_at(key)
+        room_bytes = self._looked_at[key][2].room_bytes if key in self._looked_at else None
+        return None if room_bytes is None else share_in(self._errand, room_bytes)
+
+    async def note_gone(self, key: str, asked_at: float) -> None:
+        self._scout.note_silence(key, asked_at)
+        await self.rest(key, 0)
+
+    async def rest(self, key: str, seconds: float) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, key, seconds, time.time()))
+
+    async def settle_on(self, key: str) -> None:
+        def change(stored: HomeState) -> None:
+            stored.server = key
+
+        if self._errand.is_chat and key != self.home:
+            await self._store.update(self._home_key, HomeState, change)
+
+    async def end(self, key: str) -> None:
+        self._scout.note_end(key, self._request.id)
+        await self.hand_in_ticket()
+
+    async def hand_in_ticket(self) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, partial(hand_in, request=self._request.id))

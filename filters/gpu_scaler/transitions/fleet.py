@@ -1,0 +1,67 @@
+"""What the workers share in choosing servers: where requests have just been sent, and which servers are resting."""
+
+from collections.abc import Mapping, Sequence
+
+from gpu_scaler.domain.prospect import Candidate, Choice, Errand
+from gpu_scaler.domain.state import FleetState, Rest, Ticket
+from gpu_scaler.policy.routing import choose_server
+
+# By then, every worker has seen the request's lease on its server.
+_TICKET_SECONDS = 15
+_MAX_TICKETS = 256
+_LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
+# A failure this long after the last rest has ended starts the count afresh.
+_FORGIVEN_SECONDS = 600
+
+
+def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
+    tickets = [(owner, ticket) for owner, ticket in fleet.tickets.items() if owner != request]
+    fleet.tickets = {owner: t for owner, t in tickets[-_MAX_TICKETS:] if abs(now - t.taken_at) < _TICKET_SECONDS}
+    fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
+
+
+def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
+    """Until its time is up and it has been seen to answer since."""
+    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
+
+
+def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
+    requests = candidate.prospect.requests
+    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.prospect.loading
+    for owner, ticket in tickets.items():
+        if ticket.is_chat and owner not in requests:
+            candidate.queue += 1
+        elif not ticket.is_chat and owner in requests:
+            candidate.queue -= 1
+        candidate.is_on_its_way |= ticket.model == candidate.model
+
+
+def book(
+    fleet: FleetState, request: str, is_chat: bool, errand: Errand, candidates: Sequence[Candidate], now: float
+) -> Choice | None:
+    """Chooses and leaves a ticket in one update, so that requests that come together know of each other."""
+    _forget_what_is_over(fleet, request, now)
+    by_server: dict[str, dict[str, Ticket]] = {}
+    for owner, ticket in fleet.tickets.items():
+        by_server.setdefault(ticket.server, {})[owner] = ticket
+    for candidate in candidates:
+        _note_traffic(candidate, by_server.get(candidate.key, {}))
+        candidate.is_resting = is_resting(fleet.rests.get(candidate.key), candidate, now)
+    if choice := choose_server(errand, candidates):
+        model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
+        fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
+    return choice
+
+
+def hand_in(fleet: FleetState, request: str) -> None:
+    fleet.tickets.pop(request, None)
+
+
+def rest(fleet: FleetState, server: str, seconds: float, now: float) -> None:
+    """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
+    earlier = fleet.rests.get(server)
+    if earlier and abs(now - earlier.since) < earlier.seconds:
+        return
+    strikes = earlier.strikes + 1 if earlier else 1
+    seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
+    fleet.rests[server] = Rest(since=now, seconds=seconds, strikes=strikes)
