@@ -41,14 +41,17 @@ def _projector_header(path: Path) -> Header:
 
 
 def profile_from_file(
-    path: str | Path, *, projector: str | Path | None = None, adapters: Iterable[str | Path] = ()
+    path: str | Path, *, projector: str | Path | None = None, adapters: Iterable[str | Path] = (), partial: bool = False
 ) -> Profile:
-    """The profile of a GGUF file, of any part of a split one, or of a saved /api/show reply."""
+    """The profile of a GGUF file, of any part of a split one, or of a saved /api/show reply.
+
+    With `partial`, the start of a GGUF file is enough.
+    """
     reply = None if (is_gguf := _is_gguf(Path(path))) else _saved_reply(Path(path))
     beside = _projector_header(Path(projector)) if projector else None
     added = [read_header(Path(adapter)) for adapter in adapters]
     if is_gguf:
-        return profile_from_header(read_header(Path(path)), beside, added)
+        return profile_from_header(read_header(Path(path), partial), beside, added)
     return profile_with_companions(reply, beside, added)
 
 

@@ -32,7 +32,7 @@ _U32, _U64 = _SCALARS[VALUE_TYPES["UINT32"]], _SCALARS[VALUE_TYPES["UINT64"]]
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.at = data, 4
         self.strings_left, self.items_left = MAX_STRINGS, 64 * MAX_BLOCKS
 
@@ -86,7 +86,8 @@ class _Cursor:
         return _SCALARS[kind]
 
 
-def _parse(data: mmap.mmap, file_bytes: int) -> Header:
+def _parse(data: mmap.mmap | bytes, file_bytes: int) -> Header:
+    """A `file_bytes` of 0 does not check that the weights are all there."""
     cursor = _Cursor(data)
     if (version := cursor.scalar(_U32)) not in (2, 3):
         raise InputError(f"it is GGUF version {version}; little-endian versions 2 and 3 are read")
@@ -110,18 +111,28 @@ def _parse(data: mmap.mmap, file_bytes: int) -> Header:
     return Header(metadata, tensors)
 
 
-def _parse_start_of(descriptor: int, file_bytes: int) -> Header:
+def header_at_start_of(data: bytes) -> Header | None:
+    """None if the header goes on beyond `data`."""
+    if not data.startswith(b"GGUF"):
+        raise InputError("it is not a GGUF file")
+    try:
+        return _parse(data, 0)
+    except (struct.error, OverflowError):
+        return None
+
+
+def _parse_start_of(descriptor: int, file_bytes: int, partial: bool) -> Header:
     """Mapping the weights too would fail under a cap on address space."""
     with mmap.mmap(descriptor, min(file_bytes, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
         try:
-            return _parse(data, file_bytes)
+            return _parse(data, 0 if partial else file_bytes)
         except (struct.error, OverflowError):
             if file_bytes > MAX_HEADER_BYTES:
                 raise InputError(f"its header is damaged, or past the limit of {MAX_HEADER_BYTES >> 20} MiB") from None
             raise InputError("it is truncated inside its header") from None
 
 
-def _read_part(path: Path) -> Header:
+def _read_part(path: Path, partial: bool) -> Header:
     try:
         # Opening a FIFO would wait for a writer.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -129,7 +140,7 @@ def _read_part(path: Path) -> Header:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise InputError("it is not a GGUF file")
-            return _parse_start_of(file.fileno(), path.stat().st_size)
+            return _parse_start_of(file.fileno(), path.stat().st_size, partial)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except InputError as error:
@@ -144,15 +155,16 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, max(1, int(count)) + 1)]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, partial: bool = False) -> Header:
+    """`partial` accepts a file that ends in its weights."""
     parts = parts_of(path)
     for part in parts:
         if len(parts) > 1 and not part.exists():
             raise InputError(f"part {part.name} of this split model is missing")
-    first = _read_part(parts[0])
+    first = _read_part(parts[0], partial)
     if (declared := first.metadata.get("split.count") or 1) != len(parts):
         raise InputError(f"{path.name} is one of {declared} parts, which must be named like NAME-00001-of-00002.gguf")
     tensors: dict[str, Tensor] = dict(first.tensors)
     for part in parts[1:]:
-        tensors |= _read_part(part).tensors
+        tensors |= _read_part(part, partial).tensors
     return Header(first.metadata, tensors)

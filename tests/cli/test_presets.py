@@ -184,3 +184,13 @@ def test_a_fifo_is_skipped(tmp_path):
     os.mkfifo(tmp_path / "pipe.gguf")
     models, output = plan(tmp_path, "--vram", "8GB")
     assert list(models) == ["llama-1b"] and "not a regular file" in output
+
+
+def test_a_context_and_a_reserve_for_the_desktop(tmp_path):
+    write("llama-8b", tmp_path)
+    write("nomic-embed", tmp_path)
+    flags = ("--card", "8GB", "--ram", "32GB", "--ctx", "32k")
+    roomy, beside_a_desktop = (plan(tmp_path, *flags, *more)[0] for more in ((), ("--reserve", "2 GB")))
+    assert roomy["llama-8b"]["ctx-size"] == beside_a_desktop["llama-8b"]["ctx-size"] == "32768"
+    assert int(beside_a_desktop["llama-8b"]["n-gpu-layers"]) < int(roomy["llama-8b"]["n-gpu-layers"])
+    assert int(roomy["nomic-embed"]["ctx-size"]) == SHAPES["nomic-embed"].context

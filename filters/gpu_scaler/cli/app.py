@@ -3,8 +3,9 @@
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,9 @@ from vram_estimator.units import InputError, parse_size, parse_tokens
 
 if TYPE_CHECKING:
     from gpu_scaler.cli.checks import Finding, Servers
+    from gpu_scaler.cli.estimating import Question
+    from gpu_scaler.cli.machine import Room
+    from gpu_scaler.cli.subjects import Shelf, Subject
     from gpu_scaler.domain.valves import AdminValves
 
 app = typer.Typer(
@@ -28,10 +32,12 @@ OptionalWebUI = Annotated[
 ]
 OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or localhost:11434.")]
 GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
-Cards = Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Like 8GB, once per card. Default: the sensors.")]
+Cards = Annotated[
+    list[str] | None, typer.Option(metavar="SIZE", help="A card's size, once per card. Default: the sensors.")
+]
 Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
 WebUIOption = Annotated[str, typer.Option(metavar="URL", envvar="OPEN_WEBUI_URL", help="Open WebUI's address.")]
-Room = Annotated[str | None, typer.Option(metavar="SIZE", help="How much, like 8GB. Default: all of it.")]
+Amount = Annotated[str | None, typer.Option(metavar="SIZE", help="How much, like 8GB. Default: all of it.")]
 _USUAL_WEBUI = "http://localhost:3000"
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -90,7 +96,7 @@ def uninstall(url: WebUIAddress) -> None:
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
-    vram: Room = None,
+    vram: Amount = None,
     url: WebUIOption = _USUAL_WEBUI,
 ) -> None:
     """Free GPU memory, run a program, and give the memory back when it ends."""
@@ -103,7 +109,7 @@ def run(
 @app.command()
 def release(
     time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m or 2h.")] = "2h",
-    vram: Room = None,
+    vram: Amount = None,
     url: WebUIOption = _USUAL_WEBUI,
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
@@ -155,12 +161,22 @@ def _switch(text: str | None) -> bool | None:
 
 @app.command()
 def estimate(
-    model: Annotated[str, typer.Argument(help="An Ollama model's name, a GGUF file, or a saved /api/show reply.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="An Ollama model's name, a GGUF file or its URL, hf.co/OWNER/REPO, with or without :QUANT, or a saved "
+            "/api/show reply. Default: all that are installed.",
+            show_default=False,
+        ),
+    ] = "",
     ctx: Annotated[
         str | None, typer.Option(help="Context per slot, like 32k. Default: the Modelfile's, or 4096.")
     ] = None,
     layers: Annotated[int | None, typer.Option(min=-1, help="Price this num_gpu, instead of fitting.")] = None,
-    vram: Cards = None,
+    vram: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE", help="The room for the model alone, once per card.")
+    ] = None,
+    card: Cards = None,
     batch: Annotated[
         str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or Ollama's pick.")
     ] = None,
@@ -176,53 +192,79 @@ def estimate(
     adapter: Annotated[list[Path] | None, typer.Option(help="A LoRA adapter that goes with the file.")] = None,
     draft: Draft = None,
     ollama: OllamaAddress = None,
+    registry: Annotated[
+        str, typer.Option(metavar="URL", envvar="GPU_SCALER_REGISTRY", help="Ollama's library, or a mirror of it.")
+    ] = "https://registry.ollama.ai",
     as_json: AsJson = False,
 ) -> None:
     """Work out how many layers fit, or what a number of layers takes."""
     import vram_estimator as library
-    from gpu_scaler.cli import estimating
+    from gpu_scaler.cli.estimating import question_about
+    from gpu_scaler.cli.subjects import find_subject
 
     with _plain_errors():
-        cards = tuple(map(parse_size, vram or ()))
-        subject = estimating.find_subject(model, ollama, projector, adapter or [])
-        settings = subject.settings(
-            context=_number("--ctx", ctx) if ctx else None,
-            batch=_number("--batch", batch) if batch else None,
-            parallel=parallel,
-            flash_attention=_switch(flash_attention),
-            kv_cache_type=kv_cache_type,
-            ollama_version=ollama_version or None,
-            predicted_tokens=draft_num_predict,
-            main_gpu=main_gpu,
-        )
-        question = estimating.Question(
-            subject, settings, cards, layers, library.profile_from_file(draft) if draft else None
-        )
-        if layers is None and not cards:
-            question = question.with_room_here()
-        answer = estimating.answer_to(question)
-        if as_json:
-            print(json.dumps(estimating.as_json(question, answer), indent=2))
-        else:
-            from gpu_scaler.cli.display import show_estimate
+        room = _stated_room(vram or [], card or [])
+        given = {
+            "context": _number("--ctx", ctx) if ctx else None,
+            "batch": _number("--batch", batch) if batch else None,
+            "parallel": parallel,
+            "flash_attention": _switch(flash_attention),
+            "kv_cache_type": kv_cache_type,
+            "ollama_version": ollama_version or None,
+            "predicted_tokens": draft_num_predict,
+            "main_gpu": main_gpu,
+        }
+        drafter = library.profile_from_file(draft) if draft else None
+        found = find_subject(model, ollama, registry, projector, adapter or [])
+        _print_estimate(found, partial(question_about, given, room, layers, drafter), as_json)
 
-            show_estimate(question, answer)
+
+def _stated_room(vram: list[str], cards: list[str]) -> "Room | None":
+    from gpu_scaler.cli.machine import room_as_given, room_on_cards
+
+    if vram and cards:
+        raise InputError("give --card for a card's size, or --vram for the room for the model alone, but not both")
+    sizes = [parse_size(size) for size in vram or cards]
+    return (room_as_given if vram else room_on_cards)(sizes) if sizes else None
+
+
+def _print_estimate(found: "Subject | Shelf", ask: "Callable[[Subject], Question]", as_json: bool) -> None:
+    from gpu_scaler.cli import estimating
+    from gpu_scaler.cli.subjects import Shelf
+
+    if isinstance(found, Shelf):
+        from gpu_scaler.cli.comparing import compare, comparison_as_json, show_comparison
+
+        comparison = compare(found, ask)
+        return print(json.dumps(comparison_as_json(comparison), indent=2)) if as_json else show_comparison(comparison)
+    answer = estimating.answer_to(question := ask(found))
+    if as_json:
+        return print(json.dumps(estimating.as_json(question, answer), indent=2))
+    from gpu_scaler.cli.display import show_estimate
+
+    show_estimate(question, answer)
 
 
 @app.command()
 def presets(
     folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A folder of GGUF files.")] = None,
     output: Annotated[Path | None, typer.Option(help="The INI file to write.")] = None,
-    vram: Cards = None,
+    vram: Annotated[
+        list[str] | None,
+        typer.Option("--card", "--vram", metavar="SIZE", help="A card's size, once per card. Default: the sensors."),
+    ] = None,
+    reserve: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Leave this much of the first card to the desktop, like 1GB.")
+    ] = None,
+    ctx: Annotated[str | None, typer.Option(help="The context, like 32k. Default: the longest that fits.")] = None,
     ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Default: 80% of this machine's.")] = None,
     draft: Draft = None,
     show: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a preset file back as a table.")] = None,
 ) -> None:
     """Plan every model in a folder, and write the file that llama-server --models-preset reads."""
-    from gpu_scaler.cli.machine import ram_bytes, room_here
+    from gpu_scaler.cli.machine import ram_bytes, room_here, room_on_cards
     from gpu_scaler.cli.presets.command import show_presets, write_presets
     from gpu_scaler.cli.presets.planner import Budget
-    from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
 
     with _plain_errors():
         if show and not folder:
@@ -231,19 +273,21 @@ def presets(
             raise InputError("give a folder and --output FILE, or only --show FILE")
         in_ram = parse_size(ram) if ram else ram_bytes() * 4 // 5
         if vram:
-            cards = tuple(max(0, parse_size(size) - DRIVER_CONTEXT_BYTES) for size in vram)
+            cards = room_on_cards([parse_size(size) for size in vram]).vram_bytes
         else:
             room = room_here()
             cards, in_ram = room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
             print(room.note, file=sys.stderr)
-        write_presets(folder, Budget(cards, in_ram), output, draft)
+        if reserve and cards:
+            cards = (max(0, cards[0] - parse_size(reserve)), *cards[1:])
+        write_presets(folder, Budget(cards, in_ram, _number("--ctx", ctx) if ctx else 0), output, draft)
 
 
 def _deployment(
     url: str | None, ollama: str | None, source: str | None
 ) -> "tuple[list[Finding], AdminValves, Servers]":
     from gpu_scaler.cli.checks import check_webui
-    from gpu_scaler.cli.estimating import ollama_address
+    from gpu_scaler.cli.subjects import ollama_address
     from gpu_scaler.cli.webui import WebUI, admin_key
     from gpu_scaler.domain.sources import parse_sources
     from gpu_scaler.domain.valves import AdminValves

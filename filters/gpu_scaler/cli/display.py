@@ -26,6 +26,11 @@ def plain_console(stderr: bool = False) -> Console:
     return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
+def one_line_of(text: str) -> str:
+    """Names come from servers, and must not steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 def _bar(card: CardShare, room_bytes: int) -> Text:
     bar, drawn, scale = Text(), 0, max(room_bytes, card.gpu_bytes, 1)
     for _, name, letter, colour in _PARTS:
@@ -63,8 +68,12 @@ def show_estimate(question: Question, answer: Answer) -> None:
     console, profile, found = plain_console(), question.subject.profile, answer.estimate
     run = resolve(profile, as_launched(profile, question.settings, question.vram_bytes))
     cache = f"{run.kv_cache_type} cache, flash attention {'on' if run.flash else 'off'}"
-    console.print(f"{question.subject.name}: {found.layers} of {found.total_layers} layers on the GPU", style="bold")
-    console.print(f"{profile.architecture} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n")
+    console.print(
+        f"{one_line_of(question.subject.name)}: {found.layers} of {found.total_layers} layers on the GPU", style="bold"
+    )
+    console.print(
+        f"{one_line_of(profile.architecture)} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n"
+    )
     _show_cards(console, found, question.vram_bytes)
     console.print(_by_context(question.estimate_at, run.context, profile.trained_context or 131072))
     for note in answer.notes:

@@ -1,101 +1,14 @@
-"""gpu-scaler estimate: finding the model, and the answer."""
+"""gpu-scaler estimate: the question about one model, and its answer."""
 
-import os
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from vram_estimator import Estimate, InputError, Profile, Settings, estimate, fit, profile_from_file, profile_from_show
+from gpu_scaler.cli.machine import Room, room_here
+from gpu_scaler.cli.subjects import Subject
+from vram_estimator import Estimate, InputError, Profile, Settings, estimate, fit
 from vram_estimator.answers import as_launched
-from vram_estimator.files import show_reply_in
 from vram_estimator.settings import resolve
-
-
-@dataclass(frozen=True)
-class Subject:
-    name: str
-    profile: Profile
-    # What an Ollama server adds: its version, the Modelfile's options, and what the model holds now.
-    ollama_version: str = ""
-    options: dict[str, int] = field(default_factory=dict)
-    held_bytes: int = 0
-    on_this_machine: bool = True
-
-    def settings(self, **given: Any) -> Settings:
-        """What is not given, or is None, comes from the Modelfile and the server."""
-        options, stated = self.options, {name: value for name, value in given.items() if value is not None}
-        own: dict[str, Any] = {
-            "context": options.get("num_ctx", 4096),
-            "batch": options.get("num_batch") or None,
-            "predicted_tokens": options.get("draft_num_predict", 0),
-            "main_gpu": options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
-            "ollama_version": self.ollama_version or Settings.ollama_version,
-            "under_ollama": bool(self.ollama_version or "ollama_version" in stated),
-        }
-        return Settings(**own | stated)
-
-
-def ollama_address(given: str | None) -> str:
-    """Like Ollama's own client, an address with no scheme and no port means port 11434."""
-    from gpu_scaler.domain.names import web_address
-
-    text = (given or os.environ.get("OLLAMA_HOST") or "localhost").strip().rstrip("/")
-    text = (
-        f"localhost{text}" if text.startswith(":") else text.replace("0.0.0.0", "localhost", text.startswith("0.0.0.0"))
-    )
-    return web_address(text if ":" in text.rpartition("]")[2] else f"{text}:11434")
-
-
-def _from_ollama(name: str, address: str) -> Subject:
-    import asyncio
-
-    from pydantic import ValidationError
-
-    from gpu_scaler.domain.names import model_key, server_key
-    from gpu_scaler.domain.ollama_errors import UpstreamError
-    from gpu_scaler.ollama.client import OllamaClient
-    from gpu_scaler.ollama.wire import description_from
-    from gpu_scaler.sensors.choice import is_this_machine
-    from gpu_scaler.transport import async_client
-
-    async def ask() -> Subject:
-        async with async_client() as http:
-            client = OllamaClient(http, address)
-            version, reply, residents = await client.version(), await client.show(name), await client.residents()
-        if (description := description_from(reply)).foreign:
-            raise InputError(f"{name} runs in Ollama's cloud or on MLX, which cannot be estimated")
-        held = sum(row.vram_bytes for row in residents if row.name == model_key(name))
-        here = is_this_machine(server_key(address))
-        return Subject(name, profile_from_show(reply), version, description.options, held, here)
-
-    try:
-        return asyncio.run(ask())
-    except (UpstreamError, ValidationError) as error:
-        raise InputError(
-            f"{name!r} is not a file, and Ollama at {server_key(address)} cannot describe it: {error}"
-        ) from None
-
-
-def _saved_options(path: Path) -> dict[str, int]:
-    """A saved reply of /api/show has the Modelfile's options."""
-    if not isinstance(reply := show_reply_in(path), dict):
-        return {}
-    from gpu_scaler.domain.options import runner_options
-    from gpu_scaler.ollama.wire import ShowReply
-
-    return runner_options(ShowReply(parameters=str(reply.get("parameters", ""))).modelfile_parameters)
-
-
-def find_subject(model: str, ollama: str | None, projector: Path | None, adapters: list[Path]) -> Subject:
-    name = model.strip()
-    path = Path(os.path.expanduser(model if os.path.exists(model) else name))  # noqa: PTH110, PTH111
-    looks_like_file = path.suffix.lower() in (".gguf", ".json") or name.startswith(("/", ".", "~"))
-    if looks_like_file or os.path.isfile(path):  # noqa: PTH113
-        profile = profile_from_file(path, projector=projector, adapters=adapters)
-        return Subject(path.name, profile, options=_saved_options(path))
-    if projector or adapters:
-        raise InputError("--projector and --adapter go with a file, not with an Ollama model's name")
-    return _from_ollama(name, ollama_address(ollama))
 
 
 def _doubts(profile: Profile, settings: Settings) -> list[str]:
@@ -132,22 +45,26 @@ class Question:
     # The count to price. None asks for the most that fit.
     layers: int | None
     draft: Profile | None
-    # Where `vram_bytes` came from, if the user did not give it.
+    # What `vram_bytes` stands for.
     room_note: str = ""
-
-    def with_room_here(self) -> "Question":
-        from gpu_scaler.cli.machine import room_here
-
-        if not self.subject.on_this_machine:
-            raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --vram")
-        room = room_here(self.subject.held_bytes)
-        return replace(self, vram_bytes=room.vram_bytes, room_note=room.note)
 
     def estimate_at(self, context: int) -> Estimate:
         profile, settings = self.subject.profile, replace(self.settings, context=context)
         if self.layers is None:
             return fit(profile, settings, self.vram_bytes, draft=self.draft)
         return estimate(profile, settings, self.layers, self.vram_bytes, draft=self.draft)
+
+
+def question_about(
+    given: Mapping[str, Any], room: Room | None, layers: int | None, draft: Profile | None, subject: Subject
+) -> Question:
+    """`given` has the settings that flags have named, and None for the others."""
+    if room is None and layers is None:
+        if not subject.on_this_machine:
+            raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --card")
+        room = room_here(subject.held_bytes)
+    room = room or Room((), "")
+    return Question(subject, subject.settings(**given), room.vram_bytes, layers, draft, room.note)
 
 
 @dataclass(frozen=True)
@@ -159,8 +76,9 @@ class Answer:
 def answer_to(question: Question) -> Answer:
     cards, context = question.vram_bytes, question.settings.context
     found, notes = question.estimate_at(context), caveats(question.subject.profile, question.settings)
-    if question.room_note:
-        notes.append(question.room_note)
+    if question.subject.loaded_context == context:
+        notes.append(f"It is loaded with a context of {context}, and is priced at that.")
+    notes += filter(None, [question.subject.origin, question.room_note])
     if question.layers is not None:
         if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
             notes.append("That many layers do not fit.")

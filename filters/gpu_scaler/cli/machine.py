@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_scaler.domain.reading import SensorError, chosen_cards
@@ -24,13 +25,22 @@ def ram_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def room_on_cards(sizes: Sequence[int]) -> Room:
+    budgets = tuple(max(0, size - DRIVER_CONTEXT_BYTES) for size in sizes)
+    return Room(budgets, "--card is the card's size: 400 MiB of it is left for the driver, and none for a desktop.")
+
+
+def room_as_given(sizes: Sequence[int]) -> Room:
+    return Room(tuple(sizes), "--vram is the room for the model alone. If that was the card's size, give it as --card.")
+
+
 def room_here(held_bytes: int = 0) -> Room:
-    """`held_bytes` is what the model in question holds already."""
+    """`held_bytes` is what Ollama's models hold, which it would unload to make room."""
     sensor = LocalSensor()
     try:
         cards = chosen_cards(sensor.read())
     except SensorError as error:
-        raise InputError(f"{error}; give --vram") from None
+        raise InputError(f"{error}; give --card") from None
     if cards:
         used = sum(card.total_bytes - card.free_bytes for card in cards)
         share = min(1.0, held_bytes / used) if used else 0
@@ -40,4 +50,4 @@ def room_here(held_bytes: int = 0) -> Room:
     if sensor.saw_unified_memory or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
         return Room((ram_bytes() * 2 // 3,), note, unified=True)
-    return Room((), "No GPU was found here, so this is for the CPU alone. Give --vram to size a card.")
+    return Room((), "No GPU was found here, so this is for the CPU alone. Give --card to size a card.")

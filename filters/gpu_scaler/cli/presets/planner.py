@@ -28,6 +28,8 @@ _PREDICTING = ("qwen35", "qwen35moe")
 class Budget:
     vram_bytes: Sequence[int]
     ram_bytes: int
+    # The context that every model is to have, as far as it was trained for it. 0 is the longest that fits.
+    context: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Plan:
     drafts: bool = False
 
 
-def _contexts(profile: Profile, longest: int, shortest: int) -> list[int]:
+def _contexts(profile: Profile, budget: Budget, longest: int, shortest: int) -> list[int]:
+    if budget.context:
+        return [min(budget.context, profile.trained_context or budget.context)]
     top = min(longest, profile.trained_context or _EXPERTS_CONTEXT)
     return [top, *(rung for rung in (1 << power for power in range(24, 8, -1)) if shortest <= rung < top)]
 
@@ -76,18 +80,18 @@ def _holds(found: Estimate, vram_bytes: Sequence[int], ram_bytes: int) -> bool:
 
 def _candidates(profile: Profile, budget: Budget) -> Iterator[Plan | None]:
     whole, blocks, caches = profile.total_layers, len(profile.blocks), _cache_types(profile)
-    for context in _contexts(profile, USEFUL_CONTEXT if profile.embeds else 1 << 24, USEFUL_CONTEXT):
+    for context in _contexts(profile, budget, USEFUL_CONTEXT if profile.embeds else 1 << 24, USEFUL_CONTEXT):
         for cache in caches:
             yield _within(profile, _settings(profile, context, cache), budget, whole)
     yield _within(profile, _settings(profile, context, caches[-1], batch=256), budget, whole)
 
-    for context in _contexts(profile, _EXPERTS_CONTEXT, USEFUL_CONTEXT) if profile.has_experts else ():
+    for context in _contexts(profile, budget, _EXPERTS_CONTEXT, USEFUL_CONTEXT) if profile.has_experts else ():
         settings = _settings(profile, context, caches[-1])
         yield from (
             _within(profile, replace(settings, cpu_expert_blocks=n), budget, whole) for n in range(1, blocks + 1)
         )
 
-    for context in _contexts(profile, USEFUL_CONTEXT, _SHORTEST_CONTEXT):
+    for context in _contexts(profile, budget, USEFUL_CONTEXT, _SHORTEST_CONTEXT):
         for cpu_expert_blocks in (blocks, 0) if profile.has_experts else (0,):
             settings = replace(_settings(profile, context, caches[-1]), cpu_expert_blocks=cpu_expert_blocks)
             # No split holds more than one card of their joint size.
@@ -116,9 +120,10 @@ def _with_speculation(profile: Profile, budget: Budget, plan: Plan, draft: Profi
 def plan_model(profile: Profile, budget: Budget, draft: Profile | None = None) -> Plan:
     plan = next(filter(None, _candidates(profile, budget)), None)
     if not plan:
-        least = Pricing(profile, _settings(profile, _SHORTEST_CONTEXT, _cache_types(profile)[-1])).estimate(0)
+        context = _contexts(profile, budget, USEFUL_CONTEXT, _SHORTEST_CONTEXT)[-1]
+        least = Pricing(profile, _settings(profile, context, _cache_types(profile)[-1])).estimate(0)
         raise InputError(
-            f"it needs {format_size(least.ram_bytes)} even with a context of {_SHORTEST_CONTEXT}, and there is "
+            f"it needs {format_size(least.ram_bytes)} even with a context of {context}, and there is "
             f"{format_size(sum(budget.vram_bytes))} of GPU memory and {format_size(budget.ram_bytes)} of RAM. "
             "Use a smaller quantisation"
         )

@@ -1,0 +1,1 @@
+"""Models that have not been downloaded."""
