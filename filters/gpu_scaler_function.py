@@ -34,12 +34,13 @@ import urllib.request
 import uuid
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
     Awaitable,
     Callable,
+    Coroutine,
     Hashable,
     Iterable,
     Iterator,
@@ -47,16 +48,17 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from copy import copy, deepcopy
-from dataclasses import dataclass, field, replace
-from datetime import datetime
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
 from enum import Enum, IntEnum, StrEnum, auto
 from functools import cached_property, lru_cache, partial
+from html import escape
 from http.cookiejar import DefaultCookiePolicy
 from itertools import accumulate, pairwise, product
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from statistics import median
 from types import ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -474,7 +476,7 @@ def parse_sources(text: str) -> dict[str, Source]:
 # With three digits after it, a comma may as well mark thousands.
 _DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
 _LONGEST_SECONDS = 7 * 86400
-_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
+_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
 
 
 def _number_before(units: str, value: object) -> float | None:
@@ -1196,8 +1198,75 @@ class HomeState(Document):
     server: str = ""
 
 
+# ---- gpu_scaler/domain/journal.py ------------------------------------------------------------------------------------
+# A week of history, as one stored document for each hour. It holds no chat text.
+#
+# An hour's document is reused a week later, so the history is bounded whatever happens.
+
+
+HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
+MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
+# The kinds of entry, from the one that is kept longest in a crowded hour.
+CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
+
+
+class CardUse(Stored):
+    index: str
+    # 0 where there is no reading and no stated size.
+    total_mib: int
+    # By name. With several cards, a model's share of each is a guess.
+    models_mib: dict[str, int] = {}
+    generator_mib: int = 0
+    programs_mib: dict[str, int] = {}
+    unnamed_mib: int = 0
+
+    @property
+    def used_mib(self) -> int:
+        return sum(self.models_mib.values()) + self.generator_mib + sum(self.programs_mib.values()) + self.unnamed_mib
+
+
+class Snapshot(Stored):
+    at: float
+    cards: list[CardUse]
+    # Model -> the percentage of it that is on the GPU.
+    on_gpu: dict[str, int] = {}
+
+
+class Entry(Stored):
+    # Of the latest time.
+    at: float
+    kind: str
+    model: str
+    text: str
+    # In a crowded hour, entries that say the same are joined.
+    times: int = 1
+
+
+class Rate(Stored):
+    """The replies of one model under one layer count."""
+
+    model: str
+    layers: int
+    total_layers: int
+    replies: int = 0
+    tokens: int = 0
+    seconds: float = 0
+
+
+class Hour(Document):
+    # Counted from 1970.
+    number: int = 0
+    snapshots: list[Snapshot] = []
+    entries: list[Entry] = []
+    rates: list[Rate] = []
+
+
+def hour_of(at: float) -> int:
+    return int(at // HOUR_SECONDS)
+
+
 # ---- gpu_scaler/domain/orders.py -------------------------------------------------------------------------------------
-# What an admin can send in a chat to set memory aside. The command sends the same words.
+# What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words.
 
 
 BY_HAND = "release"
@@ -1207,6 +1276,8 @@ _USUAL_SECONDS = 2 * 3600
 _ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,200}?)\s*", re.I | re.S)
 # Phones turn two hyphens into a dash.
 _FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner)[\s=]+", re.I)
+_STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
+_JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -1235,6 +1306,25 @@ def parse_order(text: str) -> Order:
         size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
         seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
     )
+
+
+@dataclass(frozen=True)
+class StatusRequest:
+    # How much of the history is to be listed. None for the latest decisions alone.
+    seconds: float | None = None
+    as_json: bool = False
+
+
+def is_a_status_request(text: str) -> bool:
+    return bool(_STATUS.fullmatch(text[:1000]))
+
+
+def parse_status_request(text: str) -> StatusRequest:
+    match = _STATUS.fullmatch(text[:1000])
+    flags = match[1] or "" if match else ""
+    rest, json_flags = _JSON_FLAG.subn("", flags)
+    since = re.sub(r"^\W*since[\s=]*", "", rest, flags=re.I).strip()
+    return StatusRequest(parse_seconds(since) if since else None, json_flags > 0)
 
 
 # ---- gpu_scaler/store.py ---------------------------------------------------------------------------------------------
@@ -1509,6 +1599,13 @@ def request_seconds() -> float | None:
     return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
 
 
+def meter() -> Any:
+    """Open WebUI sets the global provider if ENABLE_OTEL and ENABLE_OTEL_METRICS are on."""
+    from opentelemetry import metrics
+
+    return metrics.get_meter("gpu_scaler")
+
+
 def http_error(status: int, detail: str) -> Exception:
     from fastapi import HTTPException
 
@@ -1708,7 +1805,7 @@ def layers_in_words(layers: int, total_layers: int, layers_without_experts: int 
 
 
 class Audience(Enum):
-    # It is for the caller alone.
+    # It is in no log.
     NOBODY = auto()
     # The log, at debug level.
     DEVELOPER = auto()
@@ -1844,7 +1941,67 @@ class Leads:
     audience = Audience.NOBODY
 
 
-Record = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and the next four are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    @property
+    def cause(self) -> str:
+        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SetAside:
+    reason: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return (
+            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
+        )
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    audience = Audience.NOBODY
+
+
+_Told = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
 
 
 # ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
@@ -6224,7 +6381,9 @@ def _through_library() -> list[Card]:
 
 
 NvmlHandle = ctypes.c_void_p
-_TEXT_BYTES = 96
+_TEXT_BYTES, _PATH_BYTES, _MOST_PROCESSES = 96, 1024, 512
+# Windows and WSL do not tell what a process holds.
+_NOT_AVAILABLE = 2**64 - 1
 # NVML counts its starts, and lets go of the driver only after as many shutdowns.
 _MOST_STARTS = 1000
 
@@ -6245,6 +6404,10 @@ class NvmlError(Exception):
 
 class _NvmlMemory(ctypes.Structure):
     _fields_ = (("total", ctypes.c_ulonglong), ("free", ctypes.c_ulonglong), ("used", ctypes.c_ulonglong))
+
+
+class _NvmlProcess(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
 
 
 class Nvml:
@@ -6297,6 +6460,19 @@ class Nvml:
         self._call("nvmlDeviceGetMemoryInfo", device, ctypes.byref(memory := _NvmlMemory()))
         return memory.total, memory.free
 
+    def processes(self, device: NvmlHandle) -> dict[int, int]:
+        """Process id -> bytes. A game is in the graphics list, and a process can be in both."""
+        held: dict[int, int] = {}
+        for kind in ("Compute", "Graphics"):
+            rows, count = (_NvmlProcess * _MOST_PROCESSES)(), ctypes.c_uint(_MOST_PROCESSES)
+            self._call(f"nvmlDeviceGet{kind}RunningProcesses_v3", device, ctypes.byref(count), rows)
+            held |= {row.pid: row.used for row in rows[: count.value] if row.used != _NOT_AVAILABLE}
+        return held
+
+    def process_path(self, pid: int) -> str:
+        self._call("nvmlSystemGetProcessName", pid, text := ctypes.create_string_buffer(_PATH_BYTES), _PATH_BYTES)
+        return text.value.decode(errors="replace")
+
     def mig_instances(self, device: NvmlHandle) -> dict[int, NvmlHandle] | None:
         """By index. None for a card that is not in MIG mode."""
         current, pending = ctypes.c_uint(), ctypes.c_uint()
@@ -6339,6 +6515,17 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
+    def programs(self) -> dict[str, Counter[str]]:
+        """By card, what each program holds, as far as the driver tells. An old one lacks these calls."""
+        found: dict[str, Counter[str]] = {}
+        if not (nvml := self._nvml):
+            return found
+        with suppress(NvmlError, AttributeError):
+            for index in range(nvml.device_count()):
+                device = nvml.device(index)
+                found[nvml.uuid(device)] = _programs_on(nvml, device)
+        return found
+
     def close(self) -> None:
         nvml, self._nvml = self._nvml, None
         if nvml:
@@ -6362,6 +6549,15 @@ class NvidiaSensor:
         total, free = nvml.total_and_free_bytes(device)
         if total:
             yield Card(nvml.uuid(device), index, nvml.name(device), total, free, self._spills)
+
+
+def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:
+    held: Counter[str] = Counter()
+    for pid, size_bytes in nvml.processes(device).items():
+        with suppress(NvmlError):
+            # Some programs put their arguments into their name, and those may hold anything.
+            held[PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
+    return held
 
 
 def _started_nvml() -> Nvml | None:
@@ -6399,6 +6595,10 @@ class LocalSensor:
             if cards := self._amd.read():
                 return cards
             raise
+
+    def programs(self) -> Mapping[str, Mapping[str, int]]:
+        with self._one_at_a_time:
+            return self._nvidia.programs()
 
     def close(self) -> None:
         with self._one_at_a_time:
@@ -6522,105 +6722,57 @@ class Sampler:
         self._is_stopped = True
 
 
-# ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
-# One Ollama server: what the filter can see of it, and what it can do there besides chat.
+# ---- gpu_scaler/service/metrics.py -----------------------------------------------------------------------------------
+# Metrics, through the OpenTelemetry meter provider that Open WebUI sets up. With none, they cost next to nothing.
 
 
-@dataclass(frozen=True)
-class Server:
-    key: str
-    client: OllamaClient
-    catalog: Catalog
-    sampler: Sampler | None
-    vram_bytes: int
-
-    @property
-    def state_key(self) -> str:
-        return f"server {self.key}"
-
-    async def _residents(self) -> list[Resident] | None:
-        with failing_open(f"no list of loaded models from {self.key}"):
-            return await self.client.residents()
-        return None
-
-    async def look(self, model: str, steady: bool = False) -> Observation:
-        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
-        at, reading = time.time(), None
-        if self.sampler:
-            sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
-            residents, reading = await asyncio.gather(self._residents(), sensing)
-        else:
-            residents = await self._residents()
-        if residents is None:
-            # A reading means nothing without knowing how much of it is the model's own.
-            return Observation(at=at, model=self.catalog.last_known(model), listed=False)
-        facts = await self.catalog.model(self.client, model, residents) if model else Model()
-        residents = await self.catalog.with_twins(self.client, model, residents)
-        if self.sampler and reading:
-            return Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)
-        return Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
-
-    async def unload(self, model: str, seconds: float) -> bool:
-        with failing_open(f"cannot unload {model!r} on {self.key}"):
-            return await self.client.unload(model, seconds)
-        return False
+_WAIT_BOUNDS_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80)
 
 
-# ---- gpu_scaler/service/farewell.py ----------------------------------------------------------------------------------
-# Undoing the filter's work once it is switched off or deleted.
-#
-# A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while it is in use.
+class Metrics:
+    def __init__(self, meter: Any) -> None:
+        self._memory = meter.create_gauge("gpu_scaler.memory", "By", "A card's memory, by who holds it")
+        self._layers = meter.create_gauge("gpu_scaler.layers", "{layer}", "A model's layers on the GPU")
+        self._loads = meter.create_counter("gpu_scaler.loads", "{load}", "Loads of a model")
+        self._retries = meter.create_counter("gpu_scaler.retries", "{retry}", "Failed attempts that were retried")
+        self._saved = meter.create_counter("gpu_scaler.replies_saved", "{reply}", "Whole replies after a failure")
+        self._wait = meter.create_histogram(
+            "gpu_scaler.wait",
+            "s",
+            "From a request to its first words",
+            explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
+        )
+        # By server and model, of those that are loaded.
+        self._layer_counts: dict[str, dict[str, int]] = {}
 
+    def count(self, server: str, model: str, record: Record) -> None:
+        about = {"server": server, "model": model}
+        match record:
+            case Settled():
+                self._loads.add(1, about | {"cause": record.cause})
+                self._layer_counts.setdefault(server, {})[model] = record.placement.layers
+                self._layers.set(record.placement.layers, about)
+            case AttemptFailed(is_retried=True):
+                self._retries.add(1, about | {"failure": record.kind})
+            case Replied(was_saved=True):
+                self._saved.add(1, about)
+            case Waited():
+                self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 
-_LOOK_SECONDS = 5
-_UNLOAD_SECONDS = 1
-
-
-class Farewell:
-    def __init__(self, store: Store, is_switched_on: Callable[[], Awaitable[bool]] | None) -> None:
-        self._store, self._is_switched_on = store, is_switched_on
-        # Those that have had a model partly in RAM, and until when that may last.
-        self._servers: dict[str, Server] = {}
-        self._watch_until = 0.0
-        self._watching: asyncio.Task[None] | None = None
-
-    def watch(self, server: Server, seconds: float) -> None:
-        """Open WebUI tells a function nothing of its end, so it has to look."""
-        self._servers[server.key] = server
-        self._watch_until = max(self._watch_until, time.monotonic() + seconds)
-        if not self._watching or self._watching.done():
-            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
-
-    async def _keep_looking(self) -> None:
-        while self._servers and time.monotonic() < self._watch_until:
-            await asyncio.sleep(_LOOK_SECONDS)
-            with failing_open("cannot tell whether the filter is still on"):
-                if self._is_switched_on and not await self._is_switched_on():
-                    await self.leave()
-
-    async def leave(self) -> None:
-        servers, self._servers = self._servers, {}
-        for server in servers.values():
-            if server.sampler:
-                server.sampler.rest()
-            with failing_open(f"cannot put back the models on {server.key}"):
-                await self._unload_lowered_models(server)
-
-    async def _unload_lowered_models(self, server: Server) -> None:
-        state = await self._store.read(server.state_key, ServerState)
-        for row in await server.client.residents():
-            placements = (model.placement for model in state.models.values() if row.name in model.names)
-            placement = next(placements, None)
-            is_our_work = (
-                placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER
-            )
-            if is_our_work and is_same_load(placement, row):
-                log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
-                await server.unload(row.name, _UNLOAD_SECONDS)
-
-    def stop(self) -> None:
-        """A later version has taken over."""
-        self._is_switched_on, self._servers = None, {}
+    def show(self, server: str, snapshot: Snapshot) -> None:
+        """A gauge is exported only if it has been set since the last export."""
+        for model, layers in list((counts := self._layer_counts.get(server, {})).items()):
+            self._layers.set(layers if model in snapshot.on_gpu else 0, {"server": server, "model": model})
+            if model not in snapshot.on_gpu:
+                del counts[model]
+        for card in snapshot.cards:
+            held_mib = {"models": sum(card.models_mib.values()), "generator": card.generator_mib}
+            # With no reading, a card has no index, and nothing is known of the rest of it.
+            if card.index:
+                other_mib = card.unnamed_mib + sum(card.programs_mib.values())
+                held_mib |= {"other": other_mib, "free": card.total_mib - card.used_mib}
+            for holder, mib in held_mib.items():
+                self._memory.set(mib * MIB, {"server": server, "card": card.index, "holder": holder})
 
 
 # ---- gpu_scaler/policy/facts.py --------------------------------------------------------------------------------------
@@ -6751,6 +6903,404 @@ def _is_busy(row: Resident, state: ModelState, observation: Observation, now: fl
     # Only a request that is still running keeps a model past its time.
     overstays = row.name in observation.stayed or 0 < row.expires_at < now - _CLOCK_SLACK_SECONDS
     return overstays or any(until > now for until in state.leases.values())
+
+
+# ---- gpu_scaler/transitions/holders.py -------------------------------------------------------------------------------
+# Who holds the memory of each card. A sensor gives one figure for a card, so the parts are fitted into that.
+
+
+_MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
+_OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
+# By card's id, what each program holds there.
+Programs = Mapping[str, Mapping[str, int]]
+
+
+def _placement_of(server: ServerState, row: Resident) -> Placement | None:
+    placement = state_of(server, row).placement
+    return placement if placement and placement.is_sized and is_same_load(placement, row) else None
+
+
+def _held_per_card(server: ServerState, row: Resident, cards: tuple[Card, ...]) -> list[int]:
+    placement = _placement_of(server, row)
+    if placement and len(placement.held_bytes) == len(cards):
+        return list(placement.held_bytes)
+    used = [card.total_bytes - card.free_bytes for card in cards]
+    return [row.vram_bytes * each // max(1, sum(used)) for each in used]
+
+
+class _Unexplained:
+    """What is in use on a card and has no holder yet."""
+
+    def __init__(self, card: Card) -> None:
+        self.mib = (card.total_bytes - card.free_bytes) // MIB
+
+    def take(self, size_bytes: int) -> int:
+        taken_mib = min(self.mib, size_bytes // MIB)
+        self.mib -= taken_mib
+        return taken_mib
+
+    def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
+        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
+
+
+def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, programs: Mapping[str, int]) -> CardUse:
+    rest = _Unexplained(card)
+    others = {
+        name: size
+        for name, size in programs.items()
+        if size >= _LEAST_NAMED_BYTES and not _OLLAMAS_PROGRAMS.match(name)
+    }
+    # Both generators are Python programs, and hold more than PyTorch counts.
+    if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
+        generator_bytes = max(generator_bytes, others.pop(python))
+    return CardUse(
+        index=card.index,
+        total_mib=card.total_bytes // MIB,
+        models_mib=rest.take_each(models),
+        generator_mib=rest.take(generator_bytes),
+        programs_mib=rest.take_each(others),
+        unnamed_mib=rest.mib,
+    )
+
+
+def _percent_on_gpu(server: ServerState, row: Resident) -> int:
+    placement = _placement_of(server, row)
+    return int(100 * (placement.share if placement else min(1, row.vram_bytes / max(1, row.size_bytes))))
+
+
+def snapshot_of(server: ServerState, observation: Observation, generator_bytes: int, programs: Programs) -> Snapshot:
+    rows = observation.residents
+    on_gpu = {row.name[:_NAME_CHARACTERS]: _percent_on_gpu(server, row) for row in rows[:_MOST_NAMED]}
+    if not (cards := observation.reading):
+        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in rows[:_MOST_NAMED]}
+        use = CardUse(
+            index="",
+            total_mib=observation.vram_bytes // MIB,
+            models_mib=models_mib,
+            generator_mib=generator_bytes // MIB,
+        )
+        return Snapshot(at=round(observation.at, 1), cards=[use], on_gpu=on_gpu)
+    held = {row.name: _held_per_card(server, row, cards) for row in rows}
+    models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
+    beside_models = [
+        card.total_bytes - card.free_bytes - sum(on_it.values()) for card, on_it in zip(cards, models, strict=True)
+    ]
+    generators_card = beside_models.index(max(beside_models))
+    uses = [
+        _card_use(card, models[number], generator_bytes if number == generators_card else 0, programs.get(card.id, {}))
+        for number, card in enumerate(cards)
+    ]
+    return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
+
+
+# ---- gpu_scaler/transitions/journal.py -------------------------------------------------------------------------------
+# Keeping an hour of history within its bounds.
+
+
+def add_to_hour(stored: Hour, news: Hour) -> None:
+    if stored.number != news.number:
+        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
+    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
+    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
+
+
+def used_mib(snapshot: Snapshot) -> int:
+    return sum(card.used_mib for card in snapshot.cards)
+
+
+def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
+    while len(snapshots) > MAX_SNAPSHOTS:
+        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
+        first = gaps.index(min(gaps))
+        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
+    return snapshots
+
+
+def _condensed(entries: Sequence[Entry]) -> list[Entry]:
+    if len(entries) <= MAX_ENTRIES:
+        return list(entries)
+    joined: dict[tuple[str, str, str], Entry] = {}
+    for entry in entries:
+        earlier = joined.get(key := (entry.kind, entry.model, entry.text))
+        joined[key] = entry.model_copy(update={"times": entry.times + (earlier.times if earlier else 0)})
+    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
+    kept = sorted(joined.values(), key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
+    return sorted(kept, key=lambda entry: entry.at)
+
+
+def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
+    sums: dict[tuple[str, int, int], Rate] = {}
+    for rate in rates:
+        key = rate.model, -rate.layers, rate.total_layers
+        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
+        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
+        total.seconds = round(total.seconds + rate.seconds, 4)
+    return [sums[key] for key in sorted(sums)]
+
+
+# ---- gpu_scaler/service/journal.py -----------------------------------------------------------------------------------
+# Writes a server's history. A request only leaves a note here, and the store is written in the background.
+
+
+_WRITE_SECONDS = 5
+# A snapshot is taken this often while nothing changes, and at most this often while something does.
+_UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
+_CHANGE_BYTES = 256 * MIB
+_TEXT_CHARACTERS = 300
+_KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
+
+# What the image generator holds, and what programs the sensor can name.
+OtherHolders = Callable[[], Awaitable[tuple[int, Programs]]]
+
+
+def _has_changed(earlier: Observation, later: Observation) -> bool:
+    def models(observation: Observation) -> set[tuple[str, int]]:
+        return {(row.name, row.vram_bytes) for row in observation.residents}
+
+    def free_bytes(observation: Observation) -> int:
+        return sum(card.free_bytes for card in observation.reading or ())
+
+    return models(earlier) != models(later) or abs(free_bytes(earlier) - free_bytes(later)) >= _CHANGE_BYTES
+
+
+def _rate_of(model: str, reply: Replied) -> Rate:
+    layers, total_layers = reply.placement.layers, reply.placement.total_layers
+    return Rate(
+        model=model,
+        layers=layers,
+        total_layers=total_layers,
+        replies=1,
+        tokens=reply.tokens,
+        seconds=reply.writing_seconds,
+    )
+
+
+class Journal:
+    def __init__(self, server_key: str, store: Store, metrics: Metrics | None) -> None:
+        self._server_key, self._store, self._metrics = server_key, store, metrics
+        self.other_holders: OtherHolders | None = None
+        self._unwritten: dict[int, Hour] = {}
+        self._last_seen = Observation(at=0)
+        self._latest: Snapshot | None = None
+        self._taking: asyncio.Task[None] | None = None
+        self._writing: asyncio.Task[None] | None = None
+        self._is_stopped = False
+
+    def _key(self, hour: int) -> str:
+        return f"history {self._server_key} {hour % HOURS_KEPT}"
+
+    def _news_at(self, at: float) -> Hour:
+        if not self._is_stopped and (not self._writing or self._writing.done()):
+            self._writing = _in_the_background(self._keep_writing())
+        number = hour_of(at)
+        return self._unwritten.get(number) or self._unwritten.setdefault(number, Hour(number=number))
+
+    def note(self, model: str, record: Record) -> None:
+        with failing_open("cannot keep the history"):
+            now = time.time()
+            if kind := _KIND_OF.get(type(record), DECISION if record.audience is Audience.HISTORY else ""):
+                entry = Entry(at=round(now, 1), kind=kind, model=model, text=str(record)[:_TEXT_CHARACTERS])
+                self._news_at(now).entries.append(entry)
+            if isinstance(record, Replied) and record.tokens and record.placement.is_sized:
+                self._news_at(now).rates.append(_rate_of(model, record))
+            if self._metrics:
+                self._metrics.count(self._server_key, model, record)
+
+    def see(self, observation: Observation) -> None:
+        seconds = abs(observation.at - self._last_seen.at)
+        is_due = seconds >= _UNCHANGED_SECONDS or (
+            seconds >= _CHANGING_SECONDS and _has_changed(self._last_seen, observation)
+        )
+        if is_due and not self._is_stopped and (not self._taking or self._taking.done()):
+            self._last_seen, self._taking = observation, _in_the_background(self._take_snapshot(observation))
+
+    async def _take_snapshot(self, observation: Observation) -> None:
+        with failing_open("cannot keep the history"):
+            others = await self.other_holders() if self.other_holders else (0, {})
+            state = await self._store.read(f"server {self._server_key}", ServerState)
+            self._latest = snapshot_of(state, observation, *others)
+            self._news_at(observation.at).snapshots.append(self._latest)
+
+    async def _keep_writing(self) -> None:
+        """Until there is no news, and the latest snapshot is too old to stand for the present."""
+        while True:
+            await asyncio.sleep(_WRITE_SECONDS)
+            await self._write()
+            latest = self._latest
+            if not (latest and abs(time.time() - latest.at) < 2 * _UNCHANGED_SECONDS):
+                if not self._unwritten:
+                    return
+            elif self._metrics:
+                self._metrics.show(self._server_key, latest)
+
+    async def _write(self) -> None:
+        unwritten, self._unwritten = self._unwritten, {}
+        with failing_open("cannot write the history"):
+            for number, news in unwritten.items():
+                await self._store.update(self._key(number), Hour, partial(add_to_hour, news=news))
+
+    async def since(self, start: float) -> list[Hour]:
+        """The hours that have anything, oldest first. The first may begin before `start`."""
+        if self._taking:
+            await asyncio.wait([self._taking])
+        await self._write()
+        last = hour_of(time.time())
+        numbers = range(max(hour_of(start), last - HOURS_KEPT + 1), last + 1)
+        return [
+            hour for number in numbers if (hour := await self._store.read(self._key(number), Hour)).number == number
+        ]
+
+    def stop(self) -> None:
+        """What has been noted is still written."""
+        self._is_stopped, self._latest = True, None
+
+
+def _in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task outlives the request, and must not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
+# ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
+# One Ollama server: what the filter can see of it, and what it can do there besides chat.
+
+
+# The keeper lists the models every 3 s.
+_RECENT_SECONDS = 4
+
+
+@dataclass
+class LastListing:
+    """The loaded models as this worker last saw them, with the reading that went with that."""
+
+    seen: Observation | None = None
+
+    def may_stand_for(self, model: str, now: float) -> bool:
+        """A model that is wholly on the GPU cannot leave or move without the reading showing it."""
+        row = self.seen.row_of(model) if self.seen and 0 <= now - self.seen.at < _RECENT_SECONDS else None
+        is_staying = row is not None and row.expires_at > now + _RECENT_SECONDS
+        return bool(row and is_staying and self.seen and self.seen.reading and 0 < row.size_bytes == row.vram_bytes)
+
+
+@dataclass(frozen=True)
+class Server:
+    key: str
+    client: OllamaClient
+    catalog: Catalog
+    sampler: Sampler | None
+    vram_bytes: int
+    journal: Journal
+    last_listing: LastListing
+
+    @property
+    def state_key(self) -> str:
+        return f"server {self.key}"
+
+    async def _residents(self) -> list[Resident] | None:
+        with failing_open(f"no list of loaded models from {self.key}"):
+            return await self.client.residents()
+        return None
+
+    async def look(self, model: str, steady: bool = False) -> Observation:
+        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
+        at, reading = time.time(), None
+        if self.sampler:
+            sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
+            residents, reading = await asyncio.gather(self._residents(), sensing)
+        else:
+            residents = await self._residents()
+        if residents is None:
+            self.last_listing.seen = None
+            # A reading means nothing without knowing how much of it is the model's own.
+            return Observation(at=at, model=self.catalog.last_known(model), listed=False)
+        facts = await self.catalog.model(self.client, model, residents) if model else Model()
+        residents = await self.catalog.with_twins(self.client, model, residents)
+        if self.sampler and reading:
+            seen = Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)
+        else:
+            seen = Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
+        self.journal.see(seen)
+        self.last_listing.seen = seen
+        return seen
+
+    async def glance(self, model: str) -> Observation:
+        """A look that spares the call to /api/ps if the cards are just as they were at a recent one."""
+        at, seen = time.time(), self.last_listing.seen
+        if (
+            seen
+            and self.sampler
+            and self.last_listing.may_stand_for(model, at)
+            and await self.sampler.read() == seen.reading
+        ):
+            facts = await self.catalog.model(self.client, model, seen.residents)
+            return replace(
+                seen, at=at, model=facts, residents=await self.catalog.with_twins(self.client, model, seen.residents)
+            )
+        return await self.look(model)
+
+    async def unload(self, model: str, seconds: float) -> bool:
+        with failing_open(f"cannot unload {model!r} on {self.key}"):
+            return await self.client.unload(model, seconds)
+        return False
+
+
+# ---- gpu_scaler/service/farewell.py ----------------------------------------------------------------------------------
+# Undoing the filter's work once it is switched off or deleted.
+#
+# A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while it is in use.
+
+
+_LOOK_SECONDS = 5
+_UNLOAD_SECONDS = 1
+
+
+class Farewell:
+    def __init__(self, store: Store, is_switched_on: Callable[[], Awaitable[bool]] | None) -> None:
+        self._store, self._is_switched_on = store, is_switched_on
+        # Those that have had a model partly in RAM, and until when that may last.
+        self._servers: dict[str, Server] = {}
+        self._watch_until = 0.0
+        self._watching: asyncio.Task[None] | None = None
+
+    def watch(self, server: Server, seconds: float) -> None:
+        """Open WebUI tells a function nothing of its end, so it has to look."""
+        self._servers[server.key] = server
+        self._watch_until = max(self._watch_until, time.monotonic() + seconds)
+        if not self._watching or self._watching.done():
+            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
+
+    async def _keep_looking(self) -> None:
+        while self._servers and time.monotonic() < self._watch_until:
+            await asyncio.sleep(_LOOK_SECONDS)
+            with failing_open("cannot tell whether the filter is still on"):
+                if self._is_switched_on and not await self._is_switched_on():
+                    await self.leave()
+
+    async def leave(self) -> None:
+        servers, self._servers = self._servers, {}
+        for server in servers.values():
+            if server.sampler:
+                server.sampler.rest()
+            with failing_open(f"cannot put back the models on {server.key}"):
+                await self._unload_lowered_models(server)
+
+    async def _unload_lowered_models(self, server: Server) -> None:
+        state = await self._store.read(server.state_key, ServerState)
+        for row in await server.client.residents():
+            placements = (model.placement for model in state.models.values() if row.name in model.names)
+            placement = next(placements, None)
+            is_our_work = (
+                placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER
+            )
+            if is_our_work and is_same_load(placement, row):
+                log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
+                await server.unload(row.name, _UNLOAD_SECONDS)
+
+    def stop(self) -> None:
+        """A later version has taken over."""
+        self._is_switched_on, self._servers = None, {}
 
 
 # ---- gpu_scaler/transitions/model_view.py ----------------------------------------------------------------------------
@@ -7642,135 +8192,6 @@ class Limits:
         return Action.PROBE if self._facts.sizing else Action.REFIT, layers, None
 
 
-# ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
-# What to try after a completion failed.
-#
-# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-#                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-#                On a roomy card, the first retry is unchanged.
-# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
-#                roomy card, memory is ruled out, and that one retry is all.
-# System memory  Never down. Lift the filter's own limit if there is one.
-
-
-_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
-_LIFTED_PERCENT = 99
-_PLENTY_BYTES = 1536 * MIB
-_GIVE_UP = Proposal(Method.GIVE_UP)
-
-
-@dataclass(frozen=True)
-class _Retry:
-    failed: Placement
-    kind: FailureKind
-    why: str
-    # The first of several. The only retry is the last one, and not the first.
-    is_first: bool
-    # The count for when no reading tells how many layers fit.
-    scheduled_layers: int
-    # Where this row of failures began.
-    first_failed_layers: int
-
-
-def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
-    if retry >= max_retries - 1 or first_failed <= step:
-        return 0
-    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
-
-
-def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
-    """The reading in `facts` is from after the runner died."""
-    valves, failed = facts.valves, attempt.placement
-    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
-        return _GIVE_UP
-    if attempt.kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(limits, failed)
-    # Other requests may have failed under the placements before this one.
-    number = max(attempt.retry, failed.strikes)
-    if failed.num_gpu == 0:
-        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
-    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    retry = _Retry(
-        failed=failed,
-        kind=attempt.kind,
-        why=_WHAT_HAPPENED[attempt.kind],
-        is_first=number == 0 and valves.max_retries > 1,
-        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
-        first_failed_layers=first_failed,
-    )
-    if not limits.room:
-        return _with_no_reading(facts, limits, retry)
-    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
-        return proposal
-    return _by_the_reading(facts, limits, limits.room, retry)
-
-
-def _is_roomy(room: Room, retry: _Retry) -> bool:
-    """Whether so much is left beside the model that no usual computation could have run out of it."""
-    layers, memory = retry.first_failed_layers, room.memory
-    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
-    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
-    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
-
-
-def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
-    repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
-    if attempt.kind is FailureKind.GPU_MEMORY:
-        # Another program may have filled the card for a moment.
-        return repeat if retry.is_first else None
-    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
-    return _GIVE_UP if was_repeated else repeat
-
-
-def _lift(limits: Limits, failed: Placement) -> Proposal:
-    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
-    if not is_our_count or failed.layers >= limits.allowed_layers:
-        return _GIVE_UP
-    why = "There is too little system memory to keep to the GPU limit"
-    if not limits.room:
-        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
-    room = replace(limits.room, spares_others=False)
-    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
-    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
-
-
-def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
-    if facts.claimed_for:
-        return Proposal(Method.PROBE, 0, Cause.FAILURE, retry.why)
-    if not facts.sizing:
-        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
-    if retry.is_first and limits.prefers_own_fit:
-        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
-    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
-
-
-def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
-    failed = retry.failed
-    is_tight = not room.fits_under_limit(failed.layers)
-    if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
-        return proposal
-    another_grew = has_grown(facts, failed, room.memory)
-    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    is_explained = no_longer_fits or (is_tight and another_grew)
-    if retry.is_first and not is_tight and _may_be_chance(room, retry):
-        return Proposal(Method.REPEAT, cause=failed.cause)
-    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
-        return own_fit_in(room, Cause.FAILURE, retry.why)
-    layers = min(room.under_limit, retry.scheduled_layers)
-    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
-
-
-def _may_be_chance(room: Room, retry: _Retry) -> bool:
-    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
-    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
-
-
-def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
-
-
 # ---- gpu_scaler/policy/hands_off.py ----------------------------------------------------------------------------------
 # When a load goes through as it came. An estimate can be off, so with no cause to step in, Ollama knows best.
 
@@ -8058,6 +8479,135 @@ def after_making_do(facts: Facts, limits: Limits) -> Proposal | None:
         return proposal
     cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
     return replace(proposal, cause=cause, reason=why) if proposal.layers > loaded.layers else None
+
+
+# ---- gpu_scaler/policy/after_failure.py ------------------------------------------------------------------------------
+# What to try after a completion failed.
+#
+# GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
+#                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+#                On a roomy card, the first retry is unchanged.
+# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
+#                roomy card, memory is ruled out, and that one retry is all.
+# System memory  Never down. Lift the filter's own limit if there is one.
+
+
+_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
+_LIFTED_PERCENT = 99
+_PLENTY_BYTES = 1536 * MIB
+_GIVE_UP = Proposal(Method.GIVE_UP)
+
+
+@dataclass(frozen=True)
+class _Retry:
+    failed: Placement
+    kind: FailureKind
+    why: str
+    # The first of several. The only retry is the last one, and not the first.
+    is_first: bool
+    # The count for when no reading tells how many layers fit.
+    scheduled_layers: int
+    # Where this row of failures began.
+    first_failed_layers: int
+
+
+def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
+    if retry >= max_retries - 1 or first_failed <= step:
+        return 0
+    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
+
+
+def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
+    """The reading in `facts` is from after the runner died."""
+    valves, failed = facts.valves, attempt.placement
+    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+        return _GIVE_UP
+    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(limits, failed)
+    # Other requests may have failed under the placements before this one.
+    number = max(attempt.retry, failed.strikes)
+    if failed.num_gpu == 0:
+        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
+    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
+    retry = _Retry(
+        failed=failed,
+        kind=attempt.kind,
+        why=_WHAT_HAPPENED[attempt.kind],
+        is_first=number == 0 and valves.max_retries > 1,
+        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+        first_failed_layers=first_failed,
+    )
+    if not limits.room:
+        return _with_no_reading(facts, limits, retry)
+    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+        return proposal
+    return _by_the_reading(facts, limits, limits.room, retry)
+
+
+def _is_roomy(room: Room, retry: _Retry) -> bool:
+    """Whether so much is left beside the model that no usual computation could have run out of it."""
+    layers, memory = retry.first_failed_layers, room.memory
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
+    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+
+
+def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+    repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
+    if attempt.kind is FailureKind.GPU_MEMORY:
+        # Another program may have filled the card for a moment.
+        return repeat if retry.is_first else None
+    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
+    return _GIVE_UP if was_repeated else repeat
+
+
+def _lift(limits: Limits, failed: Placement) -> Proposal:
+    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+    if not is_our_count or failed.layers >= limits.allowed_layers:
+        return _GIVE_UP
+    why = "There is too little system memory to keep to the GPU limit"
+    if not limits.room:
+        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
+    room = replace(limits.room, spares_others=False)
+    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
+    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
+
+
+def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
+    if facts.claimed_for:
+        return Proposal(Method.PROBE, 0, Cause.FAILURE, retry.why)
+    if not facts.sizing:
+        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
+    if retry.is_first and limits.prefers_own_fit:
+        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
+    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
+
+
+def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
+    failed = retry.failed
+    is_tight = not room.fits_under_limit(failed.layers)
+    if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
+        return proposal
+    another_grew = has_grown(facts, failed, room.memory)
+    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
+    is_explained = no_longer_fits or (is_tight and another_grew)
+    if retry.is_first and not is_tight and _may_be_chance(room, retry):
+        return Proposal(Method.REPEAT, cause=failed.cause)
+    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
+        return own_fit_in(room, Cause.FAILURE, retry.why)
+    layers = min(room.under_limit, retry.scheduled_layers)
+    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _may_be_chance(room: Room, retry: _Retry) -> bool:
+    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
+    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
+
+
+def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
+    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
 
 
 # ---- gpu_scaler/policy/with_sensor.py --------------------------------------------------------------------------------
@@ -8997,7 +9547,8 @@ def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     if not (event.measurement and view.resident and placement.settled_at is None):
         return Outcome(placement=placement if placement.settled_at else None)
     _settle(view, placement, view.resident, event.measurement)
-    return Outcome((*sampling_for(view, placement), *pin_care_after_load(view, placement)), placement=placement)
+    effects = (*sampling_for(view, placement), *pin_care_after_load(view, placement))
+    return Outcome(effects, (Settled(placement),), placement)
 
 
 def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
@@ -9457,8 +10008,9 @@ def step(server: ServerState, observation: Observation, event: Event, now: float
     """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
     follow_the_clock(server, now)
     if isinstance(event, ServerEvent):
+        records = _news_of(server, event)
         _server_step(server, observation, event, now)
-        return Outcome()
+        return Outcome(records=records)
     expire(server, now)
     outcome, model = _request_step(server, observation, event, now), event.request.model or THE_CARDS
     records = tuple(record for record in outcome.records if not _is_seen_again(server, model, record))
@@ -9466,6 +10018,12 @@ def step(server: ServerState, observation: Observation, event: Event, now: float
         if record.audience is Audience.HISTORY:
             server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=model, text=str(record))]
     return replace(outcome, records=records)
+
+
+def _news_of(server: ServerState, event: ServerEvent) -> tuple[Record, ...]:
+    if isinstance(event, Claimed) and event.size_bytes and event.owner not in server.claims:
+        return (SetAside(claim_reason(event.purpose)),)
+    return ()
 
 
 def _request_step(
@@ -9576,6 +10134,9 @@ class Executor:
     async def look(self, steady: bool = False) -> None:
         self.observation = replace(await self.server.look(self.request.model, steady), stayed=self._evicted)
 
+    async def glance(self) -> None:
+        self.observation = await self.server.glance(self.request.model)
+
     async def view(self) -> ModelView:
         """On a copy of the state, for work that is too slow to be done within an update."""
         state = await self._store.read(self.server.state_key, ServerState)
@@ -9602,6 +10163,7 @@ class Executor:
         return records
 
     async def _print(self, record: Record) -> None:
+        self.server.journal.note(self.request.model, record)
         if record.audience is Audience.NOBODY:
             return
         if record.audience is not Audience.USER:
@@ -9869,17 +10431,17 @@ _LEAVE_ALONE_SECONDS = 60
 FindGenerators = Callable[[], Awaitable[Sequence[Generator]]]
 
 
-def shares_a_machine(generator: Generator, server: Server, valves: AdminValves) -> bool:
+def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves) -> bool:
     if stated := valves.typed.image_server:
-        return stated == server.key
-    same_host = urlsplit(generator.key).hostname == urlsplit(server.key).hostname
-    return same_host or (is_this_machine(generator.key) and is_this_machine(server.key))
+        return stated == server_key
+    same_host = urlsplit(generator.key).hostname == urlsplit(server_key).hostname
+    return same_host or (is_this_machine(generator.key) and is_this_machine(server_key))
 
 
 class ImageJob:
     def __init__(self, generator: Generator, valves: AdminValves, servers: Sequence[Server], store: Store) -> None:
         self._generator, self._store, self._owner = generator, store, f"image {uuid.uuid4().hex[:12]}"
-        beside = (server for server in servers if shares_a_machine(generator, server, valves))
+        beside = (server for server in servers if shares_a_machine(generator, server.key, valves))
         self._executors = [for_the_cards(self._owner, valves, server, store) for server in beside]
         self._before: GeneratorMemory | None = None
         self._need_bytes = 0
@@ -9985,8 +10547,17 @@ class IdleGenerators:
             return
         for generator in await self._find():
             is_rested = time.monotonic() >= self._rests_until.get(generator.key, 0)
-            if is_rested and shares_a_machine(generator, executor.server, valves):
+            if is_rested and shares_a_machine(generator, executor.server.key, valves):
                 await self._ask(generator, executor)
+
+    async def held_bytes_beside(self, server_key: str, valves: AdminValves) -> int:
+        """For the history. A generator that is not running is usual, and holds nothing."""
+        held_bytes = 0
+        with contextlib.suppress(Exception):
+            for generator in await self._find() if self._find and valves.share_gpu else ():
+                if shares_a_machine(generator, server_key, valves):
+                    held_bytes += (await generator.memory()).held_bytes
+        return held_bytes
 
     async def _ask(self, generator: Generator, executor: Executor) -> None:
         is_in_order = False
@@ -10194,6 +10765,9 @@ class Job:
             role=origin.role,
         )
         self._attach(server, self._request.model)
+        # None once the first words have come.
+        self._waiting_since: float | None = time.monotonic()
+        self._has_been_retried = False
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -10237,7 +10811,7 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
-        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.look()]))
+        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.glance()]))
         self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
@@ -10292,10 +10866,17 @@ class Job:
     async def started(self) -> None:
         """The first words have come."""
         with failing_open("cannot record a load"):
-            if self.placement and self.placement.settled_at is None:
+            has_loaded = self.placement is not None and self.placement.settled_at is None
+            if self._waiting_since is not None:
+                self._note(Waited(time.monotonic() - self._waiting_since, has_loaded))
+                self._waiting_since = None
+            if self.placement and has_loaded:
                 await self._measure(self.placement)
             if self.placement:
                 await self._explain(self.placement)
+
+    def _note(self, record: Record) -> None:
+        self.server.journal.note(self._executor.request.model, record)
 
     async def _measure(self, placement: Placement) -> None:
         executor = self._executor
@@ -10331,6 +10912,20 @@ class Job:
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
+        journal, model, is_retried = self.server.journal, self._executor.request.model, True
+        try:
+            await self._recover_from(failure)
+        except UpstreamError:
+            is_retried = False
+            raise
+        finally:
+            self._has_been_retried |= is_retried
+            if failure.status >= 500:
+                journal.note(
+                    model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
+                )
+
+    async def _recover_from(self, failure: Failure) -> None:
         while True:
             try:
                 with failing_open("cannot plan a retry", unless=UpstreamError):
@@ -10401,6 +10996,8 @@ class Job:
                 await executor.play(Released(request.id))
                 return
             records = await executor.play(Finished(request, self.placement, last_line.timing))
+            tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)
+            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
 
@@ -10426,6 +11023,8 @@ class ChatOptions:
     options: Mapping[str, Any]
     # Whether the chat itself has gone to Ollama.
     sent: bool = False
+    # The filter answers the message itself.
+    needs_no_model: bool = False
 
 
 @dataclass(kw_only=True)
@@ -10475,6 +11074,10 @@ class ChatTurn:
                 await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
                 await save_error(self.chat_id, self.message_id, error)
 
+    async def show_page(self, html: str) -> None:
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "embeds", "data": {"embeds": [html], "replace": True}}))
+
     async def show_in_place_of_a_reply(self, text: str) -> None:
         if self.emit:
             await asyncio.shield(self.emit({"type": "replace", "data": {"content": text}}))
@@ -10487,13 +11090,17 @@ class RecentChats:
         self._latest: dict[str, dict[str, ChatOptions]] = {}
 
     def add(self, conversation: str, options: ChatOptions) -> None:
-        self._latest[conversation] = self._latest.pop(conversation, {}) | {options.base_model: options}
+        earlier = {model: each for model, each in self._latest.pop(conversation, {}).items() if not each.needs_no_model}
+        self._latest[conversation] = earlier | {options.base_model: options}
         if len(self._latest) > _MAX_CHATS:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
         recent_chats = self._latest.get(conversation, {}).values()
         return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+
+    def needs_no_model(self, conversation: str) -> bool:
+        return any(options.needs_no_model for options in self._latest.get(conversation, {}).values())
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""
@@ -11567,11 +12174,11 @@ class RoutedJob(Job):
         await super().started()
         self._weights = self.model.digest if self._weights is None else self._weights
 
-    async def retry(self, failure: Failure) -> None:
+    async def _recover_from(self, failure: Failure) -> None:
         while True:
             if not await self._has_moved_after(failure):
                 try:
-                    return await super().retry(failure)
+                    return await super()._recover_from(failure)
                 except UpstreamError as error:
                     if not await self._has_moved_after(error.failure, is_last_resort=True):
                         raise
@@ -11719,6 +12326,8 @@ class Host:
     # The saved valves and the connections. None once the function is switched off or deleted.
     settings: Callable[[], Awaitable[tuple[AdminValves, Sequence[Connected]] | None]]
     generators: Callable[[httpx.AsyncClient], Awaitable[Sequence[Generator]]]
+    # OpenTelemetry's.
+    meter: Callable[[], Any] | None = None
 
 
 class Runtime:
@@ -11732,8 +12341,11 @@ class Runtime:
         generators = IdleGenerators(partial(host.generators, http) if host else None)
         self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
         self.scout = Scout(self.store, self.deployment if host else None)
-        self._catalogs: dict[str, Catalog] = {}
+        self._known: dict[str, tuple[Catalog, Journal, LastListing]] = {}
         self._samplers: dict[Source, Sampler] = {}
+        self._metrics = None
+        with failing_open("there are no metrics"):
+            self._metrics = Metrics(host.meter()) if host and host.meter else None
 
     @staticmethod
     async def start(
@@ -11754,7 +12366,15 @@ class Runtime:
             self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
         vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
-        return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
+        if key not in self._known:
+            self._known[key] = Catalog(), Journal(key, self.store, self._metrics), LastListing()
+        catalog, journal, last_listing = self._known[key]
+        journal.other_holders = partial(self._other_holders, valves, key, source)
+        return Server(key, client, catalog, self._samplers.get(source), vram_bytes, journal, last_listing)
+
+    async def _other_holders(self, valves: AdminValves, key: str, source: Source) -> tuple[int, Programs]:
+        programs = await asyncio.to_thread(self._local_sensor.programs) if source.sensor == LOCAL else {}
+        return await self._shared.generators.held_bytes_beside(key, valves), programs
 
     def job(
         self,
@@ -11789,6 +12409,8 @@ class Runtime:
         self.scout.stop()
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
+        for _, journal, _ in self._known.values():
+            journal.stop()
         for sampler in self._samplers.values():
             sampler.stop()
         # In a thread, since the driver may be slow to let go.
@@ -11837,11 +12459,11 @@ async def _generators(http: httpx.AsyncClient) -> Sequence[Generator]:
     return list({generator.key: generator for generator in found if generator}.values())
 
 
-OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators)
+OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators, meter)
 
 
-# ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
-# The status report, for an admin in the chat and for `gpu-scaler status`.
+# ---- gpu_scaler/domain/report.py -------------------------------------------------------------------------------------
+# What the status report tells. The text, the page and the JSON all print this.
 
 
 @dataclass(frozen=True)
@@ -11866,35 +12488,47 @@ class ServerReport:
     notes: Sequence[Note] = ()
     # The card's size as the admin gave it.
     vram_bytes: int = 0
+    # The history, oldest first.
+    snapshots: Sequence[Snapshot] = ()
+    entries: Sequence[Entry] = ()
+    rates: Sequence[Rate] = ()
 
 
-async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
-    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
-    try:
-        version, residents = await server.client.version(), await server.client.residents()
-    except UpstreamError as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
-    models = [await _loaded_model(server, valves, state, row) for row in residents]
-    return ServerReport(
-        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
-    )
+@dataclass(frozen=True)
+class Problem:
+    text: str
+    remedy: str
 
 
-async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
-    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
-    placement = await asyncio.to_thread(running_placement, view, row)
-    return LoadedModel(
-        name=row.name,
-        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
-        total_layers=placement.total_layers if placement.is_sized else None,
-        context=placement.context,
-        vram_bytes=row.vram_bytes,
-        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
-        experts_in_ram=placement.layers_without_experts > 0,
-    )
+@dataclass(frozen=True)
+class Report:
+    at: float
+    # Where its history begins.
+    since: float
+    servers: Sequence[ServerReport]
+    store: str
+    valve_mistakes: Sequence[str] = ()
+    # Valves that switch something off, and servers with no reading.
+    weaknesses: Sequence[Problem] = ()
+    # (when, what)
+    faults: Sequence[tuple[float, str]] = ()
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [
+            *(Problem(text, "Correct it in the function's valves.") for text in self.valve_mistakes),
+            *self.weaknesses,
+        ]
 
 
-def _model_line(model: LoadedModel) -> str:
+# ---- gpu_scaler/page/text.py -----------------------------------------------------------------------------------------
+# The status report as text, and as JSON.
+
+
+_MOST_LINES_OF_HISTORY = 200
+
+
+def model_line(model: LoadedModel) -> str:
     placed = f"{model.layers} of {model.total_layers} layers" if model.total_layers else format_size(model.vram_bytes)
     experts, pinned = ", with experts in RAM" if model.experts_in_ram else "", ", pinned" if model.pinned else ""
     return f"  {model.name}: {placed} on the GPU{experts}, context {model.context}{pinned}"
@@ -11906,7 +12540,31 @@ def ago(seconds: float) -> str:
     return f"{seconds / 60:.0f} min ago" if seconds < 5400 else f"{seconds / 3600:.0f} h ago"
 
 
-def report_lines(report: ServerReport, now: float) -> list[str]:
+def entry_in_words(entry: Entry) -> str:
+    return (
+        (f"{entry.model}: " if entry.model else "")
+        + entry.text
+        + (f" ({entry.times} times)" if entry.times > 1 else "")
+    )
+
+
+def _note_lines(report: ServerReport, now: float) -> list[str]:
+    lines = [f"    {ago(now - note.at)}, {note.model}: {note.text}" for note in reversed(report.notes)]
+    return ["  Recent decisions", *lines] if lines else []
+
+
+def _history_lines(report: ServerReport, now: float) -> list[str]:
+    lines = [
+        f"  {rate.model} with {rate.layers} of {rate.total_layers} layers: {rate.tokens / rate.seconds:.1f} tokens/s"
+        for rate in report.rates
+        if rate.seconds
+    ]
+    latest = report.entries[-_MOST_LINES_OF_HISTORY:]
+    lines += ["  History", *(f"    {ago(now - entry.at)}, {entry_in_words(entry)}" for entry in reversed(latest))]
+    return lines + ([f"    and {earlier} earlier"] if (earlier := len(report.entries) - len(latest)) else [])
+
+
+def report_lines(report: ServerReport, now: float, with_history: bool = False) -> list[str]:
     lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
     for card in report.cards:
         filled = round(card.used_percent / 5)
@@ -11917,15 +12575,10 @@ def report_lines(report: ServerReport, now: float) -> list[str]:
     if not report.cards:
         size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
         lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
-    lines += map(_model_line, report.models)
+    lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
-    if report.notes:
-        lines += [
-            "  Recent decisions",
-            *(f"    {ago(now - n.at)}, {n.model}: {n.text}" for n in reversed(report.notes)),
-        ]
-    return [printable(line) for line in lines]
+    return [printable(line) for line in (*lines, *(_history_lines if with_history else _note_lines)(report, now))]
 
 
 def printable(text: str) -> str:
@@ -11933,19 +12586,317 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
 
 
-def chat_report(
-    reports: Sequence[ServerReport],
-    store: str,
-    problems: Sequence[str],
-    faults: Sequence[tuple[float, str]],
-    now: float,
-) -> str:
-    lines = [line for report in reports for line in (*report_lines(report, now), "")]
-    if problems:
-        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in problems), ""]
-    if faults:
-        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in faults), ""]
-    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {store}", "```"])
+def chat_report(report: Report, with_history: bool) -> str:
+    now = report.at
+    lines = [line for server in report.servers for line in (*report_lines(server, now, with_history), "")]
+    if report.valve_mistakes:
+        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in report.valve_mistakes), ""]
+    if report.faults:
+        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in report.faults), ""]
+    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {report.store}", "```"])
+
+
+def server_as_json(server: ServerReport) -> dict[str, Any]:
+    fields = ("index", "name", "total_bytes", "free_bytes")
+    return {
+        "url": server.url,
+        "version": server.version,
+        "error": server.error,
+        "cards": [{name: getattr(card, name) for name in fields} for card in server.cards],
+        "models": [asdict(model) for model in server.models],
+        "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
+        "entries": [entry.model_dump() for entry in server.entries],
+        "rates": [rate.model_dump() for rate in server.rates],
+    }
+
+
+def report_as_json(report: Report) -> dict[str, Any]:
+    return {
+        "at": report.at,
+        "since": report.since,
+        "store": report.store,
+        "servers": [server_as_json(server) for server in report.servers],
+        "problems": [asdict(problem) for problem in report.problems],
+        "faults": [{"at": at, "text": text} for at, text in report.faults],
+    }
+
+
+# ---- gpu_scaler/page/chart.py ----------------------------------------------------------------------------------------
+# One stretch of a server's history, drawn as SVG that stretches to any width. Its labels are HTML.
+
+
+_COLUMNS, _HEIGHT = 300, 100
+# A snapshot stands for the time until the next, but no longer than this.
+_HOLDS_SECONDS = 90
+_MODEL_COLOURS = ("#3b82f6", "#14b8a6", "#6366f1", "#22c55e", "#0ea5e9", "#84cc16")
+_PROGRAM_COLOURS = ("#f59e0b", "#f97316", "#b45309", "#eab308")
+_GENERATOR, _UNNAMED = ("image generator", "#d946ef"), ("other programs", "#9ca3af")
+_SIGNS = {LOAD: "\u25b2", HAND_OVER: "\u25c6", CRASH: "\u2716"}
+# Marks that would lie on top of each other are drawn as one.
+_MARK_PLACES = 60
+
+# (name, colour)
+Holder = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    start: float
+    end: float
+
+    def place_of(self, at: float, places: int = _COLUMNS) -> int:
+        return max(0, min(places - 1, int((at - self.start) / (self.end - self.start) * places)))
+
+
+def time_tag(at: float) -> str:
+    """The page's script puts it into the reader's time zone."""
+    return f'<time data-at="{at:.0f}">{datetime.fromtimestamp(at, UTC):%a %H:%M} UTC</time>'
+
+
+class Colours:
+    """A name has the same colour in every picture."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, str] = {}
+        self._programs: dict[str, str] = {}
+
+    def model(self, name: str) -> Holder:
+        return name, self._models.setdefault(name, _MODEL_COLOURS[len(self._models) % len(_MODEL_COLOURS)])
+
+    def program(self, name: str) -> Holder:
+        return name, self._programs.setdefault(name, _PROGRAM_COLOURS[len(self._programs) % len(_PROGRAM_COLOURS)])
+
+
+def _columns(snapshots: Sequence[Snapshot], stretch: Stretch) -> list[Snapshot | None]:
+    """Each column has the fullest snapshot that was taken in it, or else the one that still stood."""
+    columns: list[Snapshot | None] = [None] * _COLUMNS
+    ends = [*(later.at for later in snapshots[1:]), stretch.end]
+    for snapshot, end in zip(snapshots, ends, strict=False):
+        if (end := min(end, snapshot.at + _HOLDS_SECONDS)) < stretch.start:
+            continue
+        first, last = stretch.place_of(snapshot.at), stretch.place_of(end)
+        rival = columns[first]
+        if not rival or stretch.place_of(rival.at) < first or used_mib(snapshot) >= used_mib(rival):
+            columns[first] = snapshot
+        columns[first + 1 : last + 1] = [snapshot] * (last - first)
+    return columns
+
+
+def _runs(values: Sequence[tuple[int, int] | None]) -> Iterator[tuple[int, int, int, int]]:
+    """(first column, columns, bottom, top) for each run of equal columns."""
+    first = 0
+    for column, value in enumerate([*values[1:], None], 1):
+        if (run := values[first]) != value or column == len(values):
+            if run:
+                yield first, column - first, *run
+            first = column
+
+
+def _held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
+    """From the bottom of the picture up."""
+    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items())}
+    models = {colours.model(name): mib for name, mib in sorted(card.models_mib.items())}
+    return {_UNNAMED: card.unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
+
+
+def _legend(holders: Sequence[Holder]) -> str:
+    keys = (f'<span><i style="background:{colour}"></i>{escape(name)}</span>' for name, colour in holders)
+    return f'<div class="legend">{"".join(keys)}</div>'
+
+
+def _picture(title: str, kind: str, shapes: str) -> str:
+    box = f'viewBox="0 0 {_COLUMNS} {_HEIGHT}" preserveAspectRatio="none"'
+    return f'<h3>{escape(title)}</h3><svg class="{kind}" {box} role="img" aria-label="{escape(title)}">{shapes}</svg>'
+
+
+def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours) -> str:
+    """`cards` is by column."""
+    scale_mib = max(1, *(max(card.total_mib, card.used_mib) for card in cards.values()))
+    bands: dict[Holder, list[tuple[int, int] | None]] = defaultdict(lambda: [None] * _COLUMNS)
+    for column, card in cards.items():
+        below_mib = 0
+        for holder, mib in _held_mib(card, colours).items():
+            bottom, top = (round(_HEIGHT * each / scale_mib) for each in (below_mib, below_mib + mib))
+            if top > bottom:
+                bands[holder][column] = bottom, top
+            below_mib += mib
+    shapes = ""
+    for (_, colour), band in bands.items():
+        boxes = (f"M{x} {_HEIGHT - top}h{width}v{top - bottom}h-{width}z" for x, width, bottom, top in _runs(band))
+        shapes += f'<path fill="{colour}" d="{"".join(boxes)}"/>'
+    title = f"GPU {index}" if index else "Ollama's models, with no GPU reading"
+    return _picture(f"{title}: memory, up to {scale_mib / 1024:.1f} GiB", "memory", shapes) + _legend(list(bands))
+
+
+def _layers_picture(columns: Sequence[Snapshot | None], colours: Colours) -> str:
+    shapes = ""
+    for name in dict.fromkeys(name for snapshot in columns if snapshot for name in snapshot.on_gpu):
+        percents = [(0, each.on_gpu[name]) if each and name in each.on_gpu else None for each in columns]
+        # Both ends keep a little way from the frame.
+        lines = "".join(f"M{x} {95 - percent * 9 // 10}h{width}" for x, width, _, percent in _runs(percents))
+        shapes += f'<path stroke="{colours.model(name)[1]}" d="{lines}"/>'
+    return _picture("Layers on the GPU: all at the top, none at the bottom", "layers", shapes)
+
+
+def _mark(entry: Entry, stretch: Stretch) -> str:
+    percent = 100 * stretch.place_of(entry.at) / _COLUMNS
+    return f'<b style="left:{percent:.1f}%" title="{escape(entry_in_words(entry))}">{_SIGNS[entry.kind]}</b>'
+
+
+def _marks(entries: Sequence[Entry], stretch: Stretch) -> str:
+    rows = ""
+    for kind in _SIGNS:
+        shown = [entry for entry in entries if entry.kind == kind and entry.at >= stretch.start]
+        latest = {stretch.place_of(entry.at, _MARK_PLACES): entry for entry in shown}
+        marks = (_mark(entry, stretch) for entry in latest.values())
+        rows += f'<div class="marks {kind}">{"".join(marks)}</div>' if shown else ""
+    return rows
+
+
+def _counts(entries: Sequence[Entry], stretch: Stretch) -> str:
+    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashes"}
+    counts = {
+        kind: sum(each.times for each in entries if each.kind == kind and each.at >= stretch.start) for kind in words
+    }
+    keys = (
+        f'<span><b class="{kind}">{_SIGNS[kind]}</b> {words[kind]}: {count}</span>' for kind, count in counts.items()
+    )
+    return f'<div class="legend">{"".join(keys)}</div>'
+
+
+def draw_stretch(snapshots: Sequence[Snapshot], entries: Sequence[Entry], stretch: Stretch, colours: Colours) -> str:
+    columns = _columns(snapshots, stretch)
+    by_card: dict[str, dict[int, CardUse]] = defaultdict(dict)
+    for column, snapshot in enumerate(columns):
+        for card in snapshot.cards if snapshot else ():
+            by_card[card.index][column] = card
+    if not by_card:
+        return "<p>Nothing was recorded in this time.</p>"
+    # A reading that was missed now and then needs no picture of its own.
+    pictures = [
+        _memory_picture(index, cards, colours) for index, cards in by_card.items() if index or len(by_card) == 1
+    ]
+    times = map(time_tag, (stretch.start, (stretch.start + stretch.end) / 2, stretch.end))
+    axis = f'<div class="axis">{"".join(times)}</div>'
+    return "".join(
+        [*pictures, _layers_picture(columns, colours), _marks(entries, stretch), axis, _counts(entries, stretch)]
+    )
+
+
+# ---- gpu_scaler/page/page.py -----------------------------------------------------------------------------------------
+# The status page. It loads nothing from anywhere, and every name in it is escaped.
+
+
+_SPANS = {"Hour": HOUR_SECONDS, "Day": 24 * HOUR_SECONDS, "Week": 7 * 24 * HOUR_SECONDS}
+_SHORTEST_STRETCH_SECONDS = 60
+_MOST_ENTRIES_SHOWN = 300
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+_STYLE = """
+:root{color-scheme:light dark;--ink:#1f2937;--faint:#5b6472;--paper:#fff;--well:#f3f4f6;--alarm:#c81e1e}
+@media(prefers-color-scheme:dark){:root{--ink:#e5e7eb;--faint:#a3aab5;--paper:#171717;--well:#262626;--alarm:#f87171}}
+body{margin:0;padding:12px;font:14px/1.4 system-ui,sans-serif;color:var(--ink);background:var(--paper);
+overflow-wrap:anywhere}
+h2{font-size:15px;margin:16px 0 2px}h3{font-size:13px;font-weight:400;color:var(--faint);margin:10px 0 3px}
+p{margin:2px 0}svg{display:block;width:100%;background:var(--well);border-radius:4px}
+.memory{height:130px;shape-rendering:crispEdges}.layers{height:56px}
+.layers path{fill:none;stroke-width:3;vector-effect:non-scaling-stroke}
+.legend,.axis{display:flex;flex-wrap:wrap;gap:0 14px;font-size:12px;margin-top:3px}
+.axis{justify-content:space-between;color:var(--faint)}
+.legend i{display:inline-block;width:9px;height:9px;margin-right:4px;border-radius:2px}
+.marks{position:relative;height:15px;font-size:10px}.marks b{position:absolute;transform:translateX(-50%)}
+.load{color:#3b82f6}.hand-over{color:#d97706}.crash{color:var(--alarm)}
+table{border-collapse:collapse;font-size:13px}th{text-align:left;font-weight:400;color:var(--faint)}
+td,th{padding:1px 14px 1px 0;vertical-align:top}td+td,th,time{overflow-wrap:normal}time{white-space:nowrap}
+.problem{border-left:3px solid var(--alarm);padding:3px 8px;margin-bottom:8px;background:var(--well)}
+details{margin-top:10px}summary,label{cursor:pointer}details div{max-height:300px;overflow-y:auto}
+input{position:absolute;opacity:0}label{display:inline-block;padding:4px 12px;border-radius:14px}
+input:checked+label{background:var(--well);font-weight:600}input:focus-visible+label{outline:2px solid #3b82f6}
+.span{display:none}#Hour:checked~.Hour,#Day:checked~.Day,#Week:checked~.Week{display:block}
+"""
+# Open WebUI sizes the frame by this message.
+_SCRIPT = """
+for (const tag of document.querySelectorAll('time')) tag.textContent = new Date(tag.dataset.at * 1000)
+  .toLocaleString([], {weekday: 'short', hour: '2-digit', minute: '2-digit'});
+new ResizeObserver(() => parent.postMessage({type: 'iframe:height', height: document.body.offsetHeight + 2}, '*'))
+  .observe(document.body);
+"""
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML."""
+    lines = [
+        "".join(f"<th>{cell}</th>" for cell in head),
+        *("".join(f"<td>{cell}</td>" for cell in row) for row in rows),
+    ]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def _speeds(rates: Sequence[Rate]) -> str:
+    rows = [
+        (
+            escape(rate.model),
+            f"{rate.layers}/{rate.total_layers}",
+            f"{rate.tokens / rate.seconds:.1f}",
+            str(rate.replies),
+        )
+        for rate in rates
+        if rate.seconds
+    ]
+    head = ("Model", "Layers", "Tokens/s", "Replies")
+    return f"<h3>Speed at each placement, in all the history shown</h3>{_table(head, rows)}" if rows else ""
+
+
+def _events(entries: Sequence[Entry]) -> str:
+    latest = entries[-_MOST_ENTRIES_SHOWN:]
+    rows = _table((), ((time_tag(entry.at), escape(entry_in_words(entry))) for entry in reversed(latest)))
+    return f"<details><summary>The last {len(latest)} events</summary><div>{rows}</div></details>" if latest else ""
+
+
+def _first_record_at(report: Report) -> float:
+    return min((server.snapshots[0].at for server in report.servers if server.snapshots), default=report.at)
+
+
+def _spans_of(report: Report) -> dict[str, Stretch]:
+    """Up to the first that holds all that there is."""
+    first_at = min(_first_record_at(report), report.at - _SHORTEST_STRETCH_SECONDS)
+    spans = {}
+    for name, seconds in _SPANS.items():
+        spans[name] = Stretch(max(first_at, report.at - seconds), report.at)
+        if report.at - seconds <= first_at:
+            break
+    return spans
+
+
+def _server_part(server: ServerReport, spans: dict[str, Stretch]) -> str:
+    title = f"Ollama {server.version} at {server.url}" if server.version else server.url
+    now = [model_line(model) for model in server.models] or [server.error or "No model is loaded"]
+    colours = Colours()
+    pictures = (
+        f'<div class="span {name}">{draw_stretch(server.snapshots, server.entries, stretch, colours)}</div>'
+        for name, stretch in spans.items()
+    )
+    parts = (f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in now), *pictures)
+    return "".join([*parts, _speeds(server.rates), _events(server.entries)])
+
+
+def status_page(report: Report) -> str:
+    spans = _spans_of(report)
+    problems = (
+        f'<p class="problem"><b>{escape(problem.text)}.</b> {escape(problem.remedy)}</p>' for problem in report.problems
+    )
+    chosen = "Day" if "Day" in spans else "Hour"
+    switches = (
+        f'<input type="radio" name="span" id="{name}"{" checked" if name == chosen else ""}>'
+        f'<label for="{name}">{name}</label>'
+        for name in spans
+    )
+    body = "".join([*problems, *switches, *(_server_part(server, spans) for server in report.servers)])
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>GPU Scaler</title>'
+        f"<style>{_STYLE}</style></head><body>{body}<script>{_SCRIPT}</script></body></html>"
+    )
 
 
 # ---- gpu_scaler/service/valve_check.py -------------------------------------------------------------------------------
@@ -11996,11 +12947,90 @@ async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list
     return [*valves.typed.problems, *unknown_servers, *await _missing_pins(valves, servers)]
 
 
+def what_is_switched_off(valves: AdminValves) -> list[Problem]:
+    switches = (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    )
+    return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
+
+
+# ---- gpu_scaler/service/status_report.py -----------------------------------------------------------------------------
+# Gathers the status report, for an admin in the chat and for `gpu-scaler status`.
+
+
+async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
+    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+    try:
+        version, residents = await server.client.version(), await server.client.residents()
+    except UpstreamError as error:
+        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
+    models = [await _loaded_model(server, valves, state, row) for row in residents]
+    return ServerReport(
+        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
+    )
+
+
+async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
+    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+    placement = await asyncio.to_thread(running_placement, view, row)
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+NO_READING_REMEDY = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
+
+
+async def _with_history(server: Server, valves: AdminValves, store: Store, since: float) -> ServerReport:
+    report = await survey(server, valves, await store.read(server.state_key, ServerState))
+    if not report.error:
+        await server.look("")
+    hours = await server.journal.since(since)
+    return replace(
+        report,
+        snapshots=[snapshot for hour in hours for snapshot in hour.snapshots if snapshot.at >= since],
+        entries=[entry for hour in hours for entry in hour.entries if entry.at >= since],
+        rates=summed_rates(rate for hour in hours for rate in hour.rates),
+    )
+
+
+def _weakness_of(server: ServerReport) -> Problem | None:
+    if server.error:
+        return Problem(f"Ollama at {server.url} does not answer", "Start it, or correct its address under Connections.")
+    return None if server.cards else Problem(f"There is no GPU reading for {server.url}", NO_READING_REMEDY)
+
+
+async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
+    since = time.time() - seconds
+    reports = await asyncio.gather(*(_with_history(server, valves, store, since) for server in servers))
+    return Report(
+        at=time.time(),
+        since=since,
+        servers=reports,
+        store=store.backend.name,
+        valve_mistakes=await valve_problems(valves, servers),
+        weaknesses=[*what_is_switched_off(valves), *filter(None, map(_weakness_of, reports))],
+        faults=list(recent_faults.values()),
+    )
+
+
 # ---- gpu_scaler/openwebui/admin_help.py ------------------------------------------------------------------------------
 # What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders.
 
 
-_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
 _CHECK_AGAIN_SECONDS = 60
 
 
@@ -12012,28 +13042,32 @@ async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Serve
 async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
     """Empty for a message that is meant for the model."""
     asked = (body.get("messages") or [{}])[-1].get("content")
-    is_for_us = isinstance(asked, str) and (_REPORT_REQUEST.fullmatch(asked) or is_an_order(asked))
-    if not (is_for_us and await is_admin(turn.user_id)):
+    if not (
+        isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked)) and await is_admin(turn.user_id)
+    ):
         return ""
-    if not is_an_order(str(asked)):
-        return await _report_for(runtime, turn, request)
+    servers = await _servers(runtime, turn, request)
     try:
-        order = parse_order(str(asked))
+        if is_a_status_request(asked):
+            return await _report_for(runtime, turn, servers, parse_status_request(asked))
+        answer = await obey(parse_order(asked), turn.valves, servers, runtime.store)
     except InputError as error:
         return printable(f"{REFUSED}{error}")
-    servers = await _servers(runtime, turn, request)
-    answer = await obey(order, turn.valves, servers, runtime.store)
     for server in servers:
         runtime.keepers.wake(turn.valves, server)
     return printable(answer)
 
 
-async def _report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
-    servers = await _servers(runtime, turn, request)
-    states = [await runtime.store.read(server.state_key, ServerState) for server in servers]
-    reports = await asyncio.gather(*map(survey, servers, [turn.valves] * len(servers), states))
-    problems, store = await valve_problems(turn.valves, servers), runtime.store.backend.name
-    return chat_report(reports, store, problems, list(recent_faults.values()), time.time())
+async def _report_for(runtime: Runtime, turn: ChatTurn, servers: list[Server], asked: StatusRequest) -> str:
+    shows_a_page = turn.emit is not None and not asked.as_json
+    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if shows_a_page else HOUR_SECONDS)
+    report = await full_report(servers, turn.valves, runtime.store, seconds)
+    if asked.as_json:
+        return json.dumps(await asyncio.to_thread(report_as_json, report))
+    if shows_a_page:
+        with failing_open("cannot draw the status page, so there is only its text"):
+            await turn.show_page(await asyncio.to_thread(status_page, report))
+    return chat_report(report, with_history=asked.seconds is not None)
 
 
 class ValveWatch:
@@ -13390,15 +14424,33 @@ def _in_its_terms(dialect: Dialect, line: ReplyLine) -> list[bytes]:
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
 # A prompt's length is guessed from the payload's, which pictures swell.
 _MOST_PROMPT_TOKENS = 32_000
+_NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
 
 
-async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+def _conversation_of(call: Call, turn: ChatTurn | None) -> str:
     user_id = getattr(call.arguments.get("user"), "id", "")
-    conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
+    return turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
+
+
+async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> str:
+    """For a message that the filter answers itself, and for that message's title and tags. Otherwise empty."""
+    if call.route != CHAT:
+        return ""
+    if turn and turn.report:
+        turn.chat_options.sent |= not call.is_task
+        return _NOTHING_TO_ADD if call.is_task else turn.report
+    if turn or not (call.is_task and call.metadata.get("user_message_id")):
+        return ""
+    await recent_chats.wait_for_chat(conversation := _conversation_of(call, None))
+    return _NOTHING_TO_ADD if recent_chats.needs_no_model(conversation) else ""
+
+
+def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+    conversation = _conversation_of(call, turn)
     if call.route.embeds:
         return Origin(conversation=conversation, is_chat=False, role=Role.EMBEDDING)
     if call.is_task:
-        return await _task_origin(call, conversation, turn, recent_chats)
+        return _task_origin(call, conversation, turn, recent_chats)
     if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
         return Origin(conversation=conversation, is_chat=False)
     # Only now are the model's saved options among them.
@@ -13406,9 +14458,7 @@ async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChat
     return turn.origin
 
 
-async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
-    if not turn and call.metadata.get("user_message_id"):
-        await recent_chats.wait_for_chat(conversation)
+def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
@@ -13423,14 +14473,13 @@ async def intercept(
     recent_chats: RecentChats,
     pick: Pick | None,
 ) -> Any:
-    if turn and turn.report and not call.is_task and call.route == CHAT:
-        turn.chat_options.sent = True
-        return _answer(call, turn.report)
+    if text := await _own_answer(call, turn, recent_chats):
+        return _answer(call, text)
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
-            await _origin_of(call, turn, recent_chats),
+            _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )
@@ -13572,6 +14621,7 @@ class Filter:
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
             turn.report = await answer_to_an_admin(await self._runtime(), body, turn, __request__)
+            chat_options.needs_no_model = bool(turn.report)
             if not (turn.report or is_wrapped):
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:

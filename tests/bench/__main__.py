@@ -3,16 +3,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, fits, fleet, harm, overhead, pressure, quiet, speed
+from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, speed
 from rig import install
 from rig.shapes import SHAPES
 
 PARTS = {
+    "day": day,
     "accuracy": accuracy,
     "fits": fits,
     "speed": speed,
     "pressure": pressure,
     "overhead": overhead,
+    "memory": memory,
     "quiet": quiet,
     "harm": harm,
     "fleet": fleet,
@@ -33,6 +35,8 @@ parser.add_argument(
 )
 parser.add_argument("--traces", type=int, default=10_000, help="harm: how many to play")
 parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
+parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")
+parser.add_argument("--requests", type=int, default=50_000, help="memory: how many to send")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):

@@ -6,7 +6,8 @@ runtime  the driver's context, charged to a process on its first allocation
 scratch  what must be free during computation; with less, the runner aborts
 pid<N>   written by the plugin: what process N holds
 
-Two more are for NVML alone: `instances` splits the card into that many for MIG, and `refusal` is an error code.
+Three more are for NVML alone: `instances` splits the card into that many for MIG, `refusal` is an error code, and
+`game` is the id of a process that is listed as holding `other`.
 """
 
 import threading
@@ -23,7 +24,7 @@ class Card:
         self.reset(total)
 
     def reset(self, total=2 * GIB):
-        self.set(total=total, other=0, runtime=0, scratch=0)
+        self.set(total=total, other=0, runtime=0, scratch=0, game=0)
 
     def set(self, **figures):
         for name, size in figures.items():

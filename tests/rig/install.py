@@ -223,6 +223,30 @@ def open_webui(version=OPEN_WEBUI):
     return once(f"open-webui-{version}", build) / "bin/python"
 
 
+def telemetry_packages():
+    """A folder for PYTHONPATH, with what Open WebUI's OpenTelemetry set-up imports and its wheel does not ask for."""
+
+    def build(folder):
+        instrumented = (
+            "aiohttp-client",
+            "fastapi",
+            "httpx",
+            "logging",
+            "redis",
+            "requests",
+            "sqlalchemy",
+            "system-metrics",
+        )
+        names = ["opentelemetry-exporter-otlp", *(f"opentelemetry-instrumentation-{name}" for name in instrumented)]
+        uv = [sys.executable, "-m", "uv", "--quiet", "--no-config", "pip"]
+        held = subprocess.check_output([*uv, "freeze", "--python", open_webui()], text=True)
+        (folder / "held.txt").write_text(held)
+        target = ["--target", folder, "--constraint", folder / "held.txt"]
+        subprocess.run([*uv, "install", "--python", open_webui(), *target, *names], check=True)
+
+    return once(f"telemetry-{OPEN_WEBUI}", build)
+
+
 def smollm_weights():
     """File by file, since a mirror of the hub may serve files but no listing of them."""
     from huggingface_hub import hf_hub_download

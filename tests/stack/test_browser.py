@@ -12,6 +12,7 @@ from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig.card import GIB, MIB
 from rig.ollama import SMOL
 from rig.process import wait_for
+from rig.scripted import MODEL
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -99,3 +100,26 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
         expect(browser.get_by_text("Recent decisions")).to_be_visible()
         picture(browser, "report-from-the-hooks")
         browser.reload()
+
+
+def test_the_status_page_in_light_dark_and_narrow(browser, webui, scripted, page):
+    webui.admin.install()
+    scripted.add(name := "<img src=x onerror=document.title=1>", "llama-1b")
+    webui.connect(scripted.url)
+    assert page.chat(f"{name}:latest").ask().whole
+    browser.goto(f"/?models={MODEL}")
+    browser.locator("#chat-input").fill("gpu-scaler status")
+    browser.keyboard.press("Enter")
+    body = browser.frame_locator("iframe").last.locator("body")
+    expect(body.locator(".legend").first).to_contain_text(name)
+    assert body.locator("img").count() == 0
+    papers = set()
+    for scheme, width in (("light", 1000), ("dark", 360)):
+        browser.emulate_media(color_scheme=scheme)
+        browser.set_viewport_size({"width": width, "height": 800})
+        browser.reload()
+        expect(body.locator("svg").first).to_be_visible()
+        wait_for(lambda: body.evaluate("body => innerHeight >= body.offsetHeight && body.scrollWidth <= innerWidth"))
+        papers.add(body.evaluate("body => getComputedStyle(body).backgroundColor"))
+        picture(browser, f"status-{scheme}")
+    assert len(papers) == 2

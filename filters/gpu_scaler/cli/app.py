@@ -307,7 +307,7 @@ def doctor(url: OptionalWebUI = None, ollama: OllamaAddress = None, gpu_source: 
     import asyncio
 
     from gpu_scaler.cli.checks import check_servers
-    from gpu_scaler.service.status_report import printable
+    from gpu_scaler.page.text import printable
 
     with _plain_errors():
         findings, valves, servers = _deployment(url, ollama, gpu_source)
@@ -330,20 +330,23 @@ def status(
     ollama: OllamaAddress = None,
     gpu_source: GpuSource = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl+C.")] = False,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Open WebUI's history, for 12h or up to 7d.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Show the cards, the loaded models and their layers."""
+    """Show the cards, the loaded models and their layers. With URL, also what Open WebUI sees and has done."""
     import asyncio
 
-    from gpu_scaler.cli.checks import status_text, statuses
-    from gpu_scaler.cli.display import plain_console
-
-    async def show() -> bool:
-        async for reports in statuses(valves, servers, 2 if watch else None):
-            if watch:
-                plain_console().clear()
-            print(status_text(reports), flush=True)
-        return any(report.error for report in reports)
+    from gpu_scaler.cli.making_room import Orders
+    from gpu_scaler.cli.status import show_status
+    from gpu_scaler.cli.webui import admin_key
+    from gpu_scaler.domain.typed_numbers import parse_seconds
 
     with _plain_errors(), suppress(KeyboardInterrupt):
+        if since and not url:
+            raise InputError("the history is kept by Open WebUI, so --since needs its address: gpu-scaler status URL")
+        seconds = parse_seconds(since) if since else None
         _, valves, servers = _deployment(url, ollama, gpu_source)
-        raise typer.Exit(asyncio.run(show()))
+        orders = Orders(url, admin_key()) if url else None
+        raise typer.Exit(asyncio.run(show_status(valves, servers, orders, seconds, watch, as_json)))

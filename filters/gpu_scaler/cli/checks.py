@@ -1,8 +1,6 @@
-"""gpu-scaler doctor and gpu-scaler status."""
+"""gpu-scaler doctor."""
 
 import ast
-import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +14,8 @@ from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import ServerReport, report_lines, survey
+from gpu_scaler.service.status_report import NO_READING_REMEDY, survey
+from gpu_scaler.service.valve_check import what_is_switched_off
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
 from vram_estimator.units import format_size
@@ -77,18 +76,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     findings += function_findings(row, webui.name)
     valves = AdminValves.from_saved(webui.valves(row["id"]) if row else {})
     findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
-    for weakened, text, title in (
-        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
-        (
-            not valves.intercept_requests,
-            "Titles, API clients, documents and images are not covered",
-            "Turn on Intercept requests",
-        ),
-        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
-        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
-    ):
-        if weakened:
-            findings.append(Finding("warning", text, f"{title} in the function's valves."))
+    findings += [Finding("warning", each.text, each.remedy) for each in what_is_switched_off(valves)]
     if valves.intercept_requests:
         paths = ", ".join(route.path for route in ROUTES)
         findings.append(Finding("ok", f"Covered: chats, titles, documents, images, and under /ollama {paths}"))
@@ -120,31 +108,10 @@ async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator
     if faults:
         yield Finding("problem", faults[0], "Check the driver or the exporter, and the GPU sources valve.")
     elif not report.cards:
-        remedy = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
-        yield Finding("warning", f"There is no GPU reading for {server.key}", remedy)
+        yield Finding("warning", f"There is no GPU reading for {server.key}", NO_READING_REMEDY)
 
 
 async def check_servers(valves: AdminValves, servers: Servers) -> list[Finding]:
     log.disabled, runtime = True, await Runtime.start(MemoryBackend())
     async with runtime.http:
         return [f for url in servers async for f in _server_findings(runtime.server(valves, url, servers[url]), valves)]
-
-
-async def statuses(
-    valves: AdminValves, servers: Servers, every_seconds: float | None
-) -> AsyncIterator[list[ServerReport]]:
-    log.disabled, runtime = True, await Runtime.start(MemoryBackend())
-    async with runtime.http:
-        while True:
-            yield await asyncio.gather(
-                *(survey(runtime.server(valves, *item), valves, ServerState()) for item in servers.items())
-            )
-            if every_seconds is None:
-                return
-            await asyncio.sleep(every_seconds)
-
-
-def status_text(reports: list[ServerReport]) -> str:
-    faults = [text for at, text in recent_faults.values() if text.startswith("no reading")]
-    lines = [line for report in reports for line in report_lines(report, time.time())]
-    return "\n".join(lines + ([] if all(report.cards for report in reports) else faults))

@@ -21,24 +21,29 @@ class Orders:
     def __init__(self, url: str, key: str) -> None:
         self._quick, self._patient = WebUI(url, key, _CHECK_SECONDS), WebUI(url, key, _ORDER_SECONDS)
 
-    def _any_model(self) -> str:
-        """Raises if the order would reach that model instead of the filter."""
+    def _any_model(self, needs: str) -> str:
+        """Raises if the order would reach that model instead of the filter, whose code has to hold `needs`."""
         row = self._quick.installed()
-        if not (row and row["is_active"] and row["is_global"] and "def parse_order" in row["content"]):
+        if not (row and row["is_active"] and row["is_global"] and needs in row["content"]):
             raise InputError(f"GPU Scaler is off, not global or too old; run: gpu-scaler install {self._quick.name}")
         models = self._patient.call("GET", "/api/models")["data"]
         if not (model := next((model["id"] for model in models if model.get("owned_by") == "ollama"), None)):
             raise InputError(f"Open WebUI at {self._quick.name} has no model from Ollama")
         return str(model)
 
-    def send(self, words: str) -> str:
-        body = {"model": self._any_model(), "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
+    def ask(self, words: str, starts: tuple[str, ...], needs: str) -> str:
+        """The filter's answer, which holds one of `starts`."""
+        body = {"model": self._any_model(needs), "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
         try:
-            answer = str(self._patient.call("POST", "/api/chat/completions", body)["choices"][0]["message"]["content"])
+            return str(self._patient.call("POST", "/api/chat/completions", body)["choices"][0]["message"]["content"])
         except InputError as error:
             # From its hooks alone, the filter can answer only with an error.
-            if DONE not in (answer := str(error)) and REFUSED not in answer:
+            if not any(start in str(error) for start in starts):
                 raise
+            return str(error)
+
+    def send(self, words: str) -> str:
+        answer = self.ask(words, (DONE, REFUSED), needs="def parse_order")
         if DONE not in answer:
             raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
         return answer.partition(DONE)[2]

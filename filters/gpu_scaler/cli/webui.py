@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 from getpass import getpass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,15 @@ _FUNCTIONS = "/api/v1/functions"
 _DESCRIPTION = "Keeps Ollama answering when the GPU fills up."
 
 
+@cache
+def _typed_key() -> str:
+    return getpass("An admin's API key or JWT token (Open WebUI: Settings > Account): ")
+
+
 def admin_key(may_ask: bool = True) -> str:
     key = os.environ.get(KEY_VARIABLE, "")
     if may_ask and not key.strip() and sys.stdin.isatty():
-        key = getpass("An admin's API key or JWT token (Open WebUI: Settings > Account): ")
+        key = _typed_key()
     key = key.strip().removeprefix("Bearer ").strip()
     if not key:
         raise InputError(f"set {KEY_VARIABLE} to an admin's API key or JWT token (Open WebUI: Settings > Account)")

@@ -5,11 +5,11 @@ from enum import Enum, auto
 
 from gpu_scaler.domain.decision import Action, Decision, layers_in_words
 from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.state import Lesson, Placement
+from gpu_scaler.domain.state import Cause, Lesson, Placement
 
 
 class Audience(Enum):
-    # It is for the caller alone.
+    # It is in no log.
     NOBODY = auto()
     # The log, at debug level.
     DEVELOPER = auto()
@@ -145,4 +145,64 @@ class Leads:
     audience = Audience.NOBODY
 
 
-Record = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and the next four are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    @property
+    def cause(self) -> str:
+        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SetAside:
+    reason: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return (
+            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
+        )
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    audience = Audience.NOBODY
+
+
+_Told = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied

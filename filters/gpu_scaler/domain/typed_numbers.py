@@ -7,7 +7,7 @@ from vram_estimator.units import InputError
 # With three digits after it, a comma may as well mark thousands.
 _DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
 _LONGEST_SECONDS = 7 * 86400
-_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600}
+_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
 
 
 def _number_before(units: str, value: object) -> float | None:

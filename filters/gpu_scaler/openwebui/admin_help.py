@@ -1,25 +1,33 @@
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import asyncio
-import re
+import json
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.domain.orders import REFUSED, is_an_order, parse_order
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.faults import recent_faults, warn_once_in_a_while
+from gpu_scaler.domain.journal import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.domain.orders import (
+    REFUSED,
+    StatusRequest,
+    is_a_status_request,
+    is_an_order,
+    parse_order,
+    parse_status_request,
+)
+from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import is_admin, user_by_id
 from gpu_scaler.openwebui.settings import connected_servers
+from gpu_scaler.page.page import status_page
+from gpu_scaler.page.text import chat_report, printable, report_as_json
 from gpu_scaler.service.making_room import obey
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import chat_report, printable, survey
+from gpu_scaler.service.status_report import full_report
 from gpu_scaler.service.valve_check import valve_problems
 from vram_estimator.units import InputError
 
-_REPORT_REQUEST = re.compile(r"\s*/?gpu[-_ ]?scaler(\s+status)?\s*", re.I)
 _CHECK_AGAIN_SECONDS = 60
 
 
@@ -31,28 +39,32 @@ async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Serve
 async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
     """Empty for a message that is meant for the model."""
     asked = (body.get("messages") or [{}])[-1].get("content")
-    is_for_us = isinstance(asked, str) and (_REPORT_REQUEST.fullmatch(asked) or is_an_order(asked))
-    if not (is_for_us and await is_admin(turn.user_id)):
+    if not (
+        isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked)) and await is_admin(turn.user_id)
+    ):
         return ""
-    if not is_an_order(str(asked)):
-        return await _report_for(runtime, turn, request)
+    servers = await _servers(runtime, turn, request)
     try:
-        order = parse_order(str(asked))
+        if is_a_status_request(asked):
+            return await _report_for(runtime, turn, servers, parse_status_request(asked))
+        answer = await obey(parse_order(asked), turn.valves, servers, runtime.store)
     except InputError as error:
         return printable(f"{REFUSED}{error}")
-    servers = await _servers(runtime, turn, request)
-    answer = await obey(order, turn.valves, servers, runtime.store)
     for server in servers:
         runtime.keepers.wake(turn.valves, server)
     return printable(answer)
 
 
-async def _report_for(runtime: Runtime, turn: ChatTurn, request: Any) -> str:
-    servers = await _servers(runtime, turn, request)
-    states = [await runtime.store.read(server.state_key, ServerState) for server in servers]
-    reports = await asyncio.gather(*map(survey, servers, [turn.valves] * len(servers), states))
-    problems, store = await valve_problems(turn.valves, servers), runtime.store.backend.name
-    return chat_report(reports, store, problems, list(recent_faults.values()), time.time())
+async def _report_for(runtime: Runtime, turn: ChatTurn, servers: list[Server], asked: StatusRequest) -> str:
+    shows_a_page = turn.emit is not None and not asked.as_json
+    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if shows_a_page else HOUR_SECONDS)
+    report = await full_report(servers, turn.valves, runtime.store, seconds)
+    if asked.as_json:
+        return json.dumps(await asyncio.to_thread(report_as_json, report))
+    if shows_a_page:
+        with failing_open("cannot draw the status page, so there is only its text"):
+            await turn.show_page(await asyncio.to_thread(status_page, report))
+    return chat_report(report, with_history=asked.seconds is not None)
 
 
 class ValveWatch:

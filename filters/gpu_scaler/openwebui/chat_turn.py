@@ -29,6 +29,8 @@ class ChatOptions:
     options: Mapping[str, Any]
     # Whether the chat itself has gone to Ollama.
     sent: bool = False
+    # The filter answers the message itself.
+    needs_no_model: bool = False
 
 
 @dataclass(kw_only=True)
@@ -78,6 +80,10 @@ class ChatTurn:
                 await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
                 await save_error(self.chat_id, self.message_id, error)
 
+    async def show_page(self, html: str) -> None:
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "embeds", "data": {"embeds": [html], "replace": True}}))
+
     async def show_in_place_of_a_reply(self, text: str) -> None:
         if self.emit:
             await asyncio.shield(self.emit({"type": "replace", "data": {"content": text}}))
@@ -90,13 +96,17 @@ class RecentChats:
         self._latest: dict[str, dict[str, ChatOptions]] = {}
 
     def add(self, conversation: str, options: ChatOptions) -> None:
-        self._latest[conversation] = self._latest.pop(conversation, {}) | {options.base_model: options}
+        earlier = {model: each for model, each in self._latest.pop(conversation, {}).items() if not each.needs_no_model}
+        self._latest[conversation] = earlier | {options.base_model: options}
         if len(self._latest) > _MAX_CHATS:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
         recent_chats = self._latest.get(conversation, {}).values()
         return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+
+    def needs_no_model(self, conversation: str) -> bool:
+        return any(options.needs_no_model for options in self._latest.get(conversation, {}).values())
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""

@@ -88,6 +88,7 @@ class Filter:
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
             turn.report = await answer_to_an_admin(await self._runtime(), body, turn, __request__)
+            chat_options.needs_no_model = bool(turn.report)
             if not (turn.report or is_wrapped):
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:

@@ -87,6 +87,13 @@ def request_seconds() -> float | None:
     return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
 
 
+def meter() -> Any:
+    """Open WebUI sets the global provider if ENABLE_OTEL and ENABLE_OTEL_METRICS are on."""
+    from opentelemetry import metrics
+
+    return metrics.get_meter("gpu_scaler")
+
+
 def http_error(status: int, detail: str) -> Exception:
     from fastapi import HTTPException
 

@@ -11,7 +11,7 @@ from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.generators.automatic1111 import Automatic1111
 from gpu_scaler.generators.comfyui import ComfyUI
 from gpu_scaler.generators.generator import Generator
-from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on
+from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on, meter
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.service.runtime import Connected, Host
 
@@ -54,4 +54,4 @@ async def _generators(http: httpx.AsyncClient) -> Sequence[Generator]:
     return list({generator.key: generator for generator in found if generator}.values())
 
 
-OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators)
+OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators, meter)

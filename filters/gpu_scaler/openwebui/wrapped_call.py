@@ -27,15 +27,33 @@ from gpu_scaler.service.runtime import Runtime
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
 # A prompt's length is guessed from the payload's, which pictures swell.
 _MOST_PROMPT_TOKENS = 32_000
+_NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
 
 
-async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+def _conversation_of(call: Call, turn: ChatTurn | None) -> str:
     user_id = getattr(call.arguments.get("user"), "id", "")
-    conversation = turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
+    return turn.conversation if turn else conversation_of(user_id, call.metadata.get("chat_id"))
+
+
+async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> str:
+    """For a message that the filter answers itself, and for that message's title and tags. Otherwise empty."""
+    if call.route != CHAT:
+        return ""
+    if turn and turn.report:
+        turn.chat_options.sent |= not call.is_task
+        return _NOTHING_TO_ADD if call.is_task else turn.report
+    if turn or not (call.is_task and call.metadata.get("user_message_id")):
+        return ""
+    await recent_chats.wait_for_chat(conversation := _conversation_of(call, None))
+    return _NOTHING_TO_ADD if recent_chats.needs_no_model(conversation) else ""
+
+
+def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+    conversation = _conversation_of(call, turn)
     if call.route.embeds:
         return Origin(conversation=conversation, is_chat=False, role=Role.EMBEDDING)
     if call.is_task:
-        return await _task_origin(call, conversation, turn, recent_chats)
+        return _task_origin(call, conversation, turn, recent_chats)
     if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
         return Origin(conversation=conversation, is_chat=False)
     # Only now are the model's saved options among them.
@@ -43,9 +61,7 @@ async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChat
     return turn.origin
 
 
-async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
-    if not turn and call.metadata.get("user_message_id"):
-        await recent_chats.wait_for_chat(conversation)
+def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
@@ -60,14 +76,13 @@ async def intercept(
     recent_chats: RecentChats,
     pick: Pick | None,
 ) -> Any:
-    if turn and turn.report and not call.is_task and call.route == CHAT:
-        turn.chat_options.sent = True
-        return _answer(call, turn.report)
+    if text := await _own_answer(call, turn, recent_chats):
+        return _answer(call, text)
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
-            await _origin_of(call, turn, recent_chats),
+            _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )

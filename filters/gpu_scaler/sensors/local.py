@@ -1,6 +1,7 @@
 """This machine's cards, whoever made them. These calls block."""
 
 import threading
+from collections.abc import Mapping
 
 from gpu_scaler.domain.reading import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
@@ -25,6 +26,10 @@ class LocalSensor:
             if cards := self._amd.read():
                 return cards
             raise
+
+    def programs(self) -> Mapping[str, Mapping[str, int]]:
+        with self._one_at_a_time:
+            return self._nvidia.programs()
 
     def close(self) -> None:
         with self._one_at_a_time:

@@ -1,7 +1,10 @@
 """NVIDIA cards, through NVML. These calls block."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PureWindowsPath
 
 from gpu_scaler.domain.reading import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
@@ -29,6 +32,17 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
+    def programs(self) -> dict[str, Counter[str]]:
+        """By card, what each program holds, as far as the driver tells. An old one lacks these calls."""
+        found: dict[str, Counter[str]] = {}
+        if not (nvml := self._nvml):
+            return found
+        with suppress(NvmlError, AttributeError):
+            for index in range(nvml.device_count()):
+                device = nvml.device(index)
+                found[nvml.uuid(device)] = _programs_on(nvml, device)
+        return found
+
     def close(self) -> None:
         nvml, self._nvml = self._nvml, None
         if nvml:
@@ -52,6 +66,15 @@ class NvidiaSensor:
         total, free = nvml.total_and_free_bytes(device)
         if total:
             yield Card(nvml.uuid(device), index, nvml.name(device), total, free, self._spills)
+
+
+def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:
+    held: Counter[str] = Counter()
+    for pid, size_bytes in nvml.processes(device).items():
+        with suppress(NvmlError):
+            # Some programs put their arguments into their name, and those may hold anything.
+            held[PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
+    return held
 
 
 def _started_nvml() -> Nvml | None:

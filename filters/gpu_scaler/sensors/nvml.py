@@ -9,7 +9,9 @@ import sys
 from enum import IntEnum
 
 NvmlHandle = ctypes.c_void_p
-_TEXT_BYTES = 96
+_TEXT_BYTES, _PATH_BYTES, _MOST_PROCESSES = 96, 1024, 512
+# Windows and WSL do not tell what a process holds.
+_NOT_AVAILABLE = 2**64 - 1
 # NVML counts its starts, and lets go of the driver only after as many shutdowns.
 _MOST_STARTS = 1000
 
@@ -30,6 +32,10 @@ class NvmlError(Exception):
 
 class _NvmlMemory(ctypes.Structure):
     _fields_ = (("total", ctypes.c_ulonglong), ("free", ctypes.c_ulonglong), ("used", ctypes.c_ulonglong))
+
+
+class _NvmlProcess(ctypes.Structure):
+    _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
 
 
 class Nvml:
@@ -81,6 +87,19 @@ class Nvml:
     def total_and_free_bytes(self, device: NvmlHandle) -> tuple[int, int]:
         self._call("nvmlDeviceGetMemoryInfo", device, ctypes.byref(memory := _NvmlMemory()))
         return memory.total, memory.free
+
+    def processes(self, device: NvmlHandle) -> dict[int, int]:
+        """Process id -> bytes. A game is in the graphics list, and a process can be in both."""
+        held: dict[int, int] = {}
+        for kind in ("Compute", "Graphics"):
+            rows, count = (_NvmlProcess * _MOST_PROCESSES)(), ctypes.c_uint(_MOST_PROCESSES)
+            self._call(f"nvmlDeviceGet{kind}RunningProcesses_v3", device, ctypes.byref(count), rows)
+            held |= {row.pid: row.used for row in rows[: count.value] if row.used != _NOT_AVAILABLE}
+        return held
+
+    def process_path(self, pid: int) -> str:
+        self._call("nvmlSystemGetProcessName", pid, text := ctypes.create_string_buffer(_PATH_BYTES), _PATH_BYTES)
+        return text.value.decode(errors="replace")
 
     def mig_instances(self, device: NvmlHandle) -> dict[int, NvmlHandle] | None:
         """By index. None for a card that is not in MIG mode."""

@@ -79,6 +79,9 @@ class Executor:
     async def look(self, steady: bool = False) -> None:
         self.observation = replace(await self.server.look(self.request.model, steady), stayed=self._evicted)
 
+    async def glance(self) -> None:
+        self.observation = await self.server.glance(self.request.model)
+
     async def view(self) -> ModelView:
         """On a copy of the state, for work that is too slow to be done within an update."""
         state = await self._store.read(self.server.state_key, ServerState)
@@ -105,6 +108,7 @@ class Executor:
         return records
 
     async def _print(self, record: Record) -> None:
+        self.server.journal.note(self.request.model, record)
         if record.audience is Audience.NOBODY:
             return
         if record.audience is not Audience.USER:

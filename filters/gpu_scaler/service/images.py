@@ -1,6 +1,7 @@
 """Taking turns on the card with an image generator."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -33,17 +34,17 @@ _LEAVE_ALONE_SECONDS = 60
 FindGenerators = Callable[[], Awaitable[Sequence[Generator]]]
 
 
-def shares_a_machine(generator: Generator, server: Server, valves: AdminValves) -> bool:
+def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves) -> bool:
     if stated := valves.typed.image_server:
-        return stated == server.key
-    same_host = urlsplit(generator.key).hostname == urlsplit(server.key).hostname
-    return same_host or (is_this_machine(generator.key) and is_this_machine(server.key))
+        return stated == server_key
+    same_host = urlsplit(generator.key).hostname == urlsplit(server_key).hostname
+    return same_host or (is_this_machine(generator.key) and is_this_machine(server_key))
 
 
 class ImageJob:
     def __init__(self, generator: Generator, valves: AdminValves, servers: Sequence[Server], store: Store) -> None:
         self._generator, self._store, self._owner = generator, store, f"image {uuid.uuid4().hex[:12]}"
-        beside = (server for server in servers if shares_a_machine(generator, server, valves))
+        beside = (server for server in servers if shares_a_machine(generator, server.key, valves))
         self._executors = [for_the_cards(self._owner, valves, server, store) for server in beside]
         self._before: GeneratorMemory | None = None
         self._need_bytes = 0
@@ -149,8 +150,17 @@ class IdleGenerators:
             return
         for generator in await self._find():
             is_rested = time.monotonic() >= self._rests_until.get(generator.key, 0)
-            if is_rested and shares_a_machine(generator, executor.server, valves):
+            if is_rested and shares_a_machine(generator, executor.server.key, valves):
                 await self._ask(generator, executor)
+
+    async def held_bytes_beside(self, server_key: str, valves: AdminValves) -> int:
+        """For the history. A generator that is not running is usual, and holds nothing."""
+        held_bytes = 0
+        with contextlib.suppress(Exception):
+            for generator in await self._find() if self._find and valves.share_gpu else ():
+                if shares_a_machine(generator, server_key, valves):
+                    held_bytes += (await generator.memory()).held_bytes
+        return held_bytes
 
     async def _ask(self, generator: Generator, executor: Executor) -> None:
         is_in_order = False

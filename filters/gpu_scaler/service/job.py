@@ -18,7 +18,7 @@ from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.domain.options import layer_ceiling, reloading_options, runner_options
 from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Audience, Followed, GaveUp, Taught
+from gpu_scaler.domain.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
 from gpu_scaler.domain.request import Request, Role
 from gpu_scaler.domain.state import Placement
 from gpu_scaler.domain.valves import AdminValves
@@ -91,6 +91,9 @@ class Job:
             role=origin.role,
         )
         self._attach(server, self._request.model)
+        # None once the first words have come.
+        self._waiting_since: float | None = time.monotonic()
+        self._has_been_retried = False
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -134,7 +137,7 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
-        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.look()]))
+        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.glance()]))
         self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
@@ -189,10 +192,17 @@ class Job:
     async def started(self) -> None:
         """The first words have come."""
         with failing_open("cannot record a load"):
-            if self.placement and self.placement.settled_at is None:
+            has_loaded = self.placement is not None and self.placement.settled_at is None
+            if self._waiting_since is not None:
+                self._note(Waited(time.monotonic() - self._waiting_since, has_loaded))
+                self._waiting_since = None
+            if self.placement and has_loaded:
                 await self._measure(self.placement)
             if self.placement:
                 await self._explain(self.placement)
+
+    def _note(self, record: Record) -> None:
+        self.server.journal.note(self._executor.request.model, record)
 
     async def _measure(self, placement: Placement) -> None:
         executor = self._executor
@@ -228,6 +238,20 @@ class Job:
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
+        journal, model, is_retried = self.server.journal, self._executor.request.model, True
+        try:
+            await self._recover_from(failure)
+        except UpstreamError:
+            is_retried = False
+            raise
+        finally:
+            self._has_been_retried |= is_retried
+            if failure.status >= 500:
+                journal.note(
+                    model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
+                )
+
+    async def _recover_from(self, failure: Failure) -> None:
         while True:
             try:
                 with failing_open("cannot plan a retry", unless=UpstreamError):
@@ -298,5 +322,7 @@ class Job:
                 await executor.play(Released(request.id))
                 return
             records = await executor.play(Finished(request, self.placement, last_line.timing))
+            tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)
+            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)

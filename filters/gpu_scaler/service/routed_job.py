@@ -85,11 +85,11 @@ class RoutedJob(Job):
         await super().started()
         self._weights = self.model.digest if self._weights is None else self._weights
 
-    async def retry(self, failure: Failure) -> None:
+    async def _recover_from(self, failure: Failure) -> None:
         while True:
             if not await self._has_moved_after(failure):
                 try:
-                    return await super().retry(failure)
+                    return await super()._recover_from(failure)
                 except UpstreamError as error:
                     if not await self._has_moved_after(error.failure, is_last_resort=True):
                         raise

@@ -13,8 +13,9 @@ from typing import Any
 import httpx
 
 from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.sources import Source
+from gpu_scaler.domain.sources import LOCAL, Source
 from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.faults import failing_open
 from gpu_scaler.generators.generator import Generator
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
@@ -24,14 +25,17 @@ from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.images import IdleGenerators
 from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.journal import Journal
 from gpu_scaler.service.keeper import Deployment, Keepers
+from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import Server
+from gpu_scaler.service.server import LastListing, Server
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.transitions.holders import Programs
 from gpu_scaler.transport import async_client
 
 # httpx logs every call with its whole address, password included, and ours are many.
@@ -66,6 +70,8 @@ class Host:
     # The saved valves and the connections. None once the function is switched off or deleted.
     settings: Callable[[], Awaitable[tuple[AdminValves, Sequence[Connected]] | None]]
     generators: Callable[[httpx.AsyncClient], Awaitable[Sequence[Generator]]]
+    # OpenTelemetry's.
+    meter: Callable[[], Any] | None = None
 
 
 class Runtime:
@@ -79,8 +85,11 @@ class Runtime:
         generators = IdleGenerators(partial(host.generators, http) if host else None)
         self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
         self.scout = Scout(self.store, self.deployment if host else None)
-        self._catalogs: dict[str, Catalog] = {}
+        self._known: dict[str, tuple[Catalog, Journal, LastListing]] = {}
         self._samplers: dict[Source, Sampler] = {}
+        self._metrics = None
+        with failing_open("there are no metrics"):
+            self._metrics = Metrics(host.meter()) if host and host.meter else None
 
     @staticmethod
     async def start(
@@ -101,7 +110,15 @@ class Runtime:
             self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
         vram_bytes = source.vram_bytes or typed.vram_bytes
         client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
-        return Server(key, client, self._catalogs.setdefault(key, Catalog()), self._samplers.get(source), vram_bytes)
+        if key not in self._known:
+            self._known[key] = Catalog(), Journal(key, self.store, self._metrics), LastListing()
+        catalog, journal, last_listing = self._known[key]
+        journal.other_holders = partial(self._other_holders, valves, key, source)
+        return Server(key, client, catalog, self._samplers.get(source), vram_bytes, journal, last_listing)
+
+    async def _other_holders(self, valves: AdminValves, key: str, source: Source) -> tuple[int, Programs]:
+        programs = await asyncio.to_thread(self._local_sensor.programs) if source.sensor == LOCAL else {}
+        return await self._shared.generators.held_bytes_beside(key, valves), programs
 
     def job(
         self,
@@ -136,6 +153,8 @@ class Runtime:
         self.scout.stop()
         logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
+        for _, journal, _ in self._known.values():
+            journal.stop()
         for sampler in self._samplers.values():
             sampler.stop()
         # In a thread, since the driver may be slow to let go.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.domain.report import Problem
 from gpu_scaler.domain.sources import LOCAL
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.service.server import Server
@@ -51,3 +52,17 @@ async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list
     """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
     unknown_servers = [*await _source_problems(valves, servers), *_unknown_preferences(valves, servers)]
     return [*valves.typed.problems, *unknown_servers, *await _missing_pins(valves, servers)]
+
+
+def what_is_switched_off(valves: AdminValves) -> list[Problem]:
+    switches = (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    )
+    return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]

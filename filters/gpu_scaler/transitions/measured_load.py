@@ -5,6 +5,7 @@ from gpu_scaler.domain.memory import Memory
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.reading import Reading
+from gpu_scaler.domain.records import Settled
 from gpu_scaler.domain.sizing import Sizing
 from gpu_scaler.domain.state import Calibration, ModelState, Placement
 from gpu_scaler.policy.other_programs import baseline_beside
@@ -24,7 +25,8 @@ def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     if not (event.measurement and view.resident and placement.settled_at is None):
         return Outcome(placement=placement if placement.settled_at else None)
     _settle(view, placement, view.resident, event.measurement)
-    return Outcome((*sampling_for(view, placement), *pin_care_after_load(view, placement)), placement=placement)
+    effects = (*sampling_for(view, placement), *pin_care_after_load(view, placement))
+    return Outcome(effects, (Settled(placement),), placement)
 
 
 def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:

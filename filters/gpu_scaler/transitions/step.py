@@ -29,8 +29,9 @@ from gpu_scaler.domain.events import (
 )
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Decided, Noted, Record, SentAway
+from gpu_scaler.domain.records import Audience, Decided, Noted, Record, SentAway, SetAside
 from gpu_scaler.domain.state import Note, ServerState
+from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.claims import claim_memory
@@ -61,8 +62,9 @@ def step(server: ServerState, observation: Observation, event: Event, now: float
     """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
     follow_the_clock(server, now)
     if isinstance(event, ServerEvent):
+        records = _news_of(server, event)
         _server_step(server, observation, event, now)
-        return Outcome()
+        return Outcome(records=records)
     expire(server, now)
     outcome, model = _request_step(server, observation, event, now), event.request.model or THE_CARDS
     records = tuple(record for record in outcome.records if not _is_seen_again(server, model, record))
@@ -70,6 +72,12 @@ def step(server: ServerState, observation: Observation, event: Event, now: float
         if record.audience is Audience.HISTORY:
             server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=model, text=str(record))]
     return replace(outcome, records=records)
+
+
+def _news_of(server: ServerState, event: ServerEvent) -> tuple[Record, ...]:
+    if isinstance(event, Claimed) and event.size_bytes and event.owner not in server.claims:
+        return (SetAside(claim_reason(event.purpose)),)
+    return ()
 
 
 def _request_step(

@@ -1,0 +1,77 @@
+"""gpu-scaler status: what is seen from here, and what Open WebUI sees."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+from gpu_scaler.cli.checks import Servers
+from gpu_scaler.cli.display import plain_console
+from gpu_scaler.cli.making_room import Orders
+from gpu_scaler.domain.report import ServerReport
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.page.text import printable, report_lines, server_as_json
+from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.status_report import survey
+from gpu_scaler.store import MemoryBackend
+from vram_estimator.units import InputError
+
+_WATCH_SECONDS = 2
+_TEXT_START = "**GPU Scaler**\n```text\n"
+
+
+def _from_here(reports: list[ServerReport]) -> str:
+    faults = [text for _, text in recent_faults.values() if text.startswith("no reading")]
+    lines = [line for report in reports for line in report_lines(report, time.time())]
+    return "\n".join(lines + ([] if all(report.cards for report in reports) else faults))
+
+
+def _asked(orders: Orders, flags: str, start: str) -> str:
+    answer = orders.ask(f"status{flags}", (start,), needs="def full_report")
+    if start not in answer:
+        raise InputError("the filter did not answer; see Open WebUI's log")
+    return answer[answer.index(start) :]
+
+
+def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> str:
+    if not orders:
+        return _from_here(reports)
+    try:
+        theirs = _asked(orders, flags, _TEXT_START).removeprefix(_TEXT_START).rstrip("`\n")
+    except InputError as error:
+        theirs = f"Not known: {error}"
+    return "\n".join([_from_here(reports), "", "As Open WebUI sees it", *map(printable, theirs.splitlines())])
+
+
+def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
+    found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
+    try:
+        return found | ({"open_webui": json.loads(_asked(orders, f"{flags} --json", '{"at"'))} if orders else {})
+    except InputError as error:
+        return found | {"error": str(error)}
+
+
+async def show_status(
+    valves: AdminValves,
+    servers: Servers,
+    orders: Orders | None,
+    since_seconds: float | None,
+    watches: bool,
+    as_json: bool,
+) -> bool:
+    """Whether a server does not answer."""
+    log.disabled, runtime = True, await Runtime.start(MemoryBackend())
+    flags = f" --since {since_seconds:.0f}s" if since_seconds else ""
+    async with runtime.http:
+        while True:
+            surveys = (survey(runtime.server(valves, *item), valves, ServerState()) for item in servers.items())
+            reports = await asyncio.gather(*surveys)
+            shown = await asyncio.to_thread(_as_json if as_json else _as_text, reports, orders, flags)
+            if watches and not as_json:
+                plain_console().clear()
+            print(json.dumps(shown) if as_json else shown, flush=True)
+            if not watches:
+                return any(report.error for report in reports)
+            await asyncio.sleep(_WATCH_SECONDS)

@@ -1,0 +1,1 @@
+"""The status report as a page, as text and as JSON. No I/O."""

@@ -1,0 +1,146 @@
+"""Writes a server's history. A request only leaves a note here, and the store is written in the background."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+
+from gpu_scaler.domain.journal import (
+    CRASH,
+    DECISION,
+    HAND_OVER,
+    HOURS_KEPT,
+    LOAD,
+    Entry,
+    Hour,
+    Rate,
+    Snapshot,
+    hour_of,
+)
+from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.faults import failing_open
+from gpu_scaler.service.metrics import Metrics
+from gpu_scaler.store import Store
+from gpu_scaler.transitions.holders import Programs, snapshot_of
+from gpu_scaler.transitions.journal import add_to_hour
+from vram_estimator.units import MIB
+
+_WRITE_SECONDS = 5
+# A snapshot is taken this often while nothing changes, and at most this often while something does.
+_UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
+_CHANGE_BYTES = 256 * MIB
+_TEXT_CHARACTERS = 300
+_KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
+
+# What the image generator holds, and what programs the sensor can name.
+OtherHolders = Callable[[], Awaitable[tuple[int, Programs]]]
+
+
+def _has_changed(earlier: Observation, later: Observation) -> bool:
+    def models(observation: Observation) -> set[tuple[str, int]]:
+        return {(row.name, row.vram_bytes) for row in observation.residents}
+
+    def free_bytes(observation: Observation) -> int:
+        return sum(card.free_bytes for card in observation.reading or ())
+
+    return models(earlier) != models(later) or abs(free_bytes(earlier) - free_bytes(later)) >= _CHANGE_BYTES
+
+
+def _rate_of(model: str, reply: Replied) -> Rate:
+    layers, total_layers = reply.placement.layers, reply.placement.total_layers
+    return Rate(
+        model=model,
+        layers=layers,
+        total_layers=total_layers,
+        replies=1,
+        tokens=reply.tokens,
+        seconds=reply.writing_seconds,
+    )
+
+
+class Journal:
+    def __init__(self, server_key: str, store: Store, metrics: Metrics | None) -> None:
+        self._server_key, self._store, self._metrics = server_key, store, metrics
+        self.other_holders: OtherHolders | None = None
+        self._unwritten: dict[int, Hour] = {}
+        self._last_seen = Observation(at=0)
+        self._latest: Snapshot | None = None
+        self._taking: asyncio.Task[None] | None = None
+        self._writing: asyncio.Task[None] | None = None
+        self._is_stopped = False
+
+    def _key(self, hour: int) -> str:
+        return f"history {self._server_key} {hour % HOURS_KEPT}"
+
+    def _news_at(self, at: float) -> Hour:
+        if not self._is_stopped and (not self._writing or self._writing.done()):
+            self._writing = _in_the_background(self._keep_writing())
+        number = hour_of(at)
+        return self._unwritten.get(number) or self._unwritten.setdefault(number, Hour(number=number))
+
+    def note(self, model: str, record: Record) -> None:
+        with failing_open("cannot keep the history"):
+            now = time.time()
+            if kind := _KIND_OF.get(type(record), DECISION if record.audience is Audience.HISTORY else ""):
+                entry = Entry(at=round(now, 1), kind=kind, model=model, text=str(record)[:_TEXT_CHARACTERS])
+                self._news_at(now).entries.append(entry)
+            if isinstance(record, Replied) and record.tokens and record.placement.is_sized:
+                self._news_at(now).rates.append(_rate_of(model, record))
+            if self._metrics:
+                self._metrics.count(self._server_key, model, record)
+
+    def see(self, observation: Observation) -> None:
+        seconds = abs(observation.at - self._last_seen.at)
+        is_due = seconds >= _UNCHANGED_SECONDS or (
+            seconds >= _CHANGING_SECONDS and _has_changed(self._last_seen, observation)
+        )
+        if is_due and not self._is_stopped and (not self._taking or self._taking.done()):
+            self._last_seen, self._taking = observation, _in_the_background(self._take_snapshot(observation))
+
+    async def _take_snapshot(self, observation: Observation) -> None:
+        with failing_open("cannot keep the history"):
+            others = await self.other_holders() if self.other_holders else (0, {})
+            state = await self._store.read(f"server {self._server_key}", ServerState)
+            self._latest = snapshot_of(state, observation, *others)
+            self._news_at(observation.at).snapshots.append(self._latest)
+
+    async def _keep_writing(self) -> None:
+        """Until there is no news, and the latest snapshot is too old to stand for the present."""
+        while True:
+            await asyncio.sleep(_WRITE_SECONDS)
+            await self._write()
+            latest = self._latest
+            if not (latest and abs(time.time() - latest.at) < 2 * _UNCHANGED_SECONDS):
+                if not self._unwritten:
+                    return
+            elif self._metrics:
+                self._metrics.show(self._server_key, latest)
+
+    async def _write(self) -> None:
+        unwritten, self._unwritten = self._unwritten, {}
+        with failing_open("cannot write the history"):
+            for number, news in unwritten.items():
+                await self._store.update(self._key(number), Hour, partial(add_to_hour, news=news))
+
+    async def since(self, start: float) -> list[Hour]:
+        """The hours that have anything, oldest first. The first may begin before `start`."""
+        if self._taking:
+            await asyncio.wait([self._taking])
+        await self._write()
+        last = hour_of(time.time())
+        numbers = range(max(hour_of(start), last - HOURS_KEPT + 1), last + 1)
+        return [
+            hour for number in numbers if (hour := await self._store.read(self._key(number), Hour)).number == number
+        ]
+
+    def stop(self) -> None:
+        """What has been noted is still written."""
+        self._is_stopped, self._latest = True, None
+
+
+def _in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task outlives the request, and must not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())

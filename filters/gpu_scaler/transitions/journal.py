@@ -1,0 +1,49 @@
+"""Keeping an hour of history within its bounds."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from gpu_scaler.domain.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
+
+
+def add_to_hour(stored: Hour, news: Hour) -> None:
+    if stored.number != news.number:
+        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
+    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
+    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
+
+
+def used_mib(snapshot: Snapshot) -> int:
+    return sum(card.used_mib for card in snapshot.cards)
+
+
+def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
+    while len(snapshots) > MAX_SNAPSHOTS:
+        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
+        first = gaps.index(min(gaps))
+        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
+    return snapshots
+
+
+def _condensed(entries: Sequence[Entry]) -> list[Entry]:
+    if len(entries) <= MAX_ENTRIES:
+        return list(entries)
+    joined: dict[tuple[str, str, str], Entry] = {}
+    for entry in entries:
+        earlier = joined.get(key := (entry.kind, entry.model, entry.text))
+        joined[key] = entry.model_copy(update={"times": entry.times + (earlier.times if earlier else 0)})
+    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
+    kept = sorted(joined.values(), key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
+    return sorted(kept, key=lambda entry: entry.at)
+
+
+def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
+    sums: dict[tuple[str, int, int], Rate] = {}
+    for rate in rates:
+        key = rate.model, -rate.layers, rate.total_layers
+        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
+        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
+        total.seconds = round(total.seconds + rate.seconds, 4)
+    return [sums[key] for key in sorted(sums)]

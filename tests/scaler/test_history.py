@@ -1,0 +1,151 @@
+"""The week of history, and the page that shows it."""
+
+import random
+import re
+import time
+from html.parser import HTMLParser
+
+import pytest
+
+from gpu_scaler.domain.journal import (
+    CRASH,
+    HOUR_SECONDS,
+    HOURS_KEPT,
+    LOAD,
+    MAX_ENTRIES,
+    MAX_SNAPSHOTS,
+    CardUse,
+    Entry,
+    Hour,
+    Rate,
+    Snapshot,
+)
+from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.orders import StatusRequest, is_a_status_request, parse_status_request
+from gpu_scaler.domain.reading import Card
+from gpu_scaler.domain.records import Noted
+from gpu_scaler.domain.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.domain.state import ServerState
+from gpu_scaler.page.page import status_page
+from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.status_report import full_report
+from gpu_scaler.store import MemoryBackend, Store
+from gpu_scaler.transitions.holders import snapshot_of
+from gpu_scaler.transitions.journal import add_to_hour
+from rig.card import GIB, MIB
+from rig.fleet import paced_servers
+from rig.service import service_for
+
+HOSTILE = '"><script>alert(1)</script><img src=//example.com>'
+
+
+def snapshot(at, mib=1000, name="m"):
+    card = CardUse(index="0", total_mib=8192, models_mib={name: mib}, programs_mib={name: 500}, unnamed_mib=300)
+    return Snapshot(at=at, cards=[card], on_gpu={name: 100})
+
+
+def test_a_crowded_hour_keeps_its_peak_its_crash_and_its_counts():
+    hour, rng = Hour(), random.Random(1)
+    add_to_hour(hour, Hour(snapshots=[snapshot(0.5, 7000)], entries=[Entry(at=0, kind=CRASH, model="m", text="lost")]))
+    for start in range(0, 3600, 60):
+        loads = [Entry(at=start + n, kind=LOAD, model=f"m{n % 2}", text="Loaded") for n in range(60)]
+        add_to_hour(
+            hour, Hour(snapshots=[snapshot(start + n, rng.randrange(5000)) for n in range(0, 60, 3)], entries=loads)
+        )
+    assert len(hour.snapshots) == MAX_SNAPSHOTS and max(s.cards[0].models_mib["m"] for s in hour.snapshots) == 7000
+    assert len(hour.entries) <= MAX_ENTRIES and hour.entries[0].kind == CRASH
+    assert sum(entry.times for entry in hour.entries) == 3601
+
+
+async def test_a_week_is_kept_and_no_more(monkeypatch):
+    store, start = Store(MemoryBackend()), time.time()
+    journal = Journal("server", store, None)
+    for hour in range(HOURS_KEPT + 30):
+        monkeypatch.setattr(time, "time", lambda now=start + hour * HOUR_SECONDS: now)
+        journal.note("m", Noted(str(hour)))
+    hours = await journal.since(0)
+    assert [entry.text for hour in hours for entry in hour.entries] == [str(n) for n in range(30, HOURS_KEPT + 30)]
+    assert len(store.backend.texts) == HOURS_KEPT
+
+
+def test_a_cards_memory_is_dealt_out_among_its_holders():
+    reading = (Card("id", "0", "GPU", 12 * GIB, GIB),)
+    observation = Observation(at=1, residents=[Resident("m", "", 4 * GIB, 2 * GIB)], reading=reading)
+    programs = {"id": {"ollama.exe": 2 * GIB, "python3": 5 * GIB, "Game.exe": 3 * GIB, "tiny": MIB}}
+    found = snapshot_of(ServerState(), observation, 4 * GIB, programs)
+    (card,) = found.cards
+    assert (card.models_mib, card.generator_mib, card.programs_mib) == ({"m": 2048}, 5120, {"Game.exe": 3072})
+    assert (card.unnamed_mib, found.on_gpu) == (1024, {"m": 50})
+
+
+async def test_the_speed_is_kept_for_each_placement(tmp_path):
+    with paced_servers(tmp_path, 1) as (ollama,):
+        async with service_for(ollama.url, ollama.exporter) as service:
+            await service.ask("count 1 5")
+            ollama.card.fill()
+            await service.ask("count 1 9"), await service.ask("count 1 9")
+            await service.until_leases(0)
+            (server,) = (await full_report([service.server], service.valves, service.runtime.store, 60)).servers
+    assert [(rate.layers, rate.replies, rate.tokens) for rate in server.rates] == [
+        (17, 1, 5),
+        (ollama.loaded.layers, 2, 18),
+    ]
+
+
+async def test_a_quiet_card_spares_the_list_of_models_and_any_change_does_not(tmp_path):
+    with paced_servers(tmp_path, 1) as (ollama,):
+        async with service_for(ollama.url, ollama.exporter) as service:
+            await service.ask()
+            looks = ollama.looks
+            assert (await service.ask()).whole and ollama.looks == looks
+            ollama.crash()
+            assert (await service.ask()).whole and ollama.looks > looks
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("gpu-scaler", StatusRequest()),
+        ("GPU Scaler status \u2014since 12 H", StatusRequest(12 * 3600)),
+        ("gpu-scaler status --json --since=7d ", StatusRequest(7 * 86400, True)),
+        ("gpu-scaler status is what I typed", None),
+    ],
+)
+def test_what_counts_as_asking_for_the_status(text, expected):
+    assert (parse_status_request(text) if is_a_status_request(text) else None) == expected
+
+
+class Tags(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.found = []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.found.append((tag, dict(attrs)))
+
+
+def report_of(name, days):
+    now = 1e9
+    times = range(int(now - days * 86400), int(now), 30)
+    server = ServerReport(
+        name,
+        name,
+        models=[LoadedModel(name, 3, 17, 4096, GIB, False)],
+        snapshots=[snapshot(at, at // 600 % 50 * 100, name) for at in times],
+        entries=[Entry(at=at, kind=CRASH, model=name, text=name) for at in times[::10]],
+        rates=[Rate(model=name, layers=3, total_layers=17, replies=1, tokens=50, seconds=4)],
+    )
+    return Report(now, times[0], [server], "SQLite", [name], [Problem(name, name)])
+
+
+def test_every_name_stays_text_and_nothing_is_loaded():
+    tags = Tags(html := status_page(report_of(HOSTILE, 0.01))).found
+    assert [tag for tag, _ in tags if tag in ("script", "img")] == ["script"]
+    assert not any({"src", "href"} & attributes.keys() for _, attributes in tags) and "<td>12.5</td>" in html
+
+
+def test_a_week_makes_a_small_page():
+    html = status_page(report_of("m", 7))
+    assert re.findall(r'<label for="(\w+)"', html) == ["Hour", "Day", "Week"] and len(html) < 100_000
