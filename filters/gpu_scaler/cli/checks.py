@@ -96,10 +96,16 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     servers = _connections(webui)
     if not servers:
         findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))
-    for unknown in valves.typed.sources.keys() - set(map(server_key, servers)):
-        remedy = f"Spell it as under Connections: {', '.join(map(server_key, servers))}"
-        findings.append(Finding("problem", f"GPU sources names {unknown}, which is not a connection", remedy))
-    return findings, valves, servers
+    return [*findings, *_unknown_addresses(valves, list(map(server_key, servers)))], valves, servers
+
+
+def _unknown_addresses(valves: AdminValves, known: list[str]) -> Iterator[Finding]:
+    named = [("GPU sources", (key,)) for key in valves.typed.sources]
+    named += [("Preferred servers", keys) for keys in valves.typed.preferred_servers]
+    for title, keys in named:
+        if set(keys).isdisjoint(known):
+            remedy = f"Spell it as under Connections: {', '.join(known)}"
+            yield Finding("problem", f"{title} names {keys[0]}, which is not a connection", remedy)
 
 
 async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
