@@ -7215,7 +7215,7 @@ class Limits:
 #                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 #                On a roomy card, the first retry is unchanged.
 # A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
-#                roomy card, memory is ruled out, and that one retry is all.
+#                roomy card, memory is ruled out, and that one retry is all. An only retry is on the CPU.
 # System memory  Never down. Lift the filter's own limit if there is one.
 
 
@@ -7268,7 +7268,8 @@ def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Propo
     )
     if not limits.room:
         return _with_no_reading(facts, limits, retry)
-    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+    can_spare_a_retry = valves.max_retries > 1
+    if can_spare_a_retry and _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
         return proposal
     return _by_the_reading(facts, limits, limits.room, retry)
 

@@ -87,3 +87,18 @@ def hollow_ollama(webui, ollama, tmp_path, hollow_models):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def short_titles(webui):
+    """A hollow model would write a title of 1000 tokens, which takes minutes on the CPU."""
+    names = []
+
+    def limit(name):
+        names.append(name)
+        webui.call("/api/v1/models/create", {"id": name, "name": name, "meta": {}, "params": hollow.SHORT_REPLY})
+        webui.models()
+
+    yield limit
+    for name in names:
+        webui.call("/api/v1/models/model/delete", {"id": name})

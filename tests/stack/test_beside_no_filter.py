@@ -25,13 +25,13 @@ def test_a_seeded_trace(webui, ollama, tmp_path, hollow_models, seed):
 @pytest.mark.slow
 def test_a_desktop_that_wavers_on_a_large_full_card_moves_nothing(hollow_ollama, page):
     server = hollow_ollama("llama-1b", total=24 * GIB)
-    say(page, "llama-1b")
+    say(page, "llama-1b", num_ctx=4096)
     steady = int(0.91 * 24 * GIB) - server.card.held
     server.unload()
     server.mark()
     for moved_mib in (0, 100, 20, 250, 60):
         server.card.set(other=steady + moved_mib * MIB)
-        assert say(page, "llama-1b") == []
+        assert say(page, "llama-1b", num_ctx=4096) == []
     assert (server.loads, server.layers) == ([-1], 17)
 
 
@@ -54,9 +54,10 @@ def test_a_small_model_does_not_push_out_a_large_pin(hollow_ollama, webui, page)
     assert (set(server.resident()), len(server.loads)) == ({"qwen3-14b:latest", "qwen3-1.7b:latest"}, 2)
 
 
-def test_a_message_and_its_title_both_wait_for_a_pin(hollow_ollama, webui, page):
+def test_a_message_and_its_title_both_wait_for_a_pin(hollow_ollama, short_titles, webui, page):
     server = hollow_ollama("llama-1b", "bert-large", total=1900 * MIB)
     webui.set_valves(pinned_models="bert-large")
+    short_titles("llama-1b:latest")
     chat = page.chat("llama-1b:latest", **hollow.SHORT_REPLY, num_ctx=16384)
     assert chat.ask("Hi", tasks=["title_generation"]).whole
     assert (set(server.resident()), len(server.loads)) == ({"bert-large:latest", "llama-1b:latest"}, 2)
