@@ -3,14 +3,16 @@
 GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
                On a roomy card, the first retry is unchanged.
-A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
-               roomy card, memory is ruled out, and that one retry is all. An only retry is on the CPU.
+A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. With
+               2 GiB to spare, memory is ruled out, and that one retry is all. An only retry is on the CPU.
 System memory  Never down. Lift the filter's own limit if there is one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpu_scaler.domain.ollama_errors import FailureKind
+from gpu_scaler.domain.reading import Card
 from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, FailedAttempt
@@ -22,7 +24,7 @@ from vram_estimator.units import MIB
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
 _LIFTED_PERCENT = 99
-_PLENTY_BYTES = 1536 * MIB
+_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _GIVE_UP = Proposal(Method.GIVE_UP)
 
 
@@ -70,26 +72,29 @@ def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Propo
     if not limits.room:
         return _with_no_reading(facts, limits, retry)
     can_spare_a_retry = valves.max_retries > 1
-    if can_spare_a_retry and _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+    if can_spare_a_retry and (proposal := _on_a_roomy_card(limits.room, attempt, retry)):
         return proposal
     return _by_the_reading(facts, limits, limits.room, retry)
 
 
-def _is_roomy(room: Room, retry: _Retry) -> bool:
-    """Whether so much is left beside the model that no usual computation could have run out of it."""
+def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
     layers, memory = retry.first_failed_layers, room.memory
     cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
-    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
-    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+    has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need)
+    return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
 
 
-def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+    if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
+        return None
     repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
     if attempt.kind is FailureKind.GPU_MEMORY:
         # Another program may have filled the card for a moment.
         return repeat if retry.is_first else None
-    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
-    return _GIVE_UP if was_repeated else repeat
+    if not (attempt.retry and retry.failed.strikes):
+        return repeat
+    # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
+    return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
 
 
 def _lift(limits: Limits, failed: Placement) -> Proposal:
