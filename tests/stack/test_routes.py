@@ -151,9 +151,10 @@ def task_model(webui):
     use("")
 
 
-def test_three_chats_with_titles_cost_two_loads(household, task_model, page):
+def test_three_chats_with_titles_cost_two_loads(household, task_model, short_titles, page):
     server = household("qwen3-14b", "qwen3-1.7b")
     task_model("qwen3-1.7b:latest")
+    short_titles("qwen3-1.7b:latest")
     for _ in range(3):
         assert page.chat("qwen3-14b:latest", **hollow.SHORT_REPLY).ask("Hi", tasks=["title_generation"]).whole
     assert (len(server.loads), server.recent_log.count('"/api/chat"')) == (2, 6) and server.is_whole("qwen3-14b")
