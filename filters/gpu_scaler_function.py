@@ -8852,14 +8852,19 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _note_footprint(view, placement, sizing, reading, measurement)
         placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
         view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
-    if placement.num_gpu is None and placement.neighbour_bytes:
-        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
-    placement.neighbour_bytes = view.neighbour_bytes
+    _note_displacement(view, placement, resident)
     if not placement.is_partial:
         view.state.sent_away_at = view.state.sent_away_until = 0
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):
         placement.reason, placement.announced = "", True
+
+
+def _note_displacement(view: ModelView, placement: Placement, resident: Resident) -> None:
+    """Whether Ollama pushed out more than this model's own size to load it."""
+    if placement.num_gpu is None and placement.neighbour_bytes:
+        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
+    placement.neighbour_bytes = view.neighbour_bytes
 
 
 def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:
@@ -9128,13 +9133,17 @@ def _takes_the_lead(server: ServerState, name: str, now: float) -> bool:
     return True
 
 
+def _last_moved_a_model_at(server: ServerState) -> float:
+    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
+    return max([server.handed_over_at, *placed_at])
+
+
 def _note_growth(cards: Cards, event: Watched) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
-    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
-    since = max(server.handed_over_at, *placed_at, 0)
+    since = _last_moved_a_model_at(server)
     free_lately = [sample for sample in event.free_lately if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
@@ -10525,10 +10534,15 @@ BringBack = Callable[[AdminValves, Server, str], Awaitable[None]]
 class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
-        self.woken = asyncio.Event()
+        self._woken, self._awake_until = asyncio.Event(), 0.0
         self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
+
+    def wake(self) -> None:
+        """For a while, since a request that has only just come shows neither in the state nor on the card."""
+        self._awake_until = time.monotonic() + _DOZE_SECONDS
+        self._woken.set()
 
     async def run(self) -> None:
         while True:
@@ -10544,12 +10558,12 @@ class _Keeper:
             await asyncio.sleep(_DOZE_SECONDS)
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
-        self._has_work_ahead |= self.woken.is_set()
-        self.woken.clear()
+        self._woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
         self._note_models(executor.observation)
-        if not (executor.observation.reading and (self._models or self._has_work_ahead)):
+        is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
+        if not (executor.observation.reading and is_needed):
             return await self._doze()
         records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
         self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
@@ -10568,7 +10582,7 @@ class _Keeper:
 
     async def _doze(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.woken.wait(), _DOZE_SECONDS)
+            await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
     async def _watch(self, server: Server) -> None:
@@ -10597,7 +10611,7 @@ class Keepers:
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
             # The task outlives the request, and must not keep the request's context alive.
             self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
-        self._running[server.key][0].woken.set()
+        self._running[server.key][0].wake()
 
     def stop(self) -> None:
         self._look_up = None

@@ -46,10 +46,15 @@ BringBack = Callable[[AdminValves, Server, str], Awaitable[None]]
 class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
-        self.woken = asyncio.Event()
+        self._woken, self._awake_until = asyncio.Event(), 0.0
         self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
+
+    def wake(self) -> None:
+        """For a while, since a request that has only just come shows neither in the state nor on the card."""
+        self._awake_until = time.monotonic() + _DOZE_SECONDS
+        self._woken.set()
 
     async def run(self) -> None:
         while True:
@@ -65,12 +70,12 @@ class _Keeper:
             await asyncio.sleep(_DOZE_SECONDS)
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
-        self._has_work_ahead |= self.woken.is_set()
-        self.woken.clear()
+        self._woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
         self._note_models(executor.observation)
-        if not (executor.observation.reading and (self._models or self._has_work_ahead)):
+        is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
+        if not (executor.observation.reading and is_needed):
             return await self._doze()
         records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
         self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
@@ -89,7 +94,7 @@ class _Keeper:
 
     async def _doze(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.woken.wait(), _DOZE_SECONDS)
+            await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
     async def _watch(self, server: Server) -> None:
@@ -118,7 +123,7 @@ class Keepers:
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
             # The task outlives the request, and must not keep the request's context alive.
             self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
-        self._running[server.key][0].woken.set()
+        self._running[server.key][0].wake()
 
     def stop(self) -> None:
         self._look_up = None

@@ -44,14 +44,19 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _note_footprint(view, placement, sizing, reading, measurement)
         placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
         view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
-    if placement.num_gpu is None and placement.neighbour_bytes:
-        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
-    placement.neighbour_bytes = view.neighbour_bytes
+    _note_displacement(view, placement, resident)
     if not placement.is_partial:
         view.state.sent_away_at = view.state.sent_away_until = 0
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):
         placement.reason, placement.announced = "", True
+
+
+def _note_displacement(view: ModelView, placement: Placement, resident: Resident) -> None:
+    """Whether Ollama pushed out more than this model's own size to load it."""
+    if placement.num_gpu is None and placement.neighbour_bytes:
+        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
+    placement.neighbour_bytes = view.neighbour_bytes
 
 
 def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:

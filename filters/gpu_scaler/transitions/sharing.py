@@ -73,13 +73,17 @@ def _takes_the_lead(server: ServerState, name: str, now: float) -> bool:
     return True
 
 
+def _last_moved_a_model_at(server: ServerState) -> float:
+    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
+    return max([server.handed_over_at, *placed_at])
+
+
 def _note_growth(cards: Cards, event: Watched) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
-    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
-    since = max(server.handed_over_at, *placed_at, 0)
+    since = _last_moved_a_model_at(server)
     free_lately = [sample for sample in event.free_lately if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
