@@ -208,6 +208,11 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
 _RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
 # A warning that real loads survive, and that Ollama may still copy into a later error.
 _HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
+# /api/embed gives status 400 to every error that is not the runner's own answer.
+_LOST_EMBEDDING = re.compile(
+    r"do embedding request|error reading embed response|health resp|unexpected server status"
+    r"|Post \\?\"http://127\.0\.0\.1:\d+/(?:de)?tokenize"
+)
 
 
 def classify(text: str) -> FailureKind:
@@ -216,8 +221,9 @@ def classify(text: str) -> FailureKind:
 
 
 def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says."""
-    return Failure(classify(str(text)) if status >= 500 else FailureKind.UNRELATED, str(text), status)
+    """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
+    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
+    return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
 
 
 class UpstreamError(Exception):
@@ -6498,6 +6504,8 @@ class Neighbour:
     busy: bool = False
     used_at: float = 0.0
     is_partial: bool = False
+    # With what it has in system memory.
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -6603,6 +6611,7 @@ def as_neighbour(
         busy=_is_busy(row, state, observation, now),
         used_at=max(state.used_at, used_by_others_at if used_by_others_at <= now else 0),
         is_partial=row.vram_bytes < row.size_bytes,
+        size_bytes=row.size_bytes,
     )
 
 
@@ -7631,7 +7640,9 @@ def _may_be_chance(room: Room, retry: _Retry) -> bool:
 
 
 def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
+    # An own fit with no layer still puts a buffer on the card, and can fail for that.
+    gains_layers = limits.prefers_own_fit and room.own_fit > 0
+    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit
 
 
 # ---- gpu_scaler/policy/hands_off.py ----------------------------------------------------------------------------------
@@ -7877,7 +7888,7 @@ def _larger_models_in_use(facts: Facts) -> list[Neighbour]:
     need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
     idle_before = facts.now - facts.valves.conversation_idle_seconds
     in_use = (other for other in facts.neighbours if other.busy or other.used_at > idle_before)
-    return [other for other in in_use if other.most_bytes > need_bytes]
+    return [other for other in in_use if max(other.most_bytes, other.size_bytes) > need_bytes]
 
 
 def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
@@ -7886,7 +7897,10 @@ def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
         return None
     if limits.room:
         return _in_what_is_left(limits, limits.room)
-    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in larger)
+    # A model may be on the CPU because its user wants it there, which says nothing of the card.
+    if not (on_the_gpu := [other for other in larger if other.most_bytes]):
+        return None
+    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in on_the_gpu)
     return _on_the_cpu(_SMALL_WAY_REASON) if is_known_not_to_fit or _overfills_the_stated_size(facts) else None
 
 
@@ -9509,9 +9523,9 @@ class Executor:
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
 
     async def _probe(self, effect: Prepare) -> Load | None:
-        placement = effect.placement
+        placement, embeds = effect.placement, self.observation.model.embeds
         try:
-            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1})
+            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1}, embeds=embeds)
         except UpstreamError as error:
             if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
                 raise
@@ -10233,7 +10247,7 @@ class Job:
 
 
 _MAX_CHATS = 2000
-_TITLE_PATIENCE_SECONDS = 5.0
+_TITLE_PATIENCE_SECONDS, _PLACING_PATIENCE_SECONDS = 5.0, 30.0
 
 
 def conversation_of(user_id: object, chat_id: object) -> str:
@@ -10249,6 +10263,8 @@ class ChatOptions:
     options: Mapping[str, Any]
     # Whether the chat itself has gone to Ollama.
     sent: bool = False
+    # Whether it has its place on the card.
+    placed: bool = False
 
 
 @dataclass(kw_only=True)
@@ -10315,16 +10331,28 @@ class RecentChats:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
-        recent_chats = self._latest.get(conversation, {}).values()
-        return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+        return next((options for options in self._of(conversation) if is_alias_of(options.base_model, model)), None)
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""
-        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            if any(options.sent for options in self._latest.get(conversation, {}).values()):
-                return
-            await asyncio.sleep(0.02)
+        await _until(lambda: any(chat.sent for chat in self._of(conversation)), _TITLE_PATIENCE_SECONDS)
+
+    async def wait_for_placement(self, conversation: str) -> None:
+        """A small model that is loaded ahead of the chat's own would be pushed out by it, and be loaded again."""
+        await _until(
+            lambda: all(chat.placed for chat in self._of(conversation) if chat.sent), _PLACING_PATIENCE_SECONDS
+        )
+
+    def _of(self, conversation: str) -> Iterable[ChatOptions]:
+        return self._latest.get(conversation, {}).values()
+
+
+async def _until(is_true: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if is_true():
+            return
+        await asyncio.sleep(0.02)
 
 
 # ---- gpu_scaler/generators/automatic1111.py --------------------------------------------------------------------------
@@ -12249,7 +12277,8 @@ class Call:
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
+        # An answer on /v1/responses always has this field, and it is null when all is well.
+        if not isinstance(answer, dict) or answer.get("error"):
             raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
         return answer
 
@@ -12290,6 +12319,7 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
     if not turn and call.metadata.get("user_message_id"):
         await recent_chats.wait_for_chat(conversation)
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
+        await recent_chats.wait_for_placement(conversation)
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=chat.options)
@@ -12299,7 +12329,7 @@ async def intercept(
     runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
 ) -> Any:
     if turn and turn.report and not call.is_task and call.route == CHAT:
-        turn.chat_options.sent = True
+        turn.chat_options.sent = turn.chat_options.placed = True
         return _answer(call, turn.report)
 
     async def make_job() -> Job:
@@ -12309,7 +12339,11 @@ async def intercept(
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
         return runtime.job(valves, server, payload, origin)
 
-    job, failure = await begun_or_failed(make_job)
+    try:
+        job, failure = await begun_or_failed(make_job)
+    finally:
+        if turn and turn.chat_options.sent:
+            turn.chat_options.placed = True
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
@@ -12433,9 +12467,8 @@ class Filter:
         model, turn, is_wrapped = __model__ or {}, None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
             on_ollama = model.get("owned_by") == "ollama"
-            chat_options = ChatOptions(
-                base_model_id(model), reloading_options(body.get("options") or {}), not on_ollama
-            )
+            options = reloading_options(body.get("options") or {})
+            chat_options = ChatOptions(base_model_id(model), options, sent=not on_ollama, placed=not on_ollama)
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)

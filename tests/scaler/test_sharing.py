@@ -8,6 +8,7 @@ from gpu_scaler.domain.decision import Action
 from gpu_scaler.domain.effects import Evict
 from gpu_scaler.domain.events import Claimed, Released, Watched
 from gpu_scaler.domain.model import Resident
+from gpu_scaler.domain.ollama_errors import FailureKind, failure_from
 from gpu_scaler.domain.orders import Order, is_an_order, parse_order
 from gpu_scaler.domain.records import Leads
 from gpu_scaler.domain.request import Request, Role
@@ -131,6 +132,27 @@ def beside_a_large_model(version, used_seconds_ago=5, **valves):
 def test_a_small_job_leaves_a_model_in_use_where_it_is(version, role, valves, stays):
     world = beside_a_large_model(version, **valves)
     assert world.chat(role=role).action is Action.LOAD and bool(world.neighbours) == stays
+
+
+@both_generations
+def test_a_small_job_leaves_a_model_that_a_game_has_pushed_onto_the_cpu(version):
+    world = beside_a_large_model(version)
+    world.neighbours, world.other = [replace(world.neighbours[0], vram_bytes=0)], 11 * GIB
+    assert world.chat(role=Role.EMBEDDING).action is Action.LOAD and world.neighbours
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ('do embedding request: Post "http://127.0.0.1:41135/v1/embeddings": EOF', FailureKind.RUNNER_CRASH),
+        ('Post "http://127.0.0.1:41135/tokenize": EOF', FailureKind.RUNNER_CRASH),
+        ('do embedding request: Post "http://127.0.0.1:41135/embedding": context canceled', FailureKind.UNRELATED),
+        ("the input length exceeds the context length", FailureKind.UNRELATED),
+        ("unexpected EOF", FailureKind.UNRELATED),
+    ],
+)
+def test_a_runner_that_dies_on_an_embedding_is_known_despite_status_400(text, kind):
+    assert failure_from(text, 400).kind is kind
 
 
 @both_generations

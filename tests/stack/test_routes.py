@@ -10,6 +10,7 @@ from rig.card import GIB, MIB
 from rig.hollow import say
 from rig.marks import slow
 from rig.ollama import DICTATION, SMOL
+from rig.process import wait_for
 
 ASKED = [{"role": "user", "content": "Hi"}]
 ROUTES = {
@@ -110,6 +111,9 @@ def documents(webui):
         connection = {"url": server.url, "key": ""}
         settings = {"RAG_EMBEDDING_ENGINE": "ollama", "RAG_EMBEDDING_MODEL": "nomic-embed", "ollama_config": connection}
         webui.call("/api/v1/retrieval/embedding/update", settings)
+        # A hollow model would take minutes over a search query.
+        no_queries = webui.call("/api/v1/tasks/config") | {"ENABLE_RETRIEVAL_QUERY_GENERATION": False}
+        webui.call("/api/v1/tasks/config/update", no_queries)
 
     def upload(text):
         files = {"file": ("notes.txt", text.encode(), "text/plain")}
@@ -155,9 +159,11 @@ def test_three_chats_with_titles_cost_two_loads(household, task_model, short_tit
     server = household("qwen3-14b", "qwen3-1.7b")
     task_model("qwen3-1.7b:latest")
     short_titles("qwen3-1.7b:latest")
-    for _ in range(3):
-        assert page.chat("qwen3-14b:latest", **hollow.SHORT_REPLY).ask("Hi", tasks=["title_generation"]).whole
-    assert (len(server.loads), server.recent_log.count('"/api/chat"')) == (2, 6) and server.is_whole("qwen3-14b")
+    for chats in (1, 2, 3):
+        chat = page.chat("qwen3-14b:latest", **hollow.SHORT_REPLY, **hollow.QUICK_LOAD)
+        assert chat.ask("Hi", tasks=["title_generation"]).whole
+        wait_for(lambda chats=chats: server.recent_log.count('"/api/chat"') == 2 * chats, 60, "the title")
+    assert len(server.loads) == 2 and server.is_whole("qwen3-14b")
     say(page, "qwen3-1.7b")
     assert server.is_whole("qwen3-1.7b")
 

@@ -135,6 +135,11 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
 _RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
 # A warning that real loads survive, and that Ollama may still copy into a later error.
 _HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
+# /api/embed gives status 400 to every error that is not the runner's own answer.
+_LOST_EMBEDDING = re.compile(
+    r"do embedding request|error reading embed response|health resp|unexpected server status"
+    r"|Post \\?\"http://127\.0\.0\.1:\d+/(?:de)?tokenize"
+)
 
 
 def classify(text: str) -> FailureKind:
@@ -143,8 +148,9 @@ def classify(text: str) -> FailureKind:
 
 
 def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says."""
-    return Failure(classify(str(text)) if status >= 500 else FailureKind.UNRELATED, str(text), status)
+    """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
+    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
+    return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
 
 
 class UpstreamError(Exception):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
 from gpu_scaler.service.job import Origin
 
 _MAX_CHATS = 2000
-_TITLE_PATIENCE_SECONDS = 5.0
+_TITLE_PATIENCE_SECONDS, _PLACING_PATIENCE_SECONDS = 5.0, 30.0
 
 
 def conversation_of(user_id: object, chat_id: object) -> str:
@@ -29,6 +29,8 @@ class ChatOptions:
     options: Mapping[str, Any]
     # Whether the chat itself has gone to Ollama.
     sent: bool = False
+    # Whether it has its place on the card.
+    placed: bool = False
 
 
 @dataclass(kw_only=True)
@@ -95,13 +97,25 @@ class RecentChats:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
-        recent_chats = self._latest.get(conversation, {}).values()
-        return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+        return next((options for options in self._of(conversation) if is_alias_of(options.base_model, model)), None)
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""
-        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            if any(options.sent for options in self._latest.get(conversation, {}).values()):
-                return
-            await asyncio.sleep(0.02)
+        await _until(lambda: any(chat.sent for chat in self._of(conversation)), _TITLE_PATIENCE_SECONDS)
+
+    async def wait_for_placement(self, conversation: str) -> None:
+        """A small model that is loaded ahead of the chat's own would be pushed out by it, and be loaded again."""
+        await _until(
+            lambda: all(chat.placed for chat in self._of(conversation) if chat.sent), _PLACING_PATIENCE_SECONDS
+        )
+
+    def _of(self, conversation: str) -> Iterable[ChatOptions]:
+        return self._latest.get(conversation, {}).values()
+
+
+async def _until(is_true: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if is_true():
+            return
+        await asyncio.sleep(0.02)

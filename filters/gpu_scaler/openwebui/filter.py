@@ -78,9 +78,8 @@ class Filter:
         model, turn, is_wrapped = __model__ or {}, None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
             on_ollama = model.get("owned_by") == "ollama"
-            chat_options = ChatOptions(
-                base_model_id(model), reloading_options(body.get("options") or {}), not on_ollama
-            )
+            options = reloading_options(body.get("options") or {})
+            chat_options = ChatOptions(base_model_id(model), options, sent=not on_ollama, placed=not on_ollama)
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)

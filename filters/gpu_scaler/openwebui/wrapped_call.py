@@ -84,7 +84,8 @@ class Call:
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
+        # An answer on /v1/responses always has this field, and it is null when all is well.
+        if not isinstance(answer, dict) or answer.get("error"):
             raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
         return answer
 
@@ -125,6 +126,7 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
     if not turn and call.metadata.get("user_message_id"):
         await recent_chats.wait_for_chat(conversation)
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
+        await recent_chats.wait_for_placement(conversation)
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=chat.options)
@@ -134,7 +136,7 @@ async def intercept(
     runtime: Runtime, valves: AdminValves, call: Call, turn: ChatTurn | None, recent_chats: RecentChats
 ) -> Any:
     if turn and turn.report and not call.is_task and call.route == CHAT:
-        turn.chat_options.sent = True
+        turn.chat_options.sent = turn.chat_options.placed = True
         return _answer(call, turn.report)
 
     async def make_job() -> Job:
@@ -144,7 +146,11 @@ async def intercept(
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
         return runtime.job(valves, server, payload, origin)
 
-    job, failure = await begun_or_failed(make_job)
+    try:
+        job, failure = await begun_or_failed(make_job)
+    finally:
+        if turn and turn.chat_options.sent:
+            turn.chat_options.placed = True
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()

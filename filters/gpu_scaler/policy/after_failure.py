@@ -141,4 +141,6 @@ def _may_be_chance(room: Room, retry: _Retry) -> bool:
 
 
 def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
+    # An own fit with no layer still puts a buffer on the card, and can fail for that.
+    gains_layers = limits.prefers_own_fit and room.own_fit > 0
+    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit

@@ -22,6 +22,8 @@ class Neighbour:
     busy: bool = False
     used_at: float = 0.0
     is_partial: bool = False
+    # With what it has in system memory.
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _larger_models_in_use(facts: Facts) -> list[Neighbour]:
     need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
     idle_before = facts.now - facts.valves.conversation_idle_seconds
     in_use = (other for other in facts.neighbours if other.busy or other.used_at > idle_before)
-    return [other for other in in_use if other.most_bytes > need_bytes]
+    return [other for other in in_use if max(other.most_bytes, other.size_bytes) > need_bytes]
 
 
 def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
@@ -56,7 +56,10 @@ def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
         return None
     if limits.room:
         return _in_what_is_left(limits, limits.room)
-    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in larger)
+    # A model may be on the CPU because its user wants it there, which says nothing of the card.
+    if not (on_the_gpu := [other for other in larger if other.most_bytes]):
+        return None
+    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in on_the_gpu)
     return _on_the_cpu(_SMALL_WAY_REASON) if is_known_not_to_fit or _overfills_the_stated_size(facts) else None
 
 

@@ -171,9 +171,9 @@ class Executor:
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
 
     async def _probe(self, effect: Prepare) -> Load | None:
-        placement = effect.placement
+        placement, embeds = effect.placement, self.observation.model.embeds
         try:
-            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1})
+            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1}, embeds=embeds)
         except UpstreamError as error:
             if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
                 raise

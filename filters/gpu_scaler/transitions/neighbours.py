@@ -33,6 +33,7 @@ def as_neighbour(
         busy=_is_busy(row, state, observation, now),
         used_at=max(state.used_at, used_by_others_at if used_by_others_at <= now else 0),
         is_partial=row.vram_bytes < row.size_bytes,
+        size_bytes=row.size_bytes,
     )
 
 
