@@ -246,6 +246,13 @@ def test_on_a_roomy_card_only_a_stated_lack_of_memory_moves_layers_and_only_the_
     assert counts_after(World(), *[FailureKind.GPU_MEMORY] * 4) == [(None, 33), (23, 23), (0, 0), None]
 
 
+@pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
+def test_an_own_fit_that_fails_with_no_layer_on_a_full_card_is_not_repeated(version):
+    world = World(version=version)
+    world.other = world.free
+    assert counts_after(world, FailureKind.GPU_MEMORY) == [(0, 0)]
+
+
 def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
     assert counts_after(World(), FailureKind.SYSTEM_MEMORY) == [None]
     world = World(scaling_start=40, tolerance=0)

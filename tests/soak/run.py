@@ -221,7 +221,8 @@ class Soak:
 
     def game(self, pool):
         """After a restart, the keeper that watches it has taken over from one that died."""
-        time.sleep(max(0, self._restarted_at + LEAD_SECONDS + 4 - time.time()))
+        # The replies that the dead worker was serving count as running until their leases end.
+        time.sleep(max(0, self._restarted_at + max(LEAD_SECONDS, LEASE_SECONDS) + 4 - time.time()))
         self.scripted.crash()
         self._chat()
         game = Game(self.card)

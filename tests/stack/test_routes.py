@@ -111,7 +111,8 @@ def documents(webui):
         connection = {"url": server.url, "key": ""}
         settings = {"RAG_EMBEDDING_ENGINE": "ollama", "RAG_EMBEDDING_MODEL": "nomic-embed", "ollama_config": connection}
         webui.call("/api/v1/retrieval/embedding/update", settings)
-        # A hollow model would take minutes over a search query.
+        # On the CPU, a hollow model would take minutes over a search query and the usual template.
+        webui.call("/api/v1/retrieval/config/update", {"RAG_TEMPLATE": "{{CONTEXT}}"})
         no_queries = webui.call("/api/v1/tasks/config") | {"ENABLE_RETRIEVAL_QUERY_GENERATION": False}
         webui.call("/api/v1/tasks/config/update", no_queries)
 
