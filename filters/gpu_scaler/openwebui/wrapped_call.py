@@ -47,6 +47,7 @@ async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, rec
     if not turn and call.metadata.get("user_message_id"):
         await recent_chats.wait_for_chat(conversation)
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
+        await recent_chats.wait_for_placement(conversation)
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=chat.options)
@@ -61,7 +62,7 @@ async def intercept(
     pick: Pick | None,
 ) -> Any:
     if turn and turn.report and not call.is_task and call.route == CHAT:
-        turn.chat_options.sent = True
+        turn.chat_options.sent = turn.chat_options.placed = True
         return _answer(call, turn.report)
 
     async def make_job() -> Job:
@@ -77,7 +78,11 @@ async def intercept(
             valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
         )
 
-    job, failure = await begun_or_failed(make_job)
+    try:
+        job, failure = await begun_or_failed(make_job)
+    finally:
+        if turn and turn.chat_options.sent:
+            turn.chat_options.placed = True
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
