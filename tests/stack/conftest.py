@@ -107,3 +107,18 @@ def household(hollow_ollama):
 def pool():
     with ThreadPoolExecutor(4) as threads:
         yield threads
+
+
+@pytest.fixture
+def short_titles(webui):
+    """A hollow model would write a title of 1000 tokens, which takes minutes on the CPU."""
+    names = []
+
+    def limit(name):
+        names.append(name)
+        webui.call("/api/v1/models/create", {"id": name, "name": name, "meta": {}, "params": hollow.SHORT_REPLY})
+        webui.models()
+
+    yield limit
+    for name in names:
+        webui.call("/api/v1/models/model/delete", {"id": name})

@@ -78,7 +78,8 @@ class Call:
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
+        # An answer on /v1/responses always has this field, and it is null when all is well.
+        if not isinstance(answer, dict) or answer.get("error"):
             raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
         return answer
 

@@ -40,7 +40,8 @@ async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentCha
     if call.route != CHAT:
         return ""
     if turn and turn.report:
-        turn.chat_options.sent |= not call.is_task
+        if not call.is_task:
+            turn.chat_options.sent = turn.chat_options.placed = True
         return _NOTHING_TO_ADD if call.is_task else turn.report
     if turn or not (call.is_task and call.metadata.get("user_message_id")):
         return ""
@@ -48,12 +49,12 @@ async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentCha
     return _NOTHING_TO_ADD if recent_chats.needs_no_model(conversation) else ""
 
 
-def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     conversation = _conversation_of(call, turn)
     if call.route.embeds:
         return Origin(conversation=conversation, is_chat=False, role=Role.EMBEDDING)
     if call.is_task:
-        return _task_origin(call, conversation, turn, recent_chats)
+        return await _task_origin(call, conversation, turn, recent_chats)
     if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
         return Origin(conversation=conversation, is_chat=False)
     # Only now are the model's saved options among them.
@@ -61,8 +62,9 @@ def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> 
     return turn.origin
 
 
-def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
+        await recent_chats.wait_for_placement(conversation)
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=chat.options)
@@ -82,7 +84,7 @@ async def intercept(
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
-            _origin_of(call, turn, recent_chats),
+            await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )
@@ -92,7 +94,11 @@ async def intercept(
             valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
         )
 
-    job, failure = await begun_or_failed(make_job)
+    try:
+        job, failure = await begun_or_failed(make_job)
+    finally:
+        if turn and turn.chat_options.sent:
+            turn.chat_options.placed = True
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
