@@ -100,7 +100,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
 
 
 def _unknown_addresses(valves: AdminValves, known: list[str]) -> Iterator[Finding]:
-    named = [("GPU sources", (key,)) for key in valves.typed.sources]
+    named: list[tuple[str, tuple[str, ...]]] = [("GPU sources", (key,)) for key in valves.typed.sources]
     named += [("Preferred servers", keys) for keys in valves.typed.preferred_servers]
     for title, keys in named:
         if set(keys).isdisjoint(known):
