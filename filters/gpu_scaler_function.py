@@ -211,6 +211,11 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
 _RULES = [(clue[0], re.compile("|".join(clue[1:]))) for clue in _CLUES.values()]
 # A warning that real loads survive, and that Ollama may still copy into a later error.
 _HARMLESS = re.compile(r"failed to allocate [^\n]{0,40}pinned memory[^\n]*")
+# /api/embed gives status 400 to every error that is not the runner's own answer.
+_LOST_EMBEDDING = re.compile(
+    r"do embedding request|error reading embed response|health resp|unexpected server status"
+    r"|Post \\?\"http://127\.0\.0\.1:\d+/(?:de)?tokenize"
+)
 
 
 def classify(text: str) -> FailureKind:
@@ -219,8 +224,9 @@ def classify(text: str) -> FailureKind:
 
 
 def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says."""
-    return Failure(classify(str(text)) if status >= 500 else FailureKind.UNRELATED, str(text), status)
+    """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
+    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
+    return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
 
 
 class UpstreamError(Exception):
@@ -6791,6 +6797,8 @@ class Neighbour:
     busy: bool = False
     used_at: float = 0.0
     is_partial: bool = False
+    # With what it has in system memory.
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -6896,6 +6904,7 @@ def as_neighbour(
         busy=_is_busy(row, state, observation, now),
         used_at=max(state.used_at, used_by_others_at if used_by_others_at <= now else 0),
         is_partial=row.vram_bytes < row.size_bytes,
+        size_bytes=row.size_bytes,
     )
 
 
@@ -8435,7 +8444,7 @@ def _larger_models_in_use(facts: Facts) -> list[Neighbour]:
     need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
     idle_before = facts.now - facts.valves.conversation_idle_seconds
     in_use = (other for other in facts.neighbours if other.busy or other.used_at > idle_before)
-    return [other for other in in_use if other.most_bytes > need_bytes]
+    return [other for other in in_use if max(other.most_bytes, other.size_bytes) > need_bytes]
 
 
 def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
@@ -8444,7 +8453,10 @@ def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
         return None
     if limits.room:
         return _in_what_is_left(limits, limits.room)
-    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in larger)
+    # A model may be on the CPU because its user wants it there, which says nothing of the card.
+    if not (on_the_gpu := [other for other in larger if other.most_bytes]):
+        return None
+    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in on_the_gpu)
     return _on_the_cpu(_SMALL_WAY_REASON) if is_known_not_to_fit or _overfills_the_stated_size(facts) else None
 
 
@@ -8487,14 +8499,14 @@ def after_making_do(facts: Facts, limits: Limits) -> Proposal | None:
 # GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
 #                grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
 #                On a roomy card, the first retry is unchanged.
-# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. On a
-#                roomy card, memory is ruled out, and that one retry is all.
+# A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. With
+#                2 GiB to spare, memory is ruled out, and that one retry is all. An only retry is on the CPU.
 # System memory  Never down. Lift the filter's own limit if there is one.
 
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
 _LIFTED_PERCENT = 99
-_PLENTY_BYTES = 1536 * MIB
+_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _GIVE_UP = Proposal(Method.GIVE_UP)
 
 
@@ -8541,26 +8553,31 @@ def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Propo
     )
     if not limits.room:
         return _with_no_reading(facts, limits, retry)
-    if _is_roomy(limits.room, retry) and (proposal := _on_a_roomy_card(attempt, retry)):
+    can_spare_a_retry = valves.max_retries > 1
+    if can_spare_a_retry and (proposal := _on_a_roomy_card(limits.room, attempt, retry)):
         return proposal
     return _by_the_reading(facts, limits, limits.room, retry)
 
 
-def _is_roomy(room: Room, retry: _Retry) -> bool:
-    """Whether so much is left beside the model that no usual computation could have run out of it."""
+def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
     layers, memory = retry.first_failed_layers, room.memory
     cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
-    has_plenty = all(free - need >= min(_PLENTY_BYTES, card.total_bytes // 2) for card, free, need in cards if need)
-    return has_plenty and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+    # With no layer placed, any card may have been asked for a buffer.
+    has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
+    return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
 
 
-def _on_a_roomy_card(attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
+    if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
+        return None
     repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
     if attempt.kind is FailureKind.GPU_MEMORY:
         # Another program may have filled the card for a moment.
         return repeat if retry.is_first else None
-    was_repeated = attempt.retry > 0 and retry.failed.strikes > 0
-    return _GIVE_UP if was_repeated else repeat
+    if not (attempt.retry and retry.failed.strikes):
+        return repeat
+    # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
+    return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
 
 
 def _lift(limits: Limits, failed: Placement) -> Proposal:
@@ -8607,7 +8624,9 @@ def _may_be_chance(room: Room, retry: _Retry) -> bool:
 
 
 def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    return retry.is_first and limits.prefers_own_fit and replace(room, lessons=()).allows_own_fit
+    # An own fit with no layer still puts a buffer on the card, and can fail for that.
+    gains_layers = limits.prefers_own_fit and room.own_fit > 0
+    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit
 
 
 # ---- gpu_scaler/policy/with_sensor.py --------------------------------------------------------------------------------
@@ -9569,14 +9588,19 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _note_footprint(view, placement, sizing, reading, measurement)
         placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
         view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
-    if placement.num_gpu is None and placement.neighbour_bytes:
-        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
-    placement.neighbour_bytes = view.neighbour_bytes
+    _note_displacement(view, placement, resident)
     if not placement.is_partial:
         view.state.sent_away_at = view.state.sent_away_until = 0
     note_measured_layers(view.state, placement)
     if is_fruitless_raise(placement):
         placement.reason, placement.announced = "", True
+
+
+def _note_displacement(view: ModelView, placement: Placement, resident: Resident) -> None:
+    """Whether Ollama pushed out more than this model's own size to load it."""
+    if placement.num_gpu is None and placement.neighbour_bytes:
+        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
+    placement.neighbour_bytes = view.neighbour_bytes
 
 
 def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:
@@ -9845,13 +9869,17 @@ def _takes_the_lead(server: ServerState, name: str, now: float) -> bool:
     return True
 
 
+def _last_moved_a_model_at(server: ServerState) -> float:
+    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
+    return max([server.handed_over_at, *placed_at])
+
+
 def _note_growth(cards: Cards, event: Watched) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
-    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
-    since = max(server.handed_over_at, *placed_at, 0)
+    since = _last_moved_a_model_at(server)
     free_lately = [sample for sample in event.free_lately if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
@@ -10230,9 +10258,9 @@ class Executor:
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
 
     async def _probe(self, effect: Prepare) -> Load | None:
-        placement = effect.placement
+        placement, embeds = effect.placement, self.observation.model.embeds
         try:
-            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1})
+            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1}, embeds=embeds)
         except UpstreamError as error:
             if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
                 raise
@@ -11007,7 +11035,7 @@ class Job:
 
 
 _MAX_CHATS = 2000
-_TITLE_PATIENCE_SECONDS = 5.0
+_TITLE_PATIENCE_SECONDS, _PLACING_PATIENCE_SECONDS = 5.0, 30.0
 
 
 def conversation_of(user_id: object, chat_id: object) -> str:
@@ -11025,6 +11053,8 @@ class ChatOptions:
     sent: bool = False
     # The filter answers the message itself.
     needs_no_model: bool = False
+    # Whether it has its place on the card.
+    placed: bool = False
 
 
 @dataclass(kw_only=True)
@@ -11096,19 +11126,31 @@ class RecentChats:
             del self._latest[next(iter(self._latest))]
 
     def find(self, conversation: str, model: str) -> ChatOptions | None:
-        recent_chats = self._latest.get(conversation, {}).values()
-        return next((options for options in recent_chats if is_alias_of(options.base_model, model)), None)
+        return next((options for options in self._of(conversation) if is_alias_of(options.base_model, model)), None)
 
     def needs_no_model(self, conversation: str) -> bool:
-        return any(options.needs_no_model for options in self._latest.get(conversation, {}).values())
+        return any(options.needs_no_model for options in self._of(conversation))
 
     async def wait_for_chat(self, conversation: str) -> None:
         """A new chat's title is asked for before `inlet` has run for the chat."""
-        deadline = time.monotonic() + _TITLE_PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            if any(options.sent for options in self._latest.get(conversation, {}).values()):
-                return
-            await asyncio.sleep(0.02)
+        await _until(lambda: any(chat.sent for chat in self._of(conversation)), _TITLE_PATIENCE_SECONDS)
+
+    async def wait_for_placement(self, conversation: str) -> None:
+        """A small model that is loaded ahead of the chat's own would be pushed out by it, and be loaded again."""
+        await _until(
+            lambda: all(chat.placed for chat in self._of(conversation) if chat.sent), _PLACING_PATIENCE_SECONDS
+        )
+
+    def _of(self, conversation: str) -> Iterable[ChatOptions]:
+        return self._latest.get(conversation, {}).values()
+
+
+async def _until(is_true: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if is_true():
+            return
+        await asyncio.sleep(0.02)
 
 
 # ---- gpu_scaler/generators/automatic1111.py --------------------------------------------------------------------------
@@ -11318,10 +11360,15 @@ BringBack = Callable[[AdminValves, Server, str], Awaitable[None]]
 class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
-        self.woken = asyncio.Event()
+        self._woken, self._awake_until = asyncio.Event(), 0.0
         self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
+
+    def wake(self) -> None:
+        """For a while, since a request that has only just come shows neither in the state nor on the card."""
+        self._awake_until = time.monotonic() + _DOZE_SECONDS
+        self._woken.set()
 
     async def run(self) -> None:
         while True:
@@ -11337,12 +11384,12 @@ class _Keeper:
             await asyncio.sleep(_DOZE_SECONDS)
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
-        self._has_work_ahead |= self.woken.is_set()
-        self.woken.clear()
+        self._woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
         self._note_models(executor.observation)
-        if not (executor.observation.reading and (self._models or self._has_work_ahead)):
+        is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
+        if not (executor.observation.reading and is_needed):
             return await self._doze()
         records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
         self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
@@ -11361,7 +11408,7 @@ class _Keeper:
 
     async def _doze(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.woken.wait(), _DOZE_SECONDS)
+            await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
     async def _watch(self, server: Server) -> None:
@@ -11390,7 +11437,7 @@ class Keepers:
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
             # The task outlives the request, and must not keep the request's context alive.
             self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
-        self._running[server.key][0].woken.set()
+        self._running[server.key][0].wake()
 
     def stop(self) -> None:
         self._look_up = None
@@ -13632,7 +13679,8 @@ class Call:
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
-        if not isinstance(answer, dict) or "error" in answer:
+        # An answer on /v1/responses always has this field, and it is null when all is well.
+        if not isinstance(answer, dict) or answer.get("error"):
             raise UpstreamError(failure_from(answer["error"]) if isinstance(answer, dict) else DROPPED)
         return answer
 
@@ -14437,7 +14485,8 @@ async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentCha
     if call.route != CHAT:
         return ""
     if turn and turn.report:
-        turn.chat_options.sent |= not call.is_task
+        if not call.is_task:
+            turn.chat_options.sent = turn.chat_options.placed = True
         return _NOTHING_TO_ADD if call.is_task else turn.report
     if turn or not (call.is_task and call.metadata.get("user_message_id")):
         return ""
@@ -14445,12 +14494,12 @@ async def _own_answer(call: Call, turn: ChatTurn | None, recent_chats: RecentCha
     return _NOTHING_TO_ADD if recent_chats.needs_no_model(conversation) else ""
 
 
-def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+async def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     conversation = _conversation_of(call, turn)
     if call.route.embeds:
         return Origin(conversation=conversation, is_chat=False, role=Role.EMBEDDING)
     if call.is_task:
-        return _task_origin(call, conversation, turn, recent_chats)
+        return await _task_origin(call, conversation, turn, recent_chats)
     if not turn or not is_alias_of(turn.chat_options.base_model, call.payload["model"]):
         return Origin(conversation=conversation, is_chat=False)
     # Only now are the model's saved options among them.
@@ -14458,8 +14507,9 @@ def _origin_of(call: Call, turn: ChatTurn | None, recent_chats: RecentChats) -> 
     return turn.origin
 
 
-def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
+async def _task_origin(call: Call, conversation: str, turn: ChatTurn | None, recent_chats: RecentChats) -> Origin:
     if not (chat := recent_chats.find(conversation, call.payload["model"])):
+        await recent_chats.wait_for_placement(conversation)
         return Origin(conversation=conversation, role=Role.LONE_TASK)
     role = Role.TRAILING_TASK if chat.sent and turn else Role.LEADING_TASK
     return Origin(conversation=conversation, role=role, borrowed=chat.options)
@@ -14479,7 +14529,7 @@ async def intercept(
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
-            _origin_of(call, turn, recent_chats),
+            await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )
@@ -14489,7 +14539,11 @@ async def intercept(
             valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
         )
 
-    job, failure = await begun_or_failed(make_job)
+    try:
+        job, failure = await begun_or_failed(make_job)
+    finally:
+        if turn and turn.chat_options.sent:
+            turn.chat_options.placed = True
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
@@ -14614,9 +14668,8 @@ class Filter:
         model, turn, is_wrapped = __model__ or {}, None, False
         with failing_open("cannot prepare a request, so it goes through as it came", unless=UpstreamError):
             on_ollama = model.get("owned_by") == "ollama"
-            chat_options = ChatOptions(
-                base_model_id(model), reloading_options(body.get("options") or {}), not on_ollama
-            )
+            options = reloading_options(body.get("options") or {})
+            chat_options = ChatOptions(base_model_id(model), options, sent=not on_ollama, placed=not on_ollama)
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
