@@ -12899,6 +12899,12 @@ def _events(entries: Sequence[Entry]) -> str:
     return f"<details><summary>The last {len(latest)} events</summary><div>{rows}</div></details>" if latest else ""
 
 
+def _warnings(report: Report) -> list[str]:
+    problems = [f"<b>{escape(problem.text)}.</b> {escape(problem.remedy)}" for problem in report.problems]
+    faults = [f"<b>A fault in this worker,</b> {time_tag(at)}: {escape(text)}" for at, text in report.faults]
+    return [f'<p class="problem">{warning}</p>' for warning in (*problems, *faults)]
+
+
 def _first_record_at(report: Report) -> float:
     return min((server.snapshots[0].at for server in report.servers if server.snapshots), default=report.at)
 
@@ -12928,16 +12934,13 @@ def _server_part(server: ServerReport, spans: dict[str, Stretch]) -> str:
 
 def status_page(report: Report) -> str:
     spans = _spans_of(report)
-    problems = (
-        f'<p class="problem"><b>{escape(problem.text)}.</b> {escape(problem.remedy)}</p>' for problem in report.problems
-    )
     chosen = "Day" if "Day" in spans else "Hour"
     switches = (
         f'<input type="radio" name="span" id="{name}"{" checked" if name == chosen else ""}>'
         f'<label for="{name}">{name}</label>'
         for name in spans
     )
-    body = "".join([*problems, *switches, *(_server_part(server, spans) for server in report.servers)])
+    body = "".join([*_warnings(report), *switches, *(_server_part(server, spans) for server in report.servers)])
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
