@@ -47,8 +47,8 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from contextvars import ContextVar
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from contextvars import Context, ContextVar
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -111,6 +111,11 @@ class Failure:
     @property
     def may_be_gpu_memory(self) -> bool:
         return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
+
+    @property
+    def was_killed(self) -> bool:
+        """That is usually the kernel, short of RAM, but may be a person."""
+        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
 
     @property
     def prompt_too_long(self) -> bool:
@@ -1671,11 +1676,12 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Reconnected:
+class SentAgain:
+    what_happened: str
     audience = Audience.ADMIN
 
     def __str__(self) -> str:
-        return "the connection to Ollama broke, so the request is sent again"
+        return f"{self.what_happened}, so the request is sent again"
 
 
 @dataclass(frozen=True)
@@ -1744,7 +1750,7 @@ class Leads:
     audience = Audience.NOBODY
 
 
-Record = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+Record = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
 
 
 # ---- gpu_scaler/domain/reading.py ------------------------------------------------------------------------------------
@@ -5010,6 +5016,8 @@ class Failed:
     in_transit: bool = False
     # The reply just stopped, so the runner may have lived on.
     was_silent: bool = False
+    # The runner was killed from outside.
+    was_killed: bool = False
 
 
 @dataclass(frozen=True)
@@ -5070,8 +5078,8 @@ class Watched:
     """The keeper has looked at the cards. Its request's id names its worker."""
 
     request: Request
-    # (time, bytes free) of the last seconds, in which no model has come or gone.
-    free_lately: tuple[tuple[float, int], ...] = ()
+    # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
+    free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -7102,8 +7110,14 @@ def left_by_other_programs(observation: Observation, without: str = "") -> int:
     return sum(card.free_bytes for card in observation.reading) + listed_bytes
 
 
+def is_loading(server: ServerState) -> bool:
+    return any(claim.model and claim.size_bytes for claim in server.claims.values())
+
+
 def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
-    if owner in server.claims or len(server.claims) < MAX_LEASES:
+    """Requests that wait for a load must not crowd out a game."""
+    most_claims = MAX_LEASES if claim.purpose else MAX_LEASES // 2
+    if owner in server.claims or len(server.claims) < most_claims:
         server.claims[owner] = claim
 
 
@@ -7626,7 +7640,8 @@ def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> 
         return proposal
     another_grew = has_grown(facts, failed, room.memory)
     no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    is_explained = no_longer_fits or (is_tight and another_grew)
+    had_no_room = not failed.layers
+    is_explained = no_longer_fits or had_no_room or (is_tight and another_grew)
     if retry.is_first and not is_tight and _may_be_chance(room, retry):
         return Proposal(Method.REPEAT, cause=failed.cause)
     if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
@@ -8657,7 +8672,14 @@ class Cards:
 
     @property
     def is_loading(self) -> bool:
-        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
+        return is_loading(self.server)
+
+    def may_hold(self, name: str, card: int) -> bool:
+        """Whether that model has memory on the card with this place in the reading, as far as is known."""
+        row = next(row for row in self.observation.residents if row.name == name)
+        placement = state_of(self.server, row).placement
+        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
     def short_for(self) -> str:
@@ -8940,8 +8962,8 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _another_has_stepped(view, event.placement):
         follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
         return follows if view.valves.max_retries else _given_up(event)
-    if _was_only_the_connection(view, event):
-        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
+    if what_happened := _accident(view, event):
+        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (SentAgain(what_happened),))
         return asks_again if event.retry < view.valves.max_retries else _given_up(event)
     return _placed_again(view, event)
 
@@ -8970,9 +8992,14 @@ def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
     return last is not None and last.epoch != failed.epoch and not last.broken
 
 
-def _was_only_the_connection(view: ModelView, event: Failed) -> bool:
-    """If the model is gone time after time, its load may be what takes Ollama down."""
-    return event.in_transit and (view.resident is not None or event.retry == 0)
+def _accident(view: ModelView, event: Failed) -> str:
+    """Empty for a failure that may be the placement's fault."""
+    # If the model is gone time after time, its load may be what takes Ollama down.
+    if event.in_transit and (view.resident is not None or event.retry == 0):
+        return "the connection to Ollama broke"
+    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    # Under the filter's own count, the retry is better spent on lifting that.
+    return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
 
 def _given_up(event: Failed) -> Outcome:
@@ -9056,12 +9083,12 @@ def on_returned(view: ModelView, event: Returned) -> Outcome:
 # Whether another program is about to fill the card, by how the free memory has fallen in the last seconds.
 
 
-# Free memory has to fall twice within this time. One jump, however large, says nothing of what comes next.
-_STEADY_SECONDS = 3
+# Free memory has to fall this often within this time. One jump, however large, says nothing of what comes next.
+_LEAST_FALLS, _STEADY_SECONDS = 3, 4
 _LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
 # A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
 _HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
-_LEAST_FREE_BYTES = 512 * MIB
+_LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
 
 
 def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
@@ -9069,10 +9096,11 @@ def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - _STEADY_SECONDS]
     changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
     falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
-    if len(falls) < 2 or any(size < -_MOST_RISE_BYTES for _, size in changes):
+    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
         return 0
-    # The first fall may have been a long time in coming.
-    return sum(size for _, size in falls[1:]) / max(0.1, falls[-1][0] - falls[0][0])
+    # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
+    sizes = sorted(size for _, size in falls)
+    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
 
 
 def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
@@ -9081,7 +9109,7 @@ def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
     free_bytes = free_lately[-1][1]
     growth_bytes = max(free for _, free in free_lately) - free_bytes
     if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)
+        return free_bytes < min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS))
     return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
 
 
@@ -9095,9 +9123,9 @@ LEAD_SECONDS = 12
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
-def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, moves_pins: bool = False) -> Outcome | None:
-    """The least recently used of the idle models, if there is one."""
-    idle = [model for model in cards.holders if not model.busy and (moves_pins or not model.pinned)]
+def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
+    """The least recently used of those that are idle, if there is one."""
+    idle = [model for model in models if not model.busy]
     if not idle or not cards.valves.unload_idle_models:
         return None
     name = min(idle, key=lambda model: (model.pinned, model.used_at)).name
@@ -9118,9 +9146,10 @@ def on_room_wanted(cards: Cards, event: RoomWanted) -> Outcome:
         return Outcome((Wait(then=event),))
     if not (purpose := cards.short_for):
         return Outcome()
-    if outcome := _send_away(cards, event, claim_reason(purpose), event.moves_pins):
+    movable = [model for model in cards.holders if event.moves_pins or not model.pinned]
+    if outcome := _send_away(cards, event, claim_reason(purpose), movable):
         return outcome
-    will_leave_later = any(model.busy and (event.moves_pins or not model.pinned) for model in cards.holders)
+    will_leave_later = any(model.busy for model in movable)
     return Outcome((Wait(then=event),)) if will_leave_later and may_wait else Outcome()
 
 
@@ -9128,10 +9157,18 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    is_filling = _note_growth(cards, event)
+    filling = [card for card, samples in enumerate(event.free_lately) if _note_growth(cards, card, samples)]
+    in_the_way = [
+        model
+        for model in cards.holders
+        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in filling))
+    ]
     why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
-    outcome = (_send_away(cards, event, why) if is_filling or cards.short_for else None) or Outcome()
-    return Outcome(outcome.effects, (*outcome.records, Leads(due_back(cards))))
+    outcome = _send_away(cards, event, why, in_the_way) or Outcome()
+    if name := due_back(cards):
+        # If it fails to come back, the next try is a cool-down later.
+        cards.server.handed_over_at = cards.now
+    return Outcome(outcome.effects, (*outcome.records, Leads(name)))
 
 
 def has_work_ahead(server: ServerState, now: float) -> bool:
@@ -9153,16 +9190,21 @@ def _last_moved_a_model_at(server: ServerState) -> float:
     return max([server.handed_over_at, *placed_at])
 
 
-def _note_growth(cards: Cards, event: Watched) -> bool:
+def _may_be_wanted(cards: Cards, card: int) -> bool:
+    """A game on a card of its own holds up no chat."""
+    return not cards.holders or any(cards.may_hold(model.name, card) for model in cards.holders)
+
+
+def _note_growth(cards: Cards, card: int, samples: Sequence[tuple[float, int]]) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
     since = _last_moved_a_model_at(server)
-    free_lately = [sample for sample in event.free_lately if sample[0] > since]
+    free_lately = [sample for sample in samples if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
-    if (is_filling or goes_on) and not cards.valves.observe_only:
+    if (is_filling or goes_on) and _may_be_wanted(cards, card) and not cards.valves.observe_only:
         server.growing_until = cards.now + _GROWTH_PAUSE_SECONDS
     return is_filling
 
@@ -9228,7 +9270,7 @@ def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
 def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
     if placement.teaches or placement.cause is Cause.LESSON:
         return _Hindrance(placement.reason, _SMALLER)
-    if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
+    if _has_room_again(facts, limits, room, placement):
         return _Hindrance("GPU memory was short a moment ago", _RETURNS)
     layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
     others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
@@ -9237,6 +9279,13 @@ def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Plac
     is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
     too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
     return _the_context(facts, room) or others or too_large
+
+
+def _has_room_again(facts: Facts, limits: Limits, room: Room, placement: Placement) -> bool:
+    would_be_raised = placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count)
+    # No error of the estimate explains half of the layers.
+    was_loaded_in_a_squeeze = room.own_fit - placement.layers > placement.total_layers // 2
+    return would_be_raised or was_loaded_in_a_squeeze
 
 
 def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
@@ -9572,6 +9621,8 @@ class GeneratorMemory:
     card: Card
     # How often it has run out of memory, if it counts that.
     shortages: int | None = None
+    # False on the CPU, and on a Mac, whose GPU has no memory of its own.
+    needs_a_card: bool = True
 
 
 def card_seen(total_bytes: int, free_bytes: int) -> Card:
@@ -9742,7 +9793,7 @@ class ImageJob:
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not self._executors:
+        if not (self._executors and await self._may_need_the_card()):
             return await draw()
         try:
             await self._claim(everything=False)
@@ -9755,14 +9806,23 @@ class ImageJob:
             log.info(
                 "GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key
             )
+            await self._may_need_the_card()
             await self._claim(everything=True)
             return await self._draw(draw)
         finally:
             await asyncio.shield(self._give_back())
 
-    async def _claim(self, everything: bool) -> None:
+    async def _may_need_the_card(self) -> bool:
+        """It notes the generator's memory. One that is slow may be busy, but one that refuses is not running."""
         with failing_open(f"cannot read the memory of the image generator at {self._generator.key}"):
-            self._before = await self._generator.memory()
+            try:
+                self._before = await self._generator.memory()
+            except httpx.ConnectError:
+                return False
+            return self._before.needs_a_card
+        return True
+
+    async def _claim(self, everything: bool) -> None:
         for executor in self._executors:
             with failing_open("cannot make room for an image"):
                 executor.lease.hold()
@@ -10219,7 +10279,9 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        event = Failed(executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent)
+        event = Failed(
+            executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent, failure.was_killed
+        )
         records = await executor.play(event)
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
@@ -10368,7 +10430,7 @@ class Automatic1111(Generator):
     async def memory(self) -> GeneratorMemory:
         cuda = (await self._get("/sdapi/v1/memory"))["cuda"]
         if "error" in cuda:
-            return GeneratorMemory(0, card_seen(0, 0))
+            return GeneratorMemory(0, card_seen(0, 0), needs_a_card=False)
         card = card_seen(int(cuda["system"]["total"]), int(cuda["system"]["free"]))
         return GeneratorMemory(int(cuda["reserved"]["current"]), card, cuda.get("events", {}).get("oom"))
 
@@ -10400,7 +10462,9 @@ class ComfyUI(Generator):
         device = (await self._get("/system_stats"))["devices"][0]
         # What it counts as free includes what PyTorch has reserved and is not using.
         card = card_seen(int(device["vram_total"]), int(device["vram_free"]) - int(device["torch_vram_free"]))
-        return GeneratorMemory(0 if device.get("type") == "cpu" else int(device["torch_vram_total"]), card)
+        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
+        held_bytes = int(device["torch_vram_total"]) if device["torch_vram_total"] < device["vram_total"] else 0
+        return GeneratorMemory(held_bytes, card, needs_a_card=device.get("type") not in ("cpu", "mps"))
 
     async def is_working(self) -> bool:
         queue = await self._get("/queue")
@@ -10475,12 +10539,30 @@ def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[st
     return wrapper
 
 
+class _SharedLookUp:
+    """An upload asks for all its chunks at once, and each look-up reads the whole function from the database."""
+
+    def __init__(self, handover: Handover) -> None:
+        self._handover, self._lock = handover, asyncio.Lock()
+        self._found: tuple[Any, Any, Any, Any] | None = None
+        self._found_at = -math.inf
+
+    async def filter_in_charge(self) -> tuple[Any, Any, Any, Any] | None:
+        if self._handover.get():
+            return await _filter_in_charge(self._handover)
+        asked_at = time.monotonic()
+        async with self._lock:
+            if self._found_at < asked_at:
+                self._found, self._found_at = await _filter_in_charge(self._handover), time.monotonic()
+            return self._found
+
+
 def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFunction:
-    names = list(inspect.signature(function).parameters)
+    names, look_up = list(inspect.signature(function).parameters), _SharedLookUp(handover)
 
     @functools.wraps(function)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        found = await _filter_in_charge(handover) if is_on_the_main_loop() else None
+        found = await look_up.filter_in_charge() if is_on_the_main_loop() else None
         if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
             return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
         return await function(*args, **kwargs)
@@ -10564,7 +10646,8 @@ class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
         self._woken, self._awake_until = asyncio.Event(), 0.0
-        self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
+        # By the card's place in a reading.
+        self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
 
@@ -10594,13 +10677,14 @@ class _Keeper:
         is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
         if not (executor.observation.reading and is_needed):
             return await self._doze()
-        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
-        self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
+        records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
+        state = await self._store.read(server.state_key, ServerState)
+        self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
             return await asyncio.sleep(_ROUND_SECONDS)
         if leads.due_back and executor.acts:
             await self._bring_back(valves, server, leads.due_back)
-        await self._watch(server)
+        await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
 
     def _note_models(self, observation: Observation) -> None:
         """Readings from before a model came or went say nothing about other programs."""
@@ -10614,15 +10698,15 @@ class _Keeper:
             await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
-    async def _watch(self, server: Server) -> None:
+    async def _watch(self, server: Server, expects_a_model: bool) -> None:
         """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
         # A model that is on its way has to be watched from the moment that it is there.
-        until = time.monotonic() + (_ROUND_SECONDS if self._models else 1)
+        until = time.monotonic() + (1 if expects_a_model and not self._models else _ROUND_SECONDS)
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
-            if reading := await server.sampler.read():
-                self._free_lately.append((time.time(), sum(card.free_bytes for card in reading)))
-            if self._models and is_filling_up(self._free_lately):
+            for number, card in enumerate(await server.sampler.read() or ()):
+                self._free_lately[number].append((time.time(), card.free_bytes))
+            if self._models and any(map(is_filling_up, self._free_lately.values())):
                 return
 
 
@@ -10732,6 +10816,7 @@ def blocking_client(url: str, **options: Any) -> httpx.Client:
 # What the requests of one worker share.
 
 
+_MOST_CHUNKS_AT_ONCE = 4
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -10772,6 +10857,8 @@ class Runtime:
     ) -> None:
         self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
         self._local_sensor = LocalSensor()
+        self.chunks_under_way = asyncio.Semaphore(_MOST_CHUNKS_AT_ONCE)
+        self._waking: asyncio.Task[None] | None = None
         self.farewell = Farewell(self.store, host.is_switched_on if host else None)
         self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
         generators = IdleGenerators(partial(host.generators, http) if host else None)
@@ -10810,10 +10897,16 @@ class Runtime:
         valves, connections = settings
         return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
 
-    async def wake_keepers(self) -> None:
-        if deployment := await self.deployment():
-            for server in deployment.servers:
-                self.keepers.wake(deployment.valves, server)
+    def wake_keepers(self) -> None:
+        """Those of all servers, in the background."""
+
+        async def wake() -> None:
+            with failing_open("cannot start the keepers"):
+                if deployment := await self.deployment():
+                    for server in deployment.servers:
+                        self.keepers.wake(deployment.valves, server)
+
+        self._waking = asyncio.create_task(wake(), context=Context())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
@@ -10840,6 +10933,11 @@ async def connected_servers(request: Any = None, user: Any = None) -> list[Conne
 
 async def _valves_and_servers() -> tuple[AdminValves, Sequence[Connected]] | None:
     found = await active_filter(CONTRACT)
+    start = getattr(found[0], "gpu_scaler_start_v1", None) if found else None
+    # The function is one file, so other globals are another version's. Starting it stops this one.
+    if start and start.__globals__ is not globals():
+        await start()
+        return None
     return (AdminValves.from_saved(found[1]), await connected_servers()) if found else None
 
 
@@ -11767,6 +11865,14 @@ async def draw(
 async def embed(
     runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
 ) -> Any:
+    """An upload's chunks take turns, so that later ones can earn the card. A chat's question goes ahead of them."""
+    async with nullcontext() if turn or valves.observe_only else runtime.chunks_under_way:
+        return await _embed(runtime, valves, ask, arguments, turn)
+
+
+async def _embed(
+    runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
+) -> Any:
     async def make_job() -> Job:
         headers = {"Authorization": f"Bearer {key}"} if (key := arguments.get("key")) else {}
         origin = Origin(conversation="documents", is_chat=False, role=Role.EMBEDDING, takes_options=False)
@@ -12130,6 +12236,8 @@ _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_RESPONSES: OpenAIResponses,
     ANTHROPIC_MESSAGES: AnthropicMessages,
 }
+# These routes turn an error in mid-stream into an empty piece of text at most, and then just end.
+_BROKEN_OFF = Failure(FailureKind.RUNNER_CRASH, "The reply broke off in Ollama: unexpected EOF")
 
 
 async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
@@ -12163,12 +12271,11 @@ class CompatibleReply:
                     async with aclosing(self._first_attempt()) as events:
                         async for event in events:
                             yield event
-                    # These routes turn an error in mid-stream into an empty piece of text, and then just end.
-                    failure = DROPPED
+                    failure = _BROKEN_OFF
                 except UpstreamError as error:
                     failure = error.failure
-            if not self._dialect.is_done:
-                async with aclosing(self._the_rest(failure or DROPPED)) as events:
+            if not (self._dialect.is_done or self._reply.is_over):
+                async with aclosing(self._the_rest(failure or _BROKEN_OFF)) as events:
                     async for event in events:
                         yield event
         finally:
@@ -12343,8 +12450,8 @@ async def intercept(
     try:
         job, failure = await begun_or_failed(make_job)
     finally:
-        if turn and turn.chat_options.sent:
-            turn.chat_options.placed = True
+        if turn:
+            turn.chat_options.placed = turn.chat_options.sent
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
@@ -12453,6 +12560,7 @@ class Filter:
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
         take_over(runtime.stop, runtime.farewell.leave)
+        runtime.wake_keepers()
         return runtime
 
     async def inlet(
@@ -12570,4 +12678,4 @@ class Filter:
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
         with failing_open("cannot start the keepers"):
-            await (await self._runtime()).wake_keepers()
+            await self._runtime()

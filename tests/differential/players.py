@@ -127,7 +127,7 @@ class WithFilter(NoFilter):
             ollama.other_bytes = before + (message.other_bytes - before) * number // steps
             if self.trace.has_sensor:
                 free_lately.append((ollama.now, ollama.free_bytes))
-                self._play(Watched(self._request, tuple(free_lately)))
+                self._play(Watched(self._request, (tuple(free_lately),)))
 
     def _view(self):
         return ModelView(self._server.model_copy(deep=True), self._observation(), self._request, self.ollama.now)

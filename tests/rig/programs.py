@@ -97,6 +97,7 @@ class _Generator(ThreadedServer):
 
 class ComfyUI(_Generator):
     WORKFLOW = json.dumps({"1": {"class_type": "SaveImage", "inputs": {}}})
+    device = "cuda"
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -121,7 +122,7 @@ class ComfyUI(_Generator):
 
     def _stats(self):
         sizes = {"vram_total": self.memory.card.get("total"), "vram_free": self._free}
-        return {"devices": [sizes | {"type": "cuda", "torch_vram_total": self.memory.held, "torch_vram_free": 0}]}
+        return {"devices": [sizes | {"type": self.device, "torch_vram_total": self.memory.held, "torch_vram_free": 0}]}
 
     def _later(self, work):
         self._tasks.add(task := asyncio.create_task(work))

@@ -187,6 +187,13 @@ async def test_a_proxy_that_drops_the_connection_costs_no_layers(start, version,
     assert not (await service.state()).models[MODEL].demands
 
 
+@pytest.mark.parametrize(("kills", "is_whole"), [(1, True), (2, False)])
+async def test_a_load_that_is_killed_is_tried_once_more_as_it_was(start, kills, is_whole):
+    ollama, service = await start()
+    ollama.faults = [Fault("llama-server process has terminated: signal: killed")] * kills
+    assert ((await service.ask()).whole, counts_sent(ollama)) == (is_whole, [None, None])
+
+
 async def test_a_message_that_always_crashes_on_a_roomy_card_is_tried_twice(start):
     ollama, service = await start()
     ollama.faults = [Fault(crash := "llama runner process has terminated: GGML_ASSERT failed")] * 2

@@ -38,9 +38,23 @@ def falling(*free_mib, seconds=0.5):
         (falling(500, 400, 300, 200, 100), False),
         (falling(9000, 8872, 8744, 8616, 8488, 8360, 8232, 8104), False),
         (falling(1400, 1000, 1400, 1000, 550), False),
+        (falling(2000, 1992, 1984, 1084), False),
+        (falling(12000, 11600, 6900, 5900, 5600), False),
         ([], False),
     ],
-    ids=["a game", "in jumps", "little room", "creeping", "one jump", "a desktop", "much room", "swinging", "nothing"],
+    ids=[
+        "a game",
+        "in jumps",
+        "little room",
+        "creeping",
+        "one jump",
+        "a desktop",
+        "much room",
+        "swinging",
+        "a waver and a jump",
+        "another client's load",
+        "nothing",
+    ],
 )
 def test_what_is_a_sign_that_the_card_is_filling_up(free_lately, is_a_sign):
     assert is_filling_up(free_lately) == is_a_sign
@@ -49,7 +63,7 @@ def test_what_is_a_sign_that_the_card_is_filling_up(free_lately, is_a_sign):
 def watch(world, worker="one", free_lately=()):
     observation = world.observation()
     kept = [replace(row, expires_at=1300) for row in observation.residents]
-    event = Watched(Request(id=worker, model="", valves=world.valves), tuple(free_lately))
+    event = Watched(Request(id=worker, model="", valves=world.valves), (tuple(free_lately),))
     outcome = step(world.server, replace(observation, residents=kept), event, world.now)
     if any(isinstance(effect, Evict) for effect in outcome.effects):
         world.layers = None
@@ -74,6 +88,26 @@ def test_one_worker_leads_and_another_takes_over_when_it_dies():
     assert watch(world, "two") and not watch(world, "one")
 
 
+@pytest.mark.parametrize("games_card", [0, 1])
+def test_with_two_cards_a_model_leaves_only_for_a_game_on_its_own(games_card):
+    world = World()
+    world.chat()
+    world.state.placement.held_bytes = (5 * GIB, 0)
+    game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
+    quiet = tuple((at, 11 * GIB) for at, _ in game)
+    event = Watched(Request(id="one", model="", valves=world.valves), (quiet, game) if games_card else (game, quiet))
+    effects = step(world.server, world.observation(), event, world.now + 3).effects
+    assert (len(effects), world.server.growing_until > 0) == ((0, False) if games_card else (1, True))
+
+
+def test_requests_that_wait_for_a_load_leave_a_game_its_claim():
+    world = World()
+    for number in range(300):
+        world.admit(request=str(number))
+    world.play(Claimed("a game", GIB))
+    assert "a game" in world.server.claims
+
+
 def test_a_model_that_is_answering_is_not_sent_away():
     world = World()
     world.chat()
@@ -95,6 +129,7 @@ def test_a_model_is_due_back_after_the_cool_down_if_ollama_would_still_keep_it(g
     assert watch(world).due_back == ""
     world.wait(15)
     assert watch(world).due_back == (NAME if is_due else "")
+    assert watch(world).due_back == ""
 
 
 @both_generations

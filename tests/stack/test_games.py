@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig.card import GIB, MIB
 from rig.hollow import say
 from rig.page import Page
@@ -20,9 +21,10 @@ from rig.scripted import MODEL, counted
 COMMAND = Path(sys.executable).with_name("gpu-scaler")
 # Takes its memory all at once, and keeps it until its input ends.
 GREEDY_GAME = """
-import pathlib, sys
+import os, pathlib, sys
 from rig.card import Card
 from rig.programs import Game
+assert "OPEN_WEBUI_API_KEY" not in os.environ
 card = Card.__new__(Card)
 card.folder, card.prefix = pathlib.Path(sys.argv[1]), "gpu0."
 game = Game(card)
@@ -110,6 +112,15 @@ def test_the_keeper_obeys(scripted, webui, page, off):
     Game(scripted.card).grow_to(1700 * MIB, 768 * MIB, 4)
     time.sleep(0.5)
     assert scripted.runners and bool(webui.said("Observed only. Another program")) == (off == "observe_only")
+
+
+def test_after_an_update_the_new_keeper_takes_over_with_no_request(scripted, webui, page):
+    scripted.card.set(total=3 * GIB)
+    assert page.chat(MODEL).ask().whole
+    webui.admin.install(FUNCTION_FILE.read_text().replace("is filling the GPU", "fills the updated GPU"))
+    time.sleep(4)
+    Game(scripted.card).grow_to(1700 * MIB, 768 * MIB, 4)
+    wait_for(lambda: webui.said("fills the updated GPU") and not scripted.runners, 5)
 
 
 def test_release_and_resume_in_a_chat_and_by_the_command(scripted, webui, page):

@@ -132,3 +132,11 @@ def test_it_can_be_switched_off(tight, start_generator, webui, page, valves):
     webui.set_valves(**valves)
     assert page.chat(MODEL).ask().whole
     assert not webui.draws() and tight.runners
+
+
+def test_no_model_leaves_for_a_generator_that_is_on_the_cpu_or_not_running(tight, start_generator, webui, page):
+    start_generator(ComfyUI, 0).device = "cpu"
+    assert page.chat(MODEL).ask().whole and webui.draws() and tight.runners
+    with ComfyUI(tight.card) as stopped:
+        webui.use_generator(stopped)
+    assert not webui.draws() and tight.runners

@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -145,6 +147,20 @@ def test_a_document_is_uploaded_and_found_on_a_full_card(household, documents, w
         assert [line.startswith("Your documents could not be searched") for line in warnings] == [True]
     finally:
         hollow.install("nomic-embed", server.models)
+
+
+def test_the_chunks_of_a_large_upload_take_turns(scripted, documents, webui):
+    scripted.add("nomic-embed", "nomic-embed")
+    use, upload = documents
+    use(scripted)
+    scripted.load_seconds, most_leases = 1, 0
+    with ThreadPoolExecutor() as pool:
+        uploading = pool.submit(upload, "\n\n".join(f"Note {number}. " + "word " * 150 for number in range(60)))
+        while not uploading.done():
+            states = [json.loads(text) for key, text in webui.stored().items() if key.startswith("server")]
+            most_leases = max([most_leases, *(len(m["leases"]) for state in states for m in state["models"].values())])
+            time.sleep(0.05)
+    assert uploading.result() and 4 <= most_leases <= 16
 
 
 @pytest.fixture

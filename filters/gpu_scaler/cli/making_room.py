@@ -1,5 +1,6 @@
 """gpu-scaler run, release and resume. A function can have no route of its own, so orders go as chat messages."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import threading
 import uuid
 from contextlib import suppress
 
-from gpu_scaler.cli.webui import WebUI, admin_key
+from gpu_scaler.cli.webui import KEY_VARIABLE, WebUI, admin_key
 from gpu_scaler.domain.orders import DONE, REFUSED
 from vram_estimator.units import InputError
 
@@ -59,8 +60,9 @@ def _keep_claiming(orders: Orders, words: str, has_ended: threading.Event) -> No
 
 
 def _exit_status(command: list[str]) -> int:
+    without_the_key = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
     try:
-        program = subprocess.Popen(command, close_fds=False)
+        program = subprocess.Popen(command, close_fds=False, env=without_the_key)
     except OSError as error:
         print(f"Error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE

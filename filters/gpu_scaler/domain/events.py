@@ -68,6 +68,8 @@ class Failed:
     in_transit: bool = False
     # The reply just stopped, so the runner may have lived on.
     was_silent: bool = False
+    # The runner was killed from outside.
+    was_killed: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,8 +130,8 @@ class Watched:
     """The keeper has looked at the cards. Its request's id names its worker."""
 
     request: Request
-    # (time, bytes free) of the last seconds, in which no model has come or gone.
-    free_lately: tuple[tuple[float, int], ...] = ()
+    # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
+    free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
 
 
 @dataclass(frozen=True)

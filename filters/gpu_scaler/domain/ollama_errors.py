@@ -40,6 +40,11 @@ class Failure:
         return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
 
     @property
+    def was_killed(self) -> bool:
+        """That is usually the kernel, short of RAM, but may be a person."""
+        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
+
+    @property
     def prompt_too_long(self) -> bool:
         return bool(re.search(r"exceeds the (available )?context", self.text))
 

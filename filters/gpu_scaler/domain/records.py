@@ -72,11 +72,12 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Reconnected:
+class SentAgain:
+    what_happened: str
     audience = Audience.ADMIN
 
     def __str__(self) -> str:
-        return "the connection to Ollama broke, so the request is sent again"
+        return f"{self.what_happened}, so the request is sent again"
 
 
 @dataclass(frozen=True)
@@ -145,4 +146,4 @@ class Leads:
     audience = Audience.NOBODY
 
 
-Record = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+Record = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked

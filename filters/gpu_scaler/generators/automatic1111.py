@@ -11,7 +11,7 @@ class Automatic1111(Generator):
     async def memory(self) -> GeneratorMemory:
         cuda = (await self._get("/sdapi/v1/memory"))["cuda"]
         if "error" in cuda:
-            return GeneratorMemory(0, card_seen(0, 0))
+            return GeneratorMemory(0, card_seen(0, 0), needs_a_card=False)
         card = card_seen(int(cuda["system"]["total"]), int(cuda["system"]["free"]))
         return GeneratorMemory(int(cuda["reserved"]["current"]), card, cuda.get("events", {}).get("oom"))
 

@@ -13,7 +13,9 @@ class ComfyUI(Generator):
         device = (await self._get("/system_stats"))["devices"][0]
         # What it counts as free includes what PyTorch has reserved and is not using.
         card = card_seen(int(device["vram_total"]), int(device["vram_free"]) - int(device["torch_vram_free"]))
-        return GeneratorMemory(0 if device.get("type") == "cpu" else int(device["torch_vram_total"]), card)
+        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
+        held_bytes = int(device["torch_vram_total"]) if device["torch_vram_total"] < device["vram_total"] else 0
+        return GeneratorMemory(held_bytes, card, needs_a_card=device.get("type") not in ("cpu", "mps"))
 
     async def is_working(self) -> bool:
         queue = await self._get("/queue")

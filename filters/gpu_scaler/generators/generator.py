@@ -21,6 +21,8 @@ class GeneratorMemory:
     card: Card
     # How often it has run out of memory, if it counts that.
     shortages: int | None = None
+    # False on the CPU, and on a Mac, whose GPU has no memory of its own.
+    needs_a_card: bool = True
 
 
 def card_seen(total_bytes: int, free_bytes: int) -> Card:

@@ -63,6 +63,7 @@ class Filter:
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
         take_over(runtime.stop, runtime.farewell.leave)
+        runtime.wake_keepers()
         return runtime
 
     async def inlet(
@@ -180,4 +181,4 @@ class Filter:
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
         with failing_open("cannot start the keepers"):
-            await (await self._runtime()).wake_keepers()
+            await self._runtime()

@@ -1,6 +1,7 @@
 """What Open WebUI does on the GPU without its sender: embedding documents, and ordering images."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,14 @@ async def draw(
 
 
 async def embed(
+    runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
+) -> Any:
+    """An upload's chunks take turns, so that later ones can earn the card. A chat's question goes ahead of them."""
+    async with nullcontext() if turn or valves.observe_only else runtime.chunks_under_way:
+        return await _embed(runtime, valves, ask, arguments, turn)
+
+
+async def _embed(
     runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
 ) -> Any:
     async def make_job() -> Job:

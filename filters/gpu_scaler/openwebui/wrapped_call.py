@@ -149,8 +149,8 @@ async def intercept(
     try:
         job, failure = await begun_or_failed(make_job)
     finally:
-        if turn and turn.chat_options.sent:
-            turn.chat_options.placed = True
+        if turn:
+            turn.chat_options.placed = turn.chat_options.sent
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()

@@ -11,8 +11,11 @@ The contracts, whose versions are in their names:
 the filter is for (None for all).
 """
 
+import asyncio
 import functools
 import inspect
+import math
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from types import ModuleType
@@ -66,12 +69,30 @@ def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[st
     return wrapper
 
 
+class _SharedLookUp:
+    """An upload asks for all its chunks at once, and each look-up reads the whole function from the database."""
+
+    def __init__(self, handover: Handover) -> None:
+        self._handover, self._lock = handover, asyncio.Lock()
+        self._found: tuple[Any, Any, Any, Any] | None = None
+        self._found_at = -math.inf
+
+    async def filter_in_charge(self) -> tuple[Any, Any, Any, Any] | None:
+        if self._handover.get():
+            return await _filter_in_charge(self._handover)
+        asked_at = time.monotonic()
+        async with self._lock:
+            if self._found_at < asked_at:
+                self._found, self._found_at = await _filter_in_charge(self._handover), time.monotonic()
+            return self._found
+
+
 def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFunction:
-    names = list(inspect.signature(function).parameters)
+    names, look_up = list(inspect.signature(function).parameters), _SharedLookUp(handover)
 
     @functools.wraps(function)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        found = await _filter_in_charge(handover) if is_on_the_main_loop() else None
+        found = await look_up.filter_in_charge() if is_on_the_main_loop() else None
         if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
             return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
         return await function(*args, **kwargs)

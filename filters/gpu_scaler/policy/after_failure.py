@@ -127,7 +127,8 @@ def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> 
         return proposal
     another_grew = has_grown(facts, failed, room.memory)
     no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    is_explained = no_longer_fits or (is_tight and another_grew)
+    had_no_room = not failed.layers
+    is_explained = no_longer_fits or had_no_room or (is_tight and another_grew)
     if retry.is_first and not is_tight and _may_be_chance(room, retry):
         return Proposal(Method.REPEAT, cause=failed.cause)
     if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):

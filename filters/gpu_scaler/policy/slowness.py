@@ -59,7 +59,7 @@ def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
 def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
     if placement.teaches or placement.cause is Cause.LESSON:
         return _Hindrance(placement.reason, _SMALLER)
-    if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
+    if _has_room_again(facts, limits, room, placement):
         return _Hindrance("GPU memory was short a moment ago", _RETURNS)
     layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
     others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
@@ -68,6 +68,13 @@ def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Plac
     is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
     too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
     return _the_context(facts, room) or others or too_large
+
+
+def _has_room_again(facts: Facts, limits: Limits, room: Room, placement: Placement) -> bool:
+    would_be_raised = placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count)
+    # No error of the estimate explains half of the layers.
+    was_loaded_in_a_squeeze = room.own_fit - placement.layers > placement.total_layers // 2
+    return would_be_raised or was_loaded_in_a_squeeze
 
 
 def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
@@ -15,7 +15,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import DROPPED, SendStreamed, streamed_reply
+from gpu_scaler.service.retry import SendStreamed, streamed_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -23,6 +23,8 @@ _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_RESPONSES: OpenAIResponses,
     ANTHROPIC_MESSAGES: AnthropicMessages,
 }
+# These routes turn an error in mid-stream into an empty piece of text at most, and then just end.
+_BROKEN_OFF = Failure(FailureKind.RUNNER_CRASH, "The reply broke off in Ollama: unexpected EOF")
 
 
 async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
@@ -56,12 +58,11 @@ class CompatibleReply:
                     async with aclosing(self._first_attempt()) as events:
                         async for event in events:
                             yield event
-                    # These routes turn an error in mid-stream into an empty piece of text, and then just end.
-                    failure = DROPPED
+                    failure = _BROKEN_OFF
                 except UpstreamError as error:
                     failure = error.failure
-            if not self._dialect.is_done:
-                async with aclosing(self._the_rest(failure or DROPPED)) as events:
+            if not (self._dialect.is_done or self._reply.is_over):
+                async with aclosing(self._the_rest(failure or _BROKEN_OFF)) as events:
                     async for event in events:
                         yield event
         finally:

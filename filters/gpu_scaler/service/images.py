@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
+
 from gpu_scaler.domain.events import Claimed, GeneratorFreed, ImageDrawn, Released
 from gpu_scaler.domain.state import WHOLE_CARD_BYTES, ServerState
 from gpu_scaler.domain.valves import AdminValves
@@ -50,7 +52,7 @@ class ImageJob:
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not self._executors:
+        if not (self._executors and await self._may_need_the_card()):
             return await draw()
         try:
             await self._claim(everything=False)
@@ -63,14 +65,23 @@ class ImageJob:
             log.info(
                 "GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key
             )
+            await self._may_need_the_card()
             await self._claim(everything=True)
             return await self._draw(draw)
         finally:
             await asyncio.shield(self._give_back())
 
-    async def _claim(self, everything: bool) -> None:
+    async def _may_need_the_card(self) -> bool:
+        """It notes the generator's memory. One that is slow may be busy, but one that refuses is not running."""
         with failing_open(f"cannot read the memory of the image generator at {self._generator.key}"):
-            self._before = await self._generator.memory()
+            try:
+                self._before = await self._generator.memory()
+            except httpx.ConnectError:
+                return False
+            return self._before.needs_a_card
+        return True
+
+    async def _claim(self, everything: bool) -> None:
         for executor in self._executors:
             with failing_open("cannot make room for an image"):
                 executor.lease.hold()

@@ -258,7 +258,9 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        event = Failed(executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent)
+        event = Failed(
+            executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent, failure.was_killed
+        )
         records = await executor.play(event)
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry

@@ -7,7 +7,7 @@ import hashlib
 import os
 import socket
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.service.executor import for_the_cards
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
+from gpu_scaler.transitions.claims import is_loading
 from gpu_scaler.transitions.sharing import has_work_ahead
 
 # The same for every version of the function in one process, so that an update keeps the lead.
@@ -47,7 +48,8 @@ class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
         self._woken, self._awake_until = asyncio.Event(), 0.0
-        self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
+        # By the card's place in a reading.
+        self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
 
@@ -77,13 +79,14 @@ class _Keeper:
         is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
         if not (executor.observation.reading and is_needed):
             return await self._doze()
-        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
-        self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
+        records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
+        state = await self._store.read(server.state_key, ServerState)
+        self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
             return await asyncio.sleep(_ROUND_SECONDS)
         if leads.due_back and executor.acts:
             await self._bring_back(valves, server, leads.due_back)
-        await self._watch(server)
+        await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
 
     def _note_models(self, observation: Observation) -> None:
         """Readings from before a model came or went say nothing about other programs."""
@@ -97,15 +100,15 @@ class _Keeper:
             await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
-    async def _watch(self, server: Server) -> None:
+    async def _watch(self, server: Server, expects_a_model: bool) -> None:
         """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
         # A model that is on its way has to be watched from the moment that it is there.
-        until = time.monotonic() + (_ROUND_SECONDS if self._models else 1)
+        until = time.monotonic() + (1 if expects_a_model and not self._models else _ROUND_SECONDS)
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
-            if reading := await server.sampler.read():
-                self._free_lately.append((time.time(), sum(card.free_bytes for card in reading)))
-            if self._models and is_filling_up(self._free_lately):
+            for number, card in enumerate(await server.sampler.read() or ()):
+                self._free_lately[number].append((time.time(), card.free_bytes))
+            if self._models and any(map(is_filling_up, self._free_lately.values())):
                 return
 
 

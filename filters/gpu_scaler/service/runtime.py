@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
@@ -15,6 +15,7 @@ import httpx
 from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.sources import Source
 from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.faults import failing_open
 from gpu_scaler.generators.generator import Generator
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
@@ -31,6 +32,7 @@ from gpu_scaler.service.server import Server
 from gpu_scaler.store import Backend, Store
 from gpu_scaler.transport import async_client
 
+_MOST_CHUNKS_AT_ONCE = 4
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -71,6 +73,8 @@ class Runtime:
     ) -> None:
         self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
         self._local_sensor = LocalSensor()
+        self.chunks_under_way = asyncio.Semaphore(_MOST_CHUNKS_AT_ONCE)
+        self._waking: asyncio.Task[None] | None = None
         self.farewell = Farewell(self.store, host.is_switched_on if host else None)
         self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
         generators = IdleGenerators(partial(host.generators, http) if host else None)
@@ -109,10 +113,16 @@ class Runtime:
         valves, connections = settings
         return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
 
-    async def wake_keepers(self) -> None:
-        if deployment := await self.deployment():
-            for server in deployment.servers:
-                self.keepers.wake(deployment.valves, server)
+    def wake_keepers(self) -> None:
+        """Those of all servers, in the background."""
+
+        async def wake() -> None:
+            with failing_open("cannot start the keepers"):
+                if deployment := await self.deployment():
+                    for server in deployment.servers:
+                        self.keepers.wake(deployment.valves, server)
+
+        self._waking = asyncio.create_task(wake(), context=Context())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from gpu_scaler.domain.observation import Observation
+from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
-from gpu_scaler.transitions.claims import purpose_of, unmet_bytes
-from gpu_scaler.transitions.neighbours import as_neighbour
+from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
+from gpu_scaler.transitions.neighbours import as_neighbour, state_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,14 @@ class Cards:
 
     @property
     def is_loading(self) -> bool:
-        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
+        return is_loading(self.server)
+
+    def may_hold(self, name: str, card: int) -> bool:
+        """Whether that model has memory on the card with this place in the reading, as far as is known."""
+        row = next(row for row in self.observation.residents if row.name == name)
+        placement = state_of(self.server, row).placement
+        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
     def short_for(self) -> str:

@@ -19,8 +19,14 @@ def left_by_other_programs(observation: Observation, without: str = "") -> int:
     return sum(card.free_bytes for card in observation.reading) + listed_bytes
 
 
+def is_loading(server: ServerState) -> bool:
+    return any(claim.model and claim.size_bytes for claim in server.claims.values())
+
+
 def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
-    if owner in server.claims or len(server.claims) < MAX_LEASES:
+    """Requests that wait for a load must not crowd out a game."""
+    most_claims = MAX_LEASES if claim.purpose else MAX_LEASES // 2
+    if owner in server.claims or len(server.claims) < most_claims:
         server.claims[owner] = claim
 
 

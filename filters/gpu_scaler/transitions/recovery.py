@@ -6,7 +6,7 @@ from gpu_scaler.domain.events import Failed, Requested
 from gpu_scaler.domain.ollama_errors import FailureKind
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Followed, GaveUp, Reconnected
+from gpu_scaler.domain.records import Followed, GaveUp, SentAgain
 from gpu_scaler.domain.state import Cause, Placement
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.facts import FailedAttempt
@@ -22,8 +22,8 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _another_has_stepped(view, event.placement):
         follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
         return follows if view.valves.max_retries else _given_up(event)
-    if _was_only_the_connection(view, event):
-        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
+    if what_happened := _accident(view, event):
+        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (SentAgain(what_happened),))
         return asks_again if event.retry < view.valves.max_retries else _given_up(event)
     return _placed_again(view, event)
 
@@ -52,9 +52,14 @@ def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
     return last is not None and last.epoch != failed.epoch and not last.broken
 
 
-def _was_only_the_connection(view: ModelView, event: Failed) -> bool:
-    """If the model is gone time after time, its load may be what takes Ollama down."""
-    return event.in_transit and (view.resident is not None or event.retry == 0)
+def _accident(view: ModelView, event: Failed) -> str:
+    """Empty for a failure that may be the placement's fault."""
+    # If the model is gone time after time, its load may be what takes Ollama down.
+    if event.in_transit and (view.resident is not None or event.retry == 0):
+        return "the connection to Ollama broke"
+    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    # Under the filter's own count, the retry is better spent on lifting that.
+    return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
 
 def _given_up(event: Failed) -> Outcome:

@@ -1,10 +1,13 @@
 """Giving the card to other programs."""
 
+from collections.abc import Sequence
+
 from gpu_scaler.domain.effects import Evict, Wait
 from gpu_scaler.domain.events import GeneratorFreed, RoomWanted, Watched
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Leads, Noted, SentAway
 from gpu_scaler.domain.state import Leader, ServerState
+from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.policy.growth import bytes_taken_per_second, is_filling_up
 from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.transitions.cards import Cards
@@ -20,9 +23,9 @@ LEAD_SECONDS = 12
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
-def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, moves_pins: bool = False) -> Outcome | None:
-    """The least recently used of the idle models, if there is one."""
-    idle = [model for model in cards.holders if not model.busy and (moves_pins or not model.pinned)]
+def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
+    """The least recently used of those that are idle, if there is one."""
+    idle = [model for model in models if not model.busy]
     if not idle or not cards.valves.unload_idle_models:
         return None
     name = min(idle, key=lambda model: (model.pinned, model.used_at)).name
@@ -43,9 +46,10 @@ def on_room_wanted(cards: Cards, event: RoomWanted) -> Outcome:
         return Outcome((Wait(then=event),))
     if not (purpose := cards.short_for):
         return Outcome()
-    if outcome := _send_away(cards, event, claim_reason(purpose), event.moves_pins):
+    movable = [model for model in cards.holders if event.moves_pins or not model.pinned]
+    if outcome := _send_away(cards, event, claim_reason(purpose), movable):
         return outcome
-    will_leave_later = any(model.busy and (event.moves_pins or not model.pinned) for model in cards.holders)
+    will_leave_later = any(model.busy for model in movable)
     return Outcome((Wait(then=event),)) if will_leave_later and may_wait else Outcome()
 
 
@@ -53,10 +57,18 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    is_filling = _note_growth(cards, event)
+    filling = [card for card, samples in enumerate(event.free_lately) if _note_growth(cards, card, samples)]
+    in_the_way = [
+        model
+        for model in cards.holders
+        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in filling))
+    ]
     why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
-    outcome = (_send_away(cards, event, why) if is_filling or cards.short_for else None) or Outcome()
-    return Outcome(outcome.effects, (*outcome.records, Leads(due_back(cards))))
+    outcome = _send_away(cards, event, why, in_the_way) or Outcome()
+    if name := due_back(cards):
+        # If it fails to come back, the next try is a cool-down later.
+        cards.server.handed_over_at = cards.now
+    return Outcome(outcome.effects, (*outcome.records, Leads(name)))
 
 
 def has_work_ahead(server: ServerState, now: float) -> bool:
@@ -78,16 +90,21 @@ def _last_moved_a_model_at(server: ServerState) -> float:
     return max([server.handed_over_at, *placed_at])
 
 
-def _note_growth(cards: Cards, event: Watched) -> bool:
+def _may_be_wanted(cards: Cards, card: int) -> bool:
+    """A game on a card of its own holds up no chat."""
+    return not cards.holders or any(cards.may_hold(model.name, card) for model in cards.holders)
+
+
+def _note_growth(cards: Cards, card: int, samples: Sequence[tuple[float, int]]) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
     since = _last_moved_a_model_at(server)
-    free_lately = [sample for sample in event.free_lately if sample[0] > since]
+    free_lately = [sample for sample in samples if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
-    if (is_filling or goes_on) and not cards.valves.observe_only:
+    if (is_filling or goes_on) and _may_be_wanted(cards, card) and not cards.valves.observe_only:
         server.growing_until = cards.now + _GROWTH_PAUSE_SECONDS
     return is_filling
 
