@@ -126,15 +126,18 @@ def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> 
     if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
         return proposal
     another_grew = has_grown(facts, failed, room.memory)
-    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    had_no_room = not failed.layers
-    is_explained = no_longer_fits or had_no_room or (is_tight and another_grew)
+    is_explained = _has_no_room(room, failed) or (is_tight and another_grew)
     if retry.is_first and not is_tight and _may_be_chance(room, retry):
         return Proposal(Method.REPEAT, cause=failed.cause)
     if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
         return own_fit_in(room, Cause.FAILURE, retry.why)
     layers = min(room.under_limit, retry.scheduled_layers)
     return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _has_no_room(room: Room, failed: Placement) -> bool:
+    """An own fit of no layers shows that the card was full."""
+    return not (failed.layers and room.sizing.fits(failed.layers, room.memory, 100, hopeful=True))
 
 
 def _may_be_chance(room: Room, retry: _Retry) -> bool:
