@@ -145,6 +145,7 @@ EXPLANATIONS = {
 
 _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
+_UNSUITABLE_DRIVER = "a driver or a build that does not suit the card"
 _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
     # Ollama quotes the model's output or its name in these, and those may say anything.
     "quoted text": (
@@ -153,7 +154,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"model \S+ not found",
     ),
     # These stop every load, and the allocations that fail after them are no cause.
-    "a driver or a build that does not suit the card": (
+    _UNSUITABLE_DRIVER: (
         FailureKind.UNRELATED,
         r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
         r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
@@ -224,6 +225,10 @@ _LOST_EMBEDDING = re.compile(
 def classify(text: str) -> FailureKind:
     lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
     return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+
+
+def blames_the_driver(text: str) -> bool:
+    return any(re.search(clue, text[:_MAX_ERROR_CHARACTERS].lower()) for clue in _CLUES[_UNSUITABLE_DRIVER][1:])
 
 
 def failure_from(text: object, status: int = 500) -> Failure:
@@ -545,6 +550,7 @@ def _parse_image_server(text: str) -> str:
     return "none" if text.lower() == "none" else server_key(text)
 
 
+@lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
 
@@ -777,6 +783,10 @@ class AdminValves(LenientValves):
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def chooses_servers(self) -> bool:
+        return self.route_requests and not self.observe_only
 
     @property
     def tolerated_percent(self) -> float:
@@ -1537,7 +1547,10 @@ async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[
     import open_webui.utils.headers as host_headers
 
     if not hasattr(host_headers, "get_headers_and_cookies"):
-        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        own = {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        if hasattr(host_headers, "get_custom_headers") and (custom := connection.config.get("headers")):
+            own |= host_headers.get_custom_headers(custom, user, None, request=request)
+        return own
     lacks_its_session = not request and connection.config.get("auth_type") == "session"
     config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
     headers, cookies = await host_headers.get_headers_and_cookies(
@@ -1584,7 +1597,7 @@ def listed_connections() -> set[int]:
 
 
 async def list_models_again(request: Any, user: Any) -> None:
-    await ollama_router().get_all_models(request, user=user)
+    await ollama_router().get_all_models(request, user=user, cache_read=False)
 
 
 async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
@@ -5938,10 +5951,11 @@ class OllamaClient:
         return True
 
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
-        """A refusal is an answer too, but a proxy's own error is not."""
+        """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
         try:
             async with asyncio.timeout(seconds):
-                return not (await self._http.get(f"{self.url}/api/version", headers=self._headers)).is_server_error
+                response = await self._http.get(f"{self.url}/api/version", headers=self._headers)
+            return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError):
             return False
 
@@ -10955,16 +10969,20 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
-def is_the_servers_fault(failure: Failure, was_loading: bool) -> bool:
-    """A connection that broke while the server still answers says nothing against it."""
-    if failure.prompt_too_long or failure.in_transit:
+def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
+    if failure.status in _SERVERS_OWN_STATUSES:
+        return True
+    if failure.prompt_too_long:
         return False
-    could_not_load = was_loading and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.status in _SERVERS_OWN_STATUSES
+    if failure.in_transit:
+        return is_last_resort
+    could_not_load = not is_loaded and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
 
 
 def can_be_cured_in_place(failure: Failure) -> bool:
-    return failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH)
+    return failure.may_be_gpu_memory and failure.status not in _SERVERS_OWN_STATUSES
 
 
 def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
@@ -11058,6 +11076,8 @@ class Choice:
 _LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
 _GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
 _USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
 # A prompt is read about this many times faster than a reply is written.
 _READING_SPEED_UP = 25
 # A chat goes on, so layers on the CPU are priced over several replies.
@@ -11087,17 +11107,16 @@ def _whole_token_seconds(errand: Errand, pace: Pace) -> float:
 def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
     """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
     paces = [pace for candidate in candidates if (pace := candidate.prospect.paces.get(candidate.model))]
+    size_bytes = errand.need_bytes or _USUAL_MODEL_BYTES
 
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
 
     return Pace(
         load_seconds=usual(
-            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + errand.need_bytes / _DISK_BYTES_PER_SECOND
+            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
         ),
-        token_seconds=usual(
-            [_whole_token_seconds(errand, pace) for pace in paces], errand.need_bytes / _GPU_BYTES_PER_SECOND
-        ),
+        token_seconds=usual([_whole_token_seconds(errand, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
         reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
     )
 
@@ -11182,13 +11201,11 @@ def prospect_of(cards: Cards) -> Prospect:
     """It changes the state, so give it a copy."""
     server, observation = cards.server, cards.observation
     expire(server, cards.now)
-    models = [(row, as_neighbour(server, observation, cards.valves, cards.now, row)) for row in observation.residents]
-    copies = [(row, _copy_of(cards, row, model)) for row, model in models]
-    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    copies = [(row, _copy_of(cards, row)) for row in observation.residents]
     return Prospect(
         seen_at=observation.at,
         loaded={name: copy for row, copy in copies for name in row.names},
-        loading=frozenset(name for state in loading for name in state.names),
+        loading=_names_loading(server),
         requests=frozenset(request for state in server.models.values() for request in state.leases),
         room_bytes=_room_for_a_model(cards, sum(copy.pinned_bytes for _, copy in copies)),
         in_use_bytes=sum(copy.in_use_bytes for _, copy in copies),
@@ -11198,7 +11215,13 @@ def prospect_of(cards: Cards) -> Prospect:
     )
 
 
-def _copy_of(cards: Cards, row: Resident, model: Neighbour) -> LoadedCopy:
+def _names_loading(server: ServerState) -> frozenset[str]:
+    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    return frozenset(name for state in loading for name in state.names)
+
+
+def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
+    model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
     is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
     placement = state_of(cards.server, row).placement
     is_known = placement and placement.is_sized and is_same_load(placement, row)
@@ -11279,6 +11302,7 @@ class Scout:
         self._prospects: dict[str, Prospect] = {}
         # By server, (time, room), both rising: all that the least room of any stretch needs.
         self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
+        self._listing_since: dict[str, float] = {}
         self._looks: dict[str, asyncio.Task[None]] = {}
         self._task: asyncio.Task[None] | None = None
         self._has_been_round = asyncio.Event()
@@ -11291,8 +11315,9 @@ class Scout:
     def has_seen_several(self) -> bool:
         return len(self._prospects) > 1
 
-    def has_answered(self, key: str) -> bool:
-        return key in self._prospects and self._prospects[key].answers
+    def listing_since(self, key: str) -> float | None:
+        """When it was first seen to list its models after its last silence. None if it has not been."""
+        return self._listing_since.get(key)
 
     def wake(self, is_needed: bool = False) -> None:
         self._wanted_at = now = time.monotonic()
@@ -11328,8 +11353,12 @@ class Scout:
     async def _look(self, valves: AdminValves, server: Server) -> None:
         with failing_open(f"cannot look at {server.key}"):
             observation = await server.look("")
-            if observation.listed or await server.client.answers():
+            if observation.listed:
                 self.note(valves, server, observation, await self._store.read(server.state_key, ServerState))
+                self._listing_since.setdefault(server.key, observation.at)
+            elif await server.client.answers():
+                # It may want a user's own session, so what requests have seen there is all that is known.
+                self._prospects[server.key] = replace(self.prospect(server.key), seen_at=observation.at, answers=True)
             else:
                 self.note_silence(server.key, observation.at)
 
@@ -11351,6 +11380,7 @@ class Scout:
         if not (known := self.prospect(key)).seen_at > asked_at:
             self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
             self._least_rooms.pop(key, None)
+            self._listing_since.pop(key, None)
 
     def note_end(self, key: str, request: str) -> None:
         if request in (known := self.prospect(key)).requests:
@@ -11448,6 +11478,11 @@ def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
 
 
+def model_on(server: str, model: str) -> str:
+    """What a rest is kept under if it is for one model. One for a whole server is kept under that server's key."""
+    return f"{server} {model}"
+
+
 def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
     return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
@@ -11474,7 +11509,8 @@ def book(
         by_server.setdefault(ticket.server, {})[owner] = ticket
     for candidate in candidates:
         _note_traffic(candidate, by_server.get(candidate.key, {}))
-        candidate.is_resting = is_resting(fleet.rests.get(candidate.key), candidate, now)
+        rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
+        candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
     if choice := choose_server(errand, candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
@@ -11485,14 +11521,14 @@ def hand_in(fleet: FleetState, request: str) -> None:
     fleet.tickets.pop(request, None)
 
 
-def rest(fleet: FleetState, server: str, seconds: float, now: float) -> None:
+def rest(fleet: FleetState, what: str, seconds: float, now: float) -> None:
     """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
-    earlier = fleet.rests.get(server)
+    earlier = fleet.rests.get(what)
     if earlier and abs(now - earlier.since) < earlier.seconds:
         return
     strikes = earlier.strikes + 1 if earlier else 1
     seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
-    fleet.rests[server] = Rest(since=now, seconds=seconds, strikes=strikes)
+    fleet.rests[what] = Rest(since=now, seconds=seconds, strikes=strikes)
 
 
 # ---- gpu_scaler/service/router.py ------------------------------------------------------------------------------------
@@ -11549,10 +11585,17 @@ class Router:
 
     async def next_choice(self, failed: str, weights: str | None) -> Destination | None:
         """Any server but those that have failed. With `weights`, it has to have that very model."""
+        if weights == "":
+            return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
         self._errand = replace(self._errand, home=failed)
         return await self._best(weights)
+
+    def has_another(self, key: str) -> bool:
+        """Whether any other server was answering when the scout last looked."""
+        others = self._fleet.names.keys() - self._ruled_out - {key}
+        return any(self._scout.prospect(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -11579,9 +11622,10 @@ class Router:
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
         observation = await self._look_unless_gone(server, request.model)
-        has_other_weights = (
-            observation and weights is not None and not (weights and observation.model.digest == weights)
-        )
+        if weights and observation and not (observation.model.digest or observation.model.missing):
+            # The first description of a model can take longer than a look waits.
+            observation = await self._look_unless_gone(server, request.model)
+        has_other_weights = observation and weights and observation.model.digest != weights
         if not observation or observation.model.missing or has_other_weights:
             self._ruled_out.add(key)
             return
@@ -11611,10 +11655,14 @@ class Router:
 
     async def note_gone(self, key: str, asked_at: float) -> None:
         self._scout.note_silence(key, asked_at)
-        await self.rest(key, 0)
+        await self._rest(key, 0)
 
-    async def rest(self, key: str, seconds: float) -> None:
-        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, key, seconds, time.time()))
+    async def rest_model(self, key: str, seconds: float) -> None:
+        """That it failed with this model says nothing of its others."""
+        await self._rest(model_on(key, self._fleet.names[key]), seconds)
+
+    async def _rest(self, what: str, seconds: float) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, what, seconds, time.time()))
 
     async def settle_on(self, key: str) -> None:
         def change(stored: HomeState) -> None:
@@ -11680,7 +11728,8 @@ class RoutedJob(Job):
 
         async def watch(limit: asyncio.Timeout) -> None:
             client, answers = self.server.client, True
-            while answers:
+            # With nowhere else to go, waiting is all that there is to do.
+            while answers or not self._could_move():
                 await asyncio.sleep(_ASK_AFTER_SECONDS)
                 answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
             limit.reschedule(0)
@@ -11696,6 +11745,9 @@ class RoutedJob(Job):
             if not limit.expired():
                 raise
             raise UpstreamError(_GONE) from None
+
+    def _could_move(self) -> bool:
+        return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
 
     async def started(self) -> None:
         await super().started()
@@ -11730,7 +11782,7 @@ class RoutedJob(Job):
             await self._router.note_gone(key, asked_at)
             destination = await self._router.next_choice(key, self._weights)
             return (destination, "stopped answering") if destination else None
-        if not is_the_servers_fault(failure, was_loading=placement is None or placement.settled_at is None):
+        if not is_the_servers_fault(failure, await self._has_loaded(), is_last_resort):
             return None
         may_stay = can_be_cured_in_place(failure) and not is_last_resort
         share_here = await self._router.share_on(key) if may_stay else None
@@ -11740,8 +11792,14 @@ class RoutedJob(Job):
         if may_stay and not is_better_elsewhere(share_here, crashed_share, destination.choice.share):
             await self._router.hand_in_ticket()
             return None
-        await self._router.rest(key, self._valves.cooldown_seconds)
+        await self._router.rest_model(key, self._valves.cooldown_seconds)
         return destination, "ran out of GPU memory" if failure.kind is FailureKind.GPU_MEMORY else "failed"
+
+    async def _has_loaded(self) -> bool:
+        if self._weights is not None:
+            return True
+        await self._executor.look()
+        return self._executor.observation.row_of(self._executor.request.model) is not None
 
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
@@ -13046,7 +13104,9 @@ async def _embed(
 # So the router's `random` is replaced by one that also notes each pick. Like the wrappers, it outlives updates.
 
 
-_RELIST_SECONDS = 5
+_CHECK_SECONDS = 5
+# A server that answers and stays off the list may just have no models.
+_RELIST_SECONDS = 300
 
 # (the index of the connection that was picked, those that it was picked from)
 Pick = tuple[int, Sequence[int]]
@@ -13107,11 +13167,11 @@ class ModelListWatch:
     """Open WebUI forgets a server that is off when it lists the models, and lists them only when a page is opened."""
 
     def __init__(self) -> None:
-        self._checked_at = -math.inf
+        self._checked_at = self._relisted_at = -math.inf
         self._checking: asyncio.Task[None] | None = None
 
     def check_soon(self, runtime: Runtime, call: Call) -> None:
-        is_due = time.monotonic() - self._checked_at > _RELIST_SECONDS and not (
+        is_due = time.monotonic() - self._checked_at > _CHECK_SECONDS and not (
             self._checking and not self._checking.done()
         )
         if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
@@ -13124,7 +13184,11 @@ class ModelListWatch:
             forgotten = [
                 each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
             ]
-            if any(runtime.scout.has_answered(server_key(each.url)) for each in forgotten):
+            back_since = [at for each in forgotten if (at := runtime.scout.listing_since(server_key(each.url)))]
+            if back_since and (
+                max(back_since) > self._relisted_at or time.time() - self._relisted_at > _RELIST_SECONDS
+            ):
+                self._relisted_at = time.time()
                 await list_models_again(request, user)
 
 
@@ -13808,7 +13872,7 @@ class Filter:
                     runtime = await self._runtime()
         if not (runtime and call):
             return await send(**arguments)
-        if routes := valves.route_requests and not valves.observe_only:
+        if routes := valves.chooses_servers:
             runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)

@@ -6,14 +6,16 @@ import time
 import pytest
 
 from gpu_scaler.domain.names import server_key
+from gpu_scaler.domain.ollama_errors import failure_from
 from gpu_scaler.domain.prospect import Candidate, Errand, LoadedCopy, Prospect
 from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.state import FleetState, Pace
 from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.policy.failover import can_be_cured_in_place, is_the_servers_fault
 from gpu_scaler.policy.routing import choose_server
 from gpu_scaler.service.valve_check import valve_problems
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.transitions.fleet import rest
+from gpu_scaler.transitions.fleet import book, model_on, rest
 from rig.card import GIB
 from rig.fleet import fleet_service, paced_servers
 from rig.scripted import Fault, counted
@@ -65,6 +67,26 @@ def test_the_choice_and_its_reason(case):
     candidates, asked, key, reason = CHOICES[case]
     choice = choose_server(Errand(need_bytes=6 * GIB, reserve_bytes=GIB, prompt_tokens=500, **asked), candidates)
     assert choice.key == key and reason in choice.reason
+
+
+def test_models_that_cannot_be_estimated_spread_out_too():
+    candidates = [server("a", 1, pace=None, queue=40), server("b", 1, pace=None)]
+    assert choose_server(Errand(home="a"), candidates).key == "b"
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 502, 503, 504])
+def test_a_proxys_refusal_moves_a_request(status):
+    failure = failure_from("Open WebUI: Server Connection Error", status)
+    assert is_the_servers_fault(failure, is_loaded=True, is_last_resort=False) and not can_be_cured_in_place(failure)
+
+
+def test_a_server_that_failed_with_one_model_keeps_its_other_chats():
+    def chosen(resting_model):
+        fleet = FleetState()
+        rest(fleet, model_on("a", resting_model), 120, 0)
+        return book(fleet, "request", True, Errand(home="a"), [server("a", 1), server("b")], 1).key
+
+    assert (chosen("other"), chosen("m")) == ("a", "b")
 
 
 def test_there_is_no_choice_when_no_server_answers():
@@ -147,7 +169,10 @@ async def test_a_failure_that_says_nothing_against_the_server_is_retried_there(t
     assert not two[1].chats
 
 
-@pytest.mark.parametrize(("text", "is_moved"), [("no kernel image is available", True), ("exceeds the context", False)])
+@pytest.mark.parametrize(
+    ("text", "is_moved"),
+    [("no kernel image is available", True), ("exceeds the context", False), ("invalid format", False)],
+)
 async def test_an_error_of_the_server_moves_a_request_and_one_of_the_request_does_not(two, text, is_moved):
     two[0].faults = [Fault(text)]
     async with fleet_service(two) as service:
@@ -177,6 +202,20 @@ async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
         while (await service.ask()).url != two[0].url:
             assert time.monotonic() < deadline
             await asyncio.sleep(0.2)
+
+
+async def test_a_silent_server_is_waited_for_when_the_other_is_silent_too(two, monkeypatch):
+    monkeypatch.setattr("gpu_scaler.service.routed_job._ASK_AFTER_SECONDS", 0.1)
+    two[0].token_seconds, two[1].is_asleep = 0.02, True
+    async with fleet_service(two, preferred_servers=two[0].url) as service:
+        await service.ask()
+        service.runtime.scout.note_silence(server_key(two[1].url), time.time())
+        asking = asyncio.create_task(service.ask("count 1000 1030"))
+        await until(lambda: len(two[0].chats) == 2)
+        two[0].is_asleep = True
+        await asyncio.sleep(3)
+        two[0].is_asleep = two[1].is_asleep = False
+        assert ((await asking).text, len(two[0].chats)) == (counted(1000, 1030), 2)
 
 
 async def test_a_request_looks_at_one_server_however_many_there_are(tmp_path, monkeypatch):

@@ -71,6 +71,7 @@ EXPLANATIONS = {
 
 _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
+_UNSUITABLE_DRIVER = "a driver or a build that does not suit the card"
 _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
     # Ollama quotes the model's output or its name in these, and those may say anything.
     "quoted text": (
@@ -79,7 +80,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"model \S+ not found",
     ),
     # These stop every load, and the allocations that fail after them are no cause.
-    "a driver or a build that does not suit the card": (
+    _UNSUITABLE_DRIVER: (
         FailureKind.UNRELATED,
         r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
         r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
@@ -150,6 +151,10 @@ _LOST_EMBEDDING = re.compile(
 def classify(text: str) -> FailureKind:
     lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
     return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+
+
+def blames_the_driver(text: str) -> bool:
+    return any(re.search(clue, text[:_MAX_ERROR_CHARACTERS].lower()) for clue in _CLUES[_UNSUITABLE_DRIVER][1:])
 
 
 def failure_from(text: object, status: int = 500) -> Failure:

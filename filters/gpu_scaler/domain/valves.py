@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
@@ -33,6 +34,7 @@ def _parse_image_server(text: str) -> str:
     return "none" if text.lower() == "none" else server_key(text)
 
 
+@lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
 
@@ -265,6 +267,10 @@ class AdminValves(LenientValves):
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def chooses_servers(self) -> bool:
+        return self.route_requests and not self.observe_only
 
     @property
     def tolerated_percent(self) -> float:

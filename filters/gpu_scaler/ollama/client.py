@@ -114,10 +114,11 @@ class OllamaClient:
         return True
 
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
-        """A refusal is an answer too, but a proxy's own error is not."""
+        """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
         try:
             async with asyncio.timeout(seconds):
-                return not (await self._http.get(f"{self.url}/api/version", headers=self._headers)).is_server_error
+                response = await self._http.get(f"{self.url}/api/version", headers=self._headers)
+            return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError):
             return False
 

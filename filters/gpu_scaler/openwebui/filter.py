@@ -161,7 +161,7 @@ class Filter:
                     runtime = await self._runtime()
         if not (runtime and call):
             return await send(**arguments)
-        if routes := valves.route_requests and not valves.observe_only:
+        if routes := valves.chooses_servers:
             runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)

@@ -104,7 +104,10 @@ async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[
     import open_webui.utils.headers as host_headers
 
     if not hasattr(host_headers, "get_headers_and_cookies"):
-        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        own = {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        if hasattr(host_headers, "get_custom_headers") and (custom := connection.config.get("headers")):
+            own |= host_headers.get_custom_headers(custom, user, None, request=request)
+        return own
     lacks_its_session = not request and connection.config.get("auth_type") == "session"
     config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
     headers, cookies = await host_headers.get_headers_and_cookies(
@@ -151,7 +154,7 @@ def listed_connections() -> set[int]:
 
 
 async def list_models_again(request: Any, user: Any) -> None:
-    await ollama_router().get_all_models(request, user=user)
+    await ollama_router().get_all_models(request, user=user, cache_read=False)
 
 
 async def openai_connection(model: Mapping[str, Any]) -> Connection | None:

@@ -27,7 +27,9 @@ from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
 
-_RELIST_SECONDS = 5
+_CHECK_SECONDS = 5
+# A server that answers and stays off the list may just have no models.
+_RELIST_SECONDS = 300
 
 # (the index of the connection that was picked, those that it was picked from)
 Pick = tuple[int, Sequence[int]]
@@ -88,11 +90,11 @@ class ModelListWatch:
     """Open WebUI forgets a server that is off when it lists the models, and lists them only when a page is opened."""
 
     def __init__(self) -> None:
-        self._checked_at = -math.inf
+        self._checked_at = self._relisted_at = -math.inf
         self._checking: asyncio.Task[None] | None = None
 
     def check_soon(self, runtime: Runtime, call: Call) -> None:
-        is_due = time.monotonic() - self._checked_at > _RELIST_SECONDS and not (
+        is_due = time.monotonic() - self._checked_at > _CHECK_SECONDS and not (
             self._checking and not self._checking.done()
         )
         if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
@@ -105,5 +107,9 @@ class ModelListWatch:
             forgotten = [
                 each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
             ]
-            if any(runtime.scout.has_answered(server_key(each.url)) for each in forgotten):
+            back_since = [at for each in forgotten if (at := runtime.scout.listing_since(server_key(each.url)))]
+            if back_since and (
+                max(back_since) > self._relisted_at or time.time() - self._relisted_at > _RELIST_SECONDS
+            ):
+                self._relisted_at = time.time()
                 await list_models_again(request, user)

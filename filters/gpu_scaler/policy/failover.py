@@ -1,21 +1,25 @@
 """Whether another server might do better after a failure."""
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind
+from gpu_scaler.domain.ollama_errors import Failure, FailureKind, blames_the_driver
 
 # A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
-def is_the_servers_fault(failure: Failure, was_loading: bool) -> bool:
-    """A connection that broke while the server still answers says nothing against it."""
-    if failure.prompt_too_long or failure.in_transit:
+def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
+    if failure.status in _SERVERS_OWN_STATUSES:
+        return True
+    if failure.prompt_too_long:
         return False
-    could_not_load = was_loading and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.status in _SERVERS_OWN_STATUSES
+    if failure.in_transit:
+        return is_last_resort
+    could_not_load = not is_loaded and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
 
 
 def can_be_cured_in_place(failure: Failure) -> bool:
-    return failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH)
+    return failure.may_be_gpu_memory and failure.status not in _SERVERS_OWN_STATUSES
 
 
 def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:

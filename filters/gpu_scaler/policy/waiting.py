@@ -11,6 +11,8 @@ from gpu_scaler.domain.state import Pace
 _LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
 _GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
 _USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
 # A prompt is read about this many times faster than a reply is written.
 _READING_SPEED_UP = 25
 # A chat goes on, so layers on the CPU are priced over several replies.
@@ -40,17 +42,16 @@ def _whole_token_seconds(errand: Errand, pace: Pace) -> float:
 def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
     """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
     paces = [pace for candidate in candidates if (pace := candidate.prospect.paces.get(candidate.model))]
+    size_bytes = errand.need_bytes or _USUAL_MODEL_BYTES
 
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
 
     return Pace(
         load_seconds=usual(
-            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + errand.need_bytes / _DISK_BYTES_PER_SECOND
+            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
         ),
-        token_seconds=usual(
-            [_whole_token_seconds(errand, pace) for pace in paces], errand.need_bytes / _GPU_BYTES_PER_SECOND
-        ),
+        token_seconds=usual([_whole_token_seconds(errand, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
         reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
     )
 

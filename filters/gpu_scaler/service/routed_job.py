@@ -64,7 +64,8 @@ class RoutedJob(Job):
 
         async def watch(limit: asyncio.Timeout) -> None:
             client, answers = self.server.client, True
-            while answers:
+            # With nowhere else to go, waiting is all that there is to do.
+            while answers or not self._could_move():
                 await asyncio.sleep(_ASK_AFTER_SECONDS)
                 answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
             limit.reschedule(0)
@@ -80,6 +81,9 @@ class RoutedJob(Job):
             if not limit.expired():
                 raise
             raise UpstreamError(_GONE) from None
+
+    def _could_move(self) -> bool:
+        return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
 
     async def started(self) -> None:
         await super().started()
@@ -114,7 +118,7 @@ class RoutedJob(Job):
             await self._router.note_gone(key, asked_at)
             destination = await self._router.next_choice(key, self._weights)
             return (destination, "stopped answering") if destination else None
-        if not is_the_servers_fault(failure, was_loading=placement is None or placement.settled_at is None):
+        if not is_the_servers_fault(failure, await self._has_loaded(), is_last_resort):
             return None
         may_stay = can_be_cured_in_place(failure) and not is_last_resort
         share_here = await self._router.share_on(key) if may_stay else None
@@ -124,8 +128,14 @@ class RoutedJob(Job):
         if may_stay and not is_better_elsewhere(share_here, crashed_share, destination.choice.share):
             await self._router.hand_in_ticket()
             return None
-        await self._router.rest(key, self._valves.cooldown_seconds)
+        await self._router.rest_model(key, self._valves.cooldown_seconds)
         return destination, "ran out of GPU memory" if failure.kind is FailureKind.GPU_MEMORY else "failed"
+
+    async def _has_loaded(self) -> bool:
+        if self._weights is not None:
+            return True
+        await self._executor.look()
+        return self._executor.observation.row_of(self._executor.request.model) is not None
 
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1

@@ -14,7 +14,7 @@ from gpu_scaler.policy.waiting import share_in
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.fleet import book, hand_in, rest
+from gpu_scaler.transitions.fleet import book, hand_in, model_on, rest
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.prospects import for_this_request
 
@@ -68,10 +68,17 @@ class Router:
 
     async def next_choice(self, failed: str, weights: str | None) -> Destination | None:
         """Any server but those that have failed. With `weights`, it has to have that very model."""
+        if weights == "":
+            return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
         self._errand = replace(self._errand, home=failed)
         return await self._best(weights)
+
+    def has_another(self, key: str) -> bool:
+        """Whether any other server was answering when the scout last looked."""
+        others = self._fleet.names.keys() - self._ruled_out - {key}
+        return any(self._scout.prospect(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -98,9 +105,10 @@ class Router:
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
         observation = await self._look_unless_gone(server, request.model)
-        has_other_weights = (
-            observation and weights is not None and not (weights and observation.model.digest == weights)
-        )
+        if weights and observation and not (observation.model.digest or observation.model.missing):
+            # The first description of a model can take longer than a look waits.
+            observation = await self._look_unless_gone(server, request.model)
+        has_other_weights = observation and weights and observation.model.digest != weights
         if not observation or observation.model.missing or has_other_weights:
             self._ruled_out.add(key)
             return
@@ -130,10 +138,14 @@ class Router:
 
     async def note_gone(self, key: str, asked_at: float) -> None:
         self._scout.note_silence(key, asked_at)
-        await self.rest(key, 0)
+        await self._rest(key, 0)
 
-    async def rest(self, key: str, seconds: float) -> None:
-        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, key, seconds, time.time()))
+    async def rest_model(self, key: str, seconds: float) -> None:
+        """That it failed with this model says nothing of its others."""
+        await self._rest(model_on(key, self._fleet.names[key]), seconds)
+
+    async def _rest(self, what: str, seconds: float) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, what, seconds, time.time()))
 
     async def settle_on(self, key: str) -> None:
         def change(stored: HomeState) -> None:

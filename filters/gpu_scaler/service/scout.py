@@ -35,6 +35,7 @@ class Scout:
         self._prospects: dict[str, Prospect] = {}
         # By server, (time, room), both rising: all that the least room of any stretch needs.
         self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
+        self._listing_since: dict[str, float] = {}
         self._looks: dict[str, asyncio.Task[None]] = {}
         self._task: asyncio.Task[None] | None = None
         self._has_been_round = asyncio.Event()
@@ -47,8 +48,9 @@ class Scout:
     def has_seen_several(self) -> bool:
         return len(self._prospects) > 1
 
-    def has_answered(self, key: str) -> bool:
-        return key in self._prospects and self._prospects[key].answers
+    def listing_since(self, key: str) -> float | None:
+        """When it was first seen to list its models after its last silence. None if it has not been."""
+        return self._listing_since.get(key)
 
     def wake(self, is_needed: bool = False) -> None:
         self._wanted_at = now = time.monotonic()
@@ -84,8 +86,12 @@ class Scout:
     async def _look(self, valves: AdminValves, server: Server) -> None:
         with failing_open(f"cannot look at {server.key}"):
             observation = await server.look("")
-            if observation.listed or await server.client.answers():
+            if observation.listed:
                 self.note(valves, server, observation, await self._store.read(server.state_key, ServerState))
+                self._listing_since.setdefault(server.key, observation.at)
+            elif await server.client.answers():
+                # It may want a user's own session, so what requests have seen there is all that is known.
+                self._prospects[server.key] = replace(self.prospect(server.key), seen_at=observation.at, answers=True)
             else:
                 self.note_silence(server.key, observation.at)
 
@@ -107,6 +113,7 @@ class Scout:
         if not (known := self.prospect(key)).seen_at > asked_at:
             self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
             self._least_rooms.pop(key, None)
+            self._listing_since.pop(key, None)
 
     def note_end(self, key: str, request: str) -> None:
         if request in (known := self.prospect(key)).requests:

@@ -20,6 +20,11 @@ def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
 
 
+def model_on(server: str, model: str) -> str:
+    """What a rest is kept under if it is for one model. One for a whole server is kept under that server's key."""
+    return f"{server} {model}"
+
+
 def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
     return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
@@ -46,7 +51,8 @@ def book(
         by_server.setdefault(ticket.server, {})[owner] = ticket
     for candidate in candidates:
         _note_traffic(candidate, by_server.get(candidate.key, {}))
-        candidate.is_resting = is_resting(fleet.rests.get(candidate.key), candidate, now)
+        rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
+        candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
     if choice := choose_server(errand, candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
@@ -57,11 +63,11 @@ def hand_in(fleet: FleetState, request: str) -> None:
     fleet.tickets.pop(request, None)
 
 
-def rest(fleet: FleetState, server: str, seconds: float, now: float) -> None:
+def rest(fleet: FleetState, what: str, seconds: float, now: float) -> None:
     """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
-    earlier = fleet.rests.get(server)
+    earlier = fleet.rests.get(what)
     if earlier and abs(now - earlier.since) < earlier.seconds:
         return
     strikes = earlier.strikes + 1 if earlier else 1
     seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
-    fleet.rests[server] = Rest(since=now, seconds=seconds, strikes=strikes)
+    fleet.rests[what] = Rest(since=now, seconds=seconds, strikes=strikes)

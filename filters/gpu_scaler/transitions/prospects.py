@@ -6,8 +6,7 @@ from dataclasses import replace
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.prospect import Errand, LoadedCopy, Prospect
-from gpu_scaler.domain.state import ModelState, Pace
-from gpu_scaler.policy.facts import Neighbour
+from gpu_scaler.domain.state import ModelState, Pace, ServerState
 from gpu_scaler.policy.with_sensor import under_pressure
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.claims import left_by_other_programs, unmet_bytes
@@ -25,13 +24,11 @@ def prospect_of(cards: Cards) -> Prospect:
     """It changes the state, so give it a copy."""
     server, observation = cards.server, cards.observation
     expire(server, cards.now)
-    models = [(row, as_neighbour(server, observation, cards.valves, cards.now, row)) for row in observation.residents]
-    copies = [(row, _copy_of(cards, row, model)) for row, model in models]
-    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    copies = [(row, _copy_of(cards, row)) for row in observation.residents]
     return Prospect(
         seen_at=observation.at,
         loaded={name: copy for row, copy in copies for name in row.names},
-        loading=frozenset(name for state in loading for name in state.names),
+        loading=_names_loading(server),
         requests=frozenset(request for state in server.models.values() for request in state.leases),
         room_bytes=_room_for_a_model(cards, sum(copy.pinned_bytes for _, copy in copies)),
         in_use_bytes=sum(copy.in_use_bytes for _, copy in copies),
@@ -41,7 +38,13 @@ def prospect_of(cards: Cards) -> Prospect:
     )
 
 
-def _copy_of(cards: Cards, row: Resident, model: Neighbour) -> LoadedCopy:
+def _names_loading(server: ServerState) -> frozenset[str]:
+    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    return frozenset(name for state in loading for name in state.names)
+
+
+def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
+    model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
     is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
     placement = state_of(cards.server, row).placement
     is_known = placement and placement.is_sized and is_same_load(placement, row)
