@@ -49,7 +49,7 @@ from collections.abc import (
 )
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from copy import copy, deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -116,6 +116,11 @@ class Failure:
         return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
 
     @property
+    def was_killed(self) -> bool:
+        """That is usually the kernel, short of RAM, but may be a person."""
+        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
+
+    @property
     def prompt_too_long(self) -> bool:
         return bool(re.search(r"exceeds the (available )?context", self.text))
 
@@ -142,6 +147,7 @@ EXPLANATIONS = {
 
 _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
+_UNSUITABLE_DRIVER = "a driver or a build that does not suit the card"
 _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
     # Ollama quotes the model's output or its name in these, and those may say anything.
     "quoted text": (
@@ -150,7 +156,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"model \S+ not found",
     ),
     # These stop every load, and the allocations that fail after them are no cause.
-    "a driver or a build that does not suit the card": (
+    _UNSUITABLE_DRIVER: (
         FailureKind.UNRELATED,
         r"no kernel image|kernel image is invalid|invalid device function|unsupported toolchain|ptx jit compil",
         r"driver version is insufficient|driver/library version mismatch|unsupported display driver",
@@ -221,6 +227,10 @@ _LOST_EMBEDDING = re.compile(
 def classify(text: str) -> FailureKind:
     lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
     return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+
+
+def blames_the_driver(text: str) -> bool:
+    return any(re.search(clue, text[:_MAX_ERROR_CHARACTERS].lower()) for clue in _CLUES[_UNSUITABLE_DRIVER][1:])
 
 
 def failure_from(text: object, status: int = 500) -> Failure:
@@ -542,6 +552,7 @@ def _parse_image_server(text: str) -> str:
     return "none" if text.lower() == "none" else server_key(text)
 
 
+@lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
 
@@ -774,6 +785,10 @@ class AdminValves(LenientValves):
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def chooses_servers(self) -> bool:
+        return self.route_requests and not self.observe_only
 
     @property
     def tolerated_percent(self) -> float:
@@ -1629,7 +1644,10 @@ async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[
     import open_webui.utils.headers as host_headers
 
     if not hasattr(host_headers, "get_headers_and_cookies"):
-        return {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        own = {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        if hasattr(host_headers, "get_custom_headers") and (custom := connection.config.get("headers")):
+            own |= host_headers.get_custom_headers(custom, user, None, request=request)
+        return own
     lacks_its_session = not request and connection.config.get("auth_type") == "session"
     config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
     headers, cookies = await host_headers.get_headers_and_cookies(
@@ -1676,7 +1694,7 @@ def listed_connections() -> set[int]:
 
 
 async def list_models_again(request: Any, user: Any) -> None:
-    await ollama_router().get_all_models(request, user=user)
+    await ollama_router().get_all_models(request, user=user, cache_read=False)
 
 
 async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
@@ -1874,11 +1892,12 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Reconnected:
+class SentAgain:
+    what_happened: str
     audience = Audience.ADMIN
 
     def __str__(self) -> str:
-        return "the connection to Ollama broke, so the request is sent again"
+        return f"{self.what_happened}, so the request is sent again"
 
 
 @dataclass(frozen=True)
@@ -2006,7 +2025,7 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_Told = SentAway | Noted | Leads | Decided | Loaded | Reconnected | Followed | GaveUp | Taught | PinBlocked
+_Told = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
 Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
 
 
@@ -5273,6 +5292,8 @@ class Failed:
     in_transit: bool = False
     # The reply just stopped, so the runner may have lived on.
     was_silent: bool = False
+    # The runner was killed from outside.
+    was_killed: bool = False
 
 
 @dataclass(frozen=True)
@@ -5352,8 +5373,8 @@ class Watched:
     """The keeper has looked at the cards. Its request's id names its worker."""
 
     request: Request
-    # (time, bytes free) of the last seconds, in which no model has come or gone.
-    free_lately: tuple[tuple[float, int], ...] = ()
+    # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
+    free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -6087,10 +6108,11 @@ class OllamaClient:
         return True
 
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
-        """A refusal is an answer too, but a proxy's own error is not."""
+        """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
         try:
             async with asyncio.timeout(seconds):
-                return not (await self._http.get(f"{self.url}/api/version", headers=self._headers)).is_server_error
+                response = await self._http.get(f"{self.url}/api/version", headers=self._headers)
+            return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError):
             return False
 
@@ -7793,8 +7815,14 @@ def left_by_other_programs(observation: Observation, without: str = "") -> int:
     return sum(card.free_bytes for card in observation.reading) + listed_bytes
 
 
+def is_loading(server: ServerState) -> bool:
+    return any(claim.model and claim.size_bytes for claim in server.claims.values())
+
+
 def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
-    if owner in server.claims or len(server.claims) < MAX_LEASES:
+    """Requests that wait for a load must not crowd out a game."""
+    most_claims = MAX_LEASES if claim.purpose else MAX_LEASES // 2
+    if owner in server.claims or len(server.claims) < most_claims:
         server.claims[owner] = claim
 
 
@@ -8608,14 +8636,18 @@ def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> 
     if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
         return proposal
     another_grew = has_grown(facts, failed, room.memory)
-    no_longer_fits = not room.sizing.fits(failed.layers, room.memory, 100, hopeful=True)
-    is_explained = no_longer_fits or (is_tight and another_grew)
+    is_explained = _has_no_room(room, failed) or (is_tight and another_grew)
     if retry.is_first and not is_tight and _may_be_chance(room, retry):
         return Proposal(Method.REPEAT, cause=failed.cause)
     if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
         return own_fit_in(room, Cause.FAILURE, retry.why)
     layers = min(room.under_limit, retry.scheduled_layers)
     return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
+
+
+def _has_no_room(room: Room, failed: Placement) -> bool:
+    """An own fit of no layers shows that the card was full."""
+    return not (failed.layers and room.sizing.fits(failed.layers, room.memory, 100, hopeful=True))
 
 
 def _may_be_chance(room: Room, retry: _Retry) -> bool:
@@ -9348,7 +9380,14 @@ class Cards:
 
     @property
     def is_loading(self) -> bool:
-        return any(claim.model and claim.size_bytes for claim in self.server.claims.values())
+        return is_loading(self.server)
+
+    def may_hold(self, name: str, card: int) -> bool:
+        """Whether that model has memory on the card with this place in the reading, as far as is known."""
+        row = next(row for row in self.observation.residents if row.name == name)
+        placement = state_of(self.server, row).placement
+        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
     def short_for(self) -> str:
@@ -9661,8 +9700,8 @@ def on_failed(view: ModelView, event: Failed) -> Outcome:
     if _another_has_stepped(view, event.placement):
         follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
         return follows if view.valves.max_retries else _given_up(event)
-    if _was_only_the_connection(view, event):
-        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (Reconnected(),))
+    if what_happened := _accident(view, event):
+        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (SentAgain(what_happened),))
         return asks_again if event.retry < view.valves.max_retries else _given_up(event)
     return _placed_again(view, event)
 
@@ -9691,9 +9730,14 @@ def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
     return last is not None and last.epoch != failed.epoch and not last.broken
 
 
-def _was_only_the_connection(view: ModelView, event: Failed) -> bool:
-    """If the model is gone time after time, its load may be what takes Ollama down."""
-    return event.in_transit and (view.resident is not None or event.retry == 0)
+def _accident(view: ModelView, event: Failed) -> str:
+    """Empty for a failure that may be the placement's fault."""
+    # If the model is gone time after time, its load may be what takes Ollama down.
+    if event.in_transit and (view.resident is not None or event.retry == 0):
+        return "the connection to Ollama broke"
+    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    # Under the filter's own count, the retry is better spent on lifting that.
+    return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
 
 def _given_up(event: Failed) -> Outcome:
@@ -9777,12 +9821,12 @@ def on_returned(view: ModelView, event: Returned) -> Outcome:
 # Whether another program is about to fill the card, by how the free memory has fallen in the last seconds.
 
 
-# Free memory has to fall twice within this time. One jump, however large, says nothing of what comes next.
-_STEADY_SECONDS = 3
+# Free memory has to fall this often within this time. One jump, however large, says nothing of what comes next.
+_LEAST_FALLS, _STEADY_SECONDS = 3, 4
 _LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
 # A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
 _HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
-_LEAST_FREE_BYTES = 512 * MIB
+_LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
 
 
 def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
@@ -9790,10 +9834,11 @@ def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - _STEADY_SECONDS]
     changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
     falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
-    if len(falls) < 2 or any(size < -_MOST_RISE_BYTES for _, size in changes):
+    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
         return 0
-    # The first fall may have been a long time in coming.
-    return sum(size for _, size in falls[1:]) / max(0.1, falls[-1][0] - falls[0][0])
+    # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
+    sizes = sorted(size for _, size in falls)
+    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
 
 
 def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
@@ -9802,7 +9847,7 @@ def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
     free_bytes = free_lately[-1][1]
     growth_bytes = max(free for _, free in free_lately) - free_bytes
     if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)
+        return free_bytes < min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS))
     return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
 
 
@@ -9816,9 +9861,9 @@ LEAD_SECONDS = 12
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
-def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, moves_pins: bool = False) -> Outcome | None:
-    """The least recently used of the idle models, if there is one."""
-    idle = [model for model in cards.holders if not model.busy and (moves_pins or not model.pinned)]
+def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
+    """The least recently used of those that are idle, if there is one."""
+    idle = [model for model in models if not model.busy]
     if not idle or not cards.valves.unload_idle_models:
         return None
     name = min(idle, key=lambda model: (model.pinned, model.used_at)).name
@@ -9839,9 +9884,10 @@ def on_room_wanted(cards: Cards, event: RoomWanted) -> Outcome:
         return Outcome((Wait(then=event),))
     if not (purpose := cards.short_for):
         return Outcome()
-    if outcome := _send_away(cards, event, claim_reason(purpose), event.moves_pins):
+    movable = [model for model in cards.holders if event.moves_pins or not model.pinned]
+    if outcome := _send_away(cards, event, claim_reason(purpose), movable):
         return outcome
-    will_leave_later = any(model.busy and (event.moves_pins or not model.pinned) for model in cards.holders)
+    will_leave_later = any(model.busy for model in movable)
     return Outcome((Wait(then=event),)) if will_leave_later and may_wait else Outcome()
 
 
@@ -9849,10 +9895,18 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    is_filling = _note_growth(cards, event)
+    filling = [card for card, samples in enumerate(event.free_lately) if _note_growth(cards, card, samples)]
+    in_the_way = [
+        model
+        for model in cards.holders
+        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in filling))
+    ]
     why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
-    outcome = (_send_away(cards, event, why) if is_filling or cards.short_for else None) or Outcome()
-    return Outcome(outcome.effects, (*outcome.records, Leads(due_back(cards))))
+    outcome = _send_away(cards, event, why, in_the_way) or Outcome()
+    if name := due_back(cards):
+        # If it fails to come back, the next try is a cool-down later.
+        cards.server.handed_over_at = cards.now
+    return Outcome(outcome.effects, (*outcome.records, Leads(name)))
 
 
 def has_work_ahead(server: ServerState, now: float) -> bool:
@@ -9874,16 +9928,21 @@ def _last_moved_a_model_at(server: ServerState) -> float:
     return max([server.handed_over_at, *placed_at])
 
 
-def _note_growth(cards: Cards, event: Watched) -> bool:
+def _may_be_wanted(cards: Cards, card: int) -> bool:
+    """A game on a card of its own holds up no chat."""
+    return not cards.holders or any(cards.may_hold(model.name, card) for model in cards.holders)
+
+
+def _note_growth(cards: Cards, card: int, samples: Sequence[tuple[float, int]]) -> bool:
     """Whether another program is filling the card. For a load or an image there was known to be room."""
     server = cards.server
     if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
         return False
     since = _last_moved_a_model_at(server)
-    free_lately = [sample for sample in event.free_lately if sample[0] > since]
+    free_lately = [sample for sample in samples if sample[0] > since]
     is_filling = is_filling_up(free_lately)
     goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
-    if (is_filling or goes_on) and not cards.valves.observe_only:
+    if (is_filling or goes_on) and _may_be_wanted(cards, card) and not cards.valves.observe_only:
         server.growing_until = cards.now + _GROWTH_PAUSE_SECONDS
     return is_filling
 
@@ -9949,7 +10008,7 @@ def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
 def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
     if placement.teaches or placement.cause is Cause.LESSON:
         return _Hindrance(placement.reason, _SMALLER)
-    if placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count):
+    if _has_room_again(facts, limits, room, placement):
         return _Hindrance("GPU memory was short a moment ago", _RETURNS)
     layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
     others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
@@ -9958,6 +10017,13 @@ def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Plac
     is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
     too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
     return _the_context(facts, room) or others or too_large
+
+
+def _has_room_again(facts: Facts, limits: Limits, room: Room, placement: Placement) -> bool:
+    would_be_raised = placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count)
+    # No error of the estimate explains half of the layers.
+    was_loaded_in_a_squeeze = room.own_fit - placement.layers > placement.total_layers // 2
+    return would_be_raised or was_loaded_in_a_squeeze
 
 
 def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
@@ -10306,6 +10372,8 @@ class GeneratorMemory:
     card: Card
     # How often it has run out of memory, if it counts that.
     shortages: int | None = None
+    # False on the CPU, and on a Mac, whose GPU has no memory of its own.
+    needs_a_card: bool = True
 
 
 def card_seen(total_bytes: int, free_bytes: int) -> Card:
@@ -10476,7 +10544,7 @@ class ImageJob:
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not self._executors:
+        if not (self._executors and await self._may_need_the_card()):
             return await draw()
         try:
             await self._claim(everything=False)
@@ -10489,14 +10557,23 @@ class ImageJob:
             log.info(
                 "GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key
             )
+            await self._may_need_the_card()
             await self._claim(everything=True)
             return await self._draw(draw)
         finally:
             await asyncio.shield(self._give_back())
 
-    async def _claim(self, everything: bool) -> None:
+    async def _may_need_the_card(self) -> bool:
+        """It notes the generator's memory. One that is slow may be busy, but one that refuses is not running."""
         with failing_open(f"cannot read the memory of the image generator at {self._generator.key}"):
-            self._before = await self._generator.memory()
+            try:
+                self._before = await self._generator.memory()
+            except httpx.ConnectError:
+                return False
+            return self._before.needs_a_card
+        return True
+
+    async def _claim(self, everything: bool) -> None:
         for executor in self._executors:
             with failing_open("cannot make room for an image"):
                 executor.lease.hold()
@@ -11004,7 +11081,9 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        event = Failed(executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent)
+        event = Failed(
+            executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent, failure.was_killed
+        )
         records = await executor.play(event)
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
@@ -11165,7 +11244,7 @@ class Automatic1111(Generator):
     async def memory(self) -> GeneratorMemory:
         cuda = (await self._get("/sdapi/v1/memory"))["cuda"]
         if "error" in cuda:
-            return GeneratorMemory(0, card_seen(0, 0))
+            return GeneratorMemory(0, card_seen(0, 0), needs_a_card=False)
         card = card_seen(int(cuda["system"]["total"]), int(cuda["system"]["free"]))
         return GeneratorMemory(int(cuda["reserved"]["current"]), card, cuda.get("events", {}).get("oom"))
 
@@ -11197,7 +11276,9 @@ class ComfyUI(Generator):
         device = (await self._get("/system_stats"))["devices"][0]
         # What it counts as free includes what PyTorch has reserved and is not using.
         card = card_seen(int(device["vram_total"]), int(device["vram_free"]) - int(device["torch_vram_free"]))
-        return GeneratorMemory(0 if device.get("type") == "cpu" else int(device["torch_vram_total"]), card)
+        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
+        held_bytes = int(device["torch_vram_total"]) if device["torch_vram_total"] < device["vram_total"] else 0
+        return GeneratorMemory(held_bytes, card, needs_a_card=device.get("type") not in ("cpu", "mps"))
 
     async def is_working(self) -> bool:
         queue = await self._get("/queue")
@@ -11272,12 +11353,30 @@ def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[st
     return wrapper
 
 
+class _SharedLookUp:
+    """An upload asks for all its chunks at once, and each look-up reads the whole function from the database."""
+
+    def __init__(self, handover: Handover) -> None:
+        self._handover, self._lock = handover, asyncio.Lock()
+        self._found: tuple[Any, Any, Any, Any] | None = None
+        self._found_at = -math.inf
+
+    async def filter_in_charge(self) -> tuple[Any, Any, Any, Any] | None:
+        if self._handover.get():
+            return await _filter_in_charge(self._handover)
+        asked_at = time.monotonic()
+        async with self._lock:
+            if self._found_at < asked_at:
+                self._found, self._found_at = await _filter_in_charge(self._handover), time.monotonic()
+            return self._found
+
+
 def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFunction:
-    names = list(inspect.signature(function).parameters)
+    names, look_up = list(inspect.signature(function).parameters), _SharedLookUp(handover)
 
     @functools.wraps(function)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        found = await _filter_in_charge(handover) if is_on_the_main_loop() else None
+        found = await look_up.filter_in_charge() if is_on_the_main_loop() else None
         if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
             return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
         return await function(*args, **kwargs)
@@ -11361,7 +11460,8 @@ class _Keeper:
     def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
         self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
         self._woken, self._awake_until = asyncio.Event(), 0.0
-        self._free_lately: deque[tuple[float, int]] = deque(maxlen=_MAX_SAMPLES)
+        # By the card's place in a reading.
+        self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
 
@@ -11391,13 +11491,14 @@ class _Keeper:
         is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
         if not (executor.observation.reading and is_needed):
             return await self._doze()
-        records = await executor.play(Watched(executor.request, tuple(self._free_lately)))
-        self._has_work_ahead = has_work_ahead(await self._store.read(server.state_key, ServerState), time.time())
+        records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
+        state = await self._store.read(server.state_key, ServerState)
+        self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
             return await asyncio.sleep(_ROUND_SECONDS)
         if leads.due_back and executor.acts:
             await self._bring_back(valves, server, leads.due_back)
-        await self._watch(server)
+        await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
 
     def _note_models(self, observation: Observation) -> None:
         """Readings from before a model came or went say nothing about other programs."""
@@ -11411,15 +11512,15 @@ class _Keeper:
             await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
             await asyncio.sleep(_READ_SECONDS)
 
-    async def _watch(self, server: Server) -> None:
+    async def _watch(self, server: Server, expects_a_model: bool) -> None:
         """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
         # A model that is on its way has to be watched from the moment that it is there.
-        until = time.monotonic() + (_ROUND_SECONDS if self._models else 1)
+        until = time.monotonic() + (1 if expects_a_model and not self._models else _ROUND_SECONDS)
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
-            if reading := await server.sampler.read():
-                self._free_lately.append((time.time(), sum(card.free_bytes for card in reading)))
-            if self._models and is_filling_up(self._free_lately):
+            for number, card in enumerate(await server.sampler.read() or ()):
+                self._free_lately[number].append((time.time(), card.free_bytes))
+            if self._models and any(map(is_filling_up, self._free_lately.values())):
                 return
 
 
@@ -11475,16 +11576,20 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
-def is_the_servers_fault(failure: Failure, was_loading: bool) -> bool:
-    """A connection that broke while the server still answers says nothing against it."""
-    if failure.prompt_too_long or failure.in_transit:
+def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
+    if failure.status in _SERVERS_OWN_STATUSES:
+        return True
+    if failure.prompt_too_long:
         return False
-    could_not_load = was_loading and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.status in _SERVERS_OWN_STATUSES
+    if failure.in_transit:
+        return is_last_resort
+    could_not_load = not is_loaded and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
 
 
 def can_be_cured_in_place(failure: Failure) -> bool:
-    return failure.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH)
+    return failure.may_be_gpu_memory and failure.status not in _SERVERS_OWN_STATUSES
 
 
 def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
@@ -11578,6 +11683,8 @@ class Choice:
 _LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
 _GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
 _USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
 # A prompt is read about this many times faster than a reply is written.
 _READING_SPEED_UP = 25
 # A chat goes on, so layers on the CPU are priced over several replies.
@@ -11607,17 +11714,16 @@ def _whole_token_seconds(errand: Errand, pace: Pace) -> float:
 def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
     """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
     paces = [pace for candidate in candidates if (pace := candidate.prospect.paces.get(candidate.model))]
+    size_bytes = errand.need_bytes or _USUAL_MODEL_BYTES
 
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
 
     return Pace(
         load_seconds=usual(
-            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + errand.need_bytes / _DISK_BYTES_PER_SECOND
+            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
         ),
-        token_seconds=usual(
-            [_whole_token_seconds(errand, pace) for pace in paces], errand.need_bytes / _GPU_BYTES_PER_SECOND
-        ),
+        token_seconds=usual([_whole_token_seconds(errand, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
         reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
     )
 
@@ -11702,13 +11808,11 @@ def prospect_of(cards: Cards) -> Prospect:
     """It changes the state, so give it a copy."""
     server, observation = cards.server, cards.observation
     expire(server, cards.now)
-    models = [(row, as_neighbour(server, observation, cards.valves, cards.now, row)) for row in observation.residents]
-    copies = [(row, _copy_of(cards, row, model)) for row, model in models]
-    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    copies = [(row, _copy_of(cards, row)) for row in observation.residents]
     return Prospect(
         seen_at=observation.at,
         loaded={name: copy for row, copy in copies for name in row.names},
-        loading=frozenset(name for state in loading for name in state.names),
+        loading=_names_loading(server),
         requests=frozenset(request for state in server.models.values() for request in state.leases),
         room_bytes=_room_for_a_model(cards, sum(copy.pinned_bytes for _, copy in copies)),
         in_use_bytes=sum(copy.in_use_bytes for _, copy in copies),
@@ -11718,7 +11822,13 @@ def prospect_of(cards: Cards) -> Prospect:
     )
 
 
-def _copy_of(cards: Cards, row: Resident, model: Neighbour) -> LoadedCopy:
+def _names_loading(server: ServerState) -> frozenset[str]:
+    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
+    return frozenset(name for state in loading for name in state.names)
+
+
+def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
+    model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
     is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
     placement = state_of(cards.server, row).placement
     is_known = placement and placement.is_sized and is_same_load(placement, row)
@@ -11799,6 +11909,7 @@ class Scout:
         self._prospects: dict[str, Prospect] = {}
         # By server, (time, room), both rising: all that the least room of any stretch needs.
         self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
+        self._listing_since: dict[str, float] = {}
         self._looks: dict[str, asyncio.Task[None]] = {}
         self._task: asyncio.Task[None] | None = None
         self._has_been_round = asyncio.Event()
@@ -11811,8 +11922,9 @@ class Scout:
     def has_seen_several(self) -> bool:
         return len(self._prospects) > 1
 
-    def has_answered(self, key: str) -> bool:
-        return key in self._prospects and self._prospects[key].answers
+    def listing_since(self, key: str) -> float | None:
+        """When it was first seen to list its models after its last silence. None if it has not been."""
+        return self._listing_since.get(key)
 
     def wake(self, is_needed: bool = False) -> None:
         self._wanted_at = now = time.monotonic()
@@ -11848,8 +11960,12 @@ class Scout:
     async def _look(self, valves: AdminValves, server: Server) -> None:
         with failing_open(f"cannot look at {server.key}"):
             observation = await server.look("")
-            if observation.listed or await server.client.answers():
+            if observation.listed:
                 self.note(valves, server, observation, await self._store.read(server.state_key, ServerState))
+                self._listing_since.setdefault(server.key, observation.at)
+            elif await server.client.answers():
+                # It may want a user's own session, so what requests have seen there is all that is known.
+                self._prospects[server.key] = replace(self.prospect(server.key), seen_at=observation.at, answers=True)
             else:
                 self.note_silence(server.key, observation.at)
 
@@ -11871,6 +11987,7 @@ class Scout:
         if not (known := self.prospect(key)).seen_at > asked_at:
             self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
             self._least_rooms.pop(key, None)
+            self._listing_since.pop(key, None)
 
     def note_end(self, key: str, request: str) -> None:
         if request in (known := self.prospect(key)).requests:
@@ -11968,6 +12085,11 @@ def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
 
 
+def model_on(server: str, model: str) -> str:
+    """What a rest is kept under if it is for one model. One for a whole server is kept under that server's key."""
+    return f"{server} {model}"
+
+
 def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
     return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
@@ -11994,7 +12116,8 @@ def book(
         by_server.setdefault(ticket.server, {})[owner] = ticket
     for candidate in candidates:
         _note_traffic(candidate, by_server.get(candidate.key, {}))
-        candidate.is_resting = is_resting(fleet.rests.get(candidate.key), candidate, now)
+        rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
+        candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
     if choice := choose_server(errand, candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
@@ -12005,14 +12128,14 @@ def hand_in(fleet: FleetState, request: str) -> None:
     fleet.tickets.pop(request, None)
 
 
-def rest(fleet: FleetState, server: str, seconds: float, now: float) -> None:
+def rest(fleet: FleetState, what: str, seconds: float, now: float) -> None:
     """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
-    earlier = fleet.rests.get(server)
+    earlier = fleet.rests.get(what)
     if earlier and abs(now - earlier.since) < earlier.seconds:
         return
     strikes = earlier.strikes + 1 if earlier else 1
     seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
-    fleet.rests[server] = Rest(since=now, seconds=seconds, strikes=strikes)
+    fleet.rests[what] = Rest(since=now, seconds=seconds, strikes=strikes)
 
 
 # ---- gpu_scaler/service/router.py ------------------------------------------------------------------------------------
@@ -12069,10 +12192,17 @@ class Router:
 
     async def next_choice(self, failed: str, weights: str | None) -> Destination | None:
         """Any server but those that have failed. With `weights`, it has to have that very model."""
+        if weights == "":
+            return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
         self._errand = replace(self._errand, home=failed)
         return await self._best(weights)
+
+    def has_another(self, key: str) -> bool:
+        """Whether any other server was answering when the scout last looked."""
+        others = self._fleet.names.keys() - self._ruled_out - {key}
+        return any(self._scout.prospect(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -12099,9 +12229,10 @@ class Router:
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
         observation = await self._look_unless_gone(server, request.model)
-        has_other_weights = (
-            observation and weights is not None and not (weights and observation.model.digest == weights)
-        )
+        if weights and observation and not (observation.model.digest or observation.model.missing):
+            # The first description of a model can take longer than a look waits.
+            observation = await self._look_unless_gone(server, request.model)
+        has_other_weights = observation and weights and observation.model.digest != weights
         if not observation or observation.model.missing or has_other_weights:
             self._ruled_out.add(key)
             return
@@ -12131,10 +12262,14 @@ class Router:
 
     async def note_gone(self, key: str, asked_at: float) -> None:
         self._scout.note_silence(key, asked_at)
-        await self.rest(key, 0)
+        await self._rest(key, 0)
 
-    async def rest(self, key: str, seconds: float) -> None:
-        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, key, seconds, time.time()))
+    async def rest_model(self, key: str, seconds: float) -> None:
+        """That it failed with this model says nothing of its others."""
+        await self._rest(model_on(key, self._fleet.names[key]), seconds)
+
+    async def _rest(self, what: str, seconds: float) -> None:
+        await self._store.update(_FLEET_KEY, FleetState, lambda fleet: rest(fleet, what, seconds, time.time()))
 
     async def settle_on(self, key: str) -> None:
         def change(stored: HomeState) -> None:
@@ -12200,7 +12335,8 @@ class RoutedJob(Job):
 
         async def watch(limit: asyncio.Timeout) -> None:
             client, answers = self.server.client, True
-            while answers:
+            # With nowhere else to go, waiting is all that there is to do.
+            while answers or not self._could_move():
                 await asyncio.sleep(_ASK_AFTER_SECONDS)
                 answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
             limit.reschedule(0)
@@ -12216,6 +12352,9 @@ class RoutedJob(Job):
             if not limit.expired():
                 raise
             raise UpstreamError(_GONE) from None
+
+    def _could_move(self) -> bool:
+        return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
 
     async def started(self) -> None:
         await super().started()
@@ -12250,7 +12389,7 @@ class RoutedJob(Job):
             await self._router.note_gone(key, asked_at)
             destination = await self._router.next_choice(key, self._weights)
             return (destination, "stopped answering") if destination else None
-        if not is_the_servers_fault(failure, was_loading=placement is None or placement.settled_at is None):
+        if not is_the_servers_fault(failure, await self._has_loaded(), is_last_resort):
             return None
         may_stay = can_be_cured_in_place(failure) and not is_last_resort
         share_here = await self._router.share_on(key) if may_stay else None
@@ -12260,8 +12399,14 @@ class RoutedJob(Job):
         if may_stay and not is_better_elsewhere(share_here, crashed_share, destination.choice.share):
             await self._router.hand_in_ticket()
             return None
-        await self._router.rest(key, self._valves.cooldown_seconds)
+        await self._router.rest_model(key, self._valves.cooldown_seconds)
         return destination, "ran out of GPU memory" if failure.kind is FailureKind.GPU_MEMORY else "failed"
+
+    async def _has_loaded(self) -> bool:
+        if self._weights is not None:
+            return True
+        await self._executor.look()
+        return self._executor.observation.row_of(self._executor.request.model) is not None
 
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
@@ -12341,6 +12486,7 @@ def blocking_client(url: str, **options: Any) -> httpx.Client:
 # What the requests of one worker share.
 
 
+_MOST_CHUNKS_AT_ONCE = 4
 # httpx logs every call with its whole address, password included, and ours are many.
 _calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
 
@@ -12383,6 +12529,8 @@ class Runtime:
     ) -> None:
         self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
         self._local_sensor = LocalSensor()
+        self.chunks_under_way = asyncio.Semaphore(_MOST_CHUNKS_AT_ONCE)
+        self._waking: asyncio.Task[None] | None = None
         self.farewell = Farewell(self.store, host.is_switched_on if host else None)
         self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
         generators = IdleGenerators(partial(host.generators, http) if host else None)
@@ -12441,11 +12589,17 @@ class Runtime:
         valves, connections = settings
         return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
 
-    async def wake_keepers(self) -> None:
-        if deployment := await self.deployment():
-            for server in deployment.servers:
-                self.keepers.wake(deployment.valves, server)
-            self.scout.wake()
+    def wake_keepers(self) -> None:
+        """Those of all servers and the scout, in the background."""
+
+        async def wake() -> None:
+            with failing_open("cannot start the keepers"):
+                if deployment := await self.deployment():
+                    for server in deployment.servers:
+                        self.keepers.wake(deployment.valves, server)
+                    self.scout.wake()
+
+        self._waking = asyncio.create_task(wake(), context=Context())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
@@ -12475,6 +12629,11 @@ async def connected_servers(request: Any = None, user: Any = None) -> list[Conne
 
 async def _valves_and_servers() -> tuple[AdminValves, Sequence[Connected]] | None:
     found = await active_filter(CONTRACT)
+    start = getattr(found[0], "gpu_scaler_start_v1", None) if found else None
+    # The function is one file, so other globals are another version's. Starting it stops this one.
+    if start and start.__globals__ is not globals():
+        await start()
+        return None
     return (AdminValves.from_saved(found[1]), await connected_servers()) if found else None
 
 
@@ -13933,6 +14092,14 @@ async def draw(
 async def embed(
     runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
 ) -> Any:
+    """An upload's chunks take turns, so that later ones can earn the card. A chat's question goes ahead of them."""
+    async with nullcontext() if turn or valves.observe_only else runtime.chunks_under_way:
+        return await _embed(runtime, valves, ask, arguments, turn)
+
+
+async def _embed(
+    runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any], turn: ChatTurn | None
+) -> Any:
     async def make_job() -> Job:
         headers = {"Authorization": f"Bearer {key}"} if (key := arguments.get("key")) else {}
         origin = Origin(conversation="documents", is_chat=False, role=Role.EMBEDDING, takes_options=False)
@@ -13974,7 +14141,9 @@ async def embed(
 # So the router's `random` is replaced by one that also notes each pick. Like the wrappers, it outlives updates.
 
 
-_RELIST_SECONDS = 5
+_CHECK_SECONDS = 5
+# A server that answers and stays off the list may just have no models.
+_RELIST_SECONDS = 300
 
 # (the index of the connection that was picked, those that it was picked from)
 Pick = tuple[int, Sequence[int]]
@@ -14035,11 +14204,11 @@ class ModelListWatch:
     """Open WebUI forgets a server that is off when it lists the models, and lists them only when a page is opened."""
 
     def __init__(self) -> None:
-        self._checked_at = -math.inf
+        self._checked_at = self._relisted_at = -math.inf
         self._checking: asyncio.Task[None] | None = None
 
     def check_soon(self, runtime: Runtime, call: Call) -> None:
-        is_due = time.monotonic() - self._checked_at > _RELIST_SECONDS and not (
+        is_due = time.monotonic() - self._checked_at > _CHECK_SECONDS and not (
             self._checking and not self._checking.done()
         )
         if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
@@ -14052,7 +14221,11 @@ class ModelListWatch:
             forgotten = [
                 each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
             ]
-            if any(runtime.scout.has_answered(server_key(each.url)) for each in forgotten):
+            back_since = [at for each in forgotten if (at := runtime.scout.listing_since(server_key(each.url)))]
+            if back_since and (
+                max(back_since) > self._relisted_at or time.time() - self._relisted_at > _RELIST_SECONDS
+            ):
+                self._relisted_at = time.time()
                 await list_models_again(request, user)
 
 
@@ -14385,6 +14558,8 @@ _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_RESPONSES: OpenAIResponses,
     ANTHROPIC_MESSAGES: AnthropicMessages,
 }
+# These routes turn an error in mid-stream into an empty piece of text at most, and then just end.
+_BROKEN_OFF = Failure(FailureKind.RUNNER_CRASH, "The reply broke off in Ollama: unexpected EOF")
 
 
 async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
@@ -14418,12 +14593,11 @@ class CompatibleReply:
                     async with aclosing(self._first_attempt()) as events:
                         async for event in events:
                             yield event
-                    # These routes turn an error in mid-stream into an empty piece of text, and then just end.
-                    failure = DROPPED
+                    failure = _BROKEN_OFF
                 except UpstreamError as error:
                     failure = error.failure
-            if not self._dialect.is_done:
-                async with aclosing(self._the_rest(failure or DROPPED)) as events:
+            if not (self._dialect.is_done or self._reply.is_over):
+                async with aclosing(self._the_rest(failure or _BROKEN_OFF)) as events:
                     async for event in events:
                         yield event
         finally:
@@ -14545,8 +14719,8 @@ async def intercept(
     try:
         job, failure = await begun_or_failed(make_job)
     finally:
-        if turn and turn.chat_options.sent:
-            turn.chat_options.placed = True
+        if turn:
+            turn.chat_options.placed = turn.chat_options.sent
     if not job or not (job.acts or call.route.takes_options):
         if job:
             job.end()
@@ -14656,6 +14830,7 @@ class Filter:
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
         take_over(runtime.stop, runtime.farewell.leave)
+        runtime.wake_keepers()
         return runtime
 
     async def inlet(
@@ -14751,7 +14926,7 @@ class Filter:
                     runtime = await self._runtime()
         if not (runtime and call):
             return await send(**arguments)
-        if routes := valves.route_requests and not valves.observe_only:
+        if routes := valves.chooses_servers:
             runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
@@ -14778,4 +14953,4 @@ class Filter:
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
         with failing_open("cannot start the keepers"):
-            await (await self._runtime()).wake_keepers()
+            await self._runtime()

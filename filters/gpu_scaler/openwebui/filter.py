@@ -66,6 +66,7 @@ class Filter:
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
         take_over(runtime.stop, runtime.farewell.leave)
+        runtime.wake_keepers()
         return runtime
 
     async def inlet(
@@ -161,7 +162,7 @@ class Filter:
                     runtime = await self._runtime()
         if not (runtime and call):
             return await send(**arguments)
-        if routes := valves.route_requests and not valves.observe_only:
+        if routes := valves.chooses_servers:
             runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
@@ -188,4 +189,4 @@ class Filter:
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
         with failing_open("cannot start the keepers"):
-            await (await self._runtime()).wake_keepers()
+            await self._runtime()
