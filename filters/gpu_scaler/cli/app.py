@@ -262,7 +262,6 @@ def presets(
     show: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a preset file back as a table.")] = None,
 ) -> None:
     """Plan every model in a folder, and write the file that llama-server --models-preset reads."""
-    from gpu_scaler.cli.machine import ram_bytes, room_here, room_on_cards
     from gpu_scaler.cli.presets.command import show_presets, write_presets
     from gpu_scaler.cli.presets.planner import Budget
 
@@ -271,16 +270,22 @@ def presets(
             return show_presets(show)
         if show or not folder or not output:
             raise InputError("give a folder and --output FILE, or only --show FILE")
-        in_ram = parse_size(ram) if ram else ram_bytes() * 4 // 5
-        if vram:
-            cards = room_on_cards([parse_size(size) for size in vram]).vram_bytes
-        else:
-            room = room_here()
-            cards, in_ram = room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
-            print(room.note, file=sys.stderr)
+        cards, in_ram = _memory_for_presets(vram or [], ram)
         if reserve and cards:
             cards = (max(0, cards[0] - parse_size(reserve)), *cards[1:])
         write_presets(folder, Budget(cards, in_ram, _number("--ctx", ctx) if ctx else 0), output, draft)
+
+
+def _memory_for_presets(cards: list[str], ram: str | None) -> tuple[tuple[int, ...], int]:
+    """The bytes on each card, and in RAM."""
+    from gpu_scaler.cli.machine import ram_bytes, room_here, room_on_cards
+
+    in_ram = parse_size(ram) if ram else ram_bytes() * 4 // 5
+    if cards:
+        return room_on_cards([parse_size(size) for size in cards]).vram_bytes, in_ram
+    room = room_here()
+    print(room.note, file=sys.stderr)
+    return room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
 
 
 def _deployment(
