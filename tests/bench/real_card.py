@@ -4,7 +4,6 @@ Ollama is the scripted one, whose runner is a process that holds real memory.
 """
 
 import asyncio
-import ctypes
 import subprocess
 import time
 from contextlib import ExitStack
@@ -36,17 +35,6 @@ def _mib(size):
     return f"{size / MIB:.0f} MiB"
 
 
-class _Process(ctypes.Structure):
-    _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
-
-
-class _NvmlWithLists(Nvml):
-    def listed(self, kind):
-        rows, count = (_Process * 64)(), ctypes.c_uint(64)
-        self._call(f"nvmlDeviceGet{kind}RunningProcesses_v3", self.device(0), ctypes.byref(count), rows)
-        return {row.pid: row.bytes for row in rows[: count.value]}
-
-
 def _seconds_until(condition, limit_seconds=60):
     started = time.monotonic()
     while not condition():
@@ -57,7 +45,7 @@ def _seconds_until(condition, limit_seconds=60):
 
 
 def _sensor_row(api):
-    nvml, idle = _NvmlWithLists(), _free()
+    nvml, idle = Nvml(), _free()
     nvml.start()
     with Program(api) as program:
         started, errors = _free(), []
@@ -66,8 +54,8 @@ def _sensor_row(api):
             errors.append(abs(started - _free() - size))
         told = subprocess.check_output(["nvidia-smi", "--id=0", "--query-gpu=memory.free", "--format=csv,noheader"])
         free = f"{_mib(_free())}; {told.decode().strip()}; {_mib(program.free_bytes) if program.free_bytes else '-'}"
-        lists = {kind: nvml.listed(kind).get(program.pid) for kind in ("Compute", "Graphics")}
-        listed = ", ".join(f"{kind}: {_mib(size)}" for kind, size in lists.items() if size is not None) or "none"
+        size = nvml.processes(nvml.device(0)).get(program.pid)
+        listed = "none" if size is None else _mib(size)
         taken, killed_at = idle - _free(), time.monotonic()
     _seconds_until(lambda: _free() > idle - 16 * MIB)
     back = f"{time.monotonic() - killed_at:.2f} s"

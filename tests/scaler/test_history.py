@@ -87,10 +87,8 @@ async def test_the_speed_is_kept_for_each_placement(tmp_path):
             await service.ask("count 1 9"), await service.ask("count 1 9")
             await service.until_leases(0)
             (server,) = (await full_report([service.server], service.valves, service.runtime.store, 60)).servers
-    assert [(rate.layers, rate.replies, rate.tokens) for rate in server.rates] == [
-        (17, 1, 5),
-        (ollama.loaded.layers, 2, 18),
-    ]
+            expected = [(17, 1, 5), (ollama.loaded.layers, 2, 18)]
+    assert [(rate.layers, rate.replies, rate.tokens) for rate in server.rates] == expected
 
 
 async def test_a_quiet_card_spares_the_list_of_models_and_any_change_does_not(tmp_path):
