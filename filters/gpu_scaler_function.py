@@ -5080,6 +5080,8 @@ class Watched:
     request: Request
     # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
     free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
+    # After a model has left for a growing program: (its card, the bytes that have to be free there).
+    wanted_free: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -9106,13 +9108,18 @@ def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
 
 
+def room_ahead_bytes(bytes_per_second: float) -> int:
+    """What has to be free for a program that is growing this fast."""
+    return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
+
+
 def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
     if not (bytes_per_second := bytes_taken_per_second(free_lately)):
         return False
     free_bytes = free_lately[-1][1]
     growth_bytes = max(free for _, free in free_lately) - free_bytes
     if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS))
+        return free_bytes < room_ahead_bytes(bytes_per_second)
     return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
 
 
@@ -9126,7 +9133,7 @@ LEAD_SECONDS = 12
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
-def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
+def _send_away(cards: Cards, then: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
     """The least recently used of those that are idle, if there is one."""
     idle = [model for model in models if not model.busy]
     if not idle or not cards.valves.unload_idle_models:
@@ -9138,8 +9145,6 @@ def _send_away(cards: Cards, event: RoomWanted | Watched, why: str, models: Sequ
     state = state_of(cards.server, row)
     state.sent_away_until, state.sent_away_at = row.expires_at, cards.now
     cards.server.handed_over_at = cards.now
-    # What the keeper saw before is no longer true once the model has gone.
-    then = Watched(event.request) if isinstance(event, Watched) else event
     return Outcome((Evict(name, then=then),), (SentAway(name, why),))
 
 
@@ -9160,18 +9165,37 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    filling = [card for card, samples in enumerate(event.free_lately) if _note_growth(cards, card, samples)]
+    wanted_free = _cards_filling_up(cards, event)
     in_the_way = [
         model
         for model in cards.holders
-        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in filling))
+        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in wanted_free))
     ]
     why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
-    outcome = _send_away(cards, event, why, in_the_way) or Outcome()
-    if name := due_back(cards):
-        # If it fails to come back, the next try is a cool-down later.
-        cards.server.handed_over_at = cards.now
-    return Outcome(outcome.effects, (*outcome.records, Leads(name)))
+    # The samples are no longer true once a model has gone, but the program goes on growing.
+    then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
+    outcome = _send_away(cards, then, why, in_the_way) or Outcome()
+    return Outcome(outcome.effects, (*outcome.records, Leads(_name_to_bring_back(cards, event))))
+
+
+def _cards_filling_up(cards: Cards, event: Watched) -> dict[int, int]:
+    """By a card's place in the reading, the bytes that have to be free on it."""
+    free_bytes = {number: card.free_bytes for number, card in enumerate(cards.observation.reading or ())}
+    still_short = {card: wanted for card, wanted in event.wanted_free if free_bytes.get(card, wanted) < wanted}
+    return still_short | {
+        card: room_ahead_bytes(bytes_taken_per_second(samples))
+        for card, samples in enumerate(event.free_lately)
+        if _note_growth(cards, card, samples)
+    }
+
+
+def _name_to_bring_back(cards: Cards, event: Watched) -> str:
+    may_be_starting = any(bytes_taken_per_second(each) > _STARTING_BYTES_PER_SECOND for each in event.free_lately)
+    if may_be_starting or not (name := due_back(cards)):
+        return ""
+    # If it fails to come back, the next try is a cool-down later.
+    cards.server.handed_over_at = cards.now
+    return name
 
 
 def has_work_ahead(server: ServerState, now: float) -> bool:

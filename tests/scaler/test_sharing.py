@@ -100,6 +100,30 @@ def test_with_two_cards_a_model_leaves_only_for_a_game_on_its_own(games_card):
     assert (len(effects), world.server.growing_until > 0) == ((0, False) if games_card else (1, True))
 
 
+def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
+    world = World()
+    world.chat()
+    world.neighbours = [Resident("small:latest", "", *[200 * MIB] * 2, expires_at=world.now + 100)]
+    world.fill(leave=876 * MIB)
+    game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
+    event = Watched(Request(id="one", model="", valves=world.valves), (game,))
+    (first,) = step(world.server, world.observation(), event, world.now + 3).effects
+    world.neighbours = []
+    (second,) = step(world.server, world.observation(), first.then, world.now + 4).effects
+    assert (first.model, second.model) == ("small:latest", NAME)
+
+
+def test_no_model_comes_back_while_a_program_has_begun_to_grow():
+    world = World(total=24 * GIB)
+    world.other = 16 * GIB
+    world.chat()
+    start_a_game(world)
+    world.other = 0
+    world.wait(1), world.wait(130)
+    assert watch(world, free_lately=falling(20000, 19900, 19800, 19700)).due_back == ""
+    assert watch(world).due_back == NAME
+
+
 def test_requests_that_wait_for_a_load_leave_a_game_its_claim():
     world = World()
     for number in range(300):

@@ -132,6 +132,8 @@ class Watched:
     request: Request
     # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
     free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
+    # After a model has left for a growing program: (its card, the bytes that have to be free there).
+    wanted_free: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,16 @@ def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
 
 
+def room_ahead_bytes(bytes_per_second: float) -> int:
+    """What has to be free for a program that is growing this fast."""
+    return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
+
+
 def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
     if not (bytes_per_second := bytes_taken_per_second(free_lately)):
         return False
     free_bytes = free_lately[-1][1]
     growth_bytes = max(free for _, free in free_lately) - free_bytes
     if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS))
+        return free_bytes < room_ahead_bytes(bytes_per_second)
     return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
