@@ -12,9 +12,10 @@ from gpu_scaler.domain.ollama_errors import FailureKind, failure_from
 from gpu_scaler.domain.orders import Order, is_an_order, parse_order
 from gpu_scaler.domain.records import Leads
 from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES
+from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Lesson
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.transitions.sharing import LEAD_SECONDS
+from gpu_scaler.transitions.shortage import is_short_of_memory
 from gpu_scaler.transitions.step import step
 from rig.card import GIB, MIB
 from rig.world import NAME, World
@@ -168,6 +169,14 @@ def test_a_chat_keeps_out_of_a_claim_and_returns_with_no_wait(version, sighted):
     world.play(Released("a game"))
     world.chat()
     assert world.layers == 33
+
+
+@pytest.mark.parametrize(("needs_free_gib", "is_short"), [(1, False), (4, True)])
+def test_a_lesson_that_would_cost_layers_is_cause_to_ask_a_generator_for_its_memory(needs_free_gib, is_short):
+    world = World()
+    world.chat()
+    lesson = Lesson(layers=20, free_bytes=needs_free_gib * GIB, context=8192, digest="digest", learned_at=world.now)
+    assert is_short_of_memory(world.view(lesson=lesson)) == is_short
 
 
 def beside_a_large_model(version, used_seconds_ago=5, **valves):
