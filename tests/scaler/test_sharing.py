@@ -12,9 +12,10 @@ from gpu_scaler.domain.ollama_errors import FailureKind, failure_from
 from gpu_scaler.domain.orders import Order, is_an_order, parse_order
 from gpu_scaler.domain.records import Leads
 from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES
+from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Lesson
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.transitions.sharing import LEAD_SECONDS
+from gpu_scaler.transitions.shortage import is_short_of_memory
 from gpu_scaler.transitions.step import step
 from rig.card import GIB, MIB
 from rig.world import NAME, World
@@ -100,6 +101,30 @@ def test_with_two_cards_a_model_leaves_only_for_a_game_on_its_own(games_card):
     assert (len(effects), world.server.growing_until > 0) == ((0, False) if games_card else (1, True))
 
 
+def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
+    world = World()
+    world.chat()
+    world.neighbours = [Resident("small:latest", "", *[200 * MIB] * 2, expires_at=world.now + 100)]
+    world.fill(leave=876 * MIB)
+    game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
+    event = Watched(Request(id="one", model="", valves=world.valves), (game,))
+    (first,) = step(world.server, world.observation(), event, world.now + 3).effects
+    world.neighbours = []
+    (second,) = step(world.server, world.observation(), first.then, world.now + 4).effects
+    assert (first.model, second.model) == ("small:latest", NAME)
+
+
+def test_no_model_comes_back_while_a_program_has_begun_to_grow():
+    world = World(total=24 * GIB)
+    world.other = 16 * GIB
+    world.chat()
+    start_a_game(world)
+    world.other = 0
+    world.wait(1), world.wait(130)
+    assert watch(world, free_lately=falling(20000, 19900, 19800, 19700)).due_back == ""
+    assert watch(world).due_back == NAME
+
+
 def test_requests_that_wait_for_a_load_leave_a_game_its_claim():
     world = World()
     for number in range(300):
@@ -144,6 +169,14 @@ def test_a_chat_keeps_out_of_a_claim_and_returns_with_no_wait(version, sighted):
     world.play(Released("a game"))
     world.chat()
     assert world.layers == 33
+
+
+@pytest.mark.parametrize(("needs_free_gib", "is_short"), [(1, False), (4, True)])
+def test_a_lesson_that_would_cost_layers_is_cause_to_ask_a_generator_for_its_memory(needs_free_gib, is_short):
+    world = World()
+    world.chat()
+    lesson = Lesson(layers=20, free_bytes=needs_free_gib * GIB, context=8192, digest="digest", learned_at=world.now)
+    assert is_short_of_memory(world.view(lesson=lesson)) == is_short
 
 
 def beside_a_large_model(version, used_seconds_ago=5, **valves):
