@@ -240,7 +240,8 @@ def telemetry_packages():
         names = ["opentelemetry-exporter-otlp", *(f"opentelemetry-instrumentation-{name}" for name in instrumented)]
         uv = [sys.executable, "-m", "uv", "--quiet", "--no-config", "pip"]
         held = subprocess.check_output([*uv, "freeze", "--python", open_webui()], text=True)
-        (folder / "held.txt").write_text(held)
+        # OpenTelemetry's packages have to be of one release, so the folder gets a whole set of its own.
+        (folder / "held.txt").write_text(re.sub(r"(?m)^opentelemetry.*$", "", held))
         target = ["--target", folder, "--constraint", folder / "held.txt"]
         subprocess.run([*uv, "install", "--python", open_webui(), *target, *names], check=True)
 

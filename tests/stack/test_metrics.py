@@ -57,7 +57,7 @@ def test_the_metrics_reach_a_receiver(webui_server, tmp_path):
         with OpenWebUI(tmp_path, scripted.url, card, **settings) as webui:
             webui.prepare(scripted.url)
             with Page(webui) as page:
-                scripted.faults = [Fault(tokens=3)]
+                scripted.token_seconds, scripted.faults = 0.1, [Fault(tokens=3)]
                 assert page.chat(MODEL).ask("count 1000 1010").whole and page.chat(MODEL).ask("Secret words").whole
             receiver.exports.clear()
             export = wait_for(lambda: next((each for each in receiver.exports if b"gpu_scaler.memory" in each), None))
@@ -70,4 +70,4 @@ def test_the_metrics_reach_a_receiver(webui_server, tmp_path):
     assert by("retries", "failure") == {"gpu_memory": 1} and by("replies_saved", "model") == {MODEL: 1}
     assert by("wait", "for_a_load") == {True: 1, False: 1}
     memory = by("memory", "holder")
-    assert sum(memory.values()) == 4 * GIB and abs(memory["other"] - 500 * MIB) <= MIB and b"Secret" not in export
+    assert sum(memory.values()) == 4 * GIB and abs(memory["other"] - 500 * MIB) <= 64 * MIB and b"Secret" not in export

@@ -30,7 +30,7 @@ def test_the_command_shows_open_webuis_view_with_its_history(scripted, webui, pa
         return subprocess.check_output([COMMAND, "status", webui.url, *flags], env=env, text=True, timeout=60)
 
     scripted.card.set(total=4 * GIB, other=700 * MIB, game=os.getpid())
-    scripted.faults = [Fault(tokens=3)]
+    scripted.token_seconds, scripted.faults = 0.1, [Fault(tokens=3)]
     assert page.chat(MODEL).ask("count 1000 1010 with secret words").whole
     time.sleep(1)
     (server,) = json.loads(status("--json", "--since", "1 day"))["open_webui"]["servers"]
