@@ -11038,6 +11038,8 @@ class LoadedCopy:
     in_use_bytes: int = 0
     # Other programs have grown so that it cannot stay as it is.
     is_squeezed: bool = False
+    # What it would keep on the GPU, if it is known that the next request has to lower it.
+    lowered_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11176,6 +11178,8 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     fitting = _share_of_a_load(errand, candidate, copy)
     if not copy or (errand.context and copy.context not in (0, errand.context)):
         return fitting, True
+    if copy.lowered_share is not None:
+        return copy.lowered_share, True
     if copy.is_squeezed and fitting < 1:
         return min(fitting, copy.share), True
     if prospect.lasting_room_bytes is None or copy.share == 1 or not errand.is_chat:
@@ -11311,7 +11315,10 @@ def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tup
             context=sizing.context if "num_ctx" in options else 0,
         )
     if running and facts.memory and under_pressure(facts, running, facts.memory):
-        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True)
+        decision = decide(facts)
+        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
+        lowered_share = decision.layers / running.total_layers if is_lowered else None
+        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
         prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
     return prospect, errand
 

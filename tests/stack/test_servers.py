@@ -63,8 +63,9 @@ def goes_to(server, chat):
 
 @pytest.mark.parametrize("has_sensors", [True, slow(False)])
 def test_a_game_moves_chats_and_they_return_to_the_preferred_server(pair, smol, has_sensors):
-    other, preferred = pair(has_sensors, cooldown_seconds=2)
-    pair(has_sensors, cooldown_seconds=2, preferred_servers=preferred.url)
+    other, preferred = pair(has_sensors)
+    # With no sensor, the preferred server is tried again after each cool-down.
+    pair(has_sensors, cooldown_seconds=2 if has_sensors else 15, preferred_servers=preferred.url)
     chat = smol()
     assert goes_to(preferred, chat) and not other.loads
     preferred.card.fill()

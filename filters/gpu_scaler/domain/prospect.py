@@ -16,6 +16,8 @@ class LoadedCopy:
     in_use_bytes: int = 0
     # Other programs have grown so that it cannot stay as it is.
     is_squeezed: bool = False
+    # What it would keep on the GPU, if it is known that the next request has to lower it.
+    lowered_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

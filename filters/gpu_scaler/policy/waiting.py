@@ -77,6 +77,8 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     fitting = _share_of_a_load(errand, candidate, copy)
     if not copy or (errand.context and copy.context not in (0, errand.context)):
         return fitting, True
+    if copy.lowered_share is not None:
+        return copy.lowered_share, True
     if copy.is_squeezed and fitting < 1:
         return min(fitting, copy.share), True
     if prospect.lasting_room_bytes is None or copy.share == 1 or not errand.is_chat:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpu_scaler.domain.decision import Action
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.prospect import Errand, LoadedCopy, Prospect
 from gpu_scaler.domain.state import ModelState, Pace, ServerState
+from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.with_sensor import under_pressure
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.claims import left_by_other_programs, unmet_bytes
@@ -100,6 +102,9 @@ def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tup
             context=sizing.context if "num_ctx" in options else 0,
         )
     if running and facts.memory and under_pressure(facts, running, facts.memory):
-        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True)
+        decision = decide(facts)
+        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
+        lowered_share = decision.layers / running.total_layers if is_lowered else None
+        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
         prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
     return prospect, errand
