@@ -232,7 +232,8 @@ class Soak:
         growing.result()
         game.hold(0)
         if game.refusals:
-            self.problems.append(f"a game was refused memory {game.refusals} times")
+            last_words = "\n".join(self.webui.said()[-8:])
+            self.problems.append(f"a game was refused memory {game.refusals} times, after:\n{last_words}")
         self.counts[
             "games after the leader's death" if len(self.memory_mib[-1]) == 1 and self._restarted_at else "games"
         ] += 1

@@ -16,7 +16,7 @@ from rig.hollow import say
 from rig.page import Page
 from rig.process import wait_for
 from rig.programs import Game
-from rig.scripted import MODEL, counted
+from rig.scripted import MODEL, Exporter, counted
 
 COMMAND = Path(sys.executable).with_name("gpu-scaler")
 # Takes its memory all at once, and keeps it until its input ends.
@@ -101,6 +101,18 @@ def test_a_running_reply_is_not_cut_for_a_game(scripted, page, pool):
     assert (reply.wait().text, len(scripted.chats)) == (counted(1000, 1020), 1)
     growing.result()
     assert not scripted.runners
+
+
+def test_a_sensor_that_was_slow_for_a_moment_does_not_put_the_keeper_to_sleep(scripted, webui, page):
+    scripted.card.set(total=4 * GIB)
+    with Exporter(scripted.card) as exporter:
+        webui.set_valves(gpu_sources=f"{scripted.url} = {exporter.url}")
+        assert page.chat(MODEL).ask().whole
+        exporter.delay_seconds = 0.7
+        time.sleep(4)
+        exporter.delay_seconds = 0
+        Game(scripted.card).grow_to(2700 * MIB, 384 * MIB)
+        wait_for(lambda: not scripted.runners, 3)
 
 
 @pytest.mark.parametrize("off", ["function", "share_gpu", "unload_idle_models", "observe_only", "pinned_models"])

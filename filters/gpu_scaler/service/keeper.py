@@ -52,6 +52,7 @@ class _Keeper:
         self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
+        self._blind_seconds = 0.0
 
     def wake(self) -> None:
         """For a while, since a request that has only just come shows neither in the state nor on the card."""
@@ -69,17 +70,20 @@ class _Keeper:
                     return
                 await self._round(deployment.valves, server)
                 continue
-            await asyncio.sleep(_DOZE_SECONDS)
+            await asyncio.sleep(self._next_blind_pause())
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
         self._woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
+        if not executor.observation.reading:
+            return await self._doze(self._next_blind_pause())
         self._note_models(executor.observation)
-        is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
-        if not (executor.observation.reading and is_needed):
-            return await self._doze()
+        if not (self._models or self._has_work_ahead or time.monotonic() < self._awake_until):
+            self._blind_seconds = 0
+            return await self._doze(_DOZE_SECONDS)
         records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
+        self._blind_seconds = 0
         state = await self._store.read(server.state_key, ServerState)
         self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
@@ -95,9 +99,14 @@ class _Keeper:
             self._models = models
             self._free_lately.clear()
 
-    async def _doze(self) -> None:
+    def _next_blind_pause(self) -> float:
+        """A look is likeliest to fail on a busy machine, such as when a game starts, so the first pauses are short."""
+        self._blind_seconds = min(_DOZE_SECONDS, 2 * self._blind_seconds or _READ_SECONDS)
+        return self._blind_seconds
+
+    async def _doze(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
+            await asyncio.wait_for(self._woken.wait(), seconds)
             await asyncio.sleep(_READ_SECONDS)
 
     async def _watch(self, server: Server, expects_a_model: bool) -> None:
