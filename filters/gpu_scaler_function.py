@@ -11498,6 +11498,7 @@ class _Keeper:
         self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
         self._models: set[tuple[str, int]] = set()
         self._has_work_ahead = False
+        self._blind_seconds = 0.0
 
     def wake(self) -> None:
         """For a while, since a request that has only just come shows neither in the state nor on the card."""
@@ -11515,17 +11516,20 @@ class _Keeper:
                     return
                 await self._round(deployment.valves, server)
                 continue
-            await asyncio.sleep(_DOZE_SECONDS)
+            await asyncio.sleep(self._next_blind_pause())
 
     async def _round(self, valves: AdminValves, server: Server) -> None:
         self._woken.clear()
         executor = for_the_cards(WORKER_NAME, valves, server, self._store)
         await executor.look()
+        if not executor.observation.reading:
+            return await self._doze(self._next_blind_pause())
         self._note_models(executor.observation)
-        is_needed = self._models or self._has_work_ahead or time.monotonic() < self._awake_until
-        if not (executor.observation.reading and is_needed):
-            return await self._doze()
+        if not (self._models or self._has_work_ahead or time.monotonic() < self._awake_until):
+            self._blind_seconds = 0
+            return await self._doze(_DOZE_SECONDS)
         records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
+        self._blind_seconds = 0
         state = await self._store.read(server.state_key, ServerState)
         self._has_work_ahead = has_work_ahead(state, time.time())
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
@@ -11541,9 +11545,14 @@ class _Keeper:
             self._models = models
             self._free_lately.clear()
 
-    async def _doze(self) -> None:
+    def _next_blind_pause(self) -> float:
+        """A look is likeliest to fail on a busy machine, such as when a game starts, so the first pauses are short."""
+        self._blind_seconds = min(_DOZE_SECONDS, 2 * self._blind_seconds or _READ_SECONDS)
+        return self._blind_seconds
+
+    async def _doze(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._woken.wait(), _DOZE_SECONDS)
+            await asyncio.wait_for(self._woken.wait(), seconds)
             await asyncio.sleep(_READ_SECONDS)
 
     async def _watch(self, server: Server, expects_a_model: bool) -> None:
@@ -11645,6 +11654,8 @@ class LoadedCopy:
     in_use_bytes: int = 0
     # Other programs have grown so that it cannot stay as it is.
     is_squeezed: bool = False
+    # What it would keep on the GPU, if it is known that the next request has to lower it.
+    lowered_share: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11783,6 +11794,8 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     fitting = _share_of_a_load(errand, candidate, copy)
     if not copy or (errand.context and copy.context not in (0, errand.context)):
         return fitting, True
+    if copy.lowered_share is not None:
+        return copy.lowered_share, True
     if copy.is_squeezed and fitting < 1:
         return min(fitting, copy.share), True
     if prospect.lasting_room_bytes is None or copy.share == 1 or not errand.is_chat:
@@ -11918,7 +11931,10 @@ def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tup
             context=sizing.context if "num_ctx" in options else 0,
         )
     if running and facts.memory and under_pressure(facts, running, facts.memory):
-        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True)
+        decision = decide(facts)
+        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
+        lowered_share = decision.layers / running.total_layers if is_lowered else None
+        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
         prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
     return prospect, errand
 
