@@ -1202,6 +1202,13 @@ class Rest(Stored):
     strikes: int = 1
 
 
+class Queueing(Stored):
+    """How long a model's chats have had to wait in all, since it was last loaded on another server."""
+
+    seconds: float
+    last_at: float
+
+
 class FleetState(Document):
     """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
 
@@ -1209,6 +1216,8 @@ class FleetState(Document):
     tickets: dict[str, Ticket] = {}
     # By server.
     rests: dict[str, Rest] = {}
+    # By the host's name for the model.
+    queueing: dict[str, Queueing] = {}
 
 
 class HomeState(Document):
@@ -11077,6 +11086,8 @@ class Prospect:
 class Errand:
     """What a request needs of any server."""
 
+    # The host's name for the model.
+    model: str = ""
     # False for a task that belongs to no chat, and for an embedding.
     is_chat: bool = True
     # The server that has its conversation's prompt cache, if any.
@@ -11088,6 +11099,8 @@ class Errand:
     need_bytes: int = 0
     reserve_bytes: int = 0
     slots: int = 1
+    # What queues have lately cost the chats with this model.
+    queued_seconds: float = 0
 
 
 @dataclass(slots=True)
@@ -11111,6 +11124,8 @@ class Choice:
     reason: str
     # How much of the model is expected to be on the GPU there.
     share: float
+    needs_load: bool
+    queue_seconds: float
 
 
 # ---- gpu_scaler/policy/waiting.py ------------------------------------------------------------------------------------
@@ -11200,7 +11215,7 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
 
 
-def _pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
+def pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
     prospect = candidate.prospect
     copy = prospect.loaded.get(candidate.model)
     in_use_bytes = prospect.in_use_bytes - (copy.in_use_bytes if copy else 0)
@@ -11212,7 +11227,7 @@ def _loads(errand: Errand, candidate: Candidate) -> float:
     """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
     if candidate.is_on_its_way:
         return 0.5
-    return 2 if _pushes_out_a_model(errand, candidate) else 1
+    return 2 if pushes_out_a_model(errand, candidate) else 1
 
 
 def forecast(errand: Errand, candidate: Candidate, usual: Pace) -> Forecast:
@@ -11449,8 +11464,9 @@ class Scout:
 # 2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
 # 3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
 #    cool-down, unless the queue there costs more than a load.
-# 4. A chat stays on its conversation's server unless another would take a quarter less time.
-# 5. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+# 4. A chat that would have to queue goes to a spare server, once queues have cost this model's chats more than a load.
+# 5. A chat stays on its conversation's server unless another would take a quarter less time.
+# 6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
 
 
 _WORTH_MOVING = 0.75
@@ -11466,7 +11482,7 @@ def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | N
     usual = usual_pace(errand, candidates)
     forecasts = [forecast(errand, candidate, usual) for candidate in usable]
     chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
-    return Choice(chosen.candidate.key, reason, chosen.share)
+    return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
 def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
@@ -11486,9 +11502,18 @@ def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast
     if ready := [each for each in preferred if _is_ready(errand, each, enough_share, home)]:
         return min(ready, key=lambda each: each.candidate.rank or 0), "it is preferred"
     soonest = _soonest(forecasts)
-    if home and soonest.seconds >= home.seconds * _WORTH_MOVING:
-        return home, "the conversation is there"
-    return soonest, _why_not_at_home(errand, soonest, home)
+    chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
+    if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
+        return _soonest(spare), "its queue is shorter"
+    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+
+
+def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
+    """A load is paid once, and a queue again and again."""
+    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(errand, other.candidate))
+    would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
+    has_cost_a_load = errand.queued_seconds + chosen.queue_seconds > other.load_seconds
+    return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
 
 
 def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
@@ -11520,12 +11545,15 @@ _MAX_TICKETS = 256
 _LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
 # A failure this long after the last rest has ended starts the count afresh.
 _FORGIVEN_SECONDS = 600
+# After this long with no queue, a model's count of waiting starts afresh.
+_QUEUE_FORGOTTEN_SECONDS = 120
 
 
 def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     tickets = [(owner, ticket) for owner, ticket in fleet.tickets.items() if owner != request]
     fleet.tickets = {owner: t for owner, t in tickets[-_MAX_TICKETS:] if abs(now - t.taken_at) < _TICKET_SECONDS}
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
+    fleet.queueing = {name: q for name, q in fleet.queueing.items() if abs(now - q.last_at) < _QUEUE_FORGOTTEN_SECONDS}
 
 
 def model_on(server: str, model: str) -> str:
@@ -11561,10 +11589,20 @@ def book(
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
         candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
-    if choice := choose_server(errand, candidates):
+    queueing = fleet.queueing.get(errand.model)
+    if choice := choose_server(replace(errand, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
     return choice
+
+
+def note_queueing(fleet: FleetState, model: str, choice: Choice, now: float) -> None:
+    """For a chat's final choice."""
+    earlier = fleet.queueing.pop(model, None)
+    if not choice.needs_load:
+        seconds = choice.queue_seconds + (earlier.seconds if earlier else 0)
+        last_at = earlier.last_at if earlier and not choice.queue_seconds else now
+        fleet.queueing[model] = Queueing(seconds=round(seconds, 3), last_at=last_at)
 
 
 def hand_in(fleet: FleetState, request: str) -> None:
@@ -11617,7 +11655,9 @@ class Router:
         self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
-        self._errand = Errand(is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots)
+        self._errand = Errand(
+            model=fleet.model, is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots
+        )
         self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
         self._ruled_out: set[str] = set()
 
@@ -11667,7 +11707,11 @@ class Router:
             )
             for key in keys
         ]
-        return book(fleet, request.id, request.role is Role.CHAT, self._errand, candidates, time.time())
+        is_chat, now = request.role is Role.CHAT, time.time()
+        choice = book(fleet, request.id, is_chat, self._errand, candidates, now)
+        if is_chat and choice and choice.key in looked_at:
+            note_queueing(fleet, self._fleet.model, choice, now)
+        return choice
 
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -15,7 +16,7 @@ from gpu_scaler.policy.failover import can_be_cured_in_place, is_the_servers_fau
 from gpu_scaler.policy.routing import choose_server
 from gpu_scaler.service.valve_check import valve_problems
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.transitions.fleet import book, model_on, rest
+from gpu_scaler.transitions.fleet import book, model_on, note_queueing, rest
 from rig.card import GIB
 from rig.fleet import fleet_service, paced_servers
 from rig.scripted import Fault, counted
@@ -43,6 +44,10 @@ CHOICES = {
     "the prompt cache": ([server("a", 1), server("b", 1)], {"home": "b"}, "b", "conversation is there"),
     "a queue that costs less than a load": ([server("a"), server("b", 1, queue=2)], {"home": "b"}, "b", "is there"),
     "a queue that costs more": ([server("a"), server("b", 1, queue=4)], {"home": "b"}, "a", "queue is shorter"),
+    "short queues that add up": ([server("a"), server("b", 1, queue=1)], {"queued_seconds": 5}, "a", "is shorter"),
+    "but none just now": ([server("a"), server("b", 1)], {"queued_seconds": 50}, "b", "loaded there"),
+    "or no spare server": ([server("a", in_use=9), server("b", 1, queue=1)], {"queued_seconds": 50}, "b", "loaded"),
+    "or only a small card": ([server("a", room=3), server("b", 1, queue=1)], {"queued_seconds": 50}, "b", "loaded"),
     "parallel slots": ([server("a"), server("b", 1, queue=4)], {"home": "b", "slots": 4}, "b", "is there"),
     "a much faster server": ([server("a", 1), server("b", 1, pace=FAST)], {"home": "a"}, "b", "loaded there"),
     "an untried server": ([server("a", pace=None), server("b", 1)], {"home": "b"}, "b", "is there"),
@@ -87,6 +92,17 @@ def test_a_server_that_failed_with_one_model_keeps_its_other_chats():
         return book(fleet, "request", True, Errand(home="a"), [server("a", 1), server("b")], 1).key
 
     assert (chosen("other"), chosen("m")) == ("a", "b")
+
+
+@pytest.mark.parametrize(("pause_seconds", "keys"), [(10, "bbbabbba"), (200, "bbbbbbbb")])
+def test_queues_are_added_up_until_a_load_or_a_quiet_spell(pause_seconds, keys):
+    fleet, chosen = FleetState(), ""
+    for now in range(0, 8 * pause_seconds, pause_seconds):
+        busy = replace(server("b", 1).prospect, requests=frozenset({"another"}))
+        choice = book(fleet, "request", True, Errand(model="m"), [server("a"), Candidate("b", "m", busy)], now)
+        note_queueing(fleet, "m", choice, now)
+        chosen += choice.key
+    assert chosen == keys
 
 
 def test_there_is_no_choice_when_no_server_answers():

@@ -55,10 +55,10 @@ def test_with_no_filter_a_killed_server_costs_replies(pair, webui, smol):
 
 
 def goes_to(server, chat):
-    server.mark()
+    before = chats_on(server)
     assert chat.ask().whole
     time.sleep(0.5)
-    return chats_on(server) > 0
+    return chats_on(server) > before
 
 
 @pytest.mark.parametrize("has_sensors", [True, slow(False)])

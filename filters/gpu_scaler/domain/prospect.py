@@ -46,6 +46,8 @@ class Prospect:
 class Errand:
     """What a request needs of any server."""
 
+    # The host's name for the model.
+    model: str = ""
     # False for a task that belongs to no chat, and for an embedding.
     is_chat: bool = True
     # The server that has its conversation's prompt cache, if any.
@@ -57,6 +59,8 @@ class Errand:
     need_bytes: int = 0
     reserve_bytes: int = 0
     slots: int = 1
+    # What queues have lately cost the chats with this model.
+    queued_seconds: float = 0
 
 
 @dataclass(slots=True)
@@ -80,3 +84,5 @@ class Choice:
     reason: str
     # How much of the model is expected to be on the GPU there.
     share: float
+    needs_load: bool
+    queue_seconds: float

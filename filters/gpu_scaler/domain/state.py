@@ -309,6 +309,13 @@ class Rest(Stored):
     strikes: int = 1
 
 
+class Queueing(Stored):
+    """How long a model's chats have had to wait in all, since it was last loaded on another server."""
+
+    seconds: float
+    last_at: float
+
+
 class FleetState(Document):
     """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
 
@@ -316,6 +323,8 @@ class FleetState(Document):
     tickets: dict[str, Ticket] = {}
     # By server.
     rests: dict[str, Rest] = {}
+    # By the host's name for the model.
+    queueing: dict[str, Queueing] = {}
 
 
 class HomeState(Document):

@@ -4,14 +4,15 @@
 2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
 3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
    cool-down, unless the queue there costs more than a load.
-4. A chat stays on its conversation's server unless another would take a quarter less time.
-5. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+4. A chat that would have to queue goes to a spare server, once queues have cost this model's chats more than a load.
+5. A chat stays on its conversation's server unless another would take a quarter less time.
+6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
 """
 
 from collections.abc import Sequence
 
 from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.policy.waiting import Forecast, forecast, share_in, usual_pace
+from gpu_scaler.policy.waiting import Forecast, forecast, pushes_out_a_model, share_in, usual_pace
 
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
@@ -26,7 +27,7 @@ def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | N
     usual = usual_pace(errand, candidates)
     forecasts = [forecast(errand, candidate, usual) for candidate in usable]
     chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
-    return Choice(chosen.candidate.key, reason, chosen.share)
+    return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
 def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
@@ -46,9 +47,18 @@ def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast
     if ready := [each for each in preferred if _is_ready(errand, each, enough_share, home)]:
         return min(ready, key=lambda each: each.candidate.rank or 0), "it is preferred"
     soonest = _soonest(forecasts)
-    if home and soonest.seconds >= home.seconds * _WORTH_MOVING:
-        return home, "the conversation is there"
-    return soonest, _why_not_at_home(errand, soonest, home)
+    chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
+    if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
+        return _soonest(spare), "its queue is shorter"
+    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+
+
+def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
+    """A load is paid once, and a queue again and again."""
+    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(errand, other.candidate))
+    would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
+    has_cost_a_load = errand.queued_seconds + chosen.queue_seconds > other.load_seconds
+    return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
 
 
 def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:

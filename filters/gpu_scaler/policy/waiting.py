@@ -90,7 +90,7 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
 
 
-def _pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
+def pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
     prospect = candidate.prospect
     copy = prospect.loaded.get(candidate.model)
     in_use_bytes = prospect.in_use_bytes - (copy.in_use_bytes if copy else 0)
@@ -102,7 +102,7 @@ def _loads(errand: Errand, candidate: Candidate) -> float:
     """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
     if candidate.is_on_its_way:
         return 0.5
-    return 2 if _pushes_out_a_model(errand, candidate) else 1
+    return 2 if pushes_out_a_model(errand, candidate) else 1
 
 
 def forecast(errand: Errand, candidate: Candidate, usual: Pace) -> Forecast:

@@ -14,7 +14,7 @@ from gpu_scaler.policy.waiting import share_in
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.fleet import book, hand_in, model_on, rest
+from gpu_scaler.transitions.fleet import book, hand_in, model_on, note_queueing, rest
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.prospects import for_this_request
 
@@ -50,7 +50,9 @@ class Router:
         self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
-        self._errand = Errand(is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots)
+        self._errand = Errand(
+            model=fleet.model, is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots
+        )
         self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
         self._ruled_out: set[str] = set()
 
@@ -100,7 +102,11 @@ class Router:
             )
             for key in keys
         ]
-        return book(fleet, request.id, request.role is Role.CHAT, self._errand, candidates, time.time())
+        is_chat, now = request.role is Role.CHAT, time.time()
+        choice = book(fleet, request.id, is_chat, self._errand, candidates, now)
+        if is_chat and choice and choice.key in looked_at:
+            note_queueing(fleet, self._fleet.model, choice, now)
+        return choice
 
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])

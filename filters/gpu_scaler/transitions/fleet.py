@@ -1,9 +1,10 @@
 """What the workers share in choosing servers: where requests have just been sent, and which servers are resting."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.domain.state import FleetState, Rest, Ticket
+from gpu_scaler.domain.state import FleetState, Queueing, Rest, Ticket
 from gpu_scaler.policy.routing import choose_server
 
 # By then, every worker has seen the request's lease on its server.
@@ -12,12 +13,15 @@ _MAX_TICKETS = 256
 _LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
 # A failure this long after the last rest has ended starts the count afresh.
 _FORGIVEN_SECONDS = 600
+# After this long with no queue, a model's count of waiting starts afresh.
+_QUEUE_FORGOTTEN_SECONDS = 120
 
 
 def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     tickets = [(owner, ticket) for owner, ticket in fleet.tickets.items() if owner != request]
     fleet.tickets = {owner: t for owner, t in tickets[-_MAX_TICKETS:] if abs(now - t.taken_at) < _TICKET_SECONDS}
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
+    fleet.queueing = {name: q for name, q in fleet.queueing.items() if abs(now - q.last_at) < _QUEUE_FORGOTTEN_SECONDS}
 
 
 def model_on(server: str, model: str) -> str:
@@ -53,10 +57,20 @@ def book(
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
         candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
-    if choice := choose_server(errand, candidates):
+    queueing = fleet.queueing.get(errand.model)
+    if choice := choose_server(replace(errand, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
     return choice
+
+
+def note_queueing(fleet: FleetState, model: str, choice: Choice, now: float) -> None:
+    """For a chat's final choice."""
+    earlier = fleet.queueing.pop(model, None)
+    if not choice.needs_load:
+        seconds = choice.queue_seconds + (earlier.seconds if earlier else 0)
+        last_at = earlier.last_at if earlier and not choice.queue_seconds else now
+        fleet.queueing[model] = Queueing(seconds=round(seconds, 3), last_at=last_at)
 
 
 def hand_in(fleet: FleetState, request: str) -> None:
