@@ -40,6 +40,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Coroutine,
     Hashable,
     Iterable,
     Iterator,
@@ -48,7 +49,7 @@ from collections.abc import (
 )
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -83,6 +84,8 @@ from pydantic import (
 
 _MAX_ERROR_CHARACTERS = 20_000
 
+_KILLED = r"signal: killed|exit status 137\b"
+
 
 class FailureKind(StrEnum):
     GPU_MEMORY = "gpu_memory"
@@ -115,7 +118,7 @@ class Failure:
     @property
     def was_killed(self) -> bool:
         """That is usually the kernel, short of RAM, but may be a person."""
-        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
+        return bool(re.search(_KILLED, self.text))
 
     @property
     def prompt_too_long(self) -> bool:
@@ -174,7 +177,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
         r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
         r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
-        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
+        rf"{_KILLED}|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
     ),
     "a GPU backend short of memory": (
         FailureKind.GPU_MEMORY,
@@ -5703,6 +5706,15 @@ class Outcome:
     placement: Placement | None = None
 
 
+# ---- gpu_scaler/background.py ----------------------------------------------------------------------------------------
+# Work that outlives the request that started it.
+
+
+def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task does not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
 # ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
 # The filter's own calls to one Ollama server.
 
@@ -6369,8 +6381,7 @@ class Sampler:
         self._listeners[server] = until, listener
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
         if not self._sampling or self._sampling.done():
-            # The task outlives the request, and must not keep the request's context alive.
-            self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
+            self._sampling = in_the_background(self._sample())
 
     async def _sample(self) -> None:
         while True:
@@ -6464,7 +6475,7 @@ class Farewell:
         self._servers[server.key] = server
         self._watch_until = max(self._watch_until, time.monotonic() + seconds)
         if not self._watching or self._watching.done():
-            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
+            self._watching = in_the_background(self._keep_looking())
 
     async def _keep_looking(self) -> None:
         while self._servers and time.monotonic() < self._watch_until:
@@ -6605,11 +6616,16 @@ def state_of(server: ServerState, row: Resident) -> ModelState:
     return next((state for state in server.models.values() if row.names & set(state.names)), ModelState())
 
 
+def placement_of(server: ServerState, row: Resident) -> Placement | None:
+    """None if the load that Ollama lists is not the one that the state knows."""
+    placement = state_of(server, row).placement
+    return placement if is_same_load(placement, row) else None
+
+
 def as_neighbour(
     server: ServerState, observation: Observation, valves: AdminValves, now: float, row: Resident
 ) -> Neighbour:
-    state = state_of(server, row)
-    known = state.placement if is_same_load(state.placement, row) else None
+    state, known = state_of(server, row), placement_of(server, row)
     least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
     # Other clients use models too. Ollama's usual keep-alive dates their last request.
     used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
@@ -8682,8 +8698,8 @@ class Cards:
     def may_hold(self, name: str, card: int) -> bool:
         """Whether that model has memory on the card with this place in the reading, as far as is known."""
         row = next(row for row in self.observation.residents if row.name == name)
-        placement = state_of(self.server, row).placement
-        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        placement = placement_of(self.server, row)
+        held_bytes = placement.held_bytes if placement else ()
         return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
@@ -9165,13 +9181,13 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    wanted_free = _cards_filling_up(cards, event)
+    wanted_free, purpose = _cards_filling_up(cards, event), cards.short_for
     in_the_way = [
         model
         for model in cards.holders
-        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in wanted_free))
+        if not model.pinned and (purpose or any(cards.may_hold(model.name, card) for card in wanted_free))
     ]
-    why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
+    why = claim_reason(purpose) if purpose else "Another program is filling the GPU"
     # The samples are no longer true once a model has gone, but the program goes on growing.
     then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
     outcome = _send_away(cards, then, why, in_the_way) or Outcome()
@@ -10768,8 +10784,7 @@ class Keepers:
             return
         if server.key not in self._running or self._running[server.key][1].done():
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
-            # The task outlives the request, and must not keep the request's context alive.
-            self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
+            self._running[server.key] = keeper, in_the_background(keeper.run())
         self._running[server.key][0].wake()
 
     def stop(self) -> None:
@@ -10952,7 +10967,7 @@ class Runtime:
                     for server in deployment.servers:
                         self.keepers.wake(deployment.valves, server)
 
-        self._waking = asyncio.create_task(wake(), context=Context())
+        self._waking = in_the_background(wake())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)

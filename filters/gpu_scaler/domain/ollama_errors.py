@@ -10,6 +10,8 @@ from enum import StrEnum
 
 _MAX_ERROR_CHARACTERS = 20_000
 
+_KILLED = r"signal: killed|exit status 137\b"
+
 
 class FailureKind(StrEnum):
     GPU_MEMORY = "gpu_memory"
@@ -42,7 +44,7 @@ class Failure:
     @property
     def was_killed(self) -> bool:
         """That is usually the kernel, short of RAM, but may be a person."""
-        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
+        return bool(re.search(_KILLED, self.text))
 
     @property
     def prompt_too_long(self) -> bool:
@@ -101,7 +103,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
         r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
         r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
-        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
+        rf"{_KILLED}|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
     ),
     "a GPU backend short of memory": (
         FailureKind.GPU_MEMORY,

@@ -1,12 +1,12 @@
 """Takes readings without holding up a chat."""
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Awaitable, Callable
 
 import httpx
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.history import History
 from gpu_scaler.domain.reading import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.domain.sources import LOCAL, Source
@@ -99,8 +99,7 @@ class Sampler:
         self._listeners[server] = until, listener
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
         if not self._sampling or self._sampling.done():
-            # The task outlives the request, and must not keep the request's context alive.
-            self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
+            self._sampling = in_the_background(self._sample())
 
     async def _sample(self) -> None:
         while True:

@@ -4,10 +4,10 @@ A request with no num_gpu takes whatever is loaded, so a model that was lowered 
 """
 
 import asyncio
-import contextvars
 import time
 from collections.abc import Awaitable, Callable
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.state import Cause, ServerState
 from gpu_scaler.faults import failing_open, log
@@ -31,7 +31,7 @@ class Farewell:
         self._servers[server.key] = server
         self._watch_until = max(self._watch_until, time.monotonic() + seconds)
         if not self._watching or self._watching.done():
-            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
+            self._watching = in_the_background(self._keep_looking())
 
     async def _keep_looking(self) -> None:
         while self._servers and time.monotonic() < self._watch_until:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import hashlib
 import os
 import socket
@@ -11,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.events import Watched
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.records import Leads
@@ -133,8 +133,7 @@ class Keepers:
             return
         if server.key not in self._running or self._running[server.key][1].done():
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
-            # The task outlives the request, and must not keep the request's context alive.
-            self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
+            self._running[server.key] = keeper, in_the_background(keeper.run())
         self._running[server.key][0].wake()
 
     def stop(self) -> None:

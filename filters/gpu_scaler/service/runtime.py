@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.sources import Source
 from gpu_scaler.domain.valves import AdminValves
@@ -122,7 +123,7 @@ class Runtime:
                     for server in deployment.servers:
                         self.keepers.wake(deployment.valves, server)
 
-        self._waking = asyncio.create_task(wake(), context=Context())
+        self._waking = in_the_background(wake())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
-from gpu_scaler.transitions.neighbours import as_neighbour, state_of
+from gpu_scaler.transitions.neighbours import as_neighbour, placement_of
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Cards:
     def may_hold(self, name: str, card: int) -> bool:
         """Whether that model has memory on the card with this place in the reading, as far as is known."""
         row = next(row for row in self.observation.residents if row.name == name)
-        placement = state_of(self.server, row).placement
-        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        placement = placement_of(self.server, row)
+        held_bytes = placement.held_bytes if placement else ()
         return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property

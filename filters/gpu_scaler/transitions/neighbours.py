@@ -4,7 +4,7 @@ from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.domain.state import ModelState, ServerState
+from gpu_scaler.domain.state import ModelState, Placement, ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 
@@ -17,11 +17,16 @@ def state_of(server: ServerState, row: Resident) -> ModelState:
     return next((state for state in server.models.values() if row.names & set(state.names)), ModelState())
 
 
+def placement_of(server: ServerState, row: Resident) -> Placement | None:
+    """None if the load that Ollama lists is not the one that the state knows."""
+    placement = state_of(server, row).placement
+    return placement if is_same_load(placement, row) else None
+
+
 def as_neighbour(
     server: ServerState, observation: Observation, valves: AdminValves, now: float, row: Resident
 ) -> Neighbour:
-    state = state_of(server, row)
-    known = state.placement if is_same_load(state.placement, row) else None
+    state, known = state_of(server, row), placement_of(server, row)
     least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
     # Other clients use models too. Ollama's usual keep-alive dates their last request.
     used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS

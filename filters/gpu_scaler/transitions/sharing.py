@@ -55,13 +55,13 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    wanted_free = _cards_filling_up(cards, event)
+    wanted_free, purpose = _cards_filling_up(cards, event), cards.short_for
     in_the_way = [
         model
         for model in cards.holders
-        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in wanted_free))
+        if not model.pinned and (purpose or any(cards.may_hold(model.name, card) for card in wanted_free))
     ]
-    why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
+    why = claim_reason(purpose) if purpose else "Another program is filling the GPU"
     # The samples are no longer true once a model has gone, but the program goes on growing.
     then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
     outcome = _send_away(cards, then, why, in_the_way) or Outcome()

@@ -1,0 +1,10 @@
+"""Work that outlives the request that started it."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+
+
+def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task does not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())
