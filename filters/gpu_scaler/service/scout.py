@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import contextvars
 import math
 import time
 from collections import defaultdict, deque
 from dataclasses import replace
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.prospect import Prospect
 from gpu_scaler.domain.state import ServerState
@@ -57,8 +57,7 @@ class Scout:
         is_idle = not self._task or self._task.done()
         if self._look_up and is_idle and (is_needed or now - self._started_at > _START_AGAIN_SECONDS):
             self._started_at, self._has_been_round = now, asyncio.Event()
-            # The task outlives the request, and must not keep the request's context alive.
-            self._task = asyncio.create_task(self._run(self._look_up), context=contextvars.Context())
+            self._task = in_the_background(self._run(self._look_up))
 
     async def first_round(self) -> None:
         self.wake(is_needed=True)
