@@ -49,7 +49,7 @@ from collections.abc import (
 )
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
@@ -86,6 +86,8 @@ from pydantic import (
 
 _MAX_ERROR_CHARACTERS = 20_000
 
+_KILLED = r"signal: killed|exit status 137\b"
+
 
 class FailureKind(StrEnum):
     GPU_MEMORY = "gpu_memory"
@@ -118,7 +120,7 @@ class Failure:
     @property
     def was_killed(self) -> bool:
         """That is usually the kernel, short of RAM, but may be a person."""
-        return bool(re.search(r"signal: killed|exit status 137\b", self.text))
+        return bool(re.search(_KILLED, self.text))
 
     @property
     def prompt_too_long(self) -> bool:
@@ -178,7 +180,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"to allocate (?:\w+_host|cpu\w*|amx) buffer|cpu_buffer_type_alloc_buffer|ggml_aligned_malloc",
         r"(?:cuda|hip)(?:mallochost|hostmalloc|hostalloc)|out_?of_?host_?memory",
         r"bad[_ ]alloc|cannot allocate memory|paging file is too small|runtime: out of memory",
-        r"signal: killed|exit status 137\b|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
+        rf"{_KILLED}|oom[- ]?kill|0xc0000017|0xc000012d|mem_buffer != null",
     ),
     "a GPU backend short of memory": (
         FailureKind.GPU_MEMORY,
@@ -1204,6 +1206,13 @@ class Rest(Stored):
     strikes: int = 1
 
 
+class Queueing(Stored):
+    """How long a model's chats have had to wait in all, since it was last loaded on another server."""
+
+    seconds: float
+    last_at: float
+
+
 class FleetState(Document):
     """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
 
@@ -1211,6 +1220,8 @@ class FleetState(Document):
     tickets: dict[str, Ticket] = {}
     # By server.
     rests: dict[str, Rest] = {}
+    # By the host's name for the model.
+    queueing: dict[str, Queueing] = {}
 
 
 class HomeState(Document):
@@ -6006,6 +6017,15 @@ class Outcome:
     placement: Placement | None = None
 
 
+# ---- gpu_scaler/background.py ----------------------------------------------------------------------------------------
+# Work that outlives the request that started it.
+
+
+def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task does not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
 # ---- gpu_scaler/ollama/client.py -------------------------------------------------------------------------------------
 # The filter's own calls to one Ollama server.
 
@@ -6724,8 +6744,7 @@ class Sampler:
         self._listeners[server] = until, listener
         self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
         if not self._sampling or self._sampling.done():
-            # The task outlives the request, and must not keep the request's context alive.
-            self._sampling = asyncio.create_task(self._sample(), context=contextvars.Context())
+            self._sampling = in_the_background(self._sample())
 
     async def _sample(self) -> None:
         while True:
@@ -6912,11 +6931,16 @@ def state_of(server: ServerState, row: Resident) -> ModelState:
     return next((state for state in server.models.values() if row.names & set(state.names)), ModelState())
 
 
+def placement_of(server: ServerState, row: Resident) -> Placement | None:
+    """None if the load that Ollama lists is not the one that the state knows."""
+    placement = state_of(server, row).placement
+    return placement if is_same_load(placement, row) else None
+
+
 def as_neighbour(
     server: ServerState, observation: Observation, valves: AdminValves, now: float, row: Resident
 ) -> Neighbour:
-    state = state_of(server, row)
-    known = state.placement if is_same_load(state.placement, row) else None
+    state, known = state_of(server, row), placement_of(server, row)
     least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
     # Other clients use models too. Ollama's usual keep-alive dates their last request.
     used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
@@ -6948,13 +6972,13 @@ _OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
 Programs = Mapping[str, Mapping[str, int]]
 
 
-def _placement_of(server: ServerState, row: Resident) -> Placement | None:
-    placement = state_of(server, row).placement
-    return placement if placement and placement.is_sized and is_same_load(placement, row) else None
+def _sized_placement(server: ServerState, row: Resident) -> Placement | None:
+    placement = placement_of(server, row)
+    return placement if placement and placement.is_sized else None
 
 
 def _held_per_card(server: ServerState, row: Resident, cards: tuple[Card, ...]) -> list[int]:
-    placement = _placement_of(server, row)
+    placement = _sized_placement(server, row)
     if placement and len(placement.held_bytes) == len(cards):
         return list(placement.held_bytes)
     used = [card.total_bytes - card.free_bytes for card in cards]
@@ -6998,7 +7022,7 @@ def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, progr
 
 
 def _percent_on_gpu(server: ServerState, row: Resident) -> int:
-    placement = _placement_of(server, row)
+    placement = _sized_placement(server, row)
     return int(100 * (placement.share if placement else min(1, row.vram_bytes / max(1, row.size_bytes))))
 
 
@@ -7127,7 +7151,7 @@ class Journal:
 
     def _news_at(self, at: float) -> Hour:
         if not self._is_stopped and (not self._writing or self._writing.done()):
-            self._writing = _in_the_background(self._keep_writing())
+            self._writing = in_the_background(self._keep_writing())
         number = hour_of(at)
         return self._unwritten.get(number) or self._unwritten.setdefault(number, Hour(number=number))
 
@@ -7148,7 +7172,7 @@ class Journal:
             seconds >= _CHANGING_SECONDS and _has_changed(self._last_seen, observation)
         )
         if is_due and not self._is_stopped and (not self._taking or self._taking.done()):
-            self._last_seen, self._taking = observation, _in_the_background(self._take_snapshot(observation))
+            self._last_seen, self._taking = observation, in_the_background(self._take_snapshot(observation))
 
     async def _take_snapshot(self, observation: Observation) -> None:
         with failing_open("cannot keep the history"):
@@ -7189,11 +7213,6 @@ class Journal:
     def stop(self) -> None:
         """What has been noted is still written."""
         self._is_stopped, self._latest = True, None
-
-
-def _in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """The task outlives the request, and must not keep the request's context alive."""
-    return asyncio.create_task(work, context=contextvars.Context())
 
 
 # ---- gpu_scaler/service/server.py ------------------------------------------------------------------------------------
@@ -7302,7 +7321,7 @@ class Farewell:
         self._servers[server.key] = server
         self._watch_until = max(self._watch_until, time.monotonic() + seconds)
         if not self._watching or self._watching.done():
-            self._watching = asyncio.create_task(self._keep_looking(), context=contextvars.Context())
+            self._watching = in_the_background(self._keep_looking())
 
     async def _keep_looking(self) -> None:
         while self._servers and time.monotonic() < self._watch_until:
@@ -9387,8 +9406,8 @@ class Cards:
     def may_hold(self, name: str, card: int) -> bool:
         """Whether that model has memory on the card with this place in the reading, as far as is known."""
         row = next(row for row in self.observation.residents if row.name == name)
-        placement = state_of(self.server, row).placement
-        held_bytes = placement.held_bytes if placement and is_same_load(placement, row) else ()
+        placement = placement_of(self.server, row)
+        held_bytes = placement.held_bytes if placement else ()
         return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
@@ -9900,13 +9919,13 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     if not _takes_the_lead(cards.server, event.request.id, cards.now):
         return Outcome()
     note_reading(cards.server, cards.observation.reading, cards.now)
-    wanted_free = _cards_filling_up(cards, event)
+    wanted_free, purpose = _cards_filling_up(cards, event), cards.short_for
     in_the_way = [
         model
         for model in cards.holders
-        if not model.pinned and (cards.short_for or any(cards.may_hold(model.name, card) for card in wanted_free))
+        if not model.pinned and (purpose or any(cards.may_hold(model.name, card) for card in wanted_free))
     ]
-    why = claim_reason(cards.short_for) if cards.short_for else "Another program is filling the GPU"
+    why = claim_reason(purpose) if purpose else "Another program is filling the GPU"
     # The samples are no longer true once a model has gone, but the program goes on growing.
     then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
     outcome = _send_away(cards, then, why, in_the_way) or Outcome()
@@ -11579,8 +11598,7 @@ class Keepers:
             return
         if server.key not in self._running or self._running[server.key][1].done():
             keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
-            # The task outlives the request, and must not keep the request's context alive.
-            self._running[server.key] = keeper, asyncio.create_task(keeper.run(), context=contextvars.Context())
+            self._running[server.key] = keeper, in_the_background(keeper.run())
         self._running[server.key][0].wake()
 
     def stop(self) -> None:
@@ -11684,6 +11702,8 @@ class Prospect:
 class Errand:
     """What a request needs of any server."""
 
+    # The host's name for the model.
+    model: str = ""
     # False for a task that belongs to no chat, and for an embedding.
     is_chat: bool = True
     # The server that has its conversation's prompt cache, if any.
@@ -11695,6 +11715,8 @@ class Errand:
     need_bytes: int = 0
     reserve_bytes: int = 0
     slots: int = 1
+    # What queues have lately cost the chats with this model.
+    queued_seconds: float = 0
 
 
 @dataclass(slots=True)
@@ -11718,6 +11740,8 @@ class Choice:
     reason: str
     # How much of the model is expected to be on the GPU there.
     share: float
+    needs_load: bool
+    queue_seconds: float
 
 
 # ---- gpu_scaler/policy/waiting.py ------------------------------------------------------------------------------------
@@ -11807,7 +11831,7 @@ def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
     return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
 
 
-def _pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
+def pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
     prospect = candidate.prospect
     copy = prospect.loaded.get(candidate.model)
     in_use_bytes = prospect.in_use_bytes - (copy.in_use_bytes if copy else 0)
@@ -11819,7 +11843,7 @@ def _loads(errand: Errand, candidate: Candidate) -> float:
     """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
     if candidate.is_on_its_way:
         return 0.5
-    return 2 if _pushes_out_a_model(errand, candidate) else 1
+    return 2 if pushes_out_a_model(errand, candidate) else 1
 
 
 def forecast(errand: Errand, candidate: Candidate, usual: Pace) -> Forecast:
@@ -11877,10 +11901,9 @@ def _names_loading(server: ServerState) -> frozenset[str]:
 def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
     model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
     is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
-    placement = state_of(cards.server, row).placement
-    is_known = placement and placement.is_sized and is_same_load(placement, row)
+    placement = placement_of(cards.server, row)
     return LoadedCopy(
-        share=placement.share if placement and is_known else min(1, row.vram_bytes / max(1, row.size_bytes)),
+        share=placement.share if placement and placement.is_sized else min(1, row.vram_bytes / max(1, row.size_bytes)),
         context=row.context,
         pinned_bytes=model.most_bytes if model.pinned else 0,
         in_use_bytes=model.most_bytes if is_in_use and not model.pinned else 0,
@@ -11981,8 +12004,7 @@ class Scout:
         is_idle = not self._task or self._task.done()
         if self._look_up and is_idle and (is_needed or now - self._started_at > _START_AGAIN_SECONDS):
             self._started_at, self._has_been_round = now, asyncio.Event()
-            # The task outlives the request, and must not keep the request's context alive.
-            self._task = asyncio.create_task(self._run(self._look_up), context=contextvars.Context())
+            self._task = in_the_background(self._run(self._look_up))
 
     async def first_round(self) -> None:
         self.wake(is_needed=True)
@@ -12056,8 +12078,9 @@ class Scout:
 # 2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
 # 3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
 #    cool-down, unless the queue there costs more than a load.
-# 4. A chat stays on its conversation's server unless another would take a quarter less time.
-# 5. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+# 4. A chat that would have to queue goes to a spare server, once queues have cost this model's chats more than a load.
+# 5. A chat stays on its conversation's server unless another would take a quarter less time.
+# 6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
 
 
 _WORTH_MOVING = 0.75
@@ -12073,7 +12096,7 @@ def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | N
     usual = usual_pace(errand, candidates)
     forecasts = [forecast(errand, candidate, usual) for candidate in usable]
     chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
-    return Choice(chosen.candidate.key, reason, chosen.share)
+    return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
 def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
@@ -12093,9 +12116,18 @@ def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast
     if ready := [each for each in preferred if _is_ready(errand, each, enough_share, home)]:
         return min(ready, key=lambda each: each.candidate.rank or 0), "it is preferred"
     soonest = _soonest(forecasts)
-    if home and soonest.seconds >= home.seconds * _WORTH_MOVING:
-        return home, "the conversation is there"
-    return soonest, _why_not_at_home(errand, soonest, home)
+    chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
+    if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
+        return _soonest(spare), "its queue is shorter"
+    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+
+
+def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
+    """A load is paid once, and a queue again and again."""
+    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(errand, other.candidate))
+    would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
+    has_cost_a_load = errand.queued_seconds + chosen.queue_seconds > other.load_seconds
+    return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
 
 
 def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
@@ -12127,12 +12159,15 @@ _MAX_TICKETS = 256
 _LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
 # A failure this long after the last rest has ended starts the count afresh.
 _FORGIVEN_SECONDS = 600
+# After this long with no queue, a model's count of waiting starts afresh.
+_QUEUE_FORGOTTEN_SECONDS = 120
 
 
 def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
     tickets = [(owner, ticket) for owner, ticket in fleet.tickets.items() if owner != request]
     fleet.tickets = {owner: t for owner, t in tickets[-_MAX_TICKETS:] if abs(now - t.taken_at) < _TICKET_SECONDS}
     fleet.rests = {key: r for key, r in fleet.rests.items() if abs(now - r.since) < r.seconds + _FORGIVEN_SECONDS}
+    fleet.queueing = {name: q for name, q in fleet.queueing.items() if abs(now - q.last_at) < _QUEUE_FORGOTTEN_SECONDS}
 
 
 def model_on(server: str, model: str) -> str:
@@ -12168,10 +12203,20 @@ def book(
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
         candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
-    if choice := choose_server(errand, candidates):
+    queueing = fleet.queueing.get(errand.model)
+    if choice := choose_server(replace(errand, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
     return choice
+
+
+def note_queueing(fleet: FleetState, model: str, choice: Choice, now: float) -> None:
+    """For a chat's final choice."""
+    earlier = fleet.queueing.pop(model, None)
+    if not choice.needs_load:
+        seconds = choice.queue_seconds + (earlier.seconds if earlier else 0)
+        last_at = earlier.last_at if earlier and not choice.queue_seconds else now
+        fleet.queueing[model] = Queueing(seconds=round(seconds, 3), last_at=last_at)
 
 
 def hand_in(fleet: FleetState, request: str) -> None:
@@ -12224,7 +12269,9 @@ class Router:
         self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
-        self._errand = Errand(is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots)
+        self._errand = Errand(
+            model=fleet.model, is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots
+        )
         self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
         self._ruled_out: set[str] = set()
 
@@ -12274,7 +12321,11 @@ class Router:
             )
             for key in keys
         ]
-        return book(fleet, request.id, request.role is Role.CHAT, self._errand, candidates, time.time())
+        is_chat, now = request.role is Role.CHAT, time.time()
+        choice = book(fleet, request.id, is_chat, self._errand, candidates, now)
+        if is_chat and choice and choice.key in looked_at:
+            note_queueing(fleet, self._fleet.model, choice, now)
+        return choice
 
     async def _look_at(self, key: str, weights: str | None = None) -> None:
         server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
@@ -12649,7 +12700,7 @@ class Runtime:
                         self.keepers.wake(deployment.valves, server)
                     self.scout.wake()
 
-        self._waking = asyncio.create_task(wake(), context=Context())
+        self._waking = in_the_background(wake())
 
     async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
         origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)

@@ -1,11 +1,11 @@
 """Writes a server's history. A request only leaves a note here, and the store is written in the background."""
 
 import asyncio
-import contextvars
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.domain.journal import (
     CRASH,
     DECISION,
@@ -77,7 +77,7 @@ class Journal:
 
     def _news_at(self, at: float) -> Hour:
         if not self._is_stopped and (not self._writing or self._writing.done()):
-            self._writing = _in_the_background(self._keep_writing())
+            self._writing = in_the_background(self._keep_writing())
         number = hour_of(at)
         return self._unwritten.get(number) or self._unwritten.setdefault(number, Hour(number=number))
 
@@ -98,7 +98,7 @@ class Journal:
             seconds >= _CHANGING_SECONDS and _has_changed(self._last_seen, observation)
         )
         if is_due and not self._is_stopped and (not self._taking or self._taking.done()):
-            self._last_seen, self._taking = observation, _in_the_background(self._take_snapshot(observation))
+            self._last_seen, self._taking = observation, in_the_background(self._take_snapshot(observation))
 
     async def _take_snapshot(self, observation: Observation) -> None:
         with failing_open("cannot keep the history"):
@@ -139,8 +139,3 @@ class Journal:
     def stop(self) -> None:
         """What has been noted is still written."""
         self._is_stopped, self._latest = True, None
-
-
-def _in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """The task outlives the request, and must not keep the request's context alive."""
-    return asyncio.create_task(work, context=contextvars.Context())

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from gpu_scaler.domain.journal import CardUse, Snapshot
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.phase import is_same_load
 from gpu_scaler.domain.reading import Card
 from gpu_scaler.domain.state import Placement, ServerState
-from gpu_scaler.transitions.neighbours import state_of
+from gpu_scaler.transitions.neighbours import placement_of
 from vram_estimator.units import MIB
 
 _MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
@@ -18,13 +17,13 @@ _OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
 Programs = Mapping[str, Mapping[str, int]]
 
 
-def _placement_of(server: ServerState, row: Resident) -> Placement | None:
-    placement = state_of(server, row).placement
-    return placement if placement and placement.is_sized and is_same_load(placement, row) else None
+def _sized_placement(server: ServerState, row: Resident) -> Placement | None:
+    placement = placement_of(server, row)
+    return placement if placement and placement.is_sized else None
 
 
 def _held_per_card(server: ServerState, row: Resident, cards: tuple[Card, ...]) -> list[int]:
-    placement = _placement_of(server, row)
+    placement = _sized_placement(server, row)
     if placement and len(placement.held_bytes) == len(cards):
         return list(placement.held_bytes)
     used = [card.total_bytes - card.free_bytes for card in cards]
@@ -68,7 +67,7 @@ def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, progr
 
 
 def _percent_on_gpu(server: ServerState, row: Resident) -> int:
-    placement = _placement_of(server, row)
+    placement = _sized_placement(server, row)
     return int(100 * (placement.share if placement else min(1, row.vram_bytes / max(1, row.size_bytes))))
 
 

@@ -15,7 +15,7 @@ from gpu_scaler.transitions.claims import left_by_other_programs, unmet_bytes
 from gpu_scaler.transitions.gathering import gather_facts
 from gpu_scaler.transitions.leases import expire
 from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.neighbours import as_neighbour, state_of
+from gpu_scaler.transitions.neighbours import as_neighbour, placement_of
 from gpu_scaler.transitions.wanted_options import wanted_options
 
 # With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
@@ -48,10 +48,9 @@ def _names_loading(server: ServerState) -> frozenset[str]:
 def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
     model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
     is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
-    placement = state_of(cards.server, row).placement
-    is_known = placement and placement.is_sized and is_same_load(placement, row)
+    placement = placement_of(cards.server, row)
     return LoadedCopy(
-        share=placement.share if placement and is_known else min(1, row.vram_bytes / max(1, row.size_bytes)),
+        share=placement.share if placement and placement.is_sized else min(1, row.vram_bytes / max(1, row.size_bytes)),
         context=row.context,
         pinned_bytes=model.most_bytes if model.pinned else 0,
         in_use_bytes=model.most_bytes if is_in_use and not model.pinned else 0,
