@@ -55,7 +55,7 @@ def test_every_kind_of_client_recovers(scripted, page, webui, fault):
 def test_a_real_crash_is_hidden_from_an_api_client(webui, ollama):
     ollama.card.set(scratch=1900 * MIB)
     webui.set_valves(max_retries=1)
-    body = {"model": SMOL, "prompt": "Hello", "stream": False, "options": {"num_predict": 4}}
+    body = {"model": SMOL, "prompt": "Hello", "stream": False, "options": {"num_predict": 4, "temperature": 0}}
     assert webui.http.post("/ollama/api/generate", json=body).json()["eval_count"] == 4
     assert ollama.loads == [-1, 0]
 
