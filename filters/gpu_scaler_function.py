@@ -11510,15 +11510,20 @@ def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
 
 def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
     home = next((each for each in forecasts if each.candidate.key == errand.home), None)
-    enough_share = max(each.share for each in forecasts) - _SAME_SHARE
-    preferred = [each for each in forecasts if each.candidate.rank is not None]
-    if ready := [each for each in preferred if _is_ready(errand, each, enough_share, home)]:
-        return min(ready, key=lambda each: each.candidate.rank or 0), "it is preferred"
+    if preferred := _first_preferred(errand, forecasts, home):
+        return preferred, "it is preferred"
     soonest = _soonest(forecasts)
     chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
     if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
         return _soonest(spare), "its queue is shorter"
     return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+
+
+def _first_preferred(errand: Errand, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
+    enough_share = max(each.share for each in forecasts) - _SAME_SHARE
+    preferred = [each for each in forecasts if each.candidate.rank is not None]
+    ready = [each for each in preferred if _is_ready(errand, each, enough_share, home)]
+    return min(ready, key=lambda each: each.candidate.rank or 0, default=None)
 
 
 def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
