@@ -101,17 +101,34 @@ def test_with_two_cards_a_model_leaves_only_for_a_game_on_its_own(games_card):
     assert (len(effects), world.server.growing_until > 0) == ((0, False) if games_card else (1, True))
 
 
-def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
-    world = World()
+def beside_an_older_model(size):
+    """The world, and the event for a game that wants 4 GiB free."""
+    world = World(total=24 * GIB)
     world.chat()
-    world.neighbours = [Resident("small:latest", "", *[200 * MIB] * 2, expires_at=world.now + 100)]
+    world.neighbours = [Resident("older:latest", "", size, size, expires_at=world.now + 100)]
     world.fill(leave=876 * MIB)
     game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
-    event = Watched(Request(id="one", model="", valves=world.valves), (game,))
+    return world, Watched(Request(id="one", model="", valves=world.valves), (game,))
+
+
+@pytest.mark.parametrize("is_claimed", [False, True], ids=["growing", "claimed"])
+@pytest.mark.parametrize(("older_gib", "leaves"), [(1, NAME), (6, "older:latest"), (9, "older:latest")])
+def test_the_first_to_leave_is_the_oldest_that_makes_the_room_alone(older_gib, leaves, is_claimed):
+    world, event = beside_an_older_model(older_gib * GIB)
+    if is_claimed:
+        world.play(Claimed("a game", 4 * GIB, purpose="a game"))
+        event = replace(event, free_lately=())
     (first,) = step(world.server, world.observation(), event, world.now + 3).effects
-    world.neighbours = []
+    assert first.model == leaves
+
+
+def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
+    world, event = beside_an_older_model(GIB)
+    (first,) = step(world.server, world.observation(), event, world.now + 3).effects
+    world.layers = None
+    world.fill(leave=2 * GIB)
     (second,) = step(world.server, world.observation(), first.then, world.now + 4).effects
-    assert (first.model, second.model) == ("small:latest", NAME)
+    assert (first.model, second.model) == (NAME, "older:latest")
 
 
 def test_no_model_comes_back_while_a_program_has_begun_to_grow():

@@ -65,6 +65,16 @@ def test_a_growing_game_is_refused_nothing_and_the_model_comes_back_unasked(hous
 
 
 @pytest.mark.slow
+def test_a_small_model_does_not_hold_up_the_large_ones_leaving(household, page):
+    server = household("qwen3-14b", "nomic-embed")
+    server.http.post("/api/embed", json={"model": "nomic-embed", "input": "Hi"}).raise_for_status()
+    say(page, "qwen3-14b")
+    assert len(server.resident()) == 2
+    (game := Game(server.card)).grow_to(1536 * MIB)
+    assert game.hold(9 * GIB) and not game.refusals
+
+
+@pytest.mark.slow
 def test_a_chat_during_a_game_of_nine_gib_is_answered(household, webui, page, pool):
     server = household("qwen3-14b")
     webui.set_valves(cooldown_seconds=3)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.state import Claim, ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
@@ -34,8 +34,16 @@ class Cards:
         return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
 
     @property
-    def short_for(self) -> str:
-        """What the claims are for, if less is free than they have still to take."""
-        claims = [claim for claim in self.server.claims.values() if claim.purpose]
+    def _outside_claims(self) -> list[Claim]:
+        return [claim for claim in self.server.claims.values() if claim.purpose]
+
+    @property
+    def short_of_claims_bytes(self) -> int:
+        """How much less is free than the claims of other programs have still to take."""
         free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
-        return purpose_of(claims, self.observation) if unmet_bytes(claims, self.observation) > free_bytes else ""
+        return max(0, unmet_bytes(self._outside_claims, self.observation) - free_bytes)
+
+    @property
+    def short_for(self) -> str:
+        """What those claims are for, if too little is free."""
+        return purpose_of(self._outside_claims, self.observation) if self.short_of_claims_bytes else ""

@@ -1,6 +1,6 @@
 """Giving the card to other programs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpu_scaler.domain.effects import Evict, Wait
 from gpu_scaler.domain.events import GeneratorFreed, RoomWanted, Watched
@@ -23,12 +23,24 @@ LEAD_SECONDS = 12
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
 
 
-def _send_away(cards: Cards, then: RoomWanted | Watched, why: str, models: Sequence[Neighbour]) -> Outcome | None:
-    """The least recently used of those that are idle, if there is one."""
+def _next_to_leave(idle: Sequence[Neighbour], short_bytes: int) -> Neighbour:
+    """The least recently used of those that would make the room alone, or else the largest.
+
+    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
+    """
+    models = [model for model in idle if not model.pinned] or idle
+    enough = [model for model in models if model.least_bytes >= short_bytes]
+    return min(enough, key=lambda model: model.used_at) if enough else max(models, key=lambda model: model.least_bytes)
+
+
+def _send_away(
+    cards: Cards, then: RoomWanted | Watched, why: str, models: Sequence[Neighbour], short_bytes: int
+) -> Outcome | None:
+    """One of those that are idle, if there is one."""
     idle = [model for model in models if not model.busy]
     if not idle or not cards.valves.unload_idle_models:
         return None
-    name = min(idle, key=lambda model: (model.pinned, model.used_at)).name
+    name = _next_to_leave(idle, short_bytes).name
     if cards.valves.observe_only:
         return Outcome(records=(SentAway(name, why, only_observed=True),))
     row = next(row for row in cards.observation.residents if row.name == name)
@@ -45,7 +57,7 @@ def on_room_wanted(cards: Cards, event: RoomWanted) -> Outcome:
     if not (purpose := cards.short_for):
         return Outcome()
     movable = [model for model in cards.holders if event.moves_pins or not model.pinned]
-    if outcome := _send_away(cards, event, claim_reason(purpose), movable):
+    if outcome := _send_away(cards, event, claim_reason(purpose), movable, cards.short_of_claims_bytes):
         return outcome
     will_leave_later = any(model.busy for model in movable)
     return Outcome((Wait(then=event),)) if will_leave_later and may_wait else Outcome()
@@ -64,8 +76,14 @@ def on_watched(cards: Cards, event: Watched) -> Outcome:
     why = claim_reason(purpose) if purpose else "Another program is filling the GPU"
     # The samples are no longer true once a model has gone, but the program goes on growing.
     then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
-    outcome = _send_away(cards, then, why, in_the_way) or Outcome()
+    short_bytes = max(cards.short_of_claims_bytes, _short_of(cards, wanted_free))
+    outcome = _send_away(cards, then, why, in_the_way, short_bytes) or Outcome()
     return Outcome(outcome.effects, (*outcome.records, Leads(_name_to_bring_back(cards, event))))
+
+
+def _short_of(cards: Cards, wanted_free: Mapping[int, int]) -> int:
+    reading = enumerate(cards.observation.reading or ())
+    return sum(wanted_free[number] - card.free_bytes for number, card in reading if number in wanted_free)
 
 
 def _cards_filling_up(cards: Cards, event: Watched) -> dict[int, int]:
