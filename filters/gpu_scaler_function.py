@@ -9306,7 +9306,7 @@ def on_returned(view: ModelView, event: Returned) -> Outcome:
 
 
 # Free memory has to fall this often within this time. One jump, however large, says nothing of what comes next.
-_LEAST_FALLS, _STEADY_SECONDS = 3, 4
+_LEAST_FALLS, STEADY_SECONDS = 3, 4
 _LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
 # A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
 _HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
@@ -9315,7 +9315,7 @@ _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
 
 def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     """0 unless the fall is steady. `free_lately` has (time, bytes free), oldest first."""
-    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - _STEADY_SECONDS]
+    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - STEADY_SECONDS]
     changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
     falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
     if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
@@ -9426,7 +9426,8 @@ def _cards_filling_up(cards: Cards, event: Watched) -> dict[int, int]:
 
 def _name_to_bring_back(cards: Cards, event: Watched) -> str:
     may_be_starting = any(bytes_taken_per_second(each) > _STARTING_BYTES_PER_SECOND for each in event.free_lately)
-    if may_be_starting or not (name := due_back(cards)):
+    is_too_soon_to_tell = cards.now - _last_moved_a_model_at(cards.server) < STEADY_SECONDS
+    if may_be_starting or is_too_soon_to_tell or not (name := due_back(cards)):
         return ""
     # If it fails to come back, the next try is a cool-down later.
     cards.server.handed_over_at = cards.now
@@ -10921,6 +10922,8 @@ _ROUND_SECONDS = 3
 # With no model on the GPU, it only looks for one that another client has loaded. A request wakes it sooner.
 _DOZE_SECONDS = 30
 _MAX_SAMPLES = 240
+# Such a move may be a model's, which voids the readings up to the look that finds it. So that look comes soon.
+_MOVE_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -10979,7 +10982,7 @@ class _Keeper:
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
             return await asyncio.sleep(_ROUND_SECONDS)
         if leads.due_back and executor.acts:
-            await self._bring_back(valves, server, leads.due_back)
+            return await self._bring_back(valves, server, leads.due_back)
         await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
 
     def _note_models(self, observation: Observation) -> None:
@@ -11006,7 +11009,10 @@ class _Keeper:
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
             for number, card in enumerate(await server.sampler.read() or ()):
-                self._free_lately[number].append((time.time(), card.free_bytes))
+                samples = self._free_lately[number]
+                if samples and abs(card.free_bytes - samples[-1][1]) >= _MOVE_BYTES:
+                    until = min(until, time.monotonic() + 2 * _READ_SECONDS)
+                samples.append((time.time(), card.free_bytes))
             if self._models and any(map(is_filling_up, self._free_lately.values())):
                 return
 

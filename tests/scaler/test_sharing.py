@@ -142,6 +142,20 @@ def test_no_model_comes_back_while_a_program_has_begun_to_grow():
     assert watch(world).due_back == NAME
 
 
+def test_no_model_comes_back_just_after_a_load_which_hides_any_growth():
+    world = World(total=24 * GIB)
+    world.other = 16 * GIB
+    world.chat()
+    start_a_game(world)
+    world.other = 0
+    world.wait(1), world.wait(130)
+    other = world.state.model_copy(deep=True, update={"names": ["other:latest"], "sent_away_at": 0})
+    other.placement.settled_at, world.server.models["other:latest"] = world.now, other
+    assert watch(world).due_back == ""
+    world.wait(5)
+    assert watch(world).due_back == NAME
+
+
 def test_requests_that_wait_for_a_load_leave_a_game_its_claim():
     world = World()
     for number in range(300):

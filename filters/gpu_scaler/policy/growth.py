@@ -7,7 +7,7 @@ from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, WAVER_BYTES
 from vram_estimator.units import MIB
 
 # Free memory has to fall this often within this time. One jump, however large, says nothing of what comes next.
-_LEAST_FALLS, _STEADY_SECONDS = 3, 4
+_LEAST_FALLS, STEADY_SECONDS = 3, 4
 _LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
 # A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
 _HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
@@ -16,7 +16,7 @@ _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
 
 def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
     """0 unless the fall is steady. `free_lately` has (time, bytes free), oldest first."""
-    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - _STEADY_SECONDS]
+    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - STEADY_SECONDS]
     changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
     falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
     if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):

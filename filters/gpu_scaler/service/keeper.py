@@ -23,6 +23,7 @@ from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.claims import is_loading
 from gpu_scaler.transitions.sharing import has_work_ahead
+from vram_estimator.units import MIB
 
 # The same for every version of the function in one process, so that an update keeps the lead.
 WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
@@ -31,6 +32,8 @@ _ROUND_SECONDS = 3
 # With no model on the GPU, it only looks for one that another client has loaded. A request wakes it sooner.
 _DOZE_SECONDS = 30
 _MAX_SAMPLES = 240
+# Such a move may be a model's, which voids the readings up to the look that finds it. So that look comes soon.
+_MOVE_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class _Keeper:
         if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
             return await asyncio.sleep(_ROUND_SECONDS)
         if leads.due_back and executor.acts:
-            await self._bring_back(valves, server, leads.due_back)
+            return await self._bring_back(valves, server, leads.due_back)
         await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
 
     def _note_models(self, observation: Observation) -> None:
@@ -116,7 +119,10 @@ class _Keeper:
         while server.sampler and time.monotonic() < until:
             await asyncio.sleep(_READ_SECONDS)
             for number, card in enumerate(await server.sampler.read() or ()):
-                self._free_lately[number].append((time.time(), card.free_bytes))
+                samples = self._free_lately[number]
+                if samples and abs(card.free_bytes - samples[-1][1]) >= _MOVE_BYTES:
+                    until = min(until, time.monotonic() + 2 * _READ_SECONDS)
+                samples.append((time.time(), card.free_bytes))
             if self._models and any(map(is_filling_up, self._free_lately.values())):
                 return
 

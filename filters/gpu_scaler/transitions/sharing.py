@@ -8,7 +8,7 @@ from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Leads, Noted, SentAway
 from gpu_scaler.domain.state import Leader, ServerState
 from gpu_scaler.policy.facts import Neighbour
-from gpu_scaler.policy.growth import bytes_taken_per_second, is_filling_up, room_ahead_bytes
+from gpu_scaler.policy.growth import STEADY_SECONDS, bytes_taken_per_second, is_filling_up, room_ahead_bytes
 from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.model_view import ModelView
@@ -99,7 +99,8 @@ def _cards_filling_up(cards: Cards, event: Watched) -> dict[int, int]:
 
 def _name_to_bring_back(cards: Cards, event: Watched) -> str:
     may_be_starting = any(bytes_taken_per_second(each) > _STARTING_BYTES_PER_SECOND for each in event.free_lately)
-    if may_be_starting or not (name := due_back(cards)):
+    is_too_soon_to_tell = cards.now - _last_moved_a_model_at(cards.server) < STEADY_SECONDS
+    if may_be_starting or is_too_soon_to_tell or not (name := due_back(cards)):
         return ""
     # If it fails to come back, the next try is a cool-down later.
     cards.server.handed_over_at = cards.now
