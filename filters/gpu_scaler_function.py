@@ -8871,10 +8871,13 @@ class Cards:
         return [claim for claim in self.server.claims.values() if claim.purpose]
 
     @property
+    def promised_bytes(self) -> int:
+        """What the claims of other programs have still to take."""
+        return unmet_bytes(self._outside_claims, self.observation)
+
+    @property
     def short_of_claims_bytes(self) -> int:
-        """How much less is free than the claims of other programs have still to take."""
-        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
-        return max(0, unmet_bytes(self._outside_claims, self.observation) - free_bytes)
+        return max(0, self.promised_bytes - sum(card.free_bytes for card in self.observation.reading or ()))
 
     @property
     def short_for(self) -> str:
@@ -11343,8 +11346,7 @@ def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
 
 
 def _room_for_a_model(cards: Cards, pinned_bytes: int) -> int | None:
-    claims = cards.server.claims.values()
-    promised_bytes = unmet_bytes([claim for claim in claims if claim.purpose], cards.observation)
+    claims, promised_bytes = cards.server.claims.values(), cards.promised_bytes
     if not cards.observation.reading:
         return 0 if promised_bytes else None
     if cards.server.growing_until > cards.now:

@@ -131,24 +131,24 @@ def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
     assert (first.model, second.model) == (NAME, "older:latest")
 
 
-def test_no_model_comes_back_while_a_program_has_begun_to_grow():
+def a_cool_down_after_a_game():
     world = World(total=24 * GIB)
     world.other = 16 * GIB
     world.chat()
     start_a_game(world)
     world.other = 0
     world.wait(1), world.wait(130)
+    return world
+
+
+def test_no_model_comes_back_while_a_program_has_begun_to_grow():
+    world = a_cool_down_after_a_game()
     assert watch(world, free_lately=falling(20000, 19900, 19800, 19700)).due_back == ""
     assert watch(world).due_back == NAME
 
 
 def test_no_model_comes_back_just_after_a_load_which_hides_any_growth():
-    world = World(total=24 * GIB)
-    world.other = 16 * GIB
-    world.chat()
-    start_a_game(world)
-    world.other = 0
-    world.wait(1), world.wait(130)
+    world = a_cool_down_after_a_game()
     other = world.state.model_copy(deep=True, update={"names": ["other:latest"], "sent_away_at": 0})
     other.placement.settled_at, world.server.models["other:latest"] = world.now, other
     assert watch(world).due_back == ""

@@ -38,10 +38,13 @@ class Cards:
         return [claim for claim in self.server.claims.values() if claim.purpose]
 
     @property
+    def promised_bytes(self) -> int:
+        """What the claims of other programs have still to take."""
+        return unmet_bytes(self._outside_claims, self.observation)
+
+    @property
     def short_of_claims_bytes(self) -> int:
-        """How much less is free than the claims of other programs have still to take."""
-        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
-        return max(0, unmet_bytes(self._outside_claims, self.observation) - free_bytes)
+        return max(0, self.promised_bytes - sum(card.free_bytes for card in self.observation.reading or ()))
 
     @property
     def short_for(self) -> str:

@@ -11,7 +11,7 @@ from gpu_scaler.domain.state import ModelState, Pace, ServerState
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.with_sensor import under_pressure
 from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.claims import left_by_other_programs, unmet_bytes
+from gpu_scaler.transitions.claims import left_by_other_programs
 from gpu_scaler.transitions.gathering import gather_facts
 from gpu_scaler.transitions.leases import expire
 from gpu_scaler.transitions.model_view import ModelView
@@ -59,8 +59,7 @@ def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
 
 
 def _room_for_a_model(cards: Cards, pinned_bytes: int) -> int | None:
-    claims = cards.server.claims.values()
-    promised_bytes = unmet_bytes([claim for claim in claims if claim.purpose], cards.observation)
+    claims, promised_bytes = cards.server.claims.values(), cards.promised_bytes
     if not cards.observation.reading:
         return 0 if promised_bytes else None
     if cards.server.growing_until > cards.now:
