@@ -19,7 +19,7 @@ from gpu_scaler.service.runtime import Connected, Host, Runtime
 from gpu_scaler.store import MemoryBackend
 from rig.card import GIB, MIB, Card
 from rig.scripted import LATER, MODEL, Exporter, ScriptedOllama
-from rig.service import Answer
+from rig.service import Answer, replies_recorded
 
 
 class PacedOllama(ScriptedOllama):
@@ -28,6 +28,7 @@ class PacedOllama(ScriptedOllama):
     def __init__(self, card, shape="llama-1b"):
         super().__init__(card, shape, LATER)
         self.message_seconds, self.is_asleep, self.looks = 0, False, 0
+        self.tokens_written, self.holds_at_token = 0, None
         self._slot, self._kept, self._reading_seconds = asyncio.Lock(), None, 0
 
     async def _wake_up(self):
@@ -40,7 +41,10 @@ class PacedOllama(ScriptedOllama):
         return await super()._handle(request)
 
     async def _between_tokens(self):
+        while self.tokens_written == self.holds_at_token:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
         await self._wake_up()
+        self.tokens_written += 1
         await super()._between_tokens()
 
     async def _chat(self, request, name, body):
@@ -105,8 +109,7 @@ class FleetService:
         finally:
             job.end()
         answer.url = job.server.client.url
-        # The lease and the ticket are given back in a task of their own.
-        await asyncio.sleep(0.01)
+        await replies_recorded()
         return answer
 
 

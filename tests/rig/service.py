@@ -9,7 +9,7 @@ from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
-from gpu_scaler.service.job import Origin
+from gpu_scaler.service.job import Origin, _endings
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.runtime import Runtime
@@ -24,6 +24,12 @@ DESKTOP = 300 * MIB
 
 async def until(condition):
     await asyncio.to_thread(wait_for, condition, 10)
+
+
+async def replies_recorded():
+    """A job gives back its lease and its ticket in a task of its own."""
+    if endings := [task for task in _endings if task.get_loop() is asyncio.get_running_loop()]:
+        await asyncio.wait(endings)
 
 
 @dataclass
@@ -64,8 +70,7 @@ class Service:
             answer.error = error.failure.text
         finally:
             job.end()
-        # The lease is given back in a task of its own.
-        await asyncio.sleep(0.01)
+        await replies_recorded()
         return answer
 
     async def until_leases(self, count):

@@ -153,24 +153,25 @@ async def test_two_workers_agree_and_a_title_with_its_chat_costs_one_load(two, h
 
 
 async def test_a_burst_spreads_out_once_the_queue_costs_more_than_a_load(two):
+    # A load costs 30 replies, so that a busy machine, which slows the replies, does not change the answer.
     for each in two:
-        each.token_seconds, each.load_seconds = 0.005, 0.2
+        each.token_seconds, each.load_seconds = 0.01, 1.5
     async with fleet_service(two) as service:
-        await service.ask("count 1 30")
-        await asyncio.gather(*(service.ask("count 1 30", f"chat {n}") for n in range(2)))
+        await service.ask("count 1 5")
+        await asyncio.gather(*(service.ask("count 1 5", f"chat {n}") for n in range(2)))
         assert loads(two) == [1, 0]
-        await asyncio.gather(*(service.ask("count 1 30", f"chat {n}") for n in range(2, 12)))
+        await asyncio.gather(*(service.ask("count 1 5", f"chat {n}") for n in range(2, 62)))
     assert loads(two) == [1, 1] and len(two[1].chats) >= 3
 
 
 @pytest.mark.parametrize("has_sensors", [True, False])
 async def test_a_card_that_fills_up_in_mid_reply_moves_the_reply(two, has_sensors):
-    two[0].token_seconds = 0.02
+    two[0].holds_at_token = 10
     async with fleet_service(two, has_sensors) as service:
         asking = asyncio.create_task(service.ask("count 1000 1030"))
-        await until(lambda: two[0].loaded)
-        await asyncio.sleep(0.3)
+        await until(lambda: two[0].tokens_written == 10)
         two[0].card.set(other=4 * GIB)
+        two[0].holds_at_token = None
         answer = await asking
         assert (answer.text, answer.url, two[1].loaded.layers) == (counted(1000, 1030), two[1].url, 17)
         assert answer.statuses == ["The server ran out of GPU memory, so another one is answering"]
@@ -204,12 +205,11 @@ async def test_a_reply_is_not_continued_on_other_weights(two):
 
 async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
     monkeypatch.setattr("gpu_scaler.service.routed_job._ASK_AFTER_SECONDS", 0.1)
-    two[0].token_seconds = 0.02
+    two[0].holds_at_token = 10
     async with fleet_service(two, preferred_servers=two[0].url) as service:
         asking = asyncio.create_task(service.ask("count 1000 1030"))
-        await until(lambda: two[0].loaded)
-        await asyncio.sleep(0.3)
-        two[0].is_asleep = True
+        await until(lambda: two[0].tokens_written == 10)
+        two[0].is_asleep, two[0].holds_at_token = True, None
         answer = await asking
         assert (answer.text, answer.url) == (counted(1000, 1030), two[1].url)
         assert not service.runtime.scout.prospect(server_key(two[0].url)).answers
@@ -222,13 +222,13 @@ async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
 
 async def test_a_silent_server_is_waited_for_when_the_other_is_silent_too(two, monkeypatch):
     monkeypatch.setattr("gpu_scaler.service.routed_job._ASK_AFTER_SECONDS", 0.1)
-    two[0].token_seconds, two[1].is_asleep = 0.02, True
+    two[0].holds_at_token, two[1].is_asleep = 10, True
     async with fleet_service(two, preferred_servers=two[0].url) as service:
         await service.ask()
         service.runtime.scout.note_silence(server_key(two[1].url), time.time())
         asking = asyncio.create_task(service.ask("count 1000 1030"))
-        await until(lambda: len(two[0].chats) == 2)
-        two[0].is_asleep = True
+        await until(lambda: two[0].tokens_written == 10)
+        two[0].is_asleep, two[0].holds_at_token = True, None
         await asyncio.sleep(3)
         two[0].is_asleep = two[1].is_asleep = False
         assert ((await asking).text, len(two[0].chats)) == (counted(1000, 1030), 2)
