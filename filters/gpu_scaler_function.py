@@ -574,6 +574,10 @@ class TypedValves(NamedTuple):
     def server_ranks(self) -> dict[str, int]:
         return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
+    def unknown_preferences(self, known: list[str]) -> list[str]:
+        """The preferred servers that are none of these."""
+        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+
 
 class AdminValves(LenientValves):
     scaling_start: float = _number(
@@ -12335,10 +12339,8 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
 def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     known = [server.key for server in servers]
     return [
-        f"The valve 'Preferred servers' names {keys[0]}, which is not a connection. "
-        f"Those are: {', '.join(known) or 'none'}"
-        for keys in valves.typed.preferred_servers
-        if set(keys).isdisjoint(known)
+        f"The valve 'Preferred servers' names {key}, which is not a connection. Those are: {', '.join(known) or 'none'}"
+        for key in valves.typed.unknown_preferences(known)
     ]
 
 

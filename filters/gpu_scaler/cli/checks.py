@@ -100,12 +100,11 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
 
 
 def _unknown_addresses(valves: AdminValves, known: list[str]) -> Iterator[Finding]:
-    named: list[tuple[str, tuple[str, ...]]] = [("GPU sources", (key,)) for key in valves.typed.sources]
-    named += [("Preferred servers", keys) for keys in valves.typed.preferred_servers]
-    for title, keys in named:
-        if set(keys).isdisjoint(known):
-            remedy = f"Spell it as under Connections: {', '.join(known)}"
-            yield Finding("problem", f"{title} names {keys[0]}, which is not a connection", remedy)
+    unknown = [("GPU sources", key) for key in valves.typed.sources if key not in known]
+    unknown += [("Preferred servers", key) for key in valves.typed.unknown_preferences(known)]
+    remedy = f"Spell it as under Connections: {', '.join(known)}"
+    for title, key in unknown:
+        yield Finding("problem", f"{title} names {key}, which is not a connection", remedy)
 
 
 async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:

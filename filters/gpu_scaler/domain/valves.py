@@ -55,6 +55,10 @@ class TypedValves(NamedTuple):
     def server_ranks(self) -> dict[str, int]:
         return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
+    def unknown_preferences(self, known: list[str]) -> list[str]:
+        """The preferred servers that are none of these."""
+        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+
 
 class AdminValves(LenientValves):
     scaling_start: float = _number(

@@ -40,10 +40,8 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
 def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     known = [server.key for server in servers]
     return [
-        f"The valve 'Preferred servers' names {keys[0]}, which is not a connection. "
-        f"Those are: {', '.join(known) or 'none'}"
-        for keys in valves.typed.preferred_servers
-        if set(keys).isdisjoint(known)
+        f"The valve 'Preferred servers' names {key}, which is not a connection. Those are: {', '.join(known) or 'none'}"
+        for key in valves.typed.unknown_preferences(known)
     ]
 
 
