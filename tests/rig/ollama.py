@@ -131,7 +131,17 @@ class Ollama(Server):
                 self.http.post("/api/generate", json={"model": name, "keep_alive": 0})
             return not names and not self.card.held
 
-        wait_for(is_empty, what="Ollama to unload")
+        try:
+            wait_for(is_empty, what="Ollama to unload")
+        except httpx.TransportError:
+            if not self._died_listing_models():
+                raise
+            self.restart()
+            wait_for(is_empty, what="Ollama's runners to end")
+
+    def _died_listing_models(self):
+        """Before 0.32.4, /api/ps reads without a lock, and very rarely meets a load or an unload."""
+        return bool(re.search(r"fatal error: concurrent map .*\n\n(?:.+\n)*.*PsHandler", self.recent_log))
 
 
 def smol_store():
