@@ -575,6 +575,10 @@ class TypedValves(NamedTuple):
     def server_ranks(self) -> dict[str, int]:
         return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
+    def unknown_preferences(self, known: list[str]) -> list[str]:
+        """The preferred servers that are none of these."""
+        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+
 
 class AdminValves(LenientValves):
     scaling_start: float = _number(
@@ -9415,10 +9419,13 @@ class Cards:
         return [claim for claim in self.server.claims.values() if claim.purpose]
 
     @property
+    def promised_bytes(self) -> int:
+        """What the claims of other programs have still to take."""
+        return unmet_bytes(self._outside_claims, self.observation)
+
+    @property
     def short_of_claims_bytes(self) -> int:
-        """How much less is free than the claims of other programs have still to take."""
-        free_bytes = sum(card.free_bytes for card in self.observation.reading or ())
-        return max(0, unmet_bytes(self._outside_claims, self.observation) - free_bytes)
+        return max(0, self.promised_bytes - sum(card.free_bytes for card in self.observation.reading or ()))
 
     @property
     def short_for(self) -> str:
@@ -11944,8 +11951,7 @@ def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
 
 
 def _room_for_a_model(cards: Cards, pinned_bytes: int) -> int | None:
-    claims = cards.server.claims.values()
-    promised_bytes = unmet_bytes([claim for claim in claims if claim.purpose], cards.observation)
+    claims, promised_bytes = cards.server.claims.values(), cards.promised_bytes
     if not cards.observation.reading:
         return 0 if promised_bytes else None
     if cards.server.growing_until > cards.now:
@@ -13281,10 +13287,8 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
 def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
     known = [server.key for server in servers]
     return [
-        f"The valve 'Preferred servers' names {keys[0]}, which is not a connection. "
-        f"Those are: {', '.join(known) or 'none'}"
-        for keys in valves.typed.preferred_servers
-        if set(keys).isdisjoint(known)
+        f"The valve 'Preferred servers' names {key}, which is not a connection. Those are: {', '.join(known) or 'none'}"
+        for key in valves.typed.unknown_preferences(known)
     ]
 
 
