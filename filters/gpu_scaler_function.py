@@ -7055,6 +7055,21 @@ def snapshot_of(server: ServerState, observation: Observation, generator_bytes: 
     return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
 
 
+def has_caught_a_load(server: ServerState, observation: Observation) -> bool:
+    """Ollama lists a model only once it is loaded. Until then, its memory would pass for another program's."""
+    listed = {name for row in observation.residents for name in row.names}
+    return any(
+        _was_loading(state, observation.at) for state in server.models.values() if listed.isdisjoint(state.names)
+    )
+
+
+def _was_loading(state: ModelState, at: float) -> bool:
+    placement = state.placement
+    if not placement or placement.made_at > at:
+        return False
+    return bool(state.leases) if placement.settled_at is None else at < placement.settled_at
+
+
 # ---- gpu_scaler/transitions/journal.py -------------------------------------------------------------------------------
 # Keeping an hour of history within its bounds.
 
@@ -7182,8 +7197,9 @@ class Journal:
         with failing_open("cannot keep the history"):
             others = await self.other_holders() if self.other_holders else (0, {})
             state = await self._store.read(f"server {self._server_key}", ServerState)
-            self._latest = snapshot_of(state, observation, *others)
-            self._news_at(observation.at).snapshots.append(self._latest)
+            if not has_caught_a_load(state, observation):
+                self._latest = snapshot_of(state, observation, *others)
+                self._news_at(observation.at).snapshots.append(self._latest)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""

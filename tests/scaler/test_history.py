@@ -26,7 +26,7 @@ from gpu_scaler.domain.orders import StatusRequest, is_a_status_request, parse_s
 from gpu_scaler.domain.reading import Card
 from gpu_scaler.domain.records import Noted
 from gpu_scaler.domain.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.domain.state import Cause, ModelState, Placement, ServerState
 from gpu_scaler.page.page import status_page
 from gpu_scaler.service.journal import Journal
 from gpu_scaler.service.status_report import full_report
@@ -77,6 +77,29 @@ def test_a_cards_memory_is_dealt_out_among_its_holders():
     (card,) = found.cards
     assert (card.models_mib, card.generator_mib, card.programs_mib) == ({"m": 2048}, 5120, {"Game.exe": 3072})
     assert (card.unnamed_mib, found.on_gpu) == (1024, {"m": 50})
+
+
+@pytest.mark.parametrize(
+    ("at", "settled_at", "leases", "is_kept"),
+    [
+        (5, 20, {}, True),
+        (15, 20, {}, False),
+        (25, 20, {}, True),
+        (15, None, {"request": 1e12}, False),
+        (15, None, {}, True),
+    ],
+)
+async def test_a_load_under_way_is_not_put_down_to_another_program(at, settled_at, leases, is_kept):
+    store, start = Store(MemoryBackend()), time.time() - 30
+    times = {"made_at": start + 10, "settled_at": settled_at and start + settled_at}
+    placement = Placement(
+        epoch=1, options={}, num_gpu=None, layers=9, total_layers=9, context=0, cause=Cause.PRESSURE, **times
+    )
+    model = ModelState(names=["m"], placement=placement, leases=leases)
+    await store.update("server here", ServerState, lambda state: state.models.update(m=model))
+    journal = Journal("here", store, None)
+    journal.see(Observation(at=start + at, reading=(Card("id", "0", "GPU", 12 * GIB, GIB),)))
+    assert any(hour.snapshots for hour in await journal.since(start)) == is_kept
 
 
 async def test_the_speed_is_kept_for_each_placement(tmp_path):

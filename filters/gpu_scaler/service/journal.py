@@ -24,7 +24,7 @@ from gpu_scaler.domain.state import ServerState
 from gpu_scaler.faults import failing_open
 from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.holders import Programs, snapshot_of
+from gpu_scaler.transitions.holders import Programs, has_caught_a_load, snapshot_of
 from gpu_scaler.transitions.journal import add_to_hour
 from vram_estimator.units import MIB
 
@@ -104,8 +104,9 @@ class Journal:
         with failing_open("cannot keep the history"):
             others = await self.other_holders() if self.other_holders else (0, {})
             state = await self._store.read(f"server {self._server_key}", ServerState)
-            self._latest = snapshot_of(state, observation, *others)
-            self._news_at(observation.at).snapshots.append(self._latest)
+            if not has_caught_a_load(state, observation):
+                self._latest = snapshot_of(state, observation, *others)
+                self._news_at(observation.at).snapshots.append(self._latest)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""

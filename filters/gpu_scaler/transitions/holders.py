@@ -7,7 +7,7 @@ from gpu_scaler.domain.journal import CardUse, Snapshot
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import Placement, ServerState
+from gpu_scaler.domain.state import ModelState, Placement, ServerState
 from gpu_scaler.transitions.neighbours import placement_of
 from vram_estimator.units import MIB
 
@@ -94,3 +94,18 @@ def snapshot_of(server: ServerState, observation: Observation, generator_bytes: 
         for number, card in enumerate(cards)
     ]
     return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
+
+
+def has_caught_a_load(server: ServerState, observation: Observation) -> bool:
+    """Ollama lists a model only once it is loaded. Until then, its memory would pass for another program's."""
+    listed = {name for row in observation.residents for name in row.names}
+    return any(
+        _was_loading(state, observation.at) for state in server.models.values() if listed.isdisjoint(state.names)
+    )
+
+
+def _was_loading(state: ModelState, at: float) -> bool:
+    placement = state.placement
+    if not placement or placement.made_at > at:
+        return False
+    return bool(state.leases) if placement.settled_at is None else at < placement.settled_at
