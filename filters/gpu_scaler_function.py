@@ -12892,6 +12892,7 @@ class Report:
 
 
 _MOST_LINES_OF_HISTORY = 200
+_FULL, _EMPTY = "\u2588", "\u2591"
 
 
 def model_line(model: LoadedModel) -> str:
@@ -12936,7 +12937,7 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False) -
         filled = round(card.used_percent / 5)
         used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
         lines.append(
-            f"  GPU {card.index}  {'█' * filled}{'░' * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
+            f"  GPU {card.index}  {_FULL * filled}{_EMPTY * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
         )
     if not report.cards:
         size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""

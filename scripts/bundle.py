@@ -102,6 +102,9 @@ class Bundle:
         text = "\n\n".join([head, *self.sections.values()])
         if found := [phrase for phrase in REWRITTEN if phrase in text]:
             raise BuildError(f"Open WebUI would rewrite {found[0]!r}")
+        # Open WebUI decodes the whole file several times for each message, and one wide character makes that slower.
+        if not text.isascii():
+            raise BuildError(f"write {next(char for char in text if not char.isascii())!a} as an escape")
         tidy = [
             sys.executable,
             "-m",

@@ -7,6 +7,7 @@ import statistics
 import time
 from contextlib import closing
 
+import bundle
 from bench.tables import print_table
 from gpu_scaler.cli.webui import FUNCTION_ID
 from gpu_scaler.domain.state import ConversationState
@@ -16,6 +17,22 @@ from rig.webui import OpenWebUI
 
 IDLE_ID = "does_nothing"
 IDLE_FILTER = "class Filter:\n    async def inlet(self, body):\n        return body\n"
+# It does nothing either, but Open WebUI reads as much of it from the database for each message as of ours.
+LOOKALIKE_ID = "looks_like_ours"
+LOOKALIKE_FILTER = """from pydantic import BaseModel
+
+class Filter:
+    class Valves(BaseModel):
+        priority: int = 0
+
+    valves = Valves()
+
+    async def inlet(self, body):
+        return body
+
+    async def outlet(self, body):
+        return body
+""".ljust(bundle.TARGET.stat().st_size, "#")
 
 
 def timed(webui, model, text, tokens, chat="local:bench"):
@@ -58,8 +75,9 @@ def run(folder, arguments):
         OpenWebUI(folder / "webui", ollama.url, ollama.card) as webui,
     ):
         webui.prepare(ollama.url, scripted.url, gpu_sources=f"{scripted.url} = none")
-        webui.add_function(IDLE_ID, IDLE_FILTER)
-        webui.toggle("/global", IDLE_ID)
+        for function_id, source in ((IDLE_ID, IDLE_FILTER), (LOOKALIKE_ID, LOOKALIKE_FILTER)):
+            webui.add_function(function_id, source)
+            webui.toggle("/global", function_id)
 
         def activate(only):
             for row in webui.call("/api/v1/functions/"):
@@ -69,11 +87,13 @@ def run(folder, arguments):
         def one_token():
             return [1000 * timed(webui, SMOL, "Hi", 1)[0] for _ in range(4)]
 
-        on, idle, off = take_turns(80, (FUNCTION_ID, IDLE_ID, None), activate, one_token)
+        on, idle, lookalike, off = take_turns(80, (FUNCTION_ID, IDLE_ID, LOOKALIKE_ID, None), activate, one_token)
         rows = [
             compared("One-token reply, on against off", "ms", on, off),
             compared("A filter that does nothing, against off", "ms", idle, off),
             compared("On against the filter that does nothing", "ms", on, idle),
+            compared("A look-alike against the filter that does nothing", "ms", lookalike, idle),
+            compared("On against the look-alike", "ms", on, lookalike),
         ]
 
         def streaming(name, rounds, *request):

@@ -28,7 +28,11 @@ def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [('"""."""\nnote = "read from config"\n', "rewrite"), ('"""."""\ndef log(): ...\n', "defined by both")],
+    [
+        ('"""."""\nnote = "read from config"\n', "rewrite"),
+        ('"""."""\ndef log(): ...\n', "defined by both"),
+        ('bar = "\u2588"\n', "as an escape"),
+    ],
 )
 def test_the_build_refuses_what_would_break_in_open_webui(source, cause):
     joined = bundle.Bundle()
