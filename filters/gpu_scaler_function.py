@@ -6796,14 +6796,14 @@ class Metrics:
             explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
         )
         # By server and model, of those that are loaded.
-        self._layer_counts: dict[str, dict[str, int]] = {}
+        self._placements: dict[str, dict[str, Placement]] = {}
 
     def count(self, server: str, model: str, record: Record) -> None:
         about = {"server": server, "model": model}
         match record:
             case Settled():
                 self._loads.add(1, about | {"cause": record.cause})
-                self._layer_counts.setdefault(server, {})[model] = record.placement.layers
+                self._placements.setdefault(server, {})[model] = record.placement
                 self._layers.set(record.placement.layers, about)
             case AttemptFailed(is_retried=True):
                 self._retries.add(1, about | {"failure": record.kind})
@@ -6814,10 +6814,12 @@ class Metrics:
 
     def show(self, server: str, snapshot: Snapshot) -> None:
         """A gauge is exported only if it has been set since the last export."""
-        for model, layers in list((counts := self._layer_counts.get(server, {})).items()):
-            self._layers.set(layers if model in snapshot.on_gpu else 0, {"server": server, "model": model})
-            if model not in snapshot.on_gpu:
-                del counts[model]
+        placements = self._placements.get(server, {})
+        for model, placement in list(placements.items()):
+            has_left = model not in snapshot.on_gpu and snapshot.at > (placement.settled_at or 0)
+            self._layers.set(0 if has_left else placement.layers, {"server": server, "model": model})
+            if has_left:
+                del placements[model]
         for card in snapshot.cards:
             held_mib = {"models": sum(card.models_mib.values()), "generator": card.generator_mib}
             # With no reading, a card has no index, and nothing is known of the rest of it.

@@ -4,6 +4,7 @@ import random
 import re
 import time
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import pytest
 
@@ -24,11 +25,12 @@ from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.observation import Observation
 from gpu_scaler.domain.orders import StatusRequest, is_a_status_request, parse_status_request
 from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.records import Noted
+from gpu_scaler.domain.records import Noted, Settled
 from gpu_scaler.domain.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.domain.state import Cause, ModelState, Placement, ServerState
 from gpu_scaler.page.page import status_page
 from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.service.status_report import full_report
 from gpu_scaler.store import MemoryBackend, Store
 from gpu_scaler.transitions.holders import snapshot_of
@@ -43,6 +45,12 @@ HOSTILE = '"><script>alert(1)</script><img src=//example.com>'
 def snapshot(at, mib=1000, name="m"):
     card = CardUse(index="0", total_mib=8192, models_mib={name: mib}, programs_mib={name: 500}, unnamed_mib=300)
     return Snapshot(at=at, cards=[card], on_gpu={name: 100})
+
+
+def nine_layers(**times):
+    return Placement(
+        epoch=1, options={}, num_gpu=None, layers=9, total_layers=9, context=0, cause=Cause.PRESSURE, **times
+    )
 
 
 def test_a_crowded_hour_keeps_its_peak_its_crash_and_its_counts():
@@ -91,15 +99,21 @@ def test_a_cards_memory_is_dealt_out_among_its_holders():
 )
 async def test_a_load_under_way_is_not_put_down_to_another_program(at, settled_at, leases, is_kept):
     store, start = Store(MemoryBackend()), time.time() - 30
-    times = {"made_at": start + 10, "settled_at": settled_at and start + settled_at}
-    placement = Placement(
-        epoch=1, options={}, num_gpu=None, layers=9, total_layers=9, context=0, cause=Cause.PRESSURE, **times
-    )
+    placement = nine_layers(made_at=start + 10, settled_at=settled_at and start + settled_at)
     model = ModelState(names=["m"], placement=placement, leases=leases)
     await store.update("server here", ServerState, lambda state: state.models.update(m=model))
     journal = Journal("here", store, None)
     journal.see(Observation(at=start + at, reading=(Card("id", "0", "GPU", 12 * GIB, GIB),)))
     assert any(hour.snapshots for hour in await journal.since(start)) == is_kept
+
+
+def test_the_gauge_of_layers_is_not_zeroed_by_a_snapshot_from_before_the_load():
+    meter = Mock()
+    metrics = Metrics(meter)
+    metrics.count("here", "m", Settled(nine_layers(made_at=10, settled_at=20)))
+    for at, on_gpu in ((5, {}), (25, {"m": 100}), (30, {}), (35, {})):
+        metrics.show("here", Snapshot(at=at, cards=[], on_gpu=on_gpu))
+    assert [call.args[0] for call in meter.create_gauge().set.call_args_list] == [9, 9, 9, 0]
 
 
 async def test_the_speed_is_kept_for_each_placement(tmp_path):
