@@ -53,9 +53,8 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False) -
     for card in report.cards:
         filled = round(card.used_percent / 5)
         used = f"{format_size(card.total_bytes - card.free_bytes)} of {format_size(card.total_bytes)}"
-        lines.append(
-            f"  GPU {card.index}  {_FULL * filled}{_EMPTY * (20 - filled)} {card.used_percent:3.0f}%  {used}  {card.name}"
-        )
+        bar = _FULL * filled + _EMPTY * (20 - filled)
+        lines.append(f"  GPU {card.index}  {bar} {card.used_percent:3.0f}%  {used}  {card.name}")
     if not report.cards:
         size = f"the size of {format_size(report.vram_bytes)} in the valves, by " if report.vram_bytes else ""
         lines.append(f"  No GPU reading: going by {size}Ollama's own fit and by failures")
