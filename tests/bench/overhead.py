@@ -7,9 +7,8 @@ import statistics
 import time
 from contextlib import closing
 
-import bundle
 from bench.tables import print_table
-from gpu_scaler.cli.webui import FUNCTION_ID
+from gpu_scaler.cli.webui import FUNCTION_FILE, FUNCTION_ID
 from gpu_scaler.domain.state import ConversationState
 from rig.ollama import SMOL, Ollama
 from rig.scripted import MODEL, ScriptedOllama
@@ -32,7 +31,7 @@ class Filter:
 
     async def outlet(self, body):
         return body
-""".ljust(bundle.TARGET.stat().st_size, "#")
+""".ljust(FUNCTION_FILE.stat().st_size, "#")
 
 
 def timed(webui, model, text, tokens, chat="local:bench"):
