@@ -7076,6 +7076,10 @@ def _was_loading(state: ModelState, at: float) -> bool:
 # Keeping an hour of history within its bounds.
 
 
+# Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
+_JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
+
+
 def add_to_hour(stored: Hour, news: Hour) -> None:
     if stored.number != news.number:
         stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
@@ -7097,15 +7101,23 @@ def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
     return snapshots
 
 
-def _condensed(entries: Sequence[Entry]) -> list[Entry]:
-    if len(entries) <= MAX_ENTRIES:
-        return list(entries)
-    joined: dict[tuple[str, str, str], Entry] = {}
+def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
+    joined: dict[tuple[float, str, str, str], Entry] = {}
     for entry in entries:
-        earlier = joined.get(key := (entry.kind, entry.model, entry.text))
-        joined[key] = entry.model_copy(update={"times": entry.times + (earlier.times if earlier else 0)})
+        earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
+        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
+    return list(joined.values())
+
+
+def _condensed(entries: list[Entry]) -> list[Entry]:
+    """Entries are joined over the shortest span that is enough, so that their marks stay where things happened."""
+    for span_seconds in _JOINING_SECONDS:
+        if len(entries) > MAX_ENTRIES:
+            entries = sorted(_joined(entries, span_seconds), key=lambda entry: entry.at)
+    if len(entries) <= MAX_ENTRIES:
+        return entries
     ranks = {kind: rank for rank, kind in enumerate(KINDS)}
-    kept = sorted(joined.values(), key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
+    kept = sorted(entries, key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
     return sorted(kept, key=lambda entry: entry.at)
 
 
@@ -13122,7 +13134,7 @@ def _marks(entries: Sequence[Entry], stretch: Stretch) -> str:
 
 
 def _counts(entries: Sequence[Entry], stretch: Stretch) -> str:
-    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashes"}
+    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
     counts = {
         kind: sum(each.times for each in entries if each.kind == kind and each.at >= stretch.start) for kind in words
     }

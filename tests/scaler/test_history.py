@@ -66,6 +66,17 @@ def test_a_crowded_hour_keeps_its_peak_its_crash_and_its_counts():
     assert sum(entry.times for entry in hour.entries) == 3601
 
 
+@pytest.mark.parametrize(("per_write", "seconds", "most_seconds_off"), [(5, 600, 15), (5, 3600, 60), (40, 3600, 60)])
+def test_joined_events_stay_near_the_time_when_they_happened(per_write, seconds, most_seconds_off):
+    hour, rng, times = Hour(), random.Random(2), []
+    for start in range(0, seconds, 5):
+        news = [start + rng.uniform(0, 5) for _ in range(per_write)]
+        add_to_hour(hour, Hour(entries=[Entry(at=at, kind=CRASH, model="m", text="lost") for at in news]))
+        times += news
+    shown = [entry.at for entry in hour.entries for _ in range(entry.times)]
+    assert max(abs(one - other) for one, other in zip(shown, sorted(times), strict=True)) <= most_seconds_off
+
+
 async def test_a_week_is_kept_and_no_more(monkeypatch):
     store, start = Store(MemoryBackend()), time.time()
     journal = Journal("server", store, None)

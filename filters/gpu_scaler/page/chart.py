@@ -139,7 +139,7 @@ def _marks(entries: Sequence[Entry], stretch: Stretch) -> str:
 
 
 def _counts(entries: Sequence[Entry], stretch: Stretch) -> str:
-    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashes"}
+    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
     counts = {
         kind: sum(each.times for each in entries if each.kind == kind and each.at >= stretch.start) for kind in words
     }
