@@ -88,6 +88,19 @@ async def test_a_week_is_kept_and_no_more(monkeypatch):
     assert len(store.backend.texts) == HOURS_KEPT
 
 
+async def test_an_hour_in_a_later_format_is_left_as_it_is(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1e9)
+    store = Store(MemoryBackend())
+    journal = Journal("server", store, None)
+    journal.note("m", Noted("first"))
+    await journal.since(0)
+    (key,) = store.backend.texts
+    store.backend.keep(key, later := '{"format": 2}')
+    journal.note("m", Noted("second"))
+    (hour,) = await journal.since(0)
+    assert hour.entries[-1].text == "second" and await store.backend.get(key) == later
+
+
 def test_a_cards_memory_is_dealt_out_among_its_holders():
     reading = (Card("id", "0", "GPU", 12 * GIB, GIB),)
     observation = Observation(at=1, residents=[Resident("m", "", 4 * GIB, 2 * GIB)], reading=reading)

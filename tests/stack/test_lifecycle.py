@@ -123,23 +123,32 @@ def test_a_lost_card(webui, smol, ollama):
     assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
 
 
-@pytest.mark.parametrize("damage", [slow("corrupt"), slow("read-only"), "a later format"])
+def test_state_in_a_later_format_is_left_as_it_is(webui, smol):
+    reinstall(webui)
+    assert smol().ask().whole
+    webui.mark()
+    later = webui.stored("""UPDATE documents SET text = '{"format": 2}' RETURNING key, text""")
+    try:
+        goes_through_with_one_line(webui, smol(), "state in SQLite is unusable")
+        # The history is written in the background, so new documents may have come.
+        assert later and later.items() <= webui.stored().items()
+    finally:
+        webui.forget()
+
+
+@pytest.mark.parametrize("damage", [slow("corrupt"), slow("read-only")])
 def test_an_unusable_store(webui, smol, damage):
     reinstall(webui)
     assert smol().ask().whole
-    if damage == "a later format":
-        webui.stored("""UPDATE documents SET text = '{"format": 2}'""")
-    else:
-        content = bytearray(webui.state_file.read_bytes())
-        shutil.rmtree(webui.state_file.parent)
-        webui.state_file.parent.mkdir()
-        # SQLite opens a file with a later write version for reading only, even for root.
-        content[18] = 3
-        webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
+    content = bytearray(webui.state_file.read_bytes())
+    shutil.rmtree(webui.state_file.parent)
+    webui.state_file.parent.mkdir()
+    # SQLite opens a file with a later write version for reading only, even for root.
+    content[18] = 3
+    webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
     try:
         reinstall(webui)
         goes_through_with_one_line(webui, smol(), "state in SQLite is unusable")
-        assert damage != "a later format" or set(webui.stored().values()) == {'{"format": 2}'}
     finally:
         shutil.rmtree(webui.state_file.parent)
 
