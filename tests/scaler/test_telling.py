@@ -6,7 +6,7 @@ import pytest
 
 from gpu_scaler.faults import recent_faults
 from rig.card import GIB, MIB
-from rig.scripted import LATER, Fault
+from rig.scripted import LATER, MODEL, Fault
 
 both_generations = pytest.mark.parametrize("version", ["0.24.0", LATER])
 
@@ -24,6 +24,18 @@ async def test_each_conversation_that_a_game_slows_is_told_once(start, version, 
     assert line.startswith("Other programs hold" if sensor else "Ollama found too little")
     assert (f"running {layers} of 33 layers" if layers else "running on the CPU") in line
     assert [message.endswith(line) for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("earlier_model", [None, MODEL, "small:latest"])
+async def test_with_no_sensor_other_programs_are_blamed_only_once_a_gpu_has_been_seen(start, earlier_model):
+    ollama, service = await start("llama-8b", sensor=None)
+    ollama.add("small", "llama-1b")
+    if earlier_model:
+        await service.ask(model=earlier_model, conversation="earlier")
+        ollama.crash()
+    ollama.card.fill(leave=300 * MIB)
+    (line,) = (await service.ask()).statuses
+    assert ("or no GPU" in line, "other programs" in line) == (not earlier_model, bool(earlier_model))
 
 
 async def test_each_slowed_conversation_hears_of_the_return_and_no_other(start):

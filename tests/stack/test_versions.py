@@ -87,7 +87,8 @@ def test_an_older_ollama_with_no_card(webui, tmp_path):
         with Page(webui) as page:
             chat = page.chat(SMOL, num_ctx=2048, max_tokens=60, temperature=0)
             assert chat.ask("Hi", tasks=["title_generation"]).whole
-            assert (older.log.count("starting llama server"), webui.said()) == (1, [])
+            (line,) = webui.said()
+            assert older.log.count("starting llama server") == 1 and "or no GPU: running on the CPU" in line
             reply = chat.send("Tell me a long story about a fox.").wait_for_words()
             for runner in older.runners():
                 os.kill(runner, signal.SIGKILL)

@@ -53,6 +53,9 @@ def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
         return _as_the_cards_show(facts, limits, limits.room, placement)
     if placement.is_lowered:
         return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
+    has_used_a_gpu = bool(placement.layers or facts.state.most_layers or facts.others_most_room_bytes)
+    if not has_used_a_gpu:
+        return _Hindrance("Ollama found too little free GPU memory, or no GPU", _SMALLER)
     return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
 
 
