@@ -94,7 +94,7 @@ def report(loads):
 
 
 def fresh_loads(folder, names, seed):
-    if install.GIVEN_OLLAMA:
+    if install.USES_LLAMA_SERVER:
         return list(on_later_ollama(folder, names, seed, 3))
     older = [name for name in names if name in OLDER_SHAPES]
     return [load for name in older for on in (on_ollama, on_llama_server) for load in on(folder, name, seed, 3)]
@@ -105,8 +105,10 @@ def run(folder, arguments):
         report(recorded_loads())
         real_gpus.report()
         return
-    names, file = arguments.fresh or list(SHAPES), LATER_RECORD if install.GIVEN_OLLAMA else RECORD
+    names, file = arguments.fresh or list(SHAPES), LATER_RECORD if install.USES_LLAMA_SERVER else RECORD
     fresh = fresh_loads(folder, names, arguments.seed)
     if arguments.record:
-        record([load for load in recorded_loads([file]) if load["shape"] not in names] + fresh, file)
+        measured_again = {(load["shape"], load["version"]) for load in fresh}
+        kept = [load for load in recorded_loads([file]) if (load["shape"], load["version"]) not in measured_again]
+        record(kept + fresh, file)
     report(fresh)

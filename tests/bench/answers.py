@@ -50,8 +50,8 @@ def from_hollow_models(server):
 
 
 def run(folder, arguments):
-    if not install.GIVEN_OLLAMA:
-        print("This part is for Ollama 0.30 and later. Name one in GPU_SCALER_OLLAMA.")
+    if not install.USES_LLAMA_SERVER:
+        print("This part is for Ollama 0.30 and later. Set GPU_SCALER_OLLAMA=built.")
         return
     with Ollama(folder / "real").with_smol() as real, oracles.hollow_ollama(folder, total=8 * GIB) as empty:
         answers = {"version": real.version, "prefill": PREFILL} | from_a_real_model(real) | from_hollow_models(empty)

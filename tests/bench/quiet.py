@@ -58,8 +58,8 @@ def with_filter(webui, server, name, context):
 
 
 def run(folder, arguments):
-    if not install.GIVEN_OLLAMA:
-        print("This part is for Ollama 0.30 and later. Name one in GPU_SCALER_OLLAMA.")
+    if not install.USES_LLAMA_SERVER:
+        print("This part is for Ollama 0.30 and later. Set GPU_SCALER_OLLAMA=built.")
         return
     rows, recorded, names = [], [], arguments.fresh or chat_shapes()
     with OpenWebUI(folder / "webui", "http://127.0.0.1:1", Card(folder / "ollama/card")) as webui:

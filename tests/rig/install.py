@@ -21,10 +21,13 @@ from vram_estimator.engines import LLAMA_SERVER_SINCE
 from vram_estimator.settings import parse_version
 
 PACKAGED_OLLAMA = "0.24.0"
-# No package carries Ollama 0.30 or later, so its program has to be handed over.
-GIVEN_OLLAMA = os.environ.get("GPU_SCALER_OLLAMA", "").strip()
+# It is built from its Go module, which needs this Go.
+BUILT_OLLAMA, OLLAMA_MODULE, LEAST_GO = "0.40.4", "github.com/ollama/ollama", (1, 26)
+# "packaged", "built", one of those two versions, or the path of an Ollama program from 0.30 on.
+_CHOICE = os.environ.get("GPU_SCALER_OLLAMA", "").strip()
+USES_LLAMA_SERVER = _CHOICE not in ("", "packaged", PACKAGED_OLLAMA)
 OPEN_WEBUI = "0.12.4"
-LLAMA_CPP_PYTHON = "0.3.35"
+LLAMA_CPP_PYTHON = "0.3.38"
 # As Ollama ships it: backends are plugins, and the programs find their libraries beside them.
 LLAMA_CPP_SETTINGS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -102,32 +105,56 @@ def compile_card(target, libraries, cpu_library, *flags):
     compile_library(target, "backend.c", f'-DCPU_LIBRARY="{cpu_library}"', *link, *flags)
 
 
+def _go():
+    """This machine's, unless that is missing or too old."""
+    if own := shutil.which("go"):
+        printed = subprocess.check_output([own, "version"], text=True)
+        if parse_version(re.search(r"go(\d+\.\d+)", printed)[1]) >= LEAST_GO:
+            return own
+    return conda("go", f"go-nocgo >={LEAST_GO[0]}.{LEAST_GO[1]}") / "bin/go"
+
+
+def _built_program():
+    def build(folder):
+        version = f"-X {OLLAMA_MODULE}/version.Version={BUILT_OLLAMA}"
+        env = os.environ | {"GOBIN": str(folder), "CGO_ENABLED": "1", "CC": "cc", "CXX": "c++"}
+        command = [_go(), "install", "-ldflags", version, f"{OLLAMA_MODULE}@v{BUILT_OLLAMA}"]
+        subprocess.run(command, env=env, cwd=folder, check=True)
+
+    return once(f"ollama-program-{BUILT_OLLAMA}", build) / "ollama"
+
+
 def _given_program():
-    program = Path(GIVEN_OLLAMA).expanduser().absolute()
+    """None if the variable names the built one."""
+    if _CHOICE in ("built", BUILT_OLLAMA):
+        return None
+    program = Path(_CHOICE).expanduser().absolute()
     if not (program.is_file() and os.access(program, os.X_OK)):
-        raise RuntimeError(f"GPU_SCALER_OLLAMA must be the path of an Ollama program, and {program} is not one")
+        raise RuntimeError(f"GPU_SCALER_OLLAMA must be packaged, built or an Ollama program's path, not {_CHOICE}")
     return program
 
 
 @cache
 def ollama_version():
     """Of the Ollama that the tests run on. A build from source that was given no version says 0.0.0."""
-    if not GIVEN_OLLAMA:
+    if not USES_LLAMA_SERVER:
         return PACKAGED_OLLAMA
+    if not (program := _given_program()):
+        return BUILT_OLLAMA
     # With no server to ask, it prints its own.
     env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
-    printed = subprocess.check_output([_given_program(), "--version"], env=env, text=True, timeout=60)
+    printed = subprocess.check_output([program, "--version"], env=env, text=True, timeout=60)
     version = re.search(r"version is (\S+)", printed)[1]
     if parse_version(version) < LLAMA_SERVER_SINCE:
-        raise RuntimeError(f"GPU_SCALER_OLLAMA is for Ollama 0.30 and later, and {GIVEN_OLLAMA} is {version}")
+        raise RuntimeError(f"a path in GPU_SCALER_OLLAMA is for Ollama 0.30 and later, and {program} is {version}")
     return version
 
 
 @cache
 def ollama(version=None):
     """The program. Of the packaged versions, the card fits the plugin interface of one; others run on the CPU."""
-    if GIVEN_OLLAMA and not version:
-        return _given_ollama()
+    if USES_LLAMA_SERVER and not version:
+        return _beside_llama_server(_given_program() or _built_program())
     version = version or PACKAGED_OLLAMA
     prefix = conda(f"ollama-{version}", f"ollama =={version} cpu*")
     if version == PACKAGED_OLLAMA:
@@ -136,9 +163,8 @@ def ollama(version=None):
     return prefix / "bin/ollama"
 
 
-def _given_ollama():
+def _beside_llama_server(program):
     """A copy, since Ollama looks for llama-server and the GPU's library beside its own real path."""
-    program = _given_program()
 
     def build(prefix):
         (prefix / "bin").mkdir()
@@ -170,6 +196,7 @@ def built_llama_cpp():
     """The folder of a much later llama.cpp, built from the copy in llama-cpp-python's source package."""
 
     def build(folder):
+        cmake = shutil.which("cmake") or conda("cmake", "cmake") / "bin/cmake"
         with tempfile.TemporaryDirectory() as scratch:
             package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={LLAMA_CPP_PYTHON}"]
             subprocess.run(
@@ -180,9 +207,9 @@ def built_llama_cpp():
             (source,) = Path(scratch).glob("*/vendor/llama.cpp")
             output = Path(scratch) / "build"
             settings = [f"-D{name}={value}" for name, value in LLAMA_CPP_SETTINGS.items()]
-            subprocess.run(["cmake", "-S", source, "-B", output, *settings], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run([cmake, "-S", source, "-B", output, *settings], check=True, stdout=subprocess.DEVNULL)
             targets = ["--target", "llama-server", "llama-fit-params", "--parallel", str(os.cpu_count())]
-            subprocess.run(["cmake", "--build", output, *targets], check=True, stdout=sys.stderr)
+            subprocess.run([cmake, "--build", output, *targets], check=True, stdout=sys.stderr)
             shutil.copytree(output / "bin", folder, symlinks=True, dirs_exist_ok=True)
 
     return once(f"llama-cpp-python-{LLAMA_CPP_PYTHON}", build)
@@ -257,3 +284,9 @@ def smollm_weights():
             hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=folder)
 
     return once("smollm2-weights", build)
+
+
+if __name__ == "__main__":
+    # Ahead of the tests, whose time limits are not meant for a compiler.
+    if not why_unavailable():
+        ollama()

@@ -13,8 +13,8 @@ from rig.card import GIB, MIB, Card
 from rig.ollama import Ollama
 from rig.process import Server, wait_for
 
-# The Ollama version that stands for each build of llama-server. The later one is built only beside a given Ollama.
-BUILDS = {"0.30.0": False} | ({"0.32.15": True} if install.GIVEN_OLLAMA else {})
+# The Ollama version that stands for each build of llama-server. The later one takes long to build.
+BUILDS = {"0.30.0": False} | ({install.BUILT_OLLAMA: True} if install.USES_LLAMA_SERVER else {})
 
 
 def hollow_ollama(folder, flash=None, kv="f16", parallel=1, total=256 * GIB, **settings):

@@ -62,7 +62,7 @@ def smol_bytes(ollama_server):
 @pytest.fixture
 def later_ollama(ollama_server):
     if not ollama_server.runs_llama_server:
-        pytest.skip("this needs Ollama 0.30 or later in GPU_SCALER_OLLAMA")
+        pytest.skip("this needs Ollama 0.30 or later: set GPU_SCALER_OLLAMA=built")
 
 
 @pytest.fixture
