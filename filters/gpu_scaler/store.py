@@ -1,6 +1,7 @@
 """Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged."""
 
 import asyncio
+import math
 import random
 import sqlite3
 import time
@@ -14,7 +15,8 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.domain.state import Document
-from gpu_scaler.faults import note_mended, report_fault
+from gpu_scaler.faults import described, note_mended, report_fault
+from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 
 KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
@@ -22,6 +24,7 @@ _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
 _REST_SECONDS = 15.0
 _MAX_CONFLICTS = 50
+_MOVE_AGAIN_SECONDS = 1.0
 
 DocumentT = TypeVar("DocumentT", bound=Document)
 ResultT = TypeVar("ResultT")
@@ -62,25 +65,22 @@ class MemoryBackend:
 class SqliteBackend:
     name = "SQLite"
 
-    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS) -> None:
-        self._path, self._limit = path, limit
+    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
+        """What is at `former` is moved to `path`, also if an older worker writes there later."""
+        self._path, self._limit, self._former, self._moved_at = path, limit, former, -math.inf
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
 
     def _open(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self._path, timeout=1.5, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # SQLite's own decoding fails with the error of a broken database.
         connection.text_factory = bytes.decode
         # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
         for attempts_left in range(10, -1, -1):
             try:
-                connection.executescript(
-                    """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
-                    CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
-                    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
-                )
+                connection.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {SCHEMA}")
                 break
             except sqlite3.Error as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
@@ -91,6 +91,9 @@ class SqliteBackend:
 
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
+            if self._former and time.monotonic() - self._moved_at >= _MOVE_AGAIN_SECONDS:
+                move_state(self._former, self._path)
+                self._moved_at = time.monotonic()
             self._connection = self._connection or self._open()
             try:
                 return work(self._connection)
@@ -162,7 +165,7 @@ class Store:
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
                     self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(unusable, error.__cause__)
+                    report_fault(unusable, described(error.__cause__))
                 else:
                     note_mended(unusable)
                     return result

@@ -4,11 +4,27 @@ That client trusts the system's certificates and follows redirects. It takes a p
 and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
 """
 
+import logging
 import ssl
 import urllib.request
+from contextvars import ContextVar
 from typing import Any
 
 import httpx
+
+_CALLING = "gpu_scaler_calling"
+
+
+def _calling() -> ContextVar[bool]:
+    """While it is set, httpx logs nothing. It would log every call with its whole address, password included.
+
+    Every version of the function shares it and its log filter for good, since jobs outlive an update.
+    """
+    logger = logging.getLogger("httpx")
+    calling: ContextVar[bool] = ContextVar(_CALLING, default=False)
+    if vars(logger).setdefault(_CALLING, calling) is calling:
+        logger.addFilter(lambda _: not calling.get())
+    return getattr(logger, _CALLING)  # type: ignore[no-any-return]
 
 
 def _proxy_for(url: httpx.URL, obeys_all_proxy: bool = False) -> str | None:
@@ -53,10 +69,39 @@ class _ByProxy(httpx.AsyncBaseTransport):
 
 def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
     """With no time limit of its own. Making one blocks."""
-    return httpx.AsyncClient(transport=_ByProxy(verify), timeout=None, follow_redirects=True, trust_env=False)
+    calling = _calling()
+
+    async def before(_: httpx.Request) -> None:
+        calling.set(True)
+
+    async def after(response: httpx.Response) -> None:
+        calling.set(False)
+        if response.has_redirect_location:
+            await _take_body(response).aclose()
+
+    return httpx.AsyncClient(
+        transport=_ByProxy(verify),
+        timeout=None,
+        follow_redirects=True,
+        trust_env=False,
+        event_hooks={"request": [before], "response": [after]},
+    )
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:
     """For the command, which talks to one server."""
-    proxy = _proxy_for(httpx.URL(url), obeys_all_proxy=True)
-    return httpx.Client(base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, **options)
+
+    def after(response: httpx.Response) -> None:
+        if response.has_redirect_location:
+            _take_body(response).close()
+
+    proxy, hooks = _proxy_for(httpx.URL(url), obeys_all_proxy=True), {"response": [after]}
+    return httpx.Client(
+        base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, event_hooks=hooks, **options
+    )
+
+
+def _take_body(redirect: httpx.Response) -> Any:
+    """httpx would read it to its end before it follows the redirect, however long it is."""
+    body, redirect.stream = redirect.stream, httpx.ByteStream(b"")
+    return body

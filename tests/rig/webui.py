@@ -7,7 +7,8 @@ from contextlib import closing
 
 import httpx
 
-from gpu_scaler.cli.webui import FUNCTION_ID, WebUI
+from gpu_scaler.cli.functions import FUNCTION_ID
+from gpu_scaler.cli.webui import WebUI
 from gpu_scaler.domain.names import server_key
 from rig import install
 from rig.process import Server
@@ -116,7 +117,7 @@ class OpenWebUI(Server):
 
     @property
     def state_file(self):
-        return self.data / "cache/functions/gpu_scaler/state.sqlite3"
+        return self.data / "gpu_scaler/state.sqlite3"
 
     def stored(self, statement="SELECT key, text FROM documents"):
         if not self.state_file.exists():

@@ -33,9 +33,14 @@ class LenientValves(BaseModel):
 
     def _refusals(self) -> list[str]:
         return [
-            self._problem(name, f"{str(given)[:40]!r} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
+            self._problem(name, f"{_as_quoted(given)} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
             for name, (given, cause) in self._refused.items()
         ]
+
+
+def _as_quoted(given: object) -> str:
+    """An address may have been typed into any valve, with its password."""
+    return "the value" if "@" in str(given) or "?" in str(given) else repr(str(given)[:40])
 
 
 def _said_of_a_value(cause: str) -> str:

@@ -1,11 +1,13 @@
 """One spelling for each server and model, however people write them."""
 
+import re
 from functools import lru_cache
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from vram_estimator.units import InputError
 
 _LIBRARY = ("registry.ollama.ai/", "library/")
+_LOGIN = re.compile(r"(?:(?<=://)|(?<!\S))[^\s/]+(?=@)")
 
 
 def model_key(name: str) -> str:
@@ -21,6 +23,17 @@ def is_alias_of(alias: str, name: str) -> bool:
     return alias == name or alias.endswith(f".{name}")
 
 
+def with_logins_escaped(addresses: str) -> str:
+    """So that a list can be cut at its separators, although a password may hold them."""
+    return _LOGIN.sub(lambda login: quote(login[0], safe=":%"), addresses)
+
+
+def quoted(address: str) -> str:
+    """For an error. A password can hold anything, so what looks as if it has one is not repeated at all."""
+    may_hold_a_secret = re.search(r"[@?#]|:(?!//|\d{0,5}(/|\s|$))", address)
+    return "the address" if may_hold_a_secret else repr(address[:80])
+
+
 def web_address(text: str) -> str:
     """With a scheme, and without spaces or a trailing slash."""
     text = text.strip().rstrip("/")
@@ -31,7 +44,7 @@ def web_address(text: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise InputError(f"{text.rpartition('@')[2][:80]!r} is not a web address like http://localhost:11434")
+        raise InputError(f"{quoted(text)} is not a web address like http://localhost:11434")
     return address
 
 

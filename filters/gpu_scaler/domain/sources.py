@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from gpu_scaler.domain.names import server_key, web_address
+from gpu_scaler.domain.names import quoted, server_key, web_address, with_logins_escaped
 from vram_estimator.units import InputError, parse_size
 
 MAX_SOURCES_CHARACTERS = 8000
@@ -33,7 +33,7 @@ def _source(text: str) -> Source:
     if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
         return Source(vram_bytes=parse_size(sensor))
     if ":" not in sensor:
-        raise InputError(f"{sensor[:80]!r} is not an exporter's address, a size like 8GB, local or none")
+        raise InputError(f"{quoted(sensor)} is not an exporter's address, a size like 8GB, local or none")
     address = web_address(sensor)
     return Source(address if urlsplit(address).path else f"{address}/metrics", names)
 
@@ -44,7 +44,7 @@ def parse_sources(text: str) -> dict[str, Source]:
     if len(text) > MAX_SOURCES_CHARACTERS:
         raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
     sources = {}
-    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", text)), 1):
+    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", with_logins_escaped(text))), 1):
         server, equals, source = entry.partition("=")
         try:
             if not equals or not source.strip():

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, Field, field_validator
 
 from gpu_scaler.domain.lenient import LenientValves
-from gpu_scaler.domain.names import keys_meant_by, model_key, server_key
+from gpu_scaler.domain.names import keys_meant_by, model_key, server_key, with_logins_escaped
 from gpu_scaler.domain.sources import Source, parse_sources
 from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
@@ -36,7 +36,7 @@ def _parse_image_server(text: str) -> str:
 
 @lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
-    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", text)))
+    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
 
 
 class TypedValves(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from gpu_scaler.openwebui.host import (
     certificate_check,
     request_seconds,
     state_backend,
+    state_files,
 )
 from gpu_scaler.openwebui.other_jobs import draw, embed
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
@@ -27,6 +29,7 @@ from gpu_scaler.openwebui.settings import OPEN_WEBUI
 from gpu_scaler.openwebui.wrapped_call import intercept
 from gpu_scaler.openwebui.wrapper import EMBEDDER, IMAGE_FUNCTIONS, install_wrappers, take_over
 from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.state_file import move_state
 
 _REPORT_SHOWN = "No model was asked: this is GPU Scaler's own answer."
 
@@ -41,6 +44,11 @@ async def _answer_by_raising(turn: ChatTurn) -> None:
     raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
 
 
+def _move_state() -> None:
+    with failing_open("cannot move the state out of Open WebUI's cache"):
+        move_state(*state_files())
+
+
 class Filter:
     Valves = AdminValves
     UserValves = PersonalValves
@@ -51,6 +59,8 @@ class Filter:
         self._recent_chats, self._hooks = RecentChats(), Hooks()
         self._valve_watch, self._model_list = ValveWatch(), ModelListWatch()
         self._handover = None
+        # As soon as the function is saved, and also if it is switched off or the state is now in Redis.
+        threading.Thread(target=_move_state).start()
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
             note_picks()
@@ -135,8 +145,8 @@ class Filter:
 
     @property
     def stream(self) -> Callable[..., Awaitable[dict[str, Any]]] | None:
-        """And this one only while they follow a round after a tool call."""
-        return self._hooks.streaming if any(pending.mid_round for pending in self._hooks.pending.values()) else None
+        """And this one only while they follow a round after a tool call, or the start of a Continue."""
+        return self._hooks.streaming if any(each.needs_the_stream for each in self._hooks.pending.values()) else None
 
     async def outlet(self, body: dict[str, Any]) -> dict[str, Any]:
         with failing_open("cannot check a reply"):

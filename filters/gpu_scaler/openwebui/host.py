@@ -65,13 +65,22 @@ def is_on_the_main_loop() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def state_backend() -> Backend:
+def state_files() -> tuple[Path, Path]:
+    """Where earlier releases kept the state, and where it belongs."""
     import open_webui.config as config
+    import open_webui.env as env
+
+    within = Path("gpu_scaler/state.sqlite3")
+    return Path(config.CACHE_DIR) / "functions" / within, Path(env.DATA_DIR) / within
+
+
+def state_backend() -> Backend:
     import open_webui.env as env
 
     if redis := getattr(_app().state, "redis", None):
         return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
-    return SqliteBackend(Path(config.CACHE_DIR) / "functions" / "gpu_scaler" / "state.sqlite3")
+    former, path = state_files()
+    return SqliteBackend(path, former=former)
 
 
 def certificate_check() -> Any:

@@ -14,6 +14,7 @@ the filter is for (None for all).
 import asyncio
 import functools
 import inspect
+import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -142,7 +143,10 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
 
     `leave` is called before each request that finds the filter switched off.
     """
-    router = ollama_router()
+    router, http_log = ollama_router(), logging.getLogger("httpx")
+    # Version 0.1.0 takes off the filter that keeps its passwords out of the log, although its jobs may still run.
+    log_filters = list(http_log.filters)
     getattr(router, _STOP_ATTRIBUTE, lambda: None)()
+    http_log.filters = log_filters
     setattr(router, _STOP_ATTRIBUTE, stop)
     setattr(router, _LEAVE_ATTRIBUTE, leave)

@@ -1,10 +1,8 @@
 """What the requests of one worker share."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
@@ -40,20 +38,6 @@ from gpu_scaler.transitions.holders import Programs
 from gpu_scaler.transport import async_client
 
 _MOST_CHUNKS_AT_ONCE = 4
-# httpx logs every call with its whole address, password included, and ours are many.
-_calling: ContextVar[bool] = ContextVar("gpu_scaler_calling", default=False)
-
-
-async def _hush(request: httpx.Request) -> None:
-    _calling.set(True)
-
-
-async def _unhush(response: httpx.Response) -> None:
-    _calling.set(False)
-
-
-def _is_not_ours(record: logging.LogRecord) -> bool:
-    return not _calling.get()
 
 
 @dataclass(frozen=True)
@@ -102,8 +86,6 @@ class Runtime:
         http = await asyncio.to_thread(async_client, verify)
         # Cookies belong to one user's request, and the client is everybody's.
         http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=()))
-        http.event_hooks = {"request": [_hush], "response": [_unhush]}
-        logging.getLogger("httpx").addFilter(_is_not_ours)
         return Runtime(backend, http, load_seconds, host)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
@@ -161,7 +143,6 @@ class Runtime:
     def stop(self) -> None:
         self.keepers.stop()
         self.scout.stop()
-        logging.getLogger("httpx").removeFilter(_is_not_ours)
         self.farewell.stop()
         for _, journal, _ in self._known.values():
             journal.stop()
