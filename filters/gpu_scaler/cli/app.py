@@ -74,22 +74,25 @@ def _plain_errors() -> Iterator[None]:
 def install(url: WebUIAddress) -> None:
     """Install or update the function, and switch it on for all models. Saved valves are kept.
 
-    An admin's key is read from OPEN_WEBUI_API_KEY, or asked for.
+    It asks for an admin's email and password, unless OPEN_WEBUI_EMAIL and OPEN_WEBUI_PASSWORD, or OPEN_WEBUI_API_KEY,
+    are set.
     """
-    from gpu_scaler.cli.webui import WebUI, admin_key
+    from gpu_scaler.cli.login import admin_login
+    from gpu_scaler.cli.webui import WebUI
 
     with _plain_errors():
-        webui = WebUI(url, admin_key())
+        webui = WebUI(url, admin_login())
         print(f"GPU Scaler is {webui.install()} at {webui.name}, and on for all models.")
 
 
 @app.command()
 def uninstall(url: WebUIAddress) -> None:
     """Delete the function and its valves from Open WebUI."""
-    from gpu_scaler.cli.webui import WebUI, admin_key
+    from gpu_scaler.cli.login import admin_login
+    from gpu_scaler.cli.webui import WebUI
 
     with _plain_errors():
-        webui = WebUI(url, admin_key())
+        webui = WebUI(url, admin_login())
         print(f"GPU Scaler {'was removed from' if webui.uninstall() else 'is not installed at'} {webui.name}.")
 
 
@@ -113,23 +116,23 @@ def release(
     url: WebUIOption = _USUAL_WEBUI,
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
+    from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders, size_flag
-    from gpu_scaler.cli.webui import admin_key
     from gpu_scaler.domain.typed_numbers import parse_seconds
 
     with _plain_errors():
         words = f"release --for {parse_seconds(time):.0f}s{size_flag(parse_size(vram) if vram else None)}"
-        print(Orders(url, admin_key()).send(words))
+        print(Orders(url, admin_login()).send(words))
 
 
 @app.command()
 def resume(url: WebUIOption = _USUAL_WEBUI) -> None:
     """End a release."""
+    from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders
-    from gpu_scaler.cli.webui import admin_key
 
     with _plain_errors():
-        print(Orders(url, admin_key()).send("resume"))
+        print(Orders(url, admin_login()).send("resume"))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -292,12 +295,13 @@ def _deployment(
     url: str | None, ollama: str | None, source: str | None
 ) -> "tuple[list[Finding], AdminValves, Servers]":
     from gpu_scaler.cli.checks import check_webui
+    from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.subjects import ollama_address
-    from gpu_scaler.cli.webui import WebUI, admin_key
+    from gpu_scaler.cli.webui import WebUI
     from gpu_scaler.domain.sources import parse_sources
     from gpu_scaler.domain.valves import AdminValves
 
-    findings, valves, servers = check_webui(WebUI(url, admin_key())) if url else ([], AdminValves(), {})
+    findings, valves, servers = check_webui(WebUI(url, admin_login())) if url else ([], AdminValves(), {})
     if ollama or not url:
         servers = {ollama_address(ollama): {}}
     if source:
@@ -343,9 +347,9 @@ def status(
     """Show the cards, the loaded models and their layers. With URL, also what Open WebUI sees and has done."""
     import asyncio
 
+    from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders
     from gpu_scaler.cli.status import show_status
-    from gpu_scaler.cli.webui import admin_key
     from gpu_scaler.domain.typed_numbers import parse_seconds
 
     with _plain_errors(), suppress(KeyboardInterrupt):
@@ -353,5 +357,5 @@ def status(
             raise InputError("the history is kept by Open WebUI, so --since needs its address: gpu-scaler status URL")
         seconds = parse_seconds(since) if since else None
         _, valves, servers = _deployment(url, ollama, gpu_source)
-        orders = Orders(url, admin_key()) if url else None
+        orders = Orders(url, admin_login()) if url else None
         raise typer.Exit(asyncio.run(show_status(valves, servers, orders, seconds, watch, as_json)))

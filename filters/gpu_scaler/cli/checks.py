@@ -5,8 +5,11 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import BaseModel, Field
+
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
-from gpu_scaler.domain.names import model_key, server_key
+from gpu_scaler.domain.names import server_key
+from gpu_scaler.domain.ollama_errors import UpstreamError
 from gpu_scaler.domain.state import ServerState
 from gpu_scaler.domain.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
@@ -14,7 +17,7 @@ from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import NO_READING_REMEDY, survey
+from gpu_scaler.service.status_report import NO_READING_REMEDY, newer_than_measured, survey
 from gpu_scaler.service.valve_check import what_is_switched_off
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
@@ -40,7 +43,7 @@ def _is_the_same_program(pasted: str, ours: str) -> bool:
 
     try:
         return "".join(outline(pasted)) == "".join(outline(ours))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
 
 
@@ -58,17 +61,28 @@ def function_findings(row: Mapping[str, Any] | None, url: str) -> Iterator[Findi
         yield Finding("warning", "The installed function differs from the one that came with this command", install)
 
 
+class _Connection(BaseModel):
+    enable: bool = True
+    key: str | None = None
+
+
+class _OllamaSettings(BaseModel):
+    is_on: bool | None = Field(alias="ENABLE_OLLAMA_API")
+    urls: list[str] = Field(alias="OLLAMA_BASE_URLS")
+    connections: dict[str, _Connection] = Field(alias="OLLAMA_API_CONFIGS")
+
+
 def _connections(webui: WebUI) -> Servers:
-    config, servers = webui.call("GET", "/ollama/config"), {}
-    for index, url in enumerate(config["OLLAMA_BASE_URLS"] if config["ENABLE_OLLAMA_API"] else ()):
-        own = config["OLLAMA_API_CONFIGS"].get(str(index)) or config["OLLAMA_API_CONFIGS"].get(url) or {}
-        if own.get("enable", True):
-            servers[url] = {"Authorization": f"Bearer {own['key']}"} if own.get("key") else {}
+    settings, servers = webui.get("/ollama/config", _OllamaSettings), {}
+    for index, url in enumerate(settings.urls if settings.is_on else ()):
+        own = settings.connections.get(str(index)) or settings.connections.get(url) or _Connection()
+        if own.enable:
+            servers[url] = {"Authorization": f"Bearer {own.key}"} if own.key else {}
     return servers
 
 
 def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
-    version, row = str(webui.call("GET", "/api/version").get("version")), webui.installed()
+    version, row = webui.version(), webui.installed()
     if parse_version(version) < OLDEST_WEBUI:
         findings = [Finding("problem", f"Open WebUI {version} is too old", "Upgrade to 0.6.43 or later.")]
     else:
@@ -78,7 +92,7 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
     findings += [Finding("warning", each.text, each.remedy) for each in what_is_switched_off(valves)]
     if valves.intercept_requests:
-        paths = ", ".join(route.path for route in ROUTES)
+        paths = ", ".join(route.path for route in ROUTES if route.is_in_open_webui)
         findings.append(Finding("ok", f"Covered: chats, titles, documents, images, and under /ollama {paths}"))
         findings.append(Finding("ok", "An Ollama that is added as an OpenAI connection is placed, but not retried"))
     servers = _connections(webui)
@@ -95,6 +109,13 @@ def _unknown_addresses(valves: AdminValves, known: list[str]) -> Iterator[Findin
         yield Finding("problem", f"{title} names {key}, which is not a connection", remedy)
 
 
+async def _missing_pins(server: Server, valves: AdminValves) -> set[str]:
+    try:
+        return set(valves.pins) - set(await server.client.digests())
+    except UpstreamError:
+        return set()
+
+
 async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
     recent_faults.clear()
     report, source = await survey(server, valves, ServerState()), source_for(server.key, valves.typed.sources)
@@ -103,7 +124,9 @@ async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator
         yield Finding("problem", f"Ollama at {server.key} does not answer from here: {report.error}", remedy)
     else:
         yield Finding("ok", f"Ollama {report.version} answers at {server.key}")
-        for name in set(valves.pins) - set(map(model_key, await server.client.digests())):
+        if newer := newer_than_measured(report):
+            yield Finding("warning", newer.text, newer.remedy)
+        for name in await _missing_pins(server, valves):
             yield Finding("warning", f"Pinned model {name} is not on {server.key}", f"Run: ollama pull {name}")
     for card in report.cards:
         yield Finding(

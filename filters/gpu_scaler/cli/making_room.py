@@ -8,8 +8,13 @@ import threading
 import uuid
 from contextlib import suppress
 
-from gpu_scaler.cli.webui import KEY_VARIABLE, WebUI, admin_key
+from pydantic import BaseModel, Field
+
+from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
+from gpu_scaler.cli.webui import WebUI
 from gpu_scaler.domain.orders import DONE, REFUSED
+from gpu_scaler.faults import described
+from gpu_scaler.page.text import printable
 from vram_estimator.units import InputError
 
 # The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
@@ -18,25 +23,46 @@ _CHECK_SECONDS, _ORDER_SECONDS = 5, 90
 _NOT_FOUND, _NOT_EXECUTABLE, _KILLED_BY = 127, 126, 128
 
 
+class _Model(BaseModel):
+    id: str
+    owned_by: str | None = None
+
+
+class _Models(BaseModel):
+    data: list[_Model]
+
+
+class _Message(BaseModel):
+    content: str
+
+
+class _Choice(BaseModel):
+    message: _Message
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+
+
 class Orders:
-    def __init__(self, url: str, key: str) -> None:
-        self._quick, self._patient = WebUI(url, key, _CHECK_SECONDS), WebUI(url, key, _ORDER_SECONDS)
+    def __init__(self, url: str, login: Login | str) -> None:
+        self._quick, self._patient = WebUI(url, login, _CHECK_SECONDS), WebUI(url, login, _ORDER_SECONDS)
 
     def _any_model(self, needs: str) -> str:
         """Raises if the order would reach that model instead of the filter, whose code has to hold `needs`."""
         row = self._quick.installed()
         if not (row and row["is_active"] and row["is_global"] and needs in row["content"]):
             raise InputError(f"GPU Scaler is off, not global or too old; run: gpu-scaler install {self._quick.name}")
-        models = self._patient.call("GET", "/api/models")["data"]
-        if not (model := next((model["id"] for model in models if model.get("owned_by") == "ollama"), None)):
+        models = self._patient.get("/api/models", _Models).data
+        if not (model := next((model.id for model in models if model.owned_by == "ollama"), None)):
             raise InputError(f"Open WebUI at {self._quick.name} has no model from Ollama")
-        return str(model)
+        return model
 
     def ask(self, words: str, starts: tuple[str, ...], needs: str) -> str:
         """The filter's answer, which holds one of `starts`."""
         body = {"model": self._any_model(needs), "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
         try:
-            return str(self._patient.call("POST", "/api/chat/completions", body)["choices"][0]["message"]["content"])
+            return self._patient.call("POST", "/api/chat/completions", body, _Completion).choices[0].message.content
         except InputError as error:
             # From its hooks alone, the filter can answer only with an error.
             if not any(start in str(error) for start in starts):
@@ -54,20 +80,21 @@ def size_flag(size_bytes: int | None) -> str:
     return "" if size_bytes is None else f" --vram {size_bytes}B"
 
 
-def _warn(error: InputError) -> None:
-    print(f"gpu-scaler: no GPU memory was set aside: {error}", file=sys.stderr)
+def _warn(error: Exception) -> None:
+    cause = described(str(error) if isinstance(error, InputError) else error)
+    print(f"gpu-scaler: no GPU memory was set aside: {printable(cause)}", file=sys.stderr)
 
 
 def _keep_claiming(orders: Orders, words: str, has_ended: threading.Event) -> None:
     while not has_ended.wait(_RENEW_SECONDS):
-        with suppress(InputError):
+        with suppress(Exception):
             orders.send(words)
 
 
 def _exit_status(command: list[str]) -> int:
-    without_the_key = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    without_secrets = {name: os.environ[name] for name in os.environ.keys() - {KEY_VARIABLE, PASSWORD_VARIABLE}}
     try:
-        program = subprocess.Popen(command, close_fds=False, env=without_the_key)
+        program = subprocess.Popen(command, close_fds=False, env=without_secrets)
     except OSError as error:
         print(f"Error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
@@ -81,8 +108,8 @@ def _exit_status(command: list[str]) -> int:
 def run_with_room(url: str, size_bytes: int | None, command: list[str]) -> int:
     """The program runs whatever becomes of the claim."""
     try:
-        orders = Orders(url, admin_key(may_ask=False))
-    except InputError as error:
+        orders = Orders(url, admin_login(may_ask=False))
+    except Exception as error:
         _warn(error)
         return _exit_status(command)
     owner, has_ended = f"--owner {uuid.uuid4().hex[:12]}", threading.Event()
@@ -90,7 +117,7 @@ def run_with_room(url: str, size_bytes: int | None, command: list[str]) -> int:
     renewing = threading.Thread(target=_keep_claiming, args=(orders, words, has_ended), daemon=True)
     try:
         orders.send(words)
-    except InputError as error:
+    except Exception as error:
         _warn(error)
     renewing.start()
     try:
@@ -98,5 +125,5 @@ def run_with_room(url: str, size_bytes: int | None, command: list[str]) -> int:
     finally:
         has_ended.set()
         renewing.join(_CHECK_SECONDS)
-        with suppress(InputError):
+        with suppress(Exception):
             orders.send(f"resume {owner}")

@@ -5,6 +5,7 @@ import json
 import time
 from typing import Any
 
+from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.checks import Servers
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.making_room import Orders
@@ -48,7 +49,10 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
 def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
     found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
     try:
-        return found | ({"open_webui": json.loads(_asked(orders, f"{flags} --json", '{"at"'))} if orders else {})
+        theirs = parsed(_asked(orders, f"{flags} --json", '{"at"'), dict[str, Any]) if orders else None
+        return found | {"open_webui": theirs}
+    except AnswerError as error:
+        return found | {"error": f"the filter's answer {error}"}
     except InputError as error:
         return found | {"error": str(error)}
 

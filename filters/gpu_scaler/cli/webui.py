@@ -1,109 +1,164 @@
 """Open WebUI's admin API, as far as installing and checking the function takes."""
 
-import os
-import sys
-from functools import cache
-from getpass import getpass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
+from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from gpu_scaler.cli.starter import STARTER_ID, STARTER_SINCE, STARTER_SOURCE
+from gpu_scaler.answers import AnswerError, parsed, wait_for_body
+from gpu_scaler.cli.functions import FUNCTION_ID, STARTER, STARTER_ID, STARTER_SINCE, function_form
+from gpu_scaler.cli.login import WHERE_KEYS_ARE, Login
 from gpu_scaler.domain.names import server_key, web_address
 from gpu_scaler.transport import blocking_client
 from vram_estimator.settings import parse_version
 from vram_estimator.units import InputError
 
-FUNCTION_ID = "gpu_scaler"
 FUNCTION_FILE = Path(__file__).parent.parent.parent / "gpu_scaler_function.py"
-KEY_VARIABLE = "OPEN_WEBUI_API_KEY"
 _FUNCTIONS = "/api/v1/functions"
-_DESCRIPTION = "Keeps Ollama answering when the GPU fills up."
+ShapeT = TypeVar("ShapeT")
 
 
-@cache
-def _typed_key() -> str:
-    return getpass("An admin's API key or JWT token (Open WebUI: Settings > Account): ")
+class _Refusal(BaseModel):
+    detail: Any = None
 
 
-def admin_key(may_ask: bool = True) -> str:
-    key = os.environ.get(KEY_VARIABLE, "")
-    if may_ask and not key.strip() and sys.stdin.isatty():
-        key = _typed_key()
-    key = key.strip().removeprefix("Bearer ").strip()
-    if not key:
-        raise InputError(f"set {KEY_VARIABLE} to an admin's API key or JWT token (Open WebUI: Settings > Account)")
-    if not (key.isascii() and key.isprintable()):
-        raise InputError("the key holds characters that no key has; copy it again")
-    return key
+class _Session(BaseModel):
+    # An account with a second factor gets none for its password alone.
+    token: str | None = Field(default=None, pattern=r"^[!-~]*$")
+    role: str = ""
+
+
+class _Version(BaseModel):
+    version: str
+
+
+class _Meta(BaseModel):
+    manifest: dict[str, Any] | None = None
+
+
+class _Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    id: str = Field(pattern=r"^\w+$")
+    name: str = ""
+    is_active: bool = False
+    is_global: bool = False
+    content: str = ""
+    meta: _Meta = _Meta()
+
+    @property
+    def is_ours(self) -> bool:
+        """Whatever id it was given when it was pasted in."""
+        return self.id == FUNCTION_ID or (self.meta.manifest or {}).get("title") == "GPU Scaler"
+
+
+class RefusedError(InputError):
+    def __init__(self, text: str, status: int, detail: str) -> None:
+        super().__init__(text)
+        self.status, self.detail = status, detail
 
 
 class WebUI:
-    def __init__(self, url: str, key: str, seconds: float = 300) -> None:
-        self.name = server_key(url)
-        timeout = httpx.Timeout(seconds, connect=min(10, seconds))
-        self._http = blocking_client(web_address(url), headers={"Authorization": f"Bearer {key}"}, timeout=timeout)
+    def __init__(self, url: str, login: Login | str, seconds: float = 300) -> None:
+        """In place of a login, a key will do."""
+        self.name, self._seconds = server_key(url), seconds
+        self._login = Login(login) if isinstance(login, str) else login
+        self._http = blocking_client(web_address(url), timeout=httpx.Timeout(seconds, connect=min(10, seconds)))
 
-    def call(self, method: str, path: str, body: object = None) -> Any:
+    def _ask(self, method: str, path: str, body: object, shape: type[ShapeT], headers: dict[str, str]) -> ShapeT:
         try:
-            response = self._http.request(method, path, json=body)
+            with self._http.stream(method, path, json=body, headers=headers) as response:
+                answer, status = wait_for_body(response, self._seconds), response.status_code
+            if response.has_redirect_location:
+                raise InputError(f"{self.name} redirects to {response.headers['location']}; give that address instead")
+            if response.is_success:
+                return parsed(answer, shape)
+            detail = str(parsed(answer, _Refusal).detail)
         except httpx.HTTPError as error:
             raise InputError(f"cannot reach Open WebUI at {self.name}: {error}") from None
-        if response.is_redirect:
-            raise InputError(f"{self.name} redirects to {response.headers['location']}; give that address instead")
+        except AnswerError as error:
+            raise InputError(f"{self.name} does not answer like Open WebUI: its answer to {path} {error}") from None
+        raise RefusedError(f"Open WebUI refused {path} with status {status}: {detail}", status, detail)
+
+    def _sign_in(self) -> None:
+        login = self._login
         try:
-            reply = response.json()
-        except ValueError:
-            raise InputError(f"{self.name} does not answer like Open WebUI (status {response.status_code})") from None
-        detail = reply.get("detail") if isinstance(reply, dict) else None
-        if response.status_code in (401, 403):
-            raise InputError(f"Open WebUI did not accept the key, which must be an admin's: {detail}")
-        if not response.is_success:
-            raise InputError(f"Open WebUI refused {path} with status {response.status_code}: {detail}")
-        return reply
+            form = {"email": login.email, "password": login.password}
+            session = self._ask("POST", "/api/v1/auths/signin", form, _Session, {})
+        except RefusedError as error:
+            if error.status >= 500:
+                raise
+            login.refusal = f"Open WebUI did not let {login.email} sign in: {error.detail}"
+            return
+        if not session.token:
+            login.refusal = f"{login.email} needs more than a password to sign in, so use a key: {WHERE_KEYS_ARE}"
+        elif session.role != "admin":
+            login.refusal = f"{login.email} is not an admin in Open WebUI"
+        else:
+            login.key = session.token
+
+    def get(self, path: str, shape: type[ShapeT]) -> ShapeT:
+        return self.call("GET", path, None, shape)
+
+    def post(self, path: str, body: object = None) -> None:
+        self.call("POST", path, body, object)
+
+    def call(self, method: str, path: str, body: object, shape: type[ShapeT]) -> ShapeT:
+        login = self._login
+        if not (login.key or login.refusal):
+            self._sign_in()
+        if login.refusal:
+            raise InputError(login.refusal)
+        try:
+            return self._ask(method, path, body, shape, {"Authorization": f"Bearer {login.key}"})
+        except RefusedError as error:
+            if error.status not in (401, 403):
+                raise
+            # A token expires, and the next call gets another.
+            login.key = "" if login.password else login.key
+            raise InputError(f"Open WebUI did not accept the key, which must be an admin's: {error.detail}") from None
+
+    def version(self) -> str:
+        return self.get("/api/version", _Version).version
+
+    def _functions(self) -> list[_Function]:
+        return self.get(f"{_FUNCTIONS}/", list[_Function])
 
     def installed(self) -> dict[str, Any] | None:
-        """The function's row, whatever id it was given when it was pasted in."""
-        for row in self.call("GET", f"{_FUNCTIONS}/"):
-            title = ((row.get("meta") or {}).get("manifest") or {}).get("title")
-            if row["id"] == FUNCTION_ID or title == "GPU Scaler":
-                return dict(self.call("GET", f"{_FUNCTIONS}/id/{row['id']}"))
-        return None
+        """The function's row."""
+        listed = next((row for row in self._functions() if row.is_ours), None)
+        return self.get(f"{_FUNCTIONS}/id/{listed.id}", _Function).model_dump() if listed else None
 
     def valves(self, function_id: str) -> dict[str, Any]:
-        return self.call("GET", f"{_FUNCTIONS}/id/{function_id}/valves") or {}
+        return self.get(f"{_FUNCTIONS}/id/{function_id}/valves", RootModel[dict[str, Any] | None]).root or {}
 
     def install(self, content: str | None = None) -> str:
         """Returns what was done."""
-        content = content or FUNCTION_FILE.read_text(encoding="utf-8")
+        form = function_form(content or FUNCTION_FILE.read_text(encoding="utf-8"))
         row, done = self.installed(), "already up to date"
-        form = {"id": FUNCTION_ID, "name": "GPU Scaler", "content": content, "meta": {"description": _DESCRIPTION}}
         if not row:
-            row, done = self.call("POST", f"{_FUNCTIONS}/create", form), "installed"
-        elif row["content"] != content:
-            self.call("POST", f"{_FUNCTIONS}/id/{row['id']}/update", form | {"id": row["id"], "name": row["name"]})
+            row, done = self.call("POST", f"{_FUNCTIONS}/create", form, _Function).model_dump(), "installed"
+        elif row["content"] != form["content"]:
+            self.post(f"{_FUNCTIONS}/id/{row['id']}/update", form | {"id": row["id"], "name": row["name"]})
             done = "updated"
         for flag, route in (("is_active", "toggle"), ("is_global", "toggle/global")):
             if not row[flag]:
-                self.call("POST", f"{_FUNCTIONS}/id/{row['id']}/{route}")
-        if parse_version(str(self.call("GET", "/api/version")["version"])) >= STARTER_SINCE:
+                self.post(f"{_FUNCTIONS}/id/{row['id']}/{route}")
+        if parse_version(self.version()) >= STARTER_SINCE:
             self._install_starter()
         return done
 
-    def _starter(self) -> dict[str, Any] | None:
-        return next((row for row in self.call("GET", f"{_FUNCTIONS}/") if row["id"] == STARTER_ID), None)
+    def _has_starter(self) -> bool:
+        return any(row.id == STARTER_ID for row in self._functions())
 
     def _install_starter(self) -> None:
-        meta = {"description": "Starts GPU Scaler with Open WebUI."}
-        form = {"id": STARTER_ID, "name": "GPU Scaler start-up", "content": STARTER_SOURCE, "meta": meta}
-        row = self.call("POST", f"{_FUNCTIONS}/{f'id/{STARTER_ID}/update' if self._starter() else 'create'}", form)
-        if not row["is_active"]:
-            self.call("POST", f"{_FUNCTIONS}/id/{STARTER_ID}/toggle")
+        route = f"id/{STARTER_ID}/update" if self._has_starter() else "create"
+        if not self.call("POST", f"{_FUNCTIONS}/{route}", STARTER, _Function).is_active:
+            self.post(f"{_FUNCTIONS}/id/{STARTER_ID}/toggle")
 
     def uninstall(self) -> bool:
-        if self._starter():
-            self.call("DELETE", f"{_FUNCTIONS}/id/{STARTER_ID}/delete")
+        if self._has_starter():
+            self.call("DELETE", f"{_FUNCTIONS}/id/{STARTER_ID}/delete", None, object)
         if row := self.installed():
-            self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete")
+            self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete", None, object)
         return row is not None

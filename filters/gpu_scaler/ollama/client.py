@@ -1,24 +1,47 @@
 """The filter's own calls to one Ollama server."""
 
 import asyncio
-import json
+import contextlib
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError
 
+from gpu_scaler.answers import AnswerError, parsed, pieces_of, read_body
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
-from gpu_scaler.ollama.wire import ModelList, RenderedPrompt, RenderReply, VersionReply
+from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
 
 QUICK_SECONDS = 2.0
 # While a runner is being stopped, Ollama may hold back its answers.
 _STOPPING_SECONDS = 15.0
 
-WireT = TypeVar("WireT", bound=BaseModel)
+_SHOW_SECONDS = 30.0
+_QUICKLY_PARSED_BYTES = 1 << 18
+
+WireT = TypeVar("WireT")
+
+
+def _lost(error: httpx.HTTPError) -> UpstreamError:
+    return UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}"))
+
+
+def _unusable(path: str, error: AnswerError) -> UpstreamError:
+    return UpstreamError(Failure(FailureKind.UNRELATED, f"Ollama's answer to {path} {error}", 502))
+
+
+def _read(path: str, status: int, body: bytes, shape: type[WireT]) -> WireT:
+    """Ollama may also report an error with status 200. A proxy's error is seldom JSON."""
+    error = None
+    with contextlib.suppress(AnswerError):
+        error = parsed(body, ErrorReply).error
+    if not httpx.codes.is_success(status):
+        raise UpstreamError(failure_from(error or f"{path} was answered with status {status}", status))
+    if error is not None:
+        raise UpstreamError(failure_from(error))
+    return parsed(body, shape)
 
 
 class OllamaClient:
@@ -32,51 +55,39 @@ class OllamaClient:
         """`load_seconds` limits the calls that may load a model. None waits for ever, as Open WebUI does by default."""
         self._http, self.url, self._headers, self.load_seconds = http, url, dict(headers or {}), load_seconds
 
-    async def call(self, path: str, body: object = None, seconds: float | None = QUICK_SECONDS) -> dict[str, Any]:
-        method = "GET" if body is None else "POST"
+    async def _ask_for(
+        self, shape: type[WireT], path: str, body: object = None, seconds: float | None = QUICK_SECONDS
+    ) -> WireT:
+        asking = self._http.stream("GET" if body is None else "POST", self.url + path, json=body, headers=self._headers)
         try:
-            async with asyncio.timeout(seconds):
-                response = await self._http.request(method, self.url + path, json=body, headers=self._headers)
+            async with asyncio.timeout(seconds), asking as response:
+                answer = await read_body(response)
+            if len(answer) > _QUICKLY_PARSED_BYTES:
+                return await asyncio.to_thread(_read, path, response.status_code, answer, shape)
+            return _read(path, response.status_code, answer, shape)
         except TimeoutError as error:
-            raise UpstreamError(
-                Failure(FailureKind.UNRELATED, f"Ollama did not answer {path} in {seconds:g} s")
-            ) from error
+            text = f"Ollama did not answer {path} in {seconds:g} s"
+            raise UpstreamError(Failure(FailureKind.UNRELATED, text)) from error
         except httpx.HTTPError as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-        try:
-            reply = await asyncio.to_thread(response.json) if len(response.content) > 1 << 18 else response.json()
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            reply = None
-        if not isinstance(reply, dict):
-            text = f"Ollama answered {path} with status {response.status_code} and no JSON object"
-            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502))
-        if "error" in reply or not response.is_success:
-            status = 500 if response.is_success else response.status_code
-            raise UpstreamError(failure_from(reply.get("error", f"status {status}"), status))
-        return reply
+            raise _lost(error) from error
+        except AnswerError as error:
+            raise _unusable(path, error) from None
+
+    async def call(self, path: str, body: object = None, seconds: float | None = QUICK_SECONDS) -> dict[str, Any]:
+        return await self._ask_for(dict[str, Any], path, body, seconds)
 
     async def lines(self, path: str, body: object) -> AsyncGenerator[bytes, None]:
         try:
             async with self._http.stream("POST", self.url + path, json=body, headers=self._headers) as response:
-                # An error comes as one line of JSON too. Text may hold line breaks other than \n, so split bytes.
-                rest = b""
-                async for chunk in response.aiter_bytes():
-                    *whole, rest = (rest + chunk).split(b"\n")
-                    for line in whole:
-                        yield line + b"\n"
-                yield rest
+                if not response.is_success:
+                    _read(path, response.status_code, await read_body(response), ErrorReply)
+                # Text may hold line breaks other than \n, so bytes are split.
+                async for line in pieces_of(response.aiter_bytes(), b"\n"):
+                    yield line
         except httpx.HTTPError as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
-
-    async def _ask_for(
-        self, kind: type[WireT], path: str, body: object = None, seconds: float | None = QUICK_SECONDS
-    ) -> WireT:
-        try:
-            return kind.model_validate(await self.call(path, body, seconds))
-        except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
-            text = f"Ollama answered {path} with no usable {field!r}"
-            raise UpstreamError(Failure(FailureKind.UNRELATED, text, 502)) from None
+            raise _lost(error) from error
+        except AnswerError as error:
+            raise _unusable(path, error) from None
 
     async def version(self) -> str:
         return (await self._ask_for(VersionReply, "/api/version")).version
@@ -93,7 +104,12 @@ class OllamaClient:
         return (await self._ask_for(RenderReply, CHAT.path, body, self.load_seconds)).prompt
 
     async def show(self, model: str) -> dict[str, Any]:
-        return await self.call("/api/show", {"model": model}, 30)
+        """Ollama 0.40 lists the tensors only when it is verbose, which brings the whole vocabulary too."""
+        brief = await self.call("/api/show", {"model": model}, _SHOW_SECONDS)
+        if not (brief.get("tensors") or brief.get("remote_host")):
+            with contextlib.suppress(UpstreamError):
+                return await self.call("/api/show", {"model": model, "verbose": True}, _SHOW_SECONDS)
+        return brief
 
     async def load(
         self, model: str, options: Mapping[str, Any], keep_alive: object = None, embeds: bool = False
@@ -116,10 +132,11 @@ class OllamaClient:
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
         """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
         try:
-            async with asyncio.timeout(seconds):
-                response = await self._http.get(f"{self.url}/api/version", headers=self._headers)
+            asking = self._http.stream("GET", f"{self.url}/api/version", headers=self._headers)
+            async with asyncio.timeout(seconds), asking as response:
+                await read_body(response)
             return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
-        except (TimeoutError, httpx.HTTPError):
+        except (TimeoutError, httpx.HTTPError, AnswerError):
             return False
 
     async def comes_back(self, seconds: float) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.answers import Count
 from gpu_scaler.domain.events import Timing
 from gpu_scaler.domain.model import Description, Resident
 from gpu_scaler.domain.names import model_key
@@ -25,6 +26,10 @@ class RequestBody(BaseModel):
     tools: Any = None
 
 
+class ErrorReply(BaseModel):
+    error: Any = None
+
+
 class VersionReply(BaseModel):
     version: str
 
@@ -35,9 +40,9 @@ class ListedModel(BaseModel):
     name: str | None = None
     model: str = ""
     digest: str = ""
-    size: int | None = None
-    size_vram: int | None = None
-    context_length: int | None = None
+    size: Count | None = None
+    size_vram: Count | None = None
+    context_length: Count | None = None
     expires_at: datetime | None = None
 
     @property
@@ -59,6 +64,10 @@ class _ShownDetails(BaseModel):
     format: str | None = None
 
 
+class _ShownThinking(BaseModel):
+    values: list[bool | str] | None = None
+
+
 class ShowReply(BaseModel):
     """Without the header and the tensors, which the estimator reads."""
 
@@ -68,6 +77,7 @@ class ShowReply(BaseModel):
     template: str | None = None
     modelfile: str | None = None
     renderer: str | None = None
+    thinking: _ShownThinking | None = None
 
     @property
     def modelfile_parameters(self) -> dict[str, str]:
@@ -86,6 +96,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         ceiling=layer_ceiling(shown.modelfile_parameters),
         may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
         uses_own_template="{%" in template,
+        thinking_settings=tuple(shown.thinking.values or ()) if shown.thinking else (),
         files=" ".join(files[:_MAX_FILES]),
     )
 
@@ -113,10 +124,10 @@ class ReplyLine(BaseModel):
     thinking: str | None = None
     done: bool | None = None
     done_reason: str | None = None
-    prompt_eval_count: int | None = None
-    eval_count: int | None = None
-    prompt_eval_duration: int | None = None
-    eval_duration: int | None = None
+    prompt_eval_count: Count | None = None
+    eval_count: Count | None = None
+    prompt_eval_duration: Count | None = None
+    eval_duration: Count | None = None
     error: Any = None
     status: Any = None
 
@@ -141,7 +152,7 @@ class ReplyLine(BaseModel):
 
 class RenderedPrompt(BaseModel):
     rendered_template: str = ""
-    image_count: int = 0
+    image_count: Count = 0
 
 
 class RenderReply(BaseModel):

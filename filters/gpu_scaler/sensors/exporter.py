@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import httpx
 
+from gpu_scaler.answers import AnswerError, read_body
 from gpu_scaler.domain.reading import Card, SensorError, looks_integrated, without_carve_outs
 from vram_estimator.units import MIB
 
@@ -42,15 +43,13 @@ class _Sample(NamedTuple):
 
 
 async def fetch_page(http: httpx.AsyncClient, url: str) -> str:
-    page = bytearray()
     try:
         async with http.stream("GET", url) as response:
             if not response.is_success:
                 raise SensorError(f"the exporter answered with status {response.status_code}")
-            async for chunk in response.aiter_bytes():
-                page += chunk
-                if len(page) > MAX_PAGE_BYTES:
-                    raise SensorError(f"the exporter's page is over the limit of {MAX_PAGE_BYTES // MIB} MiB")
+            page = await read_body(response, MAX_PAGE_BYTES)
+    except AnswerError as error:
+        raise SensorError(f"the exporter's page {error}") from None
     except httpx.HTTPError as error:
         raise SensorError(f"the exporter cannot be reached ({type(error).__name__})") from error
     return page.decode(errors="replace")

@@ -1,16 +1,16 @@
 """Reading small documents, and the headers of GGUF files, from the web."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
+from gpu_scaler.answers import AnswerError, parsed, wait_for_body
 from gpu_scaler.transport import blocking_client
 from vram_estimator.gguf_file import SPLIT_NAME, header_at_start_of
 from vram_estimator.header import Header
@@ -19,6 +19,7 @@ from vram_estimator.units import MIB, InputError
 MAX_REMOTE_HEADER_BYTES, MAX_DOCUMENT_BYTES, MAX_PARTS = 64 * MIB, 4 * MIB, 64
 _SILENCE_SECONDS, _FILE_SECONDS = 15, 300
 _RANGE_BYTES = 2 * MIB
+ShapeT = TypeVar("ShapeT")
 
 
 class NotThereError(InputError):
@@ -55,16 +56,14 @@ class Web:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise InputError(f"cannot reach {name}: {error or type(error).__name__}") from None
 
-    def document(self, url: str, accept: str = "application/json") -> tuple[Any, str]:
+    def document(self, url: str, shape: type[ShapeT], accept: str = "application/json") -> tuple[ShapeT, str]:
         """The JSON, and the address of its next page if it has one."""
-        with self._asking(url, {"Accept": accept}) as response:
-            text = b"".join(_at_most(response, MAX_DOCUMENT_BYTES + 1, time.monotonic() + _FILE_SECONDS))
-        if len(text) > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{public_name(url)} is over the limit of {MAX_DOCUMENT_BYTES // MIB} MiB")
         try:
-            return json.loads(text), response.links.get("next", {}).get("url", "")
-        except ValueError:
-            raise InputError(f"{public_name(url)} did not answer with JSON") from None
+            with self._asking(url, {"Accept": accept}) as response:
+                body = wait_for_body(response, _FILE_SECONDS, MAX_DOCUMENT_BYTES)
+            return parsed(body, shape), response.links.get("next", {}).get("url", "")
+        except AnswerError as error:
+            raise InputError(f"the answer of {public_name(url)} {error}") from None
 
     def _pieces(self, url: str) -> Iterator[bytes]:
         """The file from its start, range after range. A server that knows no ranges sends it all in one."""

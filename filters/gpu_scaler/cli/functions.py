@@ -1,8 +1,13 @@
-"""The event function that `install` adds beside the filter. A file can be only one kind of function."""
+"""The two functions that are installed, as Open WebUI's API and its Import take them.
 
-STARTER_ID = "gpu_scaler_start"
+A file can be only one kind of function, so the one that starts the filter with Open WebUI is a second.
+"""
+
+from typing import Any
+
+FUNCTION_ID, STARTER_ID = "gpu_scaler", "gpu_scaler_start"
 STARTER_SINCE = (0, 10)
-STARTER_SOURCE = '''"""
+_STARTER_SOURCE = '''"""
 title: GPU Scaler start-up
 description: Starts GPU Scaler's keeper with Open WebUI, instead of with the first chat.
 """
@@ -24,3 +29,14 @@ class Event:
                 instance, *_ = await get_function_module_from_cache(SimpleNamespace(app=__app__), row.id)
                 await getattr(instance, START)()
 '''
+STARTER = {
+    "id": STARTER_ID,
+    "name": "GPU Scaler start-up",
+    "content": _STARTER_SOURCE,
+    "meta": {"description": "Starts GPU Scaler with Open WebUI."},
+}
+
+
+def function_form(content: str) -> dict[str, Any]:
+    meta = {"description": "Keeps Ollama answering when the GPU fills up."}
+    return {"id": FUNCTION_ID, "name": "GPU Scaler", "content": content, "meta": meta}
