@@ -1,1 +1,1 @@
-"""GPU Scaler's source. `scripts/build` joins it with the estimator into gpu_scaler_function.py."""
+"""GPU Scaler's source. `scripts/build` puts it with the estimator into gpu_scaler_function.py."""

@@ -24,8 +24,8 @@ async def connected_servers(request: Any = None, user: Any = None) -> list[Conne
 async def _valves_and_servers() -> tuple[AdminValves, Sequence[Connected]] | None:
     found = await active_filter(CONTRACT)
     start = getattr(found[0], "gpu_scaler_start_v1", None) if found else None
-    # The function is one file, so other globals are another version's. Starting it stops this one.
-    if start and start.__globals__ is not globals():
+    # Each version of the function has modules of its own. Starting another version stops this one.
+    if start and start.__globals__.get("OPEN_WEBUI") is not OPEN_WEBUI:
         await start()
         return None
     return (AdminValves.from_saved(found[1]), await connected_servers()) if found else None
