@@ -158,13 +158,17 @@ class Watched:
 @dataclass(frozen=True)
 class ImageDrawn:
     need_bytes: int
+    # What the generator still holds afterwards.
+    kept_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class GeneratorFreed:
-    """An image generator has given back its memory for this request's sake."""
+    """An image generator was asked for its memory for this request's sake, and holds none now."""
 
     request: Request
+    # What the cards gained by it.
+    freed_bytes: int
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,10 @@
 """Automatic1111, and Forge, which has the same API."""
 
+from typing import Any
+
+from pydantic import BaseModel
+
+from gpu_scaler.answers import Count
 from gpu_scaler.generators.generator import Generator, GeneratorMemory, card_seen
 from vram_estimator.units import MIB
 
@@ -7,25 +12,57 @@ from vram_estimator.units import MIB
 _UNLOADED_BYTES = 512 * MIB
 
 
+class _Figures(BaseModel):
+    total: Count = 0
+    free: Count = 0
+    current: Count = 0
+    # How often it has run out of memory, if it counts that.
+    oom: Count | None = None
+
+
+class _Cuda(BaseModel):
+    # With no card, there is only this.
+    error: Any = None
+    system: _Figures = _Figures()
+    reserved: _Figures = _Figures()
+    events: _Figures = _Figures()
+
+
+class _Memory(BaseModel):
+    cuda: _Cuda
+
+
+class _Progress(BaseModel):
+    progress: float
+    state: dict[str, Any]
+
+
 class Automatic1111(Generator):
+    async def _cuda(self) -> _Cuda:
+        return (await self._get("/sdapi/v1/memory", _Memory)).cuda
+
     async def memory(self) -> GeneratorMemory:
-        cuda = (await self._get("/sdapi/v1/memory"))["cuda"]
-        if "error" in cuda:
-            return GeneratorMemory(0, card_seen(0, 0), needs_a_card=False)
-        card = card_seen(int(cuda["system"]["total"]), int(cuda["system"]["free"]))
-        return GeneratorMemory(int(cuda["reserved"]["current"]), card, cuda.get("events", {}).get("oom"))
+        cuda = await self._cuda()
+        card = card_seen(cuda.system.total, cuda.system.free)
+        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
 
     async def is_working(self) -> bool:
-        progress = await self._get("/sdapi/v1/progress?skip_current_image=true")
-        return bool(progress["progress"] or progress["state"].get("job_count") or progress["state"].get("job"))
+        found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
+        return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
 
     async def free(self) -> None:
         await self._post("/sdapi/v1/unload-checkpoint")
 
     async def prepare(self, memory: GeneratorMemory) -> None:
         """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
-        if memory.held_bytes < _UNLOADED_BYTES:
+        if memory.counted_bytes < _UNLOADED_BYTES:
             await self._post("/sdapi/v1/reload-checkpoint")
 
-    async def may_have_run_out(self, before: GeneratorMemory) -> bool:
-        return before.shortages is None or (await self.memory()).shortages != before.shortages
+    async def mark(self) -> str:
+        """It keeps no list of jobs."""
+        cuda = await self._cuda()
+        return f"{cuda.events.oom} {cuda.reserved.current}"
+
+    async def may_have_run_out(self, since: str) -> bool:
+        shortages = (await self._cuda()).events.oom
+        return shortages is None or str(shortages) != since.partition(" ")[0]

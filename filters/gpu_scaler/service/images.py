@@ -1,11 +1,13 @@
-"""Taking turns on the card with an image generator."""
+"""Taking turns on the card with an image generator. What it holds is judged by the card, not by its own count."""
 
 import asyncio
 import contextlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -21,15 +23,12 @@ from gpu_scaler.service.making_room import make_room
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.claims import left_by_other_programs
-from gpu_scaler.transitions.sharing import IMAGE
+from gpu_scaler.transitions.sharing import IMAGE, LEAST_CHECKPOINT_BYTES
 from gpu_scaler.transitions.shortage import is_short_of_memory
-from vram_estimator.units import MIB
 
 _MARGIN_PERCENT = 5
 _WATCH_SECONDS = 0.2
-# A generator that holds less has nothing loaded.
-_WORTH_FREEING_BYTES = 256 * MIB
-_FREEING_SECONDS = 15
+_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
 # After a generator has not answered or not let go, chats do not wait for it again for this long.
 _LEAVE_ALONE_SECONDS = 60
 
@@ -43,13 +42,37 @@ def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves)
     return same_host or (is_this_machine(generator.key) and is_this_machine(server_key))
 
 
+class _Sight(NamedTuple):
+    """By the sensor, or with none by the card as the generator sees it."""
+
+    # What is free or Ollama's, and what other programs hold, the generator among them.
+    left_bytes: int
+    others_bytes: int
+    counted_bytes: int
+
+
+async def _sight_of(generator: Generator, server: Server) -> _Sight:
+    observation, memory = await asyncio.gather(server.look(""), generator.memory())
+    cards = observation.reading or (memory.card,)
+    left_bytes = left_by_other_programs(replace(observation, reading=cards))
+    return _Sight(left_bytes, sum(card.total_bytes for card in cards) - left_bytes, memory.counted_bytes)
+
+
+async def _keep_doing(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(_WATCH_SECONDS)
+        await work()
+
+
 class ImageJob:
     def __init__(self, generator: Generator, valves: AdminValves, servers: Sequence[Server], store: Store) -> None:
         self._generator, self._store, self._owner = generator, store, f"image {uuid.uuid4().hex[:12]}"
         beside = (server for server in servers if shares_a_machine(generator, server.key, valves))
         self._executors = [for_the_cards(self._owner, valves, server, store) for server in beside]
         self._before: GeneratorMemory | None = None
-        self._need_bytes = 0
+        self._mark: str | None = None
+        # What the generator holds as far as is known, and the most that it has held for this image.
+        self._held_bytes = self._need_bytes = 0
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -76,11 +99,22 @@ class ImageJob:
         """It notes the generator's memory. One that is slow may be busy, but one that refuses is not running."""
         with failing_open(f"cannot read the memory of the image generator at {self._generator.key}"):
             try:
-                self._before = await self._generator.memory()
+                self._before = before = await self._generator.memory()
             except httpx.ConnectError:
                 return False
-            return self._before.needs_a_card
+            if not before.needs_a_card:
+                return False
+            await self._note_what_it_holds()
+            self._mark = await self._generator.mark()
         return True
+
+    async def _note_what_it_holds(self) -> None:
+        """What it was last seen to keep, unless the card shows that it has let go since."""
+        server = self._executors[0].server
+        sight, state = await _sight_of(self._generator, server), await self._store.read(server.state_key, ServerState)
+        kept_bytes = self._held_bytes or state.generator_bytes
+        has_kept_it = sight.others_bytes >= kept_bytes - LEAST_CHECKPOINT_BYTES
+        self._held_bytes = max(sight.counted_bytes, kept_bytes if has_kept_it else 0)
 
     async def _claim(self, everything: bool) -> None:
         for executor in self._executors:
@@ -96,45 +130,46 @@ class ImageJob:
         seen_bytes = (await self._store.read(executor.server.state_key, ServerState)).image_bytes
         if not seen_bytes:
             return WHOLE_CARD_BYTES
-        before = self._before
-        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 - (before.held_bytes if before else 0))
+        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 - self._held_bytes)
         await executor.look()
-        # With no reading, any claim empties the card, so the generator's own view has to tell if one is needed.
+        # With no reading, any claim empties the card, so the generator's view of the card has to tell if one is needed.
+        before = self._before
         is_free_already = not executor.observation.reading and before and before.card.free_bytes >= need_bytes
         return 0 if is_free_already else need_bytes
 
     async def _draw(self, draw: Callable[[], Awaitable[Any]]) -> Any:
-        left_bytes = left_by_other_programs(self._executors[0].observation)
-        watching = asyncio.create_task(self._keep_measuring(left_bytes))
+        at_start = await self._look()
+        # Automatic1111 may just have taken its checkpoint back.
+        held_at_start = max(self._held_bytes, at_start.counted_bytes if at_start else 0)
+        measure = partial(self._measure, at_start, held_at_start)
+        watching = asyncio.create_task(_keep_doing(measure))
         try:
             images = await draw()
         finally:
             watching.cancel()
+            await measure()
         if images:
-            await self._measure(left_bytes)
             with failing_open("cannot record what an image needs"):
-                await asyncio.gather(*(executor.play(ImageDrawn(self._need_bytes)) for executor in self._executors))
+                drawn = ImageDrawn(self._need_bytes, self._held_bytes)
+                await asyncio.gather(*(executor.play(drawn) for executor in self._executors))
         return images
 
-    async def _keep_measuring(self, left_before_bytes: int) -> None:
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            await self._measure(left_before_bytes)
-
-    async def _measure(self, left_before_bytes: int) -> None:
-        """The sensor sees what PyTorch does not count, and the generator's own figure needs no sensor."""
+    async def _look(self) -> _Sight | None:
         with failing_open("cannot measure what an image needs"):
-            observation = await self._executors[0].server.look("")
-            if observation.reading and left_before_bytes:
-                taken_bytes = left_before_bytes - left_by_other_programs(observation)
-                self._need_bytes = max(self._need_bytes, taken_bytes + (self._before.held_bytes if self._before else 0))
-            self._need_bytes = max(self._need_bytes, (await self._generator.memory()).held_bytes)
+            return await _sight_of(self._generator, self._executors[0].server)
+        return None
+
+    async def _measure(self, at_start: _Sight | None, held_at_start: int) -> None:
+        if now := await self._look():
+            taken_bytes = at_start.left_bytes - now.left_bytes if at_start else 0
+            self._held_bytes = max(now.counted_bytes, held_at_start + taken_bytes)
+            self._need_bytes = max(self._need_bytes, self._held_bytes)
 
     async def _is_worth_a_retry(self) -> bool:
         if not self._executors[0].acts:
             return False
         with failing_open(f"cannot tell why the image generator at {self._generator.key} failed"):
-            return not self._before or await self._generator.may_have_run_out(self._before)
+            return self._mark is None or await self._generator.may_have_run_out(self._mark)
         return True
 
     async def _give_back(self) -> None:
@@ -150,6 +185,8 @@ class IdleGenerators:
     def __init__(self, find: FindGenerators | None) -> None:
         self._find = find
         self._rests_until: dict[str, float] = {}
+        # By generator, its mark when it last let go. It holds nothing until that changes.
+        self._emptied_at: dict[str, str] = {}
 
     async def free_for(self, executor: Executor) -> None:
         valves = executor.request.valves
@@ -165,34 +202,44 @@ class IdleGenerators:
                 await self._ask(generator, executor)
 
     async def held_bytes_beside(self, server_key: str, valves: AdminValves) -> int:
-        """For the history. A generator that is not running is usual, and holds nothing."""
+        """For the history, by their own count. A generator that is not running is usual, and holds nothing."""
         held_bytes = 0
         with contextlib.suppress(Exception):
             for generator in await self._find() if self._find and valves.share_gpu else ():
                 if shares_a_machine(generator, server_key, valves):
-                    held_bytes += (await generator.memory()).held_bytes
+                    held_bytes += (await generator.memory()).counted_bytes
         return held_bytes
 
     async def _ask(self, generator: Generator, executor: Executor) -> None:
         is_in_order = False
         with failing_open(f"cannot free the memory of the image generator at {generator.key}"):
             memory = await generator.memory()
-            would_help = memory.held_bytes >= _WORTH_FREEING_BYTES and is_short_of_memory(
-                await executor.view(), memory.card
-            )
-            if would_help and not await generator.is_working():
-                await generator.free()
-                await _until_it_lets_go(generator, memory)
+            would_help = memory.needs_a_card and is_short_of_memory(await executor.view(), memory.card)
+            may_hold_some = would_help and await generator.mark() != self._emptied_at.get(generator.key)
+            if may_hold_some and not await generator.is_working():
+                freed_bytes = await _have_it_let_go(generator, executor.server)
+                self._emptied_at[generator.key] = await generator.mark()
                 await executor.look(steady=True)
-                await executor.play(GeneratorFreed(executor.request))
+                await executor.play(GeneratorFreed(executor.request, freed_bytes))
             is_in_order = True
         if not is_in_order:
             self._rests_until[generator.key] = time.monotonic() + _LEAVE_ALONE_SECONDS
 
 
-async def _until_it_lets_go(generator: Generator, before: GeneratorMemory) -> None:
-    deadline = time.monotonic() + _FREEING_SECONDS
-    while (await generator.memory()).held_bytes > before.held_bytes // 4:
-        if time.monotonic() > deadline or await generator.is_working():
+async def _have_it_let_go(generator: Generator, server: Server) -> int:
+    """What the card gains by that. It waits until the card has stopped emptying, or has shown no sign of it."""
+    before = await _sight_of(generator, server)
+    await generator.free()
+    started = time.monotonic()
+    settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        sight, now = await _sight_of(generator, server), time.monotonic()
+        if (gain_bytes := sight.left_bytes - before.left_bytes) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
+            settled_bytes, done_at = gain_bytes, now + _SETTLING_SECONDS
+        # PyTorch takes seconds to copy weights back to RAM, and gives up nothing until the end.
+        admits_to_more = sight.counted_bytes > max(LEAST_CHECKPOINT_BYTES, before.counted_bytes // 4)
+        if now >= done_at and not admits_to_more:
+            return gain_bytes
+        if now > started + _FREEING_SECONDS or await generator.is_working():
             raise TimeoutError("it still holds its memory")
-        await asyncio.sleep(0.1)

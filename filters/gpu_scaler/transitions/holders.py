@@ -72,6 +72,8 @@ def _percent_on_gpu(server: ServerState, row: Resident) -> int:
 
 
 def snapshot_of(server: ServerState, observation: Observation, generator_bytes: int, programs: Programs) -> Snapshot:
+    """`generator_bytes` is the generator's own count, which is 0 if it is not running and may be far too low."""
+    generator_bytes = max(generator_bytes, server.generator_bytes) if generator_bytes else 0
     rows = observation.residents
     on_gpu = {row.name[:_NAME_CHARACTERS]: _percent_on_gpu(server, row) for row in rows[:_MOST_NAMED]}
     if not (cards := observation.reading):

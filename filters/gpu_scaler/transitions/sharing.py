@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpu_scaler.domain.effects import Evict, Wait
-from gpu_scaler.domain.events import GeneratorFreed, RoomWanted, Watched
+from gpu_scaler.domain.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
 from gpu_scaler.domain.outcome import Outcome
 from gpu_scaler.domain.records import Leads, Noted, SentAway
 from gpu_scaler.domain.state import Leader, ServerState
@@ -18,6 +18,8 @@ from gpu_scaler.transitions.steadiness import note_reading
 from vram_estimator.units import MIB
 
 IMAGE = "an image"
+# A generator that holds less has nothing loaded.
+LEAST_CHECKPOINT_BYTES = 256 * MIB
 LEAD_SECONDS = 12
 # A program has finished starting once it has grown more slowly than this for this long.
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
@@ -145,13 +147,21 @@ def _note_growth(cards: Cards, card: int, samples: Sequence[tuple[float, int]]) 
     return is_filling
 
 
-def on_generator_freed(view: ModelView, _: GeneratorFreed) -> Outcome:
+def on_generator_freed(view: ModelView, event: GeneratorFreed) -> Outcome:
     """If the generator is what held the model down, there is no cool-down to wait for."""
+    server = view.server
+    server.generator_bytes = 0
+    if event.freed_bytes < LEAST_CHECKPOINT_BYTES:
+        return Outcome()
+    if server.image_bytes:
+        # That was measured too low if a job from the generator's own page had loaded the weights already.
+        server.image_bytes = max(server.image_bytes, event.freed_bytes)
     if placement := view.state.placement:
         placement.is_makeshift = True
     return Outcome(records=(Noted("The idle image generator gave its memory back"),))
 
 
-def note_image_need(server: ServerState, need_bytes: int) -> None:
+def note_image(server: ServerState, event: ImageDrawn) -> None:
     """One large image does not set the claim for ever."""
-    server.image_bytes = max(need_bytes, server.image_bytes * 19 // 20)
+    server.image_bytes = max(event.need_bytes, server.image_bytes * 19 // 20)
+    server.generator_bytes = event.kept_bytes

@@ -45,7 +45,7 @@ from gpu_scaler.transitions.placing import on_prepared
 from gpu_scaler.transitions.recovery import on_failed
 from gpu_scaler.transitions.returning import on_returned
 from gpu_scaler.transitions.sharing import (
-    note_image_need,
+    note_image,
     on_generator_freed,
     on_room_wanted,
     on_watched,
@@ -132,7 +132,7 @@ def _server_step(server: ServerState, observation: Observation, event: ServerEve
         case Released():
             release(server, event.owner, now)
         case ImageDrawn():
-            note_image_need(server, event.need_bytes)
+            note_image(server, event)
         case Unloaded():
             server.unloaded_at = now
 
