@@ -1,10 +1,10 @@
 """A streamed reply on a route under /v1. Ollama's own events pass as they are, until the stream breaks."""
 
-import json
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
+from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
@@ -12,6 +12,7 @@ from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
 from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
@@ -29,17 +30,21 @@ _BROKEN_OFF = Failure(FailureKind.RUNNER_CRASH, "The reply broke off in Ollama: 
 
 async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
     """Half an event at the end is dropped, so that what follows can be joined on."""
-    rest = b""
-    async with aclosing(lines):
-        async for line in lines:
-            *events, rest = (rest + line).split(b"\n\n")
-            for event in events:
-                yield event + b"\n\n"
+    try:
+        async with aclosing(lines):
+            async for event in pieces_of(lines, b"\n\n"):
+                if event.endswith(b"\n\n"):
+                    yield event
+    except AnswerError as error:
+        raise UpstreamError(Failure(FailureKind.UNRELATED, f"An event of Ollama's reply {error}", 502)) from None
 
 
 def _data_of(event: bytes) -> dict[str, Any]:
+    """Empty for an event that cannot be read, which is passed on all the same."""
     _, found, text = event.partition(b"data: {")
-    return dict(json.loads(b"{" + text)) if found else {}
+    with suppress(AnswerError):
+        return parsed(b"{" + text, dict[str, Any]) if found else {}
+    return {}
 
 
 class CompatibleReply:
@@ -61,7 +66,7 @@ class CompatibleReply:
                     failure = _BROKEN_OFF
                 except UpstreamError as error:
                     failure = error.failure
-            if not (self._dialect.is_done or self._reply.is_over):
+            if not (self._dialect.is_done or self._reply.is_over(self._job.model.repeat_limit)):
                 async with aclosing(self._the_rest(failure or _BROKEN_OFF)) as events:
                     async for event in events:
                         yield event
@@ -75,8 +80,10 @@ class CompatibleReply:
                 if not self._has_begun:
                     self._has_begun = True
                     await self._job.started()
-                if text := self._dialect.hear(_data_of(event)):
-                    self._reply.feed(encode_line({"response": text}))
+                data = _data_of(event)
+                said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
+                if any(said.values()):
+                    self._reply.feed(encode_line(said))
                 yield event
 
     async def _the_rest(self, failure: Failure) -> AsyncGenerator[bytes, None]:
@@ -86,15 +93,20 @@ class CompatibleReply:
         try:
             if dialect.has_called_tools:
                 raise UntranslatableError
-            job.payload = {**dialect.as_chat(), "model": job.payload["model"], "stream": True}
-            async with aclosing(streamed_reply(job, CHAT, self._send, self._reply, failure)) as lines:
+            chat = dialect.as_chat(job.model.description.thinking_settings)
+            job.payload = {**chat, "model": job.payload["model"], "stream": True}
+            # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
+            may_have_looped = failure is _BROKEN_OFF and job.has_tools
+            asks_again = may_have_looped and await job.after_silence() is Silence.ASK_AGAIN
+            rest = streamed_reply(job, CHAT, self._send, self._reply, None if asks_again else failure)
+            async with aclosing(rest) as lines:
                 async for line in lines:
                     for event in _in_its_terms(dialect, ReplyLine.model_validate_json(line)):
                         yield event
             closing = [] if self._reply.last_line else dialect.fail(failure.text)
         except UpstreamError as error:
             closing = dialect.fail(error.failure.text)
-        except (UntranslatableError, LookupError, TypeError, ValueError):
+        except (UntranslatableError, AttributeError, LookupError, TypeError, ValueError):
             closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE}.")
         for event in closing:
             yield event

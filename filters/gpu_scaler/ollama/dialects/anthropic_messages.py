@@ -2,10 +2,19 @@
 
 import json
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpu_scaler.ollama.dialects.dialect import Dialect, Json, as_call, as_message, renamed, server_event
+from gpu_scaler.ollama.dialects.dialect import (
+    Dialect,
+    Json,
+    UntranslatableError,
+    as_call,
+    as_message,
+    as_thinking,
+    renamed,
+    server_event,
+)
 from gpu_scaler.ollama.wire import ReplyLine
 
 _OPTION_NAMES = {
@@ -17,20 +26,43 @@ _OPTION_NAMES = {
 }
 
 
-def _native_messages(given: Mapping[str, Any]) -> Iterator[Json]:
+def _native_messages(given: Mapping[str, Any]) -> list[Json]:
     """The results of tools are parts of a user's message here, and messages of their own for Ollama."""
     parts = given["content"] if isinstance(given["content"], list) else [{"type": "text", "text": given["content"]}]
-    results = [part for part in parts if part["type"] == "tool_result"]
-    for result in results:
-        yield as_message("tool", result.get("content")) | {"tool_call_id": result["tool_use_id"]}
-    calls = [as_call(part["name"], part["input"]) for part in parts if part["type"] == "tool_use"]
-    if len(results) < len(parts):
-        yield as_message(given["role"], parts) | ({"tool_calls": calls} if calls else {})
+    said, calls, results, thinking = [], [], [], ""
+    for part in parts:
+        match part["type"]:
+            case "text" | "image":
+                said.append(part)
+            case "thinking":
+                thinking = part["thinking"]
+            case "tool_use":
+                calls.append(as_call(part["id"], part["name"], part["input"]))
+            case "tool_result":
+                results.append(as_message("tool", part.get("content"), tool_call_id=part["tool_use_id"]))
+            case _:
+                raise UntranslatableError
+    message = as_message(given["role"], said, thinking=thinking, tool_calls=calls)
+    is_empty = message == as_message(given["role"], "")
+    return results if is_empty else [*results, message]
 
 
 def _native_tool(given: Mapping[str, Any]) -> Json:
+    # Ollama runs a search itself, between the rounds of one reply.
+    if str(given.get("type")).startswith("web_search"):
+        raise UntranslatableError
     names = {"name": "name", "description": "description", "input_schema": "parameters"}
     return {"type": "function", "function": renamed(given, names)}
+
+
+def _thinking(request: Mapping[str, Any], settings: Sequence[bool | str]) -> Json:
+    if (switch := (request.get("thinking") or {}).get("type")) in ("enabled", "disabled"):
+        return {"think": switch == "enabled"}
+    # This route hands an effort on by its name, even to a model that has only a switch.
+    effort = (request.get("output_config") or {}).get("effort")
+    if effort == "none":
+        raise UntranslatableError
+    return as_thinking(effort, [each for each in settings if isinstance(each, str)])
 
 
 def _named(kind: str, **fields: object) -> bytes:
@@ -54,12 +86,19 @@ class AnthropicMessages(Dialect):
                 self.is_done = True
         return data.get("delta", {}).get("text") or ""
 
-    def as_chat(self) -> Json:
+    def thought_in(self, data: Json) -> str:
+        return data.get("delta", {}).get("thinking") or ""
+
+    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
         request = self._request
         system = [as_message("system", request["system"])] if request.get("system") else []
         messages = [*system, *(message for given in request["messages"] for message in _native_messages(given))]
         tools = {"tools": list(map(_native_tool, request["tools"]))} if request.get("tools") else {}
-        return {"messages": messages, "options": renamed(request, _OPTION_NAMES)} | tools
+        return (
+            {"messages": messages, "options": renamed(request, _OPTION_NAMES)}
+            | tools
+            | _thinking(request, thinking_settings)
+        )
 
     def _close(self) -> list[bytes]:
         was_open, self._open = self._open, ""

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpu_scaler.ollama.dialects.dialect import (
@@ -11,6 +11,7 @@ from gpu_scaler.ollama.dialects.dialect import (
     UntranslatableError,
     as_call,
     as_message,
+    as_thinking,
     renamed,
     server_event,
 )
@@ -19,18 +20,33 @@ from gpu_scaler.ollama.wire import ReplyLine
 _SAME_OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
 
 
-def sampling_options(request: Mapping[str, Any], limit_name: str = "max_tokens") -> Json:
+def _sampling_options(request: Mapping[str, Any]) -> Json:
     """Ollama gives these routes OpenAI's defaults instead of the model's."""
-    given = renamed(request, {name: name for name in _SAME_OPTIONS} | {limit_name: "num_predict", "stop": "stop"})
+    given = renamed(request, {name: name for name in _SAME_OPTIONS} | {"max_tokens": "num_predict", "stop": "stop"})
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     return {"temperature": 1.0, "top_p": 1.0} | given
 
 
-def _chat_message(given: Mapping[str, Any]) -> Json:
-    calls = [as_call(call["function"]["name"], call["function"]["arguments"]) for call in given.get("tool_calls") or ()]
-    kept = renamed(given, {"tool_call_id": "tool_call_id", "name": "tool_name"})
-    return as_message(given["role"], given.get("content")) | kept | ({"tool_calls": calls} if calls else {})
+def _chat_messages(given: Mapping[str, Any], called: Mapping[str, str]) -> list[Json]:
+    """Each part is a message of its own, but for the texts of a tool's result. `called` names the tools by call."""
+    role, content, call_id = given["role"], given.get("content"), given.get("tool_call_id")
+    calls = [
+        as_call(call.get("id"), call["function"]["name"], call["function"]["arguments"])
+        for call in given.get("tool_calls") or ()
+    ]
+    is_a_result = role.lower() == "tool"
+    answers = (
+        {"tool_name": given.get("name") or called.get(call_id or ""), "tool_call_id": call_id} if is_a_result else {}
+    )
+    if not isinstance(content, list):
+        return [as_message(role, content, thinking=given.get("reasoning"), tool_calls=calls, **answers)]
+    if is_a_result and all("text" in part for part in content):
+        return [as_message(role, content, **answers)]
+    messages = [as_message(role, [part], **answers) for part in content]
+    if calls:
+        messages[-1] |= {"tool_calls": calls} | renamed(given, {"reasoning": "thinking"})
+    return messages
 
 
 class OpenAIChat(Dialect):
@@ -49,12 +65,24 @@ class OpenAIChat(Dialect):
         self.has_called_tools |= bool(choice.get("delta", {}).get("tool_calls"))
         return choice.get("text") or choice.get("delta", {}).get("content") or ""
 
-    def as_chat(self) -> Json:
+    def thought_in(self, data: Json) -> str:
+        return (data.get("choices") or [{}])[0].get("delta", {}).get("reasoning") or ""
+
+    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
         request = self._request
-        if (request.get("response_format") or {}).get("type", "text") != "text":
+        if (request.get("response_format") or {}).get("type", "text") != "text" or request.get("logprobs"):
             raise UntranslatableError
-        messages = list(map(_chat_message, request["messages"]))
-        return {"messages": messages, "options": sampling_options(request)} | renamed(request, {"tools": "tools"})
+        calls = (call for given in request["messages"] for call in given.get("tool_calls") or ())
+        called = {call["id"]: call["function"]["name"] for call in calls if call.get("id")}
+        messages = [message for given in request["messages"] for message in _chat_messages(given, called)]
+        reasoning = request.get("reasoning")
+        effort = request.get("reasoning_effort") if reasoning is None else reasoning.get("effort")
+        kept = renamed(request, {"tools": "tools", "keep_alive": "keep_alive"})
+        return (
+            {"messages": messages, "options": _sampling_options(request)}
+            | kept
+            | as_thinking(effort, thinking_settings)
+        )
 
     def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
         return server_event(self._envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
@@ -80,11 +108,16 @@ class OpenAIChat(Dialect):
 
 
 class OpenAICompletions(OpenAIChat):
-    def as_chat(self) -> Json:
+    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
         """Ollama puts the prompt through the model's template, as it does a user's message."""
-        if self._request.get("suffix"):
+        request = self._request
+        if request.get("suffix") or request.get("logprobs"):
             raise UntranslatableError
-        return {"messages": [as_message("user", self._request["prompt"])], "options": sampling_options(self._request)}
+        options = {"frequency_penalty": 0, "presence_penalty": 0} | _sampling_options(request)
+        return {
+            "messages": [as_message("user", request["prompt"])],
+            "options": options | {"top_p": options["top_p"] or 1},
+        }
 
     def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
         choice = {"index": 0, "text": delta.get("content", ""), "finish_reason": reason}

@@ -1,6 +1,6 @@
 """/v1/responses. It is continued only within its text, since every item has a life of several events."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpu_scaler.ollama.dialects.dialect import (
@@ -9,22 +9,52 @@ from gpu_scaler.ollama.dialects.dialect import (
     UntranslatableError,
     as_call,
     as_message,
+    as_thinking,
     renamed,
     server_event,
 )
-from gpu_scaler.ollama.dialects.openai_chat import sampling_options
 from gpu_scaler.ollama.wire import ReplyLine
 
+_OPTION_NAMES = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "num_predict"}
 
-def _native_item(item: Mapping[str, Any]) -> Json:
-    match item.get("type", "message"):
-        case "message":
-            return as_message(item["role"], item["content"])
-        case "function_call":
-            return {"role": "assistant", "content": "", "tool_calls": [as_call(item["name"], item["arguments"])]}
-        case "function_call_output":
-            return as_message("tool", item["output"]) | {"tool_call_id": item["call_id"]}
-    raise UntranslatableError
+
+def _native_messages(items: Sequence[Mapping[str, Any]]) -> list[Json]:
+    """Reasoning belongs to the assistant's next item, and a call to the assistant's message before it."""
+    messages: list[Json] = []
+    thought: Json = {}
+    for item in items:
+        last = messages[-1] if messages else {}
+        match {"type": "message", **item}:
+            case {"type": "reasoning"}:
+                thought = renamed(item, {"encrypted_content": "thinking"})
+            case {"type": "message", "role": "assistant"} if "tool_calls" not in last:
+                messages.append(as_message("assistant", item["content"]) | thought)
+                thought = {}
+            case {"type": "message", "role": role} if role != "assistant":
+                messages.append(as_message(role, item["content"]))
+            case {"type": "function_call"} if not item.get("namespace"):
+                if last.get("role") != "assistant":
+                    messages.append(last := as_message("assistant", ""))
+                last.setdefault("tool_calls", []).append(as_call(item["call_id"], item["name"], item["arguments"]))
+                last |= thought
+                thought = {}
+            case {"type": "function_call_output", "call_id": call_id} if call_id:
+                messages.append(as_message("tool", item["output"], tool_call_id=call_id))
+            case _:
+                raise UntranslatableError
+    if thought:
+        raise UntranslatableError
+    return messages
+
+
+def _native_tool(given: Mapping[str, Any]) -> Json:
+    """Ollama runs a search itself, and renames the tools of a namespace."""
+    if given.get("type") != "function":
+        raise UntranslatableError
+    return {
+        "type": "function",
+        "function": renamed(given, {name: name for name in ("name", "description", "parameters")}),
+    }
 
 
 class OpenAIResponses(Dialect):
@@ -50,7 +80,10 @@ class OpenAIResponses(Dialect):
                 self.is_done = True
         return ""
 
-    def as_chat(self) -> Json:
+    def thought_in(self, data: Json) -> str:
+        return str(data["delta"]) if data.get("type") == "response.reasoning_summary_text.delta" else ""
+
+    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
         request = self._request
         if not self._place or ((request.get("text") or {}).get("format") or {}).get("type", "text") != "text":
             raise UntranslatableError
@@ -58,10 +91,12 @@ class OpenAIResponses(Dialect):
             [{"role": "user", "content": request["input"]}] if isinstance(request["input"], str) else request["input"]
         )
         system = [as_message("system", request["instructions"])] if request.get("instructions") else []
-        messages = [*system, *(_native_item(item) for item in items if item.get("type") != "reasoning")]
-        names = {name: name for name in ("name", "description", "parameters")}
-        tools = [{"type": "function", "function": renamed(tool, names)} for tool in request.get("tools") or ()]
-        return {"messages": messages, "tools": tools, "options": sampling_options(request, "max_output_tokens")}
+        effort = (request.get("reasoning") or {}).get("effort")
+        return {
+            "messages": [*system, *_native_messages(items)],
+            "tools": list(map(_native_tool, request.get("tools") or ())),
+            "options": {"temperature": 1.0} | renamed(request, _OPTION_NAMES),
+        } | (renamed(request, {"think": "think"}) or as_thinking(effort, thinking_settings))
 
     def _next(self, kind: str, **fields: object) -> bytes:
         self._number += 1
