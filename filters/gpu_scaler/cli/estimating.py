@@ -17,10 +17,16 @@ def _doubts(profile: Profile, settings: Settings) -> list[str]:
         doubts.append(
             f"The architecture {profile.architecture!r} was never measured like this, so this is a cautious estimate."
         )
-    if not profile.exact_sizes:
+    if profile.is_guessed:
+        doubts.append(
+            "/api/show listed no tensors, so this is a guess that can be far off. Ollama 0.40 lists them when it is "
+            'asked with "verbose": true.'
+        )
+    elif not profile.exact_sizes:
         doubts.append("The header does not give every tensor's type, so the weights are a cautious guess.")
     if profile.has_unseen_files:
-        doubts.append("It loads an adapter or a draft model that /api/show does not describe, and that is not counted.")
+        beside = "a draft model" if profile.has_unseen_draft else "an adapter"
+        doubts.append(f"It also loads {beside}, which takes more memory and is not counted.")
     elif settings.predicted_tokens > 0 and not profile.prediction_blocks:
         doubts.append("It drafts tokens, but the header has no prediction blocks, so drafting is not counted.")
     return doubts

@@ -19,6 +19,7 @@ from gpu_scaler.cli.presets.ini import (
     write_atomically,
 )
 from gpu_scaler.cli.presets.planner import Budget, plan_model
+from gpu_scaler.cli.sidecars import is_a_draft
 from vram_estimator.files import profile_from_file
 from vram_estimator.gguf_file import read_header
 from vram_estimator.header import Header
@@ -61,6 +62,8 @@ def write_presets(folder: Path, budget: Budget, output: Path, draft_file: Path |
         skip(path, "no model beside this projector has its width and its name; name it mmproj-MODEL.gguf")
     for path, header in models.items():
         try:
+            if is_a_draft(path.name):
+                raise InputError("by its name it drafts tokens for another model, and cannot run alone")
             projector = pairs.get(path)
             profile = profile_from_header(header, projectors[projector] if projector else None)
             if profile.tower:

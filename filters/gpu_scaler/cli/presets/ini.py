@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_scaler.cli.presets.planner import Plan
-from vram_estimator.units import InputError, format_size
+from vram_estimator.units import MIB, InputError, format_size
 
 MAX_INI_BYTES = 8 << 20
 _SAMPLING = {
@@ -74,6 +74,7 @@ def section(name: str, plan: Plan, files: Mapping[str, Path | None], metadata: M
         # Left alone, llama-server would choose its own slots and fit the model again.
         "parallel": 1,
         "fit": "off",
+        "cache-ram": plan.prompt_cache_bytes // MIB,
     }
     optional: list[tuple[object, dict[str, object]]] = [
         (settings.cpu_expert_blocks, {"n-cpu-moe": settings.cpu_expert_blocks}),

@@ -1,7 +1,7 @@
 """Chooses one model's launch settings. No I/O.
 
 In order of preference: the whole model on the GPU, with the longest context that allows; then experts in
-RAM; then whole layers in RAM. Speculative decoding and a larger batch get only what is left over.
+RAM; then whole layers in RAM. Speculative decoding, a larger batch and the prompt cache get only what is left over.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from vram_estimator.pricing import Estimate, Pricing
 from vram_estimator.profile import Profile
 from vram_estimator.settings import NEWEST_OLLAMA, Settings
-from vram_estimator.units import InputError, format_size
+from vram_estimator.units import GIB, InputError, format_size
 
 USEFUL_CONTEXT = 8192
 _SHORTEST_CONTEXT = 2048
 # Beyond this, more context would push out experts that nearly every chat would miss.
 _EXPERTS_CONTEXT = 32768
 PREDICTED_TOKENS = 3
+_USUAL_PROMPT_CACHE_BYTES = 8 * GIB
 # A preset does not know its llama-server, so it must fit the builds in these versions of Ollama. The older reserves
 # logits for a whole batch, and the newer room to convert a quantised cache.
 _BUILDS = ("0.30.0", NEWEST_OLLAMA)
@@ -37,6 +38,8 @@ class Plan:
     settings: Settings
     estimate: Estimate
     drafts: bool = False
+    # The RAM in which llama-server may keep earlier prompts.
+    prompt_cache_bytes: int = 0
 
 
 def _contexts(profile: Profile, budget: Budget, longest: int, shortest: int) -> list[int]:
@@ -69,7 +72,9 @@ def _within(
     ):
         estimates = [pricing.estimate(layers, split) for pricing in pricings]
         if all(_holds(found, rooms, budget.ram_bytes) for found in estimates):
-            return Plan(settings, max(estimates, key=lambda found: found.gpu_bytes), draft is not None)
+            spare_bytes = budget.ram_bytes - max(found.ram_bytes for found in estimates)
+            largest = max(estimates, key=lambda found: found.gpu_bytes)
+            return Plan(settings, largest, draft is not None, min(spare_bytes, _USUAL_PROMPT_CACHE_BYTES))
     return None
 
 

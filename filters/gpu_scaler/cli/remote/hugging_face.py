@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import quote, unquote
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel
 
+from gpu_scaler.answers import Count
 from gpu_scaler.cli.remote.web import Web
+from gpu_scaler.cli.sidecars import without_drafts
 from gpu_scaler.domain.names import web_address
 from vram_estimator.gguf_file import SPLIT_NAME
 from vram_estimator.header import Header
@@ -29,7 +31,7 @@ _USUAL_TAG = "q4_k_m"
 
 class _Entry(BaseModel):
     path: str
-    size: int = 0
+    size: Count = 0
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,7 @@ class Repository:
         sizes: Counter[str] = Counter()
         url = f"{self._hub}/api/models/{self._id}/tree/{self._revision}?recursive=true"
         for _ in range(_MAX_PAGES):
-            page, url = self._web.document(url)
-            try:
-                entries = TypeAdapter(list[_Entry]).validate_python(page)
-            except ValidationError:
-                raise InputError(f"the hub did not answer with a list of the files of {self.name}") from None
+            entries, url = self._web.document(url, list[_Entry])
             for entry in entries:
                 if entry.path.lower().endswith(".gguf"):
                     sizes[_first_part(entry.path)] += entry.size
@@ -98,7 +96,7 @@ class Repository:
     @cached_property
     def quantisations(self) -> list[Quantisation]:
         """Smallest first. Files that share a quantisation go by their own names."""
-        paths = sorted(filter(_is_a_model, self._sizes), key=self._sizes.__getitem__)
+        paths = sorted(without_drafts(list(filter(_is_a_model, self._sizes))), key=self._sizes.__getitem__)
         if not paths:
             raise InputError(f"{self.name} has no GGUF model. Look for a repository whose name ends in -GGUF")
         uses = Counter(map(_short_name, paths))
@@ -107,10 +105,12 @@ class Repository:
 
     def find(self, wanted: str) -> Quantisation:
         word = _USUAL_TAG if wanted.lower() == "latest" else _first_part(wanted).lower()
-        for each in self.quantisations:
-            spellings = each.name, _short_name(each.path), each.path, each.path.rpartition("/")[2]
-            if word in map(str.lower, spellings):
-                return each
+        # Unsloth calls its own mix of a quantisation UD-Q4_K_M, and may offer no plain one.
+        for meant in (word, f"ud-{word}"):
+            for each in self.quantisations:
+                spellings = each.name, _short_name(each.path), each.path, each.path.rpartition("/")[2]
+                if meant in map(str.lower, spellings):
+                    return each
         known = ", ".join(each.name for each in self.quantisations[:MAX_QUANTISATIONS])
         raise InputError(f"{self.name} has no {wanted}. It has {known}")
 
