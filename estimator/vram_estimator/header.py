@@ -31,6 +31,8 @@ class Header:
     tensors: Mapping[str, Tensor]
     # False when the size of some tensor is a guess.
     exact: bool = True
+    # The whole table is one.
+    is_guessed: bool = False
 
     @property
     def architecture(self) -> str:
@@ -56,24 +58,31 @@ def sized_tensor(name: str, shape: object, type_name: str) -> Tensor:
         raise InputError(f"tensor {name[:60]!r} has no valid shape")
     elements = math.prod(shape)
     if elements > 1 << 44:
-        raise InputError(f"tensor {name[:60]!r} claims {elements} elements")
+        raise InputError(f"tensor {name[:60]!r} claims over 2^44 elements")
     per_block, block_bytes = TYPE_SIZES[type_name]
     return Tensor((*shape, 1, 1, 1)[:4], round_up(elements * block_bytes // per_block, _TENSOR_ALIGNMENT))
 
 
 def _guessed_table(header: Header) -> list[dict[str, object]]:
-    """Ollama before 0.6 lists no tensors, so the parameters are dealt out evenly over the blocks."""
+    """For a reply that lists no tensors. The parameters are dealt out evenly over the blocks."""
     parameters, file_type = (header.metadata.get(f"general.{key}") for key in ("parameter_count", "file_type"))
     blocks, width = header.count("block_count"), header.count("embedding_length")
     if not (isinstance(parameters, int) and width and 0 < blocks <= MAX_BLOCKS):
         return []
     kind = _WIDEST_BY_FILE_TYPE.get(file_type if isinstance(file_type, int) else -1, "Q5_K")
     vocabulary = header.count("vocab_size", 152_064)
+    per_block = max(0, parameters - width * vocabulary) // blocks
     hidden = min(header.count("feed_forward_length", 4 * width), max(0, parameters) // blocks // width)
-    rest = max(0, parameters - width * vocabulary) // blocks - width * hidden
+    feed_forward = {"ffn_down": [hidden, width]}
+    if experts := header.count("expert_count"):
+        hidden = min(header.count("expert_feed_forward_length", hidden), per_block // (3 * width * experts))
+        feed_forward = {f"ffn_{part}_exps": [width, hidden, experts] for part in ("gate", "up")}
+        feed_forward["ffn_down_exps"] = [hidden, width, experts]
+    rest = max(0, per_block - sum(map(math.prod, feed_forward.values())))
     shapes = {"token_embd.weight": [width, vocabulary]}
     for index in range(blocks):
-        shapes |= {f"blk.{index}.ffn_down.weight": [hidden, width], f"blk.{index}.rest": [max(0, rest)]}
+        shapes |= {f"blk.{index}.{name}.weight": shape for name, shape in feed_forward.items()}
+        shapes[f"blk.{index}.rest"] = [rest]
     return [{"name": name, "type": kind, "shape": shape} for name, shape in shapes.items()]
 
 
@@ -92,4 +101,4 @@ def header_from_show(reply: object) -> Header:
         name, kind = str(row.get("name")), str(row.get("type"))
         exact &= kind in TYPE_SIZES
         tensors[name] = sized_tensor(name, row.get("shape"), kind if kind in TYPE_SIZES else unnamed)
-    return Header(reply["model_info"], tensors, exact)
+    return Header(reply["model_info"], tensors, exact, is_guessed=not reply.get("tensors"))

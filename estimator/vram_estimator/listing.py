@@ -1,8 +1,9 @@
 """What /api/ps says of a load from Ollama 0.30 on, and the load behind such a line.
 
 Ollama adds up the buffers in llama-server's log, but a later line of one kind replaces an earlier one. So it lists
-the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A tower's
-weights are in no such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
+the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A draft model
+in a file of its own replaces the weights too, and whether all layers are on the GPU. A tower's weights are in no
+such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ _TRUE_SIZE_SINCE = (0, 30, 11)
 _SIZE_SLACK_BYTES = 32 * MIB
 # A count explains a line only by chance if it is not this close.
 _EXACT_BYTES = 4 * MIB
+# What a driver's context and its pool can account for, per card.
+USUAL_OVERHEAD_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -175,10 +178,24 @@ class Listing:
         whole = self._pricing.total_layers
         if not vram_bytes:
             return Load(0, 0)
+        if self._pricing.settings.draft_bytes:
+            return self._beside_a_draft(clues)
         if vram_bytes >= size_bytes or clues.count:
             layers = whole if vram_bytes >= size_bytes else min(clues.count, whole)
             return self._closest([layers], size_bytes, vram_bytes, clues.cards_bytes)
         return self._behind_a_partial_fit(size_bytes, vram_bytes, clues)
+
+    def _beside_a_draft(self, clues: Clues) -> Load:
+        """The line tells nothing of the model, so the clues are all that there is."""
+        pricing, whole = self._pricing, self._pricing.total_layers
+        layers = min(clues.count or clues.expected_layers or whole, whole)
+        if not clues.count and (taken_bytes := sum(clues.cards_bytes)):
+            # A recurrent state is in the draft's line too, and so is priced twice.
+            twice_bytes = sum(pricing.block_caches) - sum(line[-1] for line in self._cache_lines)
+            least = pricing.fit([max(0, taken_bytes - USUAL_OVERHEAD_BYTES)], steady=False).layers
+            most = pricing.fit([taken_bytes + twice_bytes + _SIZE_SLACK_BYTES], steady=False).layers
+            layers = max(1, least, min(layers, most))
+        return Load(layers, pricing.estimate(layers, clues.cards_bytes).gpu_bytes)
 
     def _behind_a_partial_fit(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
         pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes

@@ -108,6 +108,9 @@ class Pricing:
             settings = replace(self.settings, context=self.run.context, cpu_expert_blocks=0)
             small = Pricing(replace(draft, trained_context=0), settings).estimate(draft.total_layers)
             always = _sum([always, replace(small, layers=0)])
+        elif self.settings.draft_bytes:
+            # As with a buffer, the engine's own fit leaves room for it.
+            always = _sum([always, CardShare(compute_bytes=self.settings.draft_bytes)])
         return always, if_whole
 
     def _allowance_for_holes(self) -> int:

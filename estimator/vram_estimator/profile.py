@@ -108,6 +108,9 @@ class Profile:
     exact_sizes: bool
     # An adapter or a draft model is loaded too, of which /api/show gives only the name.
     has_unseen_files: bool = False
+    has_unseen_draft: bool = False
+    # No tensors were listed, so they were made up from the number of parameters.
+    is_guessed: bool = False
 
     def __post_init__(self) -> None:
         # Worked out once, since every estimate needs them.
@@ -350,6 +353,7 @@ def profile_from_header(header: Header, projector: Header | None = None, adapter
         tower=tower_inside(header),
         projector=tower_of_projector(projector) if projector else None,
         exact_sizes=header.exact,
+        is_guessed=header.is_guessed,
     )
 
 
@@ -358,16 +362,17 @@ def _projector_from_show(reply: object) -> Header | None:
     return Header(metadata, {}) if isinstance(metadata, dict) else None
 
 
-def _names_unseen_files(reply: object) -> bool:
+def _unseen_files(reply: object) -> list[str]:
     modelfile = str(reply.get("modelfile", "")) if isinstance(reply, dict) else ""
-    return bool(re.search(r"^(ADAPTER|DRAFT) .*sha256-", modelfile, re.M))
+    return re.findall(r"^(ADAPTER|DRAFT) .*sha256-", modelfile, re.M)
 
 
 def profile_from_show(reply: object) -> Profile:
-    """The profile in a reply of Ollama's /api/show, verbose or not."""
+    """The profile in a reply of Ollama's /api/show. From Ollama 0.40 on it is a guess, unless the reply is verbose."""
     return profile_with_companions(reply, None, ())
 
 
 def profile_with_companions(reply: object, projector: Header | None, adapters: Iterable[Header]) -> Profile:
     profile = profile_from_header(header_from_show(reply), projector or _projector_from_show(reply), adapters)
-    return replace(profile, has_unseen_files=True) if _names_unseen_files(reply) else profile
+    unseen = _unseen_files(reply)
+    return replace(profile, has_unseen_files=True, has_unseen_draft="DRAFT" in unseen) if unseen else profile

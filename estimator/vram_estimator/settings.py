@@ -12,7 +12,7 @@ KV_CACHE_TYPES = {"f16": 64, "q8_0": 34, "q4_0": 18}
 DEFAULT_BATCH = 512
 _EMBEDDING_BATCH = 2048
 # The latest that was measured. Later ones are priced like it.
-NEWEST_OLLAMA = "0.32.15"
+NEWEST_OLLAMA = "0.40.4"
 # Each Ollama pins a llama.cpp. These are the first that reserve logits for a few tokens instead of the whole batch,
 # that reserve room to convert a quantised cache, and that are known to leave unused prediction blocks unloaded.
 _FEW_LOGITS_SINCE = (0, 30, 1)
@@ -56,6 +56,8 @@ class Settings:
     under_ollama: bool = False
     # llama-server only: use this card alone, like Ollama's main_gpu.
     main_gpu: int | None = None
+    # llama-server only: what a draft model takes whose header is not known. /api/ps lists it in place of the model.
+    draft_bytes: int = 0
 
     def __post_init__(self) -> None:
         for name, most in (("context", 1 << 24), ("batch", 1 << 20), ("parallel", 256)):

@@ -10,6 +10,8 @@ from vram_estimator.profile import Profile
 from vram_estimator.settings import Settings, parse_version
 
 _MAX_SIZINGS = 16
+# (first version, how often a token may follow itself before Ollama stops the reply)
+_REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Description:
     may_close_turn: bool = True
     # From 0.30 on, llama-server may apply the template in the GGUF file, and then says a trailing message again.
     uses_own_template: bool = False
+    # The values that it names for `think`: a switch, efforts, or both.
+    thinking_settings: tuple[bool | str, ...] = ()
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
     files: str = ""
 
@@ -62,6 +66,11 @@ class Model:
     def engine(self) -> EngineTraits:
         profile = self.description.profile
         return (engine_for(profile, parse_version(self.ollama_version)) if profile else Engine.LLAMA_RUNNER).traits
+
+    @property
+    def repeat_limit(self) -> int:
+        version = parse_version(self.ollama_version) if self.ollama_version else (0,)
+        return next(limit for since, limit in _REPEAT_LIMITS if version >= since)
 
     @property
     def embeds(self) -> bool:

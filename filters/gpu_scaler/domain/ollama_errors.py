@@ -10,6 +10,7 @@ from enum import StrEnum
 
 _MAX_ERROR_CHARACTERS = 20_000
 
+_BAD_GATEWAY = 502
 _KILLED = r"signal: killed|exit status 137\b"
 
 
@@ -35,7 +36,8 @@ class Failure:
     @property
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        return self.text.startswith(("Ollama: ", "Open WebUI: ")) and not self.was_silent
+        is_a_proxys = self.status == _BAD_GATEWAY and self.kind is FailureKind.RUNNER_CRASH
+        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: "))) and not self.was_silent
 
     @property
     def may_be_gpu_memory(self) -> bool:
@@ -48,7 +50,11 @@ class Failure:
 
     @property
     def prompt_too_long(self) -> bool:
-        return bool(re.search(r"exceeds the (available )?context", self.text))
+        return bool(re.search(r"exceeds the (available )?context|longer than the context", self.text))
+
+    @property
+    def model_looped(self) -> bool:
+        return "token repeat limit reached" in self.text
 
 
 # kind -> (what it means, what to do)
@@ -89,6 +95,8 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"forward compatibility was attempted|no (?:cuda|rocm)-capable device|nobinaryforgpu|incompatibledriver",
         r"cublas_status_arch_mismatch|no device code compatible|named symbol not found",
     ),
+    # The kernel's and the driver's words, which may follow a GPU allocation that they made fail.
+    "the machine's memory": (FailureKind.SYSTEM_MEMORY, r"out of memory: killed process|resident system memory limit"),
     "a GPU allocation": (
         FailureKind.GPU_MEMORY,
         r"(?:cuda|hip|musa)malloc(?:managed|async)? failed",
@@ -117,6 +125,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         FailureKind.UNRELATED,
         r"unknown (?:model architecture|pre-tokenizer|architecture)|not supported by your version|incompatible with",
         r"error loading model (?:vocabulary|architecture|hyperparameters)|unable to load model:",
+        r"llama_model_loader: failed to load model from",
         r"wrong (?:number of tensors|shape)|missing tensor|tensor \S+ not found|key not found|invalid (?:file )?magic",
         r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
         r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
@@ -133,6 +142,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
         r"unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
+        r"context is lost",
         r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
         r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
@@ -161,6 +171,9 @@ def blames_the_driver(text: str) -> bool:
 
 def failure_from(text: object, status: int = 500) -> Failure:
     """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
+    if status == _BAD_GATEWAY and classify(str(text)) is FailureKind.UNRELATED:
+        # A proxy has lost its connection to Ollama, whatever words it has for that.
+        return Failure(FailureKind.RUNNER_CRASH, str(text), status)
     blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
     return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
 

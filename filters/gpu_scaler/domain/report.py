@@ -50,7 +50,7 @@ class Report:
     servers: Sequence[ServerReport]
     store: str
     valve_mistakes: Sequence[str] = ()
-    # Valves that switch something off, and servers with no reading.
+    # Valves that switch something off, and servers with no reading or of a version that was not measured.
     weaknesses: Sequence[Problem] = ()
     # (when, what)
     faults: Sequence[tuple[float, str]] = ()

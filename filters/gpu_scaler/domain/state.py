@@ -208,6 +208,8 @@ class ModelState(Stored):
     # The most layers that one of its loads has had.
     most_layers: int = 0
     default_context: int = 0
+    # What its draft model, if that is a file of its own, was last seen to take.
+    draft_bytes: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
     reserve_bytes: int | None = None
     # The user's count that last failed.
@@ -276,6 +278,8 @@ class ServerState(Document):
     growing_until: float = 0
     # The most that an image has needed, with earlier images counting for less. 0 before the first.
     image_bytes: int = 0
+    # What the generator kept of the cards after the last image. 0 once it has let go.
+    generator_bytes: int = 0
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0

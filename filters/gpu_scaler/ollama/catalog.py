@@ -28,6 +28,11 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
         parse_version(version)
         description = await asyncio.to_thread(description_from, await client.show(name))
         note_mended(_subject(client, name))
+        guess = f"the size of {name!r} on {server_key(client.url)} is a guess"
+        if description.profile and description.profile.is_guessed:
+            report_fault(guess, "/api/show listed no tensors, even when verbose")
+        else:
+            note_mended(guess)
         return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
@@ -47,7 +52,7 @@ class _Question:
         if not self.task.done() or time.monotonic() - self.asked_at <= _ASK_AGAIN_SECONDS:
             return False
         description = self.task.result().description
-        return not (description.profile or description.foreign)
+        return description.profile.is_guessed if description.profile else not description.foreign
 
 
 class Catalog:

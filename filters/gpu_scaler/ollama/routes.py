@@ -1,4 +1,7 @@
-"""The routes of Ollama that load a model, and what the filter does on each."""
+"""The routes of Ollama that load a model, and what the filter does on each.
+
+/v1/audio/transcriptions is not among them. It takes a form, and Open WebUI sends that with a client of its own.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +18,10 @@ class Route:
     embeds: bool = False
     # Whether a streamed reply that broke off can be continued.
     can_continue: bool = False
+    # False if Ollama answers it with one object, whatever is asked.
+    streams: bool = True
+    # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
+    is_in_open_webui: bool = True
 
     def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
         runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
@@ -23,7 +30,7 @@ class Route:
 
 CHAT = Route("/api/chat", "messages", can_continue=True)
 GENERATE = Route("/api/generate", "prompt")
-EMBED = Route("/api/embed", "input", embeds=True)
+EMBED = Route("/api/embed", "input", embeds=True, streams=False)
 OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
 OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
 OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
@@ -32,12 +39,14 @@ ROUTES = (
     CHAT,
     GENERATE,
     EMBED,
-    Route("/api/embeddings", "prompt", embeds=True),
-    Route("/v1/embeddings", "input", takes_options=False, embeds=True),
+    Route("/api/embeddings", "prompt", embeds=True, streams=False),
+    Route("/v1/embeddings", "input", takes_options=False, embeds=True, streams=False),
     OPENAI_CHAT,
     OPENAI_COMPLETIONS,
     OPENAI_RESPONSES,
     ANTHROPIC_MESSAGES,
+    Route("/v1/responses/compact", "input", takes_options=False, streams=False, is_in_open_webui=False),
+    Route("/v1/systemone", "questions", takes_options=False, streams=False, is_in_open_webui=False),
 )
 
 

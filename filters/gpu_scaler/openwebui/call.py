@@ -57,9 +57,7 @@ class Call:
     def streams(self) -> bool:
         """Open WebUI relays /api/generate as a stream even when Ollama was asked for one object."""
         return (
-            not self.route.embeds
-            and bool(self.arguments.get("stream", True))
-            and self.payload.get("stream") is not False
+            self.route.streams and bool(self.arguments.get("stream", True)) and self.payload.get("stream") is not False
         )
 
     async def _send(self, attempt: Attempt, stream: bool) -> Any:

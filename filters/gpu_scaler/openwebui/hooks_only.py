@@ -27,7 +27,7 @@ from gpu_scaler.openwebui.saved_message import SavedMessage
 from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
-from gpu_scaler.service.reply import Reply
+from gpu_scaler.service.reply import Reply, without_prefill
 from gpu_scaler.service.retry import streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
@@ -49,6 +49,12 @@ class _Pending:
     rounds: int = 0
     # A round after the first is under way. The message has token counts by then, however this one ends.
     mid_round: bool = False
+    # What Ollama is about to say again, after a user's Continue.
+    echo: str = ""
+
+    @property
+    def needs_the_stream(self) -> bool:
+        return self.mid_round or bool(self.echo)
 
 
 def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +91,7 @@ class Hooks:
             now = time.monotonic()
             recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
             self.pending = dict(recent[1 - _MAX_PENDING :])
-            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now)
+            self.pending[turn.message_id] = _Pending(job, turn, model, body, saved, now, echo=job.echo_of(payload))
 
     async def sending(self, body: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
         if pending := self.pending.get((__metadata__ or {}).get("message_id") or ""):
@@ -93,8 +99,13 @@ class Hooks:
         return body
 
     async def streaming(self, event: dict[str, Any], __metadata__: dict[str, Any] | None = None) -> dict[str, Any]:
-        if (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")) and event.get("usage"):
+        if not (pending := self.pending.get((__metadata__ or {}).get("message_id") or "")):
+            return event
+        if event.get("usage"):
             pending.mid_round = False
+        match event:
+            case {"choices": [{"delta": {"content": str(text)} as delta}]} if text and pending.echo:
+                delta["content"], pending.echo = without_prefill(text, pending.echo), ""
         return event
 
     async def after(self, body: dict[str, Any]) -> None:
@@ -188,7 +199,6 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
             lambda attempt: job.server.client.lines(attempt.route.path, attempt.payload),
             reply,
             None if asks_again else _BROKE_OFF,
-            asks_again,
         )
         async for _ in lines:
             pass

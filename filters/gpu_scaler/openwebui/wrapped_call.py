@@ -20,7 +20,7 @@ from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
-from gpu_scaler.service.reply import Reply, encode_line
+from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
@@ -119,7 +119,9 @@ async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any
             job, call.route, call.whole if call.route.takes_options else after_a_preload, failure
         )
         with failing_open("cannot record a reply"):
-            job.end(ReplyLine.model_validate(answer))
+            job.end(said := ReplyLine.model_validate(answer))
+            if call.route == CHAT and (echo := job.echo_of(call.payload)):
+                answer["message"]["content"] = without_prefill(said.text, echo)
         return answer
     finally:
         job.end()

@@ -46,7 +46,10 @@ def as_a_lost_connection(failure: Failure) -> Failure:
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
-    """Ollama's own words, and after them what to do about a lack of system memory."""
+    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
+    if failure.model_looped:
+        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
+        return replace(failure, text=f"{failure.text}. {advice}")
     if failure.kind is not FailureKind.SYSTEM_MEMORY:
         return failure
     advice = EXPLANATIONS[failure.kind][1]

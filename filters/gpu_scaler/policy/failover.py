@@ -10,7 +10,7 @@ def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool
     """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
     if failure.status in _SERVERS_OWN_STATUSES:
         return True
-    if failure.prompt_too_long:
+    if failure.prompt_too_long or failure.model_looped:
         return False
     if failure.in_transit:
         return is_last_resort

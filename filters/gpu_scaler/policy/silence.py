@@ -1,7 +1,7 @@
 """What to make of a reply that Ollama ends in good order, but with neither a last line nor an error.
 
-It does that when a token comes 30 times in a row, which cannot be seen inside a tool call, and when llama-server
-reports an error. The runner lives on in both cases, so at first only a fuller card moves layers.
+It does that when llama-server reports an error, and before 0.40 when a token comes 30 times in a row, which cannot be
+seen inside a tool call. The runner lives on in both cases, so at first only a fuller card moves layers.
 """
 
 from enum import Enum, auto

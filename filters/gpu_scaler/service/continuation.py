@@ -15,6 +15,7 @@ from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 
+_KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 
@@ -24,15 +25,13 @@ class Attempt:
     route: Route
     payload: Mapping[str, Any]
     surely_continues: bool = False
-    # The trailing assistant message that the model is to go on from.
-    prefill: str = ""
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
     *earlier, last = payload["messages"]
     # The user may have pressed Continue, in which case the reply had a beginning already.
     if last.get("role") == "assistant" and not last.get("tool_calls"):
-        # And llama-server may have said that beginning again.
+        # Under /v1, and in a message that was saved, the text so far may begin with that too.
         beginning = last.get("content") or ""
         said_again = len(beginning) >= _LEAST_REPEAT_CHARACTERS and reply.whole_words.startswith(beginning)
         messages = [*earlier, last | {"content": reply.whole_words if said_again else beginning + reply.whole_words}]
@@ -64,12 +63,12 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not found:
         raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
     if not closing.strip():
-        return Attempt(CHAT, payload, surely_continues=True, prefill=last["content"])
+        return Attempt(CHAT, payload, surely_continues=True)
     return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
 
 
 def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
-    raw = {key: chat[key] for key in ("model", "options", "keep_alive", "stream", "truncate", "shift") if key in chat}
+    raw = {key: chat[key] for key in _KEPT_WHEN_RAW if key in chat}
     raw |= {"prompt": prompt, "raw": True, "think": False}
     if image_count:
         raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]

@@ -126,6 +126,15 @@ class Job:
     def has_tools(self) -> bool:
         return bool(RequestBody.model_validate(self.payload).tools)
 
+    def echo_of(self, payload: Mapping[str, Any]) -> str:
+        """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
+        if not (self.acts and self.model.engine.repeats_prefill and self.model.description.uses_own_template):
+            return ""
+        match payload.get("messages"):
+            case [*_, {"role": "assistant", "content": str(beginning)}]:
+                return beginning
+        return ""
+
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the same object as `payload` if the placement changes nothing."""
         return self._executor.outgoing(self.payload)
@@ -246,7 +255,7 @@ class Job:
             raise
         finally:
             self._has_been_retried |= is_retried
-            if failure.status >= 500:
+            if failure.status >= 500 and not failure.model_looped:
                 journal.note(
                     model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
                 )

@@ -8,14 +8,13 @@ import json
 import re
 from typing import Any
 
+from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
 from gpu_scaler.domain.options import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
 # A long run with no space in it, such as an address, is shown after this many tokens.
 _MAX_HELD_TOKENS = 6
-# Ollama ends a reply with neither an error nor a last line once a token has come this often in a row.
-_REPEAT_LIMIT = 30
 # A retry that opens with this much of the reply's own opening has started again.
 _RESTART_CHARACTERS = 24
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese and emoji, where no space tells that a word is whole.
@@ -30,15 +29,15 @@ def encode_line(data: dict[str, Any]) -> bytes:
 
 def _parsed_line(line: bytes) -> ReplyLine:
     try:
-        parsed = ReplyLine.model_validate(json.loads(line))
-    except ValueError:
+        said = parsed(line, ReplyLine)
+    except AnswerError:
         raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
-    if parsed.error is not None:
-        raise UpstreamError(failure_from(parsed.error, whole_number(parsed.status) or 500))
-    return parsed
+    if said.error is not None:
+        raise UpstreamError(failure_from(said.error, whole_number(said.status) or 500))
+    return said
 
 
-def _without_prefill(first_text: str, prefill: str) -> str:
+def without_prefill(first_text: str, prefill: str) -> str:
     """A template may trim the spaces at either end of the prefill. Those at its end were shown already."""
     if not first_text.lstrip().startswith(words := prefill.strip()):
         return first_text
@@ -80,7 +79,8 @@ class Reply:
         self._earlier_calls: list[str] = []
         self._echoes: tuple[_Echo, _Echo] | None = None
         self._rethinks = self._unparsed_tools = False
-        self._repeated, self._repeats = "", 0
+        # How often the latest token has followed itself.
+        self._repeated, self.repeats = "", 0
         self._prefill = ""
         self.earlier_tokens = 0
         self.last_line: ReplyLine | None = None
@@ -120,32 +120,32 @@ class Reply:
     def tokens(self) -> int:
         return len(self._content) + len(self._thinking)
 
-    @property
-    def is_over(self) -> bool:
+    def is_over(self, repeat_limit: int) -> bool:
         """It had its last line, or Ollama was seen to have cause to stop it."""
-        return self.last_line is not None or self._repeats >= _REPEAT_LIMIT
+        return self.last_line is not None or self.repeats >= repeat_limit
 
     def feed(self, line: bytes) -> list[bytes]:
         """Takes one of Ollama's lines, and gives those that may be shown now."""
         if not line.strip():
             return []
-        parsed = _parsed_line(line)
-        content, thinking = parsed.text, parsed.thought
+        said = _parsed_line(line)
+        content, thinking = said.text, said.thought
         token = (content or thinking).strip()
-        self._repeated, self._repeats = token, self._repeats + 1 if token == self._repeated else 0
+        self._repeated, self.repeats = token, self.repeats + 1 if token == self._repeated else 0
         if self._prefill and content:
-            content, self._prefill = _without_prefill(content, self._prefill), ""
+            content, self._prefill = without_prefill(content, self._prefill), ""
         if self._echoes:
-            content, thinking = self._without_repeats(content, thinking, bool(parsed.done), *self._echoes)
+            content, thinking = self._without_repeats(content, thinking, bool(said.done), *self._echoes)
+        if self._echoes or content != said.text:
             line = self._rewritten(line, content, thinking)
         if thinking:
             self._thinking.append(thinking)
-        if parsed.done:
-            self.last_line = parsed
+        if said.done:
+            self.last_line = said
             self._held.append((line, content))
             return self._show()
-        if parsed.calls:
-            return self._hold_call(line, content, [call.name for call in parsed.calls])
+        if said.calls:
+            return self._hold_call(line, content, [call.name for call in said.calls])
         return self._hold(line, content, is_thought=bool(thinking))
 
     def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:
@@ -225,13 +225,13 @@ class Reply:
         return encode_line(data)
 
     def restart(self, surely_continues: bool = False, unparsed_tools: bool = False, prefill: str = "") -> None:
-        """Another attempt begins. What was held back is said again by it.
+        """An attempt begins. What was held back is said again by it.
 
         Ollama does not parse a raw reply, so with `unparsed_tools` a tool call would arrive as text.
         The attempt's first text may be the whole `prefill` again, joined to the next token.
         """
         self._unparsed_tools, self._prefill = unparsed_tools, prefill
-        self._held, self._held_calls, self._earlier_calls, self._repeats = [], [], list(self._issued_calls), 0
+        self._held, self._held_calls, self._earlier_calls, self.repeats = [], [], list(self._issued_calls), 0
         if self.begun:
             self.earlier_tokens, self._rethinks = self.tokens, not self._content
             may_be_said_again = self._half_word or ("" if surely_continues else self.content)

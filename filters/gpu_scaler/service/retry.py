@@ -52,15 +52,15 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
 
 
 async def streamed_reply(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None, asks_again: bool = False
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None = None
 ) -> AsyncGenerator[bytes, None]:
     """Ollama's lines, as if nothing had gone wrong. Raises UpstreamError when nothing works. It ends the job.
 
-    `failure` is one that has already happened. With `asks_again`, the reply has stopped without one.
+    `failure` is one that has already happened. A `reply` that has begun is continued.
     """
     final_error = None
     try:
-        async with aclosing(_all_attempts(job, route, send, reply, failure, asks_again)) as lines:
+        async with aclosing(_all_attempts(job, route, send, reply, failure)) as lines:
             async for line in lines:
                 yield line
     except UpstreamError as error:
@@ -74,19 +74,19 @@ async def streamed_reply(
 
 
 async def _all_attempts(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None, asks_again: bool
+    job: Job, route: Route, send: SendStreamed, reply: Reply, failure: Failure | None
 ) -> AsyncGenerator[bytes, None]:
     while True:
         if failure:
             await job.retry(failure)
         try:
-            async with aclosing(_one_attempt(job, route, send, reply, resumes=bool(failure) or asks_again)) as lines:
+            async with aclosing(_one_attempt(job, route, send, reply)) as lines:
                 async for line in lines:
                     yield line
-            silence = Silence.ACCEPT if reply.is_over else await job.after_silence()
+            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.after_silence()
             if silence is Silence.ACCEPT:
                 return
-            failure, asks_again = DROPPED if silence is Silence.CRASH else None, True
+            failure = DROPPED if silence is Silence.CRASH else None
         except UpstreamError as error:
             if reply.last_line:
                 return
@@ -111,12 +111,8 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
             yield line
 
 
-async def _one_attempt(
-    job: Job, route: Route, send: SendStreamed, reply: Reply, resumes: bool
-) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = Attempt(route, job.placed_payload()), False
-    if resumes:
-        attempt = await _resumed(job, attempt, reply)
+async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> AsyncGenerator[bytes, None]:
+    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placed_payload()), reply), False
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
@@ -130,13 +126,11 @@ async def _one_attempt(
                 yield piece
 
 
-async def _resumed(job: Job, first: Attempt, reply: Reply) -> Attempt:
-    description = job.model.description
-    attempt = await next_attempt(job.server.client, first, reply, description.may_close_turn)
-    says_it_again = job.model.engine.repeats_prefill and description.uses_own_template
+async def _begin_attempt(job: Job, first: Attempt, reply: Reply) -> Attempt:
+    attempt = await next_attempt(job.server.client, first, reply, job.model.description.may_close_turn)
     reply.restart(
         attempt.surely_continues,
         unparsed_tools=attempt.route != first.route and job.has_tools,
-        prefill=attempt.prefill if says_it_again else "",
+        prefill=job.echo_of(attempt.payload),
     )
     return attempt

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from gpu_scaler.domain.model import Resident
@@ -18,6 +19,8 @@ from gpu_scaler.store import Store
 from gpu_scaler.transitions.adoption import running_placement
 from gpu_scaler.transitions.journal import summed_rates
 from gpu_scaler.transitions.model_view import ModelView
+from vram_estimator.settings import NEWEST_OLLAMA, parse_version
+from vram_estimator.units import InputError
 
 
 async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
@@ -35,12 +38,16 @@ async def survey(server: Server, valves: AdminValves, state: ServerState) -> Ser
 async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
     view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
     placement = await asyncio.to_thread(running_placement, view, row)
+    sizing = view.sizing(placement.options)
+    lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
     return LoadedModel(
         name=row.name,
         layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
         total_layers=placement.total_layers if placement.is_sized else None,
         context=placement.context,
-        vram_bytes=row.vram_bytes,
+        vram_bytes=sizing.pricing.estimate(placement.layers).gpu_bytes
+        if sizing and lists_only_its_draft
+        else row.vram_bytes,
         pinned=not (view.resident or row).names.isdisjoint(valves.pins),
         experts_in_ram=placement.layers_without_experts > 0,
     )
@@ -68,15 +75,27 @@ def _weakness_of(server: ServerReport) -> Problem | None:
     return None if server.cards else Problem(f"There is no GPU reading for {server.url}", NO_READING_REMEDY)
 
 
+def newer_than_measured(server: ServerReport) -> Problem | None:
+    with suppress(InputError):
+        if parse_version(server.version) > parse_version(NEWEST_OLLAMA):
+            return Problem(
+                f"Ollama {server.version} at {server.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
+                "so estimates may be off",
+                "Replies are still retried. Update GPU Scaler if there is a later version.",
+            )
+    return None
+
+
 async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
     since = time.time() - seconds
     reports = await asyncio.gather(*(_with_history(server, valves, store, since) for server in servers))
+    weaknesses = (*map(_weakness_of, reports), *map(newer_than_measured, reports))
     return Report(
         at=time.time(),
         since=since,
         servers=reports,
         store=store.backend.name,
         valve_mistakes=await valve_problems(valves, servers),
-        weaknesses=[*what_is_switched_off(valves), *filter(None, map(_weakness_of, reports))],
+        weaknesses=[*what_is_switched_off(valves), *filter(None, weaknesses)],
         faults=list(recent_faults.values()),
     )

@@ -8,15 +8,13 @@ from itertools import product
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.state import Calibration
 from vram_estimator.launch import batches_for_context
-from vram_estimator.listing import NO_CLUES, Clues, Load
+from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
 _SLOTS = (1, 2, 3, 4, 6, 8)
-# What a driver's context and its pool can account for, per card.
-_USUAL_OVERHEAD_BYTES = 512 * MIB
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
 _ROUNDING_BYTES = MIB // 2
@@ -35,7 +33,7 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
     misfit = load.misfit_bytes
     if taken := clues.cards_bytes:
         rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * _USUAL_OVERHEAD_BYTES)
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * USUAL_OVERHEAD_BYTES)
     return _Explanation(pricing, load, misfit)
 
 
@@ -102,7 +100,7 @@ def calibrate(
     if taken and load.layers:
         rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
         # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= _USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+        if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
             overhead = rest
     hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
     return Calibration(**hidden, overhead_bytes=overhead), load

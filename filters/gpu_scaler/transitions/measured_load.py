@@ -36,6 +36,7 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _keep_calibration(view, measurement.calibration)
     if resident.context and "num_ctx" not in placement.options:
         view.state.default_context = resident.context
+    view.state.draft_bytes = view.draft_bytes(placement.options) or view.state.draft_bytes
     placement.layers = measurement.load.layers
     view.state.most_layers = max(view.state.most_layers, placement.layers)
     placement.layers_without_experts = measurement.load.layers_without_experts

@@ -29,7 +29,10 @@ def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
     reopen_hidden_cards(view, placement)
     batch_was_set = "num_batch" in placement.load_options
     taken = taken_bytes(view, placement)
-    calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, placement.layers, batch_was_set)
+    # A first load is planned before its draft model's size is known.
+    is_better_known = sizing.pricing.settings.draft_bytes and placement.num_gpu is None and placement.room_bytes
+    expected = sizing.scheduler.own_fit(placement.room_bytes) if is_better_known else placement.layers
+    calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, expected, batch_was_set)
     return Measurement(load, calibration)
 
 

@@ -89,8 +89,19 @@ class ModelView:
             predicted_tokens=options.get("draft_num_predict", 0),
             under_ollama=True,
             main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+            draft_bytes=self.draft_bytes(options),
         )
         return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def draft_bytes(self, options: RunnerOptions) -> int:
+        """Of a draft model in a file of its own. /api/ps lists that in place of the model, and nothing else tells."""
+        profile = self.description.profile
+        if not (profile and profile.has_unseen_draft) or options.get("draft_num_predict") == 0:
+            return 0
+        last = self.state.placement
+        is_loaded_without_it = last is not None and last.options.get("draft_num_predict") == 0
+        listed_bytes = self.resident.vram_bytes if self.resident and not is_loaded_without_it else 0
+        return listed_bytes or self.state.draft_bytes
 
     def _reserve_bytes(self) -> int | None:
         typed = self.valves.typed
