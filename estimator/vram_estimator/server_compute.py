@@ -53,6 +53,30 @@ class ServerComputeBuffer:
         borrowed = borrowed_caches(self._profile, self._run, held, in_ram)
         return Onward(tuple(one_of_each.values()), tuple(size for halves in borrowed for size in halves))
 
+    def _arrivals(self, held: range, in_ram: int) -> dict[int, Onward]:
+        """By the block at whose end they arrive, or -1 for the start. A split runs on until the next weight in RAM."""
+        blocks, everything = self._profile.blocks, self._onward(held, in_ram)
+        with_experts_in_ram = [
+            index for index in held if index < self._cpu_expert_blocks and blocks[index].experts_used
+        ]
+        if not with_experts_in_ram:
+            return {in_ram - 1: everything}
+
+        def split_before(reader: int) -> int:
+            return max((index for index in with_experts_in_ram if index < reader), default=in_ram - 1)
+
+        first_readers = {each.sliding: index for index in reversed(held) if (each := blocks[index].attention)}
+        arrives = {each: split_before(first_readers[each.sliding]) for each in everything.attentions}
+        last = split_before(held[-1])
+        return {
+            index: Onward(
+                tuple(each for each in arrives if arrives[each] == index),
+                everything.borrowed_bytes if index == in_ram - 1 else (),
+                has_output_rows=index == last,
+            )
+            for index in (in_ram - 1, *arrives.values(), last)
+        }
+
     def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
         profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks
         # Blocks that differ only in how their matrices are quantised are alike while those stay put.
@@ -76,12 +100,12 @@ class ServerComputeBuffer:
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
-        onward, graph = self._onward(held, in_ram), ServerGraph(self._profile, self._run)
-        at_start = None if in_ram else onward
+        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run)
+        at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
         buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]
         for index in (*range(in_ram), *held):
-            state, used = self._block(state, index, index < in_ram, onward if index == in_ram - 1 else None)
+            state, used = self._block(state, index, index < in_ram, arrivals.get(index))
             buffers.append(used)
         return Buffer(*map(max, zip(*buffers, strict=True)))
 

@@ -29,11 +29,13 @@ class GraphStep(NamedTuple):
 
 
 class Onward(NamedTuple):
-    """What the blocks on the card need from RAM. It all arrives with the last split before them."""
+    """What later blocks on the card need from RAM, and that arrives with this step's last split."""
 
     attentions: tuple[Attention, ...]
     # A copy of the keys and one of the values for each of those blocks that reads a cache in RAM.
     borrowed_bytes: tuple[int, ...] = ()
+    # Which tokens get logits.
+    has_output_rows: bool = True
 
 
 class ServerGraph:
@@ -90,7 +92,8 @@ class ServerGraph:
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
             inputs += self._mask(attention)
         borrowed = zip(_BORROWED, onward.borrowed_bytes, strict=False)
-        return [*inputs, *borrowed, (_OUTPUT_ROWS, 4 * self._run.outputs)]
+        output_rows = [(_OUTPUT_ROWS, 4 * self._run.outputs)] if onward.has_output_rows else []
+        return [*inputs, *borrowed, *output_rows]
 
     def pipeline_bytes(self, onward: Onward) -> int:
         """What the further copies of a card's inputs add. None of them is ever given back."""

@@ -87,3 +87,15 @@ def test_the_split_and_the_schedulers_beliefs_on_ollama(shape, tmp_path):
         )
         size, vram = scheduler.reported(server.layers)
         assert size - vram == pytest.approx(row["size"] - row["size_vram"], rel=0.1)
+
+
+@pytest.mark.skipif(not install.USES_LLAMA_SERVER, reason="this needs GPU_SCALER_OLLAMA=built")
+@pytest.mark.parametrize(
+    ("name", "batch"), [("qwen3.5-35b-a3b", 512), ("qwen3.5-35b-a3b", 2048), ("gemma4-26b-a4b", 1024)]
+)
+def test_with_experts_in_ram_a_later_blocks_mask_arrives_above_them(name, batch, tmp_path):
+    model = hollow.write_gguf(SHAPES[name], tmp_path / "model.gguf")
+    flags = "-m", model, "-c", 32768, "-np", 1, "-ngl", 99, "-b", batch, "-ub", batch, "-fit", "off", "--n-cpu-moe", 28
+    found = estimate(profile_from_file(model), Settings(context=32768, batch=batch, cpu_expert_blocks=28), 99)
+    with oracles.LlamaServer(tmp_path, *flags, "--no-warmup", built=True) as server:
+        assert found.gpu_bytes == pytest.approx(server.card.held, abs=32 * MIB)
