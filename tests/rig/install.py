@@ -105,7 +105,7 @@ def compile_card(target, libraries, cpu_library, *flags):
     compile_library(target, "backend.c", f'-DCPU_LIBRARY="{cpu_library}"', *link, *flags)
 
 
-def _go():
+def go():
     """This machine's, unless that is missing or too old."""
     if own := shutil.which("go"):
         printed = subprocess.check_output([own, "version"], text=True)
@@ -118,7 +118,7 @@ def _built_program():
     def build(folder):
         version = f"-X {OLLAMA_MODULE}/version.Version={BUILT_OLLAMA}"
         env = os.environ | {"GOBIN": str(folder), "CGO_ENABLED": "1", "CC": "cc", "CXX": "c++"}
-        command = [_go(), "install", "-ldflags", version, f"{OLLAMA_MODULE}@v{BUILT_OLLAMA}"]
+        command = [go(), "install", "-ldflags", version, f"{OLLAMA_MODULE}@v{BUILT_OLLAMA}"]
         subprocess.run(command, env=env, cwd=folder, check=True)
 
     return once(f"ollama-program-{BUILT_OLLAMA}", build) / "ollama"
