@@ -54,7 +54,7 @@ def run(folder, arguments):
         print("This part is for Ollama 0.30 and later. Set GPU_SCALER_OLLAMA=built.")
         return
     with Ollama(folder / "real").with_smol() as real, oracles.hollow_ollama(folder, total=8 * GIB) as empty:
-        answers = {"version": real.version, "prefill": PREFILL} | from_a_real_model(real) | from_hollow_models(empty)
-    print(text := json.dumps(answers, indent=1))
+        answers = {real.version: {"prefill": PREFILL} | from_a_real_model(real) | from_hollow_models(empty)}
+    print(json.dumps(answers, indent=1))
     if arguments.record:
-        RECORD.write_text(text + "\n")
+        RECORD.write_text(json.dumps(json.loads(RECORD.read_text()) | answers, indent=1) + "\n")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -59,7 +60,9 @@ class Ollama(Server):
                 entry.unlink()
 
     def with_smol(self):
-        shutil.copytree(smol_store(), self.models, dirs_exist_ok=True, copy_function=lambda a, b: Path(b).symlink_to(a))
+        # Ollama 0.40 does not list a model whose manifest is a link.
+        shutil.copytree(smol_store() / "manifests", self.models / "manifests", dirs_exist_ok=True)
+        shutil.copytree(smol_store() / "blobs", self.models / "blobs", dirs_exist_ok=True, copy_function=os.symlink)
         if self.runs_llama_server:
             (usual,) = self.models.glob("manifests/*/*/smol/latest")
             manifest = json.loads(usual.read_text())

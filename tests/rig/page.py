@@ -118,7 +118,9 @@ class Chat:
         messages = [*self.history, {"role": "assistant", "content": self.last.text}]
         body = {"model": self.models[0], "messages": messages, "stream": True, "params": self.params}
         body |= {"session_id": self.page.socket.get_sid(), "chat_id": self.id, "id": self.last.id}
+        self.last.events.clear()
         self.page.call("/api/chat/completions", body | {"assistant_message_id": self.last.id})
+        return self.last
 
     def _save_as_older_pages_do(self, asked, reply):
         self.id = self.id or self.page.call("/api/v1/chats/new", {"chat": {"history": {"messages": {}}}})["id"]

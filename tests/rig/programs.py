@@ -60,6 +60,7 @@ class _Generator(ThreadedServer):
         self.memory, self.size, self.job_seconds = Holder(card), size, 0.5
         self.jobs = self.drawn = self.freed = self.running = 0
         self.is_broken, self._one_at_a_time = False, asyncio.Lock()
+        self.out_of_memory = "torch.OutOfMemoryError", "Allocation on device"
 
     def __exit__(self, *_):
         super().__exit__()
@@ -79,18 +80,18 @@ class _Generator(ThreadedServer):
         return self.memory.card.get("total") - self.memory.card.used
 
     async def _draw(self):
-        """The error's type, if it fails."""
+        """The error's type and its words, if it fails."""
         self.jobs, self.running = self.jobs + 1, self.running + 1
         try:
             async with self._one_at_a_time:
                 if self.is_broken:
-                    return "RuntimeError"
+                    return "RuntimeError", "mat1 and mat2 shapes cannot be multiplied"
                 if not self.memory.hold(self.size + self.size // 14):
-                    return "torch.OutOfMemoryError"
+                    return self.out_of_memory
                 await asyncio.sleep(self.job_seconds)
                 self.memory.hold(self.size)
                 self.drawn += 1
-                return ""
+                return None
         finally:
             self.running -= 1
 
@@ -98,6 +99,9 @@ class _Generator(ThreadedServer):
 class ComfyUI(_Generator):
     WORKFLOW = json.dumps({"1": {"class_type": "SaveImage", "inputs": {}}})
     device = "cuda"
+    # Its default with NVIDIA: the weights lie outside PyTorch, which counts only a small pool.
+    has_dynamic_vram = True
+    refuses_workflows = False
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -108,7 +112,7 @@ class ComfyUI(_Generator):
             "/free": self._flag_to_free,
             "/ws": self._socket,
             "/prompt": self._prompt,
-            "/history": lambda: dict(list(self._history.items())[-1:]),
+            "/history": self._latest_jobs,
             "/history/{id}": lambda: self._history,
             "/view": lambda: web.Response(body=PICTURE, content_type="image/png"),
             "/api/upload/image": lambda: {"name": "given.png"},
@@ -122,7 +126,13 @@ class ComfyUI(_Generator):
 
     def _stats(self):
         sizes = {"vram_total": self.memory.card.get("total"), "vram_free": self._free}
-        return {"devices": [sizes | {"type": self.device, "torch_vram_total": self.memory.held, "torch_vram_free": 0}]}
+        counted = (
+            min(self.memory.held, (64 if self.running else 32) * MIB) if self.has_dynamic_vram else self.memory.held
+        )
+        return {"devices": [sizes | {"type": self.device, "torch_vram_total": counted, "torch_vram_free": 0}]}
+
+    async def _latest_jobs(self, request):
+        return dict(list(self._history.items())[-int(request.query.get("max_items", 0)) :])
 
     def _later(self, work):
         self._tasks.add(task := asyncio.create_task(work))
@@ -146,11 +156,18 @@ class ComfyUI(_Generator):
 
     async def _prompt(self, request):
         client, job = (await request.json())["client_id"], uuid.uuid4().hex
+        if self.refuses_workflows:
+            self.jobs += 1
+            error = {"type": "prompt_outputs_failed_validation", "message": "Prompt outputs failed validation"}
+            return web.json_response({"error": error, "node_errors": {}}, status=400)
 
         async def execute():
             error = await self._draw()
             outputs = {} if error else {"1": {"images": [{"filename": "a.png", "subfolder": "", "type": "output"}]}}
-            messages = [["execution_error", {"exception_type": error}]] if error else []
+            messages = [["execution_start", {"prompt_id": job}]]
+            if error:
+                details = {"exception_type": error[0], "exception_message": error[1]}
+                messages.append(["execution_error", details | {"current_inputs": {"text": ["out of memory"]}}])
             self._history[job] = {"outputs": outputs, "status": {"completed": not error, "messages": messages}}
             await self._sockets.pop(client).send_json({"type": "executing", "data": {"node": None, "prompt_id": job}})
 
@@ -191,6 +208,6 @@ class Automatic1111(_Generator):
         return web.json_response({}, status=500 if self._is_unloaded else 200)
 
     async def _txt2img(self, _):
-        if error := "RuntimeError" if self._is_unloaded else await self._draw():
-            return web.json_response({"error": error}, status=500)
+        if error := ("RuntimeError", "no checkpoint") if self._is_unloaded else await self._draw():
+            return web.json_response({"error": error[0], "errors": error[1]}, status=500)
         return {"images": [base64.b64encode(PICTURE).decode()], "info": "{}"}

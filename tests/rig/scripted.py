@@ -2,7 +2,7 @@
 
 Asked "count FIRST LAST", it says those integers, a digit or two to a token, and goes on from a trailing
 assistant message. With a card it holds memory there, and crashes as a real runner does. As version 0.30 or later
-it plays what Ollama 0.32.15 was recorded to answer.
+it plays what the newest Ollama was recorded to answer.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from rig import hollow
+from rig.install import BUILT_OLLAMA
 from rig.process import free_port
 from rig.scripted_loads import ANSWERS, Loaded, computed_load, evicts_others, recorded_fit
 from rig.shapes import SHAPES
@@ -26,8 +27,17 @@ from vram_estimator.settings import parse_version
 
 MODEL = "counter:latest"
 OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: out of memory"
-LATER = ANSWERS["version"]
+# The second says a trailing assistant message again, if the model has its own template.
+LATER, ECHOING = BUILT_OLLAMA, "0.32.15"
 _FOR_EVER_SECONDS = (1 << 63) // 10**9
+NONSENSE = {
+    "null": "null",
+    "another program": '{"status": "ok"}',
+    "a list": "[1]",
+    "a page": "<html>",
+    "deep": "[" * 100_000 + "]" * 100_000,
+    "endless": None,
+}
 NO_RAM = "model requires more system memory (9.5 GiB) than is available (1.0 GiB)"
 
 
@@ -44,6 +54,13 @@ class Fault:
     silent: bool = False
     # It is a proxy that drops the connection.
     spares_runner: bool = False
+    # Of an error that comes before the first token. A proxy's is a page of HTML.
+    status: int = 500
+
+    def as_response(self):
+        if self.text.startswith("<html>"):
+            return web.Response(text=self.text, content_type="text/html", status=self.status)
+        return web.json_response({"error": self.text}, status=self.status)
 
 
 @dataclass
@@ -145,7 +162,7 @@ class ScriptedOllama(ThreadedServer):
         self._update_ledger()
 
     def use_own_template(self):
-        """The model has no Go template, so that from 0.30 on a trailing assistant message comes back first."""
+        """The model has no Go template."""
         self.show |= {"template": ANSWERS["show"]["template"]}
 
     def _fit(self, name, options):
@@ -190,6 +207,12 @@ class ScriptedOllama(ThreadedServer):
             return {"models": [rows[name] | runner.listed() for name, runner in self.runners.items()]}
         return {"version": self.version} if what == "version" else {"models": list(rows.values())}
 
+    def _shown(self, name, is_verbose):
+        shown = self.show if name == MODEL else hollow.show(SHAPES[self._shapes[name]])
+        if is_verbose or parse_version(self.version) < (0, 40):
+            return shown
+        return {key: value for key, value in shown.items() if key != "tensors"}
+
     async def _handle(self, request):
         self.keys.add(request.headers.get("Authorization"))
         self.headers_seen.update(request.headers.values())
@@ -200,7 +223,7 @@ class ScriptedOllama(ThreadedServer):
             return web.json_response({"error": f"model '{name}' not found"}, status=404)
         if what == "show":
             await asyncio.sleep(self.show_seconds)
-            return web.json_response(self.show if name == MODEL else hollow.show(SHAPES[self._shapes[name]]))
+            return web.json_response(self._shown(name, body.get("verbose")))
         if body.get("keep_alive") == 0:
             self._unload(name)
         elif body.get("_debug_render_only"):
@@ -237,7 +260,7 @@ class ScriptedOllama(ThreadedServer):
             assert text.startswith(said), "asked to continue something that was never said"
             text = text[len(said) :] if self.restarts_with is None else text[:30] + self.restarts_with
         messages = [{"content": token} for token in re.findall(r" ?[^ ]{1,2}", text)]
-        if self._later and "template" in self.show and history[-1]["role"] == "assistant" and messages:
+        if self.version == ECHOING and "template" in self.show and history[-1]["role"] == "assistant" and messages:
             messages[0]["content"] = said + messages[0]["content"]
         if self.tool_call and not any(message["role"] == "tool" for message in history):
             messages.append({"content": "", "tool_calls": [{"function": self.tool_call}]})
@@ -277,7 +300,7 @@ class ScriptedOllama(ThreadedServer):
                     request.transport.close()
                 elif response.prepared:
                     await send({"error": fault.text})
-                return response if response.prepared else web.json_response({"error": fault.text}, status=500)
+                return response if response.prepared else fault.as_response()
             if message and streams:
                 await send({"message": {"role": "assistant"} | message, "done": False})
         text = "" if streams else "".join(message["content"] for message in messages)
@@ -290,6 +313,23 @@ class ScriptedOllama(ThreadedServer):
             return web.json_response({"model": name} | last)
         await send(last)
         return response
+
+
+class Babbler(ThreadedServer):
+    """Gives every request the same `body`, or with None one that never ends. It counts what it got rid of."""
+
+    def __init__(self, body, status=200, headers=None):
+        super().__init__(web.Application())
+        self.app.router.add_route("*", "/{path:.*}", self._answer)
+        self._body, self._status, self._headers, self.sent_bytes = body, status, headers, 0
+
+    async def _answer(self, request):
+        if self._body is not None:
+            return web.Response(text=self._body, status=self._status, content_type="application/json")
+        await (response := web.StreamResponse(status=self._status, headers=self._headers)).prepare(request)
+        while True:
+            await response.write(piece := b"0" * (1 << 20))
+            self.sent_bytes += len(piece)
 
 
 class Exporter(ThreadedServer):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from bench.accuracy import profile_of
+from rig.install import BUILT_OLLAMA
 from vram_estimator import Settings
 from vram_estimator.answers import as_launched
 from vram_estimator.listing import Listing
@@ -13,8 +14,8 @@ from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
 DATA = Path(__file__).parents[1] / "data"
-# Both are from Ollama 0.32.15.
-ANSWERS = json.loads((DATA / "answers.json").read_text())
+ANSWERS_BY_VERSION = json.loads((DATA / "answers.json").read_text())
+ANSWERS = ANSWERS_BY_VERSION[BUILT_OLLAMA]
 OWN_FITS = [json.loads(line) for line in (DATA / "own-fits.jsonl").read_text().splitlines()]
 
 

@@ -119,10 +119,15 @@ class OpenWebUI(Server):
     def state_file(self):
         return self.data / "gpu_scaler/state.sqlite3"
 
-    def stored(self, statement="SELECT key, text FROM documents"):
-        if not self.state_file.exists():
+    @property
+    def former_state_file(self):
+        """Where version 0.1.0 keeps it."""
+        return self.data / "cache/functions/gpu_scaler/state.sqlite3"
+
+    def stored(self, statement="SELECT key, text FROM documents", file=None):
+        if not (file := file or self.state_file).exists():
             return {}
-        with closing(sqlite3.connect(self.state_file, isolation_level=None)) as database:
+        with closing(sqlite3.connect(file, isolation_level=None)) as database:
             return dict(database.execute(statement))
 
     def state_of(self, server):
