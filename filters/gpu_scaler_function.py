@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+4448421
+version: 0.2.0+82c6b2c
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4209,11 +4209,13 @@ class GraphStep(NamedTuple):
 
 
 class Onward(NamedTuple):
-    """What the blocks on the card need from RAM. It all arrives with the last split before them."""
+    """What later blocks on the card need from RAM, and that arrives with this step's last split."""
 
     attentions: tuple[Attention, ...]
     # A copy of the keys and one of the values for each of those blocks that reads a cache in RAM.
     borrowed_bytes: tuple[int, ...] = ()
+    # Which tokens get logits.
+    has_output_rows: bool = True
 
 
 class ServerGraph:
@@ -4270,7 +4272,8 @@ class ServerGraph:
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
             inputs += self._mask(attention)
         borrowed = zip(_BORROWED, onward.borrowed_bytes, strict=False)
-        return [*inputs, *borrowed, (_OUTPUT_ROWS, 4 * self._run.outputs)]
+        output_rows = [(_OUTPUT_ROWS, 4 * self._run.outputs)] if onward.has_output_rows else []
+        return [*inputs, *borrowed, *output_rows]
 
     def pipeline_bytes(self, onward: Onward) -> int:
         """What the further copies of a card's inputs add. None of them is ever given back."""
@@ -4661,6 +4664,30 @@ class ServerComputeBuffer:
         borrowed = borrowed_caches(self._profile, self._run, held, in_ram)
         return Onward(tuple(one_of_each.values()), tuple(size for halves in borrowed for size in halves))
 
+    def _arrivals(self, held: range, in_ram: int) -> dict[int, Onward]:
+        """By the block at whose end they arrive, or -1 for the start. A split runs on until the next weight in RAM."""
+        blocks, everything = self._profile.blocks, self._onward(held, in_ram)
+        with_experts_in_ram = [
+            index for index in held if index < self._cpu_expert_blocks and blocks[index].experts_used
+        ]
+        if not with_experts_in_ram:
+            return {in_ram - 1: everything}
+
+        def split_before(reader: int) -> int:
+            return max((index for index in with_experts_in_ram if index < reader), default=in_ram - 1)
+
+        first_readers = {each.sliding: index for index in reversed(held) if (each := blocks[index].attention)}
+        arrives = {each: split_before(first_readers[each.sliding]) for each in everything.attentions}
+        last = split_before(held[-1])
+        return {
+            index: Onward(
+                tuple(each for each in arrives if arrives[each] == index),
+                everything.borrowed_bytes if index == in_ram - 1 else (),
+                has_output_rows=index == last,
+            )
+            for index in (in_ram - 1, *arrives.values(), last)
+        }
+
     def _block(self, state: int, index: int, in_ram: bool, onward: Onward | None) -> tuple[int, Buffer]:
         profile, experts_in_ram = self._profile, index < self._cpu_expert_blocks
         # Blocks that differ only in how their matrices are quantised are alike while those stay put.
@@ -4684,12 +4711,12 @@ class ServerComputeBuffer:
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
-        onward, graph = self._onward(held, in_ram), ServerGraph(self._profile, self._run)
-        at_start = None if in_ram else onward
+        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run)
+        at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
         buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]
         for index in (*range(in_ram), *held):
-            state, used = self._block(state, index, index < in_ram, onward if index == in_ram - 1 else None)
+            state, used = self._block(state, index, index < in_ram, arrivals.get(index))
             buffers.append(used)
         return Buffer(*map(max, zip(*buffers, strict=True)))
 
@@ -15503,14 +15530,16 @@ class Reply:
         """It had its last line, or Ollama was seen to have cause to stop it."""
         return self.last_line is not None or self.repeats >= repeat_limit
 
+    def _count_repeats(self, token: str) -> None:
+        self._repeated, self.repeats = token, self.repeats + 1 if token == self._repeated else 0
+
     def feed(self, line: bytes) -> list[bytes]:
         """Takes one of Ollama's lines, and gives those that may be shown now."""
         if not line.strip():
             return []
         said = _parsed_line(line)
         content, thinking = said.text, said.thought
-        token = (content or thinking).strip()
-        self._repeated, self.repeats = token, self.repeats + 1 if token == self._repeated else 0
+        self._count_repeats((content or thinking).strip())
         if self._prefill and content:
             content, self._prefill = without_prefill(content, self._prefill), ""
         if self._echoes:
@@ -17417,4 +17446,5 @@ class Filter:
             await self._runtime()
 '''
 
-Filter = load_modules(SOURCES, "gpu-scaler-0.2.0+4448421")["gpu_scaler.openwebui.filter"].Filter
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+82c6b2c")
+Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -38,7 +38,8 @@ required_open_webui_version: 0.6.43
 SOURCES = {{}}
 
 {modules}
-Filter = load_modules(SOURCES, "gpu-scaler-{version}")["{entry}"].Filter
+MODULES = load_modules(SOURCES, "gpu-scaler-{version}")
+Filter = MODULES["{entry}"].Filter
 '''
 
 

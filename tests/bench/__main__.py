@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, speed
+from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, saving, speed
 from rig import install
 from rig.shapes import SHAPES
 
@@ -19,6 +19,7 @@ PARTS = {
     "harm": harm,
     "fleet": fleet,
     "answers": answers,
+    "saving": saving,
 }
 
 parser = argparse.ArgumentParser("scripts/bench", description="Prints the tables of docs/benchmarks.md.")

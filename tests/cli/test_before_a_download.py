@@ -2,6 +2,8 @@
 
 import json
 import struct
+from dataclasses import replace
+from functools import partial
 
 import httpx
 import pytest
@@ -46,6 +48,13 @@ def folder(tmp_path_factory):
         return path
 
     hollow.install("llama-3b", made / "ollama", params=parameters)
+    small = replace(SHAPE, blocks=1, vocab=512)
+    hollow.install("drafting", made / "ollama", SHAPE, params=parameters, draft=partial(hollow.write_gguf, small))
+    for name in ("Model-UD-Q4_K_M.gguf", "Model-MTP-Q8_0.gguf"):
+        (made / "some/Sidecars").mkdir(exist_ok=True)
+        (made / "some/Sidecars" / name).symlink_to(plain if "UD" in name else plain.with_name("model.Q8_0.gguf"))
+    for name in ("mtp-Model-Q8_0", "MTP/eagle3-Model-Q4_K_M", "dflash-Model-F16", "Model-dspark-Q8_0"):
+        hollow.write_gguf(small, made / f"some/Sidecars/{name}.gguf")
     return made
 
 
@@ -93,6 +102,31 @@ def test_every_way_of_naming_a_model_gives_what_its_file_does(folder, files, hub
 @pytest.mark.parametrize("name", ["Llama-3b", "llama-3b:latest", "https://ollama.com/library/llama-3b/"])
 def test_a_name_from_the_library_comes_with_its_options(folder, hub, name):
     assert figures(name) == figures(folder / PLAIN, "--ctx", "8k")
+
+
+def test_a_sidecar_is_not_taken_for_the_model(folder, hub):
+    assert figures("hf.co/some/Sidecars:Q8_0") == figures("hf.co/some/Model-GGUF:Q8_0")
+    assert figures("hf.co/some/Sidecars:Q4_K_M") == figures("hf.co/some/Sidecars:ud-q4_k_m") == figures(folder / PLAIN)
+    listed = json.loads(run("hf.co/some/Sidecars", "--card", "8GB", "--json").stdout)["models"]
+    assert [row["name"] for row in listed] == ["UD-Q4_K_M", "Q8_0"]
+
+
+def test_a_manifests_draft_is_not_left_out_without_a_word(hub):
+    found = json.loads(run("drafting", "--card", "8GB", "--json").stdout)
+    assert found["cautious"] and any("a draft model" in note for note in found["notes"])
+
+
+@pytest.mark.parametrize("is_inline", [False, True], ids=["a blob", "inline"])
+def test_a_manifest_list_gives_the_variant_that_ollama_would_pull(folder, hub, is_inline):
+    library = folder / "ollama/manifests/registry.ollama.ai/library"
+    manifest = (library / "llama-3b/latest").read_text()
+    (blob := hollow.blob(folder / "ollama", manifest)).write_text(manifest)
+    wanted = json.loads(manifest) if is_inline else {"digest": blob.name.replace("-", ":")}
+    variants = [{"runner": "mlx", "digest": f"sha256:{'0' * 64}"}, {"runner": "llamacpp"} | wanted]
+    (library / "llama-3b/listed").write_text(json.dumps({"schemaVersion": 2, "manifests": variants}))
+    assert figures("llama-3b:listed") == figures("llama-3b")
+    (library / "llama-3b/listed").write_text(json.dumps({"schemaVersion": 2, "manifests": variants[:1]}))
+    assert "MLX" in run("llama-3b:listed", "--card", "8GB").stderr
 
 
 def test_a_split_model_is_read_in_all_its_parts(folder, hub):

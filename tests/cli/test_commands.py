@@ -76,9 +76,9 @@ def test_a_bad_flag_is_one_line(saved, flags, cause):
     assert result.exit_code == 1 and cause in result.output and result.output.count("\n") == 1
 
 
-def test_install_without_a_key_says_where_to_get_one():
+def test_install_without_a_login_says_how_to_give_one():
     result = run("install", "localhost:1", OPEN_WEBUI_API_KEY="")
-    assert result.exit_code == 1 and "Settings > Account" in result.output
+    assert result.exit_code == 1 and "OPEN_WEBUI_PASSWORD" in result.output and "switch API keys on" in result.output
 
 
 def estimated(tmp_path, shape, *flags, **reply):
@@ -90,7 +90,7 @@ def test_a_file_is_priced_for_the_newest_ollama_and_the_batch_that_it_picks(tmp_
     flags = ("--ctx", "32k", "--vram", "24GB")
     plain, newest, first = (
         estimated(tmp_path, "llama-8b", *flags, *version)
-        for version in ((), ("--ollama-version", "0.32.15"), ("--ollama-version", "0.30.0"))
+        for version in ((), ("--ollama-version", "0.40.4"), ("--ollama-version", "0.30.0"))
     )
     assert plain == newest != first and (plain["batch"], plain["cautious"]) == (1024, False)
 

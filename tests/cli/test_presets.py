@@ -9,11 +9,13 @@ from typer.testing import CliRunner
 from gpu_scaler.cli.app import app
 from gpu_scaler.cli.presets.ini import read_presets
 from rig import companions, hollow, oracles
-from rig.card import GIB, Card
+from rig.card import GIB, MIB, Card
 from rig.marks import slow
 from rig.ollama import smol_store
 from rig.shapes import SHAPES, TUNED
 from rig.tensors import tensors
+from vram_estimator import Settings, estimate, profile_from_file
+from vram_estimator.units import parse_size
 
 SMALL = replace(SHAPES["llama-1b"], vocab=512)
 PRICED = (
@@ -194,3 +196,16 @@ def test_a_context_and_a_reserve_for_the_desktop(tmp_path):
     assert roomy["llama-8b"]["ctx-size"] == beside_a_desktop["llama-8b"]["ctx-size"] == "32768"
     assert int(beside_a_desktop["llama-8b"]["n-gpu-layers"]) < int(roomy["llama-8b"]["n-gpu-layers"])
     assert int(roomy["nomic-embed"]["ctx-size"]) == SHAPES["nomic-embed"].context
+
+
+@pytest.mark.parametrize(("ram", "most_mib"), [("64GB", 8192), ("18GB", 7000)])
+def test_the_prompt_cache_gets_only_the_ram_that_is_left(tmp_path, ram, most_mib):
+    write("qwen3-30b-a3b", tmp_path)
+    write("mtp-qwen3-30b-a3b", tmp_path, SMALL)
+    presets, said = plan(tmp_path, "--vram", "8GB", "--ram", ram)
+    (keys,) = presets.values()
+    settings = Settings(context=int(keys["ctx-size"]), cpu_expert_blocks=int(keys["n-cpu-moe"]))
+    in_ram = estimate(profile_from_file(tmp_path / "qwen3-30b-a3b.gguf"), settings, -1).ram_bytes
+    cache_mib = int(keys["cache-ram"])
+    assert most_mib // 4 < cache_mib <= most_mib and in_ram + cache_mib * MIB <= parse_size(ram)
+    assert "drafts tokens for another model" in said

@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,40 +14,75 @@ from gpu_scaler.domain.valves import AdminValves, PersonalValves
 ROOT = Path(__file__).parents[2]
 
 
+def built_from(**sources):
+    joined = bundle.Bundle()
+    for name, source in sources.items():
+        joined.add(f"gpu_scaler.{name}", source)
+    return joined.text()
+
+
+def version_of(text):
+    return re.search(r"^version: (.*)", text, re.M)[1]
+
+
 def test_it_is_up_to_date():
-    assert bundle.TARGET.read_text(encoding="utf-8") == bundle.build()
+    assert {
+        path: path.read_text(encoding="utf-8") for path in (bundle.TARGET, bundle.IMPORT_FILE)
+    } == bundle.built_files()
 
 
 def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
     tree = ast.parse(bundle.build())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    carried = [node.value.value for node in tree.body if isinstance(getattr(node, "value", None), ast.Constant)][1:]
+    nodes = [node for module in (tree, *map(ast.parse, carried)) for node in ast.walk(module)]
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
-    optional = {"pyamdgpuinfo", "opentelemetry"}
+    optional = {"pyamdgpuinfo", "opentelemetry", *bundle.PACKAGES}
     assert roots - sys.stdlib_module_names - optional == {"httpx", "pydantic", "open_webui", "fastapi", "starlette"}
     assert "requirements" not in ast.get_docstring(tree)
+
+
+def test_nearly_all_of_it_is_text_that_a_formatter_passes_over():
+    assert len(list(ast.walk(ast.parse(bundle.build())))) < 3000
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ('"""."""\nnote = "read from config"\n', "rewrite"),
-        ('"""."""\ndef log(): ...\n', "defined by both"),
+        ('note = "read from config"\n', "rewrite"),
+        ("note = '''a'''\n", "would end the string"),
+        ("import gpu_scaler.faults\n", "from module import name"),
         ('bar = "\u2588"\n', "as an escape"),
     ],
 )
 def test_the_build_refuses_what_would_break_in_open_webui(source, cause):
-    joined = bundle.Bundle()
-    joined.add("gpu_scaler.faults", (ROOT / "filters/gpu_scaler/faults.py").read_text())
     with pytest.raises(bundle.BuildError, match=cause):
-        joined.add("gpu_scaler.extra", source)
-        joined.text()
+        built_from(extra=source)
 
 
-def test_a_module_with_no_docstring_keeps_its_first_statement():
-    joined = bundle.Bundle()
-    joined.add("gpu_scaler.plain", "FIRST = 1\nSECOND = FIRST + 1\n")
-    exec(joined.text(), names := {})
-    assert names["SECOND"] == 2
+def test_modules_have_names_of_their_own_and_stay_out_of_the_process():
+    second = "from gpu_scaler.first import name_there\nNAME = 'second'\nFilter = name_there(), NAME\n"
+    exec(built_from(first="NAME = 'first'\ndef name_there():\n    return NAME\n", second=second), names := {})
+    assert names["Filter"] == ("first", "second") and "gpu_scaler.first" not in sys.modules
+
+
+def test_any_change_gives_another_version():
+    versions = [version_of(built_from(only=f"Filter = {number}\n")) for number in (1, 1, 2)]
+    assert versions[0] == versions[1] != versions[2] and versions[0].startswith(f"{version('gpu-scaler')}+")
+
+
+def test_a_fault_in_the_field_names_its_file_and_line_but_no_value(caplog):
+    source = """from gpu_scaler.faults import failing_open, recent_faults
+def Filter(chat):
+    with failing_open("cannot place a request"):
+        return {}["x"]
+    return recent_faults
+"""
+    exec(text := built_from(broken=source), names := {})
+    ((_, reported),) = names["Filter"]("secret words").values()
+    file = f"gpu-scaler-{version_of(text)}/gpu_scaler/broken.py"
+    assert reported == f"cannot place a request: KeyError: 'x' (in {file}, line 4)"
+    assert f'File "{file}", line 4, in Filter\n    return {{}}["x"]' in caplog.text and "secret" not in caplog.text
 
 
 def test_the_manual_lists_every_valve_with_its_title_and_default():

@@ -1,25 +1,31 @@
-"""The service against a scripted Ollama that plays 0.32. tests/stack has the same on the real one."""
+"""The service against a scripted Ollama that plays 0.40. tests/stack has the same on the real one."""
 
 import pytest
 
 from bench.quiet import SAID
+from gpu_scaler.domain.model import Description, Model
 from gpu_scaler.domain.ollama_errors import FailureKind, classify
+from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.wire import description_from
+from gpu_scaler.service.reply import Reply
+from gpu_scaler.service.status_report import full_report
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.looping import TOOL
-from rig.scripted import LATER, MODEL, OUT_OF_MEMORY, Fault, counted
-from rig.scripted_loads import ANSWERS, OWN_FITS, computed_load
+from rig.scripted import ECHOING, LATER, MODEL, OUT_OF_MEMORY, Fault, counted
+from rig.scripted_loads import ANSWERS, ANSWERS_BY_VERSION, OWN_FITS, computed_load
 from rig.service import DESKTOP
 from rig.shapes import SHAPES
 
 EXPERTS = ["qwen3-30b-a3b", "gpt-oss-20b"]
+LOOPED = "prediction aborted, token repeat limit reached"
 
 
 def test_the_scripted_ollama_plays_what_was_recorded():
-    first, *_ = ANSWERS["continued"]["lines"]
-    assert first["message"]["content"].startswith(ANSWERS["prefill"] + " ")
-    assert ANSWERS["loop in a tool call"] == {"status": 200, "lines": []}
+    openings = {version: said["continued"]["lines"][0]["message"] for version, said in ANSWERS_BY_VERSION.items()}
+    assert [openings[version]["content"] for version in (ECHOING, LATER)] == [f"{ANSWERS['prefill']} fox", " fox"]
+    assert ANSWERS_BY_VERSION[ECHOING]["loop in a tool call"] == {"status": 200, "lines": []}
+    assert ANSWERS["loop in a tool call"] == {"status": 500, "lines": [{"error": LOOPED}]}
     assert ANSWERS["crash in mid-reply"] == {"error": OUT_OF_MEMORY}
     assert classify(ANSWERS["failed load"]["lines"][0]["error"]) is FailureKind.GPU_MEMORY
     description = description_from(hollow.show(SHAPES["llama-1b"]) | ANSWERS["show"])
@@ -48,8 +54,9 @@ async def test_a_quiet_card_costs_one_load_and_is_reported_as_logged(start, row)
 
 
 @pytest.mark.parametrize("fault", [Fault(tokens=7), Fault(tokens=2), Fault("", 12)])
-async def test_an_opening_that_comes_back_is_not_shown_twice(start, fault):
-    ollama, service = await start()
+@pytest.mark.parametrize("version", [ECHOING, LATER])
+async def test_an_opening_that_comes_back_is_not_shown_twice(start, fault, version):
+    ollama, service = await start(version=version)
     ollama.use_own_template()
     ollama.faults = [fault, Fault(tokens=4)]
     assert (await service.ask("count 1000 1020")).text == counted(1000, 1020)
@@ -124,7 +131,7 @@ async def test_a_batch_that_does_no_harm_is_left_to_ollama(start):
 
 @pytest.mark.parametrize("sensor", ["nvidia", None])
 async def test_a_loop_inside_a_tool_call_is_no_crash(start, sensor):
-    ollama, service = await start(sensor=sensor)
+    ollama, service = await start(sensor=sensor, version=ECHOING)
     ollama.faults = [Fault(silent=True)] * 9
     answer = await service.ask(extra={"tools": [TOOL]})
     assert (answer.text, answer.statuses, ollama.loads, len(ollama.chats)) == ("", [], [-1], 2)
@@ -177,3 +184,43 @@ async def test_with_no_sensor_an_own_fit_that_cannot_even_load_is_followed_by_a_
     ollama.card.set(scratch=2750 * MIB)
     assert (await service.ask()).whole
     assert ollama.loads == [-1, -1, 30]
+
+
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+async def test_the_repeat_limit_is_explained_and_not_retried(start, sensor):
+    ollama, service = await start(sensor=sensor)
+    ollama.faults = [Fault(LOOPED, tokens=5)]
+    answer = await service.ask("count 1000 1020")
+    assert answer.error.startswith(LOOPED) and "kept repeating itself" in answer.error
+    assert (await service.ask()).statuses == [] and (ollama.loads, len(ollama.chats)) == ([-1], 2)
+
+
+@pytest.mark.parametrize(("version", "is_over"), [("0.32.15", True), ("0.40.4", False)])
+def test_forty_equal_tokens_end_a_reply_only_before_0_40(version, is_over):
+    reply = Reply()
+    for _ in range(40):
+        reply.feed(b'{"message": {"content": "0"}}')
+    assert reply.is_over(Model("", version, Description()).repeat_limit) == is_over
+
+
+@pytest.mark.parametrize("version", [ECHOING, LATER])
+async def test_a_users_continue_is_not_said_twice(start, version):
+    ollama, service = await start(version=version)
+    ollama.use_own_template()
+    ollama.faults = [Fault(tokens=5)]
+    messages = [{"role": "user", "content": "count 1000 1020"}, {"role": "assistant", "content": counted(1000, 1003)}]
+    assert (await service.ask(extra={"messages": messages})).text == f" {counted(1004, 1020)}"
+
+
+async def test_a_size_that_had_to_be_guessed_is_a_fault_in_the_report(start):
+    ollama, service = await start("qwen3-30b-a3b", 24 * GIB)
+    ollama.show = {"model_info": ollama.show["model_info"] | {"general.parameter_count": 30_500_000_000}}
+    assert (await service.ask()).whole
+    assert any(f"{MODEL!r} on {ollama.url} is a guess" in text for _, text in recent_faults.values())
+
+
+@pytest.mark.parametrize(("version", "is_named"), [(LATER, False), ("0.99.0", True)])
+async def test_the_report_names_a_server_that_is_newer_than_what_was_measured(start, version, is_named):
+    _, service = await start(version=version)
+    report = await full_report([service.server], service.valves, service.runtime.store, 60)
+    assert any(f"Ollama {version} at" in problem.text for problem in report.weaknesses) == is_named

@@ -87,9 +87,9 @@ class Renderer(OllamaClient):
         super().__init__(None, "")
         self.closing = closing
 
-    async def call(self, path, body, seconds):
+    async def _ask_for(self, shape, path, body, seconds):
         text = "" if self.closing is None else body["messages"][-1]["content"] + self.closing
-        return {"_debug_info": {"rendered_template": f"<user>[img-0]Hi<bot>{text}", "image_count": 1}}
+        return shape(_debug_info={"rendered_template": f"<user>[img-0]Hi<bot>{text}", "image_count": 1})
 
 
 FIRST = Attempt(
@@ -136,7 +136,8 @@ async def test_a_beginning_that_came_back_after_continue_is_not_sent_twice():
     beginning = "Once upon a time, there was"
     pressed = Attempt(CHAT, FIRST.payload | {"messages": [{"role": "assistant", "content": beginning}]})
     for said in (" a fox", f"{beginning} a fox"):
-        assert (await next_attempt(Renderer(""), pressed, Reply(said), True)).prefill == f"{beginning} a fox"
+        attempt = await next_attempt(Renderer(""), pressed, Reply(said), True)
+        assert attempt.payload["messages"][-1]["content"] == f"{beginning} a fox"
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,7 @@ async def test_a_stall_shows_the_last_word_and_a_retry_goes_on_from_the_one_befo
         if not item:
             goes_on.set()
     assert shown == [line("The"), line(" Fox")]
-    assert (await next_attempt(Renderer(""), FIRST, reply, True)).prefill == "The"
+    assert (await next_attempt(Renderer(""), FIRST, reply, True)).payload["messages"][-1]["content"] == "The"
 
 
 def test_the_speed_after_a_retry_is_that_of_the_last_attempt():

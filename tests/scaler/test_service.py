@@ -210,3 +210,13 @@ async def test_lowered_models_are_unloaded_when_the_filter_leaves(start):
     assert ollama.runners and len(ollama.loads) == 2
     await service.runtime.farewell.leave()
     assert not ollama.runners
+
+
+@both_generations
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+@pytest.mark.parametrize("text", ["<html>Bad Gateway</html>", "upstream closed"])
+async def test_a_proxys_single_502_is_retried_and_moves_no_layer(start, version, sensor, text):
+    ollama, service = await start(version=version, sensor=sensor)
+    ollama.faults = [Fault(text, status=502)]
+    answer = await service.ask(ASK)
+    assert (answer.text, answer.statuses, ollama.loads) == (ANSWER, [], [-1])

@@ -1,5 +1,6 @@
 """Valves as people type them."""
 
+import httpx
 import pytest
 
 from gpu_scaler.domain.valves import AdminValves
@@ -65,3 +66,32 @@ async def test_what_names_something_that_is_not_there(start, valves, words, monk
     service.valves = AdminValves(**{name: text.format(url=ollama.url) for name, text in valves.items()})
     problems = await valve_problems(service.valves, [service.server])
     assert [words in problem for problem in problems] == ([True] if words else [])
+
+
+@pytest.mark.parametrize(
+    "password", ["pass;hunter2", "hunter2;pass", "hunter2,pass", "a=b;hunter2", "hunter2 #1", "a/hunter2"]
+)
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [
+        ("gpu_sources", "http://me:{}@box:11434 = 8 gigs"),
+        ("gpu_sources", "http://box:11434 = http://me:{}@box:port"),
+        ("gpu_sources", "me:{}@box:11434"),
+        ("server_order", "http://me:{}@box:11434, http://other:port"),
+        ("server_order", "http://me:{}@box:11434"),
+        ("image_server", "http://me:{}@box:port"),
+        ("max_retries", "http://me:{}@box"),
+    ],
+)
+async def test_no_password_is_quoted_back(start, name, typed, password):
+    _, service = await start()
+    problems = await valve_problems(AdminValves(**{name: typed.format(password)}), [service.server])
+    assert problems and "hunter2" not in str(problems)
+
+
+def test_a_password_with_a_separator_works():
+    valves = AdminValves(
+        gpu_sources="box = http://me:a;b,c@box:9835; other = 8GB", server_order="http://me:a,b@box:1, c:2"
+    )
+    exporter = next(iter(valves.typed.sources.values())).sensor
+    assert (valves.typed.problems, httpx.URL(exporter).password, len(valves.typed.sources)) == ([], "a;b,c", 2)

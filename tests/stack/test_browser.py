@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig.card import GIB, MIB
 from rig.ollama import SMOL
 from rig.process import wait_for
-from rig.scripted import MODEL
+from rig.scripted import MODEL, Fault, counted
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -46,22 +47,51 @@ def picture(page, name):
         page.screenshot(path=Path(folder) / f"{name}.png", animations="disabled")
 
 
-def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ollama, tmp_path):
-    export = tmp_path / "gpu_scaler.json"
-    function = {"id": "gpu_scaler", "name": "GPU Scaler", "content": FUNCTION_FILE.read_text()}
-    export.write_text(json.dumps([function | {"meta": {"description": "Keeps Ollama answering."}}]))
+def save_in_the_editor(browser, source):
+    browser.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    browser.locator(".cm-content").click()
+    browser.keyboard.press("Control+a")
+    browser.evaluate("text => navigator.clipboard.writeText(text)", source)
+    browser.keyboard.press("Control+v")
+    browser.get_by_role("button", name=re.compile("^Save")).click()
+
+
+def test_pasting_into_the_editor_installs_and_updates(browser, webui, scripted, page):
+    source = FUNCTION_FILE.read_text()
+    browser.goto("/admin/functions/create")
+    save_in_the_editor(browser, re.sub("(?m)^version: .*", "version: 0.0.1", source))
+    with browser.expect_response("**/utils/code/format") as formatting:
+        browser.get_by_role("button", name="Confirm").click()
+    expect(browser.get_by_text("v0.0.1")).to_be_visible()
+    assert formatting.value.ok
+
+    browser.goto("/admin/functions/edit?id=gpu_scaler")
+    save_in_the_editor(browser, source)
+    wait_for(lambda: webui.admin.installed()["content"] == source)
     browser.goto("/admin/functions")
-    browser.locator("input[type=file]").first.set_input_files(export)
+    expect(browser.get_by_text("v" + re.search("(?m)^version: (.*)", source)[1])).to_be_visible()
+    webui.toggle()
+    webui.toggle("/global")
+    scripted.faults = [Fault(tokens=7)]
+    assert page.chat(MODEL).ask("count 1000 1020").text == counted(1000, 1020)
+
+
+def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ollama):
+    browser.goto("/admin/functions")
+    browser.locator("input[type=file]").first.set_input_files(FUNCTION_FILE.with_name("gpu_scaler_import.json"))
     browser.get_by_role("button", name="Confirm").click()
-    browser.get_by_role("switch").first.click()
-    wait_for(lambda: webui.admin.installed()["is_active"])
+    expect(browser.get_by_text("GPU Scaler start-up")).to_be_visible()
+    for switch in browser.get_by_role("switch").all():
+        switch.click()
+    wait_for(lambda: [row["is_active"] for row in webui.call("/api/v1/functions/") if "gpu" in row["id"]] == [True] * 2)
     picture(browser, "functions")
-    browser.get_by_label("Function Menu").click()
+    row = browser.locator("div", has=browser.get_by_label("Function Menu")).filter(has_text="Keeps Ollama").last
+    row.get_by_label("Function Menu").click()
     browser.get_by_role("menu").get_by_role("switch").click()
     wait_for(lambda: webui.admin.installed()["is_global"])
     browser.keyboard.press("Escape")
 
-    browser.get_by_label("Valves").click()
+    row.get_by_label("Valves").click()
     browser.get_by_role("button", name="Default").first.click()
     browser.get_by_placeholder("Memory limit (%)").fill("0.92")
     picture(browser, "valves")

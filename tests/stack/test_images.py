@@ -9,7 +9,7 @@ from rig.card import GIB, MIB
 from rig.hollow import say
 from rig.marks import slow
 from rig.process import wait_for
-from rig.programs import PICTURE, Automatic1111, ComfyUI
+from rig.programs import PICTURE, Automatic1111, ComfyUI, Game
 from rig.scripted import MODEL, counted
 
 LOGINS = {ComfyUI: ("key", "Bearer key"), Automatic1111: ("me:secret", "Basic bWU6c2VjcmV0")}
@@ -122,6 +122,45 @@ def test_only_running_out_of_memory_is_retried(tight, start_generator, webui, pa
     assert webui.draws() and (generator.jobs, generator.memory.refusals) == (3, 1)
     generator.is_broken = True
     assert not webui.draws() and generator.jobs == 4
+
+
+def test_a_library_that_cannot_allocate_is_retried(tight, start_generator, webui, page):
+    generator = start_generator(ComfyUI, 600 * MIB)
+    generator.out_of_memory = (
+        "RuntimeError",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    )
+    assert webui.draws() and page.chat(MODEL).ask().whole
+    generator.size = 2 * GIB
+    assert webui.draws() and (generator.jobs, generator.memory.refusals) == (3, 1)
+
+
+def test_a_refused_workflow_is_not_retried_whatever_came_before(tight, start_generator, webui, page):
+    generator = start_generator(ComfyUI, 600 * MIB)
+    assert webui.draws()
+    generator.size = 4 * GIB
+    assert not webui.draws() and page.chat(MODEL).ask().whole
+    generator.refuses_workflows, generator.jobs = True, 0
+    assert not webui.draws() and (generator.jobs, list(tight.runners)) == (1, [MODEL])
+
+
+@pytest.mark.parametrize("sensor", [True, False])
+@pytest.mark.parametrize("has_dynamic_vram", [True, slow(False)])
+def test_weights_loaded_from_comfyuis_own_page_are_asked_for(
+    tight, start_generator, webui, page, sensor, has_dynamic_vram
+):
+    generator = start_generator(ComfyUI, 2 * GIB)
+    generator.has_dynamic_vram = has_dynamic_vram
+    generator.memory.hold(2 * GIB)
+    webui.set_valves(gpu_sources="" if sensor else f"{tight.url} = none")
+    assert page.chat(MODEL).ask().statuses == [] and (tight.loaded.layers, generator.freed) == (17, 1)
+
+
+def test_beside_a_game_a_generator_that_holds_nothing_is_asked_once(tight, start_generator, page):
+    generator = start_generator(ComfyUI, 2 * GIB)
+    Game(tight.card).hold(2 * GIB)
+    assert all(page.chat(MODEL).ask().whole for _ in range(3))
+    assert (generator.freed, len(tight.loads)) == (1, 1)
 
 
 @pytest.mark.parametrize(

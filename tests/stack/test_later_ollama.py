@@ -1,12 +1,16 @@
-"""What differs from Ollama 0.30 on. These need one in GPU_SCALER_OLLAMA; tests/scaler plays them without."""
+"""What differs from Ollama 0.30 on. These need GPU_SCALER_OLLAMA=built; tests/scaler plays them without."""
 
+import json
 import os
 import signal
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
-from rig import companions, hollow
+from gpu_scaler.cli.app import app
+from rig import companions, hollow, oracles
 from rig.card import GIB, MIB, Card
 from rig.looping import TOOL, install_looping
 from rig.ollama import SMOL_OWN_TEMPLATE
@@ -125,8 +129,50 @@ def test_a_loop_inside_a_tool_call_is_no_crash(desktop, webui):
     webui.connect(server.url)
     server.mark()
     asked = {"model": "looping:latest", "messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL]}
-    assert webui.http.post("/ollama/api/chat", json=asked | {"options": {"temperature": 0}}).is_success
-    assert (server.loads, server.recent_log.count('"/api/chat"')) == ([-1], 2)
+    answer = webui.http.post("/ollama/api/chat", json=asked | {"options": {"temperature": 0}})
+    assert "repeat limit reached. The model kept repeating itself" in answer.text
+    assert (server.loads, server.recent_log.count('"/api/chat"')) == ([-1], 1)
+
+
+def test_an_embedding_that_is_too_long_is_refused_once_in_ollamas_words(desktop, webui):
+    server = desktop("nomic-embed", gib=8)
+    asked = {"model": "nomic-embed:latest", "input": "ok " * 4000, "truncate": False}
+    direct = server.http.post("/api/embed", json=asked)
+    server.mark()
+    answer = webui.http.post("/ollama/api/embed", json=asked)
+    assert direct.is_client_error and answer.status_code == direct.status_code and direct.json()["error"] in answer.text
+    assert (server.loads, server.recent_log.count('"/api/embed"')) == ([], 1)
+
+
+@pytest.mark.parametrize("sensor", [True, False])
+def test_a_model_with_a_draft_steps_down_once(desktop, hollow_models, page, webui, sensor):
+    shape = SHAPES["qwen3.5-9b"]
+    draft = partial(hollow.write_gguf, replace(shape, blocks=5, keys=shape.keys | {"nextn_predict_layers": 1}))
+    hollow.install("drafting", hollow_models, shape, draft=draft)
+    server = desktop(gib=10)
+    webui.set_valves(gpu_sources="" if sensor else f"{server.url} = none")
+    assert say(page, "drafting") == [] and server.resident()["drafting:latest"]["size_vram"] < server.card.held / 2
+    server.card.fill(leave=100 * MIB if sensor else 0)
+    statuses = [line for _ in range(3) for line in say(page, "drafting")]
+    *own_fits, count = server.loads
+    assert own_fits == ([-1] if sensor else [-1, -1]) and 16 < count < 33 and server.crashes == (0 if sensor else 1)
+    assert statuses and all(f"running {count} of 33 layers" in line for line in statuses)
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gemma4-e4b", "gpt-oss-20b", "nemotron-4b", "nomic-embed"])
+def test_an_installed_model_is_priced_from_ollamas_own_description(hollow_ollama, name):
+    server = hollow_ollama(name, total=64 * GIB)
+    flags = ["--ollama", server.url, "--layers", "99", "--ctx", "2048", "--vram", "64GB", "--json"]
+    found = json.loads(CliRunner().invoke(app, ["estimate", name, *flags]).stdout)
+    (held,) = oracles.ollama_load(server, name, {"num_ctx": 2048} | hollow.QUICK_LOAD)
+    assert found["gpu_bytes"] == pytest.approx(held, rel=0.01) and not found["cautious"]
+
+
+def test_continue_saves_the_beginning_once(page):
+    chat = page.chat(SMOL_OWN_TEMPLATE, num_ctx=8192, max_tokens=12, temperature=0)
+    opening = chat.ask("What is a fox?").text
+    saved = text_of(chat.press_continue().wait().saved)
+    assert saved.startswith(opening) and saved.count(opening) == 1 and len(saved) > len(opening) + 20
 
 
 def test_a_model_that_is_still_loading_is_not_another_program(desktop, page):
@@ -163,7 +209,7 @@ def test_the_cards_that_ollama_uses(ollama, hollow_ollama, gib, main_gpu):
         server = hollow_ollama("llama-8b", total=gib[0] * GIB)
         options = {"num_gpu": 30} | ({} if main_gpu is None else {"main_gpu": main_gpu})
         server.http.post("/api/generate", json={"model": "llama-8b", "options": options})
-        profile = profile_from_show(server.http.post("/api/show", json={"model": "llama-8b"}).json())
+        profile = profile_from_show(server.http.post("/api/show", json={"model": "llama-8b", "verbose": True}).json())
         settings = Settings(batch=None, ollama_version=server.version, under_ollama=True, main_gpu=main_gpu)
         shares = estimate(profile, settings, 30, [size * GIB for size in gib]).cards
         assert [share.gpu_bytes for share in shares] == pytest.approx([card.held for card in cards], rel=0.01)

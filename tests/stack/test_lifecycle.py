@@ -1,6 +1,7 @@
 """Installing, updating and removing the function, and faults of its own."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from gpu_scaler.cli.webui import FUNCTION_FILE
+from gpu_scaler.cli.login import Login
+from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from rig.card import GIB
 from rig.marks import slow
 from rig.process import wait_for
 from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
+from rig.webui import ADMIN
 from vram_estimator import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -196,12 +199,13 @@ def test_the_installed_package_installs_the_function(webui, ollama, tmp_path, or
         for arguments in (["init"], ["add", "."], ["commit", "-m", "Test"]):
             run(*git, *arguments)
         package = f"git+file://{source}"
-    run(*uv, "venv", "--python", sys.executable, "env")
-    run(*uv, "pip", "install", "--python", "env", package)
+    tools = {"UV_TOOL_DIR": str(tmp_path / "tools"), "UV_TOOL_BIN_DIR": str(tmp_path / "bin")}
+    run(*uv, "tool", "install", "--python", sys.executable, package, **tools)
     shutil.rmtree(source)
 
     def command(*arguments):
-        return run(tmp_path / "env/bin/gpu-scaler", *arguments, f" {webui.url}/ ", OPEN_WEBUI_API_KEY=webui.token)
+        login = {"OPEN_WEBUI_EMAIL": f" {ADMIN['email'].upper()} ", "OPEN_WEBUI_PASSWORD": ADMIN["password"]}
+        return run(tmp_path / "bin/gpu-scaler", *arguments, f" {webui.url}/ ", **login)
 
     assert "was removed" in command("uninstall")
     assert "is installed" in command("install")
@@ -211,3 +215,19 @@ def test_the_installed_package_installs_the_function(webui, ollama, tmp_path, or
     row = webui.admin.installed()
     assert (row["content"], row["is_active"], row["is_global"]) == (SOURCE, True, True)
     assert webui.admin.valves(row["id"]) == {"scaling_start": 70}
+
+
+def test_a_login_that_is_no_admins_is_refused_with_its_cause(webui):
+    webui.add_user("plain")
+    for email, password, cause in (("plain", ADMIN["password"], "is not an admin"), ("plain", "wrong", "did not let")):
+        with pytest.raises(InputError, match=cause):
+            WebUI(webui.url, Login(email=f"{email}@example.com", password=password)).install()
+
+
+def test_a_fault_in_the_field_is_logged_with_its_traceback(webui, scripted, page):
+    step = "await self._study_foreign_load()\n"
+    reinstall(webui, patched(SOURCE, step, "{}['x']\n"))
+    assert page.chat(MODEL).ask().whole
+    (line,) = webui.said()
+    assert re.search(r"KeyError: 'x' \(in gpu-scaler-\S+/gpu_scaler/service/job.py, line \d+\)", line)
+    assert "    {}['x']" in webui.log

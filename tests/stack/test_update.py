@@ -1,19 +1,21 @@
-"""The function of commit 3231925, which wrote state format 1, is updated in place."""
+"""Earlier releases are updated in place: that of commit 3231925, which began state format 1, and that of 4a905f1."""
 
 import gzip
 import json
 from pathlib import Path
 
+import httpx
 import prometheus_client
 import pytest
 
+from gpu_scaler.cli.webui import FUNCTION_FILE
+from gpu_scaler.domain.names import server_key
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.process import wait_for
 from rig.scripted import MODEL, Exporter, Fault, ScriptedOllama, counted
 from rig.webui import OpenWebUI, leases_in
 
-RELEASED = gzip.decompress((Path(__file__).parents[1] / "data/function-3231925.py.gz").read_bytes()).decode()
 COUNT_WRAPPERS = """
 class Pipe:
     def pipe(self, body):
@@ -27,6 +29,10 @@ class Pipe:
 VALVES = {"max_retries": 2, "scaling_step": 4, "cooldown_seconds": 0, "conversation_idle_seconds": 0}
 
 
+def released(commit):
+    return gzip.decompress((Path(__file__).parents[1] / f"data/function-{commit}.py.gz").read_bytes()).decode()
+
+
 @pytest.fixture
 def webui(ollama, tmp_path):
     """One that has never run today's function, so that the wrapper in it is the released one."""
@@ -37,27 +43,27 @@ def webui(ollama, tmp_path):
         yield server
 
 
-def learned(webui):
-    wait_for(lambda: not leases_in(webui.stored()), 10)
-    documents = {key.split()[0]: json.loads(text) for key, text in webui.stored().items()}
+def learned(webui, file):
+    wait_for(lambda: not leases_in(webui.stored(file=file)), 10)
+    documents = {key.split()[0]: json.loads(text) for key, text in webui.stored(file=file).items()}
     return documents["server"]["models"][MODEL]["calibration"], documents["conversation"]["lesson"]
 
 
 def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
     ollama.card.set(total=8 * GIB, runtime=300 * MIB)
     with ScriptedOllama(ollama.card) as scripted, Exporter(ollama.card) as exporter, Page(webui) as page:
-        webui.admin.install(RELEASED)
+        webui.admin.install(released("3231925"))
         webui.set_valves(**(valves := VALVES | {"gpu_sources": f"{scripted.url} = {exporter.url}"}))
         webui.connect(scripted.url)
         taught, scripted.faults = page.chat(MODEL), [Fault()]
         assert taught.ask().whole and scripted.loads == [-1, 13]
-        before = learned(webui)
+        before = learned(webui, webui.former_state_file)
         assert before[0]["overhead_bytes"] == pytest.approx(300 * MIB, abs=5 * MIB) and before[1]["layers"] == 13
 
         webui.admin.install()
-        assert webui.admin.installed()["content"] != RELEASED and webui.admin.valves("gpu_scaler") == valves
+        assert webui.admin.installed()["content"] != released("3231925") and webui.admin.valves("gpu_scaler") == valves
         assert taught.ask().whole and scripted.loads == [-1, 13]
-        assert learned(webui) == before
+        assert learned(webui, webui.state_file) == before
         # Another chat gets all layers back, and then the first one its count, with no failure.
         assert page.chat(MODEL).ask().whole and taught.ask().whole
         assert scripted.loads[2:] == [-1, 13]
@@ -73,3 +79,55 @@ def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
         webui.models()
         assert page.chat("wrappers").ask().text == "1"
         assert webui.said("WARNING") == []
+
+
+@pytest.fixture
+def two_workers(webui_server, ollama, tmp_path):
+    webui_server.admin.uninstall()
+    (data := tmp_path / "data").mkdir()
+    with OpenWebUI(tmp_path, ollama.url, workers=2, data=webui_server.copy_data(data)) as server:
+        yield server
+
+
+def downloads(webui, token):
+    files = [f"/cache/functions/gpu_scaler/state.sqlite3{suffix}" for suffix in ("", "-wal", "-shm")]
+    above = [f"/cache/{up}gpu_scaler/state.sqlite3" for up in ("", "%2e%2e/", "..%2f")]
+    answers = (webui.http.get(path, headers={"Authorization": f"Bearer {token}"}) for path in files + above)
+    return [answer.url.path for answer in answers if answer.is_success and b"<html" not in answer.content[:100]]
+
+
+def count_on_a_new_connection(webui, last):
+    """Which any worker may take."""
+    body = {"model": MODEL, "messages": [{"role": "user", "content": f"count 1 {last}"}], "stream": False}
+    asking = {"json": body, "headers": webui.http.headers, "timeout": 120, "trust_env": False}
+    return httpx.post(f"{webui.url}/api/chat/completions", **asking).json()["choices"][0]["message"]["content"]
+
+
+def test_an_update_during_requests_moves_the_state_whole_and_lets_no_secret_out(two_workers, ollama, pool):
+    webui, user = two_workers, two_workers.add_user("nosy")
+    ollama.card.set(total=8 * GIB, runtime=300 * MIB)
+    with ScriptedOllama(ollama.card) as scripted, Exporter(ollama.card) as exporter:
+        webui.admin.install(released("4a905f1"))
+        with_logins = [server.url.replace("//", "//me:hunter2@") for server in (scripted, exporter)]
+        webui.set_valves(gpu_sources=f"{scripted.url} = {with_logins[1]}/metrics?token=hunter2")
+        webui.connect(with_logins[0])
+        assert all(pool.map(lambda _: count_on_a_new_connection(webui, 3), range(12)))
+        wait_for(lambda: not leases_in(webui.stored(file=webui.former_state_file)), 10)
+        before = webui.stored(file=webui.former_state_file)
+        assert len(downloads(webui, user)) == 3
+
+        for content in (FUNCTION_FILE.read_text(), FUNCTION_FILE.read_text() + "# a later one\n"):
+            scripted.token_seconds, scripted.faults = 0.05, [Fault(tokens=80, spares_runner=True)] * 2
+            running = [pool.submit(count_on_a_new_connection, webui, 90) for _ in range(2)]
+            wait_for(lambda: scripted.open_streams == 2)
+            webui.admin.install(content)
+            assert all(pool.map(lambda _: count_on_a_new_connection(webui, 1), range(8)))
+            assert [reply.result() for reply in running] == [counted(1, 90)] * 2
+
+        wait_for(lambda: not leases_in(webui.stored()), 10)
+        key, after = f"server {server_key(scripted.url)}", webui.stored()
+        calibrations = [json.loads(each[key])["models"][MODEL]["calibration"] for each in (before, after)]
+        assert before.keys() <= after.keys() and calibrations[0] == calibrations[1]
+        assert downloads(webui, user) == [] and list((webui.data / "cache").rglob("*sqlite3*")) == []
+        # Open WebUI itself logs the address of a request that has failed.
+        assert [line for line in webui.log.splitlines() if "hunter2" in line and "open_webui.events" not in line] == []

@@ -1,9 +1,11 @@
 """Status lines, errors and the report, as they reach the page."""
 
+import pytest
+
 from rig.card import GIB
-from rig.page import Page
+from rig.page import Page, text_of
 from rig.process import wait_for
-from rig.scripted import MODEL, OUT_OF_MEMORY, Fault, counted
+from rig.scripted import ECHOING, LATER, MODEL, OUT_OF_MEMORY, Fault, ScriptedOllama, counted
 
 HIDE_LINES = "/api/v1/functions/id/gpu_scaler/valves/user/update"
 
@@ -27,6 +29,18 @@ def test_a_saved_error_ends_with_a_continue_that_works(webui, scripted, page):
     chat.press_continue()
     wait_for(lambda: counted(1019, 1020) in str(broken.saved), 20)
     assert not broken.saved["error"]
+
+
+@pytest.mark.parametrize("intercepts", [True, False])
+@pytest.mark.parametrize("version", [ECHOING, LATER])
+def test_continue_saves_the_beginning_once(webui, ollama, page, version, intercepts):
+    with ScriptedOllama(ollama.card, version=version) as scripted:
+        scripted.use_own_template()
+        webui.connect(scripted.url)
+        webui.set_valves(intercept_requests=intercepts)
+        reply = (chat := page.chat(MODEL, max_tokens=12)).ask("count 1000 1010")
+        assert text_of(reply.saved) == counted(1000, 1005)
+        assert text_of(chat.press_continue().wait().saved) == counted(1000, 1010)
 
 
 def test_valves_are_taken_as_typed_and_mistakes_are_named_until_they_are_mended(webui, scripted, page):

@@ -124,14 +124,16 @@ class Reply:
         """It had its last line, or Ollama was seen to have cause to stop it."""
         return self.last_line is not None or self.repeats >= repeat_limit
 
+    def _count_repeats(self, token: str) -> None:
+        self._repeated, self.repeats = token, self.repeats + 1 if token == self._repeated else 0
+
     def feed(self, line: bytes) -> list[bytes]:
         """Takes one of Ollama's lines, and gives those that may be shown now."""
         if not line.strip():
             return []
         said = _parsed_line(line)
         content, thinking = said.text, said.thought
-        token = (content or thinking).strip()
-        self._repeated, self.repeats = token, self.repeats + 1 if token == self._repeated else 0
+        self._count_repeats((content or thinking).strip())
         if self._prefill and content:
             content, self._prefill = without_prefill(content, self._prefill), ""
         if self._echoes:

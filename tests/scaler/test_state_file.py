@@ -1,0 +1,115 @@
+"""The state's move out of Open WebUI's cache. The earlier release is played by a backend on the former file."""
+
+import asyncio
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from gpu_scaler import store
+from gpu_scaler.state_file import move_state
+from gpu_scaler.store import SqliteBackend
+
+DOCUMENTS = {f"key {number}": f"marked text {number}" for number in range(300)}
+
+
+@pytest.fixture
+def former(tmp_path):
+    return tmp_path / "cache/functions/gpu_scaler/state.sqlite3"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "gpu_scaler/state.sqlite3"
+
+
+@pytest.fixture
+def older(former):
+    """It stays open, so that its documents are still in the write-ahead log."""
+    backend = SqliteBackend(former)
+    for key, text in DOCUMENTS.items():
+        asyncio.run(backend.swap(key, "", text))
+    assert former.with_name("state.sqlite3-wal").stat().st_size
+    return backend
+
+
+def refuse(monkeypatch, method, error):
+    def refused(*_):
+        raise error
+
+    monkeypatch.setattr(Path, method, refused)
+
+
+def documents_in(path):
+    with closing(sqlite3.connect(path)) as database:
+        return dict(database.execute("SELECT key, text FROM documents"))
+
+
+def served(former):
+    return [file.read_bytes() for file in former.parents[2].rglob("*") if file.is_file()]
+
+
+async def test_an_older_worker_goes_on_sharing_the_moved_state(older, former, path):
+    newer = SqliteBackend(path, former=former)
+    assert await newer.swap("key 0", DOCUMENTS["key 0"], "newer") and await older.get("key 0") == "newer"
+    assert await older.swap("key 1", DOCUMENTS["key 1"], "older") and await newer.get("key 1") == "older"
+    assert documents_in(path) == DOCUMENTS | {"key 0": "newer", "key 1": "older"} and served(former) == []
+
+
+async def test_a_cache_on_another_volume(older, former, path, monkeypatch):
+    refuse(monkeypatch, "rename", OSError(18, "Invalid cross-device link"))
+    move_state(former, path)
+    await older.swap("later", "", "marked text")
+    assert documents_in(path) == DOCUMENTS and served(former) == []
+
+
+async def test_a_file_that_cannot_be_deleted_is_emptied(older, former, path, monkeypatch):
+    for method in ("rename", "unlink"):
+        refuse(monkeypatch, method, PermissionError("The file is in use"))
+    move_state(former, path)
+    assert documents_in(path) == DOCUMENTS and not any(b"marked" in content for content in served(former))
+
+
+async def test_what_an_older_worker_starts_later_is_moved_too_and_overwrites_nothing(former, path, monkeypatch):
+    monkeypatch.setattr(store, "_MOVE_AGAIN_SECONDS", 0)
+    newer, older = SqliteBackend(path, former=former), SqliteBackend(former)
+    await newer.swap("both", "", "newer")
+    await asyncio.gather(older.swap("both", "", "older"), older.swap("only", "", "older"))
+    assert [await newer.get(key) for key in ("both", "only")] == ["newer", "older"] and served(former) == []
+
+
+def test_a_damaged_file_is_not_left_behind(former, path):
+    for folder in (former.parent, path.parent):
+        folder.mkdir(parents=True)
+    former.write_bytes(b"junk" * 2000)
+    path.touch()
+    move_state(former, path)
+    assert documents_in(path) == {} and served(former) == []
+
+
+WORKER = """
+import asyncio, pathlib, sys
+from gpu_scaler.store import SqliteBackend
+former, path, name = sys.argv[1:]
+backend = SqliteBackend(pathlib.Path(path), former=pathlib.Path(former))
+print(flush=True)
+sys.stdin.readline()
+assert asyncio.run(backend.get("key 299")) and asyncio.run(backend.swap(name, "", name))
+"""
+
+
+@pytest.mark.parametrize("has_its_folder", [False, True], ids=["renamed", "merged"])
+def test_workers_that_start_together_lose_nothing(older, former, path, has_its_folder):
+    if has_its_folder:
+        asyncio.run(SqliteBackend(path).get("any"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workers = {name: subprocess.Popen([sys.executable, "-c", WORKER, former, path, name], **pipes) for name in "abcd"}
+    for worker in workers.values():
+        worker.stdout.readline()
+    for worker in workers.values():
+        worker.stdin.close()
+    assert [worker.wait(30) for worker in workers.values()] == [0] * 4
+    assert documents_in(path) == DOCUMENTS | {name: name for name in workers} and served(former) == []
