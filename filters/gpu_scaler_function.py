@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+82c6b2c
+version: 0.2.0+d2a3ae7
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -2813,6 +2813,9 @@ class Block:
     # The same three for the shared expert, and the matrix that gates a recurrence's result.
     shared_matrices: tuple[int, ...]
     gate_matrix_bytes: int
+    # DeepSeek's: the matrices that compress queries and keys, and those that expand keys and values.
+    compression_matrices: tuple[int, ...]
+    compressed_query_width: int
 
 
 @dataclass(frozen=True)
@@ -2996,6 +2999,11 @@ def _recurrence(tensors: Mapping[str, Tensor]) -> Recurrence | None:
     return Recurrence.CONVOLUTION if "shortconv.conv" in tensors else None
 
 
+def _compression_matrices(tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
+    names = ["attn_q_a"], ["attn_kv_a_mqa"], ["attn_k_b", "attn_kv_b"], ["attn_v_b"]
+    return tuple(_first(tensors, *either).size_bytes for either in names)
+
+
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:
     kernel, channels, *_ = _first(tensors, "ssm_conv1d", "shortconv.conv").shape
     state_size = window_state_size = max(0, kernel - 1) * channels
@@ -3032,6 +3040,8 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
         feed_forward_matrices=(gate.size_bytes, up.size_bytes, down.size_bytes),
         shared_matrices=tuple(tensor.size_bytes for tensor in shared),
         gate_matrix_bytes=_first(tensors, "attn_gate").size_bytes,
+        compression_matrices=_compression_matrices(tensors),
+        compressed_query_width=_first(tensors, "attn_q_a").shape[1],
     )
 
 
@@ -3235,6 +3245,7 @@ NEWEST_OLLAMA = "0.40.4"
 _FEW_LOGITS_SINCE = (0, 30, 1)
 _CONVERTS_CACHE_SINCE = (0, 30, 4)
 _SKIPS_PREDICTION_SINCE = (0, 32, 15)
+_MIXES_INPUTS_SINCE = (0, 40)
 
 # Left to itself, llama-server turns flash attention off for heads that CUDA has no kernel for. These are the usual
 # sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
@@ -3312,6 +3323,10 @@ class Run:
     outputs: int
     converts_cache: bool
     loads_prediction_blocks: bool
+    # A batch may mix tokens with a picture's embeddings, and its graph has a branch for that in any case. The same
+    # llama.cpp keeps a quantised cache's rotations as weights of each block, pads an encoder's keys and values, and
+    # makes no logits for an embedder.
+    mixes_inputs: bool
 
 
 def _cuda_has_flash_for(attention: Attention) -> bool:
@@ -3386,6 +3401,7 @@ def resolve(profile: Profile, settings: Settings) -> Run:
         outputs=batch if profile.embeds else min(batch, slots * (1 + drafted_tokens)),
         converts_cache=version >= _CONVERTS_CACHE_SINCE,
         loads_prediction_blocks=drafted_tokens > 0 or version < _SKIPS_PREDICTION_SINCE,
+        mixes_inputs=few_logits and version >= _MIXES_INPUTS_SINCE,
     )
 '''
 
@@ -3468,6 +3484,8 @@ from vram_estimator.settings import KV_CACHE_TYPES, Run
 from vram_estimator.units import round_up
 
 _CELL_PADDING = 256
+# The rotations that precede a quantised cache work on multiples of this many numbers.
+ROTATION_SIZE = 64
 
 
 def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
@@ -3501,6 +3519,14 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
         values = profile.widest_values
     per_32 = cells * KV_CACHE_TYPES[run.kv_cache_type]
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
+
+
+def rotation_sizes(profile: Profile, run: Run, attention: Attention) -> tuple[int, int]:
+    """The bytes of the matrix that llama-server turns queries and keys by before a quantised cache, and values."""
+    if run.kv_cache_type == "f16" or attention.key_size % ROTATION_SIZE or attention.latent or profile.encoder:
+        return 0, 0
+    largest_power_of_two = attention.key_size & -attention.key_size
+    return 4 * largest_power_of_two**2, 4 * ROTATION_SIZE**2
 
 
 def _shares_caches(profile: Profile) -> bool:
@@ -4087,7 +4113,7 @@ SOURCES["vram_estimator.tape"] = r'''
 
 1. A result is taken when its operation runs, and given back after the last operation that reads it.
 2. The operations on the card are cut into splits. A new one begins at each operation whose weight is in RAM,
-   unless the present one copies nothing, and after each operation that ran on the CPU.
+   and after each operation that ran on the CPU. Before Ollama 0.40, a weight joins a split that copies nothing yet.
 3. Whatever a split needs from RAM, weights and inputs alike, is copied in before its first operation.
 """
 
@@ -4104,7 +4130,8 @@ Tape = Sequence[tuple[TensorId, int]]
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, splits_at_every_weight: bool) -> None:
+        self._splits_at_every_weight = splits_at_every_weight
         # For each operation: what is taken before it runs, and the tensors that it reads or writes.
         self._takes: list[list[tuple[TensorId, int]]] = [[]]
         self._results: list[tuple[TensorId, int]] = [(NO_TENSOR, 0)]
@@ -4126,7 +4153,8 @@ class Recorder:
         """
         now = len(self._takes)
         self._takes.append([])
-        if (weight_bytes and not self._awaits_weight) or self._split_ended:
+        begins_a_split = weight_bytes and (self._splits_at_every_weight or not self._awaits_weight)
+        if begins_a_split or self._split_ended:
             self._split, self._split_ended = self._takes[now], False
         if weight_bytes or any(copies):
             self._awaits_weight = False
@@ -4152,6 +4180,11 @@ class Recorder:
     def copy_in(self, inputs: Tape) -> None:
         """Lasting inputs of later operations that belong to the present split."""
         self._split += inputs
+
+    def copy_of(self, size_bytes: int) -> TensorId:
+        """An input of the present split that is given back after its last use."""
+        self._split.append((copy := self._new_id(), size_bytes))
+        return copy
 
     def tape(self, kept: Sequence[TensorId], replaced: Sequence[TensorId] = ()) -> Tape:
         """The `kept` results are not given back. Of the lasting tensors, only the `replaced` ones are."""
@@ -4186,7 +4219,7 @@ Operations whose results are tiny are left out, unless they have a weight and so
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vram_estimator.cache import attended_cells, cache_halves
+from vram_estimator.cache import ROTATION_SIZE, attended_cells, cache_halves, rotation_sizes
 from vram_estimator.profile import Attention, Block, Profile, Recurrence
 from vram_estimator.settings import KV_CACHE_TYPES, Run
 from vram_estimator.tape import LASTING_TENSORS, NO_TENSOR, Recorder, Tape, TensorId
@@ -4195,9 +4228,8 @@ from vram_estimator.units import round_up
 # The lasting tensors. From _MASK on there are two of each: for the full cache, and for the sliding one.
 STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _ROPE_FACTORS = range(6)
 _MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(6, 16, 2)
-_BORROWED = range(16, LASTING_TENSORS)
-# The rotations that precede a quantised cache work on multiples of this many numbers.
-_ROTATION_SIZE = 64
+_MIXED_INPUT = 16
+_BORROWED = range(17, LASTING_TENSORS)
 # Over several cards, llama.cpp overlaps batches, and keeps this many copies of each input.
 _PIPELINE_COPIES = 4
 
@@ -4224,9 +4256,10 @@ class ServerGraph:
     def __init__(self, profile: Profile, run: Run, in_ram: bool = False, experts_in_ram: bool = False) -> None:
         self._profile, self._run = profile, run
         self._in_ram, self._experts_in_ram = in_ram, in_ram or experts_in_ram
-        self._recorder = Recorder()
+        self._recorder = Recorder(splits_at_every_weight=run.mixes_inputs)
         self._op = self._recorder.run
         self._first = False
+        self._copied_rotations: list[TensorId] = []
         self._becomes: dict[TensorId, TensorId] = {}
         # Bytes for one number per token, and for one vector of the model's width per token.
         self._row = 4 * round_up(run.batch, run.slots)
@@ -4236,7 +4269,9 @@ class ServerGraph:
         if onward:
             self._recorder.copy_in(self._card_inputs(onward))
         becomes = self._becomes | ({} if stream == NO_TENSOR else {stream: STREAM})
-        return GraphStep(self._recorder.tape(list(becomes), replaced), tuple(becomes.items()))
+        return GraphStep(
+            self._recorder.tape(list(becomes), [*replaced, *self._copied_rotations]), tuple(becomes.items())
+        )
 
     # Inputs
 
@@ -4247,18 +4282,15 @@ class ServerGraph:
         size = self._row * attended_cells(self._profile, self._run, attention.sliding)
         return [(_MASK + attention.sliding, size // 2 if self._run.flash else size)]
 
+    def _side_input(self) -> Tape:
+        return [(SIDE_INPUT, self._row * self._profile.per_layer_width)]
+
     def _rotations(self, attention: Attention) -> tuple[Tape, Tape]:
         """For queries and keys, and for values."""
-        if self._run.kv_cache_type == "f16" or attention.key_size % _ROTATION_SIZE or not self._rotates(attention):
+        for_keys, for_values = rotation_sizes(self._profile, self._run, attention)
+        if not for_keys:
             return [], []
-        largest_power_of_two = attention.key_size & -attention.key_size
-        return (
-            [(_KEY_ROTATION + attention.sliding, 4 * largest_power_of_two**2)],
-            [(_VALUE_ROTATION + attention.sliding, 4 * _ROTATION_SIZE**2)],
-        )
-
-    def _rotates(self, attention: Attention) -> bool:
-        return not (attention.latent or self._profile.encoder)
+        return [(_KEY_ROTATION + attention.sliding, for_keys)], [(_VALUE_ROTATION + attention.sliding, for_values)]
 
     def _card_inputs(self, onward: Onward) -> Tape:
         inputs = list(self._positions()) if onward.attentions else []
@@ -4266,7 +4298,7 @@ class ServerGraph:
             # Without flash attention, values are stored transposed, with an index for every number.
             value_indexes = 1 if self._run.flash or attention.latent else attention.kv_heads * attention.value_size
             for_keys, for_values = self._rotations(attention)
-            inputs += [*for_keys, *for_values]
+            inputs += [] if self._run.mixes_inputs else [*for_keys, *for_values]
             if not self._profile.encoder:
                 inputs.append((_KEY_INDEXES + attention.sliding, 2 * self._row))
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
@@ -4293,7 +4325,16 @@ class ServerGraph:
         return self._weighted(self._op(self._wide, tensor))
 
     def _rotated(self, tensor: TensorId, size_bytes: int, rotation: Tape) -> TensorId:
-        return self._op(size_bytes, tensor, inputs=rotation) if rotation else tensor
+        if not rotation:
+            return tensor
+        if not self._run.mixes_inputs:
+            return self._op(size_bytes, tensor, inputs=rotation)
+        if not self._in_ram:
+            return self._op(size_bytes, tensor)
+        # The block's own matrix is copied in for its first use, and stays until its last.
+        self._recorder.meet_shared_weight(copied_already=False)
+        self._copied_rotations.append(matrix := rotation[0][0])
+        return self._op(size_bytes, tensor, matrix, inputs=rotation)
 
     # Attention
 
@@ -4342,17 +4383,27 @@ class ServerGraph:
         """DeepSeek's queries, and what goes into its cache. A latent cache takes keys and values as compressed."""
         row, query_size = self._row, self._row * attention.heads * attention.key_size
         for_keys, for_values = self._rotations(attention)
-        projected = self._times(block.attention_matrices[0], row * block.query_width, normed)
-        absorbed = self._op(row * attention.heads * attention.value_size, projected) if attention.latent else projected
-        placed = self._op(row * attention.heads * _ROTATION_SIZE, projected, inputs=self._positions())
-        query = self._rotated(self._op(query_size, absorbed, placed), query_size, for_keys)
-        compressed = self._op(row * attention.compressed_size, normed)
+        query_matrix, key_matrix, expanding_matrix, _ = block.compression_matrices
+        source = normed
+        if size := row * block.compressed_query_width:
+            source = self._weighted(self._op(size, self._times(query_matrix, size, normed)), size // row)
+        query = self._times(block.attention_matrices[0], row * block.query_width, source)
         if attention.latent:
-            return query, [self._op(row * attention.key_size, compressed)]
+            absorbed = self._times(expanding_matrix, row * attention.heads * attention.value_size, query)
+            placed = self._op(row * attention.heads * ROTATION_SIZE, query, inputs=self._positions())
+            query = self._op(query_size, absorbed, placed)
+        else:
+            query = self._rotated(self._op(query_size, query, inputs=self._positions()), query_size, for_keys)
+        both = self._times(key_matrix, row * attention.compressed_size, normed)
+        numbers = max(1, attention.compressed_size - ROTATION_SIZE)
+        compressed = self._weighted(self._op(row * numbers, both), numbers)
+        if attention.latent:
+            return query, [self._op(row * attention.key_size, compressed, self._op(row * ROTATION_SIZE, both))]
         value_size = row * attention.kv_heads * attention.value_size
-        expanded = self._op(2 * value_size, compressed)
+        expanded = self._times(expanding_matrix, 2 * value_size, compressed)
         values = self._rotated(self._op(value_size, expanded), value_size, for_values)
-        return query, [values, self._rotated(self._op(query_size, expanded), query_size, for_keys)]
+        placed = self._op(row * attention.heads * ROTATION_SIZE, self._op(row * ROTATION_SIZE, both))
+        return query, [values, self._rotated(self._op(query_size, expanded, placed), query_size, for_keys)]
 
     def _converted_bytes(self, attention: Attention) -> int:
         """CUDA's flash attention reads f16, so its result has room for a converted copy of a quantised cache."""
@@ -4363,15 +4414,21 @@ class ServerGraph:
             values = keys * attention.value_size // attention.key_size
         return (keys + values) * KV_CACHE_TYPES["f16"] // KV_CACHE_TYPES[self._run.kv_cache_type]
 
+    def _without_a_cache(self, *keys_and_values: TensorId, size_bytes: int) -> list[TensorId]:
+        """Flash attention wants them in f16. Without it, only the values are copied, to be transposed."""
+        padded = (self._op(size_bytes, each) if self._run.mixes_inputs else each for each in keys_and_values)
+        if self._run.flash:
+            return [self._op(size_bytes // 2, each) for each in padded]
+        keys, values = padded
+        return [keys, self._op(size_bytes, values)]
+
     def _mixed(self, attention: Attention, query: TensorId, fresh: list[TensorId]) -> TensorId:
         """Attention itself. `fresh` are this batch's keys and values."""
         mixed_size = self._row * attention.heads * attention.value_size
         keys_bytes = values_bytes = 0
         uncached: list[TensorId] = []
         if self._profile.encoder:
-            # Flash attention wants them in f16. Without it, only the values are copied, to be transposed.
-            cast = [self._op(mixed_size // 2, tensor) for tensor in fresh] if self._run.flash else []
-            uncached = cast or [fresh[0], self._op(mixed_size, fresh[1])]
+            uncached = self._without_a_cache(*fresh, size_bytes=mixed_size)
         elif self._in_ram:
             self._recorder.run_on_cpu(query, *fresh)
             keys_bytes, values_bytes = cache_halves(self._profile, self._run, attention)
@@ -4415,7 +4472,8 @@ class ServerGraph:
         if gated:
             mixed = self._op(0, self._op(query_size, projected), mixed)
         if attention.latent:
-            mixed = self._op(self._row * block.mixed_width, self._op(self._row * block.mixed_width, mixed))
+            size = self._row * block.mixed_width
+            mixed = self._op(size, self._times(block.compression_matrices[3], size, mixed))
         return self._times(block.attention_matrices[3], self._wide, mixed)
 
     # Recurrent blocks
@@ -4506,12 +4564,13 @@ class ServerGraph:
             return self._hidden_layer(matrices, self._in_ram, size, block.fused_gate, normed, self._wide)
         scores = self._times(4 * self._profile.width * block.experts, self._row * block.experts, normed)
         chosen = self._op(self._row * block.experts, scores)
+        shares = self._op(self._row * block.experts_used, scores, chosen)
         # Llama 4 weights a copy of the expert's input, instead of its output.
         source = self._op(self._wide, normed) if block.experts_used == 1 else normed
         each = self._hidden_layer(
             matrices, self._experts_in_ram, size, block.fused_gate, source, self._wide * block.experts_used
         )
-        self._op(0, each, chosen)
+        self._op(0, each, chosen, shares)
         if block.biased_down:
             self._weighted(each, self._profile.width * block.experts)
         summed = self._op(self._wide, each)
@@ -4526,22 +4585,48 @@ class ServerGraph:
 
     # Steps
 
+    def _mix_inputs(self) -> None:
+        """While only tokens come, nothing reads this branch's result, and so it is never given back."""
+        # An embedding for each block is first scaled by a weight, which keeps the branch before it on the CPU too.
+        if self._run.mixes_inputs and not (self._profile.per_layer_width and self._in_ram):
+            given, tokens, places = map(self._recorder.copy_of, (self._wide, self._wide, 2 * self._row))
+            self._becomes[self._op(0, self._op(self._wide, given), tokens, places)] = _MIXED_INPUT
+
     def start(self, onward: Onward | None) -> GraphStep:
-        profile, streams = self._profile, self._profile.traits.streams
-        if profile.per_layer_width:
-            self._recorder.copy_in([(SIDE_INPUT, self._row * profile.per_layer_width)])
-        if streams > 1:
-            self._recorder.copy_in([(_EMBEDDINGS, self._wide)])
-            others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
-            return self._step(self._op(streams * self._wide, others), onward)
+        profile = self._profile
+        if profile.deep_stack:
+            return self._start_with_a_deep_stack(onward)
+        if profile.traits.streams > 1:
+            return self._start_in_streams(onward)
+        self._mix_inputs()
+        if profile.per_layer_width and not self._run.mixes_inputs:
+            self._recorder.copy_in(self._side_input())
         if profile.traits.norms_only_after and not onward:
             return self._step(NO_TENSOR, onward)
         self._recorder.copy_in([(STREAM, self._wide)])
-        if profile.deep_stack:
-            # Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end.
-            self._becomes[self._op(self._wide * (1 + profile.deep_stack), STREAM)] = _EMBEDDINGS
-            return self._step(NO_TENSOR, onward)
+        if profile.encoder and not profile.traits.uses_rope:
+            # The embeddings of the positions.
+            self._op(0, STREAM, self._recorder.copy_of(self._wide))
+        if profile.per_layer_width and onward:
+            self._recorder.copy_in([*self._card_inputs(onward._replace(has_output_rows=False)), *self._side_input()])
         return self._step(self._normed(STREAM) if profile.encoder else STREAM, onward)
+
+    def _start_in_streams(self, onward: Onward | None) -> GraphStep:
+        streams = self._profile.traits.streams
+        self._recorder.copy_in([*self._side_input(), (_EMBEDDINGS, self._wide)])
+        others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
+        return self._step(self._op(streams * self._wide, others), onward)
+
+    def _start_with_a_deep_stack(self, onward: Onward | None) -> GraphStep:
+        """Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end."""
+        size = self._wide * (1 + self._profile.deep_stack)
+        self._recorder.copy_in([(STREAM, self._wide)])
+        self._becomes[self._op(size, STREAM)] = _EMBEDDINGS
+        if self._run.mixes_inputs:
+            tokens, given, places = map(self._recorder.copy_of, (self._wide, size, 2 * self._row))
+            widened = self._op(size, tokens)
+            self._becomes[self._op(0, self._op(size, given), widened, places)] = _MIXED_INPUT
+        return self._step(NO_TENSOR, onward)
 
     def _added(self, result: TensorId, stream: TensorId, into_stream: bool = False) -> TensorId:
         traits = self._profile.traits
@@ -4558,7 +4643,12 @@ class ServerGraph:
             projected = self._times(
                 profile.per_layer_matrix_bytes, size, _EMBEDDINGS if profile.traits.streams > 1 else STREAM
             )
-            side = self._op(size, self._op(0, self._weighted(self._op(size, projected)), SIDE_INPUT))
+            self._recorder.copy_in(self._side_input())
+            normed = self._op(size, projected)
+            if self._run.mixes_inputs and profile.traits.streams == 1:
+                side = self._op(0, normed, SIDE_INPUT)
+            else:
+                side = self._op(size, self._op(0, self._weighted(normed), SIDE_INPUT))
             self._becomes[side] = SIDE_INPUT
         return self._op(0, stream, self._weighted(self._op(self._wide, side)))
 
@@ -4605,7 +4695,8 @@ class ServerGraph:
     def output_bytes(self) -> int:
         """All else has been given back by then, but for the rows that the logits are made from."""
         profile = self._profile
-        return 0 if profile.encoder else 4 * self._run.outputs * (profile.vocabulary + 2 * profile.width)
+        has_no_logits = profile.encoder or (profile.embeds and self._run.mixes_inputs)
+        return 0 if has_no_logits else 4 * self._run.outputs * (profile.vocabulary + 2 * profile.width)
 '''
 
 SOURCES["vram_estimator.server_compute"] = r'''
@@ -4711,7 +4802,7 @@ class ServerComputeBuffer:
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
-        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run)
+        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run, in_ram > 0)
         at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
         buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]
@@ -4789,7 +4880,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from vram_estimator.cache import block_cache_bytes, draft_run
+from vram_estimator.cache import block_cache_bytes, draft_run, rotation_sizes
 from vram_estimator.compute import ComputeBuffer
 from vram_estimator.guess import guessed_buffers
 from vram_estimator.launch import only_card
@@ -4851,6 +4942,7 @@ class Pricing:
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([self._output_bytes(), *reversed(self._block_weights())], initial=0))
         self._caches = list(accumulate([0, *reversed(self.block_caches)], initial=0))
+        self._rotations = list(accumulate([0, *reversed(self._block_rotations())], initial=0))
         self.guess = guessed_buffers(profile, run, self._caches[-1]) if self._engine.buffer_is_guessed else None
 
     def _block_weights(self) -> list[int]:
@@ -4863,6 +4955,16 @@ class Pricing:
         if self._engine.output_moves_first:
             weights[0] += profile.per_layer_matrix_bytes
         return weights
+
+    def _block_rotations(self) -> list[int]:
+        profile, usual = self.profile, len(self.profile.blocks) - self.profile.prediction_blocks
+        attentions = (block.attention if self.run.mixes_inputs else None for block in profile.blocks[:usual])
+        sizes = [sum(rotation_sizes(profile, self.run, each)) if each and each.owns_cache else 0 for each in attentions]
+        return sizes + [0] * profile.prediction_blocks
+
+    def rotation_bytes(self, layers: int) -> int:
+        """They count as compute, and have a buffer of their own."""
+        return self._rotations[layers]
 
     def _output_bytes(self) -> int:
         """The output layer, and what moves with it."""
@@ -4954,7 +5056,8 @@ class Pricing:
             last_block = range(self.total_layers - 2, self.total_layers - 1)
             compute += self.drafting_bytes(layers) + (self._drafting.pipeline_bytes(last_block) if is_pipelined else 0)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
-        share = CardShare(count, weights, cache, int(compute * self._caution))
+        rotations = self._rotations[end] - self._rotations[start]
+        share = CardShare(count, weights, cache, int(compute * self._caution) + rotations)
         tower = self.tower_if_whole if layers == self.total_layers else CardShare()
         return _sum([share, self._beside, tower]) if main else share
 
@@ -5072,8 +5175,8 @@ SOURCES["vram_estimator.listing"] = r'''
 
 Ollama adds up the buffers in llama-server's log, but a later line of one kind replaces an earlier one. So it lists
 the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A draft model
-in a file of its own replaces the weights too, and whether all layers are on the GPU. A tower's weights are in no
-such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
+in a file of its own replaces the weights too, and whether all layers are on the GPU. A tower's weights and a cache's
+rotations are in no such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
 """
 
 from collections.abc import Iterator, Sequence
@@ -5153,7 +5256,8 @@ class Listing:
             replaced += self._replaced_cache_bytes(start, start + card.layers)
             if not start and self._pricing.run.drafted_tokens:
                 tower = self._pricing.tower_if_whole.compute_bytes if card.layers == self._pricing.total_layers else 0
-                replaced += card.compute_bytes - tower - self._pricing.drafting_bytes(layers)
+                own_buffer = card.compute_bytes - tower - self._pricing.rotation_bytes(card.layers)
+                replaced += own_buffer - self._pricing.drafting_bytes(layers)
             start += card.layers
         return replaced
 
@@ -5165,7 +5269,7 @@ class Listing:
             size, vram = self.line(1, cards_bytes, complete)
             return size, vram - pricing.layer_bytes(1)
         found = pricing.estimate(layers, cards_bytes)
-        replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
+        replaced = pricing.rotation_bytes(found.layers) + (0 if complete else self._replaced_bytes(layers, found.cards))
         if layers >= whole:
             return (vram := found.gpu_bytes - replaced - pricing.tower_if_whole.weights_bytes), vram
         replaced_in_ram = 0 if complete else self._replaced_cache_bytes(layers, whole)
@@ -17446,5 +17550,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+82c6b2c")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+d2a3ae7")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

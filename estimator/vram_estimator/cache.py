@@ -7,6 +7,8 @@ from vram_estimator.settings import KV_CACHE_TYPES, Run
 from vram_estimator.units import round_up
 
 _CELL_PADDING = 256
+# The rotations that precede a quantised cache work on multiples of this many numbers.
+ROTATION_SIZE = 64
 
 
 def attended_cells(profile: Profile, run: Run, sliding: bool) -> int:
@@ -40,6 +42,14 @@ def cache_halves(profile: Profile, run: Run, attention: Attention) -> tuple[int,
         values = profile.widest_values
     per_32 = cells * KV_CACHE_TYPES[run.kv_cache_type]
     return per_32 * attention.kv_heads * attention.key_size // 32, per_32 * values // 32
+
+
+def rotation_sizes(profile: Profile, run: Run, attention: Attention) -> tuple[int, int]:
+    """The bytes of the matrix that llama-server turns queries and keys by before a quantised cache, and values."""
+    if run.kv_cache_type == "f16" or attention.key_size % ROTATION_SIZE or attention.latent or profile.encoder:
+        return 0, 0
+    largest_power_of_two = attention.key_size & -attention.key_size
+    return 4 * largest_power_of_two**2, 4 * ROTATION_SIZE**2
 
 
 def _shares_caches(profile: Profile) -> bool:

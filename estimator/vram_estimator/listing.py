@@ -2,8 +2,8 @@
 
 Ollama adds up the buffers in llama-server's log, but a later line of one kind replaces an earlier one. So it lists
 the sliding cache without the full one, and a draft's cache and compute buffer in place of the model's. A draft model
-in a file of its own replaces the weights too, and whether all layers are on the GPU. A tower's weights are in no
-such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
+in a file of its own replaces the weights too, and whether all layers are on the GPU. A tower's weights and a cache's
+rotations are in no such line. A later Ollama may add up both cache lines, so both ways of counting are accepted.
 """
 
 from collections.abc import Iterator, Sequence
@@ -83,7 +83,8 @@ class Listing:
             replaced += self._replaced_cache_bytes(start, start + card.layers)
             if not start and self._pricing.run.drafted_tokens:
                 tower = self._pricing.tower_if_whole.compute_bytes if card.layers == self._pricing.total_layers else 0
-                replaced += card.compute_bytes - tower - self._pricing.drafting_bytes(layers)
+                own_buffer = card.compute_bytes - tower - self._pricing.rotation_bytes(card.layers)
+                replaced += own_buffer - self._pricing.drafting_bytes(layers)
             start += card.layers
         return replaced
 
@@ -95,7 +96,7 @@ class Listing:
             size, vram = self.line(1, cards_bytes, complete)
             return size, vram - pricing.layer_bytes(1)
         found = pricing.estimate(layers, cards_bytes)
-        replaced = 0 if complete else self._replaced_bytes(layers, found.cards)
+        replaced = pricing.rotation_bytes(found.layers) + (0 if complete else self._replaced_bytes(layers, found.cards))
         if layers >= whole:
             return (vram := found.gpu_bytes - replaced - pricing.tower_if_whole.weights_bytes), vram
         replaced_in_ram = 0 if complete else self._replaced_cache_bytes(layers, whole)

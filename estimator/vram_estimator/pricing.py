@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from vram_estimator.cache import block_cache_bytes, draft_run
+from vram_estimator.cache import block_cache_bytes, draft_run, rotation_sizes
 from vram_estimator.compute import ComputeBuffer
 from vram_estimator.guess import guessed_buffers
 from vram_estimator.launch import only_card
@@ -67,6 +67,7 @@ class Pricing:
         # Running totals, from the output layer back to the first block.
         self._weights = list(accumulate([self._output_bytes(), *reversed(self._block_weights())], initial=0))
         self._caches = list(accumulate([0, *reversed(self.block_caches)], initial=0))
+        self._rotations = list(accumulate([0, *reversed(self._block_rotations())], initial=0))
         self.guess = guessed_buffers(profile, run, self._caches[-1]) if self._engine.buffer_is_guessed else None
 
     def _block_weights(self) -> list[int]:
@@ -79,6 +80,16 @@ class Pricing:
         if self._engine.output_moves_first:
             weights[0] += profile.per_layer_matrix_bytes
         return weights
+
+    def _block_rotations(self) -> list[int]:
+        profile, usual = self.profile, len(self.profile.blocks) - self.profile.prediction_blocks
+        attentions = (block.attention if self.run.mixes_inputs else None for block in profile.blocks[:usual])
+        sizes = [sum(rotation_sizes(profile, self.run, each)) if each and each.owns_cache else 0 for each in attentions]
+        return sizes + [0] * profile.prediction_blocks
+
+    def rotation_bytes(self, layers: int) -> int:
+        """They count as compute, and have a buffer of their own."""
+        return self._rotations[layers]
 
     def _output_bytes(self) -> int:
         """The output layer, and what moves with it."""
@@ -170,7 +181,8 @@ class Pricing:
             last_block = range(self.total_layers - 2, self.total_layers - 1)
             compute += self.drafting_bytes(layers) + (self._drafting.pipeline_bytes(last_block) if is_pipelined else 0)
         weights, cache = self._weights[end] - self._weights[start], self._caches[end] - self._caches[start]
-        share = CardShare(count, weights, cache, int(compute * self._caution))
+        rotations = self._rotations[end] - self._rotations[start]
+        share = CardShare(count, weights, cache, int(compute * self._caution) + rotations)
         tower = self.tower_if_whole if layers == self.total_layers else CardShare()
         return _sum([share, self._beside, tower]) if main else share
 

@@ -70,6 +70,9 @@ class Block:
     # The same three for the shared expert, and the matrix that gates a recurrence's result.
     shared_matrices: tuple[int, ...]
     gate_matrix_bytes: int
+    # DeepSeek's: the matrices that compress queries and keys, and those that expand keys and values.
+    compression_matrices: tuple[int, ...]
+    compressed_query_width: int
 
 
 @dataclass(frozen=True)
@@ -253,6 +256,11 @@ def _recurrence(tensors: Mapping[str, Tensor]) -> Recurrence | None:
     return Recurrence.CONVOLUTION if "shortconv.conv" in tensors else None
 
 
+def _compression_matrices(tensors: Mapping[str, Tensor]) -> tuple[int, ...]:
+    names = ["attn_q_a"], ["attn_kv_a_mqa"], ["attn_k_b", "attn_kv_b"], ["attn_v_b"]
+    return tuple(_first(tensors, *either).size_bytes for either in names)
+
+
 def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[str, Tensor], added_bytes: int) -> Block:
     kernel, channels, *_ = _first(tensors, "ssm_conv1d", "shortconv.conv").shape
     state_size = window_state_size = max(0, kernel - 1) * channels
@@ -289,6 +297,8 @@ def _block(header: Header, traits: Architecture, index: int, tensors: Mapping[st
         feed_forward_matrices=(gate.size_bytes, up.size_bytes, down.size_bytes),
         shared_matrices=tuple(tensor.size_bytes for tensor in shared),
         gate_matrix_bytes=_first(tensors, "attn_gate").size_bytes,
+        compression_matrices=_compression_matrices(tensors),
+        compressed_query_width=_first(tensors, "attn_q_a").shape[1],
     )
 
 

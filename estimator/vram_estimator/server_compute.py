@@ -100,7 +100,7 @@ class ServerComputeBuffer:
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
-        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run)
+        arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run, in_ram > 0)
         at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
         buffers = [used, Buffer(*[graph.output_bytes() if output_here else 0] * 2)]

@@ -6,7 +6,7 @@ Operations whose results are tiny are left out, unless they have a weight and so
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vram_estimator.cache import attended_cells, cache_halves
+from vram_estimator.cache import ROTATION_SIZE, attended_cells, cache_halves, rotation_sizes
 from vram_estimator.profile import Attention, Block, Profile, Recurrence
 from vram_estimator.settings import KV_CACHE_TYPES, Run
 from vram_estimator.tape import LASTING_TENSORS, NO_TENSOR, Recorder, Tape, TensorId
@@ -15,9 +15,8 @@ from vram_estimator.units import round_up
 # The lasting tensors. From _MASK on there are two of each: for the full cache, and for the sliding one.
 STREAM, SIDE_INPUT, _EMBEDDINGS, _POSITIONS, _OUTPUT_ROWS, _ROPE_FACTORS = range(6)
 _MASK, _KEY_ROTATION, _VALUE_ROTATION, _KEY_INDEXES, _VALUE_INDEXES = range(6, 16, 2)
-_BORROWED = range(16, LASTING_TENSORS)
-# The rotations that precede a quantised cache work on multiples of this many numbers.
-_ROTATION_SIZE = 64
+_MIXED_INPUT = 16
+_BORROWED = range(17, LASTING_TENSORS)
 # Over several cards, llama.cpp overlaps batches, and keeps this many copies of each input.
 _PIPELINE_COPIES = 4
 
@@ -44,9 +43,10 @@ class ServerGraph:
     def __init__(self, profile: Profile, run: Run, in_ram: bool = False, experts_in_ram: bool = False) -> None:
         self._profile, self._run = profile, run
         self._in_ram, self._experts_in_ram = in_ram, in_ram or experts_in_ram
-        self._recorder = Recorder()
+        self._recorder = Recorder(splits_at_every_weight=run.mixes_inputs)
         self._op = self._recorder.run
         self._first = False
+        self._copied_rotations: list[TensorId] = []
         self._becomes: dict[TensorId, TensorId] = {}
         # Bytes for one number per token, and for one vector of the model's width per token.
         self._row = 4 * round_up(run.batch, run.slots)
@@ -56,7 +56,9 @@ class ServerGraph:
         if onward:
             self._recorder.copy_in(self._card_inputs(onward))
         becomes = self._becomes | ({} if stream == NO_TENSOR else {stream: STREAM})
-        return GraphStep(self._recorder.tape(list(becomes), replaced), tuple(becomes.items()))
+        return GraphStep(
+            self._recorder.tape(list(becomes), [*replaced, *self._copied_rotations]), tuple(becomes.items())
+        )
 
     # Inputs
 
@@ -67,18 +69,15 @@ class ServerGraph:
         size = self._row * attended_cells(self._profile, self._run, attention.sliding)
         return [(_MASK + attention.sliding, size // 2 if self._run.flash else size)]
 
+    def _side_input(self) -> Tape:
+        return [(SIDE_INPUT, self._row * self._profile.per_layer_width)]
+
     def _rotations(self, attention: Attention) -> tuple[Tape, Tape]:
         """For queries and keys, and for values."""
-        if self._run.kv_cache_type == "f16" or attention.key_size % _ROTATION_SIZE or not self._rotates(attention):
+        for_keys, for_values = rotation_sizes(self._profile, self._run, attention)
+        if not for_keys:
             return [], []
-        largest_power_of_two = attention.key_size & -attention.key_size
-        return (
-            [(_KEY_ROTATION + attention.sliding, 4 * largest_power_of_two**2)],
-            [(_VALUE_ROTATION + attention.sliding, 4 * _ROTATION_SIZE**2)],
-        )
-
-    def _rotates(self, attention: Attention) -> bool:
-        return not (attention.latent or self._profile.encoder)
+        return [(_KEY_ROTATION + attention.sliding, for_keys)], [(_VALUE_ROTATION + attention.sliding, for_values)]
 
     def _card_inputs(self, onward: Onward) -> Tape:
         inputs = list(self._positions()) if onward.attentions else []
@@ -86,7 +85,7 @@ class ServerGraph:
             # Without flash attention, values are stored transposed, with an index for every number.
             value_indexes = 1 if self._run.flash or attention.latent else attention.kv_heads * attention.value_size
             for_keys, for_values = self._rotations(attention)
-            inputs += [*for_keys, *for_values]
+            inputs += [] if self._run.mixes_inputs else [*for_keys, *for_values]
             if not self._profile.encoder:
                 inputs.append((_KEY_INDEXES + attention.sliding, 2 * self._row))
                 inputs.append((_VALUE_INDEXES + attention.sliding, 2 * self._row * value_indexes))
@@ -113,7 +112,16 @@ class ServerGraph:
         return self._weighted(self._op(self._wide, tensor))
 
     def _rotated(self, tensor: TensorId, size_bytes: int, rotation: Tape) -> TensorId:
-        return self._op(size_bytes, tensor, inputs=rotation) if rotation else tensor
+        if not rotation:
+            return tensor
+        if not self._run.mixes_inputs:
+            return self._op(size_bytes, tensor, inputs=rotation)
+        if not self._in_ram:
+            return self._op(size_bytes, tensor)
+        # The block's own matrix is copied in for its first use, and stays until its last.
+        self._recorder.meet_shared_weight(copied_already=False)
+        self._copied_rotations.append(matrix := rotation[0][0])
+        return self._op(size_bytes, tensor, matrix, inputs=rotation)
 
     # Attention
 
@@ -162,17 +170,27 @@ class ServerGraph:
         """DeepSeek's queries, and what goes into its cache. A latent cache takes keys and values as compressed."""
         row, query_size = self._row, self._row * attention.heads * attention.key_size
         for_keys, for_values = self._rotations(attention)
-        projected = self._times(block.attention_matrices[0], row * block.query_width, normed)
-        absorbed = self._op(row * attention.heads * attention.value_size, projected) if attention.latent else projected
-        placed = self._op(row * attention.heads * _ROTATION_SIZE, projected, inputs=self._positions())
-        query = self._rotated(self._op(query_size, absorbed, placed), query_size, for_keys)
-        compressed = self._op(row * attention.compressed_size, normed)
+        query_matrix, key_matrix, expanding_matrix, _ = block.compression_matrices
+        source = normed
+        if size := row * block.compressed_query_width:
+            source = self._weighted(self._op(size, self._times(query_matrix, size, normed)), size // row)
+        query = self._times(block.attention_matrices[0], row * block.query_width, source)
         if attention.latent:
-            return query, [self._op(row * attention.key_size, compressed)]
+            absorbed = self._times(expanding_matrix, row * attention.heads * attention.value_size, query)
+            placed = self._op(row * attention.heads * ROTATION_SIZE, query, inputs=self._positions())
+            query = self._op(query_size, absorbed, placed)
+        else:
+            query = self._rotated(self._op(query_size, query, inputs=self._positions()), query_size, for_keys)
+        both = self._times(key_matrix, row * attention.compressed_size, normed)
+        numbers = max(1, attention.compressed_size - ROTATION_SIZE)
+        compressed = self._weighted(self._op(row * numbers, both), numbers)
+        if attention.latent:
+            return query, [self._op(row * attention.key_size, compressed, self._op(row * ROTATION_SIZE, both))]
         value_size = row * attention.kv_heads * attention.value_size
-        expanded = self._op(2 * value_size, compressed)
+        expanded = self._times(expanding_matrix, 2 * value_size, compressed)
         values = self._rotated(self._op(value_size, expanded), value_size, for_values)
-        return query, [values, self._rotated(self._op(query_size, expanded), query_size, for_keys)]
+        placed = self._op(row * attention.heads * ROTATION_SIZE, self._op(row * ROTATION_SIZE, both))
+        return query, [values, self._rotated(self._op(query_size, expanded, placed), query_size, for_keys)]
 
     def _converted_bytes(self, attention: Attention) -> int:
         """CUDA's flash attention reads f16, so its result has room for a converted copy of a quantised cache."""
@@ -183,15 +201,21 @@ class ServerGraph:
             values = keys * attention.value_size // attention.key_size
         return (keys + values) * KV_CACHE_TYPES["f16"] // KV_CACHE_TYPES[self._run.kv_cache_type]
 
+    def _without_a_cache(self, *keys_and_values: TensorId, size_bytes: int) -> list[TensorId]:
+        """Flash attention wants them in f16. Without it, only the values are copied, to be transposed."""
+        padded = (self._op(size_bytes, each) if self._run.mixes_inputs else each for each in keys_and_values)
+        if self._run.flash:
+            return [self._op(size_bytes // 2, each) for each in padded]
+        keys, values = padded
+        return [keys, self._op(size_bytes, values)]
+
     def _mixed(self, attention: Attention, query: TensorId, fresh: list[TensorId]) -> TensorId:
         """Attention itself. `fresh` are this batch's keys and values."""
         mixed_size = self._row * attention.heads * attention.value_size
         keys_bytes = values_bytes = 0
         uncached: list[TensorId] = []
         if self._profile.encoder:
-            # Flash attention wants them in f16. Without it, only the values are copied, to be transposed.
-            cast = [self._op(mixed_size // 2, tensor) for tensor in fresh] if self._run.flash else []
-            uncached = cast or [fresh[0], self._op(mixed_size, fresh[1])]
+            uncached = self._without_a_cache(*fresh, size_bytes=mixed_size)
         elif self._in_ram:
             self._recorder.run_on_cpu(query, *fresh)
             keys_bytes, values_bytes = cache_halves(self._profile, self._run, attention)
@@ -235,7 +259,8 @@ class ServerGraph:
         if gated:
             mixed = self._op(0, self._op(query_size, projected), mixed)
         if attention.latent:
-            mixed = self._op(self._row * block.mixed_width, self._op(self._row * block.mixed_width, mixed))
+            size = self._row * block.mixed_width
+            mixed = self._op(size, self._times(block.compression_matrices[3], size, mixed))
         return self._times(block.attention_matrices[3], self._wide, mixed)
 
     # Recurrent blocks
@@ -326,12 +351,13 @@ class ServerGraph:
             return self._hidden_layer(matrices, self._in_ram, size, block.fused_gate, normed, self._wide)
         scores = self._times(4 * self._profile.width * block.experts, self._row * block.experts, normed)
         chosen = self._op(self._row * block.experts, scores)
+        shares = self._op(self._row * block.experts_used, scores, chosen)
         # Llama 4 weights a copy of the expert's input, instead of its output.
         source = self._op(self._wide, normed) if block.experts_used == 1 else normed
         each = self._hidden_layer(
             matrices, self._experts_in_ram, size, block.fused_gate, source, self._wide * block.experts_used
         )
-        self._op(0, each, chosen)
+        self._op(0, each, chosen, shares)
         if block.biased_down:
             self._weighted(each, self._profile.width * block.experts)
         summed = self._op(self._wide, each)
@@ -346,22 +372,48 @@ class ServerGraph:
 
     # Steps
 
+    def _mix_inputs(self) -> None:
+        """While only tokens come, nothing reads this branch's result, and so it is never given back."""
+        # An embedding for each block is first scaled by a weight, which keeps the branch before it on the CPU too.
+        if self._run.mixes_inputs and not (self._profile.per_layer_width and self._in_ram):
+            given, tokens, places = map(self._recorder.copy_of, (self._wide, self._wide, 2 * self._row))
+            self._becomes[self._op(0, self._op(self._wide, given), tokens, places)] = _MIXED_INPUT
+
     def start(self, onward: Onward | None) -> GraphStep:
-        profile, streams = self._profile, self._profile.traits.streams
-        if profile.per_layer_width:
-            self._recorder.copy_in([(SIDE_INPUT, self._row * profile.per_layer_width)])
-        if streams > 1:
-            self._recorder.copy_in([(_EMBEDDINGS, self._wide)])
-            others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
-            return self._step(self._op(streams * self._wide, others), onward)
+        profile = self._profile
+        if profile.deep_stack:
+            return self._start_with_a_deep_stack(onward)
+        if profile.traits.streams > 1:
+            return self._start_in_streams(onward)
+        self._mix_inputs()
+        if profile.per_layer_width and not self._run.mixes_inputs:
+            self._recorder.copy_in(self._side_input())
         if profile.traits.norms_only_after and not onward:
             return self._step(NO_TENSOR, onward)
         self._recorder.copy_in([(STREAM, self._wide)])
-        if profile.deep_stack:
-            # Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end.
-            self._becomes[self._op(self._wide * (1 + profile.deep_stack), STREAM)] = _EMBEDDINGS
-            return self._step(NO_TENSOR, onward)
+        if profile.encoder and not profile.traits.uses_rope:
+            # The embeddings of the positions.
+            self._op(0, STREAM, self._recorder.copy_of(self._wide))
+        if profile.per_layer_width and onward:
+            self._recorder.copy_in([*self._card_inputs(onward._replace(has_output_rows=False)), *self._side_input()])
         return self._step(self._normed(STREAM) if profile.encoder else STREAM, onward)
+
+    def _start_in_streams(self, onward: Onward | None) -> GraphStep:
+        streams = self._profile.traits.streams
+        self._recorder.copy_in([*self._side_input(), (_EMBEDDINGS, self._wide)])
+        others = self._op((streams - 1) * self._wide, self._op((streams - 1) * self._wide, _EMBEDDINGS))
+        return self._step(self._op(streams * self._wide, others), onward)
+
+    def _start_with_a_deep_stack(self, onward: Onward | None) -> GraphStep:
+        """Qwen3-VL widens its input by what a picture adds to each of the first blocks, and keeps it to the end."""
+        size = self._wide * (1 + self._profile.deep_stack)
+        self._recorder.copy_in([(STREAM, self._wide)])
+        self._becomes[self._op(size, STREAM)] = _EMBEDDINGS
+        if self._run.mixes_inputs:
+            tokens, given, places = map(self._recorder.copy_of, (self._wide, size, 2 * self._row))
+            widened = self._op(size, tokens)
+            self._becomes[self._op(0, self._op(size, given), widened, places)] = _MIXED_INPUT
+        return self._step(NO_TENSOR, onward)
 
     def _added(self, result: TensorId, stream: TensorId, into_stream: bool = False) -> TensorId:
         traits = self._profile.traits
@@ -378,7 +430,12 @@ class ServerGraph:
             projected = self._times(
                 profile.per_layer_matrix_bytes, size, _EMBEDDINGS if profile.traits.streams > 1 else STREAM
             )
-            side = self._op(size, self._op(0, self._weighted(self._op(size, projected)), SIDE_INPUT))
+            self._recorder.copy_in(self._side_input())
+            normed = self._op(size, projected)
+            if self._run.mixes_inputs and profile.traits.streams == 1:
+                side = self._op(0, normed, SIDE_INPUT)
+            else:
+                side = self._op(size, self._op(0, self._weighted(normed), SIDE_INPUT))
             self._becomes[side] = SIDE_INPUT
         return self._op(0, stream, self._weighted(self._op(self._wide, side)))
 
@@ -425,4 +482,5 @@ class ServerGraph:
     def output_bytes(self) -> int:
         """All else has been given back by then, but for the rows that the logits are made from."""
         profile = self._profile
-        return 0 if profile.encoder else 4 * self._run.outputs * (profile.vocabulary + 2 * profile.width)
+        has_no_logits = profile.encoder or (profile.embeds and self._run.mixes_inputs)
+        return 0 if has_no_logits else 4 * self._run.outputs * (profile.vocabulary + 2 * profile.width)

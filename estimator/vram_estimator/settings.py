@@ -18,6 +18,7 @@ NEWEST_OLLAMA = "0.40.4"
 _FEW_LOGITS_SINCE = (0, 30, 1)
 _CONVERTS_CACHE_SINCE = (0, 30, 4)
 _SKIPS_PREDICTION_SINCE = (0, 32, 15)
+_MIXES_INPUTS_SINCE = (0, 40)
 
 # Left to itself, llama-server turns flash attention off for heads that CUDA has no kernel for. These are the usual
 # sizes, and (key size, value size) -> the number of query heads that a key's must be a multiple of.
@@ -95,6 +96,10 @@ class Run:
     outputs: int
     converts_cache: bool
     loads_prediction_blocks: bool
+    # A batch may mix tokens with a picture's embeddings, and its graph has a branch for that in any case. The same
+    # llama.cpp keeps a quantised cache's rotations as weights of each block, pads an encoder's keys and values, and
+    # makes no logits for an embedder.
+    mixes_inputs: bool
 
 
 def _cuda_has_flash_for(attention: Attention) -> bool:
@@ -169,4 +174,5 @@ def resolve(profile: Profile, settings: Settings) -> Run:
         outputs=batch if profile.embeds else min(batch, slots * (1 + drafted_tokens)),
         converts_cache=version >= _CONVERTS_CACHE_SINCE,
         loads_prediction_blocks=drafted_tokens > 0 or version < _SKIPS_PREDICTION_SINCE,
+        mixes_inputs=few_logits and version >= _MIXES_INPUTS_SINCE,
     )

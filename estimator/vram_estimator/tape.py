@@ -2,7 +2,7 @@
 
 1. A result is taken when its operation runs, and given back after the last operation that reads it.
 2. The operations on the card are cut into splits. A new one begins at each operation whose weight is in RAM,
-   unless the present one copies nothing, and after each operation that ran on the CPU.
+   and after each operation that ran on the CPU. Before Ollama 0.40, a weight joins a split that copies nothing yet.
 3. Whatever a split needs from RAM, weights and inputs alike, is copied in before its first operation.
 """
 
@@ -19,7 +19,8 @@ Tape = Sequence[tuple[TensorId, int]]
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, splits_at_every_weight: bool) -> None:
+        self._splits_at_every_weight = splits_at_every_weight
         # For each operation: what is taken before it runs, and the tensors that it reads or writes.
         self._takes: list[list[tuple[TensorId, int]]] = [[]]
         self._results: list[tuple[TensorId, int]] = [(NO_TENSOR, 0)]
@@ -41,7 +42,8 @@ class Recorder:
         """
         now = len(self._takes)
         self._takes.append([])
-        if (weight_bytes and not self._awaits_weight) or self._split_ended:
+        begins_a_split = weight_bytes and (self._splits_at_every_weight or not self._awaits_weight)
+        if begins_a_split or self._split_ended:
             self._split, self._split_ended = self._takes[now], False
         if weight_bytes or any(copies):
             self._awaits_weight = False
@@ -67,6 +69,11 @@ class Recorder:
     def copy_in(self, inputs: Tape) -> None:
         """Lasting inputs of later operations that belong to the present split."""
         self._split += inputs
+
+    def copy_of(self, size_bytes: int) -> TensorId:
+        """An input of the present split that is given back after its last use."""
+        self._split.append((copy := self._new_id(), size_bytes))
+        return copy
 
     def tape(self, kept: Sequence[TensorId], replaced: Sequence[TensorId] = ()) -> Tape:
         """The `kept` results are not given back. Of the lasting tensors, only the `replaced` ones are."""

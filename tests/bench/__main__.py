@@ -3,13 +3,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, saving, speed
+from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, saving, speed, varied
 from rig import install
 from rig.shapes import SHAPES
 
 PARTS = {
     "day": day,
     "accuracy": accuracy,
+    "varied": varied,
     "fits": fits,
     "speed": speed,
     "pressure": pressure,

@@ -33,7 +33,9 @@ class Comparison(NamedTuple):
 
 def compare(log):
     """The logged files are not quantised like the hollow shapes, so the weights are taken as logged."""
-    profile, settings = profile_from_show(hollow.show(LOGGED_SHAPES[log["shape"]])), Settings(**log["settings"])
+    profile = profile_from_show(hollow.show(LOGGED_SHAPES[log["shape"]]))
+    # The logs that name no Ollama are of a llama-server from before 0.40.
+    settings = Settings(**{"ollama_version": "0.32.15"} | log["settings"])
     found, logged = estimate(profile, settings, log["layers"], [n * GIB for n in log.get("cards", ())]), log["mib"]
     buffers_mib = logged["kv"] + logged["compute"]
     error_mib = (found.kv_bytes + found.compute_bytes) / MIB - buffers_mib

@@ -129,7 +129,7 @@ def test_doctor_takes_a_reformatted_function_for_the_same():
         return any("differs" in finding.text for finding in checks.function_findings(row, "URL"))
 
     ours = FUNCTION_FILE.read_text(encoding="utf-8")
-    command = [sys.executable, "-m", "ruff", "format", "--isolated", "-"]
+    command = [sys.executable, "-m", "ruff", "format", "--isolated", "--line-length", "40", "-"]
     reformatted = subprocess.check_output(command, input=ours, encoding="utf-8", timeout=60)
     assert reformatted.split() != ours.split() and not warns(reformatted)
     assert warns(ours.replace("default=90", "default=80")) and warns(ours[:5000])

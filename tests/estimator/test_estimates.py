@@ -17,7 +17,7 @@ from vram_estimator.listing import Clues
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
-OLD, NEW, NEWEST = "0.24.0", "0.30.0", "0.32.15"
+OLD, NEW, NEWEST = "0.24.0", "0.30.0", "0.40.4"
 profiles = st.sampled_from(list(SHAPES)).map(profile_of)
 contexts = st.integers(256, 65536)
 sizes = st.integers(0, 24 * 1024).map(lambda n: n * MIB)
@@ -28,13 +28,13 @@ settings = st.builds(
     parallel=st.integers(1, 3),
     flash_attention=st.sampled_from([None, True, False]),
     kv_cache_type=st.sampled_from(["f16", "q8_0", "q4_0"]),
-    ollama_version=st.sampled_from([OLD, NEW, NEWEST]),
+    ollama_version=st.sampled_from([OLD, NEW, "0.32.15", NEWEST]),
 )
 
 
 def test_the_recorded_loads_meet_the_target_on_every_engine():
     engines = errors_by(recorded_loads(), engine_of)
-    assert len(engines) == 4
+    assert len(engines) == 5
     for errors in engines.values():
         median, p95, lowest = summary(errors)
         assert median <= 0.5 and p95 <= 3 and lowest >= -2
@@ -70,7 +70,9 @@ def test_each_version_is_priced_for_its_own_llama_cpp():
 
     assert (compute_mib("0.30.0"), compute_mib("0.30.1")) == (258, 140)
     assert compute_mib("0.30.3", **Q8) < 150 < compute_mib("0.30.4", **Q8)
-    assert estimate(profile_of("llama-8b"), Settings(context=32768), -1).compute_bytes // MIB == 140
+    assert (
+        estimate(profile_of("llama-8b"), Settings(context=32768), -1).compute_bytes // MIB == 148 == compute_mib(NEWEST)
+    )
 
 
 @pytest.mark.parametrize(

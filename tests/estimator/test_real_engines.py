@@ -99,3 +99,16 @@ def test_with_experts_in_ram_a_later_blocks_mask_arrives_above_them(name, batch,
     found = estimate(profile_from_file(model), Settings(context=32768, batch=batch, cpu_expert_blocks=28), 99)
     with oracles.LlamaServer(tmp_path, *flags, "--no-warmup", built=True) as server:
         assert found.gpu_bytes == pytest.approx(server.card.held, abs=32 * MIB)
+
+
+@pytest.mark.skipif(not install.USES_LLAMA_SERVER, reason="this needs GPU_SCALER_OLLAMA=built")
+def test_a_real_log_of_llama_fit_params_has_logits_that_llama_server_does_not_reserve(tmp_path):
+    """On an RTX 3060, that program logged a compute buffer of 1992 MiB for these flags."""
+    model, context = hollow.write_gguf(SHAPES["qwen3.5-35b-a3b"], tmp_path / "model.gguf"), 248832
+    flags = "-m", model, "-c", context, "-np", 1, "-b", 2048, "-ub", 2048, "-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on"
+    flags += "-ngl", 99, "--n-cpu-moe", 35
+    ((_, _, foretold),) = oracles.llama_server_load(Card(tmp_path / "alone", 64 * GIB), *flags, built=True)
+    assert foretold == pytest.approx(1992 * MIB, rel=0.01) and foretold > 4 * 2048 * 248320
+    settings = Settings(context=context, batch=2048, kv_cache_type="q8_0", flash_attention=True, cpu_expert_blocks=35)
+    with oracles.LlamaServer(tmp_path, *flags, "-fit", "off", "--no-warmup", built=True) as server:
+        assert estimate(profile_from_file(model), settings, 99).gpu_bytes == pytest.approx(server.card.held, rel=0.005)

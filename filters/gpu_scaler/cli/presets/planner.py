@@ -18,9 +18,9 @@ _SHORTEST_CONTEXT = 2048
 _EXPERTS_CONTEXT = 32768
 PREDICTED_TOKENS = 3
 _USUAL_PROMPT_CACHE_BYTES = 8 * GIB
-# A preset does not know its llama-server, so it must fit the builds in these versions of Ollama. The older reserves
-# logits for a whole batch, and the newer room to convert a quantised cache.
-_BUILDS = ("0.30.0", NEWEST_OLLAMA)
+# A preset does not know its llama-server, so it must fit the builds in these versions of Ollama. The oldest reserves
+# logits for a whole batch, and the others room to convert a quantised cache. Those two leave other holes.
+_BUILDS = ("0.30.0", "0.32.15", NEWEST_OLLAMA)
 # The architectures whose prediction blocks llama-server can draft with.
 _PREDICTING = ("qwen35", "qwen35moe")
 
