@@ -68,8 +68,9 @@ class Listing:
             for number, line in enumerate(lines):
                 line.append(pricing.block_caches[index] if number == own_line else 0)
         self._cache_lines = [list(accumulate([0, *line], initial=0)) for line in lines]
+        embeddings_bytes = (16 if run.mixes_inputs else 8) * profile.width
         self._host_bytes = run.batch * (
-            8 * profile.width + (2 if run.flash else 4) * attended_cells(profile, run, False)
+            embeddings_bytes + (2 if run.flash else 4) * attended_cells(profile, run, False)
         )
 
     def _replaced_cache_bytes(self, start: int, stop: int) -> int:
@@ -103,19 +104,22 @@ class Listing:
         buffers = sum(pricing.block_caches) + found.compute_bytes + self._host_bytes - replaced - replaced_in_ram
         return pricing.profile.file_bytes + buffers, found.gpu_bytes - replaced
 
-    def _size_misfit(self, size_bytes: int, expected_bytes: int) -> int:
+    def _size_misfit(self, size_bytes: int, expected_bytes: int, layers: int) -> int:
         profile = self._pricing.profile
         if parse_version(self._pricing.settings.ollama_version) < _TRUE_SIZE_SINCE:
             return 0
         # Without mmap, a tied output matrix is counted a second time.
         unmapped_bytes = expected_bytes + (profile.output_matrix_bytes if profile.tied else 0)
         distance = min(abs(size_bytes - expected_bytes), abs(size_bytes - unmapped_bytes))
+        if self._pricing.run.mixes_inputs and size_bytes < expected_bytes:
+            # The weights in RAM are mapped range by range, with a line for each, so any part of them may be missing.
+            distance -= profile.file_bytes - self._pricing.estimate(layers).weights_bytes
         return max(0, distance - _SIZE_SLACK_BYTES - self._host_bytes)
 
     def _hole_bytes(self, size_bytes: int, expected_bytes: int, layers: int) -> int:
         """A `size` that is off by a small part of the compute buffer shows a hole in that, which is on the card too."""
         surplus_bytes = size_bytes - expected_bytes
-        is_off = self._pricing.profile.exact_sizes and self._size_misfit(size_bytes, expected_bytes) > 0
+        is_off = self._pricing.profile.exact_sizes and self._size_misfit(size_bytes, expected_bytes, layers) > 0
         return surplus_bytes if is_off and abs(surplus_bytes) < self._pricing.estimate(layers).compute_bytes // 4 else 0
 
     def _ways_of_counting(self) -> tuple[bool, ...]:
@@ -138,7 +142,7 @@ class Listing:
         self, layers: int, size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int], complete: bool
     ) -> Load:
         size, vram = self.line(layers, cards_bytes, complete)
-        misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size) if size > vram else 0)
+        misfit = abs(vram - vram_bytes) + (self._size_misfit(size_bytes, size, layers) if size > vram else 0)
         unlisted_bytes = self._pricing.estimate(layers, cards_bytes).gpu_bytes - vram if layers else 0
         return Load(layers, vram_bytes + unlisted_bytes, misfit)
 
@@ -165,7 +169,7 @@ class Listing:
         offloaded = most if holds_some_experts else nearest
         gpu_bytes = dense._pricing.estimate(offloaded, cards_bytes).gpu_bytes + vram_bytes - lines[offloaded][1]
         worth = min(max(1, pricing.fit([gpu_bytes], steady=False).layers), pricing.total_layers - 1)
-        return Load(worth, gpu_bytes, self._size_misfit(size_bytes, sizes[offloaded]), offloaded)
+        return Load(worth, gpu_bytes, dense._size_misfit(size_bytes, sizes[offloaded], offloaded), offloaded)
 
     def _closest(self, counts: Sequence[int], size_bytes: int, vram_bytes: int, cards_bytes: Sequence[int]) -> Load:
         loads = (
