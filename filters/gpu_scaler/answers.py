@@ -16,6 +16,10 @@ MAX_ANSWER_BYTES = 32 * MIB
 # A number of bytes, tokens or nanoseconds. JSON has no limit of its own, and a float has.
 Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 ShapeT = TypeVar("ShapeT")
+# Each item of a list becomes an object or an error, which takes hundreds of times the bytes that it came in.
+Several = Annotated[list[ShapeT], Field(max_length=10_000)]
+# A verbose /api/show has about half as many for the largest vocabularies.
+_MAX_ITEMS = 3_000_000
 
 
 class AnswerError(InputError):
@@ -67,6 +71,9 @@ def _adapter(shape: Any) -> TypeAdapter[Any]:
 
 def parsed(body: bytes | str, shape: type[ShapeT]) -> ShapeT:
     """Pydantic's parser also refuses JSON that is nested some 200 deep."""
+    body = body.encode() if isinstance(body, str) else body
+    if sum(map(body.count, (b",", b"{", b"["))) > _MAX_ITEMS:
+        raise AnswerError(f"has over {_MAX_ITEMS:,} items")
     try:
         return _adapter(shape).validate_json(body)  # type: ignore[arg-type,no-any-return]
     except ValidationError as error:

@@ -4,7 +4,7 @@ Earlier releases kept it there, and one of them may still be running, in this pr
 """
 
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
@@ -17,29 +17,29 @@ _NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_
 
 def move_state(former: Path, path: Path) -> None:
     """Both files have the same name, and a folder to themselves. Any number of workers may do this at once."""
-    if not former.exists():
+    files = [former.with_name(former.name + suffix) for suffix in ("", "-wal", "-shm")]
+    if not any(file.exists() for file in files):
         return
     try:
         # The file and its write-ahead log go in one step. A worker that has them open goes on sharing them.
         former.parent.rename(path.parent)
     except OSError:
         # The cache is on another volume, Windows has the file open, or an older worker has made a new one.
-        _take_documents(former, path)
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(FileNotFoundError, PermissionError):
-                former.with_name(former.name + suffix).unlink()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _with_both(former, path, "INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
+        try:
+            for file in files:
+                file.unlink(missing_ok=True)
+        except PermissionError:
+            _with_both(former, path, _WIPE)
 
 
-def _take_documents(former: Path, path: Path) -> None:
-    """Leaves `former` empty, in case it cannot be deleted. What `path` already has is kept."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _with_both(former: Path, path: Path, script: str) -> None:
     with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
         database.executescript(SCHEMA)
         try:
             database.execute("ATTACH ? AS former", (f"{former.absolute().as_uri()}?mode=rw",))
-            # Two steps, since a write to two files is not atomic. A worker that dies between them loses nothing.
-            database.execute("INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
-            database.executescript(_WIPE)
+            database.executescript(script)
         except sqlite3.DatabaseError as error:
             # Another worker may have moved it meanwhile.
             if former.exists() and error.sqlite_errorcode not in _NOTHING_TO_TAKE:

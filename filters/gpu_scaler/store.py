@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.domain.state import Document
-from gpu_scaler.faults import described, note_mended, report_fault
+from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 
 KEEP_SECONDS = 30 * 86400
@@ -67,7 +67,7 @@ class SqliteBackend:
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
         """What is at `former` is moved to `path`, also if an older worker writes there later."""
-        self._path, self._limit, self._former, self._moved_at = path, limit, former, -math.inf
+        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
@@ -89,11 +89,17 @@ class SqliteBackend:
                 time.sleep(0.02)
         return connection
 
+    def _move(self, former: Path) -> None:
+        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
+        self._moves_at = time.monotonic() + _REST_SECONDS
+        with failing_open("cannot move the state out of Open WebUI's cache"):
+            move_state(former, self._path)
+            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
+
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            if self._former and time.monotonic() - self._moved_at >= _MOVE_AGAIN_SECONDS:
-                move_state(self._former, self._path)
-                self._moved_at = time.monotonic()
+            if self._former and time.monotonic() >= self._moves_at:
+                self._move(self._former)
             self._connection = self._connection or self._open()
             try:
                 return work(self._connection)

@@ -13,6 +13,8 @@ from typing import Any
 import httpx
 
 _CALLING = "gpu_scaler_calling"
+# A piece of a body is unpacked before its size can be checked. Packed once with gzip, it grows a thousandfold at most.
+_ACCEPTED = {"Accept-Encoding": "gzip"}
 
 
 def _calling() -> ContextVar[bool]:
@@ -60,7 +62,11 @@ class _ByProxy(httpx.AsyncBaseTransport):
         if proxy not in self._transports:
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
             self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
-        return await self._transports[proxy].handle_async_request(request)
+        try:
+            return await self._transports[proxy].handle_async_request(request)
+        except httpx.LocalProtocolError:
+            # Its own words quote the header.
+            raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None
 
     async def aclose(self) -> None:
         for transport in self._transports.values():
@@ -71,16 +77,20 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
     """With no time limit of its own. Making one blocks."""
     calling = _calling()
 
-    async def before(_: httpx.Request) -> None:
+    async def before(request: httpx.Request) -> None:
         calling.set(True)
+        # A key is often pasted with a space after it.
+        request.headers = httpx.Headers([(name, value.strip()) for name, value in request.headers.raw])
 
     async def after(response: httpx.Response) -> None:
         calling.set(False)
         if response.has_redirect_location:
             await _take_body(response).aclose()
+        _check_compression(response)
 
     return httpx.AsyncClient(
         transport=_ByProxy(verify),
+        headers=_ACCEPTED,
         timeout=None,
         follow_redirects=True,
         trust_env=False,
@@ -94,11 +104,19 @@ def blocking_client(url: str, **options: Any) -> httpx.Client:
     def after(response: httpx.Response) -> None:
         if response.has_redirect_location:
             _take_body(response).close()
+        _check_compression(response)
 
     proxy, hooks = _proxy_for(httpx.URL(url), obeys_all_proxy=True), {"response": [after]}
-    return httpx.Client(
+    client = httpx.Client(
         base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, event_hooks=hooks, **options
     )
+    client.headers.update(_ACCEPTED)
+    return client
+
+
+def _check_compression(response: httpx.Response) -> None:
+    if response.headers.get("Content-Encoding", "gzip").lower() not in ("gzip", "identity"):
+        raise httpx.DecodingError("the answer is compressed in a way that was not asked for")
 
 
 def _take_body(redirect: httpx.Response) -> Any:

@@ -58,3 +58,26 @@ async def test_the_endless_body_of_a_redirect_is_not_read(http):
     with ScriptedOllama() as ollama, Babbler(None, 307, {"Location": f"{ollama.url}/api/version"}) as server:
         assert await OllamaClient(http, server.url).version() == ollama.version
     assert server.sent_bytes < MAX_ANSWER_BYTES
+
+
+@pytest.mark.parametrize(("count", "words"), [(100_000, "no usable 'models'"), (4_000_000, "items")])
+async def test_a_small_answer_of_very_many_items_is_refused_at_once(http, count, words):
+    with Babbler(json.dumps({"models": [0] * count})) as server, pytest.raises(UpstreamError, match=words):
+        await OllamaClient(http, server.url).residents()
+
+
+async def test_a_body_that_is_packed_twice_is_not_unpacked(http):
+    with (
+        Babbler(None, 200, {"Content-Encoding": "gzip, gzip"}) as server,
+        pytest.raises(UpstreamError, match="compressed"),
+    ):
+        await OllamaClient(http, server.url).version()
+
+
+async def test_a_key_works_with_a_space_after_it_and_is_never_quoted(http):
+    with ScriptedOllama() as ollama:
+        await OllamaClient(http, ollama.url, {"Authorization": "Bearer hunter2 "}).version()
+        assert ollama.keys == {"Bearer hunter2"}
+        with pytest.raises(UpstreamError, match="a key or a header") as caught:
+            await OllamaClient(http, ollama.url, {"Authorization": "Bearer hunter2\nx"}).version()
+    assert "hunter2" not in str(caught.value)

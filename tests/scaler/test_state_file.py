@@ -37,7 +37,7 @@ def older(former):
 
 
 def refuse(monkeypatch, method, error):
-    def refused(*_):
+    def refused(*_, **__):
         raise error
 
     monkeypatch.setattr(Path, method, refused)
@@ -62,7 +62,7 @@ async def test_an_older_worker_goes_on_sharing_the_moved_state(older, former, pa
 async def test_a_cache_on_another_volume(older, former, path, monkeypatch):
     refuse(monkeypatch, "rename", OSError(18, "Invalid cross-device link"))
     move_state(former, path)
-    await older.swap("later", "", "marked text")
+    assert await older.swap("key 0", DOCUMENTS["key 0"], "marked text")
     assert documents_in(path) == DOCUMENTS and served(former) == []
 
 
@@ -79,6 +79,19 @@ async def test_what_an_older_worker_starts_later_is_moved_too_and_overwrites_not
     await newer.swap("both", "", "newer")
     await asyncio.gather(older.swap("both", "", "older"), older.swap("only", "", "older"))
     assert [await newer.get(key) for key in ("both", "only")] == ["newer", "older"] and served(former) == []
+
+
+async def test_a_former_file_that_cannot_be_moved_does_not_stop_the_new_one(older, former, path, monkeypatch):
+    await SqliteBackend(path).swap("new", "", "text")
+    refuse(monkeypatch, "unlink", OSError("Input/output error"))
+    assert await SqliteBackend(path, former=former).get("new") == "text"
+
+
+def test_a_write_ahead_log_that_was_left_alone_is_removed(older, former, path):
+    asyncio.run(SqliteBackend(path).swap("new", "", "text"))
+    former.unlink()
+    move_state(former, path)
+    assert documents_in(path) == {"new": "text"} and served(former) == []
 
 
 def test_a_damaged_file_is_not_left_behind(former, path):

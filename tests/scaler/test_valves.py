@@ -69,7 +69,7 @@ async def test_what_names_something_that_is_not_there(start, valves, words, monk
 
 
 @pytest.mark.parametrize(
-    "password", ["pass;hunter2", "hunter2;pass", "hunter2,pass", "a=b;hunter2", "hunter2 #1", "a/hunter2"]
+    "password", ["pass;hunter2", "hunter2;pass", "hunter2,pass", "a=b;hunter2", "hunter2 #1", "a/hunter2", "12/hunter2"]
 )
 @pytest.mark.parametrize(
     ("name", "typed"),
@@ -77,8 +77,11 @@ async def test_what_names_something_that_is_not_there(start, valves, words, monk
         ("gpu_sources", "http://me:{}@box:11434 = 8 gigs"),
         ("gpu_sources", "http://box:11434 = http://me:{}@box:port"),
         ("gpu_sources", "me:{}@box:11434"),
-        ("server_order", "http://me:{}@box:11434, http://other:port"),
-        ("server_order", "http://me:{}@box:11434"),
+        ("preferred_servers", "http://me:{}@box:11434, http://other:port"),
+        ("preferred_servers", "http://me:{}@box:11434"),
+        ("vram_size", "http://me:{}@box"),
+        ("default_context", "http://me:{}@box"),
+        ("gpu_sources", "box:1 = http://box:2/metrics?token=a;b={}"),
         ("image_server", "http://me:{}@box:port"),
         ("max_retries", "http://me:{}@box"),
     ],
@@ -91,7 +94,17 @@ async def test_no_password_is_quoted_back(start, name, typed, password):
 
 def test_a_password_with_a_separator_works():
     valves = AdminValves(
-        gpu_sources="box = http://me:a;b,c@box:9835; other = 8GB", server_order="http://me:a,b@box:1, c:2"
+        gpu_sources="box = http://me:a;b,c@box:9835; other = 8GB", preferred_servers="http://me:a,b@box:1, c:2"
     )
     exporter = next(iter(valves.typed.sources.values())).sensor
     assert (valves.typed.problems, httpx.URL(exporter).password, len(valves.typed.sources)) == ([], "a;b,c", 2)
+
+
+@pytest.mark.parametrize("separator", ",;>")
+def test_a_login_swallows_no_entry_before_it(separator):
+    listed = AdminValves(preferred_servers=separator.join(["a:11434", "me:p;w@b:11434", "c", "me:pw@d:1"])).typed
+    assert [keys[0] for keys in listed.preferred_servers] == [
+        f"http://{each}" for each in ("a:11434", "b:11434", "c:11434", "d:1")
+    ]
+    sources = AdminValves(gpu_sources="a:1=8GB;me:pw@b:1 = 8GB;http://c:1=me:pw@c:2").typed
+    assert (len(sources.sources), sources.problems) == (3, [])

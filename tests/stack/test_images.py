@@ -156,6 +156,14 @@ def test_weights_loaded_from_comfyuis_own_page_are_asked_for(
     assert page.chat(MODEL).ask().statuses == [] and (tight.loaded.layers, generator.freed) == (17, 1)
 
 
+def test_weights_of_a_job_that_left_no_trace_in_the_history_are_asked_for(tight, start_generator, page):
+    generator = start_generator(ComfyUI, 2 * GIB)
+    for times in (1, 2):
+        tight.crash()
+        generator.memory.hold(2 * GIB)
+        assert page.chat(MODEL).ask().whole and (tight.loaded.layers, generator.freed) == (17, times)
+
+
 def test_beside_a_game_a_generator_that_holds_nothing_is_asked_once(tight, start_generator, page):
     generator = start_generator(ComfyUI, 2 * GIB)
     Game(tight.card).hold(2 * GIB)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.answers import Several
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from gpu_scaler.domain.names import server_key
 from gpu_scaler.domain.ollama_errors import UpstreamError
@@ -68,7 +69,7 @@ class _Connection(BaseModel):
 
 class _OllamaSettings(BaseModel):
     is_on: bool | None = Field(alias="ENABLE_OLLAMA_API")
-    urls: list[str] = Field(alias="OLLAMA_BASE_URLS")
+    urls: Several[str] = Field(alias="OLLAMA_BASE_URLS")
     connections: dict[str, _Connection] = Field(alias="OLLAMA_API_CONFIGS")
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.answers import Several
 from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
 from gpu_scaler.cli.webui import WebUI
 from gpu_scaler.domain.orders import DONE, REFUSED
@@ -29,7 +30,7 @@ class _Model(BaseModel):
 
 
 class _Models(BaseModel):
-    data: list[_Model]
+    data: Several[_Model]
 
 
 class _Message(BaseModel):
@@ -41,7 +42,7 @@ class _Choice(BaseModel):
 
 
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
+    choices: Several[_Choice] = Field(min_length=1)
 
 
 class Orders:

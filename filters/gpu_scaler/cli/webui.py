@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, RootModel
 
-from gpu_scaler.answers import AnswerError, parsed, wait_for_body
+from gpu_scaler.answers import AnswerError, Several, parsed, wait_for_body
 from gpu_scaler.cli.functions import FUNCTION_ID, STARTER, STARTER_ID, STARTER_SINCE, function_form
 from gpu_scaler.cli.login import WHERE_KEYS_ARE, Login
 from gpu_scaler.domain.names import server_key, web_address
@@ -122,7 +122,7 @@ class WebUI:
         return self.get("/api/version", _Version).version
 
     def _functions(self) -> list[_Function]:
-        return self.get(f"{_FUNCTIONS}/", list[_Function])
+        return self.get(f"{_FUNCTIONS}/", Several[_Function])
 
     def installed(self) -> dict[str, Any] | None:
         """The function's row."""

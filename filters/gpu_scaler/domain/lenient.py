@@ -38,9 +38,13 @@ class LenientValves(BaseModel):
         ]
 
 
+def may_hold_a_secret(given: object) -> bool:
+    """An address may have been typed into any valve, with its password or its token."""
+    return "@" in str(given) or "?" in str(given)
+
+
 def _as_quoted(given: object) -> str:
-    """An address may have been typed into any valve, with its password."""
-    return "the value" if "@" in str(given) or "?" in str(given) else repr(str(given)[:40])
+    return "the value" if may_hold_a_secret(given) else repr(str(given)[:40])
 
 
 def _said_of_a_value(cause: str) -> str:

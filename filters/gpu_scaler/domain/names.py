@@ -7,7 +7,8 @@ from urllib.parse import quote, urlsplit
 from vram_estimator.units import InputError
 
 _LIBRARY = ("registry.ollama.ai/", "library/")
-_LOGIN = re.compile(r"(?:(?<=://)|(?<!\S))[^\s/]+(?=@)")
+# user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
+_LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")
 
 
 def model_key(name: str) -> str:
@@ -25,7 +26,7 @@ def is_alias_of(alias: str, name: str) -> bool:
 
 def with_logins_escaped(addresses: str) -> str:
     """So that a list can be cut at its separators, although a password may hold them."""
-    return _LOGIN.sub(lambda login: quote(login[0], safe=":%"), addresses)
+    return _LOGIN.sub(lambda login: quote(login[0], safe=":%@"), addresses)
 
 
 def quoted(address: str) -> str:
@@ -40,7 +41,9 @@ def web_address(text: str) -> str:
     address = text if "://" in text else f"http://{text}"
     try:
         parts = urlsplit(address)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
+        is_well_formed = parts.hostname and parts.port != 0 and " " not in address
+        # A slash in a password would put the rest of that into the path.
+        valid = parts.scheme in ("http", "https") and is_well_formed and not re.search("[^/]@", parts.path)
     except ValueError:
         valid = False
     if not valid:

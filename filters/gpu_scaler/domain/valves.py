@@ -7,13 +7,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
-from gpu_scaler.domain.lenient import LenientValves
+from gpu_scaler.domain.lenient import LenientValves, may_hold_a_secret
 from gpu_scaler.domain.names import keys_meant_by, model_key, server_key, with_logins_escaped
 from gpu_scaler.domain.sources import Source, parse_sources
 from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
 
 ParsedT = TypeVar("ParsedT")
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
@@ -253,7 +254,8 @@ class AdminValves(LenientValves):
         try:
             return parse(getattr(self, name)) if getattr(self, name) else None
         except InputError as error:
-            problems.append(self._problem(name, error))
+            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
+            problems.append(self._problem(name, cause))
             return None
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.domain.ollama_errors import FailureKind, classify
 from gpu_scaler.generators.generator import Generator, GeneratorMemory, card_seen
 
@@ -24,7 +24,7 @@ class _Device(BaseModel):
 
 
 class _Stats(BaseModel):
-    devices: list[_Device] = Field(min_length=1)
+    devices: Several[_Device] = Field(min_length=1)
 
 
 class _Queue(BaseModel):
@@ -45,7 +45,7 @@ class _Event(BaseModel):
 
 
 class _Status(BaseModel):
-    messages: list[tuple[str, _Event]] = []
+    messages: Several[tuple[str, _Event]] = []
 
 
 class _Job(BaseModel):

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.domain.events import Timing
 from gpu_scaler.domain.model import Description, Resident
 from gpu_scaler.domain.names import model_key
@@ -57,7 +57,7 @@ class ListedModel(BaseModel):
 
 
 class ModelList(BaseModel):
-    models: list[ListedModel] | None
+    models: Several[ListedModel] | None
 
 
 class _ShownDetails(BaseModel):
@@ -65,7 +65,7 @@ class _ShownDetails(BaseModel):
 
 
 class _ShownThinking(BaseModel):
-    values: list[bool | str] | None = None
+    values: Several[bool | str] | None = None
 
 
 class ShowReply(BaseModel):
@@ -113,7 +113,7 @@ class _ToolCall(BaseModel):
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Several[_ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):

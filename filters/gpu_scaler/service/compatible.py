@@ -40,11 +40,8 @@ async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[by
 
 
 def _data_of(event: bytes) -> dict[str, Any]:
-    """Empty for an event that cannot be read, which is passed on all the same."""
     _, found, text = event.partition(b"data: {")
-    with suppress(AnswerError):
-        return parsed(b"{" + text, dict[str, Any]) if found else {}
-    return {}
+    return parsed(b"{" + text, dict[str, Any]) if found else {}
 
 
 class CompatibleReply:
@@ -80,10 +77,12 @@ class CompatibleReply:
                 if not self._has_begun:
                     self._has_begun = True
                     await self._job.started()
-                data = _data_of(event)
-                said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
-                if any(said.values()):
-                    self._reply.feed(encode_line(said))
+                # An event of another shape is passed on all the same.
+                with suppress(AnswerError, AttributeError, LookupError, TypeError, UpstreamError):
+                    data = _data_of(event)
+                    said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
+                    if any(said.values()):
+                        self._reply.feed(encode_line(said))
                 yield event
 
     async def _the_rest(self, failure: Failure) -> AsyncGenerator[bytes, None]:

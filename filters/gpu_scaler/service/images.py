@@ -43,19 +43,37 @@ def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves)
 
 
 class _Sight(NamedTuple):
-    """By the sensor, or with none by the card as the generator sees it."""
-
-    # What is free or Ollama's, and what other programs hold, the generator among them.
-    left_bytes: int
+    # What is free or Ollama's, by the sensor and by the card as the generator sees it. None where that is unknown.
+    left_bytes: tuple[int | None, ...]
+    # What other programs hold, the generator among them, by the first of those that is known.
     others_bytes: int
     counted_bytes: int
 
+    def gain_since(self, earlier: "_Sight") -> int | None:
+        """Only like is compared with like, since a sensor may see more cards than the generator does."""
+        pairs = zip(self.left_bytes, earlier.left_bytes, strict=True)
+        return next((now - then for now, then in pairs if now is not None and then is not None), None)
+
+
+async def _memory_if_it_answers(generator: Generator) -> GeneratorMemory | None:
+    """One that is loading its weights may be slow to."""
+    with contextlib.suppress(OSError, httpx.HTTPError):
+        return await generator.memory()
+    return None
+
 
 async def _sight_of(generator: Generator, server: Server) -> _Sight:
-    observation, memory = await asyncio.gather(server.look(""), generator.memory())
-    cards = observation.reading or (memory.card,)
-    left_bytes = left_by_other_programs(replace(observation, reading=cards))
-    return _Sight(left_bytes, sum(card.total_bytes for card in cards) - left_bytes, memory.counted_bytes)
+    observation, memory = await asyncio.gather(server.look(""), _memory_if_it_answers(generator))
+    readings = observation.reading, (memory.card,) if memory else None
+    left = [left_by_other_programs(replace(observation, reading=each)) if each else None for each in readings]
+    others = (
+        sum(card.total_bytes for card in cards) - left_bytes
+        for cards, left_bytes in zip(readings, left, strict=True)
+        if cards and left_bytes is not None
+    )
+    # An Ollama that gives no list of its models may be holding anything.
+    known = tuple(left) if observation.listed else (None, None)
+    return _Sight(known, next(others, 0), memory.counted_bytes if memory else 0)
 
 
 async def _keep_doing(work: Callable[[], Awaitable[None]]) -> None:
@@ -73,6 +91,7 @@ class ImageJob:
         self._mark: str | None = None
         # What the generator holds as far as is known, and the most that it has held for this image.
         self._held_bytes = self._need_bytes = 0
+        self._is_measured = False
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -148,7 +167,7 @@ class ImageJob:
         finally:
             watching.cancel()
             await measure()
-        if images:
+        if images and self._is_measured:
             with failing_open("cannot record what an image needs"):
                 drawn = ImageDrawn(self._need_bytes, self._held_bytes)
                 await asyncio.gather(*(executor.play(drawn) for executor in self._executors))
@@ -160,10 +179,14 @@ class ImageJob:
         return None
 
     async def _measure(self, at_start: _Sight | None, held_at_start: int) -> None:
-        if now := await self._look():
-            taken_bytes = at_start.left_bytes - now.left_bytes if at_start else 0
-            self._held_bytes = max(now.counted_bytes, held_at_start + taken_bytes)
-            self._need_bytes = max(self._need_bytes, self._held_bytes)
+        now = await self._look()
+        if not (now and at_start) or (gain_bytes := now.gain_since(at_start)) is None:
+            return
+        # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
+        has_loaded_again = held_at_start > at_start.counted_bytes and -gain_bytes > held_at_start * 3 // 4
+        earlier_bytes = at_start.counted_bytes if has_loaded_again else held_at_start
+        self._held_bytes = max(now.counted_bytes, earlier_bytes - gain_bytes)
+        self._need_bytes, self._is_measured = max(self._need_bytes, self._held_bytes), True
 
     async def _is_worth_a_retry(self) -> bool:
         if not self._executors[0].acts:
@@ -185,8 +208,8 @@ class IdleGenerators:
     def __init__(self, find: FindGenerators | None) -> None:
         self._find = find
         self._rests_until: dict[str, float] = {}
-        # By generator, its mark when it last let go. It holds nothing until that changes.
-        self._emptied_at: dict[str, str] = {}
+        # By generator, its mark and what other programs held when it last let go.
+        self._emptied_at: dict[str, tuple[str, int]] = {}
 
     async def free_for(self, executor: Executor) -> None:
         valves = executor.request.valves
@@ -210,20 +233,40 @@ class IdleGenerators:
                     held_bytes += (await generator.memory()).counted_bytes
         return held_bytes
 
+    async def _may_hold_some(self, generator: Generator, server: Server) -> bool:
+        """Whether it has run a job since it let go. A job may be struck from its history, so the card counts too."""
+        if generator.key not in self._emptied_at:
+            return True
+        (mark_then, others_then), (mark, others_bytes) = (
+            self._emptied_at[generator.key],
+            await _mark_and_others(generator, server),
+        )
+        return mark != mark_then or others_bytes >= others_then + LEAST_CHECKPOINT_BYTES
+
     async def _ask(self, generator: Generator, executor: Executor) -> None:
         is_in_order = False
         with failing_open(f"cannot free the memory of the image generator at {generator.key}"):
             memory = await generator.memory()
             would_help = memory.needs_a_card and is_short_of_memory(await executor.view(), memory.card)
-            may_hold_some = would_help and await generator.mark() != self._emptied_at.get(generator.key)
-            if may_hold_some and not await generator.is_working():
+            if (
+                would_help
+                and await self._may_hold_some(generator, executor.server)
+                and not await generator.is_working()
+            ):
                 freed_bytes = await _have_it_let_go(generator, executor.server)
-                self._emptied_at[generator.key] = await generator.mark()
+                self._emptied_at[generator.key] = await _mark_and_others(generator, executor.server)
                 await executor.look(steady=True)
                 await executor.play(GeneratorFreed(executor.request, freed_bytes))
             is_in_order = True
         if not is_in_order:
             self._rests_until[generator.key] = time.monotonic() + _LEAVE_ALONE_SECONDS
+
+
+async def _mark_and_others(generator: Generator, server: Server) -> tuple[str, int]:
+    mark = ""
+    with contextlib.suppress(OSError, httpx.HTTPError):
+        mark = await generator.mark()
+    return mark, (await _sight_of(generator, server)).others_bytes
 
 
 async def _have_it_let_go(generator: Generator, server: Server) -> int:
@@ -235,7 +278,7 @@ async def _have_it_let_go(generator: Generator, server: Server) -> int:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await _sight_of(generator, server), time.monotonic()
-        if (gain_bytes := sight.left_bytes - before.left_bytes) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
+        if (gain_bytes := sight.gain_since(before) or 0) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
             settled_bytes, done_at = gain_bytes, now + _SETTLING_SECONDS
         # PyTorch takes seconds to copy weights back to RAM, and gives up nothing until the end.
         admits_to_more = sight.counted_bytes > max(LEAST_CHECKPOINT_BYTES, before.counted_bytes // 4)

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 from pydantic import BaseModel
 
-from gpu_scaler.answers import Count
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.cli.remote.web import Web
 from gpu_scaler.cli.sidecars import without_drafts
 from gpu_scaler.domain.names import web_address
@@ -85,7 +85,7 @@ class Repository:
         sizes: Counter[str] = Counter()
         url = f"{self._hub}/api/models/{self._id}/tree/{self._revision}?recursive=true"
         for _ in range(_MAX_PAGES):
-            entries, url = self._web.document(url, list[_Entry])
+            entries, url = self._web.document(url, Several[_Entry])
             for entry in entries:
                 if entry.path.lower().endswith(".gguf"):
                     sizes[_first_part(entry.path)] += entry.size

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.answers import Several
 from gpu_scaler.cli.remote.web import NotThereError, Web
 from gpu_scaler.domain.names import web_address
 from gpu_scaler.domain.options import RunnerOptions, runner_options
@@ -32,12 +33,12 @@ class _Variant(BaseModel):
 
     runner: str = ""
     digest: str | None = Field(default=None, pattern=_DIGEST)
-    layers: list[_Layer] | None = None
+    layers: Several[_Layer] | None = None
 
 
 class _Manifest(BaseModel):
-    layers: list[_Layer] | None = None
-    manifests: list[_Variant] | None = None
+    layers: Several[_Layer] | None = None
+    manifests: Several[_Variant] | None = None
 
 
 def _layers_of(web: Web, base: str, tag: str) -> list[_Layer]:
