@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+7d7a1cd
+version: 0.2.0+dce1f03
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -310,9 +310,13 @@ class LenientValves(BaseModel):
         ]
 
 
+def may_hold_a_secret(given: object) -> bool:
+    """An address may have been typed into any valve, with its password or its token."""
+    return "@" in str(given) or "?" in str(given)
+
+
 def _as_quoted(given: object) -> str:
-    """An address may have been typed into any valve, with its password."""
-    return "the value" if "@" in str(given) or "?" in str(given) else repr(str(given)[:40])
+    return "the value" if may_hold_a_secret(given) else repr(str(given)[:40])
 
 
 def _said_of_a_value(cause: str) -> str:
@@ -390,7 +394,8 @@ from urllib.parse import quote, urlsplit
 from vram_estimator.units import InputError
 
 _LIBRARY = ("registry.ollama.ai/", "library/")
-_LOGIN = re.compile(r"(?:(?<=://)|(?<!\S))[^\s/]+(?=@)")
+# user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
+_LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")
 
 
 def model_key(name: str) -> str:
@@ -408,7 +413,7 @@ def is_alias_of(alias: str, name: str) -> bool:
 
 def with_logins_escaped(addresses: str) -> str:
     """So that a list can be cut at its separators, although a password may hold them."""
-    return _LOGIN.sub(lambda login: quote(login[0], safe=":%"), addresses)
+    return _LOGIN.sub(lambda login: quote(login[0], safe=":%@"), addresses)
 
 
 def quoted(address: str) -> str:
@@ -423,7 +428,9 @@ def web_address(text: str) -> str:
     address = text if "://" in text else f"http://{text}"
     try:
         parts = urlsplit(address)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address
+        is_well_formed = parts.hostname and parts.port != 0 and " " not in address
+        # A slash in a password would put the rest of that into the path.
+        valid = parts.scheme in ("http", "https") and is_well_formed and not re.search("[^/]@", parts.path)
     except ValueError:
         valid = False
     if not valid:
@@ -560,13 +567,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
-from gpu_scaler.domain.lenient import LenientValves
+from gpu_scaler.domain.lenient import LenientValves, may_hold_a_secret
 from gpu_scaler.domain.names import keys_meant_by, model_key, server_key, with_logins_escaped
 from gpu_scaler.domain.sources import Source, parse_sources
 from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
 from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
 
 ParsedT = TypeVar("ParsedT")
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
@@ -806,7 +814,8 @@ class AdminValves(LenientValves):
         try:
             return parse(getattr(self, name)) if getattr(self, name) else None
         except InputError as error:
-            problems.append(self._problem(name, error))
+            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
+            problems.append(self._problem(name, cause))
             return None
 
     @property
@@ -1550,7 +1559,7 @@ Earlier releases kept it there, and one of them may still be running, in this pr
 """
 
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
@@ -1563,29 +1572,29 @@ _NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_
 
 def move_state(former: Path, path: Path) -> None:
     """Both files have the same name, and a folder to themselves. Any number of workers may do this at once."""
-    if not former.exists():
+    files = [former.with_name(former.name + suffix) for suffix in ("", "-wal", "-shm")]
+    if not any(file.exists() for file in files):
         return
     try:
         # The file and its write-ahead log go in one step. A worker that has them open goes on sharing them.
         former.parent.rename(path.parent)
     except OSError:
         # The cache is on another volume, Windows has the file open, or an older worker has made a new one.
-        _take_documents(former, path)
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(FileNotFoundError, PermissionError):
-                former.with_name(former.name + suffix).unlink()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _with_both(former, path, "INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
+        try:
+            for file in files:
+                file.unlink(missing_ok=True)
+        except PermissionError:
+            _with_both(former, path, _WIPE)
 
 
-def _take_documents(former: Path, path: Path) -> None:
-    """Leaves `former` empty, in case it cannot be deleted. What `path` already has is kept."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _with_both(former: Path, path: Path, script: str) -> None:
     with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
         database.executescript(SCHEMA)
         try:
             database.execute("ATTACH ? AS former", (f"{former.absolute().as_uri()}?mode=rw",))
-            # Two steps, since a write to two files is not atomic. A worker that dies between them loses nothing.
-            database.execute("INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
-            database.executescript(_WIPE)
+            database.executescript(script)
         except sqlite3.DatabaseError as error:
             # Another worker may have moved it meanwhile.
             if former.exists() and error.sqlite_errorcode not in _NOTHING_TO_TAKE:
@@ -1610,7 +1619,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.domain.state import Document
-from gpu_scaler.faults import described, note_mended, report_fault
+from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 
 KEEP_SECONDS = 30 * 86400
@@ -1662,7 +1671,7 @@ class SqliteBackend:
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
         """What is at `former` is moved to `path`, also if an older worker writes there later."""
-        self._path, self._limit, self._former, self._moved_at = path, limit, former, -math.inf
+        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
@@ -1684,11 +1693,17 @@ class SqliteBackend:
                 time.sleep(0.02)
         return connection
 
+    def _move(self, former: Path) -> None:
+        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
+        self._moves_at = time.monotonic() + _REST_SECONDS
+        with failing_open("cannot move the state out of Open WebUI's cache"):
+            move_state(former, self._path)
+            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
+
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            if self._former and time.monotonic() - self._moved_at >= _MOVE_AGAIN_SECONDS:
-                move_state(self._former, self._path)
-                self._moved_at = time.monotonic()
+            if self._former and time.monotonic() >= self._moves_at:
+                self._move(self._former)
             self._connection = self._connection or self._open()
             try:
                 return work(self._connection)
@@ -2469,6 +2484,8 @@ class Architecture:
     mixes_into_stream: bool = False
     norms_values: bool = False
     uses_rope: bool = True
+    # From Ollama 0.40 on, the blocks that have no cache of their own run only for the tokens that get logits.
+    prunes_borrowers: bool = False
     # Copies of the residual stream that run side by side.
     streams: int = 1
     # Ollama gives it one slot, whatever OLLAMA_NUM_PARALLEL says.
@@ -2503,7 +2520,9 @@ ARCHITECTURES = {
     ),
     "gemma3": replace(_OWN_FLASH, norms_after=True, window_period=6),
     "gemma3n": replace(_OWN, norms_after=True, norms_values=True, streams=4, window_period=5),
-    "gemma4": replace(_OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096),
+    "gemma4": replace(
+        _OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096, prunes_borrowers=True
+    ),
     "gpt-oss": _GPT_OSS,
     "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),
@@ -4686,6 +4705,14 @@ class ServerGraph:
             stream = self._op(streams_size, self._op(streams_size - self._wide, stream), stream)
         return self._step(stream, onward, replaced)
 
+    def pruned_blocks(self, borrowed_bytes: Sequence[int]) -> GraphStep:
+        """Their own tensors are tiny, so all that counts is the copies of the caches in RAM that they read."""
+        spent = STREAM, _MASK, _MASK + 1
+        self._op(0, *spent)
+        self._recorder.run_on_cpu()
+        self._op(0, copies=borrowed_bytes)
+        return self._step(NO_TENSOR, None, spent)
+
     def start_drafting(self, onward: Onward | None) -> GraphStep:
         """Multi-token prediction has a graph of its own. It joins a token's embedding to the model's last state."""
         self._recorder.copy_in([(STREAM, self._wide), (SIDE_INPUT, self._wide)])
@@ -4799,9 +4826,25 @@ class ServerComputeBuffer:
             self._layouts[layout] = self._laid_out(*layout)
         return self._layouts[layout]
 
+    def _pruning(self, held: range, in_ram: int) -> tuple[int, tuple[int, ...]]:
+        """How many blocks run for the whole batch, and the copies of caches in RAM that the others need at once."""
+        profile, run = self._profile, self._run
+        borrowers = [
+            index for index, block in enumerate(profile.blocks) if block.attention and not block.attention.owns_cache
+        ]
+        if not (borrowers and profile.traits.prunes_borrowers and run.mixes_inputs and in_ram > borrowers[0]):
+            return len(profile.blocks), ()
+        copies = borrowed_caches(profile, run, held, in_ram)
+        if run.kv_cache_type != "f16":
+            # Each begins a split with its rotation, and needs as much as the cache's owner did.
+            copies = []
+        return borrowers[0], tuple(size for halves in copies for size in halves)
+
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
+        unpruned, late_bytes = self._pruning(held, in_ram)
+        held, in_ram = range(min(held.start, unpruned), min(held.stop, unpruned)), min(in_ram, unpruned)
         arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run, in_ram > 0)
         at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
@@ -4809,6 +4852,9 @@ class ServerComputeBuffer:
         for index in (*range(in_ram), *held):
             state, used = self._block(state, index, index < in_ram, arrivals.get(index))
             buffers.append(used)
+        if late_bytes:
+            pruned = ServerGraph(self._profile, self._run)
+            buffers.append(self._advance(state, late_bytes, lambda: pruned.pruned_blocks(late_bytes))[1])
         return Buffer(*map(max, zip(*buffers, strict=True)))
 
     def drafting_bytes(self, in_ram: bool) -> int:
@@ -5228,6 +5274,10 @@ class Clues:
 NO_CLUES = Clues()
 
 
+def _may_be_chance(load: Load, expected_layers: int) -> bool:
+    return load.misfit_bytes > _EXACT_BYTES or abs(load.layers - expected_layers) > 2
+
+
 class Listing:
     def __init__(self, pricing: Pricing) -> None:
         self._pricing = pricing.without_allowances()
@@ -5329,8 +5379,9 @@ class Listing:
     ) -> Load:
         """llama-server's own fit places all but the experts first, and fills what is left with those."""
         pricing, dense = self._pricing, self._without_experts
-        # It leaves unused prediction blocks out of its count, and so the first block in RAM.
-        most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
+        # Before 0.40 it leaves unused prediction blocks out of its count, and so the first block in RAM.
+        counts_every_block = pricing.run.drafted_tokens or pricing.run.mixes_inputs
+        most = pricing.total_layers - (0 if counts_every_block else pricing.profile.prediction_blocks)
         # The line of a whole count has no size of its own, and one layer less changes it little.
         lines = {n: dense.line(n, cards_bytes, complete) for n in range(pricing.total_layers, 0, -1)}
         sizes = {n: lines[min(n, pricing.total_layers - 1)][0] for n in lines}
@@ -5385,7 +5436,7 @@ class Listing:
             ways = self._ways_of_counting()
             loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
             load = min(loads, key=lambda load: load.misfit_bytes)
-        elif 0 < clues.expected_layers < whole and load.misfit_bytes > _EXACT_BYTES:
+        elif 0 < clues.expected_layers < whole and _may_be_chance(load, clues.expected_layers):
             # Small blocks differ by no more than the error in the compute buffer.
             expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
             load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load
@@ -6135,6 +6186,10 @@ MAX_ANSWER_BYTES = 32 * MIB
 # A number of bytes, tokens or nanoseconds. JSON has no limit of its own, and a float has.
 Count = Annotated[int, Field(ge=0, lt=1 << 64)]
 ShapeT = TypeVar("ShapeT")
+# Each item of a list becomes an object or an error, which takes hundreds of times the bytes that it came in.
+Several = Annotated[list[ShapeT], Field(max_length=10_000)]
+# A verbose /api/show has about half as many for the largest vocabularies.
+_MAX_ITEMS = 3_000_000
 
 
 class AnswerError(InputError):
@@ -6186,6 +6241,9 @@ def _adapter(shape: Any) -> TypeAdapter[Any]:
 
 def parsed(body: bytes | str, shape: type[ShapeT]) -> ShapeT:
     """Pydantic's parser also refuses JSON that is nested some 200 deep."""
+    body = body.encode() if isinstance(body, str) else body
+    if sum(map(body.count, (b",", b"{", b"["))) > _MAX_ITEMS:
+        raise AnswerError(f"has over {_MAX_ITEMS:,} items")
     try:
         return _adapter(shape).validate_json(body)  # type: ignore[arg-type,no-any-return]
     except ValidationError as error:
@@ -6206,7 +6264,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.domain.events import Timing
 from gpu_scaler.domain.model import Description, Resident
 from gpu_scaler.domain.names import model_key
@@ -6256,7 +6314,7 @@ class ListedModel(BaseModel):
 
 
 class ModelList(BaseModel):
-    models: list[ListedModel] | None
+    models: Several[ListedModel] | None
 
 
 class _ShownDetails(BaseModel):
@@ -6264,7 +6322,7 @@ class _ShownDetails(BaseModel):
 
 
 class _ShownThinking(BaseModel):
-    values: list[bool | str] | None = None
+    values: Several[bool | str] | None = None
 
 
 class ShowReply(BaseModel):
@@ -6312,7 +6370,7 @@ class _ToolCall(BaseModel):
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: Several[_ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):
@@ -8686,6 +8744,8 @@ _SLOTS = (1, 2, 3, 4, 6, 8)
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
 _ROUNDING_BYTES = MIB // 2
+# A hole in the compute buffer can put the estimate this far off, however small the model is.
+_USUAL_ERROR_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -8737,7 +8797,7 @@ def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_
     """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
     best = _as_believed(pricing, resident, clues, batch_was_set)
     enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
+    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
         return best
     others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
@@ -12134,19 +12194,37 @@ def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves)
 
 
 class _Sight(NamedTuple):
-    """By the sensor, or with none by the card as the generator sees it."""
-
-    # What is free or Ollama's, and what other programs hold, the generator among them.
-    left_bytes: int
+    # What is free or Ollama's, by the sensor and by the card as the generator sees it. None where that is unknown.
+    left_bytes: tuple[int | None, ...]
+    # What other programs hold, the generator among them, by the first of those that is known.
     others_bytes: int
     counted_bytes: int
 
+    def gain_since(self, earlier: "_Sight") -> int | None:
+        """Only like is compared with like, since a sensor may see more cards than the generator does."""
+        pairs = zip(self.left_bytes, earlier.left_bytes, strict=True)
+        return next((now - then for now, then in pairs if now is not None and then is not None), None)
+
+
+async def _memory_if_it_answers(generator: Generator) -> GeneratorMemory | None:
+    """One that is loading its weights may be slow to."""
+    with contextlib.suppress(OSError, httpx.HTTPError):
+        return await generator.memory()
+    return None
+
 
 async def _sight_of(generator: Generator, server: Server) -> _Sight:
-    observation, memory = await asyncio.gather(server.look(""), generator.memory())
-    cards = observation.reading or (memory.card,)
-    left_bytes = left_by_other_programs(replace(observation, reading=cards))
-    return _Sight(left_bytes, sum(card.total_bytes for card in cards) - left_bytes, memory.counted_bytes)
+    observation, memory = await asyncio.gather(server.look(""), _memory_if_it_answers(generator))
+    readings = observation.reading, (memory.card,) if memory else None
+    left = [left_by_other_programs(replace(observation, reading=each)) if each else None for each in readings]
+    others = (
+        sum(card.total_bytes for card in cards) - left_bytes
+        for cards, left_bytes in zip(readings, left, strict=True)
+        if cards and left_bytes is not None
+    )
+    # An Ollama that gives no list of its models may be holding anything.
+    known = tuple(left) if observation.listed else (None, None)
+    return _Sight(known, next(others, 0), memory.counted_bytes if memory else 0)
 
 
 async def _keep_doing(work: Callable[[], Awaitable[None]]) -> None:
@@ -12164,6 +12242,7 @@ class ImageJob:
         self._mark: str | None = None
         # What the generator holds as far as is known, and the most that it has held for this image.
         self._held_bytes = self._need_bytes = 0
+        self._is_measured = False
 
     async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
         """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -12239,7 +12318,7 @@ class ImageJob:
         finally:
             watching.cancel()
             await measure()
-        if images:
+        if images and self._is_measured:
             with failing_open("cannot record what an image needs"):
                 drawn = ImageDrawn(self._need_bytes, self._held_bytes)
                 await asyncio.gather(*(executor.play(drawn) for executor in self._executors))
@@ -12251,10 +12330,14 @@ class ImageJob:
         return None
 
     async def _measure(self, at_start: _Sight | None, held_at_start: int) -> None:
-        if now := await self._look():
-            taken_bytes = at_start.left_bytes - now.left_bytes if at_start else 0
-            self._held_bytes = max(now.counted_bytes, held_at_start + taken_bytes)
-            self._need_bytes = max(self._need_bytes, self._held_bytes)
+        now = await self._look()
+        if not (now and at_start) or (gain_bytes := now.gain_since(at_start)) is None:
+            return
+        # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
+        has_loaded_again = held_at_start > at_start.counted_bytes and -gain_bytes > held_at_start * 3 // 4
+        earlier_bytes = at_start.counted_bytes if has_loaded_again else held_at_start
+        self._held_bytes = max(now.counted_bytes, earlier_bytes - gain_bytes)
+        self._need_bytes, self._is_measured = max(self._need_bytes, self._held_bytes), True
 
     async def _is_worth_a_retry(self) -> bool:
         if not self._executors[0].acts:
@@ -12276,8 +12359,8 @@ class IdleGenerators:
     def __init__(self, find: FindGenerators | None) -> None:
         self._find = find
         self._rests_until: dict[str, float] = {}
-        # By generator, its mark when it last let go. It holds nothing until that changes.
-        self._emptied_at: dict[str, str] = {}
+        # By generator, its mark and what other programs held when it last let go.
+        self._emptied_at: dict[str, tuple[str, int]] = {}
 
     async def free_for(self, executor: Executor) -> None:
         valves = executor.request.valves
@@ -12301,20 +12384,38 @@ class IdleGenerators:
                     held_bytes += (await generator.memory()).counted_bytes
         return held_bytes
 
+    async def _may_hold_some(self, generator: Generator, server: Server) -> bool:
+        """Whether it has run a job since it let go. A job may be struck from its history, so the card counts too."""
+        if generator.key not in self._emptied_at:
+            return True
+        mark_then, others_then = self._emptied_at[generator.key]
+        mark, others_bytes = await _mark_and_others(generator, server)
+        return mark != mark_then or others_bytes >= others_then + LEAST_CHECKPOINT_BYTES
+
     async def _ask(self, generator: Generator, executor: Executor) -> None:
         is_in_order = False
         with failing_open(f"cannot free the memory of the image generator at {generator.key}"):
             memory = await generator.memory()
             would_help = memory.needs_a_card and is_short_of_memory(await executor.view(), memory.card)
-            may_hold_some = would_help and await generator.mark() != self._emptied_at.get(generator.key)
-            if may_hold_some and not await generator.is_working():
+            if (
+                would_help
+                and await self._may_hold_some(generator, executor.server)
+                and not await generator.is_working()
+            ):
                 freed_bytes = await _have_it_let_go(generator, executor.server)
-                self._emptied_at[generator.key] = await generator.mark()
+                self._emptied_at[generator.key] = await _mark_and_others(generator, executor.server)
                 await executor.look(steady=True)
                 await executor.play(GeneratorFreed(executor.request, freed_bytes))
             is_in_order = True
         if not is_in_order:
             self._rests_until[generator.key] = time.monotonic() + _LEAVE_ALONE_SECONDS
+
+
+async def _mark_and_others(generator: Generator, server: Server) -> tuple[str, int]:
+    mark = ""
+    with contextlib.suppress(OSError, httpx.HTTPError):
+        mark = await generator.mark()
+    return mark, (await _sight_of(generator, server)).others_bytes
 
 
 async def _have_it_let_go(generator: Generator, server: Server) -> int:
@@ -12326,7 +12427,7 @@ async def _have_it_let_go(generator: Generator, server: Server) -> int:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await _sight_of(generator, server), time.monotonic()
-        if (gain_bytes := sight.left_bytes - before.left_bytes) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
+        if (gain_bytes := sight.gain_since(before) or 0) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
             settled_bytes, done_at = gain_bytes, now + _SETTLING_SECONDS
         # PyTorch takes seconds to copy weights back to RAM, and gives up nothing until the end.
         admits_to_more = sight.counted_bytes > max(LEAST_CHECKPOINT_BYTES, before.counted_bytes // 4)
@@ -13034,7 +13135,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.domain.ollama_errors import FailureKind, classify
 from gpu_scaler.generators.generator import Generator, GeneratorMemory, card_seen
 
@@ -13053,7 +13154,7 @@ class _Device(BaseModel):
 
 
 class _Stats(BaseModel):
-    devices: list[_Device] = Field(min_length=1)
+    devices: Several[_Device] = Field(min_length=1)
 
 
 class _Queue(BaseModel):
@@ -13074,7 +13175,7 @@ class _Event(BaseModel):
 
 
 class _Status(BaseModel):
-    messages: list[tuple[str, _Event]] = []
+    messages: Several[tuple[str, _Event]] = []
 
 
 class _Job(BaseModel):
@@ -14461,6 +14562,8 @@ from typing import Any
 import httpx
 
 _CALLING = "gpu_scaler_calling"
+# A piece of a body is unpacked before its size can be checked. Packed once with gzip, it grows a thousandfold at most.
+_ACCEPTED = {"Accept-Encoding": "gzip"}
 
 
 def _calling() -> ContextVar[bool]:
@@ -14508,7 +14611,11 @@ class _ByProxy(httpx.AsyncBaseTransport):
         if proxy not in self._transports:
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
             self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
-        return await self._transports[proxy].handle_async_request(request)
+        try:
+            return await self._transports[proxy].handle_async_request(request)
+        except httpx.LocalProtocolError:
+            # Its own words quote the header.
+            raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None
 
     async def aclose(self) -> None:
         for transport in self._transports.values():
@@ -14519,16 +14626,20 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
     """With no time limit of its own. Making one blocks."""
     calling = _calling()
 
-    async def before(_: httpx.Request) -> None:
+    async def before(request: httpx.Request) -> None:
         calling.set(True)
+        # A key is often pasted with a space after it.
+        request.headers = httpx.Headers([(name, value.strip()) for name, value in request.headers.raw])
 
     async def after(response: httpx.Response) -> None:
         calling.set(False)
         if response.has_redirect_location:
             await _take_body(response).aclose()
+        _check_compression(response)
 
     return httpx.AsyncClient(
         transport=_ByProxy(verify),
+        headers=_ACCEPTED,
         timeout=None,
         follow_redirects=True,
         trust_env=False,
@@ -14542,11 +14653,19 @@ def blocking_client(url: str, **options: Any) -> httpx.Client:
     def after(response: httpx.Response) -> None:
         if response.has_redirect_location:
             _take_body(response).close()
+        _check_compression(response)
 
     proxy, hooks = _proxy_for(httpx.URL(url), obeys_all_proxy=True), {"response": [after]}
-    return httpx.Client(
+    client = httpx.Client(
         base_url=url, verify=_certificates(True), proxy=proxy, trust_env=False, event_hooks=hooks, **options
     )
+    client.headers.update(_ACCEPTED)
+    return client
+
+
+def _check_compression(response: httpx.Response) -> None:
+    if response.headers.get("Content-Encoding", "gzip").lower() not in ("gzip", "identity"):
+        raise httpx.DecodingError("the answer is compressed in a way that was not asked for")
 
 
 def _take_body(redirect: httpx.Response) -> Any:
@@ -17099,11 +17218,8 @@ async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[by
 
 
 def _data_of(event: bytes) -> dict[str, Any]:
-    """Empty for an event that cannot be read, which is passed on all the same."""
     _, found, text = event.partition(b"data: {")
-    with suppress(AnswerError):
-        return parsed(b"{" + text, dict[str, Any]) if found else {}
-    return {}
+    return parsed(b"{" + text, dict[str, Any]) if found else {}
 
 
 class CompatibleReply:
@@ -17139,10 +17255,12 @@ class CompatibleReply:
                 if not self._has_begun:
                     self._has_begun = True
                     await self._job.started()
-                data = _data_of(event)
-                said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
-                if any(said.values()):
-                    self._reply.feed(encode_line(said))
+                # An event of another shape is passed on all the same.
+                with suppress(AnswerError, AttributeError, LookupError, TypeError, UpstreamError):
+                    data = _data_of(event)
+                    said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
+                    if any(said.values()):
+                        self._reply.feed(encode_line(said))
                 yield event
 
     async def _the_rest(self, failure: Failure) -> AsyncGenerator[bytes, None]:
@@ -17554,5 +17672,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+7d7a1cd")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+dce1f03")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

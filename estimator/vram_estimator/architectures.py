@@ -29,6 +29,8 @@ class Architecture:
     mixes_into_stream: bool = False
     norms_values: bool = False
     uses_rope: bool = True
+    # From Ollama 0.40 on, the blocks that have no cache of their own run only for the tokens that get logits.
+    prunes_borrowers: bool = False
     # Copies of the residual stream that run side by side.
     streams: int = 1
     # Ollama gives it one slot, whatever OLLAMA_NUM_PARALLEL says.
@@ -63,7 +65,9 @@ ARCHITECTURES = {
     ),
     "gemma3": replace(_OWN_FLASH, norms_after=True, window_period=6),
     "gemma3n": replace(_OWN, norms_after=True, norms_values=True, streams=4, window_period=5),
-    "gemma4": replace(_OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096),
+    "gemma4": replace(
+        _OWN_FLASH, norms_after=True, norms_values=True, window_period=6, kept_window_tokens=4096, prunes_borrowers=True
+    ),
     "gpt-oss": _GPT_OSS,
     "deepseek2": replace(_OWN, own_tokenizer=("tokenizer.ggml.pre", "deepseek-v3"), guess_family="deepseek2"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _HYBRID),

@@ -55,6 +55,10 @@ class Clues:
 NO_CLUES = Clues()
 
 
+def _may_be_chance(load: Load, expected_layers: int) -> bool:
+    return load.misfit_bytes > _EXACT_BYTES or abs(load.layers - expected_layers) > 2
+
+
 class Listing:
     def __init__(self, pricing: Pricing) -> None:
         self._pricing = pricing.without_allowances()
@@ -156,8 +160,9 @@ class Listing:
     ) -> Load:
         """llama-server's own fit places all but the experts first, and fills what is left with those."""
         pricing, dense = self._pricing, self._without_experts
-        # It leaves unused prediction blocks out of its count, and so the first block in RAM.
-        most = pricing.total_layers - (0 if pricing.run.drafted_tokens else pricing.profile.prediction_blocks)
+        # Before 0.40 it leaves unused prediction blocks out of its count, and so the first block in RAM.
+        counts_every_block = pricing.run.drafted_tokens or pricing.run.mixes_inputs
+        most = pricing.total_layers - (0 if counts_every_block else pricing.profile.prediction_blocks)
         # The line of a whole count has no size of its own, and one layer less changes it little.
         lines = {n: dense.line(n, cards_bytes, complete) for n in range(pricing.total_layers, 0, -1)}
         sizes = {n: lines[min(n, pricing.total_layers - 1)][0] for n in lines}
@@ -212,7 +217,7 @@ class Listing:
             ways = self._ways_of_counting()
             loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
             load = min(loads, key=lambda load: load.misfit_bytes)
-        elif 0 < clues.expected_layers < whole and load.misfit_bytes > _EXACT_BYTES:
+        elif 0 < clues.expected_layers < whole and _may_be_chance(load, clues.expected_layers):
             # Small blocks differ by no more than the error in the compute buffer.
             expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
             load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load

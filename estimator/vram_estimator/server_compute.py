@@ -97,9 +97,25 @@ class ServerComputeBuffer:
             self._layouts[layout] = self._laid_out(*layout)
         return self._layouts[layout]
 
+    def _pruning(self, held: range, in_ram: int) -> tuple[int, tuple[int, ...]]:
+        """How many blocks run for the whole batch, and the copies of caches in RAM that the others need at once."""
+        profile, run = self._profile, self._run
+        borrowers = [
+            index for index, block in enumerate(profile.blocks) if block.attention and not block.attention.owns_cache
+        ]
+        if not (borrowers and profile.traits.prunes_borrowers and run.mixes_inputs and in_ram > borrowers[0]):
+            return len(profile.blocks), ()
+        copies = borrowed_caches(profile, run, held, in_ram)
+        if run.kv_cache_type != "f16":
+            # Each begins a split with its rotation, and needs as much as the cache's owner did.
+            copies = []
+        return borrowers[0], tuple(size for halves in copies for size in halves)
+
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
         count = len(self._profile.blocks) - self._profile.prediction_blocks
         held, in_ram = range(held.start, min(held.stop, count)), min(in_ram, count)
+        unpruned, late_bytes = self._pruning(held, in_ram)
+        held, in_ram = range(min(held.start, unpruned), min(held.stop, unpruned)), min(in_ram, unpruned)
         arrivals, graph = self._arrivals(held, in_ram), ServerGraph(self._profile, self._run, in_ram > 0)
         at_start = arrivals.get(-1)
         state, used = self._advance(_EMPTY_HEAP, ("start", at_start), lambda: graph.start(at_start))
@@ -107,6 +123,9 @@ class ServerComputeBuffer:
         for index in (*range(in_ram), *held):
             state, used = self._block(state, index, index < in_ram, arrivals.get(index))
             buffers.append(used)
+        if late_bytes:
+            pruned = ServerGraph(self._profile, self._run)
+            buffers.append(self._advance(state, late_bytes, lambda: pruned.pruned_blocks(late_bytes))[1])
         return Buffer(*map(max, zip(*buffers, strict=True)))
 
     def drafting_bytes(self, in_ram: bool) -> int:

@@ -473,6 +473,14 @@ class ServerGraph:
             stream = self._op(streams_size, self._op(streams_size - self._wide, stream), stream)
         return self._step(stream, onward, replaced)
 
+    def pruned_blocks(self, borrowed_bytes: Sequence[int]) -> GraphStep:
+        """Their own tensors are tiny, so all that counts is the copies of the caches in RAM that they read."""
+        spent = STREAM, _MASK, _MASK + 1
+        self._op(0, *spent)
+        self._recorder.run_on_cpu()
+        self._op(0, copies=borrowed_bytes)
+        return self._step(NO_TENSOR, None, spent)
+
     def start_drafting(self, onward: Onward | None) -> GraphStep:
         """Multi-token prediction has a graph of its own. It joins a token's embedding to the model's last state."""
         self._recorder.copy_in([(STREAM, self._wide), (SIDE_INPUT, self._wide)])

@@ -237,10 +237,8 @@ class IdleGenerators:
         """Whether it has run a job since it let go. A job may be struck from its history, so the card counts too."""
         if generator.key not in self._emptied_at:
             return True
-        (mark_then, others_then), (mark, others_bytes) = (
-            self._emptied_at[generator.key],
-            await _mark_and_others(generator, server),
-        )
+        mark_then, others_then = self._emptied_at[generator.key]
+        mark, others_bytes = await _mark_and_others(generator, server)
         return mark != mark_then or others_bytes >= others_then + LEAST_CHECKPOINT_BYTES
 
     async def _ask(self, generator: Generator, executor: Executor) -> None:

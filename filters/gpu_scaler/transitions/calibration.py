@@ -18,6 +18,8 @@ _SLOTS = (1, 2, 3, 4, 6, 8)
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
 _ROUNDING_BYTES = MIB // 2
+# A hole in the compute buffer can put the estimate this far off, however small the model is.
+_USUAL_ERROR_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_
     """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
     best = _as_believed(pricing, resident, clues, batch_was_set)
     enough = resident.size_bytes // 100
-    if best.misfit_bytes <= enough:
+    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
         return best
     others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
