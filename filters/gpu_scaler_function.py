@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+dce1f03
+version: 0.2.0+85826f1
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5274,10 +5274,6 @@ class Clues:
 NO_CLUES = Clues()
 
 
-def _may_be_chance(load: Load, expected_layers: int) -> bool:
-    return load.misfit_bytes > _EXACT_BYTES or abs(load.layers - expected_layers) > 2
-
-
 class Listing:
     def __init__(self, pricing: Pricing) -> None:
         self._pricing = pricing.without_allowances()
@@ -5426,6 +5422,19 @@ class Listing:
             layers = max(1, least, min(layers, most))
         return Load(layers, pricing.estimate(layers, clues.cards_bytes).gpu_bytes)
 
+    def _likeliest(self, closest: Load, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
+        """Small blocks differ by no more than the error in the compute buffer, and so may far other counts."""
+
+        def under(layers: int) -> Load:
+            return self._closest([layers], size_bytes, vram_bytes, clues.cards_bytes)
+
+        if (expected := under(clues.expected_layers)).misfit_bytes <= closest.misfit_bytes + _SIZE_SLACK_BYTES:
+            return expected
+        rivals = (
+            each for each in map(under, self._counts_near(vram_bytes)) if each.misfit_bytes <= 2 * closest.misfit_bytes
+        )
+        return min(rivals, key=lambda each: abs(each.layers - clues.expected_layers))
+
     def _behind_a_partial_fit(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
         pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
         # Its own fit keeps a tower on the card at any count.
@@ -5436,10 +5445,8 @@ class Listing:
             ways = self._ways_of_counting()
             loads = (self._with_experts_in_ram(size_bytes, vram_bytes, cards_bytes, complete) for complete in ways)
             load = min(loads, key=lambda load: load.misfit_bytes)
-        elif 0 < clues.expected_layers < whole and _may_be_chance(load, clues.expected_layers):
-            # Small blocks differ by no more than the error in the compute buffer.
-            expected = self._closest([clues.expected_layers], size_bytes, vram_bytes, cards_bytes)
-            load = expected if expected.misfit_bytes <= load.misfit_bytes + _SIZE_SLACK_BYTES else load
+        elif 0 < clues.expected_layers < whole and load.misfit_bytes > _EXACT_BYTES:
+            load = self._likeliest(load, size_bytes, vram_bytes, clues)
         return replace(load, gpu_bytes=load.gpu_bytes + tower.gpu_bytes)
 '''
 
@@ -17672,5 +17679,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+dce1f03")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+85826f1")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter
