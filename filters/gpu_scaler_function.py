@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+85826f1
+version: 0.2.0+d481608
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5423,17 +5423,16 @@ class Listing:
         return Load(layers, pricing.estimate(layers, clues.cards_bytes).gpu_bytes)
 
     def _likeliest(self, closest: Load, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
-        """Small blocks differ by no more than the error in the compute buffer, and so may far other counts."""
+        """Small blocks differ by no more than the error in the compute buffer. A distant count can match by chance."""
 
         def under(layers: int) -> Load:
             return self._closest([layers], size_bytes, vram_bytes, clues.cards_bytes)
 
         if (expected := under(clues.expected_layers)).misfit_bytes <= closest.misfit_bytes + _SIZE_SLACK_BYTES:
             return expected
-        rivals = (
-            each for each in map(under, self._counts_near(vram_bytes)) if each.misfit_bytes <= 2 * closest.misfit_bytes
-        )
-        return min(rivals, key=lambda each: abs(each.layers - clues.expected_layers))
+        far_off = (under(layers) for layers in self._counts_near(vram_bytes) if abs(layers - closest.layers) > 2)
+        rivals = (each for each in far_off if each.misfit_bytes <= 2 * closest.misfit_bytes)
+        return min([closest, *rivals], key=lambda each: abs(each.layers - clues.expected_layers))
 
     def _behind_a_partial_fit(self, size_bytes: int, vram_bytes: int, clues: Clues) -> Load:
         pricing, whole, cards_bytes = self._pricing, self._pricing.total_layers, clues.cards_bytes
@@ -17679,5 +17678,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+85826f1")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+d481608")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

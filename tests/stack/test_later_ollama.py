@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -110,6 +111,8 @@ def test_a_pin_that_came_back_in_part_is_whole_again_once_the_experts_have_left(
     assert pin["size_vram"] < pin["size"]
     server.http.post("/api/generate", json={"model": "qwen3-30b-a3b", "keep_alive": 0})
     wait_for(lambda: len(server.resident()) == 1, what="the experts to leave")
+    # For this long after an unload, Ollama may hold back the next, and go by what was free before.
+    time.sleep(5)
     say(page, "llama-1b")
     pin = server.resident()["bert-deep:latest"]
     assert pin["size_vram"] == pin["size"]
