@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from gpu_scaler.faults import log
 from rig import install
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -20,6 +21,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def with_the_log_on():
+    """`doctor` and `status` switch it off for the rest of their process."""
+    log.disabled = False
 
 
 @pytest.fixture(scope="session")
