@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
 from rig import hollow, install
 from rig.card import GIB, MIB
@@ -13,6 +14,7 @@ from rig.hollow import say
 from rig.marks import slow
 from rig.ollama import DICTATION, SMOL
 from rig.process import wait_for
+from rig.scripted import LATER, MODEL, ScriptedOllama
 
 ASKED = [{"role": "user", "content": "Hi"}]
 ROUTES = {
@@ -198,3 +200,37 @@ def test_an_ollama_behind_an_openai_connection_is_placed(ollama, webui, page):
         assert chat.ask().text and (ollama.crashes, len(ollama.loads)) == (0, 2)
     finally:
         webui.call("/openai/config/update", settings)
+
+
+SENDER = """
+import json
+import open_webui.routers.ollama as router
+
+class Pipe:
+    async def pipe(self, body):
+        url, payload = json.loads(body["messages"][-1]["content"])
+        return json.dumps(await router.send_request(url, payload=json.dumps(payload), stream=False))
+"""
+
+
+@pytest.mark.parametrize(("path", "field"), [("/v1/responses/compact", "input"), ("/v1/systemone", "questions")])
+def test_a_route_that_only_another_function_sends_is_placed(webui, page, ollama, path, field):
+    class Answering(ScriptedOllama):
+        async def _handle(self, request):
+            if request.path == path:
+                return web.json_response({"layers": self.loaded and self.loaded.layers})
+            return await super()._handle(request)
+
+    server = Answering(ollama.card, version=LATER)
+    server.app.router.add_post("/v1/{group}/{what}", server._handle)
+    webui.add_function("sender", SENDER)
+    try:
+        with server:
+            webui.toggle(function_id="sender")
+            webui.connect(server.url)
+            assert page.chat(MODEL).ask().whole and server.loaded.layers == 17
+            server.card.fill()
+            sent = page.chat("sender").ask(json.dumps([server.url + path, {"model": MODEL, field: ["Hi"]}]))
+            assert json.loads(sent.text)["layers"] < 17
+    finally:
+        webui.call("/api/v1/functions/id/sender/delete", method="DELETE")
