@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+d481608
+version: 0.2.0+14827db
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4834,10 +4834,8 @@ class ServerComputeBuffer:
         ]
         if not (borrowers and profile.traits.prunes_borrowers and run.mixes_inputs and in_ram > borrowers[0]):
             return len(profile.blocks), ()
-        copies = borrowed_caches(profile, run, held, in_ram)
-        if run.kv_cache_type != "f16":
-            # Each begins a split with its rotation, and needs as much as the cache's owner did.
-            copies = []
+        # With a quantised cache, each begins a split with its rotation, and needs no more than the cache's owner did.
+        copies = borrowed_caches(profile, run, held, in_ram) if run.kv_cache_type == "f16" else []
         return borrowers[0], tuple(size for halves in copies for size in halves)
 
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
@@ -5003,8 +5001,10 @@ class Pricing:
         return weights
 
     def _block_rotations(self) -> list[int]:
-        profile, usual = self.profile, len(self.profile.blocks) - self.profile.prediction_blocks
-        attentions = (block.attention if self.run.mixes_inputs else None for block in profile.blocks[:usual])
+        profile = self.profile
+        if not self.run.mixes_inputs:
+            return [0] * len(profile.blocks)
+        attentions = (block.attention for block in profile.blocks[: len(profile.blocks) - profile.prediction_blocks])
         sizes = [sum(rotation_sizes(profile, self.run, each)) if each and each.owns_cache else 0 for each in attentions]
         return sizes + [0] * profile.prediction_blocks
 
@@ -17678,5 +17678,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+d481608")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+14827db")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -82,8 +82,10 @@ class Pricing:
         return weights
 
     def _block_rotations(self) -> list[int]:
-        profile, usual = self.profile, len(self.profile.blocks) - self.profile.prediction_blocks
-        attentions = (block.attention if self.run.mixes_inputs else None for block in profile.blocks[:usual])
+        profile = self.profile
+        if not self.run.mixes_inputs:
+            return [0] * len(profile.blocks)
+        attentions = (block.attention for block in profile.blocks[: len(profile.blocks) - profile.prediction_blocks])
         sizes = [sum(rotation_sizes(profile, self.run, each)) if each and each.owns_cache else 0 for each in attentions]
         return sizes + [0] * profile.prediction_blocks
 

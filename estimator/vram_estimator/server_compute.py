@@ -105,10 +105,8 @@ class ServerComputeBuffer:
         ]
         if not (borrowers and profile.traits.prunes_borrowers and run.mixes_inputs and in_ram > borrowers[0]):
             return len(profile.blocks), ()
-        copies = borrowed_caches(profile, run, held, in_ram)
-        if run.kv_cache_type != "f16":
-            # Each begins a split with its rotation, and needs as much as the cache's owner did.
-            copies = []
+        # With a quantised cache, each begins a split with its rotation, and needs no more than the cache's owner did.
+        copies = borrowed_caches(profile, run, held, in_ram) if run.kv_cache_type == "f16" else []
         return borrowers[0], tuple(size for halves in copies for size in halves)
 
     def _laid_out(self, held: range, in_ram: int, output_here: bool) -> Buffer:
