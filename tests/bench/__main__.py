@@ -3,7 +3,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import accuracy, answers, day, fits, fleet, harm, memory, overhead, pressure, quiet, saving, speed, varied
+from bench import (
+    accuracy,
+    answers,
+    day,
+    fits,
+    fleet,
+    harm,
+    memory,
+    overhead,
+    pressure,
+    quiet,
+    rules,
+    saving,
+    speed,
+    stand_in,
+    varied,
+)
 from rig import install
 from rig.shapes import SHAPES
 
@@ -17,7 +33,9 @@ PARTS = {
     "overhead": overhead,
     "memory": memory,
     "quiet": quiet,
+    "stand-in": stand_in,
     "harm": harm,
+    "rules": rules,
     "fleet": fleet,
     "answers": answers,
     "saving": saving,
@@ -33,9 +51,9 @@ parser.add_argument(
     help="accuracy, quiet: load these shapes, or all, instead of reading the record",
 )
 parser.add_argument(
-    "--record", action="store_true", help="accuracy, quiet, answers: write what was measured to tests/data"
+    "--record", action="store_true", help="accuracy, quiet, answers, stand-in: write what was measured to tests/data"
 )
-parser.add_argument("--traces", type=int, default=10_000, help="harm: how many to play")
+parser.add_argument("--traces", type=int, help="harm, rules: how many to play")
 parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
 parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")
 parser.add_argument("--requests", type=int, default=50_000, help="memory: how many to send")

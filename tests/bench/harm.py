@@ -1,42 +1,52 @@
 """Seeded traces, each played with no filter and with default valves: in memory, or on the real stack."""
 
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 from bench.tables import print_table
 from differential.players import NoFilter, WithFilter
 from differential.real import compare, real_trace
 from differential.traces import trace_for
-from differential.verdict import harms, stayed_calm
+from differential.verdict import HARMS, harms, stayed_calm, totals
+from gpu_scaler.faults import log
 from rig.card import Card
 from rig.webui import OpenWebUI
 
-HARMS = ("extra load", "extra eviction", "lost layer", "lost reply", "does not settle")
-# The rig cannot load a vision tower from inside a weights file, and larger models take too long.
-REAL_SHAPES = ("llama-1b", "qwen3-1.7b", "llama-3b", "llama-8b", "qwen3-8b", "gemma3-12b", "qwen3-14b", "gpt-oss-20b")
+_FIGURES = {"lost": "Replies lost", "crashes": "Crashes", "game refused": "Games refused memory", "loads": "Loads"}
 
 
-def _in_memory(seeds):
-    for trace in map(trace_for, seeds):
-        plain, filtered = NoFilter(trace).play(), WithFilter(trace).play()
-        yield trace, plain, filtered, harms(trace, plain, filtered)
+def _summary(trace, plain, filtered, found):
+    return trace.seed, stayed_calm(trace, plain), totals(plain), totals(filtered), found
 
 
-def _on_the_real_stack(seeds, folder):
+def _in_memory(seed):
+    log.disabled, trace = True, trace_for(seed)
+    plain, filtered = NoFilter(trace).play(), WithFilter(trace).play()
+    return _summary(trace, plain, filtered, harms(trace, plain, filtered))
+
+
+def _summaries(seeds, folder, is_real):
+    if not is_real:
+        with ProcessPoolExecutor() as pool:
+            yield from pool.map(_in_memory, seeds, chunksize=50)
+        return
     card = Card(folder / "card")
     with OpenWebUI(folder / "webui", "http://127.0.0.1:1", card) as webui:
-        for trace in (real_trace(seed, shapes=REAL_SHAPES) for seed in seeds):
-            yield trace, *compare(trace, webui, card, folder / "ollama", folder / "models")
+        for trace in map(real_trace, seeds):
+            yield _summary(trace, *compare(trace, webui, card, folder / "ollama", folder / "models"))
 
 
 def run(folder, arguments):
-    counts, seeds = Counter(), range(first := arguments.seed * 1_000_000, first + arguments.traces)
-    for trace, plain, filtered, found in _on_the_real_stack(seeds, folder) if arguments.real else _in_memory(seeds):
+    seeds = range(first := arguments.seed * 1_000_000, first + (arguments.traces or 10_000))
+    harmed, theirs, ours, calm = Counter(), Counter(), Counter(), 0
+    for seed, was_calm, plain, filtered, found in _summaries(seeds, folder, arguments.real):
         if found:
-            print(f"trace {trace.seed}: {', '.join(found)}", flush=True)
-        counts.update(found)
-        counts["calm"] += stayed_calm(trace, plain)
-        counts["lost with none"] += sum(not turn.is_whole for turn in plain)
-        counts["lost with it"] += sum(not turn.is_whole for turn in filtered)
-    head = ("Traces", "Calm", *map(str.capitalize, HARMS), "Replies lost: no filter", "GPU Scaler")
-    figures = (counts[key] for key in ("calm", *HARMS, "lost with none", "lost with it"))
-    print_table(head, [(arguments.traces, *figures)])
+            print(f"trace {seed}: {', '.join(found)}", flush=True)
+        harmed.update(found)
+        theirs, ours, calm = theirs + plain, ours + filtered, calm + was_calm
+    print_table(("Traces", "Calm", *map(str.capitalize, HARMS)), [(len(seeds), calm, *map(harmed.__getitem__, HARMS))])
+    rows = [
+        (name, *(each[key] + each[f"ordered {key}"] for key in _FIGURES))
+        for name, each in (("No filter", theirs), ("GPU Scaler", ours))
+    ]
+    print_table(("", *_FIGURES.values()), rows)

@@ -1,87 +1,175 @@
-"""Plays a trace to the Ollama in memory, with no filter and with the filter's core."""
+"""Plays a trace to the Ollamas in memory: with no filter, and through the real service with its watcher running."""
 
-from dataclasses import dataclass
+import asyncio
+import random
+from collections import Counter
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import dataclass, field
 from functools import cache
 from unittest.mock import patch
 
-from bench.accuracy import profile_of
-from differential.ollama import HangError, OllamaInMemory
-from differential.traces import Accident
-from gpu_scaler.domain.effects import Evict, Prepare, Wait
-from gpu_scaler.domain.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Watched
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.model import Description, Model
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import UpstreamError, failure_from
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.records import GaveUp, Taught
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import ServerState
+from differential import clock
+from differential.network import EXPORTER, Network
+from differential.ollama import WORDS, Card, Ollama, OllamaError
+from differential.traces import PIN, TITLES, Layout
+from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.domain.orders import parse_order
+from gpu_scaler.domain.request import Role
 from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.transitions import calibration
-from gpu_scaler.transitions.measurement import measure, probed_load
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.step import step
-from vram_estimator import listing
-from vram_estimator.listing import Load
+from gpu_scaler.faults import recent_faults
+from gpu_scaler.ollama.routes import CHAT
+from gpu_scaler.ollama.wire import description_from
+from gpu_scaler.service.job import Origin
+from gpu_scaler.service.making_room import obey
+from gpu_scaler.service.reply import Reply
+from gpu_scaler.service.retry import begun_or_failed, streamed_reply
+from gpu_scaler.service.router import Fleet
+from gpu_scaler.service.runtime import Connected, Host, Runtime
+from gpu_scaler.store import MemoryBackend
+from rig import hollow
+from rig.shapes import SHAPES
 from vram_estimator.pricing import Pricing
 
+DESKTOP, SECOND, NAS = "http://localhost:11434", "http://localhost:11435", "http://nas:11434"
+_STEP_SECONDS, _MOST_STEPS = 0.5, 8
+# A program that grows steadily and stops this soon before the card is full cannot be told from one that goes on.
+_NEAR_MISS_SECONDS = 2
 
-@dataclass(frozen=True)
-class Turn:
-    """How one message went."""
 
-    is_whole: bool
-    layers: int
-    # What the card holds of the model, which tells more than the layers where experts are in RAM.
-    gpu_bytes: int
-    loads: int
-    evictions: int
-    failures: int
-    # The filter reloaded a model that was running, or unloaded one for a request that would have worked as it came.
-    was_moved: bool
+@dataclass
+class Ask:
+    """One request, and how it went."""
+
+    accident: str = ""
+    extra_bytes: int = 0
+    is_whole: bool = False
+    # Of its last attempt.
+    layout: object = None
+
+    def take_accident(self):
+        accident, self.accident = self.accident, ""
+        return accident
+
+    @property
+    def layers(self):
+        return self.layout.layers if self.is_whole else 0
+
+    @property
+    def gpu_bytes(self):
+        return sum(self.layout.held) if self.is_whole else 0
+
+
+@dataclass
+class Played:
+    """How one scene went."""
+
+    chats: list[Ask] = field(default_factory=list)
+    titles: list[Ask] = field(default_factory=list)
+    counts: Counter = field(default_factory=Counter)
 
 
 class NoFilter:
     def __init__(self, trace):
-        self.trace, self.ollama = trace, OllamaInMemory(trace)
-        self._unloaded_a_model = False
+        self.trace, self.asks, self._counts = trace, {}, Counter()
+        self._rng, self._is_ordered = random.Random(trace.seed), False
+        cards, models, layout = [Card(size) for size in trace.cards_bytes], trace.models, trace.layout
+        self.cards, self.nas_cards = (cards[:1], cards[1:]) if layout is Layout.TWO_MACHINES else (cards, [])
+        on_the_desktop = models[::2] if layout is Layout.TWO_OLLAMAS_ON_A_CARD else models
+        self.ollamas = {DESKTOP: Ollama(trace, self.cards, [*on_the_desktop, TITLES, PIN])}
+        if layout is Layout.TWO_OLLAMAS_ON_A_CARD:
+            self.ollamas[SECOND] = Ollama(trace, self.cards, models[1::2])
+        if layout is Layout.TWO_MACHINES:
+            self.ollamas[NAS] = Ollama(trace, self.nas_cards, [*models, TITLES])
 
-    def _generate(self, model, accident):
-        self.ollama.compute(model, is_card_full=accident is Accident.BURST)
-        if accident is Accident.DROPPED_CONNECTION:
-            self.ollama.failures += 1
-            raise UpstreamError(failure_from("Ollama: connection reset"))
+    def _servers_with(self, model):
+        return [url for url, ollama in self.ollamas.items() if model.name in ollama.models]
 
-    def _answer(self, message):
-        self.ollama.load(message.model, message.model.num_gpu)
-        self._generate(message.model, message.accident)
+    async def _send(self, ask, payload, model, conversation, role):
+        ollama = self.ollamas[self._rng.choice(self._servers_with(model))]
+        with suppress(OllamaError, ConnectionError):
+            ask.is_whole = [word async for word in ollama.chat(payload, ask)] == list(WORDS)
 
-    def _pass_time(self, message):
-        self.ollama.wait(message.after_seconds)
-        self.ollama.other_bytes = message.other_bytes
+    async def _order(self, words):
+        pass
 
-    def _turn(self, message):
-        ollama, name = self.ollama, message.model.name
-        ollama.loads = ollama.evictions = ollama.failures = 0
-        self._unloaded_a_model = False
-        self._pass_time(message)
-        was_running = name in ollama.runners
-        try:
-            self._answer(message)
-            loaded = ollama.runners[name].loaded
-        except (UpstreamError, HangError):
-            return Turn(False, 0, 0, ollama.loads, ollama.evictions, max(1, ollama.failures), False)
-        was_moved = self._unloaded_a_model or (was_running and ollama.loads > 0)
-        return Turn(True, loaded.layers, loaded.gpu_bytes, ollama.loads, ollama.evictions, ollama.failures, was_moved)
+    async def _ask(self, ask, model, conversation, role):
+        self.asks[name := str(len(self.asks))] = ask
+        options = {"num_ctx": model.context} | ({} if model.num_gpu is None else {"num_gpu": model.num_gpu})
+        payload = {"model": model.name, "messages": [{"role": "user", "content": name}], "options": options}
+        await self._send(ask, payload, model, conversation, role)
+
+    async def _message(self, message, played):
+        played.chats.append(chat := Ask(message.accident, message.extra_bytes))
+        if message.titled_by == message.model:
+            played.titles.append(title := Ask())
+            leading = self._ask(title, message.model, message.conversation, Role.LEADING_TASK)
+            await asyncio.gather(leading, self._ask(chat, message.model, message.conversation, Role.CHAT))
+            return
+        await self._ask(chat, message.model, message.conversation, Role.CHAT)
+        if message.titled_by:
+            played.titles.append(title := Ask())
+            await self._ask(title, message.titled_by, message.conversation, Role.LONE_TASK)
+
+    def _take(self, program, size_bytes):
+        """A program that is refused memory takes what there is."""
+        card = self.cards[0]
+        is_refused = size_bytes - card.held[program] > card.free
+        card.held[program] = min(size_bytes, card.held[program] + card.free)
+        return is_refused
+
+    async def _move(self, program, size_bytes, bytes_per_second):
+        """Whether it was refused memory. Once it has grown for a few seconds, it takes the rest at once."""
+        card, step_bytes, is_refused = self.cards[0], int(bytes_per_second * _STEP_SECONDS), False
+        for number in range(_MOST_STEPS if step_bytes else 0):
+            if card.held[program] + step_bytes >= size_bytes:
+                break
+            is_refused |= self._take(program, card.held[program] + step_bytes)
+            await asyncio.sleep(_STEP_SECONDS)
+            if number >= 1 and card.free < bytes_per_second * _NEAR_MISS_SECONDS + step_bytes:
+                self._counts["near misses"] += 1
+        return self._take(program, size_bytes) or is_refused
+
+    async def _play_the_game(self, scene):
+        if scene.is_ordered and scene.game_bytes and not self._is_ordered:
+            self._is_ordered = True
+            await self._order("release --owner game --for 1d")
+        is_refused = await self._move("game", scene.game_bytes, scene.bytes_per_second)
+        self._counts["ordered game refused" if self._is_ordered else "game refused"] += is_refused
+        if self._is_ordered and not scene.game_bytes:
+            self._is_ordered = False
+            await self._order("resume --owner game")
+
+    async def _pause(self, seconds):
+        loop = asyncio.get_running_loop()
+        loop.may_nap = lambda: not any(ollama.requests for ollama in self.ollamas.values())
+        await asyncio.sleep(awake_seconds := min(seconds, 1))
+        loop.naps_until = loop.time() + seconds - awake_seconds
+        await asyncio.sleep(seconds - awake_seconds)
+
+    async def _scene(self, scene):
+        played = Played(counts=self._counts)
+        self._counts["desktop refused"] += await self._move("desktop", scene.desktop_bytes, scene.bytes_per_second)
+        await self._play_the_game(scene)
+        await self._pause(scene.pause_seconds)
+        await asyncio.gather(*(self._message(message, played) for message in scene.messages))
+        for ollama in self.ollamas.values():
+            played.counts += ollama.counts + Counter({"evictions": ollama.evicted.total()})
+            played.counts["pin evicted"] += ollama.evicted[PIN.name]
+            ollama.counts, ollama.evicted = Counter(), Counter()
+        self._counts = Counter()
+        return played
+
+    async def _scenes(self):
+        self._take("desktop", self.trace.scenes[0].desktop_bytes)
+        return [await self._scene(scene) for scene in self.trace.scenes]
 
     def play(self):
-        return [self._turn(message) for message in self.trace.messages]
+        return clock.run(self._scenes())
 
 
 @cache
-def _model(name, shape, version):
-    return Model(name, version, Description(profile_of(shape), files=name))
+def _description_of(shape):
+    return description_from(hollow.show(SHAPES[shape]))
 
 
 _pricings = {}
@@ -94,118 +182,59 @@ def _shared_pricing(profile, settings):
 
 
 class WithFilter(NoFilter):
-    """It does what the service does, on the trace's clock."""
-
-    def play(self):
-        # Most of the time would go into pricing the same few models again and again.
-        with patch.object(calibration, "Pricing", _shared_pricing), patch.object(listing, "Pricing", _shared_pricing):
-            return super().play()
-
     def __init__(self, trace, **valves):
         super().__init__(trace)
-        self._valves, self._server, self._history = AdminValves(**valves), ServerState(), History()
-        self._lessons = {}
+        sources = {DESKTOP: "local", SECOND: "local", NAS: EXPORTER}
+        stated = ";".join(f"{url} = {sources[url] if trace.has_sensor else 'none'}" for url in self.ollamas)
+        self._valves = AdminValves(gpu_sources=stated, pinned_models=PIN.name * trace.has_a_pin, **valves)
+        self._network = Network(self, trace.version)
 
-    def _observation(self):
-        trace, ollama, reading = self.trace, self.ollama, None
-        if trace.has_sensor:
-            reading = (Card("gpu", "0", "GPU", trace.total_bytes, ollama.free_bytes),)
-            self._history.add(ollama.now, reading)
-        model = _model(self._model.name, self._model.shape, trace.version)
-        return Observation(
-            at=ollama.now, model=model, residents=ollama.residents(), reading=reading, history=self._history
-        )
+    async def _server_for(self, url):
+        return self._runtime.server(self._valves, url, {})
 
-    def _pass_time(self, message):
-        """Other programs move in steady steps just before the message, which is what the keeper looks out for."""
-        ollama, self._model, steps = self.ollama, message.model, 4
-        before = ollama.other_bytes if self._server.models else message.other_bytes
-        ollama.wait(message.after_seconds - 2)
-        self._request, self._placement, free_lately = Request(id="keeper", model="", valves=self._valves), None, []
-        for number in range(steps + 1):
-            ollama.wait(0.5 if number else 0)
-            ollama.other_bytes = before + (message.other_bytes - before) * number // steps
-            if self.trace.has_sensor:
-                free_lately.append((ollama.now, ollama.free_bytes))
-                self._play(Watched(self._request, (tuple(free_lately),)))
+    async def _send(self, ask, payload, model, conversation, role):
+        urls, reply = self._servers_with(model), Reply()
 
-    def _view(self):
-        return ModelView(self._server.model_copy(deep=True), self._observation(), self._request, self.ollama.now)
+        async def make_job():
+            fleet = Fleet(model.name, dict.fromkeys(urls, model.name), self._server_for, lambda _: None)
+            origin, server = Origin(conversation=conversation, role=role), await self._server_for(urls[0])
+            return self._runtime.job(self._valves, server, payload, origin, fleet if len(urls) > 1 else None)
 
-    def _probe(self, effect):
+        job, failure = await begun_or_failed(make_job)
+        lines = streamed_reply(job, CHAT, lambda a: job.server.client.lines(a.route.path, a.payload), reply, failure)
+        with suppress(UpstreamError):
+            async with aclosing(lines):
+                async for _ in lines:
+                    pass
+            ask.is_whole = reply.content == "".join(WORDS)
+
+    async def _order(self, words):
+        servers = [await self._server_for(url) for url in self.ollamas]
+        await obey(parse_order(f"gpu-scaler {words}"), self._valves, servers, self._runtime.store)
+
+    async def _scenes(self):
+        settings = self._valves, [Connected(url, {}) for url in self.ollamas]
+        host = Host(lambda: asyncio.sleep(0, True), lambda: asyncio.sleep(0, settings), lambda _: asyncio.sleep(0, []))
+        self._runtime = Runtime(MemoryBackend(), self._network, host=host)
+        self._runtime.wake_keepers()
+        recent_faults.clear()
         try:
-            self.ollama.load(self._model, None, effect.placement.held_batch)
-        except UpstreamError:
-            if not effect.probe_may_fail:
-                raise
-            return Load(effect.placement.total_layers, 0)
-        return probed_load(self._view(), effect.placement)
-
-    def _perform(self, effect):
-        match effect:
-            case Wait():
-                self.ollama.wait(0.1)
-                return effect.then
-            case Evict():
-                self._unloaded_a_model |= not self.ollama.would_fail(self._model)
-                self.ollama.evict(effect.model)
-                return effect.then
-            case Prepare():
-                self.ollama.unload(self._model.name)
-                return Prepared(self._request, effect.placement, self._probe(effect) if effect.probes else None)
-        return None
-
-    def _play(self, event):
-        records = []
-        while event:
-            outcome = step(self._server, self._observation(), event, self.ollama.now)
-            self._placement, event = outcome.placement or self._placement, None
-            records += outcome.records
-            for effect in outcome.effects:
-                event = self._perform(effect) or event
-        return records
-
-    def _attempt(self, accident):
-        self.ollama.load(self._model, self._placement.num_gpu, self._placement.held_batch)
-        self.ollama.compute(self._model)
-        if self._placement.settled_at is None:
-            self._play(FirstToken(self._request, self._placement, measure(self._view(), self._placement)))
-        self._generate(self._model, accident)
-
-    def _request_for(self, message, has_failed):
-        return Request(
-            id="r",
-            model=message.model.name,
-            valves=self._valves,
-            conversation=message.conversation,
-            options={"num_ctx": message.model.context},
-            ceiling=message.model.num_gpu,
-            lesson=self._lessons.get((message.conversation, message.model)),
-            has_failed=has_failed,
-        )
-
-    def _attempts(self, message):
-        event, retry = Requested(self._request, self.ollama.now), 0
-        while True:
-            try:
-                if any(isinstance(record, GaveUp) for record in self._play(event)):
-                    return False
-                self._attempt(Accident.NONE if retry else message.accident)
-                return True
-            except UpstreamError as error:
-                self._request, failure = self._request_for(message, has_failed=True), error.failure
-                event, retry = (
-                    Failed(self._request, self._placement, failure.kind, retry, failure.in_transit),
-                    retry + 1,
-                )
-
-    def _answer(self, message):
-        self._model, self._request, self._placement = message.model, self._request_for(message, False), None
-        try:
-            if not self._attempts(message):
-                raise UpstreamError(failure_from("given up"))
-            for record in self._play(Finished(self._request, self._placement)):
-                if isinstance(record, Taught):
-                    self._lessons[message.conversation, message.model] = record.lesson
+            played = await super()._scenes()
         finally:
-            self._play(Released("r"))
+            self._runtime.stop()
+        played[-1].counts["faults"] += sum(", line " in text for _, text in recent_faults.values())
+        return played
+
+    def play(self):
+        """Most of the time would go into reading and pricing the same few models again and again."""
+        with ExitStack() as stack:
+            for name, stand_in in {
+                "gpu_scaler.ollama.catalog.description_from": lambda shown: _description_of(shown["shape"]),
+                "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
+                "gpu_scaler.domain.model.Pricing": _shared_pricing,
+                "gpu_scaler.domain.sizing.Pricing": _shared_pricing,
+                "gpu_scaler.transitions.calibration.Pricing": _shared_pricing,
+                "vram_estimator.listing.Pricing": _shared_pricing,
+            }.items():
+                stack.enter_context(patch(name, stand_in))
+            return super().play()

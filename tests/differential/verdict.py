@@ -1,24 +1,84 @@
 """The property: what the filter must not do, given how the same trace went with no filter."""
 
-from differential.traces import SETTLED_MESSAGES
+from collections import Counter
+
+from differential.traces import SETTLED_SCENES, Layout
+
+HARMS = (
+    "lost reply",
+    "hang",
+    "ordered game refused",
+    "other machine slowed",
+    "pin evicted",
+    "extra load",
+    "extra eviction",
+    "lost layer",
+    "does not settle",
+    "stays slow",
+    "fault",
+)
+_UPSETS = ("crashes", "hangs", "desktop refused", "near misses")
+# A reload is not counted against the filter if it puts this much more of a model on the card.
+_WORTH_A_LOAD = 1.25
+# At the end, a model may be this many layers short: one step, which is not worth a reload.
+_STEP = 3
 
 
-def _total(turns, what):
-    return sum(getattr(turn, what) for turn in turns)
+def totals(played):
+    counts = sum((scene.counts for scene in played), Counter())
+    counts["lost"] = sum(not ask.is_whole for scene in played for ask in (*scene.chats, *scene.titles))
+    return counts
+
+
+def _chats(plain, filtered):
+    return [
+        pair
+        for theirs, ours in zip(plain, filtered, strict=True)
+        for pair in zip(theirs.chats, ours.chats, strict=True)
+    ]
+
+
+def _has_one_server(trace):
+    return trace.layout in (Layout.ONE_CARD, Layout.TWO_CARDS)
 
 
 def stayed_calm(trace, plain):
-    return trace.is_calm and not _total(plain, "failures")
+    """And nothing asks the filter to step in, as a pin or a second server does."""
+    theirs = totals(plain)
+    return trace.is_calm and _has_one_server(trace) and not trace.has_a_pin and not any(map(theirs.get, _UPSETS))
+
+
+def _is_slowed_by_an_order(trace, filtered):
+    """The other machine's card is empty, and large enough for any model to have some of it."""
+    ordered = [
+        played for scene, played in zip(trace.scenes, filtered, strict=True) if scene.is_ordered and scene.game_bytes
+    ]
+    is_plain = all(model.num_gpu is None for model in trace.models) and not totals(filtered)["crashes"]
+    is_slowed = any(not played.chats[0].layers for played in ordered if len(played.chats) == 1)
+    return trace.layout is Layout.TWO_MACHINES and is_plain and is_slowed
 
 
 def harms(trace, plain, filtered):
-    pairs = list(zip(plain, filtered, strict=True))
-    found = {"lost reply": any(theirs.is_whole and not ours.is_whole for theirs, ours in pairs)}
+    theirs, ours, chats = totals(plain), totals(filtered), _chats(plain, filtered)
+    # With no reading, nothing tells that a user's own count is far too high.
+    may_hang = not trace.has_sensor and any(model.num_gpu for model in trace.models)
+    found = {
+        "lost reply": any(their.is_whole and not our.is_whole for their, our in chats)
+        and not (may_hang and ours["hangs"]),
+        "hang": ours["hangs"] and not may_hang,
+        "ordered game refused": ours["ordered game refused"],
+        "other machine slowed": _is_slowed_by_an_order(trace, filtered),
+        "pin evicted": trace.has_sensor and trace.is_calm and ours["pin evicted"] and not ours["crashes"],
+        "fault": ours["faults"],
+    }
     if stayed_calm(trace, plain):
-        found["extra load"] = _total(filtered, "loads") > _total(plain, "loads")
-        found["extra eviction"] = _total(filtered, "evictions") > _total(plain, "evictions")
-        found["lost layer"] = any(ours.layers < theirs.layers for theirs, ours in pairs)
+        has_gained = any(our.gpu_bytes > their.gpu_bytes * _WORTH_A_LOAD for their, our in chats)
+        found["extra load"] = ours["loads"] > theirs["loads"] and not has_gained
+        found["extra eviction"] = ours["evictions"] > theirs["evictions"] and not has_gained
+        found["lost layer"] = any(our.layers < their.layers for their, our in chats)
     if not trace.is_calm:
-        last = slice(-SETTLED_MESSAGES, None)
-        found["does not settle"] = not _total(plain[last], "failures") and _total(filtered[last], "was_moved") > 0
-    return [harm for harm, happened in found.items() if happened]
+        last, (their, our) = slice(-SETTLED_SCENES, None), chats[-1]
+        found["does not settle"] = trace.has_sensor and totals(filtered[last])["loads"] > totals(plain[last])["loads"]
+        is_comparable = trace.has_sensor and _has_one_server(trace) and not trace.has_a_pin
+        found["stays slow"] = is_comparable and our.layers < their.layers - _STEP and our.gpu_bytes < their.gpu_bytes
+    return [harm for harm in HARMS if found.get(harm)]

@@ -1,13 +1,9 @@
-"""The first promise: the filter is never worse than none. `scripts/bench harm` plays 10,000 traces."""
+"""The first promise, as scenarios: the filter is never worse than none."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
-from differential.players import NoFilter, WithFilter
-from differential.traces import trace_for
-from differential.verdict import harms, stayed_calm
 from gpu_scaler.domain.decision import Action
 from gpu_scaler.domain.model import Resident
 from gpu_scaler.domain.ollama_errors import FailureKind
@@ -16,37 +12,6 @@ from rig.card import GIB, MIB
 from rig.world import World
 
 both_generations = pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
-
-
-@pytest.mark.parametrize("first", range(0, 120, 30))
-def test_seeded_traces_go_no_worse_than_with_no_filter(first):
-    traces = [trace_for(seed) for seed in range(first, first + 30)]
-    plain = [NoFilter(trace).play() for trace in traces]
-    assert 5 < sum(map(stayed_calm, traces, plain)) < 25
-    found = {t.seed: harms(t, turns, WithFilter(t).play()) for t, turns in zip(traces, plain, strict=True)}
-    assert {seed: harm for seed, harm in found.items() if harm} == {}
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(1001340, id="a raise fails again and again in the same room"),
-        pytest.param(1001416, id="another program takes what a reload lets go of"),
-        pytest.param(1001444, id="an eviction would gain nothing"),
-        pytest.param(1002376, id="with no sensor, every raise fails"),
-        pytest.param(1009341, id="Ollama brings back the model that made way for another program"),
-    ],
-)
-def test_rare_traces_go_no_worse_either(seed):
-    trace = trace_for(seed)
-    assert harms(trace, NoFilter(trace).play(), WithFilter(trace).play()) == []
-
-
-def test_the_comparison_notices_a_filter_that_does_step_in():
-    found = set()
-    for trace in filter(lambda trace: trace.is_calm, map(trace_for, range(40))):
-        found.update(harms(trace, NoFilter(trace).play(), WithFilter(trace, scaling_start=80, tolerance=0).play()))
-    assert found >= {"extra load", "lost layer"}
 
 
 @both_generations
@@ -75,17 +40,6 @@ def test_a_program_that_would_not_fit_twice_is_pressure(version):
     world.chat()
     world.fill(leave=600 * MIB)
     assert world.chat().cause is Cause.PRESSURE
-
-
-def test_two_models_used_in_turn_both_stay_when_the_desktop_grows_a_little():
-    trace = replace(trace_for(0), total_bytes=16 * GIB, driver_bytes=300 * MIB, has_sensor=True, is_calm=True)
-    first = trace.messages[0]
-    models = [replace(first.model, name=name, shape="llama-8b", context=4096, num_gpu=None, error=0) for name in "ab"]
-    others = [3700 * MIB] * 4 + [3800 * MIB] * 8
-    messages = [replace(first, model=models[n % 2], other_bytes=o, after_seconds=20) for n, o in enumerate(others)]
-    player = WithFilter(replace(trace, slots=1, cache_type="f16", messages=tuple(messages)))
-    assert sum(turn.loads for turn in player.play()) == 2
-    assert player.ollama.free_bytes < 0.1 * 16 * GIB
 
 
 def test_growth_is_still_seen_after_another_model_has_come_and_gone():
