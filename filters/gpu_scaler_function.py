@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+14827db
+version: 0.2.0+05d18dc
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -40,7 +40,7 @@ def load_modules(sources: dict[str, str], folder: str) -> dict[str, ModuleType]:
 
 SOURCES = {}
 
-SOURCES["gpu_scaler.domain.ollama_errors"] = r'''
+SOURCES["gpu_scaler.core.errors"] = r'''
 """What an error from Ollama means.
 
 Ollama joins the runner's last error lines into one message, so a text can hold several clues.
@@ -229,101 +229,6 @@ class UpstreamError(Exception):
         self.failure = failure
 '''
 
-SOURCES["gpu_scaler.domain.options"] = r'''
-"""The options of a request that decide how a model is loaded."""
-
-import re
-from collections.abc import Mapping
-from typing import Any
-
-RunnerOptions = dict[str, int | bool]
-# A change to any of these reloads the model, as does one to num_gpu.
-RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
-# /api/show prints a Modelfile's large numbers like 1.024e+06.
-_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
-
-
-def whole_number(value: object) -> int | None:
-    if isinstance(value, int | float | str) and re.fullmatch(_NUMBER, str(value)):
-        number = float(value)
-        return int(number) if number.is_integer() and abs(number) < 1e9 else None
-    return None
-
-
-def _option_value(value: object) -> int | bool | None:
-    return {"true": True, "false": False}.get(str(value).strip().lower(), whole_number(value))
-
-
-def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
-    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
-    return {name: value for name, value in typed.items() if value is not None}
-
-
-def layer_ceiling(options: Mapping[str, Any]) -> int | None:
-    count = whole_number(options.get("num_gpu"))
-    return count if count is not None and count >= 0 else None
-
-
-def reloading_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The runner options and num_gpu, as they were given."""
-    return {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if options.get(name) is not None}
-'''
-
-SOURCES["gpu_scaler.domain.lenient"] = r'''
-"""Valves that take any value. Open WebUI hides why it refuses one, so a mistake is saved, and reported on use."""
-
-from collections.abc import Callable
-from typing import Any, Self
-
-from pydantic import BaseModel, PrivateAttr, ValidationError, model_serializer, model_validator
-
-
-class LenientValves(BaseModel):
-    # Valve -> (what was given, what is wrong with it). The valve has its default.
-    _refused: dict[str, tuple[Any, str]] = PrivateAttr(default_factory=dict)
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _set_mistakes_aside(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        try:
-            return validate(given)
-        except ValidationError as error:
-            if not isinstance(given, dict):
-                raise
-            causes = {str(item["loc"][0]): item["msg"] for item in error.errors()}
-        valves = validate({name: value for name, value in given.items() if name not in causes})
-        valves._refused = {name: (given[name], cause) for name, cause in causes.items()}
-        return valves
-
-    @model_serializer(mode="wrap")
-    def _with_mistakes(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """So that the admin finds what they typed, and can correct it."""
-        return dump(self) | {name: given for name, (given, _) in self._refused.items()}
-
-    def _problem(self, name: str, cause: object) -> str:
-        return f"The valve '{type(self).model_fields[name].title}' is ignored: {cause}"
-
-    def _refusals(self) -> list[str]:
-        return [
-            self._problem(name, f"{_as_quoted(given)} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
-            for name, (given, cause) in self._refused.items()
-        ]
-
-
-def may_hold_a_secret(given: object) -> bool:
-    """An address may have been typed into any valve, with its password or its token."""
-    return "@" in str(given) or "?" in str(given)
-
-
-def _as_quoted(given: object) -> str:
-    return "the value" if may_hold_a_secret(given) else repr(str(given)[:40])
-
-
-def _said_of_a_value(cause: str) -> str:
-    """Pydantic says "Input should be a valid number, unable to parse string as a number"."""
-    return cause.removeprefix("Input ").removeprefix("String ").partition(", unable")[0]
-'''
-
 SOURCES["vram_estimator.units"] = r'''
 """Sizes and token counts, as people type and read them."""
 
@@ -384,480 +289,20 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 '''
 
-SOURCES["gpu_scaler.domain.names"] = r'''
-"""One spelling for each server and model, however people write them."""
-
-import re
-from functools import lru_cache
-from urllib.parse import quote, urlsplit
-
-from vram_estimator.units import InputError
-
-_LIBRARY = ("registry.ollama.ai/", "library/")
-# user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
-_LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")
-
-
-def model_key(name: str) -> str:
-    name = name.strip().lower()
-    for prefix in _LIBRARY:
-        name = name.removeprefix(prefix)
-    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def is_alias_of(alias: str, name: str) -> bool:
-    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
-    alias, name = model_key(alias), model_key(name)
-    return alias == name or alias.endswith(f".{name}")
-
-
-def with_logins_escaped(addresses: str) -> str:
-    """So that a list can be cut at its separators, although a password may hold them."""
-    return _LOGIN.sub(lambda login: quote(login[0], safe=":%@"), addresses)
-
-
-def quoted(address: str) -> str:
-    """For an error. A password can hold anything, so what looks as if it has one is not repeated at all."""
-    may_hold_a_secret = re.search(r"[@?#]|:(?!//|\d{0,5}(/|\s|$))", address)
-    return "the address" if may_hold_a_secret else repr(address[:80])
-
-
-def web_address(text: str) -> str:
-    """With a scheme, and without spaces or a trailing slash."""
-    text = text.strip().rstrip("/")
-    address = text if "://" in text else f"http://{text}"
-    try:
-        parts = urlsplit(address)
-        is_well_formed = parts.hostname and parts.port != 0 and " " not in address
-        # A slash in a password would put the rest of that into the path.
-        valid = parts.scheme in ("http", "https") and is_well_formed and not re.search("[^/]@", parts.path)
-    except ValueError:
-        valid = False
-    if not valid:
-        raise InputError(f"{quoted(text)} is not a web address like http://localhost:11434")
-    return address
-
-
-@lru_cache(maxsize=1024)
-def server_key(url: str) -> str:
-    """Without any user name or password, so that it may be stored and logged."""
-    parts = urlsplit(web_address(url))
-    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
-
-
-def keys_meant_by(address: str) -> tuple[str, ...]:
-    """People leave out Ollama's usual port."""
-    parts = urlsplit(web_address(address))
-    with_usual_port = parts._replace(netloc=f"{parts.netloc}:11434").geturl()
-    return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))
-'''
-
-SOURCES["gpu_scaler.domain.sources"] = r'''
-"""The GPU sources valve: which sensor belongs to which Ollama server."""
-
-import re
-from dataclasses import dataclass
-from functools import lru_cache
-from urllib.parse import urlsplit
-
-from gpu_scaler.domain.names import quoted, server_key, web_address, with_logins_escaped
-from vram_estimator.units import InputError, parse_size
-
-MAX_SOURCES_CHARACTERS = 8000
-LOCAL = "local"
-
-
-@dataclass(frozen=True)
-class Source:
-    # LOCAL, an exporter's address, or "" for no sensor.
-    sensor: str = ""
-    cards: tuple[str, ...] = ()
-    vram_bytes: int = 0
-
-    def __str__(self) -> str:
-        if self.sensor in ("", LOCAL):
-            return "this machine's sensors" if self.sensor else "no sensor"
-        return f"the exporter at {server_key(self.sensor)}"
-
-
-def _source(text: str) -> Source:
-    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
-    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
-    if sensor.lower() in (LOCAL, "none"):
-        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
-    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
-        return Source(vram_bytes=parse_size(sensor))
-    if ":" not in sensor:
-        raise InputError(f"{quoted(sensor)} is not an exporter's address, a size like 8GB, local or none")
-    address = web_address(sensor)
-    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
-
-
-@lru_cache(maxsize=8)
-def parse_sources(text: str) -> dict[str, Source]:
-    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
-    if len(text) > MAX_SOURCES_CHARACTERS:
-        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
-    sources = {}
-    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", with_logins_escaped(text))), 1):
-        server, equals, source = entry.partition("=")
-        try:
-            if not equals or not source.strip():
-                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
-            sources[server_key(server)] = _source(source)
-        except InputError as error:
-            raise InputError(f"entry {number}: {error}") from None
-    return sources
-'''
-
-SOURCES["gpu_scaler.domain.typed_numbers"] = r'''
-"""Numbers in valves, as people type them. What is not understood is passed on for the valve's type to refuse."""
-
-import re
-
-from vram_estimator.units import InputError
-
-# With three digits after it, a comma may as well mark thousands.
-_DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
-_LONGEST_SECONDS = 7 * 86400
-_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
-
-
-def _number_before(units: str, value: object) -> float | None:
-    match = re.fullmatch(rf"{_DECIMAL}(?:{units})\s*", value[:64], re.I) if isinstance(value, str) else None
-    return float(match[1].replace(",", ".")) if match else None
-
-
-def as_percent(value: object) -> object:
-    number = _number_before("%?", value)
-    return value if number is None else number
-
-
-def as_share(value: object) -> object:
-    """For a percentage that cannot be below 1, so that 0.8 can only mean 80."""
-    number = as_percent(value)
-    if isinstance(number, float) and 0 < number < 1 and "%" not in str(value):
-        return round(100 * number, 6)
-    return number
-
-
-def as_seconds(value: object) -> object:
-    for units, seconds in _SECONDS_IN.items():
-        if (number := _number_before(units, value)) is not None:
-            return number * seconds
-    return value
-
-
-def parse_seconds(text: str) -> float:
-    seconds = as_seconds(text)
-    if not isinstance(seconds, float) or not 0 < seconds <= _LONGEST_SECONDS:
-        raise InputError(f"{text[:40]!r} is not a time of up to a week; write it like 90m or 2h")
-    return seconds
-'''
-
-SOURCES["gpu_scaler.domain.valves"] = r'''
-"""The settings that admins and users see. Their names and meanings are part of the public surface."""
-
-import re
-from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
-
-from pydantic import BaseModel, Field, field_validator
-
-from gpu_scaler.domain.lenient import LenientValves, may_hold_a_secret
-from gpu_scaler.domain.names import keys_meant_by, model_key, server_key, with_logins_escaped
-from gpu_scaler.domain.sources import Source, parse_sources
-from gpu_scaler.domain.typed_numbers import as_percent, as_seconds, as_share
-from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
-
-ParsedT = TypeVar("ParsedT")
-_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
-_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
-
-
-def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
-    """The admin page shows neither the default nor the range by itself."""
-    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
-    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
-
-
-def _parse_fit_target(text: str) -> int:
-    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
-    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
-        return max(map(int, re.findall(r"\d+", text))) * MIB
-    return parse_size(text)
-
-
-def _parse_image_server(text: str) -> str:
-    return "none" if text.lower() == "none" else server_key(text)
-
-
-@lru_cache(maxsize=4)
-def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
-    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
-
-
-class TypedValves(NamedTuple):
-    sources: dict[str, Source]
-    vram_bytes: int
-    default_context: int
-    gpu_overhead_bytes: int | None
-    fit_target_bytes: int | None
-    # The key of an Ollama, or "none". Empty if addresses are to tell.
-    image_server: str
-    # In order, each with the keys that it may stand for.
-    preferred_servers: tuple[tuple[str, ...], ...]
-    problems: list[str]
-
-    @property
-    def server_ranks(self) -> dict[str, int]:
-        return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
-
-    def unknown_preferences(self, known: list[str]) -> list[str]:
-        """The preferred servers that are none of these."""
-        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
-
-
-class AdminValves(LenientValves):
-    scaling_start: float = _number(
-        default=90,
-        limits=(1, 100),
-        title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
-    )
-    tolerance: float = _number(
-        default=10,
-        limits=(0, 100),
-        title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until other programs grow "
-        "dangerously. 0 makes the limit strict.",
-    )
-    scaling_step: int = _number(
-        default=3,
-        limits=(1, 100),
-        title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time.",
-    )
-    cooldown_seconds: float = _number(
-        default=120,
-        limits=(0, 86400),
-        title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU.",
-    )
-    max_retries: int = _number(
-        default=3,
-        limits=(0, 10),
-        title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
-        "CPU.",
-    )
-    conversation_idle_seconds: float = _number(
-        default=900,
-        limits=(0, 86400),
-        title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
-    )
-    min_gpu_percent: float = _number(
-        default=0,
-        limits=(0, 100),
-        title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
-        "of answering slowly. 0 always answers.",
-    )
-    unload_idle_models: bool = Field(
-        default=True,
-        title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
-        "other programs share this Ollama. On by default.",
-    )
-    share_gpu: bool = Field(
-        default=True,
-        title="Share the GPU",
-        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
-        "embeddings from pushing out a model in use. On by default.",
-    )
-    image_server: str = Field(
-        default="",
-        title="Ollama beside the image generator",
-        description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
-        "`none` if they look as if they do, but do not.",
-    )
-    seek_more_layers: bool = Field(
-        default=False,
-        title="Spend reloads on more layers",
-        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
-        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
-    )
-    pinned_models: str = Field(
-        default="",
-        max_length=2000,
-        title="Pinned models",
-        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
-        "`nomic-embed-text`.",
-    )
-    grow_context: bool = Field(
-        default=False,
-        title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
-        "context length that somebody set is left alone. Off by default.",
-    )
-    route_requests: bool = Field(
-        default=True,
-        title="Choose the server",
-        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
-        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
-    )
-    preferred_servers: str = Field(
-        default="",
-        max_length=4000,
-        title="Preferred servers",
-        description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
-        "the first that is on and has room.",
-    )
-    gpu_sources: str = Field(
-        default="",
-        title="GPU sources",
-        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
-        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
-    )
-    vram_size: str = Field(
-        default="",
-        title="GPU memory size",
-        description="Optional, and used only when there is no sensor. For example `8GB`.",
-    )
-    flash_attention: Literal["auto", "on", "off"] = Field(
-        default="auto",
-        title="Ollama's flash attention",
-        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
-        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
-    )
-    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
-        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
-    )
-    parallel_slots: int = _number(
-        default=1,
-        limits=(1, 256),
-        title="Ollama's parallel slots",
-        description="What `OLLAMA_NUM_PARALLEL` is set to.",
-    )
-    default_context: str = Field(
-        default="",
-        title="Ollama's default context",
-        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
-    )
-    gpu_overhead: str = Field(
-        default="",
-        title="Ollama's GPU overhead",
-        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
-        "Ollama before 0.30 uses it.",
-    )
-    fit_target: str = Field(
-        default="",
-        title="Ollama's fit target",
-        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
-        "Ollama 0.30 and later uses it.",
-    )
-    observe_only: bool = Field(
-        default=False,
-        title="Observe only",
-        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
-        "sending `gpu-scaler status` in a chat.",
-    )
-    intercept_requests: bool = Field(
-        default=True,
-        title="Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
-        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
-        "default.",
-    )
-    priority: int = Field(
-        default=100,
-        title="Priority",
-        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
-    )
-
-    @field_validator("flash_attention", "kv_cache_type", mode="before")
-    @classmethod
-    def _as_typed(cls, value: object) -> str:
-        word = str(value).strip().lower()
-        return _SWITCH_WORDS.get(word, word)
-
-    _read_share = field_validator("scaling_start", mode="before")(as_share)
-    _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
-    _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
-
-    @field_validator(
-        "gpu_sources",
-        "vram_size",
-        "default_context",
-        "gpu_overhead",
-        "fit_target",
-        "pinned_models",
-        "image_server",
-        "preferred_servers",
-        mode="before",
-    )
-    @classmethod
-    def _as_text(cls, value: object) -> str:
-        return "" if value is None else str(value).strip()
-
-    @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
-        """Open WebUI saves a valve that was set back to its default as null."""
-        return cls(**{name: value for name, value in saved.items() if value is not None})
-
-    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
-        try:
-            return parse(getattr(self, name)) if getattr(self, name) else None
-        except InputError as error:
-            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
-            problems.append(self._problem(name, cause))
-            return None
-
-    @property
-    def typed(self) -> TypedValves:
-        problems = self._refusals()
-        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
-        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        context = self._parsed("default_context", parse_tokens, problems) or 0
-        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
-        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
-        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
-
-    @property
-    def pins(self) -> list[str]:
-        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
-
-    @property
-    def chooses_servers(self) -> bool:
-        return self.route_requests and not self.observe_only
-
-    @property
-    def tolerated_percent(self) -> float:
-        return min(100, self.scaling_start + self.tolerance)
-
-
-class PersonalValves(BaseModel):
-    show_status: bool = Field(
-        default=True,
-        title="Show GPU status lines",
-        description="Say in the chat when a model moves between GPU and CPU.",
-    )
-'''
-
-SOURCES["gpu_scaler.domain.reading"] = r'''
-"""What a sensor reports."""
+SOURCES["gpu_scaler.core.cards"] = r'''
+"""The cards: what a sensor reports of them, and their memory as one model sees it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vram_estimator.units import GIB, MIB
+
+_MOST_SWING_PERCENT = 4
+# On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
+_SPILL_PERCENT = 97
+_SPILL_BYTES = 256 * MIB
+# With less than this free, the next computation fails.
+_COMPUTING_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -932,1428 +377,6 @@ def without_carve_outs(cards: list[Card]) -> list[Card]:
     """An AMD processor's own GPU shows up as a card with a little RAM set aside, which Ollama passes over."""
     largest = max((card.total_bytes for card in cards), default=0)
     return [card for card in cards if card.total_bytes > (2 * GIB if largest > 2 * GIB else GIB // 2)]
-'''
-
-SOURCES["gpu_scaler.faults"] = r'''
-"""Failing open: a fault of our own costs one log line, never a reply."""
-
-import logging
-import math
-import re
-import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TypeVar
-
-import httpx
-from pydantic import ValidationError
-
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.reading import SensorError
-from vram_estimator.units import InputError
-
-ValueT = TypeVar("ValueT")
-log = logging.getLogger("gpu_scaler")
-_REPEAT_SECONDS = 600
-_MAX_FAULTS = 64
-# These come of the world outside, and their words say all. Any other error is a mistake in the code.
-_FORESEEN = (OSError, httpx.HTTPError, InputError, SensorError, UpstreamError)
-# The login and the query of an address.
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w.-]+=[^\s'\"]*")
-# What is at fault now -> (when that was last seen, what was said).
-recent_faults: dict[str, tuple[float, str]] = {}
-# It outlasts a fault's end, so that one that comes and goes does not fill the log.
-_logged_at: dict[str, float] = {}
-
-
-def _put_last(bounded: dict[str, ValueT], subject: str, value: ValueT) -> None:
-    bounded.pop(subject, None)
-    bounded[subject] = value
-    if len(bounded) > _MAX_FAULTS:
-        del bounded[next(iter(bounded))]
-
-
-def warn_once_in_a_while(subject: str, text: str) -> None:
-    if time.monotonic() - _logged_at.get(subject, -math.inf) >= _REPEAT_SECONDS:
-        _put_last(_logged_at, subject, time.monotonic())
-        log.warning("GPU Scaler: %s", text)
-
-
-def described(cause: object) -> str:
-    """Without the values that pydantic quotes, which may be a chat's text, and without passwords and tokens."""
-    if isinstance(cause, ValidationError):
-        cause = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in cause.errors()[:3])
-    elif isinstance(cause, BaseException):
-        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
-    return " ".join(_SECRETS.sub("", str(cause)[:4000]).split())
-
-
-def report_fault(subject: str, cause: object) -> None:
-    """For the status report, and for the log unless it was there a short while ago."""
-    text, trace = " ".join(f"{subject}: {described(cause)}".split())[:400], ""
-    if isinstance(cause, BaseException) and cause.__traceback__ and not isinstance(cause, _FORESEEN):
-        # Given the error itself, Open WebUI's logger may print the values of variables too.
-        frames = traceback.extract_tb(cause.__traceback__)
-        ours = [frame for frame in frames if re.search("gpu_scaler|vram_estimator", frame.filename)] or frames
-        text += f" (in {ours[-1].filename}, line {ours[-1].lineno})"
-        trace = "\nTraceback (most recent call last):\n" + "".join(frames.format()).rstrip()
-    _put_last(recent_faults, subject, (time.time(), text))
-    warn_once_in_a_while(subject, text + trace)
-
-
-def note_mended(subject: str) -> None:
-    recent_faults.pop(subject, None)
-
-
-@contextmanager
-def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    try:
-        yield
-    except unless:
-        raise
-    except Exception as error:
-        report_fault(subject, error)
-    else:
-        note_mended(subject)
-'''
-
-SOURCES["gpu_scaler.ollama.routes"] = r'''
-"""The routes of Ollama that load a model, and what the filter does on each.
-
-/v1/audio/transcriptions is not among them. It takes a form, and Open WebUI sends that with a client of its own.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
-
-@dataclass(frozen=True)
-class Route:
-    path: str
-    # The field that holds what the model is asked. A request without it only loads or unloads the model.
-    input_field: str
-    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
-    takes_options: bool = True
-    embeds: bool = False
-    # Whether a streamed reply that broke off can be continued.
-    can_continue: bool = False
-    # False if Ollama answers it with one object, whatever is asked.
-    streams: bool = True
-    # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
-    is_in_open_webui: bool = True
-
-    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
-        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
-
-
-CHAT = Route("/api/chat", "messages", can_continue=True)
-GENERATE = Route("/api/generate", "prompt")
-EMBED = Route("/api/embed", "input", embeds=True, streams=False)
-OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
-OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
-OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
-ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
-ROUTES = (
-    CHAT,
-    GENERATE,
-    EMBED,
-    Route("/api/embeddings", "prompt", embeds=True, streams=False),
-    Route("/v1/embeddings", "input", takes_options=False, embeds=True, streams=False),
-    OPENAI_CHAT,
-    OPENAI_COMPLETIONS,
-    OPENAI_RESPONSES,
-    ANTHROPIC_MESSAGES,
-    Route("/v1/responses/compact", "input", takes_options=False, streams=False, is_in_open_webui=False),
-    Route("/v1/systemone", "questions", takes_options=False, streams=False, is_in_open_webui=False),
-)
-
-
-def protected_route(url: str) -> Route | None:
-    return next((route for route in ROUTES if url.endswith(route.path)), None)
-'''
-
-SOURCES["gpu_scaler.domain.state"] = r'''
-"""What is remembered. This is the stored format: it holds no chat text and no keys.
-
-Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
-"""
-
-from enum import StrEnum
-from typing import Literal
-
-from pydantic import BaseModel, ConfigDict
-
-from gpu_scaler.domain.options import RunnerOptions
-
-# A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
-UNSIZED_LAYERS = 1
-# The size of a claim on all that there is.
-WHOLE_CARD_BYTES = 1 << 50
-
-
-class Cause(StrEnum):
-    OLLAMA = "ollama"
-    USER = "user"
-    PRESSURE = "pressure"
-    LESSON = "lesson"
-    FAILURE = "failure"
-    RAISE = "raise"
-    # The filter's limit was lifted because the layers did not fit in RAM.
-    LIFTED = "lifted"
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class Document(Stored):
-    format: Literal[1] = 1
-
-
-class Lesson(Stored):
-    """A conversation failed, and then worked with this many layers, which left this much of the card free."""
-
-    layers: int
-    free_bytes: int
-    context: int
-    digest: str
-    learned_at: float
-
-
-class Calibration(Stored):
-    """The hidden server settings that explain a measured load best, and the bytes per card still unexplained."""
-
-    flash_attention: bool | None
-    kv_cache_type: str
-    parallel: int
-    overhead_bytes: int | None = None
-    # The valves that it corrects; it is void once they change.
-    valves: str = ""
-
-
-class Baseline(Stored):
-    """The cards at one moment, to tell later how much other programs have grown."""
-
-    # Per card: what is free, or held by the model that this is about.
-    room_bytes: tuple[int, ...]
-    # What Ollama's other models held, at least and at most.
-    least_model_bytes: int = 0
-    most_model_bytes: int = 0
-
-
-class _Plan(Stored):
-    """The part of a placement that is decided."""
-
-    # Counts a model's placements, so that a request can tell whether its own is still in force.
-    epoch: int
-    options: RunnerOptions
-    # What is sent. None leaves the count to Ollama.
-    num_gpu: int | None
-    # The num_batch that is sent to keep Ollama from picking a larger one.
-    held_batch: int | None = None
-    # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
-    layers: int
-    total_layers: int
-    context: int
-    cause: Cause
-    reason: str = ""
-    made_at: float
-    # It makes do for the moment, beside a claim or a model in use, and is replaced with no wait once that is over.
-    is_makeshift: bool = False
-
-
-class _Progress(Stored):
-    """How far a placement has come. phase.py derives the phase from this."""
-
-    # The request that is unloading or probing for it. Others wait.
-    prepared_by: str = ""
-    # The requests that load it hold claims. False if an older worker made it, where a lease is all there is to go by.
-    is_claimed: bool = False
-    # When it was first seen to work.
-    settled_at: float | None = None
-    # Nothing worked, so the next request starts afresh.
-    broken: bool = False
-    # Whether a user has been told of the move that made it, or there is nothing to tell.
-    announced: bool = True
-    # Whether the log has what it came to, or needs nothing on it.
-    is_logged: bool = False
-    # Since when a raise has lacked nothing but a quiet moment.
-    raise_due_since: float | None = None
-    # Ollama's own keep-alive, if the keeper has shortened it. Ollama would go on using the shorter one.
-    usual_keep_seconds: int = 0
-    # An idle model has just been asked to leave, so that this one could stay as it is.
-    has_evicted: bool = False
-
-
-class _Footprint(Stored):
-    """What a placement takes, and what the cards looked like around it."""
-
-    # What /api/ps said, by which the same load is known again.
-    reported_vram_bytes: int = 0
-    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
-    layers_without_experts: int = 0
-    # Per card: what it takes, and what it could take if the card were filled to the brim.
-    held_bytes: tuple[int, ...] = ()
-    room_bytes: tuple[int, ...] = ()
-    # Whether `room_bytes` was read off the card, with no estimate in it.
-    room_measured: bool = False
-    # What Ollama's other models held, at most.
-    neighbour_bytes: int = 0
-    # It is taken anew when other models come or go, since their share is only roughly known.
-    baseline: Baseline | None = None
-    # Card -> what was free on it, for the cards that Ollama was believed not to use.
-    hidden_free_bytes: dict[str, int] = {}
-
-
-class _Past(Stored):
-    """What went before a placement."""
-
-    # The room that the model had before other programs made it step down.
-    calm_room_bytes: int = 0
-    # And the layers that it had then.
-    calm_layers: int = 0
-    # Of the placement that it replaced while loaded; -1 if there was none.
-    earlier_layers: int = -1
-    # Placements that failed in a row before this one, and the layers of the first of them.
-    strikes: int = 0
-    first_failed_layers: int = 0
-    # The failures before it were not down to another program, so it teaches a lesson if it works.
-    teaches: bool = False
-
-
-class Placement(_Past, _Footprint, _Progress, _Plan):
-    """How a model lies on the cards, for every conversation. Its four parts are stored as one flat object."""
-
-    @property
-    def is_sized(self) -> bool:
-        return self.total_layers != UNSIZED_LAYERS
-
-    @property
-    def is_partial(self) -> bool:
-        return self.layers < self.total_layers
-
-    @property
-    def share(self) -> float:
-        return self.layers / self.total_layers
-
-    @property
-    def is_lowered(self) -> bool:
-        """Whether the filter, or another user's count, has a part in its having no more layers."""
-        is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
-        return is_a_step_down or self.num_gpu is not None or self.layers < self.calm_layers
-
-    @property
-    def load_options(self) -> RunnerOptions:
-        """With these, a request finds the model as it is placed."""
-        return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
-
-
-class Demand(Stored):
-    """What an active conversation needs of the placement."""
-
-    lesson: Lesson | None = None
-    context: int = 0
-    seen_at: float
-
-
-class Pace(Stored):
-    """Moving averages of what a model has taken on one server. 0 until it has been seen."""
-
-    load_seconds: float = 0
-    token_seconds: float = 0
-    # The share of its layers that was on the GPU for `token_seconds`.
-    share: float = 1
-    reply_tokens: float = 0
-
-
-class ModelState(Stored):
-    """Names that share their files share this too. It is kept under the first of them that was used."""
-
-    digest: str = ""
-    names: list[str] = []
-    placement: Placement | None = None
-    calibration: Calibration | None = None
-    pace: Pace | None = None
-    # The wait before a raise is the cool-down doubled this many times.
-    doublings: int = 0
-    # Raises in a row that gained nothing, or did not last.
-    fruitless_raises: int = 0
-    # The most free memory that one of its loads shows Ollama to have found.
-    most_room_bytes: int = 0
-    # The most layers that one of its loads has had.
-    most_layers: int = 0
-    default_context: int = 0
-    # What its draft model, if that is a file of its own, was last seen to take.
-    draft_bytes: int = 0
-    # What Ollama's own fit was seen to leave free, where the valves do not explain it.
-    reserve_bytes: int | None = None
-    # The user's count that last failed.
-    failed_ceiling: int | None = None
-    # Card -> whether Ollama uses it, as far as has been seen.
-    cards_used: dict[str, bool] = {}
-    # Since when requests have had no reading.
-    blind_since: float | None = None
-    used_at: float = 0
-    # Since when it has been asked with hardly a pause.
-    in_demand_since: float = 0
-    # A load of it was seen to push a larger model out.
-    displaces: bool = False
-    # When it was unloaded for another program, and until when Ollama would have kept it. 0 once it is whole again.
-    sent_away_at: float = 0
-    sent_away_until: float = 0
-    demands: dict[str, Demand] = {}
-    # Requests under way -> when they stop counting, in case their worker died.
-    leases: dict[str, float] = {}
-
-
-class Note(Stored):
-    at: float
-    model: str
-    text: str
-
-
-class Claim(Stored):
-    """Memory that is promised to something that has not taken it yet."""
-
-    size_bytes: int
-    expires_at: float
-    # For a load, the key of its model.
-    model: str = ""
-    # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
-    room_bytes: int = 0
-    # For anything but a load, what it is for, in words that users are shown.
-    purpose: str = ""
-
-
-class Leader(Stored):
-    """The worker whose keeper watches the cards."""
-
-    name: str
-    until: float
-
-
-class SteadyReading(Stored):
-    """Since this time, no worker has read another amount free."""
-
-    since: float
-    free_bytes: tuple[int, ...]
-
-
-class ServerState(Document):
-    models: dict[str, ModelState] = {}
-    # By owner. The owner of a load is a request.
-    claims: dict[str, Claim] = {}
-    steady: SteadyReading | None = None
-    # The cards just after the last load.
-    baseline: Baseline | None = None
-    keeper: Leader | None = None
-    # When a claim last ended, or a model was last sent away.
-    handed_over_at: float = 0
-    # Until then, a program that the keeper has seen growing is taken to want all that is free.
-    growing_until: float = 0
-    # The most that an image has needed, with earlier images counting for less. 0 before the first.
-    image_bytes: int = 0
-    # What the generator kept of the cards after the last image. 0 once it has let go.
-    generator_bytes: int = 0
-    notes: list[Note] = []
-    # When a model last left because the filter asked it to.
-    unloaded_at: float = 0
-
-
-class ConversationState(Document):
-    lesson: Lesson | None = None
-    # The rung that its prompts have needed, and Ollama's token count over ours.
-    context: int = 0
-    token_ratio: float = 1.0
-    # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
-    told: str = ""
-
-
-class Ticket(Stored):
-    """A request has been sent to a server, and other workers may not have seen it there yet."""
-
-    server: str
-    model: str
-    # A title is too short to be worth avoiding.
-    is_chat: bool
-    taken_at: float
-
-
-class Rest(Stored):
-    """A server failed, and gets no requests for a while."""
-
-    since: float
-    seconds: float
-    # Its failures in quick succession.
-    strikes: int = 1
-
-
-class Queueing(Stored):
-    """How long a model's chats have had to wait in all, since it was last loaded on another server."""
-
-    seconds: float
-    last_at: float
-
-
-class FleetState(Document):
-    """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
-
-    # By request.
-    tickets: dict[str, Ticket] = {}
-    # By server.
-    rests: dict[str, Rest] = {}
-    # By the host's name for the model.
-    queueing: dict[str, Queueing] = {}
-
-
-class HomeState(Document):
-    """The server that has a conversation's prompt cache for one model."""
-
-    server: str = ""
-'''
-
-SOURCES["gpu_scaler.domain.journal"] = r'''
-"""A week of history, as one stored document for each hour. It holds no chat text.
-
-An hour's document is reused a week later, so the history is bounded whatever happens.
-"""
-
-from gpu_scaler.domain.state import Document, Stored
-
-HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
-MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
-# The kinds of entry, from the one that is kept longest in a crowded hour.
-CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
-
-
-class CardUse(Stored):
-    index: str
-    # 0 where there is no reading and no stated size.
-    total_mib: int
-    # By name. With several cards, a model's share of each is a guess.
-    models_mib: dict[str, int] = {}
-    generator_mib: int = 0
-    programs_mib: dict[str, int] = {}
-    unnamed_mib: int = 0
-
-    @property
-    def used_mib(self) -> int:
-        return sum(self.models_mib.values()) + self.generator_mib + sum(self.programs_mib.values()) + self.unnamed_mib
-
-
-class Snapshot(Stored):
-    at: float
-    cards: list[CardUse]
-    # Model -> the percentage of it that is on the GPU.
-    on_gpu: dict[str, int] = {}
-
-
-class Entry(Stored):
-    # Of the latest time.
-    at: float
-    kind: str
-    model: str
-    text: str
-    # In a crowded hour, entries that say the same are joined.
-    times: int = 1
-
-
-class Rate(Stored):
-    """The replies of one model under one layer count."""
-
-    model: str
-    layers: int
-    total_layers: int
-    replies: int = 0
-    tokens: int = 0
-    seconds: float = 0
-
-
-class Hour(Document):
-    # Counted from 1970.
-    number: int = 0
-    snapshots: list[Snapshot] = []
-    entries: list[Entry] = []
-    rates: list[Rate] = []
-
-
-def hour_of(at: float) -> int:
-    return int(at // HOUR_SECONDS)
-'''
-
-SOURCES["gpu_scaler.domain.orders"] = r'''
-"""What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
-
-import re
-from dataclasses import dataclass
-
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES
-from gpu_scaler.domain.typed_numbers import parse_seconds
-from vram_estimator.units import InputError, parse_size
-
-BY_HAND = "release"
-# An answer to an order begins with one of these.
-DONE, REFUSED = "GPU Scaler: ", "GPU Scaler did nothing: "
-_USUAL_SECONDS = 2 * 3600
-_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,200}?)\s*", re.I | re.S)
-# Phones turn two hyphens into a dash.
-_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner)[\s=]+", re.I)
-_STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
-_JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
-
-
-@dataclass(frozen=True)
-class Order:
-    releases: bool
-    owner: str = BY_HAND
-    size_bytes: int = WHOLE_CARD_BYTES
-    seconds: float = _USUAL_SECONDS
-
-
-def is_an_order(text: str) -> bool:
-    return bool(_ORDER.fullmatch(text[:1000]))
-
-
-def parse_order(text: str) -> Order:
-    match = _ORDER.fullmatch(text)
-    before, *rest = _FLAG.split(match[2] if match else text[:200])
-    if not match or before.strip():
-        raise InputError(
-            f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB"
-        )
-    flags = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
-    return Order(
-        releases=match[1].lower() == "release",
-        owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
-        size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
-        seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
-    )
-
-
-@dataclass(frozen=True)
-class StatusRequest:
-    # How much of the history is to be listed. None for the latest decisions alone.
-    seconds: float | None = None
-    as_json: bool = False
-
-
-def is_a_status_request(text: str) -> bool:
-    return bool(_STATUS.fullmatch(text[:1000]))
-
-
-def parse_status_request(text: str) -> StatusRequest:
-    match = _STATUS.fullmatch(text[:1000])
-    flags = match[1] or "" if match else ""
-    rest, json_flags = _JSON_FLAG.subn("", flags)
-    since = re.sub(r"^\W*since[\s=]*", "", rest, flags=re.I).strip()
-    return StatusRequest(parse_seconds(since) if since else None, json_flags > 0)
-'''
-
-SOURCES["gpu_scaler.state_file"] = r'''
-"""Moving the state out of Open WebUI's cache, from where any signed-in user can download it.
-
-Earlier releases kept it there, and one of them may still be running, in this process or in another.
-"""
-
-import sqlite3
-from contextlib import closing
-from pathlib import Path
-
-SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
-    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
-BUSY_SECONDS = 1.5
-_WIPE = "DELETE FROM former.documents; VACUUM former; PRAGMA former.wal_checkpoint(TRUNCATE);"
-# The errors of a file that has no table yet, or is damaged.
-_NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
-
-
-def move_state(former: Path, path: Path) -> None:
-    """Both files have the same name, and a folder to themselves. Any number of workers may do this at once."""
-    files = [former.with_name(former.name + suffix) for suffix in ("", "-wal", "-shm")]
-    if not any(file.exists() for file in files):
-        return
-    try:
-        # The file and its write-ahead log go in one step. A worker that has them open goes on sharing them.
-        former.parent.rename(path.parent)
-    except OSError:
-        # The cache is on another volume, Windows has the file open, or an older worker has made a new one.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _with_both(former, path, "INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
-        try:
-            for file in files:
-                file.unlink(missing_ok=True)
-        except PermissionError:
-            _with_both(former, path, _WIPE)
-
-
-def _with_both(former: Path, path: Path, script: str) -> None:
-    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
-        database.executescript(SCHEMA)
-        try:
-            database.execute("ATTACH ? AS former", (f"{former.absolute().as_uri()}?mode=rw",))
-            database.executescript(script)
-        except sqlite3.DatabaseError as error:
-            # Another worker may have moved it meanwhile.
-            if former.exists() and error.sqlite_errorcode not in _NOTHING_TO_TAKE:
-                raise
-'''
-
-SOURCES["gpu_scaler.store"] = r'''
-"""Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged."""
-
-import asyncio
-import math
-import random
-import sqlite3
-import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from pathlib import Path
-from typing import Any, Protocol, TypeVar
-from weakref import WeakValueDictionary
-
-from pydantic import ValidationError
-
-from gpu_scaler.domain.state import Document
-from gpu_scaler.faults import described, failing_open, note_mended, report_fault
-from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
-
-KEEP_SECONDS = 30 * 86400
-MAX_DOCUMENTS = 20_000
-_PRUNE_EVERY = 200
-_TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 15.0
-_MAX_CONFLICTS = 50
-_MOVE_AGAIN_SECONDS = 1.0
-
-DocumentT = TypeVar("DocumentT", bound=Document)
-ResultT = TypeVar("ResultT")
-
-
-class Backend(Protocol):
-    name: str
-
-    async def get(self, key: str) -> str:
-        """The text, or "" if there is none."""
-
-    async def swap(self, key: str, old: str, new: str) -> bool: ...
-
-
-class MemoryBackend:
-    name = "memory"
-
-    def __init__(self, limit: int = 2000) -> None:
-        self.texts: dict[str, str] = {}
-        self._limit = limit
-
-    async def get(self, key: str) -> str:
-        return self.texts.get(key, "")
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        if self.texts.get(key, "") != old:
-            return False
-        self.keep(key, new)
-        return True
-
-    def keep(self, key: str, text: str) -> None:
-        self.texts.pop(key, None)
-        self.texts[key] = text
-        if len(self.texts) > self._limit:
-            del self.texts[next(iter(self.texts))]
-
-
-class SqliteBackend:
-    name = "SQLite"
-
-    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
-        """What is at `former` is moved to `path`, also if an older worker writes there later."""
-        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
-        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
-        self._connection: sqlite3.Connection | None = None
-        self._inserts = 0
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
-        # SQLite's own decoding fails with the error of a broken database.
-        connection.text_factory = bytes.decode
-        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
-        for attempts_left in range(10, -1, -1):
-            try:
-                connection.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {SCHEMA}")
-                break
-            except sqlite3.Error as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
-                    connection.close()
-                    raise
-                time.sleep(0.02)
-        return connection
-
-    def _move(self, former: Path) -> None:
-        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
-        self._moves_at = time.monotonic() + _REST_SECONDS
-        with failing_open("cannot move the state out of Open WebUI's cache"):
-            move_state(former, self._path)
-            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
-
-    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
-        def in_thread() -> ResultT:
-            if self._former and time.monotonic() >= self._moves_at:
-                self._move(self._former)
-            self._connection = self._connection or self._open()
-            try:
-                return work(self._connection)
-            except sqlite3.Error:
-                # An admin may mend or delete the file.
-                self._connection.close()
-                self._connection = None
-                raise
-
-        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
-
-    async def get(self, key: str) -> str:
-        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
-        return row[0] if row else ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        def work(db: sqlite3.Connection) -> bool:
-            now = time.time()
-            if old:
-                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
-                return db.execute(update, (new, now, key, old)).rowcount == 1
-            if self._inserts % _PRUNE_EVERY == 0:
-                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
-                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
-                db.execute(prune, (now - KEEP_SECONDS, self._limit))
-            self._inserts += 1
-            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
-
-        return await self._run(work)
-
-
-class RedisBackend:
-    name = "Redis"
-    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
-        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
-
-    def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client, prefix
-
-    async def get(self, key: str) -> str:
-        return await self._client.get(self._prefix + key) or ""
-
-    async def swap(self, key: str, old: str, new: str) -> bool:
-        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
-
-
-class Store:
-    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self._copy = MemoryBackend()
-        self._rests_until = 0.0
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
-        return await self.update(key, kind, lambda document: document)
-
-    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
-        """`change` edits the document in place. It runs again if another worker wrote first."""
-        async with self._locks.setdefault(key, asyncio.Lock()):
-            if time.monotonic() >= self._rests_until:
-                unusable = f"the state in {self.backend.name} is unusable, so memory is used"
-                try:
-                    result = await self._update(self.backend, key, kind, change)
-                except _UnreadableError as error:
-                    # It may be in the format of a later release, so it stays as it is.
-                    subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
-                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
-                except _BackendError as error:
-                    self._rests_until = time.monotonic() + _REST_SECONDS
-                    report_fault(unusable, described(error.__cause__))
-                else:
-                    note_mended(unusable)
-                    return result
-            return await self._update(self._copy, key, kind, change)
-
-    async def _update(
-        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
-    ) -> ResultT:
-        for conflicts in range(_MAX_CONFLICTS):
-            async with _backend_call():
-                old = await backend.get(key)
-                document = kind.model_validate_json(old or "{}")
-            before = old or document.model_dump_json()
-            result = change(document)
-            new = document.model_dump_json()
-            async with _backend_call():
-                if new == before or await backend.swap(key, old, new):
-                    if old or new != before:
-                        self._copy.keep(key, new)
-                    return result
-            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
-        raise _BackendError from TimeoutError("other workers kept writing first")
-
-
-class _BackendError(Exception):
-    """As opposed to a fault in the caller's `change`."""
-
-
-class _UnreadableError(Exception):
-    """One document is at fault, and the backend is not."""
-
-
-@asynccontextmanager
-async def _backend_call() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_TIMEOUT_SECONDS):
-            yield
-    except (ValidationError, UnicodeDecodeError) as error:
-        raise _UnreadableError from error
-    except Exception as error:
-        raise _BackendError from error
-'''
-
-SOURCES["gpu_scaler.openwebui.host"] = r'''
-"""Everything that the filter needs of Open WebUI. No other module imports it.
-
-Its internals differ by version: functions became asynchronous, and the settings moved into a table.
-"""
-
-import asyncio
-import inspect
-import sys
-import threading
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any
-
-from gpu_scaler.store import Backend, RedisBackend, SqliteBackend
-
-Emitter = Callable[[dict[str, Any]], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Connection:
-    url: str
-    key: str | None
-    config: Mapping[str, Any]
-
-    @property
-    def is_enabled(self) -> bool:
-        return bool(self.config.get("enable", True))
-
-    @property
-    def prefix(self) -> str:
-        """What Open WebUI puts before the names of this connection's models."""
-        return f"{prefix}." if (prefix := self.config.get("prefix_id")) else ""
-
-
-async def call_host(function: Callable[..., Any], *args: Any) -> Any:
-    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
-
-    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
-    """
-    is_async = inspect.iscoroutinefunction(function)
-    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
-
-
-def _app() -> Any:
-    return sys.modules["open_webui.main"].app
-
-
-def ollama_router() -> ModuleType:
-    import open_webui.routers.ollama as router
-
-    return router  # type: ignore[no-any-return]
-
-
-def modules_that_hold(name: str) -> list[ModuleType]:
-    """The one that defines this function, and those that import it by name."""
-    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware")
-    modules = (sys.modules.get(f"open_webui.{module}") for module in names)
-    return [module for module in modules if module and hasattr(module, name)]
-
-
-def is_on_the_main_loop() -> bool:
-    """Older versions embed an upload on a loop of its own, where the filter's connections cannot be used."""
-    return threading.current_thread() is threading.main_thread()
-
-
-def state_files() -> tuple[Path, Path]:
-    """Where earlier releases kept the state, and where it belongs."""
-    import open_webui.config as config
-    import open_webui.env as env
-
-    within = Path("gpu_scaler/state.sqlite3")
-    return Path(config.CACHE_DIR) / "functions" / within, Path(env.DATA_DIR) / within
-
-
-def state_backend() -> Backend:
-    import open_webui.env as env
-
-    if redis := getattr(_app().state, "redis", None):
-        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
-    former, path = state_files()
-    return SqliteBackend(path, former=former)
-
-
-def certificate_check() -> Any:
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
-
-
-def request_seconds() -> float | None:
-    """How long Open WebUI waits for Ollama. None is for ever."""
-    import open_webui.env as env
-
-    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
-
-
-def meter() -> Any:
-    """Open WebUI sets the global provider if ENABLE_OTEL and ENABLE_OTEL_METRICS are on."""
-    from opentelemetry import metrics
-
-    return metrics.get_meter("gpu_scaler")
-
-
-def http_error(status: int, detail: str) -> Exception:
-    from fastapi import HTTPException
-
-    return HTTPException(status, detail)  # type: ignore[no-any-return]
-
-
-def streaming_response(lines: object, content_type: str) -> Any:
-    from starlette.responses import StreamingResponse
-
-    return StreamingResponse(lines, headers={"Content-Type": content_type})
-
-
-async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
-    """What Open WebUI itself would send to this connection. Background work has no request, and so no session."""
-    import open_webui.utils.headers as host_headers
-
-    if not hasattr(host_headers, "get_headers_and_cookies"):
-        own = {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
-        if hasattr(host_headers, "get_custom_headers") and (custom := connection.config.get("headers")):
-            own |= host_headers.get_custom_headers(custom, user, None, request=request)
-        return own
-    lacks_its_session = not request and connection.config.get("auth_type") == "session"
-    config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
-    headers, cookies = await host_headers.get_headers_and_cookies(
-        request, connection.url, connection.key, config, user=user
-    )
-    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
-    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
-
-
-async def user_by_id(user_id: str) -> Any:
-    from open_webui.models.users import Users
-
-    return await call_host(Users.get_user_by_id, user_id)
-
-
-async def is_admin(user_id: str) -> bool:
-    return getattr(await user_by_id(user_id), "role", "") == "admin"
-
-
-async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
-    from open_webui.models.functions import Functions
-
-    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
-
-
-async def connections() -> list[Connection]:
-    """All of them, in Open WebUI's order."""
-    router = ollama_router()
-    if hasattr(router, "Config"):
-        urls = await call_host(router.Config.get, "ollama.base_urls")
-        configs = await call_host(router.Config.get, "ollama.api_configs")
-    else:
-        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
-    return [_connection(router, index, url, configs or {}) for index, url in enumerate(urls or ())]
-
-
-def _connection(router: ModuleType, index: int, url: str, configs: Mapping[str, Any]) -> Connection:
-    return Connection(url, router.get_api_key(index, url, configs), configs.get(str(index), configs.get(url)) or {})
-
-
-def listed_connections() -> set[int]:
-    """The indexes of those that answered when Open WebUI last listed the models."""
-    return {index for model in _app().state.OLLAMA_MODELS.values() for index in model.get("urls", ())}
-
-
-async def list_models_again(request: Any, user: Any) -> None:
-    await ollama_router().get_all_models(request, user=user, cache_read=False)
-
-
-async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
-    """The one that serves this model, if it is served by one."""
-    import open_webui.routers.openai as router
-
-    index = (_app().state.OPENAI_MODELS.get(base_model_id(model)) or {}).get("urlIdx")
-    if index is None or not hasattr(router, "get_openai_connection"):
-        return None
-    return Connection(*await router.get_openai_connection(index))
-
-
-async def image_settings() -> Any:
-    import open_webui.routers.images as router
-
-    return await call_host(router.get_image_config) if hasattr(router, "get_image_config") else _app().state.config
-
-
-def base_model_id(model: Mapping[str, Any]) -> str:
-    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
-
-
-async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
-    """The servers that have this model, each with the name that it has there."""
-    known = _app().state.OLLAMA_MODELS
-    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
-    every = await connections()
-    return [(every[i], base_id.removeprefix(every[i].prefix)) for i in indexes]
-
-
-async def saved_parameters(model_id: str) -> dict[str, Any]:
-    from open_webui.models.models import Models
-
-    row = await call_host(Models.get_model_by_id, model_id)
-    return dict(row.params.model_dump()) if row else {}
-
-
-def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
-    from open_webui.utils.payload import convert_payload_openai_to_ollama
-
-    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
-
-
-async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
-    from open_webui.models.chats import Chats
-
-    if not chat_id.startswith(("temporary:", "local:", "channel:")):
-        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
-        await call_host(upsert, chat_id, message_id, {"error": error})
-
-
-async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
-    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
-    that it is attached to (None for all)."""
-    from open_webui.models.functions import Functions
-    from open_webui.utils.plugin import get_function_module_from_cache
-
-    for row in await call_host(Functions.get_functions_by_type, "filter", True):
-        if marker in row.content:
-            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
-            if hasattr(instance, marker):
-                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
-                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
-    return None
-
-
-async def is_switched_on(marker: str) -> bool:
-    """Whether any active filter has `marker` in its code."""
-    from open_webui.models.functions import Functions
-
-    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
-
-
-def _attached_to(function_id: str) -> list[str]:
-    """With Redis, the list of models is read from there, synchronously."""
-    models = [model for _, model in _app().state.MODELS.items()]
-    return [
-        base_model_id(m)
-        for m in models
-        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
-    ]
-'''
-
-SOURCES["gpu_scaler.domain.decision"] = r'''
-"""What the policy gives back. The status line, the log and the tests all read this one value."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Unload `model`, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Decision:
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    model: str = ""
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    is_makeshift: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
-'''
-
-SOURCES["gpu_scaler.domain.records"] = r'''
-"""What happened, as values. The status line, the log and the report's history all print these."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.domain.decision import Action, Decision, layers_in_words
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.state import Cause, Lesson, Placement
-
-
-class Audience(Enum):
-    # It is in no log.
-    NOBODY = auto()
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision = self.decision
-        if decision.action is Action.EVICT:
-            text = f"{decision.reason} ({decision.model})"
-        elif decision.action is Action.REFUSE:
-            text = decision.reason
-        else:
-            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A placement as it turned out."""
-
-    placement: Placement
-    explanation: Explanation
-    audience: Audience
-
-    def __str__(self) -> str:
-        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
-        return f"{line}. {remedy}" if remedy else line
-
-
-@dataclass(frozen=True)
-class SentAgain:
-    what_happened: str
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"{self.what_happened}, so the request is sent again"
-
-
-@dataclass(frozen=True)
-class Followed:
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return "following the step that another request took after the same failure"
-
-
-@dataclass(frozen=True)
-class GaveUp:
-    retries: int
-    kind: FailureKind
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"giving up after {self.retries} retries ({self.kind})"
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return f"a conversation that failed works with {self.lesson.layers} layers"
-
-
-@dataclass(frozen=True)
-class PinBlocked:
-    obstacle: str
-    # The caller passes it on as a fault, which is not logged each time that it recurs.
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return self.obstacle
-
-
-@dataclass(frozen=True)
-class SentAway:
-    model: str
-    reason: str
-    only_observed: bool = False
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: unloading an idle model ({self.model})"
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class Leads:
-    """This worker's keeper is the one in charge."""
-
-    # A model that is to be loaded again, if any.
-    due_back: str = ""
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Settled:
-    """A load has been seen to work. This and the next four are for the history and the metrics."""
-
-    placement: Placement
-    audience = Audience.NOBODY
-
-    @property
-    def cause(self) -> str:
-        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SetAside:
-    reason: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.reason
-
-
-@dataclass(frozen=True)
-class AttemptFailed:
-    """It has the kind alone, since Ollama's error may quote the reply."""
-
-    kind: str
-    is_retried: bool
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return (
-            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
-        )
-
-
-@dataclass(frozen=True)
-class Waited:
-    """From a request's arrival to its first words."""
-
-    seconds: float
-    for_a_load: bool
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Replied:
-    placement: Placement
-    tokens: int
-    writing_seconds: float
-    # It is whole although an attempt failed.
-    was_saved: bool
-    audience = Audience.NOBODY
-
-
-_Told = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
-Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
-'''
-
-SOURCES["gpu_scaler.domain.memory"] = r'''
-"""The cards' memory as one model sees it: what it holds itself is there to be had."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
-from gpu_scaler.domain.reading import Reading, noise_bytes
-from vram_estimator.units import MIB
-
-_MOST_SWING_PERCENT = 4
-# On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
-_SPILL_PERCENT = 97
-_SPILL_BYTES = 256 * MIB
-# With less than this free, the next computation fails.
-_COMPUTING_BYTES = 32 * MIB
 
 
 def spread(size_bytes: int, weights: Sequence[int]) -> tuple[int, ...]:
@@ -5584,13 +3607,13 @@ class Scheduler:
         return min(range(whole), key=lambda n: abs(self.pricing.layer_bytes(n) - on_gpu))
 '''
 
-SOURCES["gpu_scaler.domain.sizing"] = r'''
+SOURCES["gpu_scaler.core.sizing"] = r'''
 """The estimator as the policy uses it: with the driver's context added, and Ollama's limits obeyed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
+from gpu_scaler.core.cards import Memory
 from vram_estimator.launch import picked_batch
 from vram_estimator.listing import Load
 from vram_estimator.pricing import Pricing
@@ -5704,21 +3727,54 @@ class Sizing:
         return None if harmless else run.batch
 '''
 
-SOURCES["gpu_scaler.domain.model"] = r'''
-"""A model as Ollama describes and lists it."""
+SOURCES["gpu_scaler.core.model"] = r'''
+"""A model as Ollama describes and lists it, and the options that decide how it is loaded."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.sizing import Sizing
+from gpu_scaler.core.sizing import Sizing
 from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.pricing import Pricing
 from vram_estimator.profile import Profile
 from vram_estimator.settings import Settings, parse_version
 
+RunnerOptions = dict[str, int | bool]
+# A change to any of these reloads the model, as does one to num_gpu.
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
+# /api/show prints a Modelfile's large numbers like 1.024e+06.
+_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
 _MAX_SIZINGS = 16
 # (first version, how often a token may follow itself before Ollama stops the reply)
 _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
+
+
+def whole_number(value: object) -> int | None:
+    if isinstance(value, int | float | str) and re.fullmatch(_NUMBER, str(value)):
+        number = float(value)
+        return int(number) if number.is_integer() and abs(number) < 1e9 else None
+    return None
+
+
+def _option_value(value: object) -> int | bool | None:
+    return {"true": True, "false": False}.get(str(value).strip().lower(), whole_number(value))
+
+
+def runner_options(options: Mapping[str, Any]) -> RunnerOptions:
+    typed = {name: _option_value(options.get(name)) for name in RUNNER_OPTIONS}
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def layer_ceiling(options: Mapping[str, Any]) -> int | None:
+    count = whole_number(options.get("num_gpu"))
+    return count if count is not None and count >= 0 else None
+
+
+def reloading_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The runner options and num_gpu, as they were given."""
+    return {name: options[name] for name in (*RUNNER_OPTIONS, "num_gpu") if options.get(name) is not None}
 
 
 @dataclass(frozen=True)
@@ -5794,16 +3850,1934 @@ class Model:
         return sizing
 '''
 
-SOURCES["gpu_scaler.domain.request"] = r'''
+SOURCES["gpu_scaler.core.names"] = r'''
+"""One spelling for each server and model, however people write them."""
+
+import re
+from functools import lru_cache
+from urllib.parse import quote, urlsplit
+
+from vram_estimator.units import InputError
+
+_LIBRARY = ("registry.ollama.ai/", "library/")
+# user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
+_LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")
+
+
+def model_key(name: str) -> str:
+    name = name.strip().lower()
+    for prefix in _LIBRARY:
+        name = name.removeprefix(prefix)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def is_alias_of(alias: str, name: str) -> bool:
+    """Open WebUI puts a connection's prefix and a dot before the names of its models."""
+    alias, name = model_key(alias), model_key(name)
+    return alias == name or alias.endswith(f".{name}")
+
+
+def with_logins_escaped(addresses: str) -> str:
+    """So that a list can be cut at its separators, although a password may hold them."""
+    return _LOGIN.sub(lambda login: quote(login[0], safe=":%@"), addresses)
+
+
+def quoted(address: str) -> str:
+    """For an error. A password can hold anything, so what looks as if it has one is not repeated at all."""
+    may_hold_a_secret = re.search(r"[@?#]|:(?!//|\d{0,5}(/|\s|$))", address)
+    return "the address" if may_hold_a_secret else repr(address[:80])
+
+
+def web_address(text: str) -> str:
+    """With a scheme, and without spaces or a trailing slash."""
+    text = text.strip().rstrip("/")
+    address = text if "://" in text else f"http://{text}"
+    try:
+        parts = urlsplit(address)
+        is_well_formed = parts.hostname and parts.port != 0 and " " not in address
+        # A slash in a password would put the rest of that into the path.
+        valid = parts.scheme in ("http", "https") and is_well_formed and not re.search("[^/]@", parts.path)
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InputError(f"{quoted(text)} is not a web address like http://localhost:11434")
+    return address
+
+
+@lru_cache(maxsize=1024)
+def server_key(url: str) -> str:
+    """Without any user name or password, so that it may be stored and logged."""
+    parts = urlsplit(web_address(url))
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1", "0.0.0.0") else parts.hostname or ""
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}{parts.path}"
+
+
+def keys_meant_by(address: str) -> tuple[str, ...]:
+    """People leave out Ollama's usual port."""
+    parts = urlsplit(web_address(address))
+    with_usual_port = parts._replace(netloc=f"{parts.netloc}:11434").geturl()
+    return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))
+'''
+
+SOURCES["gpu_scaler.core.typed_values"] = r'''
+"""Valves as people type them. Open WebUI hides why it refuses a value, so a mistake is saved, and reported on use."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, PrivateAttr, ValidationError, model_serializer, model_validator
+
+from gpu_scaler.core.names import quoted, server_key, web_address, with_logins_escaped
+from vram_estimator.units import InputError, parse_size
+
+# With three digits after it, a comma may as well mark thousands.
+_DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
+_LONGEST_SECONDS = 7 * 86400
+_SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
+MAX_SOURCES_CHARACTERS = 8000
+LOCAL = "local"
+
+
+def _number_before(units: str, value: object) -> float | None:
+    match = re.fullmatch(rf"{_DECIMAL}(?:{units})\s*", value[:64], re.I) if isinstance(value, str) else None
+    return float(match[1].replace(",", ".")) if match else None
+
+
+def as_percent(value: object) -> object:
+    number = _number_before("%?", value)
+    return value if number is None else number
+
+
+def as_share(value: object) -> object:
+    """For a percentage that cannot be below 1, so that 0.8 can only mean 80."""
+    number = as_percent(value)
+    if isinstance(number, float) and 0 < number < 1 and "%" not in str(value):
+        return round(100 * number, 6)
+    return number
+
+
+def as_seconds(value: object) -> object:
+    for units, seconds in _SECONDS_IN.items():
+        if (number := _number_before(units, value)) is not None:
+            return number * seconds
+    return value
+
+
+def parse_seconds(text: str) -> float:
+    seconds = as_seconds(text)
+    if not isinstance(seconds, float) or not 0 < seconds <= _LONGEST_SECONDS:
+        raise InputError(f"{text[:40]!r} is not a time of up to a week; write it like 90m or 2h")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Source:
+    # LOCAL, an exporter's address, or "" for no sensor.
+    sensor: str = ""
+    cards: tuple[str, ...] = ()
+    vram_bytes: int = 0
+
+    def __str__(self) -> str:
+        if self.sensor in ("", LOCAL):
+            return "this machine's sensors" if self.sensor else "no sensor"
+        return f"the exporter at {server_key(self.sensor)}"
+
+
+def _source(text: str) -> Source:
+    sensor, *cards = re.split(r"\s+cards?\s*[=:]?\s*", text.strip(), maxsplit=1, flags=re.I)
+    names = tuple(re.findall(r"[^\s,]+", "".join(cards)))
+    if sensor.lower() in (LOCAL, "none"):
+        return Source(LOCAL if sensor.lower() == LOCAL else "", names)
+    if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
+        return Source(vram_bytes=parse_size(sensor))
+    if ":" not in sensor:
+        raise InputError(f"{quoted(sensor)} is not an exporter's address, a size like 8GB, local or none")
+    address = web_address(sensor)
+    return Source(address if urlsplit(address).path else f"{address}/metrics", names)
+
+
+@lru_cache(maxsize=8)
+def parse_sources(text: str) -> dict[str, Source]:
+    """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
+    if len(text) > MAX_SOURCES_CHARACTERS:
+        raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
+    sources = {}
+    for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", with_logins_escaped(text))), 1):
+        server, equals, source = entry.partition("=")
+        try:
+            if not equals or not source.strip():
+                raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
+            sources[server_key(server)] = _source(source)
+        except InputError as error:
+            raise InputError(f"entry {number}: {error}") from None
+    return sources
+
+
+class LenientValves(BaseModel):
+    # Valve -> (what was given, what is wrong with it). The valve has its default.
+    _refused: dict[str, tuple[Any, str]] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_mistakes_aside(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            if not isinstance(given, dict):
+                raise
+            causes = {str(item["loc"][0]): item["msg"] for item in error.errors()}
+        valves = validate({name: value for name, value in given.items() if name not in causes})
+        valves._refused = {name: (given[name], cause) for name, cause in causes.items()}
+        return valves
+
+    @model_serializer(mode="wrap")
+    def _with_mistakes(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """So that the admin finds what they typed, and can correct it."""
+        return dump(self) | {name: given for name, (given, _) in self._refused.items()}
+
+    def _problem(self, name: str, cause: object) -> str:
+        return f"The valve '{type(self).model_fields[name].title}' is ignored: {cause}"
+
+    def _refusals(self) -> list[str]:
+        return [
+            self._problem(name, f"{_as_quoted(given)} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
+            for name, (given, cause) in self._refused.items()
+        ]
+
+
+def may_hold_a_secret(given: object) -> bool:
+    """An address may have been typed into any valve, with its password or its token."""
+    return "@" in str(given) or "?" in str(given)
+
+
+def _as_quoted(given: object) -> str:
+    return "the value" if may_hold_a_secret(given) else repr(str(given)[:40])
+
+
+def _said_of_a_value(cause: str) -> str:
+    """Pydantic says "Input should be a valid number, unable to parse string as a number"."""
+    return cause.removeprefix("Input ").removeprefix("String ").partition(", unable")[0]
+'''
+
+SOURCES["gpu_scaler.core.valves"] = r'''
+"""The settings that admins and users see. Their names and meanings are part of the public surface."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field, field_validator
+
+from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
+from gpu_scaler.core.typed_values import (
+    LenientValves,
+    Source,
+    as_percent,
+    as_seconds,
+    as_share,
+    may_hold_a_secret,
+    parse_sources,
+)
+from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
+
+ParsedT = TypeVar("ParsedT")
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
+def _parse_image_server(text: str) -> str:
+    return "none" if text.lower() == "none" else server_key(text)
+
+
+@lru_cache(maxsize=4)
+def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
+    # The key of an Ollama, or "none". Empty if addresses are to tell.
+    image_server: str
+    # In order, each with the keys that it may stand for.
+    preferred_servers: tuple[tuple[str, ...], ...]
+    problems: list[str]
+
+    @property
+    def server_ranks(self) -> dict[str, int]:
+        return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
+
+    def unknown_preferences(self, known: list[str]) -> list[str]:
+        """The preferred servers that are none of these."""
+        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+
+
+class AdminValves(LenientValves):
+    scaling_start: float = _number(
+        default=90,
+        limits=(1, 100),
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    )
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    share_gpu: bool = Field(
+        default=True,
+        title="Share the GPU",
+        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
+        "embeddings from pushing out a model in use. On by default.",
+    )
+    image_server: str = Field(
+        default="",
+        title="Ollama beside the image generator",
+        description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
+        "`none` if they look as if they do, but do not.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title="Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    route_requests: bool = Field(
+        default=True,
+        title="Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
+    )
+    preferred_servers: str = Field(
+        default="",
+        max_length=4000,
+        title="Preferred servers",
+        description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
+        "the first that is on and has room.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = _number(
+        default=1,
+        limits=(1, 256),
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    _read_share = field_validator("scaling_start", mode="before")(as_share)
+    _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
+    _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
+
+    @field_validator(
+        "gpu_sources",
+        "vram_size",
+        "default_context",
+        "gpu_overhead",
+        "fit_target",
+        "pinned_models",
+        "image_server",
+        "preferred_servers",
+        mode="before",
+    )
+    @classmethod
+    def _as_text(cls, value: object) -> str:
+        return "" if value is None else str(value).strip()
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+        """Open WebUI saves a valve that was set back to its default as null."""
+        return cls(**{name: value for name, value in saved.items() if value is not None})
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
+            problems.append(self._problem(name, cause))
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        problems = self._refusals()
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
+        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def chooses_servers(self) -> bool:
+        return self.route_requests and not self.observe_only
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )
+'''
+
+SOURCES["gpu_scaler.faults"] = r'''
+"""Failing open: a fault of our own costs one log line, never a reply."""
+
+import logging
+import math
+import re
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import httpx
+from pydantic import ValidationError
+
+from gpu_scaler.core.cards import SensorError
+from gpu_scaler.core.errors import UpstreamError
+from vram_estimator.units import InputError
+
+ValueT = TypeVar("ValueT")
+log = logging.getLogger("gpu_scaler")
+_REPEAT_SECONDS = 600
+_MAX_FAULTS = 64
+# These come of the world outside, and their words say all. Any other error is a mistake in the code.
+_FORESEEN = (OSError, httpx.HTTPError, InputError, SensorError, UpstreamError)
+# The login and the query of an address.
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w.-]+=[^\s'\"]*")
+# What is at fault now -> (when that was last seen, what was said).
+recent_faults: dict[str, tuple[float, str]] = {}
+# It outlasts a fault's end, so that one that comes and goes does not fill the log.
+_logged_at: dict[str, float] = {}
+
+
+def _put_last(bounded: dict[str, ValueT], subject: str, value: ValueT) -> None:
+    bounded.pop(subject, None)
+    bounded[subject] = value
+    if len(bounded) > _MAX_FAULTS:
+        del bounded[next(iter(bounded))]
+
+
+def warn_once_in_a_while(subject: str, text: str) -> None:
+    if time.monotonic() - _logged_at.get(subject, -math.inf) >= _REPEAT_SECONDS:
+        _put_last(_logged_at, subject, time.monotonic())
+        log.warning("GPU Scaler: %s", text)
+
+
+def described(cause: object) -> str:
+    """Without the values that pydantic quotes, which may be a chat's text, and without passwords and tokens."""
+    if isinstance(cause, ValidationError):
+        cause = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in cause.errors()[:3])
+    elif isinstance(cause, BaseException):
+        cause = ": ".join(filter(None, (type(cause).__name__, str(cause))))
+    return " ".join(_SECRETS.sub("", str(cause)[:4000]).split())
+
+
+def report_fault(subject: str, cause: object) -> None:
+    """For the status report, and for the log unless it was there a short while ago."""
+    text, trace = " ".join(f"{subject}: {described(cause)}".split())[:400], ""
+    if isinstance(cause, BaseException) and cause.__traceback__ and not isinstance(cause, _FORESEEN):
+        # Given the error itself, Open WebUI's logger may print the values of variables too.
+        frames = traceback.extract_tb(cause.__traceback__)
+        ours = [frame for frame in frames if re.search("gpu_scaler|vram_estimator", frame.filename)] or frames
+        text += f" (in {ours[-1].filename}, line {ours[-1].lineno})"
+        trace = "\nTraceback (most recent call last):\n" + "".join(frames.format()).rstrip()
+    _put_last(recent_faults, subject, (time.time(), text))
+    warn_once_in_a_while(subject, text + trace)
+
+
+def note_mended(subject: str) -> None:
+    recent_faults.pop(subject, None)
+
+
+@contextmanager
+def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        report_fault(subject, error)
+    else:
+        note_mended(subject)
+'''
+
+SOURCES["gpu_scaler.ollama.routes"] = r'''
+"""The routes of Ollama that load a model, and what the filter does on each.
+
+/v1/audio/transcriptions is not among them. It takes a form, and Open WebUI sends that with a client of its own.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    # The field that holds what the model is asked. A request without it only loads or unloads the model.
+    input_field: str
+    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
+    takes_options: bool = True
+    embeds: bool = False
+    # Whether a streamed reply that broke off can be continued.
+    can_continue: bool = False
+    # False if Ollama answers it with one object, whatever is asked.
+    streams: bool = True
+    # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
+    is_in_open_webui: bool = True
+
+    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
+        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
+        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+
+
+CHAT = Route("/api/chat", "messages", can_continue=True)
+GENERATE = Route("/api/generate", "prompt")
+EMBED = Route("/api/embed", "input", embeds=True, streams=False)
+OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
+OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
+OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
+ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
+ROUTES = (
+    CHAT,
+    GENERATE,
+    EMBED,
+    Route("/api/embeddings", "prompt", embeds=True, streams=False),
+    Route("/v1/embeddings", "input", takes_options=False, embeds=True, streams=False),
+    OPENAI_CHAT,
+    OPENAI_COMPLETIONS,
+    OPENAI_RESPONSES,
+    ANTHROPIC_MESSAGES,
+    Route("/v1/responses/compact", "input", takes_options=False, streams=False, is_in_open_webui=False),
+    Route("/v1/systemone", "questions", takes_options=False, streams=False, is_in_open_webui=False),
+)
+
+
+def protected_route(url: str) -> Route | None:
+    return next((route for route in ROUTES if url.endswith(route.path)), None)
+'''
+
+SOURCES["gpu_scaler.core.state"] = r'''
+"""What is remembered. This is the stored format: it holds no chat text and no keys.
+
+Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from gpu_scaler.core.model import RunnerOptions
+
+# A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
+UNSIZED_LAYERS = 1
+# The size of a claim on all that there is.
+WHOLE_CARD_BYTES = 1 << 50
+
+
+class Cause(StrEnum):
+    OLLAMA = "ollama"
+    USER = "user"
+    PRESSURE = "pressure"
+    LESSON = "lesson"
+    FAILURE = "failure"
+    RAISE = "raise"
+    # The filter's limit was lifted because the layers did not fit in RAM.
+    LIFTED = "lifted"
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Document(Stored):
+    format: Literal[1] = 1
+
+
+class Lesson(Stored):
+    """A conversation failed, and then worked with this many layers, which left this much of the card free."""
+
+    layers: int
+    free_bytes: int
+    context: int
+    digest: str
+    learned_at: float
+
+
+class Calibration(Stored):
+    """The hidden server settings that explain a measured load best, and the bytes per card still unexplained."""
+
+    flash_attention: bool | None
+    kv_cache_type: str
+    parallel: int
+    overhead_bytes: int | None = None
+    # The valves that it corrects; it is void once they change.
+    valves: str = ""
+
+
+class Baseline(Stored):
+    """The cards at one moment, to tell later how much other programs have grown."""
+
+    # Per card: what is free, or held by the model that this is about.
+    room_bytes: tuple[int, ...]
+    # What Ollama's other models held, at least and at most.
+    least_model_bytes: int = 0
+    most_model_bytes: int = 0
+
+
+class _Plan(Stored):
+    """The part of a placement that is decided."""
+
+    # Counts a model's placements, so that a request can tell whether its own is still in force.
+    epoch: int
+    options: RunnerOptions
+    # What is sent. None leaves the count to Ollama.
+    num_gpu: int | None
+    # The num_batch that is sent to keep Ollama from picking a larger one.
+    held_batch: int | None = None
+    # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
+    layers: int
+    total_layers: int
+    context: int
+    cause: Cause
+    reason: str = ""
+    made_at: float
+    # It makes do for the moment, beside a claim or a model in use, and is replaced with no wait once that is over.
+    is_makeshift: bool = False
+
+
+class _Progress(Stored):
+    """How far a placement has come. phase.py derives the phase from this."""
+
+    # The request that is unloading or probing for it. Others wait.
+    prepared_by: str = ""
+    # The requests that load it hold claims. False if an older worker made it, where a lease is all there is to go by.
+    is_claimed: bool = False
+    # When it was first seen to work.
+    settled_at: float | None = None
+    # Nothing worked, so the next request starts afresh.
+    broken: bool = False
+    # Whether a user has been told of the move that made it, or there is nothing to tell.
+    announced: bool = True
+    # Whether the log has what it came to, or needs nothing on it.
+    is_logged: bool = False
+    # Since when a raise has lacked nothing but a quiet moment.
+    raise_due_since: float | None = None
+    # Ollama's own keep-alive, if the keeper has shortened it. Ollama would go on using the shorter one.
+    usual_keep_seconds: int = 0
+    # An idle model has just been asked to leave, so that this one could stay as it is.
+    has_evicted: bool = False
+
+
+class _Footprint(Stored):
+    """What a placement takes, and what the cards looked like around it."""
+
+    # What /api/ps said, by which the same load is known again.
+    reported_vram_bytes: int = 0
+    # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
+    layers_without_experts: int = 0
+    # Per card: what it takes, and what it could take if the card were filled to the brim.
+    held_bytes: tuple[int, ...] = ()
+    room_bytes: tuple[int, ...] = ()
+    # Whether `room_bytes` was read off the card, with no estimate in it.
+    room_measured: bool = False
+    # What Ollama's other models held, at most.
+    neighbour_bytes: int = 0
+    # It is taken anew when other models come or go, since their share is only roughly known.
+    baseline: Baseline | None = None
+    # Card -> what was free on it, for the cards that Ollama was believed not to use.
+    hidden_free_bytes: dict[str, int] = {}
+
+
+class _Past(Stored):
+    """What went before a placement."""
+
+    # The room that the model had before other programs made it step down.
+    calm_room_bytes: int = 0
+    # And the layers that it had then.
+    calm_layers: int = 0
+    # Of the placement that it replaced while loaded; -1 if there was none.
+    earlier_layers: int = -1
+    # Placements that failed in a row before this one, and the layers of the first of them.
+    strikes: int = 0
+    first_failed_layers: int = 0
+    # The failures before it were not down to another program, so it teaches a lesson if it works.
+    teaches: bool = False
+
+
+class Placement(_Past, _Footprint, _Progress, _Plan):
+    """How a model lies on the cards, for every conversation. Its four parts are stored as one flat object."""
+
+    @property
+    def is_sized(self) -> bool:
+        return self.total_layers != UNSIZED_LAYERS
+
+    @property
+    def is_partial(self) -> bool:
+        return self.layers < self.total_layers
+
+    @property
+    def share(self) -> float:
+        return self.layers / self.total_layers
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether the filter, or another user's count, has a part in its having no more layers."""
+        is_a_step_down = self.cause in (Cause.PRESSURE, Cause.LESSON, Cause.FAILURE)
+        return is_a_step_down or self.num_gpu is not None or self.layers < self.calm_layers
+
+    @property
+    def load_options(self) -> RunnerOptions:
+        """With these, a request finds the model as it is placed."""
+        return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
+
+
+class Demand(Stored):
+    """What an active conversation needs of the placement."""
+
+    lesson: Lesson | None = None
+    context: int = 0
+    seen_at: float
+
+
+class Pace(Stored):
+    """Moving averages of what a model has taken on one server. 0 until it has been seen."""
+
+    load_seconds: float = 0
+    token_seconds: float = 0
+    # The share of its layers that was on the GPU for `token_seconds`.
+    share: float = 1
+    reply_tokens: float = 0
+
+
+class ModelState(Stored):
+    """Names that share their files share this too. It is kept under the first of them that was used."""
+
+    digest: str = ""
+    names: list[str] = []
+    placement: Placement | None = None
+    calibration: Calibration | None = None
+    pace: Pace | None = None
+    # The wait before a raise is the cool-down doubled this many times.
+    doublings: int = 0
+    # Raises in a row that gained nothing, or did not last.
+    fruitless_raises: int = 0
+    # The most free memory that one of its loads shows Ollama to have found.
+    most_room_bytes: int = 0
+    # The most layers that one of its loads has had.
+    most_layers: int = 0
+    default_context: int = 0
+    # What its draft model, if that is a file of its own, was last seen to take.
+    draft_bytes: int = 0
+    # What Ollama's own fit was seen to leave free, where the valves do not explain it.
+    reserve_bytes: int | None = None
+    # The user's count that last failed.
+    failed_ceiling: int | None = None
+    # Card -> whether Ollama uses it, as far as has been seen.
+    cards_used: dict[str, bool] = {}
+    # Since when requests have had no reading.
+    blind_since: float | None = None
+    used_at: float = 0
+    # Since when it has been asked with hardly a pause.
+    in_demand_since: float = 0
+    # A load of it was seen to push a larger model out.
+    displaces: bool = False
+    # When it was unloaded for another program, and until when Ollama would have kept it. 0 once it is whole again.
+    sent_away_at: float = 0
+    sent_away_until: float = 0
+    demands: dict[str, Demand] = {}
+    # Requests under way -> when they stop counting, in case their worker died.
+    leases: dict[str, float] = {}
+
+
+class Note(Stored):
+    at: float
+    model: str
+    text: str
+
+
+class Claim(Stored):
+    """Memory that is promised to something that has not taken it yet."""
+
+    size_bytes: int
+    expires_at: float
+    # For a load, the key of its model.
+    model: str = ""
+    # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
+    room_bytes: int = 0
+    # For anything but a load, what it is for, in words that users are shown.
+    purpose: str = ""
+
+
+class Leader(Stored):
+    """The worker whose keeper watches the cards."""
+
+    name: str
+    until: float
+
+
+class SteadyReading(Stored):
+    """Since this time, no worker has read another amount free."""
+
+    since: float
+    free_bytes: tuple[int, ...]
+
+
+class ServerState(Document):
+    models: dict[str, ModelState] = {}
+    # By owner. The owner of a load is a request.
+    claims: dict[str, Claim] = {}
+    steady: SteadyReading | None = None
+    # The cards just after the last load.
+    baseline: Baseline | None = None
+    keeper: Leader | None = None
+    # When a claim last ended, or a model was last sent away.
+    handed_over_at: float = 0
+    # Until then, a program that the keeper has seen growing is taken to want all that is free.
+    growing_until: float = 0
+    # The most that an image has needed, with earlier images counting for less. 0 before the first.
+    image_bytes: int = 0
+    # What the generator kept of the cards after the last image. 0 once it has let go.
+    generator_bytes: int = 0
+    notes: list[Note] = []
+    # When a model last left because the filter asked it to.
+    unloaded_at: float = 0
+
+
+class ConversationState(Document):
+    lesson: Lesson | None = None
+    # The rung that its prompts have needed, and Ollama's token count over ours.
+    context: int = 0
+    token_ratio: float = 1.0
+    # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
+    told: str = ""
+
+
+class Ticket(Stored):
+    """A request has been sent to a server, and other workers may not have seen it there yet."""
+
+    server: str
+    model: str
+    # A title is too short to be worth avoiding.
+    is_chat: bool
+    taken_at: float
+
+
+class Rest(Stored):
+    """A server failed, and gets no requests for a while."""
+
+    since: float
+    seconds: float
+    # Its failures in quick succession.
+    strikes: int = 1
+
+
+class Queueing(Stored):
+    """How long a model's chats have had to wait in all, since it was last loaded on another server."""
+
+    seconds: float
+    last_at: float
+
+
+class FleetState(Document):
+    """What the workers have to agree on in choosing a server. It does not grow with the number of servers."""
+
+    # By request.
+    tickets: dict[str, Ticket] = {}
+    # By server.
+    rests: dict[str, Rest] = {}
+    # By the host's name for the model.
+    queueing: dict[str, Queueing] = {}
+
+
+class HomeState(Document):
+    """The server that has a conversation's prompt cache for one model."""
+
+    server: str = ""
+'''
+
+SOURCES["gpu_scaler.core.journal"] = r'''
+"""A week of history, as one stored document for each hour. It holds no chat text.
+
+An hour's document is reused a week later, so the history is bounded whatever happens.
+"""
+
+from gpu_scaler.core.state import Document, Stored
+
+HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
+MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
+# The kinds of entry, from the one that is kept longest in a crowded hour.
+CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
+
+
+class CardUse(Stored):
+    index: str
+    # 0 where there is no reading and no stated size.
+    total_mib: int
+    # By name. With several cards, a model's share of each is a guess.
+    models_mib: dict[str, int] = {}
+    generator_mib: int = 0
+    programs_mib: dict[str, int] = {}
+    unnamed_mib: int = 0
+
+    @property
+    def used_mib(self) -> int:
+        return sum(self.models_mib.values()) + self.generator_mib + sum(self.programs_mib.values()) + self.unnamed_mib
+
+
+class Snapshot(Stored):
+    at: float
+    cards: list[CardUse]
+    # Model -> the percentage of it that is on the GPU.
+    on_gpu: dict[str, int] = {}
+
+
+class Entry(Stored):
+    # Of the latest time.
+    at: float
+    kind: str
+    model: str
+    text: str
+    # In a crowded hour, entries that say the same are joined.
+    times: int = 1
+
+
+class Rate(Stored):
+    """The replies of one model under one layer count."""
+
+    model: str
+    layers: int
+    total_layers: int
+    replies: int = 0
+    tokens: int = 0
+    seconds: float = 0
+
+
+class Hour(Document):
+    # Counted from 1970.
+    number: int = 0
+    snapshots: list[Snapshot] = []
+    entries: list[Entry] = []
+    rates: list[Rate] = []
+
+
+def hour_of(at: float) -> int:
+    return int(at // HOUR_SECONDS)
+'''
+
+SOURCES["gpu_scaler.core.orders"] = r'''
+"""What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
+
+import re
+from dataclasses import dataclass
+
+from gpu_scaler.core.state import WHOLE_CARD_BYTES
+from gpu_scaler.core.typed_values import parse_seconds
+from vram_estimator.units import InputError, parse_size
+
+BY_HAND = "release"
+# An answer to an order begins with one of these.
+DONE, REFUSED = "GPU Scaler: ", "GPU Scaler did nothing: "
+_USUAL_SECONDS = 2 * 3600
+_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,200}?)\s*", re.I | re.S)
+# Phones turn two hyphens into a dash.
+_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner)[\s=]+", re.I)
+_STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
+_JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
+
+
+@dataclass(frozen=True)
+class Order:
+    releases: bool
+    owner: str = BY_HAND
+    size_bytes: int = WHOLE_CARD_BYTES
+    seconds: float = _USUAL_SECONDS
+
+
+def is_an_order(text: str) -> bool:
+    return bool(_ORDER.fullmatch(text[:1000]))
+
+
+def parse_order(text: str) -> Order:
+    match = _ORDER.fullmatch(text)
+    before, *rest = _FLAG.split(match[2] if match else text[:200])
+    if not match or before.strip():
+        raise InputError(
+            f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB"
+        )
+    flags = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    return Order(
+        releases=match[1].lower() == "release",
+        owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
+        size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
+        seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
+    )
+
+
+@dataclass(frozen=True)
+class StatusRequest:
+    # How much of the history is to be listed. None for the latest decisions alone.
+    seconds: float | None = None
+    as_json: bool = False
+
+
+def is_a_status_request(text: str) -> bool:
+    return bool(_STATUS.fullmatch(text[:1000]))
+
+
+def parse_status_request(text: str) -> StatusRequest:
+    match = _STATUS.fullmatch(text[:1000])
+    flags = match[1] or "" if match else ""
+    rest, json_flags = _JSON_FLAG.subn("", flags)
+    since = re.sub(r"^\W*since[\s=]*", "", rest, flags=re.I).strip()
+    return StatusRequest(parse_seconds(since) if since else None, json_flags > 0)
+'''
+
+SOURCES["gpu_scaler.state_file"] = r'''
+"""Moving the state out of Open WebUI's cache, from where any signed-in user can download it.
+
+Earlier releases kept it there, and one of them may still be running, in this process or in another.
+"""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
+    CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
+BUSY_SECONDS = 1.5
+_WIPE = "DELETE FROM former.documents; VACUUM former; PRAGMA former.wal_checkpoint(TRUNCATE);"
+# The errors of a file that has no table yet, or is damaged.
+_NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
+
+
+def move_state(former: Path, path: Path) -> None:
+    """Both files have the same name, and a folder to themselves. Any number of workers may do this at once."""
+    files = [former.with_name(former.name + suffix) for suffix in ("", "-wal", "-shm")]
+    if not any(file.exists() for file in files):
+        return
+    try:
+        # The file and its write-ahead log go in one step. A worker that has them open goes on sharing them.
+        former.parent.rename(path.parent)
+    except OSError:
+        # The cache is on another volume, Windows has the file open, or an older worker has made a new one.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _with_both(former, path, "INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
+        try:
+            for file in files:
+                file.unlink(missing_ok=True)
+        except PermissionError:
+            _with_both(former, path, _WIPE)
+
+
+def _with_both(former: Path, path: Path, script: str) -> None:
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
+        database.executescript(SCHEMA)
+        try:
+            database.execute("ATTACH ? AS former", (f"{former.absolute().as_uri()}?mode=rw",))
+            database.executescript(script)
+        except sqlite3.DatabaseError as error:
+            # Another worker may have moved it meanwhile.
+            if former.exists() and error.sqlite_errorcode not in _NOTHING_TO_TAKE:
+                raise
+'''
+
+SOURCES["gpu_scaler.store"] = r'''
+"""Where the state lives. Every backend does two things: read a text, and replace it if it is unchanged."""
+
+import asyncio
+import math
+import random
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
+
+from pydantic import ValidationError
+
+from gpu_scaler.core.state import Document
+from gpu_scaler.faults import described, failing_open, note_mended, report_fault
+from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
+
+KEEP_SECONDS = 30 * 86400
+MAX_DOCUMENTS = 20_000
+_PRUNE_EVERY = 200
+_TIMEOUT_SECONDS = 2.0
+_REST_SECONDS = 15.0
+_MAX_CONFLICTS = 50
+_MOVE_AGAIN_SECONDS = 1.0
+
+DocumentT = TypeVar("DocumentT", bound=Document)
+ResultT = TypeVar("ResultT")
+
+
+class Backend(Protocol):
+    name: str
+
+    async def get(self, key: str) -> str:
+        """The text, or "" if there is none."""
+
+    async def swap(self, key: str, old: str, new: str) -> bool: ...
+
+
+class MemoryBackend:
+    name = "memory"
+
+    def __init__(self, limit: int = 2000) -> None:
+        self.texts: dict[str, str] = {}
+        self._limit = limit
+
+    async def get(self, key: str) -> str:
+        return self.texts.get(key, "")
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        if self.texts.get(key, "") != old:
+            return False
+        self.keep(key, new)
+        return True
+
+    def keep(self, key: str, text: str) -> None:
+        self.texts.pop(key, None)
+        self.texts[key] = text
+        if len(self.texts) > self._limit:
+            del self.texts[next(iter(self.texts))]
+
+
+class SqliteBackend:
+    name = "SQLite"
+
+    def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
+        """What is at `former` is moved to `path`, also if an older worker writes there later."""
+        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+        self._connection: sqlite3.Connection | None = None
+        self._inserts = 0
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        # SQLite's own decoding fails with the error of a broken database.
+        connection.text_factory = bytes.decode
+        # Two workers that switch a new file to WAL at once get "locked" without the usual wait.
+        for attempts_left in range(10, -1, -1):
+            try:
+                connection.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {SCHEMA}")
+                break
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not attempts_left:
+                    connection.close()
+                    raise
+                time.sleep(0.02)
+        return connection
+
+    def _move(self, former: Path) -> None:
+        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
+        self._moves_at = time.monotonic() + _REST_SECONDS
+        with failing_open("cannot move the state out of Open WebUI's cache"):
+            move_state(former, self._path)
+            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
+
+    async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        def in_thread() -> ResultT:
+            if self._former and time.monotonic() >= self._moves_at:
+                self._move(self._former)
+            self._connection = self._connection or self._open()
+            try:
+                return work(self._connection)
+            except sqlite3.Error:
+                # An admin may mend or delete the file.
+                self._connection.close()
+                self._connection = None
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
+
+    async def get(self, key: str) -> str:
+        row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
+        return row[0] if row else ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        def work(db: sqlite3.Connection) -> bool:
+            now = time.time()
+            if old:
+                update = "UPDATE documents SET text = ?, at = ? WHERE key = ? AND text = ?"
+                return db.execute(update, (new, now, key, old)).rowcount == 1
+            if self._inserts % _PRUNE_EVERY == 0:
+                oldest_kept = "SELECT at FROM documents ORDER BY at DESC LIMIT 1 OFFSET ?"
+                prune = f"DELETE FROM documents WHERE at <= max(?, coalesce(({oldest_kept}), 0))"
+                db.execute(prune, (now - KEEP_SECONDS, self._limit))
+            self._inserts += 1
+            return db.execute("INSERT OR IGNORE INTO documents VALUES (?, ?, ?)", (key, new, now)).rowcount == 1
+
+        return await self._run(work)
+
+
+class RedisBackend:
+    name = "Redis"
+    _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+        redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
+
+    def __init__(self, client: Any, prefix: str) -> None:
+        self._client, self._prefix = client, prefix
+
+    async def get(self, key: str) -> str:
+        return await self._client.get(self._prefix + key) or ""
+
+    async def swap(self, key: str, old: str, new: str) -> bool:
+        return bool(await self._client.eval(self._SWAP, 1, self._prefix + key, old, new, KEEP_SECONDS))
+
+
+class Store:
+    """Typed documents with atomic updates. While the backend fails, this worker goes on from its own copy."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._copy = MemoryBackend()
+        self._rests_until = 0.0
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
+        return await self.update(key, kind, lambda document: document)
+
+    async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
+        """`change` edits the document in place. It runs again if another worker wrote first."""
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if time.monotonic() >= self._rests_until:
+                unusable = f"the state in {self.backend.name} is unusable, so memory is used"
+                try:
+                    result = await self._update(self.backend, key, kind, change)
+                except _UnreadableError as error:
+                    # It may be in the format of a later release, so it stays as it is.
+                    subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
+                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
+                except _BackendError as error:
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    report_fault(unusable, described(error.__cause__))
+                else:
+                    note_mended(unusable)
+                    return result
+            return await self._update(self._copy, key, kind, change)
+
+    async def _update(
+        self, backend: Backend, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]
+    ) -> ResultT:
+        for conflicts in range(_MAX_CONFLICTS):
+            async with _backend_call():
+                old = await backend.get(key)
+                document = kind.model_validate_json(old or "{}")
+            before = old or document.model_dump_json()
+            result = change(document)
+            new = document.model_dump_json()
+            async with _backend_call():
+                if new == before or await backend.swap(key, old, new):
+                    if old or new != before:
+                        self._copy.keep(key, new)
+                    return result
+            await asyncio.sleep(random.uniform(0, 0.002 * conflicts))
+        raise _BackendError from TimeoutError("other workers kept writing first")
+
+
+class _BackendError(Exception):
+    """As opposed to a fault in the caller's `change`."""
+
+
+class _UnreadableError(Exception):
+    """One document is at fault, and the backend is not."""
+
+
+@asynccontextmanager
+async def _backend_call() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
+            yield
+    except (ValidationError, UnicodeDecodeError) as error:
+        raise _UnreadableError from error
+    except Exception as error:
+        raise _BackendError from error
+'''
+
+SOURCES["gpu_scaler.openwebui.host"] = r'''
+"""Everything that the filter needs of Open WebUI. No other module imports it.
+
+Its internals differ by version: functions became asynchronous, and the settings moved into a table.
+"""
+
+import asyncio
+import inspect
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from gpu_scaler.store import Backend, RedisBackend, SqliteBackend
+
+Emitter = Callable[[dict[str, Any]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    key: str | None
+    config: Mapping[str, Any]
+
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self.config.get("enable", True))
+
+    @property
+    def prefix(self) -> str:
+        """What Open WebUI puts before the names of this connection's models."""
+        return f"{prefix}." if (prefix := self.config.get("prefix_id")) else ""
+
+
+async def call_host(function: Callable[..., Any], *args: Any) -> Any:
+    """Runs something that uses Open WebUI's database: off the event loop if it is synchronous, and always to its end.
+
+    A query that Stop cancels leaves its cursor open in the pool, and later writes there get "database is locked".
+    """
+    is_async = inspect.iscoroutinefunction(function)
+    return await asyncio.shield(function(*args) if is_async else asyncio.to_thread(function, *args))
+
+
+def _app() -> Any:
+    return sys.modules["open_webui.main"].app
+
+
+def ollama_router() -> ModuleType:
+    import open_webui.routers.ollama as router
+
+    return router  # type: ignore[no-any-return]
+
+
+def modules_that_hold(name: str) -> list[ModuleType]:
+    """The one that defines this function, and those that import it by name."""
+    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware")
+    modules = (sys.modules.get(f"open_webui.{module}") for module in names)
+    return [module for module in modules if module and hasattr(module, name)]
+
+
+def is_on_the_main_loop() -> bool:
+    """Older versions embed an upload on a loop of its own, where the filter's connections cannot be used."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def state_files() -> tuple[Path, Path]:
+    """Where earlier releases kept the state, and where it belongs."""
+    import open_webui.config as config
+    import open_webui.env as env
+
+    within = Path("gpu_scaler/state.sqlite3")
+    return Path(config.CACHE_DIR) / "functions" / within, Path(env.DATA_DIR) / within
+
+
+def state_backend() -> Backend:
+    import open_webui.env as env
+
+    if redis := getattr(_app().state, "redis", None):
+        return RedisBackend(redis, f"{getattr(env, 'REDIS_KEY_PREFIX', 'open-webui')}:gpu_scaler:")
+    former, path = state_files()
+    return SqliteBackend(path, former=former)
+
+
+def certificate_check() -> Any:
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_SESSION_SSL", True)
+
+
+def request_seconds() -> float | None:
+    """How long Open WebUI waits for Ollama. None is for ever."""
+    import open_webui.env as env
+
+    return getattr(env, "AIOHTTP_CLIENT_TIMEOUT", None) or None
+
+
+def meter() -> Any:
+    """Open WebUI sets the global provider if ENABLE_OTEL and ENABLE_OTEL_METRICS are on."""
+    from opentelemetry import metrics
+
+    return metrics.get_meter("gpu_scaler")
+
+
+def http_error(status: int, detail: str) -> Exception:
+    from fastapi import HTTPException
+
+    return HTTPException(status, detail)  # type: ignore[no-any-return]
+
+
+def streaming_response(lines: object, content_type: str) -> Any:
+    from starlette.responses import StreamingResponse
+
+    return StreamingResponse(lines, headers={"Content-Type": content_type})
+
+
+async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
+    """What Open WebUI itself would send to this connection. Background work has no request, and so no session."""
+    import open_webui.utils.headers as host_headers
+
+    if not hasattr(host_headers, "get_headers_and_cookies"):
+        own = {"Authorization": f"Bearer {connection.key}"} if connection.key else {}
+        if hasattr(host_headers, "get_custom_headers") and (custom := connection.config.get("headers")):
+            own |= host_headers.get_custom_headers(custom, user, None, request=request)
+        return own
+    lacks_its_session = not request and connection.config.get("auth_type") == "session"
+    config = dict(connection.config) | ({"auth_type": "none"} if lacks_its_session else {})
+    headers, cookies = await host_headers.get_headers_and_cookies(
+        request, connection.url, connection.key, config, user=user
+    )
+    jar = "; ".join(f"{name}={value}" for name, value in cookies.items())
+    return {name: str(value) for name, value in headers.items()} | ({"Cookie": jar} if jar else {})
+
+
+async def user_by_id(user_id: str) -> Any:
+    from open_webui.models.users import Users
+
+    return await call_host(Users.get_user_by_id, user_id)
+
+
+async def is_admin(user_id: str) -> bool:
+    return getattr(await user_by_id(user_id), "role", "") == "admin"
+
+
+async def personal_valves(function_id: str, user_id: str) -> dict[str, Any]:
+    from open_webui.models.functions import Functions
+
+    return await call_host(Functions.get_user_valves_by_id_and_user_id, function_id, user_id) or {}
+
+
+async def connections() -> list[Connection]:
+    """All of them, in Open WebUI's order."""
+    router = ollama_router()
+    if hasattr(router, "Config"):
+        urls = await call_host(router.Config.get, "ollama.base_urls")
+        configs = await call_host(router.Config.get, "ollama.api_configs")
+    else:
+        urls, configs = _app().state.config.OLLAMA_BASE_URLS, _app().state.config.OLLAMA_API_CONFIGS
+    return [_connection(router, index, url, configs or {}) for index, url in enumerate(urls or ())]
+
+
+def _connection(router: ModuleType, index: int, url: str, configs: Mapping[str, Any]) -> Connection:
+    return Connection(url, router.get_api_key(index, url, configs), configs.get(str(index), configs.get(url)) or {})
+
+
+def listed_connections() -> set[int]:
+    """The indexes of those that answered when Open WebUI last listed the models."""
+    return {index for model in _app().state.OLLAMA_MODELS.values() for index in model.get("urls", ())}
+
+
+async def list_models_again(request: Any, user: Any) -> None:
+    await ollama_router().get_all_models(request, user=user, cache_read=False)
+
+
+async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
+    """The one that serves this model, if it is served by one."""
+    import open_webui.routers.openai as router
+
+    index = (_app().state.OPENAI_MODELS.get(base_model_id(model)) or {}).get("urlIdx")
+    if index is None or not hasattr(router, "get_openai_connection"):
+        return None
+    return Connection(*await router.get_openai_connection(index))
+
+
+async def image_settings() -> Any:
+    import open_webui.routers.images as router
+
+    return await call_host(router.get_image_config) if hasattr(router, "get_image_config") else _app().state.config
+
+
+def base_model_id(model: Mapping[str, Any]) -> str:
+    return str((model.get("info") or {}).get("base_model_id") or model.get("id", ""))
+
+
+async def connections_with(base_id: str) -> list[tuple[Connection, str]]:
+    """The servers that have this model, each with the name that it has there."""
+    known = _app().state.OLLAMA_MODELS
+    indexes = (known.get(base_id) or known.get(f"{base_id}:latest") or {}).get("urls", ())
+    every = await connections()
+    return [(every[i], base_id.removeprefix(every[i].prefix)) for i in indexes]
+
+
+async def saved_parameters(model_id: str) -> dict[str, Any]:
+    from open_webui.models.models import Models
+
+    row = await call_host(Models.get_model_by_id, model_id)
+    return dict(row.params.model_dump()) if row else {}
+
+
+def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
+    from open_webui.utils.payload import convert_payload_openai_to_ollama
+
+    return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
+
+
+async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
+    from open_webui.models.chats import Chats
+
+    if not chat_id.startswith(("temporary:", "local:", "channel:")):
+        upsert = Chats.upsert_message_to_chat_by_id_and_message_id
+        await call_host(upsert, chat_id, message_id, {"error": error})
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
+    that it is attached to (None for all)."""
+    from open_webui.models.functions import Functions
+    from open_webui.utils.plugin import get_function_module_from_cache
+
+    for row in await call_host(Functions.get_functions_by_type, "filter", True):
+        if marker in row.content:
+            instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
+            if hasattr(instance, marker):
+                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
+                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+    return None
+
+
+async def is_switched_on(marker: str) -> bool:
+    """Whether any active filter has `marker` in its code."""
+    from open_webui.models.functions import Functions
+
+    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
+
+
+def _attached_to(function_id: str) -> list[str]:
+    """With Redis, the list of models is read from there, synchronously."""
+    models = [model for _, model in _app().state.MODELS.items()]
+    return [
+        base_model_id(m)
+        for m in models
+        if function_id in ((m.get("info") or {}).get("meta") or {}).get("filterIds", ())
+    ]
+'''
+
+SOURCES["gpu_scaler.core.decision"] = r'''
+"""What the policy gives back. The status line, the log and the tests all read this one value."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.state import UNSIZED_LAYERS, Cause
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Unload `model`, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    model: str = ""
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+    is_makeshift: bool = False
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+'''
+
+SOURCES["gpu_scaler.core.records"] = r'''
+"""What happened, as values. The status line, the log and the report's history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.decision import Action, Decision, layers_in_words
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.state import Cause, Lesson, Placement
+
+
+class Audience(Enum):
+    # It is in no log.
+    NOBODY = auto()
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision = self.decision
+        if decision.action is Action.EVICT:
+            text = f"{decision.reason} ({decision.model})"
+        elif decision.action is Action.REFUSE:
+            text = decision.reason
+        else:
+            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A placement as it turned out."""
+
+    placement: Placement
+    explanation: Explanation
+    audience: Audience
+
+    def __str__(self) -> str:
+        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
+        return f"{line}. {remedy}" if remedy else line
+
+
+@dataclass(frozen=True)
+class SentAgain:
+    what_happened: str
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"{self.what_happened}, so the request is sent again"
+
+
+@dataclass(frozen=True)
+class Followed:
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return "following the step that another request took after the same failure"
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    retries: int
+    kind: FailureKind
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"giving up after {self.retries} retries ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return f"a conversation that failed works with {self.lesson.layers} layers"
+
+
+@dataclass(frozen=True)
+class PinBlocked:
+    obstacle: str
+    # The caller passes it on as a fault, which is not logged each time that it recurs.
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return self.obstacle
+
+
+@dataclass(frozen=True)
+class SentAway:
+    model: str
+    reason: str
+    only_observed: bool = False
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: unloading an idle model ({self.model})"
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Leads:
+    """This worker's keeper is the one in charge."""
+
+    # A model that is to be loaded again, if any.
+    due_back: str = ""
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and the next four are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    @property
+    def cause(self) -> str:
+        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SetAside:
+    reason: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return (
+            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
+        )
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    audience = Audience.NOBODY
+
+
+_Told = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
+Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
+'''
+
+SOURCES["gpu_scaler.core.request"] = r'''
 """What a request wants of a model. It holds no chat text."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpu_scaler.domain.model import Description
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.state import Lesson
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.model import Description, RunnerOptions
+from gpu_scaler.core.state import Lesson
+from gpu_scaler.core.valves import AdminValves
 
 
 class Role(Enum):
@@ -5838,16 +5812,16 @@ class Request:
         return description.ceiling if self.ceiling is None else self.ceiling
 '''
 
-SOURCES["gpu_scaler.domain.events"] = r'''
+SOURCES["gpu_scaler.core.events"] = r'''
 """All that can happen to a server's cards. transitions/step.py takes one of these at a time."""
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.records import Explanation
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import Calibration, Placement
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.records import Explanation
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import Calibration, Placement
 from vram_estimator.listing import Load
 
 
@@ -6046,14 +6020,14 @@ ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
 Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent
 '''
 
-SOURCES["gpu_scaler.domain.history"] = r'''
+SOURCES["gpu_scaler.core.history"] = r'''
 """The least and the most that was free on each card, over any stretch of time up to now."""
 
 import math
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from gpu_scaler.domain.reading import Reading
+from gpu_scaler.core.cards import Reading
 
 _MAX_STEPS = 1024
 
@@ -6094,15 +6068,15 @@ class History:
         return extreme(1), extreme(-1)
 '''
 
-SOURCES["gpu_scaler.domain.observation"] = r'''
+SOURCES["gpu_scaler.core.observation"] = r'''
 """One look at a server."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.reading import Reading
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.history import History
+from gpu_scaler.core.model import Model, Resident
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -6124,13 +6098,13 @@ class Observation:
         return next((row for row in self.residents if model in row.names), None)
 '''
 
-SOURCES["gpu_scaler.domain.phase"] = r'''
+SOURCES["gpu_scaler.core.phase"] = r'''
 """Where a model stands. The phase is not stored: it follows from the stored fields and /api/ps."""
 
 from enum import Enum, auto
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.state import Placement, ServerState
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.state import Placement, ServerState
 
 # /api/ps may waver by this share of a figure for one and the same load.
 _SIZE_SLACK_DIVISOR = 200
@@ -6271,10 +6245,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
-from gpu_scaler.domain.events import Timing
-from gpu_scaler.domain.model import Description, Resident
-from gpu_scaler.domain.names import model_key
-from gpu_scaler.domain.options import layer_ceiling, runner_options
+from gpu_scaler.core.events import Timing
+from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options
+from gpu_scaler.core.names import model_key
 from vram_estimator.profile import profile_from_show
 
 _MAX_FILES = 8
@@ -6424,8 +6397,8 @@ class RenderReply(BaseModel):
     prompt: RenderedPrompt | None = Field(default=None, alias="_debug_info")
 '''
 
-SOURCES["gpu_scaler.policy.context_size"] = r'''
-"""A context that grows with the chat. No I/O."""
+SOURCES["gpu_scaler.core.context"] = r'''
+"""A context that grows with the chat."""
 
 import json
 import re
@@ -6484,10 +6457,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.ollama_errors import EXPLANATIONS, Failure, FailureKind
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.policy.context_size import RUNGS
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.context import RUNGS
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
+from gpu_scaler.core.sizing import Sizing
 from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Settings
 from vram_estimator.units import format_size, parse_size
@@ -6553,7 +6526,7 @@ SOURCES["gpu_scaler.policy.keep_alive"] = r'''
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.model import Resident
+from gpu_scaler.core.model import Resident
 
 # Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
 _PIN_SECONDS = 24 * 3600
@@ -6630,8 +6603,8 @@ seen inside a tool call. The runner lives on in both cases, so at first only a f
 
 from enum import Enum, auto
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.request import Request
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request
 
 
 class Silence(Enum):
@@ -6657,12 +6630,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.model import Description
-from gpu_scaler.domain.options import whole_number
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import ConversationState, Lesson
+from gpu_scaler.core.context import guess_tokens, ladder, rung_for, token_ratio
+from gpu_scaler.core.model import Description, whole_number
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import ConversationState, Lesson
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.context_size import guess_tokens, ladder, rung_for, token_ratio
 from gpu_scaler.store import Store
 
 
@@ -6714,14 +6686,14 @@ class Conversation:
             await self._store.update(self._key, ConversationState, change)
 '''
 
-SOURCES["gpu_scaler.domain.effects"] = r'''
+SOURCES["gpu_scaler.core.effects"] = r'''
 """All that a transition can ask for. service/executor.py does it, and plays the event that follows."""
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.events import Event
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.events import Event
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.state import Placement
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
 IDLE_UNLOAD_SECONDS = 1.0
@@ -6787,14 +6759,14 @@ class Refuse:
 Effect = Wait | Evict | Prepare | Preload | BringBackPins | Sample | Refuse
 '''
 
-SOURCES["gpu_scaler.domain.outcome"] = r'''
+SOURCES["gpu_scaler.core.outcome"] = r'''
 """What one step gives back, besides the change of state."""
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.effects import Effect
-from gpu_scaler.domain.records import Record
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.effects import Effect
+from gpu_scaler.core.records import Record
+from gpu_scaler.core.state import Placement
 
 
 @dataclass(frozen=True)
@@ -6830,8 +6802,8 @@ from typing import Any, TypeVar
 import httpx
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of, read_body
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
 
@@ -6978,9 +6950,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.names import server_key
 from gpu_scaler.faults import note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
@@ -7089,7 +7061,7 @@ from typing import NamedTuple
 import httpx
 
 from gpu_scaler.answers import AnswerError, read_body
-from gpu_scaler.domain.reading import Card, SensorError, looks_integrated, without_carve_outs
+from gpu_scaler.core.cards import Card, SensorError, looks_integrated, without_carve_outs
 from vram_estimator.units import MIB
 
 MAX_PAGE_BYTES = 4 * MIB
@@ -7213,7 +7185,7 @@ SOURCES["gpu_scaler.sensors.amd"] = r'''
 import re
 from pathlib import Path
 
-from gpu_scaler.domain.reading import Card, looks_integrated, without_carve_outs
+from gpu_scaler.core.cards import Card, looks_integrated, without_carve_outs
 from vram_estimator.units import GIB
 
 DRM_FOLDER = Path("/sys/class/drm")
@@ -7404,7 +7376,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
-from gpu_scaler.domain.reading import Card, SensorError
+from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
 
 
@@ -7494,7 +7466,7 @@ SOURCES["gpu_scaler.sensors.local"] = r'''
 import threading
 from collections.abc import Mapping
 
-from gpu_scaler.domain.reading import Card, SensorError
+from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 
@@ -7537,9 +7509,9 @@ from collections.abc import Awaitable, Callable
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.reading import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.domain.sources import LOCAL, Source
+from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.history import History
+from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
@@ -7656,77 +7628,16 @@ class Sampler:
         self._is_stopped = True
 '''
 
-SOURCES["gpu_scaler.service.metrics"] = r'''
-"""Metrics, through the OpenTelemetry meter provider that Open WebUI sets up. With none, they cost next to nothing."""
-
-from typing import Any
-
-from gpu_scaler.domain.journal import Snapshot
-from gpu_scaler.domain.records import AttemptFailed, Record, Replied, Settled, Waited
-from gpu_scaler.domain.state import Placement
-from vram_estimator.units import MIB
-
-_WAIT_BOUNDS_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80)
-
-
-class Metrics:
-    def __init__(self, meter: Any) -> None:
-        self._memory = meter.create_gauge("gpu_scaler.memory", "By", "A card's memory, by who holds it")
-        self._layers = meter.create_gauge("gpu_scaler.layers", "{layer}", "A model's layers on the GPU")
-        self._loads = meter.create_counter("gpu_scaler.loads", "{load}", "Loads of a model")
-        self._retries = meter.create_counter("gpu_scaler.retries", "{retry}", "Failed attempts that were retried")
-        self._saved = meter.create_counter("gpu_scaler.replies_saved", "{reply}", "Whole replies after a failure")
-        self._wait = meter.create_histogram(
-            "gpu_scaler.wait",
-            "s",
-            "From a request to its first words",
-            explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
-        )
-        # By server and model, of those that are loaded.
-        self._placements: dict[str, dict[str, Placement]] = {}
-
-    def count(self, server: str, model: str, record: Record) -> None:
-        about = {"server": server, "model": model}
-        match record:
-            case Settled():
-                self._loads.add(1, about | {"cause": record.cause})
-                self._placements.setdefault(server, {})[model] = record.placement
-                self._layers.set(record.placement.layers, about)
-            case AttemptFailed(is_retried=True):
-                self._retries.add(1, about | {"failure": record.kind})
-            case Replied(was_saved=True):
-                self._saved.add(1, about)
-            case Waited():
-                self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
-
-    def show(self, server: str, snapshot: Snapshot) -> None:
-        """A gauge is exported only if it has been set since the last export."""
-        placements = self._placements.get(server, {})
-        for model, placement in list(placements.items()):
-            has_left = model not in snapshot.on_gpu and snapshot.at > (placement.settled_at or 0)
-            self._layers.set(0 if has_left else placement.layers, {"server": server, "model": model})
-            if has_left:
-                del placements[model]
-        for card in snapshot.cards:
-            held_mib = {"models": sum(card.models_mib.values()), "generator": card.generator_mib}
-            # With no reading, a card has no index, and nothing is known of the rest of it.
-            if card.index:
-                other_mib = card.unnamed_mib + sum(card.programs_mib.values())
-                held_mib |= {"other": other_mib, "free": card.total_mib - card.used_mib}
-            for holder, mib in held_mib.items():
-                self._memory.set(mib * MIB, {"server": server, "card": card.index, "holder": holder})
-'''
-
 SOURCES["gpu_scaler.policy.facts"] = r'''
 """What the policy is given."""
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
+from gpu_scaler.core.valves import AdminValves
 from vram_estimator.units import GIB
 
 
@@ -7823,12 +7734,12 @@ def wait_before_raise(valves: AdminValves, state: ModelState) -> float:
 SOURCES["gpu_scaler.transitions.neighbours"] = r'''
 """The models that Ollama lists, with what the state knows of them."""
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.state import ModelState, Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 
 _CLOCK_SLACK_SECONDS = 5
@@ -7877,11 +7788,11 @@ SOURCES["gpu_scaler.transitions.holders"] = r'''
 import re
 from collections.abc import Mapping
 
-from gpu_scaler.domain.journal import CardUse, Snapshot
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.journal import CardUse, Snapshot
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.transitions.neighbours import placement_of
 from vram_estimator.units import MIB
 
@@ -7993,7 +7904,7 @@ SOURCES["gpu_scaler.transitions.journal"] = r'''
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from gpu_scaler.domain.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
+from gpu_scaler.core.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
 
 # Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
 _JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
@@ -8051,35 +7962,77 @@ def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
 '''
 
 SOURCES["gpu_scaler.service.journal"] = r'''
-"""Writes a server's history. A request only leaves a note here, and the store is written in the background."""
+"""A server's history and metrics. A request only leaves a note here, and the store is written in the background."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.journal import (
-    CRASH,
-    DECISION,
-    HAND_OVER,
-    HOURS_KEPT,
-    LOAD,
-    Entry,
-    Hour,
-    Rate,
-    Snapshot,
-    hour_of,
-)
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.core.journal import CRASH, DECISION, HAND_OVER, HOURS_KEPT, LOAD, Entry, Hour, Rate, Snapshot, hour_of
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
+from gpu_scaler.core.state import Placement, ServerState
 from gpu_scaler.faults import failing_open
-from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.holders import Programs, has_caught_a_load, snapshot_of
 from gpu_scaler.transitions.journal import add_to_hour
 from vram_estimator.units import MIB
+
+_WAIT_BOUNDS_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80)
+
+
+class Metrics:
+    """Through the OpenTelemetry meter provider that Open WebUI sets up. With none, they cost next to nothing."""
+
+    def __init__(self, meter: Any) -> None:
+        self._memory = meter.create_gauge("gpu_scaler.memory", "By", "A card's memory, by who holds it")
+        self._layers = meter.create_gauge("gpu_scaler.layers", "{layer}", "A model's layers on the GPU")
+        self._loads = meter.create_counter("gpu_scaler.loads", "{load}", "Loads of a model")
+        self._retries = meter.create_counter("gpu_scaler.retries", "{retry}", "Failed attempts that were retried")
+        self._saved = meter.create_counter("gpu_scaler.replies_saved", "{reply}", "Whole replies after a failure")
+        self._wait = meter.create_histogram(
+            "gpu_scaler.wait",
+            "s",
+            "From a request to its first words",
+            explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
+        )
+        # By server and model, of those that are loaded.
+        self._placements: dict[str, dict[str, Placement]] = {}
+
+    def count(self, server: str, model: str, record: Record) -> None:
+        about = {"server": server, "model": model}
+        match record:
+            case Settled():
+                self._loads.add(1, about | {"cause": record.cause})
+                self._placements.setdefault(server, {})[model] = record.placement
+                self._layers.set(record.placement.layers, about)
+            case AttemptFailed(is_retried=True):
+                self._retries.add(1, about | {"failure": record.kind})
+            case Replied(was_saved=True):
+                self._saved.add(1, about)
+            case Waited():
+                self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
+
+    def show(self, server: str, snapshot: Snapshot) -> None:
+        """A gauge is exported only if it has been set since the last export."""
+        placements = self._placements.get(server, {})
+        for model, placement in list(placements.items()):
+            has_left = model not in snapshot.on_gpu and snapshot.at > (placement.settled_at or 0)
+            self._layers.set(0 if has_left else placement.layers, {"server": server, "model": model})
+            if has_left:
+                del placements[model]
+        for card in snapshot.cards:
+            held_mib = {"models": sum(card.models_mib.values()), "generator": card.generator_mib}
+            # With no reading, a card has no index, and nothing is known of the rest of it.
+            if card.index:
+                other_mib = card.unnamed_mib + sum(card.programs_mib.values())
+                held_mib |= {"other": other_mib, "free": card.total_mib - card.used_mib}
+            for holder, mib in held_mib.items():
+                self._memory.set(mib * MIB, {"server": server, "card": card.index, "holder": holder})
+
 
 _WRITE_SECONDS = 5
 # A snapshot is taken this often while nothing changes, and at most this often while something does.
@@ -8202,8 +8155,8 @@ import asyncio
 import time
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.observation import Observation
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.observation import Observation
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
@@ -8300,8 +8253,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.state import Cause, ServerState
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import Cause, ServerState
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
@@ -8362,14 +8315,13 @@ SOURCES["gpu_scaler.transitions.model_view"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.phase import Phase, phase_of
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import Phase, phase_of
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.neighbours import as_neighbour
 from vram_estimator.settings import Settings
@@ -8487,8 +8439,8 @@ class ModelView:
 SOURCES["gpu_scaler.transitions.leases"] = r'''
 """Who is using a model: the requests under way, and the conversations that are active."""
 
-from gpu_scaler.domain.state import Demand, ModelState, Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.state import Demand, ModelState, Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.transitions.model_view import ModelView
 
 # A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.
@@ -8616,13 +8568,12 @@ SOURCES["gpu_scaler.service.outgoing"] = r'''
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.domain.model import Description
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.options import layer_ceiling, runner_options
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.context import next_rung
+from gpu_scaler.core.model import Description, layer_ceiling, runner_options
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import Placement
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.context_size import next_rung
 from gpu_scaler.policy.keep_alive import keep_alive_to_send
 
 
@@ -8673,8 +8624,8 @@ SOURCES["gpu_scaler.policy.other_programs"] = r'''
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.state import Baseline, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.state import Baseline, Placement
 from gpu_scaler.policy.facts import Facts, Neighbour
 from vram_estimator.units import MIB
 
@@ -8737,8 +8688,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.state import Calibration
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.state import Calibration
 from vram_estimator.launch import batches_for_context
 from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
 from vram_estimator.pricing import Pricing
@@ -8843,11 +8794,10 @@ def calibrate(
 SOURCES["gpu_scaler.transitions.adoption"] = r'''
 """Making a placement of a load that somebody else caused."""
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.calibration import recognise
 from gpu_scaler.transitions.model_view import ModelView
@@ -8903,10 +8853,10 @@ SOURCES["gpu_scaler.transitions.claims"] = r'''
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.events import Claimed
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.domain.state import Claim, ServerState
+from gpu_scaler.core.events import Claimed
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.state import Claim, ServerState
 from gpu_scaler.transitions.leases import LEASE_SECONDS, MAX_LEASES
 from gpu_scaler.transitions.model_view import ModelView
 
@@ -8985,10 +8935,9 @@ def unmet_bytes(claims: Sequence[Claim], observation: Observation) -> int:
 SOURCES["gpu_scaler.transitions.hidden_cards"] = r'''
 """A sensor also sees cards that are hidden from Ollama. Which those are is learned from loads, and can change."""
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.reading import noise_bytes
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import ModelState, Placement
+from gpu_scaler.core.cards import Memory, noise_bytes
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import ModelState, Placement
 from gpu_scaler.transitions.model_view import ModelView
 
 
@@ -9024,8 +8973,8 @@ def note_cards_used(state: ModelState, placement: Placement, sizing: Sizing, mem
 SOURCES["gpu_scaler.transitions.measurement"] = r'''
 """Finding out how a load lies. These take up to seconds, so they run in a thread, on a copy of the state."""
 
-from gpu_scaler.domain.events import Measurement
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.events import Measurement
+from gpu_scaler.core.state import Placement
 from gpu_scaler.transitions.adoption import unsized_load
 from gpu_scaler.transitions.calibration import calibrate, recognise
 from gpu_scaler.transitions.claims import claims_of_others
@@ -9072,10 +9021,10 @@ SOURCES["gpu_scaler.policy.room"] = r'''
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Lesson
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Lesson
+from gpu_scaler.core.valves import AdminValves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9159,7 +9108,7 @@ SOURCES["gpu_scaler.policy.proposal"] = r'''
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.room import Room
 
 
@@ -9230,10 +9179,10 @@ SOURCES["gpu_scaler.policy.limits"] = r'''
 from dataclasses import replace
 from functools import cached_property
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.proposal import Method, Proposal
 from gpu_scaler.policy.room import Room
@@ -9384,7 +9333,7 @@ SOURCES["gpu_scaler.policy.hands_off"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, growth_bytes
@@ -9442,7 +9391,7 @@ def _may_fit(facts: Facts, limits: Limits, room: Room) -> bool:
 SOURCES["gpu_scaler.policy.stability"] = r'''
 """Down at once, up with patience: every change reloads the model, so a raise has to earn that."""
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.proposal import Method, Proposal, keep_because
@@ -9500,7 +9449,7 @@ SOURCES["gpu_scaler.policy.fresh_load"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.hands_off import hands_off
@@ -9609,7 +9558,7 @@ SOURCES["gpu_scaler.policy.making_do"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, Neighbour
 from gpu_scaler.policy.fresh_load import fresh_load
@@ -9717,9 +9666,9 @@ System memory  Never down. Lift the filter's own limit if there is one.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, FailedAttempt
 from gpu_scaler.policy.limits import Limits
@@ -9862,8 +9811,8 @@ SOURCES["gpu_scaler.policy.with_sensor"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import LESSON_REASON
@@ -9983,7 +9932,7 @@ def move_or_keep(facts: Facts, limits: Limits, room: Room, loaded: Placement) ->
 SOURCES["gpu_scaler.policy.without_sensor"] = r'''
 """Placing a model with no reading of its cards. A remembered count could hang Ollama, so it is probed for first."""
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import LESSON_REASON, limit_reason
 from gpu_scaler.policy.limits import Limits
@@ -10086,8 +10035,8 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 after_failure.py has the rules for retries.
 """
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.after_failure import after_failure
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import fresh_load
@@ -10139,9 +10088,9 @@ def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
 SOURCES["gpu_scaler.transitions.steadiness"] = r'''
 """What the workers' readings show together. Each keeps its own history, and one that has just started has none."""
 
-from gpu_scaler.domain.effects import Sample
-from gpu_scaler.domain.reading import Reading, noise_bytes
-from gpu_scaler.domain.state import Placement, ServerState, SteadyReading
+from gpu_scaler.core.cards import Reading, noise_bytes
+from gpu_scaler.core.effects import Sample
+from gpu_scaler.core.state import Placement, ServerState, SteadyReading
 from gpu_scaler.transitions.model_view import ModelView
 
 _LEAST_SAMPLING_SECONDS = 3600
@@ -10180,12 +10129,11 @@ SOURCES["gpu_scaler.transitions.gathering"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
+from gpu_scaler.core.cards import Card, Memory
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
 from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
 from gpu_scaler.transitions.claims import claims_of_others, purpose_of, unmet_bytes
 from gpu_scaler.transitions.model_view import ModelView
@@ -10284,7 +10232,7 @@ def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
 SOURCES["gpu_scaler.transitions.patience"] = r'''
 """The wait before a raise, which doubles each time that a raise turns out not to have been worth it."""
 
-from gpu_scaler.domain.state import Cause, ModelState, Placement
+from gpu_scaler.core.state import Cause, ModelState, Placement
 from gpu_scaler.policy.facts import Facts
 
 MAX_DOUBLINGS = 4
@@ -10320,10 +10268,10 @@ def note_measured_layers(state: ModelState, placement: Placement) -> None:
 SOURCES["gpu_scaler.transitions.wanted_options"] = r'''
 """The runner options and the ceiling that a request is placed with, which are not always those that it came with."""
 
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Cause, Placement
-from gpu_scaler.policy.context_size import choose_context, ladder
+from gpu_scaler.core.context import choose_context, ladder
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.with_sensor import under_pressure
@@ -10386,14 +10334,14 @@ def _fits_wholly(facts: Facts) -> bool:
 SOURCES["gpu_scaler.transitions.placing"] = r'''
 """Carrying a decision into the state, and naming the effects that it needs."""
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
-from gpu_scaler.domain.events import Event, Prepared
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Decided
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
+from gpu_scaler.core.events import Event, Prepared
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Decided
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import baseline_beside, baseline_of, growth_per_card
@@ -10562,13 +10510,13 @@ SOURCES["gpu_scaler.transitions.admission"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.effects import Wait
-from gpu_scaler.domain.events import Requested
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import Phase, is_same_load
-from gpu_scaler.domain.records import Decided
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.effects import Wait
+from gpu_scaler.core.events import Requested
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import Phase, is_same_load
+from gpu_scaler.core.records import Decided
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.decide import decide, unchanged
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.transitions.adoption import running_placement
@@ -10669,9 +10617,9 @@ SOURCES["gpu_scaler.transitions.cards"] = r'''
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.state import Claim, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import Claim, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
 from gpu_scaler.transitions.neighbours import as_neighbour, placement_of
@@ -10722,7 +10670,7 @@ class Cards:
 SOURCES["gpu_scaler.transitions.clock"] = r'''
 """The clock can be set back. A stored time that then lies ahead would make every wait that much longer."""
 
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.transitions.leases import LEASE_SECONDS
 
 # The workers' clocks may differ by this much.
@@ -10773,9 +10721,9 @@ def follow_the_clock(server: ServerState, now: float) -> None:
 SOURCES["gpu_scaler.transitions.pace"] = r'''
 """Learning how fast a server loads and runs a model."""
 
-from gpu_scaler.domain.events import Timing
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Pace, Placement
+from gpu_scaler.core.events import Timing
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import Pace, Placement
 from gpu_scaler.transitions.model_view import ModelView
 
 # The first token comes with the prompt, so a very short reply says little of the rate.
@@ -10803,10 +10751,10 @@ def note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
 SOURCES["gpu_scaler.transitions.completion"] = r'''
 """A reply is whole. If its request had failed before, this is the count that works for its conversation."""
 
-from gpu_scaler.domain.events import Finished
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Taught
-from gpu_scaler.domain.state import Demand, Lesson
+from gpu_scaler.core.events import Finished
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Taught
+from gpu_scaler.core.state import Demand, Lesson
 from gpu_scaler.transitions.leases import release
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.pace import note_pace
@@ -10837,8 +10785,8 @@ SOURCES["gpu_scaler.policy.pins"] = r'''
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.policy.facts import Neighbour
 from vram_estimator.units import MIB, format_size
 
@@ -10871,14 +10819,14 @@ SOURCES["gpu_scaler.transitions.pinning"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.effects import BringBackPins, Effect, Evict, Preload
-from gpu_scaler.domain.events import PinDue, PinLoaded
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import PinBlocked
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.effects import BringBackPins, Effect, Evict, Preload
+from gpu_scaler.core.events import PinDue, PinLoaded
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import PinBlocked
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.keep_alive import corrected_keep_alive, needs_renewal, pin_keep_alive
 from gpu_scaler.policy.pins import clash_with_other_pins, layers_in_what_is_left
 from gpu_scaler.transitions.claims import claim_load
@@ -10955,14 +10903,13 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
 SOURCES["gpu_scaler.transitions.measured_load"] = r'''
 """A placement has begun to answer: record what it really took."""
 
-from gpu_scaler.domain.events import FirstToken, Measurement
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.records import Settled
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Calibration, ModelState, Placement
+from gpu_scaler.core.cards import Memory, Reading
+from gpu_scaler.core.events import FirstToken, Measurement
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Settled
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Calibration, ModelState, Placement
 from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.claims import end_load_claims
 from gpu_scaler.transitions.hidden_cards import note_cards_used, reopen_hidden_cards
@@ -11070,14 +11017,14 @@ def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory:
 SOURCES["gpu_scaler.transitions.recovery"] = r'''
 """An attempt failed. Failures under one placement count as one step, whichever workers they come from."""
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.effects import Wait
-from gpu_scaler.domain.events import Failed, Requested
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Followed, GaveUp, SentAgain
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.effects import Wait
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.events import Failed, Requested
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import Followed, GaveUp, SentAgain
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.facts import FailedAttempt
 from gpu_scaler.transitions.gathering import gather_facts
@@ -11153,12 +11100,12 @@ def _count_strike(placement: Placement, failed: Placement) -> None:
 SOURCES["gpu_scaler.transitions.returning"] = r'''
 """Which model that was sent away for another program is to come back, before anybody asks for it."""
 
-from gpu_scaler.domain.events import Returned
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Noted
-from gpu_scaler.domain.state import ModelState, Placement
+from gpu_scaler.core.events import Returned
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import Noted
+from gpu_scaler.core.state import ModelState, Placement
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.model_view import ModelView
@@ -11268,11 +11215,11 @@ SOURCES["gpu_scaler.transitions.sharing"] = r'''
 
 from collections.abc import Mapping, Sequence
 
-from gpu_scaler.domain.effects import Evict, Wait
-from gpu_scaler.domain.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Leads, Noted, SentAway
-from gpu_scaler.domain.state import Leader, ServerState
+from gpu_scaler.core.effects import Evict, Wait
+from gpu_scaler.core.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Leads, Noted, SentAway
+from gpu_scaler.core.state import Leader, ServerState
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.policy.growth import STEADY_SECONDS, bytes_taken_per_second, is_filling_up, room_ahead_bytes
 from gpu_scaler.policy.making_do import claim_reason
@@ -11438,8 +11385,8 @@ SOURCES["gpu_scaler.policy.slowness"] = r'''
 
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.records import Explanation
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.records import Explanation
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.advice import context_remedy
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import limit_reason
@@ -11545,10 +11492,10 @@ def _layers_in(room: Room) -> int:
 SOURCES["gpu_scaler.transitions.telling"] = r'''
 """Who hears of a placement: the log once, and each conversation once that it slows or that it has stopped slowing."""
 
-from gpu_scaler.domain.events import Explained
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Explanation, Loaded, Record
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.events import Explained
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
+from gpu_scaler.core.state import Placement
 from gpu_scaler.policy.slowness import explain_placement, slowness_of
 from gpu_scaler.transitions.gathering import gather_facts
 from gpu_scaler.transitions.model_view import ModelView
@@ -11593,7 +11540,7 @@ SOURCES["gpu_scaler.transitions.step"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.domain.events import (
+from gpu_scaler.core.events import (
     Arrived,
     CardEvent,
     Claimed,
@@ -11618,10 +11565,10 @@ from gpu_scaler.domain.events import (
     Unloaded,
     Watched,
 )
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Decided, Noted, Record, SentAway, SetAside
-from gpu_scaler.domain.state import Note, ServerState
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, SetAside
+from gpu_scaler.core.state import Note, ServerState
 from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.cards import Cards
@@ -11746,7 +11693,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.effects import (
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.effects import (
     IDLE_UNLOAD_SECONDS,
     BringBackPins,
     Effect,
@@ -11757,15 +11705,14 @@ from gpu_scaler.domain.effects import (
     Sample,
     Wait,
 )
-from gpu_scaler.domain.events import Event, Prepared, Renewed, Tick, Unloaded
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.records import Audience, Record
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Event, Prepared, Renewed, Tick, Unloaded
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Record
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.lease import Lease
@@ -11947,7 +11894,94 @@ def executor_kind(request: Request) -> type[Executor]:
     return Observer if request.valves.observe_only else Executor
 '''
 
-SOURCES["gpu_scaler.generators.generator"] = r'''
+SOURCES["gpu_scaler.sensors.choice"] = r'''
+"""Which source a server has when the valve names none."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.typed_values import LOCAL, Source
+
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
+'''
+
+SOURCES["gpu_scaler.service.making_room"] = r'''
+"""Setting memory aside for something other than a model, and giving it back."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from gpu_scaler.core.events import Claimed, Released, RoomWanted
+from gpu_scaler.core.orders import BY_HAND, DONE, REFUSED, Order
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.service.executor import Executor, for_the_cards
+from gpu_scaler.service.server import Server
+from gpu_scaler.store import Store
+from vram_estimator.units import format_size
+
+# How long a claim waits for replies that are running.
+PATIENCE_SECONDS = 30
+
+
+async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
+    """Claims the memory, and unloads idle models until it is free."""
+    await executor.look()
+    await executor.play(claim)
+    await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS, moves_pins))
+    if not executor.acts:
+        await executor.play(Released(claim.owner))
+
+
+def _what_is_left(executor: Executor) -> str:
+    observation = executor.observation
+    if not observation.listed:
+        return f"{executor.server.key} does not answer."
+    staying = ", ".join(row.name for row in observation.residents if row.vram_bytes)
+    held = f"still has {staying}" if staying else "has no model"
+    free = (
+        f" {format_size(sum(card.free_bytes for card in observation.reading))} is free." if observation.reading else ""
+    )
+    return f"{executor.server.key} {held} on the GPU.{free}"
+
+
+async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
+    """Returns the answer to show."""
+    executors = [for_the_cards(order.owner, valves, server, store) for server in servers]
+    if not order.releases:
+        await asyncio.gather(*(executor.play(Released(order.owner)) for executor in executors))
+        return f"{DONE}Models may use the GPU again."
+    if not valves.share_gpu or valves.observe_only:
+        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
+    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
+    claim = Claimed(order.owner, order.size_bytes, purpose, order.seconds)
+    await asyncio.gather(*(make_room(executor, claim, moves_pins=True) for executor in executors))
+    lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
+    return " ".join([DONE + lasts, *map(_what_is_left, executors)])
+'''
+
+SOURCES["gpu_scaler.tenants.generator"] = r'''
 """What the filter asks of any image generator."""
 
 import asyncio
@@ -11959,8 +11993,8 @@ from typing import TypeVar
 import httpx
 
 from gpu_scaler.answers import AnswerError, parsed, read_body
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.reading import Card
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.names import server_key
 
 _QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
 ShapeT = TypeVar("ShapeT")
@@ -12024,100 +12058,13 @@ class Generator(ABC):
         """After a job has failed, and since that mark. Open WebUI drops the generator's own words."""
 '''
 
-SOURCES["gpu_scaler.sensors.choice"] = r'''
-"""Which source a server has when the valve names none."""
-
-import ipaddress
-import socket
-from urllib.parse import urlsplit
-
-from gpu_scaler.domain.sources import LOCAL, Source
-
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
-'''
-
-SOURCES["gpu_scaler.service.making_room"] = r'''
-"""Setting memory aside for something other than a model, and giving it back."""
-
-import asyncio
-import time
-from collections.abc import Sequence
-
-from gpu_scaler.domain.events import Claimed, Released, RoomWanted
-from gpu_scaler.domain.orders import BY_HAND, DONE, REFUSED, Order
-from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.service.executor import Executor, for_the_cards
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from vram_estimator.units import format_size
-
-# How long a claim waits for replies that are running.
-PATIENCE_SECONDS = 30
-
-
-async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
-    """Claims the memory, and unloads idle models until it is free."""
-    await executor.look()
-    await executor.play(claim)
-    await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS, moves_pins))
-    if not executor.acts:
-        await executor.play(Released(claim.owner))
-
-
-def _what_is_left(executor: Executor) -> str:
-    observation = executor.observation
-    if not observation.listed:
-        return f"{executor.server.key} does not answer."
-    staying = ", ".join(row.name for row in observation.residents if row.vram_bytes)
-    held = f"still has {staying}" if staying else "has no model"
-    free = (
-        f" {format_size(sum(card.free_bytes for card in observation.reading))} is free." if observation.reading else ""
-    )
-    return f"{executor.server.key} {held} on the GPU.{free}"
-
-
-async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
-    """Returns the answer to show."""
-    executors = [for_the_cards(order.owner, valves, server, store) for server in servers]
-    if not order.releases:
-        await asyncio.gather(*(executor.play(Released(order.owner)) for executor in executors))
-        return f"{DONE}Models may use the GPU again."
-    if not valves.share_gpu or valves.observe_only:
-        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
-    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
-    claim = Claimed(order.owner, order.size_bytes, purpose, order.seconds)
-    await asyncio.gather(*(make_room(executor, claim, moves_pins=True) for executor in executors))
-    lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
-    return " ".join([DONE + lasts, *map(_what_is_left, executors)])
-'''
-
 SOURCES["gpu_scaler.transitions.shortage"] = r'''
 """Whether a request is about to lose layers, or to push out a model, for lack of memory."""
 
 from dataclasses import replace
 
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.reading import Card
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.phase import is_same_load
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.with_sensor import under_pressure
@@ -12169,16 +12116,16 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from gpu_scaler.domain.events import Claimed, GeneratorFreed, ImageDrawn, Released
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.events import Claimed, GeneratorFreed, ImageDrawn, Released
+from gpu_scaler.core.state import WHOLE_CARD_BYTES, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.generators.generator import Generator, GeneratorMemory
 from gpu_scaler.sensors.choice import is_this_machine
 from gpu_scaler.service.executor import Executor, for_the_cards
 from gpu_scaler.service.making_room import make_room
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory
 from gpu_scaler.transitions.claims import left_by_other_programs
 from gpu_scaler.transitions.sharing import IMAGE, LEAST_CHECKPOINT_BYTES
 from gpu_scaler.transitions.shortage import is_short_of_memory
@@ -12453,12 +12400,12 @@ import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 
-from gpu_scaler.domain.events import PinDue, Released
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.records import PinBlocked
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.events import PinDue, Released
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import PinBlocked
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import ServerState
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell
@@ -12599,18 +12546,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Model
-from gpu_scaler.domain.names import model_key
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import layer_ceiling, reloading_options, runner_options
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import Placement
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.names import model_key
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import Placement
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.policy.advice import as_a_lost_connection, explained
@@ -12937,8 +12883,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.valves import AdminValves, PersonalValves
+from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
 from gpu_scaler.service.job import Origin
@@ -13060,167 +13006,6 @@ async def _until(is_true: Callable[[], bool], seconds: float) -> None:
         if is_true():
             return
         await asyncio.sleep(0.02)
-'''
-
-SOURCES["gpu_scaler.generators.automatic1111"] = r'''
-"""Automatic1111, and Forge, which has the same API."""
-
-from typing import Any
-
-from pydantic import BaseModel
-
-from gpu_scaler.answers import Count
-from gpu_scaler.generators.generator import Generator, GeneratorMemory, card_seen
-from vram_estimator.units import MIB
-
-# Less than any checkpoint takes.
-_UNLOADED_BYTES = 512 * MIB
-
-
-class _Figures(BaseModel):
-    total: Count = 0
-    free: Count = 0
-    current: Count = 0
-    # How often it has run out of memory, if it counts that.
-    oom: Count | None = None
-
-
-class _Cuda(BaseModel):
-    # With no card, there is only this.
-    error: Any = None
-    system: _Figures = _Figures()
-    reserved: _Figures = _Figures()
-    events: _Figures = _Figures()
-
-
-class _Memory(BaseModel):
-    cuda: _Cuda
-
-
-class _Progress(BaseModel):
-    progress: float
-    state: dict[str, Any]
-
-
-class Automatic1111(Generator):
-    async def _cuda(self) -> _Cuda:
-        return (await self._get("/sdapi/v1/memory", _Memory)).cuda
-
-    async def memory(self) -> GeneratorMemory:
-        cuda = await self._cuda()
-        card = card_seen(cuda.system.total, cuda.system.free)
-        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
-
-    async def is_working(self) -> bool:
-        found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
-        return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
-
-    async def free(self) -> None:
-        await self._post("/sdapi/v1/unload-checkpoint")
-
-    async def prepare(self, memory: GeneratorMemory) -> None:
-        """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
-        if memory.counted_bytes < _UNLOADED_BYTES:
-            await self._post("/sdapi/v1/reload-checkpoint")
-
-    async def mark(self) -> str:
-        """It keeps no list of jobs."""
-        cuda = await self._cuda()
-        return f"{cuda.events.oom} {cuda.reserved.current}"
-
-    async def may_have_run_out(self, since: str) -> bool:
-        shortages = (await self._cuda()).events.oom
-        return shortages is None or str(shortages) != since.partition(" ")[0]
-'''
-
-SOURCES["gpu_scaler.generators.comfyui"] = r'''
-"""ComfyUI."""
-
-import re
-from typing import Any
-
-from pydantic import BaseModel, Field
-
-from gpu_scaler.answers import Count, Several
-from gpu_scaler.domain.ollama_errors import FailureKind, classify
-from gpu_scaler.generators.generator import Generator, GeneratorMemory, card_seen
-
-# PyTorch's words. Those of CUDA's libraries are the same as in Ollama's errors.
-_RAN_OUT = re.compile(r"OutOfMemory|Allocation on device")
-# Other people's jobs may have ended after ours.
-_RECENT_JOBS = 8
-
-
-class _Device(BaseModel):
-    type: str = ""
-    vram_total: Count
-    vram_free: int
-    torch_vram_total: Count
-    torch_vram_free: int
-
-
-class _Stats(BaseModel):
-    devices: Several[_Device] = Field(min_length=1)
-
-
-class _Queue(BaseModel):
-    queue_running: list[Any]
-    queue_pending: list[Any]
-
-
-class _Event(BaseModel):
-    """Its other fields quote the prompt, which may say anything."""
-
-    exception_type: str = ""
-    exception_message: str = ""
-
-    @property
-    def ran_out(self) -> bool:
-        error = f"{self.exception_type}: {self.exception_message}"
-        return bool(_RAN_OUT.search(error)) or classify(error) is FailureKind.GPU_MEMORY
-
-
-class _Status(BaseModel):
-    messages: Several[tuple[str, _Event]] = []
-
-
-class _Job(BaseModel):
-    status: _Status | None = None
-
-
-class ComfyUI(Generator):
-    async def memory(self) -> GeneratorMemory:
-        device = (await self._get("/system_stats", _Stats)).devices[0]
-        # What it counts as free includes what PyTorch has reserved and is not using.
-        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
-        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
-        counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
-        return GeneratorMemory(counted_bytes, card, needs_a_card=device.type not in ("cpu", "mps"))
-
-    async def is_working(self) -> bool:
-        queue = await self._get("/queue", _Queue)
-        return bool(queue.queue_running or queue.queue_pending)
-
-    async def free(self) -> None:
-        await self._post("/free", {"unload_models": True, "free_memory": True})
-
-    async def prepare(self, memory: GeneratorMemory) -> None:
-        """It loads what a job needs by itself."""
-
-    async def _latest_jobs(self, count: int) -> dict[str, _Job]:
-        return await self._get(f"/history?max_items={count}", dict[str, _Job])
-
-    async def mark(self) -> str:
-        return next(reversed(await self._latest_jobs(1)), "")
-
-    async def may_have_run_out(self, since: str) -> bool:
-        """A workflow that it refuses never enters the history."""
-        for name, job in reversed((await self._latest_jobs(_RECENT_JOBS)).items()):
-            if name == since:
-                break
-            if job.status and any(event.ran_out for _, event in job.status.messages):
-                return True
-        return False
 '''
 
 SOURCES["gpu_scaler.openwebui.wrapper"] = r'''
@@ -13392,11 +13177,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.events import Watched
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.records import Leads
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.events import Watched
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import Leads
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.service.executor import for_the_cards
@@ -13535,7 +13320,7 @@ SOURCES["gpu_scaler.service.return_trip"] = r'''
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpu_scaler.domain.state import Cause, ServerState
+from gpu_scaler.core.state import Cause, ServerState
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
@@ -13562,7 +13347,7 @@ async def bring_back(server: Server, store: Store, name: str, job_for: Callable[
 SOURCES["gpu_scaler.policy.failover"] = r'''
 """Whether another server might do better after a failure."""
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, blames_the_driver
+from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
 
 # A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
@@ -13589,13 +13374,28 @@ def is_better_elsewhere(share_here: float | None, crashed_share: float, share_th
     return share_there >= crashed_share if share_here is None else share_there > share_here
 '''
 
-SOURCES["gpu_scaler.domain.prospect"] = r'''
-"""What a server is chosen by. It holds no chat text."""
+SOURCES["gpu_scaler.core.forecast"] = r'''
+"""How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
 
-from gpu_scaler.domain.state import Pace
+from gpu_scaler.core.state import Pace
+
+# Until something has been measured: a usual disk, card and processor, and a usual reply.
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
+_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
+# A prompt is read about this many times faster than a reply is written.
+_READING_SPEED_UP = 25
+# A chat goes on, so layers on the CPU are priced over several replies.
+_CHAT_TOKENS = 2000
+# An estimate of a share can be this far from what a load shows.
+_SHARE_SLACK = 0.15
 
 
 @dataclass(frozen=True)
@@ -13613,7 +13413,7 @@ class LoadedCopy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prospect:
+class ServerSummary:
     """A server as it was last seen. One that has not been seen is taken to be idle, and to have room."""
 
     seen_at: float = 0
@@ -13635,7 +13435,7 @@ class Prospect:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Errand:
+class RequestNeeds:
     """What a request needs of any server."""
 
     # The host's name for the model.
@@ -13660,7 +13460,7 @@ class Candidate:
     key: str
     # The model's name there.
     model: str
-    prospect: Prospect
+    summary: ServerSummary
     # The chats that are running or waiting there.
     queue: int = 0
     # A load of the model is under way there, or a request that will cause one.
@@ -13678,30 +13478,6 @@ class Choice:
     share: float
     needs_load: bool
     queue_seconds: float
-'''
-
-SOURCES["gpu_scaler.policy.waiting"] = r'''
-"""How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
-
-from collections.abc import Sequence
-from statistics import median
-from typing import NamedTuple
-
-from gpu_scaler.domain.prospect import Candidate, Errand, LoadedCopy
-from gpu_scaler.domain.state import Pace
-
-# Until something has been measured: a usual disk, card and processor, and a usual reply.
-_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
-_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
-_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
-# For a model that cannot be estimated, such as one on MLX.
-_USUAL_MODEL_BYTES = 5e9
-# A prompt is read about this many times faster than a reply is written.
-_READING_SPEED_UP = 25
-# A chat goes on, so layers on the CPU are priced over several replies.
-_CHAT_TOKENS = 2000
-# An estimate of a share can be this far from what a load shows.
-_SHARE_SLACK = 0.15
 
 
 class Forecast(NamedTuple):
@@ -13714,18 +13490,18 @@ class Forecast(NamedTuple):
     seconds: float
 
 
-def _cpu_token_seconds(errand: Errand, share: float) -> float:
-    return errand.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
+def _cpu_token_seconds(needs: RequestNeeds, share: float) -> float:
+    return needs.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
 
 
-def _whole_token_seconds(errand: Errand, pace: Pace) -> float:
-    return max(pace.token_seconds - _cpu_token_seconds(errand, pace.share), pace.token_seconds / 10)
+def _whole_token_seconds(needs: RequestNeeds, pace: Pace) -> float:
+    return max(pace.token_seconds - _cpu_token_seconds(needs, pace.share), pace.token_seconds / 10)
 
 
-def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
+def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
     """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
-    paces = [pace for candidate in candidates if (pace := candidate.prospect.paces.get(candidate.model))]
-    size_bytes = errand.need_bytes or _USUAL_MODEL_BYTES
+    paces = [pace for candidate in candidates if (pace := candidate.summary.paces.get(candidate.model))]
+    size_bytes = needs.need_bytes or _USUAL_MODEL_BYTES
 
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
@@ -13734,76 +13510,76 @@ def usual_pace(errand: Errand, candidates: Sequence[Candidate]) -> Pace:
         load_seconds=usual(
             [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
         ),
-        token_seconds=usual([_whole_token_seconds(errand, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
+        token_seconds=usual([_whole_token_seconds(needs, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
         reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
     )
 
 
-def share_in(errand: Errand, room_bytes: int) -> float:
-    if not (errand.need_bytes and room_bytes > 0):
+def share_in(needs: RequestNeeds, room_bytes: int) -> float:
+    if not (needs.need_bytes and room_bytes > 0):
         return 1 if room_bytes > 0 else 0
-    return min(1, max(0, room_bytes - errand.reserve_bytes) / errand.need_bytes)
+    return min(1, max(0, room_bytes - needs.reserve_bytes) / needs.need_bytes)
 
 
-def _share_of_a_load(errand: Errand, candidate: Candidate, copy: LoadedCopy | None) -> float:
-    prospect = candidate.prospect
-    if prospect.room_bytes is not None:
-        return share_in(errand, prospect.room_bytes + (copy.pinned_bytes if copy else 0))
-    stated_share = share_in(errand, prospect.stated_bytes) if prospect.stated_bytes else 1
-    return prospect.earlier_shares.get(candidate.model, stated_share)
+def _share_of_a_load(needs: RequestNeeds, candidate: Candidate, copy: LoadedCopy | None) -> float:
+    summary = candidate.summary
+    if summary.room_bytes is not None:
+        return share_in(needs, summary.room_bytes + (copy.pinned_bytes if copy else 0))
+    stated_share = share_in(needs, summary.stated_bytes) if summary.stated_bytes else 1
+    return summary.earlier_shares.get(candidate.model, stated_share)
 
 
-def _placing(errand: Errand, candidate: Candidate) -> tuple[float, bool]:
+def _placing(needs: RequestNeeds, candidate: Candidate) -> tuple[float, bool]:
     """The share that would be on the GPU, and whether that takes a load."""
-    prospect = candidate.prospect
-    copy = prospect.loaded.get(candidate.model)
-    fitting = _share_of_a_load(errand, candidate, copy)
-    if not copy or (errand.context and copy.context not in (0, errand.context)):
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    fitting = _share_of_a_load(needs, candidate, copy)
+    if not copy or (needs.context and copy.context not in (0, needs.context)):
         return fitting, True
     if copy.lowered_share is not None:
         return copy.lowered_share, True
     if copy.is_squeezed and fitting < 1:
         return min(fitting, copy.share), True
-    if prospect.lasting_room_bytes is None or copy.share == 1 or not errand.is_chat:
+    if summary.lasting_room_bytes is None or copy.share == 1 or not needs.is_chat:
         return copy.share, False
-    lasting = share_in(errand, prospect.lasting_room_bytes + copy.pinned_bytes)
+    lasting = share_in(needs, summary.lasting_room_bytes + copy.pinned_bytes)
     if lasting > copy.share + _SHARE_SLACK:
         return lasting, True
     # Where the two nearly agree, the estimate is what the other servers are judged by too.
     return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
 
 
-def pushes_out_a_model(errand: Errand, candidate: Candidate) -> bool:
-    prospect = candidate.prospect
-    copy = prospect.loaded.get(candidate.model)
-    in_use_bytes = prospect.in_use_bytes - (copy.in_use_bytes if copy else 0)
-    spare_bytes = (prospect.room_bytes or prospect.stated_bytes) - in_use_bytes
-    return in_use_bytes > 0 and share_in(errand, spare_bytes) < 1
+def pushes_out_a_model(needs: RequestNeeds, candidate: Candidate) -> bool:
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    in_use_bytes = summary.in_use_bytes - (copy.in_use_bytes if copy else 0)
+    spare_bytes = (summary.room_bytes or summary.stated_bytes) - in_use_bytes
+    return in_use_bytes > 0 and share_in(needs, spare_bytes) < 1
 
 
-def _loads(errand: Errand, candidate: Candidate) -> float:
+def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
     """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
     if candidate.is_on_its_way:
         return 0.5
-    return 2 if pushes_out_a_model(errand, candidate) else 1
+    return 2 if pushes_out_a_model(needs, candidate) else 1
 
 
-def forecast(errand: Errand, candidate: Candidate, usual: Pace) -> Forecast:
-    pace = candidate.prospect.paces.get(candidate.model, usual)
+def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
+    pace = candidate.summary.paces.get(candidate.model, usual)
     load_seconds = pace.load_seconds or usual.load_seconds
-    token_seconds = _whole_token_seconds(errand, pace) or usual.token_seconds
-    share, needs_load = _placing(errand, candidate)
-    slowing_seconds = _cpu_token_seconds(errand, share)
+    token_seconds = _whole_token_seconds(needs, pace) or usual.token_seconds
+    share, needs_load = _placing(needs, candidate)
+    slowing_seconds = _cpu_token_seconds(needs, share)
     # The reply at the head of the queue is half done.
-    replies_ahead = max(0, candidate.queue - errand.slots + 0.5) / errand.slots
+    replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
     queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
-    if errand.is_chat:
-        is_cached = candidate.key == errand.home and not needs_load
-        reading_tokens = 0 if is_cached else errand.prompt_tokens / _READING_SPEED_UP
+    if needs.is_chat:
+        is_cached = candidate.key == needs.home and not needs_load
+        reading_tokens = 0 if is_cached else needs.prompt_tokens / _READING_SPEED_UP
         own_seconds = (usual.reply_tokens + reading_tokens) * token_seconds + _CHAT_TOKENS * slowing_seconds
     else:
         own_seconds = _SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
-    loading_seconds = _loads(errand, candidate) * load_seconds if needs_load else 0
+    loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
     return Forecast(
         candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
     )
@@ -13815,11 +13591,11 @@ SOURCES["gpu_scaler.transitions.prospects"] = r'''
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.prospect import Errand, LoadedCopy, Prospect
-from gpu_scaler.domain.state import ModelState, Pace, ServerState
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.forecast import LoadedCopy, RequestNeeds, ServerSummary
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import ModelState, Pace, ServerState
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.with_sensor import under_pressure
 from gpu_scaler.transitions.cards import Cards
@@ -13834,12 +13610,12 @@ from gpu_scaler.transitions.wanted_options import wanted_options
 _BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
 
 
-def prospect_of(cards: Cards) -> Prospect:
+def summary_of(cards: Cards) -> ServerSummary:
     """It changes the state, so give it a copy."""
     server, observation = cards.server, cards.observation
     expire(server, cards.now)
     copies = [(row, _copy_of(cards, row)) for row in observation.residents]
-    return Prospect(
+    return ServerSummary(
         seen_at=observation.at,
         loaded={name: copy for row, copy in copies for name in row.names},
         loading=_names_loading(server),
@@ -13898,15 +13674,17 @@ def _is_still_believed(cards: Cards, state: ModelState) -> bool:
     return cards.now - state.used_at < seconds
 
 
-def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tuple[Prospect, Errand]:
+def for_this_request(
+    view: ModelView, summary: ServerSummary, needs: RequestNeeds
+) -> tuple[ServerSummary, RequestNeeds]:
     """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
     running = view.state.placement if is_same_load(view.state.placement, view.resident) else None
     options, ceiling = wanted_options(view, running)
     facts = gather_facts(view, options, running, ceiling)
     if sizing := facts.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
-        errand = replace(
-            errand,
+        needs = replace(
+            needs,
             need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
             reserve_bytes=sizing.scheduler.reserve_bytes,
             context=sizing.context if "num_ctx" in options else 0,
@@ -13915,9 +13693,9 @@ def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tup
         decision = decide(facts)
         is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
         lowered_share = decision.layers / running.total_layers if is_lowered else None
-        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
-        prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
-    return prospect, errand
+        squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
+        summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
+    return summary, needs
 '''
 
 SOURCES["gpu_scaler.service.scout"] = r'''
@@ -13931,16 +13709,16 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.prospect import Prospect
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.forecast import ServerSummary
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.service.keeper import LookUp
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.prospects import prospect_of
+from gpu_scaler.transitions.prospects import summary_of
 
 _ROUND_SECONDS_AT_LEAST, _SERVERS_PER_SECOND = 2, 5
 # After this long with no request, it slows down.
@@ -13949,13 +13727,13 @@ _BUSY_SECONDS, _QUIET_ROUND_SECONDS = 900, 15
 _FIRST_ROUND_SECONDS = 0.3
 # After it has found nothing to do, such as with a single server.
 _START_AGAIN_SECONDS = 10
-_UNSEEN = Prospect()
+_UNSEEN = ServerSummary()
 
 
 class Scout:
     def __init__(self, store: Store, look_up: LookUp | None) -> None:
         self._store, self._look_up = store, look_up
-        self._prospects: dict[str, Prospect] = {}
+        self._summaries: dict[str, ServerSummary] = {}
         # By server, (time, room), both rising: all that the least room of any stretch needs.
         self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
         self._listing_since: dict[str, float] = {}
@@ -13964,12 +13742,12 @@ class Scout:
         self._has_been_round = asyncio.Event()
         self._wanted_at = self._started_at = -math.inf
 
-    def prospect(self, key: str) -> Prospect:
-        return self._prospects.get(key, _UNSEEN)
+    def summary(self, key: str) -> ServerSummary:
+        return self._summaries.get(key, _UNSEEN)
 
     @property
     def has_seen_several(self) -> bool:
-        return len(self._prospects) > 1
+        return len(self._summaries) > 1
 
     def listing_since(self, key: str) -> float | None:
         """When it was first seen to list its models after its last silence. None if it has not been."""
@@ -13998,7 +13776,7 @@ class Scout:
                 least_seconds = _QUIET_ROUND_SECONDS if is_quiet else _ROUND_SECONDS_AT_LEAST
                 await asyncio.sleep(max(least_seconds, len(found.servers) / _SERVERS_PER_SECOND))
         self._has_been_round.set()
-        self._prospects.clear()
+        self._summaries.clear()
 
     def _looking_at(self, valves: AdminValves, server: Server) -> asyncio.Task[None]:
         """Each has a task of its own, so that one that sleeps holds up no other."""
@@ -14013,33 +13791,33 @@ class Scout:
                 self._listing_since.setdefault(server.key, observation.at)
             elif await server.client.answers():
                 # It may want a user's own session, so what requests have seen there is all that is known.
-                self._prospects[server.key] = replace(self.prospect(server.key), seen_at=observation.at, answers=True)
+                self._summaries[server.key] = replace(self.summary(server.key), seen_at=observation.at, answers=True)
             else:
                 self.note_silence(server.key, observation.at)
 
-    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> Prospect:
-        prospect = prospect_of(Cards(state, observation, valves, time.time()))
-        if prospect.room_bytes is not None:
+    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> ServerSummary:
+        summary = summary_of(Cards(state, observation, valves, time.time()))
+        if summary.room_bytes is not None:
             rooms = self._least_rooms[server.key]
-            while rooms and rooms[-1][1] >= prospect.room_bytes:
+            while rooms and rooms[-1][1] >= summary.room_bytes:
                 rooms.pop()
-            rooms.append((observation.at, prospect.room_bytes))
+            rooms.append((observation.at, summary.room_bytes))
             while abs(observation.at - rooms[0][0]) > valves.cooldown_seconds:
                 rooms.popleft()
-            prospect = replace(prospect, lasting_room_bytes=rooms[0][1])
-        self._prospects[server.key] = prospect
-        return prospect
+            summary = replace(summary, lasting_room_bytes=rooms[0][1])
+        self._summaries[server.key] = summary
+        return summary
 
     def note_silence(self, key: str, asked_at: float) -> None:
         """It may have come back while this question was waiting."""
-        if not (known := self.prospect(key)).seen_at > asked_at:
-            self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
+        if not (known := self.summary(key)).seen_at > asked_at:
+            self._summaries[key] = ServerSummary(seen_at=asked_at, answers=False, paces=known.paces)
             self._least_rooms.pop(key, None)
             self._listing_since.pop(key, None)
 
     def note_end(self, key: str, request: str) -> None:
-        if request in (known := self.prospect(key)).requests:
-            self._prospects[key] = replace(known, requests=known.requests - {request})
+        if request in (known := self.summary(key)).requests:
+            self._summaries[key] = replace(known, requests=known.requests - {request})
 
     def stop(self) -> None:
         self._look_up = None
@@ -14061,22 +13839,30 @@ SOURCES["gpu_scaler.policy.routing"] = r'''
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.policy.waiting import Forecast, forecast, pushes_out_a_model, share_in, usual_pace
+from gpu_scaler.core.forecast import (
+    Candidate,
+    Choice,
+    Forecast,
+    RequestNeeds,
+    forecast,
+    pushes_out_a_model,
+    share_in,
+    usual_pace,
+)
 
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
 
 
-def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | None:
+def choose_server(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Choice | None:
     """None if no server answers."""
-    answering = [candidate for candidate in candidates if candidate.prospect.answers]
+    answering = [candidate for candidate in candidates if candidate.summary.answers]
     usable = [candidate for candidate in answering if not candidate.is_resting] or answering
     if not usable:
         return None
-    usual = usual_pace(errand, candidates)
-    forecasts = [forecast(errand, candidate, usual) for candidate in usable]
-    chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
+    usual = usual_pace(needs, candidates)
+    forecasts = [forecast(needs, candidate, usual) for candidate in usable]
+    chosen, reason = _for_a_chat(needs, forecasts) if needs.is_chat else _for_a_small_job(forecasts)
     return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
@@ -14090,43 +13876,43 @@ def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
     return _soonest(forecasts), "it should answer soonest"
 
 
-def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    home = next((each for each in forecasts if each.candidate.key == errand.home), None)
-    if preferred := _first_preferred(errand, forecasts, home):
+def _for_a_chat(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
+    home = next((each for each in forecasts if each.candidate.key == needs.home), None)
+    if preferred := _first_preferred(needs, forecasts, home):
         return preferred, "it is preferred"
     soonest = _soonest(forecasts)
     chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
-    if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
+    if spare := [each for each in forecasts if _is_worth_spreading(needs, chosen, each)]:
         return _soonest(spare), "its queue is shorter"
-    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(needs, chosen, home)
 
 
-def _first_preferred(errand: Errand, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
+def _first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
     enough_share = max(each.share for each in forecasts) - _SAME_SHARE
     preferred = [each for each in forecasts if each.candidate.rank is not None]
-    ready = [each for each in preferred if _is_ready(errand, each, enough_share, home)]
+    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
     return min(ready, key=lambda each: each.candidate.rank or 0, default=None)
 
 
-def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
+def _is_worth_spreading(needs: RequestNeeds, chosen: Forecast, other: Forecast) -> bool:
     """A load is paid once, and a queue again and again."""
-    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(errand, other.candidate))
+    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(needs, other.candidate))
     would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
-    has_cost_a_load = errand.queued_seconds + chosen.queue_seconds > other.load_seconds
+    has_cost_a_load = needs.queued_seconds + chosen.queue_seconds > other.load_seconds
     return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
 
 
-def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
+def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
     """A lull in a game must not draw a conversation back."""
-    lasting_bytes = preferred.candidate.prospect.lasting_room_bytes
+    lasting_bytes = preferred.candidate.summary.lasting_room_bytes
     draws_it_away = home is not None and home is not preferred and preferred.needs_load
-    may_be_a_lull = lasting_bytes is not None and share_in(errand, lasting_bytes) < enough_share
+    may_be_a_lull = lasting_bytes is not None and share_in(needs, lasting_bytes) < enough_share
     is_crowded = preferred.queue_seconds > preferred.load_seconds
     return preferred.share >= enough_share and not is_crowded and not (draws_it_away and may_be_a_lull)
 
 
-def _why_not_at_home(errand: Errand, chosen: Forecast, home: Forecast | None) -> str:
-    if errand.home and not home:
+def _why_not_at_home(needs: RequestNeeds, chosen: Forecast, home: Forecast | None) -> str:
+    if needs.home and not home:
         return "the other server is not available"
     if home and chosen.share > home.share + _SAME_SHARE:
         return "more of the model fits on its GPU"
@@ -14141,8 +13927,8 @@ SOURCES["gpu_scaler.transitions.fleet"] = r'''
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.domain.state import FleetState, Queueing, Rest, Ticket
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds
+from gpu_scaler.core.state import FleetState, Queueing, Rest, Ticket
 from gpu_scaler.policy.routing import choose_server
 
 # By then, every worker has seen the request's lease on its server.
@@ -14169,12 +13955,12 @@ def model_on(server: str, model: str) -> str:
 
 def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
-    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
+    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.summary.seen_at < rest.since)
 
 
 def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
-    requests = candidate.prospect.requests
-    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.prospect.loading
+    requests = candidate.summary.requests
+    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.summary.loading
     for owner, ticket in tickets.items():
         if ticket.is_chat and owner not in requests:
             candidate.queue += 1
@@ -14184,7 +13970,7 @@ def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
 
 
 def book(
-    fleet: FleetState, request: str, is_chat: bool, errand: Errand, candidates: Sequence[Candidate], now: float
+    fleet: FleetState, request: str, is_chat: bool, needs: RequestNeeds, candidates: Sequence[Candidate], now: float
 ) -> Choice | None:
     """Chooses and leaves a ticket in one update, so that requests that come together know of each other."""
     _forget_what_is_over(fleet, request, now)
@@ -14195,8 +13981,8 @@ def book(
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
         candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
-    queueing = fleet.queueing.get(errand.model)
-    if choice := choose_server(replace(errand, queued_seconds=queueing.seconds if queueing else 0), candidates):
+    queueing = fleet.queueing.get(needs.model)
+    if choice := choose_server(replace(needs, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
     return choice
@@ -14234,11 +14020,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand, Prospect
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import FleetState, HomeState, ServerState
-from gpu_scaler.policy.waiting import share_in
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, share_in
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import FleetState, HomeState, ServerState
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
@@ -14278,21 +14063,21 @@ class Router:
         self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
-        self._errand = Errand(
+        self._needs = RequestNeeds(
             model=fleet.model, is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots
         )
-        self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
+        self._looked_at: dict[str, tuple[Server, Observation, ServerSummary]] = {}
         self._ruled_out: set[str] = set()
 
     @property
     def home(self) -> str:
-        return self._errand.home
+        return self._needs.home
 
     async def first_choice(self) -> Destination | None:
         await self._scout.first_round()
         home = (await self._store.read(self._home_key, HomeState)).server
-        self._errand = replace(self._errand, home=home if home in self._fleet.names else "")
-        if self.home and self._scout.prospect(home).answers:
+        self._needs = replace(self._needs, home=home if home in self._fleet.names else "")
+        if self.home and self._scout.summary(home).answers:
             await self._look_at(home)
         return await self._best()
 
@@ -14302,13 +14087,13 @@ class Router:
             return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
-        self._errand = replace(self._errand, home=failed)
+        self._needs = replace(self._needs, home=failed)
         return await self._best(weights)
 
     def has_another(self, key: str) -> bool:
         """Whether any other server was answering when the scout last looked."""
         others = self._fleet.names.keys() - self._ruled_out - {key}
-        return any(self._scout.prospect(other).answers for other in others)
+        return any(self._scout.summary(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -14325,13 +14110,13 @@ class Router:
             Candidate(
                 key,
                 names[key],
-                looked_at[key][2] if key in looked_at else self._scout.prospect(key),
+                looked_at[key][2] if key in looked_at else self._scout.summary(key),
                 rank=ranks.get(key),
             )
             for key in keys
         ]
         is_chat, now = request.role is Role.CHAT, time.time()
-        choice = book(fleet, request.id, is_chat, self._errand, candidates, now)
+        choice = book(fleet, request.id, is_chat, self._needs, candidates, now)
         if is_chat and choice and choice.key in looked_at:
             note_queueing(fleet, self._fleet.model, choice, now)
         return choice
@@ -14347,11 +14132,11 @@ class Router:
             self._ruled_out.add(key)
             return
         state = await self._store.read(server.state_key, ServerState)
-        prospect = self._scout.note(request.valves, server, observation, state)
-        prospect, self._errand = for_this_request(
-            ModelView(state, observation, request, time.time()), prospect, self._errand
+        summary = self._scout.note(request.valves, server, observation, state)
+        summary, self._needs = for_this_request(
+            ModelView(state, observation, request, time.time()), summary, self._needs
         )
-        self._looked_at[key] = server, observation, prospect
+        self._looked_at[key] = server, observation, summary
 
     async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
         asked_at, looking = time.time(), asyncio.create_task(server.look(model))
@@ -14368,7 +14153,7 @@ class Router:
         """What a fresh load would get there. None with no reading."""
         await self._look_at(key)
         room_bytes = self._looked_at[key][2].room_bytes if key in self._looked_at else None
-        return None if room_bytes is None else share_in(self._errand, room_bytes)
+        return None if room_bytes is None else share_in(self._needs, room_bytes)
 
     async def note_gone(self, key: str, asked_at: float) -> None:
         self._scout.note_silence(key, asked_at)
@@ -14385,7 +14170,7 @@ class Router:
         def change(stored: HomeState) -> None:
             stored.server = key
 
-        if self._errand.is_chat and key != self.home:
+        if self._needs.is_chat and key != self.home:
             await self._store.update(self._home_key, HomeState, change)
 
     async def end(self, key: str) -> None:
@@ -14406,10 +14191,10 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.events import Arrived
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Arrived
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.policy.failover import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
@@ -14694,11 +14479,10 @@ from typing import Any
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.sources import LOCAL, Source
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.generators.generator import Generator
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
@@ -14707,9 +14491,8 @@ from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.images import IdleGenerators
 from gpu_scaler.service.job import Job, Origin, Shared
-from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.keeper import Deployment, Keepers
-from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.routed_job import RoutedJob
@@ -14717,6 +14500,7 @@ from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import LastListing, Server
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.tenants.generator import Generator
 from gpu_scaler.transitions.holders import Programs
 from gpu_scaler.transport import async_client
 
@@ -14835,6 +14619,167 @@ class Runtime:
         threading.Thread(target=self._local_sensor.close, daemon=True).start()
 '''
 
+SOURCES["gpu_scaler.tenants.automatic1111"] = r'''
+"""Automatic1111, and Forge, which has the same API."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from gpu_scaler.answers import Count
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from vram_estimator.units import MIB
+
+# Less than any checkpoint takes.
+_UNLOADED_BYTES = 512 * MIB
+
+
+class _Figures(BaseModel):
+    total: Count = 0
+    free: Count = 0
+    current: Count = 0
+    # How often it has run out of memory, if it counts that.
+    oom: Count | None = None
+
+
+class _Cuda(BaseModel):
+    # With no card, there is only this.
+    error: Any = None
+    system: _Figures = _Figures()
+    reserved: _Figures = _Figures()
+    events: _Figures = _Figures()
+
+
+class _Memory(BaseModel):
+    cuda: _Cuda
+
+
+class _Progress(BaseModel):
+    progress: float
+    state: dict[str, Any]
+
+
+class Automatic1111(Generator):
+    async def _cuda(self) -> _Cuda:
+        return (await self._get("/sdapi/v1/memory", _Memory)).cuda
+
+    async def memory(self) -> GeneratorMemory:
+        cuda = await self._cuda()
+        card = card_seen(cuda.system.total, cuda.system.free)
+        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
+
+    async def is_working(self) -> bool:
+        found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
+        return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
+
+    async def free(self) -> None:
+        await self._post("/sdapi/v1/unload-checkpoint")
+
+    async def prepare(self, memory: GeneratorMemory) -> None:
+        """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
+        if memory.counted_bytes < _UNLOADED_BYTES:
+            await self._post("/sdapi/v1/reload-checkpoint")
+
+    async def mark(self) -> str:
+        """It keeps no list of jobs."""
+        cuda = await self._cuda()
+        return f"{cuda.events.oom} {cuda.reserved.current}"
+
+    async def may_have_run_out(self, since: str) -> bool:
+        shortages = (await self._cuda()).events.oom
+        return shortages is None or str(shortages) != since.partition(" ")[0]
+'''
+
+SOURCES["gpu_scaler.tenants.comfyui"] = r'''
+"""ComfyUI."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from gpu_scaler.answers import Count, Several
+from gpu_scaler.core.errors import FailureKind, classify
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+
+# PyTorch's words. Those of CUDA's libraries are the same as in Ollama's errors.
+_RAN_OUT = re.compile(r"OutOfMemory|Allocation on device")
+# Other people's jobs may have ended after ours.
+_RECENT_JOBS = 8
+
+
+class _Device(BaseModel):
+    type: str = ""
+    vram_total: Count
+    vram_free: int
+    torch_vram_total: Count
+    torch_vram_free: int
+
+
+class _Stats(BaseModel):
+    devices: Several[_Device] = Field(min_length=1)
+
+
+class _Queue(BaseModel):
+    queue_running: list[Any]
+    queue_pending: list[Any]
+
+
+class _Event(BaseModel):
+    """Its other fields quote the prompt, which may say anything."""
+
+    exception_type: str = ""
+    exception_message: str = ""
+
+    @property
+    def ran_out(self) -> bool:
+        error = f"{self.exception_type}: {self.exception_message}"
+        return bool(_RAN_OUT.search(error)) or classify(error) is FailureKind.GPU_MEMORY
+
+
+class _Status(BaseModel):
+    messages: Several[tuple[str, _Event]] = []
+
+
+class _Job(BaseModel):
+    status: _Status | None = None
+
+
+class ComfyUI(Generator):
+    async def memory(self) -> GeneratorMemory:
+        device = (await self._get("/system_stats", _Stats)).devices[0]
+        # What it counts as free includes what PyTorch has reserved and is not using.
+        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
+        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
+        counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
+        return GeneratorMemory(counted_bytes, card, needs_a_card=device.type not in ("cpu", "mps"))
+
+    async def is_working(self) -> bool:
+        queue = await self._get("/queue", _Queue)
+        return bool(queue.queue_running or queue.queue_pending)
+
+    async def free(self) -> None:
+        await self._post("/free", {"unload_models": True, "free_memory": True})
+
+    async def prepare(self, memory: GeneratorMemory) -> None:
+        """It loads what a job needs by itself."""
+
+    async def _latest_jobs(self, count: int) -> dict[str, _Job]:
+        return await self._get(f"/history?max_items={count}", dict[str, _Job])
+
+    async def mark(self) -> str:
+        return next(reversed(await self._latest_jobs(1)), "")
+
+    async def may_have_run_out(self, since: str) -> bool:
+        """A workflow that it refuses never enters the history."""
+        for name, job in reversed((await self._latest_jobs(_RECENT_JOBS)).items()):
+            if name == since:
+                break
+            if job.status and any(event.ran_out for _, event in job.status.messages):
+                return True
+        return False
+'''
+
 SOURCES["gpu_scaler.openwebui.settings"] = r'''
 """Open WebUI's settings, as the filter's background work needs them."""
 
@@ -14845,13 +14790,13 @@ from typing import Any
 
 import httpx
 
-from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.generators.automatic1111 import Automatic1111
-from gpu_scaler.generators.comfyui import ComfyUI
-from gpu_scaler.generators.generator import Generator
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on, meter
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.service.runtime import Connected, Host
+from gpu_scaler.tenants.automatic1111 import Automatic1111
+from gpu_scaler.tenants.comfyui import ComfyUI
+from gpu_scaler.tenants.generator import Generator
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
@@ -14900,15 +14845,15 @@ async def _generators(http: httpx.AsyncClient) -> Sequence[Generator]:
 OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators, meter)
 '''
 
-SOURCES["gpu_scaler.domain.report"] = r'''
+SOURCES["gpu_scaler.core.report"] = r'''
 """What the status report tells. The text, the page and the JSON all print this."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_scaler.domain.journal import Entry, Rate, Snapshot
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.state import Note
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.journal import Entry, Rate, Snapshot
+from gpu_scaler.core.state import Note
 
 
 @dataclass(frozen=True)
@@ -14973,8 +14918,8 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from gpu_scaler.domain.journal import Entry
-from gpu_scaler.domain.report import LoadedModel, Report, ServerReport
+from gpu_scaler.core.journal import Entry
+from gpu_scaler.core.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 
 _MOST_LINES_OF_HISTORY = 200
@@ -15082,7 +15027,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from html import escape
 
-from gpu_scaler.domain.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
+from gpu_scaler.core.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
 from gpu_scaler.page.text import entry_in_words
 from gpu_scaler.transitions.journal import used_mib
 
@@ -15250,8 +15195,8 @@ SOURCES["gpu_scaler.page.page"] = r'''
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from gpu_scaler.domain.journal import HOUR_SECONDS, Entry, Rate
-from gpu_scaler.domain.report import Report, ServerReport
+from gpu_scaler.core.journal import HOUR_SECONDS, Entry, Rate
+from gpu_scaler.core.report import Report, ServerReport
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
 from gpu_scaler.page.text import entry_in_words, model_line
 
@@ -15370,17 +15315,30 @@ def status_page(report: Report) -> str:
     )
 '''
 
-SOURCES["gpu_scaler.service.valve_check"] = r'''
-"""Valves that are well spelt, but name something that is not there."""
+SOURCES["gpu_scaler.service.status"] = r'''
+"""The status report, and the mistakes in the valves that only a look at the servers shows."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.report import Problem
-from gpu_scaler.domain.sources import LOCAL
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.faults import recent_faults
 from gpu_scaler.service.server import Server
+from gpu_scaler.store import Store
+from gpu_scaler.transitions.adoption import running_placement
+from gpu_scaler.transitions.journal import summed_rates
+from gpu_scaler.transitions.model_view import ModelView
+from vram_estimator.settings import NEWEST_OLLAMA, parse_version
+from vram_estimator.units import InputError
 
 
 async def _models_on(server: Server) -> set[str] | None:
@@ -15437,32 +15395,6 @@ def what_is_switched_off(valves: AdminValves) -> list[Problem]:
         (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
     )
     return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
-'''
-
-SOURCES["gpu_scaler.service.status_report"] = r'''
-"""Gathers the status report, for an admin in the chat and for `gpu-scaler status`."""
-
-import asyncio
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.faults import recent_faults
-from gpu_scaler.service.server import Server
-from gpu_scaler.service.valve_check import valve_problems, what_is_switched_off
-from gpu_scaler.store import Store
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.journal import summed_rates
-from gpu_scaler.transitions.model_view import ModelView
-from vram_estimator.settings import NEWEST_OLLAMA, parse_version
-from vram_estimator.units import InputError
 
 
 async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
@@ -15552,8 +15484,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.domain.journal import HOUR_SECONDS, HOURS_KEPT
-from gpu_scaler.domain.orders import (
+from gpu_scaler.core.journal import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.core.orders import (
     REFUSED,
     StatusRequest,
     is_a_status_request,
@@ -15570,8 +15502,7 @@ from gpu_scaler.page.text import chat_report, printable, report_as_json
 from gpu_scaler.service.making_room import obey
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import full_report
-from gpu_scaler.service.valve_check import valve_problems
+from gpu_scaler.service.status import full_report, valve_problems
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS = 60
@@ -15648,8 +15579,8 @@ import re
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
-from gpu_scaler.domain.options import whole_number
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
 # A long run with no space in it, such as an address, is shown after this many tokens.
@@ -15897,8 +15828,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import whole_number
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
@@ -15963,11 +15894,22 @@ def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict
     return raw
 '''
 
-SOURCES["gpu_scaler.service.stalls"] = r'''
-"""Noticing that a stream has paused, without breaking it off."""
+SOURCES["gpu_scaler.service.retry"] = r'''
+"""The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.routes import Route
+from gpu_scaler.policy.silence import Silence
+from gpu_scaler.service.continuation import Attempt, next_attempt
+from gpu_scaler.service.job import Job
+from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 
 STALL_SECONDS = 0.4
 
@@ -15993,24 +15935,7 @@ async def with_stalls(
             # The stream cannot be closed while a task is inside it.
             coming.cancel()
             await asyncio.gather(coming, return_exceptions=True)
-'''
 
-SOURCES["gpu_scaler.service.retry"] = r'''
-"""The retry loop. Both ways in, the wrapper and the hooks, drive it."""
-
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
-
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import Route
-from gpu_scaler.policy.silence import Silence
-from gpu_scaler.service.continuation import Attempt, next_attempt
-from gpu_scaler.service.job import Job
-from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
-from gpu_scaler.service.stalls import with_stalls
 
 # Both raise UpstreamError.
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
@@ -16142,8 +16067,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
+from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.continuation import Attempt
@@ -16281,9 +16206,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import reloading_options
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.names import server_key
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
@@ -16494,9 +16419,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import UpstreamError, failure_from
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError, failure_from
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED
 from gpu_scaler.ollama.wire import ReplyLine
@@ -16584,8 +16509,8 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from gpu_scaler.domain.names import model_key, server_key
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.names import model_key, server_key
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.host import (
@@ -17189,7 +17114,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
@@ -17310,11 +17235,11 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError
-from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
@@ -17482,9 +17407,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.domain.valves import AdminValves, PersonalValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin
@@ -17678,5 +17603,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+14827db")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+05d18dc")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -12,8 +12,8 @@ from typing import TypeVar
 import httpx
 from pydantic import ValidationError
 
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.reading import SensorError
+from gpu_scaler.core.cards import SensorError
+from gpu_scaler.core.errors import UpstreamError
 from vram_estimator.units import InputError
 
 ValueT = TypeVar("ValueT")

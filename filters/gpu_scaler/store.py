@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
-from gpu_scaler.domain.state import Document
+from gpu_scaler.core.state import Document
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 

@@ -14,7 +14,7 @@ from gpu_scaler.faults import log
 RULES = {
     "Lessons": ("gpu_scaler.policy.room:Room.cap", ", *map(self._layers_for, self.lessons)", ""),
     "88%": ("gpu_scaler.policy.with_sensor:_for_pressure", "if is_further_step else", "if False else"),
-    "Swing": ("gpu_scaler.domain.memory:Memory.braced_for", "full.free_bytes - margin", "full.free_bytes"),
+    "Swing": ("gpu_scaler.core.cards:Memory.braced_for", "full.free_bytes - margin", "full.free_bytes"),
 }
 
 

@@ -12,10 +12,10 @@ from differential import clock
 from differential.network import EXPORTER, Network
 from differential.ollama import WORDS, Card, Ollama, OllamaError
 from differential.traces import PIN, TITLES, Layout
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.orders import parse_order
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.orders import parse_order
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import description_from
@@ -231,8 +231,8 @@ class WithFilter(NoFilter):
             for name, stand_in in {
                 "gpu_scaler.ollama.catalog.description_from": lambda shown: _description_of(shown["shape"]),
                 "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
-                "gpu_scaler.domain.model.Pricing": _shared_pricing,
-                "gpu_scaler.domain.sizing.Pricing": _shared_pricing,
+                "gpu_scaler.core.model.Pricing": _shared_pricing,
+                "gpu_scaler.core.sizing.Pricing": _shared_pricing,
                 "gpu_scaler.transitions.calibration.Pricing": _shared_pricing,
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():

@@ -6,10 +6,10 @@ import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.service.job import Origin
 from gpu_scaler.service.reply import Reply

@@ -5,16 +5,16 @@ import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.page.text import report_lines
 from gpu_scaler.service.job import Origin, _endings
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status_report import survey
+from gpu_scaler.service.status import survey
 from gpu_scaler.store import MemoryBackend
 from rig.card import MIB
 from rig.process import wait_for

@@ -3,9 +3,9 @@
 import random
 from pathlib import Path
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.request import Role
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.request import Role
 from rig.card import GIB, MIB
 from rig.world import World
 

@@ -9,7 +9,7 @@ import httpx
 
 from gpu_scaler.cli.functions import FUNCTION_ID
 from gpu_scaler.cli.webui import WebUI
-from gpu_scaler.domain.names import server_key
+from gpu_scaler.core.names import server_key
 from rig import install
 from rig.process import Server
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from bench.accuracy import profile_of
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.effects import Evict, Prepare, Wait
-from gpu_scaler.domain.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Tick
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.model import Description, Model, Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.records import Decided, Followed, Taught
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.effects import Evict, Prepare, Wait
+from gpu_scaler.core.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Tick
+from gpu_scaler.core.history import History
+from gpu_scaler.core.model import Description, Model, Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import Decided, Followed, Taught
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.transitions.measurement import measure, probed_load
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.step import step

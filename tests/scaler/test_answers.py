@@ -5,12 +5,12 @@ import json
 import pytest
 
 from gpu_scaler.answers import MAX_ANSWER_BYTES
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.reading import SensorError
-from gpu_scaler.generators.automatic1111 import Automatic1111
-from gpu_scaler.generators.comfyui import ComfyUI
+from gpu_scaler.core.cards import SensorError
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.exporter import fetch_page
+from gpu_scaler.tenants.automatic1111 import Automatic1111
+from gpu_scaler.tenants.comfyui import ComfyUI
 from gpu_scaler.transport import async_client
 from rig.scripted import NONSENSE, Babbler, ScriptedOllama
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.events import Claimed, Released, Renewed
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.phase import Phase
-from gpu_scaler.domain.state import Claim, ModelState
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.events import Claimed, Released, Renewed
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.phase import Phase
+from gpu_scaler.core.state import Claim, ModelState
 from gpu_scaler.transitions.leases import LEASE_SECONDS
 from rig.card import GIB, MIB
 from rig.world import World

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_scaler.domain.ollama_errors import FailureKind, classify, failure_from
+from gpu_scaler.core.errors import FailureKind, classify, failure_from
 
 REPORTED = json.loads((Path(__file__).parents[1] / "data/errors.json").read_text())
 DIED = "llama runner process has terminated: "

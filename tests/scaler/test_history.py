@@ -8,7 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpu_scaler.domain.journal import (
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.journal import (
     CRASH,
     HOUR_SECONDS,
     HOURS_KEPT,
@@ -21,17 +22,15 @@ from gpu_scaler.domain.journal import (
     Rate,
     Snapshot,
 )
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.orders import StatusRequest, is_a_status_request, parse_status_request
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.records import Noted, Settled
-from gpu_scaler.domain.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.domain.state import Cause, ModelState, Placement, ServerState
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.orders import StatusRequest, is_a_status_request, parse_status_request
+from gpu_scaler.core.records import Noted, Settled
+from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.core.state import Cause, ModelState, Placement, ServerState
 from gpu_scaler.page.page import status_page
-from gpu_scaler.service.journal import Journal
-from gpu_scaler.service.metrics import Metrics
-from gpu_scaler.service.status_report import full_report
+from gpu_scaler.service.journal import Journal, Metrics
+from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend, Store
 from gpu_scaler.transitions.holders import snapshot_of
 from gpu_scaler.transitions.journal import add_to_hour

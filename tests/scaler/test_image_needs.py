@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gpu_scaler.generators.comfyui import ComfyUI as Client
 from gpu_scaler.service.images import ImageJob, _Sight
+from gpu_scaler.tenants.comfyui import ComfyUI as Client
 from rig.card import GIB, MIB
 from rig.programs import ComfyUI, Game
 

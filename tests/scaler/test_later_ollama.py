@@ -3,12 +3,12 @@
 import pytest
 
 from bench.quiet import SAID
-from gpu_scaler.domain.model import Description, Model
-from gpu_scaler.domain.ollama_errors import FailureKind, classify
+from gpu_scaler.core.errors import FailureKind, classify
+from gpu_scaler.core.model import Description, Model
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.service.reply import Reply
-from gpu_scaler.service.status_report import full_report
+from gpu_scaler.service.status import full_report
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.looping import TOOL

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.state import Cause
 from rig.card import GIB, MIB
 from rig.world import World
 

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.events import Claimed, PinDue, Prepared
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.events import Claimed, PinDue, Prepared
+from gpu_scaler.core.history import History
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.after_failure import scheduled_layers
 from gpu_scaler.transitions.calibration import calibrate
 from gpu_scaler.transitions.gathering import LESSON_SECONDS

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import failure_from
-from gpu_scaler.domain.prospect import Candidate, Errand, LoadedCopy, Prospect
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import FleetState, Pace
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import failure_from
+from gpu_scaler.core.forecast import Candidate, LoadedCopy, RequestNeeds, ServerSummary
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import FleetState, Pace
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.policy.failover import can_be_cured_in_place, is_the_servers_fault
 from gpu_scaler.policy.routing import choose_server
-from gpu_scaler.service.valve_check import valve_problems
+from gpu_scaler.service.status import valve_problems
 from gpu_scaler.store import MemoryBackend
 from gpu_scaler.transitions.fleet import book, model_on, note_queueing, rest
 from rig.card import GIB
@@ -26,7 +26,7 @@ PACE = Pace(load_seconds=6, token_seconds=0.02, reply_tokens=200)
 
 
 def server(key, share=None, room=12, lasting=None, pace=PACE, answers=True, in_use=0, **traffic):
-    prospect = Prospect(
+    summary = ServerSummary(
         answers=answers,
         loaded={} if share is None else {"m": LoadedCopy(share, 4096)},
         room_bytes=None if room is None else room * GIB,
@@ -34,7 +34,7 @@ def server(key, share=None, room=12, lasting=None, pace=PACE, answers=True, in_u
         in_use_bytes=in_use * GIB,
         paces={"m": pace} if pace else {},
     )
-    return Candidate(key, "m", prospect, **traffic)
+    return Candidate(key, "m", summary, **traffic)
 
 
 FAST = PACE.model_copy(update={"token_seconds": 0.005})
@@ -70,13 +70,13 @@ CHOICES = {
 @pytest.mark.parametrize("case", CHOICES)
 def test_the_choice_and_its_reason(case):
     candidates, asked, key, reason = CHOICES[case]
-    choice = choose_server(Errand(need_bytes=6 * GIB, reserve_bytes=GIB, prompt_tokens=500, **asked), candidates)
+    choice = choose_server(RequestNeeds(need_bytes=6 * GIB, reserve_bytes=GIB, prompt_tokens=500, **asked), candidates)
     assert choice.key == key and reason in choice.reason
 
 
 def test_models_that_cannot_be_estimated_spread_out_too():
     candidates = [server("a", 1, pace=None, queue=40), server("b", 1, pace=None)]
-    assert choose_server(Errand(home="a"), candidates).key == "b"
+    assert choose_server(RequestNeeds(home="a"), candidates).key == "b"
 
 
 @pytest.mark.parametrize("status", [401, 403, 429, 502, 503, 504])
@@ -89,7 +89,7 @@ def test_a_server_that_failed_with_one_model_keeps_its_other_chats():
     def chosen(resting_model):
         fleet = FleetState()
         rest(fleet, model_on("a", resting_model), 120, 0)
-        return book(fleet, "request", True, Errand(home="a"), [server("a", 1), server("b")], 1).key
+        return book(fleet, "request", True, RequestNeeds(home="a"), [server("a", 1), server("b")], 1).key
 
     assert (chosen("other"), chosen("m")) == ("a", "b")
 
@@ -98,15 +98,15 @@ def test_a_server_that_failed_with_one_model_keeps_its_other_chats():
 def test_queues_are_added_up_until_a_load_or_a_quiet_spell(pause_seconds, keys):
     fleet, chosen = FleetState(), ""
     for now in range(0, 8 * pause_seconds, pause_seconds):
-        busy = replace(server("b", 1).prospect, requests=frozenset({"another"}))
-        choice = book(fleet, "request", True, Errand(model="m"), [server("a"), Candidate("b", "m", busy)], now)
+        busy = replace(server("b", 1).summary, requests=frozenset({"another"}))
+        choice = book(fleet, "request", True, RequestNeeds(model="m"), [server("a"), Candidate("b", "m", busy)], now)
         note_queueing(fleet, "m", choice, now)
         chosen += choice.key
     assert chosen == keys
 
 
 def test_there_is_no_choice_when_no_server_answers():
-    assert choose_server(Errand(), [server("a", answers=False)]) is None
+    assert choose_server(RequestNeeds(), [server("a", answers=False)]) is None
 
 
 def test_a_rest_doubles_but_not_for_requests_that_fail_together():
@@ -212,7 +212,7 @@ async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
         two[0].is_asleep, two[0].holds_at_token = True, None
         answer = await asking
         assert (answer.text, answer.url) == (counted(1000, 1030), two[1].url)
-        assert not service.runtime.scout.prospect(server_key(two[0].url)).answers
+        assert not service.runtime.scout.summary(server_key(two[0].url)).answers
         assert (await service.ask()).url == two[1].url
         two[0].is_asleep, deadline = False, time.monotonic() + 20
         while (await service.ask()).url != two[0].url:

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.effects import Evict
-from gpu_scaler.domain.events import Claimed, Released, Watched
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import FailureKind, failure_from
-from gpu_scaler.domain.orders import Order, is_an_order, parse_order
-from gpu_scaler.domain.records import Leads
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Lesson
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.effects import Evict
+from gpu_scaler.core.errors import FailureKind, failure_from
+from gpu_scaler.core.events import Claimed, Released, Watched
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.orders import Order, is_an_order, parse_order
+from gpu_scaler.core.records import Leads
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import WHOLE_CARD_BYTES, Lesson
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.transitions.sharing import LEAD_SECONDS
 from gpu_scaler.transitions.shortage import is_short_of_memory

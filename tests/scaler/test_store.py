@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import redis.asyncio
 
-from gpu_scaler.domain.state import ConversationState, ServerState
+from gpu_scaler.core.state import ConversationState, ServerState
 from gpu_scaler.store import MemoryBackend, RedisBackend, SqliteBackend, Store
 from rig.redis import Redis
 
@@ -103,7 +103,7 @@ async def test_sqlite_keeps_only_the_newest_documents(tmp_path):
 
 WRITER = """
 import asyncio, pathlib, sys
-from gpu_scaler.domain.state import ConversationState
+from gpu_scaler.core.state import ConversationState
 from gpu_scaler.store import SqliteBackend, Store
 async def write():
     store = Store(SqliteBackend(pathlib.Path(sys.argv[1])))

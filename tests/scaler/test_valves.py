@@ -3,8 +3,8 @@
 import httpx
 import pytest
 
-from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.service.valve_check import valve_problems
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.service.status import valve_problems
 
 
 @pytest.mark.parametrize(

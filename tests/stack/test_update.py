@@ -9,7 +9,7 @@ import prometheus_client
 import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.domain.names import server_key
+from gpu_scaler.core.names import server_key
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.process import wait_for

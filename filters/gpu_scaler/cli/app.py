@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gpu_scaler.cli.estimating import Question
     from gpu_scaler.cli.machine import Room
     from gpu_scaler.cli.subjects import Shelf, Subject
-    from gpu_scaler.domain.valves import AdminValves
+    from gpu_scaler.core.valves import AdminValves
 
 app = typer.Typer(
     help="Installs and checks GPU Scaler, and works out how much of a model fits on a GPU.",
@@ -118,7 +118,7 @@ def release(
     """Unload the models, and keep them off the GPU for a while."""
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders, size_flag
-    from gpu_scaler.domain.typed_numbers import parse_seconds
+    from gpu_scaler.core.typed_values import parse_seconds
 
     with _plain_errors():
         words = f"release --for {parse_seconds(time):.0f}s{size_flag(parse_size(vram) if vram else None)}"
@@ -141,7 +141,7 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say what an error from Ollama means, and what to do."""
-    from gpu_scaler.domain.ollama_errors import EXPLANATIONS, classify
+    from gpu_scaler.core.errors import EXPLANATIONS, classify
 
     kind = classify(" ".join(error))
     meaning, remedy = EXPLANATIONS[kind]
@@ -298,8 +298,8 @@ def _deployment(
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.subjects import ollama_address
     from gpu_scaler.cli.webui import WebUI
-    from gpu_scaler.domain.sources import parse_sources
-    from gpu_scaler.domain.valves import AdminValves
+    from gpu_scaler.core.typed_values import parse_sources
+    from gpu_scaler.core.valves import AdminValves
 
     findings, valves, servers = check_webui(WebUI(url, admin_login())) if url else ([], AdminValves(), {})
     if ollama or not url:
@@ -350,7 +350,7 @@ def status(
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders
     from gpu_scaler.cli.status import show_status
-    from gpu_scaler.domain.typed_numbers import parse_seconds
+    from gpu_scaler.core.typed_values import parse_seconds
 
     with _plain_errors(), suppress(KeyboardInterrupt):
         if since and not url:

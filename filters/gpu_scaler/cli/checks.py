@@ -9,17 +9,16 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import NO_READING_REMEDY, newer_than_measured, survey
-from gpu_scaler.service.valve_check import what_is_switched_off
+from gpu_scaler.service.status import NO_READING_REMEDY, newer_than_measured, survey, what_is_switched_off
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
 from vram_estimator.units import format_size

@@ -7,8 +7,8 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from gpu_scaler.cli.subjects import Subject
-from gpu_scaler.domain.names import model_key, server_key
-from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.names import model_key, server_key
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.sensors.choice import is_this_machine

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
 from gpu_scaler.cli.webui import WebUI
-from gpu_scaler.domain.orders import DONE, REFUSED
+from gpu_scaler.core.orders import DONE, REFUSED
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
 from vram_estimator.units import InputError

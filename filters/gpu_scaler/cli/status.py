@@ -9,13 +9,13 @@ from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.checks import Servers
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.making_room import Orders
-from gpu_scaler.domain.report import ServerReport
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.report import ServerReport
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.text import printable, report_lines, server_as_json
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status_report import survey
+from gpu_scaler.service.status import survey
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.units import InputError
 

@@ -60,7 +60,7 @@ class Shelf:
 
 def ollama_address(given: str | None) -> str:
     """Like Ollama's own client, an address with no scheme and no port means port 11434."""
-    from gpu_scaler.domain.names import web_address
+    from gpu_scaler.core.names import web_address
 
     text = (given or os.environ.get("OLLAMA_HOST") or "localhost").strip().rstrip("/")
     text = (
@@ -73,7 +73,7 @@ def _saved_options(path: Path) -> dict[str, int]:
     """A saved reply of /api/show has the Modelfile's options."""
     if not isinstance(reply := show_reply_in(path), dict):
         return {}
-    from gpu_scaler.domain.options import runner_options
+    from gpu_scaler.core.model import runner_options
     from gpu_scaler.ollama.wire import ShowReply
 
     return runner_options(ShowReply(parameters=str(reply.get("parameters", ""))).modelfile_parameters)

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import UpstreamError
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.names import server_key
 from gpu_scaler.faults import note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from

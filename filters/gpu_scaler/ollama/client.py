@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import httpx
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of, read_body
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.domain.journal import HOUR_SECONDS, HOURS_KEPT
-from gpu_scaler.domain.orders import (
+from gpu_scaler.core.journal import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.core.orders import (
     REFUSED,
     StatusRequest,
     is_a_status_request,
@@ -24,8 +24,7 @@ from gpu_scaler.page.text import chat_report, printable, report_as_json
 from gpu_scaler.service.making_room import obey
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.server import Server
-from gpu_scaler.service.status_report import full_report
-from gpu_scaler.service.valve_check import valve_problems
+from gpu_scaler.service.status import full_report, valve_problems
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS = 60

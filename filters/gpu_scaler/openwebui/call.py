@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError, failure_from
+from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
+from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.continuation import Attempt

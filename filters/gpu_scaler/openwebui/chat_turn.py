@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.valves import AdminValves, PersonalValves
+from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
 from gpu_scaler.service.job import Origin

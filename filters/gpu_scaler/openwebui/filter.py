@@ -6,9 +6,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.domain.valves import AdminValves, PersonalValves
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import reloading_options
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.names import server_key
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import UpstreamError, failure_from
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import UpstreamError, failure_from
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED
 from gpu_scaler.ollama.wire import ReplyLine

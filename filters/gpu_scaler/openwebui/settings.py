@@ -7,13 +7,13 @@ from typing import Any
 
 import httpx
 
-from gpu_scaler.domain.valves import AdminValves
-from gpu_scaler.generators.automatic1111 import Automatic1111
-from gpu_scaler.generators.comfyui import ComfyUI
-from gpu_scaler.generators.generator import Generator
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on, meter
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.service.runtime import Connected, Host
+from gpu_scaler.tenants.automatic1111 import Automatic1111
+from gpu_scaler.tenants.comfyui import ComfyUI
+from gpu_scaler.tenants.generator import Generator
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:

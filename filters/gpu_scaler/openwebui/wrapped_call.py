@@ -5,11 +5,11 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.names import is_alias_of
-from gpu_scaler.domain.ollama_errors import Failure, UpstreamError
-from gpu_scaler.domain.options import reloading_options
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, UpstreamError
+from gpu_scaler.core.model import reloading_options
+from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from html import escape
 
-from gpu_scaler.domain.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
+from gpu_scaler.core.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
 from gpu_scaler.page.text import entry_in_words
 from gpu_scaler.transitions.journal import used_mib
 

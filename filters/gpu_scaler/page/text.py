@@ -4,8 +4,8 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from gpu_scaler.domain.journal import Entry
-from gpu_scaler.domain.report import LoadedModel, Report, ServerReport
+from gpu_scaler.core.journal import Entry
+from gpu_scaler.core.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 
 _MOST_LINES_OF_HISTORY = 200

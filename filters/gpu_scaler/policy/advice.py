@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.ollama_errors import EXPLANATIONS, Failure, FailureKind
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.policy.context_size import RUNGS
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.context import RUNGS
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
+from gpu_scaler.core.sizing import Sizing
 from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Settings
 from vram_estimator.units import format_size, parse_size

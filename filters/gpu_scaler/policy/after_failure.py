@@ -11,9 +11,9 @@ System memory  Never down. Lift the filter's own limit if there is one.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, FailedAttempt
 from gpu_scaler.policy.limits import Limits

@@ -27,8 +27,8 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 after_failure.py has the rules for retries.
 """
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.after_failure import after_failure
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import fresh_load

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
+from gpu_scaler.core.valves import AdminValves
 from vram_estimator.units import GIB
 
 

@@ -1,6 +1,6 @@
 """Whether another server might do better after a failure."""
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, blames_the_driver
+from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
 
 # A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)

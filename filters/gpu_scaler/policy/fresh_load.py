@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.hands_off import hands_off

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, growth_bytes

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.model import Resident
+from gpu_scaler.core.model import Resident
 
 # Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
 _PIN_SECONDS = 24 * 3600

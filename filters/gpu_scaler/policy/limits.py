@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import cached_property
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.proposal import Method, Proposal
 from gpu_scaler.policy.room import Room

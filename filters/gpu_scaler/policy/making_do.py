@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts, Neighbour
 from gpu_scaler.policy.fresh_load import fresh_load

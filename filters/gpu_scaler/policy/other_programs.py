@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.state import Baseline, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.state import Baseline, Placement
 from gpu_scaler.policy.facts import Facts, Neighbour
 from vram_estimator.units import MIB
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.policy.facts import Neighbour
 from vram_estimator.units import MIB, format_size
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.domain.state import Cause
+from gpu_scaler.core.state import Cause
 from gpu_scaler.policy.room import Room
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Lesson
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Lesson
+from gpu_scaler.core.valves import AdminValves
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,22 +11,30 @@
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.policy.waiting import Forecast, forecast, pushes_out_a_model, share_in, usual_pace
+from gpu_scaler.core.forecast import (
+    Candidate,
+    Choice,
+    Forecast,
+    RequestNeeds,
+    forecast,
+    pushes_out_a_model,
+    share_in,
+    usual_pace,
+)
 
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
 
 
-def choose_server(errand: Errand, candidates: Sequence[Candidate]) -> Choice | None:
+def choose_server(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Choice | None:
     """None if no server answers."""
-    answering = [candidate for candidate in candidates if candidate.prospect.answers]
+    answering = [candidate for candidate in candidates if candidate.summary.answers]
     usable = [candidate for candidate in answering if not candidate.is_resting] or answering
     if not usable:
         return None
-    usual = usual_pace(errand, candidates)
-    forecasts = [forecast(errand, candidate, usual) for candidate in usable]
-    chosen, reason = _for_a_chat(errand, forecasts) if errand.is_chat else _for_a_small_job(forecasts)
+    usual = usual_pace(needs, candidates)
+    forecasts = [forecast(needs, candidate, usual) for candidate in usable]
+    chosen, reason = _for_a_chat(needs, forecasts) if needs.is_chat else _for_a_small_job(forecasts)
     return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
@@ -40,43 +48,43 @@ def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
     return _soonest(forecasts), "it should answer soonest"
 
 
-def _for_a_chat(errand: Errand, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    home = next((each for each in forecasts if each.candidate.key == errand.home), None)
-    if preferred := _first_preferred(errand, forecasts, home):
+def _for_a_chat(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
+    home = next((each for each in forecasts if each.candidate.key == needs.home), None)
+    if preferred := _first_preferred(needs, forecasts, home):
         return preferred, "it is preferred"
     soonest = _soonest(forecasts)
     chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
-    if spare := [each for each in forecasts if _is_worth_spreading(errand, chosen, each)]:
+    if spare := [each for each in forecasts if _is_worth_spreading(needs, chosen, each)]:
         return _soonest(spare), "its queue is shorter"
-    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(errand, chosen, home)
+    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(needs, chosen, home)
 
 
-def _first_preferred(errand: Errand, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
+def _first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
     enough_share = max(each.share for each in forecasts) - _SAME_SHARE
     preferred = [each for each in forecasts if each.candidate.rank is not None]
-    ready = [each for each in preferred if _is_ready(errand, each, enough_share, home)]
+    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
     return min(ready, key=lambda each: each.candidate.rank or 0, default=None)
 
 
-def _is_worth_spreading(errand: Errand, chosen: Forecast, other: Forecast) -> bool:
+def _is_worth_spreading(needs: RequestNeeds, chosen: Forecast, other: Forecast) -> bool:
     """A load is paid once, and a queue again and again."""
-    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(errand, other.candidate))
+    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(needs, other.candidate))
     would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
-    has_cost_a_load = errand.queued_seconds + chosen.queue_seconds > other.load_seconds
+    has_cost_a_load = needs.queued_seconds + chosen.queue_seconds > other.load_seconds
     return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
 
 
-def _is_ready(errand: Errand, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
+def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
     """A lull in a game must not draw a conversation back."""
-    lasting_bytes = preferred.candidate.prospect.lasting_room_bytes
+    lasting_bytes = preferred.candidate.summary.lasting_room_bytes
     draws_it_away = home is not None and home is not preferred and preferred.needs_load
-    may_be_a_lull = lasting_bytes is not None and share_in(errand, lasting_bytes) < enough_share
+    may_be_a_lull = lasting_bytes is not None and share_in(needs, lasting_bytes) < enough_share
     is_crowded = preferred.queue_seconds > preferred.load_seconds
     return preferred.share >= enough_share and not is_crowded and not (draws_it_away and may_be_a_lull)
 
 
-def _why_not_at_home(errand: Errand, chosen: Forecast, home: Forecast | None) -> str:
-    if errand.home and not home:
+def _why_not_at_home(needs: RequestNeeds, chosen: Forecast, home: Forecast | None) -> str:
+    if needs.home and not home:
         return "the other server is not available"
     if home and chosen.share > home.share + _SAME_SHARE:
         return "more of the model fits on its GPU"

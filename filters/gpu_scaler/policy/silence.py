@@ -6,8 +6,8 @@ seen inside a tool call. The runner lives on in both cases, so at first only a f
 
 from enum import Enum, auto
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.request import Request
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request
 
 
 class Silence(Enum):

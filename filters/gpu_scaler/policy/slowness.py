@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.records import Explanation
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.records import Explanation
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.advice import context_remedy
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import limit_reason

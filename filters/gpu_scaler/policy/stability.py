@@ -1,6 +1,6 @@
 """Down at once, up with patience: every change reloads the model, so a raise has to earn that."""
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.proposal import Method, Proposal, keep_because

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.eviction import eviction
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import LESSON_REASON

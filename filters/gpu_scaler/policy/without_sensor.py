@@ -1,6 +1,6 @@
 """Placing a model with no reading of its cards. A remembered count could hang Ollama, so it is probed for first."""
 
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.fresh_load import LESSON_REASON, limit_reason
 from gpu_scaler.policy.limits import Limits

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping
 
-from gpu_scaler.domain.reading import Card, SensorError
+from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
-from gpu_scaler.domain.reading import Card, SensorError
+from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
 
 

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.history import History
-from gpu_scaler.domain.reading import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.domain.sources import LOCAL, Source
+from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.history import History
+from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor

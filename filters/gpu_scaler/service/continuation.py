@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import whole_number
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.model import Description
-from gpu_scaler.domain.options import whole_number
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import ConversationState, Lesson
+from gpu_scaler.core.context import guess_tokens, ladder, rung_for, token_ratio
+from gpu_scaler.core.model import Description, whole_number
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import ConversationState, Lesson
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.context_size import guess_tokens, ladder, rung_for, token_ratio
 from gpu_scaler.store import Store
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.effects import (
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.effects import (
     IDLE_UNLOAD_SECONDS,
     BringBackPins,
     Effect,
@@ -19,15 +20,14 @@ from gpu_scaler.domain.effects import (
     Sample,
     Wait,
 )
-from gpu_scaler.domain.events import Event, Prepared, Renewed, Tick, Unloaded
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.records import Audience, Record
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Event, Prepared, Renewed, Tick, Unloaded
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Record
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.lease import Lease

@@ -8,8 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.state import Cause, ServerState
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import Cause, ServerState
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store

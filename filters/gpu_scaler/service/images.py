@@ -12,16 +12,16 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from gpu_scaler.domain.events import Claimed, GeneratorFreed, ImageDrawn, Released
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.events import Claimed, GeneratorFreed, ImageDrawn, Released
+from gpu_scaler.core.state import WHOLE_CARD_BYTES, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.generators.generator import Generator, GeneratorMemory
 from gpu_scaler.sensors.choice import is_this_machine
 from gpu_scaler.service.executor import Executor, for_the_cards
 from gpu_scaler.service.making_room import make_room
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory
 from gpu_scaler.transitions.claims import left_by_other_programs
 from gpu_scaler.transitions.sharing import IMAGE, LEAST_CHECKPOINT_BYTES
 from gpu_scaler.transitions.shortage import is_short_of_memory

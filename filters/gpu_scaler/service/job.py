@@ -10,18 +10,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.domain.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Model
-from gpu_scaler.domain.names import model_key
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.options import layer_ceiling, reloading_options, runner_options
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import Placement
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.names import model_key
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import Placement
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.policy.advice import as_a_lost_connection, explained

@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.events import Watched
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.records import Leads
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.events import Watched
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import Leads
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.policy.growth import is_filling_up
 from gpu_scaler.service.executor import for_the_cards

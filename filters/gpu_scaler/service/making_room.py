@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from gpu_scaler.domain.events import Claimed, Released, RoomWanted
-from gpu_scaler.domain.orders import BY_HAND, DONE, REFUSED, Order
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.events import Claimed, Released, RoomWanted
+from gpu_scaler.core.orders import BY_HAND, DONE, REFUSED, Order
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.service.executor import Executor, for_the_cards
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_scaler.domain.model import Description
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.options import layer_ceiling, runner_options
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.context import next_rung
+from gpu_scaler.core.model import Description, layer_ceiling, runner_options
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import Placement
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.context_size import next_rung
 from gpu_scaler.policy.keep_alive import keep_alive_to_send
 
 

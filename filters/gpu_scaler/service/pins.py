@@ -7,12 +7,12 @@ import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 
-from gpu_scaler.domain.events import PinDue, Released
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.ollama_errors import UpstreamError
-from gpu_scaler.domain.records import PinBlocked
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.state import ServerState
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.events import PinDue, Released
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import PinBlocked
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import ServerState
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell

@@ -9,8 +9,8 @@ import re
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError, failure_from
-from gpu_scaler.domain.options import whole_number
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
 # A long run with no space in it, such as an address, is shown after this many tokens.

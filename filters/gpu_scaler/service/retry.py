@@ -1,18 +1,44 @@
-"""The retry loop. Both ways in, the wrapper and the hooks, drive it."""
+"""The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
-from gpu_scaler.service.stalls import with_stalls
+
+STALL_SECONDS = 0.4
+
+
+async def with_stalls(
+    lines: AsyncGenerator[bytes, None], is_waiting: Callable[[], bool]
+) -> AsyncGenerator[bytes | None, None]:
+    """The lines, and a None wherever the next one is late while `is_waiting`."""
+    coming: asyncio.Future[bytes | None] | None = None
+    try:
+        while True:
+            if is_waiting():
+                coming = asyncio.ensure_future(anext(lines, None))
+                await asyncio.wait([coming], timeout=STALL_SECONDS)
+                if not coming.done():
+                    yield None
+            line, coming = await (coming or anext(lines, None)), None
+            if line is None:
+                return
+            yield line
+    finally:
+        if coming:
+            # The stream cannot be closed while a task is inside it.
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
+
 
 # Both raise UpstreamError.
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpu_scaler.domain.state import Cause, ServerState
+from gpu_scaler.core.state import Cause, ServerState
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.domain.events import Arrived
-from gpu_scaler.domain.ollama_errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import Arrived
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.policy.failover import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault

@@ -6,11 +6,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand, Prospect
-from gpu_scaler.domain.request import Request, Role
-from gpu_scaler.domain.state import FleetState, HomeState, ServerState
-from gpu_scaler.policy.waiting import share_in
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, share_in
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.request import Request, Role
+from gpu_scaler.core.state import FleetState, HomeState, ServerState
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
@@ -50,21 +49,21 @@ class Router:
         self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
-        self._errand = Errand(
+        self._needs = RequestNeeds(
             model=fleet.model, is_chat=is_chat, prompt_tokens=prompt_tokens, slots=request.valves.parallel_slots
         )
-        self._looked_at: dict[str, tuple[Server, Observation, Prospect]] = {}
+        self._looked_at: dict[str, tuple[Server, Observation, ServerSummary]] = {}
         self._ruled_out: set[str] = set()
 
     @property
     def home(self) -> str:
-        return self._errand.home
+        return self._needs.home
 
     async def first_choice(self) -> Destination | None:
         await self._scout.first_round()
         home = (await self._store.read(self._home_key, HomeState)).server
-        self._errand = replace(self._errand, home=home if home in self._fleet.names else "")
-        if self.home and self._scout.prospect(home).answers:
+        self._needs = replace(self._needs, home=home if home in self._fleet.names else "")
+        if self.home and self._scout.summary(home).answers:
             await self._look_at(home)
         return await self._best()
 
@@ -74,13 +73,13 @@ class Router:
             return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
-        self._errand = replace(self._errand, home=failed)
+        self._needs = replace(self._needs, home=failed)
         return await self._best(weights)
 
     def has_another(self, key: str) -> bool:
         """Whether any other server was answering when the scout last looked."""
         others = self._fleet.names.keys() - self._ruled_out - {key}
-        return any(self._scout.prospect(other).answers for other in others)
+        return any(self._scout.summary(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -97,13 +96,13 @@ class Router:
             Candidate(
                 key,
                 names[key],
-                looked_at[key][2] if key in looked_at else self._scout.prospect(key),
+                looked_at[key][2] if key in looked_at else self._scout.summary(key),
                 rank=ranks.get(key),
             )
             for key in keys
         ]
         is_chat, now = request.role is Role.CHAT, time.time()
-        choice = book(fleet, request.id, is_chat, self._errand, candidates, now)
+        choice = book(fleet, request.id, is_chat, self._needs, candidates, now)
         if is_chat and choice and choice.key in looked_at:
             note_queueing(fleet, self._fleet.model, choice, now)
         return choice
@@ -119,11 +118,11 @@ class Router:
             self._ruled_out.add(key)
             return
         state = await self._store.read(server.state_key, ServerState)
-        prospect = self._scout.note(request.valves, server, observation, state)
-        prospect, self._errand = for_this_request(
-            ModelView(state, observation, request, time.time()), prospect, self._errand
+        summary = self._scout.note(request.valves, server, observation, state)
+        summary, self._needs = for_this_request(
+            ModelView(state, observation, request, time.time()), summary, self._needs
         )
-        self._looked_at[key] = server, observation, prospect
+        self._looked_at[key] = server, observation, summary
 
     async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
         asked_at, looking = time.time(), asyncio.create_task(server.look(model))
@@ -140,7 +139,7 @@ class Router:
         """What a fresh load would get there. None with no reading."""
         await self._look_at(key)
         room_bytes = self._looked_at[key][2].room_bytes if key in self._looked_at else None
-        return None if room_bytes is None else share_in(self._errand, room_bytes)
+        return None if room_bytes is None else share_in(self._needs, room_bytes)
 
     async def note_gone(self, key: str, asked_at: float) -> None:
         self._scout.note_silence(key, asked_at)
@@ -157,7 +156,7 @@ class Router:
         def change(stored: HomeState) -> None:
             stored.server = key
 
-        if self._errand.is_chat and key != self.home:
+        if self._needs.is_chat and key != self.home:
             await self._store.update(self._home_key, HomeState, change)
 
     async def end(self, key: str) -> None:

@@ -11,11 +11,10 @@ from typing import Any
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.names import server_key
-from gpu_scaler.domain.sources import LOCAL, Source
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.generators.generator import Generator
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
@@ -24,9 +23,8 @@ from gpu_scaler.sensors.sampler import Sampler, sensor_for
 from gpu_scaler.service.farewell import Farewell
 from gpu_scaler.service.images import IdleGenerators
 from gpu_scaler.service.job import Job, Origin, Shared
-from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.keeper import Deployment, Keepers
-from gpu_scaler.service.metrics import Metrics
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.routed_job import RoutedJob
@@ -34,6 +32,7 @@ from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.scout import Scout
 from gpu_scaler.service.server import LastListing, Server
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.tenants.generator import Generator
 from gpu_scaler.transitions.holders import Programs
 from gpu_scaler.transport import async_client
 

@@ -8,16 +8,16 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.prospect import Prospect
-from gpu_scaler.domain.state import ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.forecast import ServerSummary
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.service.keeper import LookUp
 from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
 from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.prospects import prospect_of
+from gpu_scaler.transitions.prospects import summary_of
 
 _ROUND_SECONDS_AT_LEAST, _SERVERS_PER_SECOND = 2, 5
 # After this long with no request, it slows down.
@@ -26,13 +26,13 @@ _BUSY_SECONDS, _QUIET_ROUND_SECONDS = 900, 15
 _FIRST_ROUND_SECONDS = 0.3
 # After it has found nothing to do, such as with a single server.
 _START_AGAIN_SECONDS = 10
-_UNSEEN = Prospect()
+_UNSEEN = ServerSummary()
 
 
 class Scout:
     def __init__(self, store: Store, look_up: LookUp | None) -> None:
         self._store, self._look_up = store, look_up
-        self._prospects: dict[str, Prospect] = {}
+        self._summaries: dict[str, ServerSummary] = {}
         # By server, (time, room), both rising: all that the least room of any stretch needs.
         self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
         self._listing_since: dict[str, float] = {}
@@ -41,12 +41,12 @@ class Scout:
         self._has_been_round = asyncio.Event()
         self._wanted_at = self._started_at = -math.inf
 
-    def prospect(self, key: str) -> Prospect:
-        return self._prospects.get(key, _UNSEEN)
+    def summary(self, key: str) -> ServerSummary:
+        return self._summaries.get(key, _UNSEEN)
 
     @property
     def has_seen_several(self) -> bool:
-        return len(self._prospects) > 1
+        return len(self._summaries) > 1
 
     def listing_since(self, key: str) -> float | None:
         """When it was first seen to list its models after its last silence. None if it has not been."""
@@ -75,7 +75,7 @@ class Scout:
                 least_seconds = _QUIET_ROUND_SECONDS if is_quiet else _ROUND_SECONDS_AT_LEAST
                 await asyncio.sleep(max(least_seconds, len(found.servers) / _SERVERS_PER_SECOND))
         self._has_been_round.set()
-        self._prospects.clear()
+        self._summaries.clear()
 
     def _looking_at(self, valves: AdminValves, server: Server) -> asyncio.Task[None]:
         """Each has a task of its own, so that one that sleeps holds up no other."""
@@ -90,33 +90,33 @@ class Scout:
                 self._listing_since.setdefault(server.key, observation.at)
             elif await server.client.answers():
                 # It may want a user's own session, so what requests have seen there is all that is known.
-                self._prospects[server.key] = replace(self.prospect(server.key), seen_at=observation.at, answers=True)
+                self._summaries[server.key] = replace(self.summary(server.key), seen_at=observation.at, answers=True)
             else:
                 self.note_silence(server.key, observation.at)
 
-    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> Prospect:
-        prospect = prospect_of(Cards(state, observation, valves, time.time()))
-        if prospect.room_bytes is not None:
+    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> ServerSummary:
+        summary = summary_of(Cards(state, observation, valves, time.time()))
+        if summary.room_bytes is not None:
             rooms = self._least_rooms[server.key]
-            while rooms and rooms[-1][1] >= prospect.room_bytes:
+            while rooms and rooms[-1][1] >= summary.room_bytes:
                 rooms.pop()
-            rooms.append((observation.at, prospect.room_bytes))
+            rooms.append((observation.at, summary.room_bytes))
             while abs(observation.at - rooms[0][0]) > valves.cooldown_seconds:
                 rooms.popleft()
-            prospect = replace(prospect, lasting_room_bytes=rooms[0][1])
-        self._prospects[server.key] = prospect
-        return prospect
+            summary = replace(summary, lasting_room_bytes=rooms[0][1])
+        self._summaries[server.key] = summary
+        return summary
 
     def note_silence(self, key: str, asked_at: float) -> None:
         """It may have come back while this question was waiting."""
-        if not (known := self.prospect(key)).seen_at > asked_at:
-            self._prospects[key] = Prospect(seen_at=asked_at, answers=False, paces=known.paces)
+        if not (known := self.summary(key)).seen_at > asked_at:
+            self._summaries[key] = ServerSummary(seen_at=asked_at, answers=False, paces=known.paces)
             self._least_rooms.pop(key, None)
             self._listing_since.pop(key, None)
 
     def note_end(self, key: str, request: str) -> None:
-        if request in (known := self.prospect(key)).requests:
-            self._prospects[key] = replace(known, requests=known.requests - {request})
+        if request in (known := self.summary(key)).requests:
+            self._summaries[key] = replace(known, requests=known.requests - {request})
 
     def stop(self) -> None:
         self._look_up = None

@@ -4,8 +4,8 @@ import asyncio
 import time
 from dataclasses import dataclass, replace
 
-from gpu_scaler.domain.model import Model, Resident
-from gpu_scaler.domain.observation import Observation
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.observation import Observation
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient

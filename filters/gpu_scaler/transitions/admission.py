@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.effects import Wait
-from gpu_scaler.domain.events import Requested
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import Phase, is_same_load
-from gpu_scaler.domain.records import Decided
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.effects import Wait
+from gpu_scaler.core.events import Requested
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import Phase, is_same_load
+from gpu_scaler.core.records import Decided
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.decide import decide, unchanged
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.transitions.adoption import running_placement

@@ -1,10 +1,9 @@
 """Making a placement of a load that somebody else caused."""
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.state import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.calibration import recognise
 from gpu_scaler.transitions.model_view import ModelView

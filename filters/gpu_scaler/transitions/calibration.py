@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.state import Calibration
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.state import Calibration
 from vram_estimator.launch import batches_for_context
 from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
 from vram_estimator.pricing import Pricing

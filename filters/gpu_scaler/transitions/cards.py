@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.state import Claim, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import Claim, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
 from gpu_scaler.transitions.neighbours import as_neighbour, placement_of

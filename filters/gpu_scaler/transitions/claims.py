@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpu_scaler.domain.events import Claimed
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.domain.state import Claim, ServerState
+from gpu_scaler.core.events import Claimed
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.state import Claim, ServerState
 from gpu_scaler.transitions.leases import LEASE_SECONDS, MAX_LEASES
 from gpu_scaler.transitions.model_view import ModelView
 

@@ -1,6 +1,6 @@
 """The clock can be set back. A stored time that then lies ahead would make every wait that much longer."""
 
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.transitions.leases import LEASE_SECONDS
 
 # The workers' clocks may differ by this much.

@@ -1,9 +1,9 @@
 """A reply is whole. If its request had failed before, this is the count that works for its conversation."""
 
-from gpu_scaler.domain.events import Finished
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Taught
-from gpu_scaler.domain.state import Demand, Lesson
+from gpu_scaler.core.events import Finished
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Taught
+from gpu_scaler.core.state import Demand, Lesson
 from gpu_scaler.transitions.leases import release
 from gpu_scaler.transitions.model_view import ModelView
 from gpu_scaler.transitions.pace import note_pace

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_scaler.domain.prospect import Candidate, Choice, Errand
-from gpu_scaler.domain.state import FleetState, Queueing, Rest, Ticket
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds
+from gpu_scaler.core.state import FleetState, Queueing, Rest, Ticket
 from gpu_scaler.policy.routing import choose_server
 
 # By then, every worker has seen the request's lease on its server.
@@ -31,12 +31,12 @@ def model_on(server: str, model: str) -> str:
 
 def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
-    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.prospect.seen_at < rest.since)
+    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.summary.seen_at < rest.since)
 
 
 def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
-    requests = candidate.prospect.requests
-    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.prospect.loading
+    requests = candidate.summary.requests
+    candidate.queue, candidate.is_on_its_way = len(requests), candidate.model in candidate.summary.loading
     for owner, ticket in tickets.items():
         if ticket.is_chat and owner not in requests:
             candidate.queue += 1
@@ -46,7 +46,7 @@ def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
 
 
 def book(
-    fleet: FleetState, request: str, is_chat: bool, errand: Errand, candidates: Sequence[Candidate], now: float
+    fleet: FleetState, request: str, is_chat: bool, needs: RequestNeeds, candidates: Sequence[Candidate], now: float
 ) -> Choice | None:
     """Chooses and leaves a ticket in one update, so that requests that come together know of each other."""
     _forget_what_is_over(fleet, request, now)
@@ -57,8 +57,8 @@ def book(
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
         candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
-    queueing = fleet.queueing.get(errand.model)
-    if choice := choose_server(replace(errand, queued_seconds=queueing.seconds if queueing else 0), candidates):
+    queueing = fleet.queueing.get(needs.model)
+    if choice := choose_server(replace(needs, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
         fleet.tickets[request] = Ticket(server=choice.key, model=model, is_chat=is_chat, taken_at=now)
     return choice

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
+from gpu_scaler.core.cards import Card, Memory
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
 from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
 from gpu_scaler.transitions.claims import claims_of_others, purpose_of, unmet_bytes
 from gpu_scaler.transitions.model_view import ModelView

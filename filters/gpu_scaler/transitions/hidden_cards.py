@@ -1,9 +1,8 @@
 """A sensor also sees cards that are hidden from Ollama. Which those are is learned from loads, and can change."""
 
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.reading import noise_bytes
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import ModelState, Placement
+from gpu_scaler.core.cards import Memory, noise_bytes
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import ModelState, Placement
 from gpu_scaler.transitions.model_view import ModelView
 
 

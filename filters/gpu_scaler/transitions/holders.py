@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from gpu_scaler.domain.journal import CardUse, Snapshot
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.reading import Card
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.journal import CardUse, Snapshot
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.transitions.neighbours import placement_of
 from vram_estimator.units import MIB
 

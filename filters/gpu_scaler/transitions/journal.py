@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from gpu_scaler.domain.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
+from gpu_scaler.core.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
 
 # Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
 _JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)

@@ -1,7 +1,7 @@
 """Who is using a model: the requests under way, and the conversations that are active."""
 
-from gpu_scaler.domain.state import Demand, ModelState, Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.state import Demand, ModelState, Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.transitions.model_view import ModelView
 
 # A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.

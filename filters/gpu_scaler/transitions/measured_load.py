@@ -1,13 +1,12 @@
 """A placement has begun to answer: record what it really took."""
 
-from gpu_scaler.domain.events import FirstToken, Measurement
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.records import Settled
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import Calibration, ModelState, Placement
+from gpu_scaler.core.cards import Memory, Reading
+from gpu_scaler.core.events import FirstToken, Measurement
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Settled
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import Calibration, ModelState, Placement
 from gpu_scaler.policy.other_programs import baseline_beside
 from gpu_scaler.transitions.claims import end_load_claims
 from gpu_scaler.transitions.hidden_cards import note_cards_used, reopen_hidden_cards

@@ -1,7 +1,7 @@
 """Finding out how a load lies. These take up to seconds, so they run in a thread, on a copy of the state."""
 
-from gpu_scaler.domain.events import Measurement
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.events import Measurement
+from gpu_scaler.core.state import Placement
 from gpu_scaler.transitions.adoption import unsized_load
 from gpu_scaler.transitions.calibration import calibrate, recognise
 from gpu_scaler.transitions.claims import claims_of_others

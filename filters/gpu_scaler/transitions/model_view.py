@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.phase import Phase, phase_of
-from gpu_scaler.domain.reading import Reading
-from gpu_scaler.domain.request import Request
-from gpu_scaler.domain.sizing import Sizing
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import Phase, phase_of
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.state import ModelState, Placement, ServerState
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.transitions.neighbours import as_neighbour
 from vram_estimator.settings import Settings

@@ -1,11 +1,11 @@
 """The models that Ollama lists, with what the state knows of them."""
 
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.domain.state import ModelState, Placement, ServerState
-from gpu_scaler.domain.valves import AdminValves
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.state import ModelState, Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.policy.facts import Neighbour
 
 _CLOCK_SLACK_SECONDS = 5

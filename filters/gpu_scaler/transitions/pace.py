@@ -1,8 +1,8 @@
 """Learning how fast a server loads and runs a model."""
 
-from gpu_scaler.domain.events import Timing
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Pace, Placement
+from gpu_scaler.core.events import Timing
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import Pace, Placement
 from gpu_scaler.transitions.model_view import ModelView
 
 # The first token comes with the prompt, so a very short reply says little of the rate.

@@ -1,6 +1,6 @@
 """The wait before a raise, which doubles each time that a raise turns out not to have been worth it."""
 
-from gpu_scaler.domain.state import Cause, ModelState, Placement
+from gpu_scaler.core.state import Cause, ModelState, Placement
 from gpu_scaler.policy.facts import Facts
 
 MAX_DOUBLINGS = 4

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.effects import BringBackPins, Effect, Evict, Preload
-from gpu_scaler.domain.events import PinDue, PinLoaded
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import PinBlocked
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.effects import BringBackPins, Effect, Evict, Preload
+from gpu_scaler.core.events import PinDue, PinLoaded
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import PinBlocked
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.keep_alive import corrected_keep_alive, needs_renewal, pin_keep_alive
 from gpu_scaler.policy.pins import clash_with_other_pins, layers_in_what_is_left
 from gpu_scaler.transitions.claims import claim_load

@@ -1,13 +1,13 @@
 """Carrying a decision into the state, and naming the effects that it needs."""
 
-from gpu_scaler.domain.decision import Action, Decision
-from gpu_scaler.domain.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
-from gpu_scaler.domain.events import Event, Prepared
-from gpu_scaler.domain.memory import Memory
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Decided
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.decision import Action, Decision
+from gpu_scaler.core.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
+from gpu_scaler.core.events import Event, Prepared
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Decided
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.other_programs import baseline_beside, baseline_of, growth_per_card

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.prospect import Errand, LoadedCopy, Prospect
-from gpu_scaler.domain.state import ModelState, Pace, ServerState
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.forecast import LoadedCopy, RequestNeeds, ServerSummary
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.state import ModelState, Pace, ServerState
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.with_sensor import under_pressure
 from gpu_scaler.transitions.cards import Cards
@@ -22,12 +22,12 @@ from gpu_scaler.transitions.wanted_options import wanted_options
 _BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
 
 
-def prospect_of(cards: Cards) -> Prospect:
+def summary_of(cards: Cards) -> ServerSummary:
     """It changes the state, so give it a copy."""
     server, observation = cards.server, cards.observation
     expire(server, cards.now)
     copies = [(row, _copy_of(cards, row)) for row in observation.residents]
-    return Prospect(
+    return ServerSummary(
         seen_at=observation.at,
         loaded={name: copy for row, copy in copies for name in row.names},
         loading=_names_loading(server),
@@ -86,15 +86,17 @@ def _is_still_believed(cards: Cards, state: ModelState) -> bool:
     return cards.now - state.used_at < seconds
 
 
-def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tuple[Prospect, Errand]:
+def for_this_request(
+    view: ModelView, summary: ServerSummary, needs: RequestNeeds
+) -> tuple[ServerSummary, RequestNeeds]:
     """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
     running = view.state.placement if is_same_load(view.state.placement, view.resident) else None
     options, ceiling = wanted_options(view, running)
     facts = gather_facts(view, options, running, ceiling)
     if sizing := facts.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
-        errand = replace(
-            errand,
+        needs = replace(
+            needs,
             need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
             reserve_bytes=sizing.scheduler.reserve_bytes,
             context=sizing.context if "num_ctx" in options else 0,
@@ -103,6 +105,6 @@ def for_this_request(view: ModelView, prospect: Prospect, errand: Errand) -> tup
         decision = decide(facts)
         is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
         lowered_share = decision.layers / running.total_layers if is_lowered else None
-        squeezed = replace(prospect.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
-        prospect = replace(prospect, loaded={**prospect.loaded, view.request.model: squeezed})
-    return prospect, errand
+        squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
+        summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
+    return summary, needs

@@ -1,13 +1,13 @@
 """An attempt failed. Failures under one placement count as one step, whichever workers they come from."""
 
-from gpu_scaler.domain.decision import Action
-from gpu_scaler.domain.effects import Wait
-from gpu_scaler.domain.events import Failed, Requested
-from gpu_scaler.domain.ollama_errors import FailureKind
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Followed, GaveUp, SentAgain
-from gpu_scaler.domain.state import Cause, Placement
+from gpu_scaler.core.decision import Action
+from gpu_scaler.core.effects import Wait
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.events import Failed, Requested
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import Followed, GaveUp, SentAgain
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.decide import decide
 from gpu_scaler.policy.facts import FailedAttempt
 from gpu_scaler.transitions.gathering import gather_facts

@@ -1,11 +1,11 @@
 """Which model that was sent away for another program is to come back, before anybody asks for it."""
 
-from gpu_scaler.domain.events import Returned
-from gpu_scaler.domain.model import Resident
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.records import Noted
-from gpu_scaler.domain.state import ModelState, Placement
+from gpu_scaler.core.events import Returned
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.records import Noted
+from gpu_scaler.core.state import ModelState, Placement
 from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.transitions.cards import Cards
 from gpu_scaler.transitions.model_view import ModelView

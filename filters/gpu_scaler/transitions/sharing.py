@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpu_scaler.domain.effects import Evict, Wait
-from gpu_scaler.domain.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Leads, Noted, SentAway
-from gpu_scaler.domain.state import Leader, ServerState
+from gpu_scaler.core.effects import Evict, Wait
+from gpu_scaler.core.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Leads, Noted, SentAway
+from gpu_scaler.core.state import Leader, ServerState
 from gpu_scaler.policy.facts import Neighbour
 from gpu_scaler.policy.growth import STEADY_SECONDS, bytes_taken_per_second, is_filling_up, room_ahead_bytes
 from gpu_scaler.policy.making_do import claim_reason

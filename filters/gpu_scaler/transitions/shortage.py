@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.phase import is_same_load
-from gpu_scaler.domain.reading import Card
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.phase import is_same_load
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.with_sensor import under_pressure

@@ -1,8 +1,8 @@
 """What the workers' readings show together. Each keeps its own history, and one that has just started has none."""
 
-from gpu_scaler.domain.effects import Sample
-from gpu_scaler.domain.reading import Reading, noise_bytes
-from gpu_scaler.domain.state import Placement, ServerState, SteadyReading
+from gpu_scaler.core.cards import Reading, noise_bytes
+from gpu_scaler.core.effects import Sample
+from gpu_scaler.core.state import Placement, ServerState, SteadyReading
 from gpu_scaler.transitions.model_view import ModelView
 
 _LEAST_SAMPLING_SECONDS = 3600

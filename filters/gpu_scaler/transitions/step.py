@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_scaler.domain.events import (
+from gpu_scaler.core.events import (
     Arrived,
     CardEvent,
     Claimed,
@@ -27,10 +27,10 @@ from gpu_scaler.domain.events import (
     Unloaded,
     Watched,
 )
-from gpu_scaler.domain.observation import Observation
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Decided, Noted, Record, SentAway, SetAside
-from gpu_scaler.domain.state import Note, ServerState
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, SetAside
+from gpu_scaler.core.state import Note, ServerState
 from gpu_scaler.policy.making_do import claim_reason
 from gpu_scaler.transitions.admission import on_requested
 from gpu_scaler.transitions.cards import Cards

@@ -1,9 +1,9 @@
 """Who hears of a placement: the log once, and each conversation once that it slows or that it has stopped slowing."""
 
-from gpu_scaler.domain.events import Explained
-from gpu_scaler.domain.outcome import Outcome
-from gpu_scaler.domain.records import Audience, Explanation, Loaded, Record
-from gpu_scaler.domain.state import Placement
+from gpu_scaler.core.events import Explained
+from gpu_scaler.core.outcome import Outcome
+from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
+from gpu_scaler.core.state import Placement
 from gpu_scaler.policy.slowness import explain_placement, slowness_of
 from gpu_scaler.transitions.gathering import gather_facts
 from gpu_scaler.transitions.model_view import ModelView

@@ -1,9 +1,9 @@
 """The runner options and the ceiling that a request is placed with, which are not always those that it came with."""
 
-from gpu_scaler.domain.options import RunnerOptions
-from gpu_scaler.domain.request import Role
-from gpu_scaler.domain.state import Cause, Placement
-from gpu_scaler.policy.context_size import choose_context, ladder
+from gpu_scaler.core.context import choose_context, ladder
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.request import Role
+from gpu_scaler.core.state import Cause, Placement
 from gpu_scaler.policy.facts import Facts
 from gpu_scaler.policy.limits import Limits
 from gpu_scaler.policy.with_sensor import under_pressure

@@ -1,0 +1,50 @@
+"""A context that grows with the chat."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+RUNGS = tuple(4096 << step for step in range(9))
+# More than this at the start would only take room from other models.
+_LARGEST_START = 32768
+_REPLY_TOKENS = 1024
+_MESSAGE_TOKENS = 8
+_IMAGE_TOKENS = 1024
+_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
+
+
+def guess_tokens(payload: Mapping[str, Any]) -> int:
+    """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
+    messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
+    texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
+    text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
+    others = len(_LATIN_WORDS.sub("", text))
+    images = sum(len(message.get("images") or ()) for message in messages)
+    return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
+
+
+def token_ratio(counted: int, guessed: int) -> float:
+    """Bounded, since some engines count only the part of a prompt that was not cached."""
+    return min(3.0, max(0.7, counted / max(1, guessed)))
+
+
+def ladder(trained_context: int) -> list[int]:
+    top = trained_context or RUNGS[-1]
+    return [*(rung for rung in RUNGS if rung < top), top]
+
+
+def next_rung(context: int, trained_context: int) -> int:
+    """0 at the top of the ladder."""
+    return next((rung for rung in ladder(trained_context) if rung > context), 0)
+
+
+def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
+    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
+    return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
+
+
+def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: Callable[[int], bool]) -> int:
+    """The longest context from `required` to `largest` that keeps the model on the GPU, or else `required`."""
+    longer = [rung for rung in rungs if required < rung <= min(largest or _LARGEST_START, _LARGEST_START)]
+    return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)

@@ -1,0 +1,208 @@
+"""How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from gpu_scaler.core.state import Pace
+
+# Until something has been measured: a usual disk, card and processor, and a usual reply.
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
+_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
+# A prompt is read about this many times faster than a reply is written.
+_READING_SPEED_UP = 25
+# A chat goes on, so layers on the CPU are priced over several replies.
+_CHAT_TOKENS = 2000
+# An estimate of a share can be this far from what a load shows.
+_SHARE_SLACK = 0.15
+
+
+@dataclass(frozen=True)
+class LoadedCopy:
+    # How much of it is on the GPU.
+    share: float
+    context: int
+    # What it holds, if it is pinned or in use, and so has been left out of the room or of what is spare.
+    pinned_bytes: int = 0
+    in_use_bytes: int = 0
+    # Other programs have grown so that it cannot stay as it is.
+    is_squeezed: bool = False
+    # What it would keep on the GPU, if it is known that the next request has to lower it.
+    lowered_share: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSummary:
+    """A server as it was last seen. One that has not been seen is taken to be idle, and to have room."""
+
+    seen_at: float = 0
+    answers: bool = True
+    loaded: Mapping[str, LoadedCopy] = field(default_factory=dict)
+    loading: frozenset[str] = frozenset()
+    # The ids of the requests under way.
+    requests: frozenset[str] = frozenset()
+    # What a model could have with all but the pins gone, less claims. None with no reading.
+    room_bytes: int | None = None
+    # The least that this has been within the cool-down.
+    lasting_room_bytes: int | None = None
+    # What models hold that chats are using.
+    in_use_bytes: int = 0
+    # With no reading: the card's size as the admin gave it, and how much of each model earlier loads got.
+    stated_bytes: int = 0
+    earlier_shares: Mapping[str, float] = field(default_factory=dict)
+    paces: Mapping[str, Pace] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestNeeds:
+    """What a request needs of any server."""
+
+    # The host's name for the model.
+    model: str = ""
+    # False for a task that belongs to no chat, and for an embedding.
+    is_chat: bool = True
+    # The server that has its conversation's prompt cache, if any.
+    home: str = ""
+    prompt_tokens: int = 0
+    # 0 for whatever is loaded.
+    context: int = 0
+    # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
+    need_bytes: int = 0
+    reserve_bytes: int = 0
+    slots: int = 1
+    # What queues have lately cost the chats with this model.
+    queued_seconds: float = 0
+
+
+@dataclass(slots=True)
+class Candidate:
+    key: str
+    # The model's name there.
+    model: str
+    summary: ServerSummary
+    # The chats that are running or waiting there.
+    queue: int = 0
+    # A load of the model is under way there, or a request that will cause one.
+    is_on_its_way: bool = False
+    is_resting: bool = False
+    # Its place among the preferred servers, from 0. None if it is not one of them.
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    key: str
+    reason: str
+    # How much of the model is expected to be on the GPU there.
+    share: float
+    needs_load: bool
+    queue_seconds: float
+
+
+class Forecast(NamedTuple):
+    candidate: Candidate
+    share: float
+    needs_load: bool
+    # What a load takes there, whether or not one is needed.
+    load_seconds: float
+    queue_seconds: float
+    seconds: float
+
+
+def _cpu_token_seconds(needs: RequestNeeds, share: float) -> float:
+    return needs.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
+
+
+def _whole_token_seconds(needs: RequestNeeds, pace: Pace) -> float:
+    return max(pace.token_seconds - _cpu_token_seconds(needs, pace.share), pace.token_seconds / 10)
+
+
+def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
+    """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
+    paces = [pace for candidate in candidates if (pace := candidate.summary.paces.get(candidate.model))]
+    size_bytes = needs.need_bytes or _USUAL_MODEL_BYTES
+
+    def usual(measured: list[float], otherwise: float) -> float:
+        return median(known) if (known := [figure for figure in measured if figure]) else otherwise
+
+    return Pace(
+        load_seconds=usual(
+            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
+        ),
+        token_seconds=usual([_whole_token_seconds(needs, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
+        reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
+    )
+
+
+def share_in(needs: RequestNeeds, room_bytes: int) -> float:
+    if not (needs.need_bytes and room_bytes > 0):
+        return 1 if room_bytes > 0 else 0
+    return min(1, max(0, room_bytes - needs.reserve_bytes) / needs.need_bytes)
+
+
+def _share_of_a_load(needs: RequestNeeds, candidate: Candidate, copy: LoadedCopy | None) -> float:
+    summary = candidate.summary
+    if summary.room_bytes is not None:
+        return share_in(needs, summary.room_bytes + (copy.pinned_bytes if copy else 0))
+    stated_share = share_in(needs, summary.stated_bytes) if summary.stated_bytes else 1
+    return summary.earlier_shares.get(candidate.model, stated_share)
+
+
+def _placing(needs: RequestNeeds, candidate: Candidate) -> tuple[float, bool]:
+    """The share that would be on the GPU, and whether that takes a load."""
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    fitting = _share_of_a_load(needs, candidate, copy)
+    if not copy or (needs.context and copy.context not in (0, needs.context)):
+        return fitting, True
+    if copy.lowered_share is not None:
+        return copy.lowered_share, True
+    if copy.is_squeezed and fitting < 1:
+        return min(fitting, copy.share), True
+    if summary.lasting_room_bytes is None or copy.share == 1 or not needs.is_chat:
+        return copy.share, False
+    lasting = share_in(needs, summary.lasting_room_bytes + copy.pinned_bytes)
+    if lasting > copy.share + _SHARE_SLACK:
+        return lasting, True
+    # Where the two nearly agree, the estimate is what the other servers are judged by too.
+    return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
+
+
+def pushes_out_a_model(needs: RequestNeeds, candidate: Candidate) -> bool:
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    in_use_bytes = summary.in_use_bytes - (copy.in_use_bytes if copy else 0)
+    spare_bytes = (summary.room_bytes or summary.stated_bytes) - in_use_bytes
+    return in_use_bytes > 0 and share_in(needs, spare_bytes) < 1
+
+
+def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
+    """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
+    if candidate.is_on_its_way:
+        return 0.5
+    return 2 if pushes_out_a_model(needs, candidate) else 1
+
+
+def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
+    pace = candidate.summary.paces.get(candidate.model, usual)
+    load_seconds = pace.load_seconds or usual.load_seconds
+    token_seconds = _whole_token_seconds(needs, pace) or usual.token_seconds
+    share, needs_load = _placing(needs, candidate)
+    slowing_seconds = _cpu_token_seconds(needs, share)
+    # The reply at the head of the queue is half done.
+    replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
+    queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
+    if needs.is_chat:
+        is_cached = candidate.key == needs.home and not needs_load
+        reading_tokens = 0 if is_cached else needs.prompt_tokens / _READING_SPEED_UP
+        own_seconds = (usual.reply_tokens + reading_tokens) * token_seconds + _CHAT_TOKENS * slowing_seconds
+    else:
+        own_seconds = _SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
+    loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
+    return Forecast(
+        candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
+    )

@@ -1,0 +1,297 @@
+"""The settings that admins and users see. Their names and meanings are part of the public surface."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field, field_validator
+
+from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
+from gpu_scaler.core.typed_values import (
+    LenientValves,
+    Source,
+    as_percent,
+    as_seconds,
+    as_share,
+    may_hold_a_secret,
+    parse_sources,
+)
+from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
+
+ParsedT = TypeVar("ParsedT")
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
+_SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
+
+
+def _number(default: float, limits: tuple[int, int], title: str, description: str) -> Any:
+    """The admin page shows neither the default nor the range by itself."""
+    told = f"{description} Default {default}, from {limits[0]} to {limits[1]}."
+    return Field(default=default, ge=limits[0], le=limits[1], title=title, description=told)
+
+
+def _parse_fit_target(text: str) -> int:
+    """llama-server reads plain numbers as MiB, one for each card. The largest stands for all."""
+    if re.fullmatch(r"\d{1,7}(\s*[,/]\s*\d{1,7})*", text):
+        return max(map(int, re.findall(r"\d+", text))) * MIB
+    return parse_size(text)
+
+
+def _parse_image_server(text: str) -> str:
+    return "none" if text.lower() == "none" else server_key(text)
+
+
+@lru_cache(maxsize=4)
+def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
+    return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
+
+
+class TypedValves(NamedTuple):
+    sources: dict[str, Source]
+    vram_bytes: int
+    default_context: int
+    gpu_overhead_bytes: int | None
+    fit_target_bytes: int | None
+    # The key of an Ollama, or "none". Empty if addresses are to tell.
+    image_server: str
+    # In order, each with the keys that it may stand for.
+    preferred_servers: tuple[tuple[str, ...], ...]
+    problems: list[str]
+
+    @property
+    def server_ranks(self) -> dict[str, int]:
+        return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
+
+    def unknown_preferences(self, known: list[str]) -> list[str]:
+        """The preferred servers that are none of these."""
+        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+
+
+class AdminValves(LenientValves):
+    scaling_start: float = _number(
+        default=90,
+        limits=(1, 100),
+        title="Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    )
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title="Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title="Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title="Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title="Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title="A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title="Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title="Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    share_gpu: bool = Field(
+        default=True,
+        title="Share the GPU",
+        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
+        "embeddings from pushing out a model in use. On by default.",
+    )
+    image_server: str = Field(
+        default="",
+        title="Ollama beside the image generator",
+        description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
+        "`none` if they look as if they do, but do not.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title="Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
+    pinned_models: str = Field(
+        default="",
+        max_length=2000,
+        title="Pinned models",
+        description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
+        "`nomic-embed-text`.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title="Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    route_requests: bool = Field(
+        default=True,
+        title="Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
+    )
+    preferred_servers: str = Field(
+        default="",
+        max_length=4000,
+        title="Preferred servers",
+        description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
+        "the first that is on and has room.",
+    )
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    )
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    )
+    flash_attention: Literal["auto", "on", "off"] = Field(
+        default="auto",
+        title="Ollama's flash attention",
+        description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
+        "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
+    )
+    kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
+        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+    )
+    parallel_slots: int = _number(
+        default=1,
+        limits=(1, 256),
+        title="Ollama's parallel slots",
+        description="What `OLLAMA_NUM_PARALLEL` is set to.",
+    )
+    default_context: str = Field(
+        default="",
+        title="Ollama's default context",
+        description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
+    )
+    gpu_overhead: str = Field(
+        default="",
+        title="Ollama's GPU overhead",
+        description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
+        "Ollama before 0.30 uses it.",
+    )
+    fit_target: str = Field(
+        default="",
+        title="Ollama's fit target",
+        description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
+        "Ollama 0.30 and later uses it.",
+    )
+    observe_only: bool = Field(
+        default=False,
+        title="Observe only",
+        description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
+        "sending `gpu-scaler status` in a chat.",
+    )
+    intercept_requests: bool = Field(
+        default=True,
+        title="Intercept requests to Ollama",
+        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
+        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
+        "default.",
+    )
+    priority: int = Field(
+        default=100,
+        title="Priority",
+        description="Filters run from low to high. Keep this one after any that set options. Default 100.",
+    )
+
+    @field_validator("flash_attention", "kv_cache_type", mode="before")
+    @classmethod
+    def _as_typed(cls, value: object) -> str:
+        word = str(value).strip().lower()
+        return _SWITCH_WORDS.get(word, word)
+
+    _read_share = field_validator("scaling_start", mode="before")(as_share)
+    _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
+    _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
+
+    @field_validator(
+        "gpu_sources",
+        "vram_size",
+        "default_context",
+        "gpu_overhead",
+        "fit_target",
+        "pinned_models",
+        "image_server",
+        "preferred_servers",
+        mode="before",
+    )
+    @classmethod
+    def _as_text(cls, value: object) -> str:
+        return "" if value is None else str(value).strip()
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+        """Open WebUI saves a valve that was set back to its default as null."""
+        return cls(**{name: value for name, value in saved.items() if value is not None})
+
+    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
+        try:
+            return parse(getattr(self, name)) if getattr(self, name) else None
+        except InputError as error:
+            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
+            problems.append(self._problem(name, cause))
+            return None
+
+    @property
+    def typed(self) -> TypedValves:
+        problems = self._refusals()
+        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
+        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
+        context = self._parsed("default_context", parse_tokens, problems) or 0
+        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
+        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
+        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
+        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
+        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
+
+    @property
+    def pins(self) -> list[str]:
+        return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def chooses_servers(self) -> bool:
+        return self.route_requests and not self.observe_only
+
+    @property
+    def tolerated_percent(self) -> float:
+        return min(100, self.scaling_start + self.tolerance)
+
+
+class PersonalValves(BaseModel):
+    show_status: bool = Field(
+        default=True,
+        title="Show GPU status lines",
+        description="Say in the chat when a model moves between GPU and CPU.",
+    )

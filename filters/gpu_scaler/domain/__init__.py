@@ -1,1 +1,0 @@
-"""The values that all other folders speak in. No I/O."""

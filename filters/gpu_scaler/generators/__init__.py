@@ -1,1 +1,0 @@
-"""Image generators, as far as their memory goes."""

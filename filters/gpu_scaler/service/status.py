@@ -1,0 +1,157 @@
+"""The status report, and the mistakes in the valves that only a look at the servers shows."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.core.request import Request
+from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.faults import recent_faults
+from gpu_scaler.service.server import Server
+from gpu_scaler.store import Store
+from gpu_scaler.transitions.adoption import running_placement
+from gpu_scaler.transitions.journal import summed_rates
+from gpu_scaler.transitions.model_view import ModelView
+from vram_estimator.settings import NEWEST_OLLAMA, parse_version
+from vram_estimator.units import InputError
+
+
+async def _models_on(server: Server) -> set[str] | None:
+    try:
+        return set(await server.client.digests())
+    except UpstreamError:
+        return None
+
+
+async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
+    # A server that does not answer may have any model.
+    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
+    return [f"The valve 'Pinned models' names {name}, which no Ollama has. Correct it, or pull it" for name in missing]
+
+
+async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    by_key, problems = {server.key: server for server in servers}, []
+    for key, source in valves.typed.sources.items():
+        if not (server := by_key.get(key)):
+            known = ", ".join(by_key) or "none"
+            problems.append(f"The valve 'GPU sources' names {key}, which is not a connection. Those are: {known}")
+        elif source.sensor == LOCAL and server.sampler and not await server.sampler.read():
+            problems.append(
+                f"The valve 'GPU sources' says local for {key}, but Open WebUI can read no GPU. "
+                "Give it access to the GPU, or name an exporter"
+            )
+    return problems
+
+
+def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    known = [server.key for server in servers]
+    return [
+        f"The valve 'Preferred servers' names {key}, which is not a connection. Those are: {', '.join(known) or 'none'}"
+        for key in valves.typed.unknown_preferences(known)
+    ]
+
+
+async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
+    unknown_servers = [*await _source_problems(valves, servers), *_unknown_preferences(valves, servers)]
+    return [*valves.typed.problems, *unknown_servers, *await _missing_pins(valves, servers)]
+
+
+def what_is_switched_off(valves: AdminValves) -> list[Problem]:
+    switches = (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    )
+    return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
+
+
+async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
+    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+    try:
+        version, residents = await server.client.version(), await server.client.residents()
+    except UpstreamError as error:
+        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
+    models = [await _loaded_model(server, valves, state, row) for row in residents]
+    return ServerReport(
+        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
+    )
+
+
+async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
+    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+    placement = await asyncio.to_thread(running_placement, view, row)
+    sizing = view.sizing(placement.options)
+    lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=sizing.pricing.estimate(placement.layers).gpu_bytes
+        if sizing and lists_only_its_draft
+        else row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+NO_READING_REMEDY = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
+
+
+async def _with_history(server: Server, valves: AdminValves, store: Store, since: float) -> ServerReport:
+    report = await survey(server, valves, await store.read(server.state_key, ServerState))
+    if not report.error:
+        await server.look("")
+    hours = await server.journal.since(since)
+    return replace(
+        report,
+        snapshots=[snapshot for hour in hours for snapshot in hour.snapshots if snapshot.at >= since],
+        entries=[entry for hour in hours for entry in hour.entries if entry.at >= since],
+        rates=summed_rates(rate for hour in hours for rate in hour.rates),
+    )
+
+
+def _weakness_of(server: ServerReport) -> Problem | None:
+    if server.error:
+        return Problem(f"Ollama at {server.url} does not answer", "Start it, or correct its address under Connections.")
+    return None if server.cards else Problem(f"There is no GPU reading for {server.url}", NO_READING_REMEDY)
+
+
+def newer_than_measured(server: ServerReport) -> Problem | None:
+    with suppress(InputError):
+        if parse_version(server.version) > parse_version(NEWEST_OLLAMA):
+            return Problem(
+                f"Ollama {server.version} at {server.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
+                "so estimates may be off",
+                "Replies are still retried. Update GPU Scaler if there is a later version.",
+            )
+    return None
+
+
+async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
+    since = time.time() - seconds
+    reports = await asyncio.gather(*(_with_history(server, valves, store, since) for server in servers))
+    weaknesses = (*map(_weakness_of, reports), *map(newer_than_measured, reports))
+    return Report(
+        at=time.time(),
+        since=since,
+        servers=reports,
+        store=store.backend.name,
+        valve_mistakes=await valve_problems(valves, servers),
+        weaknesses=[*what_is_switched_off(valves), *filter(None, weaknesses)],
+        faults=list(recent_faults.values()),
+    )

@@ -1,0 +1,68 @@
+"""Automatic1111, and Forge, which has the same API."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from gpu_scaler.answers import Count
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from vram_estimator.units import MIB
+
+# Less than any checkpoint takes.
+_UNLOADED_BYTES = 512 * MIB
+
+
+class _Figures(BaseModel):
+    total: Count = 0
+    free: Count = 0
+    current: Count = 0
+    # How often it has run out of memory, if it counts that.
+    oom: Count | None = None
+
+
+class _Cuda(BaseModel):
+    # With no card, there is only this.
+    error: Any = None
+    system: _Figures = _Figures()
+    reserved: _Figures = _Figures()
+    events: _Figures = _Figures()
+
+
+class _Memory(BaseModel):
+    cuda: _Cuda
+
+
+class _Progress(BaseModel):
+    progress: float
+    state: dict[str, Any]
+
+
+class Automatic1111(Generator):
+    async def _cuda(self) -> _Cuda:
+        return (await self._get("/sdapi/v1/memory", _Memory)).cuda
+
+    async def memory(self) -> GeneratorMemory:
+        cuda = await self._cuda()
+        card = card_seen(cuda.system.total, cuda.system.free)
+        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
+
+    async def is_working(self) -> bool:
+        found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
+        return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
+
+    async def free(self) -> None:
+        await self._post("/sdapi/v1/unload-checkpoint")
+
+    async def prepare(self, memory: GeneratorMemory) -> None:
+        """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
+        if memory.counted_bytes < _UNLOADED_BYTES:
+            await self._post("/sdapi/v1/reload-checkpoint")
+
+    async def mark(self) -> str:
+        """It keeps no list of jobs."""
+        cuda = await self._cuda()
+        return f"{cuda.events.oom} {cuda.reserved.current}"
+
+    async def may_have_run_out(self, since: str) -> bool:
+        shortages = (await self._cuda()).events.oom
+        return shortages is None or str(shortages) != since.partition(" ")[0]

@@ -1,0 +1,87 @@
+"""ComfyUI."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from gpu_scaler.answers import Count, Several
+from gpu_scaler.core.errors import FailureKind, classify
+from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+
+# PyTorch's words. Those of CUDA's libraries are the same as in Ollama's errors.
+_RAN_OUT = re.compile(r"OutOfMemory|Allocation on device")
+# Other people's jobs may have ended after ours.
+_RECENT_JOBS = 8
+
+
+class _Device(BaseModel):
+    type: str = ""
+    vram_total: Count
+    vram_free: int
+    torch_vram_total: Count
+    torch_vram_free: int
+
+
+class _Stats(BaseModel):
+    devices: Several[_Device] = Field(min_length=1)
+
+
+class _Queue(BaseModel):
+    queue_running: list[Any]
+    queue_pending: list[Any]
+
+
+class _Event(BaseModel):
+    """Its other fields quote the prompt, which may say anything."""
+
+    exception_type: str = ""
+    exception_message: str = ""
+
+    @property
+    def ran_out(self) -> bool:
+        error = f"{self.exception_type}: {self.exception_message}"
+        return bool(_RAN_OUT.search(error)) or classify(error) is FailureKind.GPU_MEMORY
+
+
+class _Status(BaseModel):
+    messages: Several[tuple[str, _Event]] = []
+
+
+class _Job(BaseModel):
+    status: _Status | None = None
+
+
+class ComfyUI(Generator):
+    async def memory(self) -> GeneratorMemory:
+        device = (await self._get("/system_stats", _Stats)).devices[0]
+        # What it counts as free includes what PyTorch has reserved and is not using.
+        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
+        # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
+        counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
+        return GeneratorMemory(counted_bytes, card, needs_a_card=device.type not in ("cpu", "mps"))
+
+    async def is_working(self) -> bool:
+        queue = await self._get("/queue", _Queue)
+        return bool(queue.queue_running or queue.queue_pending)
+
+    async def free(self) -> None:
+        await self._post("/free", {"unload_models": True, "free_memory": True})
+
+    async def prepare(self, memory: GeneratorMemory) -> None:
+        """It loads what a job needs by itself."""
+
+    async def _latest_jobs(self, count: int) -> dict[str, _Job]:
+        return await self._get(f"/history?max_items={count}", dict[str, _Job])
+
+    async def mark(self) -> str:
+        return next(reversed(await self._latest_jobs(1)), "")
+
+    async def may_have_run_out(self, since: str) -> bool:
+        """A workflow that it refuses never enters the history."""
+        for name, job in reversed((await self._latest_jobs(_RECENT_JOBS)).items()):
+            if name == since:
+                break
+            if job.status and any(event.ran_out for _, event in job.status.messages):
+                return True
+        return False
