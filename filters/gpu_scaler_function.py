@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+05d18dc
+version: 0.2.0+3285363
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -39,6 +39,19 @@ def load_modules(sources: dict[str, str], folder: str) -> dict[str, ModuleType]:
 
 
 SOURCES = {}
+
+SOURCES["gpu_scaler.background"] = r'''
+"""Work that outlives the request that started it."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+
+
+def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """The task does not keep the request's context alive."""
+    return asyncio.create_task(work, context=contextvars.Context())
+'''
 
 SOURCES["gpu_scaler.core.errors"] = r'''
 """What an error from Ollama means.
@@ -297,7 +310,6 @@ from dataclasses import dataclass, replace
 
 from vram_estimator.units import GIB, MIB
 
-_MOST_SWING_PERCENT = 4
 # On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
 _SPILL_PERCENT = 97
 _SPILL_BYTES = 256 * MIB
@@ -461,15 +473,6 @@ class Memory:
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
         return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
-
-    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
-        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
-        cards = []
-        for full, empty in zip(fullest, emptiest, strict=True):
-            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
-            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
-            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
-        return replace(self, cards=tuple(cards))
 
     def emptied(self) -> "Memory":
         return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
@@ -4348,6 +4351,11 @@ class AdminValves(LenientValves):
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
 
     @property
+    def hidden_settings(self) -> str:
+        """The valves that a calibration corrects."""
+        return f"{self.flash_attention} {self.kv_cache_type} {self.parallel_slots}"
+
+    @property
     def chooses_servers(self) -> bool:
         return self.route_requests and not self.observe_only
 
@@ -4505,8 +4513,8 @@ def protected_route(url: str) -> Route | None:
     return next((route for route in ROUTES if url.endswith(route.path)), None)
 '''
 
-SOURCES["gpu_scaler.core.state"] = r'''
-"""What is remembered. This is the stored format: it holds no chat text and no keys.
+SOURCES["gpu_scaler.core.ledger"] = r'''
+"""What is remembered. These are the stored formats: they hold no chat text and no keys.
 
 Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
 """
@@ -4516,12 +4524,79 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.model import Resident, RunnerOptions
 
 # A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
 UNSIZED_LAYERS = 1
-# The size of a claim on all that there is.
+# The size of a hold on all that there is.
 WHOLE_CARD_BYTES = 1 << 50
+MOST_DOUBLINGS = 4
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Document(Stored):
+    format: Literal[1] = 1
+
+
+def doubled(seconds: float, times: int) -> float:
+    return seconds * (1 << min(times, MOST_DOUBLINGS))
+
+
+class Backoff(Stored):
+    """Something has failed, and is left alone for a while. If it fails again, that while is twice as long."""
+
+    since: float = 0
+    seconds: float = 0
+    strikes: int = 0
+
+    def holds_back(self, now: float) -> bool:
+        return abs(now - self.since) < self.seconds
+
+    def strike(self, now: float, first_seconds: float) -> None:
+        """Failures that come together count once."""
+        if not self.holds_back(now):
+            self.since, self.seconds, self.strikes = now, doubled(first_seconds, self.strikes), self.strikes + 1
+
+
+class HoldKind(StrEnum):
+    # A request is running on a model.
+    USE = "use"
+    # A request is unloading its model, or probing, for a new placement. Others wait.
+    PREPARE = "prepare"
+    # A request is loading its model, which /api/ps lists only afterwards.
+    LOAD = "load"
+    # An admin, or `gpu-scaler run`, has set memory aside.
+    ORDER = "order"
+    # A tenant has a job to do.
+    JOB = "job"
+    # A program is filling a card, and there is no telling where it will stop.
+    GROWTH = "growth"
+    # A model has had to leave or to make do, and is owed its place for as long as Ollama would have kept it.
+    RETURN = "return"
+    # One worker watches the cards for all.
+    WATCH = "watch"
+
+
+class Hold(Stored):
+    """Something that is promised to its owner until a time. An owner that lives on renews it."""
+
+    kind: HoldKind
+    since: float
+    until: float
+    # What has to be free for it.
+    size_bytes: int = 0
+    # What other programs left of the cards when it was made, or 0 if unknown. What has gone since counts as its own.
+    left_bytes: int = 0
+    # The Ollama or other tenant that it is for, and the model there. Or a growing program's card, or a worker.
+    place: str = ""
+    model: str = ""
+    # Unless it is for one of Ollama's models: what it is for, in words that users are shown.
+    purpose: str = ""
+    # For the return of a model that another client loaded, of whose options only this is known.
+    context: int = 0
 
 
 class Cause(StrEnum):
@@ -4533,14 +4608,6 @@ class Cause(StrEnum):
     RAISE = "raise"
     # The filter's limit was lifted because the layers did not fit in RAM.
     LIFTED = "lifted"
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class Document(Stored):
-    format: Literal[1] = 1
 
 
 class Lesson(Stored):
@@ -4564,18 +4631,10 @@ class Calibration(Stored):
     valves: str = ""
 
 
-class Baseline(Stored):
-    """The cards at one moment, to tell later how much other programs have grown."""
+class Placement(Stored):
+    """How a model lies on the cards, for every conversation."""
 
-    # Per card: what is free, or held by the model that this is about.
-    room_bytes: tuple[int, ...]
-    # What Ollama's other models held, at least and at most.
-    least_model_bytes: int = 0
-    most_model_bytes: int = 0
-
-
-class _Plan(Stored):
-    """The part of a placement that is decided."""
+    # What was decided, in place.py
 
     # Counts a model's placements, so that a request can tell whether its own is still in force.
     epoch: int
@@ -4591,71 +4650,49 @@ class _Plan(Stored):
     cause: Cause
     reason: str = ""
     made_at: float
-    # It makes do for the moment, beside a claim or a model in use, and is replaced with no wait once that is over.
-    is_makeshift: bool = False
-
-
-class _Progress(Stored):
-    """How far a placement has come. phase.py derives the phase from this."""
-
-    # The request that is unloading or probing for it. Others wait.
-    prepared_by: str = ""
-    # The requests that load it hold claims. False if an older worker made it, where a lease is all there is to go by.
-    is_claimed: bool = False
-    # When it was first seen to work.
-    settled_at: float | None = None
-    # Nothing worked, so the next request starts afresh.
-    broken: bool = False
-    # Whether a user has been told of the move that made it, or there is nothing to tell.
-    announced: bool = True
-    # Whether the log has what it came to, or needs nothing on it.
-    is_logged: bool = False
+    # The owner of the hold that it gives way to. Once that has ended, it is replaced with no wait.
+    made_under: str = ""
+    # Of the placement that it replaced while loaded; -1 if there was none.
+    earlier_layers: int = -1
+    # What the model had before it first had to step down: its layers, and its room.
+    calm_layers: int = 0
+    calm_room_bytes: int = 0
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
-    # Ollama's own keep-alive, if the keeper has shortened it. Ollama would go on using the shorter one.
-    usual_keep_seconds: int = 0
-    # An idle model has just been asked to leave, so that this one could stay as it is.
-    has_evicted: bool = False
 
+    # What it came to, in measure.py
 
-class _Footprint(Stored):
-    """What a placement takes, and what the cards looked like around it."""
-
+    # When it was first seen to work.
+    settled_at: float | None = None
     # What /api/ps said, by which the same load is known again.
     reported_vram_bytes: int = 0
     # With experts in RAM, the layers that are on the GPU but for those. Otherwise 0.
     layers_without_experts: int = 0
-    # Per card: what it takes, and what it could take if the card were filled to the brim.
+    # Per card: what it takes, what it could take if the card were filled to the brim, and what other programs left.
     held_bytes: tuple[int, ...] = ()
     room_bytes: tuple[int, ...] = ()
+    left_bytes: tuple[int, ...] = ()
     # Whether `room_bytes` was read off the card, with no estimate in it.
     room_measured: bool = False
-    # What Ollama's other models held, at most.
+    # What other models held, at most.
     neighbour_bytes: int = 0
-    # It is taken anew when other models come or go, since their share is only roughly known.
-    baseline: Baseline | None = None
-    # Card -> what was free on it, for the cards that Ollama was believed not to use.
-    hidden_free_bytes: dict[str, int] = {}
 
+    # What failed before it, in recover.py
 
-class _Past(Stored):
-    """What went before a placement."""
-
-    # The room that the model had before other programs made it step down.
-    calm_room_bytes: int = 0
-    # And the layers that it had then.
-    calm_layers: int = 0
-    # Of the placement that it replaced while loaded; -1 if there was none.
-    earlier_layers: int = -1
-    # Placements that failed in a row before this one, and the layers of the first of them.
+    # Placements that failed in a row, and the layers of the first of them.
     strikes: int = 0
     first_failed_layers: int = 0
-    # The failures before it were not down to another program, so it teaches a lesson if it works.
+    # Those failures were not down to another program, so it teaches a lesson if it works.
     teaches: bool = False
+    # Nothing worked, so the next request starts afresh.
+    broken: bool = False
 
+    # Who has heard of it, in explain.py
 
-class Placement(_Past, _Footprint, _Progress, _Plan):
-    """How a model lies on the cards, for every conversation. Its four parts are stored as one flat object."""
+    # Whether a user has been told of the move that made it, or there is nothing to tell.
+    announced: bool = True
+    # Whether the log has what it came to, or needs nothing on it.
+    is_logged: bool = False
 
     @property
     def is_sized(self) -> bool:
@@ -4679,6 +4716,13 @@ class Placement(_Past, _Footprint, _Progress, _Plan):
     def load_options(self) -> RunnerOptions:
         """With these, a request finds the model as it is placed."""
         return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
+
+    def is_listed_as(self, row: Resident | None) -> bool:
+        """Whether that is the load that it was measured as. /api/ps may waver by half a percent."""
+        if not row or self.settled_at is None or self.broken:
+            return False
+        is_same_size = abs(row.vram_bytes - self.reported_vram_bytes) <= row.vram_bytes // 200
+        return is_same_size and row.context in (0, self.context)
 
 
 class Demand(Stored):
@@ -4707,10 +4751,8 @@ class ModelState(Stored):
     placement: Placement | None = None
     calibration: Calibration | None = None
     pace: Pace | None = None
-    # The wait before a raise is the cool-down doubled this many times.
-    doublings: int = 0
-    # Raises in a row that gained nothing, or did not last.
-    fruitless_raises: int = 0
+    # Raises that gained nothing or did not last. Each doubles the wait before the next.
+    wasted_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
     # The most layers that one of its loads has had.
@@ -4731,12 +4773,9 @@ class ModelState(Stored):
     in_demand_since: float = 0
     # A load of it was seen to push a larger model out.
     displaces: bool = False
-    # When it was unloaded for another program, and until when Ollama would have kept it. 0 once it is whole again.
-    sent_away_at: float = 0
-    sent_away_until: float = 0
+    # It was brought back for the rest of its stay, and Ollama would go on using that shorter keep-alive.
+    is_stay_shortened: bool = False
     demands: dict[str, Demand] = {}
-    # Requests under way -> when they stop counting, in case their worker died.
-    leases: dict[str, float] = {}
 
 
 class Note(Stored):
@@ -4745,52 +4784,64 @@ class Note(Stored):
     text: str
 
 
-class Claim(Stored):
-    """Memory that is promised to something that has not taken it yet."""
+class ServerState(Stored):
+    """One Ollama."""
 
-    size_bytes: int
-    expires_at: float
-    # For a load, the key of its model.
-    model: str = ""
-    # What other programs left to Ollama when it was made, or 0 if unknown. What has gone since counts as taken by it.
-    room_bytes: int = 0
-    # For anything but a load, what it is for, in words that users are shown.
-    purpose: str = ""
-
-
-class Leader(Stored):
-    """The worker whose keeper watches the cards."""
-
-    name: str
-    until: float
-
-
-class SteadyReading(Stored):
-    """Since this time, no worker has read another amount free."""
-
-    since: float
-    free_bytes: tuple[int, ...]
-
-
-class ServerState(Document):
     models: dict[str, ModelState] = {}
-    # By owner. The owner of a load is a request.
-    claims: dict[str, Claim] = {}
-    steady: SteadyReading | None = None
-    # The cards just after the last load.
-    baseline: Baseline | None = None
-    keeper: Leader | None = None
-    # When a claim last ended, or a model was last sent away.
-    handed_over_at: float = 0
-    # Until then, a program that the keeper has seen growing is taken to want all that is free.
-    growing_until: float = 0
-    # The most that an image has needed, with earlier images counting for less. 0 before the first.
-    image_bytes: int = 0
-    # What the generator kept of the cards after the last image. 0 once it has let go.
-    generator_bytes: int = 0
     notes: list[Note] = []
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
+    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
+    usual_keep_seconds: int = 300
+    # The models that are kept for longer than that because they are pinned, or were.
+    long_stays: list[str] = []
+
+    def state_of(self, row: Resident) -> ModelState:
+        """One that is stored nowhere, for a model that only other clients have used."""
+        return next((state for state in self.models.values() if row.names & set(state.names)), ModelState())
+
+    def placement_of(self, row: Resident) -> Placement | None:
+        """None if the load that Ollama lists is not the one that is known here."""
+        placement = self.state_of(row).placement
+        return placement if placement and placement.is_listed_as(row) else None
+
+    def share_on_the_gpu(self, row: Resident) -> float:
+        placement = self.placement_of(row)
+        return placement.share if placement and placement.is_sized else min(1, row.vram_bytes / max(1, row.size_bytes))
+
+
+class TenantState(Stored):
+    """A tenant other than Ollama, or one of its models. What it holds is judged by the cards."""
+
+    # The most that a job has needed, with earlier jobs counting for less. 0 before the first.
+    need_bytes: int = 0
+    # What it kept after its last job. 0 once it has let go.
+    kept_bytes: int = 0
+    used_at: float = 0
+    # It fitted itself into what was free, and may have wanted more.
+    was_squeezed: bool = False
+    # When it last let go, its mark then, and what other programs then left. 0 if it has had a job since.
+    emptied_at: float = 0
+    emptied_mark: str = ""
+    emptied_left_bytes: int = 0
+
+
+class Ledger(Stored):
+    """The cards that one sensor reads, and everything that lives on them."""
+
+    format: Literal[2] = 2
+    # By address.
+    servers: dict[str, ServerState] = {}
+    # By `Occupant.key`.
+    tenants: dict[str, TenantState] = {}
+    # By owner. The owner of a use or a load is a request.
+    holds: dict[str, Hold] = {}
+    # By card, (since when, what other programs have left of it), oldest first.
+    series: dict[str, list[tuple[float, int]]] = {}
+    # The `left_bytes` of orders that ran out while their program may still be running.
+    lapsed: dict[str, int] = {}
+    # When a program's hold last ended, or a model was last sent away.
+    handed_over_at: float = 0
 
 
 class ConversationState(Document):
@@ -4812,15 +4863,6 @@ class Ticket(Stored):
     taken_at: float
 
 
-class Rest(Stored):
-    """A server failed, and gets no requests for a while."""
-
-    since: float
-    seconds: float
-    # Its failures in quick succession.
-    strikes: int = 1
-
-
 class Queueing(Stored):
     """How long a model's chats have had to wait in all, since it was last loaded on another server."""
 
@@ -4833,8 +4875,8 @@ class FleetState(Document):
 
     # By request.
     tickets: dict[str, Ticket] = {}
-    # By server.
-    rests: dict[str, Rest] = {}
+    # By server, or by server and model: until when it gets no requests.
+    rests: dict[str, Backoff] = {}
     # By the host's name for the model.
     queueing: dict[str, Queueing] = {}
 
@@ -4845,18 +4887,633 @@ class HomeState(Document):
     server: str = ""
 '''
 
-SOURCES["gpu_scaler.core.journal"] = r'''
+SOURCES["gpu_scaler.core.holds"] = r'''
+"""Making, renewing and ending holds. Whatever is promised on a machine's cards is one of these."""
+
+from collections.abc import Collection
+
+from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState
+
+# Most holds are renewed for as long as their owner runs, so that one whose worker died is soon forgotten.
+LEASE_SECONDS = 30
+MOST_HOLDS_OF_A_KIND = 256
+LOADING = (HoldKind.PREPARE, HoldKind.LOAD)
+OF_A_REQUEST = (HoldKind.USE, *LOADING)
+OF_A_PROGRAM = (HoldKind.ORDER, HoldKind.JOB)
+_MOST_LAPSED = 16
+# The workers' clocks may differ by this much.
+_CLOCK_SLACK_SECONDS = 2
+
+
+def holds_of(ledger: Ledger, *kinds: HoldKind) -> dict[str, Hold]:
+    return {owner: hold for owner, hold in ledger.holds.items() if hold.kind in kinds}
+
+
+def add_hold(ledger: Ledger, owner: str, hold: Hold) -> None:
+    """It replaces the owner's earlier one. Each kind has a bound of its own, so no crowd of requests ends an order."""
+    ledger.holds.pop(owner, None)
+    for oldest in list(holds_of(ledger, hold.kind))[: 1 - MOST_HOLDS_OF_A_KIND]:
+        del ledger.holds[oldest]
+    ledger.holds[owner] = hold
+
+
+def renew(ledger: Ledger, owner: str, now: float) -> None:
+    if hold := ledger.holds.get(owner):
+        hold.until = now + LEASE_SECONDS
+
+
+def end_hold(ledger: Ledger, owner: str, now: float) -> None:
+    ledger.lapsed.pop(owner, None)
+    if not (hold := ledger.holds.pop(owner, None)):
+        return
+    if hold.kind in OF_A_PROGRAM:
+        ledger.handed_over_at = now
+    elif (server := ledger.servers.get(hold.place)) and (state := server.models.get(hold.model)):
+        state.used_at = now
+
+
+def end_loads(ledger: Ledger, server: str, model: str) -> None:
+    """The requests that were loading this model go on using it."""
+    for hold in holds_of(ledger, *LOADING).values():
+        if (hold.place, hold.model) == (server, model):
+            hold.kind, hold.size_bytes = HoldKind.USE, 0
+
+
+def expire(ledger: Ledger, now: float) -> None:
+    over = {owner: hold.left_bytes for owner, hold in holds_of(ledger, HoldKind.ORDER).items() if hold.until <= now}
+    ledger.lapsed = dict(list((ledger.lapsed | over).items())[-_MOST_LAPSED:])
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if hold.until > now}
+
+
+def unmet_bytes(holds: Collection[Hold], left_bytes: int | None) -> int:
+    """The part of these holds that has still to be taken. With no reading, `left_bytes` is None, and that is all."""
+    taken_bytes = 0 if left_bytes is None else max([0, *(hold.left_bytes - left_bytes for hold in holds)])
+    return max(0, sum(hold.size_bytes for hold in holds) - taken_bytes)
+
+
+def _earlier(at: float | None, seconds: float) -> float | None:
+    return None if at is None else at - seconds
+
+
+def _move_model_back(state: ModelState, seconds: float) -> None:
+    state.used_at, state.blind_since = state.used_at - seconds, _earlier(state.blind_since, seconds)
+    state.in_demand_since -= seconds
+    for demand in state.demands.values():
+        demand.seen_at -= seconds
+    if placement := state.placement:
+        placement.made_at -= seconds
+        placement.settled_at = _earlier(placement.settled_at, seconds)
+        placement.raise_due_since = _earlier(placement.raise_due_since, seconds)
+
+
+def follow_the_clock(ledger: Ledger, now: float) -> None:
+    """If the clock was set back, all stored times move back together, so that no wait becomes longer."""
+    models = [state for server in ledger.servers.values() for state in server.models.values()]
+    past = [
+        *(state.used_at for state in models),
+        *(hold.since for hold in ledger.holds.values()),
+        *(points[-1][0] for points in ledger.series.values()),
+    ]
+    if (seconds := max(past, default=0) - now + _CLOCK_SLACK_SECONDS) <= 2 * _CLOCK_SLACK_SECONDS:
+        return
+    ledger.handed_over_at -= seconds
+    ledger.series = {card: [(at - seconds, left) for at, left in points] for card, points in ledger.series.items()}
+    for hold in ledger.holds.values():
+        hold.since, hold.until = hold.since - seconds, hold.until - seconds
+        if hold.kind not in (HoldKind.ORDER, HoldKind.RETURN):
+            hold.until = min(hold.until, now + LEASE_SECONDS)
+    for server in ledger.servers.values():
+        server.unloaded_at -= seconds
+        for note in server.notes:
+            note.at -= seconds
+    for state in models:
+        _move_model_back(state, seconds)
+'''
+
+SOURCES["gpu_scaler.core.observation"] = r'''
+"""What goes into a step from outside: a request, and one look at a machine. Neither holds chat text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gpu_scaler.core.cards import Card, Reading
+from gpu_scaler.core.ledger import Lesson
+from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.valves import AdminValves
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+    EMBEDDING = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    # It owns the request's hold.
+    id: str
+    server: str
+    # Empty for what concerns no one model.
+    model: str = ""
+    # As they were when the request came.
+    valves: AdminValves
+    conversation: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    # The user's num_gpu.
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The context that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+    has_failed: bool = False
+    asks_for_a_keep_alive: bool = False
+
+    def ceiling_under(self, description: Description) -> int | None:
+        """The user's num_gpu, or else the Modelfile's."""
+        return description.ceiling if self.ceiling is None else self.ceiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occupant:
+    """Something on the cards that can be asked to leave: one of a tenant's models, or a tenant that has none."""
+
+    # The tenant's address. Ollama is a tenant too.
+    tenant: str
+    model: str = ""
+    # What people call it.
+    label: str
+    # At least and at most, or 0 if unknown. /api/ps leaves out the driver's context, and can be 50% too high.
+    least_bytes: int = 0
+    most_bytes: int = 0
+    # Per card, if that was measured.
+    held_bytes: tuple[int, ...] = ()
+    is_busy: bool = False
+    is_pinned: bool = False
+    used_at: float = 0
+    # Its line of /api/ps, if it is one of Ollama's models.
+    row: Resident | None = None
+    # For any other: something that changes with each job.
+    mark: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.tenant} {self.model}"
+
+    def may_be_on(self, card: int) -> bool:
+        return card >= len(self.held_bytes) or self.held_bytes[card] > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """What the tenants other than Ollama have said."""
+
+    occupants: tuple[Occupant, ...] = ()
+    # The card as one of them sees it, which stands in for a reading where there is no sensor.
+    card: Card | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    at: float
+    # The model that was asked for.
+    model: Model = field(default_factory=Model)
+    # /api/ps of each Ollama on these cards that answered.
+    listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
+    reading: Reading | None = None
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int = 0
+    # None until a step asks for it, since it takes calls that most requests can do without.
+    survey: Survey | None = None
+    # The occupants that this request has asked to leave. One that is still there is answering somebody else.
+    asked_to_leave: frozenset[str] = frozenset()
+
+    def row_of(self, server: str, model: str) -> Resident | None:
+        return next((row for row in self.listings.get(server, ()) if model in row.names), None)
+'''
+
+SOURCES["gpu_scaler.core.series"] = r'''
+"""What other programs have left of a card over time. It does not move when one of Ollama's models comes or goes.
+
+Each point holds until the next. Growth, lulls and what has been given back are all read off this one series.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from vram_estimator.units import MIB
+
+Series = Sequence[tuple[float, int]]
+
+# A desktop strays up to about 400 MiB from where it was, and that means nothing.
+WAVER_BYTES = 448 * MIB
+# So two moments of a calm day can be this far apart.
+CALM_RANGE_BYTES = 800 * MIB
+LEAST_MOVE_BYTES = 16 * MIB
+_MOST_POINTS, _EXACT_POINTS = 48, 20
+# Growth is steady if there are this many falls within this time. One jump, however large, says nothing of the next.
+_LEAST_FALLS, STEADY_SECONDS, _MOST_RISE_BYTES = 3, 4, 64 * MIB
+LATELY_SECONDS = 60
+# A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
+_HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
+_LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
+
+
+def extended(series: Series, at: float, left_bytes: int) -> list[tuple[float, int]]:
+    """Older points that are close in time are joined into the lower one, so that no peak of use is lost."""
+    points = list(series)
+    if not points or (at >= points[-1][0] and abs(left_bytes - points[-1][1]) >= LEAST_MOVE_BYTES):
+        points.append((at, left_bytes))
+    if len(points) > _MOST_POINTS:
+        first = min(range(len(points) - _EXACT_POINTS), key=lambda n: points[n + 2][0] - points[n][0])
+        points[first : first + 2] = [(points[first][0], min(points[first][1], points[first + 1][1]))]
+    return points
+
+
+def left_since(series: Series, start: float) -> list[int]:
+    """The figures that have held at any time since then."""
+    earlier = [left for at, left in series if at <= start]
+    return earlier[-1:] + [left for at, left in series if at > start]
+
+
+def bytes_taken_per_second(series: Series, now: float) -> float:
+    """0 unless the fall is steady."""
+    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(series) if at > now - STEADY_SECONDS]
+    falls = [(at, size) for at, size in changes if size > 0]
+    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
+        return 0
+    # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
+    sizes = sorted(size for _, size in falls)
+    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
+
+
+def room_ahead_bytes(bytes_per_second: float) -> int:
+    """What has to be free for a program that is growing this fast."""
+    return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
+
+
+def is_filling_up(series: Series, free_bytes: int, now: float) -> bool:
+    if not (bytes_per_second := bytes_taken_per_second(series, now)):
+        return False
+    growth_bytes = max(left_since(series, now - LATELY_SECONDS)) - series[-1][1]
+    if growth_bytes > CALM_RANGE_BYTES:
+        return free_bytes < room_ahead_bytes(bytes_per_second)
+    return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
+'''
+
+SOURCES["gpu_scaler.core.view"] = r'''
+"""The ledger and one look at the machine, read together: for the whole machine, and for one request's model."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+
+from gpu_scaler.core.cards import Reading, spread
+from gpu_scaler.core.holds import LEASE_SECONDS, LOADING, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, unmet_bytes
+from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Observation, Occupant, Request
+from gpu_scaler.core.series import extended, left_since
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES, Sizing
+from vram_estimator.settings import Settings
+from vram_estimator.units import GIB, MIB
+
+_CLOCK_SLACK_SECONDS = 5
+# (least VRAM, Ollama's default context)
+_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
+# A tenant that holds less has nothing loaded.
+LEAST_TENANT_BYTES = 256 * MIB
+
+
+class MachineView:
+    def __init__(self, ledger: Ledger, observation: Observation, request: Request, now: float) -> None:
+        self.ledger, self.observation, self.request, self.now = ledger, observation, request, now
+        self.valves, self.server = request.valves, ledger.servers.setdefault(request.server, ServerState())
+        for key in observation.listings:
+            ledger.servers.setdefault(key, ServerState())
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether /api/ps of the request's own server answered."""
+        return self.request.server in self.observation.listings
+
+    @property
+    def residents(self) -> Sequence[Resident]:
+        return self.observation.listings.get(self.request.server, ())
+
+    @property
+    def free_bytes(self) -> int:
+        return sum(card.free_bytes for card in self.observation.reading or ())
+
+    def models(self) -> list[Occupant]:
+        """Those of every Ollama here."""
+        return [self._model(server, row) for server, rows in self.observation.listings.items() for row in rows]
+
+    def _model(self, server_key: str, row: Resident) -> Occupant:
+        server = self.ledger.servers[server_key]
+        state, known = server.state_of(row), server.placement_of(row)
+        held_bytes = known.held_bytes if known else ()
+        least_bytes = sum(held_bytes) or row.vram_bytes * 2 // 3
+        is_exact = known is not None and known.room_measured
+        # Other clients use models too, and the keep-alive dates their last request.
+        used_by_others_at = row.expires_at - server.usual_keep_seconds
+        # Only a request that is still running keeps a model past its time.
+        overstays = 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+        keys = [key for key, other in server.models.items() if other is state]
+        return Occupant(
+            tenant=server_key,
+            model=row.name,
+            label=row.name,
+            least_bytes=least_bytes,
+            most_bytes=max(least_bytes, 0 if is_exact or not row.vram_bytes else row.vram_bytes + DRIVER_CONTEXT_BYTES),
+            held_bytes=held_bytes if len(held_bytes) == len(self.observation.reading or ()) else (),
+            is_busy=overstays or self._is_in_use(server_key, row.name, *keys),
+            is_pinned=not row.names.isdisjoint(self.valves.pins),
+            used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
+            row=row,
+        )
+
+    def _is_in_use(self, tenant: str, *names: str) -> bool:
+        holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
+        has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
+        return has_stayed or any(hold.place == tenant and hold.model in names for hold in holds)
+
+    def tenant_state(self, key: str) -> TenantState:
+        """Format 1 knew of one image generator, and not its address."""
+        known = self.ledger.tenants
+        return known.get(key) or (known.get("") if key.endswith(" ") else None) or TenantState()
+
+    def other_tenants(self) -> list[Occupant]:
+        """Those of the survey that may hold memory, with what the ledger knows of them."""
+        surveyed = self.observation.survey.occupants if self.observation.survey else ()
+        return [self._completed(occupant) for occupant in surveyed if self._may_hold_memory(occupant)]
+
+    def _completed(self, occupant: Occupant) -> Occupant:
+        state = self.tenant_state(occupant.key)
+        size_bytes = max(occupant.least_bytes, state.kept_bytes)
+        is_busy = occupant.is_busy or self._is_in_use(occupant.tenant, occupant.model)
+        return replace(occupant, least_bytes=size_bytes, is_busy=is_busy, used_at=state.used_at)
+
+    def _may_hold_memory(self, occupant: Occupant) -> bool:
+        """One that has let go is empty until it runs a job. A job may leave no mark, so the cards count too."""
+        state = self.tenant_state(occupant.key)
+        if occupant.model or not state.emptied_at or occupant.mark != state.emptied_mark:
+            return True
+        return self.left_as_far_as_seen() <= state.emptied_left_bytes - LEAST_TENANT_BYTES
+
+    def shares_bytes(self, models: Sequence[Occupant]) -> tuple[int, ...]:
+        """What these hold of each card, at most."""
+        used = [card.total_bytes - card.free_bytes for card in self.observation.reading or ()]
+        shares = [spread(model.most_bytes, model.held_bytes if any(model.held_bytes) else used) for model in models]
+        return tuple(sum(share[card] for share in shares) for card in range(len(used)))
+
+    def left_bytes(self) -> tuple[int, ...]:
+        """What other programs leave of each card: what is free, or held by Ollama's models."""
+        cards = zip(self.observation.reading or (), self.shares_bytes(self.models()), strict=True)
+        return tuple(min(card.total_bytes, card.free_bytes + share) for card, share in cards)
+
+    def left_as_far_as_seen(self) -> int:
+        """On all cards. With no sensor it goes by a tenant's view of its card, and is 0 if there is none."""
+        survey = self.observation.survey
+        if self.observation.reading or not (survey and survey.card):
+            return sum(self.left_bytes())
+        return survey.card.free_bytes + sum(model.most_bytes for model in self.models())
+
+    def free_through(self, start: float) -> tuple[int, ...] | None:
+        """What would be free on each card with other programs at their peak since then. None if that was not seen."""
+        reading, free_bytes = self.observation.reading or (), []
+        for card, left in zip(reading, self.left_bytes(), strict=True):
+            if not (series := self.ledger.series.get(card.id)) or series[0][0] > start:
+                return None
+            free_bytes.append(max(0, card.free_bytes - max(0, left - min(left_since(series, start)))))
+        return tuple(free_bytes) or None
+
+    def unmet_bytes(self, holds: Collection[Hold]) -> int:
+        return unmet_bytes(holds, sum(self.left_bytes()) if holds and self.observation.reading else None)
+
+    def waiting_programs(self) -> dict[str, Hold]:
+        """The holds of orders and jobs, unless they have been taken up."""
+        holds = {owner: hold for owner, hold in holds_of(self.ledger, *OF_A_PROGRAM).items() if hold.size_bytes}
+        return holds if self.unmet_bytes(holds.values()) else {}
+
+    @property
+    def is_loading(self) -> bool:
+        return any(hold.size_bytes for hold in holds_of(self.ledger, *LOADING).values())
+
+    @property
+    def has_caught_a_load(self) -> bool:
+        """Ollama lists a model only once it has loaded, and until then its memory would pass for another program's."""
+        at, states = self.observation.at, (s for server in self.ledger.servers.values() for s in server.models.values())
+        has_ended_since = any(s.placement.made_at <= at < (s.placement.settled_at or 0) for s in states if s.placement)
+        is_under_way = any(hold.size_bytes and hold.since <= at for hold in holds_of(self.ledger, *LOADING).values())
+        return has_ended_since or is_under_way
+
+    def note_reading(self) -> None:
+        if (reading := self.observation.reading) and not self.has_caught_a_load:
+            cards, at, known = zip(reading, self.left_bytes(), strict=True), self.observation.at, self.ledger.series
+            self.ledger.series = {card.id: extended(known.get(card.id, ()), at, left) for card, left in cards}
+
+
+class Phase(Enum):
+    """Where a model stands. This is not stored: it follows from the placement, the holds and /api/ps."""
+
+    ABSENT = auto()
+    # Another request is unloading the model or probing for its new placement.
+    PREPARING = auto()
+    # Another request has been sent under a new placement, and has not had its first token.
+    LOADING = auto()
+    SERVING = auto()
+    # Every retry failed. The next request starts afresh.
+    BROKEN = auto()
+
+
+def _key_of(server: ServerState, name: str, files: str) -> str:
+    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
+    return next(known, name)
+
+
+class ModelView(MachineView):
+    def __init__(self, ledger: Ledger, observation: Observation, request: Request, now: float) -> None:
+        super().__init__(ledger, observation, request, now)
+        self.description = observation.model.description
+        self.key = _key_of(self.server, request.model, self.description.files)
+        self.state = self.server.models.setdefault(self.key, ModelState())
+        self.resident = observation.row_of(request.server, request.model)
+
+    def fellow_holds(self) -> list[Hold]:
+        """Those of the other requests for this model."""
+        holds = holds_of(self.ledger, *OF_A_REQUEST)
+        others = (hold for owner, hold in holds.items() if owner != self.request.id)
+        return [hold for hold in others if (hold.place, hold.model) == (self.request.server, self.key)]
+
+    def hold(self, kind: HoldKind, size_bytes: int = 0, left_bytes: int = 0) -> None:
+        add_hold(
+            self.ledger,
+            self.request.id,
+            Hold(
+                kind=kind,
+                since=self.now,
+                until=self.now + LEASE_SECONDS,
+                place=self.request.server,
+                model=self.key,
+                size_bytes=size_bytes,
+                left_bytes=left_bytes,
+            ),
+        )
+
+    def other_loads(self) -> list[Hold]:
+        """One hold for each other model that is loading and not listed yet. Another server's needs a reading."""
+
+        def is_under_way(hold: Hold) -> bool:
+            state = self.ledger.servers.get(hold.place, ServerState()).models.get(hold.model) or ModelState()
+            has_arrived = any(self.observation.row_of(hold.place, name) for name in (hold.model, *state.names))
+            is_in_sight = hold.place == self.request.server or self.observation.reading is not None
+            return bool(hold.size_bytes) and is_in_sight and not has_arrived and state is not self.state
+
+        return list(
+            {(h.place, h.model): h for h in holds_of(self.ledger, *LOADING).values() if is_under_way(h)}.values()
+        )
+
+    @property
+    def phase(self) -> Phase:
+        """As this request finds it, which has nothing to wait for in what it is doing itself."""
+        placement, kinds = self.state.placement, {hold.kind for hold in self.fellow_holds()}
+        if placement and HoldKind.PREPARE in kinds:
+            return Phase.PREPARING
+        if placement and placement.broken:
+            # After a crash, /api/ps still lists the dead model.
+            was_loaded_since = self.resident and self.resident.vram_bytes != placement.reported_vram_bytes
+            return Phase.SERVING if was_loaded_since else Phase.BROKEN
+        if placement and placement.settled_at is None and HoldKind.LOAD in kinds:
+            return Phase.LOADING
+        return Phase.SERVING if self.resident else Phase.ABSENT
+
+    @property
+    def running(self) -> Placement | None:
+        """The stored placement, if that is what Ollama lists."""
+        placement = self.state.placement
+        return placement if placement and placement.is_listed_as(self.resident) else None
+
+    @property
+    def ceiling(self) -> int | None:
+        return self.request.ceiling_under(self.description)
+
+    def other_models(self) -> list[Occupant]:
+        """Those of another Ollama are known to share the cards only if there is a reading."""
+        is_read, own = self.observation.reading is not None, self.request.server
+        return [each for each in self.models() if each.row is not self.resident and (is_read or each.tenant == own)]
+
+    def neighbours(self) -> list[Occupant]:
+        """The other models of its own Ollama, which that can evict by itself."""
+        return [model for model in self.other_models() if model.tenant == self.request.server]
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(model.most_bytes for model in self.other_models())
+
+    def left_beside(self, own_bytes: Sequence[int]) -> tuple[int, ...]:
+        """What other programs leave of each card, if this model holds that much."""
+        cards = zip(self.observation.reading or (), own_bytes, self.shares_bytes(self.other_models()), strict=True)
+        return tuple(min(card.total_bytes, card.free_bytes + own + share) for card, own, share in cards)
+
+    @property
+    def reading(self) -> Reading | None:
+        """A card that Ollama was seen to pass over counts as having no room."""
+        reading, used = self.observation.reading, self.state.cards_used
+        if not reading or all(used.values()):
+            return reading
+        return tuple(
+            card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0) for card in reading
+        )
+
+    def in_force(self, placement: Placement) -> Placement | None:
+        """The stored copy of a placement, unless another has replaced it."""
+        stored = self.state.placement
+        return stored if stored and stored.epoch == placement.epoch else None
+
+    def context_of(self, options: RunnerOptions) -> int:
+        given = options.get("num_ctx")
+        if given and given > 0:
+            return min(given, 1 << 24)
+        if known := self.state.default_context or self.valves.typed.default_context:
+            return known
+        vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
+        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+
+    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
+        """Whether a request with these options needs no reload. Naming the default context is like naming none."""
+
+        def spelled_out(given: RunnerOptions) -> RunnerOptions:
+            return given | {"num_ctx": self.context_of(given)}
+
+        return spelled_out(placement.options) == spelled_out(options)
+
+    def sizing(self, options: RunnerOptions) -> Sizing | None:
+        """None if the model's header cannot be read. What was learned from loads overrules the valves."""
+        model, valves, learned = self.observation.model, self.valves, self.state.calibration
+        if not self.description.profile:
+            return None
+        stated_flash = {"on": True, "off": False}.get(valves.flash_attention)
+        settings = Settings(
+            context=self.context_of(options),
+            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
+            parallel=learned.parallel if learned else valves.parallel_slots,
+            flash_attention=learned.flash_attention if learned else stated_flash,
+            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            ollama_version=model.ollama_version,
+            predicted_tokens=options.get("draft_num_predict", 0),
+            under_ollama=True,
+            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
+            draft_bytes=self.draft_bytes(options),
+        )
+        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
+
+    def draft_bytes(self, options: RunnerOptions) -> int:
+        """Of a draft model in a file of its own. /api/ps lists that in place of the model, and nothing else tells."""
+        profile = self.description.profile
+        if not (profile and profile.has_unseen_draft) or options.get("draft_num_predict") == 0:
+            return 0
+        last = self.state.placement
+        is_loaded_without_it = last is not None and last.options.get("draft_num_predict") == 0
+        listed_bytes = self.resident.vram_bytes if self.resident and not is_loaded_without_it else 0
+        return listed_bytes or self.state.draft_bytes
+
+    def _reserve_bytes(self) -> int | None:
+        typed = self.valves.typed
+        stated = typed.fit_target_bytes if self.observation.model.engine.fits_itself else typed.gpu_overhead_bytes
+        return self.state.reserve_bytes if stated is None else stated
+'''
+
+SOURCES["gpu_scaler.core.history"] = r'''
 """A week of history, as one stored document for each hour. It holds no chat text.
 
 An hour's document is reused a week later, so the history is bounded whatever happens.
 """
 
-from gpu_scaler.core.state import Document, Stored
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+
+from gpu_scaler.core.cards import Card, spread
+from gpu_scaler.core.ledger import Document, Stored
+from gpu_scaler.core.view import MachineView
+from vram_estimator.units import MIB
 
 HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
 MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
 # The kinds of entry, from the one that is kept longest in a crowded hour.
 CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
+# Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
+_JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
+_MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
+_OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
+# By card's id, what each program holds there.
+Programs = Mapping[str, Mapping[str, int]]
 
 
 class CardUse(Stored):
@@ -4912,25 +5569,1020 @@ class Hour(Document):
 
 def hour_of(at: float) -> int:
     return int(at // HOUR_SECONDS)
+
+
+def add_to_hour(stored: Hour, news: Hour) -> None:
+    if stored.number != news.number:
+        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
+    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
+    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
+
+
+def used_mib(snapshot: Snapshot) -> int:
+    return sum(card.used_mib for card in snapshot.cards)
+
+
+def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
+    while len(snapshots) > MAX_SNAPSHOTS:
+        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
+        first = gaps.index(min(gaps))
+        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
+    return snapshots
+
+
+def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
+    joined: dict[tuple[float, str, str, str], Entry] = {}
+    for entry in entries:
+        earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
+        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
+    return list(joined.values())
+
+
+def _condensed(entries: list[Entry]) -> list[Entry]:
+    """Entries are joined over the shortest span that is enough, so that their marks stay where things happened."""
+    for span_seconds in _JOINING_SECONDS:
+        if len(entries) > MAX_ENTRIES:
+            entries = sorted(_joined(entries, span_seconds), key=lambda entry: entry.at)
+    if len(entries) <= MAX_ENTRIES:
+        return entries
+    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
+    kept = sorted(entries, key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
+    return sorted(kept, key=lambda entry: entry.at)
+
+
+def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
+    sums: dict[tuple[str, int, int], Rate] = {}
+    for rate in rates:
+        key = rate.model, -rate.layers, rate.total_layers
+        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
+        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
+        total.seconds = round(total.seconds + rate.seconds, 4)
+    return [sums[key] for key in sorted(sums)]
+
+
+class _Unexplained:
+    """What is in use on a card and has no holder yet."""
+
+    def __init__(self, card: Card) -> None:
+        self.mib = (card.total_bytes - card.free_bytes) // MIB
+
+    def take(self, size_bytes: int) -> int:
+        taken_mib = min(self.mib, size_bytes // MIB)
+        self.mib -= taken_mib
+        return taken_mib
+
+    def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
+        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
+
+
+def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, programs: Mapping[str, int]) -> CardUse:
+    rest = _Unexplained(card)
+    others = {
+        name: size
+        for name, size in programs.items()
+        if size >= _LEAST_NAMED_BYTES and not _OLLAMAS_PROGRAMS.match(name)
+    }
+    # Both generators are Python programs, and hold more than PyTorch counts.
+    if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
+        generator_bytes = max(generator_bytes, others.pop(python))
+    return CardUse(
+        index=card.index,
+        total_mib=card.total_bytes // MIB,
+        models_mib=rest.take_each(models),
+        generator_mib=rest.take(generator_bytes),
+        programs_mib=rest.take_each(others),
+        unnamed_mib=rest.mib,
+    )
+
+
+def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
+    """Who holds each card. A sensor gives one figure for a card, so the parts are fitted into that."""
+    observation, rows = view.observation, view.residents[:_MOST_NAMED]
+    generator_bytes = sum(each.least_bytes for each in view.other_tenants() if not each.model)
+    on_gpu = {row.name[:_NAME_CHARACTERS]: int(100 * view.server.share_on_the_gpu(row)) for row in rows}
+    if not (cards := observation.reading):
+        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in rows}
+        total_mib, generator_mib = observation.vram_bytes // MIB, generator_bytes // MIB
+        use = CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)
+        return Snapshot(at=round(observation.at, 1), cards=[use], on_gpu=on_gpu)
+    used = [card.total_bytes - card.free_bytes for card in cards]
+    held = {each.model: each.held_bytes or spread(each.row.vram_bytes, used) for each in view.models() if each.row}
+    models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
+    beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
+    generators_card = beside_models.index(max(beside_models))
+    uses = [
+        _card_use(card, models[number], generator_bytes if number == generators_card else 0, programs.get(card.id, {}))
+        for number, card in enumerate(cards)
+    ]
+    return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
+'''
+
+SOURCES["gpu_scaler.core.records"] = r'''
+"""What was decided and what happened, as values. The status line, the log and the history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
+from gpu_scaler.core.observation import Occupant
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Have `occupant` leave, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a rule proposes, and what comes of that once it is stabilised and limited."""
+
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    occupant: Occupant | None = None
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+    # The owner of the hold that it gives way to.
+    made_under: str = ""
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+def _leaving(occupant: Occupant) -> str:
+    if occupant.model:
+        return f"unloading an idle model ({occupant.label})"
+    return f"asking {occupant.label} for its memory"
+
+
+class Audience(Enum):
+    # It is in no log.
+    NOBODY = auto()
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision = self.decision
+        if decision.occupant:
+            text = f"{decision.reason}: {_leaving(decision.occupant)}"
+        elif decision.action is Action.REFUSE:
+            text = decision.reason
+        else:
+            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A placement as it turned out."""
+
+    placement: Placement
+    explanation: Explanation
+    audience: Audience
+
+    def __str__(self) -> str:
+        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
+        return f"{line}. {remedy}" if remedy else line
+
+
+@dataclass(frozen=True)
+class SentAgain:
+    what_happened: str
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"{self.what_happened}, so the request is sent again"
+
+
+@dataclass(frozen=True)
+class Followed:
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return "following the step that another request took after the same failure"
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    retries: int
+    kind: FailureKind
+    audience = Audience.ADMIN
+
+    def __str__(self) -> str:
+        return f"giving up after {self.retries} retries ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return f"a conversation that failed works with {self.lesson.layers} layers"
+
+
+@dataclass(frozen=True)
+class PinBlocked:
+    obstacle: str
+    # The caller passes it on as a fault, which is not logged each time that it recurs.
+    audience = Audience.DEVELOPER
+
+    def __str__(self) -> str:
+        return self.obstacle
+
+
+@dataclass(frozen=True)
+class SentAway:
+    occupant: Occupant
+    reason: str
+    only_observed: bool = False
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: {_leaving(self.occupant)}"
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class DueBack:
+    """For the watcher, as is the next: this model is to be loaded again."""
+
+    hold: Hold
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class NoLongerPinned:
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and the next four are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    @property
+    def cause(self) -> str:
+        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SetAside:
+    reason: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return (
+            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
+        )
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    audience = Audience.NOBODY
+
+
+_Told = SentAway | Noted | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
+Record = _Told | DueBack | NoLongerPinned | Settled | SetAside | AttemptFailed | Waited | Replied
+
+
+def server_concerned(record: Record, otherwise: str) -> str:
+    """The Ollama in whose history it belongs."""
+    return record.occupant.tenant if isinstance(record, SentAway) and record.occupant.row else otherwise
+'''
+
+SOURCES["gpu_scaler.core.events"] = r'''
+"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.holds import LEASE_SECONDS
+from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.observation import Occupant, Request
+from gpu_scaler.core.records import Explanation, Record
+from vram_estimator.listing import Load
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Event:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Requested(Event):
+    """A request is about to be sent."""
+
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+
+
+@dataclass(frozen=True)
+class Prepared(Event):
+    """The model was unloaded for a placement."""
+
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True)
+class FirstToken(Event):
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    placement: Placement
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Explained(Event):
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before.
+    retry: int = 0
+    # The connection failed, which says nothing about the runner.
+    in_transit: bool = False
+    # The reply just stopped, so the runner may have lived on.
+    was_silent: bool = False
+    # The runner was killed from outside.
+    was_killed: bool = False
+
+
+@dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """A reply is whole."""
+
+    placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived(Event):
+    """A conversation has come to this server from another."""
+
+    left: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PinDue(Event):
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded(Event):
+    """A pinned model has been loaded with Ollama's own keep-alive."""
+
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Unpinned(Event):
+    """A model that is kept for long is no longer pinned."""
+
+
+@dataclass(frozen=True)
+class Returned(Event):
+    """A model has been loaded again, and is to stay until then."""
+
+    until: float
+
+
+@dataclass(frozen=True)
+class Claimed(Event):
+    """Memory is promised to something other than one of Ollama's models."""
+
+    kind: HoldKind
+    size_bytes: int
+    purpose: str
+    seconds: float = LEASE_SECONDS
+    # The tenant whose job it is, and its model.
+    tenant: str = ""
+    model: str = ""
+    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
+    is_one_program: bool = False
+    # That program is running already, and so holds some of that memory.
+    is_running: bool = False
+
+
+@dataclass(frozen=True)
+class RoomWanted(Event):
+    """The holds of other programs are to be made good."""
+
+    # Until then, it waits for whatever is busy.
+    patient_until: float
+    moves_pins: bool = False
+    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
+    is_news: bool = True
+
+
+@dataclass(frozen=True)
+class Watched(Event):
+    """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Left(Event):
+    """An occupant was asked to leave, and has."""
+
+    occupant: Occupant
+    # What the cards gained by it.
+    freed_bytes: int
+
+
+@dataclass(frozen=True)
+class JobMeasured(Event):
+    """A tenant's job has shown what it takes."""
+
+    key: str
+    need_bytes: int
+    # What the tenant still holds afterwards.
+    kept_bytes: int
+    was_squeezed: bool = False
+
+
+@dataclass(frozen=True)
+class Renewed(Event):
+    """The owner of a hold is still alive."""
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause, look again, and play the event again, or else this one."""
+
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class AskTenants:
+    """Make a survey, and play the event again."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Have an occupant leave, look again, and play the event again."""
+
+    occupant: Occupant
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gives back, besides the change to the ledger."""
+
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
+    keep_alive: int | None = None
+'''
+
+SOURCES["gpu_scaler.core.share"] = r'''
+"""Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
+from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import DueBack, SentAway, SetAside
+from gpu_scaler.core.series import (
+    CALM_RANGE_BYTES,
+    LATELY_SECONDS,
+    STEADY_SECONDS,
+    WAVER_BYTES,
+    bytes_taken_per_second,
+    is_filling_up,
+    left_since,
+    room_ahead_bytes,
+)
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
+from vram_estimator.units import GIB, MIB
+
+MAX_TENANTS = 64
+_FILLING = "Another program is filling the GPU"
+WATCH_OWNER, LEAD_SECONDS = "the watch", 12
+# A program has finished starting once it has grown more slowly than this for this long.
+_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
+# A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
+_LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
+
+
+def hold_reason(purpose: str) -> str:
+    return f"GPU memory is set aside for {purpose}"
+
+
+def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
+    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
+
+    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
+    """
+    holding = (each for each in occupants if each.most_bytes or not each.row)
+    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
+    movable = [each for each in idle if not each.is_pinned] or idle
+    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
+        return min(enough, key=lambda each: each.used_at)
+    return max(movable, key=lambda each: each.least_bytes, default=None)
+
+
+def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
+    if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
+        return None
+    if view.valves.observe_only:
+        return Outcome(records=(SentAway(occupant, why, only_observed=True),))
+    if occupant.row:
+        _owe_a_return(view, occupant, occupant.row, is_away=True)
+    view.ledger.handed_over_at = view.now
+    return Outcome((Evict(occupant),), (SentAway(occupant, why),))
+
+
+def short_of_holds_bytes(view: MachineView) -> int:
+    return max(0, view.unmet_bytes(view.waiting_programs().values()) - view.free_bytes)
+
+
+def _reason_of_holds(view: MachineView) -> str:
+    return hold_reason(next(iter(view.waiting_programs().values())).purpose)
+
+
+def on_claimed(view: MachineView, event: Claimed) -> Outcome:
+    """Claiming again prolongs a hold, and what its owner has taken since the first time still counts."""
+    ledger, owner = view.ledger, view.request.id
+    earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
+    lapsed_left_bytes = ledger.lapsed.pop(owner, None)
+    if earlier:
+        left_bytes = earlier.left_bytes
+    elif lapsed_left_bytes is not None and event.is_one_program:
+        left_bytes = lapsed_left_bytes
+    elif event.is_running:
+        left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    since, until = earlier.since if earlier else view.now, view.now + event.seconds
+    add_hold(
+        ledger,
+        owner,
+        Hold(
+            kind=event.kind,
+            since=since,
+            until=until,
+            size_bytes=event.size_bytes,
+            place=event.tenant,
+            model=event.model,
+            purpose=event.purpose,
+            left_bytes=left_bytes,
+        ),
+    )
+    return Outcome(records=(SetAside(hold_reason(event.purpose)),) if event.size_bytes and not earlier else ())
+
+
+def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
+    may_wait = view.valves.unload_idle_models and view.now < event.patient_until
+    if view.is_loading and may_wait:
+        return Outcome((Wait(),))
+    if not (short_bytes := short_of_holds_bytes(view)):
+        return Outcome()
+    if not (view.observation.survey or view.valves.observe_only):
+        return Outcome((AskTenants(),))
+    own = view.ledger.holds.get(view.request.id)
+    movable = [
+        each
+        for each in (*(model for model in view.models() if model.most_bytes), *view.other_tenants())
+        if (event.moves_pins or not each.is_pinned) and (each.model or event.is_news)
+        if not (own and (own.place, own.model) == (each.tenant, each.model))
+    ]
+    if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
+        return outcome
+    return Outcome((Wait(),) if may_wait and any(each.is_busy for each in movable) else ())
+
+
+def on_left(view: MachineView, event: Left) -> Outcome:
+    occupant, ledger = event.occupant, view.ledger
+    if occupant.row:
+        ledger.servers.setdefault(occupant.tenant, ServerState()).unloaded_at = view.now
+    else:
+        _note_emptied(view, occupant, event.freed_bytes)
+    has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
+    if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
+        # That is what held the model down, so there is no cool-down to wait for.
+        view.running.made_under = occupant.key
+    return Outcome()
+
+
+def _tenant_state_to_change(view: MachineView, key: str) -> TenantState:
+    state = view.tenant_state(key)
+    others = [(name, each) for name, each in view.ledger.tenants.items() if each is not state]
+    view.ledger.tenants = dict(others[1 - MAX_TENANTS :]) | {key: state}
+    return state
+
+
+def _note_emptied(view: MachineView, occupant: Occupant, freed_bytes: int) -> None:
+    state = _tenant_state_to_change(view, occupant.key)
+    surveyed = view.observation.survey.occupants if view.observation.survey else ()
+    state.emptied_mark = next((each.mark for each in surveyed if each.key == occupant.key), "")
+    state.emptied_at, state.emptied_left_bytes = view.now, view.left_as_far_as_seen()
+    state.kept_bytes = 0
+    # A job is measured too low if an earlier one had loaded the weights already.
+    state.need_bytes = state.need_bytes and max(state.need_bytes, freed_bytes)
+
+
+def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
+    """One large job does not set the hold for ever."""
+    state = _tenant_state_to_change(view, event.key)
+    state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
+    state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    return Outcome()
+
+
+def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
+    """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
+    state, reading = view.tenant_state(key), view.observation.reading or ()
+    others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
+    is_the_known_load = 0 < state.kept_bytes <= others_bytes + LEAST_TENANT_BYTES
+    was_squeezed = state.was_squeezed if is_the_known_load else others_bytes < weights_bytes
+    idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
+    idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
+    spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
+    return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
+
+
+def takes_the_lead(view: MachineView) -> bool:
+    name, lead = view.request.id, view.ledger.holds.get(WATCH_OWNER)
+    if not lead or (lead.place == name and lead.until - view.now < LEAD_SECONDS * 2 / 3):
+        lead = Hold(kind=HoldKind.WATCH, since=view.now, until=view.now + LEAD_SECONDS, place=name)
+        add_hold(view.ledger, WATCH_OWNER, lead)
+    return lead.place == name
+
+
+def keep_watch(view: MachineView) -> Outcome:
+    """Between requests, for the worker that leads."""
+    _follow_returns(view)
+    outcome = _for_a_growing_program(view) or _for_the_holds(view)
+    return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
+
+
+def _models_first(
+    view: MachineView, may_leave: Callable[[Occupant], bool], short_bytes: int, why: str
+) -> Outcome | None:
+    """Ollama's models are known and leave at once, so the other tenants are asked only if that is not enough."""
+    movable = [each for each in (*view.models(), *view.other_tenants()) if not each.is_pinned and may_leave(each)]
+    if outcome := _send_away(view, movable, short_bytes, why):
+        return outcome
+    return None if view.observation.survey or view.valves.observe_only else Outcome((AskTenants(),))
+
+
+def _for_the_holds(view: MachineView) -> Outcome | None:
+    if not (short_bytes := short_of_holds_bytes(view)):
+        return None
+    return _models_first(view, lambda each: bool(each.model), short_bytes, _reason_of_holds(view))
+
+
+def _for_a_growing_program(view: MachineView) -> Outcome | None:
+    # For a load or a job there was known to be room.
+    if view.is_loading or holds_of(view.ledger, HoldKind.JOB):
+        return None
+    for number, card in enumerate(view.observation.reading or ()):
+        hold = _hold_for_growth(view, number, card)
+        if hold and hold.size_bytes > card.free_bytes:
+            may_leave = partial(_is_in_the_way, view, hold, number)
+            if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
+                return outcome
+    return None
+
+
+def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:
+    """What the program takes must not be put down to a tenant that has let go for it already."""
+    return occupant.may_be_on(card) and (
+        bool(occupant.model) or view.tenant_state(occupant.key).emptied_at < hold.since
+    )
+
+
+def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
+    """None unless a program is filling this card just now, or room is still being made for one."""
+    owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
+    earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
+    is_filling, until = is_filling_up(series, card.free_bytes, view.now), view.now + _GROWTH_PAUSE_SECONDS
+    if not is_filling:
+        if earlier and pace > _STARTING_BYTES_PER_SECOND:
+            earlier.until = until
+        return earlier if view.observation.asked_to_leave else None
+    hold = Hold(
+        kind=HoldKind.GROWTH,
+        since=earlier.since if earlier else view.now,
+        until=until,
+        size_bytes=room_ahead_bytes(pace),
+        place=card.id,
+        purpose="a program that is starting",
+    )
+    # A game on a card of its own holds up no chat.
+    models = [model for model in view.models() if model.most_bytes]
+    if (not models or any(model.may_be_on(number) for model in models)) and not view.valves.observe_only:
+        add_hold(view.ledger, owner, hold)
+    return hold
+
+
+def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
+    return view.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+
+
+def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
+    """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
+    owner, placement = f"return {model.key}", _placement_of(view, model)
+    lately = (max(left_since(series, view.now - LATELY_SECONDS)) for series in view.ledger.series.values())
+    seen_bytes = sum(lately) if is_away else sum(view.left_bytes())
+    hold = Hold(
+        kind=HoldKind.RETURN,
+        since=view.now,
+        until=max(row.expires_at, view.ledger.holds[owner].until if is_away and owner in view.ledger.holds else 0),
+        size_bytes=model.most_bytes if is_away else 0,
+        left_bytes=sum(placement.left_bytes) if placement else seen_bytes,
+        place=model.tenant,
+        model=model.model,
+        context=0 if placement else row.context,
+    )
+    add_hold(view.ledger, owner, hold)
+
+
+def _follow_returns(view: MachineView) -> None:
+    """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
+    holds, listed = view.ledger.holds, set()
+    for model in view.models():
+        listed.add(owner := f"return {model.key}")
+        row, hold = model.row, holds.get(owner)
+        if not row or model.is_busy or row.expires_at <= view.now:
+            continue
+        missing_bytes, is_known = row.size_bytes - row.vram_bytes, _placement_of(view, model) is not None
+        # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
+        was_squeezed = not is_known and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        if not missing_bytes:
+            holds.pop(owner, None)
+        elif hold and not hold.size_bytes and is_known != bool(hold.context):
+            hold.until = row.expires_at
+        elif hold or was_squeezed:
+            _owe_a_return(view, model, row, is_away=False)
+    for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
+        has_gone = owner not in listed and hold.place in view.observation.listings
+        if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
+            del holds[owner]
+
+
+def _due_back(view: MachineView) -> Hold | None:
+    """Of the models whose memory has been free for the cool-down, the one that left last."""
+    ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
+    owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
+    is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
+    if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
+        return None
+    paces = (bytes_taken_per_second(series, view.now) for series in ledger.series.values())
+    if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
+        return None
+    # A load hides any growth, so the next one waits until that could be seen again.
+    if any(model.used_at > view.now - STEADY_SECONDS for model in view.models()):
+        return None
+    if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
+        return None
+    # If it fails to come back, the next try is a cool-down later.
+    ledger.handed_over_at = view.now
+    return max(due, key=lambda hold: hold.until)
+
+
+def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
+    given_back_bytes = sum(view.left_bytes()) - (view.free_bytes - free_bytes) - hold.left_bytes
+    itself = next((each for each in view.models() if (each.tenant, each.model) == (hold.place, hold.model)), None)
+    others = [model for model in view.models() if model.most_bytes and model != itself]
+    if hold.place not in view.observation.listings:
+        return False
+    if itself:
+        placement = _placement_of(view, itself)
+        has_made_do = placement is not None and bool(placement.made_under)
+        return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
+    # It must push out no model that somebody has turned to since.
+    if any(model.used_at > hold.since and not model.is_pinned for model in others):
+        return False
+    has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
+    return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
+
+
+def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
+    placement = view.state.placement
+    if hold.context or not placement:
+        return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
+    is_the_users_count = placement.cause is Cause.USER and placement.num_gpu is not None
+    return placement.options | ({"num_gpu": placement.num_gpu or 0} if is_the_users_count else {})
 '''
 
 SOURCES["gpu_scaler.core.orders"] = r'''
 """What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_scaler.core.state import WHOLE_CARD_BYTES
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
+from gpu_scaler.core.share import short_of_holds_bytes
 from gpu_scaler.core.typed_values import parse_seconds
-from vram_estimator.units import InputError, parse_size
+from gpu_scaler.core.view import MachineView
+from vram_estimator.units import InputError, format_size, parse_size
 
 BY_HAND = "release"
+# In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
+ORDER_PATH = "/api/v1/functions/gpu-scaler/orders"
 # An answer to an order begins with one of these.
 DONE, REFUSED = "GPU Scaler: ", "GPU Scaler did nothing: "
+# Within an answer, this comes before anything that did not go as asked.
+NOTE = "Note: "
+# Among the signs of where an order comes from: the machine that Open WebUI runs on.
+HERE = "here"
 _USUAL_SECONDS = 2 * 3600
-_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,200}?)\s*", re.I | re.S)
+_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,800}?)\s*", re.I | re.S)
 # Phones turn two hyphens into a dash.
-_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner)[\s=]+", re.I)
+_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running)[\s=]+", re.I)
 _STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
 _JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
 
@@ -4941,6 +6593,11 @@ class Order:
     owner: str = BY_HAND
     size_bytes: int = WHOLE_CARD_BYTES
     seconds: float = _USUAL_SECONDS
+    # The machine that it names, or "all".
+    machine: str = ""
+    # For `run`: the cards, names and addresses of the machine that it comes from, and whether its program has started.
+    signs: frozenset[str] = frozenset()
+    is_running: bool = False
 
 
 def is_an_order(text: str) -> bool:
@@ -4960,7 +6617,36 @@ def parse_order(text: str) -> Order:
         owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
         size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
         seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
+        machine=flags.get("on", ""),
+        signs=frozenset(filter(None, flags.get("from", "").lower().split(","))),
+        is_running="running" in flags,
     )
+
+
+def card_sign(card_id: str) -> str:
+    """Exporters spell a UUID in several ways. A name such as card0 tells no machine from another."""
+    return card_id.lower().removeprefix("gpu-")[:13] if len(card_id) > 30 else ""
+
+
+def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> str:
+    """After room has been made: what is free now, and who holds the rest."""
+    sentences, staying = [], [*(model for model in view.models() if model.most_bytes), *view.other_tenants()]
+    for key in dict.fromkeys(servers):
+        names = ", ".join(model.label for model in staying if model.tenant == key)
+        held = f"still has {names}" if names else "has no model"
+        sentences.append(f"{key} {held} on the GPU." if key in view.observation.listings else f"{key} does not answer.")
+    reading, short_bytes = view.observation.reading, short_of_holds_bytes(view)
+    if reading:
+        others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
+        sentences.append(
+            f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(others_bytes)}."
+        )
+    if short_bytes and staying:
+        holders = (f"{each.label}{', which is working' if each.is_busy else ''}" for each in staying)
+        sentences.append(f"{NOTE}memory is still held by {'; '.join(holders)}.")
+    elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
+        sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
+    return " ".join(sentences)
 
 
 @dataclass(frozen=True)
@@ -5048,7 +6734,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
-from gpu_scaler.core.state import Document
+from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 
@@ -5056,11 +6742,11 @@ KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
 _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 15.0
+_FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
 _MAX_CONFLICTS = 50
 _MOVE_AGAIN_SECONDS = 1.0
 
-DocumentT = TypeVar("DocumentT", bound=Document)
+DocumentT = TypeVar("DocumentT", bound=Stored)
 ResultT = TypeVar("ResultT")
 
 
@@ -5072,8 +6758,12 @@ class Backend(Protocol):
 
     async def swap(self, key: str, old: str, new: str) -> bool: ...
 
+    async def rest(self) -> None:
+        """Gives back what it holds open. The next call opens that again."""
+        return
 
-class MemoryBackend:
+
+class MemoryBackend(Backend):
     name = "memory"
 
     def __init__(self, limit: int = 2000) -> None:
@@ -5096,7 +6786,7 @@ class MemoryBackend:
             del self.texts[next(iter(self.texts))]
 
 
-class SqliteBackend:
+class SqliteBackend(Backend):
     name = "SQLite"
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
@@ -5125,7 +6815,7 @@ class SqliteBackend:
 
     def _move(self, former: Path) -> None:
         """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
-        self._moves_at = time.monotonic() + _REST_SECONDS
+        self._moves_at = time.monotonic() + _MOVE_AFTER_A_FAILURE_SECONDS
         with failing_open("cannot move the state out of Open WebUI's cache"):
             move_state(former, self._path)
             self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
@@ -5164,8 +6854,18 @@ class SqliteBackend:
 
         return await self._run(work)
 
+    async def rest(self) -> None:
+        def close() -> None:
+            connection, self._connection = self._connection, None
+            if connection:
+                connection.close()
 
-class RedisBackend:
+        await asyncio.get_running_loop().run_in_executor(self._thread, close)
+        self._thread.shutdown(wait=False)
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+
+
+class RedisBackend(Backend):
     name = "Redis"
     _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
         redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
@@ -5186,8 +6886,17 @@ class Store:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._copy = MemoryBackend()
-        self._rests_until = 0.0
+        self._backoff = Backoff()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def is_out(self) -> bool:
+        """Whether updates go to this worker's copy, which is dropped when the backend is back."""
+        return self._backoff.holds_back(time.monotonic())
+
+    def try_again(self) -> None:
+        if self._backoff.strikes:
+            self._backoff = Backoff()
 
     async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
         return await self.update(key, kind, lambda document: document)
@@ -5195,7 +6904,7 @@ class Store:
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if time.monotonic() >= self._rests_until:
+            if not self.is_out:
                 unusable = f"the state in {self.backend.name} is unusable, so memory is used"
                 try:
                     result = await self._update(self.backend, key, kind, change)
@@ -5204,9 +6913,10 @@ class Store:
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
-                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
                     report_fault(unusable, described(error.__cause__))
                 else:
+                    self.try_again()
                     note_mended(unusable)
                     return result
             return await self._update(self._copy, key, kind, change)
@@ -5307,7 +7017,7 @@ def ollama_router() -> ModuleType:
 
 def modules_that_hold(name: str) -> list[ModuleType]:
     """The one that defines this function, and those that import it by name."""
-    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware")
+    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware", "utils.chat")
     modules = (sys.modules.get(f"open_webui.{module}") for module in names)
     return [module for module in modules if module and hasattr(module, name)]
 
@@ -5435,6 +7145,27 @@ async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
     return Connection(*await router.get_openai_connection(index))
 
 
+async def openai_connections() -> list[tuple[Connection, list[Mapping[str, Any]]]]:
+    """Those that have models, each with its entries of the list as Open WebUI last fetched it."""
+    import open_webui.routers.openai as router
+
+    by_index: dict[int, list[Mapping[str, Any]]] = {}
+    for model in _app().state.OPENAI_MODELS.values():
+        by_index.setdefault(model["urlIdx"], []).append(model.get("openai") or {})
+    if not (by_index and hasattr(router, "get_openai_connection")) or not await call_host(
+        router.Config.get, "openai.enable"
+    ):
+        return []
+    found = [(Connection(*await router.get_openai_connection(index)), models) for index, models in by_index.items()]
+    return [(connection, models) for connection, models in found if connection.is_enabled]
+
+
+async def base_id_of(model_id: str) -> str:
+    """With Redis, the list of models is read from there, synchronously."""
+    model = await asyncio.to_thread(_app().state.MODELS.get, model_id)
+    return base_model_id(model) if model else model_id
+
+
 async def image_settings() -> Any:
     import open_webui.routers.images as router
 
@@ -5474,9 +7205,7 @@ async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None
         await call_host(upsert, chat_id, message_id, {"error": error})
 
 
-async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
-    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
-    that it is attached to (None for all)."""
+async def _row_and_code(marker: str) -> tuple[Any, Any] | None:
     from open_webui.models.functions import Functions
     from open_webui.utils.plugin import get_function_module_from_cache
 
@@ -5484,16 +7213,66 @@ async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | N
         if marker in row.content:
             instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
             if hasattr(instance, marker):
-                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
-                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+                return row, instance
     return None
 
 
-async def is_switched_on(marker: str) -> bool:
-    """Whether any active filter has `marker` in its code."""
+async def filter_with(marker: str) -> tuple[str, Any] | None:
+    """The id and the saved code of the active filter that has the attribute `marker`."""
+    return (found[0].id, found[1]) if (found := await _row_and_code(marker)) else None
+
+
+async def saved_valves(function_id: str) -> dict[str, Any]:
     from open_webui.models.functions import Functions
 
-    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
+    return await call_host(Functions.get_function_valves_by_id, function_id) or {}
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """That filter's saved code, its saved valves, and the base models that it is attached to (None for all)."""
+    if not (found := await _row_and_code(marker)):
+        return None
+    row, instance = found
+    return (
+        instance,
+        await saved_valves(row.id),
+        None if row.is_global else await asyncio.to_thread(_attached_to, row.id),
+    )
+
+
+async def active_filters_changed_at() -> dict[str, int]:
+    """By id. Open WebUI has no query of its own that leaves the code out."""
+    import open_webui.models.functions as table
+    from sqlalchemy import select
+
+    query = select(table.Function.id, table.Function.updated_at).filter_by(type="filter", is_active=True)
+
+    def ask() -> Any:
+        with table.get_db() as database:
+            return database.execute(query).all()
+
+    async def ask_asynchronously() -> Any:
+        async with table.get_async_db_context() as database:
+            return (await database.execute(query)).all()
+
+    return dict(await call_host(ask_asynchronously if hasattr(table, "get_async_db_context") else ask))
+
+
+def add_admin_route(path: str, answer: Callable[[dict[str, Any], Any, Any], Awaitable[Any]]) -> None:
+    """`answer` gets the JSON body, the request and the admin."""
+    from fastapi import Depends, Request
+    from open_webui.utils.auth import get_admin_user
+
+    admin = Depends(get_admin_user)
+
+    async def endpoint(body: Any, request: Any, user: Any = admin) -> Any:
+        return await answer(body, request, user)
+
+    # Open WebUI runs a function with its annotations as text, and FastAPI goes by them.
+    endpoint.__annotations__ = {"body": dict, "request": Request}
+    _app().add_api_route(path, endpoint, methods=["POST"], include_in_schema=False)
+    # The last of its own routes takes every path.
+    _app().router.routes.insert(0, _app().router.routes.pop())
 
 
 def _attached_to(function_id: str) -> list[str]:
@@ -5506,645 +7285,2260 @@ def _attached_to(function_id: str) -> list[str]:
     ]
 '''
 
-SOURCES["gpu_scaler.core.decision"] = r'''
-"""What the policy gives back. The status line, the log and the tests all read this one value."""
+SOURCES["gpu_scaler.core.context"] = r'''
+"""A context that grows with the chat."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from gpu_scaler.core.state import UNSIZED_LAYERS, Cause
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Unload `model`, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
+RUNGS = tuple(4096 << step for step in range(9))
+# More than this at the start would only take room from other models.
+_LARGEST_START = 32768
+_REPLY_TOKENS = 1024
+_MESSAGE_TOKENS = 8
+_IMAGE_TOKENS = 1024
+_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
-@dataclass(frozen=True)
-class Decision:
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    model: str = ""
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    is_makeshift: bool = False
+def guess_tokens(payload: Mapping[str, Any]) -> int:
+    """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
+    messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
+    texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
+    text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
+    others = len(_LATIN_WORDS.sub("", text))
+    images = sum(len(message.get("images") or ()) for message in messages)
+    return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
 
 
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+def token_ratio(counted: int, guessed: int) -> float:
+    """Bounded, since some engines count only the part of a prompt that was not cached."""
+    return min(3.0, max(0.7, counted / max(1, guessed)))
+
+
+def ladder(trained_context: int) -> list[int]:
+    top = trained_context or RUNGS[-1]
+    return [*(rung for rung in RUNGS if rung < top), top]
+
+
+def next_rung(context: int, trained_context: int) -> int:
+    """0 at the top of the ladder."""
+    return next((rung for rung in ladder(trained_context) if rung > context), 0)
+
+
+def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
+    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
+    return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
+
+
+def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: Callable[[int], bool]) -> int:
+    """The longest context from `required` to `largest` that keeps the model on the GPU, or else `required`."""
+    longer = [rung for rung in rungs if required < rung <= min(largest or _LARGEST_START, _LARGEST_START)]
+    return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
 '''
 
-SOURCES["gpu_scaler.core.records"] = r'''
-"""What happened, as values. The status line, the log and the report's history all print these."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.core.decision import Action, Decision, layers_in_words
-from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.state import Cause, Lesson, Placement
-
-
-class Audience(Enum):
-    # It is in no log.
-    NOBODY = auto()
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision = self.decision
-        if decision.action is Action.EVICT:
-            text = f"{decision.reason} ({decision.model})"
-        elif decision.action is Action.REFUSE:
-            text = decision.reason
-        else:
-            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """A placement as it turned out."""
-
-    placement: Placement
-    explanation: Explanation
-    audience: Audience
-
-    def __str__(self) -> str:
-        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
-        return f"{line}. {remedy}" if remedy else line
-
-
-@dataclass(frozen=True)
-class SentAgain:
-    what_happened: str
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"{self.what_happened}, so the request is sent again"
-
-
-@dataclass(frozen=True)
-class Followed:
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return "following the step that another request took after the same failure"
-
-
-@dataclass(frozen=True)
-class GaveUp:
-    retries: int
-    kind: FailureKind
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"giving up after {self.retries} retries ({self.kind})"
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return f"a conversation that failed works with {self.lesson.layers} layers"
-
-
-@dataclass(frozen=True)
-class PinBlocked:
-    obstacle: str
-    # The caller passes it on as a fault, which is not logged each time that it recurs.
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return self.obstacle
-
-
-@dataclass(frozen=True)
-class SentAway:
-    model: str
-    reason: str
-    only_observed: bool = False
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: unloading an idle model ({self.model})"
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class Leads:
-    """This worker's keeper is the one in charge."""
-
-    # A model that is to be loaded again, if any.
-    due_back: str = ""
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Settled:
-    """A load has been seen to work. This and the next four are for the history and the metrics."""
-
-    placement: Placement
-    audience = Audience.NOBODY
-
-    @property
-    def cause(self) -> str:
-        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SetAside:
-    reason: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.reason
-
-
-@dataclass(frozen=True)
-class AttemptFailed:
-    """It has the kind alone, since Ollama's error may quote the reply."""
-
-    kind: str
-    is_retried: bool
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return (
-            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
-        )
-
-
-@dataclass(frozen=True)
-class Waited:
-    """From a request's arrival to its first words."""
-
-    seconds: float
-    for_a_load: bool
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Replied:
-    placement: Placement
-    tokens: int
-    writing_seconds: float
-    # It is whole although an attempt failed.
-    was_saved: bool
-    audience = Audience.NOBODY
-
-
-_Told = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
-Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
-'''
-
-SOURCES["gpu_scaler.core.request"] = r'''
-"""What a request wants of a model. It holds no chat text."""
-
-from dataclasses import dataclass, field
-from enum import Enum, auto
-
-from gpu_scaler.core.model import Description, RunnerOptions
-from gpu_scaler.core.state import Lesson
-from gpu_scaler.core.valves import AdminValves
-
-
-class Role(Enum):
-    CHAT = auto()
-    # A background task that goes before its chat, and has been given the chat's options.
-    LEADING_TASK = auto()
-    # One that follows its chat on the same model.
-    TRAILING_TASK = auto()
-    # One that belongs to no chat on this model.
-    LONE_TASK = auto()
-    EMBEDDING = auto()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    id: str
-    model: str
-    # As they were when the request came.
-    valves: AdminValves
-    conversation: str = ""
-    options: RunnerOptions = field(default_factory=dict)
-    # The user's num_gpu.
-    ceiling: int | None = None
-    role: Role = Role.CHAT
-    lesson: Lesson | None = None
-    # The context that the conversation needs; 0 when the filter does not choose its context.
-    rung: int = 0
-    has_failed: bool = False
-
-    def ceiling_under(self, description: Description) -> int | None:
-        """The user's num_gpu, or else the Modelfile's."""
-        return description.ceiling if self.ceiling is None else self.ceiling
-'''
-
-SOURCES["gpu_scaler.core.events"] = r'''
-"""All that can happen to a server's cards. transitions/step.py takes one of these at a time."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.records import Explanation
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import Calibration, Placement
-from vram_estimator.listing import Load
-
-
-@dataclass(frozen=True)
-class Requested:
-    """A request is about to be sent."""
-
-    request: Request
-    # When it first asked. It asks again after each wait or eviction.
-    since: float
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The model was unloaded for a placement."""
-
-    request: Request
-    placement: Placement
-    # After a probe, what Ollama placed by itself. None if that could not be seen.
-    fitted: Load | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
-
-    load: Load
-    calibration: Calibration | None = None
-
-
-@dataclass(frozen=True)
-class FirstToken:
-    """The first words have come, so the model is loaded and has read the prompt."""
-
-    request: Request
-    placement: Placement
-    measurement: Measurement | None = None
-
-
-@dataclass(frozen=True)
-class Explained:
-    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
-
-    request: Request
-    placement: Placement
-    explanation: Explanation
-    # What this request's user was last told of. None if there is no user who can be shown a status line.
-    told: str | None = None
-
-
-@dataclass(frozen=True)
-class Failed:
-    request: Request
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before.
-    retry: int = 0
-    # The connection failed, which says nothing about the runner.
-    in_transit: bool = False
-    # The reply just stopped, so the runner may have lived on.
-    was_silent: bool = False
-    # The runner was killed from outside.
-    was_killed: bool = False
-
-
-@dataclass(frozen=True)
-class Timing:
-    """As Ollama gives it with a reply's last line."""
-
-    prompt_seconds: float
-    writing_seconds: float
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Finished:
-    """A reply is whole."""
-
-    request: Request
-    placement: Placement
-    timing: Timing | None = None
-
-
-@dataclass(frozen=True)
-class Arrived:
-    """A conversation has come to this server from another."""
-
-    request: Request
-    left: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class PinDue:
-    """A pinned model has to be loaded, or its stay renewed."""
-
-    request: Request
-    # Otherwise it takes only what is left beside the models that are there.
-    may_evict: bool
-    # It is loaded in part, and is to be loaded again now that there is more room.
-    spreads_out: bool = False
-
-
-@dataclass(frozen=True)
-class PinLoaded:
-    request: Request
-    options: RunnerOptions
-    # Those that were loaded before it.
-    other_pins: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Tick:
-    """The sampler took a reading, with no request under way."""
-
-
-@dataclass(frozen=True)
-class Claimed:
-    """Memory is promised to something other than a model."""
-
-    owner: str
-    size_bytes: int
-    purpose: str = "another program"
-    # None is as long as a lease.
-    seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class RoomWanted:
-    """The claims are to be made good. This and `Watched` come with a request that names no model."""
-
-    request: Request
-    # Until then, it waits for models that are answering.
-    patient_until: float
-    moves_pins: bool = False
-
-
-@dataclass(frozen=True)
-class Watched:
-    """The keeper has looked at the cards. Its request's id names its worker."""
-
-    request: Request
-    # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
-    free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
-    # After a model has left for a growing program: (its card, the bytes that have to be free there).
-    wanted_free: tuple[tuple[int, int], ...] = ()
-
-
-@dataclass(frozen=True)
-class ImageDrawn:
-    need_bytes: int
-    # What the generator still holds afterwards.
-    kept_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class GeneratorFreed:
-    """An image generator was asked for its memory for this request's sake, and holds none now."""
-
-    request: Request
-    # What the cards gained by it.
-    freed_bytes: int
-
-
-@dataclass(frozen=True)
-class Returned:
-    """The keeper has loaded a model again, and has shortened its keep-alive."""
-
-    request: Request
-    usual_keep_seconds: int
-
-
-@dataclass(frozen=True)
-class Renewed:
-    """The owner of a lease or a claim is still alive."""
-
-    owner: str
-
-
-@dataclass(frozen=True)
-class Released:
-    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
-
-    owner: str
-
-
-@dataclass(frozen=True)
-class Unloaded:
-    """A model left because the filter asked it to."""
-
-
-LoadEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished
-ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned | Arrived
-CardEvent = RoomWanted | Watched
-ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
-Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent
-'''
-
-SOURCES["gpu_scaler.core.history"] = r'''
-"""The least and the most that was free on each card, over any stretch of time up to now."""
-
-import math
-from collections import defaultdict, deque
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Reading
-
-_MAX_STEPS = 1024
-
-
-class History:
-    def __init__(self) -> None:
-        # Per card and sign, (time, free bytes times the sign), rising: all that the minimum of any stretch needs.
-        self._steps: dict[tuple[str, int], deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_STEPS))
-        # From this time on, the readings followed each other closely enough to show any program that came and went.
-        self.unbroken_since = math.inf
-        self._latest_at: float | None = None
-
-    def add(self, at: float, reading: Reading, longest_gap_seconds: float = math.inf) -> None:
-        if self._latest_at is not None and at < self._latest_at:
-            # The clock was set back.
-            self._steps.clear()
-        if self._latest_at is None or not 0 <= at - self._latest_at <= longest_gap_seconds:
-            self.unbroken_since = at
-        self._latest_at = at
-        for card in reading:
-            for sign in (1, -1):
-                steps = self._steps[card.id, sign]
-                while steps and steps[-1][1] >= sign * card.free_bytes:
-                    steps.pop()
-                steps.append((at, sign * card.free_bytes))
-
-    def extremes_since(self, start: float, latest: Reading) -> tuple[Reading, Reading]:
-        """The cards at their fullest, and at their emptiest."""
-
-        def extreme(sign: int) -> Reading:
-            cards = []
-            for card in latest:
-                now = sign * card.free_bytes
-                then = next((free for at, free in self._steps.get((card.id, sign), ()) if at >= start), now)
-                cards.append(replace(card, free_bytes=sign * min(now, then)))
-            return tuple(cards)
-
-        return extreme(1), extreme(-1)
-'''
-
-SOURCES["gpu_scaler.core.observation"] = r'''
-"""One look at a server."""
+SOURCES["gpu_scaler.core.facts"] = r'''
+"""What a placement is decided by, and the limits that every decision keeps to. Each figure is worked out once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.history import History
-from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.cards import Card, Memory, Reading
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.observation import Occupant, Role
+from gpu_scaler.core.records import Action, Decision
+from gpu_scaler.core.share import next_to_leave
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import ModelView
+from vram_estimator.units import GIB
+
+LESSON_SECONDS = 2 * 3600
+# About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
+_INDEXING_SECONDS = 20
+# A gain counts from one step, or from this share of a model's layers if that is more.
+_LEAST_GAIN_DIVISOR = 20
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    placement: Placement
+    kind: FailureKind
+    # How many retries of this request went before it.
+    retry: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Observation:
-    at: float
-    # The model that was asked for.
-    model: Model = field(default_factory=Model)
-    residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer, or was not asked.
-    listed: bool = True
-    # Models that did not leave when this request asked them to, and so are answering another client.
-    stayed: frozenset[str] = frozenset()
-    reading: Reading | None = None
-    history: History = field(default_factory=History)
-    # With no reading: the card's size as the admin gave it.
-    vram_bytes: int = 0
+class Room:
+    """What a model may have of the cards under one reading."""
 
-    def row_of(self, model: str) -> Resident | None:
-        return next((row for row in self.residents if model in row.names), None)
+    sizing: Sizing
+    memory: Memory
+    valves: AdminValves
+    # All layers, or the user's num_gpu.
+    allowed_layers: int
+    lessons: tuple[Lesson, ...]
+    # Ollama must be given no cause to evict another model.
+    spares_others: bool
+    # With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes the user's num_gpu.
+    ceiling_binds_experts: bool
+
+    def _layers_for(self, lesson: Lesson) -> int:
+        spare_bytes = sum(self.memory.unclaimed_bytes) - lesson.free_bytes
+        change_bytes = abs(spare_bytes - sum(self.sizing.need_bytes(lesson.layers)))
+        is_as_it_was = change_bytes <= 2 * self.memory.noise_bytes
+        return lesson.layers if is_as_it_was else self.sizing.most_within(spare_bytes)
+
+    @cached_property
+    def cap(self) -> int:
+        """The most layers that the user's num_gpu and every lesson allow."""
+        return min([self.allowed_layers, *map(self._layers_for, self.lessons)])
+
+    @cached_property
+    def own_fit(self) -> int:
+        """The layers that Ollama places when it is sent no count."""
+        return self.sizing.own_fit(self.memory)
+
+    @cached_property
+    def under_limit(self) -> int:
+        """The most layers that fit under the admin's memory limit."""
+        return self.sizing.most_under(self.memory, self.valves.scaling_start)
+
+    @cached_property
+    def best_count(self) -> int:
+        """The most layers that the filter would ask for."""
+        return self.lowered_to_safe(min(self.under_limit, self.cap))
+
+    def after_freeing(self, size_bytes: int) -> "Room":
+        return replace(self, memory=self.memory.after_freeing(size_bytes))
+
+    def lowered_to_safe(self, layers: int) -> int:
+        return self.sizing.most_safe(layers, self.memory, self.spares_others)
+
+    def is_safe(self, layers: int) -> bool:
+        return self.sizing.safe(layers, self.memory, self.spares_others)
+
+    def fits_under_limit(self, layers: int) -> bool:
+        return self.sizing.fits(layers, self.memory, self.valves.scaling_start)
+
+    @property
+    def _tolerated_percent(self) -> float:
+        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
+
+    def tolerates(self, layers: int) -> bool:
+        """Whether they fit under the limit plus the tolerance."""
+        percent = self._tolerated_percent
+        return self.sizing.fits(layers, self.memory, percent, hopeful=percent >= 100)
+
+    @property
+    def tolerates_own_fit(self) -> bool:
+        percent = self._tolerated_percent
+        return self.sizing.own_fit_stays_under(self.memory, percent, hopeful=percent >= 100)
+
+    @cached_property
+    def allows_own_fit(self) -> bool:
+        return self.own_fit <= self.cap and not self.ceiling_binds_experts and self.tolerates_own_fit
+
+    def makes_ollama_evict(self, layers: int) -> bool:
+        return self.sizing.makes_ollama_evict(layers, self.memory)
+
+    @property
+    def own_fit_evicts(self) -> bool:
+        """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
+        return self.makes_ollama_evict(self.sizing.total_layers)
+
+
+class Facts:
+    def __init__(
+        self,
+        view: ModelView,
+        options: RunnerOptions,
+        running: Placement | None,
+        ceiling: int | None,
+        failed: FailedAttempt | None = None,
+    ) -> None:
+        """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
+        self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
+        self.running, self.ceiling, self.failed = running, ceiling, failed
+        # None when /api/show could not be read.
+        self.sizing = view.sizing(options)
+        self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
+        self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
+        # The placement that is loaded, if the request's runner options would leave it so.
+        self.loaded = running if running and view.reuses(running, options) else None
+        # None without a sensor.
+        self.memory = self._memory_in(view.reading)
+        self.neighbours = view.neighbours()
+        self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
+        # By owner, the programs that have been promised memory and have still to take it.
+        self.waiting_programs = view.waiting_programs() | self._growing_programs()
+        self._holds = [*view.other_loads(), *holds_of(view.ledger, *OF_A_PROGRAM).values()]
+        self._holds += self._growing_programs().values()
+        self.unmet_hold_bytes = view.unmet_bytes(self._holds)
+
+    def _growing_programs(self) -> dict[str, Hold]:
+        """Each is taken to want all that is free. A model that is loaded is left to the watcher."""
+        growing = {} if self.loaded else holds_of(self.view.ledger, HoldKind.GROWTH)
+        return {owner: hold.model_copy(update={"size_bytes": WHOLE_CARD_BYTES}) for owner, hold in growing.items()}
+
+    def _memory_in(self, reading: Reading | None) -> Memory | None:
+        view, running = self.view, self.running
+        if not (reading and self.sizing):
+            return None
+        held = running.held_bytes if running else ()
+        if running and not held and (as_loaded := view.sizing(running.options)):
+            held = as_loaded.need_bytes(running.layers)
+        listed_bytes = sum(row.vram_bytes for row in view.residents if row is not view.resident)
+        return replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
+
+    def _room_in(self, memory: Memory | None) -> Room | None:
+        if not (self.sizing and memory):
+            return None
+        return Room(
+            sizing=self.sizing,
+            memory=replace(memory, claimed_bytes=self.unmet_hold_bytes),
+            valves=self.valves,
+            allowed_layers=self.allowed_layers,
+            lessons=self.lessons,
+            spares_others=self.beside_pins,
+            ceiling_binds_experts=self.ceiling_binds_experts,
+        )
+
+    @cached_property
+    def room(self) -> Room | None:
+        """By the sensor's reading."""
+        return self._room_in(self.memory)
+
+    @cached_property
+    def lasting_room(self) -> Room | None:
+        """The least that there was during the wait before a raise. None if the cards were not seen for all of it."""
+        if not (self.memory and self.running):
+            return None
+        if not (free_bytes := self.view.free_through(max(self.now - self.wait_seconds, self.running.settled_at or 0))):
+            return None
+        cards = zip(self.memory.cards, free_bytes, strict=True)
+        fullest = tuple(replace(card, free_bytes=min(card.free_bytes, free)) for card, free in cards)
+        return self._room_in(replace(self.memory, cards=fullest))
+
+    @cached_property
+    def assumed_room(self) -> Room | None:
+        """By the size that the admin gave, as if nothing but Ollama used the card. That tells nothing of a lesson."""
+        if not (size_bytes := self.view.observation.vram_bytes):
+            return None
+        pinned_bytes = sum(neighbour.most_bytes for neighbour in self.neighbours if neighbour.is_pinned)
+        room = self._room_in(Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),)))
+        return room and replace(room, lessons=(), spares_others=False)
+
+    @cached_property
+    def surveyed_room(self) -> Room | None:
+        """By the sensor, or else by the card as a tenant sees it."""
+        survey = self.view.observation.survey
+        return self.room or self._room_in(self._memory_in((survey.card,) if survey and survey.card else None))
+
+    @cached_property
+    def lessons(self) -> tuple[Lesson, ...]:
+        """Those of all active conversations."""
+        about = self.state.digest, self.sizing.context if self.sizing else 0
+        known = (demand.lesson for demand in self.state.demands.values() if demand.lesson)
+        fresh = (lesson for lesson in known if abs(self.now - lesson.learned_at) < LESSON_SECONDS)
+        return tuple(lesson for lesson in fresh if (lesson.digest, lesson.context) == about)
+
+    @property
+    def waiting_for(self) -> str:
+        """What the first of the waiting programs is, in words. Empty if there is none."""
+        return next((hold.purpose for hold in self.waiting_programs.values()), "")
+
+    @property
+    def wait_seconds(self) -> float:
+        """Before a raise."""
+        return doubled(self.valves.cooldown_seconds, self.state.wasted_raises)
+
+    def is_recent(self, placement: Placement) -> bool:
+        return self.now - placement.made_at < self.wait_seconds
+
+    @property
+    def is_for_a_chat(self) -> bool:
+        """The request is not a background task that follows its chat, or that has none."""
+        return self.view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING)
+
+    @property
+    def is_small_job(self) -> bool:
+        """It is a title or an embedding, and not part of a long run of those."""
+        role = self.view.request.role
+        is_indexing = role is Role.EMBEDDING and self.now - self.state.in_demand_since > _INDEXING_SECONDS
+        return self.valves.share_gpu and role in (Role.LONE_TASK, Role.EMBEDDING) and not is_indexing
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return sum(neighbour.most_bytes for neighbour in self.neighbours)
+
+    @property
+    def least_neighbour_bytes(self) -> int:
+        return sum(neighbour.least_bytes for neighbour in self.neighbours)
+
+    @property
+    def evictable_bytes(self) -> int:
+        """What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause."""
+        return 0 if self.beside_pins else self.least_neighbour_bytes
+
+    @cached_property
+    def left_bytes(self) -> tuple[int, ...]:
+        """What other programs leave of each card. Empty without a sensor."""
+        return self.view.left_beside(self.memory.own_bytes) if self.memory else ()
+
+    def growth_bytes(self, since: Placement) -> int:
+        """What other programs have taken unannounced: on the cards that the model is on, or on any if it is on none."""
+        if not self.memory or len(since.left_bytes) != len(self.left_bytes):
+            return 0
+        own_bytes, promised_bytes = self.memory.own_bytes, sum(hold.size_bytes for hold in self._holds)
+        cards = zip(since.left_bytes, self.left_bytes, own_bytes, strict=True)
+        return max(then - now for then, now, own in cards if own or not any(own_bytes)) - promised_bytes
+
+    def has_grown(self, since: Placement) -> bool:
+        return self.memory is not None and self.growth_bytes(since) > self.memory.noise_bytes
+
+    @property
+    def has_untried_card(self) -> bool:
+        """Ollama may not see it, and a count that relied on it could then hang."""
+        cards = self.memory.cards if self.memory else ()
+        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
+
+    @property
+    def has_several_cards(self) -> bool:
+        return sum(self.state.cards_used.get(card.id, True) for card in self.view.observation.reading or ()) > 1
+
+    @property
+    def _offloads_experts(self) -> bool:
+        return bool(self.sizing and self.sizing.scheduler.offloads_experts)
+
+    @property
+    def ceiling_binds_experts(self) -> bool:
+        return self._offloads_experts and self.allowed_layers < self.total_layers
+
+    @property
+    def pins_can_return(self) -> bool:
+        """Ollama offloads experts only after evicting every other model. Small pins fit into its reserve afterwards."""
+        if not (self.sizing and self._offloads_experts and self.beside_pins):
+            return False
+        pinned_bytes = sum(other.most_bytes for other in self.neighbours if other.is_pinned)
+        return pinned_bytes <= self.sizing.scheduler.reserve_bytes
+
+    @cached_property
+    def prefers_own_fit(self) -> bool:
+        """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out.
+
+        llama-server fills each card as far as it goes, but deals a count out in shares, so the fullest card limits it.
+        """
+        sizing = self.sizing
+        fills_each_card = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
+        is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self.has_untried_card or fills_each_card
+        return is_better and (not self.beside_pins or self.pins_can_return) and not self.ceiling_binds_experts
+
+    def are_too_few(self, layers: int) -> bool:
+        """For the admin's least share on the GPU. A user's own low count is their choice."""
+        return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
+
+    def is_worthwhile(self, layers: int, target: int) -> bool:
+        """Whether going from `layers` to `target` gains a step, or completes the model."""
+        least_gain = max(self.valves.scaling_step, self.total_layers // _LEAST_GAIN_DIVISOR)
+        return target - layers >= least_gain or layers < target == self.allowed_layers
+
+    # A rule makes its decision through one of these, which apply the ceilings and send no count that is unsafe.
+
+    def keep(self, reason: str = "") -> Decision:
+        loaded = self.loaded
+        return Decision(Action.KEEP, loaded.layers if loaded else 0, loaded.num_gpu if loaded else None, reason=reason)
+
+    def as_asked(self) -> Decision:
+        """Pass on the user's num_gpu, or none if there is none."""
+        cause = Cause.OLLAMA if self.ceiling is None else Cause.USER
+        return Decision(Action.LOAD, self.allowed_layers, self.ceiling, cause)
+
+    def count(self, room: Room, layers: int, cause: Cause, reason: str) -> Decision:
+        # A retry goes by its own failure, and not by the lessons of earlier ones.
+        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.failed else room.cap))
+        # A program that has filled the card may be waiting to take what the model lets go of.
+        could_hang = layers > 0 and self.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
+        return Decision(Action.REFIT if could_hang else Action.LOAD, layers, layers, cause, reason)
+
+    def own_fit(self, room: Room, cause: Cause, reason: str = "") -> Decision:
+        if self.ceiling_binds_experts or room.own_fit > self.allowed_layers:
+            return self.count(room, room.own_fit, cause, reason)
+        # After a crash, Ollama still counts the dead model as loaded.
+        return Decision(Action.REFIT if self.loaded or self.failed else Action.LOAD, room.own_fit, None, cause, reason)
+
+    def probe(self, layers: int, cause: Cause = Cause.OLLAMA, reason: str = "") -> Decision:
+        """With no reading, only what Ollama has just placed by itself is known to be safe."""
+        if (layers := min(layers, self.allowed_layers)) <= 0:
+            return Decision(Action.LOAD, 0, 0, cause, reason)
+        # With no header, there is no telling how many layers Ollama placed.
+        return Decision(Action.PROBE if self.sizing else Action.REFIT, layers, None, cause, reason)
+
+    def eviction(self, occupants: Sequence[Occupant], reason: str) -> Decision | None:
+        """None if none of these may leave."""
+        room = self.surveyed_room
+        need_bytes = sum(room.sizing.need_bytes(self.allowed_layers)) if room else 0
+        short_bytes = need_bytes - sum(room.memory.budget_bytes(self.valves.scaling_start)) if room else 0
+        occupant = next_to_leave([each for each in occupants if not each.is_pinned], short_bytes, self.valves)
+        return Decision(Action.EVICT, reason=reason, occupant=occupant) if occupant else None
 '''
 
-SOURCES["gpu_scaler.core.phase"] = r'''
-"""Where a model stands. The phase is not stored: it follows from the stored fields and /api/ps."""
+SOURCES["gpu_scaler.core.first_load"] = r'''
+"""Placing a model that has to be loaded anyway, when any count is free. With no cause to step in, Ollama knows best."""
 
-from enum import Enum, auto
+from dataclasses import replace
+
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.records import Decision
+from gpu_scaler.core.series import CALM_RANGE_BYTES
+from vram_estimator.units import MIB
+
+LESSON_REASON = "This model ran out of GPU memory earlier"
+# A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
+_DOUBT_PERCENT = 10
+_LEAST_ROOM_TO_START_BYTES = 256 * MIB
+
+
+def limit_reason(facts: Facts) -> str:
+    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
+
+
+def fresh_load(facts: Facts, room: Room) -> Decision:
+    if proposal := _hands_off(facts, room):
+        return proposal
+    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
+    own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
+    crowded = _is_crowded(room, own_fit_falls_short)
+    if (
+        crowded
+        and (proposal := facts.eviction(facts.neighbours, "Making room on the GPU"))
+        and _would_gain_by_it(facts, room)
+    ):
+        return proposal
+    if proposal := _ahead_of_returning_pins(facts, room):
+        return proposal
+    if crowded:
+        return _after_ollamas_evictions(facts, room)
+    return _placed(facts, room, completes_own_fit=bool(facts.neighbours) and own_fit_falls_short)
+
+
+def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
+    """Whether other models cost this one layers. It also forestalls Ollama, which evicts in an order of its own."""
+    if room.cap < room.allowed_layers or not room.tolerates(room.cap) or room.makes_ollama_evict(room.cap):
+        return True
+    return own_fit_falls_short and not room.fits_under_limit(room.cap)
+
+
+def _would_gain_by_it(facts: Facts, room: Room) -> bool:
+    """No eviction helps a model that would run on the CPU even with the card to itself."""
+    alone = room.after_freeing(facts.least_neighbour_bytes)
+    return _placed(facts, alone).layers > 0
+
+
+def _ahead_of_returning_pins(facts: Facts, room: Room) -> Decision | None:
+    if not facts.pins_can_return or room.own_fit == facts.total_layers:
+        return None
+    alone = room.after_freeing(facts.least_neighbour_bytes)
+    return facts.own_fit(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
+
+
+def _after_ollamas_evictions(facts: Facts, room: Room) -> Decision:
+    """The models that the filter may not unload, Ollama may."""
+    emptied = room.after_freeing(facts.evictable_bytes)
+    proposal = _placed(facts, emptied)
+    if not (facts.evictable_bytes and proposal.layers):
+        return proposal
+    if proposal.num_gpu is None:
+        is_fine = room.own_fit_evicts or room.tolerates_own_fit
+    else:
+        is_fine = room.makes_ollama_evict(proposal.layers) or room.tolerates(proposal.layers)
+    if is_fine:
+        return proposal
+    # Ollama evicts nothing for a load that fits the card, whatever the limit, and from 0.30 on for no partial count.
+    beside_them = replace(room, spares_others=True, lessons=())
+    layers = min(proposal.layers, room.under_limit)
+    return facts.count(beside_them, layers, Cause.PRESSURE, "Another model is using the GPU")
+
+
+def _placed(facts: Facts, room: Room, completes_own_fit: bool = False) -> Decision:
+    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
+    asked = facts.allowed_layers
+    users_count_fits = facts.ceiling is not None and room.cap == asked and room.tolerates(asked)
+    if users_count_fits and room.is_safe(asked):
+        return facts.as_asked()
+    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
+    if room.allows_own_fit and (proposal := _near_own_fit(facts, room, overruled, completes_own_fit)):
+        return proposal
+    if room.best_count == room.cap < asked:
+        return facts.count(room, room.best_count, Cause.LESSON, LESSON_REASON)
+    return facts.count(room, room.best_count, Cause.PRESSURE, overruled or limit_reason(facts))
+
+
+def _near_own_fit(facts: Facts, room: Room, overruled: str, completes: bool) -> Decision | None:
+    """Ollama's own fit keeps to the facts. None if a count comes nearer to the one that the user asked for."""
+    if facts.beside_pins and room.own_fit_evicts:
+        layers = min(room.own_fit, facts.total_layers - 1)
+        return facts.count(room, layers, Cause.PRESSURE, "Leaving room for pinned models")
+    if overruled:
+        is_nearer = room.best_count > room.own_fit and not facts.prefers_own_fit
+        return None if is_nearer else facts.own_fit(room, Cause.OLLAMA, overruled)
+    if _count_beats_own_fit(facts, room) or (completes and room.best_count == facts.total_layers):
+        reason = f"More layers fit than the {room.own_fit} that Ollama would place"
+        return facts.count(room, room.best_count, Cause.RAISE, reason)
+    return facts.own_fit(room, Cause.OLLAMA)
+
+
+def _count_beats_own_fit(facts: Facts, room: Room) -> bool:
+    estimate_is_sure = room.sizing.measured and not facts.evictable_bytes
+    return estimate_is_sure and not facts.prefers_own_fit and facts.is_worthwhile(room.own_fit, room.best_count)
+
+
+def _hands_off(facts: Facts, room: Room) -> Decision | None:
+    """The load goes through as it came, since an estimate can be off. None if there is a cause to step in."""
+    if _has_limits_that_ollama_lacks(facts) or _is_ollama_behind_the_times(facts, room):
+        return None
+    if room.makes_ollama_evict(facts.allowed_layers):
+        room = room.after_freeing(facts.neighbour_bytes)
+    if facts.ceiling is not None:
+        return facts.as_asked() if _may_fit(facts, room) else None
+    if _cannot_even_start(room):
+        return facts.count(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
+    is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
+    if (is_misled and not room.tolerates_own_fit) or facts.are_too_few(room.own_fit):
+        return None
+    return facts.own_fit(room, Cause.OLLAMA)
+
+
+def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
+    admin_asks_for_more = facts.valves.tolerated_percent < 100 or facts.valves.seek_more_layers
+    return admin_asks_for_more or facts.beside_pins or bool(facts.lessons) or facts.unmet_hold_bytes > 0
+
+
+def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
+    """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
+    placements = [state.placement for state in facts.view.server.models.values() if state.placement]
+    if not (facts.neighbours and placements and room.sizing.engine.fits_itself):
+        return False
+    return facts.growth_bytes(max(placements, key=lambda each: each.settled_at or 0)) > CALM_RANGE_BYTES
+
+
+def _cannot_even_start(room: Room) -> bool:
+    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
+    return room.sizing.engine.fits_itself and max(room.memory.room_bytes) < _LEAST_ROOM_TO_START_BYTES
+
+
+def _may_fit(facts: Facts, room: Room) -> bool:
+    layers, sizing, failed_ceiling = facts.allowed_layers, room.sizing, facts.state.failed_ceiling
+    has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
+    is_worth_a_try = not (sizing.measured or has_failed_before or room.memory.spill_percent < 100)
+    least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
+    is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
+    return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)
+
+
+def blind_load(facts: Facts, cap: int, expected: int) -> Decision:
+    """With no reading. A remembered count could hang Ollama, so it is probed for first."""
+    last, loaded = facts.state.placement, facts.loaded
+    if last and _is_a_step_that_worked(last) and last.layers < cap and facts.is_recent(last):
+        return facts.probe(last.layers, Cause.FAILURE, LESSON_REASON)
+    user_lowered_count = loaded is not None and cap < loaded.layers
+    if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
+        return facts.probe(cap)
+    return facts.as_asked()
+
+
+def _is_a_step_that_worked(placement: Placement) -> bool:
+    return placement.cause is Cause.FAILURE and placement.num_gpu is not None and not placement.broken
+
+
+def _is_in_doubt(facts: Facts, count: int) -> bool:
+    """Whether a user's count has failed before, or was lowered while there was a reading."""
+    failed_ceiling, last = facts.state.failed_ceiling, facts.state.placement
+    if failed_ceiling is not None and count >= failed_ceiling:
+        return True
+    return bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < count)
+'''
+
+SOURCES["gpu_scaler.core.moves"] = r'''
+"""The reasons to move a model that is loaded. Down at once, up with patience: every move is a reload."""
+
+from dataclasses import replace
+
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.first_load import LESSON_REASON, blind_load, limit_reason
+from gpu_scaler.core.ledger import MOST_DOUBLINGS, Cause, Placement
+from gpu_scaler.core.records import Decision
+from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
+from vram_estimator.units import GIB
+
+# If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
+_GROWTH_POINTS = 2
+_MOST_FAILED_RAISES = 3
+_TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
+# What a small card has free beside a desktop.
+_LEAST_USUAL_ROOM_BYTES = 3 * GIB
+_PATIENCE_COOLDOWNS, _LEAST_PATIENCE_SECONDS = 4, 10
+FREE_AGAIN = "GPU memory is free again"
+
+
+def move_or_keep(facts: Facts, room: Room, loaded: Placement) -> Decision:
+    """With a sensor. The first reason that applies is proposed."""
+    proposal = _for_pressure(facts, room, loaded) or _for_a_lesson(facts, room, loaded)
+    return proposal or _for_a_raise(facts, room, loaded) or facts.keep("There is no pressure, and nothing to gain")
+
+
+def is_under_pressure(facts: Facts) -> bool:
+    valves, loaded, memory = facts.valves, facts.loaded, facts.memory
+    if not (memory and loaded and loaded.layers) or loaded.cause is Cause.LIFTED:
+        return False
+    if memory.used_percent <= valves.scaling_start:
+        return False
+    if memory.used_percent > min(valves.tolerated_percent, memory.spill_percent):
+        return True
+    headroom_bytes = memory.headroom_bytes(valves.tolerated_percent)
+    as_much_again_would_not_fit = facts.growth_bytes(loaded) > max(CALM_RANGE_BYTES, headroom_bytes)
+    return as_much_again_would_not_fit or (memory.is_full and facts.has_grown(loaded))
+
+
+def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
+    valves, memory = facts.valves, room.memory
+    if not is_under_pressure(facts):
+        return None
+    why = f"GPU memory is {memory.used_percent:.0f}% full"
+    if proposal := facts.eviction(facts.neighbours, why):
+        return proposal
+    is_creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
+    is_further_step = loaded.cause is Cause.PRESSURE and (is_creeping or facts.is_recent(loaded))
+    fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
+    layers = min(fitting, loaded.layers - valves.scaling_step)
+    # With several cards, the layers may only have to move to another.
+    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
+    would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
+    spares_pins = not facts.beside_pins or facts.pins_can_return
+    if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
+        return facts.own_fit(room, Cause.PRESSURE, why)
+    return facts.count(room, layers, Cause.PRESSURE, why)
+
+
+def _for_a_lesson(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
+    as_it_is = replace(room, memory=replace(room.memory, claimed_bytes=0))
+    if loaded.layers <= as_it_is.cap or loaded.cause is Cause.LIFTED:
+        return None
+    layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
+    return facts.eviction(facts.neighbours, LESSON_REASON) or facts.count(room, layers, Cause.LESSON, LESSON_REASON)
+
+
+def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
+    if loaded.layers >= facts.allowed_layers:
+        return None
+    room = now if facts.are_too_few(loaded.layers) else facts.lasting_room or now
+    is_worth_a_try = is_far_below_its_fit(room, loaded) and facts.state.wasted_raises < _tries_for(facts)
+    if _is_as_ollama_left_it(facts, now, room, loaded) and not is_worth_a_try:
+        return None
+    was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
+    raises_keep_failing = loaded.cause is Cause.FAILURE and facts.state.wasted_raises >= _MOST_FAILED_RAISES
+    if raises_keep_failing and not was_freed:
+        return None
+    why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
+    if was_freed or is_worth_a_try or loaded.num_gpu is not None:
+        if _may_return_to_own_fit(facts, room, loaded, is_worth_a_try):
+            return facts.own_fit(room, Cause.RAISE, why)
+    elif not room.sizing.can_better_own_fit:
+        return None
+    keeps_better_fit = facts.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
+    if facts.has_untried_card or keeps_better_fit:
+        return None
+    # A raise is never worth an eviction.
+    room = replace(room, spares_others=True) if facts.neighbours else room
+    return facts.count(room, room.best_count, Cause.RAISE, why)
+
+
+def is_far_below_its_fit(room: Room, placement: Placement) -> bool:
+    """No error of the estimate explains half of the layers, or none at all where a GiB less would hold some."""
+    if placement.num_gpu is not None:
+        return False
+    would_have_some = room.sizing.scheduler.own_fit([max(0, max(room.memory.room_bytes) - GIB)]) > 0
+    return room.own_fit - placement.layers > placement.total_layers // 2 or (not placement.layers and would_have_some)
+
+
+def _tries_for(facts: Facts) -> int:
+    return _TRIES_WITH_EVIDENCE if facts.state.most_layers else _TRIES_ON_A_HUNCH
+
+
+def counts_as_given_back(size_bytes: int, model_bytes: int) -> bool:
+    """More than a calm day explains. For a small model, less than that can be a quarter of its layers."""
+    return size_bytes > min(CALM_RANGE_BYTES, max(WAVER_BYTES, model_bytes // 4))
+
+
+def _is_as_ollama_left_it(facts: Facts, now: Room, lasting: Room, loaded: Placement) -> bool:
+    """With no filter it would stay, and other programs have given back nothing to speak of."""
+    if loaded.is_lowered or facts.valves.seek_more_layers or facts.are_too_few(loaded.layers):
+        return False
+    passing_bytes = sum(now.memory.room_bytes) - sum(lasting.memory.room_bytes)
+    freed_bytes = sum(facts.left_bytes) - passing_bytes - sum(loaded.left_bytes)
+    return not counts_as_given_back(freed_bytes, now.sizing.pricing.layer_bytes(facts.total_layers))
+
+
+def _may_return_to_own_fit(facts: Facts, room: Room, loaded: Placement, is_a_try: bool) -> bool:
+    is_preferred = room.own_fit >= room.best_count or facts.prefers_own_fit or is_a_try
+    # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
+    taken_bytes, taken_then_bytes = (
+        loaded.calm_room_bytes - sum(each) for each in (room.memory.room_bytes, loaded.room_bytes)
+    )
+    has_gone = taken_bytes <= max(room.memory.noise_bytes, min(CALM_RANGE_BYTES, taken_then_bytes // 2))
+    is_allowed = room.allows_own_fit and (has_gone or room.own_fit <= room.best_count)
+    if not (is_allowed and is_preferred and facts.is_worthwhile(loaded.layers, room.own_fit)):
+        return False
+    only_returning_pins = facts.pins_can_return and all(other.is_pinned for other in facts.neighbours)
+    return not facts.neighbours or only_returning_pins or not room.own_fit_evicts
+
+
+def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
+    room, loaded = facts.assumed_room, facts.loaded
+    cap = facts.allowed_layers
+    expected = min(cap, room.own_fit) if room else cap
+    if room and not room.tolerates(expected):
+        cap = expected = room.best_count
+        may_stay = loaded and (loaded.layers <= cap or loaded.cause is Cause.LIFTED or room.tolerates(loaded.layers))
+        if not may_stay:
+            return facts.probe(cap, Cause.PRESSURE, limit_reason(facts))
+    if not loaded or user_changed_count:
+        return blind_load(facts, cap, expected)
+    if not facts.is_worthwhile(loaded.layers, expected):
+        return facts.keep("No more layers can be expected to fit")
+    if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
+        return facts.keep("Nothing suggests that more layers would fit")
+    return facts.probe(cap, Cause.RAISE, FREE_AGAIN)
+
+
+def most_room_of_others(facts: Facts) -> int:
+    """The most free memory that the loads of the server's other models show Ollama to have found."""
+    others = (state for state in facts.view.server.models.values() if state is not facts.state)
+    return max((state.most_room_bytes for state in others), default=0)
+
+
+def _blind_tries(facts: Facts, loaded: Placement) -> int:
+    """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
+    if loaded.is_lowered:
+        return _TRIES_WITH_EVIDENCE
+    if not (sizing := facts.sizing):
+        return _TRIES_ON_A_HUNCH
+
+    def would_gain_in(card_bytes: int) -> bool:
+        room_bytes = card_bytes - max(loaded.neighbour_bytes, facts.neighbour_bytes)
+        return sizing.scheduler.own_fit([max(0, room_bytes)]) > loaded.layers
+
+    # Ollama keeps back more for some models than for others, and estimates differ in their errors.
+    seen_bytes = max(facts.state.most_room_bytes, most_room_of_others(facts) * 3 // 4)
+    if would_gain_in(seen_bytes - CALM_RANGE_BYTES):
+        return _TRIES_WITH_EVIDENCE
+    is_stuck_on_the_cpu = not loaded.layers and would_gain_in(_LEAST_USUAL_ROOM_BYTES)
+    return _TRIES_ON_A_HUNCH if is_stuck_on_the_cpu or facts.assumed_room else 0
+
+
+def stabilise(facts: Facts, proposal: Decision) -> Decision:
+    """Holds back a raise of a loaded model, and says why. Every other proposal passes."""
+    loaded = facts.loaded
+    if not loaded or proposal.cause is not Cause.RAISE:
+        return proposal
+    # A reload is better than a refusal.
+    would_be_refused = facts.are_too_few(loaded.layers)
+    if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
+        return facts.keep(reason)
+    if not facts.is_worthwhile(loaded.layers, proposal.layers):
+        return facts.keep("The gain is not worth a reload")
+    if not would_be_refused and _is_a_bad_moment(facts, loaded):
+        return replace(facts.keep("A raise waits for a chat that has the model to itself"), defers_raise=True)
+    return proposal
+
+
+def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
+    if facts.is_recent(loaded):
+        return "The wait before a raise is not over"
+    if facts.memory:
+        return "" if facts.lasting_room else "The card has not been watched for the whole wait"
+    was_placed_by_a_reading = bool(loaded.room_bytes)
+    blind_seconds = facts.now - (facts.state.blind_since or 0)
+    if was_placed_by_a_reading and blind_seconds < facts.wait_seconds:
+        return "One missed reading does not undo what was decided with a sensor"
+    return ""
+
+
+def _is_a_bad_moment(facts: Facts, loaded: Placement) -> bool:
+    """A reload holds up every request behind it. But a queue may never drain, so patience has an end."""
+    patience_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_COOLDOWNS * facts.valves.cooldown_seconds)
+    is_overdue = loaded.raise_due_since is not None and facts.now - loaded.raise_due_since >= patience_seconds
+    is_server_busy = bool(facts.view.fellow_holds() or facts.view.other_loads())
+    return not facts.is_for_a_chat or (is_server_busy and not is_overdue)
+
+
+def note_step_down(facts: Facts, before: Placement) -> None:
+    """A raise that did not last doubles the wait before the next. A placement that did last ends that."""
+    state, has_lasted = facts.state, not facts.is_recent(before)
+    if before.cause is Cause.RAISE and not has_lasted:
+        state.wasted_raises += 1
+    elif has_lasted and before.cause not in (Cause.FAILURE, Cause.PRESSURE):
+        state.wasted_raises = 0
+    else:
+        # There is new evidence, so it gets more tries.
+        state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
+'''
+
+SOURCES["gpu_scaler.core.explain"] = r'''
+"""What people are told: why a model is slow or a reply failed, with the numbers and a remedy that works.
+
+The log hears of a placement once, and each conversation once that it slows or that it has stopped slowing.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.context import RUNGS
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
+from gpu_scaler.core.events import Explained, Outcome
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.first_load import limit_reason
+from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
+from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
+from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.view import ModelView
+from vram_estimator.pricing import Pricing
+from vram_estimator.settings import Settings
+from vram_estimator.units import format_size, parse_size
+
+_RETURNS = "Speed returns by itself"
+_SMALLER = "A smaller model or context (num_ctx) would be faster"
+_TOO_LARGE = "This model is too large for the GPU"
+
+
+@dataclass(frozen=True)
+class _Hindrance:
+    reason: str
+    remedy: str
+    is_about_the_context: bool = False
+
+
+def _slowness_of(placement: Placement, ceiling: int | None) -> str:
+    """A user's own low count is their choice."""
+    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
+    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
+
+
+def _explain(facts: Facts, placement: Placement) -> Explanation:
+    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
+    news = "" if placement.announced else placement.reason
+    if not (slowness := _slowness_of(placement, facts.ceiling)):
+        return Explanation(news)
+    found = _what_holds_it_back(facts, placement)
+    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
+    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
+    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
+
+
+def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
+    if placement.cause is Cause.USER:
+        return _Hindrance("Another chat set num_gpu", _RETURNS)
+    if facts.waiting_for:
+        return _Hindrance(hold_reason(facts.waiting_for), f"{_RETURNS} after that")
+    if facts.room:
+        return _as_the_cards_show(facts, facts.room, placement)
+    if placement.is_lowered:
+        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
+    has_used_a_gpu = bool(placement.layers or facts.state.most_layers or most_room_of_others(facts))
+    if not has_used_a_gpu:
+        return _Hindrance("Ollama found too little free GPU memory, or no GPU", _SMALLER)
+    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
+
+
+def _as_the_cards_show(facts: Facts, room: Room, placement: Placement) -> _Hindrance:
+    if placement.teaches or placement.cause is Cause.LESSON:
+        return _Hindrance(placement.reason, _SMALLER)
+    if _passed_over_the_card(room, placement):
+        return _Hindrance("Ollama is not using the card", "Restart it")
+    if _has_room_again(facts, room, placement):
+        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
+    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
+    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
+    if others and layers_alone >= facts.allowed_layers:
+        return others
+    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
+    return _the_context(facts, room) or others or too_large
+
+
+def _has_room_again(facts: Facts, room: Room, placement: Placement) -> bool:
+    would_be_raised = placement.is_lowered and facts.is_worthwhile(placement.layers, room.best_count)
+    return would_be_raised or is_far_below_its_fit(room, placement)
+
+
+def _passed_over_the_card(room: Room, placement: Placement) -> bool:
+    """It loaded nothing there although the room was there already, as after a suspend or an update of the driver."""
+    had_the_room = placement.room_measured and sum(placement.room_bytes) >= sum(room.memory.room_bytes) - WAVER_BYTES
+    would_have_some = is_far_below_its_fit(room, placement.model_copy(update={"num_gpu": None}))
+    return not placement.layers and placement.num_gpu != 0 and had_the_room and would_have_some
+
+
+def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
+    """None for no more than a desktop."""
+    others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
+    if others_bytes <= CALM_RANGE_BYTES:
+        return None
+    if 2 * facts.least_neighbour_bytes > others_bytes:
+        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
+    held = format_size(others_bytes - facts.least_neighbour_bytes)
+    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
+
+
+def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
+    if not (remedy := _context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
+        return None
+    whole = room.sizing.pricing.estimate(-1)
+    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
+    return _Hindrance(reason, remedy, is_about_the_context=True)
+
+
+def _layers_in(room: Room) -> int:
+    """What a load would come to there."""
+    layers = min(room.own_fit, room.allowed_layers)
+    return layers if room.tolerates(layers) else room.best_count
+
+
+def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
+    settings = sizing.pricing.settings
+
+    def works_with(changed: Settings) -> bool:
+        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
+
+    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
+    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
+    kv = next(
+        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
+    )
+    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
+
+
+def _context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
+    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
+    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
+
+    def is_placed_whole(other: Sizing) -> bool:
+        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
+        return gets_there and other.fits(whole, memory, percent)
+
+    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
+        return ""
+    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
+
+
+def as_a_lost_connection(failure: Failure) -> Failure:
+    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
+    return replace(failure, text=f"{lead} ({failure.text})")
+
+
+def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
+    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
+    if failure.model_looped:
+        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
+        return replace(failure, text=f"{failure.text}. {advice}")
+    if failure.kind is not FailureKind.SYSTEM_MEMORY:
+        return failure
+    advice = EXPLANATIONS[failure.kind][1]
+    if sizing:
+        whole = sizing.pricing.estimate(-1)
+        needs = (
+            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
+            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
+        )
+        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
+            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
+            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
+            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
+        advice = f"{needs}. {advice}"
+    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
+
+
+def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
+    """A count went into the history when it was decided."""
+    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
+
+
+def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
+    return told is not None and (told != slowness or not placement.announced)
+
+
+def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
+    slowness = _slowness_of(placement, ceiling)
+    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
+    return is_owed and placement.settled_at is not None
+
+
+def explanation_of(view: ModelView, placement: Placement) -> Explanation:
+    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
+    return _explain(Facts(view, placement.options, placement, view.ceiling), placement)
+
+
+def on_explained(view: ModelView, event: Explained) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    records: list[Record] = []
+    if _is_owed_to_the_log(placement, event.explanation.slowness):
+        placement.is_logged = True
+        records.append(Loaded(placement, event.explanation, Audience.HISTORY))
+    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
+        placement.announced = True
+        records.append(Loaded(placement, event.explanation, Audience.USER))
+    return Outcome(records=tuple(records), placement=placement)
+'''
+
+SOURCES["gpu_scaler.core.calibration"] = r'''
+"""Learning from a load: how it lies, which hidden server settings explain it, and what is left over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from gpu_scaler.core.ledger import Calibration
+from gpu_scaler.core.model import Resident
+from vram_estimator.launch import batches_for_context
+from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
+from vram_estimator.units import MIB
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+# A hole in the compute buffer can put the estimate this far off, however small the model is.
+_USUAL_ERROR_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+
+
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
+    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
+
+
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
+
+
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batch_was_set)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine.traits.lists_exact_sizes
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
+    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    found = explain(pricing, resident, clues, batch_was_set)
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
+'''
+
+SOURCES["gpu_scaler.core.stays"] = r'''
+"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
+
+from collections.abc import Sequence
 
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.state import Placement, ServerState
 
-# /api/ps may waver by this share of a figure for one and the same load.
-_SIZE_SLACK_DIVISOR = 200
-
-
-class Phase(Enum):
-    ABSENT = auto()
-    # Another request is unloading the model or probing for its new placement.
-    PREPARING = auto()
-    # Another request has been sent under a new placement, and has not had its first token.
-    LOADING = auto()
-    SERVING = auto()
-    # Every retry failed. The next request starts afresh.
-    BROKEN = auto()
+# Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
+_PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
 
 
-def phase_of(server: ServerState, key: str, resident: Resident | None, asker: str) -> Phase:
-    """As the request `asker` finds it, which has nothing to wait for in what it is doing itself."""
-    state = server.models[key]
-    placement, others = state.placement, state.leases.keys() - {asker}
-    if not placement:
-        return Phase.SERVING if resident else Phase.ABSENT
-    if placement.prepared_by in others:
-        return Phase.PREPARING
-    if placement.broken:
-        # After a crash, /api/ps still lists the dead model.
-        was_loaded_since = resident and resident.vram_bytes != placement.reported_vram_bytes
-        return Phase.SERVING if was_loaded_since else Phase.BROKEN
-    loaders = others & server.claims.keys() if placement.is_claimed else others
-    if placement.settled_at is None and loaders:
-        return Phase.LOADING
-    return Phase.SERVING if resident else Phase.ABSENT
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
 
 
-def is_same_load(placement: Placement | None, resident: Resident | None) -> bool:
-    """Whether what Ollama lists is what the placement was measured as."""
-    if not placement or not resident or placement.settled_at is None or placement.broken:
+def keep_alive_until(until: float, now: float) -> int:
+    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
+
+
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
+    )
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+
+
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
+
+
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
+
+
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
+        return None
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+'''
+
+SOURCES["gpu_scaler.core.measure"] = r'''
+"""What a load turned out to be, and what is learned from it and from its replies.
+
+`measure`, `probed_load` and the first `running_placement` take up to seconds, so they run in a thread, on a copy.
+"""
+
+from gpu_scaler.core.calibration import calibrate, recognise
+from gpu_scaler.core.cards import Memory, Reading, noise_bytes
+from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome, Timing
+from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
+from gpu_scaler.core.ledger import (
+    MOST_DOUBLINGS,
+    UNSIZED_LAYERS,
+    Calibration,
+    Cause,
+    Demand,
+    Lesson,
+    ModelState,
+    Pace,
+    Placement,
+)
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.records import Settled, Taught
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
+from gpu_scaler.core.view import ModelView
+from vram_estimator.listing import Clues, Load
+
+# The first token comes with the prompt, so a very short reply says little of the rate.
+_LEAST_TIMED_TOKENS = 4
+
+
+def _unsized_load(resident: Resident) -> Load:
+    return Load(UNSIZED_LAYERS if resident.vram_bytes else 0, resident.vram_bytes)
+
+
+def running_placement(view: ModelView, resident: Resident) -> Placement:
+    """The stored one if that is what Ollama lists. Otherwise one is made of the load that somebody else caused."""
+    known = view.running
+    header_became_readable = bool(known and not known.is_sized and view.description.profile)
+    return known if known and not header_became_readable else _adopted(view, resident)
+
+
+def _likely_options(view: ModelView, resident: Resident) -> RunnerOptions:
+    """If the load has this request's context, its other options are taken to be the same too."""
+    options = view.description.options | view.request.options
+    sizing = view.sizing(options)
+    asked_context = sizing.context if sizing else options.get("num_ctx", resident.context)
+    is_like_this_request = resident.context in (0, asked_context)
+    return options if is_like_this_request else view.description.options | {"num_ctx": resident.context}
+
+
+def _adopted(view: ModelView, resident: Resident) -> Placement:
+    options, last, reading = _likely_options(view, resident), view.state.placement, view.reading
+    sizing = view.sizing(options)
+    load = recognise(sizing.pricing, resident) if sizing else _unsized_load(resident)
+    memory = Memory.of(reading, sizing.held_bytes(load) if sizing else ()) if reading else None
+    return Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=None,
+        layers=load.layers,
+        layers_without_experts=load.layers_without_experts,
+        total_layers=sizing.total_layers if sizing else UNSIZED_LAYERS,
+        context=resident.context or view.context_of(options),
+        cause=Cause.OLLAMA,
+        made_at=view.now,
+        settled_at=view.observation.at,
+        reported_vram_bytes=resident.vram_bytes,
+        held_bytes=memory.own_bytes if memory else (),
+        room_bytes=memory.room_bytes if memory else (),
+        neighbour_bytes=view.neighbour_bytes,
+        left_bytes=view.left_beside(memory.own_bytes) if memory else (),
+    )
+
+
+def _taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
+    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
+    reading = view.reading or ()
+    is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not _has_company(view)
+    if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
+        return ()
+    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
+
+
+def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
+    """None if the model is not listed, or another request has measured or replaced the placement."""
+    placement, resident = view.in_force(sent_under), view.resident
+    if not placement or placement.settled_at is not None or not resident:
+        return None
+    if not (sizing := view.sizing(placement.options | ({"num_ctx": resident.context} if resident.context else {}))):
+        return Measurement(_unsized_load(resident))
+    _reopen_hidden_cards(view, placement)
+    batch_was_set = "num_batch" in placement.load_options
+    taken = _taken_bytes(view, placement)
+    # A first load is planned before its draft model's size is known.
+    is_better_known = sizing.pricing.settings.draft_bytes and placement.num_gpu is None and placement.room_bytes
+    expected = sizing.scheduler.own_fit(placement.room_bytes) if is_better_known else placement.layers
+    calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, expected, batch_was_set)
+    return Measurement(load, calibration)
+
+
+def probed_load(view: ModelView, placement: Placement) -> Load | None:
+    """What Ollama has just placed by itself. None if that cannot be seen."""
+    sizing = view.sizing(placement.options)
+    return recognise(sizing.pricing, view.resident, Clues(own_fit=True)) if sizing and view.resident else None
+
+
+def _has_company(view: ModelView) -> bool:
+    """Whether anything else has been told that it may take memory now."""
+    return bool(view.other_loads()) or any(hold.size_bytes for hold in holds_of(view.ledger, *OF_A_PROGRAM).values())
+
+
+def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    if not (event.measurement and view.resident and placement.settled_at is None):
+        return Outcome(placement=placement if placement.settled_at else None)
+    _settle(view, placement, view.resident, event.measurement)
+    return Outcome(records=(Settled(placement),), placement=placement)
+
+
+def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
+    state = view.state
+    end_loads(view.ledger, view.request.server, view.key)
+    _reopen_hidden_cards(view, placement)
+    if measurement.calibration:
+        _keep_calibration(view, measurement.calibration)
+    if resident.context and "num_ctx" not in placement.options:
+        state.default_context = resident.context
+    if not view.request.asks_for_a_keep_alive:
+        note_usual_stay(view, resident)
+    state.draft_bytes = view.draft_bytes(placement.options) or state.draft_bytes
+    placement.layers, placement.layers_without_experts = (
+        measurement.load.layers,
+        measurement.load.layers_without_experts,
+    )
+    state.most_layers = max(state.most_layers, placement.layers)
+    placement.context = resident.context or placement.context
+    placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
+    sizing = view.sizing(placement.options)
+    if sizing and placement.num_gpu is None and placement.layers:
+        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
+    if sizing and (reading := view.reading):
+        _note_footprint(view, placement, sizing, reading, measurement)
+    if placement.num_gpu is None and placement.neighbour_bytes:
+        # Whether Ollama pushed out more than this model's own size to load it.
+        state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
+    placement.neighbour_bytes = view.neighbour_bytes
+    if placement.cause is Cause.RAISE and placement.layers <= placement.earlier_layers:
+        state.wasted_raises += 1
+        placement.reason, placement.announced = "", True
+    elif placement.cause is Cause.RAISE or not placement.is_partial:
+        state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS) if placement.cause is Cause.RAISE else 0
+
+
+def note_usual_stay(view: ModelView, row: Resident) -> None:
+    """For a model that has just been loaded with no keep-alive."""
+    seconds = round(row.expires_at - view.observation.at)
+    if seconds > 0:
+        view.server.usual_keep_seconds = FOR_EVER if is_kept_for_ever(row, view.now) else seconds
+
+
+def _keep_calibration(view: ModelView, learned: Calibration) -> None:
+    earlier, kept = view.state.calibration, learned.model_copy(update={"valves": view.valves.hidden_settings})
+    if kept.overhead_bytes is None and earlier:
+        kept.overhead_bytes = earlier.overhead_bytes
+    view.state.calibration = kept
+
+
+def _note_footprint(
+    view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
+) -> None:
+    taken, calibration = _taken_bytes(view, placement), measurement.calibration
+    is_explained = calibration is not None and calibration.overhead_bytes is not None
+    # With no layer on it, a card may still hold a compute buffer.
+    is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
+    is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
+    # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
+    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
+    placement.room_measured = is_trusted
+    memory = Memory.of(reading, placement.held_bytes)
+    if is_trusted:
+        _note_cards_used(view.state, placement, sizing, memory)
+        _note_reserve(view, placement, sizing, memory)
+    room_bytes, left_bytes = memory.room_bytes, view.left_beside(memory.own_bytes)
+    if taken and not is_trusted:
+        # If another program grew during the load, the earlier figures stay, so that the next request notices.
+        room_bytes = tuple(map(max, placement.room_bytes, room_bytes))
+        left_bytes = tuple(map(max, placement.left_bytes, left_bytes))
+    placement.room_bytes, placement.left_bytes = room_bytes, left_bytes
+
+
+def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
+        return
+    surplus_layers = placement.layers - sizing.own_fit(memory)
+    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
+    leaves_more = surplus_layers < -1 and not view.neighbours()
+    if leaves_more or (surplus_layers > 1 and placement.is_partial):
+        view.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
+    elif surplus_layers > 1:
+        # The whole model fitted, which shows only that the reserve is smaller than was thought.
+        view.state.reserve_bytes = None
+
+
+def _note_cards_used(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
+    """A sensor also sees cards that are hidden from Ollama, which would rather use any card than the CPU."""
+    fitted_partly = placement.num_gpu is None and placement.is_partial and len(memory.cards) > 1
+    verdicts = {
+        card.id: held > memory.noise_bytes
+        for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True)
+        if held > memory.noise_bytes or (fitted_partly and sizing.scheduler.own_fit([room]) > 1)
+    }
+    # If it passes over all of them, it has lost the GPU.
+    if any((state.cards_used | verdicts).get(card.id, True) for card in memory.cards):
+        state.cards_used |= verdicts
+
+
+def _reopen_hidden_cards(view: ModelView, placement: Placement) -> None:
+    """Forgets the verdict on a card that filled up during the load while the others took too little for the model."""
+    reading, resident, rooms = view.observation.reading or (), view.resident, list(placement.room_bytes)
+    if not (resident and len(reading) == len(rooms) == len(placement.left_bytes)):
+        return
+    taken_bytes = sum(max(0, room - card.free_bytes) for room, card in zip(rooms, reading, strict=True))
+    lefts_now = view.left_beside([0] * len(reading))
+    for index, card in enumerate(reading):
+        filled_bytes = placement.left_bytes[index] - lefts_now[index]
+        is_hidden = not view.state.cards_used.get(card.id, True)
+        if is_hidden and filled_bytes > noise_bytes(reading) and taken_bytes < resident.vram_bytes:
+            del view.state.cards_used[card.id]
+            rooms[index] = card.free_bytes + filled_bytes
+    placement.room_bytes = tuple(rooms)
+
+
+def on_finished(view: ModelView, event: Finished) -> Outcome:
+    """If its request had failed before, this is the count that works for its conversation."""
+    end_hold(view.ledger, event.request.id, view.now)
+    view.state.is_stay_shortened = False
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    placement.strikes = 0
+    if event.timing:
+        _note_pace(view, placement, event.timing)
+    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
+        return Outcome()
+    lesson = Lesson(
+        layers=placement.layers,
+        free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
+        context=placement.context,
+        digest=view.state.digest,
+        learned_at=view.now,
+    )
+    view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
+    return Outcome(records=(Taught(lesson),))
+
+
+def _averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def _note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
+    pace = view.state.pace = view.state.pace or Pace()
+    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
+    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
+    if waited_for_the_load:
+        pace.load_seconds = _averaged(pace.load_seconds, began_at - placement.made_at)
+    if timing.tokens >= _LEAST_TIMED_TOKENS:
+        comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
+        pace.token_seconds = _averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+        pace.share = placement.share
+    if view.request.role is Role.CHAT:
+        pace.reply_tokens = _averaged(pace.reply_tokens, timing.tokens)
+'''
+
+SOURCES["gpu_scaler.core.decide"] = r'''
+"""Where a model's layers go: a rule proposes, a raise is stabilised, and the least share is applied.
+
+These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
+
+1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
+   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
+2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
+   once other programs have outgrown a calm day and as much again would not fit, once they have left nothing to
+   compute in, or once the card begins to spill on Windows.
+3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
+   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
+4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
+   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
+   request would be refused needs no wait. After three raises that failed, the next needs memory that has come free.
+5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
+   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
+6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A
+   small job takes only what a larger model in use has left. Such a placement names the hold that it gives way to,
+   and is replaced with no wait once that has ended. Before a chat loses layers, other tenants that are idle let go.
+7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
+8. A model that Ollama fitted by itself is not raised until other programs have given memory back, unless it is far
+   below what fits or the admin seeks more layers. moves.py says what stands in for that with no reading.
+9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
+10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
+
+recover.py has the rules for retries.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.first_load import fresh_load
+from gpu_scaler.core.ledger import Cause
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, without_a_reading
+from gpu_scaler.core.records import Action, Decision
+from gpu_scaler.core.share import hold_reason
+
+_BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
+
+
+def decide(facts: Facts) -> Decision:
+    proposal = stabilise(facts, _propose(facts))
+    makes_do_on_purpose = bool(proposal.made_under) and facts.is_small_job
+    return proposal if proposal.occupant or makes_do_on_purpose else held_to_least_share(facts, proposal)
+
+
+def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
+    if not facts.are_too_few(proposal.layers):
+        return proposal
+    reason = (
+        f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
+        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+    )
+    return replace(proposal, action=Action.REFUSE, num_gpu=None, reason=reason)
+
+
+def _propose(facts: Facts) -> Decision:
+    proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
+    if proposal := proposal or _after_making_do(facts):
+        return proposal
+    user_changed_count = _has_user_changed_count(facts)
+    if not facts.room:
+        return without_a_reading(facts, user_changed_count)
+    if not facts.loaded or user_changed_count:
+        return fresh_load(facts, facts.room)
+    return move_or_keep(facts, facts.room, facts.loaded)
+
+
+def _has_user_changed_count(facts: Facts) -> bool:
+    loaded = facts.loaded
+    if not loaded or facts.ceiling is None:
         return False
-    same_size = abs(resident.vram_bytes - placement.reported_vram_bytes) <= resident.vram_bytes // _SIZE_SLACK_DIVISOR
-    return same_size and resident.context in (0, placement.context)
+    was_raised = loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
+    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and facts.allowed_layers > loaded.layers
+    fits_now = was_never_weighed and facts.room is not None and facts.room.tolerates(facts.allowed_layers)
+    return was_raised or fits_now or facts.allowed_layers < loaded.layers
+
+
+def _outside_a_hold(facts: Facts) -> Decision | None:
+    if not facts.waiting_programs:
+        return None
+    why, room, loaded = hold_reason(facts.waiting_for), facts.room, facts.loaded
+    if loaded and not (loaded.layers and facts.view.free_bytes < facts.unmet_hold_bytes):
+        return None if room else facts.keep(why)
+    if room and room.best_count >= facts.allowed_layers:
+        return None
+    would_gain_room = room and facts.unmet_hold_bytes < sum(card.total_bytes for card in room.memory.cards)
+    if would_gain_room and not facts.is_small_job and (proposal := facts.eviction(facts.view.other_models(), why)):
+        return proposal
+    # With no reading, even a probe would take the memory for a while.
+    proposal = facts.count(room, room.best_count, Cause.PRESSURE, why) if room else facts.probe(0, Cause.PRESSURE, why)
+    return replace(proposal, made_under=next(iter(facts.waiting_programs)))
+
+
+def _beside_a_larger_model(facts: Facts) -> Decision | None:
+    """Running a title or an embedding on the CPU costs less than loading a large model again."""
+    if facts.loaded or not facts.is_small_job:
+        return None
+    need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
+    idle_before = facts.now - facts.valves.conversation_idle_seconds
+    in_use = (other for other in facts.neighbours if other.is_busy or other.used_at > idle_before)
+    larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
+    if larger and facts.room:
+        proposal = _in_what_is_left(facts, facts.room)
+    elif _is_known_not_to_fit(facts, larger):
+        proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+    else:
+        return None
+    return replace(proposal, made_under=facts.view.request.id)
+
+
+def _in_what_is_left(facts: Facts, room: Room) -> Decision:
+    if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
+        return facts.own_fit(room, Cause.OLLAMA)
+    room = replace(room, spares_others=True)
+    return facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+
+
+def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:
+    """A model may be on the CPU because its user wants it there, which says nothing of the card."""
+    if not (on_the_gpu := [row for row in larger if row.vram_bytes]):
+        return False
+    if facts.state.displaces or any(row.vram_bytes < row.size_bytes for row in on_the_gpu):
+        return True
+    if not (room := facts.assumed_room):
+        return False
+    free_bytes = max(0, sum(room.memory.room_bytes) - facts.neighbour_bytes)
+    return not room.sizing.scheduler.spares_others(facts.total_layers, [free_bytes])
+
+
+def would_use_more_memory(facts: Facts) -> bool:
+    """Whether a chat is about to lose layers that another tenant's memory might save. An unseen load may be."""
+    if not (facts.valves.share_gpu and facts.allowed_layers) or facts.is_small_job or facts.waiting_programs:
+        return False
+    room, whole = facts.surveyed_room, facts.allowed_layers
+    if facts.room and facts.room.cap < whole:
+        return True
+    if facts.loaded:
+        return facts.loaded.layers < whole or is_under_pressure(facts)
+    if room and room.makes_ollama_evict(whole):
+        room = room.after_freeing(facts.evictable_bytes)
+    return not room or room.own_fit < whole or not room.tolerates(whole)
+
+
+def _after_other_tenants(facts: Facts) -> Decision | None:
+    """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
+    view, room = facts.view, facts.surveyed_room
+    others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
+    if not (others and would_use_more_memory(facts)):
+        return None
+    if room and all(other.row for other in others) and not is_under_pressure(facts):
+        alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
+        layers = facts.loaded.layers if facts.loaded else room.own_fit
+        if not facts.is_worthwhile(layers, min(alone.own_fit, facts.allowed_layers)):
+            return None
+    return facts.eviction(others, "Making room on the GPU")
+
+
+def _after_making_do(facts: Facts) -> Decision | None:
+    """The cause was known and is known to be over, so there is nothing to wait for."""
+    loaded = facts.loaded
+    if not (loaded and loaded.made_under) or facts.waiting_programs or loaded.layers >= facts.allowed_layers:
+        return None
+    if facts.is_small_job:
+        return None if facts.room else facts.keep(_BESIDE_A_LARGER_MODEL)
+    if loaded.made_under in facts.view.ledger.holds:
+        return None
+    if not facts.room:
+        return facts.probe(facts.allowed_layers, Cause.OLLAMA, FREE_AGAIN)
+    proposal = fresh_load(facts, facts.room)
+    if proposal.occupant:
+        return proposal
+    cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
+    return replace(proposal, cause=cause, reason=FREE_AGAIN) if proposal.layers > loaded.layers else None
+'''
+
+SOURCES["gpu_scaler.core.place"] = r'''
+"""Carrying a decision into the ledger, and naming the effects that it needs."""
+
+from gpu_scaler.core.decide import held_to_least_share
+from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.holds import end_loads
+from gpu_scaler.core.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.moves import note_step_down
+from gpu_scaler.core.records import Action, Decided, Decision
+from gpu_scaler.core.view import ModelView
+from vram_estimator.listing import Load
+
+# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
+_NEEDED_UNLOAD_SECONDS = 15.0
+_BUSY_UNLOAD_SECONDS = 120.0
+
+
+def carry_out(facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
+    records = (Decided(decision, facts.total_layers),)
+    if decision.occupant:
+        return Outcome((Evict(decision.occupant),), records)
+    if decision.action is Action.REFUSE:
+        return Outcome((Refuse(decision.reason),), records)
+    if decision.action is Action.KEEP and facts.loaded:
+        placement = _kept(facts, facts.loaded, decision)
+    else:
+        placement = _placed_anew(facts, options, decision)
+    hold_context(facts.view, placement)
+    keep_alive = facts.view.server.usual_keep_seconds if facts.state.is_stay_shortened else None
+    return Outcome(_preparation(facts.view, decision, placement), records, placement, keep_alive)
+
+
+def hold_context(view: ModelView, placement: Placement) -> None:
+    """The context must not shrink while this conversation is active."""
+    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
+        demand.context = max(demand.context, placement.context)
+
+
+def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
+    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
+    # Growth that an eviction has answered must not evict the same model again whenever Ollama brings that back.
+    if facts.memory and (facts.view.observation.asked_to_leave or not placement.left_bytes):
+        placement.left_bytes = facts.left_bytes
+    has_had_its_chance = not (facts.is_small_job or facts.waiting_programs)
+    if has_had_its_chance and placement.made_under not in facts.view.ledger.holds:
+        placement.made_under = ""
+    return placement
+
+
+def _placed_anew(facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
+    view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
+    view.state.is_stay_shortened = False
+    view.state.placement = placement = Placement(
+        epoch=(last.epoch if last else 0) + 1,
+        options=options,
+        num_gpu=decision.num_gpu,
+        held_batch=_held_batch(facts, decision),
+        layers=decision.layers,
+        total_layers=facts.total_layers,
+        context=sizing.context if sizing else view.context_of(options),
+        cause=decision.cause,
+        reason=decision.reason,
+        made_at=view.now,
+        made_under=decision.made_under,
+        announced=not decision.reason or _is_the_same_again(facts, last, decision),
+        room_bytes=memory.room_bytes if memory else (),
+        room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
+        left_bytes=facts.left_bytes,
+        neighbour_bytes=view.neighbour_bytes,
+        teaches=decision.teaches,
+    )
+    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
+        _note_what_it_replaces(facts, placement, before)
+    end_loads(view.ledger, view.request.server, view.key)
+    kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
+    view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(facts.left_bytes))
+    return placement
+
+
+def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
+    """The model only had to be loaded again, so its status line is no news."""
+    if not last or facts.loaded or decision.cause is Cause.FAILURE:
+        return False
+    return (last.layers, last.cause) == (decision.layers, decision.cause)
+
+
+def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
+    placement.earlier_layers = before.layers
+    if before.layers < facts.total_layers:
+        placement.calm_layers, placement.calm_room_bytes = before.calm_layers, before.calm_room_bytes
+    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
+        placement.calm_layers = placement.calm_layers or before.layers
+        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+        note_step_down(facts, before)
+
+
+def _held_batch(facts: Facts, decision: Decision) -> int | None:
+    if not facts.sizing:
+        return None
+    if decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return facts.sizing.held_batch(decision.layers)
+    memory = facts.memory or (facts.assumed_room and facts.assumed_room.memory)
+    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
+
+
+def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
+    if decision.action not in (Action.REFIT, Action.PROBE):
+        return ()
+    if view.fellow_holds() and not view.request.has_failed:
+        unload_seconds = _BUSY_UNLOAD_SECONDS
+    else:
+        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
+    # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
+    probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
+    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
+
+
+def on_prepared(view: ModelView, event: Prepared) -> Outcome:
+    placement = view.in_force(event.placement) or event.placement.model_copy()
+    if hold := view.ledger.holds.get(view.request.id):
+        hold.kind = HoldKind.LOAD if hold.kind is HoldKind.PREPARE else hold.kind
+    if not (sizing := view.sizing(placement.options)):
+        return Outcome(placement=placement)
+    count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
+    if event.fitted and placement.cause is Cause.RAISE:
+        facts = Facts(view, placement.options, None, view.ceiling)
+        verdict = held_to_least_share(facts, Decision(Action.KEEP, placement.layers))
+        if verdict.action is Action.REFUSE:
+            return carry_out(facts, placement.options, verdict)
+    if count is None:
+        return Outcome(placement=placement)
+    placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
+    decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
+    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
+
+
+def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
+    """A count is sent only if Ollama placed more than it."""
+    ceiling = view.ceiling
+    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
+    needs_count = fitted.layers > placement.layers or passes_ceiling
+    placement.layers = min(fitted.layers, placement.layers)
+    return placement.layers if needs_count else None
+
+
+def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
+    """A lower one, if another program has taken the memory that the model let go of."""
+    if not placement.num_gpu or view.resident:
+        return None
+    room = Facts(view, placement.options, None, view.ceiling).room
+    if not room or room.is_safe(placement.num_gpu):
+        return None
+    placement.room_bytes = room.memory.room_bytes
+    placement.left_bytes = view.left_beside(room.memory.own_bytes)
+    return min(room.best_count, placement.num_gpu)
+'''
+
+SOURCES["gpu_scaler.core.admit"] = r'''
+"""A request is about to be sent: it is counted in, and then waits, joins a load that is under way, or is decided on."""
+
+from dataclasses import replace
+
+from gpu_scaler.core.context import choose_context, ladder
+from gpu_scaler.core.decide import decide, would_use_more_memory
+from gpu_scaler.core.events import AskTenants, Outcome, Requested, Wait
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.holds import LOADING
+from gpu_scaler.core.ledger import Cause, Demand, HoldKind, ModelState, Placement
+from gpu_scaler.core.measure import running_placement
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.moves import is_under_pressure
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.place import carry_out, hold_context
+from gpu_scaler.core.records import Decided
+from gpu_scaler.core.view import ModelView, Phase
+
+MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
+_PAUSE_SECONDS = 2
+_MAX_WAIT_SECONDS, _LOAD_WAIT_SECONDS = 300, 120
+# The workers' clocks may differ, so a reading that seems to be old is not insisted on for long.
+_NEWER_READING_SECONDS = 1
+
+
+def on_requested(view: ModelView, event: Requested) -> Outcome:
+    check_in(view)
+    view.note_reading()
+    phase, last, waited_seconds = view.phase, view.state.placement, abs(view.now - event.since)
+    if _must_wait_to_look(view, phase, waited_seconds):
+        return Outcome((Wait(),))
+
+    loading = running = None
+    if phase in (Phase.PREPARING, Phase.LOADING):
+        loading = last
+    elif last and (kept := _kept_through_a_missed_answer(view, last)):
+        return Outcome(placement=kept)
+    elif phase is Phase.SERVING and view.resident:
+        running = view.state.placement = running_placement(view, view.resident)
+
+    options, ceiling = wanted_options(view, loading or running)
+    options = _with_context(view, options, loading or running, ceiling)
+    if loading and _serves(view, loading, options, ceiling):
+        # The load goes on for this request even if the one that began it is stopped.
+        load = next(hold for hold in view.fellow_holds() if hold.kind in LOADING)
+        view.hold(HoldKind.LOAD, load.size_bytes, load.left_bytes)
+        hold_context(view, loading)
+        return Outcome(placement=loading)
+    facts = Facts(view, options, running, ceiling)
+    if _must_wait_for_a_load(view, facts, loading, waited_seconds):
+        return Outcome((Wait(),))
+    return _decided(facts, options)
+
+
+def _decided(facts: Facts, options: RunnerOptions) -> Outcome:
+    if facts.valves.observe_only:
+        # The ledger follows what really happens, which is that the request goes through as it came.
+        record = Decided(decide(facts), facts.total_layers, only_observed=True)
+        outcome = carry_out(facts, options, facts.keep() if facts.loaded else facts.as_asked())
+        return replace(outcome, records=(record,))
+    if not facts.view.observation.survey and would_use_more_memory(facts):
+        return Outcome((AskTenants(),))
+    return carry_out(facts, options, decide(facts))
+
+
+def check_in(view: ModelView) -> None:
+    """Counts this request and its conversation as active. A request that asks again has no load on its way."""
+    _forget_what_is_void(view)
+    server, state, request = view.server, view.state, view.request
+    for other in server.models.values():
+        other.names = [name for name in other.names if name != request.model]
+    if view.now - state.used_at > _PAUSE_SECONDS and not view.fellow_holds() and request.id not in view.ledger.holds:
+        state.in_demand_since = view.now
+    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
+    state.blind_since = None if view.reading else state.blind_since or view.now
+    view.hold(HoldKind.USE)
+    _note_demand(view)
+    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
+        del server.models[key]
+
+
+def _forget_what_is_void(view: ModelView) -> None:
+    digest = view.observation.model.digest
+    if digest and view.state.digest != digest:
+        view.state = view.server.models[view.key] = ModelState(digest=digest)
+    if view.state.calibration and view.state.calibration.valves != view.valves.hidden_settings:
+        view.state.calibration = None
+
+
+def _note_demand(view: ModelView) -> None:
+    state, request = view.state, view.request
+    idle_before = view.now - view.valves.conversation_idle_seconds
+    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
+    own = active.pop(request.conversation, None) or Demand(seen_at=view.now)
+    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, view.now, own.context if request.rung else 0
+    # Many chats need the same context, and must not crowd out the few with a lesson.
+    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
+    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
+
+
+def _serves(view: ModelView, placement: Placement, options: RunnerOptions, ceiling: int | None) -> bool:
+    return view.reuses(placement, options) and (ceiling is None or ceiling >= placement.layers)
+
+
+def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> bool:
+    if phase is Phase.PREPARING and waited_seconds < _MAX_WAIT_SECONDS:
+        return True
+    last = view.state.placement
+    looked_before_the_load_ended = last is not None and (last.settled_at or 0) > view.observation.at
+    return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
+
+
+def _must_wait_for_a_load(view: ModelView, facts: Facts, loading: Placement | None, waited_seconds: float) -> bool:
+    """Ollama loads one model at a time, so waiting costs nothing, and the other load can then be seen as it is."""
+    if loading and waited_seconds < _MAX_WAIT_SECONDS and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
+        return True
+    another_model_loads = view.is_listed and bool(view.other_loads())
+    return another_model_loads and not facts.loaded and waited_seconds < _LOAD_WAIT_SECONDS
+
+
+def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement | None:
+    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
+    listed, has_header = view.is_listed, view.description.profile is not None
+    header_is_missed = not has_header and last.is_sized and view.running is not None
+    if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
+        return None
+    ceiling = view.ceiling
+    count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)
+    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
+    return last if listed or count_is_needed else last.model_copy(update={"num_gpu": None})
+
+
+def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
+    options, ceiling = wanted_options(view, last)
+    if not view.description.profile:
+        # The Modelfile's options are not known either.
+        options = last.options | options
+    if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
+        options = {"num_ctx": last.options["num_ctx"]} | options
+    return _serves(view, last, options, ceiling)
+
+
+def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
+    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
+    request, modelfile = view.request, view.description.options
+    if current and request.role is Role.TRAILING_TASK:
+        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
+    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
+        return modelfile | current.options, request.ceiling
+    return modelfile | request.options, view.ceiling
+
+
+def _with_context(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Adds a num_ctx where the filter chooses the context."""
+    profile = view.description.profile
+    if not view.request.rung or "num_ctx" in options or not profile:
+        return options
+    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
+    running = current if current and current.settled_at is not None else None
+
+    def facts_at(context: int) -> Facts:
+        return Facts(view, options | {"num_ctx": context}, running, ceiling)
+
+    largest = 0
+    if current and current.context >= required and "num_ctx" in current.options:
+        context = current.options["num_ctx"]
+        if not running or _is_whole_and_at_ease(facts_at(context), running):
+            return options | {"num_ctx": context}
+        largest = current.context
+    rungs = ladder(profile.trained_context)
+    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
+
+
+def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
+    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
+
+
+def _fits_wholly(facts: Facts) -> bool:
+    if not (room := facts.room or facts.assumed_room):
+        return False
+    whole = facts.allowed_layers
+    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
+    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
+    return room.fits_under_limit(whole) and (will_be_placed or not whole)
+'''
+
+SOURCES["gpu_scaler.core.recover"] = r'''
+"""What to try after an attempt failed. Failures under one placement count as one step, whichever workers they are in.
+
+GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
+               grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
+               On a roomy card, the first retry is unchanged.
+A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. With
+               2 GiB to spare, memory is ruled out, and that one retry is all. An only retry is on the CPU.
+System memory  Never down. Lift the filter's own limit if there is one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from gpu_scaler.core.admit import check_in
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.decide import held_to_least_share
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
+from gpu_scaler.core.facts import Facts, FailedAttempt, Room
+from gpu_scaler.core.holds import end_loads
+from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.observation import Observation, Request
+from gpu_scaler.core.place import carry_out
+from gpu_scaler.core.records import Action, Decision, Followed, GaveUp, SentAgain
+from gpu_scaler.core.view import ModelView
+from vram_estimator.units import MIB
+
+_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
+_LIFTED_PERCENT = 99
+_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
+_GIVE_UP = Decision(Action.GIVE_UP)
+
+
+@dataclass(frozen=True)
+class _Retry:
+    failed: Placement
+    kind: FailureKind
+    why: str
+    # The first of several. The only retry is the last one, and not the first.
+    is_first: bool
+    # The count for when no reading tells how many layers fit.
+    scheduled_layers: int
+    # Where this row of failures began.
+    first_failed_layers: int
+
+
+def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
+    if retry >= max_retries - 1 or first_failed <= step:
+        return 0
+    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
+
+
+def _repeat(failed: Placement) -> Decision:
+    return Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
+
+
+def _after_failure(facts: Facts, attempt: FailedAttempt) -> Decision:
+    """The reading in `facts` is from after the runner died."""
+    valves, failed = facts.valves, attempt.placement
+    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+        return _GIVE_UP
+    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+        return _lift(facts, failed)
+    # Other requests may have failed under the placements before this one.
+    number = max(attempt.retry, failed.strikes)
+    if failed.num_gpu == 0:
+        return _GIVE_UP if number else _repeat(failed)
+    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
+    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
+    retry = _Retry(
+        failed=failed,
+        kind=attempt.kind,
+        why=_WHAT_HAPPENED[attempt.kind],
+        is_first=number == 0 and valves.max_retries > 1,
+        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
+        first_failed_layers=first_failed,
+    )
+    if not facts.room:
+        return _with_no_reading(facts, retry)
+    can_spare_a_retry = valves.max_retries > 1
+    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, attempt, retry)):
+        return proposal
+    return _by_the_reading(facts, facts.room, retry)
+
+
+def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
+    layers, memory = retry.first_failed_layers, room.memory
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    # With no layer placed, any card may have been asked for a buffer.
+    has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
+    return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
+
+
+def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Decision | None:
+    if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
+        return None
+    repeat = _repeat(retry.failed)
+    if attempt.kind is FailureKind.GPU_MEMORY:
+        # Another program may have filled the card for a moment.
+        return repeat if retry.is_first else None
+    if not (attempt.retry and retry.failed.strikes):
+        return repeat
+    # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
+    return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
+
+
+def _lift(facts: Facts, failed: Placement) -> Decision:
+    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+    if not is_our_count or failed.layers >= facts.allowed_layers:
+        return _GIVE_UP
+    why = "There is too little system memory to keep to the GPU limit"
+    if not facts.room:
+        return facts.probe(facts.allowed_layers, Cause.LIFTED, why)
+    room = replace(facts.room, spares_others=False)
+    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), facts.allowed_layers))
+    return facts.count(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
+
+
+def _with_no_reading(facts: Facts, retry: _Retry) -> Decision:
+    if facts.waiting_programs:
+        layers = 0
+    elif not facts.sizing:
+        layers = UNSIZED_LAYERS if retry.is_first else 0
+    elif retry.is_first and facts.prefers_own_fit and retry.failed.layers <= facts.allowed_layers:
+        return Decision(Action.REFIT, retry.failed.layers, None, Cause.FAILURE, retry.why)
+    else:
+        layers = retry.scheduled_layers
+    return held_to_least_share(facts, facts.probe(layers, Cause.FAILURE, retry.why))
+
+
+def _by_the_reading(facts: Facts, room: Room, retry: _Retry) -> Decision:
+    failed = retry.failed
+    is_tight = not room.fits_under_limit(failed.layers)
+    movable = facts.view.other_models() if facts.valves.share_gpu else facts.neighbours
+    if is_tight and not facts.is_small_job and (proposal := facts.eviction(movable, retry.why)):
+        return proposal
+    another_grew = facts.has_grown(failed)
+    is_explained = _has_no_room(room, failed) or (is_tight and another_grew)
+    if retry.is_first and not is_tight and _may_be_chance(room, retry):
+        return _repeat(failed)
+    if (is_explained or another_grew) and _own_fit_comes_first(facts, room, retry):
+        return facts.own_fit(room, Cause.FAILURE, retry.why)
+    proposal = facts.count(room, min(room.under_limit, retry.scheduled_layers), Cause.FAILURE, retry.why)
+    return held_to_least_share(facts, replace(proposal, teaches=not is_explained))
+
+
+def _has_no_room(room: Room, failed: Placement) -> bool:
+    """An own fit of no layers shows that the card was full."""
+    return not (failed.layers and room.sizing.fits(failed.layers, room.memory, 100, hopeful=True))
+
+
+def _may_be_chance(room: Room, retry: _Retry) -> bool:
+    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
+    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
+
+
+def _own_fit_comes_first(facts: Facts, room: Room, retry: _Retry) -> bool:
+    # An own fit with no layer still puts a buffer on the card, and can fail for that.
+    gains_layers = facts.prefers_own_fit and room.own_fit > 0
+    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit
+
+
+def on_failed(view: ModelView, event: Failed) -> Outcome:
+    check_in(view)
+    if _another_has_stepped(view, event.placement):
+        follows = Outcome((Wait(Requested(event.request, view.now)),), (Followed(),))
+        return follows if view.valves.max_retries else _given_up(event)
+    if what_happened := _accident(view, event):
+        asks_again = Outcome((Wait(Requested(event.request, view.now)),), (SentAgain(what_happened),))
+        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
+    return _placed_again(view, event)
+
+
+def _placed_again(view: ModelView, event: Failed) -> Outcome:
+    failed = view.in_force(event.placement) or event.placement.model_copy()
+    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
+    if failed.cause is Cause.USER and is_about_the_gpu:
+        view.state.failed_ceiling = failed.layers
+    survivor = failed if event.was_silent and failed.is_listed_as(view.resident) else None
+    attempt = FailedAttempt(failed, event.kind, event.retry)
+    facts = Facts(view, failed.options, survivor, view.ceiling, attempt)
+    decision = _after_failure(facts, attempt)
+    if decision.action in (Action.GIVE_UP, Action.REFUSE):
+        _leave_behind(view, failed, is_broken=survivor is None)
+    if decision.action is Action.GIVE_UP:
+        return _given_up(event)
+    outcome = carry_out(facts, failed.options, decision)
+    if outcome.placement and is_about_the_gpu:
+        _count_strike(outcome.placement, failed)
+    return outcome
+
+
+def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
+    last = view.state.placement
+    return last is not None and last.epoch != failed.epoch and not last.broken
+
+
+def _accident(view: ModelView, event: Failed) -> str:
+    """Empty for a failure that may be the placement's fault."""
+    # If the model is gone time after time, its load may be what takes Ollama down.
+    if event.in_transit and (view.resident is not None or event.retry == 0):
+        return "the connection to Ollama broke"
+    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    # Under the filter's own count, the retry is better spent on lifting that.
+    return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
+
+
+def _given_up(event: Failed) -> Outcome:
+    return Outcome(records=(GaveUp(event.retry, event.kind),))
+
+
+def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:
+    failed.broken = is_broken
+    end_loads(view.ledger, view.request.server, view.key)
+    failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
+    view.state.placement = failed
+
+
+def _count_strike(placement: Placement, failed: Placement) -> None:
+    placement.strikes = failed.strikes + 1
+    placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
+    if not placement.reason:
+        # It repeats the failed placement, whose status line may still be owed.
+        placement.reason, placement.announced = failed.reason, failed.announced
+
+
+class Silence(Enum):
+    ASK_AGAIN = auto()
+    ACCEPT = auto()
+    CRASH = auto()
+
+
+def judge_silence(request: Request, observation: Observation, earlier_silences: int, has_tools: bool) -> Silence:
+    """For a reply that Ollama ends in good order, but with neither a last line nor an error.
+
+    It does that when llama-server reports an error, and before 0.40 when a token comes 30 times in a row, which cannot
+    be seen inside a tool call. The runner lives on in both cases, so at first only a fuller card moves layers.
+    """
+    if not observation.row_of(request.server, request.model):
+        return Silence.CRASH
+    may_ask_again = earlier_silences == 0 and request.valves.max_retries > 0
+    if has_tools:
+        return Silence.ASK_AGAIN if may_ask_again else Silence.ACCEPT
+    return Silence.ASK_AGAIN if may_ask_again and observation.reading else Silence.CRASH
 '''
 
 SOURCES["gpu_scaler.answers"] = r'''
@@ -6397,231 +9791,6 @@ class RenderReply(BaseModel):
     prompt: RenderedPrompt | None = Field(default=None, alias="_debug_info")
 '''
 
-SOURCES["gpu_scaler.core.context"] = r'''
-"""A context that grows with the chat."""
-
-import json
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
-
-RUNGS = tuple(4096 << step for step in range(9))
-# More than this at the start would only take room from other models.
-_LARGEST_START = 32768
-_REPLY_TOKENS = 1024
-_MESSAGE_TOKENS = 8
-_IMAGE_TOKENS = 1024
-_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
-
-
-def guess_tokens(payload: Mapping[str, Any]) -> int:
-    """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
-    messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
-    texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
-    text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
-    others = len(_LATIN_WORDS.sub("", text))
-    images = sum(len(message.get("images") or ()) for message in messages)
-    return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
-
-
-def token_ratio(counted: int, guessed: int) -> float:
-    """Bounded, since some engines count only the part of a prompt that was not cached."""
-    return min(3.0, max(0.7, counted / max(1, guessed)))
-
-
-def ladder(trained_context: int) -> list[int]:
-    top = trained_context or RUNGS[-1]
-    return [*(rung for rung in RUNGS if rung < top), top]
-
-
-def next_rung(context: int, trained_context: int) -> int:
-    """0 at the top of the ladder."""
-    return next((rung for rung in ladder(trained_context) if rung > context), 0)
-
-
-def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
-    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
-    return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
-
-
-def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: Callable[[int], bool]) -> int:
-    """The longest context from `required` to `largest` that keeps the model on the GPU, or else `required`."""
-    longer = [rung for rung in rungs if required < rung <= min(largest or _LARGEST_START, _LARGEST_START)]
-    return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
-'''
-
-SOURCES["gpu_scaler.policy.advice"] = r'''
-"""Telling people why a model does not fit, with the numbers and the remedy. No I/O."""
-
-import re
-from collections.abc import Callable
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.context import RUNGS
-from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
-from gpu_scaler.core.sizing import Sizing
-from vram_estimator.pricing import Pricing
-from vram_estimator.settings import Settings
-from vram_estimator.units import format_size, parse_size
-
-
-def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
-    settings = sizing.pricing.settings
-
-    def works_with(changed: Settings) -> bool:
-        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
-
-    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
-    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
-    kv = next(
-        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
-    )
-    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
-
-
-def context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
-    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
-    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
-
-    def is_placed_whole(other: Sizing) -> bool:
-        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
-        return gets_there and other.fits(whole, memory, percent)
-
-    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
-        return ""
-    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
-
-
-def as_a_lost_connection(failure: Failure) -> Failure:
-    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
-    return replace(failure, text=f"{lead} ({failure.text})")
-
-
-def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
-    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
-    if failure.model_looped:
-        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
-        return replace(failure, text=f"{failure.text}. {advice}")
-    if failure.kind is not FailureKind.SYSTEM_MEMORY:
-        return failure
-    advice = EXPLANATIONS[failure.kind][1]
-    if sizing:
-        whole = sizing.pricing.estimate(-1)
-        needs = (
-            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
-            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
-        )
-        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
-            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
-            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
-            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
-            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
-        advice = f"{needs}. {advice}"
-    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
-'''
-
-SOURCES["gpu_scaler.policy.keep_alive"] = r'''
-"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
-
-from collections.abc import Sequence
-
-from gpu_scaler.core.model import Resident
-
-# Not for ever, so that a model leaves by itself once it is unpinned or the filter is removed.
-_PIN_SECONDS = 24 * 3600
-_RENEW_SECONDS = 12 * 3600
-# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
-# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
-FOR_EVER = -1
-_CENTURY_SECONDS = 100 * 365 * 86400
-NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
-
-
-def is_kept_for_ever(row: Resident, now: float) -> bool:
-    return row.expires_at - now > 2 * _CENTURY_SECONDS
-
-
-def keep_alive_until(until: float, now: float) -> int:
-    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
-
-
-def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
-    return max((row.expires_at - now for row in rows), default=0)
-
-
-def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
-    return [row for row in residents if row.names.isdisjoint(pins)]
-
-
-def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
-    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
-    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
-
-
-def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
-    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
-    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
-    seconds = max(
-        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
-        pin.expires_at - now if pin else 0,
-    )
-    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
-
-
-def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
-    return next((row for row in residents if name in row.names), None)
-
-
-def keep_alive_to_send(
-    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
-) -> object:
-    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
-    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
-    if (row.names if row else {name}).isdisjoint(pins):
-        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
-    if asks_for_ever or (asked is None and not row):
-        return asked
-    return pin_keep_alive(row, residents, pins, now)
-
-
-def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
-    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
-    if not (row := _row_of(name, residents)):
-        return None
-    if row.names.isdisjoint(pins):
-        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
-    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
-'''
-
-SOURCES["gpu_scaler.policy.silence"] = r'''
-"""What to make of a reply that Ollama ends in good order, but with neither a last line nor an error.
-
-It does that when llama-server reports an error, and before 0.40 when a token comes 30 times in a row, which cannot be
-seen inside a tool call. The runner lives on in both cases, so at first only a fuller card moves layers.
-"""
-
-from enum import Enum, auto
-
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.request import Request
-
-
-class Silence(Enum):
-    ASK_AGAIN = auto()
-    ACCEPT = auto()
-    CRASH = auto()
-
-
-def judge_silence(request: Request, observation: Observation, earlier_silences: int, has_tools: bool) -> Silence:
-    if not observation.row_of(request.model):
-        return Silence.CRASH
-    may_ask_again = earlier_silences == 0 and request.valves.max_retries > 0
-    if has_tools:
-        return Silence.ASK_AGAIN if may_ask_again else Silence.ACCEPT
-    return Silence.ASK_AGAIN if may_ask_again and observation.reading else Silence.CRASH
-'''
-
 SOURCES["gpu_scaler.service.conversation"] = r'''
 """What is remembered of one conversation with one model: its lesson, its context, and what it was told."""
 
@@ -6631,9 +9800,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.context import guess_tokens, ladder, rung_for, token_ratio
+from gpu_scaler.core.ledger import ConversationState, Lesson
 from gpu_scaler.core.model import Description, whole_number
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import ConversationState, Lesson
+from gpu_scaler.core.observation import Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 
@@ -6686,108 +9855,403 @@ class Conversation:
             await self._store.update(self._key, ConversationState, change)
 '''
 
-SOURCES["gpu_scaler.core.effects"] = r'''
-"""All that a transition can ask for. service/executor.py does it, and plays the event that follows."""
+SOURCES["gpu_scaler.core.pins"] = r'''
+"""Loading pinned models, and keeping them last in Ollama's order of eviction. They never yield by themselves."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from gpu_scaler.core.events import Event
+from gpu_scaler.core.admit import check_in
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
+from gpu_scaler.core.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.measure import note_usual_stay
 from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.state import Placement
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import NoLongerPinned, Noted, PinBlocked
+from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.stays import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
+from gpu_scaler.core.view import MachineView, ModelView
+from vram_estimator.units import MIB, format_size
 
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Pause, and look again."""
-
-    then: Event
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Unload a model, and look again."""
-
-    model: str
-    then: Event
+# This takes whatever is loaded, and overrules a Modelfile's count.
+_AS_LOADED = {"num_gpu": -1}
+# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
+_WORKING_BYTES = 128 * MIB
 
 
-@dataclass(frozen=True)
-class Prepare:
-    """Unload the request's own model. `Prepared` follows."""
-
-    placement: Placement
-    # How long to wait for it to leave.
-    unload_seconds: float
-    # Then have Ollama fit it by itself.
-    probes: bool = False
-    # If that runs out of memory, a count is still worth sending.
-    probe_may_fail: bool = False
+def _options_in_force(view: ModelView) -> RunnerOptions:
+    """Any others would reload the model."""
+    resident, placement = view.resident, view.state.placement
+    if placement and not resident:
+        return placement.options
+    if view.running:
+        return view.running.load_options
+    return {"num_ctx": resident.context} if resident and resident.context and not view.observation.model.embeds else {}
 
 
-@dataclass(frozen=True)
-class Preload:
-    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
-
-    options: RunnerOptions
-    keep_alive: str | int | None = None
-    embeds: bool = False
-    then: Event | None = None
+def _stay_for(view: ModelView, keep_alive: str | int) -> Preload:
+    return Preload(_options_in_force(view) | _AS_LOADED, keep_alive)
 
 
-@dataclass(frozen=True)
-class BringBackPins:
-    """Load the pins that are due into what the request's model has left."""
+def _clash_with_other_pins(name: str, sizing: Sizing, memory: Memory, neighbours: Sequence[Occupant]) -> str:
+    """Why loading it would push another pin out. Empty if it would not."""
+    names = ", ".join(other.model for other in neighbours if other.is_pinned)
+    room = memory.after_freeing(sum(other.least_bytes for other in neighbours if not other.is_pinned)).room_bytes
+    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
+        return ""
+    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+    return (
+        f"The pinned models do not fit together: {name} needs {needs} and a margin, "
+        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+    )
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Read the cards between chats too, for this long. Each reading is a `Tick`."""
-
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Refuse:
-    """End the request with this message."""
-
-    reason: str
+def _layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
+    """For a pin that may evict nothing. It may use Ollama's reserve."""
+    percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in memory.cards)
+    plain = Sizing(sizing.pricing)
+    return plain.most_safe(plain.most_under(memory, percent), memory, beside_pins=True)
 
 
-Effect = Wait | Evict | Prepare | Preload | BringBackPins | Sample | Refuse
-'''
+def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
+    name, residents, pins = view.request.model, view.residents, view.valves.pins
+    itself = next((model for model in view.models() if model.row is view.resident), None)
+    if itself and event.spreads_out and not view.observation.asked_to_leave:
+        return Outcome((Evict(itself),))
+    if pin := view.resident:
+        is_due = needs_renewal(pin, residents, pins, view.now)
+        return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
+    options, neighbours = _options_in_force(view), view.neighbours()
+    sizing, memory = view.sizing(view.description.options | options), view.reading and Memory.of(view.reading)
+    if not event.may_evict:
+        options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
+    elif sizing and memory and (clash := _clash_with_other_pins(name, sizing, memory, neighbours)):
+        return Outcome(records=(PinBlocked(clash),))
+    check_in(view)
+    need_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
+    view.hold(HoldKind.LOAD, need_bytes, sum(view.left_bytes()))
+    # With no keep-alive of ours at first, since Ollama's own may be longer.
+    other_pins = frozenset(other.model for other in neighbours if other.is_pinned)
+    return Outcome((Preload(options, then=PinLoaded(event.request, options, other_pins)),))
 
-SOURCES["gpu_scaler.core.outcome"] = r'''
-"""What one step gives back, besides the change of state."""
 
-from dataclasses import dataclass
-
-from gpu_scaler.core.effects import Effect
-from gpu_scaler.core.records import Record
-from gpu_scaler.core.state import Placement
-
-
-@dataclass(frozen=True)
-class Outcome:
+def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
+    pin, residents, pins = view.resident, view.residents, view.valves.pins
     effects: tuple[Effect, ...] = ()
-    records: tuple[Record, ...] = ()
-    # What the request is to be sent under, once the effects are done. None leaves that as it was.
-    placement: Placement | None = None
+    if pin:
+        note_usual_stay(view, pin)
+    if not pin or needs_renewal(pin, residents, pins, view.now):
+        options = event.options | (_AS_LOADED if pin else {})
+        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now)),)
+    if view.is_listed and event.other_pins - {row.name for row in residents}:
+        obstacle = (
+            f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
+            f"{', '.join(sorted(event.other_pins))}. Unpin one"
+        )
+        return Outcome(effects, (PinBlocked(obstacle),))
+    return Outcome(effects)
+
+
+def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, ...]:
+    """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
+    observation, pins, profile = view.observation, view.valves.pins, view.description.profile
+    effects: list[Effect] = []
+    if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
+        effects.append(_stay_for(view, keep_alive))
+    offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
+    pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
+    are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
+    if pins and ((pins_made_way and observation.reading) or are_all_there):
+        effects.append(BringBackPins())
+    return tuple(effects)
+
+
+def note_long_stays(view: MachineView) -> None:
+    """So that a pin can be given Ollama's usual keep-alive again once it is no longer one."""
+    for model in view.models():
+        stays = view.ledger.servers[model.tenant].long_stays
+        if model.is_pinned and model.model not in stays and not view.valves.observe_only:
+            stays.append(model.model)
+
+
+def former_pins(view: MachineView) -> list[NoLongerPinned]:
+    """It forgets those that have left."""
+    for key, rows in view.observation.listings.items():
+        if server := view.ledger.servers.get(key):
+            server.long_stays = [name for name in server.long_stays if any(row.name == name for row in rows)]
+    unpinned = (model for model in view.models() if not model.is_pinned)
+    servers = view.ledger.servers
+    return [NoLongerPinned(m.tenant, m.model) for m in unpinned if m.model in servers[m.tenant].long_stays]
+
+
+def on_unpinned(view: ModelView) -> Outcome:
+    view.server.long_stays = [name for name in view.server.long_stays if name != view.request.model]
+    return Outcome((_stay_for(view, view.server.usual_keep_seconds),) if view.resident else ())
+
+
+def on_returned(view: ModelView, event: Returned) -> Outcome:
+    """A model that nobody has asked for yet stays no longer than it would have."""
+    records = (Noted("GPU memory is free again: the model was loaded for the next message"),)
+    if view.fellow_holds() or not view.resident:
+        return Outcome(records=records)
+    view.state.is_stay_shortened = event.until < view.resident.expires_at
+    return Outcome((_stay_for(view, keep_alive_until(event.until, view.now)),), records)
 '''
 
-SOURCES["gpu_scaler.background"] = r'''
-"""Work that outlives the request that started it."""
+SOURCES["gpu_scaler.core.step"] = r'''
+"""The one way in which a ledger changes: an event goes in, effects and records come out."""
 
-import asyncio
-import contextvars
-from collections.abc import Coroutine
+from dataclasses import replace
+
+from gpu_scaler.core.admit import on_requested
+from gpu_scaler.core.events import (
+    Arrived,
+    Claimed,
+    Event,
+    Explained,
+    Failed,
+    Finished,
+    FirstToken,
+    JobMeasured,
+    Left,
+    Outcome,
+    PinDue,
+    PinLoaded,
+    Prepared,
+    Released,
+    Renewed,
+    Requested,
+    Returned,
+    RoomWanted,
+    Unpinned,
+    Watched,
+)
+from gpu_scaler.core.explain import on_explained
+from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, renew
+from gpu_scaler.core.ledger import Ledger, Note
+from gpu_scaler.core.measure import on_finished, on_first_token
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.pins import (
+    former_pins,
+    note_long_stays,
+    on_pin_due,
+    on_pin_loaded,
+    on_returned,
+    on_unpinned,
+    pin_care_after_load,
+)
+from gpu_scaler.core.place import on_prepared
+from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, server_concerned
+from gpu_scaler.core.recover import on_failed
+from gpu_scaler.core.share import keep_watch, on_claimed, on_job_measured, on_left, on_room_wanted, takes_the_lead
+from gpu_scaler.core.view import MachineView, ModelView
+
+MAX_NOTES = 20
+# In place of a model's name, for what concerns them all.
+THE_CARDS = "the GPU"
 
 
-def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """The task does not keep the request's context alive."""
-    return asyncio.create_task(work, context=contextvars.Context())
+def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> Outcome:
+    """Edits `ledger` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    follow_the_clock(ledger, now)
+    request = event.request
+    if isinstance(event, Renewed):
+        renew(ledger, request.id, now)
+    expire(ledger, now)
+    view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
+    outcome = _dispatch(view, event)
+    return replace(outcome, records=tuple(record for record in outcome.records if _note(view, record)))
+
+
+def _dispatch(view: MachineView, event: Event) -> Outcome:
+    match view, event:
+        case ModelView(), Requested():
+            note_long_stays(view)
+            return on_requested(view, event)
+        case ModelView(), Prepared():
+            return on_prepared(view, event)
+        case ModelView(), FirstToken():
+            return _on_first_token(view, event)
+        case ModelView(), Explained():
+            return on_explained(view, event)
+        case ModelView(), Failed():
+            return on_failed(view, event)
+        case ModelView(), Finished():
+            return on_finished(view, event)
+        case ModelView(), PinDue():
+            return on_pin_due(view, event)
+        case ModelView(), PinLoaded():
+            return on_pin_loaded(view, event)
+        case ModelView(), Unpinned():
+            return on_unpinned(view)
+        case ModelView(), Returned():
+            return on_returned(view, event)
+        case _, Arrived():
+            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
+        case _, Claimed():
+            return on_claimed(view, event)
+        case _, RoomWanted():
+            return on_room_wanted(view, event)
+        case _, Watched():
+            return _on_watched(view)
+        case _, Left():
+            return on_left(view, event)
+        case _, JobMeasured():
+            return on_job_measured(view, event)
+        case _, Released():
+            end_hold(view.ledger, event.request.id, view.now)
+    return Outcome()
+
+
+def _on_first_token(view: ModelView, event: FirstToken) -> Outcome:
+    note_long_stays(view)
+    outcome = on_first_token(view, event)
+    settled = outcome.placement if outcome.records else None
+    return replace(outcome, effects=pin_care_after_load(view, settled)) if settled else outcome
+
+
+def _on_watched(view: MachineView) -> Outcome:
+    if not takes_the_lead(view):
+        return Outcome()
+    view.note_reading()
+    note_long_stays(view)
+    outcome = keep_watch(view) if view.valves.share_gpu and view.observation.reading else Outcome()
+    return replace(outcome, records=(*outcome.records, *former_pins(view)))
+
+
+def _note(view: MachineView, record: Record) -> bool:
+    """Keeps the latest decisions. False for one that is only observed, and so would come again with every message."""
+    if record.audience is not Audience.HISTORY:
+        return True
+    server = view.ledger.servers[server_concerned(record, view.request.server)]
+    note = Note(at=view.now, model=view.request.model or THE_CARDS, text=str(record))
+    is_the_last = bool(server.notes) and (server.notes[-1].model, server.notes[-1].text) == (note.model, note.text)
+    if is_the_last and isinstance(record, Decided | SentAway) and record.only_observed:
+        return False
+    server.notes = [*server.notes[1 - MAX_NOTES :], note]
+    return True
+'''
+
+SOURCES["gpu_scaler.core.migration"] = r'''
+"""Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
+
+Format 1 had one document for each Ollama. A worker that knows only that goes on writing there, and sees no ledger.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from gpu_scaler.core.ledger import (
+    Document,
+    Hold,
+    HoldKind,
+    Ledger,
+    ModelState,
+    Note,
+    Placement,
+    ServerState,
+    TenantState,
+)
+
+_GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
+_GONE_FROM_A_PLACEMENT = (
+    "prepared_by",
+    "is_claimed",
+    "is_makeshift",
+    "has_evicted",
+    "baseline",
+    "usual_keep_seconds",
+    "hidden_free_bytes",
+)
+
+
+class ServerDocument(Document):
+    """A server's document in format 1, as far as it has to be understood. It also names the server's ledger."""
+
+    ledger: str = ""
+    models: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    claims: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    notes: list[Note] = Field(default_factory=list)
+    unloaded_at: float = 0
+    handed_over_at: float = 0
+    image_bytes: int = 0
+    generator_bytes: int = 0
+
+    def orders(self) -> dict[str, Hold]:
+        return {
+            owner: Hold(
+                kind=HoldKind.ORDER,
+                since=0,
+                until=claim["expires_at"],
+                size_bytes=claim["size_bytes"],
+                left_bytes=claim.get("room_bytes", 0),
+                purpose=claim["purpose"],
+            )
+            for owner, claim in self.claims.items()
+            if claim.get("purpose") and not owner.startswith("image ")
+        }
+
+
+def _without(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Placement:
+    placement = Placement(**_without(old, _GONE_FROM_A_PLACEMENT))
+    baseline = old.get("baseline") or {
+        "room_bytes": placement.room_bytes,
+        "most_model_bytes": placement.neighbour_bytes,
+    }
+    rooms = baseline["room_bytes"]
+    placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
+    placement.made_under = next(iter(orders), "an earlier hold") if old.get("is_makeshift") else ""
+    return placement
+
+
+def ledger_from(document: ServerDocument, key: str) -> Ledger:
+    """One that holds this server alone. Leases and the claims of loads and images end with their worker's jobs."""
+    server, orders = ServerState(notes=document.notes, unloaded_at=document.unloaded_at), document.orders()
+    ledger = Ledger(servers={key: server}, holds=dict(orders), handed_over_at=document.handed_over_at)
+    if document.image_bytes:
+        ledger.tenants[""] = TenantState(need_bytes=document.image_bytes, kept_bytes=document.generator_bytes)
+    for name, old in document.models.items():
+        state = server.models[name] = ModelState(**_without(old, (*_GONE_FROM_A_MODEL, "placement")))
+        state.names = state.names or [name]
+        state.wasted_raises = max(old.get("doublings", 0), old.get("fruitless_raises", 0))
+        if not (was := old.get("placement")):
+            continue
+        state.placement = placement = _placement_from(was, orders)
+        if was.get("usual_keep_seconds"):
+            state.is_stay_shortened, server.usual_keep_seconds = True, was["usual_keep_seconds"]
+        if old.get("sent_away_at"):
+            hold = Hold(
+                kind=HoldKind.RETURN,
+                left_bytes=sum(placement.left_bytes),
+                since=old["sent_away_at"],
+                until=old["sent_away_until"],
+                place=key,
+                model=state.names[-1],
+                size_bytes=sum(placement.held_bytes),
+            )
+            ledger.holds[f"return {key} {hold.model}"] = hold
+    return ledger
+
+
+def move_in(ledger: Ledger, earlier: Ledger, key: str) -> None:
+    """The server, with its holds and the orders that concerned it."""
+    ledger.servers[key] = earlier.servers.get(key) or ServerState()
+    concerning = {
+        owner: hold for owner, hold in earlier.holds.items() if hold.place == key or hold.kind is HoldKind.ORDER
+    }
+    ledger.holds, ledger.tenants = concerning | ledger.holds, earlier.tenants | ledger.tenants
+    ledger.handed_over_at = max(ledger.handed_over_at, earlier.handed_over_at)
+
+
+def move_out(ledger: Ledger, key: str) -> None:
+    ledger.servers.pop(key, None)
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if ledger.servers and hold.place != key}
 '''
 
 SOURCES["gpu_scaler.ollama.client"] = r'''
@@ -7018,6 +10482,10 @@ class Catalog:
             self._asked.clear()
         return digests.get(name, "")
 
+    async def lacks(self, client: OllamaClient, name: str) -> bool:
+        """For a model that is not loaded. One that has just been pulled is noticed."""
+        return (await self.model(client, name, ())).missing
+
     def last_known(self, name: str) -> Model:
         task = self._asked[name].task if name in self._asked else None
         return task.result() if task and task.done() else Model()
@@ -7048,6 +10516,42 @@ class Catalog:
             return question.task.result()
         report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
         return Model()
+'''
+
+SOURCES["gpu_scaler.sensors.choice"] = r'''
+"""Which source a server has when the valve names none."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.typed_values import LOCAL, Source
+
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def are_on_one_machine(one: str, other: str) -> bool:
+    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 '''
 
 SOURCES["gpu_scaler.sensors.exporter"] = r'''
@@ -7503,16 +11007,15 @@ SOURCES["gpu_scaler.sensors.sampler"] = r'''
 """Takes readings without holding up a chat."""
 
 import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
-from gpu_scaler.background import in_the_background
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.core.history import History
 from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.faults import failing_open, note_mended, report_fault
+from gpu_scaler.faults import note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -7521,18 +11024,39 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
-# The history counts as unbroken across this many intervals with no reading, and in any case across the shortest gap.
-_GAP_INTERVALS = 5
-_SHORTEST_GAP_SECONDS = 2.0
+# Longer than a round of the watcher.
+_REST_AFTER_SECONDS = 3.0
 
 Sensor = Callable[[], Awaitable[list[Card]]]
-Listener = Callable[[Reading], Awaitable[None]]
 
 
-def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> Sensor:
+class RestingSensor:
+    """This machine's sensors, which are closed when nobody has read them for a while, so that a laptop's GPU sleeps."""
+
+    def __init__(self, local: LocalSensor) -> None:
+        self._local = local
+        self._closing: asyncio.TimerHandle | None = None
+
+    async def read(self) -> list[Card]:
+        try:
+            return await asyncio.to_thread(self._local.read)
+        finally:
+            if self._closing:
+                self._closing.cancel()
+            self._closing = asyncio.get_running_loop().call_later(_REST_AFTER_SECONDS, self.close)
+
+    async def programs(self) -> Mapping[str, Mapping[str, int]]:
+        return await asyncio.to_thread(self._local.programs)
+
+    def close(self) -> None:
+        """In a thread, since the driver may be slow to let go."""
+        threading.Thread(target=self._local.close, daemon=True).start()
+
+
+def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Sensor:
     async def read() -> list[Card]:
         if source.sensor == LOCAL:
-            cards = await asyncio.to_thread(local.read)
+            cards = await local.read()
         else:
             try:
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
@@ -7551,11 +11075,8 @@ class Sampler:
         self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
-        self.history = History()
-        self._sampling: asyncio.Task[None] | None = None
-        # By server, since several may share these cards: (until when, who is told).
-        self._listeners: dict[str, tuple[float, Listener]] = {}
-        self._interval_seconds, self._is_stopped = 1.0, False
+        # False once the sensor has said that this machine has no card, as it does in most containers.
+        self.may_have_cards = True
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -7565,7 +11086,7 @@ class Sampler:
             return error
         finally:
             self._slow = time.monotonic() - started > self._patience_seconds
-        self.history.add(time.time(), reading, max(_SHORTEST_GAP_SECONDS, _GAP_INTERVALS * self._interval_seconds))
+        self.may_have_cards = bool(reading)
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -7594,371 +11115,6 @@ class Sampler:
             if not (earlier and reading) or sum(c.free_bytes for c in reading) <= sum(c.free_bytes for c in earlier):
                 break
         return reading
-
-    def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
-        """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
-        until = max(self._listeners.get(server, (0.0,))[0], time.monotonic() + seconds)
-        self._listeners[server] = until, listener
-        self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        if not self._sampling or self._sampling.done():
-            self._sampling = in_the_background(self._sample())
-
-    async def _sample(self) -> None:
-        while True:
-            await asyncio.sleep(self._interval_seconds)
-            self._listeners = {server: kept for server, kept in self._listeners.items() if kept[0] > time.monotonic()}
-            if self._is_stopped or not self._listeners:
-                return
-            answer = await self._question()
-            if isinstance(answer, Exception):
-                continue
-            # A machine with no card has nothing to watch.
-            if not answer:
-                return
-            for _, listener in list(self._listeners.values()):
-                with failing_open("cannot record a reading"):
-                    await listener(answer)
-
-    def rest(self) -> None:
-        """Until it is next asked to sample."""
-        self._listeners = {}
-
-    def stop(self) -> None:
-        """For good, even if a request that is still running asks for more."""
-        self._is_stopped = True
-'''
-
-SOURCES["gpu_scaler.policy.facts"] = r'''
-"""What the policy is given."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import UNSIZED_LAYERS, Baseline, Lesson, ModelState, Placement
-from gpu_scaler.core.valves import AdminValves
-from vram_estimator.units import GIB
-
-
-@dataclass(frozen=True)
-class Neighbour:
-    """Another model that Ollama has loaded."""
-
-    name: str
-    # At least and at most: /api/ps leaves out the driver's context, and can be half as much again too high.
-    least_bytes: int
-    most_bytes: int
-    pinned: bool = False
-    busy: bool = False
-    used_at: float = 0.0
-    is_partial: bool = False
-    # With what it has in system memory.
-    size_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class FailedAttempt:
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before it.
-    retry: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    now: float
-    valves: AdminValves
-    state: ModelState
-    # None when /api/show could not be read.
-    sizing: Sizing | None
-    # The placement that is loaded, if the request's runner options would leave it so.
-    loaded: Placement | None = None
-    failed: FailedAttempt | None = None
-    # None without a sensor.
-    memory: Memory | None = None
-    # The cards at their fullest during the wait before a raise. None if nobody watched them for all of it.
-    lasting_memory: Memory | None = None
-    # Without a sensor: the card as the admin described it, if nothing but Ollama used it.
-    assumed_memory: Memory | None = None
-    neighbours: tuple[Neighbour, ...] = ()
-    # What others have been promised, and how much of that is still free on the cards.
-    claimed_bytes: int = 0
-    unmet_claim_bytes: int = 0
-    # What a claim that is not for a load, and that has still to be taken up, is for. Empty if there is none.
-    claimed_for: str = ""
-    lessons: tuple[Lesson, ...] = ()
-    # The user's or the Modelfile's num_gpu.
-    ceiling: int | None = None
-    # The cards just after the server's last load of any model.
-    last_load: Baseline | None = None
-    # The most free memory that the loads of the server's other models show Ollama to have found.
-    others_most_room_bytes: int = 0
-    # The request is not a background task that follows its chat, or that has none.
-    is_for_a_chat: bool = True
-    # It is a title or an embedding, and not part of a long run of those.
-    is_small_job: bool = False
-    # Another request is using the model, or another model is loading.
-    is_server_busy: bool = False
-
-    @property
-    def total_layers(self) -> int:
-        return self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
-
-    @property
-    def wait_seconds(self) -> float:
-        return wait_before_raise(self.valves, self.state)
-
-    @property
-    def has_untried_card(self) -> bool:
-        """Ollama may not see it, and a count that relied on it could then hang."""
-        cards = self.memory.cards if self.memory else ()
-        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
-
-    @property
-    def neighbour_bytes(self) -> int:
-        return sum(neighbour.most_bytes for neighbour in self.neighbours)
-
-    @property
-    def least_neighbour_bytes(self) -> int:
-        return sum(neighbour.least_bytes for neighbour in self.neighbours)
-
-    def is_recent(self, placement: Placement) -> bool:
-        return self.now - placement.made_at < self.wait_seconds
-
-
-def wait_before_raise(valves: AdminValves, state: ModelState) -> float:
-    return float(valves.cooldown_seconds * 2**state.doublings)
-'''
-
-SOURCES["gpu_scaler.transitions.neighbours"] = r'''
-"""The models that Ollama lists, with what the state knows of them."""
-
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.state import ModelState, Placement, ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.policy.facts import Neighbour
-
-_CLOCK_SLACK_SECONDS = 5
-_USUAL_KEEP_ALIVE_SECONDS = 300
-
-
-def state_of(server: ServerState, row: Resident) -> ModelState:
-    """One that is stored nowhere, for a model that only other clients have used."""
-    return next((state for state in server.models.values() if row.names & set(state.names)), ModelState())
-
-
-def placement_of(server: ServerState, row: Resident) -> Placement | None:
-    """None if the load that Ollama lists is not the one that the state knows."""
-    placement = state_of(server, row).placement
-    return placement if is_same_load(placement, row) else None
-
-
-def as_neighbour(
-    server: ServerState, observation: Observation, valves: AdminValves, now: float, row: Resident
-) -> Neighbour:
-    state, known = state_of(server, row), placement_of(server, row)
-    least = sum(known.held_bytes) if known and known.held_bytes else row.vram_bytes * 2 // 3
-    # Other clients use models too. Ollama's usual keep-alive dates their last request.
-    used_by_others_at = row.expires_at - _USUAL_KEEP_ALIVE_SECONDS
-    return Neighbour(
-        name=row.name,
-        least_bytes=least,
-        most_bytes=max(least, row.vram_bytes + DRIVER_CONTEXT_BYTES) if row.vram_bytes else 0,
-        pinned=not row.names.isdisjoint(valves.pins),
-        busy=_is_busy(row, state, observation, now),
-        used_at=max(state.used_at, used_by_others_at if used_by_others_at <= now else 0),
-        is_partial=row.vram_bytes < row.size_bytes,
-        size_bytes=row.size_bytes,
-    )
-
-
-def _is_busy(row: Resident, state: ModelState, observation: Observation, now: float) -> bool:
-    # Only a request that is still running keeps a model past its time.
-    overstays = row.name in observation.stayed or 0 < row.expires_at < now - _CLOCK_SLACK_SECONDS
-    return overstays or any(until > now for until in state.leases.values())
-'''
-
-SOURCES["gpu_scaler.transitions.holders"] = r'''
-"""Who holds the memory of each card. A sensor gives one figure for a card, so the parts are fitted into that."""
-
-import re
-from collections.abc import Mapping
-
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.journal import CardUse, Snapshot
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.state import ModelState, Placement, ServerState
-from gpu_scaler.transitions.neighbours import placement_of
-from vram_estimator.units import MIB
-
-_MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
-_OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
-# By card's id, what each program holds there.
-Programs = Mapping[str, Mapping[str, int]]
-
-
-def _sized_placement(server: ServerState, row: Resident) -> Placement | None:
-    placement = placement_of(server, row)
-    return placement if placement and placement.is_sized else None
-
-
-def _held_per_card(server: ServerState, row: Resident, cards: tuple[Card, ...]) -> list[int]:
-    placement = _sized_placement(server, row)
-    if placement and len(placement.held_bytes) == len(cards):
-        return list(placement.held_bytes)
-    used = [card.total_bytes - card.free_bytes for card in cards]
-    return [row.vram_bytes * each // max(1, sum(used)) for each in used]
-
-
-class _Unexplained:
-    """What is in use on a card and has no holder yet."""
-
-    def __init__(self, card: Card) -> None:
-        self.mib = (card.total_bytes - card.free_bytes) // MIB
-
-    def take(self, size_bytes: int) -> int:
-        taken_mib = min(self.mib, size_bytes // MIB)
-        self.mib -= taken_mib
-        return taken_mib
-
-    def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
-        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
-
-
-def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, programs: Mapping[str, int]) -> CardUse:
-    rest = _Unexplained(card)
-    others = {
-        name: size
-        for name, size in programs.items()
-        if size >= _LEAST_NAMED_BYTES and not _OLLAMAS_PROGRAMS.match(name)
-    }
-    # Both generators are Python programs, and hold more than PyTorch counts.
-    if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
-        generator_bytes = max(generator_bytes, others.pop(python))
-    return CardUse(
-        index=card.index,
-        total_mib=card.total_bytes // MIB,
-        models_mib=rest.take_each(models),
-        generator_mib=rest.take(generator_bytes),
-        programs_mib=rest.take_each(others),
-        unnamed_mib=rest.mib,
-    )
-
-
-def _percent_on_gpu(server: ServerState, row: Resident) -> int:
-    placement = _sized_placement(server, row)
-    return int(100 * (placement.share if placement else min(1, row.vram_bytes / max(1, row.size_bytes))))
-
-
-def snapshot_of(server: ServerState, observation: Observation, generator_bytes: int, programs: Programs) -> Snapshot:
-    """`generator_bytes` is the generator's own count, which is 0 if it is not running and may be far too low."""
-    generator_bytes = max(generator_bytes, server.generator_bytes) if generator_bytes else 0
-    rows = observation.residents
-    on_gpu = {row.name[:_NAME_CHARACTERS]: _percent_on_gpu(server, row) for row in rows[:_MOST_NAMED]}
-    if not (cards := observation.reading):
-        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in rows[:_MOST_NAMED]}
-        use = CardUse(
-            index="",
-            total_mib=observation.vram_bytes // MIB,
-            models_mib=models_mib,
-            generator_mib=generator_bytes // MIB,
-        )
-        return Snapshot(at=round(observation.at, 1), cards=[use], on_gpu=on_gpu)
-    held = {row.name: _held_per_card(server, row, cards) for row in rows}
-    models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
-    beside_models = [
-        card.total_bytes - card.free_bytes - sum(on_it.values()) for card, on_it in zip(cards, models, strict=True)
-    ]
-    generators_card = beside_models.index(max(beside_models))
-    uses = [
-        _card_use(card, models[number], generator_bytes if number == generators_card else 0, programs.get(card.id, {}))
-        for number, card in enumerate(cards)
-    ]
-    return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
-
-
-def has_caught_a_load(server: ServerState, observation: Observation) -> bool:
-    """Ollama lists a model only once it is loaded. Until then, its memory would pass for another program's."""
-    listed = {name for row in observation.residents for name in row.names}
-    return any(
-        _was_loading(state, observation.at) for state in server.models.values() if listed.isdisjoint(state.names)
-    )
-
-
-def _was_loading(state: ModelState, at: float) -> bool:
-    placement = state.placement
-    if not placement or placement.made_at > at:
-        return False
-    return bool(state.leases) if placement.settled_at is None else at < placement.settled_at
-'''
-
-SOURCES["gpu_scaler.transitions.journal"] = r'''
-"""Keeping an hour of history within its bounds."""
-
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
-
-from gpu_scaler.core.journal import KINDS, MAX_ENTRIES, MAX_RATES, MAX_SNAPSHOTS, Entry, Hour, Rate, Snapshot
-
-# Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
-_JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
-
-
-def add_to_hour(stored: Hour, news: Hour) -> None:
-    if stored.number != news.number:
-        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
-    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
-    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
-    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
-
-
-def used_mib(snapshot: Snapshot) -> int:
-    return sum(card.used_mib for card in snapshot.cards)
-
-
-def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
-    while len(snapshots) > MAX_SNAPSHOTS:
-        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
-        first = gaps.index(min(gaps))
-        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
-    return snapshots
-
-
-def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
-    joined: dict[tuple[float, str, str, str], Entry] = {}
-    for entry in entries:
-        earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
-    return list(joined.values())
-
-
-def _condensed(entries: list[Entry]) -> list[Entry]:
-    """Entries are joined over the shortest span that is enough, so that their marks stay where things happened."""
-    for span_seconds in _JOINING_SECONDS:
-        if len(entries) > MAX_ENTRIES:
-            entries = sorted(_joined(entries, span_seconds), key=lambda entry: entry.at)
-    if len(entries) <= MAX_ENTRIES:
-        return entries
-    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
-    kept = sorted(entries, key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
-    return sorted(kept, key=lambda entry: entry.at)
-
-
-def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
-    sums: dict[tuple[str, int, int], Rate] = {}
-    for rate in rates:
-        key = rate.model, -rate.layers, rate.total_layers
-        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
-        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
-        total.seconds = round(total.seconds + rate.seconds, 4)
-    return [sums[key] for key in sorted(sums)]
 '''
 
 SOURCES["gpu_scaler.service.journal"] = r'''
@@ -7971,14 +11127,24 @@ from functools import partial
 from typing import Any
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.journal import CRASH, DECISION, HAND_OVER, HOURS_KEPT, LOAD, Entry, Hour, Rate, Snapshot, hour_of
+from gpu_scaler.core.history import (
+    CRASH,
+    DECISION,
+    HAND_OVER,
+    HOURS_KEPT,
+    LOAD,
+    Entry,
+    Hour,
+    Rate,
+    Snapshot,
+    add_to_hour,
+    hour_of,
+)
+from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
-from gpu_scaler.core.state import Placement, ServerState
 from gpu_scaler.faults import failing_open
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.holders import Programs, has_caught_a_load, snapshot_of
-from gpu_scaler.transitions.journal import add_to_hour
 from vram_estimator.units import MIB
 
 _WAIT_BOUNDS_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80)
@@ -8041,13 +11207,13 @@ _CHANGE_BYTES = 256 * MIB
 _TEXT_CHARACTERS = 300
 _KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
 
-# What the image generator holds, and what programs the sensor can name.
-OtherHolders = Callable[[], Awaitable[tuple[int, Programs]]]
+# For a look: who holds the cards. None if a load was under way, whose memory would pass for another program's.
+TakeSnapshot = Callable[[Observation], Awaitable[Snapshot | None]]
 
 
 def _has_changed(earlier: Observation, later: Observation) -> bool:
     def models(observation: Observation) -> set[tuple[str, int]]:
-        return {(row.name, row.vram_bytes) for row in observation.residents}
+        return {(row.name, row.vram_bytes) for rows in observation.listings.values() for row in rows}
 
     def free_bytes(observation: Observation) -> int:
         return sum(card.free_bytes for card in observation.reading or ())
@@ -8070,7 +11236,7 @@ def _rate_of(model: str, reply: Replied) -> Rate:
 class Journal:
     def __init__(self, server_key: str, store: Store, metrics: Metrics | None) -> None:
         self._server_key, self._store, self._metrics = server_key, store, metrics
-        self.other_holders: OtherHolders | None = None
+        self.take_snapshot: TakeSnapshot | None = None
         self._unwritten: dict[int, Hour] = {}
         self._last_seen = Observation(at=0)
         self._latest: Snapshot | None = None
@@ -8108,11 +11274,9 @@ class Journal:
 
     async def _take_snapshot(self, observation: Observation) -> None:
         with failing_open("cannot keep the history"):
-            others = await self.other_holders() if self.other_holders else (0, {})
-            state = await self._store.read(f"server {self._server_key}", ServerState)
-            if not has_caught_a_load(state, observation):
-                self._latest = snapshot_of(state, observation, *others)
-                self._news_at(observation.at).snapshots.append(self._latest)
+            if self.take_snapshot and (snapshot := await self.take_snapshot(observation)):
+                self._latest = snapshot
+                self._news_at(observation.at).snapshots.append(snapshot)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""
@@ -8148,409 +11312,500 @@ class Journal:
         self._is_stopped, self._latest = True, None
 '''
 
-SOURCES["gpu_scaler.service.server"] = r'''
-"""One Ollama server: what the filter can see of it, and what it can do there besides chat."""
+SOURCES["gpu_scaler.tenants.tenant"] = r'''
+"""What the filter asks of any program that takes turns on the card. Only the first three questions need an answer."""
 
 import asyncio
-import time
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeVar
 
+import httpx
+
+from gpu_scaler.answers import AnswerError, parsed, read_body
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.names import server_key
+
+_QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
+ShapeT = TypeVar("ShapeT")
+
+
+@dataclass(frozen=True)
+class Holdings:
+    # By model, what it holds at least, which may be 0. A tenant that is asked to let go as a whole has the one entry
+    # "", and one that runs on the CPU or a Mac has none.
+    counted_bytes: Mapping[str, int]
+    # Its card, as the driver tells it that.
+    card: Card | None = None
+    # By model, the size of its weights, on the card or not.
+    weights_bytes: Mapping[str, int] = field(default_factory=dict)
+
+
+def card_seen(total_bytes: int, free_bytes: int) -> Card:
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)))
+
+
+class Tenant(ABC):
+    # What people call it, and what they call one of its jobs.
+    label: ClassVar[str]
+    purpose: ClassVar[str]
+    # Its jobs may be ordered elsewhere than in Open WebUI, so it is asked twice a second whether it has one.
+    has_a_queue: ClassVar[bool] = False
+    # What it leaves free when it fits a model by itself.
+    margin_bytes: ClassVar[int] = 0
+
+    def __init__(self, http: httpx.AsyncClient, url: str, authorization: str) -> None:
+        self._http, self._url, self.key = http, url.strip().rstrip("/"), server_key(url)
+        # The Ollama that the admin has said it shares a machine with, or "none". Empty if addresses are to tell.
+        self.beside = ""
+        self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
+
+    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+        asking = self._http.stream(method, self._url + path, json=body, headers=self._headers)
+        async with asyncio.timeout(seconds), asking as response:
+            if not response.is_success:
+                raise ConnectionError(f"it answered {path} with status {response.status_code}")
+            return await read_body(response)
+
+    async def _get(self, path: str, shape: type[ShapeT]) -> ShapeT:
+        try:
+            return await asyncio.to_thread(parsed, await self._call("GET", path, None, _QUICK_SECONDS), shape)
+        except AnswerError as error:
+            raise ConnectionError(f"its answer to {path} {error}") from None
+
+    async def _post(self, path: str, body: object = None) -> None:
+        await self._call("POST", path, body, _SLOW_SECONDS)
+
+    @abstractmethod
+    async def holdings(self) -> Holdings: ...
+
+    @abstractmethod
+    async def is_working(self, model: str) -> bool: ...
+
+    @abstractmethod
+    async def let_go(self, model: str) -> None:
+        """Asks it to give that memory back, which may take a while longer."""
+
+    async def prepare(self, model: str, holdings: Holdings) -> None:
+        """Undoes `let_go` before a job, if it does not do that by itself."""
+        return
+
+    async def mark(self) -> str:
+        """Changes with any job that leaves it holding memory, or that runs out of it."""
+        return ""
+
+    async def may_have_run_out(self, since: str) -> bool:
+        """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
+        return False
+
+
+class ImageGenerator(Tenant):
+    label, purpose, has_a_queue = "the image generator", "an image", True
+'''
+
+SOURCES["gpu_scaler.service.machine"] = r'''
+"""One machine's cards: their ledger, and what can be seen and done there besides chat."""
+
+import asyncio
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import httpx
+
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.ledger import Backoff, Ledger
+from gpu_scaler.core.migration import ServerDocument, ledger_from, move_in, move_out
 from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.observation import Observation, Occupant, Survey
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import LEAST_TENANT_BYTES
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
+from gpu_scaler.sensors.choice import are_on_one_machine
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
+from gpu_scaler.store import Store
+from gpu_scaler.tenants.tenant import Holdings, Tenant
 
-# The keeper lists the models every 3 s.
+ResultT = TypeVar("ResultT")
+# The watcher lists the models every 2 s.
 _RECENT_SECONDS = 4
+# After a tenant has not answered, or has not let go, nobody waits for it again for this long.
+_SILENT_SECONDS, _STUBBORN_SECONDS = 1, 60
+_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
+
+FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
 
 
-@dataclass
-class LastListing:
-    """The loaded models as this worker last saw them, with the reading that went with that."""
-
-    seen: Observation | None = None
-
-    def may_stand_for(self, model: str, now: float) -> bool:
-        """A model that is wholly on the GPU cannot leave or move without the reading showing it."""
-        row = self.seen.row_of(model) if self.seen and 0 <= now - self.seen.at < _RECENT_SECONDS else None
-        is_staying = row is not None and row.expires_at > now + _RECENT_SECONDS
-        return bool(row and is_staying and self.seen and self.seen.reading and 0 < row.size_bytes == row.vram_bytes)
+def ledger_key(server: str, source: Source) -> str:
+    """Servers that are read by one sensor share a ledger. With no sensor, nothing tells that two share a card."""
+    if source.sensor in ("", LOCAL):
+        name = source.sensor or server
+    else:
+        # A query may choose the machine, and may hold a token.
+        query = urlsplit(source.sensor).query
+        name = server_key(source.sensor) + (f" {hashlib.sha256(query.encode()).hexdigest()[:6]}" if query else "")
+    return " ".join(["ledger", name, *sorted(source.cards)])
 
 
 @dataclass(frozen=True)
 class Server:
+    """One Ollama, reached with one user's headers."""
+
     key: str
     client: OllamaClient
     catalog: Catalog
-    sampler: Sampler | None
-    vram_bytes: int
     journal: Journal
-    last_listing: LastListing
+    machine: "Machine"
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int
 
-    @property
-    def state_key(self) -> str:
-        return f"server {self.key}"
-
-    async def _residents(self) -> list[Resident] | None:
-        with failing_open(f"no list of loaded models from {self.key}"):
-            return await self.client.residents()
-        return None
-
-    async def look(self, model: str, steady: bool = False) -> Observation:
-        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
-        at, reading = time.time(), None
-        if self.sampler:
-            sensing = self.sampler.read_when_steady() if steady else self.sampler.read()
-            residents, reading = await asyncio.gather(self._residents(), sensing)
-        else:
-            residents = await self._residents()
-        if residents is None:
-            self.last_listing.seen = None
-            # A reading means nothing without knowing how much of it is the model's own.
-            return Observation(at=at, model=self.catalog.last_known(model), listed=False)
-        facts = await self.catalog.model(self.client, model, residents) if model else Model()
-        residents = await self.catalog.with_twins(self.client, model, residents)
-        if self.sampler and reading:
-            seen = Observation(at=at, model=facts, residents=residents, reading=reading, history=self.sampler.history)
-        else:
-            seen = Observation(at=at, model=facts, residents=residents, vram_bytes=self.vram_bytes)
-        self.journal.see(seen)
-        self.last_listing.seen = seen
-        return seen
-
-    async def glance(self, model: str) -> Observation:
-        """A look that spares the call to /api/ps if the cards are just as they were at a recent one."""
-        at, seen = time.time(), self.last_listing.seen
-        if (
-            seen
-            and self.sampler
-            and self.last_listing.may_stand_for(model, at)
-            and await self.sampler.read() == seen.reading
-        ):
-            facts = await self.catalog.model(self.client, model, seen.residents)
-            return replace(
-                seen, at=at, model=facts, residents=await self.catalog.with_twins(self.client, model, seen.residents)
-            )
-        return await self.look(model)
+    def shares_a_machine_with(self, tenant: Tenant) -> bool:
+        return tenant.beside == self.key if tenant.beside else are_on_one_machine(tenant.key, self.key)
 
     async def unload(self, model: str, seconds: float) -> bool:
         with failing_open(f"cannot unload {model!r} on {self.key}"):
             return await self.client.unload(model, seconds)
         return False
+
+
+class Machine:
+    def __init__(self, key: str, source: Source, sampler: Sampler | None, store: Store, find: FindTenants) -> None:
+        self.key, self.source, self.sampler, self.store, self._find_tenants = key, source, sampler, store, find
+        # Those that the host is connected to.
+        self.servers: dict[str, Server] = {}
+        self.last_seen = Observation(at=0)
+        # Set by any look that finds a model.
+        self.has_a_model = asyncio.Event()
+        # The tasks that keep this worker's holds alive.
+        self.renewals: set[asyncio.Task[None]] = set()
+        self._moved_in: set[str] = set()
+        self._tenants: dict[str, Tenant] = {}
+        self._rests: dict[str, Backoff] = defaultdict(Backoff)
+
+    async def update(self, server: Server, change: Callable[[Ledger], ResultT]) -> ResultT:
+        """`change` edits the ledger in place, and runs again if another worker wrote first."""
+        keys = {server.key, *self.servers}
+
+        def once_all_are_in(ledger: Ledger) -> tuple[ResultT] | None:
+            self._moved_in &= ledger.servers.keys()
+            return (change(ledger),) if keys <= self._moved_in else None
+
+        while not (result := await self.store.update(self.key, Ledger, once_all_are_in)):
+            for key in keys - self._moved_in:
+                await self._move_in(key)
+        return result[0]
+
+    async def ledger(self, server: Server) -> Ledger:
+        """A copy, for work that is too slow to be done within an update."""
+        return await self.update(server, lambda ledger: ledger)
+
+    async def _move_in(self, key: str) -> None:
+        """The server's document in format 1 names the ledger that it was last in, if any."""
+        store, document_key = self.store, f"server {key}"
+        document, earlier = await store.read(document_key, ServerDocument), Ledger()
+        with failing_open(f"cannot read the earlier state of {key}"):
+            earlier = await store.read(document.ledger, Ledger) if document.ledger else ledger_from(document, key)
+        has_moved, orders = document.ledger not in ("", self.key), document.orders()
+
+        def take_over(ledger: Ledger) -> None:
+            if has_moved or key not in ledger.servers:
+                move_in(ledger, earlier, key)
+            ledger.holds = orders | ledger.holds
+
+        def point_here(document: ServerDocument) -> None:
+            # An order that stayed behind would come back after it has been ended.
+            document.claims = {owner: claim for owner, claim in document.claims.items() if owner not in orders}
+            document.ledger = self.key
+
+        await store.update(self.key, Ledger, take_over)
+        await store.update(document_key, ServerDocument, point_here)
+        if has_moved:
+            await store.update(document.ledger, Ledger, partial(move_out, key=key))
+        self._moved_in.add(key)
+
+    async def _listing_of(self, server: Server, is_asked: bool) -> list[Resident] | None:
+        """A server that hangs must not hold up the chats of the one beside it."""
+        if is_asked or not self._is_resting(server.key):
+            started = time.monotonic()
+            with failing_open(f"no list of loaded models from {server.key}"):
+                residents = await server.client.residents()
+                self._rests.pop(server.key, None)
+                return residents
+            if time.monotonic() - started >= _SILENT_SECONDS:
+                self._rests[server.key].strike(time.monotonic(), _RECENT_SECONDS)
+        return None
+
+    async def _reading(self, is_wanted: bool, steady: bool) -> Reading | None:
+        if not (self.sampler and is_wanted):
+            return None
+        return await (self.sampler.read_when_steady() if steady else self.sampler.read())
+
+    async def look(self, server: Server, model: str = "", steady: bool = False, reads: bool = True) -> Observation:
+        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
+        at, servers = time.time(), self.servers | {server.key: server}
+        listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
+        answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
+        listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
+        if not listings or (model and server.key not in listings):
+            self.last_seen = Observation(at=at)
+            # A reading means nothing without knowing how much of it is the model's own.
+            return Observation(at=at, model=server.catalog.last_known(model))
+        seen = Observation(at=at, listings=listings, reading=reading, vram_bytes=0 if reading else server.vram_bytes)
+        self.last_seen = seen = await self._described(seen, server, model)
+        if any(listings.values()):
+            self.has_a_model.set()
+        for key in listings if reads else ():
+            servers[key].journal.see(seen)
+        return seen
+
+    async def _described(self, seen: Observation, server: Server, model: str) -> Observation:
+        if (residents := seen.listings.get(server.key)) is None:
+            return seen
+        facts = await server.catalog.model(server.client, model, residents) if model else Model()
+        residents = await server.catalog.with_twins(server.client, model, residents)
+        return replace(seen, model=facts, listings={**seen.listings, server.key: residents})
+
+    async def glance(self, server: Server, model: str) -> Observation:
+        """A look that spares the call to /api/ps: a model that is whole cannot move without the reading showing it."""
+        at, seen = time.time(), self.last_seen
+        row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
+        is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
+        if is_staying and seen.reading and self.sampler and await self.sampler.read() == seen.reading:
+            return await self._described(replace(seen, at=at), server, model)
+        return await self.look(server, model)
+
+    def _is_resting(self, key: str) -> bool:
+        return key in self._rests and self._rests[key].holds_back(time.monotonic())
+
+    async def tenants(self, server: Server, valves: AdminValves) -> list[Tenant]:
+        """Those other than Ollama, as the host's settings have them now."""
+        found: Sequence[Tenant] = ()
+        with failing_open("cannot find the other programs on the card"):
+            found = await self._find_tenants(valves) if valves.share_gpu else ()
+        servers = (server, *self.servers.values())
+        self._tenants = {each.key: each for each in found if any(s.shares_a_machine_with(each) for s in servers)}
+        return list(self._tenants.values())
+
+    async def ask(self, tenant: Tenant, question: Callable[[], Awaitable[ResultT]]) -> ResultT | None:
+        """None if it does not answer. One that is not running is usual, and no fault."""
+        if self._is_resting(tenant.key):
+            return None
+        with failing_open(f"cannot ask {tenant.label} at {tenant.key}"), suppress(httpx.ConnectError):
+            answer = await question()
+            self._rests.pop(tenant.key, None)
+            return answer
+        self._rests[tenant.key].strike(time.monotonic(), _SILENT_SECONDS)
+        return None
+
+    async def survey(self, tenants: Sequence[Tenant]) -> Survey:
+        surveys = await asyncio.gather(*(self.ask(tenant, partial(_survey_of, tenant)) for tenant in tenants))
+        occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
+        return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
+
+    async def have_let_go(self, server: Server, occupant: Occupant) -> int | None:
+        """What the cards gain by it. None if it keeps its memory."""
+        if tenant := self._tenants.get(occupant.tenant):
+            with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
+                return await _have_let_go(tenant, occupant.model, server)
+            self._rests[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
+        return None
+
+
+async def _survey_of(tenant: Tenant) -> Survey:
+    holdings, mark = await tenant.holdings(), ""
+    with suppress(OSError, httpx.HTTPError):
+        mark = await tenant.mark()
+    occupants = [
+        Occupant(
+            tenant=tenant.key,
+            model=model,
+            label=f"{model[:100]} in {tenant.label}" if model else tenant.label,
+            least_bytes=counted_bytes,
+            is_busy=await tenant.is_working(model),
+            mark=mark,
+        )
+        for model, counted_bytes in holdings.counted_bytes.items()
+    ]
+    return Survey(occupants=tuple(occupants), card=holdings.card if occupants else None)
+
+
+class Sight(NamedTuple):
+    """The cards with one tenant in mind. What that holds is judged by them, since its own count may be far too low."""
+
+    # What is free or Ollama's, by the sensor and by the card as the tenant sees it. None where that is unknown.
+    left_bytes: tuple[int | None, ...]
+    # What other programs hold, the tenant among them, by the first of those that is known.
+    others_bytes: int
+    # None if it says that it holds nothing of the kind.
+    counted_bytes: int | None
+
+    def gain_since(self, earlier: "Sight") -> int | None:
+        """Only like is compared with like, since a sensor may see more cards than the tenant does."""
+        pairs = zip(self.left_bytes, earlier.left_bytes, strict=True)
+        return next((now - then for now, then in pairs if now is not None and then is not None), None)
+
+
+async def _holdings_if_it_answers(tenant: Tenant, model: str) -> Holdings:
+    """One that is loading its weights may be slow to."""
+    with suppress(OSError, httpx.HTTPError):
+        return await tenant.holdings()
+    return Holdings({model: 0})
+
+
+async def sight_of(tenant: Tenant, model: str, server: Server) -> Sight:
+    observation, holdings = await asyncio.gather(server.machine.look(server), _holdings_if_it_answers(tenant, model))
+    rows = (row for listing in observation.listings.values() for row in listing if row.vram_bytes)
+    listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+    readings = observation.reading, (holdings.card,) if holdings.card else None
+    left = [sum(card.free_bytes for card in cards) + listed_bytes if cards else None for cards in readings]
+    others = (sum(card.total_bytes - card.free_bytes for card in cards) - listed_bytes for cards in readings if cards)
+    # An Ollama that gives no list of its models may be holding anything.
+    return Sight(
+        tuple(left) if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model)
+    )
+
+
+async def _have_let_go(tenant: Tenant, model: str, server: Server) -> int:
+    """It waits until the cards have stopped emptying, or have shown no sign of it."""
+    before = await sight_of(tenant, model, server)
+    await tenant.let_go(model)
+    started = time.monotonic()
+    settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        sight, now = await sight_of(tenant, model, server), time.monotonic()
+        gain_bytes = sight.gain_since(before)
+        if sight.counted_bytes is None:
+            return LEAST_TENANT_BYTES if gain_bytes is None else gain_bytes
+        if (gain_bytes or 0) >= settled_bytes + LEAST_TENANT_BYTES:
+            settled_bytes, done_at = gain_bytes or 0, now + _SETTLING_SECONDS
+        # PyTorch takes seconds to copy weights back to RAM, and gives up nothing until the end.
+        admits_to_more = bool(model) or sight.counted_bytes > max(LEAST_TENANT_BYTES, (before.counted_bytes or 0) // 4)
+        if now >= done_at and not admits_to_more:
+            return gain_bytes or 0
+        if now > started + _FREEING_SECONDS or (not model and await tenant.is_working(model)):
+            raise TimeoutError("it still holds its memory")
 '''
 
-SOURCES["gpu_scaler.service.farewell"] = r'''
-"""Undoing the filter's work once it is switched off or deleted.
-
-A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while it is in use.
-"""
+SOURCES["gpu_scaler.service.executor"] = r'''
+"""Plays one request's events: each goes through `step` in the ledger, its records are printed, its effects are done."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
-
-from gpu_scaler.background import in_the_background
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.state import Cause, ServerState
-from gpu_scaler.faults import failing_open, log
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-
-_LOOK_SECONDS = 5
-_UNLOAD_SECONDS = 1
-
-
-class Farewell:
-    def __init__(self, store: Store, is_switched_on: Callable[[], Awaitable[bool]] | None) -> None:
-        self._store, self._is_switched_on = store, is_switched_on
-        # Those that have had a model partly in RAM, and until when that may last.
-        self._servers: dict[str, Server] = {}
-        self._watch_until = 0.0
-        self._watching: asyncio.Task[None] | None = None
-
-    def watch(self, server: Server, seconds: float) -> None:
-        """Open WebUI tells a function nothing of its end, so it has to look."""
-        self._servers[server.key] = server
-        self._watch_until = max(self._watch_until, time.monotonic() + seconds)
-        if not self._watching or self._watching.done():
-            self._watching = in_the_background(self._keep_looking())
-
-    async def _keep_looking(self) -> None:
-        while self._servers and time.monotonic() < self._watch_until:
-            await asyncio.sleep(_LOOK_SECONDS)
-            with failing_open("cannot tell whether the filter is still on"):
-                if self._is_switched_on and not await self._is_switched_on():
-                    await self.leave()
-
-    async def leave(self) -> None:
-        servers, self._servers = self._servers, {}
-        for server in servers.values():
-            if server.sampler:
-                server.sampler.rest()
-            with failing_open(f"cannot put back the models on {server.key}"):
-                await self._unload_lowered_models(server)
-
-    async def _unload_lowered_models(self, server: Server) -> None:
-        state = await self._store.read(server.state_key, ServerState)
-        for row in await server.client.residents():
-            placements = (model.placement for model in state.models.values() if row.name in model.names)
-            placement = next(placements, None)
-            is_our_work = (
-                placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER
-            )
-            if is_our_work and is_same_load(placement, row):
-                log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
-                await server.unload(row.name, _UNLOAD_SECONDS)
-
-    def stop(self) -> None:
-        """A later version has taken over."""
-        self._is_switched_on, self._servers = None, {}
-'''
-
-SOURCES["gpu_scaler.transitions.model_view"] = r'''
-"""The part of a server's state, and of an observation, that concerns one request's model."""
-
 from dataclasses import replace
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.model import Resident, RunnerOptions
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.phase import Phase, phase_of
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import ModelState, Placement, ServerState
-from gpu_scaler.policy.facts import Neighbour
-from gpu_scaler.transitions.neighbours import as_neighbour
-from vram_estimator.settings import Settings
-from vram_estimator.units import GIB
-
-# (least VRAM, Ollama's default context)
-_DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
-
-
-def _key_of(server: ServerState, name: str, files: str) -> str:
-    known = (key for key, state in server.models.items() if (state.digest == files if files else name in state.names))
-    return next(known, name)
-
-
-class ModelView:
-    def __init__(self, server: ServerState, observation: Observation, request: Request, now: float) -> None:
-        self.server, self.observation, self.request, self.now = server, observation, request, now
-        self.valves, self.description = request.valves, observation.model.description
-        self.key = _key_of(server, request.model, self.description.files)
-        self.state = server.models.setdefault(self.key, ModelState())
-        self.resident = observation.row_of(request.model)
-
-    @property
-    def phase(self) -> Phase:
-        return phase_of(self.server, self.key, self.resident, self.request.id)
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another request is using the model."""
-        return bool(self.state.leases.keys() - {self.request.id})
-
-    @property
-    def reading(self) -> Reading | None:
-        """A card that Ollama was seen to pass over counts as having no room."""
-        reading, used = self.observation.reading, self.state.cards_used
-        if not reading or all(used.values()):
-            return reading
-        return tuple(
-            card if used.get(card.id, True) else replace(card, total_bytes=1, free_bytes=0) for card in reading
-        )
-
-    def in_force(self, placement: Placement) -> Placement | None:
-        """The stored copy of a placement, unless another has replaced it."""
-        stored = self.state.placement
-        return stored if stored and stored.epoch == placement.epoch else None
-
-    def context_of(self, options: RunnerOptions) -> int:
-        given = options.get("num_ctx")
-        if given and given > 0:
-            return min(given, 1 << 24)
-        if known := self.state.default_context or self.valves.typed.default_context:
-            return known
-        vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
-
-    def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
-        """Whether a request with these options needs no reload. Naming the default context is like naming none."""
-
-        def spelled_out(given: RunnerOptions) -> RunnerOptions:
-            return given | {"num_ctx": self.context_of(given)}
-
-        return spelled_out(placement.options) == spelled_out(options)
-
-    def sizing(self, options: RunnerOptions) -> Sizing | None:
-        """None if the model's header cannot be read. What was learned from loads overrules the valves."""
-        model, valves, learned = self.observation.model, self.valves, self.state.calibration
-        if not self.description.profile:
-            return None
-        stated_flash = {"on": True, "off": False}.get(valves.flash_attention)
-        settings = Settings(
-            context=self.context_of(options),
-            batch=min(1 << 20, max(0, options.get("num_batch", 0))) or None,
-            parallel=learned.parallel if learned else valves.parallel_slots,
-            flash_attention=learned.flash_attention if learned else stated_flash,
-            kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
-            ollama_version=model.ollama_version,
-            predicted_tokens=options.get("draft_num_predict", 0),
-            under_ollama=True,
-            main_gpu=options["main_gpu"] if options.get("main_gpu", -1) >= 0 else None,
-            draft_bytes=self.draft_bytes(options),
-        )
-        return model.sizing(settings, learned.overhead_bytes if learned else None, self._reserve_bytes())
-
-    def draft_bytes(self, options: RunnerOptions) -> int:
-        """Of a draft model in a file of its own. /api/ps lists that in place of the model, and nothing else tells."""
-        profile = self.description.profile
-        if not (profile and profile.has_unseen_draft) or options.get("draft_num_predict") == 0:
-            return 0
-        last = self.state.placement
-        is_loaded_without_it = last is not None and last.options.get("draft_num_predict") == 0
-        listed_bytes = self.resident.vram_bytes if self.resident and not is_loaded_without_it else 0
-        return listed_bytes or self.state.draft_bytes
-
-    def _reserve_bytes(self) -> int | None:
-        typed = self.valves.typed
-        stated = typed.fit_target_bytes if self.observation.model.engine.fits_itself else typed.gpu_overhead_bytes
-        return self.state.reserve_bytes if stated is None else stated
-
-    def neighbours(self) -> tuple[Neighbour, ...]:
-        rows = self.observation.residents
-        return tuple(self._neighbour(row) for row in rows if self.request.model not in row.names)
-
-    def all_models(self) -> tuple[Neighbour, ...]:
-        """As a model that is not loaded finds them."""
-        return tuple(map(self._neighbour, self.observation.residents))
-
-    @property
-    def neighbour_bytes(self) -> int:
-        return sum(neighbour.most_bytes for neighbour in self.neighbours())
-
-    def _neighbour(self, row: Resident) -> Neighbour:
-        return as_neighbour(self.server, self.observation, self.valves, self.now, row)
-'''
-
-SOURCES["gpu_scaler.transitions.leases"] = r'''
-"""Who is using a model: the requests under way, and the conversations that are active."""
-
-from gpu_scaler.core.state import Demand, ModelState, Placement, ServerState
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import (
+    IDLE_UNLOAD_SECONDS,
+    AskTenants,
+    BringBackPins,
+    Effect,
+    Event,
+    Evict,
+    Left,
+    Outcome,
+    Preload,
+    Prepare,
+    Prepared,
+    Refuse,
+    Released,
+    Renewed,
+    Wait,
+)
+from gpu_scaler.core.holds import LEASE_SECONDS, expire
+from gpu_scaler.core.ledger import Placement, ServerState
+from gpu_scaler.core.measure import probed_load
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation, Occupant, Request
+from gpu_scaler.core.records import Audience, Record, server_concerned
+from gpu_scaler.core.step import THE_CARDS, step
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.transitions.model_view import ModelView
+from gpu_scaler.core.view import ModelView
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.service.machine import Server
+from vram_estimator.listing import Load
 
-# A lease or a claim is renewed for as long as its owner runs, so that one whose worker died is soon forgotten.
-LEASE_SECONDS = 30
-MAX_MODELS_PER_SERVER = 32
-MAX_DEMANDS = 64
-MAX_LEASES = 256
-_MAX_NAMES = 16
-_PAUSE_SECONDS = 2
-
-
-def hidden_settings(valves: AdminValves) -> str:
-    """The valves that a calibration corrects."""
-    return f"{valves.flash_attention} {valves.kv_cache_type} {valves.parallel_slots}"
-
-
-def check_in(view: ModelView) -> None:
-    """Counts this request and its conversation as active."""
-    _forget_what_is_void(view)
-    server, state, request = view.server, view.state, view.request
-    for other in server.models.values():
-        other.names = [name for name in other.names if name != request.model]
-    if view.now - state.used_at > _PAUSE_SECONDS and not state.leases:
-        state.in_demand_since = view.now
-    state.names, state.used_at = [*state.names[1 - _MAX_NAMES :], request.model], view.now
-    state.blind_since = None if view.reading else state.blind_since or view.now
-    others = [(owner, until) for owner, until in state.leases.items() if owner != request.id]
-    state.leases = dict(others[1 - MAX_LEASES :]) | {request.id: view.now + LEASE_SECONDS}
-    # A request that asks again has no load on its way.
-    server.claims.pop(request.id, None)
-    _note_demand(view)
-    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[key]
-
-
-def _forget_what_is_void(view: ModelView) -> None:
-    digest = view.observation.model.digest
-    if digest and view.state.digest != digest:
-        view.state = view.server.models[view.key] = ModelState(digest=digest, leases=view.state.leases)
-    if view.state.calibration and view.state.calibration.valves != hidden_settings(view.valves):
-        view.state.calibration = None
-
-
-def _note_demand(view: ModelView) -> None:
-    state, request = view.state, view.request
-    idle_before = view.now - view.valves.conversation_idle_seconds
-    active = {name: demand for name, demand in state.demands.items() if demand.seen_at > idle_before}
-    own = active.pop(request.conversation, None) or Demand(seen_at=view.now)
-    own.lesson, own.seen_at, own.context = request.lesson or own.lesson, view.now, own.context if request.rung else 0
-    # Many chats need the same context, and must not crowd out the few with a lesson.
-    kept = sorted(active.items(), key=lambda item: (item[1].lesson is not None, item[1].seen_at))
-    state.demands = dict(kept[1 - MAX_DEMANDS :]) | ({request.conversation: own} if own.lesson or request.rung else {})
-
-
-def hold_context(view: ModelView, placement: Placement) -> None:
-    """The context must not shrink while this conversation is active."""
-    if view.request.rung and (demand := view.state.demands.get(view.request.conversation)):
-        demand.context = max(demand.context, placement.context)
-
-
-def renew(server: ServerState, owner: str, now: float) -> None:
-    for state in server.models.values():
-        if owner in state.leases:
-            state.leases[owner] = now + LEASE_SECONDS
-    if claim := server.claims.get(owner):
-        claim.expires_at = now + LEASE_SECONDS
-
-
-def release(server: ServerState, owner: str, now: float) -> None:
-    if (claim := server.claims.pop(owner, None)) and claim.purpose:
-        server.handed_over_at = now
-    for state in server.models.values():
-        if state.leases.pop(owner, None):
-            state.used_at = now
-        if state.placement and state.placement.prepared_by == owner:
-            state.placement.prepared_by = ""
-
-
-def expire(server: ServerState, now: float) -> None:
-    server.claims = {owner: claim for owner, claim in server.claims.items() if claim.expires_at > now}
-    for state in server.models.values():
-        state.leases = {owner: until for owner, until in state.leases.items() if until > now}
-'''
-
-SOURCES["gpu_scaler.service.lease"] = r'''
-"""Keeps a request's lease and claim alive for as long as it runs."""
-
-import asyncio
-from collections.abc import Awaitable, Callable
-
-from gpu_scaler.faults import failing_open
-from gpu_scaler.transitions.leases import LEASE_SECONDS
-
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+_MEMORY_RETURN_SECONDS = 5.0
+_PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
 # Two hours, after which a request is taken to have been lost track of.
 _MAX_RENEWALS = 720
 
+Tell = Callable[[str], Awaitable[None]]
 
-class Lease:
-    def __init__(self, renew: Callable[[], Awaitable[object]]) -> None:
-        self._renew = renew
+
+class Executor:
+    def __init__(
+        self,
+        request: Request,
+        server: Server,
+        tell: Tell | None = None,
+        bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
+    ) -> None:
+        self.request, self.server, self.machine = request, server, server.machine
+        # With the observe_only valve, it keeps the ledger and the log, and leaves everything else alone.
+        self.acts = not request.valves.observe_only
+        self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
+        self.observation = Observation(at=0)
+        # None while the request goes through as it came.
+        self.placement: Placement | None = None
+        self.keep_alive: int | None = None
+        self._asked_to_leave: frozenset[str] = frozenset()
+        self._pause_seconds = 0.0
         self._renewing: asyncio.Task[None] | None = None
 
+    @staticmethod
+    def for_the_cards(owner: str, valves: AdminValves, server: Server, model: str = "") -> "Executor":
+        """For what no user has asked of a model."""
+        return Executor(Request(id=owner, server=server.key, model=model, valves=valves), server)
+
     @property
-    def is_held(self) -> bool:
+    def resident(self) -> Resident | None:
+        return self.observation.row_of(self.server.key, self.request.model)
+
+    async def look(self, steady: bool = False, reads: bool = True) -> None:
+        seen = await self.machine.look(self.server, self.request.model, steady, reads)
+        self.observation = replace(seen, asked_to_leave=self._asked_to_leave)
+
+    async def glance(self) -> None:
+        self.observation = await self.machine.glance(self.server, self.request.model)
+
+    async def ask_tenants(self) -> None:
+        survey = await self.machine.survey(await self.machine.tenants(self.server, self.request.valves))
+        self.observation = replace(self.observation, survey=survey)
+
+    async def view(self) -> ModelView:
+        """On a copy of the ledger, for work that is too slow to be done within an update."""
+        expire(ledger := await self.machine.ledger(self.server), time.time())
+        return ModelView(ledger, self.observation, self.request, time.time())
+
+    @property
+    def is_holding(self) -> bool:
         return self._renewing is not None
 
-    def hold(self) -> None:
-        self._renewing = self._renewing or asyncio.create_task(self._keep_renewing())
+    def keep_holding(self) -> None:
+        """Renews the request's hold until `stop_holding`."""
+        if not self._renewing:
+            self._renewing = asyncio.create_task(self._keep_renewing())
+            self.machine.renewals.add(self._renewing)
+            self._renewing.add_done_callback(self.machine.renewals.discard)
 
-    def drop(self) -> None:
+    def stop_holding(self) -> None:
         if self._renewing:
             self._renewing.cancel()
         self._renewing = None
@@ -8558,23 +11813,126 @@ class Lease:
     async def _keep_renewing(self) -> None:
         for _ in range(_MAX_RENEWALS):
             await asyncio.sleep(LEASE_SECONDS / 3)
-            with failing_open("cannot renew a lease"):
-                await self._renew()
+            with failing_open("cannot renew a hold"):
+                await self._step(Renewed(self.request))
+
+    async def release(self) -> None:
+        self.stop_holding()
+        await asyncio.shield(self.play(Released(self.request)))
+
+    async def _step(self, event: Event) -> Outcome:
+        return await self.machine.update(self.server, lambda ledger: step(ledger, self.observation, event, time.time()))
+
+    async def play(self, first: Event) -> list[Record]:
+        """The event, and all that follow from its effects. Raises UpstreamError for a refusal or a failed load."""
+        records: list[Record] = []
+        event: Event | None = first
+        self._pause_seconds = 0.0
+        while event:
+            outcome, played, event = await self._step(event), event, None
+            self.placement, self.keep_alive = outcome.placement or self.placement, outcome.keep_alive or self.keep_alive
+            for record in outcome.records:
+                await self._print(record)
+            records += outcome.records
+            for effect in outcome.effects if self.acts else ():
+                event = await self._perform(effect, played) or event
+        return records
+
+    def _server_at(self, key: str) -> Server:
+        return self.server if key == self.server.key else self.machine.servers.get(key, self.server)
+
+    async def _print(self, record: Record) -> None:
+        server = self._server_at(server_concerned(record, self.server.key))
+        server.journal.note(self.request.model, record)
+        if record.audience is Audience.NOBODY:
+            return
+        if record.audience is not Audience.USER:
+            level = logging.DEBUG if record.audience is Audience.DEVELOPER else logging.INFO
+            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model or THE_CARDS, server.key, record)
+        elif self.tell:
+            await self.tell(str(record))
+
+    async def _perform(self, effect: Effect, played: Event) -> Event | None:
+        """Returns the event that follows, if any."""
+        match effect:
+            case Wait():
+                await asyncio.sleep(self._pause_seconds)
+                self._pause_seconds = min(_LONGEST_PAUSE_SECONDS, self._pause_seconds + _PAUSE_STEP_SECONDS)
+                await self.look()
+                return effect.then or played
+            case AskTenants():
+                await self.ask_tenants()
+                return played
+            case Evict():
+                await self.evict(effect.occupant)
+                return played
+            case Prepare():
+                return await self._prepare(effect)
+            case Preload():
+                embeds = self.observation.model.embeds
+                await self.server.client.load(self.request.model, effect.options, effect.keep_alive, embeds)
+                if effect.then:
+                    await self.look()
+                return effect.then
+            case BringBackPins() if self._bring_back_pins:
+                await self._bring_back_pins(self.observation)
+            case Refuse():
+                raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
+        return None
+
+    async def _unload(self, model: Occupant, seconds: float) -> int | None:
+        """What that frees. None if it is still there after this long."""
+        state = (await self.machine.ledger(self.server)).servers.get(model.tenant) or ServerState()
+        seconds += max(0.0, _MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
+        return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
+
+    async def evict(self, occupant: Occupant) -> None:
+        if occupant.row:
+            freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
+        else:
+            freed_bytes = await self.machine.have_let_go(self.server, occupant)
+        self._asked_to_leave |= {occupant.key}
+        await self.look(steady=True)
+        if not occupant.row:
+            await self.ask_tenants()
+        if freed_bytes is not None:
+            await self._step(Left(self.request, occupant, freed_bytes))
+
+    async def _prepare(self, effect: Prepare) -> Prepared:
+        if row := self.resident:
+            itself = Occupant(tenant=self.server.key, model=row.name, label=row.name, row=row)
+            if await self._unload(itself, effect.unload_seconds) is not None:
+                await self._step(Left(self.request, itself, 0))
+        if effect.placement.num_gpu:
+            await self.look(steady=True)
+        return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
+
+    async def _probe(self, effect: Prepare) -> Load | None:
+        placement, embeds = effect.placement, self.observation.model.embeds
+        try:
+            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1}, embeds=embeds)
+        except UpstreamError as error:
+            if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
+                raise
+            # It tried more than fits, for which all layers stand.
+            return Load(placement.total_layers, 0)
+        await self.look()
+        return await asyncio.to_thread(probed_load, await self.view(), placement)
 '''
 
 SOURCES["gpu_scaler.service.outgoing"] = r'''
 """What a placement changes in a request's payload."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from gpu_scaler.core.context import next_rung
+from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.model import Description, layer_ceiling, runner_options
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import Placement
+from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.stays import keep_alive_to_send
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.keep_alive import keep_alive_to_send
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -8601,7 +11959,11 @@ def rung_above(request: Request, placement: Placement, description: Description)
 
 
 def placed_payload(
-    payload: Mapping[str, Any], request: Request, placement: Placement, observation: Observation, now: float
+    payload: Mapping[str, Any],
+    request: Request,
+    placement: Placement,
+    observation: Observation,
+    usual_keep_alive: int | None,
 ) -> Mapping[str, Any]:
     """It is the same object if the placement changes nothing."""
     body, description = RequestBody.model_validate(payload), observation.model.description
@@ -8609,8 +11971,9 @@ def placed_payload(
     given = body.options or {}
     if (options := _placed_options(given, placement, description)) != given:
         changes["options"] = options
-    asked = (placement.usual_keep_seconds or None) if body.keep_alive is None else body.keep_alive
-    keep_alive = keep_alive_to_send(asked, request.model, observation.residents, request.valves.pins, now)
+    asked = usual_keep_alive if body.keep_alive is None else body.keep_alive
+    residents = observation.listings.get(request.server, ())
+    keep_alive = keep_alive_to_send(asked, request.model, residents, request.valves.pins, time.time())
     if keep_alive != body.keep_alive:
         changes["keep_alive"] = keep_alive
     if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
@@ -8619,3800 +11982,28 @@ def placed_payload(
     return {**payload, **changes} if changes else payload
 '''
 
-SOURCES["gpu_scaler.policy.other_programs"] = r'''
-"""How far other programs have certainly moved. A sensor gives one figure for them and Ollama's models together."""
-
-from collections.abc import Sequence
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.state import Baseline, Placement
-from gpu_scaler.policy.facts import Facts, Neighbour
-from vram_estimator.units import MIB
-
-# A desktop strays up to about 400 MiB from where it was, and that means nothing.
-WAVER_BYTES = 448 * MIB
-# So two moments of a calm day can be this far apart.
-CALM_RANGE_BYTES = 800 * MIB
-
-
-def baseline_beside(neighbours: Sequence[Neighbour], room_bytes: tuple[int, ...]) -> Baseline:
-    return Baseline(
-        room_bytes=room_bytes,
-        least_model_bytes=sum(other.least_bytes for other in neighbours),
-        most_model_bytes=sum(other.most_bytes for other in neighbours),
-    )
-
-
-def baseline_of(placement: Placement) -> Baseline:
-    """An older worker's placement has none of its own."""
-    return placement.baseline or Baseline(room_bytes=placement.room_bytes, most_model_bytes=placement.neighbour_bytes)
-
-
-def growth_per_card(facts: Facts, since: Baseline, memory: Memory) -> list[int]:
-    """Empty if the baseline has no reading of these cards."""
-    if len(since.room_bytes) != len(memory.cards):
-        return []
-    are_the_same_models = facts.neighbour_bytes == since.most_model_bytes
-    model_growth_bytes = 0 if are_the_same_models else facts.neighbour_bytes - since.least_model_bytes
-    if len(memory.cards) > 1:
-        # There is no telling which card a model left.
-        model_growth_bytes = max(0, model_growth_bytes)
-    rooms = zip(since.room_bytes, memory.room_bytes, strict=True)
-    return [then - now - model_growth_bytes - facts.claimed_bytes for then, now in rooms]
-
-
-def growth_bytes(facts: Facts, since: Baseline, memory: Memory) -> int:
-    """On the cards that the model is on, or on any if it is on none."""
-    is_on_no_card = not any(memory.own_bytes)
-    cards = zip(growth_per_card(facts, since, memory), memory.own_bytes, strict=False)
-    return max((growth for growth, own in cards if own or is_on_no_card), default=0)
-
-
-def has_grown(facts: Facts, placement: Placement, memory: Memory) -> bool:
-    """Whether another program holds any more than when the placement was made."""
-    return growth_bytes(facts, baseline_of(placement), memory) > memory.noise_bytes
-
-
-def freed_bytes(facts: Facts, placement: Placement, memory: Memory) -> int:
-    """What other programs have given back since the placement was made."""
-    are_the_same_models = facts.neighbour_bytes == placement.neighbour_bytes
-    left_with_models_bytes = 0 if are_the_same_models else placement.neighbour_bytes - facts.least_neighbour_bytes
-    return sum(memory.room_bytes) - sum(placement.room_bytes) - left_with_models_bytes
-'''
-
-SOURCES["gpu_scaler.transitions.calibration"] = r'''
-"""Learning from a load: how it lies, which hidden server settings explain it, and what is left over. No I/O."""
-
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import product
-
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.state import Calibration
-from vram_estimator.launch import batches_for_context
-from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
-from vram_estimator.pricing import Pricing
-from vram_estimator.scheduler import Scheduler
-from vram_estimator.units import MIB
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-_ROUNDING_BYTES = MIB // 2
-# A hole in the compute buffer can put the estimate this far off, however small the model is.
-_USUAL_ERROR_BYTES = 16 * MIB
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
-    for slots, (flash, kv) in product(_SLOTS, _CACHES):
-        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-
-
-def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
-    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
-    if not ollama_picks:
-        return [pricing]
-    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
-
-
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
-    return min(explanations, key=lambda found: found.misfit_bytes)
-
-
-@lru_cache(maxsize=16)
-def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
-
-
-def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
-    """How a listed model lies, under the server settings believed so far."""
-    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
-
-
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batch_was_set)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
-    least = min(other.misfit_bytes for other in others)
-    # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine.traits.lists_exact_sizes
-    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
-        return best
-    # Of those that are as good, the first has the fewest slots and the most usual cache.
-    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
-    found = explain(pricing, resident, clues, batch_was_set)
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
-'''
-
-SOURCES["gpu_scaler.transitions.adoption"] = r'''
-"""Making a placement of a load that somebody else caused."""
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.model import Resident, RunnerOptions
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
-from gpu_scaler.policy.other_programs import baseline_beside
-from gpu_scaler.transitions.calibration import recognise
-from gpu_scaler.transitions.model_view import ModelView
-from vram_estimator.listing import Load
-
-
-def unsized_load(resident: Resident) -> Load:
-    return Load(UNSIZED_LAYERS if resident.vram_bytes else 0, resident.vram_bytes)
-
-
-def running_placement(view: ModelView, resident: Resident) -> Placement:
-    """The stored one if that is what Ollama lists. Otherwise this takes up to 0.1 s, the first time for a load."""
-    last = view.state.placement
-    header_became_readable = bool(last and not last.is_sized and view.description.profile)
-    return last if last and is_same_load(last, resident) and not header_became_readable else _adopted(view, resident)
-
-
-def _likely_options(view: ModelView, resident: Resident) -> RunnerOptions:
-    """If the load has this request's context, its other options are taken to be the same too."""
-    options = view.description.options | view.request.options
-    sizing = view.sizing(options)
-    asked_context = sizing.context if sizing else options.get("num_ctx", resident.context)
-    is_like_this_request = resident.context in (0, asked_context)
-    return options if is_like_this_request else view.description.options | {"num_ctx": resident.context}
-
-
-def _adopted(view: ModelView, resident: Resident) -> Placement:
-    options, last, reading = _likely_options(view, resident), view.state.placement, view.reading
-    sizing = view.sizing(options)
-    load = recognise(sizing.pricing, resident) if sizing else unsized_load(resident)
-    memory = Memory.of(reading, sizing.held_bytes(load) if sizing else ()) if reading else None
-    return Placement(
-        epoch=(last.epoch if last else 0) + 1,
-        options=options,
-        num_gpu=None,
-        layers=load.layers,
-        layers_without_experts=load.layers_without_experts,
-        total_layers=sizing.total_layers if sizing else UNSIZED_LAYERS,
-        context=resident.context or view.context_of(options),
-        cause=Cause.OLLAMA,
-        made_at=view.now,
-        settled_at=view.observation.at,
-        reported_vram_bytes=resident.vram_bytes,
-        held_bytes=memory.own_bytes if memory else (),
-        room_bytes=memory.room_bytes if memory else (),
-        neighbour_bytes=view.neighbour_bytes,
-        baseline=baseline_beside(view.neighbours(), memory.room_bytes) if memory else None,
-    )
-'''
-
-SOURCES["gpu_scaler.transitions.claims"] = r'''
-"""Memory that is promised and not yet taken. /api/ps lists a model only once it has loaded, so a load needs a claim."""
-
-from collections.abc import Sequence
-
-from gpu_scaler.core.events import Claimed
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.state import Claim, ServerState
-from gpu_scaler.transitions.leases import LEASE_SECONDS, MAX_LEASES
-from gpu_scaler.transitions.model_view import ModelView
-
-
-def left_by_other_programs(observation: Observation, without: str = "") -> int:
-    """What is free or held by listed models, but for `without`. Loading and unloading those does not change it."""
-    if not observation.reading:
-        return 0
-    rows = (row for row in observation.residents if row.vram_bytes and without not in row.names)
-    listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
-    return sum(card.free_bytes for card in observation.reading) + listed_bytes
-
-
-def is_loading(server: ServerState) -> bool:
-    return any(claim.model and claim.size_bytes for claim in server.claims.values())
-
-
-def _add_claim(server: ServerState, owner: str, claim: Claim) -> None:
-    """Requests that wait for a load must not crowd out a game."""
-    most_claims = MAX_LEASES if claim.purpose else MAX_LEASES // 2
-    if owner in server.claims or len(server.claims) < most_claims:
-        server.claims[owner] = claim
-
-
-def claim_memory(server: ServerState, event: Claimed, observation: Observation, now: float) -> None:
-    """Claiming again prolongs a claim, and what its owner has taken since the first time still counts."""
-    earlier = server.claims.get(event.owner)
-    claim = Claim(
-        size_bytes=event.size_bytes,
-        expires_at=now + (event.seconds or LEASE_SECONDS),
-        room_bytes=earlier.room_bytes if earlier else left_by_other_programs(observation),
-        purpose=event.purpose,
-    )
-    _add_claim(server, event.owner, claim)
-
-
-def purpose_of(claims: Sequence[Claim], observation: Observation) -> str:
-    """Of the claims that are not for a load, if they have still to be taken up."""
-    outside = [claim for claim in claims if claim.purpose]
-    return outside[0].purpose if unmet_bytes(outside, observation) else ""
-
-
-def claim_load(view: ModelView, size_bytes: int, own_bytes: int = 0) -> None:
-    """It replaces the claims for the model's earlier placement. `own_bytes` is what that one gives back."""
-    end_load_claims(view)
-    room_bytes = left_by_other_programs(view.observation, without=view.request.model) + own_bytes
-    claim = Claim(size_bytes=size_bytes, expires_at=view.now + LEASE_SECONDS, model=view.key, room_bytes=room_bytes)
-    _add_claim(view.server, view.request.id, claim)
-
-
-def join_load(view: ModelView) -> None:
-    """The load goes on for this request even if the one that began it is stopped."""
-    if claim := next((claim for claim in view.server.claims.values() if claim.model == view.key), None):
-        _add_claim(view.server, view.request.id, claim.model_copy(update={"expires_at": view.now + LEASE_SECONDS}))
-
-
-def end_load_claims(view: ModelView) -> None:
-    view.server.claims = {owner: claim for owner, claim in view.server.claims.items() if claim.model != view.key}
-
-
-def claims_of_others(view: ModelView) -> list[Claim]:
-    """One for each other model that is loading, and every claim that is not for a model."""
-    listed = {name for row in view.observation.residents for name in row.names}
-    arrived = {key for key, state in view.server.models.items() if not listed.isdisjoint([key, *state.names])}
-    by_holder = {claim.model or owner: claim for owner, claim in view.server.claims.items() if claim.size_bytes}
-    return [claim for claim in by_holder.values() if claim.model != view.key and claim.model not in arrived]
-
-
-def unmet_bytes(claims: Sequence[Claim], observation: Observation) -> int:
-    """The part of the claims that is still free on the cards."""
-    left_bytes = left_by_other_programs(observation)
-    taken_bytes = max([0, *(claim.room_bytes - left_bytes for claim in claims)])
-    return max(0, sum(claim.size_bytes for claim in claims) - taken_bytes)
-'''
-
-SOURCES["gpu_scaler.transitions.hidden_cards"] = r'''
-"""A sensor also sees cards that are hidden from Ollama. Which those are is learned from loads, and can change."""
-
-from gpu_scaler.core.cards import Memory, noise_bytes
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import ModelState, Placement
-from gpu_scaler.transitions.model_view import ModelView
-
-
-def free_on_hidden_cards(view: ModelView) -> dict[str, int]:
-    used = view.state.cards_used
-    return {card.id: card.free_bytes for card in view.observation.reading or () if not used.get(card.id, True)}
-
-
-def reopen_hidden_cards(view: ModelView, placement: Placement) -> None:
-    """Forgets the verdict on a card that filled up during the load while the others took too little for the model."""
-    reading, resident, rooms = view.observation.reading or (), view.resident, list(placement.room_bytes)
-    if not (placement.hidden_free_bytes and resident and len(reading) == len(rooms)):
-        return
-    taken_bytes = sum(max(0, room - card.free_bytes) for room, card in zip(rooms, reading, strict=True))
-    for index, card in enumerate(reading):
-        free_before = placement.hidden_free_bytes.get(card.id, 0)
-        if free_before - card.free_bytes > noise_bytes(reading) and taken_bytes < resident.vram_bytes:
-            view.state.cards_used.pop(card.id, None)
-            rooms[index] = free_before
-    placement.room_bytes = tuple(rooms)
-
-
-def note_cards_used(state: ModelState, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """Ollama would rather use any card than the CPU, so one that it leaves empty beside layers in RAM is hidden."""
-    fitted_partly = placement.num_gpu is None and placement.is_partial and len(memory.cards) > 1
-    for card, held, room in zip(memory.cards, memory.own_bytes, memory.room_bytes, strict=True):
-        if held > memory.noise_bytes:
-            state.cards_used[card.id] = True
-        elif fitted_partly and sizing.scheduler.own_fit([room]) > 1:
-            state.cards_used[card.id] = False
-'''
-
-SOURCES["gpu_scaler.transitions.measurement"] = r'''
-"""Finding out how a load lies. These take up to seconds, so they run in a thread, on a copy of the state."""
-
-from gpu_scaler.core.events import Measurement
-from gpu_scaler.core.state import Placement
-from gpu_scaler.transitions.adoption import unsized_load
-from gpu_scaler.transitions.calibration import calibrate, recognise
-from gpu_scaler.transitions.claims import claims_of_others
-from gpu_scaler.transitions.hidden_cards import reopen_hidden_cards
-from gpu_scaler.transitions.model_view import ModelView
-from vram_estimator.listing import Clues, Load
-
-
-def taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
-    """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
-    reading = view.reading or ()
-    is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not claims_of_others(view)
-    if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
-        return ()
-    return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
-
-
-def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
-    """None if the model is not listed, or another request has measured or replaced the placement."""
-    placement, resident = view.in_force(sent_under), view.resident
-    if not placement or placement.settled_at is not None or not resident:
-        return None
-    if not (sizing := view.sizing(placement.options | ({"num_ctx": resident.context} if resident.context else {}))):
-        return Measurement(unsized_load(resident))
-    reopen_hidden_cards(view, placement)
-    batch_was_set = "num_batch" in placement.load_options
-    taken = taken_bytes(view, placement)
-    # A first load is planned before its draft model's size is known.
-    is_better_known = sizing.pricing.settings.draft_bytes and placement.num_gpu is None and placement.room_bytes
-    expected = sizing.scheduler.own_fit(placement.room_bytes) if is_better_known else placement.layers
-    calibration, load = calibrate(sizing.pricing, resident, placement.num_gpu, taken, expected, batch_was_set)
-    return Measurement(load, calibration)
-
-
-def probed_load(view: ModelView, placement: Placement) -> Load | None:
-    """What Ollama has just placed by itself. None if that cannot be seen."""
-    sizing = view.sizing(placement.options)
-    return recognise(sizing.pricing, view.resident, Clues(own_fit=True)) if sizing and view.resident else None
-'''
-
-SOURCES["gpu_scaler.policy.room"] = r'''
-"""What a model may have of the cards under one reading. Each figure is worked out once, when it is first needed."""
-
-from dataclasses import dataclass
-from functools import cached_property
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import Lesson
-from gpu_scaler.core.valves import AdminValves
-
-
-@dataclass(frozen=True, kw_only=True)
-class Room:
-    sizing: Sizing
-    memory: Memory
-    valves: AdminValves
-    # All layers, or the user's num_gpu.
-    allowed_layers: int
-    lessons: tuple[Lesson, ...]
-    # Ollama must be given no cause to evict another model.
-    spares_others: bool
-    # With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes the user's num_gpu.
-    ceiling_binds_experts: bool
-
-    def _layers_for(self, lesson: Lesson) -> int:
-        spare_bytes = sum(self.memory.unclaimed_bytes) - lesson.free_bytes
-        change_bytes = abs(spare_bytes - sum(self.sizing.need_bytes(lesson.layers)))
-        is_as_it_was = change_bytes <= 2 * self.memory.noise_bytes
-        return lesson.layers if is_as_it_was else self.sizing.most_within(spare_bytes)
-
-    @cached_property
-    def cap(self) -> int:
-        """The most layers that the user's num_gpu and every lesson allow."""
-        return min([self.allowed_layers, *map(self._layers_for, self.lessons)])
-
-    @cached_property
-    def own_fit(self) -> int:
-        """The layers that Ollama places when it is sent no count."""
-        return self.sizing.own_fit(self.memory)
-
-    @cached_property
-    def under_limit(self) -> int:
-        """The most layers that fit under the admin's memory limit."""
-        return self.sizing.most_under(self.memory, self.valves.scaling_start)
-
-    @cached_property
-    def best_count(self) -> int:
-        """The most layers that the filter would ask for."""
-        return self.lowered_to_safe(min(self.under_limit, self.cap))
-
-    def lowered_to_safe(self, layers: int) -> int:
-        return self.sizing.most_safe(layers, self.memory, self.spares_others)
-
-    def is_safe(self, layers: int) -> bool:
-        return self.sizing.safe(layers, self.memory, self.spares_others)
-
-    def fits_under_limit(self, layers: int) -> bool:
-        return self.sizing.fits(layers, self.memory, self.valves.scaling_start)
-
-    @property
-    def _tolerated_percent(self) -> float:
-        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
-
-    def tolerates(self, layers: int) -> bool:
-        """Whether they fit under the limit plus the tolerance."""
-        percent = self._tolerated_percent
-        return self.sizing.fits(layers, self.memory, percent, hopeful=percent >= 100)
-
-    @property
-    def tolerates_own_fit(self) -> bool:
-        percent = self._tolerated_percent
-        return self.sizing.own_fit_stays_under(self.memory, percent, hopeful=percent >= 100)
-
-    @cached_property
-    def allows_own_fit(self) -> bool:
-        return self.own_fit <= self.cap and not self.ceiling_binds_experts and self.tolerates_own_fit
-
-    def makes_ollama_evict(self, layers: int) -> bool:
-        return self.sizing.makes_ollama_evict(layers, self.memory)
-
-    @property
-    def own_fit_evicts(self) -> bool:
-        """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-        return self.makes_ollama_evict(self.sizing.total_layers)
-'''
-
-SOURCES["gpu_scaler.policy.proposal"] = r'''
-"""What a rule would like to happen, before it is stabilised and the limits are applied."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.room import Room
-
-
-class Method(Enum):
-    KEEP = auto()
-    # Pass on the user's num_gpu, or none if there is none.
-    AS_ASKED = auto()
-    # Send what the failed attempt sent.
-    REPEAT = auto()
-    # Send a num_gpu of `layers`, or less if a limit demands it.
-    COUNT = auto()
-    # Send no num_gpu. Ollama is expected to place `layers`.
-    OWN_FIT = auto()
-    # Let Ollama fit the model first, and then send a count only if it placed more than `layers`.
-    PROBE = auto()
-    # Unload the idle `model`.
-    EVICT = auto()
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Proposal:
-    method: Method
-    layers: int = 0
-    cause: Cause = Cause.OLLAMA
-    reason: str = ""
-    # The room that a count has to be safe in.
-    room: Room | None = None
-    # For a probe, the layers that Ollama is expected to place, if that is less than `layers`.
-    expected_layers: int | None = None
-    model: str = ""
-    teaches: bool = False
-    defers_raise: bool = False
-    is_makeshift: bool = False
-
-
-def keep_because(reason: str) -> Proposal:
-    return Proposal(Method.KEEP, reason=reason)
-
-
-def count_in(room: Room, layers: int, cause: Cause, reason: str, teaches: bool = False) -> Proposal:
-    return Proposal(Method.COUNT, layers, cause, reason, room, teaches=teaches)
-
-
-def own_fit_in(room: Room, cause: Cause, reason: str = "") -> Proposal:
-    return Proposal(Method.OWN_FIT, room.own_fit, cause, reason, room)
-'''
-
-SOURCES["gpu_scaler.policy.eviction"] = r'''
-"""Which other model goes first when memory is short."""
-
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.proposal import Method, Proposal
-
-
-def eviction(facts: Facts, why: str) -> Proposal | None:
-    """The least recently used of the idle models. None if there is none, or the admin forbids it."""
-    idle = [other for other in facts.neighbours if other.most_bytes and not (other.pinned or other.busy)]
-    if not idle or not facts.valves.unload_idle_models:
-        return None
-    oldest = min(idle, key=lambda neighbour: neighbour.used_at)
-    return Proposal(Method.EVICT, model=oldest.name, reason=f"{why}: unloading an idle model")
-'''
-
-SOURCES["gpu_scaler.policy.limits"] = r'''
-"""The limits on a placement, and the one place where a proposal becomes a decision."""
-
-from dataclasses import replace
-from functools import cached_property
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.decision import Action, Decision
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.proposal import Method, Proposal
-from gpu_scaler.policy.room import Room
-
-# A retry goes by its own failure, and not by the lessons of earlier ones.
-_RETRY_CAUSES = (Cause.FAILURE, Cause.LIFTED)
-
-
-class Limits:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        sizing, total_layers = facts.sizing, facts.total_layers
-        self.allowed_layers = total_layers if facts.ceiling is None else min(facts.ceiling, total_layers)
-        self._offloads_experts = bool(sizing and sizing.scheduler.offloads_experts)
-        self.ceiling_binds_experts = self._offloads_experts and self.allowed_layers < total_layers
-        self.beside_pins = any(neighbour.pinned for neighbour in facts.neighbours)
-        # What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause.
-        self.evictable_bytes = 0 if self.beside_pins else sum(other.least_bytes for other in facts.neighbours)
-
-    def _room_in(self, sizing: Sizing, memory: Memory) -> Room:
-        facts = self._facts
-        return Room(
-            sizing=sizing,
-            memory=replace(memory, claimed_bytes=facts.unmet_claim_bytes),
-            valves=facts.valves,
-            allowed_layers=self.allowed_layers,
-            lessons=facts.lessons,
-            spares_others=self.beside_pins,
-            ceiling_binds_experts=self.ceiling_binds_experts,
-        )
-
-    @cached_property
-    def room(self) -> Room | None:
-        """By the sensor's reading."""
-        sizing, memory = self._facts.sizing, self._facts.memory
-        return self._room_in(sizing, memory) if sizing and memory else None
-
-    @cached_property
-    def lasting_room(self) -> Room | None:
-        """The least that there was during the wait before a raise."""
-        sizing, memory = self._facts.sizing, self._facts.lasting_memory
-        return self._room_in(sizing, memory) if sizing and memory else None
-
-    @cached_property
-    def assumed_room(self) -> Room | None:
-        """By the size that the admin gave. A lesson is about free memory, which that does not tell."""
-        sizing, memory = self._facts.sizing, self._facts.assumed_memory
-        return replace(self._room_in(sizing, memory), lessons=(), spares_others=False) if sizing and memory else None
-
-    @cached_property
-    def pins_can_return(self) -> bool:
-        """Ollama offloads experts only after evicting every other model. Small pins fit into its reserve afterwards."""
-        sizing = self._facts.sizing
-        if not (sizing and self._offloads_experts and self.beside_pins):
-            return False
-        pinned_bytes = sum(other.most_bytes for other in self._facts.neighbours if other.pinned)
-        return pinned_bytes <= sizing.scheduler.reserve_bytes
-
-    @cached_property
-    def prefers_own_fit(self) -> bool:
-        """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out."""
-        sizing = self._facts.sizing
-        is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self._facts.has_untried_card
-        spares_pins = not self.beside_pins or self.pins_can_return
-        return is_better and spares_pins and not self.ceiling_binds_experts
-
-    def are_too_few(self, layers: int) -> bool:
-        """For the admin's least share on the GPU. A user's own low count is their choice."""
-        facts = self._facts
-        return layers < self.allowed_layers and 100 * layers < facts.valves.min_gpu_percent * facts.total_layers
-
-    def apply(self, proposal: Proposal) -> Decision:
-        """Every decision is made here, for first attempts and retries alike."""
-        action, layers, num_gpu = self._how(proposal)
-        reason = proposal.reason
-        if self._is_held_to_least_share(proposal) and self.are_too_few(layers):
-            action, num_gpu = Action.REFUSE, None
-            reason = (
-                f"The GPU is busy: only {layers} of this model's {self._facts.total_layers} layers fit on it, and the "
-                f"admin asks for at least {self._facts.valves.min_gpu_percent:g}%. "
-                "Try again later, or choose a smaller model."
-            )
-        return Decision(
-            action,
-            layers,
-            num_gpu,
-            proposal.cause,
-            reason,
-            proposal.model,
-            proposal.teaches,
-            proposal.defers_raise,
-            proposal.is_makeshift,
-        )
-
-    def _is_held_to_least_share(self, proposal: Proposal) -> bool:
-        if self._facts.failed:
-            return proposal.cause is Cause.FAILURE and proposal.method in (Method.COUNT, Method.PROBE)
-        takes_the_small_way = proposal.is_makeshift and self._facts.is_small_job
-        return proposal.method is not Method.EVICT and not takes_the_small_way
-
-    def _how(self, proposal: Proposal) -> tuple[Action, int, int | None]:
-        """The action, the layers that will be on the GPU, and the num_gpu to send."""
-        loaded, failed = self._facts.loaded, self._facts.failed
-        match proposal.method:
-            case Method.KEEP if loaded:
-                return Action.KEEP, loaded.layers, loaded.num_gpu
-            case Method.REPEAT if failed:
-                return Action.LOAD, failed.placement.layers, failed.placement.num_gpu
-            case Method.AS_ASKED:
-                return Action.LOAD, self.allowed_layers, self._facts.ceiling
-            case Method.OWN_FIT:
-                return self._own_fit(proposal)
-            case Method.COUNT:
-                return self._count(proposal)
-            case Method.PROBE:
-                return self._probe(proposal)
-            case Method.EVICT:
-                return Action.EVICT, 0, None
-        return Action.GIVE_UP, 0, None
-
-    def _own_fit(self, proposal: Proposal) -> tuple[Action, int, int | None]:
-        if self.ceiling_binds_experts or proposal.layers > self.allowed_layers:
-            return self._count(proposal)
-        # After a crash, Ollama still counts the dead model as loaded.
-        is_listed = self._facts.loaded or self._facts.failed
-        return Action.REFIT if is_listed else Action.LOAD, proposal.layers, None
-
-    def _count(self, proposal: Proposal) -> tuple[Action, int, int | None]:
-        if not (room := proposal.room):
-            # With no reading, only what Ollama has just placed by itself is known to be safe.
-            return self._probe(proposal)
-        cap = self.allowed_layers if proposal.cause in _RETRY_CAUSES else room.cap
-        layers = room.lowered_to_safe(min(proposal.layers, cap))
-        # A program that has filled the card may be waiting to take what the model lets go of.
-        could_hang = layers > 0 and self._facts.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
-        return Action.REFIT if could_hang else Action.LOAD, layers, layers
-
-    def _probe(self, proposal: Proposal) -> tuple[Action, int, int | None]:
-        layers = min(proposal.layers, self.allowed_layers)
-        if layers <= 0:
-            return Action.LOAD, 0, 0
-        # With no header, there is no telling how many layers Ollama placed.
-        return Action.PROBE if self._facts.sizing else Action.REFIT, layers, None
-'''
-
-SOURCES["gpu_scaler.policy.hands_off"] = r'''
-"""When a load goes through as it came. An estimate can be off, so with no cause to step in, Ollama knows best."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, growth_bytes
-from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
-from gpu_scaler.policy.room import Room
-from vram_estimator.units import MIB
-
-# A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
-_DOUBT_PERCENT = 10
-_LEAST_ROOM_TO_START_BYTES = 256 * MIB
-
-
-def hands_off(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
-    """None if there is a cause to step in."""
-    if _has_limits_that_ollama_lacks(facts, limits) or _is_ollama_behind_the_times(facts, room):
-        return None
-    if room.makes_ollama_evict(limits.allowed_layers):
-        room = replace(room, memory=room.memory.after_freeing(facts.neighbour_bytes))
-    if facts.ceiling is not None:
-        return Proposal(Method.AS_ASKED, limits.allowed_layers, Cause.USER) if _may_fit(facts, limits, room) else None
-    if _cannot_even_start(room):
-        return count_in(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
-    is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
-    if (is_misled and not room.tolerates_own_fit) or limits.are_too_few(room.own_fit):
-        return None
-    return own_fit_in(room, Cause.OLLAMA)
-
-
-def _has_limits_that_ollama_lacks(facts: Facts, limits: Limits) -> bool:
-    admin_asks_for_more = facts.valves.tolerated_percent < 100 or facts.valves.seek_more_layers
-    return admin_asks_for_more or limits.beside_pins or bool(facts.lessons) or facts.unmet_claim_bytes > 0
-
-
-def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
-    """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
-    if not (facts.neighbours and facts.last_load and room.sizing.engine.fits_itself):
-        return False
-    return growth_bytes(facts, facts.last_load, room.memory) > CALM_RANGE_BYTES
-
-
-def _cannot_even_start(room: Room) -> bool:
-    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
-    return room.sizing.engine.fits_itself and max(room.memory.room_bytes) < _LEAST_ROOM_TO_START_BYTES
-
-
-def _may_fit(facts: Facts, limits: Limits, room: Room) -> bool:
-    layers, sizing, failed_ceiling = limits.allowed_layers, room.sizing, facts.state.failed_ceiling
-    has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
-    is_worth_a_try = not (sizing.measured or has_failed_before or room.memory.spill_percent < 100)
-    least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
-    return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)
-'''
-
-SOURCES["gpu_scaler.policy.stability"] = r'''
-"""Down at once, up with patience: every change reloads the model, so a raise has to earn that."""
-
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.proposal import Method, Proposal, keep_because
-
-# A gain counts from one step, or from this share of a model's layers if that is more.
-_LEAST_GAIN_DIVISOR = 20
-_PATIENCE_COOLDOWNS = 4
-_LEAST_PATIENCE_SECONDS = 10
-
-
-def is_worthwhile(facts: Facts, limits: Limits, layers: int, target: int) -> bool:
-    """Whether going from `layers` to `target` gains a step, or completes the model."""
-    least_gain = max(facts.valves.scaling_step, facts.total_layers // _LEAST_GAIN_DIVISOR)
-    return target - layers >= least_gain or layers < target == limits.allowed_layers
-
-
-def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
-    if facts.is_recent(loaded):
-        return "The wait before a raise is not over"
-    if facts.memory:
-        return "" if facts.lasting_memory else "The card has not been watched for the whole wait"
-    was_placed_by_a_reading = bool(loaded.room_bytes)
-    blind_seconds = facts.now - (facts.state.blind_since or 0)
-    if was_placed_by_a_reading and blind_seconds < facts.wait_seconds:
-        return "One missed reading does not undo what was decided with a sensor"
-    return ""
-
-
-def _is_a_bad_moment(facts: Facts, loaded: Placement) -> bool:
-    """A reload holds up every request behind it. But a queue may never drain, so patience has an end."""
-    patience_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_COOLDOWNS * facts.valves.cooldown_seconds)
-    is_overdue = loaded.raise_due_since is not None and facts.now - loaded.raise_due_since >= patience_seconds
-    return not facts.is_for_a_chat or (facts.is_server_busy and not is_overdue)
-
-
-def stabilise(facts: Facts, limits: Limits, proposal: Proposal) -> Proposal:
-    """Holds back a raise of a loaded model, and says why. Every other proposal passes."""
-    loaded = facts.loaded
-    if not loaded or proposal.cause is not Cause.RAISE or facts.failed:
-        return proposal
-    more_is_likely = facts.memory is not None or loaded.cause is Cause.USER
-    would_be_refused = more_is_likely and limits.are_too_few(loaded.layers)
-    if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
-        return keep_because(reason)
-    target = proposal.layers if proposal.expected_layers is None else proposal.expected_layers
-    if not is_worthwhile(facts, limits, loaded.layers, target):
-        return keep_because("The gain is not worth a reload")
-    if not would_be_refused and _is_a_bad_moment(facts, loaded):
-        return Proposal(Method.KEEP, reason="A raise waits for a chat that has the model to itself", defers_raise=True)
-    return proposal
-'''
-
-SOURCES["gpu_scaler.policy.fresh_load"] = r'''
-"""Placing a model that has to be loaded anyway, with a sensor. Any count is free then."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.eviction import eviction
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.hands_off import hands_off
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
-from gpu_scaler.policy.room import Room
-from gpu_scaler.policy.stability import is_worthwhile
-
-LESSON_REASON = "This model ran out of GPU memory earlier"
-
-
-def limit_reason(facts: Facts) -> str:
-    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
-
-
-def fresh_load(facts: Facts, limits: Limits, room: Room) -> Proposal:
-    if proposal := hands_off(facts, limits, room):
-        return proposal
-    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
-    own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
-    crowded = _is_crowded(room, own_fit_falls_short)
-    if crowded and (proposal := eviction(facts, "Making room on the GPU")) and _would_gain_by_it(facts, limits, room):
-        return proposal
-    if proposal := _ahead_of_returning_pins(facts, limits, room):
-        return proposal
-    if crowded:
-        return _after_ollamas_evictions(facts, limits, room)
-    return _placed(facts, limits, room, completes_own_fit=bool(facts.neighbours) and own_fit_falls_short)
-
-
-def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
-    """Whether other models cost this one layers. It also forestalls Ollama, which evicts in an order of its own."""
-    if room.cap < room.allowed_layers or not room.tolerates(room.cap) or room.makes_ollama_evict(room.cap):
-        return True
-    return own_fit_falls_short and not room.fits_under_limit(room.cap)
-
-
-def _would_gain_by_it(facts: Facts, limits: Limits, room: Room) -> bool:
-    """No eviction helps a model that would run on the CPU even with the card to itself."""
-    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
-    return _placed(facts, limits, alone).layers > 0
-
-
-def _ahead_of_returning_pins(facts: Facts, limits: Limits, room: Room) -> Proposal | None:
-    if not limits.pins_can_return or room.own_fit == facts.total_layers:
-        return None
-    alone = replace(room, memory=room.memory.after_freeing(facts.least_neighbour_bytes))
-    return own_fit_in(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
-
-
-def _after_ollamas_evictions(facts: Facts, limits: Limits, room: Room) -> Proposal:
-    """The models that the filter may not unload, Ollama may."""
-    emptied = replace(room, memory=room.memory.after_freeing(limits.evictable_bytes))
-    proposal = _placed(facts, limits, emptied)
-    if not (limits.evictable_bytes and proposal.layers):
-        return proposal
-    if proposal.method is Method.OWN_FIT:
-        is_fine = room.own_fit_evicts or room.tolerates_own_fit
-    else:
-        is_fine = room.makes_ollama_evict(proposal.layers) or room.tolerates(proposal.layers)
-    if is_fine:
-        return proposal
-    # Ollama evicts nothing for a load that fits the card, whatever the limit, and from 0.30 on for no partial count.
-    beside_them = replace(room, spares_others=True, lessons=())
-    layers = min(proposal.layers, room.under_limit)
-    return count_in(beside_them, layers, Cause.PRESSURE, "Another model is using the GPU")
-
-
-def _placed(facts: Facts, limits: Limits, room: Room, completes_own_fit: bool = False) -> Proposal:
-    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
-    asked = limits.allowed_layers
-    users_count_fits = facts.ceiling is not None and room.cap == asked and room.tolerates(asked)
-    if users_count_fits and room.is_safe(asked):
-        return Proposal(Method.AS_ASKED, asked, Cause.USER)
-    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
-    if room.allows_own_fit and (proposal := _near_own_fit(facts, limits, room, overruled, completes_own_fit)):
-        return proposal
-    if room.best_count == room.cap < asked:
-        return count_in(room, room.best_count, Cause.LESSON, LESSON_REASON)
-    return count_in(room, room.best_count, Cause.PRESSURE, overruled or limit_reason(facts))
-
-
-def _near_own_fit(facts: Facts, limits: Limits, room: Room, overruled: str, completes: bool) -> Proposal | None:
-    """Ollama's own fit keeps to the limits. None if a count comes nearer to the one that the user asked for."""
-    if limits.beside_pins and room.own_fit_evicts:
-        layers = min(room.own_fit, facts.total_layers - 1)
-        return count_in(room, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    if overruled:
-        is_nearer = room.best_count > room.own_fit and not limits.prefers_own_fit
-        return None if is_nearer else own_fit_in(room, Cause.OLLAMA, overruled)
-    if _count_beats_own_fit(facts, limits, room) or (completes and room.best_count == facts.total_layers):
-        reason = f"More layers fit than the {room.own_fit} that Ollama would place"
-        return count_in(room, room.best_count, Cause.RAISE, reason)
-    return own_fit_in(room, Cause.OLLAMA)
-
-
-def _count_beats_own_fit(facts: Facts, limits: Limits, room: Room) -> bool:
-    estimate_is_sure = room.sizing.measured and not limits.evictable_bytes
-    return (
-        estimate_is_sure and not limits.prefers_own_fit and is_worthwhile(facts, limits, room.own_fit, room.best_count)
-    )
-'''
-
-SOURCES["gpu_scaler.policy.making_do"] = r'''
-"""Placements that make do for the moment: outside a claim, or beside a model that is in use."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.eviction import eviction
-from gpu_scaler.policy.facts import Facts, Neighbour
-from gpu_scaler.policy.fresh_load import fresh_load
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.proposal import Method, Proposal, count_in, keep_because, own_fit_in
-from gpu_scaler.policy.room import Room
-
-_SMALL_WAY_REASON = "Leaving the GPU to a model that is in use"
-
-
-def claim_reason(purpose: str) -> str:
-    return f"GPU memory is set aside for {purpose}"
-
-
-def _on_the_cpu(reason: str) -> Proposal:
-    return Proposal(Method.PROBE, 0, Cause.PRESSURE, reason, is_makeshift=True)
-
-
-def outside_a_claim(facts: Facts, limits: Limits) -> Proposal | None:
-    if not facts.claimed_for:
-        return None
-    why, room, loaded = claim_reason(facts.claimed_for), limits.room, facts.loaded
-    if loaded and not _is_in_the_way(facts, loaded):
-        return keep_because(why) if not room else None
-    if not room:
-        # Even a probe would take the memory for a while.
-        return _on_the_cpu(why)
-    if room.best_count >= limits.allowed_layers:
-        return None
-    would_gain_room = room.memory.claimed_bytes < sum(card.total_bytes for card in room.memory.cards)
-    if would_gain_room and not facts.is_small_job and (proposal := eviction(facts, why)):
-        return proposal
-    return replace(count_in(room, room.best_count, Cause.PRESSURE, why), is_makeshift=True)
-
-
-def _is_in_the_way(facts: Facts, loaded: Placement) -> bool:
-    free_bytes = sum(card.free_bytes for card in facts.memory.cards) if facts.memory else 0
-    return loaded.layers > 0 and free_bytes < facts.unmet_claim_bytes
-
-
-def _larger_models_in_use(facts: Facts) -> list[Neighbour]:
-    need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
-    idle_before = facts.now - facts.valves.conversation_idle_seconds
-    in_use = (other for other in facts.neighbours if other.busy or other.used_at > idle_before)
-    return [other for other in in_use if max(other.most_bytes, other.size_bytes) > need_bytes]
-
-
-def the_small_way(facts: Facts, limits: Limits) -> Proposal | None:
-    """Running a title or an embedding on the CPU costs less than loading a large model again."""
-    if facts.loaded or not facts.is_small_job or not (larger := _larger_models_in_use(facts)):
-        return None
-    if limits.room:
-        return _in_what_is_left(limits, limits.room)
-    # A model may be on the CPU because its user wants it there, which says nothing of the card.
-    if not (on_the_gpu := [other for other in larger if other.most_bytes]):
-        return None
-    is_known_not_to_fit = facts.state.displaces or any(other.is_partial for other in on_the_gpu)
-    return _on_the_cpu(_SMALL_WAY_REASON) if is_known_not_to_fit or _overfills_the_stated_size(facts) else None
-
-
-def _in_what_is_left(limits: Limits, room: Room) -> Proposal:
-    if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
-        return replace(own_fit_in(room, Cause.OLLAMA), is_makeshift=room.own_fit < limits.allowed_layers)
-    room = replace(room, spares_others=True)
-    return replace(count_in(room, room.best_count, Cause.PRESSURE, _SMALL_WAY_REASON), is_makeshift=True)
-
-
-def _overfills_the_stated_size(facts: Facts) -> bool:
-    memory, sizing = facts.assumed_memory, facts.sizing
-    if not (memory and sizing):
-        return False
-    return not sizing.scheduler.spares_others(
-        facts.total_layers, [max(0, sum(memory.room_bytes) - facts.neighbour_bytes)]
-    )
-
-
-def after_making_do(facts: Facts, limits: Limits) -> Proposal | None:
-    """The cause was known and is known to be over, so there is nothing to wait for."""
-    loaded = facts.loaded
-    if not (loaded and loaded.is_makeshift) or facts.claimed_for or loaded.layers >= limits.allowed_layers:
-        return None
-    if facts.is_small_job:
-        return None if limits.room else keep_because(_SMALL_WAY_REASON)
-    why = "GPU memory is free again"
-    if not limits.room:
-        return Proposal(Method.PROBE, limits.allowed_layers, Cause.OLLAMA, why)
-    proposal = fresh_load(facts, limits, limits.room)
-    if proposal.method is Method.EVICT:
-        return proposal
-    cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
-    return replace(proposal, cause=cause, reason=why) if proposal.layers > loaded.layers else None
-'''
-
-SOURCES["gpu_scaler.policy.after_failure"] = r'''
-"""What to try after a completion failed.
-
-GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-               grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-               On a roomy card, the first retry is unchanged.
-A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. With
-               2 GiB to spare, memory is ruled out, and that one retry is all. An only retry is on the CPU.
-System memory  Never down. Lift the filter's own limit if there is one.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.state import UNSIZED_LAYERS, Cause, Placement
-from gpu_scaler.policy.eviction import eviction
-from gpu_scaler.policy.facts import Facts, FailedAttempt
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.other_programs import has_grown
-from gpu_scaler.policy.proposal import Method, Proposal, count_in, own_fit_in
-from gpu_scaler.policy.room import Room
-from vram_estimator.units import MIB
-
-_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
-_LIFTED_PERCENT = 99
-_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
-_GIVE_UP = Proposal(Method.GIVE_UP)
-
-
-@dataclass(frozen=True)
-class _Retry:
-    failed: Placement
-    kind: FailureKind
-    why: str
-    # The first of several. The only retry is the last one, and not the first.
-    is_first: bool
-    # The count for when no reading tells how many layers fit.
-    scheduled_layers: int
-    # Where this row of failures began.
-    first_failed_layers: int
-
-
-def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
-    if retry >= max_retries - 1 or first_failed <= step:
-        return 0
-    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
-
-
-def after_failure(facts: Facts, limits: Limits, attempt: FailedAttempt) -> Proposal:
-    """The reading in `facts` is from after the runner died."""
-    valves, failed = facts.valves, attempt.placement
-    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
-        return _GIVE_UP
-    if attempt.kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(limits, failed)
-    # Other requests may have failed under the placements before this one.
-    number = max(attempt.retry, failed.strikes)
-    if failed.num_gpu == 0:
-        return _GIVE_UP if number else Proposal(Method.REPEAT, cause=failed.cause)
-    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    retry = _Retry(
-        failed=failed,
-        kind=attempt.kind,
-        why=_WHAT_HAPPENED[attempt.kind],
-        is_first=number == 0 and valves.max_retries > 1,
-        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
-        first_failed_layers=first_failed,
-    )
-    if not limits.room:
-        return _with_no_reading(facts, limits, retry)
-    can_spare_a_retry = valves.max_retries > 1
-    if can_spare_a_retry and (proposal := _on_a_roomy_card(limits.room, attempt, retry)):
-        return proposal
-    return _by_the_reading(facts, limits, limits.room, retry)
-
-
-def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
-    layers, memory = retry.first_failed_layers, room.memory
-    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
-    # With no layer placed, any card may have been asked for a buffer.
-    has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
-    return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
-
-
-def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Proposal | None:
-    if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
-        return None
-    repeat = Proposal(Method.REPEAT, cause=retry.failed.cause)
-    if attempt.kind is FailureKind.GPU_MEMORY:
-        # Another program may have filled the card for a moment.
-        return repeat if retry.is_first else None
-    if not (attempt.retry and retry.failed.strikes):
-        return repeat
-    # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
-    return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
-
-
-def _lift(limits: Limits, failed: Placement) -> Proposal:
-    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
-    if not is_our_count or failed.layers >= limits.allowed_layers:
-        return _GIVE_UP
-    why = "There is too little system memory to keep to the GPU limit"
-    if not limits.room:
-        return Proposal(Method.PROBE, limits.allowed_layers, Cause.LIFTED, why)
-    room = replace(limits.room, spares_others=False)
-    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), limits.allowed_layers))
-    return count_in(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
-
-
-def _with_no_reading(facts: Facts, limits: Limits, retry: _Retry) -> Proposal:
-    if facts.claimed_for:
-        return Proposal(Method.PROBE, 0, Cause.FAILURE, retry.why)
-    if not facts.sizing:
-        return Proposal(Method.PROBE, UNSIZED_LAYERS if retry.is_first else 0, Cause.FAILURE, retry.why)
-    if retry.is_first and limits.prefers_own_fit:
-        return Proposal(Method.OWN_FIT, retry.failed.layers, Cause.FAILURE, retry.why)
-    return Proposal(Method.PROBE, retry.scheduled_layers, Cause.FAILURE, retry.why)
-
-
-def _by_the_reading(facts: Facts, limits: Limits, room: Room, retry: _Retry) -> Proposal:
-    failed = retry.failed
-    is_tight = not room.fits_under_limit(failed.layers)
-    if is_tight and not facts.is_small_job and (proposal := eviction(facts, retry.why)):
-        return proposal
-    another_grew = has_grown(facts, failed, room.memory)
-    is_explained = _has_no_room(room, failed) or (is_tight and another_grew)
-    if retry.is_first and not is_tight and _may_be_chance(room, retry):
-        return Proposal(Method.REPEAT, cause=failed.cause)
-    if (is_explained or another_grew) and _own_fit_comes_first(limits, room, retry):
-        return own_fit_in(room, Cause.FAILURE, retry.why)
-    layers = min(room.under_limit, retry.scheduled_layers)
-    return count_in(room, layers, Cause.FAILURE, retry.why, teaches=not is_explained)
-
-
-def _has_no_room(room: Room, failed: Placement) -> bool:
-    """An own fit of no layers shows that the card was full."""
-    return not (failed.layers and room.sizing.fits(failed.layers, room.memory, 100, hopeful=True))
-
-
-def _may_be_chance(room: Room, retry: _Retry) -> bool:
-    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
-    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
-
-
-def _own_fit_comes_first(limits: Limits, room: Room, retry: _Retry) -> bool:
-    # An own fit with no layer still puts a buffer on the card, and can fail for that.
-    gains_layers = limits.prefers_own_fit and room.own_fit > 0
-    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit
-'''
-
-SOURCES["gpu_scaler.policy.with_sensor"] = r'''
-"""The reasons to move a model that is loaded, when there is a reading of its cards."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.eviction import eviction
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.fresh_load import LESSON_REASON
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.other_programs import (
-    CALM_RANGE_BYTES,
-    WAVER_BYTES,
-    baseline_of,
-    freed_bytes,
-    growth_bytes,
-    has_grown,
-)
-from gpu_scaler.policy.proposal import Proposal, count_in, keep_because, own_fit_in
-from gpu_scaler.policy.room import Room
-from gpu_scaler.policy.stability import is_worthwhile
-
-# If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
-_GROWTH_POINTS = 2
-_MOST_FAILED_RAISES = 3
-
-
-def under_pressure(facts: Facts, loaded: Placement, memory: Memory) -> bool:
-    valves, used = facts.valves, memory.used_percent
-    if not loaded.layers or loaded.cause is Cause.LIFTED or used <= valves.scaling_start:
-        return False
-    if used > min(valves.tolerated_percent, memory.spill_percent):
-        return True
-    growth = growth_bytes(facts, baseline_of(loaded), memory)
-    as_much_again_would_not_fit = growth > max(WAVER_BYTES, memory.headroom_bytes(valves.tolerated_percent))
-    has_been_filled = growth > memory.noise_bytes and memory.is_full
-    return as_much_again_would_not_fit or has_been_filled
-
-
-def _for_pressure(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
-    valves, memory = facts.valves, room.memory
-    if not under_pressure(facts, loaded, memory):
-        return None
-    why = f"GPU memory is {memory.used_percent:.0f}% full"
-    if proposal := eviction(facts, why):
-        return proposal
-    would_fit_anew = limits.prefers_own_fit and has_grown(facts, loaded, memory) and room.own_fit <= room.cap
-    if would_fit_anew and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
-        return own_fit_in(room, Cause.PRESSURE, why)
-    is_creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
-    is_further_step = loaded.cause is Cause.PRESSURE and (is_creeping or facts.is_recent(loaded))
-    fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
-    return count_in(room, min(fitting, loaded.layers - valves.scaling_step), Cause.PRESSURE, why)
-
-
-def _for_a_lesson(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
-    as_it_is = replace(room, memory=replace(room.memory, claimed_bytes=0))
-    if loaded.layers <= as_it_is.cap or loaded.cause is Cause.LIFTED:
-        return None
-    layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
-    return eviction(facts, LESSON_REASON) or count_in(room, layers, Cause.LESSON, LESSON_REASON)
-
-
-def _for_a_raise(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal | None:
-    if loaded.layers >= limits.allowed_layers:
-        return None
-    if limits.lasting_room and not limits.are_too_few(loaded.layers):
-        room = limits.lasting_room
-    if _is_as_ollama_left_it(facts, limits, room, loaded):
-        return None
-    was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
-    if _raises_keep_failing(facts, loaded) and not was_freed:
-        return None
-    why = "GPU memory is free again" if was_freed else "More of this model fits on the GPU"
-    if was_freed or loaded.num_gpu is not None:
-        if _may_return_to_own_fit(facts, limits, room, loaded):
-            return own_fit_in(room, Cause.RAISE, why)
-    elif not room.sizing.can_better_own_fit:
-        return None
-    return _higher_count(facts, limits, room, loaded, why)
-
-
-def _raises_keep_failing(facts: Facts, loaded: Placement) -> bool:
-    """The wait doubles with each raise that does not last."""
-    return loaded.cause is Cause.FAILURE and facts.state.doublings >= _MOST_FAILED_RAISES
-
-
-def _is_as_ollama_left_it(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
-    """With no filter it would stay, and other programs have given back no more than they do on a calm day."""
-    is_our_concern = loaded.is_lowered or facts.valves.seek_more_layers or limits.are_too_few(loaded.layers)
-    return not is_our_concern and freed_bytes(facts, loaded, room.memory) <= CALM_RANGE_BYTES
-
-
-def _may_return_to_own_fit(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> bool:
-    # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-    is_calm = sum(room.memory.room_bytes) + room.memory.noise_bytes >= loaded.calm_room_bytes
-    is_allowed = (room.own_fit <= room.best_count or is_calm) and room.allows_own_fit
-    is_preferred = room.own_fit >= room.best_count or limits.prefers_own_fit
-    if not (is_allowed and is_preferred and is_worthwhile(facts, limits, loaded.layers, room.own_fit)):
-        return False
-    only_returning_pins = limits.pins_can_return and all(other.pinned for other in facts.neighbours)
-    return not facts.neighbours or only_returning_pins or not room.own_fit_evicts
-
-
-def _higher_count(facts: Facts, limits: Limits, room: Room, loaded: Placement, why: str) -> Proposal | None:
-    keeps_better_fit = limits.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
-    if facts.has_untried_card or keeps_better_fit:
-        return None
-    # A raise is never worth an eviction.
-    room = replace(room, spares_others=True) if facts.neighbours else room
-    return count_in(room, room.best_count, Cause.RAISE, why)
-
-
-# The first that applies is proposed.
-_REASONS_TO_MOVE = (_for_pressure, _for_a_lesson, _for_a_raise)
-
-
-def move_or_keep(facts: Facts, limits: Limits, room: Room, loaded: Placement) -> Proposal:
-    proposals = (reason(facts, limits, room, loaded) for reason in _REASONS_TO_MOVE)
-    return next(filter(None, proposals), keep_because("There is no pressure, and nothing to gain"))
-'''
-
-SOURCES["gpu_scaler.policy.without_sensor"] = r'''
-"""Placing a model with no reading of its cards. A remembered count could hang Ollama, so it is probed for first."""
-
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.fresh_load import LESSON_REASON, limit_reason
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES
-from gpu_scaler.policy.proposal import Method, Proposal, keep_because
-from vram_estimator.units import GIB
-
-_TRIES_WITH_EVIDENCE = 12
-_TRIES_ON_A_HUNCH = 4
-# What a small card has free beside a desktop.
-_LEAST_USUAL_ROOM_BYTES = 3 * GIB
-
-
-def blind_proposal(facts: Facts, limits: Limits, user_changed_count: bool) -> Proposal:
-    room, loaded = limits.assumed_room, facts.loaded
-    cap = limits.allowed_layers
-    expected = min(cap, room.own_fit) if room else cap
-    if room and not room.tolerates(expected):
-        cap = expected = room.best_count
-        may_stay = loaded and (loaded.layers <= cap or loaded.cause is Cause.LIFTED or room.tolerates(loaded.layers))
-        if not may_stay:
-            return Proposal(Method.PROBE, cap, Cause.PRESSURE, limit_reason(facts))
-    if not loaded or user_changed_count:
-        return _blind_load(facts, cap, expected)
-    if loaded.layers >= expected:
-        return keep_because("No more layers can be expected to fit")
-    if facts.state.fruitless_raises >= _tries_worth_making(facts, limits, loaded):
-        return keep_because("Nothing suggests that more layers would fit")
-    return Proposal(Method.PROBE, cap, Cause.RAISE, "GPU memory is free again", expected_layers=expected)
-
-
-def _tries_worth_making(facts: Facts, limits: Limits, loaded: Placement) -> int:
-    """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
-    if loaded.is_lowered:
-        return _TRIES_WITH_EVIDENCE
-    if not (sizing := facts.sizing):
-        return _TRIES_ON_A_HUNCH
-
-    def would_gain_in(card_bytes: int) -> bool:
-        room_bytes = card_bytes - max(loaded.neighbour_bytes, facts.neighbour_bytes)
-        return sizing.scheduler.own_fit([max(0, room_bytes)]) > loaded.layers
-
-    # Ollama keeps back more for some models than for others, and estimates differ in their errors.
-    seen_bytes = max(facts.state.most_room_bytes, facts.others_most_room_bytes * 3 // 4)
-    if would_gain_in(seen_bytes - CALM_RANGE_BYTES):
-        return _TRIES_WITH_EVIDENCE
-    is_stuck_on_the_cpu = not loaded.layers and would_gain_in(_LEAST_USUAL_ROOM_BYTES)
-    return _TRIES_ON_A_HUNCH if is_stuck_on_the_cpu or limits.assumed_room else 0
-
-
-def _blind_load(facts: Facts, cap: int, expected: int) -> Proposal:
-    last, loaded = facts.state.placement, facts.loaded
-    if last and _is_a_step_that_worked(last) and last.layers < cap and facts.is_recent(last):
-        return Proposal(Method.PROBE, last.layers, Cause.FAILURE, LESSON_REASON)
-    user_lowered_count = loaded is not None and cap < loaded.layers
-    if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
-        return Proposal(Method.PROBE, cap)
-    return Proposal(Method.AS_ASKED, cause=Cause.OLLAMA if facts.ceiling is None else Cause.USER)
-
-
-def _is_a_step_that_worked(placement: Placement) -> bool:
-    return placement.cause is Cause.FAILURE and placement.num_gpu is not None and not placement.broken
-
-
-def _is_in_doubt(facts: Facts, count: int) -> bool:
-    """Whether a user's count has failed before, or was lowered while there was a reading."""
-    failed_ceiling, last = facts.state.failed_ceiling, facts.state.placement
-    if failed_ceiling is not None and count >= failed_ceiling:
-        return True
-    return bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < count)
-'''
-
-SOURCES["gpu_scaler.policy.decide"] = r'''
-"""Where a model's layers go: work out the limits, propose, stabilise, and apply the limits.
-
-These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
-
-1. A model that has to be loaded anyway is left to Ollama, unless hands_off.py finds cause to step in. Then it gets a
-   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
-2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once other programs have outgrown a desktop's wavering and as much again would not fit, once they have left nothing
-   to compute in, or once the card begins to spill on Windows.
-3. Under pressure, idle models are unloaded first. Then the model goes, in one reload, to the most layers that fit
-   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
-   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
-   request would be refused needs only the gain, if a sensor shows that, or if it was another user's num_gpu that put
-   it there. After three raises that failed, the next needs memory that has come free.
-5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
-   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
-6. Memory that is claimed counts as taken for every count. A claim for another load moves no loaded model. One for
-   an image or a program does, and a small job takes only what a larger model in use has left. Those placements are
-   replaced with no wait once their cause is over. making_do.py has these rules, which come before all others.
-7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-8. A model that Ollama fitted by itself is not raised until other programs have given back more than they do on a
-   calm day, unless the admin seeks more layers. without_sensor.py says what stands in for that with no reading.
-9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
-10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
-
-after_failure.py has the rules for retries.
-"""
-
-from gpu_scaler.core.decision import Action, Decision
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.after_failure import after_failure
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.fresh_load import fresh_load
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.making_do import after_making_do, outside_a_claim, the_small_way
-from gpu_scaler.policy.proposal import Proposal
-from gpu_scaler.policy.stability import stabilise
-from gpu_scaler.policy.with_sensor import move_or_keep
-from gpu_scaler.policy.without_sensor import blind_proposal
-
-
-def decide(facts: Facts) -> Decision:
-    limits = Limits(facts)
-    proposal = _propose(facts, limits)
-    proposal = stabilise(facts, limits, proposal)
-    return limits.apply(proposal)
-
-
-def unchanged(facts: Facts) -> Decision:
-    """What happens to a request that goes through as it came."""
-    if loaded := facts.loaded:
-        return Decision(Action.KEEP, loaded.layers, loaded.num_gpu)
-    return Decision(Action.LOAD, Limits(facts).allowed_layers, facts.ceiling)
-
-
-def _propose(facts: Facts, limits: Limits) -> Proposal:
-    if facts.failed:
-        return after_failure(facts, limits, facts.failed)
-    if proposal := outside_a_claim(facts, limits) or the_small_way(facts, limits) or after_making_do(facts, limits):
-        return proposal
-    user_changed_count = _has_user_changed_count(facts, limits)
-    if not limits.room:
-        return blind_proposal(facts, limits, user_changed_count)
-    if not facts.loaded or user_changed_count:
-        return fresh_load(facts, limits, limits.room)
-    return move_or_keep(facts, limits, limits.room, facts.loaded)
-
-
-def _has_user_changed_count(facts: Facts, limits: Limits) -> bool:
-    loaded = facts.loaded
-    if not loaded or facts.ceiling is None:
-        return False
-    was_raised = loaded.cause is Cause.USER and limits.allowed_layers > (loaded.num_gpu or 0)
-    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and limits.allowed_layers > loaded.layers
-    fits_now = was_never_weighed and limits.room is not None and limits.room.tolerates(limits.allowed_layers)
-    return was_raised or fits_now or limits.allowed_layers < loaded.layers
-'''
-
-SOURCES["gpu_scaler.transitions.steadiness"] = r'''
-"""What the workers' readings show together. Each keeps its own history, and one that has just started has none."""
-
-from gpu_scaler.core.cards import Reading, noise_bytes
-from gpu_scaler.core.effects import Sample
-from gpu_scaler.core.state import Placement, ServerState, SteadyReading
-from gpu_scaler.transitions.model_view import ModelView
-
-_LEAST_SAMPLING_SECONDS = 3600
-_MOST_SAMPLING_SECONDS = 24 * 3600
-
-
-def _is_as_before(steady: SteadyReading, reading: Reading) -> bool:
-    if len(reading) != len(steady.free_bytes):
-        return False
-    changes = (abs(card.free_bytes - free) for card, free in zip(reading, steady.free_bytes, strict=True))
-    return max(changes) <= noise_bytes(reading)
-
-
-def note_reading(server: ServerState, reading: Reading | None, now: float) -> None:
-    steady = server.steady
-    if reading and not (steady and steady.since <= now and _is_as_before(steady, reading)):
-        server.steady = SteadyReading(since=now, free_bytes=tuple(card.free_bytes for card in reading))
-
-
-def was_watched_since(view: ModelView, start: float) -> bool:
-    """Whether this worker's readings reach back that far, or those of all workers show no change since."""
-    steady = view.server.steady
-    return view.observation.history.unbroken_since <= start or bool(steady and steady.since <= start)
-
-
-def sampling_for(view: ModelView, placement: Placement) -> tuple[Sample, ...]:
-    """While a model is partly on the CPU and Ollama keeps it, so that a raise can tell a lull from a program's end."""
-    if not placement.is_partial:
-        return ()
-    kept_seconds = view.resident.expires_at - view.now if view.resident else 0
-    return (Sample(min(_MOST_SAMPLING_SECONDS, max(_LEAST_SAMPLING_SECONDS, kept_seconds))),)
-'''
-
-SOURCES["gpu_scaler.transitions.gathering"] = r'''
-"""Gathers the facts that the policy decides by."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Card, Memory
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.request import Role
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import WHOLE_CARD_BYTES, Claim, Lesson, Placement
-from gpu_scaler.policy.facts import Facts, FailedAttempt, wait_before_raise
-from gpu_scaler.transitions.claims import claims_of_others, purpose_of, unmet_bytes
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.steadiness import was_watched_since
-
-LESSON_SECONDS = 2 * 3600
-# About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
-_INDEXING_SECONDS = 20
-
-
-def gather_facts(
-    view: ModelView,
-    options: RunnerOptions,
-    running: Placement | None,
-    ceiling: int | None,
-    failed: FailedAttempt | None = None,
-) -> Facts:
-    """`running` is the placement that holds memory now, whatever its options."""
-    sizing, claims = view.sizing(options), [*claims_of_others(view), *_claim_of_a_growing_program(view, running)]
-    memory = _memory(view, sizing, running) if sizing else None
-    return Facts(
-        now=view.now,
-        valves=view.valves,
-        state=view.state,
-        sizing=sizing,
-        loaded=running if running and view.reuses(running, options) else None,
-        failed=failed,
-        memory=memory,
-        lasting_memory=_lasting_memory(view, memory, running) if memory and running else None,
-        assumed_memory=_assumed_memory(view),
-        neighbours=view.neighbours(),
-        claimed_bytes=sum(claim.size_bytes for claim in claims),
-        unmet_claim_bytes=unmet_bytes(claims, view.observation),
-        claimed_for=purpose_of(claims, view.observation),
-        is_small_job=_is_small_job(view),
-        lessons=_lessons(view, sizing.context) if sizing else (),
-        ceiling=ceiling,
-        last_load=view.server.baseline,
-        others_most_room_bytes=_others_most_room_bytes(view),
-        is_for_a_chat=view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING),
-        is_server_busy=view.is_shared or any(claim.model for claim in claims),
-    )
-
-
-def _claim_of_a_growing_program(view: ModelView, running: Placement | None) -> list[Claim]:
-    """There is no telling where it will stop. A model that is running well is left to the keeper."""
-    if view.server.growing_until <= view.now or (running and not running.is_makeshift):
-        return []
-    return [
-        Claim(size_bytes=WHOLE_CARD_BYTES, expires_at=view.server.growing_until, purpose="a program that is starting")
-    ]
-
-
-def _is_small_job(view: ModelView) -> bool:
-    role, state = view.request.role, view.state
-    is_indexing = role is Role.EMBEDDING and view.now - state.in_demand_since > _INDEXING_SECONDS
-    return view.valves.share_gpu and role in (Role.LONE_TASK, Role.EMBEDDING) and not is_indexing
-
-
-def _others_most_room_bytes(view: ModelView) -> int:
-    return max((state.most_room_bytes for state in view.server.models.values() if state is not view.state), default=0)
-
-
-def _memory(view: ModelView, sizing: Sizing, running: Placement | None) -> Memory | None:
-    if not (reading := view.reading):
-        return None
-    held = running.held_bytes if running else ()
-    if running and not held and (as_loaded := view.sizing(running.options)):
-        held = as_loaded.need_bytes(running.layers)
-    listed_bytes = sum(row.vram_bytes for row in view.observation.residents if view.request.model not in row.names)
-    return replace(Memory.of(reading, held, sizing.doubtful_bytes), listed_bytes=listed_bytes)
-
-
-def _lasting_memory(view: ModelView, memory: Memory, running: Placement) -> Memory | None:
-    since = max(view.now - wait_before_raise(view.valves, view.state), running.settled_at or 0)
-    if not was_watched_since(view, since):
-        return None
-    return memory.braced_for(*view.observation.history.extremes_since(since, memory.cards))
-
-
-def _assumed_memory(view: ModelView) -> Memory | None:
-    if not (size_bytes := view.observation.vram_bytes):
-        return None
-    pinned_bytes = sum(neighbour.most_bytes for neighbour in view.neighbours() if neighbour.pinned)
-    return Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),))
-
-
-def _lessons(view: ModelView, context: int) -> tuple[Lesson, ...]:
-    def holds(lesson: Lesson) -> bool:
-        is_about_this_load = (lesson.digest, lesson.context) == (view.state.digest, context)
-        return is_about_this_load and abs(view.now - lesson.learned_at) < LESSON_SECONDS
-
-    return tuple(demand.lesson for demand in view.state.demands.values() if demand.lesson and holds(demand.lesson))
-'''
-
-SOURCES["gpu_scaler.transitions.patience"] = r'''
-"""The wait before a raise, which doubles each time that a raise turns out not to have been worth it."""
-
-from gpu_scaler.core.state import Cause, ModelState, Placement
-from gpu_scaler.policy.facts import Facts
-
-MAX_DOUBLINGS = 4
-
-
-def _count_wasted_raise(state: ModelState) -> None:
-    state.doublings, state.fruitless_raises = min(MAX_DOUBLINGS, state.doublings + 1), state.fruitless_raises + 1
-
-
-def note_step_down(facts: Facts, before: Placement) -> None:
-    state, has_lasted = facts.state, not facts.is_recent(before)
-    if before.cause is Cause.RAISE and not has_lasted:
-        _count_wasted_raise(state)
-        return
-    was_a_step_down = before.cause in (Cause.FAILURE, Cause.PRESSURE)
-    if has_lasted or not was_a_step_down:
-        state.fruitless_raises = 0
-    if has_lasted and not was_a_step_down:
-        state.doublings = 0
-
-
-def is_fruitless_raise(placement: Placement) -> bool:
-    return placement.cause is Cause.RAISE and placement.layers <= placement.earlier_layers
-
-
-def note_measured_layers(state: ModelState, placement: Placement) -> None:
-    if is_fruitless_raise(placement):
-        _count_wasted_raise(state)
-    elif placement.cause is Cause.RAISE or not placement.is_partial:
-        state.fruitless_raises = 0
-'''
-
-SOURCES["gpu_scaler.transitions.wanted_options"] = r'''
-"""The runner options and the ceiling that a request is placed with, which are not always those that it came with."""
-
-from gpu_scaler.core.context import choose_context, ladder
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.request import Role
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.with_sensor import under_pressure
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.model_view import ModelView
-
-
-def own_ceiling(view: ModelView) -> int | None:
-    return view.request.ceiling_under(view.description)
-
-
-def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
-    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
-    request, modelfile = view.request, view.description.options
-    if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
-    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
-        return modelfile | current.options, request.ceiling
-    return modelfile | request.options, own_ceiling(view)
-
-
-def with_context(
-    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
-) -> RunnerOptions:
-    """Adds a num_ctx where the filter chooses the context."""
-    profile = view.description.profile
-    if not view.request.rung or "num_ctx" in options or not profile:
-        return options
-    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
-    running = current if current and current.settled_at is not None else None
-
-    def facts_at(context: int) -> Facts:
-        return gather_facts(view, options | {"num_ctx": context}, running, ceiling)
-
-    largest = 0
-    if current and current.context >= required and "num_ctx" in current.options:
-        context = current.options["num_ctx"]
-        if not running or _is_whole_and_at_ease(facts_at(context), running):
-            return options | {"num_ctx": context}
-        largest = current.context
-    rungs = ladder(profile.trained_context)
-    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
-
-
-def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
-    is_squeezed = facts.memory is not None and under_pressure(facts, running, facts.memory)
-    return running.layers >= Limits(facts).allowed_layers and not is_squeezed
-
-
-def _fits_wholly(facts: Facts) -> bool:
-    limits = Limits(facts)
-    if not (room := limits.room or limits.assumed_room):
-        return False
-    whole = limits.allowed_layers
-    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
-    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, limits.beside_pins)
-    return room.fits_under_limit(whole) and (will_be_placed or not whole)
-'''
-
-SOURCES["gpu_scaler.transitions.placing"] = r'''
-"""Carrying a decision into the state, and naming the effects that it needs."""
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.decision import Action, Decision
-from gpu_scaler.core.effects import IDLE_UNLOAD_SECONDS, Effect, Evict, Prepare, Refuse
-from gpu_scaler.core.events import Event, Prepared
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Decided
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.other_programs import baseline_beside, baseline_of, growth_per_card
-from gpu_scaler.transitions.claims import claim_load
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.hidden_cards import free_on_hidden_cards
-from gpu_scaler.transitions.leases import hold_context
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.patience import note_step_down
-from gpu_scaler.transitions.steadiness import sampling_for
-from gpu_scaler.transitions.wanted_options import own_ceiling
-from vram_estimator.listing import Load
-
-# For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
-_NEEDED_UNLOAD_SECONDS = 15.0
-_BUSY_UNLOAD_SECONDS = 120.0
-
-
-def carry_out(view: ModelView, event: Event, facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
-    records = (Decided(decision, facts.total_layers),)
-    if decision.action is Action.EVICT:
-        if facts.loaded:
-            facts.loaded.has_evicted = True
-        return Outcome((Evict(decision.model, then=event),), records)
-    if decision.action is Action.REFUSE:
-        return Outcome((Refuse(decision.reason),), records)
-    if decision.action is Action.KEEP and facts.loaded:
-        placement = _kept(facts, facts.loaded, decision)
-    else:
-        placement = _placed_anew(view, facts, options, decision)
-    hold_context(view, placement)
-    return Outcome((*sampling_for(view, placement), *_preparation(view, decision, placement)), records, placement)
-
-
-def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
-    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
-    if facts.memory and placement.has_evicted:
-        # The growth has been answered. It must not evict the same model again whenever Ollama brings that back.
-        placement.baseline, placement.has_evicted = baseline_beside(facts.neighbours, facts.memory.room_bytes), False
-    elif facts.memory:
-        _renew_baseline(facts, placement, facts.memory)
-    return placement
-
-
-def _renew_baseline(facts: Facts, placement: Placement, memory: Memory) -> None:
-    """At the first reading, and when other models have come or gone. Growth that is certain is carried over."""
-    earlier = baseline_of(placement)
-    if earlier.room_bytes and earlier.most_model_bytes == facts.neighbour_bytes:
-        return
-    growths = growth_per_card(facts, earlier, memory) or [0] * len(memory.cards)
-    room_bytes = tuple(room + max(0, growth) for room, growth in zip(memory.room_bytes, growths, strict=True))
-    placement.baseline = baseline_beside(facts.neighbours, room_bytes)
-
-
-def _placed_anew(view: ModelView, facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
-    last, sizing = view.state.placement, facts.sizing
-    view.state.placement = placement = Placement(
-        epoch=(last.epoch if last else 0) + 1,
-        options=options,
-        num_gpu=decision.num_gpu,
-        held_batch=_held_batch(facts, decision),
-        layers=decision.layers,
-        total_layers=facts.total_layers,
-        context=sizing.context if sizing else view.context_of(options),
-        cause=decision.cause,
-        reason=decision.reason,
-        made_at=view.now,
-        is_makeshift=decision.is_makeshift,
-        prepared_by=view.request.id if decision.action in (Action.REFIT, Action.PROBE) else "",
-        is_claimed=True,
-        announced=not decision.reason or _is_the_same_again(facts, last, decision),
-        neighbour_bytes=facts.neighbour_bytes,
-        hidden_free_bytes=free_on_hidden_cards(view),
-        teaches=decision.teaches,
-    )
-    if facts.memory:
-        _note_room(placement, facts.memory, last)
-        placement.baseline = baseline_beside(facts.neighbours, placement.room_bytes)
-    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
-        _note_what_it_replaces(facts, placement, before)
-    size_bytes = sum(sizing.need_bytes(decision.layers)) if sizing else 0
-    claim_load(view, size_bytes, sum(facts.memory.own_bytes) if facts.memory else 0)
-    return placement
-
-
-def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
-    """The model only had to be loaded again, so its status line is no news."""
-    if not last or facts.loaded or decision.cause is Cause.FAILURE:
-        return False
-    return (last.layers, last.cause) == (decision.layers, decision.cause)
-
-
-def _note_room(placement: Placement, memory: Memory, last: Placement | None) -> None:
-    own_share_was_measured = bool(last and last.room_measured)
-    placement.room_bytes = memory.room_bytes
-    placement.room_measured = own_share_was_measured or not any(memory.own_bytes)
-
-
-def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
-    placement.earlier_layers = before.layers
-    if before.layers < facts.total_layers:
-        placement.calm_room_bytes, placement.calm_layers = before.calm_room_bytes, before.calm_layers
-    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
-        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
-        placement.calm_layers = placement.calm_layers or before.layers
-        note_step_down(facts, before)
-
-
-def _held_batch(facts: Facts, decision: Decision) -> int | None:
-    if not facts.sizing:
-        return None
-    if decision.num_gpu is not None and decision.cause is not Cause.USER:
-        return facts.sizing.held_batch(decision.layers)
-    memory = facts.memory or facts.assumed_memory
-    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
-
-
-def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
-    if decision.action not in (Action.REFIT, Action.PROBE):
-        return ()
-    if view.is_shared and not view.request.has_failed:
-        unload_seconds = _BUSY_UNLOAD_SECONDS
-    else:
-        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
-    # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
-    probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
-    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
-
-
-def on_prepared(view: ModelView, event: Prepared) -> Outcome:
-    placement = view.in_force(event.placement) or event.placement.model_copy()
-    placement.prepared_by = ""
-    if not (sizing := view.sizing(placement.options)):
-        return Outcome(placement=placement)
-    count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
-    if count is None:
-        return Outcome(placement=placement)
-    placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
-    decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
-    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
-
-
-def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
-    """A count is sent only if Ollama placed more than it."""
-    ceiling = own_ceiling(view)
-    passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
-    needs_count = fitted.layers > placement.layers or passes_ceiling
-    placement.layers = min(fitted.layers, placement.layers)
-    return placement.layers if needs_count else None
-
-
-def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
-    """A lower one, if another program has taken the memory that the model let go of."""
-    if not placement.num_gpu or view.resident:
-        return None
-    room = Limits(gather_facts(view, placement.options, None, own_ceiling(view))).room
-    if not room or room.is_safe(placement.num_gpu):
-        return None
-    placement.room_bytes = room.memory.room_bytes
-    placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
-    return min(room.best_count, placement.num_gpu)
-'''
-
-SOURCES["gpu_scaler.transitions.admission"] = r'''
-"""A request is about to be sent: it waits, joins a load that is under way, or is decided on."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.effects import Wait
-from gpu_scaler.core.events import Requested
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.phase import Phase, is_same_load
-from gpu_scaler.core.records import Decided
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.decide import decide, unchanged
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.claims import claims_of_others, join_load
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.leases import check_in, hold_context
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.placing import carry_out
-from gpu_scaler.transitions.steadiness import note_reading
-from gpu_scaler.transitions.wanted_options import own_ceiling, wanted_options, with_context
-
-_MAX_WAIT_SECONDS = 300
-_LOAD_WAIT_SECONDS = 120
-# The workers' clocks may differ, so a reading that seems to be old is not insisted on for long.
-_NEWER_READING_SECONDS = 1
-
-
-def on_requested(view: ModelView, event: Requested) -> Outcome:
-    check_in(view)
-    note_reading(view.server, view.observation.reading, view.now)
-    phase, last, waited_seconds = view.phase, view.state.placement, abs(view.now - event.since)
-    if _must_wait_to_look(view, phase, waited_seconds):
-        return Outcome((Wait(then=event),))
-
-    loading = running = None
-    if phase in (Phase.PREPARING, Phase.LOADING):
-        loading = last
-    elif last and (kept := _kept_through_a_missed_answer(view, last)):
-        return Outcome(placement=kept)
-    elif phase is Phase.SERVING and view.resident:
-        running = view.state.placement = running_placement(view, view.resident)
-
-    options, ceiling = wanted_options(view, loading or running)
-    options = with_context(view, options, loading or running, ceiling)
-    if loading and _serves(view, loading, options, ceiling):
-        hold_context(view, loading)
-        join_load(view)
-        return Outcome(placement=loading)
-    facts = gather_facts(view, options, running, ceiling)
-    if _must_wait_for_a_load(view, facts, loading, waited_seconds):
-        return Outcome((Wait(then=event),))
-    return _decided(view, event, facts, options)
-
-
-def _decided(view: ModelView, event: Requested, facts: Facts, options: RunnerOptions) -> Outcome:
-    decision = decide(facts)
-    if not view.valves.observe_only:
-        return carry_out(view, event, facts, options, decision)
-    # The state follows what really happens, which is that the request goes through as it came.
-    outcome = carry_out(view, event, facts, options, unchanged(facts))
-    return replace(outcome, records=(Decided(decision, facts.total_layers, only_observed=True),))
-
-
-def _serves(view: ModelView, placement: Placement, options: RunnerOptions, ceiling: int | None) -> bool:
-    return view.reuses(placement, options) and (ceiling is None or ceiling >= placement.layers)
-
-
-def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> bool:
-    if phase is Phase.PREPARING and waited_seconds < _MAX_WAIT_SECONDS:
-        return True
-    last = view.state.placement
-    looked_before_the_load_ended = last is not None and (last.settled_at or 0) > view.observation.at
-    return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
-
-
-def _must_wait_for_a_load(view: ModelView, facts: Facts, loading: Placement | None, waited_seconds: float) -> bool:
-    """Ollama loads one model at a time, so waiting costs nothing, and the other load can then be seen as it is."""
-    if loading and waited_seconds < _MAX_WAIT_SECONDS and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
-        return True
-    another_model_loads = view.observation.listed and any(claim.model for claim in claims_of_others(view))
-    return another_model_loads and not facts.loaded and waited_seconds < _LOAD_WAIT_SECONDS
-
-
-def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement | None:
-    """/api/ps or /api/show did not answer this time, which is no reason to throw a placement away."""
-    listed, has_header = view.observation.listed, view.description.profile is not None
-    header_is_missed = not has_header and last.is_sized and is_same_load(last, view.resident)
-    if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
-        return None
-    ceiling = own_ceiling(view)
-    count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)
-    # With no num_gpu, Ollama uses what is loaded, or else fits the model safely.
-    return last if listed or count_is_needed else last.model_copy(update={"num_gpu": None})
-
-
-def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
-    options, ceiling = wanted_options(view, last)
-    if not view.description.profile:
-        # The Modelfile's options are not known either.
-        options = last.options | options
-    if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
-        options = {"num_ctx": last.options["num_ctx"]} | options
-    return _serves(view, last, options, ceiling)
-'''
-
-SOURCES["gpu_scaler.transitions.cards"] = r'''
-"""A server's state and one look at it, with no model in mind."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.state import Claim, ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.policy.facts import Neighbour
-from gpu_scaler.transitions.claims import is_loading, purpose_of, unmet_bytes
-from gpu_scaler.transitions.neighbours import as_neighbour, placement_of
-
-
-@dataclass(frozen=True)
-class Cards:
-    server: ServerState
-    observation: Observation
-    valves: AdminValves
-    now: float
-
-    @property
-    def holders(self) -> list[Neighbour]:
-        rows = (row for row in self.observation.residents if row.vram_bytes)
-        return [as_neighbour(self.server, self.observation, self.valves, self.now, row) for row in rows]
-
-    @property
-    def is_loading(self) -> bool:
-        return is_loading(self.server)
-
-    def may_hold(self, name: str, card: int) -> bool:
-        """Whether that model has memory on the card with this place in the reading, as far as is known."""
-        row = next(row for row in self.observation.residents if row.name == name)
-        placement = placement_of(self.server, row)
-        held_bytes = placement.held_bytes if placement else ()
-        return card >= len(held_bytes) or len(held_bytes) == 1 or held_bytes[card] > 0
-
-    @property
-    def _outside_claims(self) -> list[Claim]:
-        return [claim for claim in self.server.claims.values() if claim.purpose]
-
-    @property
-    def promised_bytes(self) -> int:
-        """What the claims of other programs have still to take."""
-        return unmet_bytes(self._outside_claims, self.observation)
-
-    @property
-    def short_of_claims_bytes(self) -> int:
-        return max(0, self.promised_bytes - sum(card.free_bytes for card in self.observation.reading or ()))
-
-    @property
-    def short_for(self) -> str:
-        """What those claims are for, if too little is free."""
-        return purpose_of(self._outside_claims, self.observation) if self.short_of_claims_bytes else ""
-'''
-
-SOURCES["gpu_scaler.transitions.clock"] = r'''
-"""The clock can be set back. A stored time that then lies ahead would make every wait that much longer."""
-
-from gpu_scaler.core.state import ModelState, Placement, ServerState
-from gpu_scaler.transitions.leases import LEASE_SECONDS
-
-# The workers' clocks may differ by this much.
-_SLACK_SECONDS = 2
-
-
-def _moved_back(at: float | None, seconds: float) -> float | None:
-    return None if at is None else at - seconds
-
-
-def _move_placement_back(placement: Placement, seconds: float) -> None:
-    placement.made_at -= seconds
-    placement.settled_at = _moved_back(placement.settled_at, seconds)
-    placement.raise_due_since = _moved_back(placement.raise_due_since, seconds)
-
-
-def _move_model_back(state: ModelState, seconds: float) -> None:
-    state.used_at, state.blind_since = state.used_at - seconds, _moved_back(state.blind_since, seconds)
-    state.in_demand_since -= seconds
-    for demand in state.demands.values():
-        demand.seen_at -= seconds
-    if state.placement:
-        _move_placement_back(state.placement, seconds)
-
-
-def _latest_time(server: ServerState) -> float:
-    settled = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
-    return max(server.unloaded_at, *settled, *(state.used_at for state in server.models.values()), 0)
-
-
-def follow_the_clock(server: ServerState, now: float) -> None:
-    """Moves all stored times back together, so that the latest of them has only just passed."""
-    seconds = _latest_time(server) - now + _SLACK_SECONDS
-    if seconds <= 2 * _SLACK_SECONDS:
-        return
-    server.unloaded_at -= seconds
-    server.handed_over_at -= seconds
-    server.keeper, server.growing_until = None, 0
-    for note in server.notes:
-        note.at -= seconds
-    for claim in server.claims.values():
-        claim.expires_at = claim.expires_at - seconds if claim.purpose else min(claim.expires_at, now + LEASE_SECONDS)
-    for state in server.models.values():
-        state.leases = {owner: min(until, now + LEASE_SECONDS) for owner, until in state.leases.items()}
-        _move_model_back(state, seconds)
-'''
-
-SOURCES["gpu_scaler.transitions.pace"] = r'''
-"""Learning how fast a server loads and runs a model."""
-
-from gpu_scaler.core.events import Timing
-from gpu_scaler.core.request import Role
-from gpu_scaler.core.state import Pace, Placement
-from gpu_scaler.transitions.model_view import ModelView
-
-# The first token comes with the prompt, so a very short reply says little of the rate.
-_LEAST_TIMED_TOKENS = 4
-
-
-def _averaged(earlier: float, latest: float) -> float:
-    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
-
-
-def note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
-    pace = view.state.pace = view.state.pace or Pace()
-    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
-    waited_for_the_load = placement.is_claimed and placement.made_at < began_at <= (placement.settled_at or 0)
-    if waited_for_the_load:
-        pace.load_seconds = _averaged(pace.load_seconds, began_at - placement.made_at)
-    if timing.tokens >= _LEAST_TIMED_TOKENS:
-        comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-        pace.token_seconds = _averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
-        pace.share = placement.share
-    if view.request.role is Role.CHAT:
-        pace.reply_tokens = _averaged(pace.reply_tokens, timing.tokens)
-'''
-
-SOURCES["gpu_scaler.transitions.completion"] = r'''
-"""A reply is whole. If its request had failed before, this is the count that works for its conversation."""
-
-from gpu_scaler.core.events import Finished
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Taught
-from gpu_scaler.core.state import Demand, Lesson
-from gpu_scaler.transitions.leases import release
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.pace import note_pace
-
-
-def on_finished(view: ModelView, event: Finished) -> Outcome:
-    release(view.server, event.request.id, view.now)
-    if not (placement := view.in_force(event.placement)):
-        return Outcome()
-    placement.strikes = 0
-    if event.timing:
-        note_pace(view, placement, event.timing)
-    if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
-        return Outcome()
-    lesson = Lesson(
-        layers=placement.layers,
-        free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
-        context=placement.context,
-        digest=view.state.digest,
-        learned_at=view.now,
-    )
-    view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return Outcome(records=(Taught(lesson),))
-'''
-
-SOURCES["gpu_scaler.policy.pins"] = r'''
-"""How a pinned model is placed. Pins never yield by themselves, so this is about the other pins and what is left."""
-
-from collections.abc import Sequence
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.policy.facts import Neighbour
-from vram_estimator.units import MIB, format_size
-
-# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
-_WORKING_BYTES = 128 * MIB
-
-
-def clash_with_other_pins(name: str, sizing: Sizing, memory: Memory, neighbours: Sequence[Neighbour]) -> str:
-    """Why loading it would push another pin out. Empty if it would not."""
-    names = ", ".join(other.name for other in neighbours if other.pinned)
-    room = memory.after_freeing(sum(other.least_bytes for other in neighbours if not other.pinned)).room_bytes
-    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
-        return ""
-    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-    return (
-        f"The pinned models do not fit together: {name} needs {needs} and a margin, "
-        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-    )
-
-
-def layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
-    """For a pin that may evict nothing. It may use Ollama's reserve."""
-    percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in memory.cards)
-    plain = Sizing(sizing.pricing)
-    return plain.most_safe(plain.most_under(memory, percent), memory, beside_pins=True)
-'''
-
-SOURCES["gpu_scaler.transitions.pinning"] = r'''
-"""Loading pinned models, and keeping them last in Ollama's order of eviction."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.effects import BringBackPins, Effect, Evict, Preload
-from gpu_scaler.core.events import PinDue, PinLoaded
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.records import PinBlocked
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.keep_alive import corrected_keep_alive, needs_renewal, pin_keep_alive
-from gpu_scaler.policy.pins import clash_with_other_pins, layers_in_what_is_left
-from gpu_scaler.transitions.claims import claim_load
-from gpu_scaler.transitions.leases import check_in
-from gpu_scaler.transitions.model_view import ModelView
-
-# This takes whatever is loaded, and overrules a Modelfile's count.
-_AS_LOADED = {"num_gpu": -1}
-
-
-def _options_in_force(view: ModelView) -> RunnerOptions:
-    """Any others would reload the model."""
-    resident, placement = view.resident, view.state.placement
-    if placement and not resident:
-        return placement.options
-    if placement and is_same_load(placement, resident):
-        return placement.load_options
-    return {"num_ctx": resident.context} if resident and resident.context and not view.observation.model.embeds else {}
-
-
-def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
-    if event.spreads_out:
-        return Outcome((Evict(event.request.model, then=replace(event, spreads_out=False)),))
-    options, neighbours = _options_in_force(view), view.neighbours()
-    loaded = PinLoaded(event.request, options, frozenset(other.name for other in neighbours if other.pinned))
-    if view.resident:
-        return on_pin_loaded(view, loaded)
-    sizing, reading = view.sizing(view.description.options | options), view.reading
-    if not event.may_evict:
-        layers = layers_in_what_is_left(sizing, Memory.of(reading)) if sizing and reading else 0
-        options = options | {"num_gpu": layers}
-    elif (
-        sizing
-        and reading
-        and (clash := clash_with_other_pins(view.request.model, sizing, Memory.of(reading), neighbours))
-    ):
-        return Outcome(records=(PinBlocked(clash),))
-    check_in(view)
-    claim_load(view, sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0)
-    # With no keep-alive of ours at first, since Ollama's own may be longer.
-    return Outcome((Preload(options, embeds=view.observation.model.embeds, then=replace(loaded, options=options)),))
-
-
-def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
-    pin, residents, pins = view.resident, view.observation.residents, view.valves.pins
-    effects: tuple[Effect, ...] = ()
-    if not pin or needs_renewal(pin, residents, pins, view.now):
-        options = event.options | (_AS_LOADED if pin else {})
-        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now), view.observation.model.embeds),)
-    if view.observation.listed and event.other_pins - {row.name for row in residents}:
-        obstacle = (
-            f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
-            f"{', '.join(sorted(event.other_pins))}. Unpin one"
-        )
-        return Outcome(effects, (PinBlocked(obstacle),))
-    return Outcome(effects)
-
-
-def pin_care_after_load(view: ModelView, placement: Placement) -> list[Effect]:
-    """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
-    observation, pins, profile = view.observation, view.valves.pins, view.description.profile
-    effects: list[Effect] = []
-    if not pins:
-        return effects
-    if keep_alive := corrected_keep_alive(view.request.model, observation.residents, pins, view.now):
-        effects.append(Preload(placement.load_options | _AS_LOADED, keep_alive))
-    offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
-    pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
-    if (pins_made_way and observation.reading) or all(map(observation.row_of, pins)):
-        effects.append(BringBackPins())
-    return effects
-'''
-
-SOURCES["gpu_scaler.transitions.measured_load"] = r'''
-"""A placement has begun to answer: record what it really took."""
-
-from gpu_scaler.core.cards import Memory, Reading
-from gpu_scaler.core.events import FirstToken, Measurement
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Settled
-from gpu_scaler.core.sizing import Sizing
-from gpu_scaler.core.state import Calibration, ModelState, Placement
-from gpu_scaler.policy.other_programs import baseline_beside
-from gpu_scaler.transitions.claims import end_load_claims
-from gpu_scaler.transitions.hidden_cards import note_cards_used, reopen_hidden_cards
-from gpu_scaler.transitions.leases import hidden_settings
-from gpu_scaler.transitions.measurement import taken_bytes
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.patience import is_fruitless_raise, note_measured_layers
-from gpu_scaler.transitions.pinning import pin_care_after_load
-from gpu_scaler.transitions.steadiness import sampling_for
-
-
-def on_first_token(view: ModelView, event: FirstToken) -> Outcome:
-    if not (placement := view.in_force(event.placement)):
-        return Outcome()
-    if not (event.measurement and view.resident and placement.settled_at is None):
-        return Outcome(placement=placement if placement.settled_at else None)
-    _settle(view, placement, view.resident, event.measurement)
-    effects = (*sampling_for(view, placement), *pin_care_after_load(view, placement))
-    return Outcome(effects, (Settled(placement),), placement)
-
-
-def _settle(view: ModelView, placement: Placement, resident: Resident, measurement: Measurement) -> None:
-    end_load_claims(view)
-    reopen_hidden_cards(view, placement)
-    if measurement.calibration:
-        _keep_calibration(view, measurement.calibration)
-    if resident.context and "num_ctx" not in placement.options:
-        view.state.default_context = resident.context
-    view.state.draft_bytes = view.draft_bytes(placement.options) or view.state.draft_bytes
-    placement.layers = measurement.load.layers
-    view.state.most_layers = max(view.state.most_layers, placement.layers)
-    placement.layers_without_experts = measurement.load.layers_without_experts
-    placement.context = resident.context or placement.context
-    placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
-    if sizing := view.sizing(placement.options):
-        _note_room_found(view.state, placement, sizing)
-    if sizing and (reading := view.reading):
-        _note_footprint(view, placement, sizing, reading, measurement)
-        placement.baseline = baseline_beside(view.neighbours(), placement.room_bytes)
-        view.server.baseline = baseline_beside(view.all_models(), tuple(card.free_bytes for card in reading))
-    _note_displacement(view, placement, resident)
-    if not placement.is_partial:
-        view.state.sent_away_at = view.state.sent_away_until = 0
-    note_measured_layers(view.state, placement)
-    if is_fruitless_raise(placement):
-        placement.reason, placement.announced = "", True
-
-
-def _note_displacement(view: ModelView, placement: Placement, resident: Resident) -> None:
-    """Whether Ollama pushed out more than this model's own size to load it."""
-    if placement.num_gpu is None and placement.neighbour_bytes:
-        view.state.displaces = placement.neighbour_bytes - view.neighbour_bytes > resident.vram_bytes
-    placement.neighbour_bytes = view.neighbour_bytes
-
-
-def _note_room_found(state: ModelState, placement: Placement, sizing: Sizing) -> None:
-    if placement.num_gpu is None and placement.layers:
-        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
-
-
-def _keep_calibration(view: ModelView, learned: Calibration) -> None:
-    earlier, kept = view.state.calibration, learned.model_copy(update={"valves": hidden_settings(view.valves)})
-    if kept.overhead_bytes is None and earlier:
-        kept.overhead_bytes = earlier.overhead_bytes
-    view.state.calibration = kept
-
-
-def _note_footprint(
-    view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
-) -> None:
-    taken, calibration = taken_bytes(view, placement), measurement.calibration
-    is_explained = calibration is not None and calibration.overhead_bytes is not None
-    # With no layer on it, a card may still hold a compute buffer.
-    is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
-    is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
-    # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
-    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
-    placement.room_measured = is_trusted
-    memory = Memory.of(reading, placement.held_bytes)
-    if is_trusted:
-        note_cards_used(view.state, placement, sizing, memory)
-        _note_reserve(view, placement, sizing, memory)
-    if is_trusted or not taken:
-        placement.room_bytes = memory.room_bytes
-    else:
-        # If another program grew during the load, the earlier room stays, so that the next request notices.
-        placement.room_bytes = tuple(map(max, placement.room_bytes, memory.room_bytes))
-
-
-def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
-    """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
-    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
-    if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
-        return
-    surplus_layers = placement.layers - sizing.own_fit(memory)
-    # Beside other models, Ollama may go by its own figures for those, and place fewer for that reason.
-    leaves_more = surplus_layers < -1 and not view.neighbours()
-    if leaves_more or (surplus_layers > 1 and placement.is_partial):
-        view.state.reserve_bytes = sizing.scheduler.reserve_behind(placement.layers, memory.room_bytes[0])
-    elif surplus_layers > 1:
-        # The whole model fitted, which shows only that the reserve is smaller than was thought.
-        view.state.reserve_bytes = None
-'''
-
-SOURCES["gpu_scaler.transitions.recovery"] = r'''
-"""An attempt failed. Failures under one placement count as one step, whichever workers they come from."""
-
-from gpu_scaler.core.decision import Action
-from gpu_scaler.core.effects import Wait
-from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.events import Failed, Requested
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.records import Followed, GaveUp, SentAgain
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.decide import decide
-from gpu_scaler.policy.facts import FailedAttempt
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.leases import check_in
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.placing import carry_out
-from gpu_scaler.transitions.wanted_options import own_ceiling
-
-
-def on_failed(view: ModelView, event: Failed) -> Outcome:
-    check_in(view)
-    if _another_has_stepped(view, event.placement):
-        follows = Outcome((Wait(then=Requested(event.request, view.now)),), (Followed(),))
-        return follows if view.valves.max_retries else _given_up(event)
-    if what_happened := _accident(view, event):
-        asks_again = Outcome((Wait(then=Requested(event.request, view.now)),), (SentAgain(what_happened),))
-        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
-    return _placed_again(view, event)
-
-
-def _placed_again(view: ModelView, event: Failed) -> Outcome:
-    failed = view.in_force(event.placement) or event.placement.model_copy()
-    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
-    if failed.cause is Cause.USER and is_about_the_gpu:
-        view.state.failed_ceiling = failed.layers
-    survivor = failed if event.was_silent and is_same_load(failed, view.resident) else None
-    attempt = FailedAttempt(failed, event.kind, event.retry)
-    facts = gather_facts(view, failed.options, survivor, own_ceiling(view), attempt)
-    decision = decide(facts)
-    if decision.action in (Action.GIVE_UP, Action.REFUSE):
-        _leave_behind(view, failed, is_broken=survivor is None)
-    if decision.action is Action.GIVE_UP:
-        return _given_up(event)
-    outcome = carry_out(view, event, facts, failed.options, decision)
-    if outcome.placement and is_about_the_gpu:
-        _count_strike(outcome.placement, failed)
-    return outcome
-
-
-def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
-    last = view.state.placement
-    return last is not None and last.epoch != failed.epoch and not last.broken
-
-
-def _accident(view: ModelView, event: Failed) -> str:
-    """Empty for a failure that may be the placement's fault."""
-    # If the model is gone time after time, its load may be what takes Ollama down.
-    if event.in_transit and (view.resident is not None or event.retry == 0):
-        return "the connection to Ollama broke"
-    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
-    # Under the filter's own count, the retry is better spent on lifting that.
-    return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
-
-
-def _given_up(event: Failed) -> Outcome:
-    return Outcome(records=(GaveUp(event.retry, event.kind),))
-
-
-def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:
-    failed.broken, failed.prepared_by = is_broken, ""
-    failed.reported_vram_bytes = view.resident.vram_bytes if view.resident else 0
-    view.state.placement = failed
-
-
-def _count_strike(placement: Placement, failed: Placement) -> None:
-    placement.strikes = failed.strikes + 1
-    placement.first_failed_layers = failed.first_failed_layers if failed.strikes else failed.layers
-    if not placement.reason:
-        # It repeats the failed placement, whose status line may still be owed.
-        placement.reason, placement.announced = failed.reason, failed.announced
-'''
-
-SOURCES["gpu_scaler.transitions.returning"] = r'''
-"""Which model that was sent away for another program is to come back, before anybody asks for it."""
-
-from gpu_scaler.core.events import Returned
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.records import Noted
-from gpu_scaler.core.state import ModelState, Placement
-from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, WAVER_BYTES
-from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.model_view import ModelView
-from vram_estimator.units import GIB
-
-# A model with less than this left of its stay is not worth loading again.
-_LEAST_STAY_SECONDS = 10
-
-
-def due_back(cards: Cards) -> str:
-    """The name of the one that was used last. Empty if there is none."""
-    away = [state for state in cards.server.models.values() if state.sent_away_at and state.names]
-    for state in away:
-        if row := cards.observation.row_of(state.names[-1]):
-            # A chat has loaded it into what was left, and so has prolonged its stay.
-            state.sent_away_until = row.expires_at
-    free_bytes = _free_through_the_cool_down(cards) if away else None
-    due = [state for state in away if free_bytes is not None and _is_due(cards, state, free_bytes)]
-    return max(due, key=lambda state: state.used_at).names[-1] if due else ""
-
-
-def _free_through_the_cool_down(cards: Cards) -> int | None:
-    server, observation, since = cards.server, cards.observation, cards.now - cards.valves.cooldown_seconds
-    is_wanted_by_others = server.claims or server.growing_until > cards.now or server.handed_over_at > since
-    if is_wanted_by_others or not observation.reading or observation.history.unbroken_since > since:
-        return None
-    fullest, _ = observation.history.extremes_since(since, observation.reading)
-    return sum(card.free_bytes for card in fullest)
-
-
-def _is_due(cards: Cards, state: ModelState, free_bytes: int) -> bool:
-    placement = state.placement
-    if not placement or state.leases or state.sent_away_until - cards.now < _LEAST_STAY_SECONDS:
-        return False
-    if row := cards.observation.row_of(state.names[-1]):
-        return _would_gain(cards, placement, row, free_bytes)
-    # A later load was ended by somebody else.
-    was_sent_away_last = state.sent_away_at >= (placement.settled_at or 0)
-    return was_sent_away_last and free_bytes >= _room_to_return_to(cards, placement)
-
-
-def _would_gain(cards: Cards, placement: Placement, row: Resident, free_bytes: int) -> bool:
-    is_alone = all(holder.name == row.name for holder in cards.holders)
-    freed_bytes = free_bytes + sum(placement.held_bytes) - sum(placement.room_bytes)
-    return is_alone and is_same_load(placement, row) and (placement.is_makeshift or freed_bytes > CALM_RANGE_BYTES)
-
-
-def _room_to_return_to(cards: Cards, placement: Placement) -> int:
-    """The room that it had, so that it pushes out no other model. A whole model that is alone may do with less."""
-    held_bytes, had_bytes = sum(placement.held_bytes), sum(placement.room_bytes) - WAVER_BYTES
-    is_whole_and_alone = not placement.is_partial and not cards.holders
-    return max(held_bytes, min(had_bytes, held_bytes + GIB) if is_whole_and_alone else had_bytes)
-
-
-def on_returned(view: ModelView, event: Returned) -> Outcome:
-    if placement := view.state.placement:
-        placement.usual_keep_seconds = event.usual_keep_seconds
-    return Outcome(records=(Noted("GPU memory is free again: the model was loaded for the next message"),))
-'''
-
-SOURCES["gpu_scaler.policy.growth"] = r'''
-"""Whether another program is about to fill the card, by how the free memory has fallen in the last seconds."""
-
-from collections.abc import Sequence
-from itertools import pairwise
-
-from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES, WAVER_BYTES
-from vram_estimator.units import MIB
-
-# Free memory has to fall this often within this time. One jump, however large, says nothing of what comes next.
-_LEAST_FALLS, STEADY_SECONDS = 3, 4
-_LEAST_FALL_BYTES, _MOST_RISE_BYTES = 4 * MIB, 64 * MIB
-# A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
-_HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
-_LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
-
-
-def bytes_taken_per_second(free_lately: Sequence[tuple[float, int]]) -> float:
-    """0 unless the fall is steady. `free_lately` has (time, bytes free), oldest first."""
-    recent = [sample for sample in free_lately if sample[0] >= free_lately[-1][0] - STEADY_SECONDS]
-    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(recent)]
-    falls = [(at, size) for at, size in changes if size >= _LEAST_FALL_BYTES]
-    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
-        return 0
-    # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
-    sizes = sorted(size for _, size in falls)
-    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
-
-
-def room_ahead_bytes(bytes_per_second: float) -> int:
-    """What has to be free for a program that is growing this fast."""
-    return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
-
-
-def is_filling_up(free_lately: Sequence[tuple[float, int]]) -> bool:
-    if not (bytes_per_second := bytes_taken_per_second(free_lately)):
-        return False
-    free_bytes = free_lately[-1][1]
-    growth_bytes = max(free for _, free in free_lately) - free_bytes
-    if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < room_ahead_bytes(bytes_per_second)
-    return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
-'''
-
-SOURCES["gpu_scaler.transitions.sharing"] = r'''
-"""Giving the card to other programs."""
-
-from collections.abc import Mapping, Sequence
-
-from gpu_scaler.core.effects import Evict, Wait
-from gpu_scaler.core.events import GeneratorFreed, ImageDrawn, RoomWanted, Watched
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Leads, Noted, SentAway
-from gpu_scaler.core.state import Leader, ServerState
-from gpu_scaler.policy.facts import Neighbour
-from gpu_scaler.policy.growth import STEADY_SECONDS, bytes_taken_per_second, is_filling_up, room_ahead_bytes
-from gpu_scaler.policy.making_do import claim_reason
-from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.neighbours import state_of
-from gpu_scaler.transitions.returning import due_back
-from gpu_scaler.transitions.steadiness import note_reading
-from vram_estimator.units import MIB
-
-IMAGE = "an image"
-# A generator that holds less has nothing loaded.
-LEAST_CHECKPOINT_BYTES = 256 * MIB
-LEAD_SECONDS = 12
-# A program has finished starting once it has grown more slowly than this for this long.
-_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
-
-
-def _next_to_leave(idle: Sequence[Neighbour], short_bytes: int) -> Neighbour:
-    """The least recently used of those that would make the room alone, or else the largest.
-
-    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
-    """
-    models = [model for model in idle if not model.pinned] or idle
-    enough = [model for model in models if model.least_bytes >= short_bytes]
-    return min(enough, key=lambda model: model.used_at) if enough else max(models, key=lambda model: model.least_bytes)
-
-
-def _send_away(
-    cards: Cards, then: RoomWanted | Watched, why: str, models: Sequence[Neighbour], short_bytes: int
-) -> Outcome | None:
-    """One of those that are idle, if there is one."""
-    idle = [model for model in models if not model.busy]
-    if not idle or not cards.valves.unload_idle_models:
-        return None
-    name = _next_to_leave(idle, short_bytes).name
-    if cards.valves.observe_only:
-        return Outcome(records=(SentAway(name, why, only_observed=True),))
-    row = next(row for row in cards.observation.residents if row.name == name)
-    state = state_of(cards.server, row)
-    state.sent_away_until, state.sent_away_at = row.expires_at, cards.now
-    cards.server.handed_over_at = cards.now
-    return Outcome((Evict(name, then=then),), (SentAway(name, why),))
-
-
-def on_room_wanted(cards: Cards, event: RoomWanted) -> Outcome:
-    may_wait = cards.valves.unload_idle_models and cards.now < event.patient_until
-    if cards.is_loading and may_wait:
-        return Outcome((Wait(then=event),))
-    if not (purpose := cards.short_for):
-        return Outcome()
-    movable = [model for model in cards.holders if event.moves_pins or not model.pinned]
-    if outcome := _send_away(cards, event, claim_reason(purpose), movable, cards.short_of_claims_bytes):
-        return outcome
-    will_leave_later = any(model.busy for model in movable)
-    return Outcome((Wait(then=event),)) if will_leave_later and may_wait else Outcome()
-
-
-def on_watched(cards: Cards, event: Watched) -> Outcome:
-    if not _takes_the_lead(cards.server, event.request.id, cards.now):
-        return Outcome()
-    note_reading(cards.server, cards.observation.reading, cards.now)
-    wanted_free, purpose = _cards_filling_up(cards, event), cards.short_for
-    in_the_way = [
-        model
-        for model in cards.holders
-        if not model.pinned and (purpose or any(cards.may_hold(model.name, card) for card in wanted_free))
-    ]
-    why = claim_reason(purpose) if purpose else "Another program is filling the GPU"
-    # The samples are no longer true once a model has gone, but the program goes on growing.
-    then = Watched(event.request, wanted_free=tuple(wanted_free.items()))
-    short_bytes = max(cards.short_of_claims_bytes, _short_of(cards, wanted_free))
-    outcome = _send_away(cards, then, why, in_the_way, short_bytes) or Outcome()
-    return Outcome(outcome.effects, (*outcome.records, Leads(_name_to_bring_back(cards, event))))
-
-
-def _short_of(cards: Cards, wanted_free: Mapping[int, int]) -> int:
-    reading = enumerate(cards.observation.reading or ())
-    return sum(wanted_free[number] - card.free_bytes for number, card in reading if number in wanted_free)
-
-
-def _cards_filling_up(cards: Cards, event: Watched) -> dict[int, int]:
-    """By a card's place in the reading, the bytes that have to be free on it."""
-    free_bytes = {number: card.free_bytes for number, card in enumerate(cards.observation.reading or ())}
-    still_short = {card: wanted for card, wanted in event.wanted_free if free_bytes.get(card, wanted) < wanted}
-    return still_short | {
-        card: room_ahead_bytes(bytes_taken_per_second(samples))
-        for card, samples in enumerate(event.free_lately)
-        if _note_growth(cards, card, samples)
-    }
-
-
-def _name_to_bring_back(cards: Cards, event: Watched) -> str:
-    may_be_starting = any(bytes_taken_per_second(each) > _STARTING_BYTES_PER_SECOND for each in event.free_lately)
-    is_too_soon_to_tell = cards.now - _last_moved_a_model_at(cards.server) < STEADY_SECONDS
-    if may_be_starting or is_too_soon_to_tell or not (name := due_back(cards)):
-        return ""
-    # If it fails to come back, the next try is a cool-down later.
-    cards.server.handed_over_at = cards.now
-    return name
-
-
-def has_work_ahead(server: ServerState, now: float) -> bool:
-    """Whether a keeper has to stay awake although no model is on the GPU."""
-    return any(state.leases or state.sent_away_until > now for state in server.models.values())
-
-
-def _takes_the_lead(server: ServerState, name: str, now: float) -> bool:
-    leader = server.keeper
-    if leader and leader.name != name and leader.until > now:
-        return False
-    if not leader or leader.name != name or leader.until - now < LEAD_SECONDS * 2 / 3:
-        server.keeper = Leader(name=name, until=now + LEAD_SECONDS)
-    return True
-
-
-def _last_moved_a_model_at(server: ServerState) -> float:
-    placed_at = (state.placement.settled_at or 0 for state in server.models.values() if state.placement)
-    return max([server.handed_over_at, *placed_at])
-
-
-def _may_be_wanted(cards: Cards, card: int) -> bool:
-    """A game on a card of its own holds up no chat."""
-    return not cards.holders or any(cards.may_hold(model.name, card) for model in cards.holders)
-
-
-def _note_growth(cards: Cards, card: int, samples: Sequence[tuple[float, int]]) -> bool:
-    """Whether another program is filling the card. For a load or an image there was known to be room."""
-    server = cards.server
-    if cards.is_loading or any(claim.purpose == IMAGE for claim in server.claims.values()):
-        return False
-    since = _last_moved_a_model_at(server)
-    free_lately = [sample for sample in samples if sample[0] > since]
-    is_filling = is_filling_up(free_lately)
-    goes_on = server.growing_until > cards.now and bytes_taken_per_second(free_lately) > _STARTING_BYTES_PER_SECOND
-    if (is_filling or goes_on) and _may_be_wanted(cards, card) and not cards.valves.observe_only:
-        server.growing_until = cards.now + _GROWTH_PAUSE_SECONDS
-    return is_filling
-
-
-def on_generator_freed(view: ModelView, event: GeneratorFreed) -> Outcome:
-    """If the generator is what held the model down, there is no cool-down to wait for."""
-    server = view.server
-    server.generator_bytes = 0
-    if event.freed_bytes < LEAST_CHECKPOINT_BYTES:
-        return Outcome()
-    if server.image_bytes:
-        # That was measured too low if a job from the generator's own page had loaded the weights already.
-        server.image_bytes = max(server.image_bytes, event.freed_bytes)
-    if placement := view.state.placement:
-        placement.is_makeshift = True
-    return Outcome(records=(Noted("The idle image generator gave its memory back"),))
-
-
-def note_image(server: ServerState, event: ImageDrawn) -> None:
-    """One large image does not set the claim for ever."""
-    server.image_bytes = max(event.need_bytes, server.image_bytes * 19 // 20)
-    server.generator_bytes = event.kept_bytes
-'''
-
-SOURCES["gpu_scaler.policy.slowness"] = r'''
-"""Why a model runs with fewer layers than it could have, and what would help. No I/O."""
-
-from dataclasses import dataclass, replace
-
-from gpu_scaler.core.records import Explanation
-from gpu_scaler.core.state import Cause, Placement
-from gpu_scaler.policy.advice import context_remedy
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.fresh_load import limit_reason
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.making_do import claim_reason
-from gpu_scaler.policy.other_programs import CALM_RANGE_BYTES
-from gpu_scaler.policy.room import Room
-from gpu_scaler.policy.stability import is_worthwhile
-from vram_estimator.units import format_size
-
-_RETURNS = "Speed returns by itself"
-_SMALLER = "A smaller model or context (num_ctx) would be faster"
-_TOO_LARGE = "This model is too large for the GPU"
-
-
-@dataclass(frozen=True)
-class _Hindrance:
-    reason: str
-    remedy: str
-    is_about_the_context: bool = False
-
-
-def slowness_of(placement: Placement, ceiling: int | None) -> str:
-    """A user's own low count is their choice."""
-    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
-    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
-
-
-def explain_placement(facts: Facts, placement: Placement) -> Explanation:
-    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
-    news = "" if placement.announced else placement.reason
-    if not (slowness := slowness_of(placement, facts.ceiling)):
-        return Explanation(news)
-    found = _what_holds_it_back(facts, placement)
-    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
-    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
-    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
-
-
-def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
-    limits = Limits(facts)
-    if placement.cause is Cause.USER:
-        return _Hindrance("Another chat set num_gpu", _RETURNS)
-    if facts.claimed_for:
-        return _Hindrance(claim_reason(facts.claimed_for), f"{_RETURNS} after that")
-    if limits.room:
-        return _as_the_cards_show(facts, limits, limits.room, placement)
-    if placement.is_lowered:
-        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
-    has_used_a_gpu = bool(placement.layers or facts.state.most_layers or facts.others_most_room_bytes)
-    if not has_used_a_gpu:
-        return _Hindrance("Ollama found too little free GPU memory, or no GPU", _SMALLER)
-    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
-
-
-def _as_the_cards_show(facts: Facts, limits: Limits, room: Room, placement: Placement) -> _Hindrance:
-    if placement.teaches or placement.cause is Cause.LESSON:
-        return _Hindrance(placement.reason, _SMALLER)
-    if _has_room_again(facts, limits, room, placement):
-        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
-    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
-    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
-    if others and layers_alone >= limits.allowed_layers:
-        return others
-    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
-    return _the_context(facts, room) or others or too_large
-
-
-def _has_room_again(facts: Facts, limits: Limits, room: Room, placement: Placement) -> bool:
-    would_be_raised = placement.is_lowered and is_worthwhile(facts, limits, placement.layers, room.best_count)
-    # No error of the estimate explains half of the layers.
-    was_loaded_in_a_squeeze = room.own_fit - placement.layers > placement.total_layers // 2
-    return would_be_raised or was_loaded_in_a_squeeze
-
-
-def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
-    """None for no more than a desktop."""
-    others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-    if others_bytes <= CALM_RANGE_BYTES:
-        return None
-    if 2 * facts.least_neighbour_bytes > others_bytes:
-        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
-    held = format_size(others_bytes - facts.least_neighbour_bytes)
-    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
-
-
-def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
-    if not (remedy := context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
-        return None
-    whole = room.sizing.pricing.estimate(-1)
-    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
-    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
-    return _Hindrance(reason, remedy, is_about_the_context=True)
-
-
-def _layers_in(room: Room) -> int:
-    """What a load would come to there."""
-    layers = min(room.own_fit, room.allowed_layers)
-    return layers if room.tolerates(layers) else room.best_count
-'''
-
-SOURCES["gpu_scaler.transitions.telling"] = r'''
-"""Who hears of a placement: the log once, and each conversation once that it slows or that it has stopped slowing."""
-
-from gpu_scaler.core.events import Explained
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
-from gpu_scaler.core.state import Placement
-from gpu_scaler.policy.slowness import explain_placement, slowness_of
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.wanted_options import own_ceiling
-
-
-def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
-    """A count went into the history when it was decided."""
-    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
-
-
-def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
-    return told is not None and (told != slowness or not placement.announced)
-
-
-def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
-    slowness = slowness_of(placement, ceiling)
-    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
-    return is_owed and placement.settled_at is not None
-
-
-def explanation_of(view: ModelView, placement: Placement) -> Explanation:
-    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
-    return explain_placement(gather_facts(view, placement.options, placement, own_ceiling(view)), placement)
-
-
-def on_explained(view: ModelView, event: Explained) -> Outcome:
-    if not (placement := view.in_force(event.placement)):
-        return Outcome()
-    records: list[Record] = []
-    if _is_owed_to_the_log(placement, event.explanation.slowness):
-        placement.is_logged = True
-        records.append(Loaded(placement, event.explanation, Audience.HISTORY))
-    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
-        placement.announced = True
-        records.append(Loaded(placement, event.explanation, Audience.USER))
-    return Outcome(records=tuple(records), placement=placement)
-'''
-
-SOURCES["gpu_scaler.transitions.step"] = r'''
-"""The one way in which the stored state of a server changes: an event goes in, effects and records come out."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.events import (
-    Arrived,
-    CardEvent,
-    Claimed,
-    Event,
-    Explained,
-    Failed,
-    Finished,
-    FirstToken,
-    GeneratorFreed,
-    ImageDrawn,
-    LoadEvent,
-    PinDue,
-    PinLoaded,
-    Prepared,
-    Released,
-    Renewed,
-    Requested,
-    ResidenceEvent,
-    Returned,
-    ServerEvent,
-    Tick,
-    Unloaded,
-    Watched,
-)
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, SetAside
-from gpu_scaler.core.state import Note, ServerState
-from gpu_scaler.policy.making_do import claim_reason
-from gpu_scaler.transitions.admission import on_requested
-from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.claims import claim_memory
-from gpu_scaler.transitions.clock import follow_the_clock
-from gpu_scaler.transitions.completion import on_finished
-from gpu_scaler.transitions.leases import expire, release, renew
-from gpu_scaler.transitions.measured_load import on_first_token
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.pinning import on_pin_due, on_pin_loaded
-from gpu_scaler.transitions.placing import on_prepared
-from gpu_scaler.transitions.recovery import on_failed
-from gpu_scaler.transitions.returning import on_returned
-from gpu_scaler.transitions.sharing import (
-    note_image,
-    on_generator_freed,
-    on_room_wanted,
-    on_watched,
-)
-from gpu_scaler.transitions.steadiness import note_reading
-from gpu_scaler.transitions.telling import on_explained
-
-MAX_NOTES = 20
-# In place of a model's name, for what concerns them all.
-THE_CARDS = "the GPU"
-
-
-def step(server: ServerState, observation: Observation, event: Event, now: float) -> Outcome:
-    """Edits `server` in place. It runs again if another worker wrote first, so it must change nothing else."""
-    follow_the_clock(server, now)
-    if isinstance(event, ServerEvent):
-        records = _news_of(server, event)
-        _server_step(server, observation, event, now)
-        return Outcome(records=records)
-    expire(server, now)
-    outcome, model = _request_step(server, observation, event, now), event.request.model or THE_CARDS
-    records = tuple(record for record in outcome.records if not _is_seen_again(server, model, record))
-    for record in records:
-        if record.audience is Audience.HISTORY:
-            server.notes = [*server.notes[1 - MAX_NOTES :], Note(at=now, model=model, text=str(record))]
-    return replace(outcome, records=records)
-
-
-def _news_of(server: ServerState, event: ServerEvent) -> tuple[Record, ...]:
-    if isinstance(event, Claimed) and event.size_bytes and event.owner not in server.claims:
-        return (SetAside(claim_reason(event.purpose)),)
-    return ()
-
-
-def _request_step(
-    server: ServerState, observation: Observation, event: LoadEvent | ResidenceEvent | CardEvent, now: float
-) -> Outcome:
-    if isinstance(event, CardEvent):
-        cards = Cards(server, observation, event.request.valves, now)
-        return on_watched(cards, event) if isinstance(event, Watched) else on_room_wanted(cards, event)
-    view = ModelView(server, observation, event.request, now)
-    return _load_step(view, event) if isinstance(event, LoadEvent) else _residence_step(view, event)
-
-
-def _load_step(view: ModelView, event: LoadEvent) -> Outcome:
-    match event:
-        case Requested():
-            return on_requested(view, event)
-        case Prepared():
-            return on_prepared(view, event)
-        case FirstToken():
-            return on_first_token(view, event)
-        case Explained():
-            return on_explained(view, event)
-        case Failed():
-            return on_failed(view, event)
-        case Finished():
-            return on_finished(view, event)
-
-
-def _residence_step(view: ModelView, event: ResidenceEvent) -> Outcome:
-    match event:
-        case GeneratorFreed():
-            return on_generator_freed(view, event)
-        case Returned():
-            return on_returned(view, event)
-        case Arrived():
-            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
-        case PinDue():
-            return on_pin_due(view, event)
-        case PinLoaded():
-            return on_pin_loaded(view, event)
-
-
-def _server_step(server: ServerState, observation: Observation, event: ServerEvent, now: float) -> None:
-    match event:
-        case Tick():
-            expire(server, now)
-            note_reading(server, observation.reading, now)
-        case Claimed():
-            claim_memory(server, event, observation, now)
-        case Renewed():
-            renew(server, event.owner, now)
-        case Released():
-            release(server, event.owner, now)
-        case ImageDrawn():
-            note_image(server, event)
-        case Unloaded():
-            server.unloaded_at = now
-
-
-def _is_seen_again(server: ServerState, model: str, record: Record) -> bool:
-    """What is only observed stays as it is, and would be noted again with every message."""
-    if not (isinstance(record, Decided | SentAway) and record.only_observed and server.notes):
-        return False
-    return (server.notes[-1].model, server.notes[-1].text) == (model, str(record))
-'''
-
-SOURCES["gpu_scaler.service.executor"] = r'''
-"""Plays one request's events: each goes through `step` in the store, its records are printed, its effects are done."""
-
-import asyncio
-import logging
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
-
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.effects import (
-    IDLE_UNLOAD_SECONDS,
-    BringBackPins,
-    Effect,
-    Evict,
-    Preload,
-    Prepare,
-    Refuse,
-    Sample,
-    Wait,
-)
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.events import Event, Prepared, Renewed, Tick, Unloaded
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Audience, Record
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import Placement, ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import log
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.lease import Lease
-from gpu_scaler.service.outgoing import placed_payload
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from gpu_scaler.transitions.measurement import probed_load
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.step import THE_CARDS, step
-from vram_estimator.listing import Load
-
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-_MEMORY_RETURN_SECONDS = 5.0
-_PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
-
-Tell = Callable[[str], Awaitable[None]]
-
-
-async def _step_in(store: Store, state_key: str, observation: Observation, event: Event) -> Outcome:
-    return await store.update(state_key, ServerState, lambda state: step(state, observation, event, time.time()))
-
-
-async def _tick(store: Store, state_key: str, reading: Reading) -> None:
-    await _step_in(store, state_key, Observation(at=time.time(), listed=False, reading=reading), Tick())
-
-
-class Executor:
-    # Whether anything is done about the decisions.
-    acts = True
-
-    def __init__(
-        self,
-        request: Request,
-        server: Server,
-        store: Store,
-        tell: Tell | None = None,
-        bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
-        farewell: Farewell | None = None,
-    ) -> None:
-        self.request, self.server, self._store, self._farewell = request, server, store, farewell
-        self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
-        self.observation = Observation(at=0, listed=False)
-        # None while the request goes through as it came.
-        self.placement: Placement | None = None
-        self.lease = Lease(partial(_step_in, store, server.state_key, self.observation, Renewed(request.id)))
-        self._evicted: frozenset[str] = frozenset()
-        self._pause_seconds = 0.0
-
-    async def look(self, steady: bool = False) -> None:
-        self.observation = replace(await self.server.look(self.request.model, steady), stayed=self._evicted)
-
-    async def glance(self) -> None:
-        self.observation = await self.server.glance(self.request.model)
-
-    async def view(self) -> ModelView:
-        """On a copy of the state, for work that is too slow to be done within an update."""
-        state = await self._store.read(self.server.state_key, ServerState)
-        return ModelView(state, self.observation, self.request, time.time())
-
-    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not self.placement:
-            return payload
-        return placed_payload(payload, self.request, self.placement, self.observation, time.time())
-
-    async def play(self, first: Event) -> list[Record]:
-        """The event, and all that follow from its effects. Raises UpstreamError for a refusal or a failed load."""
-        records: list[Record] = []
-        event: Event | None = first
-        self._pause_seconds = 0.0
-        while event:
-            outcome = await _step_in(self._store, self.server.state_key, self.observation, event)
-            self.placement, event = outcome.placement or self.placement, None
-            for record in outcome.records:
-                await self._print(record)
-            records += outcome.records
-            for effect in outcome.effects:
-                event = await self._perform(effect) or event
-        return records
-
-    async def _print(self, record: Record) -> None:
-        self.server.journal.note(self.request.model, record)
-        if record.audience is Audience.NOBODY:
-            return
-        if record.audience is not Audience.USER:
-            level = logging.DEBUG if record.audience is Audience.DEVELOPER else logging.INFO
-            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model or THE_CARDS, self.server.key, record)
-        elif self.tell:
-            await self.tell(str(record))
-
-    async def _perform(self, effect: Effect) -> Event | None:
-        """Returns the event that follows, if any."""
-        match effect:
-            case Wait():
-                await self._pause()
-                return effect.then
-            case Evict():
-                await self._evict(effect.model)
-                return effect.then
-            case Prepare():
-                return await self._prepare(effect)
-            case Preload():
-                await self._preload(effect)
-                return effect.then
-            case BringBackPins() if self._bring_back_pins:
-                await self._bring_back_pins(self.observation)
-            case Sample():
-                self._watch(effect.seconds)
-            case Refuse():
-                raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
-        return None
-
-    def _watch(self, seconds: float) -> None:
-        if self._farewell:
-            self._farewell.watch(self.server, seconds)
-        if sampler := self.server.sampler:
-            tick = partial(_tick, self._store, self.server.state_key)
-            sampler.keep_sampling(seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
-
-    async def _pause(self) -> None:
-        await asyncio.sleep(self._pause_seconds)
-        self._pause_seconds = min(_LONGEST_PAUSE_SECONDS, self._pause_seconds + _PAUSE_STEP_SECONDS)
-        await self.look()
-
-    async def _unload(self, name: str, seconds: float) -> None:
-        state = await self._store.read(self.server.state_key, ServerState)
-        since_last_unload = max(0.0, time.time() - state.unloaded_at)
-        if await self.server.unload(name, seconds + max(0.0, _MEMORY_RETURN_SECONDS - since_last_unload)):
-            await _step_in(self._store, self.server.state_key, self.observation, Unloaded())
-
-    async def _evict(self, name: str) -> None:
-        await self._unload(name, IDLE_UNLOAD_SECONDS)
-        self._evicted |= {name}
-        await self.look(steady=True)
-
-    async def _preload(self, effect: Preload) -> None:
-        await self.server.client.load(self.request.model, effect.options, effect.keep_alive, effect.embeds)
-        if effect.then:
-            await self.look()
-
-    async def _prepare(self, effect: Prepare) -> Prepared:
-        if resident := self.observation.row_of(self.request.model):
-            await self._unload(resident.name, effect.unload_seconds)
-        if effect.placement.num_gpu:
-            await self.look(steady=True)
-        return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
-
-    async def _probe(self, effect: Prepare) -> Load | None:
-        placement, embeds = effect.placement, self.observation.model.embeds
-        try:
-            await self.server.client.load(self.request.model, placement.load_options | {"num_gpu": -1}, embeds=embeds)
-        except UpstreamError as error:
-            if not (effect.probe_may_fail and error.failure.may_be_gpu_memory):
-                raise
-            # It tried more than fits, for which all layers stand.
-            return Load(placement.total_layers, 0)
-        await self.look()
-        return await asyncio.to_thread(probed_load, await self.view(), placement)
-
-
-class Observer(Executor):
-    """For the observe_only valve. It keeps the state and the log, and leaves Ollama and the request alone."""
-
-    acts = False
-
-    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
-        return payload
-
-    async def _perform(self, effect: Effect) -> Event | None:
-        return await super()._perform(effect) if isinstance(effect, Sample) else None
-
-
-def for_the_cards(owner: str, valves: AdminValves, server: Server, store: Store) -> Executor:
-    """For events that concern no one model."""
-    request = Request(id=owner, model="", valves=valves)
-    return executor_kind(request)(request, server, store)
-
-
-def executor_kind(request: Request) -> type[Executor]:
-    return Observer if request.valves.observe_only else Executor
-'''
-
-SOURCES["gpu_scaler.sensors.choice"] = r'''
-"""Which source a server has when the valve names none."""
-
-import ipaddress
-import socket
-from urllib.parse import urlsplit
-
-from gpu_scaler.core.typed_values import LOCAL, Source
-
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
-'''
-
-SOURCES["gpu_scaler.service.making_room"] = r'''
-"""Setting memory aside for something other than a model, and giving it back."""
-
-import asyncio
-import time
-from collections.abc import Sequence
-
-from gpu_scaler.core.events import Claimed, Released, RoomWanted
-from gpu_scaler.core.orders import BY_HAND, DONE, REFUSED, Order
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.service.executor import Executor, for_the_cards
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from vram_estimator.units import format_size
-
-# How long a claim waits for replies that are running.
-PATIENCE_SECONDS = 30
-
-
-async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
-    """Claims the memory, and unloads idle models until it is free."""
-    await executor.look()
-    await executor.play(claim)
-    await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS, moves_pins))
-    if not executor.acts:
-        await executor.play(Released(claim.owner))
-
-
-def _what_is_left(executor: Executor) -> str:
-    observation = executor.observation
-    if not observation.listed:
-        return f"{executor.server.key} does not answer."
-    staying = ", ".join(row.name for row in observation.residents if row.vram_bytes)
-    held = f"still has {staying}" if staying else "has no model"
-    free = (
-        f" {format_size(sum(card.free_bytes for card in observation.reading))} is free." if observation.reading else ""
-    )
-    return f"{executor.server.key} {held} on the GPU.{free}"
-
-
-async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
-    """Returns the answer to show."""
-    executors = [for_the_cards(order.owner, valves, server, store) for server in servers]
-    if not order.releases:
-        await asyncio.gather(*(executor.play(Released(order.owner)) for executor in executors))
-        return f"{DONE}Models may use the GPU again."
-    if not valves.share_gpu or valves.observe_only:
-        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
-    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
-    claim = Claimed(order.owner, order.size_bytes, purpose, order.seconds)
-    await asyncio.gather(*(make_room(executor, claim, moves_pins=True) for executor in executors))
-    lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
-    return " ".join([DONE + lasts, *map(_what_is_left, executors)])
-'''
-
-SOURCES["gpu_scaler.tenants.generator"] = r'''
-"""What the filter asks of any image generator."""
-
-import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeVar
-
-import httpx
-
-from gpu_scaler.answers import AnswerError, parsed, read_body
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.names import server_key
-
-_QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
-ShapeT = TypeVar("ShapeT")
-
-
-@dataclass(frozen=True)
-class GeneratorMemory:
-    # It holds at least this much. ComfyUI keeps its weights where it does not count them.
-    counted_bytes: int
-    # Its card, as the driver tells it that.
-    card: Card
-    # False on the CPU, and on a Mac, whose GPU has no memory of its own.
-    needs_a_card: bool = True
-
-
-def card_seen(total_bytes: int, free_bytes: int) -> Card:
-    return Card("generator", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)))
-
-
-class Generator(ABC):
-    def __init__(self, http: httpx.AsyncClient, url: str, authorization: str) -> None:
-        self._http, self._url, self.key = http, url.strip().rstrip("/"), server_key(url)
-        self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
-
-    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
-        asking = self._http.stream(method, self._url + path, json=body, headers=self._headers)
-        async with asyncio.timeout(seconds), asking as response:
-            if not response.is_success:
-                raise ConnectionError(f"it answered {path} with status {response.status_code}")
-            return await read_body(response)
-
-    async def _get(self, path: str, shape: type[ShapeT]) -> ShapeT:
-        try:
-            return await asyncio.to_thread(parsed, await self._call("GET", path, None, _QUICK_SECONDS), shape)
-        except AnswerError as error:
-            raise ConnectionError(f"its answer to {path} {error}") from None
-
-    async def _post(self, path: str, body: object = None) -> None:
-        await self._call("POST", path, body, _SLOW_SECONDS)
-
-    @abstractmethod
-    async def memory(self) -> GeneratorMemory: ...
-
-    @abstractmethod
-    async def is_working(self) -> bool: ...
-
-    @abstractmethod
-    async def free(self) -> None:
-        """Asks it to give its memory back, which may take a while longer."""
-
-    @abstractmethod
-    async def prepare(self, memory: GeneratorMemory) -> None:
-        """Undoes `free` before a job, if that is needed."""
-
-    @abstractmethod
-    async def mark(self) -> str:
-        """Changes with any job that leaves it holding memory, or that runs out of it."""
-
-    @abstractmethod
-    async def may_have_run_out(self, since: str) -> bool:
-        """After a job has failed, and since that mark. Open WebUI drops the generator's own words."""
-'''
-
-SOURCES["gpu_scaler.transitions.shortage"] = r'''
-"""Whether a request is about to lose layers, or to push out a model, for lack of memory."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.policy.facts import Facts
-from gpu_scaler.policy.limits import Limits
-from gpu_scaler.policy.with_sensor import under_pressure
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.leases import check_in
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.wanted_options import wanted_options
-
-
-def is_short_of_memory(view: ModelView, card: Card | None = None) -> bool:
-    """With no reading it goes by `card`, as another program sees that. With neither, a load may always be short.
-
-    It changes the state, so give it a copy.
-    """
-    check_in(view)
-    if card and not view.reading:
-        view = ModelView(view.server, replace(view.observation, reading=(card,)), view.request, view.now)
-    running = view.state.placement if is_same_load(view.state.placement, view.resident) else None
-    options, ceiling = wanted_options(view, running)
-    facts = gather_facts(view, options, running, ceiling)
-    limits = Limits(facts)
-    if facts.is_small_job or not limits.allowed_layers:
-        return False
-    room = limits.room
-    a_lesson_holds_it_down = room is not None and room.cap < limits.allowed_layers
-    return a_lesson_holds_it_down or _lacks_room(facts, limits)
-
-
-def _lacks_room(facts: Facts, limits: Limits) -> bool:
-    room = limits.room
-    if loaded := facts.loaded:
-        is_squeezed = facts.memory is not None and under_pressure(facts, loaded, facts.memory)
-        return is_squeezed or loaded.layers < limits.allowed_layers
-    return not room or room.own_fit < limits.allowed_layers or not room.tolerates(limits.allowed_layers)
-'''
-
-SOURCES["gpu_scaler.service.images"] = r'''
-"""Taking turns on the card with an image generator. What it holds is judged by the card, not by its own count."""
-
-import asyncio
-import contextlib
-import time
-import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
-
-import httpx
-
-from gpu_scaler.core.events import Claimed, GeneratorFreed, ImageDrawn, Released
-from gpu_scaler.core.state import WHOLE_CARD_BYTES, ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open, log
-from gpu_scaler.sensors.choice import is_this_machine
-from gpu_scaler.service.executor import Executor, for_the_cards
-from gpu_scaler.service.making_room import make_room
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from gpu_scaler.tenants.generator import Generator, GeneratorMemory
-from gpu_scaler.transitions.claims import left_by_other_programs
-from gpu_scaler.transitions.sharing import IMAGE, LEAST_CHECKPOINT_BYTES
-from gpu_scaler.transitions.shortage import is_short_of_memory
-
-_MARGIN_PERCENT = 5
-_WATCH_SECONDS = 0.2
-_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
-# After a generator has not answered or not let go, chats do not wait for it again for this long.
-_LEAVE_ALONE_SECONDS = 60
-
-FindGenerators = Callable[[], Awaitable[Sequence[Generator]]]
-
-
-def shares_a_machine(generator: Generator, server_key: str, valves: AdminValves) -> bool:
-    if stated := valves.typed.image_server:
-        return stated == server_key
-    same_host = urlsplit(generator.key).hostname == urlsplit(server_key).hostname
-    return same_host or (is_this_machine(generator.key) and is_this_machine(server_key))
-
-
-class _Sight(NamedTuple):
-    # What is free or Ollama's, by the sensor and by the card as the generator sees it. None where that is unknown.
-    left_bytes: tuple[int | None, ...]
-    # What other programs hold, the generator among them, by the first of those that is known.
-    others_bytes: int
-    counted_bytes: int
-
-    def gain_since(self, earlier: "_Sight") -> int | None:
-        """Only like is compared with like, since a sensor may see more cards than the generator does."""
-        pairs = zip(self.left_bytes, earlier.left_bytes, strict=True)
-        return next((now - then for now, then in pairs if now is not None and then is not None), None)
-
-
-async def _memory_if_it_answers(generator: Generator) -> GeneratorMemory | None:
-    """One that is loading its weights may be slow to."""
-    with contextlib.suppress(OSError, httpx.HTTPError):
-        return await generator.memory()
-    return None
-
-
-async def _sight_of(generator: Generator, server: Server) -> _Sight:
-    observation, memory = await asyncio.gather(server.look(""), _memory_if_it_answers(generator))
-    readings = observation.reading, (memory.card,) if memory else None
-    left = [left_by_other_programs(replace(observation, reading=each)) if each else None for each in readings]
-    others = (
-        sum(card.total_bytes for card in cards) - left_bytes
-        for cards, left_bytes in zip(readings, left, strict=True)
-        if cards and left_bytes is not None
-    )
-    # An Ollama that gives no list of its models may be holding anything.
-    known = tuple(left) if observation.listed else (None, None)
-    return _Sight(known, next(others, 0), memory.counted_bytes if memory else 0)
-
-
-async def _keep_doing(work: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(_WATCH_SECONDS)
-        await work()
-
-
-class ImageJob:
-    def __init__(self, generator: Generator, valves: AdminValves, servers: Sequence[Server], store: Store) -> None:
-        self._generator, self._store, self._owner = generator, store, f"image {uuid.uuid4().hex[:12]}"
-        beside = (server for server in servers if shares_a_machine(generator, server.key, valves))
-        self._executors = [for_the_cards(self._owner, valves, server, store) for server in beside]
-        self._before: GeneratorMemory | None = None
-        self._mark: str | None = None
-        # What the generator holds as far as is known, and the most that it has held for this image.
-        self._held_bytes = self._need_bytes = 0
-        self._is_measured = False
-
-    async def run(self, draw: Callable[[], Awaitable[Any]]) -> Any:
-        """What `draw` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not (self._executors and await self._may_need_the_card()):
-            return await draw()
-        try:
-            await self._claim(everything=False)
-            try:
-                if (images := await self._draw(draw)) or not await self._is_worth_a_retry():
-                    return images
-            except Exception:
-                if not await self._is_worth_a_retry():
-                    raise
-            log.info(
-                "GPU Scaler: the image generator at %s ran out of memory, so it gets all of it", self._generator.key
-            )
-            await self._may_need_the_card()
-            await self._claim(everything=True)
-            return await self._draw(draw)
-        finally:
-            await asyncio.shield(self._give_back())
-
-    async def _may_need_the_card(self) -> bool:
-        """It notes the generator's memory. One that is slow may be busy, but one that refuses is not running."""
-        with failing_open(f"cannot read the memory of the image generator at {self._generator.key}"):
-            try:
-                self._before = before = await self._generator.memory()
-            except httpx.ConnectError:
-                return False
-            if not before.needs_a_card:
-                return False
-            await self._note_what_it_holds()
-            self._mark = await self._generator.mark()
-        return True
-
-    async def _note_what_it_holds(self) -> None:
-        """What it was last seen to keep, unless the card shows that it has let go since."""
-        server = self._executors[0].server
-        sight, state = await _sight_of(self._generator, server), await self._store.read(server.state_key, ServerState)
-        kept_bytes = self._held_bytes or state.generator_bytes
-        has_kept_it = sight.others_bytes >= kept_bytes - LEAST_CHECKPOINT_BYTES
-        self._held_bytes = max(sight.counted_bytes, kept_bytes if has_kept_it else 0)
-
-    async def _claim(self, everything: bool) -> None:
-        for executor in self._executors:
-            with failing_open("cannot make room for an image"):
-                executor.lease.hold()
-                size_bytes = WHOLE_CARD_BYTES if everything else await self._still_needed_bytes(executor)
-                await make_room(executor, Claimed(self._owner, size_bytes, IMAGE))
-        with failing_open(f"cannot prepare the image generator at {self._generator.key}"):
-            if self._before and self._executors[0].acts:
-                await self._generator.prepare(self._before)
-
-    async def _still_needed_bytes(self, executor: Executor) -> int:
-        seen_bytes = (await self._store.read(executor.server.state_key, ServerState)).image_bytes
-        if not seen_bytes:
-            return WHOLE_CARD_BYTES
-        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 - self._held_bytes)
-        await executor.look()
-        # With no reading, any claim empties the card, so the generator's view of the card has to tell if one is needed.
-        before = self._before
-        is_free_already = not executor.observation.reading and before and before.card.free_bytes >= need_bytes
-        return 0 if is_free_already else need_bytes
-
-    async def _draw(self, draw: Callable[[], Awaitable[Any]]) -> Any:
-        at_start = await self._look()
-        # Automatic1111 may just have taken its checkpoint back.
-        held_at_start = max(self._held_bytes, at_start.counted_bytes if at_start else 0)
-        measure = partial(self._measure, at_start, held_at_start)
-        watching = asyncio.create_task(_keep_doing(measure))
-        try:
-            images = await draw()
-        finally:
-            watching.cancel()
-            await measure()
-        if images and self._is_measured:
-            with failing_open("cannot record what an image needs"):
-                drawn = ImageDrawn(self._need_bytes, self._held_bytes)
-                await asyncio.gather(*(executor.play(drawn) for executor in self._executors))
-        return images
-
-    async def _look(self) -> _Sight | None:
-        with failing_open("cannot measure what an image needs"):
-            return await _sight_of(self._generator, self._executors[0].server)
-        return None
-
-    async def _measure(self, at_start: _Sight | None, held_at_start: int) -> None:
-        now = await self._look()
-        if not (now and at_start) or (gain_bytes := now.gain_since(at_start)) is None:
-            return
-        # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
-        has_loaded_again = held_at_start > at_start.counted_bytes and -gain_bytes > held_at_start * 3 // 4
-        earlier_bytes = at_start.counted_bytes if has_loaded_again else held_at_start
-        self._held_bytes = max(now.counted_bytes, earlier_bytes - gain_bytes)
-        self._need_bytes, self._is_measured = max(self._need_bytes, self._held_bytes), True
-
-    async def _is_worth_a_retry(self) -> bool:
-        if not self._executors[0].acts:
-            return False
-        with failing_open(f"cannot tell why the image generator at {self._generator.key} failed"):
-            return self._mark is None or await self._generator.may_have_run_out(self._mark)
-        return True
-
-    async def _give_back(self) -> None:
-        for executor in self._executors:
-            executor.lease.drop()
-            with failing_open("cannot end the claim of an image"):
-                await executor.play(Released(self._owner))
-
-
-class IdleGenerators:
-    """Asks them for their memory before a chat gives up layers."""
-
-    def __init__(self, find: FindGenerators | None) -> None:
-        self._find = find
-        self._rests_until: dict[str, float] = {}
-        # By generator, its mark and what other programs held when it last let go.
-        self._emptied_at: dict[str, tuple[str, int]] = {}
-
-    async def free_for(self, executor: Executor) -> None:
-        valves = executor.request.valves
-        if not (self._find and executor.acts and valves.share_gpu):
-            return
-        view = await executor.view()
-        is_drawing_for_us = any(claim.purpose == IMAGE for claim in view.server.claims.values())
-        if is_drawing_for_us or not is_short_of_memory(view):
-            return
-        for generator in await self._find():
-            is_rested = time.monotonic() >= self._rests_until.get(generator.key, 0)
-            if is_rested and shares_a_machine(generator, executor.server.key, valves):
-                await self._ask(generator, executor)
-
-    async def held_bytes_beside(self, server_key: str, valves: AdminValves) -> int:
-        """For the history, by their own count. A generator that is not running is usual, and holds nothing."""
-        held_bytes = 0
-        with contextlib.suppress(Exception):
-            for generator in await self._find() if self._find and valves.share_gpu else ():
-                if shares_a_machine(generator, server_key, valves):
-                    held_bytes += (await generator.memory()).counted_bytes
-        return held_bytes
-
-    async def _may_hold_some(self, generator: Generator, server: Server) -> bool:
-        """Whether it has run a job since it let go. A job may be struck from its history, so the card counts too."""
-        if generator.key not in self._emptied_at:
-            return True
-        mark_then, others_then = self._emptied_at[generator.key]
-        mark, others_bytes = await _mark_and_others(generator, server)
-        return mark != mark_then or others_bytes >= others_then + LEAST_CHECKPOINT_BYTES
-
-    async def _ask(self, generator: Generator, executor: Executor) -> None:
-        is_in_order = False
-        with failing_open(f"cannot free the memory of the image generator at {generator.key}"):
-            memory = await generator.memory()
-            would_help = memory.needs_a_card and is_short_of_memory(await executor.view(), memory.card)
-            if (
-                would_help
-                and await self._may_hold_some(generator, executor.server)
-                and not await generator.is_working()
-            ):
-                freed_bytes = await _have_it_let_go(generator, executor.server)
-                self._emptied_at[generator.key] = await _mark_and_others(generator, executor.server)
-                await executor.look(steady=True)
-                await executor.play(GeneratorFreed(executor.request, freed_bytes))
-            is_in_order = True
-        if not is_in_order:
-            self._rests_until[generator.key] = time.monotonic() + _LEAVE_ALONE_SECONDS
-
-
-async def _mark_and_others(generator: Generator, server: Server) -> tuple[str, int]:
-    mark = ""
-    with contextlib.suppress(OSError, httpx.HTTPError):
-        mark = await generator.mark()
-    return mark, (await _sight_of(generator, server)).others_bytes
-
-
-async def _have_it_let_go(generator: Generator, server: Server) -> int:
-    """What the card gains by that. It waits until the card has stopped emptying, or has shown no sign of it."""
-    before = await _sight_of(generator, server)
-    await generator.free()
-    started = time.monotonic()
-    settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
-    while True:
-        await asyncio.sleep(_LOOK_SECONDS)
-        sight, now = await _sight_of(generator, server), time.monotonic()
-        if (gain_bytes := sight.gain_since(before) or 0) >= settled_bytes + LEAST_CHECKPOINT_BYTES:
-            settled_bytes, done_at = gain_bytes, now + _SETTLING_SECONDS
-        # PyTorch takes seconds to copy weights back to RAM, and gives up nothing until the end.
-        admits_to_more = sight.counted_bytes > max(LEAST_CHECKPOINT_BYTES, before.counted_bytes // 4)
-        if now >= done_at and not admits_to_more:
-            return gain_bytes
-        if now > started + _FREEING_SECONDS or await generator.is_working():
-            raise TimeoutError("it still holds its memory")
-'''
-
 SOURCES["gpu_scaler.service.pins"] = r'''
-"""When each pinned model is next seen to. transitions/pinning.py decides how it is loaded."""
+"""When each pinned model is next seen to. core/pins.py decides how it is loaded."""
 
 import asyncio
 import math
 import time
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import PinDue, Released
-from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.events import PinDue
+from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.ledger import Backoff, HoldKind
+from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.records import PinBlocked
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.stays import needs_renewal
 from gpu_scaler.faults import failing_open, note_mended, report_fault
-from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
+from gpu_scaler.service.machine import Server
 
-_TRY_AGAIN_SECONDS = 600
+_TRY_AGAIN_SECONDS, _PUSHED_OUT_SECONDS = 120, 600
 _RETURN_SECONDS = 3
 
 
@@ -12422,23 +12013,22 @@ class _PinHistory:
 
     is_on_its_way: bool = False
     # After it could not be loaded.
-    rests_until: float = -math.inf
+    backoff: Backoff = field(default_factory=Backoff)
     loaded_at: float = -math.inf
     # The model beside which it was last loaded into what was left, if any.
     squeezed_by: str = ""
 
-    def may_spread_out(self, name: str, asked: str, observation: Observation) -> bool:
+    def may_spread_out(self, server: str, name: str, asked: str, observation: Observation) -> bool:
         """It is partly in RAM for the sake of a model that has left since, and is not about to come back."""
-        row = observation.row_of(name)
-        has_left = self.squeezed_by not in ("", asked) and not observation.row_of(self.squeezed_by)
+        row = observation.row_of(server, name)
+        has_left = self.squeezed_by not in ("", asked) and not observation.row_of(server, self.squeezed_by)
         return has_left and row is not None and row.vram_bytes < row.size_bytes
 
 
 class Pins:
     """Of all servers."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
         # By server. A request that comes while a pin is on its way has to be placed beside it too.
         self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -12448,13 +12038,13 @@ class Pins:
         now, pins = time.time(), request.valves.pins
 
         def is_due(name: str) -> bool:
-            history, row = self._histories[server.key, name], observation.row_of(name)
-            if name == request.model or history.is_on_its_way or history.rests_until > time.monotonic():
+            history, row = self._histories[server.key, name], observation.row_of(server.key, name)
+            if name == request.model or history.is_on_its_way or history.backoff.holds_back(time.monotonic()):
                 return False
-            is_kept = row is not None and not needs_renewal(row, observation.residents, pins, now)
-            return not is_kept or history.may_spread_out(name, request.model, observation)
+            is_kept = row is not None and not needs_renewal(row, observation.listings[server.key], pins, now)
+            return not is_kept or history.may_spread_out(server.key, name, request.model, observation)
 
-        return list(filter(is_due, pins)) if observation.listed else []
+        return list(filter(is_due, pins)) if server.key in observation.listings else []
 
     async def load_due(self, request: Request, server: Server, observation: Observation, tell: Tell | None) -> bool:
         """Before a request is placed. Returns whether there was anything to do."""
@@ -12462,15 +12052,18 @@ class Pins:
         has_to_wait = loading.locked()
         if not (has_to_wait or self._due(request, server, observation)):
             return False
-        state = await self._store.read(server.state_key, ServerState)
-        if any(claim.purpose and claim.expires_at > time.time() for claim in state.claims.values()):
+        holds = holds_of(await server.machine.ledger(server), HoldKind.GROWTH, *OF_A_PROGRAM)
+        if any(hold.until > time.time() for hold in holds.values()):
             return False
         async with loading:
-            observation = await server.look(request.model) if has_to_wait else observation
+            observation = await server.machine.look(server, request.model) if has_to_wait else observation
+            has_acted = has_to_wait
             for name in self._due(request, server, observation):
-                if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
+                obstacle = await self._see_to(name, request, server, observation, may_evict=True)
+                has_acted |= obstacle is not None
+                if obstacle and tell:
                     await tell(obstacle)
-        return True
+        return has_acted
 
     async def load_beside(self, request: Request, server: Server, observation: Observation) -> None:
         """While its model answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
@@ -12485,51 +12078,51 @@ class Pins:
             task.add_done_callback(self._returns.discard)
             await asyncio.wait([task], timeout=_RETURN_SECONDS)
 
-    async def _see_to(self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool) -> str:
-        """Loads the pin or renews its stay. Returns what a user should be told stands in the way, if anything."""
+    async def _see_to(
+        self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
+    ) -> str | None:
+        """Loads the pin or renews its stay. It returns what `_load` does."""
         history, subject = self._histories[server.key, name], f"pinned model {name!r} on {server.key}"
         history.is_on_its_way = True
         try:
             obstacle = await self._load(name, chat, server, observation, may_evict)
         finally:
             history.is_on_its_way = False
-        if obstacle == "":
-            history.loaded_at = time.monotonic()
-            note_mended(subject)
-            return ""
-        history.rests_until = time.monotonic() + _TRY_AGAIN_SECONDS
         if obstacle:
+            history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
             report_fault(subject, obstacle)
-        return obstacle or ""
+        elif obstacle is not None:
+            history.loaded_at, history.backoff = time.monotonic(), Backoff()
+            note_mended(subject)
+        return obstacle
 
     async def _load(
         self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
     ) -> str | None:
         """What stands in the way, if anything. None if this server lacks the model, which another one may have."""
-        history, is_loaded = self._histories[server.key, name], observation.row_of(name) is not None
-        executor = Executor(Request(id=uuid.uuid4().hex[:12], model=name, valves=chat.valves), server, self._store)
-        await executor.look()
-        if executor.observation.model.missing:
+        history, is_loaded = self._histories[server.key, name], observation.row_of(server.key, name) is not None
+        if not is_loaded and await server.catalog.lacks(server.client, name):
             return None
-        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _TRY_AGAIN_SECONDS
+        executor = Executor.for_the_cards(uuid.uuid4().hex[:12], chat.valves, server, name)
+        await executor.look()
+        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _PUSHED_OUT_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
             return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
+        spreads_out = may_evict and history.may_spread_out(server.key, name, chat.model, observation)
         if spreads_out or not is_loaded:
             history.squeezed_by = "" if may_evict else chat.model
         return await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
 
 
 async def _play_pin(executor: Executor, event: PinDue) -> str:
-    executor.lease.hold()
+    executor.keep_holding()
     try:
         records = await executor.play(event)
     except UpstreamError as error:
         return f"Pinned model {event.request.model} does not load: {error.failure.text[:200]}"
     finally:
-        executor.lease.drop()
-        await asyncio.shield(executor.play(Released(event.request.id)))
+        await executor.release()
     return next((record.obstacle for record in records if isinstance(record, PinBlocked)), "")
 '''
 
@@ -12540,7 +12133,7 @@ import asyncio
 import hashlib
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12549,30 +12142,23 @@ from typing import Any
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.explain import as_a_lost_connection, explained, explanation_of, needs_explaining
+from gpu_scaler.core.ledger import Placement
+from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
 from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.observation import Observation, Request, Role
 from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import Placement
+from gpu_scaler.core.recover import Silence, judge_silence
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.policy.advice import as_a_lost_connection, explained
-from gpu_scaler.policy.keep_alive import FOR_EVER, is_kept_for_ever, keep_alive_until
-from gpu_scaler.policy.silence import Silence, judge_silence
 from gpu_scaler.service.conversation import Conversation
-from gpu_scaler.service.executor import Tell, executor_kind
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.images import IdleGenerators
-from gpu_scaler.service.outgoing import rung_above
+from gpu_scaler.service.executor import Executor, Tell
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.outgoing import placed_payload, rung_above
 from gpu_scaler.service.pins import Pins
-from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.measurement import measure
-from gpu_scaler.transitions.telling import explanation_of, needs_explaining
 
 _RESTART_SECONDS = 30.0
 # Tasks that nobody waits for. The event loop itself holds them only weakly.
@@ -12603,9 +12189,8 @@ class Shared:
 
     store: Store
     pins: Pins
-    farewell: Farewell
-    generators: IdleGenerators
-    wake_keeper: Callable[[AdminValves, Server], None]
+    # Has the server watched, and its machine told which other servers are on it.
+    watch: Callable[[Server], Awaitable[None]]
 
 
 class Job:
@@ -12618,12 +12203,14 @@ class Job:
         options = {**(body.options or {}), **(origin.borrowed or {})}
         self._request = Request(
             id=uuid.uuid4().hex[:12],
+            server=server.key,
             model=model_key(body.model),
             valves=valves,
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
             options=runner_options(options),
             ceiling=layer_ceiling(options),
             role=origin.role,
+            asks_for_a_keep_alive=body.keep_alive is not None,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.
@@ -12632,14 +12219,12 @@ class Job:
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
-        shared, origin, request = self._shared, self._origin, replace(self._request, model=model)
+        shared, origin, request = self._shared, self._origin, replace(self._request, server=server.key, model=model)
         self.server, self._has_looked = server, observation is not None
         if model != model_key(self.payload["model"]):
             self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = executor_kind(request)(
-            request, server, shared.store, origin.tell, bring_back_pins, shared.farewell
-        )
+        self._executor = Executor(request, server, origin.tell, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
         self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
@@ -12672,7 +12257,10 @@ class Job:
 
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the same object as `payload` if the placement changes nothing."""
-        return self._executor.outgoing(self.payload)
+        executor = self._executor
+        if not (self.acts and self.placement):
+            return self.payload
+        return placed_payload(self.payload, executor.request, self.placement, executor.observation, executor.keep_alive)
 
     def while_it_answers(self) -> AbstractAsyncContextManager[None]:
         """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
@@ -12681,8 +12269,8 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
+        await self._shared.watch(self.server)
         await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.glance()]))
-        self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
         executor.request = self._conversation.with_lesson(executor.request)
@@ -12695,21 +12283,19 @@ class Job:
         ):
             await executor.look(steady=True)
         await self._study_foreign_load()
-        with failing_open("cannot ask an image generator for its memory"):
-            await self._shared.generators.free_for(executor)
         await self._ask_for_placement()
         return True
 
     async def _study_foreign_load(self) -> None:
         """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
-        resident = self._executor.observation.row_of(self._executor.request.model)
+        resident = self._executor.resident
         if resident and 0 < resident.vram_bytes < resident.size_bytes:
             view = await self._executor.view()
-            if not is_same_load(view.state.placement, resident):
+            if not view.running:
                 await asyncio.to_thread(running_placement, view, resident)
 
     async def _ask_for_placement(self) -> None:
-        self._executor.lease.hold()
+        self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
 
     async def preload(self, even_if_plain: bool = False) -> None:
@@ -12723,15 +12309,7 @@ class Job:
 
     async def limit_stay(self, until: float) -> None:
         """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
-        executor, now = self._executor, time.time()
-        row = executor.observation.row_of(executor.request.model)
-        if not (row and self.placement):
-            return
-        usual_seconds = FOR_EVER if is_kept_for_ever(row, now) else round(row.expires_at - executor.observation.at)
-        await executor.play(Returned(executor.request, usual_seconds))
-        if not (await executor.view()).is_shared:
-            options = self.placement.load_options | {"num_gpu": -1}
-            await self.server.client.load(row.name, options, keep_alive_until(until, time.time()), self.model.embeds)
+        await self._executor.play(Returned(self._executor.request, until))
 
     async def started(self) -> None:
         """The first words have come."""
@@ -12840,7 +12418,7 @@ class Job:
         executor = self._executor
         self._failures += 1
         executor.request = replace(executor.request, has_failed=True)
-        executor.lease.hold()
+        executor.keep_holding()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         await executor.look(steady=True)
@@ -12856,8 +12434,8 @@ class Job:
 
     def end(self, last_line: ReplyLine | None = None) -> None:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
-        if self._executor.lease.is_held:
-            self._executor.lease.drop()
+        if self._executor.is_holding:
+            self._executor.stop_holding()
             _endings.add(task := asyncio.create_task(self._record_end(last_line)))
             task.add_done_callback(_endings.discard)
 
@@ -12865,7 +12443,7 @@ class Job:
         executor, request = self._executor, self._executor.request
         with failing_open("cannot record a reply"):
             if not (last_line and self.placement):
-                await executor.play(Released(request.id))
+                await executor.play(Released(request))
                 return
             records = await executor.play(Finished(request, self.placement, last_line.timing))
             tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)
@@ -13009,13 +12587,14 @@ async def _until(is_true: Callable[[], bool], seconds: float) -> None:
 '''
 
 SOURCES["gpu_scaler.openwebui.wrapper"] = r'''
-"""The wrappers around the functions through which Open WebUI reaches Ollama and image generators.
+"""The wrappers around the functions through which Open WebUI reaches Ollama and other tenants, and a route for orders.
 
 They are installed once and outlive updates of the filter, so they hold no Filter and do as little as they can.
 The contracts, whose versions are in their names:
 
     await getattr(filter, CONTRACT)(send, arguments, valves, attached, turn)
     await getattr(filter, AROUND_CONTRACT)(name, function, arguments, valves, turn)
+    await getattr(filter, ORDER_CONTRACT)(words, valves, request, admin)
 
 `send(**arguments)` or `function(**arguments)` is the original call, and `name` is that function's. `turn` is what
 `inlet` left for this task, if anything. Without it, `valves` are the saved ones and `attached` the base models that
@@ -13033,9 +12612,17 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from gpu_scaler.core.orders import ORDER_PATH
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import ROUTES
-from gpu_scaler.openwebui.host import active_filter, is_on_the_main_loop, modules_that_hold, ollama_router
+from gpu_scaler.openwebui.host import (
+    active_filter,
+    add_admin_route,
+    http_error,
+    is_on_the_main_loop,
+    modules_that_hold,
+    ollama_router,
+)
 
 CONTRACT = "gpu_scaler_send_v1"
 _STOP_ATTRIBUTE = "gpu_scaler_stop"
@@ -13043,6 +12630,9 @@ _LEAVE_ATTRIBUTE = "gpu_scaler_leave"
 AROUND_CONTRACT = "gpu_scaler_around_v1"
 EMBEDDER = "agenerate_ollama_batch_embeddings"
 IMAGE_FUNCTIONS = ("image_generations", "image_edits")
+OPENAI_CHAT_FUNCTION = "generate_openai_chat_completion"
+_WRAPPED = {EMBEDDER, *IMAGE_FUNCTIONS, OPENAI_CHAT_FUNCTION}
+ORDER_CONTRACT = "gpu_scaler_order_v1"
 _PATHS_ATTRIBUTE = "gpu_scaler_paths"
 _FIRST_PATHS = ("/api/chat", "/api/generate")
 _SENDERS = ("send_request", "send_post_request")
@@ -13126,13 +12716,13 @@ def _install_on_sender(router: ModuleType, name: str) -> None:
 
 def _install_on_others(router: ModuleType) -> None:
     wrapped: frozenset[str] = getattr(router, AROUND_CONTRACT, frozenset())
-    for name in {EMBEDDER, *IMAGE_FUNCTIONS} - wrapped:
+    for name in _WRAPPED - wrapped:
         holders = modules_that_hold(name)
         if holders and inspect.iscoroutinefunction(function := getattr(holders[0], name)):
             wrapper = _wrap_other(name, function, getattr(router, CONTRACT))
             for module in holders:
                 setattr(module, name, wrapper)
-    setattr(router, AROUND_CONTRACT, wrapped | {EMBEDDER, *IMAGE_FUNCTIONS})
+    setattr(router, AROUND_CONTRACT, wrapped | _WRAPPED)
 
 
 def install_wrappers() -> Handover | None:
@@ -13149,6 +12739,19 @@ def install_wrappers() -> Handover | None:
     return None
 
 
+def install_order_route() -> None:
+    """A chat needs a model, and listing those waits for every server that sleeps."""
+
+    async def answer(body: dict[str, Any], request: Any, admin: Any) -> dict[str, str]:
+        if not (found := await active_filter(ORDER_CONTRACT)):
+            raise http_error(404, "GPU Scaler is switched off, or is too old for this route")
+        return {"answer": await getattr(found[0], ORDER_CONTRACT)(str(body.get("words")), found[1], request, admin)}
+
+    if not hasattr(router := ollama_router(), ORDER_CONTRACT):
+        add_admin_route(ORDER_PATH, answer)
+        setattr(router, ORDER_CONTRACT, True)
+
+
 def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) -> None:
     """Stops the background work of the version that ran before, since Open WebUI keeps its code alive.
 
@@ -13163,226 +12766,25 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
     setattr(router, _LEAVE_ATTRIBUTE, leave)
 '''
 
-SOURCES["gpu_scaler.service.keeper"] = r'''
-"""The keeper: a background task for each server that sends idle models away for another program, and back."""
-
-import asyncio
-import contextlib
-import hashlib
-import os
-import socket
-import time
-from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-
-from gpu_scaler.background import in_the_background
-from gpu_scaler.core.events import Watched
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import Leads
-from gpu_scaler.core.state import ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open
-from gpu_scaler.policy.growth import is_filling_up
-from gpu_scaler.service.executor import for_the_cards
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from gpu_scaler.transitions.claims import is_loading
-from gpu_scaler.transitions.sharing import has_work_ahead
-from vram_estimator.units import MIB
-
-# The same for every version of the function in one process, so that an update keeps the lead.
-WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
-_READ_SECONDS = 0.25
-_ROUND_SECONDS = 3
-# With no model on the GPU, it only looks for one that another client has loaded. A request wakes it sooner.
-_DOZE_SECONDS = 30
-_MAX_SAMPLES = 240
-# Such a move may be a model's, which voids the readings up to the look that finds it. So that look comes soon.
-_MOVE_BYTES = 128 * MIB
-
-
-@dataclass(frozen=True)
-class Deployment:
-    valves: AdminValves
-    servers: list[Server]
-
-
-# None once the function is switched off or deleted.
-LookUp = Callable[[], Awaitable[Deployment | None]]
-BringBack = Callable[[AdminValves, Server, str], Awaitable[None]]
-
-
-class _Keeper:
-    def __init__(self, key: str, store: Store, look_up: LookUp, bring_back: BringBack) -> None:
-        self._key, self._store, self._look_up, self._bring_back = key, store, look_up, bring_back
-        self._woken, self._awake_until = asyncio.Event(), 0.0
-        # By the card's place in a reading.
-        self._free_lately: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
-        self._models: set[tuple[str, int]] = set()
-        self._has_work_ahead = False
-        self._blind_seconds = 0.0
-
-    def wake(self) -> None:
-        """For a while, since a request that has only just come shows neither in the state nor on the card."""
-        self._awake_until = time.monotonic() + _DOZE_SECONDS
-        self._woken.set()
-
-    async def run(self) -> None:
-        while True:
-            with failing_open(f"the keeper of {self._key} failed"):
-                deployment = await self._look_up()
-                server = (
-                    next((each for each in deployment.servers if each.key == self._key), None) if deployment else None
-                )
-                if not (deployment and deployment.valves.share_gpu and server and server.sampler):
-                    return
-                await self._round(deployment.valves, server)
-                continue
-            await asyncio.sleep(self._next_blind_pause())
-
-    async def _round(self, valves: AdminValves, server: Server) -> None:
-        self._woken.clear()
-        executor = for_the_cards(WORKER_NAME, valves, server, self._store)
-        await executor.look()
-        if not executor.observation.reading:
-            return await self._doze(self._next_blind_pause())
-        self._note_models(executor.observation)
-        if not (self._models or self._has_work_ahead or time.monotonic() < self._awake_until):
-            self._blind_seconds = 0
-            return await self._doze(_DOZE_SECONDS)
-        records = await executor.play(Watched(executor.request, tuple(map(tuple, self._free_lately.values()))))
-        self._blind_seconds = 0
-        state = await self._store.read(server.state_key, ServerState)
-        self._has_work_ahead = has_work_ahead(state, time.time())
-        if not (leads := next((record for record in reversed(records) if isinstance(record, Leads)), None)):
-            return await asyncio.sleep(_ROUND_SECONDS)
-        if leads.due_back and executor.acts:
-            return await self._bring_back(valves, server, leads.due_back)
-        await self._watch(server, expects_a_model=is_loading(state) or time.monotonic() < self._awake_until)
-
-    def _note_models(self, observation: Observation) -> None:
-        """Readings from before a model came or went say nothing about other programs."""
-        models = {(row.name, row.vram_bytes) for row in observation.residents if row.vram_bytes}
-        if models != self._models:
-            self._models = models
-            self._free_lately.clear()
-
-    def _next_blind_pause(self) -> float:
-        """A look is likeliest to fail on a busy machine, such as when a game starts, so the first pauses are short."""
-        self._blind_seconds = min(_DOZE_SECONDS, 2 * self._blind_seconds or _READ_SECONDS)
-        return self._blind_seconds
-
-    async def _doze(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._woken.wait(), seconds)
-            await asyncio.sleep(_READ_SECONDS)
-
-    async def _watch(self, server: Server, expects_a_model: bool) -> None:
-        """Reads the cards until it is time for a full look, or there is a sign that they are filling up."""
-        # A model that is on its way has to be watched from the moment that it is there.
-        until = time.monotonic() + (1 if expects_a_model and not self._models else _ROUND_SECONDS)
-        while server.sampler and time.monotonic() < until:
-            await asyncio.sleep(_READ_SECONDS)
-            for number, card in enumerate(await server.sampler.read() or ()):
-                samples = self._free_lately[number]
-                if samples and abs(card.free_bytes - samples[-1][1]) >= _MOVE_BYTES:
-                    until = min(until, time.monotonic() + 2 * _READ_SECONDS)
-                samples.append((time.time(), card.free_bytes))
-            if self._models and any(map(is_filling_up, self._free_lately.values())):
-                return
-
-
-class Keepers:
-    """Of all servers, in this worker."""
-
-    def __init__(self, store: Store, look_up: LookUp | None, bring_back: BringBack) -> None:
-        self._store, self._look_up, self._bring_back = store, look_up, bring_back
-        self._running: dict[str, tuple[_Keeper, asyncio.Task[None]]] = {}
-
-    def wake(self, valves: AdminValves, server: Server) -> None:
-        if not (self._look_up and valves.share_gpu and server.sampler):
-            return
-        if server.key not in self._running or self._running[server.key][1].done():
-            keeper = _Keeper(server.key, self._store, self._look_up, self._bring_back)
-            self._running[server.key] = keeper, in_the_background(keeper.run())
-        self._running[server.key][0].wake()
-
-    def stop(self) -> None:
-        self._look_up = None
-        for _, task in self._running.values():
-            task.cancel()
-'''
-
-SOURCES["gpu_scaler.service.return_trip"] = r'''
-"""Loading a model that was sent away, so that the next message waits for no load."""
-
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from gpu_scaler.core.state import Cause, ServerState
-from gpu_scaler.service.job import Job
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-
-
-async def bring_back(server: Server, store: Store, name: str, job_for: Callable[[Mapping[str, Any]], Job]) -> None:
-    """It is placed as its last request was, and stays no longer than Ollama would have kept it."""
-    models = (await store.read(server.state_key, ServerState)).models.values()
-    state = next(state for state in models if name in state.names)
-    if not (placement := state.placement):
-        return
-    count = {"num_gpu": placement.num_gpu} if placement.cause is Cause.USER else {}
-    job = job_for({"model": name, "options": placement.options | count})
-    try:
-        if not await job.begin() or not job.placement or job.placement.settled_at is not None:
-            return
-        await job.preload(even_if_plain=True)
-        await job.started()
-        await job.limit_stay(state.sent_away_until)
-    finally:
-        job.end()
-'''
-
-SOURCES["gpu_scaler.policy.failover"] = r'''
-"""Whether another server might do better after a failure."""
-
-from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
-
-# A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
-_SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
-
-
-def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool) -> bool:
-    """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
-    if failure.status in _SERVERS_OWN_STATUSES:
-        return True
-    if failure.prompt_too_long or failure.model_looped:
-        return False
-    if failure.in_transit:
-        return is_last_resort
-    could_not_load = not is_loaded and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
-
-
-def can_be_cured_in_place(failure: Failure) -> bool:
-    return failure.may_be_gpu_memory and failure.status not in _SERVERS_OWN_STATUSES
-
-
-def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
-    """After a crash. With no reading, staying means a step down from the share that crashed."""
-    return share_there >= crashed_share if share_here is None else share_there > share_here
-'''
-
 SOURCES["gpu_scaler.core.forecast"] = r'''
 """How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
-from gpu_scaler.core.state import Pace
+from gpu_scaler.core.admit import wanted_options
+from gpu_scaler.core.decide import decide
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.ledger import HoldKind, Pace
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.moves import is_under_pressure
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import Action
+from gpu_scaler.core.share import short_of_holds_bytes
+from gpu_scaler.core.view import MachineView, ModelView
 
 # Until something has been measured: a usual disk, card and processor, and a usual reply.
 _LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
@@ -13396,6 +12798,8 @@ _READING_SPEED_UP = 25
 _CHAT_TOKENS = 2000
 # An estimate of a share can be this far from what a load shows.
 _SHARE_SLACK = 0.15
+# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
+_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -13583,104 +12987,72 @@ def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast
     return Forecast(
         candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
     )
-'''
-
-SOURCES["gpu_scaler.transitions.prospects"] = r'''
-"""What one look at a server, and its stored state, promise the next request."""
-
-from collections.abc import Iterator
-from dataclasses import replace
-
-from gpu_scaler.core.decision import Action
-from gpu_scaler.core.forecast import LoadedCopy, RequestNeeds, ServerSummary
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.phase import is_same_load
-from gpu_scaler.core.state import ModelState, Pace, ServerState
-from gpu_scaler.policy.decide import decide
-from gpu_scaler.policy.with_sensor import under_pressure
-from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.claims import left_by_other_programs
-from gpu_scaler.transitions.gathering import gather_facts
-from gpu_scaler.transitions.leases import expire
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.neighbours import as_neighbour, placement_of
-from gpu_scaler.transitions.wanted_options import wanted_options
-
-# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
-_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
 
 
-def summary_of(cards: Cards) -> ServerSummary:
-    """It changes the state, so give it a copy."""
-    server, observation = cards.server, cards.observation
-    expire(server, cards.now)
-    copies = [(row, _copy_of(cards, row)) for row in observation.residents]
+def summary_of(view: MachineView) -> ServerSummary:
+    """What one look promises the next request to the view's server. It changes the ledger, so give it a copy."""
+    expire(view.ledger, view.now)
+    key, states = view.request.server, view.server.models
+    holds = {owner: hold for owner, hold in holds_of(view.ledger, *OF_A_REQUEST).items() if hold.place == key}
+    loading = (states[hold.model] for hold in holds.values() if hold.kind in LOADING and hold.model in states)
+    copies = [(model, _copy_of(view, model, model.row)) for model in view.models() if model.row]
+    room_bytes = _room_for_a_model(view, sum(copy.pinned_bytes for _, copy in copies))
+    lasting_free = view.free_through(view.now - view.valves.cooldown_seconds)
+    passing_bytes = view.free_bytes - sum(lasting_free) if lasting_free else 0
     return ServerSummary(
-        seen_at=observation.at,
-        loaded={name: copy for row, copy in copies for name in row.names},
-        loading=_names_loading(server),
-        requests=frozenset(request for state in server.models.values() for request in state.leases),
-        room_bytes=_room_for_a_model(cards, sum(copy.pinned_bytes for _, copy in copies)),
-        in_use_bytes=sum(copy.in_use_bytes for _, copy in copies),
-        stated_bytes=observation.vram_bytes,
-        earlier_shares={} if observation.reading else dict(_earlier_shares(cards)),
-        paces=dict(_paces(cards)),
+        seen_at=view.observation.at,
+        loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
+        loading=frozenset(name for state in loading for name in state.names),
+        requests=frozenset(holds),
+        room_bytes=room_bytes,
+        lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
+        in_use_bytes=sum(
+            copy.in_use_bytes for model, copy in copies if model.tenant == key or view.observation.reading
+        ),
+        stated_bytes=view.observation.vram_bytes,
+        earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
+        paces={name: state.pace for state in states.values() if state.pace for name in state.names},
     )
 
 
-def _names_loading(server: ServerState) -> frozenset[str]:
-    loading = (server.models[claim.model] for claim in server.claims.values() if claim.model in server.models)
-    return frozenset(name for state in loading for name in state.names)
-
-
-def _copy_of(cards: Cards, row: Resident) -> LoadedCopy:
-    model = as_neighbour(cards.server, cards.observation, cards.valves, cards.now, row)
-    is_in_use = model.busy or model.used_at > cards.now - cards.valves.conversation_idle_seconds
-    placement = placement_of(cards.server, row)
+def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
+    is_in_use = model.is_busy or model.used_at > view.now - view.valves.conversation_idle_seconds
     return LoadedCopy(
-        share=placement.share if placement and placement.is_sized else min(1, row.vram_bytes / max(1, row.size_bytes)),
+        share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
         context=row.context,
-        pinned_bytes=model.most_bytes if model.pinned else 0,
-        in_use_bytes=model.most_bytes if is_in_use and not model.pinned else 0,
-        is_squeezed=bool(cards.short_for and row.vram_bytes),
+        pinned_bytes=model.most_bytes if model.is_pinned else 0,
+        in_use_bytes=model.most_bytes if is_in_use and not model.is_pinned else 0,
+        is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
     )
 
 
-def _room_for_a_model(cards: Cards, pinned_bytes: int) -> int | None:
-    claims, promised_bytes = cards.server.claims.values(), cards.promised_bytes
-    if not cards.observation.reading:
+def _room_for_a_model(view: MachineView, pinned_bytes: int) -> int | None:
+    promised_bytes = view.unmet_bytes(view.waiting_programs().values())
+    if not view.observation.reading:
         return 0 if promised_bytes else None
-    if cards.server.growing_until > cards.now:
+    if holds_of(view.ledger, HoldKind.GROWTH):
         return 0
     # A model that is loading is not listed yet, and must not be taken for another program.
-    left_bytes = max([left_by_other_programs(cards.observation), *(each.room_bytes for each in claims if each.model)])
+    left_bytes = max([sum(view.left_bytes()), *(hold.left_bytes for hold in holds_of(view.ledger, *LOADING).values())])
     return max(0, left_bytes - pinned_bytes - promised_bytes)
 
 
-def _paces(cards: Cards) -> Iterator[tuple[str, Pace]]:
-    return ((name, state.pace) for state in cards.server.models.values() if state.pace for name in state.names)
-
-
-def _earlier_shares(cards: Cards) -> Iterator[tuple[str, float]]:
-    for state in cards.server.models.values():
-        if state.placement and state.placement.settled_at and _is_still_believed(cards, state):
-            yield from ((name, state.placement.share) for name in state.names)
-
-
-def _is_still_believed(cards: Cards, state: ModelState) -> bool:
-    placement = state.placement
-    has_done_better = placement is not None and state.most_layers > placement.layers
-    seconds = _BELIEVED_COOLDOWNS * cards.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
-    return cards.now - state.used_at < seconds
+def _earlier_shares(view: MachineView) -> Iterator[tuple[str, float]]:
+    for state in view.server.models.values():
+        if (placement := state.placement) and placement.settled_at:
+            has_done_better = state.most_layers > placement.layers
+            seconds = _BELIEVED_COOLDOWNS * view.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
+            if view.now - state.used_at < seconds:
+                yield from ((name, placement.share) for name in state.names)
 
 
 def for_this_request(
     view: ModelView, summary: ServerSummary, needs: RequestNeeds
 ) -> tuple[ServerSummary, RequestNeeds]:
     """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
-    running = view.state.placement if is_same_load(view.state.placement, view.resident) else None
+    running = view.running
     options, ceiling = wanted_options(view, running)
-    facts = gather_facts(view, options, running, ceiling)
+    facts = Facts(view, options, running, ceiling)
     if sizing := facts.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
         needs = replace(
@@ -13689,7 +13061,7 @@ def for_this_request(
             reserve_bytes=sizing.scheduler.reserve_bytes,
             context=sizing.context if "num_ctx" in options else 0,
         )
-    if running and facts.memory and under_pressure(facts, running, facts.memory):
+    if running and is_under_pressure(facts):
         decision = decide(facts)
         is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
         lowered_share = decision.layers / running.total_layers if is_lowered else None
@@ -13698,134 +13070,7 @@ def for_this_request(
     return summary, needs
 '''
 
-SOURCES["gpu_scaler.service.scout"] = r'''
-"""The scout looks at all servers in the background, so that a request has to look only at the one that it goes to."""
-
-import asyncio
-import contextlib
-import math
-import time
-from collections import defaultdict, deque
-from dataclasses import replace
-
-from gpu_scaler.background import in_the_background
-from gpu_scaler.core.forecast import ServerSummary
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.state import ServerState
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open
-from gpu_scaler.service.keeper import LookUp
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from gpu_scaler.transitions.cards import Cards
-from gpu_scaler.transitions.prospects import summary_of
-
-_ROUND_SECONDS_AT_LEAST, _SERVERS_PER_SECOND = 2, 5
-# After this long with no request, it slows down.
-_BUSY_SECONDS, _QUIET_ROUND_SECONDS = 900, 15
-# The first request waits this long at most to hear from the servers.
-_FIRST_ROUND_SECONDS = 0.3
-# After it has found nothing to do, such as with a single server.
-_START_AGAIN_SECONDS = 10
-_UNSEEN = ServerSummary()
-
-
-class Scout:
-    def __init__(self, store: Store, look_up: LookUp | None) -> None:
-        self._store, self._look_up = store, look_up
-        self._summaries: dict[str, ServerSummary] = {}
-        # By server, (time, room), both rising: all that the least room of any stretch needs.
-        self._least_rooms: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
-        self._listing_since: dict[str, float] = {}
-        self._looks: dict[str, asyncio.Task[None]] = {}
-        self._task: asyncio.Task[None] | None = None
-        self._has_been_round = asyncio.Event()
-        self._wanted_at = self._started_at = -math.inf
-
-    def summary(self, key: str) -> ServerSummary:
-        return self._summaries.get(key, _UNSEEN)
-
-    @property
-    def has_seen_several(self) -> bool:
-        return len(self._summaries) > 1
-
-    def listing_since(self, key: str) -> float | None:
-        """When it was first seen to list its models after its last silence. None if it has not been."""
-        return self._listing_since.get(key)
-
-    def wake(self, is_needed: bool = False) -> None:
-        self._wanted_at = now = time.monotonic()
-        is_idle = not self._task or self._task.done()
-        if self._look_up and is_idle and (is_needed or now - self._started_at > _START_AGAIN_SECONDS):
-            self._started_at, self._has_been_round = now, asyncio.Event()
-            self._task = in_the_background(self._run(self._look_up))
-
-    async def first_round(self) -> None:
-        self.wake(is_needed=True)
-        if self._task and not self._has_been_round.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_been_round.wait(), 2 * _FIRST_ROUND_SECONDS)
-
-    async def _run(self, look_up: LookUp) -> None:
-        with failing_open("cannot look at the servers"):
-            while (found := await look_up()) and found.valves.route_requests and len(found.servers) > 1:
-                self._looks = {server.key: self._looking_at(found.valves, server) for server in found.servers}
-                await asyncio.wait(self._looks.values(), timeout=_FIRST_ROUND_SECONDS)
-                self._has_been_round.set()
-                is_quiet = time.monotonic() - self._wanted_at > _BUSY_SECONDS
-                least_seconds = _QUIET_ROUND_SECONDS if is_quiet else _ROUND_SECONDS_AT_LEAST
-                await asyncio.sleep(max(least_seconds, len(found.servers) / _SERVERS_PER_SECOND))
-        self._has_been_round.set()
-        self._summaries.clear()
-
-    def _looking_at(self, valves: AdminValves, server: Server) -> asyncio.Task[None]:
-        """Each has a task of its own, so that one that sleeps holds up no other."""
-        earlier = self._looks.get(server.key)
-        return earlier if earlier and not earlier.done() else asyncio.create_task(self._look(valves, server))
-
-    async def _look(self, valves: AdminValves, server: Server) -> None:
-        with failing_open(f"cannot look at {server.key}"):
-            observation = await server.look("")
-            if observation.listed:
-                self.note(valves, server, observation, await self._store.read(server.state_key, ServerState))
-                self._listing_since.setdefault(server.key, observation.at)
-            elif await server.client.answers():
-                # It may want a user's own session, so what requests have seen there is all that is known.
-                self._summaries[server.key] = replace(self.summary(server.key), seen_at=observation.at, answers=True)
-            else:
-                self.note_silence(server.key, observation.at)
-
-    def note(self, valves: AdminValves, server: Server, observation: Observation, state: ServerState) -> ServerSummary:
-        summary = summary_of(Cards(state, observation, valves, time.time()))
-        if summary.room_bytes is not None:
-            rooms = self._least_rooms[server.key]
-            while rooms and rooms[-1][1] >= summary.room_bytes:
-                rooms.pop()
-            rooms.append((observation.at, summary.room_bytes))
-            while abs(observation.at - rooms[0][0]) > valves.cooldown_seconds:
-                rooms.popleft()
-            summary = replace(summary, lasting_room_bytes=rooms[0][1])
-        self._summaries[server.key] = summary
-        return summary
-
-    def note_silence(self, key: str, asked_at: float) -> None:
-        """It may have come back while this question was waiting."""
-        if not (known := self.summary(key)).seen_at > asked_at:
-            self._summaries[key] = ServerSummary(seen_at=asked_at, answers=False, paces=known.paces)
-            self._least_rooms.pop(key, None)
-            self._listing_since.pop(key, None)
-
-    def note_end(self, key: str, request: str) -> None:
-        if request in (known := self.summary(key)).requests:
-            self._summaries[key] = replace(known, requests=known.requests - {request})
-
-    def stop(self) -> None:
-        self._look_up = None
-        for task in filter(None, [self._task, *self._looks.values()]):
-            task.cancel()
-'''
-
-SOURCES["gpu_scaler.policy.routing"] = r'''
+SOURCES["gpu_scaler.core.route"] = r'''
 """Which server a request goes to. The first rule that applies decides.
 
 1. A server that does not answer is left out, and so is one that is resting, unless all the others are too.
@@ -13837,8 +13082,10 @@ SOURCES["gpu_scaler.policy.routing"] = r'''
 6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
 from gpu_scaler.core.forecast import (
     Candidate,
     Choice,
@@ -13849,9 +13096,20 @@ from gpu_scaler.core.forecast import (
     share_in,
     usual_pace,
 )
+from gpu_scaler.core.ledger import Backoff, FleetState, Queueing, Ticket
 
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
+# By then, every worker has seen the request's lease on its server.
+_TICKET_SECONDS = 15
+_MAX_TICKETS = 256
+_LEAST_REST_SECONDS = 2
+# A failure this long after the last rest has ended starts the count afresh.
+_FORGIVEN_SECONDS = 600
+# After this long with no queue, a model's count of waiting starts afresh.
+_QUEUE_FORGOTTEN_SECONDS = 120
+# A wrong key, a model that was deleted, a full queue, and a proxy with nothing behind it.
+_SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
 def choose_server(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Choice | None:
@@ -13919,26 +13177,6 @@ def _why_not_at_home(needs: RequestNeeds, chosen: Forecast, home: Forecast | Non
     if home and chosen.queue_seconds < home.queue_seconds:
         return "its queue is shorter"
     return "it should answer soonest" if chosen.needs_load else "the model is loaded there"
-'''
-
-SOURCES["gpu_scaler.transitions.fleet"] = r'''
-"""What the workers share in choosing servers: where requests have just been sent, and which servers are resting."""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-
-from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds
-from gpu_scaler.core.state import FleetState, Queueing, Rest, Ticket
-from gpu_scaler.policy.routing import choose_server
-
-# By then, every worker has seen the request's lease on its server.
-_TICKET_SECONDS = 15
-_MAX_TICKETS = 256
-_LEAST_REST_SECONDS, _MOST_REST_DOUBLINGS = 2, 4
-# A failure this long after the last rest has ended starts the count afresh.
-_FORGIVEN_SECONDS = 600
-# After this long with no queue, a model's count of waiting starts afresh.
-_QUEUE_FORGOTTEN_SECONDS = 120
 
 
 def _forget_what_is_over(fleet: FleetState, request: str, now: float) -> None:
@@ -13953,9 +13191,9 @@ def model_on(server: str, model: str) -> str:
     return f"{server} {model}"
 
 
-def is_resting(rest: Rest | None, candidate: Candidate, now: float) -> bool:
+def is_resting(rest: Backoff | None, candidate: Candidate, now: float) -> bool:
     """Until its time is up and it has been seen to answer since."""
-    return rest is not None and (abs(now - rest.since) < rest.seconds or candidate.summary.seen_at < rest.since)
+    return rest is not None and (rest.holds_back(now) or candidate.summary.seen_at < rest.since)
 
 
 def _note_traffic(candidate: Candidate, tickets: Mapping[str, Ticket]) -> None:
@@ -13980,7 +13218,7 @@ def book(
     for candidate in candidates:
         _note_traffic(candidate, by_server.get(candidate.key, {}))
         rests = (fleet.rests.get(what) for what in (candidate.key, model_on(candidate.key, candidate.model)))
-        candidate.is_resting = any(is_resting(each, candidate, now) for each in rests)
+        candidate.is_resting |= any(is_resting(each, candidate, now) for each in rests)
     queueing = fleet.queueing.get(needs.model)
     if choice := choose_server(replace(needs, queued_seconds=queueing.seconds if queueing else 0), candidates):
         model = next(candidate.model for candidate in candidates if candidate.key == choice.key)
@@ -14002,17 +13240,99 @@ def hand_in(fleet: FleetState, request: str) -> None:
 
 
 def rest(fleet: FleetState, what: str, seconds: float, now: float) -> None:
-    """Requests that fail together count once. A server that fails again after its rest rests twice as long."""
-    earlier = fleet.rests.get(what)
-    if earlier and abs(now - earlier.since) < earlier.seconds:
-        return
-    strikes = earlier.strikes + 1 if earlier else 1
-    seconds = max(_LEAST_REST_SECONDS, seconds) * 2 ** min(strikes - 1, _MOST_REST_DOUBLINGS)
-    fleet.rests[what] = Rest(since=now, seconds=seconds, strikes=strikes)
+    fleet.rests.setdefault(what, Backoff()).strike(now, max(_LEAST_REST_SECONDS, seconds))
+
+
+def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool) -> bool:
+    """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
+    if failure.status in _SERVERS_OWN_STATUSES:
+        return True
+    if failure.prompt_too_long or failure.model_looped:
+        return False
+    if failure.in_transit:
+        return is_last_resort
+    could_not_load = not is_loaded and failure.status >= 500
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
+
+
+def can_be_cured_in_place(failure: Failure) -> bool:
+    return failure.may_be_gpu_memory and failure.status not in _SERVERS_OWN_STATUSES
+
+
+def is_better_elsewhere(share_here: float | None, crashed_share: float, share_there: float) -> bool:
+    """After a crash. With no reading, staying means a step down from the share that crashed."""
+    return share_there >= crashed_share if share_here is None else share_there > share_here
+'''
+
+SOURCES["gpu_scaler.service.summaries"] = r'''
+"""Every server as it was last seen, so that a request has to look only at the one that it goes to."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+from gpu_scaler.core.forecast import ServerSummary, summary_of
+from gpu_scaler.core.view import MachineView
+
+# The first request waits this long at most to hear from the servers.
+_FIRST_LOOK_SECONDS = 0.6
+_UNSEEN = ServerSummary()
+
+
+class Summaries:
+    def __init__(self) -> None:
+        self._summaries: dict[str, ServerSummary] = {}
+        self._listing_since: dict[str, float] = {}
+        self._waited_for: set[str] = set()
+
+    def summary(self, key: str) -> ServerSummary:
+        return self._summaries.get(key, _UNSEEN)
+
+    @property
+    def has_seen_several(self) -> bool:
+        return len(self._summaries) > 1
+
+    @property
+    def has_any_model(self) -> bool:
+        return any(summary.loaded or summary.requests for summary in self._summaries.values())
+
+    def listing_since(self, key: str) -> float | None:
+        """When it was first seen to list its models after its last silence. None if it has not been."""
+        return self._listing_since.get(key)
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        self._summaries = {key: summary for key, summary in self._summaries.items() if key in keys}
+
+    async def wait_for(self, keys: Collection[str]) -> None:
+        """Once for each server."""
+        deadline, new = time.monotonic() + _FIRST_LOOK_SECONDS, set(keys) - self._waited_for
+        while new - self._summaries.keys() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        self._waited_for |= new
+
+    def note(self, view: MachineView) -> ServerSummary:
+        self._summaries[view.request.server] = summary = summary_of(view)
+        self._listing_since.setdefault(view.request.server, view.observation.at)
+        return summary
+
+    def note_answer(self, key: str, asked_at: float) -> None:
+        """It lists nothing, and may want a user's own session. What requests have seen there is all that is known."""
+        self._summaries[key] = replace(self.summary(key), seen_at=asked_at, answers=True)
+
+    def note_silence(self, key: str, asked_at: float) -> None:
+        """It may have come back while this question was waiting."""
+        if not (known := self.summary(key)).seen_at > asked_at:
+            self._summaries[key] = ServerSummary(seen_at=asked_at, answers=False, paces=known.paces)
+            self._listing_since.pop(key, None)
+
+    def note_end(self, key: str, request: str) -> None:
+        if request in (known := self.summary(key)).requests:
+            self._summaries[key] = replace(known, requests=known.requests - {request})
 '''
 
 SOURCES["gpu_scaler.service.router"] = r'''
-"""Finding the server for one request. It goes by what the scout has seen, and then looks at its choice itself."""
+"""Finding the server for one request. It goes by what the watcher has seen, and then looks at its choice itself."""
 
 import asyncio
 import time
@@ -14020,16 +13340,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, share_in
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import FleetState, HomeState, ServerState
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import Server
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, for_this_request, share_in
+from gpu_scaler.core.ledger import FleetState, HomeState
+from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
+from gpu_scaler.core.view import ModelView
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.summaries import Summaries
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.fleet import book, hand_in, model_on, note_queueing, rest
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.prospects import for_this_request
 
 _FLEET_KEY = "fleet"
 _MOST_LOOKS = 3
@@ -14049,6 +13367,8 @@ class Fleet:
     server_for: Callable[[str], Awaitable[Server]]
     # Has the request's further attempts sent to that server.
     turn_to: Callable[[str], None]
+    # Those that were off when the host last listed the models. They may have this one, and are for a failure only.
+    standby: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -14059,8 +13379,8 @@ class Destination:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, request: Request, scout: Scout, store: Store, prompt_tokens: int) -> None:
-        self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
+    def __init__(self, fleet: Fleet, request: Request, summaries: Summaries, store: Store, prompt_tokens: int) -> None:
+        self._fleet, self._request, self._summaries, self._store = fleet, request, summaries, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
         self._needs = RequestNeeds(
@@ -14068,16 +13388,17 @@ class Router:
         )
         self._looked_at: dict[str, tuple[Server, Observation, ServerSummary]] = {}
         self._ruled_out: set[str] = set()
+        self._has_failed = False
 
     @property
     def home(self) -> str:
         return self._needs.home
 
     async def first_choice(self) -> Destination | None:
-        await self._scout.first_round()
+        await self._summaries.wait_for(self._fleet.names)
         home = (await self._store.read(self._home_key, HomeState)).server
         self._needs = replace(self._needs, home=home if home in self._fleet.names else "")
-        if self.home and self._scout.summary(home).answers:
+        if self.home and self._summaries.summary(home).answers:
             await self._look_at(home)
         return await self._best()
 
@@ -14087,13 +13408,19 @@ class Router:
             return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
+        self._has_failed = True
         self._needs = replace(self._needs, home=failed)
+        if destination := await self._best(weights):
+            return destination
+        # A server may have come back since it was last looked at.
+        silent = (key for key in self._fleet.names.keys() - self._ruled_out if not self._summary_of(key).answers)
+        await asyncio.gather(*(self._look_at(key, weights) for key in silent))
         return await self._best(weights)
 
     def has_another(self, key: str) -> bool:
-        """Whether any other server was answering when the scout last looked."""
+        """Whether any other server was answering when it was last looked at."""
         others = self._fleet.names.keys() - self._ruled_out - {key}
-        return any(self._scout.summary(other).answers for other in others)
+        return any(self._summaries.summary(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -14102,19 +13429,15 @@ class Router:
             await self._look_at(choice.key, weights)
         return None
 
+    def _summary_of(self, key: str) -> ServerSummary:
+        return self._looked_at[key][2] if key in self._looked_at else self._summaries.summary(key)
+
     def _book(self, fleet: FleetState) -> Choice | None:
         request, names, looked_at = self._request, self._fleet.names, self._looked_at
         ranks = request.valves.typed.server_ranks
-        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in self._ruled_out)
-        candidates = [
-            Candidate(
-                key,
-                names[key],
-                looked_at[key][2] if key in looked_at else self._scout.summary(key),
-                rank=ranks.get(key),
-            )
-            for key in keys
-        ]
+        left_out = self._ruled_out if self._has_failed else self._ruled_out | self._fleet.standby
+        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in left_out)
+        candidates = [Candidate(key, names[key], self._summary_of(key), rank=ranks.get(key)) for key in keys]
         is_chat, now = request.role is Role.CHAT, time.time()
         choice = book(fleet, request.id, is_chat, self._needs, candidates, now)
         if is_chat and choice and choice.key in looked_at:
@@ -14122,7 +13445,10 @@ class Router:
         return choice
 
     async def _look_at(self, key: str, weights: str | None = None) -> None:
-        server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
+        server, request = (
+            await self._fleet.server_for(key),
+            replace(self._request, server=key, model=self._fleet.names[key]),
+        )
         observation = await self._look_unless_gone(server, request.model)
         if weights and observation and not (observation.model.digest or observation.model.missing):
             # The first description of a model can take longer than a look waits.
@@ -14131,18 +13457,17 @@ class Router:
         if not observation or observation.model.missing or has_other_weights:
             self._ruled_out.add(key)
             return
-        state = await self._store.read(server.state_key, ServerState)
-        summary = self._scout.note(request.valves, server, observation, state)
-        summary, self._needs = for_this_request(
-            ModelView(state, observation, request, time.time()), summary, self._needs
-        )
+        view = ModelView(await server.machine.ledger(server), observation, request, time.time())
+        summary, self._needs = for_this_request(view, self._summaries.note(view), self._needs)
         self._looked_at[key] = server, observation, summary
 
     async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
-        asked_at, looking = time.time(), asyncio.create_task(server.look(model))
+        asked_at, looking = time.time(), asyncio.create_task(server.machine.look(server, model))
         try:
             await asyncio.wait([looking], timeout=_USUAL_LOOK_SECONDS)
-            if (looking.done() and looking.result().listed) or await server.client.answers(_SIGN_OF_LIFE_SECONDS):
+            if (looking.done() and server.key in looking.result().listings) or await server.client.answers(
+                _SIGN_OF_LIFE_SECONDS
+            ):
                 return await looking
         finally:
             looking.cancel()
@@ -14156,7 +13481,7 @@ class Router:
         return None if room_bytes is None else share_in(self._needs, room_bytes)
 
     async def note_gone(self, key: str, asked_at: float) -> None:
-        self._scout.note_silence(key, asked_at)
+        self._summaries.note_silence(key, asked_at)
         await self._rest(key, 0)
 
     async def rest_model(self, key: str, seconds: float) -> None:
@@ -14174,7 +13499,7 @@ class Router:
             await self._store.update(self._home_key, HomeState, change)
 
     async def end(self, key: str) -> None:
-        self._scout.note_end(key, self._request.id)
+        self._summaries.note_end(key, self._request.id)
         await self.hand_in_ticket()
 
     async def hand_in_ticket(self) -> None:
@@ -14193,15 +13518,15 @@ from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Arrived
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.policy.failover import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
 from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Destination, Fleet, Router
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import Server
+from gpu_scaler.service.summaries import Summaries
 
 _ASK_AFTER_SECONDS = 3
 _GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
@@ -14216,18 +13541,19 @@ class RoutedJob(Job):
         payload: Mapping[str, Any],
         origin: Origin,
         fleet: Fleet,
-        scout: Scout,
+        summaries: Summaries,
     ) -> None:
         """`server` is the one that the host picked, which is kept if no choice can be made."""
         super().__init__(valves, server, shared, payload, origin)
         self._fleet = fleet
-        self._router = Router(fleet, self._executor.request, scout, shared.store, origin.prompt_tokens)
+        self._router = Router(fleet, self._executor.request, summaries, shared.store, origin.prompt_tokens)
         self._moves = 0
         # Once words have come, the reply can go on only on the same weights.
         self._weights: str | None = None
 
     async def begin(self) -> bool:
         with failing_open("cannot choose a server"):
+            await self._shared.watch(self.server)
             if destination := await self._router.first_choice():
                 await self._go_to(destination, self._router.home)
         async with self.while_it_answers():
@@ -14319,11 +13645,11 @@ class RoutedJob(Job):
         if self._weights is not None:
             return True
         await self._executor.look()
-        return self._executor.observation.row_of(self._executor.request.model) is not None
+        return self._executor.resident is not None
 
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
-        self._executor.lease.drop()
+        self._executor.stop_holding()
         await super()._record_end(None)
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
@@ -14335,6 +13661,507 @@ class RoutedJob(Job):
         await super()._record_end(last_line)
         with failing_open("cannot record the end of a request"):
             await self._router.end(self.server.key)
+'''
+
+SOURCES["gpu_scaler.service.turns"] = r'''
+"""A turn on the card for something other than Ollama: a tenant's job is given room, measured, and gives that back."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import httpx
+
+from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.series import STEADY_SECONDS, left_since
+from gpu_scaler.core.share import deserves_a_fresh_fit
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server, Sight, sight_of
+from gpu_scaler.tenants.tenant import Holdings, Tenant
+
+# How long a hold waits for replies that are running.
+PATIENCE_SECONDS = 30
+_MARGIN_PERCENT = 5
+_WATCH_SECONDS = 0.2
+_CANNOT_MEASURE = "cannot measure what a job needs"
+# A long queue gets one turn after another, so that the next goes by what this one was seen to need.
+_LONGEST_OUTSIDE_TURN_SECONDS = 60
+
+
+async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
+    """Claims the memory, and has whatever is idle leave until it is free. The executor has looked at the cards."""
+    is_news = bool(await executor.play(claim)) or claim.kind is not HoldKind.ORDER
+    patient_until = time.time() + PATIENCE_SECONDS if is_news else 0
+    await executor.play(RoomWanted(claim.request, patient_until, moves_pins, is_news))
+    if not executor.acts:
+        await executor.play(Released(claim.request))
+
+
+class Turn:
+    def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
+        self._tenant, self._model, self._key = tenant, model, f"{tenant.key} {model}"
+        beside = {server.machine.key: server for server in servers if server.shares_a_machine_with(tenant)}
+        owner = f"job {uuid.uuid4().hex[:12]}"
+        self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
+        self._before: Holdings | None = None
+        self._mark: str | None = None
+        # What the tenant holds as far as is known, and the most that it has held for this job.
+        self._held_bytes = self._need_bytes = 0
+
+    async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
+        """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
+        if not (self._executors and await self._may_need_the_card()):
+            return await order()
+        try:
+            await self._claim()
+            await self._prepare()
+            try:
+                if (images := await self._measured(order)) or not await self._is_worth_a_retry():
+                    return images
+            except Exception:
+                if not await self._is_worth_a_retry():
+                    raise
+            log.info(
+                "GPU Scaler: %s at %s ran out of memory, so it gets all of it", self._tenant.label, self._tenant.key
+            )
+            await self._may_need_the_card()
+            await self._claim(everything=True)
+            await self._prepare()
+            return await self._measured(order)
+        finally:
+            await self.end()
+
+    async def follow(self) -> None:
+        """For a job that was ordered elsewhere, and that may have taken some of its memory already."""
+
+        async def work() -> bool:
+            with suppress(OSError, httpx.HTTPError):
+                async with asyncio.timeout(_LONGEST_OUTSIDE_TURN_SECONDS):
+                    while await self._tenant.is_working(self._model):  # noqa: ASYNC110
+                        await asyncio.sleep(_WATCH_SECONDS)
+            # With no sensor, there is no telling what it had taken before it was noticed.
+            return self._executors[0].observation.reading is not None
+
+        if not await self._may_need_the_card():
+            return
+        try:
+            await self._executors[0].look()
+            view = await self._executors[0].view()
+            lately = (max(left_since(series, view.now - STEADY_SECONDS)) for series in view.ledger.series.values())
+            self._held_bytes += max(0, sum(lately) - sum(view.left_bytes())) if view.observation.reading else 0
+            await self._claim()
+            await self._measured(work)
+        finally:
+            await self.end()
+
+    async def begin_chat(self) -> None:
+        """Has the model loaded into as much room as there can be, and marks it as in use until `end`."""
+        if not (self._executors and self._executors[0].acts):
+            return
+        first, holdings = self._executors[0], await self._tenant.holdings()
+        is_loaded, self._before = self._model in holdings.counted_bytes, holdings
+        await first.look()
+        if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
+            await first.evict(itself)
+            is_loaded = False
+        if not is_loaded:
+            await self._claim()
+            await self._measured(self._prepare)
+        for executor in self._executors:
+            executor.keep_holding()
+            await executor.play(
+                Claimed(executor.request, HoldKind.USE, 0, "", tenant=self._tenant.key, model=self._model)
+            )
+
+    async def _itself_if_it_would_gain(self, executor: Executor, holdings: Holdings) -> Occupant | None:
+        weights_bytes, margin_bytes = holdings.weights_bytes.get(self._model, 0), self._tenant.margin_bytes
+        if not deserves_a_fresh_fit(await executor.view(), self._key, weights_bytes, margin_bytes):
+            return None
+        await executor.ask_tenants()
+        return next((t for t in (await executor.view()).other_tenants() if t.key == self._key and not t.is_busy), None)
+
+    async def _may_need_the_card(self) -> bool:
+        """It notes the tenant's memory. One that is slow may be busy, but one that refuses is not running."""
+        with failing_open(f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"):
+            try:
+                self._before = await self._tenant.holdings()
+            except httpx.ConnectError:
+                return False
+            if self._model not in self._before.counted_bytes:
+                return False
+            # What it was last seen to keep, unless the cards show that it has let go since.
+            sight, view = await self._sight(), await self._executors[0].view()
+            kept_bytes = self._held_bytes or view.tenant_state(self._key).kept_bytes
+            has_kept_it = sight.others_bytes >= kept_bytes - LEAST_TENANT_BYTES
+            self._held_bytes = max(sight.counted_bytes or 0, kept_bytes if has_kept_it else 0)
+            self._mark = await self._tenant.mark()
+        return True
+
+    async def _claim(self, everything: bool = False) -> None:
+        tenant = self._tenant
+        for executor in self._executors:
+            with failing_open(f"cannot make room for {tenant.purpose}"):
+                executor.keep_holding()
+                await executor.look()
+                size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
+                await make_room(
+                    executor,
+                    Claimed(
+                        executor.request, HoldKind.JOB, size_bytes, tenant.purpose, tenant=tenant.key, model=self._model
+                    ),
+                )
+
+    def _still_needed_bytes(self, view: MachineView) -> int:
+        if not (seen_bytes := view.tenant_state(self._key).need_bytes):
+            return WHOLE_CARD_BYTES
+        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + self._tenant.margin_bytes - self._held_bytes)
+        # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
+        card = self._before.card if self._before and not view.observation.reading else None
+        return 0 if card and card.free_bytes >= need_bytes else need_bytes
+
+    async def _prepare(self) -> bool:
+        with failing_open(f"cannot prepare {self._tenant.label} at {self._tenant.key}"):
+            if self._before and self._executors[0].acts:
+                await self._tenant.prepare(self._model, self._before)
+                return True
+        return False
+
+    def _sight(self) -> Awaitable[Sight]:
+        return sight_of(self._tenant, self._model, self._executors[0].server)
+
+    async def _measured(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """What it needs is kept if `work` gives anything."""
+        at_start = Sight((None, None), 0, 0)
+        with failing_open(_CANNOT_MEASURE):
+            at_start = await self._sight()
+        # Automatic1111 may just have taken its checkpoint back.
+        measure = partial(self._measure, at_start, max(self._held_bytes, at_start.counted_bytes or 0))
+
+        async def keep_measuring() -> None:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                await measure()
+
+        measuring = asyncio.create_task(keep_measuring())
+        try:
+            result = await work()
+        finally:
+            measuring.cancel()
+            await measure()
+        if result and self._need_bytes:
+            with failing_open("cannot record what a job needs"):
+                await asyncio.gather(*map(self._record, self._executors))
+        return result
+
+    async def _measure(self, at_start: Sight, held_at_start: int) -> None:
+        with failing_open(_CANNOT_MEASURE):
+            now, counted_at_start = await self._sight(), at_start.counted_bytes or 0
+            if (gain_bytes := now.gain_since(at_start)) is None:
+                return
+            # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
+            has_loaded_again = held_at_start > counted_at_start and -gain_bytes > held_at_start * 3 // 4
+            earlier_bytes = counted_at_start if has_loaded_again else held_at_start
+            self._held_bytes = max(now.counted_bytes or 0, earlier_bytes - gain_bytes)
+            self._need_bytes = max(self._need_bytes, self._held_bytes)
+
+    async def _record(self, executor: Executor) -> None:
+        """A model that has left no more than its margin free may have needed more than it took."""
+        free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
+        was_squeezed = free_bytes < self._tenant.margin_bytes * 5 // 4
+        need_bytes = 0 if was_squeezed else self._need_bytes
+        await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
+
+    async def _is_worth_a_retry(self) -> bool:
+        if not self._executors[0].acts:
+            return False
+        with failing_open(f"cannot tell why {self._tenant.label} at {self._tenant.key} failed"):
+            return self._mark is None or await self._tenant.may_have_run_out(self._mark)
+        return True
+
+    async def end(self) -> None:
+        with failing_open("cannot end the hold of a job"):
+            await asyncio.gather(*(executor.release() for executor in self._executors if executor.is_holding))
+'''
+
+SOURCES["gpu_scaler.service.watcher"] = r'''
+"""The watcher looks at every machine between requests, in a task for each. Of all workers, one leads and acts.
+
+It lists the models every 2 s. It reads the cards only while something is on them or is owed a place there, since a
+laptop's GPU cannot sleep while it is being read.
+"""
+
+import asyncio
+import hashlib
+import math
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from gpu_scaler.background import in_the_background
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
+from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.ledger import Cause, Hold, HoldKind
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
+from gpu_scaler.core.series import LEAST_MOVE_BYTES, STEADY_SECONDS
+from gpu_scaler.core.share import WATCH_OWNER
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import MachineView
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Machine, Server
+from gpu_scaler.service.summaries import Summaries
+from gpu_scaler.service.turns import Turn
+from gpu_scaler.tenants.tenant import Tenant
+
+# The same for every version of the function in one process, so that an update keeps the lead.
+WORKER_NAME = hashlib.sha256(f"{socket.gethostname()} {os.getpid()}".encode()).hexdigest()[:12]
+_ROUND_SECONDS, _IDLE_SERVERS_PER_SECOND = 2, 5
+# Between rounds the cards are read quickly, unless no model is on them or an exporter shows them to be still.
+_QUICK_SECONDS, _SLOW_SECONDS = 0.25, 1.0
+_QUEUE_SECONDS = _SETTINGS_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Deployment:
+    valves: AdminValves
+    servers: list[Server]
+
+    @property
+    def routes(self) -> bool:
+        return self.valves.route_requests and len(self.servers) > 1
+
+
+# None once the function is switched off or deleted.
+LookUp = Callable[[], Awaitable[Deployment | None]]
+BringBack = Callable[[AdminValves, Server, Hold], Awaitable[None]]
+
+
+def _rows_in(observation: Observation) -> list[Resident]:
+    return [row for rows in observation.listings.values() for row in rows]
+
+
+def _has_moved(earlier: Reading, later: Reading) -> bool:
+    return any(
+        abs(one.free_bytes - other.free_bytes) >= LEAST_MOVE_BYTES for one, other in zip(earlier, later, strict=False)
+    )
+
+
+class _Watch:
+    """Of one machine."""
+
+    def __init__(self, machine: Machine, summaries: Summaries, bring_back: BringBack) -> None:
+        self._machine, self._summaries, self._bring_back = machine, summaries, bring_back
+        self._moved_at = -math.inf
+        # A load or a job takes a while, and the cards have to be watched meanwhile.
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def _start(self, what: str, work: Callable[[], Awaitable[object]]) -> None:
+        async def failing_quietly() -> None:
+            with failing_open(f"cannot {what}"):
+                await work()
+
+        if what not in self._tasks or self._tasks[what].done():
+            self._tasks[what] = in_the_background(failing_quietly())
+
+    def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def round(self, deployment: Deployment) -> None:
+        machine, valves = self._machine, deployment.valves
+        executor = Executor.for_the_cards(WORKER_NAME, valves, next(iter(machine.servers.values())))
+        ledger = (await executor.view()).ledger
+        lead = ledger.holds.get(WATCH_OWNER)
+        may_lead = not lead or lead.place == WORKER_NAME
+        tenants = await machine.tenants(executor.server, valves) if may_lead else []
+        has_pins = valves.pins or any(server.long_stays for server in ledger.servers.values())
+        has_duties = may_lead and (tenants or has_pins or (machine.sampler and machine.sampler.may_have_cards))
+        if not (has_duties or deployment.routes):
+            return await asyncio.sleep(_ROUND_SECONDS)
+
+        holding = [] if _rows_in(machine.last_seen) else await self._holding(tenants)
+        is_awaited = bool(holding or holds_of(ledger, HoldKind.RETURN, *OF_A_REQUEST))
+        is_awaited |= deployment.routes and self._summaries.has_any_model
+        reads = is_awaited or self._has_a_model_to_watch(machine.last_seen, valves)
+        await executor.look(reads=reads)
+        if not reads and (reads := self._has_a_model_to_watch(executor.observation, valves)):
+            await executor.look()
+        if may_lead and (reads or has_pins):
+            await self._act_on(await executor.play(Watched(executor.request)), valves)
+        elif lead and may_lead:
+            await Executor.for_the_cards(WATCH_OWNER, valves, executor.server).release()
+        if deployment.routes:
+            await self._summarise(executor)
+        if not (_rows_in(executor.observation) or is_awaited):
+            return await self._rest(deployment)
+        has_company = any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
+        queues = [tenant for tenant in tenants if tenant.has_a_queue and (has_company or set(holding) - {tenant})]
+        await self._until_something_moves(executor, queues, may_lead, is_urgent=has_company or bool(holding))
+
+    @staticmethod
+    def _has_a_model_to_watch(observation: Observation, valves: AdminValves) -> bool:
+        return any(valves.share_gpu or row.vram_bytes < row.size_bytes for row in _rows_in(observation))
+
+    async def _holding(self, tenants: Sequence[Tenant]) -> list[Tenant]:
+        answers = await asyncio.gather(*(self._machine.ask(tenant, tenant.holdings) for tenant in tenants))
+        return [
+            tenant for tenant, holdings in zip(tenants, answers, strict=True) if holdings and holdings.counted_bytes
+        ]
+
+    async def _act_on(self, records: Sequence[Record], valves: AdminValves) -> None:
+        servers = self._machine.servers
+        for record in records if not valves.observe_only else ():
+            if isinstance(record, DueBack) and (server := servers.get(record.hold.place)):
+                self._start("bring a model back", partial(self._bring_back, valves, server, record.hold))
+            elif isinstance(record, NoLongerPinned) and (server := servers.get(record.server)):
+                self._start("end the long stay of a pin", partial(_unpin, valves, server, record.model))
+
+    async def _summarise(self, executor: Executor) -> None:
+        ledger, seen = await self._machine.ledger(executor.server), executor.observation
+        for key, server in self._machine.servers.items():
+            if key in seen.listings:
+                self._summaries.note(MachineView(ledger, seen, replace(executor.request, server=key), time.time()))
+            elif await server.client.answers():
+                self._summaries.note_answer(key, seen.at)
+            else:
+                self._summaries.note_silence(key, seen.at)
+
+    async def _rest(self, deployment: Deployment) -> None:
+        self._machine.has_a_model.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(_ROUND_SECONDS, len(deployment.servers) / _IDLE_SERVERS_PER_SECOND)):
+                await self._machine.has_a_model.wait()
+
+    async def _until_something_moves(
+        self, executor: Executor, queues: Sequence[Tenant], leads: bool, is_urgent: bool
+    ) -> None:
+        sampler, seen, until = self._machine.sampler, executor.observation.reading, time.monotonic() + _ROUND_SECONDS
+        while (now := time.monotonic()) < until:
+            for tenant in queues:
+                self._start(f"follow the jobs of {tenant.key}", partial(self._follow_jobs, executor, tenant))
+            is_cheap = self._machine.source.sensor == LOCAL or now - self._moved_at < STEADY_SECONDS
+            await asyncio.sleep(min(until - now, _QUICK_SECONDS if is_urgent and is_cheap else _SLOW_SECONDS))
+            if not is_urgent and any(row.vram_bytes for row in _rows_in(self._machine.last_seen)):
+                return
+            if leads and sampler and seen and time.monotonic() < until and _has_moved(seen, await sampler.read() or ()):
+                self._moved_at = time.monotonic()
+                return
+
+    async def _follow_jobs(self, executor: Executor, tenant: Tenant) -> None:
+        """For a round. A job that Open WebUI has ordered has a turn already."""
+        for _ in range(int(_ROUND_SECONDS / _QUEUE_SECONDS)):
+            if await self._machine.ask(tenant, partial(tenant.is_working, "")):
+                turns = holds_of((await executor.view()).ledger, HoldKind.JOB)
+                if executor.acts and all(hold.place != tenant.key for hold in turns.values()):
+                    await Turn(tenant, executor.request.valves, list(self._machine.servers.values())).follow()
+            await asyncio.sleep(_QUEUE_SECONDS)
+
+
+async def _unpin(valves: AdminValves, server: Server, model: str) -> None:
+    executor = Executor.for_the_cards(WORKER_NAME, valves, server, model)
+    await executor.look(reads=False)
+    await executor.play(Unpinned(executor.request))
+
+
+async def _undo(valves: AdminValves, server: Server) -> None:
+    """A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while in use."""
+    state = (await server.machine.ledger(server)).servers[server.key]
+    for row in await server.client.residents():
+        placement = state.placement_of(row)
+        if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
+            log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
+            await server.unload(row.name, IDLE_UNLOAD_SECONDS)
+        elif row.name in state.long_stays:
+            await _unpin(valves, server, row.name)
+
+
+class Watcher:
+    def __init__(self, look_up: LookUp | None, bring_back: BringBack) -> None:
+        self._look_up, self._is_stopped = look_up, False
+        self._bring_back, self.summaries = bring_back, Summaries()
+        self._deployment: Deployment | None = None
+        self._looked_up_at, self._one_look_up_at_a_time = -math.inf, asyncio.Lock()
+        self._watching: dict[Machine, asyncio.Task[None]] = {}
+        # The servers that have had requests since the connections last changed, by their ledger and address.
+        self._served: dict[tuple[str, str], Server] = {}
+        self._connected: list[str] = []
+
+    async def watch(self, server: Server) -> None:
+        """For a request. One for a server that is new here shows that the connections or the valves have changed."""
+        is_new = (server.machine.key, server.key) not in self._served
+        self._served[server.machine.key, server.key] = server
+        if is_new or not self._watching:
+            await self.refresh(0 if is_new else _ROUND_SECONDS)
+
+    async def refresh(self, max_age_seconds: float = 0) -> None:
+        asked_at = time.monotonic()
+        async with self._one_look_up_at_a_time:
+            if not self._look_up or self._is_stopped or self._looked_up_at > asked_at - max_age_seconds:
+                return
+            self._looked_up_at = time.monotonic()
+            with failing_open("cannot look up the valves and the connections"):
+                deployment = await self._look_up()
+                if self._is_stopped:
+                    return
+                if deployment:
+                    self._deploy(deployment)
+                else:
+                    await self.leave()
+
+    def _deploy(self, deployment: Deployment | None) -> None:
+        self._deployment, servers = deployment, deployment.servers if deployment else []
+        self.summaries.keep_only([server.key for server in servers] if deployment and deployment.routes else ())
+        for machine in {*self._watching, *(server.machine for server in servers)}:
+            machine.servers = {server.key: server for server in servers if server.machine is machine}
+            if machine not in self._watching:
+                self._watching[machine] = in_the_background(self._keep_watching(machine))
+        if (keys := [server.key for server in servers]) != self._connected:
+            self._connected, self._served = keys, {}
+
+    async def _keep_watching(self, machine: Machine) -> None:
+        watch = _Watch(machine, self.summaries, self._bring_back)
+        try:
+            while self._deployment and machine.servers:
+                started = time.monotonic()
+                with failing_open(f"the watcher of {next(iter(machine.servers))} failed"):
+                    await watch.round(self._deployment)
+                await asyncio.sleep(max(0, started + _QUICK_SECONDS - time.monotonic()))
+                await self.refresh(_SETTINGS_SECONDS)
+        finally:
+            watch.stop()
+            del self._watching[machine]
+
+    async def leave(self) -> None:
+        """Undoes the filter's work, once it is switched off or deleted. Open WebUI tells a function nothing of that."""
+        deployment, served, self._served = self._deployment, self._served, {}
+        self._deploy(None)
+        if deployment and not deployment.valves.observe_only:
+            for server in {each.key: each for each in (*served.values(), *deployment.servers)}.values():
+                with failing_open(f"cannot put back the models on {server.key}"):
+                    await _undo(deployment.valves, server)
+
+    def stop(self) -> None:
+        """A later version has taken over."""
+        self._is_stopped, self._deployment = True, None
+        for task in self._watching.values():
+            task.cancel()
 '''
 
 SOURCES["gpu_scaler.transport"] = r'''
@@ -14409,7 +14236,8 @@ class _ByProxy(httpx.AsyncBaseTransport):
             raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
+        transports, self._transports = self._transports, {}
+        for transport in transports.values():
             await transport.aclose()
 
 
@@ -14436,6 +14264,11 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
         trust_env=False,
         event_hooks={"request": [before], "response": [after]},
     )
+
+
+async def close_connections(client: httpx.AsyncClient) -> None:
+    """The client stays usable, for a request that comes late."""
+    await client._transport.aclose()
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:
@@ -14469,9 +14302,9 @@ SOURCES["gpu_scaler.service.runtime"] = r'''
 """What the requests of one worker share."""
 
 import asyncio
-import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -14479,32 +14312,34 @@ from typing import Any
 import httpx
 
 from gpu_scaler.background import in_the_background
+from gpu_scaler.core.history import Snapshot, snapshot_of
+from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.share import options_to_return_with
+from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
-from gpu_scaler.sensors.sampler import Sampler, sensor_for
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.images import IdleGenerators
+from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
+from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.journal import Journal, Metrics
-from gpu_scaler.service.keeper import Deployment, Keepers
+from gpu_scaler.service.machine import Machine, Server, ledger_key
 from gpu_scaler.service.pins import Pins
-from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import LastListing, Server
+from gpu_scaler.service.watcher import Deployment, Watcher
 from gpu_scaler.store import Backend, Store
-from gpu_scaler.tenants.generator import Generator
-from gpu_scaler.transitions.holders import Programs
-from gpu_scaler.transport import async_client
+from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
+from gpu_scaler.transport import async_client, close_connections
 
 _MOST_CHUNKS_AT_ONCE = 4
+# By then, what has been noted for the history has been written.
+_CLOSING_SECONDS = 6
 
 
 @dataclass(frozen=True)
@@ -14519,10 +14354,10 @@ class Connected:
 class Host:
     """What the background work has to ask of the program that the filter runs in."""
 
-    is_switched_on: Callable[[], Awaitable[bool]]
     # The saved valves and the connections. None once the function is switched off or deleted.
     settings: Callable[[], Awaitable[tuple[AdminValves, Sequence[Connected]] | None]]
-    generators: Callable[[httpx.AsyncClient], Awaitable[Sequence[Generator]]]
+    # The programs other than Ollama that it knows of, wherever they run.
+    tenants: Callable[[httpx.AsyncClient, AdminValves], Awaitable[Sequence[Tenant]]]
     # OpenTelemetry's.
     meter: Callable[[], Any] | None = None
 
@@ -14531,17 +14366,16 @@ class Runtime:
     def __init__(
         self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None, host: Host | None = None
     ) -> None:
+        """With no host, nothing is watched."""
         self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
-        self._local_sensor = LocalSensor()
+        self._local_sensor = RestingSensor(LocalSensor())
         self.chunks_under_way = asyncio.Semaphore(_MOST_CHUNKS_AT_ONCE)
-        self._waking: asyncio.Task[None] | None = None
-        self.farewell = Farewell(self.store, host.is_switched_on if host else None)
-        self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
-        generators = IdleGenerators(partial(host.generators, http) if host else None)
-        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
-        self.scout = Scout(self.store, self.deployment if host else None)
-        self._known: dict[str, tuple[Catalog, Journal, LastListing]] = {}
-        self._samplers: dict[Source, Sampler] = {}
+        # By tenant. A title and its chat must not both make room for one model.
+        self.turns_beginning: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.watcher = Watcher(self._deployment if host else None, self._bring_back)
+        self._shared = Shared(self.store, Pins(), self.watcher.watch)
+        self._known: dict[str, tuple[Catalog, Journal]] = {}
+        self._machines: dict[tuple[str, str], Machine] = {}
         self._metrics = None
         with failing_open("there are no metrics"):
             self._metrics = Metrics(host.meter()) if host and host.meter else None
@@ -14556,22 +14390,28 @@ class Runtime:
         return Runtime(backend, http, load_seconds, host)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
-        key = server_key(url)
-        typed = valves.typed
+        key, typed = server_key(url), valves.typed
         source = source_for(key, typed.sources)
-        if source.sensor and source not in self._samplers:
-            self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
-        vram_bytes = source.vram_bytes or typed.vram_bytes
-        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        if (name := (ledger_key(key, source), source.sensor)) not in self._machines:
+            sampler = Sampler(source, sensor_for(source, self.http, self._local_sensor)) if source.sensor else None
+            self._machines[name] = Machine(name[0], source, sampler, self.store, self._tenants)
         if key not in self._known:
-            self._known[key] = Catalog(), Journal(key, self.store, self._metrics), LastListing()
-        catalog, journal, last_listing = self._known[key]
-        journal.other_holders = partial(self._other_holders, valves, key, source)
-        return Server(key, client, catalog, self._samplers.get(source), vram_bytes, journal, last_listing)
+            self._known[key] = Catalog(), Journal(key, self.store, self._metrics)
+        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        server = Server(key, client, *self._known[key], self._machines[name], source.vram_bytes or typed.vram_bytes)
+        server.journal.take_snapshot = partial(self._snapshot, valves, server)
+        return server
 
-    async def _other_holders(self, valves: AdminValves, key: str, source: Source) -> tuple[int, Programs]:
-        programs = await asyncio.to_thread(self._local_sensor.programs) if source.sensor == LOCAL else {}
-        return await self._shared.generators.held_bytes_beside(key, valves), programs
+    async def _tenants(self, valves: AdminValves) -> Sequence[Tenant]:
+        return await self._host.tenants(self.http, valves) if self._host else ()
+
+    async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
+        machine, executor = server.machine, Executor.for_the_cards("", valves, server)
+        programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
+        generators = [tenant for tenant in await machine.tenants(server, valves) if isinstance(tenant, ImageGenerator)]
+        executor.observation = replace(observation, survey=await machine.survey(generators))
+        view = await executor.view()
+        return None if view.has_caught_a_load else snapshot_of(view, programs)
 
     def job(
         self,
@@ -14582,41 +14422,48 @@ class Runtime:
         fleet: Fleet | None = None,
     ) -> Job:
         if fleet:
-            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.scout)
+            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.watcher.summaries)
         return Job(valves, server, self._shared, payload, origin)
 
-    async def deployment(self) -> Deployment | None:
+    async def _deployment(self) -> Deployment | None:
         if not (settings := await self._host.settings() if self._host else None):
             return None
         valves, connections = settings
         return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
 
-    def wake_keepers(self) -> None:
-        """Those of all servers and the scout, in the background."""
-
-        async def wake() -> None:
-            with failing_open("cannot start the keepers"):
-                if deployment := await self.deployment():
-                    for server in deployment.servers:
-                        self.keepers.wake(deployment.valves, server)
-                    self.scout.wake()
-
-        self._waking = in_the_background(wake())
-
-    async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
-        origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
-        await bring_back(server, self.store, name, lambda payload: self.job(valves, server, payload, origin))
+    async def _bring_back(self, valves: AdminValves, server: Server, hold: Hold) -> None:
+        """It is placed as its last request was, and stays no longer than Ollama would have kept it."""
+        executor = Executor.for_the_cards("", valves, server, hold.model)
+        await executor.look()
+        view = await executor.view()
+        if hold.context and (itself := next((each for each in view.models() if each.row is view.resident), None)):
+            # Nothing is known of how another client's load was made, so there is no raising it.
+            await executor.evict(itself)
+        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False)
+        job = self.job(valves, server, {"model": hold.model, "options": options_to_return_with(view, hold)}, origin)
+        try:
+            if await job.begin() and job.placement and job.placement.settled_at is None:
+                await job.preload(even_if_plain=True)
+                await job.started()
+                await job.limit_stay(hold.until)
+        finally:
+            job.end()
 
     def stop(self) -> None:
-        self.keepers.stop()
-        self.scout.stop()
-        self.farewell.stop()
-        for _, journal, _ in self._known.values():
+        """A later version has taken over. Requests that are running go on, and then the connections are closed."""
+        self.watcher.stop()
+        self._local_sensor.close()
+        for _, journal in self._known.values():
             journal.stop()
-        for sampler in self._samplers.values():
-            sampler.stop()
-        # In a thread, since the driver may be slow to let go.
-        threading.Thread(target=self._local_sensor.close, daemon=True).start()
+        self._closing = in_the_background(self._close())
+
+    async def _close(self) -> None:
+        while True:
+            await asyncio.sleep(_CLOSING_SECONDS)
+            if not any(machine.renewals for machine in self._machines.values()):
+                break
+        await close_connections(self.http)
+        await self.store.backend.rest()
 '''
 
 SOURCES["gpu_scaler.tenants.automatic1111"] = r'''
@@ -14627,7 +14474,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpu_scaler.answers import Count
-from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
 from vram_estimator.units import MIB
 
 # Less than any checkpoint takes.
@@ -14659,25 +14506,25 @@ class _Progress(BaseModel):
     state: dict[str, Any]
 
 
-class Automatic1111(Generator):
+class Automatic1111(ImageGenerator):
     async def _cuda(self) -> _Cuda:
         return (await self._get("/sdapi/v1/memory", _Memory)).cuda
 
-    async def memory(self) -> GeneratorMemory:
+    async def holdings(self) -> Holdings:
         cuda = await self._cuda()
         card = card_seen(cuda.system.total, cuda.system.free)
-        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
+        return Holdings({"": cuda.reserved.current} if cuda.error is None else {}, card)
 
-    async def is_working(self) -> bool:
+    async def is_working(self, model: str) -> bool:
         found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
         return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
 
-    async def free(self) -> None:
+    async def let_go(self, model: str) -> None:
         await self._post("/sdapi/v1/unload-checkpoint")
 
-    async def prepare(self, memory: GeneratorMemory) -> None:
+    async def prepare(self, model: str, holdings: Holdings) -> None:
         """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
-        if memory.counted_bytes < _UNLOADED_BYTES:
+        if holdings.counted_bytes[model] < _UNLOADED_BYTES:
             await self._post("/sdapi/v1/reload-checkpoint")
 
     async def mark(self) -> str:
@@ -14700,7 +14547,7 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.errors import FailureKind, classify
-from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
 
 # PyTorch's words. Those of CUDA's libraries are the same as in Ollama's errors.
 _RAN_OUT = re.compile(r"OutOfMemory|Allocation on device")
@@ -14745,24 +14592,21 @@ class _Job(BaseModel):
     status: _Status | None = None
 
 
-class ComfyUI(Generator):
-    async def memory(self) -> GeneratorMemory:
+class ComfyUI(ImageGenerator):
+    async def holdings(self) -> Holdings:
         device = (await self._get("/system_stats", _Stats)).devices[0]
         # What it counts as free includes what PyTorch has reserved and is not using.
         card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
         # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
         counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
-        return GeneratorMemory(counted_bytes, card, needs_a_card=device.type not in ("cpu", "mps"))
+        return Holdings({} if device.type in ("cpu", "mps") else {"": counted_bytes}, card)
 
-    async def is_working(self) -> bool:
+    async def is_working(self, model: str) -> bool:
         queue = await self._get("/queue", _Queue)
         return bool(queue.queue_running or queue.queue_pending)
 
-    async def free(self) -> None:
+    async def let_go(self, model: str) -> None:
         await self._post("/free", {"unload_models": True, "free_memory": True})
-
-    async def prepare(self, memory: GeneratorMemory) -> None:
-        """It loads what a job needs by itself."""
 
     async def _latest_jobs(self, count: int) -> dict[str, _Job]:
         return await self._get(f"/history?max_items={count}", dict[str, _Job])
@@ -14780,23 +14624,158 @@ class ComfyUI(Generator):
         return False
 '''
 
+SOURCES["gpu_scaler.tenants.llama_cpp"] = r'''
+"""Programs that start a llama-server for each model: llama.cpp's own router, and llama-swap."""
+
+import asyncio
+from abc import abstractmethod
+from contextlib import suppress
+from urllib.parse import quote, urlencode
+
+from pydantic import BaseModel
+
+from gpu_scaler.answers import Count, Several
+from gpu_scaler.tenants.tenant import Holdings, Tenant
+from vram_estimator.units import GIB
+
+_POLL_SECONDS, _LOAD_SECONDS = 0.2, 300
+
+
+class _Slot(BaseModel):
+    is_processing: bool = False
+
+
+class _Swapper(Tenant):
+    purpose, margin_bytes = "a chat with another model server", GIB
+
+    @abstractmethod
+    async def _is_loading(self, model: str) -> bool: ...
+
+    @abstractmethod
+    def _slots_path(self, model: str) -> str: ...
+
+    async def is_working(self, model: str) -> bool:
+        """Unloading cuts a reply off, and kills a load. A server that does not show its slots counts as idle."""
+        if await self._is_loading(model):
+            return True
+        with suppress(ConnectionError):
+            return any(slot.is_processing for slot in await self._get(self._slots_path(model), Several[_Slot]))
+        return False
+
+
+class _Status(BaseModel):
+    value: str = ""
+
+
+class _Meta(BaseModel):
+    size: Count = 0
+
+
+class _RouterModel(BaseModel):
+    id: str
+    # A llama-server with one model has none, and cannot let go.
+    status: _Status = _Status()
+    meta: _Meta | None = None
+
+
+class _RouterModels(BaseModel):
+    data: Several[_RouterModel]
+
+
+class LlamaRouter(_Swapper):
+    label = "llama-server"
+
+    async def _running(self) -> dict[str, _RouterModel]:
+        """One that sleeps holds nothing, and asking for its slots would wake it."""
+        models = (await self._get("/models", _RouterModels)).data
+        return {model.id: model for model in models if model.status.value in ("loading", "loaded")}
+
+    async def holdings(self) -> Holdings:
+        running = await self._running()
+        weights_bytes = {name: model.meta.size for name, model in running.items() if model.meta}
+        return Holdings(dict.fromkeys(running, 0), weights_bytes=weights_bytes)
+
+    async def _is_loading(self, model: str) -> bool:
+        return (found := (await self._running()).get(model)) is not None and found.status.value == "loading"
+
+    def _slots_path(self, model: str) -> str:
+        return f"/slots?{urlencode({'model': model, 'autoload': 'false'})}"
+
+    async def let_go(self, model: str) -> None:
+        await self._post("/models/unload", {"model": model})
+
+    async def prepare(self, model: str, holdings: Holdings) -> None:
+        """It may have been told to load nothing by itself. It refuses this for a model that is running or asleep."""
+        with suppress(ConnectionError):
+            await self._post("/models/load", {"model": model})
+        async with asyncio.timeout(_LOAD_SECONDS):
+            while await self._is_loading(model):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+class _Process(BaseModel):
+    model: str
+    state: str
+
+
+class _Processes(BaseModel):
+    running: Several[_Process]
+
+
+class LlamaSwap(_Swapper):
+    label = "llama-swap"
+
+    async def _states(self) -> dict[str, str]:
+        return {process.model: process.state for process in (await self._get("/running", _Processes)).running}
+
+    async def holdings(self) -> Holdings:
+        return Holdings(dict.fromkeys(await self._states(), 0))
+
+    async def _is_loading(self, model: str) -> bool:
+        """Or stopping. Any call to a model that is not ready would start it."""
+        return (await self._states()).get(model) != "ready"
+
+    def _slots_path(self, model: str) -> str:
+        return f"/upstream/{quote(model)}/slots"
+
+    async def let_go(self, model: str) -> None:
+        await self._post(f"/api/models/unload/{quote(model)}")
+
+    async def prepare(self, model: str, holdings: Holdings) -> None:
+        with suppress(ConnectionError):
+            await self._call("GET", f"/upstream/{quote(model)}/health", None, _LOAD_SECONDS)
+'''
+
 SOURCES["gpu_scaler.openwebui.settings"] = r'''
 """Open WebUI's settings, as the filter's background work needs them."""
 
 import base64
-from collections.abc import Sequence
-from functools import partial
+import math
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import httpx
 
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on, meter
+from gpu_scaler.openwebui.host import (
+    Connection,
+    active_filters_changed_at,
+    auth_headers,
+    base_id_of,
+    connections,
+    filter_with,
+    image_settings,
+    meter,
+    openai_connections,
+    saved_valves,
+)
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.service.runtime import Connected, Host
 from gpu_scaler.tenants.automatic1111 import Automatic1111
 from gpu_scaler.tenants.comfyui import ComfyUI
-from gpu_scaler.tenants.generator import Generator
+from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
+from gpu_scaler.tenants.tenant import Tenant
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
@@ -14804,45 +14783,83 @@ async def connected_servers(request: Any = None, user: Any = None) -> list[Conne
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
 
 
-async def _valves_and_servers() -> tuple[AdminValves, Sequence[Connected]] | None:
-    found = await active_filter(CONTRACT)
-    start = getattr(found[0], "gpu_scaler_start_v1", None) if found else None
+class _OwnRow:
+    """Finding the function means reading the whole code of every filter, so that is done only after a change."""
+
+    def __init__(self) -> None:
+        self._id, self._read_at = "", -math.inf
+        self._rows: dict[str, int] = {}
+
+    async def valves_and_servers(self) -> tuple[AdminValves, Sequence[Connected]] | None:
+        now, rows = time.time(), await active_filters_changed_at()
+        # A row's time is in whole seconds, so a change just after the last reading may not show in it.
+        if rows != self._rows or any(abs(changed_at - self._read_at) < 2 for changed_at in rows.values()):
+            self._id, self._rows, self._read_at = await _id_of_this_version(), rows, now
+        return (AdminValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
+
+
+async def _id_of_this_version() -> str:
+    """Empty if it is switched off, deleted or replaced."""
+    function_id, instance = await filter_with(CONTRACT) or ("", None)
+    start = getattr(instance, "gpu_scaler_start_v1", None)
     # Each version of the function has modules of its own. Starting another version stops this one.
     if start and start.__globals__.get("OPEN_WEBUI") is not OPEN_WEBUI:
         await start()
-        return None
-    return (AdminValves.from_saved(found[1]), await connected_servers()) if found else None
+        return ""
+    return function_id
 
 
-def _comfyui(http: httpx.AsyncClient, url: str, key: str) -> Generator | None:
-    return ComfyUI(http, url, f"Bearer {key}" if key else "") if url else None
+def _bearer(key: str | None) -> str:
+    return f"Bearer {key}" if key else ""
 
 
-def generator_for(http: httpx.AsyncClient, settings: Any, edits: bool) -> Generator | None:
+def generator_for(http: httpx.AsyncClient, valves: AdminValves, settings: Any, edits: bool) -> Tenant | None:
     """None for a service in the cloud."""
-    if edits:
-        is_comfyui = getattr(settings, "IMAGE_EDIT_ENGINE", "") == "comfyui"
-        return (
-            _comfyui(http, settings.IMAGES_EDIT_COMFYUI_BASE_URL, settings.IMAGES_EDIT_COMFYUI_API_KEY)
-            if is_comfyui
-            else None
-        )
-    if settings.IMAGE_GENERATION_ENGINE == "comfyui":
-        return _comfyui(http, settings.COMFYUI_BASE_URL, settings.COMFYUI_API_KEY)
-    if settings.IMAGE_GENERATION_ENGINE in ("automatic1111", "") and settings.AUTOMATIC1111_BASE_URL:
+    generator: Tenant
+    engine = getattr(settings, "IMAGE_EDIT_ENGINE", None) if edits else settings.IMAGE_GENERATION_ENGINE
+    prefix = "IMAGES_EDIT_" if edits else ""
+    if engine == "comfyui" and (url := getattr(settings, f"{prefix}COMFYUI_BASE_URL")):
+        generator = ComfyUI(http, url, _bearer(getattr(settings, f"{prefix}COMFYUI_API_KEY")))
+    elif engine in ("automatic1111", "") and not edits and settings.AUTOMATIC1111_BASE_URL:
         login = base64.b64encode((settings.AUTOMATIC1111_API_AUTH or "").encode()).decode()
-        return Automatic1111(http, settings.AUTOMATIC1111_BASE_URL, f"Basic {login}" if login else "")
+        generator = Automatic1111(http, settings.AUTOMATIC1111_BASE_URL, f"Basic {login}" if login else "")
+    else:
+        return None
+    generator.beside = valves.typed.image_server
+    return generator
+
+
+def _swapper_at(http: httpx.AsyncClient, connection: Connection, models: Sequence[Mapping[str, Any]]) -> Tenant | None:
+    """It is known by what Open WebUI has listed there, or by the provider that the admin chose. No server is probed."""
+    url, authorization = connection.url.rstrip("/").removesuffix("/v1"), _bearer(connection.key)
+    if any(model.get("owned_by") == "llama-swap" for model in models):
+        return LlamaSwap(http, url, authorization)
+    has_states = any(model.get("owned_by") == "llamacpp" and "status" in model for model in models)
+    return (
+        LlamaRouter(http, url, authorization)
+        if has_states or connection.config.get("provider") == "llama.cpp"
+        else None
+    )
+
+
+async def swapper_for(http: httpx.AsyncClient, model_id: str) -> tuple[Tenant, str] | None:
+    """The tenant that serves this model of Open WebUI's, if any does, and the model's name there."""
+    base_id = await base_id_of(model_id)
+    for connection, models in await openai_connections():
+        if any(model.get("id") == base_id for model in models) and (tenant := _swapper_at(http, connection, models)):
+            return tenant, base_id.removeprefix(connection.prefix)
     return None
 
 
-async def _generators(http: httpx.AsyncClient) -> Sequence[Generator]:
+async def _tenants(http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Tenant]:
     settings = await image_settings()
     in_use = {False: settings.ENABLE_IMAGE_GENERATION, True: getattr(settings, "ENABLE_IMAGE_EDIT", False)}
-    found = (generator_for(http, settings, edits) for edits, is_on in in_use.items() if is_on)
-    return list({generator.key: generator for generator in found if generator}.values())
+    found = [generator_for(http, valves, settings, edits) for edits, is_on in in_use.items() if is_on]
+    found += [_swapper_at(http, connection, models) for connection, models in await openai_connections()]
+    return list({tenant.key: tenant for tenant in found if tenant}.values())
 
 
-OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators, meter)
+OPEN_WEBUI = Host(_OwnRow().valves_and_servers, _tenants, meter)
 '''
 
 SOURCES["gpu_scaler.core.report"] = r'''
@@ -14852,8 +14869,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.journal import Entry, Rate, Snapshot
-from gpu_scaler.core.state import Note
+from gpu_scaler.core.history import Entry, Rate, Snapshot
+from gpu_scaler.core.ledger import Note
 
 
 @dataclass(frozen=True)
@@ -14918,7 +14935,7 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from gpu_scaler.core.journal import Entry
+from gpu_scaler.core.history import Entry
 from gpu_scaler.core.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 
@@ -15027,9 +15044,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from html import escape
 
-from gpu_scaler.core.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
+from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot, used_mib
 from gpu_scaler.page.text import entry_in_words
-from gpu_scaler.transitions.journal import used_mib
 
 _COLUMNS, _HEIGHT = 300, 100
 # A snapshot stands for the time until the next, but no longer than this.
@@ -15195,7 +15211,7 @@ SOURCES["gpu_scaler.page.page"] = r'''
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from gpu_scaler.core.journal import HOUR_SECONDS, Entry, Rate
+from gpu_scaler.core.history import HOUR_SECONDS, Entry, Rate
 from gpu_scaler.core.report import Report, ServerReport
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
 from gpu_scaler.page.text import entry_in_words, model_line
@@ -15315,6 +15331,121 @@ def status_page(report: Report) -> str:
     )
 '''
 
+SOURCES["gpu_scaler.service.orders"] = r'''
+"""Carrying out an admin's order to set memory aside, or to give it back."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.events import Claimed
+from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.names import keys_meant_by, quoted, web_address
+from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.sensors.choice import are_on_one_machine, is_this_machine
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.turns import make_room
+from gpu_scaler.store import Store
+from vram_estimator.units import InputError
+
+_RESOLVING_SECONDS, _STORE_SECONDS = 1, 6
+
+
+def _named(servers: Sequence[Server], name: str) -> list[Server]:
+    keys, address = keys_meant_by(name), urlsplit(web_address(name))
+    named = [server for server in servers if server.key in keys]
+    if not (named := named if address.port else [each for each in servers if are_on_one_machine(each.key, keys[0])]):
+        raise InputError(f"no Ollama is on {quoted(name)}. Those connected are: {', '.join(s.key for s in servers)}")
+    return named
+
+
+async def _names_of(server: Server) -> set[str]:
+    host = urlsplit(server.key).hostname or ""
+    names = {host, host.removesuffix(".local").removesuffix(".lan")}
+    with suppress(OSError, UnicodeError):
+        async with asyncio.timeout(_RESOLVING_SECONDS):
+            names |= {str(found[4][0]) for found in await asyncio.get_running_loop().getaddrinfo(host, None)}
+    return names
+
+
+async def _where_it_came_from(servers: Sequence[Server], signs: Collection[str]) -> list[Server]:
+    """By the surest sign that singles out any: a card, being beside Open WebUI, or a name or address."""
+    cards = [map(card_sign, (await each.machine.ledger(each)).series) for each in servers]
+    beside_open_webui = [server for server in servers if HERE in signs and is_this_machine(server.key)]
+    found = [server for server, ids in zip(servers, cards, strict=True) if any(card in signs for card in ids)]
+    if (
+        found := found
+        or [each for each in beside_open_webui if each.machine.source.sensor == LOCAL]
+        or beside_open_webui
+    ):
+        return found
+    names = await asyncio.gather(*map(_names_of, servers))
+    return [server for server, known in zip(servers, names, strict=True) if not known.isdisjoint(signs)]
+
+
+async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[Server], list[str]]:
+    """The servers, and what has to be said of that choice."""
+    if order.machine:
+        return servers if order.machine.lower() == "all" else _named(servers, order.machine), []
+    if not (order.releases and order.signs) or len({server.machine.key for server in servers}) < 2:
+        return servers, []
+    if found := await _where_it_came_from(servers, order.signs):
+        return found, []
+    return servers, [f"{NOTE}there is no telling which machine this is, so it holds for all. Name one with --on."]
+
+
+async def _end(executors: Sequence[Executor], store: Store) -> bool:
+    """Whether that has been stored. What reaches only this worker's copy is undone when the store is back."""
+    deadline = time.monotonic() + _STORE_SECONDS
+    while True:
+        store.try_again()
+        await asyncio.gather(*(executor.release() for executor in executors))
+        if not store.is_out or time.monotonic() >= deadline:
+            return not store.is_out
+        await asyncio.sleep(0.5)
+
+
+async def _set_aside(executor: Executor, order: Order) -> str:
+    """Returns what is free now, and who holds the rest."""
+    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
+    claim = Claimed(
+        executor.request,
+        HoldKind.ORDER,
+        order.size_bytes,
+        purpose,
+        order.seconds,
+        is_one_program=order.owner != BY_HAND,
+        is_running=order.is_running,
+    )
+    await executor.look()
+    await make_room(executor, claim, moves_pins=True)
+    return room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
+
+
+async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
+    """Returns the answer to show."""
+    concerned, notes = await _concerned(order, servers)
+    by_machine = {server.machine.key: server for server in reversed(concerned)}
+    executors = [Executor.for_the_cards(order.owner, valves, server) for server in reversed(by_machine.values())]
+    unusable = f"the state in {store.backend.name} cannot be written just now"
+    if not order.releases:
+        is_ended = await _end(executors, store)
+        return f"{DONE}Models may use the GPU again." if is_ended else f"{REFUSED}{unusable}. Send it again."
+    if not valves.share_gpu or valves.observe_only:
+        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
+    store.try_again()
+    rooms = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
+    if store.is_out:
+        notes.append(f"{NOTE}{unusable}, so this ends as soon as it can be. Send it again then.")
+    lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
+    return " ".join([DONE + lasts, *rooms, *notes])
+'''
+
 SOURCES["gpu_scaler.service.status"] = r'''
 """The status report, and the mistakes in the valves that only a look at the servers shows."""
 
@@ -15325,18 +15456,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.history import summed_rates
+from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import ServerState
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
-from gpu_scaler.service.server import Server
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.journal import summed_rates
-from gpu_scaler.transitions.model_view import ModelView
 from vram_estimator.settings import NEWEST_OLLAMA, parse_version
 from vram_estimator.units import InputError
 
@@ -15361,7 +15490,7 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
         if not (server := by_key.get(key)):
             known = ", ".join(by_key) or "none"
             problems.append(f"The valve 'GPU sources' names {key}, which is not a connection. Those are: {known}")
-        elif source.sensor == LOCAL and server.sampler and not await server.sampler.read():
+        elif source.sensor == LOCAL and server.machine.sampler and not await server.machine.sampler.read():
             problems.append(
                 f"The valve 'GPU sources' says local for {key}, but Open WebUI can read no GPU. "
                 "Give it access to the GPU, or name an exporter"
@@ -15397,20 +15526,23 @@ def what_is_switched_off(valves: AdminValves) -> list[Problem]:
     return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
 
 
-async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
-    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+async def report_on(server: Server, valves: AdminValves) -> ServerReport:
+    state = (await server.machine.ledger(server)).servers[server.key]
+    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
         return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
-    models = [await _loaded_model(server, valves, state, row) for row in residents]
+    models = [await _loaded_model(server, valves, row) for row in residents]
     return ServerReport(
         server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
     )
 
 
-async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
-    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> LoadedModel:
+    executor = Executor.for_the_cards("", valves, server, row.name)
+    await executor.look()
+    view = await executor.view()
     placement = await asyncio.to_thread(running_placement, view, row)
     sizing = view.sizing(placement.options)
     lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
@@ -15430,10 +15562,10 @@ async def _loaded_model(server: Server, valves: AdminValves, state: ServerState,
 NO_READING_REMEDY = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
 
 
-async def _with_history(server: Server, valves: AdminValves, store: Store, since: float) -> ServerReport:
-    report = await survey(server, valves, await store.read(server.state_key, ServerState))
+async def _with_history(server: Server, valves: AdminValves, since: float) -> ServerReport:
+    report = await report_on(server, valves)
     if not report.error:
-        await server.look("")
+        await server.machine.look(server)
     hours = await server.journal.since(since)
     return replace(
         report,
@@ -15462,7 +15594,7 @@ def newer_than_measured(server: ServerReport) -> Problem | None:
 
 async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
     since = time.time() - seconds
-    reports = await asyncio.gather(*(_with_history(server, valves, store, since) for server in servers))
+    reports = await asyncio.gather(*(_with_history(server, valves, since) for server in servers))
     weaknesses = (*map(_weakness_of, reports), *map(newer_than_measured, reports))
     return Report(
         at=time.time(),
@@ -15481,66 +15613,85 @@ SOURCES["gpu_scaler.openwebui.admin_help"] = r'''
 import asyncio
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.journal import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.core.history import HOUR_SECONDS, HOURS_KEPT
 from gpu_scaler.core.orders import (
+    BY_HAND,
+    HERE,
     REFUSED,
+    Order,
     StatusRequest,
     is_a_status_request,
     is_an_order,
     parse_order,
     parse_status_request,
 )
+from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import is_admin, user_by_id
 from gpu_scaler.openwebui.settings import connected_servers
 from gpu_scaler.page.page import status_page
 from gpu_scaler.page.text import chat_report, printable, report_as_json
-from gpu_scaler.service.making_room import obey
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.orders import obey
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.server import Server
 from gpu_scaler.service.status import full_report, valve_problems
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS = 60
+ShowPage = Callable[[str], Awaitable[None]]
 
 
-async def _servers(runtime: Runtime, turn: ChatTurn, request: Any) -> list[Server]:
-    servers = await connected_servers(request, await user_by_id(turn.user_id))
-    return [runtime.server(turn.valves, each.url, each.headers) for each in servers]
+async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: Any) -> list[Server]:
+    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
 async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
     """Empty for a message that is meant for the model."""
     asked = (body.get("messages") or [{}])[-1].get("content")
-    if not (
-        isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked)) and await is_admin(turn.user_id)
-    ):
+    is_for_us = isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked))
+    if not (is_for_us and await is_admin(turn.user_id)):
         return ""
-    servers = await _servers(runtime, turn, request)
+    show_page = turn.show_page if turn.emit else None
+    return await answer_to(runtime, str(asked), turn.valves, request, await user_by_id(turn.user_id), show_page)
+
+
+async def answer_to(
+    runtime: Runtime, words: str, valves: AdminValves, request: Any, user: Any, show_page: ShowPage | None = None
+) -> str:
+    await runtime.watcher.refresh()
+    servers = await _servers(runtime, valves, request, user)
     try:
-        if is_a_status_request(asked):
-            return await _report_for(runtime, turn, servers, parse_status_request(asked))
-        answer = await obey(parse_order(asked), turn.valves, servers, runtime.store)
+        if is_a_status_request(words):
+            return await _report_for(runtime, valves, servers, parse_status_request(words), show_page)
+        return printable(await obey(_with_its_sender(parse_order(words), request), valves, servers, runtime.store))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
-    for server in servers:
-        runtime.keepers.wake(turn.valves, server)
-    return printable(answer)
 
 
-async def _report_for(runtime: Runtime, turn: ChatTurn, servers: list[Server], asked: StatusRequest) -> str:
-    shows_a_page = turn.emit is not None and not asked.as_json
-    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if shows_a_page else HOUR_SECONDS)
-    report = await full_report(servers, turn.valves, runtime.store, seconds)
+def _with_its_sender(order: Order, request: Any) -> Order:
+    """An earlier `gpu-scaler run` does not say where it is, so its address has to."""
+    address = getattr(getattr(request, "client", None), "host", "")
+    if order.owner == BY_HAND or order.signs or not address:
+        return order
+    return replace(order, signs=frozenset({HERE if address in ("127.0.0.1", "::1") else address}))
+
+
+async def _report_for(
+    runtime: Runtime, valves: AdminValves, servers: list[Server], asked: StatusRequest, show_page: ShowPage | None
+) -> str:
+    show_page = None if asked.as_json else show_page
+    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if show_page else HOUR_SECONDS)
+    report = await full_report(servers, valves, runtime.store, seconds)
     if asked.as_json:
         return json.dumps(await asyncio.to_thread(report_as_json, report))
-    if shows_a_page:
+    if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
-            await turn.show_page(await asyncio.to_thread(status_page, report))
+            await show_page(await asyncio.to_thread(status_page, report))
     return chat_report(report, with_history=asked.seconds is not None)
 
 
@@ -15558,9 +15709,10 @@ class ValveWatch:
         if valves != self._checked or may_be_mended:
             self._checked, self._checked_at = valves, time.monotonic()
             names_something = valves.pins or valves.typed.sources or valves.typed.preferred_servers
-            self._problems = await valve_problems(
-                valves, await _servers(runtime, turn, request) if names_something else []
+            servers = (
+                await _servers(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
             )
+            self._problems = await valve_problems(valves, servers)
         for problem in self._problems:
             warn_once_in_a_while(problem, problem)
             if await is_admin(turn.user_id):
@@ -15904,9 +16056,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import Route
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
@@ -16209,6 +16361,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
@@ -16223,7 +16376,6 @@ from gpu_scaler.openwebui.host import (
     user_by_id,
 )
 from gpu_scaler.openwebui.saved_message import SavedMessage
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill
@@ -16412,27 +16564,28 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
 '''
 
 SOURCES["gpu_scaler.openwebui.other_jobs"] = r'''
-"""What Open WebUI does on the GPU without its sender: embedding documents, and ordering images."""
+"""What Open WebUI does on the GPU without its sender: embedding documents, ordering images, asking other servers."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from gpu_scaler.core.errors import UpstreamError, failure_from
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
-from gpu_scaler.openwebui.settings import connected_servers, generator_for
+from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.continuation import Attempt
-from gpu_scaler.service.images import ImageJob
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.turns import Turn
+from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
@@ -16441,12 +16594,45 @@ _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does no
 async def draw(
     runtime: Runtime, valves: AdminValves, order: Original, arguments: Mapping[str, Any], edits: bool
 ) -> Any:
-    job = None
+    turn = None
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
-        if valves.share_gpu and (generator := generator_for(runtime.http, await image_settings(), edits)):
-            servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
-            job = ImageJob(generator, valves, servers, runtime.store)
-    return await job.run(partial(order, **arguments)) if job else await order(**arguments)
+        if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
+            turn = await _turn_for(runtime, valves, generator)
+    return await turn.draw(partial(order, **arguments)) if turn else await order(**arguments)
+
+
+async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn:
+    servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+    for server in servers:
+        await runtime.watcher.watch(server)
+    return Turn(tenant, valves, servers, model)
+
+
+async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any]) -> Any:
+    """A chat or a task for an OpenAI connection. It takes a turn if that is a tenant, and otherwise just passes."""
+    found = None
+    with failing_open("cannot tell what an OpenAI connection is"):
+        found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
+    if not found:
+        return await ask(**arguments)
+    async with AsyncExitStack() as until_the_end:
+        with failing_open("cannot make room for a chat with another model server"):
+            turn = await _turn_for(runtime, valves, *found)
+            until_the_end.push_async_callback(turn.end)
+            async with runtime.turns_beginning[found[0].key]:
+                await turn.begin_chat()
+        response = await ask(**arguments)
+        if hasattr(response, "body_iterator"):
+            response.body_iterator = _followed_by(response.body_iterator, until_the_end.pop_all())
+        return response
+
+
+async def _followed_by(chunks: Any, ending: AsyncExitStack) -> AsyncGenerator[bytes, None]:
+    async with ending:
+        if hasattr(chunks, "aclose"):
+            ending.push_async_callback(chunks.aclose)
+        async for chunk in chunks:
+            yield chunk
 
 
 async def embed(
@@ -16514,15 +16700,16 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.host import (
+    Connection,
     auth_headers,
     connections,
     list_models_again,
     listed_connections,
     ollama_router,
 )
+from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.server import Server
 
 _CHECK_SECONDS = 5
 # A server that answers and stays off the list may just have no models.
@@ -16559,15 +16746,27 @@ def take_pick() -> Pick | None:
     return pick
 
 
+def _forgotten(every: Sequence[Connection]) -> dict[str, Connection]:
+    listed = listed_connections()
+    return {server_key(each.url): each for index, each in enumerate(every) if each.is_enabled and index not in listed}
+
+
+def _may_offer(connection: Connection, model: str) -> bool:
+    """Under this name, if it turns out to have the model."""
+    allowed = connection.config.get("model_ids")
+    return model.startswith(connection.prefix) and (not allowed or model.removeprefix(connection.prefix) in allowed)
+
+
 async def fleet_for(runtime: Runtime, valves: AdminValves, call: Call, pick: Pick) -> Fleet | None:
     """None if there is nothing to choose."""
     picked, indexes = pick
-    every = await connections() if len(indexes) > 1 else []
+    every = await connections() if len(indexes) > 1 or runtime.watcher.summaries.has_seen_several else []
     if not every or max(indexes) >= len(every) or every[picked].url != call.base_url:
         return None
     model = every[picked].prefix + call.payload["model"]
     by_key = {server_key(every[index].url): every[index] for index in indexes if every[index].is_enabled}
-    if len(by_key) < 2:
+    standby = {key: each for key, each in _forgotten(every).items() if key not in by_key and _may_offer(each, model)}
+    if len(by_key := by_key | standby) < 2:
         return None
     by_prefix = {prefix: model.removeprefix(prefix) for prefix in {each.prefix for each in by_key.values()}}
     keys_by_prefix = {prefix: model_key(name) for prefix, name in by_prefix.items()}
@@ -16580,7 +16779,7 @@ async def fleet_for(runtime: Runtime, valves: AdminValves, call: Call, pick: Pic
         call.turn_to(by_key[key], by_prefix[by_key[key].prefix])
 
     names = {key: keys_by_prefix[connection.prefix] for key, connection in by_key.items()}
-    return Fleet(model_key(model), names, server_for, turn_to)
+    return Fleet(model_key(model), names, server_for, turn_to, frozenset(standby))
 
 
 class ModelListWatch:
@@ -16594,17 +16793,14 @@ class ModelListWatch:
         is_due = time.monotonic() - self._checked_at > _CHECK_SECONDS and not (
             self._checking and not self._checking.done()
         )
-        if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
+        if is_due and runtime.watcher.summaries.has_seen_several and (request := call.arguments.get("request")):
             self._checked_at = time.monotonic()
             self._checking = asyncio.create_task(self._check(runtime, request, call.arguments.get("user")))
 
     async def _check(self, runtime: Runtime, request: Any, user: Any) -> None:
         with failing_open("cannot have the models listed again"):
-            listed = listed_connections()
-            forgotten = [
-                each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
-            ]
-            back_since = [at for each in forgotten if (at := runtime.scout.listing_since(server_key(each.url)))]
+            forgotten = _forgotten(await connections())
+            back_since = [at for key in forgotten if (at := runtime.watcher.summaries.listing_since(key))]
             if back_since and (
                 max(back_since) > self._relisted_at or time.time() - self._relisted_at > _RELIST_SECONDS
             ):
@@ -17115,13 +17311,13 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
 from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
@@ -17238,7 +17434,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT
@@ -17407,12 +17603,13 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin
+from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
@@ -17424,11 +17621,18 @@ from gpu_scaler.openwebui.host import (
     state_backend,
     state_files,
 )
-from gpu_scaler.openwebui.other_jobs import draw, embed
+from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
 from gpu_scaler.openwebui.settings import OPEN_WEBUI
 from gpu_scaler.openwebui.wrapped_call import intercept
-from gpu_scaler.openwebui.wrapper import EMBEDDER, IMAGE_FUNCTIONS, install_wrappers, take_over
+from gpu_scaler.openwebui.wrapper import (
+    EMBEDDER,
+    IMAGE_FUNCTIONS,
+    OPENAI_CHAT_FUNCTION,
+    install_order_route,
+    install_wrappers,
+    take_over,
+)
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.state_file import move_state
 
@@ -17467,6 +17671,8 @@ class Filter:
             note_picks()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
+        with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+            install_order_route()
 
     async def _runtime(self) -> Runtime:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
@@ -17476,8 +17682,8 @@ class Filter:
 
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
-        take_over(runtime.stop, runtime.farewell.leave)
-        runtime.wake_keepers()
+        take_over(runtime.stop, runtime.watcher.leave)
+        self._waking = in_the_background(runtime.watcher.refresh())
         return runtime
 
     async def inlet(
@@ -17574,7 +17780,6 @@ class Filter:
         if not (runtime and call):
             return await send(**arguments)
         if routes := valves.chooses_servers:
-            runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
 
@@ -17595,13 +17800,19 @@ class Filter:
             return await embed(runtime, valves, function, arguments, turn)
         if runtime and name in IMAGE_FUNCTIONS:
             return await draw(runtime, valves, function, arguments, edits=name == "image_edits")
+        if runtime and name == OPENAI_CHAT_FUNCTION:
+            return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)
 
+    async def gpu_scaler_order_v1(self, words: str, saved_valves: dict[str, Any], request: Any, user: Any) -> str:
+        """The other end of the third contract in wrapper.py."""
+        return await answer_to(await self._runtime(), words, AdminValves.from_saved(saved_valves), request, user)
+
     async def gpu_scaler_start_v1(self) -> None:
-        """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
-        with failing_open("cannot start the keepers"):
+        """For the event function that `gpu-scaler install` adds, so that the watcher need not wait for a request."""
+        with failing_open("cannot start the watcher"):
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+05d18dc")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3285363")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

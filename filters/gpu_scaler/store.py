@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
-from gpu_scaler.core.state import Document
+from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
 
@@ -22,11 +22,11 @@ KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
 _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 15.0
+_FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
 _MAX_CONFLICTS = 50
 _MOVE_AGAIN_SECONDS = 1.0
 
-DocumentT = TypeVar("DocumentT", bound=Document)
+DocumentT = TypeVar("DocumentT", bound=Stored)
 ResultT = TypeVar("ResultT")
 
 
@@ -38,8 +38,12 @@ class Backend(Protocol):
 
     async def swap(self, key: str, old: str, new: str) -> bool: ...
 
+    async def rest(self) -> None:
+        """Gives back what it holds open. The next call opens that again."""
+        return
 
-class MemoryBackend:
+
+class MemoryBackend(Backend):
     name = "memory"
 
     def __init__(self, limit: int = 2000) -> None:
@@ -62,7 +66,7 @@ class MemoryBackend:
             del self.texts[next(iter(self.texts))]
 
 
-class SqliteBackend:
+class SqliteBackend(Backend):
     name = "SQLite"
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
@@ -91,7 +95,7 @@ class SqliteBackend:
 
     def _move(self, former: Path) -> None:
         """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
-        self._moves_at = time.monotonic() + _REST_SECONDS
+        self._moves_at = time.monotonic() + _MOVE_AFTER_A_FAILURE_SECONDS
         with failing_open("cannot move the state out of Open WebUI's cache"):
             move_state(former, self._path)
             self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
@@ -130,8 +134,18 @@ class SqliteBackend:
 
         return await self._run(work)
 
+    async def rest(self) -> None:
+        def close() -> None:
+            connection, self._connection = self._connection, None
+            if connection:
+                connection.close()
 
-class RedisBackend:
+        await asyncio.get_running_loop().run_in_executor(self._thread, close)
+        self._thread.shutdown(wait=False)
+        self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
+
+
+class RedisBackend(Backend):
     name = "Redis"
     _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
         redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
@@ -152,8 +166,17 @@ class Store:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._copy = MemoryBackend()
-        self._rests_until = 0.0
+        self._backoff = Backoff()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    @property
+    def is_out(self) -> bool:
+        """Whether updates go to this worker's copy, which is dropped when the backend is back."""
+        return self._backoff.holds_back(time.monotonic())
+
+    def try_again(self) -> None:
+        if self._backoff.strikes:
+            self._backoff = Backoff()
 
     async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
         return await self.update(key, kind, lambda document: document)
@@ -161,7 +184,7 @@ class Store:
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if time.monotonic() >= self._rests_until:
+            if not self.is_out:
                 unusable = f"the state in {self.backend.name} is unusable, so memory is used"
                 try:
                     result = await self._update(self.backend, key, kind, change)
@@ -170,9 +193,10 @@ class Store:
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
                 except _BackendError as error:
-                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
                     report_fault(unusable, described(error.__cause__))
                 else:
+                    self.try_again()
                     note_mended(unusable)
                     return result
             return await self._update(self._copy, key, kind, change)

@@ -69,7 +69,8 @@ class _ByProxy(httpx.AsyncBaseTransport):
             raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
+        transports, self._transports = self._transports, {}
+        for transport in transports.values():
             await transport.aclose()
 
 
@@ -96,6 +97,11 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
         trust_env=False,
         event_hooks={"request": [before], "response": [after]},
     )
+
+
+async def close_connections(client: httpx.AsyncClient) -> None:
+    """The client stays usable, for a request that comes late."""
+    await client._transport.aclose()
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:

@@ -1,4 +1,4 @@
-"""The NVML sensor and the keeper against real allocations. It needs an idle NVIDIA card of over 13 GiB, and fills it.
+"""The NVML sensor and the watcher against real allocations. It needs an idle NVIDIA card of over 13 GiB, and fills it.
 
 Ollama is the scripted one, whose runner is a process that holds real memory.
 """
@@ -14,8 +14,8 @@ from gpu_scaler.core.orders import Order
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.sensors.nvml import Nvml
-from gpu_scaler.service.making_room import obey
-from gpu_scaler.service.runtime import Connected, Host, Runtime
+from gpu_scaler.service.orders import obey
+from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend
 from rig.card import GIB, MIB
 from rig.programs import Game
@@ -105,19 +105,11 @@ class _RealGame(Program):
         return was_given
 
 
-async def _runtime_for(ollama, valves):
-    async def settings():
-        return valves, [Connected(ollama.url, {})]
-
-    return await Runtime.start(
-        MemoryBackend(), host=Host(lambda: asyncio.sleep(0, True), settings, lambda _: asyncio.sleep(0, []))
-    )
-
-
 async def _game_row(card, name, size, per_second, shares=True, is_announced=False):
     valves = AdminValves(cooldown_seconds=COOLDOWN_SECONDS, share_gpu=shares)
     with ScriptedOllama(card, "qwen3-14b", LATER) as ollama:
-        service = Service(runtime := await _runtime_for(ollama, valves), ollama.url, valves)
+        service = Service(ollama.url, valves)
+        service.runtime = runtime = await Runtime.start(MemoryBackend(), host=service.host)
         assert (await service.ask()).whole
         whole = ollama.loaded.layers
         await asyncio.sleep(4)
@@ -139,13 +131,13 @@ async def _game_row(card, name, size, per_second, shares=True, is_announced=Fals
         return name, _mib(game.held), game.refusals, _mib(game.least_free), back, len(ollama.loads) - loads
 
 
-async def _keeper():
+async def _watcher():
     idle = _free()
     with Program() as ballast:
         card = _LastOfTheCard(context_bytes=idle - _free())
         assert ballast.hold(_free() - CARD_BYTES)
         rows = [
-            await _game_row(card, "256 MiB/s, keeper off", GAME_BYTES, 256 * MIB, shares=False),
+            await _game_row(card, "256 MiB/s, watcher off", GAME_BYTES, 256 * MIB, shares=False),
             await _game_row(card, "256 MiB/s", GAME_BYTES, 256 * MIB),
             await _game_row(card, "1 GiB/s", GAME_BYTES, GIB),
             await _game_row(card, "At once", GAME_BYTES, 0),
@@ -157,4 +149,4 @@ async def _keeper():
 
 if __name__ == "__main__":
     _sensor()
-    asyncio.run(_keeper())
+    asyncio.run(_watcher())

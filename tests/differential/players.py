@@ -13,14 +13,14 @@ from differential.network import EXPORTER, Network
 from differential.ollama import WORDS, Card, Ollama, OllamaError
 from differential.traces import PIN, TITLES, Layout
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.orders import parse_order
-from gpu_scaler.core.request import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.service.job import Origin
-from gpu_scaler.service.making_room import obey
+from gpu_scaler.service.orders import obey
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply
 from gpu_scaler.service.router import Fleet
@@ -132,7 +132,7 @@ class NoFilter:
     async def _play_the_game(self, scene):
         if scene.is_ordered and scene.game_bytes and not self._is_ordered:
             self._is_ordered = True
-            await self._order("release --owner game --for 1d")
+            await self._order("release --owner game --for 1d --from here")
         is_refused = await self._move("game", scene.game_bytes, scene.bytes_per_second)
         self._counts["ordered game refused" if self._is_ordered else "game refused"] += is_refused
         if self._is_ordered and not scene.game_bytes:
@@ -214,9 +214,9 @@ class WithFilter(NoFilter):
 
     async def _scenes(self):
         settings = self._valves, [Connected(url, {}) for url in self.ollamas]
-        host = Host(lambda: asyncio.sleep(0, True), lambda: asyncio.sleep(0, settings), lambda _: asyncio.sleep(0, []))
+        host = Host(lambda: asyncio.sleep(0, settings), lambda *_: asyncio.sleep(0, []))
         self._runtime = Runtime(MemoryBackend(), self._network, host=host)
-        self._runtime.wake_keepers()
+        await self._runtime.watcher.refresh()
         recent_faults.clear()
         try:
             played = await super()._scenes()
@@ -233,7 +233,7 @@ class WithFilter(NoFilter):
                 "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
                 "gpu_scaler.core.model.Pricing": _shared_pricing,
                 "gpu_scaler.core.sizing.Pricing": _shared_pricing,
-                "gpu_scaler.transitions.calibration.Pricing": _shared_pricing,
+                "gpu_scaler.core.calibration.Pricing": _shared_pricing,
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():
                 stack.enter_context(patch(name, stand_in))

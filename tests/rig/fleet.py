@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.names import server_key
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.service.job import Origin
@@ -118,7 +118,7 @@ async def fleet_service(servers, has_sensors=True, backend=None, **settings):
     sources = ";".join(f"{each.url} = {each.exporter.url if has_sensors else 'none'}" for each in servers)
     valves, urls = AdminValves(gpu_sources=sources, **settings), [server.url for server in servers]
     found = valves, [Connected(url, {}) for url in urls]
-    host = Host(lambda: asyncio.sleep(0, True), lambda: asyncio.sleep(0, found), lambda _: asyncio.sleep(0, []))
+    host = Host(lambda: asyncio.sleep(0, found), lambda *_: asyncio.sleep(0, []))
     runtime = await Runtime.start(backend or MemoryBackend(), host=host)
     async with runtime.http:
         try:

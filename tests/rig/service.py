@@ -6,15 +6,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.orders import parse_order
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.page.text import report_lines
 from gpu_scaler.service.job import Origin, _endings
+from gpu_scaler.service.orders import obey
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
-from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status import survey
+from gpu_scaler.service.runtime import Connected, Host, Runtime
+from gpu_scaler.service.status import report_on
 from gpu_scaler.store import MemoryBackend
 from rig.card import MIB
 from rig.process import wait_for
@@ -42,18 +44,39 @@ class Answer:
 
 
 class Service:
-    def __init__(self, runtime, url, valves):
-        self.runtime, self.url, self.valves = runtime, url, valves
+    """A test may change its valves, its connections and its other tenants, or switch it off."""
+
+    def __init__(self, url, valves):
+        self.runtime, self.url, self.valves = None, url, valves
+        self.urls, self.tenants, self.is_on = [url], [], True
+
+    async def _settings(self):
+        return (self.valves, [Connected(url, {}) for url in self.urls]) if self.is_on else None
+
+    @property
+    def host(self):
+        return Host(self._settings, lambda *_: asyncio.sleep(0, self.tenants))
 
     @property
     def server(self):
         return self.runtime.server(self.valves, self.url, {})
 
     async def state(self):
-        return await self.runtime.store.read(self.server.state_key, ServerState)
+        return (await self.ledger()).servers[self.server.key]
 
-    async def ask(self, text="count 1 3", model=MODEL, extra=None, conversation="chat", **options):
-        answer, server = Answer(), self.server
+    async def ledger(self):
+        return await self.server.machine.ledger(self.server)
+
+    async def leases(self):
+        return len(holds_of(await self.ledger(), *OF_A_REQUEST))
+
+    async def order(self, words):
+        servers = [self.runtime.server(self.valves, url, {}) for url in self.urls]
+        await self.runtime.watcher.refresh()
+        return await obey(parse_order(f"gpu-scaler {words}"), self.valves, servers, self.runtime.store)
+
+    async def ask(self, text="count 1 3", model=MODEL, extra=None, conversation="chat", url=None, **options):
+        answer, server = Answer(), self.runtime.server(self.valves, url or self.url, {})
 
         async def tell(line):
             answer.statuses.append(line)
@@ -76,7 +99,7 @@ class Service:
 
     async def until_leases(self, count):
         for _ in range(1000):
-            if sum(len(model.leases) for model in (await self.state()).models.values()) == count:
+            if await self.leases() == count:
                 return
             await asyncio.sleep(0.01)
         raise TimeoutError(f"waited for {count} leases")
@@ -85,19 +108,20 @@ class Service:
         return _worker(self.runtime.store.backend, self.url, self.valves)
 
     async def report(self):
-        return "\n".join(report_lines(await survey(self.server, self.valves, await self.state()), 0))
+        return "\n".join(report_lines(await report_on(self.server, self.valves), 0))
 
 
 @asynccontextmanager
 async def _worker(backend, url, valves):
-    runtime = await Runtime.start(backend)
+    service = Service(url, valves)
+    service.runtime = runtime = await Runtime.start(backend, host=service.host)
     async with runtime.http:
         try:
-            yield Service(runtime, url, valves)
+            yield service
         finally:
             runtime.stop()
 
 
-def service_for(url, exporter=None, **valves):
+def service_for(url, exporter=None, backend=None, **valves):
     sources = f"{url} = {exporter.url if exporter else 'none'}"
-    return _worker(MemoryBackend(), url, AdminValves(gpu_sources=sources, **valves))
+    return _worker(backend or MemoryBackend(), url, AdminValves(gpu_sources=sources, **valves))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from rig.card import GIB, MIB
 from rig.world import World
 
@@ -94,7 +94,8 @@ class Walk:
         step, retry = world.admit(**ask), 0
         while step and step.placement:
             yield _describe(step.decision)
-            placement = world.send(step, **ask)
+            if not (placement := world.send(step, **ask)):
+                break
             if world.layers and world.spare < 0:
                 faults.insert(0, FailureKind.GPU_MEMORY)
             if not faults:

@@ -9,6 +9,7 @@ import httpx
 
 from gpu_scaler.cli.functions import FUNCTION_ID
 from gpu_scaler.cli.webui import WebUI
+from gpu_scaler.core.holds import OF_A_REQUEST
 from gpu_scaler.core.names import server_key
 from rig import install
 from rig.process import Server
@@ -19,9 +20,10 @@ FUNCTION = f"/api/v1/functions/id/{FUNCTION_ID}"
 
 def leases_in(stored):
     """A request gives its lease back just after its reply has ended, so wait for the count."""
-    return sum(
-        len(model["leases"]) for text in stored.values() for model in json.loads(text).get("models", {}).values()
-    )
+    documents = [json.loads(text) for text in stored.values()]
+    holds = [hold for document in documents for hold in document.get("holds", {}).values()]
+    in_format_1 = [model for each in documents if not each.get("ledger") for model in each.get("models", {}).values()]
+    return sum(hold["kind"] in OF_A_REQUEST for hold in holds) + sum(len(model["leases"]) for model in in_format_1)
 
 
 class OpenWebUI(Server):
@@ -131,8 +133,8 @@ class OpenWebUI(Server):
             return dict(database.execute(statement))
 
     def state_of(self, server):
-        """A server of an earlier test may still be sampled, and so have state too."""
-        return json.loads(self.stored()[f"server {server_key(server.url)}"])
+        stored, key = self.stored(), server_key(server.url)
+        return json.loads(stored[json.loads(stored[f"server {key}"])["ledger"]])["servers"][key]
 
     def copy_data(self, folder):
         """For another server to start from. Two workers that migrate a new database at once trip over each other."""

@@ -5,25 +5,32 @@ from functools import cache
 
 from bench.accuracy import profile_of
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.decision import Action, Decision
-from gpu_scaler.core.effects import Evict, Prepare, Wait
-from gpu_scaler.core.events import Failed, Finished, FirstToken, Prepared, Released, Requested, Tick
-from gpu_scaler.core.history import History
+from gpu_scaler.core.events import (
+    Claimed,
+    Evict,
+    Failed,
+    Finished,
+    FirstToken,
+    Prepare,
+    Prepared,
+    Released,
+    Requested,
+    Wait,
+)
+from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, Placement, ServerState
+from gpu_scaler.core.measure import measure, probed_load
 from gpu_scaler.core.model import Description, Model, Resident
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import Decided, Followed, Taught
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import Placement, ServerState
+from gpu_scaler.core.observation import Observation, Request, Survey
+from gpu_scaler.core.records import Action, Decided, Decision, Followed, Taught
+from gpu_scaler.core.step import step
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.transitions.measurement import measure, probed_load
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.step import step
+from gpu_scaler.core.view import MachineView, ModelView
 from rig.card import GIB, MIB
 from vram_estimator import Settings
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
 
-NAME, TWIN = "model:latest", "twin:latest"
+NAME, TWIN, SERVER = "model:latest", "twin:latest", "http://ollama:11434"
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,12 @@ class World:
     def __init__(self, shape="llama-8b", total=8 * GIB, version="0.24.0", driver=300 * MIB, **valves):
         self.model = Model("digest", version, Description(profile_of(shape), files="digest"))
         self._shape, self._version = shape, version
-        self.valves, self.server = AdminValves(**valves), ServerState()
+        self.valves, self.ledger = AdminValves(**valves), Ledger(servers={SERVER: ServerState()})
         self.total, self.driver, self.other, self.now = total, driver, 0, 1000.0
         self.sighted, self.spills, self.neighbours = True, False, []
         self.layers = self.num_gpu = None
-        self.loads, self.history, self.hidden_cards = [], History(), ()
+        self.expires_at = 0
+        self.loads, self.hidden_cards, self.survey, self.asked_to_leave = [], (), Survey(), frozenset()
         self.stale_free, self.listed, self.modelfiles = None, True, {}
         # Two ways for the estimate to be off: slots that the valves do not tell, and what a load really takes over it.
         self.context, self.slots, self.excess = 8192, 1, 0.0
@@ -68,6 +76,18 @@ class World:
     @property
     def pricing(self):
         return self.scheduler.pricing
+
+    @property
+    def server(self):
+        return self.ledger.servers[SERVER]
+
+    def keep_busy(self, seconds):
+        """Another request is using the model."""
+        use = Hold(kind=HoldKind.USE, since=self.now, until=self.now + seconds, place=SERVER, model=NAME)
+        self.ledger.holds["busy"] = use
+
+    def claim(self, owner, size_bytes, **details):
+        self.play(Claimed(self.request(owner, model=""), HoldKind.ORDER, size_bytes, owner, **details))
 
     @property
     def state(self):
@@ -89,44 +109,48 @@ class World:
         self.other += self.free - leave
 
     def wait(self, seconds):
+        """The watcher has seen the card as it is from the start."""
+        MachineView(self.ledger, self.observation(), self.request(), self.now).note_reading()
         self.now += seconds
-        self.history.add(self.now, (self._card(),))
 
     def _card(self):
         return Card("gpu", "0", "GPU", self.total, self.stale_free or self.free, self.spills)
 
     def _resident(self):
         sizes = self.scheduler.reported(self.layers)
-        return Resident(NAME, "digest", *sizes, self.context, twins=frozenset({NAME, TWIN}))
+        return Resident(NAME, "digest", *sizes, self.context, self.expires_at, twins=frozenset({NAME, TWIN}))
 
     def observation(self, model=NAME):
         described = replace(self.model.description, options=self.modelfiles.get(model, {}))
-        seen = Observation(at=self.now, model=replace(self.model, description=described), listed=self.listed)
+        seen = Observation(at=self.now, model=replace(self.model, description=described), survey=self.survey)
         if not self.listed:
             return seen
-        seen = replace(seen, residents=self.neighbours + ([] if self.layers is None else [self._resident()]))
+        rows = self.neighbours + ([] if self.layers is None else [self._resident()])
+        seen = replace(seen, listings={SERVER: rows}, asked_to_leave=self.asked_to_leave)
         if not self.sighted:
             return replace(seen, vram_bytes=self.valves.typed.vram_bytes)
-        return replace(seen, reading=(self._card(), *self.hidden_cards), history=self.history)
+        return replace(seen, reading=(self._card(), *self.hidden_cards))
 
     def request(self, request="r", conversation="c", model=NAME, **ask):
         ask = {"options": {"num_ctx": 8192}} | ask
-        return Request(id=request, model=model, valves=self.valves, conversation=conversation, **ask)
+        return Request(id=request, server=SERVER, model=model, valves=self.valves, conversation=conversation, **ask)
 
     def view(self, **ask):
         request = self.request(**ask)
-        return ModelView(self.server.model_copy(deep=True), self.observation(request.model), request, self.now)
+        return ModelView(self.ledger.model_copy(deep=True), self.observation(request.model), request, self.now)
 
     def play(self, event):
-        model = event.request.model if hasattr(event, "request") else NAME
-        return step(self.server, self.observation(model), event, self.now)
+        return step(self.ledger, self.observation(event.request.model), event, self.now)
 
-    def tick(self):
-        self.play(Tick())
+    def unload(self, occupant):
+        self.neighbours = [row for row in self.neighbours if row.name != occupant.model]
+        self.layers = None if occupant.model == NAME else self.layers
+        self.asked_to_leave |= {occupant.key}
 
     def _decide(self, event):
         while evict := _first(Evict, (outcome := self.play(event)).effects):
-            self.neighbours = [row for row in self.neighbours if row.name != evict.model]
+            self.unload(evict.occupant)
+        self.asked_to_leave = frozenset()
         decided, placement = _first(Decided, outcome.records), outcome.placement
         kept = Decision(Action.KEEP, placement.layers, placement.num_gpu) if placement else None
         waits, follows = bool(_first(Wait, outcome.effects)), bool(_first(Followed, outcome.records))
@@ -147,14 +171,15 @@ class World:
             self.loads.append(num_gpu)
 
     def send(self, step, **ask):
-        """Does what the step says, up to the load. Returns the placement that the request is sent under."""
+        """Does what the step says, up to the load. Returns the placement that the request is sent under, if it is."""
         placement, fitted = step.placement, None
         if step.preparation:
             self.layers = None
             if step.preparation.probes:
                 self._load(None, placement.context)
                 fitted = probed_load(self.view(**ask), placement)
-            placement = self.play(Prepared(self.request(**ask), placement, fitted)).placement
+            if not (placement := self.play(Prepared(self.request(**ask), placement, fitted)).placement):
+                return None
         self._load(placement.num_gpu, placement.context)
         return placement
 
@@ -167,10 +192,11 @@ class World:
         return taught and taught.lesson
 
     def give_up(self, request="r", **_):
-        self.play(Released(request))
+        self.play(Released(self.request(request, model="")))
 
     def run(self, step, **ask):
-        return self.answer(self.send(step, **ask), **ask)
+        placement = self.send(step, **ask)
+        return self.answer(placement, **ask) if placement else self.give_up(**ask)
 
     def chat(self, after=1, **ask):
         self.wait(after)

@@ -32,7 +32,7 @@ async def test_nonsense_is_one_clear_error(http, kind):
             await OllamaClient(http, server.url).version()
         for generator in (ComfyUI, Automatic1111):
             with pytest.raises(ConnectionError, match="its answer to /"):
-                await generator(http, server.url, "").memory()
+                await generator(http, server.url, "").holdings()
 
 
 async def test_a_size_that_no_float_holds_is_refused(http):

@@ -38,7 +38,14 @@ def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
     imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
     optional = {"pyamdgpuinfo", "opentelemetry", *bundle.PACKAGES}
-    assert roots - sys.stdlib_module_names - optional == {"httpx", "pydantic", "open_webui", "fastapi", "starlette"}
+    assert roots - sys.stdlib_module_names - optional == {
+        "httpx",
+        "pydantic",
+        "open_webui",
+        "fastapi",
+        "starlette",
+        "sqlalchemy",
+    }
     assert "requirements" not in ast.get_docstring(tree)
 
 

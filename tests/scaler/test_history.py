@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.journal import (
+from gpu_scaler.core.history import (
     CRASH,
     HOUR_SECONDS,
     HOURS_KEPT,
@@ -21,19 +21,21 @@ from gpu_scaler.core.journal import (
     Hour,
     Rate,
     Snapshot,
+    add_to_hour,
+    snapshot_of,
 )
+from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Ledger, ModelState, Placement, ServerState
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.observation import Observation, Occupant, Request, Survey
 from gpu_scaler.core.orders import StatusRequest, is_a_status_request, parse_status_request
 from gpu_scaler.core.records import Noted, Settled
 from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.core.state import Cause, ModelState, Placement, ServerState
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import MachineView
 from gpu_scaler.page.page import status_page
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend, Store
-from gpu_scaler.transitions.holders import snapshot_of
-from gpu_scaler.transitions.journal import add_to_hour
 from rig.card import GIB, MIB
 from rig.fleet import paced_servers
 from rig.service import service_for
@@ -44,6 +46,10 @@ HOSTILE = '"><script>alert(1)</script><img src=//example.com>'
 def snapshot(at, mib=1000, name="m"):
     card = CardUse(index="0", total_mib=8192, models_mib={name: mib}, programs_mib={name: 500}, unnamed_mib=300)
     return Snapshot(at=at, cards=[card], on_gpu={name: 100})
+
+
+def view_of(ledger, observation):
+    return MachineView(ledger, observation, Request(id="", server="here", valves=AdminValves()), observation.at)
 
 
 def nine_layers(**times):
@@ -102,32 +108,32 @@ async def test_an_hour_in_a_later_format_is_left_as_it_is(monkeypatch):
 
 def test_a_cards_memory_is_dealt_out_among_its_holders():
     reading = (Card("id", "0", "GPU", 12 * GIB, GIB),)
-    observation = Observation(at=1, residents=[Resident("m", "", 4 * GIB, 2 * GIB)], reading=reading)
+    generator = Occupant(tenant="images", label="", least_bytes=4 * GIB)
+    listings, survey = {"here": [Resident("m", "", 4 * GIB, 2 * GIB)]}, Survey(occupants=(generator,))
     programs = {"id": {"ollama.exe": 2 * GIB, "python3": 5 * GIB, "Game.exe": 3 * GIB, "tiny": MIB}}
-    found = snapshot_of(ServerState(), observation, 4 * GIB, programs)
+    found = snapshot_of(
+        view_of(Ledger(), Observation(at=1, listings=listings, reading=reading, survey=survey)), programs
+    )
     (card,) = found.cards
     assert (card.models_mib, card.generator_mib, card.programs_mib) == ({"m": 2048}, 5120, {"Game.exe": 3072})
     assert (card.unnamed_mib, found.on_gpu) == (1024, {"m": 50})
 
 
 @pytest.mark.parametrize(
-    ("at", "settled_at", "leases", "is_kept"),
+    ("at", "settled_at", "is_loading", "is_caught"),
     [
-        (5, 20, {}, True),
-        (15, 20, {}, False),
-        (25, 20, {}, True),
-        (15, None, {"request": 1e12}, False),
-        (15, None, {}, True),
+        (5, 20, False, False),
+        (15, 20, False, True),
+        (25, 20, False, False),
+        (15, None, True, True),
+        (15, None, False, False),
     ],
 )
-async def test_a_load_under_way_is_not_put_down_to_another_program(at, settled_at, leases, is_kept):
-    store, start = Store(MemoryBackend()), time.time() - 30
-    placement = nine_layers(made_at=start + 10, settled_at=settled_at and start + settled_at)
-    model = ModelState(names=["m"], placement=placement, leases=leases)
-    await store.update("server here", ServerState, lambda state: state.models.update(m=model))
-    journal = Journal("here", store, None)
-    journal.see(Observation(at=start + at, reading=(Card("id", "0", "GPU", 12 * GIB, GIB),)))
-    assert any(hour.snapshots for hour in await journal.since(start)) == is_kept
+def test_a_load_under_way_is_not_put_down_to_another_program(at, settled_at, is_loading, is_caught):
+    model = ModelState(names=["m"], placement=nine_layers(made_at=10, settled_at=settled_at))
+    holds = {"request": Hold(kind=HoldKind.LOAD, since=10, until=40, size_bytes=GIB)} if is_loading else {}
+    ledger = Ledger(servers={"here": ServerState(models={"m": model})}, holds=holds)
+    assert view_of(ledger, Observation(at=at)).has_caught_a_load == is_caught
 
 
 def test_the_gauge_of_layers_is_not_zeroed_by_a_snapshot_from_before_the_load():

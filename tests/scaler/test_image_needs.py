@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from gpu_scaler.service.images import ImageJob, _Sight
+from gpu_scaler.service.machine import Sight
+from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.comfyui import ComfyUI as Client
 from rig.card import GIB, MIB
 from rig.programs import ComfyUI, Game
@@ -23,8 +24,8 @@ async def drawing(start):
                 await asyncio.sleep(0.5)
                 return ["an image"]
 
-            await ImageJob(client, service.valves, [service.server], service.runtime.store).run(draw)
-            return pytest.approx((await service.state()).image_bytes, abs=100 * MIB)
+            await Turn(client, service.valves, [service.server]).draw(draw)
+            return pytest.approx((await service.ledger()).tenants[f"{client.key} "].need_bytes, abs=100 * MIB)
 
         yield generator, client, needed
 
@@ -36,14 +37,14 @@ async def test_weights_that_were_kept_still_count(drawing):
 
 async def test_a_generator_that_stops_answering_is_measured_by_the_sensor(drawing, monkeypatch):
     _, client, needed = drawing
-    answers = [await client.memory()]
+    answers = [await client.holdings()]
 
     async def only_once():
         if not answers:
             raise TimeoutError
         return answers.pop()
 
-    monkeypatch.setattr(client, "memory", only_once)
+    monkeypatch.setattr(client, "holdings", only_once)
     assert await needed() == 2 * GIB
 
 
@@ -56,5 +57,5 @@ async def test_a_game_that_took_its_place_is_not_counted(drawing):
 
 
 def test_a_sensors_cards_are_never_compared_with_the_generators_one():
-    at_start, blind = _Sight((48 * GIB, 24 * GIB), 0, 0), _Sight((None, 16 * GIB), 0, 0)
-    assert blind.gain_since(at_start) == -8 * GIB and blind.gain_since(_Sight((48 * GIB, None), 0, 0)) is None
+    at_start, blind = Sight((48 * GIB, 24 * GIB), 0, 0), Sight((None, 16 * GIB), 0, 0)
+    assert blind.gain_since(at_start) == -8 * GIB and blind.gain_since(Sight((48 * GIB, None), 0, 0)) is None

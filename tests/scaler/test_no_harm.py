@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from gpu_scaler.core.decision import Action
 from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.state import Cause
+from gpu_scaler.core.records import Action
 from rig.card import GIB, MIB
 from rig.world import World
 
@@ -100,7 +100,8 @@ def test_a_queue_that_never_drains_delays_a_raise_by_four_cool_downs():
     world.chat()
     world.other, minutes = 0, 0
     while world.layers < 33 and minutes < 120:
-        world.state.leases["busy"], minutes = world.now + 90, minutes + 1
+        world.keep_busy(90)
+        minutes += 1
         world.chat(after=60)
     assert 10 <= minutes <= 11
 

@@ -41,7 +41,7 @@ async def test_a_pin_is_loaded_before_the_chat_and_kept_for_a_day(start, version
         await service.ask()
     assert (list(ollama.runners), len(ollama.loads)) == ([PIN, MODEL], 2)
     assert (ollama.runners[PIN].kept_seconds, ollama.runners[MODEL].kept_seconds) == (DAY, 300)
-    assert not any(model.leases for model in (await service.state()).models.values())
+    assert not await service.leases()
 
 
 async def test_room_is_left_for_a_pin(start, version):

@@ -1,4 +1,4 @@
-"""The rules in policy/decide.py and policy/after_failure.py, as scenarios."""
+"""The rules in core/decide.py and core/recover.py, as scenarios."""
 
 import random
 from dataclasses import replace
@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_scaler.core.admit import MAX_DEMANDS
+from gpu_scaler.core.calibration import calibrate
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.decision import Action
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.events import Claimed, PinDue, Prepared
-from gpu_scaler.core.history import History
+from gpu_scaler.core.events import PinDue, Prepared
+from gpu_scaler.core.facts import LESSON_SECONDS
+from gpu_scaler.core.holds import MOST_HOLDS_OF_A_KIND, holds_of
+from gpu_scaler.core.ledger import Cause, HoldKind
 from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.request import Role
-from gpu_scaler.core.state import Cause
-from gpu_scaler.policy.after_failure import scheduled_layers
-from gpu_scaler.transitions.calibration import calibrate
-from gpu_scaler.transitions.gathering import LESSON_SECONDS
-from gpu_scaler.transitions.leases import MAX_DEMANDS, MAX_LEASES
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.records import Action
+from gpu_scaler.core.recover import scheduled_layers
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing
@@ -63,7 +63,7 @@ def test_a_raise_waits_for_the_cool_down_for_an_idle_model_and_for_a_chat():
     assert world.chat(after=100).action is Action.KEEP
     world.wait(30)
     assert world.chat(role=Role.TRAILING_TASK).action is Action.KEEP
-    world.state.leases["busy"] = world.now + 10
+    world.keep_busy(10)
     assert world.chat().action is Action.KEEP
     assert world.chat(after=10).cause is Cause.RAISE
     assert (world.layers, world.num_gpu) == (33, None)
@@ -87,22 +87,6 @@ def test_wavering_is_ridden_out_under_a_short_cool_down_too(seed):
         world.other = int(world.total * (0.9 + (-1) ** turn * rng.uniform(0, 0.05))) - world.needs(17)
         world.chat(after=0.7)
     assert len(world.loads) <= 3
-
-
-@pytest.mark.parametrize(("swing", "fullest"), [(0, 0.9), (GIB, 0.86)])
-def test_a_raise_leaves_room_for_a_program_whose_use_swings(swing, fullest):
-    world = World(total=12 * GIB)
-    world.other = 4 * GIB
-    world.chat()
-    world.fill()
-    world.chat()
-    world.fill()
-    world.chat()
-    for turn in range(30):
-        world.other = 6 * GIB - swing * (turn % 2)
-        world.chat(after=10)
-    assert world.state.placement.cause is Cause.RAISE
-    assert world.needs(world.layers) <= fullest * world.total - 6 * GIB < world.needs(world.layers + 1)
 
 
 def test_a_small_gain_is_not_worth_a_reload():
@@ -190,7 +174,8 @@ def test_a_vision_model_is_not_raised_at_the_cost_of_its_tower(mib):
 
 def test_a_model_squeezed_under_one_name_returns_under_another_once_it_is_idle():
     world = squeezed()
-    world.other, world.state.leases["busy"] = 0, world.now + 700
+    world.other = 0
+    world.keep_busy(700)
     assert world.chat(after=600, model=TWIN).action is Action.KEEP
     assert world.chat(after=600, model=TWIN).cause is Cause.RAISE
     assert (world.layers, list(world.server.models)) == (33, [NAME])
@@ -371,7 +356,7 @@ def test_the_state_is_bounded():
     world = World()
     for number in range(600):
         world.admit(request=f"r{number}", conversation=f"c{number}", rung=4096)
-    assert (len(world.state.leases), len(world.state.demands)) == (MAX_LEASES, MAX_DEMANDS)
+    assert (len(holds_of(world.ledger, HoldKind.LOAD)), len(world.state.demands)) == (MOST_HOLDS_OF_A_KIND, MAX_DEMANDS)
 
 
 @pytest.mark.parametrize(("pin_mib", "own_fit"), [(300, True), (2000, False)])
@@ -445,29 +430,19 @@ def test_the_last_retry_is_on_the_cpu(shape, version, leave, retries):
     assert placement.num_gpu == 0
 
 
-def test_a_worker_with_no_history_does_not_take_a_lull_for_the_end():
+def test_a_lull_is_not_taken_for_the_end():
     world = squeezed()
     world.wait(600)
-    world.other, world.history = 0, History()
+    world.other = 0
     assert world.chat(after=1).action is Action.KEEP
     assert world.chat(after=100).action is Action.KEEP
     assert world.chat(after=30).cause is Cause.RAISE
 
 
-def test_a_worker_with_no_history_goes_by_what_the_others_have_sampled():
+def test_a_time_in_which_nobody_read_the_card_does_not_count_as_free():
     world = squeezed()
-    world.other = 0
-    world.tick()
-    world.wait(130)
-    world.tick()
-    world.history = History()
-    assert world.chat().cause is Cause.RAISE
-
-
-def test_a_gap_in_the_readings_is_no_history():
-    world = squeezed()
+    world.wait(1)
     world.now, world.other = world.now + 7200, 0
-    world.history.add(world.now, world.observation().reading, longest_gap_seconds=25)
     assert world.chat().action is Action.KEEP
 
 
@@ -523,7 +498,7 @@ def test_a_users_low_count_is_kept_by_their_title_and_refuses_nobody(sighted):
 
 def test_a_claim_does_not_move_a_model_that_has_a_lesson():
     world = taught()
-    world.play(Claimed("an image", GIB))
+    world.claim("an image", GIB)
     assert world.chat().action is Action.KEEP
 
 

@@ -8,15 +8,21 @@ import pytest
 
 from gpu_scaler.core.errors import failure_from
 from gpu_scaler.core.forecast import Candidate, LoadedCopy, RequestNeeds, ServerSummary
+from gpu_scaler.core.ledger import FleetState, Pace
 from gpu_scaler.core.names import server_key
-from gpu_scaler.core.request import Role
-from gpu_scaler.core.state import FleetState, Pace
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.route import (
+    book,
+    can_be_cured_in_place,
+    choose_server,
+    is_the_servers_fault,
+    model_on,
+    note_queueing,
+    rest,
+)
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.policy.failover import can_be_cured_in_place, is_the_servers_fault
-from gpu_scaler.policy.routing import choose_server
 from gpu_scaler.service.status import valve_problems
 from gpu_scaler.store import MemoryBackend
-from gpu_scaler.transitions.fleet import book, model_on, note_queueing, rest
 from rig.card import GIB
 from rig.fleet import fleet_service, paced_servers
 from rig.scripted import Fault, counted
@@ -212,7 +218,7 @@ async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
         two[0].is_asleep, two[0].holds_at_token = True, None
         answer = await asking
         assert (answer.text, answer.url) == (counted(1000, 1030), two[1].url)
-        assert not service.runtime.scout.summary(server_key(two[0].url)).answers
+        assert not service.runtime.watcher.summaries.summary(server_key(two[0].url)).answers
         assert (await service.ask()).url == two[1].url
         two[0].is_asleep, deadline = False, time.monotonic() + 20
         while (await service.ask()).url != two[0].url:
@@ -225,7 +231,7 @@ async def test_a_silent_server_is_waited_for_when_the_other_is_silent_too(two, m
     two[0].holds_at_token, two[1].is_asleep = 10, True
     async with fleet_service(two, preferred_servers=two[0].url) as service:
         await service.ask()
-        service.runtime.scout.note_silence(server_key(two[1].url), time.time())
+        service.runtime.watcher.summaries.note_silence(server_key(two[1].url), time.time())
         asking = asyncio.create_task(service.ask("count 1000 1030"))
         await until(lambda: two[0].tokens_written == 10)
         two[0].is_asleep, two[0].holds_at_token = True, None
@@ -235,7 +241,7 @@ async def test_a_silent_server_is_waited_for_when_the_other_is_silent_too(two, m
 
 
 async def test_a_request_looks_at_one_server_however_many_there_are(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpu_scaler.service.scout._ROUND_SECONDS_AT_LEAST", 600)
+    monkeypatch.setattr("gpu_scaler.service.watcher._ROUND_SECONDS", 600)
     with paced_servers(tmp_path, 8) as servers:
         async with fleet_service(servers, share_gpu=False) as service:
             await service.ask()

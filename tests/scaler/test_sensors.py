@@ -100,11 +100,11 @@ def count():
     return ctypes.CDLL("libnvidia-ml.so.1").nvmlDeviceGetCount_v2(ctypes.byref(ctypes.c_uint()))
 async def look():
     runtime = await Runtime.start(MemoryBackend())
-    await runtime.server(AdminValves(), "http://localhost:1", {}).sampler.read()
-    return runtime
-runtime = asyncio.run(look())
-result = [count()]
-runtime.stop()
+    await runtime.server(AdminValves(), "http://localhost:1", {}).machine.sampler.read()
+    counted = count()
+    runtime.stop()
+    return [counted]
+result = asyncio.run(look())
 for thread in set(threading.enumerate()) - {threading.current_thread()}:
     thread.join()
 result.append(count())""")
@@ -299,24 +299,3 @@ async def test_a_driver_that_is_slow_to_start_is_waited_for():
 
     sampler = Sampler(Source(LOCAL), sensor)
     assert [await sampler.read(), await sampler.read()] == [(card,)] * 2
-
-
-async def test_sampling_goes_on_after_an_error_of_the_sensor_or_the_listener():
-    answers, heard = (
-        [SensorError("lost"), [Card("a", "0", "GPU", 8, 4)], [Card("a", "0", "GPU", 8, 6)]],
-        asyncio.Queue(),
-    )
-
-    async def sensor():
-        if isinstance(answer := answers.pop(0), Exception):
-            raise answer
-        return answer
-
-    async def listener(reading):
-        heard.put_nowait(reading[0].free_bytes)
-        raise OSError("the store is away")
-
-    sampler = Sampler(Source(LOCAL), sensor)
-    sampler.keep_sampling(60, 0, "server", listener)
-    assert [await asyncio.wait_for(heard.get(), 10) for _ in range(2)] == [4, 6]
-    sampler.stop()

@@ -37,7 +37,7 @@ async def test_a_failed_reply_goes_on_exactly(start, version, sensor, fault):
     ollama.faults = [fault]
     answer = await service.ask(ASK)
     assert (answer.text, answer.whole, len(ollama.chats)) == (ANSWER, True, 2)
-    assert not (await service.state()).models[MODEL].leases
+    assert not await service.leases()
 
 
 @both_generations
@@ -204,11 +204,11 @@ async def test_a_message_that_always_crashes_on_a_roomy_card_is_tried_twice(star
 async def test_lowered_models_are_unloaded_when_the_filter_leaves(start):
     ollama, service = await start("llama-8b")
     await service.ask()
-    await service.runtime.farewell.leave()
+    await service.runtime.watcher.leave()
     ollama.card.fill()
     await service.ask()
     assert ollama.runners and len(ollama.loads) == 2
-    await service.runtime.farewell.leave()
+    await service.runtime.watcher.leave()
     assert not ollama.runners
 
 

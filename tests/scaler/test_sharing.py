@@ -1,22 +1,24 @@
-"""The keeper's rules, claims for other programs, and small jobs, in memory."""
+"""The watcher's rules, holds for other programs, and small jobs, in memory."""
 
 from dataclasses import replace
+from functools import reduce
+from itertools import accumulate
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gpu_scaler.core.decision import Action
-from gpu_scaler.core.effects import Evict
+from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import FailureKind, failure_from
-from gpu_scaler.core.events import Claimed, Released, Watched
+from gpu_scaler.core.events import AskTenants, Requested, Watched
+from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind, Lesson
 from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.orders import Order, is_an_order, parse_order
-from gpu_scaler.core.records import Leads
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import WHOLE_CARD_BYTES, Lesson
-from gpu_scaler.policy.growth import is_filling_up
-from gpu_scaler.transitions.sharing import LEAD_SECONDS
-from gpu_scaler.transitions.shortage import is_short_of_memory
-from gpu_scaler.transitions.step import step
+from gpu_scaler.core.records import Action, DueBack
+from gpu_scaler.core.series import extended, is_filling_up, left_since
+from gpu_scaler.core.share import LEAD_SECONDS, WATCH_OWNER
 from rig.card import GIB, MIB
 from rig.world import NAME, World
 from vram_estimator import InputError
@@ -58,146 +60,158 @@ def falling(*free_mib, seconds=0.5):
     ],
 )
 def test_what_is_a_sign_that_the_card_is_filling_up(free_lately, is_a_sign):
-    assert is_filling_up(free_lately) == is_a_sign
+    series = reduce(lambda points, sample: extended(points, *sample), free_lately, [])
+    now, free_bytes = free_lately[-1] if free_lately else (0, 0)
+    assert is_filling_up(series, free_bytes, now) == is_a_sign
 
 
-def watch(world, worker="one", free_lately=()):
-    observation = world.observation()
-    kept = [replace(row, expires_at=1300) for row in observation.residents]
-    event = Watched(Request(id=worker, model="", valves=world.valves), (tuple(free_lately),))
-    outcome = step(world.server, replace(observation, residents=kept), event, world.now)
-    if any(isinstance(effect, Evict) for effect in outcome.effects):
-        world.layers = None
-    return next((record for record in outcome.records if isinstance(record, Leads)), None)
+@given(st.lists(st.tuples(st.floats(0.25, 600), st.integers(0, 8000)), min_size=60, max_size=200), st.floats(0, 1))
+def test_a_thinned_series_is_bounded_and_never_hides_a_peak_of_use(moves, share):
+    samples = list(zip(accumulate(seconds for seconds, _ in moves), (mib * 16 * MIB for _, mib in moves), strict=True))
+    series, start = reduce(lambda points, sample: extended(points, *sample), samples, []), samples[-1][0] * share
+    assert len(series) <= 48 and min(left_since(series, start)) <= min(left_since(samples, start))
 
 
-def start_a_game(world):
-    free_lately = []
-    while world.layers and world.free > 128 * MIB:
-        world.other += 128 * MIB
+def watch(world, worker="one"):
+    """The models that leave, and the one that is due back."""
+    left, event = [], Watched(world.request(worker, model=""))
+    while (outcome := world.play(event)).effects:
+        (eviction,) = outcome.effects
+        left.append(name := eviction.occupant.model)
+        world.unload(eviction.occupant)
+        assert left.count(name) == 1
+    world.asked_to_leave = frozenset()
+    return left, next((record.hold.model for record in outcome.records if isinstance(record, DueBack)), "")
+
+
+def grow(world, steps=4, step_bytes=256 * MIB):
+    """Returns the models that left for it."""
+    left = []
+    for _ in range(steps):
         world.wait(0.5)
-        free_lately.append((world.now, world.free))
-        watch(world, free_lately=free_lately)
+        world.other += min(step_bytes, world.free)
+        left += watch(world)[0]
+    return left
+
+
+def chatted_with(**settings):
+    world = World(**settings)
+    world.expires_at = world.now + 300
+    world.chat()
+    return world
 
 
 def test_one_worker_leads_and_another_takes_over_when_it_dies():
     world = World()
-    assert watch(world, "one") and not watch(world, "two")
-    world.wait(LEAD_SECONDS - 1)
-    assert watch(world, "one") and not watch(world, "two")
-    world.wait(LEAD_SECONDS + 1)
-    assert watch(world, "two") and not watch(world, "one")
+
+    def leader_after(seconds, *workers):
+        world.wait(seconds)
+        for worker in workers:
+            watch(world, worker)
+        return world.ledger.holds[WATCH_OWNER].place
+
+    assert leader_after(0, "one", "two") == leader_after(LEAD_SECONDS - 1, "one", "two") == "one"
+    assert leader_after(LEAD_SECONDS + 1, "two", "one") == "two"
 
 
-@pytest.mark.parametrize("games_card", [0, 1])
-def test_with_two_cards_a_model_leaves_only_for_a_game_on_its_own(games_card):
+def test_with_two_cards_a_model_does_not_leave_for_a_game_on_the_other():
     world = World()
+    world.hidden_cards = (second := Card("second", "1", "GPU", 4 * GIB, 4 * GIB),)
     world.chat()
-    world.state.placement.held_bytes = (5 * GIB, 0)
-    game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
-    quiet = tuple((at, 11 * GIB) for at, _ in game)
-    event = Watched(Request(id="one", model="", valves=world.valves), (quiet, game) if games_card else (game, quiet))
-    effects = step(world.server, world.observation(), event, world.now + 3).effects
-    assert (len(effects), world.server.growing_until > 0) == ((0, False) if games_card else (1, True))
+    for free_mib in range(4096, 0, -256):
+        world.wait(0.5)
+        world.hidden_cards = (replace(second, free_bytes=free_mib * MIB),)
+        assert watch(world)[0] == []
+    assert not holds_of(world.ledger, HoldKind.GROWTH) and grow(world, 8) == [NAME]
 
 
 def beside_an_older_model(size):
-    """The world, and the event for a game that wants 4 GiB free."""
-    world = World(total=24 * GIB)
-    world.chat()
+    world = chatted_with(total=24 * GIB)
     world.neighbours = [Resident("older:latest", "", size, size, expires_at=world.now + 100)]
-    world.fill(leave=876 * MIB)
-    game = tuple((world.now + 1 + at, free) for at, free in falling(1900, 1644, 1388, 1132, 876))
-    return world, Watched(Request(id="one", model="", valves=world.valves), (game,))
+    world.fill(leave=1900 * MIB)
+    world.wait(61)
+    return world
 
 
-@pytest.mark.parametrize("is_claimed", [False, True], ids=["growing", "claimed"])
+@pytest.mark.parametrize("is_ordered", [False, True], ids=["growing", "ordered"])
 @pytest.mark.parametrize(("older_gib", "leaves"), [(1, NAME), (6, "older:latest"), (9, "older:latest")])
-def test_the_first_to_leave_is_the_oldest_that_makes_the_room_alone(older_gib, leaves, is_claimed):
-    world, event = beside_an_older_model(older_gib * GIB)
-    if is_claimed:
-        world.play(Claimed("a game", 4 * GIB, purpose="a game"))
-        event = replace(event, free_lately=())
-    (first,) = step(world.server, world.observation(), event, world.now + 3).effects
-    assert first.model == leaves
+def test_the_first_to_leave_is_the_oldest_that_makes_the_room_alone(older_gib, leaves, is_ordered):
+    world = beside_an_older_model(older_gib * GIB)
+    if is_ordered:
+        world.claim("a game", 4 * GIB)
+    assert (watch(world)[0] if is_ordered else grow(world)) == [leaves]
 
 
 def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
-    world, event = beside_an_older_model(GIB)
-    (first,) = step(world.server, world.observation(), event, world.now + 3).effects
-    world.layers = None
-    world.fill(leave=2 * GIB)
-    (second,) = step(world.server, world.observation(), first.then, world.now + 4).effects
-    assert (first.model, second.model) == (NAME, "older:latest")
+    world = chatted_with(shape="llama-1b")
+    world.neighbours = [Resident("older:latest", "", GIB // 2, GIB // 2, expires_at=world.now + 100)]
+    grow(world, 8, 512 * MIB)
+    assert world.layers is None and not world.neighbours
 
 
 def a_cool_down_after_a_game():
-    world = World(total=24 * GIB)
-    world.other = 16 * GIB
-    world.chat()
-    start_a_game(world)
+    world = chatted_with()
+    assert grow(world, 8) == [NAME]
     world.other = 0
-    world.wait(1), world.wait(130)
+    world.wait(130)
     return world
 
 
 def test_no_model_comes_back_while_a_program_has_begun_to_grow():
     world = a_cool_down_after_a_game()
-    assert watch(world, free_lately=falling(20000, 19900, 19800, 19700)).due_back == ""
-    assert watch(world).due_back == NAME
-
-
-def test_no_model_comes_back_just_after_a_load_which_hides_any_growth():
-    world = a_cool_down_after_a_game()
-    other = world.state.model_copy(deep=True, update={"names": ["other:latest"], "sent_away_at": 0})
-    other.placement.settled_at, world.server.models["other:latest"] = world.now, other
-    assert watch(world).due_back == ""
+    for _ in range(3):
+        world.other += 100 * MIB
+        world.wait(0.5)
+    assert watch(world) == ([], "")
     world.wait(5)
-    assert watch(world).due_back == NAME
+    assert watch(world) == ([], NAME)
 
 
-def test_requests_that_wait_for_a_load_leave_a_game_its_claim():
+def test_no_model_comes_back_to_push_out_one_that_somebody_has_turned_to():
+    world = a_cool_down_after_a_game()
+    world.neighbours = [Resident("other:latest", "", GIB, GIB, expires_at=world.now + 280)]
+    assert watch(world) == ([], "")
+    world.neighbours = []
+    assert watch(world) == ([], NAME)
+
+
+def test_requests_that_wait_for_a_load_leave_a_game_its_hold():
     world = World()
+    world.claim("a game", GIB)
     for number in range(300):
         world.admit(request=str(number))
-    world.play(Claimed("a game", GIB))
-    assert "a game" in world.server.claims
+    assert "a game" in world.ledger.holds
 
 
 def test_a_model_that_is_answering_is_not_sent_away():
-    world = World()
-    world.chat()
+    world = chatted_with()
     world.admit()
-    start_a_game(world)
-    assert world.layers == 33
+    assert grow(world, 12) == []
 
 
 @pytest.mark.parametrize(("game_seconds", "is_due"), [(10, True), (200, False)])
 def test_a_model_is_due_back_after_the_cool_down_if_ollama_would_still_keep_it(game_seconds, is_due):
-    world = World()
-    world.chat()
-    start_a_game(world)
-    assert world.layers is None
+    world = chatted_with()
+    assert grow(world, 8) == [NAME]
     world.other = 6 * GIB
     world.wait(game_seconds)
     world.other = 0
     world.wait(110)
-    assert watch(world).due_back == ""
+    assert watch(world)[1] == ""
     world.wait(15)
-    assert watch(world).due_back == (NAME if is_due else "")
-    assert watch(world).due_back == ""
+    assert [watch(world)[1] for _ in range(2)] == [NAME if is_due else "", ""]
 
 
 @both_generations
 @pytest.mark.parametrize("sighted", [True, False])
-def test_a_chat_keeps_out_of_a_claim_and_returns_with_no_wait(version, sighted):
+def test_a_chat_keeps_out_of_a_hold_and_returns_with_no_wait(version, sighted):
     world = World(version=version)
     world.sighted = sighted
     world.chat()
-    world.play(Claimed("a game", 5 * GIB))
+    world.claim("a game", 5 * GIB)
     assert "set aside" in world.chat().reason and world.free >= 5 * GIB and bool(world.layers) == sighted
     assert world.chat().action is Action.KEEP
-    world.play(Released("a game"))
+    world.give_up("a game")
     world.chat()
     assert world.layers == 33
 
@@ -207,7 +221,8 @@ def test_a_lesson_that_would_cost_layers_is_cause_to_ask_a_generator_for_its_mem
     world = World()
     world.chat()
     lesson = Lesson(layers=20, free_bytes=needs_free_gib * GIB, context=8192, digest="digest", learned_at=world.now)
-    assert is_short_of_memory(world.view(lesson=lesson)) == is_short
+    world.survey = None
+    assert (world.play(Requested(world.request(lesson=lesson), world.now)).effects == (AskTenants(),)) == is_short
 
 
 def beside_a_large_model(version, used_seconds_ago=5, **valves):
@@ -258,8 +273,8 @@ def test_a_runner_that_dies_on_an_embedding_is_known_despite_status_400(text, ki
 @pytest.mark.parametrize(("pause_seconds", "earns_it"), [(1, True), (5, False)])
 def test_a_long_indexing_run_earns_the_card(version, pause_seconds, earns_it):
     world = beside_a_large_model(version)
-    for _ in range(30):
-        world.chat(after=pause_seconds, role=Role.EMBEDDING)
+    for number in range(30):
+        world.chat(after=pause_seconds, request=str(number), role=Role.EMBEDDING)
     assert (world.layers == 29, len(world.loads)) == (earns_it, 1 + earns_it)
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import redis.asyncio
 
-from gpu_scaler.core.state import ConversationState, ServerState
+from gpu_scaler.core.ledger import ConversationState, Ledger
+from gpu_scaler.core.migration import ServerDocument
 from gpu_scaler.store import MemoryBackend, RedisBackend, SqliteBackend, Store
 from rig.redis import Redis
 
@@ -43,7 +44,7 @@ async def test_updates_from_many_workers_are_atomic(connect):
 
 async def test_reading_stores_nothing(connect):
     store = connect()
-    assert await store.read("k", ServerState) == ServerState()
+    assert await store.read("k", Ledger) == Ledger()
     assert await store.backend.get("k") == ""
 
 
@@ -58,9 +59,9 @@ async def test_format_1_opens_whole_and_fields_of_a_later_release_survive(connec
     for key, stored in json.loads((Path(__file__).parents[1] / "data/state-1.json").read_text()).items():
         later = stored | {"added_later": 1}
         await store.backend.swap(key, "", json.dumps(later))
-        document = await store.read(key, ServerState if key.startswith("server") else ConversationState)
+        document = await store.read(key, ServerDocument if key.startswith("server") else ConversationState)
         assert document.model_dump(mode="json", exclude_unset=True) == later
-        assert document.model_extra == {"added_later": 1}
+        assert document.model_extra["added_later"] == 1
 
 
 @pytest.mark.parametrize("text", ["not JSON", '{"format": 2}', '{"context": "long"}'])
@@ -103,7 +104,7 @@ async def test_sqlite_keeps_only_the_newest_documents(tmp_path):
 
 WRITER = """
 import asyncio, pathlib, sys
-from gpu_scaler.core.state import ConversationState
+from gpu_scaler.core.ledger import ConversationState
 from gpu_scaler.store import SqliteBackend, Store
 async def write():
     store = Store(SqliteBackend(pathlib.Path(sys.argv[1])))

@@ -96,7 +96,7 @@ async def test_a_fault_leaves_the_report_once_it_is_mended(start):
     recent_faults.clear()
     total = ollama.card.folder / "gpu0.total"
     total.rename(hidden := total.with_name("hidden"))
-    await service.server.look("counter:latest")
+    await service.server.machine.look(service.server)
     assert [subject[:15] for subject in recent_faults] == ["no reading from"]
     hidden.rename(total)
     await service.ask()

@@ -15,8 +15,8 @@ from pathlib import Path
 import httpx
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.transitions.leases import LEASE_SECONDS
-from gpu_scaler.transitions.sharing import LEAD_SECONDS
+from gpu_scaler.core.holds import LEASE_SECONDS, OF_A_REQUEST
+from gpu_scaler.core.share import LEAD_SECONDS
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
@@ -31,7 +31,7 @@ MAX_DEPTH, MAX_REAL_DEPTH, ROUND_SECONDS, RETRIES = 25, 3, 30, 3
 # name -> (a line of the function, what it is changed to)
 PLANTS = {
     "repeat": ("self._held, self._held_calls, self._earlier_calls,", "_, self._held_calls, self._earlier_calls,"),
-    "leak": ("state.leases.pop(owner, None)", "state.leases.get(owner)"),
+    "leak": ("ledger.holds.pop(owner, None)):", "ledger.holds.get(owner)):"),
 }
 # Open WebUI's own database refuses a write after 5 s of waiting, which 25 chats on a busy machine can reach.
 PATIENT = {"DATABASE_SQLITE_PRAGMA_BUSY_TIMEOUT": 120_000}
@@ -144,7 +144,7 @@ class Soak:
     def restart(self, name, server):
         self.outages.append(outage := [name, float("inf")])
         if server is self.webui:
-            # Its keeper leads, and gets no chance to hand over.
+            # Its watcher leads, and gets no chance to hand over.
             server.process.kill()
         server.restart()
         if server is self.webui:
@@ -164,20 +164,16 @@ class Soak:
                 self.counts[f"{last[0]} restarted"] += 1
                 last = None
 
-    def models(self):
+    def ledgers(self):
         documents = self.webui.stored()
         if any(len(text) > 100_000 for text in documents.values()):
             self.problems.append("a stored document has grown past 100 kB")
-        return [model for text in documents.values() for model in json.loads(text).get("models", {}).values()]
+        return [json.loads(text) for key, text in documents.items() if key.startswith("ledger")]
 
     def check_at_rest(self, pool):
         def leases():
-            return [
-                until
-                for m in self.models()
-                for until in m["leases"].values()
-                if until > self._restarted_at + LEASE_SECONDS
-            ]
+            holds = (hold for ledger in self.ledgers() for hold in ledger["holds"].values())
+            return [h for h in holds if h["kind"] in OF_A_REQUEST and h["until"] > self._restarted_at + LEASE_SECONDS]
 
         try:
             wait_for(lambda: not (leases() or self.scripted.open_streams or self.tap.open_streams), 15)
@@ -187,7 +183,8 @@ class Soak:
         numbers = [next(self.numbers) for _ in range(4)]
         questions = [[{"role": "user", "content": f"count {n * 100} {n * 100 + 20}"}] for n in numbers]
         list(pool.map(lambda n, asked: self.request(n, False, "API", asked, n % 200, 20, False), numbers, questions))
-        (placement,) = (m["placement"] for m in self.models() if m["digest"] == "0" * 64)
+        servers = (server for ledger in self.ledgers() for server in ledger["servers"].values())
+        (placement,) = (m["placement"] for each in servers for m in each["models"].values() if m["digest"] == "0" * 64)
         if self.scripted.chats[-1]["options"].get("num_gpu") != placement["num_gpu"]:
             self.problems.append("a request was sent under another placement than the one in force")
 
@@ -220,7 +217,7 @@ class Soak:
         self.counts["images"] += 1
 
     def game(self, pool):
-        """After a restart, the keeper that watches it has taken over from one that died."""
+        """After a restart, the watcher that watches it has taken over from one that died."""
         # The replies that the dead worker was serving count as running until their leases end.
         time.sleep(max(0, self._restarted_at + max(LEAD_SECONDS, LEASE_SECONDS) + 4 - time.time()))
         self.scripted.crash()

@@ -1,4 +1,4 @@
-"""The keeper, and making room on purpose."""
+"""The watcher, and making room on purpose."""
 
 import os
 import signal
@@ -113,7 +113,7 @@ def test_a_running_reply_is_not_cut_for_a_game(scripted, page, pool):
     assert not scripted.runners
 
 
-def test_a_sensor_that_was_slow_for_a_moment_does_not_put_the_keeper_to_sleep(scripted, webui, page):
+def test_a_sensor_that_was_slow_for_a_moment_does_not_put_the_watcher_to_sleep(scripted, webui, page):
     scripted.card.set(total=4 * GIB)
     with Exporter(scripted.card) as exporter:
         webui.set_valves(gpu_sources=f"{scripted.url} = {exporter.url}")
@@ -126,7 +126,7 @@ def test_a_sensor_that_was_slow_for_a_moment_does_not_put_the_keeper_to_sleep(sc
 
 
 @pytest.mark.parametrize("off", ["function", "share_gpu", "unload_idle_models", "observe_only", "pinned_models"])
-def test_the_keeper_obeys(scripted, webui, page, off):
+def test_the_watcher_obeys(scripted, webui, page, off):
     scripted.card.set(total=3 * GIB)
     assert page.chat(MODEL).ask().whole
     values = {"observe_only": True, "pinned_models": MODEL}
@@ -136,7 +136,7 @@ def test_the_keeper_obeys(scripted, webui, page, off):
     assert scripted.runners and bool(webui.said("Observed only. Another program")) == (off == "observe_only")
 
 
-def test_after_an_update_the_new_keeper_takes_over_with_no_request(scripted, webui, page):
+def test_after_an_update_the_new_watcher_takes_over_with_no_request(scripted, webui, page):
     scripted.card.set(total=3 * GIB)
     assert page.chat(MODEL).ask().whole
     webui.admin.install(FUNCTION_FILE.read_text().replace("is filling the GPU", "fills the updated GPU"))
@@ -178,7 +178,7 @@ def test_a_claim_survives_a_restart_and_expires_with_its_owner(scripted, webui):
 
 
 @pytest.mark.slow
-def test_the_keeper_runs_from_start_up(scripted, webui, page):
+def test_the_watcher_runs_from_start_up(scripted, webui, page):
     scripted.card.set(total=3 * GIB)
     assert page.chat(MODEL).ask().whole
     webui.restart()

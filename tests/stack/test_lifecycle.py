@@ -86,27 +86,27 @@ def test_real_chats_work_while_the_function_is_updated_disabled_and_deleted(webu
     assert ollama.loads == [-1]
 
 
-COUNT_SAMPLERS = """
+COUNT_WATCHERS = """
 import asyncio
 class Pipe:
     async def pipe(self, body):
-        return str(sum(task.get_coro().__qualname__ == "Sampler._sample" for task in asyncio.all_tasks()))
+        return str(sum(task.get_coro().__qualname__ == "Watcher._keep_watching" for task in asyncio.all_tasks()))
 """
 
 
-def test_updates_leave_no_sampler_behind(webui, scripted, page):
+def test_updates_leave_no_watcher_behind(webui, scripted, page):
     webui.set_valves(cooldown_seconds=0)
-    webui.add_function("samplers", COUNT_SAMPLERS)
-    webui.toggle(function_id="samplers")
+    webui.add_function("watchers", COUNT_WATCHERS)
+    webui.toggle(function_id="watchers")
     webui.models()
     try:
         scripted.card.fill(leave=GIB)
         for _ in range(3):
             reinstall(webui)
             assert page.chat(MODEL).ask().whole and scripted.loaded.layers < 17
-        wait_for(lambda: page.chat("samplers").ask().text == "1", 10)
+        wait_for(lambda: page.chat("watchers").ask().text == "1", 10)
     finally:
-        webui.call("/api/v1/functions/id/samplers/delete", method="DELETE")
+        webui.call("/api/v1/functions/id/watchers/delete", method="DELETE")
 
 
 def goes_through_with_one_line(webui, chat, words):
@@ -130,7 +130,7 @@ def test_state_in_a_later_format_is_left_as_it_is(webui, smol):
     reinstall(webui)
     assert smol().ask().whole
     webui.mark()
-    later = webui.stored("""UPDATE documents SET text = '{"format": 2}' RETURNING key, text""")
+    later = webui.stored("""UPDATE documents SET text = '{"format": 3}' RETURNING key, text""")
     try:
         goes_through_with_one_line(webui, smol(), "state in SQLite is unusable")
         # The history is written in the background, so new documents may have come.

@@ -15,6 +15,7 @@ from rig.marks import slow
 from rig.ollama import DICTATION, SMOL
 from rig.process import wait_for
 from rig.scripted import LATER, MODEL, ScriptedOllama
+from rig.webui import leases_in
 
 ASKED = [{"role": "user", "content": "Hi"}]
 ROUTES = {
@@ -159,8 +160,7 @@ def test_the_chunks_of_a_large_upload_take_turns(scripted, documents, webui):
     with ThreadPoolExecutor() as pool:
         uploading = pool.submit(upload, "\n\n".join(f"Note {number}. " + "word " * 150 for number in range(60)))
         while not uploading.done():
-            states = [json.loads(text) for key, text in webui.stored().items() if key.startswith("server")]
-            most_leases = max([most_leases, *(len(m["leases"]) for state in states for m in state["models"].values())])
+            most_leases = max(most_leases, leases_in(webui.stored()))
             time.sleep(0.05)
     assert uploading.result() and 4 <= most_leases <= 16
 

@@ -46,7 +46,8 @@ def webui(ollama, tmp_path):
 def learned(webui, file):
     wait_for(lambda: not leases_in(webui.stored(file=file)), 10)
     documents = {key.split()[0]: json.loads(text) for key, text in webui.stored(file=file).items()}
-    return documents["server"]["models"][MODEL]["calibration"], documents["conversation"]["lesson"]
+    (server,) = documents["ledger"]["servers"].values() if "ledger" in documents else [documents["server"]]
+    return server["models"][MODEL]["calibration"], documents["conversation"]["lesson"]
 
 
 def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
@@ -126,7 +127,9 @@ def test_an_update_during_requests_moves_the_state_whole_and_lets_no_secret_out(
 
         wait_for(lambda: not leases_in(webui.stored()), 10)
         key, after = f"server {server_key(scripted.url)}", webui.stored()
-        calibrations = [json.loads(each[key])["models"][MODEL]["calibration"] for each in (before, after)]
+        calibrations = [
+            each["models"][MODEL]["calibration"] for each in (json.loads(before[key]), webui.state_of(scripted))
+        ]
         assert before.keys() <= after.keys() and calibrations[0] == calibrations[1]
         assert downloads(webui, user) == [] and list((webui.data / "cache").rglob("*sqlite3*")) == []
         # Open WebUI itself logs the address of a request that has failed.

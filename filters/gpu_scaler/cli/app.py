@@ -37,6 +37,9 @@ Cards = Annotated[
 ]
 Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
 WebUIOption = Annotated[str, typer.Option(metavar="URL", envvar="OPEN_WEBUI_URL", help="Open WebUI's address.")]
+MachineOption = Annotated[
+    str | None, typer.Option("--on", metavar="MACHINE", help="With several: its name, an Ollama's address, or all.")
+]
 Amount = Annotated[str | None, typer.Option(metavar="SIZE", help="How much, like 8GB. Default: all of it.")]
 _USUAL_WEBUI = "http://localhost:3000"
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -100,19 +103,21 @@ def uninstall(url: WebUIAddress) -> None:
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND")],
     vram: Amount = None,
+    on: MachineOption = None,
     url: WebUIOption = _USUAL_WEBUI,
 ) -> None:
     """Free GPU memory, run a program, and give the memory back when it ends."""
     from gpu_scaler.cli.making_room import run_with_room
 
     with _plain_errors():
-        raise typer.Exit(run_with_room(url, parse_size(vram) if vram else None, command))
+        raise typer.Exit(run_with_room(url, parse_size(vram) if vram else None, on, command))
 
 
 @app.command()
 def release(
     time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m or 2h.")] = "2h",
     vram: Amount = None,
+    on: MachineOption = None,
     url: WebUIOption = _USUAL_WEBUI,
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
@@ -122,17 +127,17 @@ def release(
 
     with _plain_errors():
         words = f"release --for {parse_seconds(time):.0f}s{size_flag(parse_size(vram) if vram else None)}"
-        print(Orders(url, admin_login()).send(words))
+        print(Orders(url, admin_login()).send(words, on))
 
 
 @app.command()
-def resume(url: WebUIOption = _USUAL_WEBUI) -> None:
+def resume(on: MachineOption = None, url: WebUIOption = _USUAL_WEBUI) -> None:
     """End a release."""
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders
 
     with _plain_errors():
-        print(Orders(url, admin_login()).send("resume"))
+        print(Orders(url, admin_login()).send("resume", on))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -11,14 +11,13 @@ from gpu_scaler.answers import Several
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.names import server_key
-from gpu_scaler.core.state import ServerState
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.sensors.choice import source_for
+from gpu_scaler.service.machine import Server
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.server import Server
-from gpu_scaler.service.status import NO_READING_REMEDY, newer_than_measured, survey, what_is_switched_off
+from gpu_scaler.service.status import NO_READING_REMEDY, newer_than_measured, report_on, what_is_switched_off
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
 from vram_estimator.units import format_size
@@ -118,7 +117,7 @@ async def _missing_pins(server: Server, valves: AdminValves) -> set[str]:
 
 async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
     recent_faults.clear()
-    report, source = await survey(server, valves, ServerState()), source_for(server.key, valves.typed.sources)
+    report, source = await report_on(server, valves), source_for(server.key, valves.typed.sources)
     if report.error:
         remedy = "Start Ollama or correct its address. A name from inside Docker does not work out here: use --ollama."
         yield Finding("problem", f"Ollama at {server.key} does not answer from here: {report.error}", remedy)

@@ -9,7 +9,7 @@ FUNCTION_ID, STARTER_ID = "gpu_scaler", "gpu_scaler_start"
 STARTER_SINCE = (0, 10)
 _STARTER_SOURCE = '''"""
 title: GPU Scaler start-up
-description: Starts GPU Scaler's keeper with Open WebUI, instead of with the first chat.
+description: Starts GPU Scaler's watcher with Open WebUI, instead of with the first chat.
 """
 
 from types import SimpleNamespace

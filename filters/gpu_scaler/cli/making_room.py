@@ -1,26 +1,37 @@
-"""gpu-scaler run, release and resume. A function can have no route of its own, so orders go as chat messages."""
+"""gpu-scaler run, release and resume. Orders go to a route that the function adds, or else as chat messages."""
 
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import uuid
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
-from gpu_scaler.cli.webui import WebUI
-from gpu_scaler.core.orders import DONE, REFUSED
+from gpu_scaler.cli.webui import RefusedError, WebUI
+from gpu_scaler.core.cards import SensorError
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.orders import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
+from gpu_scaler.sensors.choice import is_this_machine
+from gpu_scaler.sensors.local import LocalSensor
 from vram_estimator.units import InputError
 
 # The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
 _CLAIM_SECONDS, _RENEW_SECONDS = 60, 10
 _CHECK_SECONDS, _ORDER_SECONDS = 5, 90
+_MOST_WORKERS_TRIED = 3
 _NOT_FOUND, _NOT_EXECUTABLE, _KILLED_BY = 127, 126, 128
 
 
@@ -45,23 +56,41 @@ class _Completion(BaseModel):
     choices: Several[_Choice] = Field(min_length=1)
 
 
+class _Answer(BaseModel):
+    answer: str
+
+
 class Orders:
     def __init__(self, url: str, login: Login | str) -> None:
         self._quick, self._patient = WebUI(url, login, _CHECK_SECONDS), WebUI(url, login, _ORDER_SECONDS)
 
-    def _any_model(self, needs: str) -> str:
-        """Raises if the order would reach that model instead of the filter, whose code has to hold `needs`."""
+    def _installed(self, needs: str) -> dict[str, Any]:
+        """Raises if the order would reach a model instead of the filter, whose code has to hold `needs`."""
         row = self._quick.installed()
         if not (row and row["is_active"] and row["is_global"] and needs in row["content"]):
             raise InputError(f"GPU Scaler is off, not global or too old; run: gpu-scaler install {self._quick.name}")
+        return row
+
+    def _by_the_route(self, words: str, function_id: str) -> str | None:
+        """A worker has the route once it has loaded the function, which it does to describe the valves."""
+        for _ in range(_MOST_WORKERS_TRIED):
+            try:
+                return self._patient.call("POST", ORDER_PATH, {"words": f"gpu-scaler {words}"}, _Answer).answer
+            except RefusedError as error:
+                if error.status not in (404, 405):
+                    raise
+            self._patient.get(f"/api/v1/functions/id/{function_id}/valves/spec", object)
+        return None
+
+    def ask(self, words: str, starts: tuple[str, ...], needs: str, details: str = "") -> str:
+        """The filter's answer, which holds one of `starts`. `details` are left out for a filter that is too old."""
+        row = self._installed(needs)
+        if ORDER_PATH in row["content"] and (answer := self._by_the_route(words := words + details, row["id"])):
+            return answer
         models = self._patient.get("/api/models", _Models).data
         if not (model := next((model.id for model in models if model.owned_by == "ollama"), None)):
             raise InputError(f"Open WebUI at {self._quick.name} has no model from Ollama")
-        return model
-
-    def ask(self, words: str, starts: tuple[str, ...], needs: str) -> str:
-        """The filter's answer, which holds one of `starts`."""
-        body = {"model": self._any_model(needs), "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
+        body = {"model": model, "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
         try:
             return self._patient.call("POST", "/api/chat/completions", body, _Completion).choices[0].message.content
         except InputError as error:
@@ -70,8 +99,9 @@ class Orders:
                 raise
             return str(error)
 
-    def send(self, words: str) -> str:
-        answer = self.ask(words, (DONE, REFUSED), needs="def parse_order")
+    def send(self, words: str, machine: str | None = None, details: str = "") -> str:
+        words, needs = (f"{words} --on {machine}", ORDER_PATH) if machine else (words, "def parse_order")
+        answer = self.ask(words, (DONE, REFUSED), needs, details)
         if DONE not in answer:
             raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
         return answer.partition(DONE)[2]
@@ -86,10 +116,24 @@ def _warn(error: Exception) -> None:
     print(f"gpu-scaler: no GPU memory was set aside: {printable(cause)}", file=sys.stderr)
 
 
-def _keep_claiming(orders: Orders, words: str, has_ended: threading.Event) -> None:
+def _signs_of_this_machine(url: str) -> str:
+    """By which the filter can tell which Ollama is on it."""
+    signs, address = [socket.gethostname().lower()[:64]], urlsplit(server_key(url))
+    if is_this_machine(server_key(url)):
+        signs.append(HERE)
+    # This picks the address that leads to Open WebUI, and sends nothing.
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address.hostname, address.port))
+        signs.append(probe.getsockname()[0])
+    with suppress(SensorError), closing(LocalSensor()) as sensor:
+        signs += [card_sign(card.id) for card in sensor.read()[:16]]
+    return ",".join(re.sub(r"[^\w.:-]", "", sign) for sign in signs if sign)
+
+
+def _keep_claiming(claim: Callable[[], str], has_ended: threading.Event) -> None:
     while not has_ended.wait(_RENEW_SECONDS):
         with suppress(Exception):
-            orders.send(words)
+            claim()
 
 
 def _exit_status(command: list[str]) -> int:
@@ -106,18 +150,20 @@ def _exit_status(command: list[str]) -> int:
     return status if status >= 0 else _KILLED_BY - status
 
 
-def run_with_room(url: str, size_bytes: int | None, command: list[str]) -> int:
+def run_with_room(url: str, size_bytes: int | None, machine: str | None, command: list[str]) -> int:
     """The program runs whatever becomes of the claim."""
     try:
-        orders = Orders(url, admin_login(may_ask=False))
+        orders, details = Orders(url, admin_login(may_ask=False)), f" --from {_signs_of_this_machine(url)}"
     except Exception as error:
         _warn(error)
         return _exit_status(command)
     owner, has_ended = f"--owner {uuid.uuid4().hex[:12]}", threading.Event()
     words = f"release {owner} --for {_CLAIM_SECONDS}s{size_flag(size_bytes)}"
-    renewing = threading.Thread(target=_keep_claiming, args=(orders, words, has_ended), daemon=True)
+    renew = partial(orders.send, words, machine, f"{details} --running yes")
+    renewing = threading.Thread(target=_keep_claiming, args=(renew, has_ended), daemon=True)
     try:
-        orders.send(words)
+        if NOTE in (answer := orders.send(words, machine, details)):
+            print(f"gpu-scaler: {printable(answer.partition('resume. ')[2])}", file=sys.stderr)
     except Exception as error:
         _warn(error)
     renewing.start()

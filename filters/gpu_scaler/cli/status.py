@@ -10,12 +10,11 @@ from gpu_scaler.cli.checks import Servers
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.core.report import ServerReport
-from gpu_scaler.core.state import ServerState
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.text import printable, report_lines, server_as_json
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status import survey
+from gpu_scaler.service.status import report_on
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.units import InputError
 
@@ -70,7 +69,7 @@ async def show_status(
     flags = f" --since {since_seconds:.0f}s" if since_seconds else ""
     async with runtime.http:
         while True:
-            surveys = (survey(runtime.server(valves, *item), valves, ServerState()) for item in servers.items())
+            surveys = (report_on(runtime.server(valves, *item), valves) for item in servers.items())
             reports = await asyncio.gather(*surveys)
             shown = await asyncio.to_thread(_as_json if as_json else _as_text, reports, orders, flags)
             if watches and not as_json:

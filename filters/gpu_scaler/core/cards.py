@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from vram_estimator.units import GIB, MIB
 
-_MOST_SWING_PERCENT = 4
 # On Windows a card has begun to spill into shared memory once it is this full and has no more than this free.
 _SPILL_PERCENT = 97
 _SPILL_BYTES = 256 * MIB
@@ -169,15 +168,6 @@ class Memory:
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
         return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
-
-    def braced_for(self, fullest: Reading, emptiest: Reading) -> "Memory":
-        """At their fullest, and a little more if their use swings, since its next peak may be higher."""
-        cards = []
-        for full, empty in zip(fullest, emptiest, strict=True):
-            swing = max(0, empty.free_bytes - full.free_bytes - self.noise_bytes)
-            margin = min(swing, full.total_bytes * _MOST_SWING_PERCENT // 100)
-            cards.append(replace(full, free_bytes=max(0, full.free_bytes - margin)))
-        return replace(self, cards=tuple(cards))
 
     def emptied(self) -> "Memory":
         return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))

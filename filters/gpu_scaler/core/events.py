@@ -1,29 +1,36 @@
-"""All that can happen to a server's cards. transitions/step.py takes one of these at a time."""
+"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
 
 from dataclasses import dataclass
 
 from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.holds import LEASE_SECONDS
+from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
 from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.records import Explanation
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import Calibration, Placement
+from gpu_scaler.core.observation import Occupant, Request
+from gpu_scaler.core.records import Explanation, Record
 from vram_estimator.listing import Load
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Requested:
+class Event:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Requested(Event):
     """A request is about to be sent."""
 
-    request: Request
     # When it first asked. It asks again after each wait or eviction.
     since: float
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Prepared(Event):
     """The model was unloaded for a placement."""
 
-    request: Request
     placement: Placement
     # After a probe, what Ollama placed by itself. None if that could not be seen.
     fitted: Load | None = None
@@ -38,19 +45,17 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class FirstToken:
+class FirstToken(Event):
     """The first words have come, so the model is loaded and has read the prompt."""
 
-    request: Request
     placement: Placement
     measurement: Measurement | None = None
 
 
 @dataclass(frozen=True)
-class Explained:
+class Explained(Event):
     """It has been worked out what people should know of a placement. That too is slow, and is done before."""
 
-    request: Request
     placement: Placement
     explanation: Explanation
     # What this request's user was last told of. None if there is no user who can be shown a status line.
@@ -58,8 +63,7 @@ class Explained:
 
 
 @dataclass(frozen=True)
-class Failed:
-    request: Request
+class Failed(Event):
     placement: Placement
     kind: FailureKind
     # How many retries of this request went before.
@@ -82,28 +86,25 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Finished:
+class Finished(Event):
     """A reply is whole."""
 
-    request: Request
     placement: Placement
     timing: Timing | None = None
 
 
 @dataclass(frozen=True)
-class Arrived:
+class Arrived(Event):
     """A conversation has come to this server from another."""
 
-    request: Request
     left: str
     reason: str
 
 
 @dataclass(frozen=True)
-class PinDue:
+class PinDue(Event):
     """A pinned model has to be loaded, or its stay renewed."""
 
-    request: Request
     # Otherwise it takes only what is left beside the models that are there.
     may_evict: bool
     # It is loaded in part, and is to be loaded again now that there is more room.
@@ -111,95 +112,152 @@ class PinDue:
 
 
 @dataclass(frozen=True)
-class PinLoaded:
-    request: Request
+class PinLoaded(Event):
+    """A pinned model has been loaded with Ollama's own keep-alive."""
+
     options: RunnerOptions
     # Those that were loaded before it.
     other_pins: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Tick:
-    """The sampler took a reading, with no request under way."""
+class Unpinned(Event):
+    """A model that is kept for long is no longer pinned."""
 
 
 @dataclass(frozen=True)
-class Claimed:
-    """Memory is promised to something other than a model."""
+class Returned(Event):
+    """A model has been loaded again, and is to stay until then."""
 
-    owner: str
+    until: float
+
+
+@dataclass(frozen=True)
+class Claimed(Event):
+    """Memory is promised to something other than one of Ollama's models."""
+
+    kind: HoldKind
     size_bytes: int
-    purpose: str = "another program"
-    # None is as long as a lease.
-    seconds: float | None = None
+    purpose: str
+    seconds: float = LEASE_SECONDS
+    # The tenant whose job it is, and its model.
+    tenant: str = ""
+    model: str = ""
+    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
+    is_one_program: bool = False
+    # That program is running already, and so holds some of that memory.
+    is_running: bool = False
 
 
 @dataclass(frozen=True)
-class RoomWanted:
-    """The claims are to be made good. This and `Watched` come with a request that names no model."""
+class RoomWanted(Event):
+    """The holds of other programs are to be made good."""
 
-    request: Request
-    # Until then, it waits for models that are answering.
+    # Until then, it waits for whatever is busy.
     patient_until: float
     moves_pins: bool = False
+    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
+    is_news: bool = True
 
 
 @dataclass(frozen=True)
-class Watched:
-    """The keeper has looked at the cards. Its request's id names its worker."""
-
-    request: Request
-    # For each card, (time, bytes free) of the last seconds, in which no model has come or gone.
-    free_lately: tuple[tuple[tuple[float, int], ...], ...] = ()
-    # After a model has left for a growing program: (its card, the bytes that have to be free there).
-    wanted_free: tuple[tuple[int, int], ...] = ()
+class Watched(Event):
+    """A worker has looked at the cards by itself. Its request's id names it."""
 
 
 @dataclass(frozen=True)
-class ImageDrawn:
-    need_bytes: int
-    # What the generator still holds afterwards.
-    kept_bytes: int = 0
+class Left(Event):
+    """An occupant was asked to leave, and has."""
 
-
-@dataclass(frozen=True)
-class GeneratorFreed:
-    """An image generator was asked for its memory for this request's sake, and holds none now."""
-
-    request: Request
+    occupant: Occupant
     # What the cards gained by it.
     freed_bytes: int
 
 
 @dataclass(frozen=True)
-class Returned:
-    """The keeper has loaded a model again, and has shortened its keep-alive."""
+class JobMeasured(Event):
+    """A tenant's job has shown what it takes."""
 
-    request: Request
-    usual_keep_seconds: int
-
-
-@dataclass(frozen=True)
-class Renewed:
-    """The owner of a lease or a claim is still alive."""
-
-    owner: str
+    key: str
+    need_bytes: int
+    # What the tenant still holds afterwards.
+    kept_bytes: int
+    was_squeezed: bool = False
 
 
 @dataclass(frozen=True)
-class Released:
-    """The owner gives back its lease and its claim. For a request: it failed, was stopped, or only loaded a model."""
-
-    owner: str
+class Renewed(Event):
+    """The owner of a hold is still alive."""
 
 
 @dataclass(frozen=True)
-class Unloaded:
-    """A model left because the filter asked it to."""
+class Released(Event):
+    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
 
 
-LoadEvent = Requested | Prepared | FirstToken | Explained | Failed | Finished
-ResidenceEvent = PinDue | PinLoaded | GeneratorFreed | Returned | Arrived
-CardEvent = RoomWanted | Watched
-ServerEvent = Tick | Claimed | Renewed | Released | Unloaded | ImageDrawn
-Event = LoadEvent | ResidenceEvent | CardEvent | ServerEvent
+@dataclass(frozen=True)
+class Wait:
+    """Pause, look again, and play the event again, or else this one."""
+
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class AskTenants:
+    """Make a survey, and play the event again."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Have an occupant leave, look again, and play the event again."""
+
+    occupant: Occupant
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gives back, besides the change to the ledger."""
+
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
+    keep_alive: int | None = None

@@ -1,11 +1,21 @@
 """How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
-from gpu_scaler.core.state import Pace
+from gpu_scaler.core.admit import wanted_options
+from gpu_scaler.core.decide import decide
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.ledger import HoldKind, Pace
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.moves import is_under_pressure
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import Action
+from gpu_scaler.core.share import short_of_holds_bytes
+from gpu_scaler.core.view import MachineView, ModelView
 
 # Until something has been measured: a usual disk, card and processor, and a usual reply.
 _LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
@@ -19,6 +29,8 @@ _READING_SPEED_UP = 25
 _CHAT_TOKENS = 2000
 # An estimate of a share can be this far from what a load shows.
 _SHARE_SLACK = 0.15
+# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
+_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -206,3 +218,84 @@ def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast
     return Forecast(
         candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
     )
+
+
+def summary_of(view: MachineView) -> ServerSummary:
+    """What one look promises the next request to the view's server. It changes the ledger, so give it a copy."""
+    expire(view.ledger, view.now)
+    key, states = view.request.server, view.server.models
+    holds = {owner: hold for owner, hold in holds_of(view.ledger, *OF_A_REQUEST).items() if hold.place == key}
+    loading = (states[hold.model] for hold in holds.values() if hold.kind in LOADING and hold.model in states)
+    copies = [(model, _copy_of(view, model, model.row)) for model in view.models() if model.row]
+    room_bytes = _room_for_a_model(view, sum(copy.pinned_bytes for _, copy in copies))
+    lasting_free = view.free_through(view.now - view.valves.cooldown_seconds)
+    passing_bytes = view.free_bytes - sum(lasting_free) if lasting_free else 0
+    return ServerSummary(
+        seen_at=view.observation.at,
+        loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
+        loading=frozenset(name for state in loading for name in state.names),
+        requests=frozenset(holds),
+        room_bytes=room_bytes,
+        lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
+        in_use_bytes=sum(
+            copy.in_use_bytes for model, copy in copies if model.tenant == key or view.observation.reading
+        ),
+        stated_bytes=view.observation.vram_bytes,
+        earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
+        paces={name: state.pace for state in states.values() if state.pace for name in state.names},
+    )
+
+
+def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
+    is_in_use = model.is_busy or model.used_at > view.now - view.valves.conversation_idle_seconds
+    return LoadedCopy(
+        share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
+        context=row.context,
+        pinned_bytes=model.most_bytes if model.is_pinned else 0,
+        in_use_bytes=model.most_bytes if is_in_use and not model.is_pinned else 0,
+        is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
+    )
+
+
+def _room_for_a_model(view: MachineView, pinned_bytes: int) -> int | None:
+    promised_bytes = view.unmet_bytes(view.waiting_programs().values())
+    if not view.observation.reading:
+        return 0 if promised_bytes else None
+    if holds_of(view.ledger, HoldKind.GROWTH):
+        return 0
+    # A model that is loading is not listed yet, and must not be taken for another program.
+    left_bytes = max([sum(view.left_bytes()), *(hold.left_bytes for hold in holds_of(view.ledger, *LOADING).values())])
+    return max(0, left_bytes - pinned_bytes - promised_bytes)
+
+
+def _earlier_shares(view: MachineView) -> Iterator[tuple[str, float]]:
+    for state in view.server.models.values():
+        if (placement := state.placement) and placement.settled_at:
+            has_done_better = state.most_layers > placement.layers
+            seconds = _BELIEVED_COOLDOWNS * view.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
+            if view.now - state.used_at < seconds:
+                yield from ((name, placement.share) for name in state.names)
+
+
+def for_this_request(
+    view: ModelView, summary: ServerSummary, needs: RequestNeeds
+) -> tuple[ServerSummary, RequestNeeds]:
+    """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
+    running = view.running
+    options, ceiling = wanted_options(view, running)
+    facts = Facts(view, options, running, ceiling)
+    if sizing := facts.sizing:
+        layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
+        needs = replace(
+            needs,
+            need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
+            reserve_bytes=sizing.scheduler.reserve_bytes,
+            context=sizing.context if "num_ctx" in options else 0,
+        )
+    if running and is_under_pressure(facts):
+        decision = decide(facts)
+        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
+        lowered_share = decision.layers / running.total_layers if is_lowered else None
+        squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
+        summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
+    return summary, needs

@@ -1,11 +1,88 @@
-"""One look at a server."""
+"""What goes into a step from outside: a request, and one look at a machine. Neither holds chat text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.history import History
-from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.cards import Card, Reading
+from gpu_scaler.core.ledger import Lesson
+from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.valves import AdminValves
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+    EMBEDDING = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    # It owns the request's hold.
+    id: str
+    server: str
+    # Empty for what concerns no one model.
+    model: str = ""
+    # As they were when the request came.
+    valves: AdminValves
+    conversation: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    # The user's num_gpu.
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The context that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+    has_failed: bool = False
+    asks_for_a_keep_alive: bool = False
+
+    def ceiling_under(self, description: Description) -> int | None:
+        """The user's num_gpu, or else the Modelfile's."""
+        return description.ceiling if self.ceiling is None else self.ceiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occupant:
+    """Something on the cards that can be asked to leave: one of a tenant's models, or a tenant that has none."""
+
+    # The tenant's address. Ollama is a tenant too.
+    tenant: str
+    model: str = ""
+    # What people call it.
+    label: str
+    # At least and at most, or 0 if unknown. /api/ps leaves out the driver's context, and can be 50% too high.
+    least_bytes: int = 0
+    most_bytes: int = 0
+    # Per card, if that was measured.
+    held_bytes: tuple[int, ...] = ()
+    is_busy: bool = False
+    is_pinned: bool = False
+    used_at: float = 0
+    # Its line of /api/ps, if it is one of Ollama's models.
+    row: Resident | None = None
+    # For any other: something that changes with each job.
+    mark: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.tenant} {self.model}"
+
+    def may_be_on(self, card: int) -> bool:
+        return card >= len(self.held_bytes) or self.held_bytes[card] > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """What the tenants other than Ollama have said."""
+
+    occupants: tuple[Occupant, ...] = ()
+    # The card as one of them sees it, which stands in for a reading where there is no sensor.
+    card: Card | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,15 +90,15 @@ class Observation:
     at: float
     # The model that was asked for.
     model: Model = field(default_factory=Model)
-    residents: Sequence[Resident] = ()
-    # False when /api/ps did not answer, or was not asked.
-    listed: bool = True
-    # Models that did not leave when this request asked them to, and so are answering another client.
-    stayed: frozenset[str] = frozenset()
+    # /api/ps of each Ollama on these cards that answered.
+    listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
     reading: Reading | None = None
-    history: History = field(default_factory=History)
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0
+    # None until a step asks for it, since it takes calls that most requests can do without.
+    survey: Survey | None = None
+    # The occupants that this request has asked to leave. One that is still there is answering somebody else.
+    asked_to_leave: frozenset[str] = frozenset()
 
-    def row_of(self, model: str) -> Resident | None:
-        return next((row for row in self.residents if model in row.names), None)
+    def row_of(self, server: str, model: str) -> Resident | None:
+        return next((row for row in self.listings.get(server, ()) if model in row.names), None)

@@ -1,11 +1,62 @@
-"""What happened, as values. The status line, the log and the report's history all print these."""
+"""What was decided and what happened, as values. The status line, the log and the history all print these."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.core.decision import Action, Decision, layers_in_words
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.state import Cause, Lesson, Placement
+from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
+from gpu_scaler.core.observation import Occupant
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Have `occupant` leave, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a rule proposes, and what comes of that once it is stabilised and limited."""
+
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    occupant: Occupant | None = None
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+    # The owner of the hold that it gives way to.
+    made_under: str = ""
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+def _leaving(occupant: Occupant) -> str:
+    if occupant.model:
+        return f"unloading an idle model ({occupant.label})"
+    return f"asking {occupant.label} for its memory"
 
 
 class Audience(Enum):
@@ -39,8 +90,8 @@ class Decided:
 
     def __str__(self) -> str:
         decision = self.decision
-        if decision.action is Action.EVICT:
-            text = f"{decision.reason} ({decision.model})"
+        if decision.occupant:
+            text = f"{decision.reason}: {_leaving(decision.occupant)}"
         elif decision.action is Action.REFUSE:
             text = decision.reason
         else:
@@ -119,13 +170,13 @@ class PinBlocked:
 
 @dataclass(frozen=True)
 class SentAway:
-    model: str
+    occupant: Occupant
     reason: str
     only_observed: bool = False
     audience = Audience.HISTORY
 
     def __str__(self) -> str:
-        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: unloading an idle model ({self.model})"
+        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: {_leaving(self.occupant)}"
 
 
 @dataclass(frozen=True)
@@ -138,11 +189,17 @@ class Noted:
 
 
 @dataclass(frozen=True)
-class Leads:
-    """This worker's keeper is the one in charge."""
+class DueBack:
+    """For the watcher, as is the next: this model is to be loaded again."""
 
-    # A model that is to be loaded again, if any.
-    due_back: str = ""
+    hold: Hold
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class NoLongerPinned:
+    server: str
+    model: str
     audience = Audience.NOBODY
 
 
@@ -205,5 +262,10 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_Told = SentAway | Noted | Leads | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
-Record = _Told | Settled | SetAside | AttemptFailed | Waited | Replied
+_Told = SentAway | Noted | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
+Record = _Told | DueBack | NoLongerPinned | Settled | SetAside | AttemptFailed | Waited | Replied
+
+
+def server_concerned(record: Record, otherwise: str) -> str:
+    """The Ollama in whose history it belongs."""
+    return record.occupant.tenant if isinstance(record, SentAway) and record.occupant.row else otherwise

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.journal import Entry, Rate, Snapshot
-from gpu_scaler.core.state import Note
+from gpu_scaler.core.history import Entry, Rate, Snapshot
+from gpu_scaler.core.ledger import Note
 
 
 @dataclass(frozen=True)

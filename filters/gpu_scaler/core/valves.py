@@ -281,6 +281,11 @@ class AdminValves(LenientValves):
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
 
     @property
+    def hidden_settings(self) -> str:
+        """The valves that a calibration corrects."""
+        return f"{self.flash_attention} {self.kv_cache_type} {self.parallel_slots}"
+
+    @property
     def chooses_servers(self) -> bool:
         return self.route_requests and not self.observe_only
 

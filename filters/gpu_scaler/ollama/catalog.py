@@ -73,6 +73,10 @@ class Catalog:
             self._asked.clear()
         return digests.get(name, "")
 
+    async def lacks(self, client: OllamaClient, name: str) -> bool:
+        """For a model that is not loaded. One that has just been pulled is noticed."""
+        return (await self.model(client, name, ())).missing
+
     def last_known(self, name: str) -> Model:
         task = self._asked[name].task if name in self._asked else None
         return task.result() if task and task.done() else Model()

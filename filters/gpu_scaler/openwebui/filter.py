@@ -6,12 +6,13 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to_an_admin
+from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
@@ -23,11 +24,18 @@ from gpu_scaler.openwebui.host import (
     state_backend,
     state_files,
 )
-from gpu_scaler.openwebui.other_jobs import draw, embed
+from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
 from gpu_scaler.openwebui.settings import OPEN_WEBUI
 from gpu_scaler.openwebui.wrapped_call import intercept
-from gpu_scaler.openwebui.wrapper import EMBEDDER, IMAGE_FUNCTIONS, install_wrappers, take_over
+from gpu_scaler.openwebui.wrapper import (
+    EMBEDDER,
+    IMAGE_FUNCTIONS,
+    OPENAI_CHAT_FUNCTION,
+    install_order_route,
+    install_wrappers,
+    take_over,
+)
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.state_file import move_state
 
@@ -66,6 +74,8 @@ class Filter:
             note_picks()
             if not self._handover:
                 report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
+        with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+            install_order_route()
 
     async def _runtime(self) -> Runtime:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
@@ -75,8 +85,8 @@ class Filter:
 
     async def _start(self) -> Runtime:
         runtime = await Runtime.start(state_backend(), certificate_check(), request_seconds(), OPEN_WEBUI)
-        take_over(runtime.stop, runtime.farewell.leave)
-        runtime.wake_keepers()
+        take_over(runtime.stop, runtime.watcher.leave)
+        self._waking = in_the_background(runtime.watcher.refresh())
         return runtime
 
     async def inlet(
@@ -173,7 +183,6 @@ class Filter:
         if not (runtime and call):
             return await send(**arguments)
         if routes := valves.chooses_servers:
-            runtime.scout.wake()
             self._model_list.check_soon(runtime, call)
         return await intercept(runtime, valves, call, turn, self._recent_chats, pick if routes else None)
 
@@ -194,9 +203,15 @@ class Filter:
             return await embed(runtime, valves, function, arguments, turn)
         if runtime and name in IMAGE_FUNCTIONS:
             return await draw(runtime, valves, function, arguments, edits=name == "image_edits")
+        if runtime and name == OPENAI_CHAT_FUNCTION:
+            return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)
 
+    async def gpu_scaler_order_v1(self, words: str, saved_valves: dict[str, Any], request: Any, user: Any) -> str:
+        """The other end of the third contract in wrapper.py."""
+        return await answer_to(await self._runtime(), words, AdminValves.from_saved(saved_valves), request, user)
+
     async def gpu_scaler_start_v1(self) -> None:
-        """For the event function that `gpu-scaler install` adds, so that the keepers need not wait for a request."""
-        with failing_open("cannot start the keepers"):
+        """For the event function that `gpu-scaler install` adds, so that the watcher need not wait for a request."""
+        with failing_open("cannot start the watcher"):
             await self._runtime()

@@ -10,6 +10,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
@@ -24,7 +25,6 @@ from gpu_scaler.openwebui.host import (
     user_by_id,
 )
 from gpu_scaler.openwebui.saved_message import SavedMessage
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill

@@ -55,7 +55,7 @@ def ollama_router() -> ModuleType:
 
 def modules_that_hold(name: str) -> list[ModuleType]:
     """The one that defines this function, and those that import it by name."""
-    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware")
+    names = ("retrieval.utils", "routers.images", "tools.builtin", "utils.middleware", "utils.chat")
     modules = (sys.modules.get(f"open_webui.{module}") for module in names)
     return [module for module in modules if module and hasattr(module, name)]
 
@@ -183,6 +183,27 @@ async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
     return Connection(*await router.get_openai_connection(index))
 
 
+async def openai_connections() -> list[tuple[Connection, list[Mapping[str, Any]]]]:
+    """Those that have models, each with its entries of the list as Open WebUI last fetched it."""
+    import open_webui.routers.openai as router
+
+    by_index: dict[int, list[Mapping[str, Any]]] = {}
+    for model in _app().state.OPENAI_MODELS.values():
+        by_index.setdefault(model["urlIdx"], []).append(model.get("openai") or {})
+    if not (by_index and hasattr(router, "get_openai_connection")) or not await call_host(
+        router.Config.get, "openai.enable"
+    ):
+        return []
+    found = [(Connection(*await router.get_openai_connection(index)), models) for index, models in by_index.items()]
+    return [(connection, models) for connection, models in found if connection.is_enabled]
+
+
+async def base_id_of(model_id: str) -> str:
+    """With Redis, the list of models is read from there, synchronously."""
+    model = await asyncio.to_thread(_app().state.MODELS.get, model_id)
+    return base_model_id(model) if model else model_id
+
+
 async def image_settings() -> Any:
     import open_webui.routers.images as router
 
@@ -222,9 +243,7 @@ async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None
         await call_host(upsert, chat_id, message_id, {"error": error})
 
 
-async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
-    """The saved code of the active filter that has the attribute `marker`, its saved valves, and the base models
-    that it is attached to (None for all)."""
+async def _row_and_code(marker: str) -> tuple[Any, Any] | None:
     from open_webui.models.functions import Functions
     from open_webui.utils.plugin import get_function_module_from_cache
 
@@ -232,16 +251,66 @@ async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | N
         if marker in row.content:
             instance, *_ = await call_host(get_function_module_from_cache, SimpleNamespace(app=_app()), row.id)
             if hasattr(instance, marker):
-                valves = await call_host(Functions.get_function_valves_by_id, row.id) or {}
-                return instance, valves, None if row.is_global else await asyncio.to_thread(_attached_to, row.id)
+                return row, instance
     return None
 
 
-async def is_switched_on(marker: str) -> bool:
-    """Whether any active filter has `marker` in its code."""
+async def filter_with(marker: str) -> tuple[str, Any] | None:
+    """The id and the saved code of the active filter that has the attribute `marker`."""
+    return (found[0].id, found[1]) if (found := await _row_and_code(marker)) else None
+
+
+async def saved_valves(function_id: str) -> dict[str, Any]:
     from open_webui.models.functions import Functions
 
-    return any(marker in row.content for row in await call_host(Functions.get_functions_by_type, "filter", True))
+    return await call_host(Functions.get_function_valves_by_id, function_id) or {}
+
+
+async def active_filter(marker: str) -> tuple[Any, dict[str, Any], list[str] | None] | None:
+    """That filter's saved code, its saved valves, and the base models that it is attached to (None for all)."""
+    if not (found := await _row_and_code(marker)):
+        return None
+    row, instance = found
+    return (
+        instance,
+        await saved_valves(row.id),
+        None if row.is_global else await asyncio.to_thread(_attached_to, row.id),
+    )
+
+
+async def active_filters_changed_at() -> dict[str, int]:
+    """By id. Open WebUI has no query of its own that leaves the code out."""
+    import open_webui.models.functions as table
+    from sqlalchemy import select
+
+    query = select(table.Function.id, table.Function.updated_at).filter_by(type="filter", is_active=True)
+
+    def ask() -> Any:
+        with table.get_db() as database:
+            return database.execute(query).all()
+
+    async def ask_asynchronously() -> Any:
+        async with table.get_async_db_context() as database:
+            return (await database.execute(query)).all()
+
+    return dict(await call_host(ask_asynchronously if hasattr(table, "get_async_db_context") else ask))
+
+
+def add_admin_route(path: str, answer: Callable[[dict[str, Any], Any, Any], Awaitable[Any]]) -> None:
+    """`answer` gets the JSON body, the request and the admin."""
+    from fastapi import Depends, Request
+    from open_webui.utils.auth import get_admin_user
+
+    admin = Depends(get_admin_user)
+
+    async def endpoint(body: Any, request: Any, user: Any = admin) -> Any:
+        return await answer(body, request, user)
+
+    # Open WebUI runs a function with its annotations as text, and FastAPI goes by them.
+    endpoint.__annotations__ = {"body": dict, "request": Request}
+    _app().add_api_route(path, endpoint, methods=["POST"], include_in_schema=False)
+    # The last of its own routes takes every path.
+    _app().router.routes.insert(0, _app().router.routes.pop())
 
 
 def _attached_to(function_id: str) -> list[str]:

@@ -1,24 +1,25 @@
-"""What Open WebUI does on the GPU without its sender: embedding documents, and ordering images."""
+"""What Open WebUI does on the GPU without its sender: embedding documents, ordering images, asking other servers."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 from gpu_scaler.core.errors import UpstreamError, failure_from
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
-from gpu_scaler.openwebui.settings import connected_servers, generator_for
+from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.continuation import Attempt
-from gpu_scaler.service.images import ImageJob
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
+from gpu_scaler.service.turns import Turn
+from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
@@ -27,12 +28,45 @@ _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does no
 async def draw(
     runtime: Runtime, valves: AdminValves, order: Original, arguments: Mapping[str, Any], edits: bool
 ) -> Any:
-    job = None
+    turn = None
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
-        if valves.share_gpu and (generator := generator_for(runtime.http, await image_settings(), edits)):
-            servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
-            job = ImageJob(generator, valves, servers, runtime.store)
-    return await job.run(partial(order, **arguments)) if job else await order(**arguments)
+        if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
+            turn = await _turn_for(runtime, valves, generator)
+    return await turn.draw(partial(order, **arguments)) if turn else await order(**arguments)
+
+
+async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn:
+    servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+    for server in servers:
+        await runtime.watcher.watch(server)
+    return Turn(tenant, valves, servers, model)
+
+
+async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, arguments: Mapping[str, Any]) -> Any:
+    """A chat or a task for an OpenAI connection. It takes a turn if that is a tenant, and otherwise just passes."""
+    found = None
+    with failing_open("cannot tell what an OpenAI connection is"):
+        found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
+    if not found:
+        return await ask(**arguments)
+    async with AsyncExitStack() as until_the_end:
+        with failing_open("cannot make room for a chat with another model server"):
+            turn = await _turn_for(runtime, valves, *found)
+            until_the_end.push_async_callback(turn.end)
+            async with runtime.turns_beginning[found[0].key]:
+                await turn.begin_chat()
+        response = await ask(**arguments)
+        if hasattr(response, "body_iterator"):
+            response.body_iterator = _followed_by(response.body_iterator, until_the_end.pop_all())
+        return response
+
+
+async def _followed_by(chunks: Any, ending: AsyncExitStack) -> AsyncGenerator[bytes, None]:
+    async with ending:
+        if hasattr(chunks, "aclose"):
+            ending.push_async_callback(chunks.aclose)
+        async for chunk in chunks:
+            yield chunk
 
 
 async def embed(

@@ -17,15 +17,16 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.host import (
+    Connection,
     auth_headers,
     connections,
     list_models_again,
     listed_connections,
     ollama_router,
 )
+from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.server import Server
 
 _CHECK_SECONDS = 5
 # A server that answers and stays off the list may just have no models.
@@ -62,15 +63,27 @@ def take_pick() -> Pick | None:
     return pick
 
 
+def _forgotten(every: Sequence[Connection]) -> dict[str, Connection]:
+    listed = listed_connections()
+    return {server_key(each.url): each for index, each in enumerate(every) if each.is_enabled and index not in listed}
+
+
+def _may_offer(connection: Connection, model: str) -> bool:
+    """Under this name, if it turns out to have the model."""
+    allowed = connection.config.get("model_ids")
+    return model.startswith(connection.prefix) and (not allowed or model.removeprefix(connection.prefix) in allowed)
+
+
 async def fleet_for(runtime: Runtime, valves: AdminValves, call: Call, pick: Pick) -> Fleet | None:
     """None if there is nothing to choose."""
     picked, indexes = pick
-    every = await connections() if len(indexes) > 1 else []
+    every = await connections() if len(indexes) > 1 or runtime.watcher.summaries.has_seen_several else []
     if not every or max(indexes) >= len(every) or every[picked].url != call.base_url:
         return None
     model = every[picked].prefix + call.payload["model"]
     by_key = {server_key(every[index].url): every[index] for index in indexes if every[index].is_enabled}
-    if len(by_key) < 2:
+    standby = {key: each for key, each in _forgotten(every).items() if key not in by_key and _may_offer(each, model)}
+    if len(by_key := by_key | standby) < 2:
         return None
     by_prefix = {prefix: model.removeprefix(prefix) for prefix in {each.prefix for each in by_key.values()}}
     keys_by_prefix = {prefix: model_key(name) for prefix, name in by_prefix.items()}
@@ -83,7 +96,7 @@ async def fleet_for(runtime: Runtime, valves: AdminValves, call: Call, pick: Pic
         call.turn_to(by_key[key], by_prefix[by_key[key].prefix])
 
     names = {key: keys_by_prefix[connection.prefix] for key, connection in by_key.items()}
-    return Fleet(model_key(model), names, server_for, turn_to)
+    return Fleet(model_key(model), names, server_for, turn_to, frozenset(standby))
 
 
 class ModelListWatch:
@@ -97,17 +110,14 @@ class ModelListWatch:
         is_due = time.monotonic() - self._checked_at > _CHECK_SECONDS and not (
             self._checking and not self._checking.done()
         )
-        if is_due and runtime.scout.has_seen_several and (request := call.arguments.get("request")):
+        if is_due and runtime.watcher.summaries.has_seen_several and (request := call.arguments.get("request")):
             self._checked_at = time.monotonic()
             self._checking = asyncio.create_task(self._check(runtime, request, call.arguments.get("user")))
 
     async def _check(self, runtime: Runtime, request: Any, user: Any) -> None:
         with failing_open("cannot have the models listed again"):
-            listed = listed_connections()
-            forgotten = [
-                each for index, each in enumerate(await connections()) if each.is_enabled and index not in listed
-            ]
-            back_since = [at for each in forgotten if (at := runtime.scout.listing_since(server_key(each.url)))]
+            forgotten = _forgotten(await connections())
+            back_since = [at for key in forgotten if (at := runtime.watcher.summaries.listing_since(key))]
             if back_since and (
                 max(back_since) > self._relisted_at or time.time() - self._relisted_at > _RELIST_SECONDS
             ):

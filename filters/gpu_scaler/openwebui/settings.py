@@ -1,19 +1,32 @@
 """Open WebUI's settings, as the filter's background work needs them."""
 
 import base64
-from collections.abc import Sequence
-from functools import partial
+import math
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import httpx
 
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.openwebui.host import active_filter, auth_headers, connections, image_settings, is_switched_on, meter
+from gpu_scaler.openwebui.host import (
+    Connection,
+    active_filters_changed_at,
+    auth_headers,
+    base_id_of,
+    connections,
+    filter_with,
+    image_settings,
+    meter,
+    openai_connections,
+    saved_valves,
+)
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.service.runtime import Connected, Host
 from gpu_scaler.tenants.automatic1111 import Automatic1111
 from gpu_scaler.tenants.comfyui import ComfyUI
-from gpu_scaler.tenants.generator import Generator
+from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
+from gpu_scaler.tenants.tenant import Tenant
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
@@ -21,42 +34,80 @@ async def connected_servers(request: Any = None, user: Any = None) -> list[Conne
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
 
 
-async def _valves_and_servers() -> tuple[AdminValves, Sequence[Connected]] | None:
-    found = await active_filter(CONTRACT)
-    start = getattr(found[0], "gpu_scaler_start_v1", None) if found else None
+class _OwnRow:
+    """Finding the function means reading the whole code of every filter, so that is done only after a change."""
+
+    def __init__(self) -> None:
+        self._id, self._read_at = "", -math.inf
+        self._rows: dict[str, int] = {}
+
+    async def valves_and_servers(self) -> tuple[AdminValves, Sequence[Connected]] | None:
+        now, rows = time.time(), await active_filters_changed_at()
+        # A row's time is in whole seconds, so a change just after the last reading may not show in it.
+        if rows != self._rows or any(abs(changed_at - self._read_at) < 2 for changed_at in rows.values()):
+            self._id, self._rows, self._read_at = await _id_of_this_version(), rows, now
+        return (AdminValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
+
+
+async def _id_of_this_version() -> str:
+    """Empty if it is switched off, deleted or replaced."""
+    function_id, instance = await filter_with(CONTRACT) or ("", None)
+    start = getattr(instance, "gpu_scaler_start_v1", None)
     # Each version of the function has modules of its own. Starting another version stops this one.
     if start and start.__globals__.get("OPEN_WEBUI") is not OPEN_WEBUI:
         await start()
-        return None
-    return (AdminValves.from_saved(found[1]), await connected_servers()) if found else None
+        return ""
+    return function_id
 
 
-def _comfyui(http: httpx.AsyncClient, url: str, key: str) -> Generator | None:
-    return ComfyUI(http, url, f"Bearer {key}" if key else "") if url else None
+def _bearer(key: str | None) -> str:
+    return f"Bearer {key}" if key else ""
 
 
-def generator_for(http: httpx.AsyncClient, settings: Any, edits: bool) -> Generator | None:
+def generator_for(http: httpx.AsyncClient, valves: AdminValves, settings: Any, edits: bool) -> Tenant | None:
     """None for a service in the cloud."""
-    if edits:
-        is_comfyui = getattr(settings, "IMAGE_EDIT_ENGINE", "") == "comfyui"
-        return (
-            _comfyui(http, settings.IMAGES_EDIT_COMFYUI_BASE_URL, settings.IMAGES_EDIT_COMFYUI_API_KEY)
-            if is_comfyui
-            else None
-        )
-    if settings.IMAGE_GENERATION_ENGINE == "comfyui":
-        return _comfyui(http, settings.COMFYUI_BASE_URL, settings.COMFYUI_API_KEY)
-    if settings.IMAGE_GENERATION_ENGINE in ("automatic1111", "") and settings.AUTOMATIC1111_BASE_URL:
+    generator: Tenant
+    engine = getattr(settings, "IMAGE_EDIT_ENGINE", None) if edits else settings.IMAGE_GENERATION_ENGINE
+    prefix = "IMAGES_EDIT_" if edits else ""
+    if engine == "comfyui" and (url := getattr(settings, f"{prefix}COMFYUI_BASE_URL")):
+        generator = ComfyUI(http, url, _bearer(getattr(settings, f"{prefix}COMFYUI_API_KEY")))
+    elif engine in ("automatic1111", "") and not edits and settings.AUTOMATIC1111_BASE_URL:
         login = base64.b64encode((settings.AUTOMATIC1111_API_AUTH or "").encode()).decode()
-        return Automatic1111(http, settings.AUTOMATIC1111_BASE_URL, f"Basic {login}" if login else "")
+        generator = Automatic1111(http, settings.AUTOMATIC1111_BASE_URL, f"Basic {login}" if login else "")
+    else:
+        return None
+    generator.beside = valves.typed.image_server
+    return generator
+
+
+def _swapper_at(http: httpx.AsyncClient, connection: Connection, models: Sequence[Mapping[str, Any]]) -> Tenant | None:
+    """It is known by what Open WebUI has listed there, or by the provider that the admin chose. No server is probed."""
+    url, authorization = connection.url.rstrip("/").removesuffix("/v1"), _bearer(connection.key)
+    if any(model.get("owned_by") == "llama-swap" for model in models):
+        return LlamaSwap(http, url, authorization)
+    has_states = any(model.get("owned_by") == "llamacpp" and "status" in model for model in models)
+    return (
+        LlamaRouter(http, url, authorization)
+        if has_states or connection.config.get("provider") == "llama.cpp"
+        else None
+    )
+
+
+async def swapper_for(http: httpx.AsyncClient, model_id: str) -> tuple[Tenant, str] | None:
+    """The tenant that serves this model of Open WebUI's, if any does, and the model's name there."""
+    base_id = await base_id_of(model_id)
+    for connection, models in await openai_connections():
+        if any(model.get("id") == base_id for model in models) and (tenant := _swapper_at(http, connection, models)):
+            return tenant, base_id.removeprefix(connection.prefix)
     return None
 
 
-async def _generators(http: httpx.AsyncClient) -> Sequence[Generator]:
+async def _tenants(http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Tenant]:
     settings = await image_settings()
     in_use = {False: settings.ENABLE_IMAGE_GENERATION, True: getattr(settings, "ENABLE_IMAGE_EDIT", False)}
-    found = (generator_for(http, settings, edits) for edits, is_on in in_use.items() if is_on)
-    return list({generator.key: generator for generator in found if generator}.values())
+    found = [generator_for(http, valves, settings, edits) for edits, is_on in in_use.items() if is_on]
+    found += [_swapper_at(http, connection, models) for connection, models in await openai_connections()]
+    return list({tenant.key: tenant for tenant in found if tenant}.values())
 
 
-OPEN_WEBUI = Host(partial(is_switched_on, CONTRACT), _valves_and_servers, _generators, meter)
+OPEN_WEBUI = Host(_OwnRow().valves_and_servers, _tenants, meter)

@@ -8,7 +8,7 @@ from typing import Any
 from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT

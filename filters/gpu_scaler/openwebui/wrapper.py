@@ -1,10 +1,11 @@
-"""The wrappers around the functions through which Open WebUI reaches Ollama and image generators.
+"""The wrappers around the functions through which Open WebUI reaches Ollama and other tenants, and a route for orders.
 
 They are installed once and outlive updates of the filter, so they hold no Filter and do as little as they can.
 The contracts, whose versions are in their names:
 
     await getattr(filter, CONTRACT)(send, arguments, valves, attached, turn)
     await getattr(filter, AROUND_CONTRACT)(name, function, arguments, valves, turn)
+    await getattr(filter, ORDER_CONTRACT)(words, valves, request, admin)
 
 `send(**arguments)` or `function(**arguments)` is the original call, and `name` is that function's. `turn` is what
 `inlet` left for this task, if anything. Without it, `valves` are the saved ones and `attached` the base models that
@@ -22,9 +23,17 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from gpu_scaler.core.orders import ORDER_PATH
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import ROUTES
-from gpu_scaler.openwebui.host import active_filter, is_on_the_main_loop, modules_that_hold, ollama_router
+from gpu_scaler.openwebui.host import (
+    active_filter,
+    add_admin_route,
+    http_error,
+    is_on_the_main_loop,
+    modules_that_hold,
+    ollama_router,
+)
 
 CONTRACT = "gpu_scaler_send_v1"
 _STOP_ATTRIBUTE = "gpu_scaler_stop"
@@ -32,6 +41,9 @@ _LEAVE_ATTRIBUTE = "gpu_scaler_leave"
 AROUND_CONTRACT = "gpu_scaler_around_v1"
 EMBEDDER = "agenerate_ollama_batch_embeddings"
 IMAGE_FUNCTIONS = ("image_generations", "image_edits")
+OPENAI_CHAT_FUNCTION = "generate_openai_chat_completion"
+_WRAPPED = {EMBEDDER, *IMAGE_FUNCTIONS, OPENAI_CHAT_FUNCTION}
+ORDER_CONTRACT = "gpu_scaler_order_v1"
 _PATHS_ATTRIBUTE = "gpu_scaler_paths"
 _FIRST_PATHS = ("/api/chat", "/api/generate")
 _SENDERS = ("send_request", "send_post_request")
@@ -115,13 +127,13 @@ def _install_on_sender(router: ModuleType, name: str) -> None:
 
 def _install_on_others(router: ModuleType) -> None:
     wrapped: frozenset[str] = getattr(router, AROUND_CONTRACT, frozenset())
-    for name in {EMBEDDER, *IMAGE_FUNCTIONS} - wrapped:
+    for name in _WRAPPED - wrapped:
         holders = modules_that_hold(name)
         if holders and inspect.iscoroutinefunction(function := getattr(holders[0], name)):
             wrapper = _wrap_other(name, function, getattr(router, CONTRACT))
             for module in holders:
                 setattr(module, name, wrapper)
-    setattr(router, AROUND_CONTRACT, wrapped | {EMBEDDER, *IMAGE_FUNCTIONS})
+    setattr(router, AROUND_CONTRACT, wrapped | _WRAPPED)
 
 
 def install_wrappers() -> Handover | None:
@@ -136,6 +148,19 @@ def install_wrappers() -> Handover | None:
             _install_on_others(router)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
+
+
+def install_order_route() -> None:
+    """A chat needs a model, and listing those waits for every server that sleeps."""
+
+    async def answer(body: dict[str, Any], request: Any, admin: Any) -> dict[str, str]:
+        if not (found := await active_filter(ORDER_CONTRACT)):
+            raise http_error(404, "GPU Scaler is switched off, or is too old for this route")
+        return {"answer": await getattr(found[0], ORDER_CONTRACT)(str(body.get("words")), found[1], request, admin)}
+
+    if not hasattr(router := ollama_router(), ORDER_CONTRACT):
+        add_admin_route(ORDER_PATH, answer)
+        setattr(router, ORDER_CONTRACT, True)
 
 
 def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) -> None:

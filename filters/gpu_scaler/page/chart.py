@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from html import escape
 
-from gpu_scaler.core.journal import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot
+from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot, used_mib
 from gpu_scaler.page.text import entry_in_words
-from gpu_scaler.transitions.journal import used_mib
 
 _COLUMNS, _HEIGHT = 300, 100
 # A snapshot stands for the time until the next, but no longer than this.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from gpu_scaler.core.journal import HOUR_SECONDS, Entry, Rate
+from gpu_scaler.core.history import HOUR_SECONDS, Entry, Rate
 from gpu_scaler.core.report import Report, ServerReport
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
 from gpu_scaler.page.text import entry_in_words, model_line

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from gpu_scaler.core.journal import Entry
+from gpu_scaler.core.history import Entry
 from gpu_scaler.core.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 

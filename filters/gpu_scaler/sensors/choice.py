@@ -25,5 +25,9 @@ def is_this_machine(server: str) -> bool:
     return True
 
 
+def are_on_one_machine(one: str, other: str) -> bool:
+    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
+
+
 def source_for(server: str, sources: dict[str, Source]) -> Source:
     return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")

@@ -1,16 +1,15 @@
 """Takes readings without holding up a chat."""
 
 import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
-from gpu_scaler.background import in_the_background
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.core.history import History
 from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.faults import failing_open, note_mended, report_fault
+from gpu_scaler.faults import note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -19,18 +18,39 @@ _EXPORTER_PATIENCE_SECONDS = 0.5
 # The first reading also starts the driver, and any can be held up by Open WebUI's own work.
 _LOCAL_PATIENCE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 5.0
-# The history counts as unbroken across this many intervals with no reading, and in any case across the shortest gap.
-_GAP_INTERVALS = 5
-_SHORTEST_GAP_SECONDS = 2.0
+# Longer than a round of the watcher.
+_REST_AFTER_SECONDS = 3.0
 
 Sensor = Callable[[], Awaitable[list[Card]]]
-Listener = Callable[[Reading], Awaitable[None]]
 
 
-def sensor_for(source: Source, http: httpx.AsyncClient, local: LocalSensor) -> Sensor:
+class RestingSensor:
+    """This machine's sensors, which are closed when nobody has read them for a while, so that a laptop's GPU sleeps."""
+
+    def __init__(self, local: LocalSensor) -> None:
+        self._local = local
+        self._closing: asyncio.TimerHandle | None = None
+
+    async def read(self) -> list[Card]:
+        try:
+            return await asyncio.to_thread(self._local.read)
+        finally:
+            if self._closing:
+                self._closing.cancel()
+            self._closing = asyncio.get_running_loop().call_later(_REST_AFTER_SECONDS, self.close)
+
+    async def programs(self) -> Mapping[str, Mapping[str, int]]:
+        return await asyncio.to_thread(self._local.programs)
+
+    def close(self) -> None:
+        """In a thread, since the driver may be slow to let go."""
+        threading.Thread(target=self._local.close, daemon=True).start()
+
+
+def sensor_for(source: Source, http: httpx.AsyncClient, local: RestingSensor) -> Sensor:
     async def read() -> list[Card]:
         if source.sensor == LOCAL:
-            cards = await asyncio.to_thread(local.read)
+            cards = await local.read()
         else:
             try:
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
@@ -49,11 +69,8 @@ class Sampler:
         self._patience_seconds = _LOCAL_PATIENCE_SECONDS if source.sensor == LOCAL else _EXPORTER_PATIENCE_SECONDS
         self._asking: asyncio.Task[Reading | Exception] | None = None
         self._slow = False
-        self.history = History()
-        self._sampling: asyncio.Task[None] | None = None
-        # By server, since several may share these cards: (until when, who is told).
-        self._listeners: dict[str, tuple[float, Listener]] = {}
-        self._interval_seconds, self._is_stopped = 1.0, False
+        # False once the sensor has said that this machine has no card, as it does in most containers.
+        self.may_have_cards = True
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -63,7 +80,7 @@ class Sampler:
             return error
         finally:
             self._slow = time.monotonic() - started > self._patience_seconds
-        self.history.add(time.time(), reading, max(_SHORTEST_GAP_SECONDS, _GAP_INTERVALS * self._interval_seconds))
+        self.may_have_cards = bool(reading)
         return reading
 
     def _question(self) -> asyncio.Task[Reading | Exception]:
@@ -92,35 +109,3 @@ class Sampler:
             if not (earlier and reading) or sum(c.free_bytes for c in reading) <= sum(c.free_bytes for c in earlier):
                 break
         return reading
-
-    def keep_sampling(self, seconds: float, cooldown_seconds: float, server: str, listener: Listener) -> None:
-        """Read between chats too, about twenty times in a cool-down, and hand each reading to the listener."""
-        until = max(self._listeners.get(server, (0.0,))[0], time.monotonic() + seconds)
-        self._listeners[server] = until, listener
-        self._interval_seconds = min(5.0, max(0.25, cooldown_seconds / 20))
-        if not self._sampling or self._sampling.done():
-            self._sampling = in_the_background(self._sample())
-
-    async def _sample(self) -> None:
-        while True:
-            await asyncio.sleep(self._interval_seconds)
-            self._listeners = {server: kept for server, kept in self._listeners.items() if kept[0] > time.monotonic()}
-            if self._is_stopped or not self._listeners:
-                return
-            answer = await self._question()
-            if isinstance(answer, Exception):
-                continue
-            # A machine with no card has nothing to watch.
-            if not answer:
-                return
-            for _, listener in list(self._listeners.values()):
-                with failing_open("cannot record a reading"):
-                    await listener(answer)
-
-    def rest(self) -> None:
-        """Until it is next asked to sample."""
-        self._listeners = {}
-
-    def stop(self) -> None:
-        """For good, even if a request that is still running asks for more."""
-        self._is_stopped = True

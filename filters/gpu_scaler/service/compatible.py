@@ -6,13 +6,13 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
 from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line

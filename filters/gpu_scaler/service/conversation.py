@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.context import guess_tokens, ladder, rung_for, token_ratio
+from gpu_scaler.core.ledger import ConversationState, Lesson
 from gpu_scaler.core.model import Description, whole_number
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import ConversationState, Lesson
+from gpu_scaler.core.observation import Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 

@@ -1,96 +1,124 @@
-"""Plays one request's events: each goes through `step` in the store, its records are printed, its effects are done."""
+"""Plays one request's events: each goes through `step` in the ledger, its records are printed, its effects are done."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.effects import (
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.events import (
     IDLE_UNLOAD_SECONDS,
+    AskTenants,
     BringBackPins,
     Effect,
+    Event,
     Evict,
+    Left,
+    Outcome,
     Preload,
     Prepare,
+    Prepared,
     Refuse,
-    Sample,
+    Released,
+    Renewed,
     Wait,
 )
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.events import Event, Prepared, Renewed, Tick, Unloaded
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.outcome import Outcome
-from gpu_scaler.core.records import Audience, Record
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import Placement, ServerState
+from gpu_scaler.core.holds import LEASE_SECONDS, expire
+from gpu_scaler.core.ledger import Placement, ServerState
+from gpu_scaler.core.measure import probed_load
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.observation import Observation, Occupant, Request
+from gpu_scaler.core.records import Audience, Record, server_concerned
+from gpu_scaler.core.step import THE_CARDS, step
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import log
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.lease import Lease
-from gpu_scaler.service.outgoing import placed_payload
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
-from gpu_scaler.transitions.measurement import probed_load
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.step import THE_CARDS, step
+from gpu_scaler.core.view import ModelView
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.service.machine import Server
 from vram_estimator.listing import Load
 
 # After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
 _MEMORY_RETURN_SECONDS = 5.0
 _PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
+# Two hours, after which a request is taken to have been lost track of.
+_MAX_RENEWALS = 720
 
 Tell = Callable[[str], Awaitable[None]]
 
 
-async def _step_in(store: Store, state_key: str, observation: Observation, event: Event) -> Outcome:
-    return await store.update(state_key, ServerState, lambda state: step(state, observation, event, time.time()))
-
-
-async def _tick(store: Store, state_key: str, reading: Reading) -> None:
-    await _step_in(store, state_key, Observation(at=time.time(), listed=False, reading=reading), Tick())
-
-
 class Executor:
-    # Whether anything is done about the decisions.
-    acts = True
-
     def __init__(
         self,
         request: Request,
         server: Server,
-        store: Store,
         tell: Tell | None = None,
         bring_back_pins: Callable[[Observation], Awaitable[None]] | None = None,
-        farewell: Farewell | None = None,
     ) -> None:
-        self.request, self.server, self._store, self._farewell = request, server, store, farewell
+        self.request, self.server, self.machine = request, server, server.machine
+        # With the observe_only valve, it keeps the ledger and the log, and leaves everything else alone.
+        self.acts = not request.valves.observe_only
         self.tell, self._bring_back_pins = tell if self.acts else None, bring_back_pins
-        self.observation = Observation(at=0, listed=False)
+        self.observation = Observation(at=0)
         # None while the request goes through as it came.
         self.placement: Placement | None = None
-        self.lease = Lease(partial(_step_in, store, server.state_key, self.observation, Renewed(request.id)))
-        self._evicted: frozenset[str] = frozenset()
+        self.keep_alive: int | None = None
+        self._asked_to_leave: frozenset[str] = frozenset()
         self._pause_seconds = 0.0
+        self._renewing: asyncio.Task[None] | None = None
 
-    async def look(self, steady: bool = False) -> None:
-        self.observation = replace(await self.server.look(self.request.model, steady), stayed=self._evicted)
+    @staticmethod
+    def for_the_cards(owner: str, valves: AdminValves, server: Server, model: str = "") -> "Executor":
+        """For what no user has asked of a model."""
+        return Executor(Request(id=owner, server=server.key, model=model, valves=valves), server)
+
+    @property
+    def resident(self) -> Resident | None:
+        return self.observation.row_of(self.server.key, self.request.model)
+
+    async def look(self, steady: bool = False, reads: bool = True) -> None:
+        seen = await self.machine.look(self.server, self.request.model, steady, reads)
+        self.observation = replace(seen, asked_to_leave=self._asked_to_leave)
 
     async def glance(self) -> None:
-        self.observation = await self.server.glance(self.request.model)
+        self.observation = await self.machine.glance(self.server, self.request.model)
+
+    async def ask_tenants(self) -> None:
+        survey = await self.machine.survey(await self.machine.tenants(self.server, self.request.valves))
+        self.observation = replace(self.observation, survey=survey)
 
     async def view(self) -> ModelView:
-        """On a copy of the state, for work that is too slow to be done within an update."""
-        state = await self._store.read(self.server.state_key, ServerState)
-        return ModelView(state, self.observation, self.request, time.time())
+        """On a copy of the ledger, for work that is too slow to be done within an update."""
+        expire(ledger := await self.machine.ledger(self.server), time.time())
+        return ModelView(ledger, self.observation, self.request, time.time())
 
-    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not self.placement:
-            return payload
-        return placed_payload(payload, self.request, self.placement, self.observation, time.time())
+    @property
+    def is_holding(self) -> bool:
+        return self._renewing is not None
+
+    def keep_holding(self) -> None:
+        """Renews the request's hold until `stop_holding`."""
+        if not self._renewing:
+            self._renewing = asyncio.create_task(self._keep_renewing())
+            self.machine.renewals.add(self._renewing)
+            self._renewing.add_done_callback(self.machine.renewals.discard)
+
+    def stop_holding(self) -> None:
+        if self._renewing:
+            self._renewing.cancel()
+        self._renewing = None
+
+    async def _keep_renewing(self) -> None:
+        for _ in range(_MAX_RENEWALS):
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            with failing_open("cannot renew a hold"):
+                await self._step(Renewed(self.request))
+
+    async def release(self) -> None:
+        self.stop_holding()
+        await asyncio.shield(self.play(Released(self.request)))
+
+    async def _step(self, event: Event) -> Outcome:
+        return await self.machine.update(self.server, lambda ledger: step(ledger, self.observation, event, time.time()))
 
     async def play(self, first: Event) -> list[Record]:
         """The event, and all that follow from its effects. Raises UpstreamError for a refusal or a failed load."""
@@ -98,78 +126,80 @@ class Executor:
         event: Event | None = first
         self._pause_seconds = 0.0
         while event:
-            outcome = await _step_in(self._store, self.server.state_key, self.observation, event)
-            self.placement, event = outcome.placement or self.placement, None
+            outcome, played, event = await self._step(event), event, None
+            self.placement, self.keep_alive = outcome.placement or self.placement, outcome.keep_alive or self.keep_alive
             for record in outcome.records:
                 await self._print(record)
             records += outcome.records
-            for effect in outcome.effects:
-                event = await self._perform(effect) or event
+            for effect in outcome.effects if self.acts else ():
+                event = await self._perform(effect, played) or event
         return records
 
+    def _server_at(self, key: str) -> Server:
+        return self.server if key == self.server.key else self.machine.servers.get(key, self.server)
+
     async def _print(self, record: Record) -> None:
-        self.server.journal.note(self.request.model, record)
+        server = self._server_at(server_concerned(record, self.server.key))
+        server.journal.note(self.request.model, record)
         if record.audience is Audience.NOBODY:
             return
         if record.audience is not Audience.USER:
             level = logging.DEBUG if record.audience is Audience.DEVELOPER else logging.INFO
-            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model or THE_CARDS, self.server.key, record)
+            log.log(level, "GPU Scaler: %s on %s: %s", self.request.model or THE_CARDS, server.key, record)
         elif self.tell:
             await self.tell(str(record))
 
-    async def _perform(self, effect: Effect) -> Event | None:
+    async def _perform(self, effect: Effect, played: Event) -> Event | None:
         """Returns the event that follows, if any."""
         match effect:
             case Wait():
-                await self._pause()
-                return effect.then
+                await asyncio.sleep(self._pause_seconds)
+                self._pause_seconds = min(_LONGEST_PAUSE_SECONDS, self._pause_seconds + _PAUSE_STEP_SECONDS)
+                await self.look()
+                return effect.then or played
+            case AskTenants():
+                await self.ask_tenants()
+                return played
             case Evict():
-                await self._evict(effect.model)
-                return effect.then
+                await self.evict(effect.occupant)
+                return played
             case Prepare():
                 return await self._prepare(effect)
             case Preload():
-                await self._preload(effect)
+                embeds = self.observation.model.embeds
+                await self.server.client.load(self.request.model, effect.options, effect.keep_alive, embeds)
+                if effect.then:
+                    await self.look()
                 return effect.then
             case BringBackPins() if self._bring_back_pins:
                 await self._bring_back_pins(self.observation)
-            case Sample():
-                self._watch(effect.seconds)
             case Refuse():
                 raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
         return None
 
-    def _watch(self, seconds: float) -> None:
-        if self._farewell:
-            self._farewell.watch(self.server, seconds)
-        if sampler := self.server.sampler:
-            tick = partial(_tick, self._store, self.server.state_key)
-            sampler.keep_sampling(seconds, self.request.valves.cooldown_seconds, self.server.key, tick)
+    async def _unload(self, model: Occupant, seconds: float) -> int | None:
+        """What that frees. None if it is still there after this long."""
+        state = (await self.machine.ledger(self.server)).servers.get(model.tenant) or ServerState()
+        seconds += max(0.0, _MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
+        return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
 
-    async def _pause(self) -> None:
-        await asyncio.sleep(self._pause_seconds)
-        self._pause_seconds = min(_LONGEST_PAUSE_SECONDS, self._pause_seconds + _PAUSE_STEP_SECONDS)
-        await self.look()
-
-    async def _unload(self, name: str, seconds: float) -> None:
-        state = await self._store.read(self.server.state_key, ServerState)
-        since_last_unload = max(0.0, time.time() - state.unloaded_at)
-        if await self.server.unload(name, seconds + max(0.0, _MEMORY_RETURN_SECONDS - since_last_unload)):
-            await _step_in(self._store, self.server.state_key, self.observation, Unloaded())
-
-    async def _evict(self, name: str) -> None:
-        await self._unload(name, IDLE_UNLOAD_SECONDS)
-        self._evicted |= {name}
+    async def evict(self, occupant: Occupant) -> None:
+        if occupant.row:
+            freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
+        else:
+            freed_bytes = await self.machine.have_let_go(self.server, occupant)
+        self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
-
-    async def _preload(self, effect: Preload) -> None:
-        await self.server.client.load(self.request.model, effect.options, effect.keep_alive, effect.embeds)
-        if effect.then:
-            await self.look()
+        if not occupant.row:
+            await self.ask_tenants()
+        if freed_bytes is not None:
+            await self._step(Left(self.request, occupant, freed_bytes))
 
     async def _prepare(self, effect: Prepare) -> Prepared:
-        if resident := self.observation.row_of(self.request.model):
-            await self._unload(resident.name, effect.unload_seconds)
+        if row := self.resident:
+            itself = Occupant(tenant=self.server.key, model=row.name, label=row.name, row=row)
+            if await self._unload(itself, effect.unload_seconds) is not None:
+                await self._step(Left(self.request, itself, 0))
         if effect.placement.num_gpu:
             await self.look(steady=True)
         return Prepared(self.request, effect.placement, await self._probe(effect) if effect.probes else None)
@@ -185,25 +215,3 @@ class Executor:
             return Load(placement.total_layers, 0)
         await self.look()
         return await asyncio.to_thread(probed_load, await self.view(), placement)
-
-
-class Observer(Executor):
-    """For the observe_only valve. It keeps the state and the log, and leaves Ollama and the request alone."""
-
-    acts = False
-
-    def outgoing(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
-        return payload
-
-    async def _perform(self, effect: Effect) -> Event | None:
-        return await super()._perform(effect) if isinstance(effect, Sample) else None
-
-
-def for_the_cards(owner: str, valves: AdminValves, server: Server, store: Store) -> Executor:
-    """For events that concern no one model."""
-    request = Request(id=owner, model="", valves=valves)
-    return executor_kind(request)(request, server, store)
-
-
-def executor_kind(request: Request) -> type[Executor]:
-    return Observer if request.valves.observe_only else Executor

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,30 +13,23 @@ from typing import Any
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.explain import as_a_lost_connection, explained, explanation_of, needs_explaining
+from gpu_scaler.core.ledger import Placement
+from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
 from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.phase import is_same_load
+from gpu_scaler.core.observation import Observation, Request, Role
 from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import Placement
+from gpu_scaler.core.recover import Silence, judge_silence
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.policy.advice import as_a_lost_connection, explained
-from gpu_scaler.policy.keep_alive import FOR_EVER, is_kept_for_ever, keep_alive_until
-from gpu_scaler.policy.silence import Silence, judge_silence
 from gpu_scaler.service.conversation import Conversation
-from gpu_scaler.service.executor import Tell, executor_kind
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.images import IdleGenerators
-from gpu_scaler.service.outgoing import rung_above
+from gpu_scaler.service.executor import Executor, Tell
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.outgoing import placed_payload, rung_above
 from gpu_scaler.service.pins import Pins
-from gpu_scaler.service.server import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.measurement import measure
-from gpu_scaler.transitions.telling import explanation_of, needs_explaining
 
 _RESTART_SECONDS = 30.0
 # Tasks that nobody waits for. The event loop itself holds them only weakly.
@@ -67,9 +60,8 @@ class Shared:
 
     store: Store
     pins: Pins
-    farewell: Farewell
-    generators: IdleGenerators
-    wake_keeper: Callable[[AdminValves, Server], None]
+    # Has the server watched, and its machine told which other servers are on it.
+    watch: Callable[[Server], Awaitable[None]]
 
 
 class Job:
@@ -82,12 +74,14 @@ class Job:
         options = {**(body.options or {}), **(origin.borrowed or {})}
         self._request = Request(
             id=uuid.uuid4().hex[:12],
+            server=server.key,
             model=model_key(body.model),
             valves=valves,
             conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
             options=runner_options(options),
             ceiling=layer_ceiling(options),
             role=origin.role,
+            asks_for_a_keep_alive=body.keep_alive is not None,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.
@@ -96,14 +90,12 @@ class Job:
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
-        shared, origin, request = self._shared, self._origin, replace(self._request, model=model)
+        shared, origin, request = self._shared, self._origin, replace(self._request, server=server.key, model=model)
         self.server, self._has_looked = server, observation is not None
         if model != model_key(self.payload["model"]):
             self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = executor_kind(request)(
-            request, server, shared.store, origin.tell, bring_back_pins, shared.farewell
-        )
+        self._executor = Executor(request, server, origin.tell, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
         self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
         # Following another request's step is a failure of this one's, but not a retry.
@@ -136,7 +128,10 @@ class Job:
 
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the same object as `payload` if the placement changes nothing."""
-        return self._executor.outgoing(self.payload)
+        executor = self._executor
+        if not (self.acts and self.placement):
+            return self.payload
+        return placed_payload(self.payload, executor.request, self.placement, executor.observation, executor.keep_alive)
 
     def while_it_answers(self) -> AbstractAsyncContextManager[None]:
         """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
@@ -145,8 +140,8 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         executor = self._executor
+        await self._shared.watch(self.server)
         await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.glance()]))
-        self._shared.wake_keeper(self._valves, self.server)
         if self.model.missing or self.model.description.foreign:
             return False
         executor.request = self._conversation.with_lesson(executor.request)
@@ -159,21 +154,19 @@ class Job:
         ):
             await executor.look(steady=True)
         await self._study_foreign_load()
-        with failing_open("cannot ask an image generator for its memory"):
-            await self._shared.generators.free_for(executor)
         await self._ask_for_placement()
         return True
 
     async def _study_foreign_load(self) -> None:
         """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
-        resident = self._executor.observation.row_of(self._executor.request.model)
+        resident = self._executor.resident
         if resident and 0 < resident.vram_bytes < resident.size_bytes:
             view = await self._executor.view()
-            if not is_same_load(view.state.placement, resident):
+            if not view.running:
                 await asyncio.to_thread(running_placement, view, resident)
 
     async def _ask_for_placement(self) -> None:
-        self._executor.lease.hold()
+        self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
 
     async def preload(self, even_if_plain: bool = False) -> None:
@@ -187,15 +180,7 @@ class Job:
 
     async def limit_stay(self, until: float) -> None:
         """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
-        executor, now = self._executor, time.time()
-        row = executor.observation.row_of(executor.request.model)
-        if not (row and self.placement):
-            return
-        usual_seconds = FOR_EVER if is_kept_for_ever(row, now) else round(row.expires_at - executor.observation.at)
-        await executor.play(Returned(executor.request, usual_seconds))
-        if not (await executor.view()).is_shared:
-            options = self.placement.load_options | {"num_gpu": -1}
-            await self.server.client.load(row.name, options, keep_alive_until(until, time.time()), self.model.embeds)
+        await self._executor.play(Returned(self._executor.request, until))
 
     async def started(self) -> None:
         """The first words have come."""
@@ -304,7 +289,7 @@ class Job:
         executor = self._executor
         self._failures += 1
         executor.request = replace(executor.request, has_failed=True)
-        executor.lease.hold()
+        executor.keep_holding()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
         await executor.look(steady=True)
@@ -320,8 +305,8 @@ class Job:
 
     def end(self, last_line: ReplyLine | None = None) -> None:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
-        if self._executor.lease.is_held:
-            self._executor.lease.drop()
+        if self._executor.is_holding:
+            self._executor.stop_holding()
             _endings.add(task := asyncio.create_task(self._record_end(last_line)))
             task.add_done_callback(_endings.discard)
 
@@ -329,7 +314,7 @@ class Job:
         executor, request = self._executor, self._executor.request
         with failing_open("cannot record a reply"):
             if not (last_line and self.placement):
-                await executor.play(Released(request.id))
+                await executor.play(Released(request))
                 return
             records = await executor.play(Finished(request, self.placement, last_line.timing))
             tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)

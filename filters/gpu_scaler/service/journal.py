@@ -7,14 +7,24 @@ from functools import partial
 from typing import Any
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.journal import CRASH, DECISION, HAND_OVER, HOURS_KEPT, LOAD, Entry, Hour, Rate, Snapshot, hour_of
+from gpu_scaler.core.history import (
+    CRASH,
+    DECISION,
+    HAND_OVER,
+    HOURS_KEPT,
+    LOAD,
+    Entry,
+    Hour,
+    Rate,
+    Snapshot,
+    add_to_hour,
+    hour_of,
+)
+from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
-from gpu_scaler.core.state import Placement, ServerState
 from gpu_scaler.faults import failing_open
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.holders import Programs, has_caught_a_load, snapshot_of
-from gpu_scaler.transitions.journal import add_to_hour
 from vram_estimator.units import MIB
 
 _WAIT_BOUNDS_SECONDS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 40, 80)
@@ -77,13 +87,13 @@ _CHANGE_BYTES = 256 * MIB
 _TEXT_CHARACTERS = 300
 _KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
 
-# What the image generator holds, and what programs the sensor can name.
-OtherHolders = Callable[[], Awaitable[tuple[int, Programs]]]
+# For a look: who holds the cards. None if a load was under way, whose memory would pass for another program's.
+TakeSnapshot = Callable[[Observation], Awaitable[Snapshot | None]]
 
 
 def _has_changed(earlier: Observation, later: Observation) -> bool:
     def models(observation: Observation) -> set[tuple[str, int]]:
-        return {(row.name, row.vram_bytes) for row in observation.residents}
+        return {(row.name, row.vram_bytes) for rows in observation.listings.values() for row in rows}
 
     def free_bytes(observation: Observation) -> int:
         return sum(card.free_bytes for card in observation.reading or ())
@@ -106,7 +116,7 @@ def _rate_of(model: str, reply: Replied) -> Rate:
 class Journal:
     def __init__(self, server_key: str, store: Store, metrics: Metrics | None) -> None:
         self._server_key, self._store, self._metrics = server_key, store, metrics
-        self.other_holders: OtherHolders | None = None
+        self.take_snapshot: TakeSnapshot | None = None
         self._unwritten: dict[int, Hour] = {}
         self._last_seen = Observation(at=0)
         self._latest: Snapshot | None = None
@@ -144,11 +154,9 @@ class Journal:
 
     async def _take_snapshot(self, observation: Observation) -> None:
         with failing_open("cannot keep the history"):
-            others = await self.other_holders() if self.other_holders else (0, {})
-            state = await self._store.read(f"server {self._server_key}", ServerState)
-            if not has_caught_a_load(state, observation):
-                self._latest = snapshot_of(state, observation, *others)
-                self._news_at(observation.at).snapshots.append(self._latest)
+            if self.take_snapshot and (snapshot := await self.take_snapshot(observation)):
+                self._latest = snapshot
+                self._news_at(observation.at).snapshots.append(snapshot)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""

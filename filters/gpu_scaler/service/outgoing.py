@@ -1,15 +1,15 @@
 """What a placement changes in a request's payload."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from gpu_scaler.core.context import next_rung
+from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.model import Description, layer_ceiling, runner_options
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import Placement
+from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.stays import keep_alive_to_send
 from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.policy.keep_alive import keep_alive_to_send
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -36,7 +36,11 @@ def rung_above(request: Request, placement: Placement, description: Description)
 
 
 def placed_payload(
-    payload: Mapping[str, Any], request: Request, placement: Placement, observation: Observation, now: float
+    payload: Mapping[str, Any],
+    request: Request,
+    placement: Placement,
+    observation: Observation,
+    usual_keep_alive: int | None,
 ) -> Mapping[str, Any]:
     """It is the same object if the placement changes nothing."""
     body, description = RequestBody.model_validate(payload), observation.model.description
@@ -44,8 +48,9 @@ def placed_payload(
     given = body.options or {}
     if (options := _placed_options(given, placement, description)) != given:
         changes["options"] = options
-    asked = (placement.usual_keep_seconds or None) if body.keep_alive is None else body.keep_alive
-    keep_alive = keep_alive_to_send(asked, request.model, observation.residents, request.valves.pins, now)
+    asked = usual_keep_alive if body.keep_alive is None else body.keep_alive
+    residents = observation.listings.get(request.server, ())
+    keep_alive = keep_alive_to_send(asked, request.model, residents, request.valves.pins, time.time())
     if keep_alive != body.keep_alive:
         changes["keep_alive"] = keep_alive
     if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):

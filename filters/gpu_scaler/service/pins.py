@@ -1,25 +1,24 @@
-"""When each pinned model is next seen to. transitions/pinning.py decides how it is loaded."""
+"""When each pinned model is next seen to. core/pins.py decides how it is loaded."""
 
 import asyncio
 import math
 import time
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import PinDue, Released
-from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.events import PinDue
+from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.ledger import Backoff, HoldKind
+from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.records import PinBlocked
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import ServerState
+from gpu_scaler.core.stays import needs_renewal
 from gpu_scaler.faults import failing_open, note_mended, report_fault
-from gpu_scaler.policy.keep_alive import needs_renewal
 from gpu_scaler.service.executor import Executor, Tell
-from gpu_scaler.service.server import Server
-from gpu_scaler.store import Store
+from gpu_scaler.service.machine import Server
 
-_TRY_AGAIN_SECONDS = 600
+_TRY_AGAIN_SECONDS, _PUSHED_OUT_SECONDS = 120, 600
 _RETURN_SECONDS = 3
 
 
@@ -29,23 +28,22 @@ class _PinHistory:
 
     is_on_its_way: bool = False
     # After it could not be loaded.
-    rests_until: float = -math.inf
+    backoff: Backoff = field(default_factory=Backoff)
     loaded_at: float = -math.inf
     # The model beside which it was last loaded into what was left, if any.
     squeezed_by: str = ""
 
-    def may_spread_out(self, name: str, asked: str, observation: Observation) -> bool:
+    def may_spread_out(self, server: str, name: str, asked: str, observation: Observation) -> bool:
         """It is partly in RAM for the sake of a model that has left since, and is not about to come back."""
-        row = observation.row_of(name)
-        has_left = self.squeezed_by not in ("", asked) and not observation.row_of(self.squeezed_by)
+        row = observation.row_of(server, name)
+        has_left = self.squeezed_by not in ("", asked) and not observation.row_of(server, self.squeezed_by)
         return has_left and row is not None and row.vram_bytes < row.size_bytes
 
 
 class Pins:
     """Of all servers."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self) -> None:
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
         # By server. A request that comes while a pin is on its way has to be placed beside it too.
         self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -55,13 +53,13 @@ class Pins:
         now, pins = time.time(), request.valves.pins
 
         def is_due(name: str) -> bool:
-            history, row = self._histories[server.key, name], observation.row_of(name)
-            if name == request.model or history.is_on_its_way or history.rests_until > time.monotonic():
+            history, row = self._histories[server.key, name], observation.row_of(server.key, name)
+            if name == request.model or history.is_on_its_way or history.backoff.holds_back(time.monotonic()):
                 return False
-            is_kept = row is not None and not needs_renewal(row, observation.residents, pins, now)
-            return not is_kept or history.may_spread_out(name, request.model, observation)
+            is_kept = row is not None and not needs_renewal(row, observation.listings[server.key], pins, now)
+            return not is_kept or history.may_spread_out(server.key, name, request.model, observation)
 
-        return list(filter(is_due, pins)) if observation.listed else []
+        return list(filter(is_due, pins)) if server.key in observation.listings else []
 
     async def load_due(self, request: Request, server: Server, observation: Observation, tell: Tell | None) -> bool:
         """Before a request is placed. Returns whether there was anything to do."""
@@ -69,15 +67,18 @@ class Pins:
         has_to_wait = loading.locked()
         if not (has_to_wait or self._due(request, server, observation)):
             return False
-        state = await self._store.read(server.state_key, ServerState)
-        if any(claim.purpose and claim.expires_at > time.time() for claim in state.claims.values()):
+        holds = holds_of(await server.machine.ledger(server), HoldKind.GROWTH, *OF_A_PROGRAM)
+        if any(hold.until > time.time() for hold in holds.values()):
             return False
         async with loading:
-            observation = await server.look(request.model) if has_to_wait else observation
+            observation = await server.machine.look(server, request.model) if has_to_wait else observation
+            has_acted = has_to_wait
             for name in self._due(request, server, observation):
-                if (obstacle := await self._see_to(name, request, server, observation, may_evict=True)) and tell:
+                obstacle = await self._see_to(name, request, server, observation, may_evict=True)
+                has_acted |= obstacle is not None
+                if obstacle and tell:
                     await tell(obstacle)
-        return True
+        return has_acted
 
     async def load_beside(self, request: Request, server: Server, observation: Observation) -> None:
         """While its model answers. Ollama may hold a load back until that reply has been read, so the wait is short."""
@@ -92,49 +93,49 @@ class Pins:
             task.add_done_callback(self._returns.discard)
             await asyncio.wait([task], timeout=_RETURN_SECONDS)
 
-    async def _see_to(self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool) -> str:
-        """Loads the pin or renews its stay. Returns what a user should be told stands in the way, if anything."""
+    async def _see_to(
+        self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
+    ) -> str | None:
+        """Loads the pin or renews its stay. It returns what `_load` does."""
         history, subject = self._histories[server.key, name], f"pinned model {name!r} on {server.key}"
         history.is_on_its_way = True
         try:
             obstacle = await self._load(name, chat, server, observation, may_evict)
         finally:
             history.is_on_its_way = False
-        if obstacle == "":
-            history.loaded_at = time.monotonic()
-            note_mended(subject)
-            return ""
-        history.rests_until = time.monotonic() + _TRY_AGAIN_SECONDS
         if obstacle:
+            history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
             report_fault(subject, obstacle)
-        return obstacle or ""
+        elif obstacle is not None:
+            history.loaded_at, history.backoff = time.monotonic(), Backoff()
+            note_mended(subject)
+        return obstacle
 
     async def _load(
         self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
     ) -> str | None:
         """What stands in the way, if anything. None if this server lacks the model, which another one may have."""
-        history, is_loaded = self._histories[server.key, name], observation.row_of(name) is not None
-        executor = Executor(Request(id=uuid.uuid4().hex[:12], model=name, valves=chat.valves), server, self._store)
-        await executor.look()
-        if executor.observation.model.missing:
+        history, is_loaded = self._histories[server.key, name], observation.row_of(server.key, name) is not None
+        if not is_loaded and await server.catalog.lacks(server.client, name):
             return None
-        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _TRY_AGAIN_SECONDS
+        executor = Executor.for_the_cards(uuid.uuid4().hex[:12], chat.valves, server, name)
+        await executor.look()
+        was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _PUSHED_OUT_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
             return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
-        spreads_out = may_evict and history.may_spread_out(name, chat.model, observation)
+        spreads_out = may_evict and history.may_spread_out(server.key, name, chat.model, observation)
         if spreads_out or not is_loaded:
             history.squeezed_by = "" if may_evict else chat.model
         return await _play_pin(executor, PinDue(executor.request, may_evict, spreads_out))
 
 
 async def _play_pin(executor: Executor, event: PinDue) -> str:
-    executor.lease.hold()
+    executor.keep_holding()
     try:
         records = await executor.play(event)
     except UpstreamError as error:
         return f"Pinned model {event.request.model} does not load: {error.failure.text[:200]}"
     finally:
-        executor.lease.drop()
-        await asyncio.shield(executor.play(Released(event.request.id)))
+        await executor.release()
     return next((record.obstacle for record in records if isinstance(record, PinBlocked)), "")

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import Route
-from gpu_scaler.policy.silence import Silence
 from gpu_scaler.service.continuation import Attempt, next_attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply

@@ -9,15 +9,15 @@ from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Arrived
-from gpu_scaler.core.request import Role
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.policy.failover import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
 from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Destination, Fleet, Router
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import Server
+from gpu_scaler.service.summaries import Summaries
 
 _ASK_AFTER_SECONDS = 3
 _GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
@@ -32,18 +32,19 @@ class RoutedJob(Job):
         payload: Mapping[str, Any],
         origin: Origin,
         fleet: Fleet,
-        scout: Scout,
+        summaries: Summaries,
     ) -> None:
         """`server` is the one that the host picked, which is kept if no choice can be made."""
         super().__init__(valves, server, shared, payload, origin)
         self._fleet = fleet
-        self._router = Router(fleet, self._executor.request, scout, shared.store, origin.prompt_tokens)
+        self._router = Router(fleet, self._executor.request, summaries, shared.store, origin.prompt_tokens)
         self._moves = 0
         # Once words have come, the reply can go on only on the same weights.
         self._weights: str | None = None
 
     async def begin(self) -> bool:
         with failing_open("cannot choose a server"):
+            await self._shared.watch(self.server)
             if destination := await self._router.first_choice():
                 await self._go_to(destination, self._router.home)
         async with self.while_it_answers():
@@ -135,11 +136,11 @@ class RoutedJob(Job):
         if self._weights is not None:
             return True
         await self._executor.look()
-        return self._executor.observation.row_of(self._executor.request.model) is not None
+        return self._executor.resident is not None
 
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
-        self._executor.lease.drop()
+        self._executor.stop_holding()
         await super()._record_end(None)
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left

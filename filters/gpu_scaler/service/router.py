@@ -1,4 +1,4 @@
-"""Finding the server for one request. It goes by what the scout has seen, and then looks at its choice itself."""
+"""Finding the server for one request. It goes by what the watcher has seen, and then looks at its choice itself."""
 
 import asyncio
 import time
@@ -6,16 +6,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, share_in
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.request import Request, Role
-from gpu_scaler.core.state import FleetState, HomeState, ServerState
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import Server
+from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, for_this_request, share_in
+from gpu_scaler.core.ledger import FleetState, HomeState
+from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
+from gpu_scaler.core.view import ModelView
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.summaries import Summaries
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.fleet import book, hand_in, model_on, note_queueing, rest
-from gpu_scaler.transitions.model_view import ModelView
-from gpu_scaler.transitions.prospects import for_this_request
 
 _FLEET_KEY = "fleet"
 _MOST_LOOKS = 3
@@ -35,6 +33,8 @@ class Fleet:
     server_for: Callable[[str], Awaitable[Server]]
     # Has the request's further attempts sent to that server.
     turn_to: Callable[[str], None]
+    # Those that were off when the host last listed the models. They may have this one, and are for a failure only.
+    standby: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Destination:
 
 
 class Router:
-    def __init__(self, fleet: Fleet, request: Request, scout: Scout, store: Store, prompt_tokens: int) -> None:
-        self._fleet, self._request, self._scout, self._store = fleet, request, scout, store
+    def __init__(self, fleet: Fleet, request: Request, summaries: Summaries, store: Store, prompt_tokens: int) -> None:
+        self._fleet, self._request, self._summaries, self._store = fleet, request, summaries, store
         self._home_key = f"home {request.conversation} {fleet.model}"
         is_chat = request.role in (Role.CHAT, Role.LEADING_TASK)
         self._needs = RequestNeeds(
@@ -54,16 +54,17 @@ class Router:
         )
         self._looked_at: dict[str, tuple[Server, Observation, ServerSummary]] = {}
         self._ruled_out: set[str] = set()
+        self._has_failed = False
 
     @property
     def home(self) -> str:
         return self._needs.home
 
     async def first_choice(self) -> Destination | None:
-        await self._scout.first_round()
+        await self._summaries.wait_for(self._fleet.names)
         home = (await self._store.read(self._home_key, HomeState)).server
         self._needs = replace(self._needs, home=home if home in self._fleet.names else "")
-        if self.home and self._scout.summary(home).answers:
+        if self.home and self._summaries.summary(home).answers:
             await self._look_at(home)
         return await self._best()
 
@@ -73,13 +74,19 @@ class Router:
             return None
         self._ruled_out.add(failed)
         self._looked_at.clear()
+        self._has_failed = True
         self._needs = replace(self._needs, home=failed)
+        if destination := await self._best(weights):
+            return destination
+        # A server may have come back since it was last looked at.
+        silent = (key for key in self._fleet.names.keys() - self._ruled_out if not self._summary_of(key).answers)
+        await asyncio.gather(*(self._look_at(key, weights) for key in silent))
         return await self._best(weights)
 
     def has_another(self, key: str) -> bool:
-        """Whether any other server was answering when the scout last looked."""
+        """Whether any other server was answering when it was last looked at."""
         others = self._fleet.names.keys() - self._ruled_out - {key}
-        return any(self._scout.summary(other).answers for other in others)
+        return any(self._summaries.summary(other).answers for other in others)
 
     async def _best(self, weights: str | None = None) -> Destination | None:
         while choice := await self._store.update(_FLEET_KEY, FleetState, self._book):
@@ -88,19 +95,15 @@ class Router:
             await self._look_at(choice.key, weights)
         return None
 
+    def _summary_of(self, key: str) -> ServerSummary:
+        return self._looked_at[key][2] if key in self._looked_at else self._summaries.summary(key)
+
     def _book(self, fleet: FleetState) -> Choice | None:
         request, names, looked_at = self._request, self._fleet.names, self._looked_at
         ranks = request.valves.typed.server_ranks
-        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in self._ruled_out)
-        candidates = [
-            Candidate(
-                key,
-                names[key],
-                looked_at[key][2] if key in looked_at else self._scout.summary(key),
-                rank=ranks.get(key),
-            )
-            for key in keys
-        ]
+        left_out = self._ruled_out if self._has_failed else self._ruled_out | self._fleet.standby
+        keys = (key for key in (names if len(looked_at) < _MOST_LOOKS else looked_at) if key not in left_out)
+        candidates = [Candidate(key, names[key], self._summary_of(key), rank=ranks.get(key)) for key in keys]
         is_chat, now = request.role is Role.CHAT, time.time()
         choice = book(fleet, request.id, is_chat, self._needs, candidates, now)
         if is_chat and choice and choice.key in looked_at:
@@ -108,7 +111,10 @@ class Router:
         return choice
 
     async def _look_at(self, key: str, weights: str | None = None) -> None:
-        server, request = await self._fleet.server_for(key), replace(self._request, model=self._fleet.names[key])
+        server, request = (
+            await self._fleet.server_for(key),
+            replace(self._request, server=key, model=self._fleet.names[key]),
+        )
         observation = await self._look_unless_gone(server, request.model)
         if weights and observation and not (observation.model.digest or observation.model.missing):
             # The first description of a model can take longer than a look waits.
@@ -117,18 +123,17 @@ class Router:
         if not observation or observation.model.missing or has_other_weights:
             self._ruled_out.add(key)
             return
-        state = await self._store.read(server.state_key, ServerState)
-        summary = self._scout.note(request.valves, server, observation, state)
-        summary, self._needs = for_this_request(
-            ModelView(state, observation, request, time.time()), summary, self._needs
-        )
+        view = ModelView(await server.machine.ledger(server), observation, request, time.time())
+        summary, self._needs = for_this_request(view, self._summaries.note(view), self._needs)
         self._looked_at[key] = server, observation, summary
 
     async def _look_unless_gone(self, server: Server, model: str) -> Observation | None:
-        asked_at, looking = time.time(), asyncio.create_task(server.look(model))
+        asked_at, looking = time.time(), asyncio.create_task(server.machine.look(server, model))
         try:
             await asyncio.wait([looking], timeout=_USUAL_LOOK_SECONDS)
-            if (looking.done() and looking.result().listed) or await server.client.answers(_SIGN_OF_LIFE_SECONDS):
+            if (looking.done() and server.key in looking.result().listings) or await server.client.answers(
+                _SIGN_OF_LIFE_SECONDS
+            ):
                 return await looking
         finally:
             looking.cancel()
@@ -142,7 +147,7 @@ class Router:
         return None if room_bytes is None else share_in(self._needs, room_bytes)
 
     async def note_gone(self, key: str, asked_at: float) -> None:
-        self._scout.note_silence(key, asked_at)
+        self._summaries.note_silence(key, asked_at)
         await self._rest(key, 0)
 
     async def rest_model(self, key: str, seconds: float) -> None:
@@ -160,7 +165,7 @@ class Router:
             await self._store.update(self._home_key, HomeState, change)
 
     async def end(self, key: str) -> None:
-        self._scout.note_end(key, self._request.id)
+        self._summaries.note_end(key, self._request.id)
         await self.hand_in_ticket()
 
     async def hand_in_ticket(self) -> None:

@@ -1,9 +1,9 @@
 """What the requests of one worker share."""
 
 import asyncio
-import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -11,32 +11,34 @@ from typing import Any
 import httpx
 
 from gpu_scaler.background import in_the_background
+from gpu_scaler.core.history import Snapshot, snapshot_of
+from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.share import options_to_return_with
+from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
-from gpu_scaler.sensors.sampler import Sampler, sensor_for
-from gpu_scaler.service.farewell import Farewell
-from gpu_scaler.service.images import IdleGenerators
+from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
+from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.journal import Journal, Metrics
-from gpu_scaler.service.keeper import Deployment, Keepers
+from gpu_scaler.service.machine import Machine, Server, ledger_key
 from gpu_scaler.service.pins import Pins
-from gpu_scaler.service.return_trip import bring_back
 from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
-from gpu_scaler.service.scout import Scout
-from gpu_scaler.service.server import LastListing, Server
+from gpu_scaler.service.watcher import Deployment, Watcher
 from gpu_scaler.store import Backend, Store
-from gpu_scaler.tenants.generator import Generator
-from gpu_scaler.transitions.holders import Programs
-from gpu_scaler.transport import async_client
+from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
+from gpu_scaler.transport import async_client, close_connections
 
 _MOST_CHUNKS_AT_ONCE = 4
+# By then, what has been noted for the history has been written.
+_CLOSING_SECONDS = 6
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,10 @@ class Connected:
 class Host:
     """What the background work has to ask of the program that the filter runs in."""
 
-    is_switched_on: Callable[[], Awaitable[bool]]
     # The saved valves and the connections. None once the function is switched off or deleted.
     settings: Callable[[], Awaitable[tuple[AdminValves, Sequence[Connected]] | None]]
-    generators: Callable[[httpx.AsyncClient], Awaitable[Sequence[Generator]]]
+    # The programs other than Ollama that it knows of, wherever they run.
+    tenants: Callable[[httpx.AsyncClient, AdminValves], Awaitable[Sequence[Tenant]]]
     # OpenTelemetry's.
     meter: Callable[[], Any] | None = None
 
@@ -63,17 +65,16 @@ class Runtime:
     def __init__(
         self, backend: Backend, http: httpx.AsyncClient, load_seconds: float | None = None, host: Host | None = None
     ) -> None:
+        """With no host, nothing is watched."""
         self.store, self.http, self._load_seconds, self._host = Store(backend), http, load_seconds, host
-        self._local_sensor = LocalSensor()
+        self._local_sensor = RestingSensor(LocalSensor())
         self.chunks_under_way = asyncio.Semaphore(_MOST_CHUNKS_AT_ONCE)
-        self._waking: asyncio.Task[None] | None = None
-        self.farewell = Farewell(self.store, host.is_switched_on if host else None)
-        self.keepers = Keepers(self.store, self.deployment if host else None, self._bring_back)
-        generators = IdleGenerators(partial(host.generators, http) if host else None)
-        self._shared = Shared(self.store, Pins(self.store), self.farewell, generators, self.keepers.wake)
-        self.scout = Scout(self.store, self.deployment if host else None)
-        self._known: dict[str, tuple[Catalog, Journal, LastListing]] = {}
-        self._samplers: dict[Source, Sampler] = {}
+        # By tenant. A title and its chat must not both make room for one model.
+        self.turns_beginning: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.watcher = Watcher(self._deployment if host else None, self._bring_back)
+        self._shared = Shared(self.store, Pins(), self.watcher.watch)
+        self._known: dict[str, tuple[Catalog, Journal]] = {}
+        self._machines: dict[tuple[str, str], Machine] = {}
         self._metrics = None
         with failing_open("there are no metrics"):
             self._metrics = Metrics(host.meter()) if host and host.meter else None
@@ -88,22 +89,28 @@ class Runtime:
         return Runtime(backend, http, load_seconds, host)
 
     def server(self, valves: AdminValves, url: str, headers: Mapping[str, str]) -> Server:
-        key = server_key(url)
-        typed = valves.typed
+        key, typed = server_key(url), valves.typed
         source = source_for(key, typed.sources)
-        if source.sensor and source not in self._samplers:
-            self._samplers[source] = Sampler(source, sensor_for(source, self.http, self._local_sensor))
-        vram_bytes = source.vram_bytes or typed.vram_bytes
-        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        if (name := (ledger_key(key, source), source.sensor)) not in self._machines:
+            sampler = Sampler(source, sensor_for(source, self.http, self._local_sensor)) if source.sensor else None
+            self._machines[name] = Machine(name[0], source, sampler, self.store, self._tenants)
         if key not in self._known:
-            self._known[key] = Catalog(), Journal(key, self.store, self._metrics), LastListing()
-        catalog, journal, last_listing = self._known[key]
-        journal.other_holders = partial(self._other_holders, valves, key, source)
-        return Server(key, client, catalog, self._samplers.get(source), vram_bytes, journal, last_listing)
+            self._known[key] = Catalog(), Journal(key, self.store, self._metrics)
+        client = OllamaClient(self.http, url.rstrip("/"), headers, self._load_seconds)
+        server = Server(key, client, *self._known[key], self._machines[name], source.vram_bytes or typed.vram_bytes)
+        server.journal.take_snapshot = partial(self._snapshot, valves, server)
+        return server
 
-    async def _other_holders(self, valves: AdminValves, key: str, source: Source) -> tuple[int, Programs]:
-        programs = await asyncio.to_thread(self._local_sensor.programs) if source.sensor == LOCAL else {}
-        return await self._shared.generators.held_bytes_beside(key, valves), programs
+    async def _tenants(self, valves: AdminValves) -> Sequence[Tenant]:
+        return await self._host.tenants(self.http, valves) if self._host else ()
+
+    async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
+        machine, executor = server.machine, Executor.for_the_cards("", valves, server)
+        programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
+        generators = [tenant for tenant in await machine.tenants(server, valves) if isinstance(tenant, ImageGenerator)]
+        executor.observation = replace(observation, survey=await machine.survey(generators))
+        view = await executor.view()
+        return None if view.has_caught_a_load else snapshot_of(view, programs)
 
     def job(
         self,
@@ -114,38 +121,45 @@ class Runtime:
         fleet: Fleet | None = None,
     ) -> Job:
         if fleet:
-            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.scout)
+            return RoutedJob(valves, server, self._shared, payload, origin, fleet, self.watcher.summaries)
         return Job(valves, server, self._shared, payload, origin)
 
-    async def deployment(self) -> Deployment | None:
+    async def _deployment(self) -> Deployment | None:
         if not (settings := await self._host.settings() if self._host else None):
             return None
         valves, connections = settings
         return Deployment(valves, [self.server(valves, each.url, each.headers) for each in connections])
 
-    def wake_keepers(self) -> None:
-        """Those of all servers and the scout, in the background."""
-
-        async def wake() -> None:
-            with failing_open("cannot start the keepers"):
-                if deployment := await self.deployment():
-                    for server in deployment.servers:
-                        self.keepers.wake(deployment.valves, server)
-                    self.scout.wake()
-
-        self._waking = in_the_background(wake())
-
-    async def _bring_back(self, valves: AdminValves, server: Server, name: str) -> None:
-        origin = Origin(conversation="the keeper", is_chat=False, takes_options=False)
-        await bring_back(server, self.store, name, lambda payload: self.job(valves, server, payload, origin))
+    async def _bring_back(self, valves: AdminValves, server: Server, hold: Hold) -> None:
+        """It is placed as its last request was, and stays no longer than Ollama would have kept it."""
+        executor = Executor.for_the_cards("", valves, server, hold.model)
+        await executor.look()
+        view = await executor.view()
+        if hold.context and (itself := next((each for each in view.models() if each.row is view.resident), None)):
+            # Nothing is known of how another client's load was made, so there is no raising it.
+            await executor.evict(itself)
+        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False)
+        job = self.job(valves, server, {"model": hold.model, "options": options_to_return_with(view, hold)}, origin)
+        try:
+            if await job.begin() and job.placement and job.placement.settled_at is None:
+                await job.preload(even_if_plain=True)
+                await job.started()
+                await job.limit_stay(hold.until)
+        finally:
+            job.end()
 
     def stop(self) -> None:
-        self.keepers.stop()
-        self.scout.stop()
-        self.farewell.stop()
-        for _, journal, _ in self._known.values():
+        """A later version has taken over. Requests that are running go on, and then the connections are closed."""
+        self.watcher.stop()
+        self._local_sensor.close()
+        for _, journal in self._known.values():
             journal.stop()
-        for sampler in self._samplers.values():
-            sampler.stop()
-        # In a thread, since the driver may be slow to let go.
-        threading.Thread(target=self._local_sensor.close, daemon=True).start()
+        self._closing = in_the_background(self._close())
+
+    async def _close(self) -> None:
+        while True:
+            await asyncio.sleep(_CLOSING_SECONDS)
+            if not any(machine.renewals for machine in self._machines.values()):
+                break
+        await close_connections(self.http)
+        await self.store.backend.rest()

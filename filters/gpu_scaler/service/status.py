@@ -7,18 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.history import summed_rates
+from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.core.request import Request
-from gpu_scaler.core.state import ServerState
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
-from gpu_scaler.service.server import Server
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store
-from gpu_scaler.transitions.adoption import running_placement
-from gpu_scaler.transitions.journal import summed_rates
-from gpu_scaler.transitions.model_view import ModelView
 from vram_estimator.settings import NEWEST_OLLAMA, parse_version
 from vram_estimator.units import InputError
 
@@ -43,7 +41,7 @@ async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> li
         if not (server := by_key.get(key)):
             known = ", ".join(by_key) or "none"
             problems.append(f"The valve 'GPU sources' names {key}, which is not a connection. Those are: {known}")
-        elif source.sensor == LOCAL and server.sampler and not await server.sampler.read():
+        elif source.sensor == LOCAL and server.machine.sampler and not await server.machine.sampler.read():
             problems.append(
                 f"The valve 'GPU sources' says local for {key}, but Open WebUI can read no GPU. "
                 "Give it access to the GPU, or name an exporter"
@@ -79,20 +77,23 @@ def what_is_switched_off(valves: AdminValves) -> list[Problem]:
     return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
 
 
-async def survey(server: Server, valves: AdminValves, state: ServerState) -> ServerReport:
-    cards = (await server.sampler.read(patient=True) if server.sampler else None) or ()
+async def report_on(server: Server, valves: AdminValves) -> ServerReport:
+    state = (await server.machine.ledger(server)).servers[server.key]
+    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
         return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
-    models = [await _loaded_model(server, valves, state, row) for row in residents]
+    models = [await _loaded_model(server, valves, row) for row in residents]
     return ServerReport(
         server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
     )
 
 
-async def _loaded_model(server: Server, valves: AdminValves, state: ServerState, row: Resident) -> LoadedModel:
-    view = ModelView(state, await server.look(row.name), Request(id="", model=row.name, valves=valves), time.time())
+async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> LoadedModel:
+    executor = Executor.for_the_cards("", valves, server, row.name)
+    await executor.look()
+    view = await executor.view()
     placement = await asyncio.to_thread(running_placement, view, row)
     sizing = view.sizing(placement.options)
     lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
@@ -112,10 +113,10 @@ async def _loaded_model(server: Server, valves: AdminValves, state: ServerState,
 NO_READING_REMEDY = "Replies are still retried. To prevent crashes too, name an exporter in the GPU sources valve."
 
 
-async def _with_history(server: Server, valves: AdminValves, store: Store, since: float) -> ServerReport:
-    report = await survey(server, valves, await store.read(server.state_key, ServerState))
+async def _with_history(server: Server, valves: AdminValves, since: float) -> ServerReport:
+    report = await report_on(server, valves)
     if not report.error:
-        await server.look("")
+        await server.machine.look(server)
     hours = await server.journal.since(since)
     return replace(
         report,
@@ -144,7 +145,7 @@ def newer_than_measured(server: ServerReport) -> Problem | None:
 
 async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
     since = time.time() - seconds
-    reports = await asyncio.gather(*(_with_history(server, valves, store, since) for server in servers))
+    reports = await asyncio.gather(*(_with_history(server, valves, since) for server in servers))
     weaknesses = (*map(_weakness_of, reports), *map(newer_than_measured, reports))
     return Report(
         at=time.time(),

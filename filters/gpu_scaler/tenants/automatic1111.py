@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gpu_scaler.answers import Count
-from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
 from vram_estimator.units import MIB
 
 # Less than any checkpoint takes.
@@ -37,25 +37,25 @@ class _Progress(BaseModel):
     state: dict[str, Any]
 
 
-class Automatic1111(Generator):
+class Automatic1111(ImageGenerator):
     async def _cuda(self) -> _Cuda:
         return (await self._get("/sdapi/v1/memory", _Memory)).cuda
 
-    async def memory(self) -> GeneratorMemory:
+    async def holdings(self) -> Holdings:
         cuda = await self._cuda()
         card = card_seen(cuda.system.total, cuda.system.free)
-        return GeneratorMemory(cuda.reserved.current, card, needs_a_card=cuda.error is None)
+        return Holdings({"": cuda.reserved.current} if cuda.error is None else {}, card)
 
-    async def is_working(self) -> bool:
+    async def is_working(self, model: str) -> bool:
         found = await self._get("/sdapi/v1/progress?skip_current_image=true", _Progress)
         return bool(found.progress or found.state.get("job_count") or found.state.get("job"))
 
-    async def free(self) -> None:
+    async def let_go(self, model: str) -> None:
         await self._post("/sdapi/v1/unload-checkpoint")
 
-    async def prepare(self, memory: GeneratorMemory) -> None:
+    async def prepare(self, model: str, holdings: Holdings) -> None:
         """Automatic1111 does not move its checkpoint back by itself. Forge does, and ignores this."""
-        if memory.counted_bytes < _UNLOADED_BYTES:
+        if holdings.counted_bytes[model] < _UNLOADED_BYTES:
             await self._post("/sdapi/v1/reload-checkpoint")
 
     async def mark(self) -> str:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.errors import FailureKind, classify
-from gpu_scaler.tenants.generator import Generator, GeneratorMemory, card_seen
+from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
 
 # PyTorch's words. Those of CUDA's libraries are the same as in Ollama's errors.
 _RAN_OUT = re.compile(r"OutOfMemory|Allocation on device")
@@ -52,24 +52,21 @@ class _Job(BaseModel):
     status: _Status | None = None
 
 
-class ComfyUI(Generator):
-    async def memory(self) -> GeneratorMemory:
+class ComfyUI(ImageGenerator):
+    async def holdings(self) -> Holdings:
         device = (await self._get("/system_stats", _Stats)).devices[0]
         # What it counts as free includes what PyTorch has reserved and is not using.
         card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
         # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
         counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
-        return GeneratorMemory(counted_bytes, card, needs_a_card=device.type not in ("cpu", "mps"))
+        return Holdings({} if device.type in ("cpu", "mps") else {"": counted_bytes}, card)
 
-    async def is_working(self) -> bool:
+    async def is_working(self, model: str) -> bool:
         queue = await self._get("/queue", _Queue)
         return bool(queue.queue_running or queue.queue_pending)
 
-    async def free(self) -> None:
+    async def let_go(self, model: str) -> None:
         await self._post("/free", {"unload_models": True, "free_memory": True})
-
-    async def prepare(self, memory: GeneratorMemory) -> None:
-        """It loads what a job needs by itself."""
 
     async def _latest_jobs(self, count: int) -> dict[str, _Job]:
         return await self._get(f"/history?max_items={count}", dict[str, _Job])

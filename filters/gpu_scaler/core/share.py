@@ -1,0 +1,334 @@
+"""Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
+from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import DueBack, SentAway, SetAside
+from gpu_scaler.core.series import (
+    CALM_RANGE_BYTES,
+    LATELY_SECONDS,
+    STEADY_SECONDS,
+    WAVER_BYTES,
+    bytes_taken_per_second,
+    is_filling_up,
+    left_since,
+    room_ahead_bytes,
+)
+from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
+from vram_estimator.units import GIB, MIB
+
+MAX_TENANTS = 64
+_FILLING = "Another program is filling the GPU"
+WATCH_OWNER, LEAD_SECONDS = "the watch", 12
+# A program has finished starting once it has grown more slowly than this for this long.
+_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
+# A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
+_LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
+
+
+def hold_reason(purpose: str) -> str:
+    return f"GPU memory is set aside for {purpose}"
+
+
+def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
+    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
+
+    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
+    """
+    holding = (each for each in occupants if each.most_bytes or not each.row)
+    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
+    movable = [each for each in idle if not each.is_pinned] or idle
+    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
+        return min(enough, key=lambda each: each.used_at)
+    return max(movable, key=lambda each: each.least_bytes, default=None)
+
+
+def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
+    if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
+        return None
+    if view.valves.observe_only:
+        return Outcome(records=(SentAway(occupant, why, only_observed=True),))
+    if occupant.row:
+        _owe_a_return(view, occupant, occupant.row, is_away=True)
+    view.ledger.handed_over_at = view.now
+    return Outcome((Evict(occupant),), (SentAway(occupant, why),))
+
+
+def short_of_holds_bytes(view: MachineView) -> int:
+    return max(0, view.unmet_bytes(view.waiting_programs().values()) - view.free_bytes)
+
+
+def _reason_of_holds(view: MachineView) -> str:
+    return hold_reason(next(iter(view.waiting_programs().values())).purpose)
+
+
+def on_claimed(view: MachineView, event: Claimed) -> Outcome:
+    """Claiming again prolongs a hold, and what its owner has taken since the first time still counts."""
+    ledger, owner = view.ledger, view.request.id
+    earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
+    lapsed_left_bytes = ledger.lapsed.pop(owner, None)
+    if earlier:
+        left_bytes = earlier.left_bytes
+    elif lapsed_left_bytes is not None and event.is_one_program:
+        left_bytes = lapsed_left_bytes
+    elif event.is_running:
+        left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    since, until = earlier.since if earlier else view.now, view.now + event.seconds
+    add_hold(
+        ledger,
+        owner,
+        Hold(
+            kind=event.kind,
+            since=since,
+            until=until,
+            size_bytes=event.size_bytes,
+            place=event.tenant,
+            model=event.model,
+            purpose=event.purpose,
+            left_bytes=left_bytes,
+        ),
+    )
+    return Outcome(records=(SetAside(hold_reason(event.purpose)),) if event.size_bytes and not earlier else ())
+
+
+def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
+    may_wait = view.valves.unload_idle_models and view.now < event.patient_until
+    if view.is_loading and may_wait:
+        return Outcome((Wait(),))
+    if not (short_bytes := short_of_holds_bytes(view)):
+        return Outcome()
+    if not (view.observation.survey or view.valves.observe_only):
+        return Outcome((AskTenants(),))
+    own = view.ledger.holds.get(view.request.id)
+    movable = [
+        each
+        for each in (*(model for model in view.models() if model.most_bytes), *view.other_tenants())
+        if (event.moves_pins or not each.is_pinned) and (each.model or event.is_news)
+        if not (own and (own.place, own.model) == (each.tenant, each.model))
+    ]
+    if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
+        return outcome
+    return Outcome((Wait(),) if may_wait and any(each.is_busy for each in movable) else ())
+
+
+def on_left(view: MachineView, event: Left) -> Outcome:
+    occupant, ledger = event.occupant, view.ledger
+    if occupant.row:
+        ledger.servers.setdefault(occupant.tenant, ServerState()).unloaded_at = view.now
+    else:
+        _note_emptied(view, occupant, event.freed_bytes)
+    has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
+    if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
+        # That is what held the model down, so there is no cool-down to wait for.
+        view.running.made_under = occupant.key
+    return Outcome()
+
+
+def _tenant_state_to_change(view: MachineView, key: str) -> TenantState:
+    state = view.tenant_state(key)
+    others = [(name, each) for name, each in view.ledger.tenants.items() if each is not state]
+    view.ledger.tenants = dict(others[1 - MAX_TENANTS :]) | {key: state}
+    return state
+
+
+def _note_emptied(view: MachineView, occupant: Occupant, freed_bytes: int) -> None:
+    state = _tenant_state_to_change(view, occupant.key)
+    surveyed = view.observation.survey.occupants if view.observation.survey else ()
+    state.emptied_mark = next((each.mark for each in surveyed if each.key == occupant.key), "")
+    state.emptied_at, state.emptied_left_bytes = view.now, view.left_as_far_as_seen()
+    state.kept_bytes = 0
+    # A job is measured too low if an earlier one had loaded the weights already.
+    state.need_bytes = state.need_bytes and max(state.need_bytes, freed_bytes)
+
+
+def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
+    """One large job does not set the hold for ever."""
+    state = _tenant_state_to_change(view, event.key)
+    state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
+    state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    return Outcome()
+
+
+def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
+    """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
+    state, reading = view.tenant_state(key), view.observation.reading or ()
+    others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
+    is_the_known_load = 0 < state.kept_bytes <= others_bytes + LEAST_TENANT_BYTES
+    was_squeezed = state.was_squeezed if is_the_known_load else others_bytes < weights_bytes
+    idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
+    idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
+    spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
+    return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
+
+
+def takes_the_lead(view: MachineView) -> bool:
+    name, lead = view.request.id, view.ledger.holds.get(WATCH_OWNER)
+    if not lead or (lead.place == name and lead.until - view.now < LEAD_SECONDS * 2 / 3):
+        lead = Hold(kind=HoldKind.WATCH, since=view.now, until=view.now + LEAD_SECONDS, place=name)
+        add_hold(view.ledger, WATCH_OWNER, lead)
+    return lead.place == name
+
+
+def keep_watch(view: MachineView) -> Outcome:
+    """Between requests, for the worker that leads."""
+    _follow_returns(view)
+    outcome = _for_a_growing_program(view) or _for_the_holds(view)
+    return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
+
+
+def _models_first(
+    view: MachineView, may_leave: Callable[[Occupant], bool], short_bytes: int, why: str
+) -> Outcome | None:
+    """Ollama's models are known and leave at once, so the other tenants are asked only if that is not enough."""
+    movable = [each for each in (*view.models(), *view.other_tenants()) if not each.is_pinned and may_leave(each)]
+    if outcome := _send_away(view, movable, short_bytes, why):
+        return outcome
+    return None if view.observation.survey or view.valves.observe_only else Outcome((AskTenants(),))
+
+
+def _for_the_holds(view: MachineView) -> Outcome | None:
+    if not (short_bytes := short_of_holds_bytes(view)):
+        return None
+    return _models_first(view, lambda each: bool(each.model), short_bytes, _reason_of_holds(view))
+
+
+def _for_a_growing_program(view: MachineView) -> Outcome | None:
+    # For a load or a job there was known to be room.
+    if view.is_loading or holds_of(view.ledger, HoldKind.JOB):
+        return None
+    for number, card in enumerate(view.observation.reading or ()):
+        hold = _hold_for_growth(view, number, card)
+        if hold and hold.size_bytes > card.free_bytes:
+            may_leave = partial(_is_in_the_way, view, hold, number)
+            if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
+                return outcome
+    return None
+
+
+def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:
+    """What the program takes must not be put down to a tenant that has let go for it already."""
+    return occupant.may_be_on(card) and (
+        bool(occupant.model) or view.tenant_state(occupant.key).emptied_at < hold.since
+    )
+
+
+def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
+    """None unless a program is filling this card just now, or room is still being made for one."""
+    owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
+    earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
+    is_filling, until = is_filling_up(series, card.free_bytes, view.now), view.now + _GROWTH_PAUSE_SECONDS
+    if not is_filling:
+        if earlier and pace > _STARTING_BYTES_PER_SECOND:
+            earlier.until = until
+        return earlier if view.observation.asked_to_leave else None
+    hold = Hold(
+        kind=HoldKind.GROWTH,
+        since=earlier.since if earlier else view.now,
+        until=until,
+        size_bytes=room_ahead_bytes(pace),
+        place=card.id,
+        purpose="a program that is starting",
+    )
+    # A game on a card of its own holds up no chat.
+    models = [model for model in view.models() if model.most_bytes]
+    if (not models or any(model.may_be_on(number) for model in models)) and not view.valves.observe_only:
+        add_hold(view.ledger, owner, hold)
+    return hold
+
+
+def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
+    return view.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+
+
+def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
+    """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
+    owner, placement = f"return {model.key}", _placement_of(view, model)
+    lately = (max(left_since(series, view.now - LATELY_SECONDS)) for series in view.ledger.series.values())
+    seen_bytes = sum(lately) if is_away else sum(view.left_bytes())
+    hold = Hold(
+        kind=HoldKind.RETURN,
+        since=view.now,
+        until=max(row.expires_at, view.ledger.holds[owner].until if is_away and owner in view.ledger.holds else 0),
+        size_bytes=model.most_bytes if is_away else 0,
+        left_bytes=sum(placement.left_bytes) if placement else seen_bytes,
+        place=model.tenant,
+        model=model.model,
+        context=0 if placement else row.context,
+    )
+    add_hold(view.ledger, owner, hold)
+
+
+def _follow_returns(view: MachineView) -> None:
+    """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
+    holds, listed = view.ledger.holds, set()
+    for model in view.models():
+        listed.add(owner := f"return {model.key}")
+        row, hold = model.row, holds.get(owner)
+        if not row or model.is_busy or row.expires_at <= view.now:
+            continue
+        missing_bytes, is_known = row.size_bytes - row.vram_bytes, _placement_of(view, model) is not None
+        # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
+        was_squeezed = not is_known and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        if not missing_bytes:
+            holds.pop(owner, None)
+        elif hold and not hold.size_bytes and is_known != bool(hold.context):
+            hold.until = row.expires_at
+        elif hold or was_squeezed:
+            _owe_a_return(view, model, row, is_away=False)
+    for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
+        has_gone = owner not in listed and hold.place in view.observation.listings
+        if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
+            del holds[owner]
+
+
+def _due_back(view: MachineView) -> Hold | None:
+    """Of the models whose memory has been free for the cool-down, the one that left last."""
+    ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
+    owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
+    is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
+    if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
+        return None
+    paces = (bytes_taken_per_second(series, view.now) for series in ledger.series.values())
+    if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
+        return None
+    # A load hides any growth, so the next one waits until that could be seen again.
+    if any(model.used_at > view.now - STEADY_SECONDS for model in view.models()):
+        return None
+    if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
+        return None
+    # If it fails to come back, the next try is a cool-down later.
+    ledger.handed_over_at = view.now
+    return max(due, key=lambda hold: hold.until)
+
+
+def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
+    given_back_bytes = sum(view.left_bytes()) - (view.free_bytes - free_bytes) - hold.left_bytes
+    itself = next((each for each in view.models() if (each.tenant, each.model) == (hold.place, hold.model)), None)
+    others = [model for model in view.models() if model.most_bytes and model != itself]
+    if hold.place not in view.observation.listings:
+        return False
+    if itself:
+        placement = _placement_of(view, itself)
+        has_made_do = placement is not None and bool(placement.made_under)
+        return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
+    # It must push out no model that somebody has turned to since.
+    if any(model.used_at > hold.since and not model.is_pinned for model in others):
+        return False
+    has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
+    return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
+
+
+def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
+    placement = view.state.placement
+    if hold.context or not placement:
+        return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
+    is_the_users_count = placement.cause is Cause.USER and placement.num_gpu is not None
+    return placement.options | ({"num_gpu": placement.num_gpu or 0} if is_the_users_count else {})

@@ -1,0 +1,112 @@
+"""Carrying out an admin's order to set memory aside, or to give it back."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.events import Claimed
+from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.names import keys_meant_by, quoted, web_address
+from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.sensors.choice import are_on_one_machine, is_this_machine
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.turns import make_room
+from gpu_scaler.store import Store
+from vram_estimator.units import InputError
+
+_RESOLVING_SECONDS, _STORE_SECONDS = 1, 6
+
+
+def _named(servers: Sequence[Server], name: str) -> list[Server]:
+    keys, address = keys_meant_by(name), urlsplit(web_address(name))
+    named = [server for server in servers if server.key in keys]
+    if not (named := named if address.port else [each for each in servers if are_on_one_machine(each.key, keys[0])]):
+        raise InputError(f"no Ollama is on {quoted(name)}. Those connected are: {', '.join(s.key for s in servers)}")
+    return named
+
+
+async def _names_of(server: Server) -> set[str]:
+    host = urlsplit(server.key).hostname or ""
+    names = {host, host.removesuffix(".local").removesuffix(".lan")}
+    with suppress(OSError, UnicodeError):
+        async with asyncio.timeout(_RESOLVING_SECONDS):
+            names |= {str(found[4][0]) for found in await asyncio.get_running_loop().getaddrinfo(host, None)}
+    return names
+
+
+async def _where_it_came_from(servers: Sequence[Server], signs: Collection[str]) -> list[Server]:
+    """By the surest sign that singles out any: a card, being beside Open WebUI, or a name or address."""
+    cards = [map(card_sign, (await each.machine.ledger(each)).series) for each in servers]
+    beside_open_webui = [server for server in servers if HERE in signs and is_this_machine(server.key)]
+    found = [server for server, ids in zip(servers, cards, strict=True) if any(card in signs for card in ids)]
+    if (
+        found := found
+        or [each for each in beside_open_webui if each.machine.source.sensor == LOCAL]
+        or beside_open_webui
+    ):
+        return found
+    names = await asyncio.gather(*map(_names_of, servers))
+    return [server for server, known in zip(servers, names, strict=True) if not known.isdisjoint(signs)]
+
+
+async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[Server], list[str]]:
+    """The servers, and what has to be said of that choice."""
+    if order.machine:
+        return servers if order.machine.lower() == "all" else _named(servers, order.machine), []
+    if not (order.releases and order.signs) or len({server.machine.key for server in servers}) < 2:
+        return servers, []
+    if found := await _where_it_came_from(servers, order.signs):
+        return found, []
+    return servers, [f"{NOTE}there is no telling which machine this is, so it holds for all. Name one with --on."]
+
+
+async def _end(executors: Sequence[Executor], store: Store) -> bool:
+    """Whether that has been stored. What reaches only this worker's copy is undone when the store is back."""
+    deadline = time.monotonic() + _STORE_SECONDS
+    while True:
+        store.try_again()
+        await asyncio.gather(*(executor.release() for executor in executors))
+        if not store.is_out or time.monotonic() >= deadline:
+            return not store.is_out
+        await asyncio.sleep(0.5)
+
+
+async def _set_aside(executor: Executor, order: Order) -> str:
+    """Returns what is free now, and who holds the rest."""
+    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
+    claim = Claimed(
+        executor.request,
+        HoldKind.ORDER,
+        order.size_bytes,
+        purpose,
+        order.seconds,
+        is_one_program=order.owner != BY_HAND,
+        is_running=order.is_running,
+    )
+    await executor.look()
+    await make_room(executor, claim, moves_pins=True)
+    return room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
+
+
+async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
+    """Returns the answer to show."""
+    concerned, notes = await _concerned(order, servers)
+    by_machine = {server.machine.key: server for server in reversed(concerned)}
+    executors = [Executor.for_the_cards(order.owner, valves, server) for server in reversed(by_machine.values())]
+    unusable = f"the state in {store.backend.name} cannot be written just now"
+    if not order.releases:
+        is_ended = await _end(executors, store)
+        return f"{DONE}Models may use the GPU again." if is_ended else f"{REFUSED}{unusable}. Send it again."
+    if not valves.share_gpu or valves.observe_only:
+        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
+    store.try_again()
+    rooms = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
+    if store.is_out:
+        notes.append(f"{NOTE}{unusable}, so this ends as soon as it can be. Send it again then.")
+    lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
+    return " ".join([DONE + lasts, *rooms, *notes])

@@ -1,0 +1,89 @@
+"""What the filter asks of any program that takes turns on the card. Only the first three questions need an answer."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, TypeVar
+
+import httpx
+
+from gpu_scaler.answers import AnswerError, parsed, read_body
+from gpu_scaler.core.cards import Card
+from gpu_scaler.core.names import server_key
+
+_QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
+ShapeT = TypeVar("ShapeT")
+
+
+@dataclass(frozen=True)
+class Holdings:
+    # By model, what it holds at least, which may be 0. A tenant that is asked to let go as a whole has the one entry
+    # "", and one that runs on the CPU or a Mac has none.
+    counted_bytes: Mapping[str, int]
+    # Its card, as the driver tells it that.
+    card: Card | None = None
+    # By model, the size of its weights, on the card or not.
+    weights_bytes: Mapping[str, int] = field(default_factory=dict)
+
+
+def card_seen(total_bytes: int, free_bytes: int) -> Card:
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)))
+
+
+class Tenant(ABC):
+    # What people call it, and what they call one of its jobs.
+    label: ClassVar[str]
+    purpose: ClassVar[str]
+    # Its jobs may be ordered elsewhere than in Open WebUI, so it is asked twice a second whether it has one.
+    has_a_queue: ClassVar[bool] = False
+    # What it leaves free when it fits a model by itself.
+    margin_bytes: ClassVar[int] = 0
+
+    def __init__(self, http: httpx.AsyncClient, url: str, authorization: str) -> None:
+        self._http, self._url, self.key = http, url.strip().rstrip("/"), server_key(url)
+        # The Ollama that the admin has said it shares a machine with, or "none". Empty if addresses are to tell.
+        self.beside = ""
+        self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
+
+    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+        asking = self._http.stream(method, self._url + path, json=body, headers=self._headers)
+        async with asyncio.timeout(seconds), asking as response:
+            if not response.is_success:
+                raise ConnectionError(f"it answered {path} with status {response.status_code}")
+            return await read_body(response)
+
+    async def _get(self, path: str, shape: type[ShapeT]) -> ShapeT:
+        try:
+            return await asyncio.to_thread(parsed, await self._call("GET", path, None, _QUICK_SECONDS), shape)
+        except AnswerError as error:
+            raise ConnectionError(f"its answer to {path} {error}") from None
+
+    async def _post(self, path: str, body: object = None) -> None:
+        await self._call("POST", path, body, _SLOW_SECONDS)
+
+    @abstractmethod
+    async def holdings(self) -> Holdings: ...
+
+    @abstractmethod
+    async def is_working(self, model: str) -> bool: ...
+
+    @abstractmethod
+    async def let_go(self, model: str) -> None:
+        """Asks it to give that memory back, which may take a while longer."""
+
+    async def prepare(self, model: str, holdings: Holdings) -> None:
+        """Undoes `let_go` before a job, if it does not do that by itself."""
+        return
+
+    async def mark(self) -> str:
+        """Changes with any job that leaves it holding memory, or that runs out of it."""
+        return ""
+
+    async def may_have_run_out(self, since: str) -> bool:
+        """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
+        return False
+
+
+class ImageGenerator(Tenant):
+    label, purpose, has_a_queue = "the image generator", "an image", True
