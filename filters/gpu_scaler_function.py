@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+3285363
+version: 0.2.0+bfeefc6
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4798,7 +4798,8 @@ class ServerState(Stored):
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""
-        return next((state for state in self.models.values() if row.names & set(state.names)), ModelState())
+        known = (state for state in self.models.values() if not row.names.isdisjoint(state.names))
+        return next(known, None) or ModelState()
 
     def placement_of(self, row: Resident) -> Placement | None:
         """None if the load that Ollama lists is not the one that is known here."""
@@ -5193,9 +5194,9 @@ LEAST_TENANT_BYTES = 256 * MIB
 class MachineView:
     def __init__(self, ledger: Ledger, observation: Observation, request: Request, now: float) -> None:
         self.ledger, self.observation, self.request, self.now = ledger, observation, request, now
-        self.valves, self.server = request.valves, ledger.servers.setdefault(request.server, ServerState())
-        for key in observation.listings:
-            ledger.servers.setdefault(key, ServerState())
+        for key in {request.server, *observation.listings} - ledger.servers.keys():
+            ledger.servers[key] = ServerState()
+        self.valves, self.server = request.valves, ledger.servers[request.server]
 
     @property
     def is_listed(self) -> bool:
@@ -5232,16 +5233,20 @@ class MachineView:
             least_bytes=least_bytes,
             most_bytes=max(least_bytes, 0 if is_exact or not row.vram_bytes else row.vram_bytes + DRIVER_CONTEXT_BYTES),
             held_bytes=held_bytes if len(held_bytes) == len(self.observation.reading or ()) else (),
-            is_busy=overstays or self._is_in_use(server_key, row.name, *keys),
+            is_busy=overstays or self._is_busy(server_key, row.name, *keys),
             is_pinned=not row.names.isdisjoint(self.valves.pins),
             used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
             row=row,
         )
 
-    def _is_in_use(self, tenant: str, *names: str) -> bool:
+    def _is_busy(self, tenant: str, *names: str) -> bool:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
         return has_stayed or any(hold.place == tenant and hold.model in names for hold in holds)
+
+    def is_in_use(self, model: Occupant) -> bool:
+        """Whether a conversation that is still active may want it."""
+        return model.is_busy or model.used_at > self.now - self.valves.conversation_idle_seconds
 
     def tenant_state(self, key: str) -> TenantState:
         """Format 1 knew of one image generator, and not its address."""
@@ -5256,7 +5261,7 @@ class MachineView:
     def _completed(self, occupant: Occupant) -> Occupant:
         state = self.tenant_state(occupant.key)
         size_bytes = max(occupant.least_bytes, state.kept_bytes)
-        is_busy = occupant.is_busy or self._is_in_use(occupant.tenant, occupant.model)
+        is_busy = occupant.is_busy or self._is_busy(occupant.tenant, occupant.model)
         return replace(occupant, least_bytes=size_bytes, is_busy=is_busy, used_at=state.used_at)
 
     def _may_hold_memory(self, occupant: Occupant) -> bool:
@@ -5342,7 +5347,7 @@ class ModelView(MachineView):
         super().__init__(ledger, observation, request, now)
         self.description = observation.model.description
         self.key = _key_of(self.server, request.model, self.description.files)
-        self.state = self.server.models.setdefault(self.key, ModelState())
+        self.state = self.server.models.get(self.key) or self.server.models.setdefault(self.key, ModelState())
         self.resident = observation.row_of(request.server, request.model)
 
     def fellow_holds(self) -> list[Hold]:
@@ -6542,8 +6547,8 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
         placement = _placement_of(view, itself)
         has_made_do = placement is not None and bool(placement.made_under)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
-    # It must push out no model that somebody has turned to since.
-    if any(model.used_at > hold.since and not model.is_pinned for model in others):
+    # It must take nothing from a model that somebody has turned to since.
+    if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
         return False
     has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
     return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
@@ -7946,6 +7951,8 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     if raises_keep_failing and not was_freed:
         return None
     why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
+    if proposal := _past_forgotten_models(facts, room, loaded):
+        return proposal
     if was_freed or is_worth_a_try or loaded.num_gpu is not None:
         if _may_return_to_own_fit(facts, room, loaded, is_worth_a_try):
             return facts.own_fit(room, Cause.RAISE, why)
@@ -7954,9 +7961,21 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     keeps_better_fit = facts.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
     if facts.has_untried_card or keeps_better_fit:
         return None
-    # A raise is never worth an eviction.
+    # A raise is not worth evicting a model that is in use.
     room = replace(room, spares_others=True) if facts.neighbours else room
     return facts.count(room, room.best_count, Cause.RAISE, why)
+
+
+def _past_forgotten_models(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
+    """Ollama would have evicted these for the whole model, and they stay only because it was lowered."""
+    forgotten = [other for other in facts.neighbours if not (other.is_pinned or facts.view.is_in_use(other))]
+    if not (forgotten and loaded.is_lowered):
+        return None
+    alone = room.after_freeing(sum(other.least_bytes for other in forgotten))
+    layers = alone.own_fit if alone.allows_own_fit else alone.best_count
+    is_in_the_way = facts.is_worthwhile(loaded.layers, layers) and room.makes_ollama_evict(room.cap)
+    proposal = facts.eviction(forgotten, "Making room on the GPU") if is_in_the_way else None
+    return replace(proposal, cause=Cause.RAISE, layers=layers) if proposal else None
 
 
 def is_far_below_its_fit(room: Room, placement: Placement) -> bool:
@@ -7988,10 +8007,7 @@ def _is_as_ollama_left_it(facts: Facts, now: Room, lasting: Room, loaded: Placem
 def _may_return_to_own_fit(facts: Facts, room: Room, loaded: Placement, is_a_try: bool) -> bool:
     is_preferred = room.own_fit >= room.best_count or facts.prefers_own_fit or is_a_try
     # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-    taken_bytes, taken_then_bytes = (
-        loaded.calm_room_bytes - sum(each) for each in (room.memory.room_bytes, loaded.room_bytes)
-    )
-    has_gone = taken_bytes <= max(room.memory.noise_bytes, min(CALM_RANGE_BYTES, taken_then_bytes // 2))
+    has_gone = sum(room.memory.room_bytes) + CALM_RANGE_BYTES >= loaded.calm_room_bytes
     is_allowed = room.allows_own_fit and (has_gone or room.own_fit <= room.best_count)
     if not (is_allowed and is_preferred and facts.is_worthwhile(loaded.layers, room.own_fit)):
         return False
@@ -8867,8 +8883,7 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     if facts.loaded or not facts.is_small_job:
         return None
     need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
-    idle_before = facts.now - facts.valves.conversation_idle_seconds
-    in_use = (other for other in facts.neighbours if other.is_busy or other.used_at > idle_before)
+    in_use = filter(facts.view.is_in_use, facts.neighbours)
     larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
     if larger and facts.room:
         proposal = _in_what_is_left(facts, facts.room)
@@ -11413,7 +11428,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -11460,8 +11475,7 @@ def ledger_key(server: str, source: Source) -> str:
     return " ".join(["ledger", name, *sorted(source.cards)])
 
 
-@dataclass(frozen=True)
-class Server:
+class Server(NamedTuple):
     """One Ollama, reached with one user's headers."""
 
     key: str
@@ -13016,12 +13030,11 @@ def summary_of(view: MachineView) -> ServerSummary:
 
 
 def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
-    is_in_use = model.is_busy or model.used_at > view.now - view.valves.conversation_idle_seconds
     return LoadedCopy(
         share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
         context=row.context,
         pinned_bytes=model.most_bytes if model.is_pinned else 0,
-        in_use_bytes=model.most_bytes if is_in_use and not model.is_pinned else 0,
+        in_use_bytes=model.most_bytes if view.is_in_use(model) and not model.is_pinned else 0,
         is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
     )
 
@@ -13913,7 +13926,7 @@ from functools import partial
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.holds import OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
@@ -13987,7 +14000,7 @@ class _Watch:
     async def round(self, deployment: Deployment) -> None:
         machine, valves = self._machine, deployment.valves
         executor = Executor.for_the_cards(WORKER_NAME, valves, next(iter(machine.servers.values())))
-        ledger = (await executor.view()).ledger
+        expire(ledger := await machine.ledger(executor.server), time.time())
         lead = ledger.holds.get(WATCH_OWNER)
         may_lead = not lead or lead.place == WORKER_NAME
         tenants = await machine.tenants(executor.server, valves) if may_lead else []
@@ -17814,5 +17827,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3285363")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+bfeefc6")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

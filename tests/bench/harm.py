@@ -12,7 +12,12 @@ from gpu_scaler.faults import log
 from rig.card import Card
 from rig.webui import OpenWebUI
 
-_FIGURES = {"lost": "Replies lost", "crashes": "Crashes", "game refused": "Games refused memory", "loads": "Loads"}
+_FIGURES = {
+    "lost": "Replies lost",
+    "crashes": "Crashes",
+    **{f"{kind} game refused": f"Refused: {kind} games" for kind in ("growing", "sudden", "ordered")},
+    "loads": "Loads",
+}
 
 
 def _summary(trace, plain, filtered, found):
@@ -45,8 +50,5 @@ def run(folder, arguments):
         harmed.update(found)
         theirs, ours, calm = theirs + plain, ours + filtered, calm + was_calm
     print_table(("Traces", "Calm", *map(str.capitalize, HARMS)), [(len(seeds), calm, *map(harmed.__getitem__, HARMS))])
-    rows = [
-        (name, *(each[key] + each[f"ordered {key}"] for key in _FIGURES))
-        for name, each in (("No filter", theirs), ("GPU Scaler", ours))
-    ]
+    rows = [(name, *(each[key] for key in _FIGURES)) for name, each in (("No filter", theirs), ("GPU Scaler", ours))]
     print_table(("", *_FIGURES.values()), rows)

@@ -24,7 +24,7 @@ def _costs(seed, rule):
     with changed(*RULES[rule]) if rule else nullcontext():
         played = WithFilter(trace_for(seed)).play()
     counts = totals(played)
-    refusals = counts["game refused"] + counts["ordered game refused"] + counts["pin evicted"]
+    refusals = counts["growing game refused"] + counts["ordered game refused"]
     layers = sum(ask.layers for scene in played for ask in scene.chats)
     return (counts["lost"], counts["crashes"], refusals, counts["loads"]), layers
 

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from unittest.mock import patch
 
 from differential import clock
@@ -27,11 +28,12 @@ from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.runtime import Connected, Host, Runtime
 from gpu_scaler.store import MemoryBackend
 from rig import hollow
+from rig.card import MIB
 from rig.shapes import SHAPES
 from vram_estimator.pricing import Pricing
 
 DESKTOP, SECOND, NAS = "http://localhost:11434", "http://localhost:11435", "http://nas:11434"
-_STEP_SECONDS, _MOST_STEPS = 0.5, 8
+_STEP_SECONDS, _AMPLE_BYTES = 0.5, 2560 * MIB
 # A program that grows steadily and stops this soon before the card is full cannot be told from one that goes on.
 _NEAR_MISS_SECONDS = 2
 
@@ -98,7 +100,9 @@ class NoFilter:
         payload = {"model": model.name, "messages": [{"role": "user", "content": name}], "options": options}
         await self._send(ask, payload, model, conversation, role)
 
-    async def _message(self, message, played):
+    async def _message(self, message, played, delay_seconds):
+        """The delay keeps the order of messages that overlap the same in both runs."""
+        await asyncio.sleep(delay_seconds)
         played.chats.append(chat := Ask(message.accident, message.extra_bytes))
         if message.titled_by == message.model:
             played.titles.append(title := Ask())
@@ -118,12 +122,13 @@ class NoFilter:
         return is_refused
 
     async def _move(self, program, size_bytes, bytes_per_second):
-        """Whether it was refused memory. Once it has grown for a few seconds, it takes the rest at once."""
+        """Whether it was refused memory. Where much is free, even a slow one takes most of that at once."""
         card, step_bytes, is_refused = self.cards[0], int(bytes_per_second * _STEP_SECONDS), False
-        for number in range(_MOST_STEPS if step_bytes else 0):
-            if card.held[program] + step_bytes >= size_bytes:
+        for number in count() if step_bytes else ():
+            wanted_bytes = card.held[program] + max(step_bytes, card.free - _AMPLE_BYTES)
+            if wanted_bytes >= size_bytes or is_refused:
                 break
-            is_refused |= self._take(program, card.held[program] + step_bytes)
+            is_refused = self._take(program, wanted_bytes)
             await asyncio.sleep(_STEP_SECONDS)
             if number >= 1 and card.free < bytes_per_second * _NEAR_MISS_SECONDS + step_bytes:
                 self._counts["near misses"] += 1
@@ -134,7 +139,8 @@ class NoFilter:
             self._is_ordered = True
             await self._order("release --owner game --for 1d --from here")
         is_refused = await self._move("game", scene.game_bytes, scene.bytes_per_second)
-        self._counts["ordered game refused" if self._is_ordered else "game refused"] += is_refused
+        kind = "ordered" if self._is_ordered else "growing" if scene.bytes_per_second else "sudden"
+        self._counts[f"{kind} game refused"] += is_refused
         if self._is_ordered and not scene.game_bytes:
             self._is_ordered = False
             await self._order("resume --owner game")
@@ -151,7 +157,7 @@ class NoFilter:
         self._counts["desktop refused"] += await self._move("desktop", scene.desktop_bytes, scene.bytes_per_second)
         await self._play_the_game(scene)
         await self._pause(scene.pause_seconds)
-        await asyncio.gather(*(self._message(message, played) for message in scene.messages))
+        await asyncio.gather(*(self._message(each, played, 0.3 * n) for n, each in enumerate(scene.messages)))
         for ollama in self.ollamas.values():
             played.counts += ollama.counts + Counter({"evictions": ollama.evicted.total()})
             played.counts["pin evicted"] += ollama.evicted[PIN.name]

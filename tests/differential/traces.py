@@ -129,7 +129,7 @@ def _scenes(rng, count, total, models, is_calm):
 
 
 def _tail(last):
-    asked = (replace(last.messages[0], conversation="b", accident="", extra_bytes=0, titled_by=None),)
+    asked = (replace(last.messages[0], conversation="d", accident="", extra_bytes=0, titled_by=None),)
     return [replace(last, game_bytes=0, pause_seconds=_TAIL_SECONDS, messages=asked)] * _TAIL_SCENES
 
 

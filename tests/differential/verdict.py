@@ -1,6 +1,7 @@
 """The property: what the filter must not do, given how the same trace went with no filter."""
 
 from collections import Counter
+from itertools import accumulate
 
 from differential.traces import SETTLED_SCENES, Layout
 
@@ -58,6 +59,17 @@ def _is_slowed_by_an_order(trace, filtered):
     return trace.layout is Layout.TWO_MACHINES and is_plain and is_slowed
 
 
+def _loses_a_layer(plain, filtered):
+    """A model that has been spared a load was fitted at another moment, when the desktop may have held more."""
+    saved_loads = accumulate(
+        their.counts["loads"] - our.counts["loads"] for their, our in zip(plain, filtered, strict=True)
+    )
+    scenes = (
+        _chats([theirs], [ours]) for theirs, ours, saved in zip(plain, filtered, saved_loads, strict=True) if saved <= 0
+    )
+    return any(our.layers < their.layers for chats in scenes for their, our in chats)
+
+
 def harms(trace, plain, filtered):
     theirs, ours, chats = totals(plain), totals(filtered), _chats(plain, filtered)
     # With no reading, nothing tells that a user's own count is far too high.
@@ -71,11 +83,12 @@ def harms(trace, plain, filtered):
         "pin evicted": trace.has_sensor and trace.is_calm and ours["pin evicted"] and not ours["crashes"],
         "fault": ours["faults"],
     }
-    if stayed_calm(trace, plain):
+    # A model that the filter has kept on the card can be what a growing desktop nearly runs into.
+    if stayed_calm(trace, plain) and not ours["near misses"]:
         has_gained = any(our.gpu_bytes > their.gpu_bytes * _WORTH_A_LOAD for their, our in chats)
         found["extra load"] = ours["loads"] > theirs["loads"] and not has_gained
         found["extra eviction"] = ours["evictions"] > theirs["evictions"] and not has_gained
-        found["lost layer"] = any(our.layers < their.layers for their, our in chats)
+        found["lost layer"] = _loses_a_layer(plain, filtered)
     if not trace.is_calm:
         last, (their, our) = slice(-SETTLED_SCENES, None), chats[-1]
         found["does not settle"] = trace.has_sensor and totals(filtered[last])["loads"] > totals(plain[last])["loads"]

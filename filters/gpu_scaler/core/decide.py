@@ -99,8 +99,7 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     if facts.loaded or not facts.is_small_job:
         return None
     need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
-    idle_before = facts.now - facts.valves.conversation_idle_seconds
-    in_use = (other for other in facts.neighbours if other.is_busy or other.used_at > idle_before)
+    in_use = filter(facts.view.is_in_use, facts.neighbours)
     larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
     if larger and facts.room:
         proposal = _in_what_is_left(facts, facts.room)

@@ -247,12 +247,11 @@ def summary_of(view: MachineView) -> ServerSummary:
 
 
 def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
-    is_in_use = model.is_busy or model.used_at > view.now - view.valves.conversation_idle_seconds
     return LoadedCopy(
         share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
         context=row.context,
         pinned_bytes=model.most_bytes if model.is_pinned else 0,
-        in_use_bytes=model.most_bytes if is_in_use and not model.is_pinned else 0,
+        in_use_bytes=model.most_bytes if view.is_in_use(model) and not model.is_pinned else 0,
         is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
     )
 

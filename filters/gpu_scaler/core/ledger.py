@@ -282,7 +282,8 @@ class ServerState(Stored):
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""
-        return next((state for state in self.models.values() if row.names & set(state.names)), ModelState())
+        known = (state for state in self.models.values() if not row.names.isdisjoint(state.names))
+        return next(known, None) or ModelState()
 
     def placement_of(self, row: Resident) -> Placement | None:
         """None if the load that Ollama lists is not the one that is known here."""

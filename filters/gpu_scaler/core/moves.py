@@ -78,6 +78,8 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     if raises_keep_failing and not was_freed:
         return None
     why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
+    if proposal := _past_forgotten_models(facts, room, loaded):
+        return proposal
     if was_freed or is_worth_a_try or loaded.num_gpu is not None:
         if _may_return_to_own_fit(facts, room, loaded, is_worth_a_try):
             return facts.own_fit(room, Cause.RAISE, why)
@@ -86,9 +88,21 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     keeps_better_fit = facts.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
     if facts.has_untried_card or keeps_better_fit:
         return None
-    # A raise is never worth an eviction.
+    # A raise is not worth evicting a model that is in use.
     room = replace(room, spares_others=True) if facts.neighbours else room
     return facts.count(room, room.best_count, Cause.RAISE, why)
+
+
+def _past_forgotten_models(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
+    """Ollama would have evicted these for the whole model, and they stay only because it was lowered."""
+    forgotten = [other for other in facts.neighbours if not (other.is_pinned or facts.view.is_in_use(other))]
+    if not (forgotten and loaded.is_lowered):
+        return None
+    alone = room.after_freeing(sum(other.least_bytes for other in forgotten))
+    layers = alone.own_fit if alone.allows_own_fit else alone.best_count
+    is_in_the_way = facts.is_worthwhile(loaded.layers, layers) and room.makes_ollama_evict(room.cap)
+    proposal = facts.eviction(forgotten, "Making room on the GPU") if is_in_the_way else None
+    return replace(proposal, cause=Cause.RAISE, layers=layers) if proposal else None
 
 
 def is_far_below_its_fit(room: Room, placement: Placement) -> bool:
@@ -120,10 +134,7 @@ def _is_as_ollama_left_it(facts: Facts, now: Room, lasting: Room, loaded: Placem
 def _may_return_to_own_fit(facts: Facts, room: Room, loaded: Placement, is_a_try: bool) -> bool:
     is_preferred = room.own_fit >= room.best_count or facts.prefers_own_fit or is_a_try
     # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-    taken_bytes, taken_then_bytes = (
-        loaded.calm_room_bytes - sum(each) for each in (room.memory.room_bytes, loaded.room_bytes)
-    )
-    has_gone = taken_bytes <= max(room.memory.noise_bytes, min(CALM_RANGE_BYTES, taken_then_bytes // 2))
+    has_gone = sum(room.memory.room_bytes) + CALM_RANGE_BYTES >= loaded.calm_room_bytes
     is_allowed = room.allows_own_fit and (has_gone or room.own_fit <= room.best_count)
     if not (is_allowed and is_preferred and facts.is_worthwhile(loaded.layers, room.own_fit)):
         return False

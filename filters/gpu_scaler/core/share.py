@@ -319,8 +319,8 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
         placement = _placement_of(view, itself)
         has_made_do = placement is not None and bool(placement.made_under)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
-    # It must push out no model that somebody has turned to since.
-    if any(model.used_at > hold.since and not model.is_pinned for model in others):
+    # It must take nothing from a model that somebody has turned to since.
+    if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
         return False
     has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
     return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)

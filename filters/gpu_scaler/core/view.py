@@ -24,9 +24,9 @@ LEAST_TENANT_BYTES = 256 * MIB
 class MachineView:
     def __init__(self, ledger: Ledger, observation: Observation, request: Request, now: float) -> None:
         self.ledger, self.observation, self.request, self.now = ledger, observation, request, now
-        self.valves, self.server = request.valves, ledger.servers.setdefault(request.server, ServerState())
-        for key in observation.listings:
-            ledger.servers.setdefault(key, ServerState())
+        for key in {request.server, *observation.listings} - ledger.servers.keys():
+            ledger.servers[key] = ServerState()
+        self.valves, self.server = request.valves, ledger.servers[request.server]
 
     @property
     def is_listed(self) -> bool:
@@ -63,16 +63,20 @@ class MachineView:
             least_bytes=least_bytes,
             most_bytes=max(least_bytes, 0 if is_exact or not row.vram_bytes else row.vram_bytes + DRIVER_CONTEXT_BYTES),
             held_bytes=held_bytes if len(held_bytes) == len(self.observation.reading or ()) else (),
-            is_busy=overstays or self._is_in_use(server_key, row.name, *keys),
+            is_busy=overstays or self._is_busy(server_key, row.name, *keys),
             is_pinned=not row.names.isdisjoint(self.valves.pins),
             used_at=max(state.used_at, used_by_others_at if used_by_others_at <= self.now else 0),
             row=row,
         )
 
-    def _is_in_use(self, tenant: str, *names: str) -> bool:
+    def _is_busy(self, tenant: str, *names: str) -> bool:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
         return has_stayed or any(hold.place == tenant and hold.model in names for hold in holds)
+
+    def is_in_use(self, model: Occupant) -> bool:
+        """Whether a conversation that is still active may want it."""
+        return model.is_busy or model.used_at > self.now - self.valves.conversation_idle_seconds
 
     def tenant_state(self, key: str) -> TenantState:
         """Format 1 knew of one image generator, and not its address."""
@@ -87,7 +91,7 @@ class MachineView:
     def _completed(self, occupant: Occupant) -> Occupant:
         state = self.tenant_state(occupant.key)
         size_bytes = max(occupant.least_bytes, state.kept_bytes)
-        is_busy = occupant.is_busy or self._is_in_use(occupant.tenant, occupant.model)
+        is_busy = occupant.is_busy or self._is_busy(occupant.tenant, occupant.model)
         return replace(occupant, least_bytes=size_bytes, is_busy=is_busy, used_at=state.used_at)
 
     def _may_hold_memory(self, occupant: Occupant) -> bool:
@@ -173,7 +177,7 @@ class ModelView(MachineView):
         super().__init__(ledger, observation, request, now)
         self.description = observation.model.description
         self.key = _key_of(self.server, request.model, self.description.files)
-        self.state = self.server.models.setdefault(self.key, ModelState())
+        self.state = self.server.models.get(self.key) or self.server.models.setdefault(self.key, ModelState())
         self.resident = observation.row_of(request.server, request.model)
 
     def fellow_holds(self) -> list[Hold]:

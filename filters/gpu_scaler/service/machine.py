@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -53,8 +53,7 @@ def ledger_key(server: str, source: Source) -> str:
     return " ".join(["ledger", name, *sorted(source.cards)])
 
 
-@dataclass(frozen=True)
-class Server:
+class Server(NamedTuple):
     """One Ollama, reached with one user's headers."""
 
     key: str

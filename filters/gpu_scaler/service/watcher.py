@@ -18,7 +18,7 @@ from functools import partial
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.holds import OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
@@ -92,7 +92,7 @@ class _Watch:
     async def round(self, deployment: Deployment) -> None:
         machine, valves = self._machine, deployment.valves
         executor = Executor.for_the_cards(WORKER_NAME, valves, next(iter(machine.servers.values())))
-        ledger = (await executor.view()).ledger
+        expire(ledger := await machine.ledger(executor.server), time.time())
         lead = ledger.holds.get(WATCH_OWNER)
         may_lead = not lead or lead.place == WORKER_NAME
         tenants = await machine.tenants(executor.server, valves) if may_lead else []
