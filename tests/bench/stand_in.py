@@ -32,7 +32,7 @@ def _on_one_card(server, card, shape, context, rng):
     whole = SHAPES[shape].blocks + 1
     batches = (512, 1024) if server.runs_llama_server and context > 4096 else (512,)
     for batch in (context,) if shape == EMBEDDER else batches:
-        for count in (2, whole - 1, whole):
+        for count in (0, 2, whole - 1, whole):
             sized = _load(server, [card], shape, [_CARD_BYTES], num_ctx=context, num_batch=batch, num_gpu=count)
             yield sized | {"use": "size"}
     count = rng.randrange(3, whole - 1)

@@ -1,7 +1,7 @@
 """What a load takes and what Ollama lists of it, with no help from the estimator.
 
 Weights are summed from the model's tensors, and the cache from its heads. The rest, mostly a compute buffer, is read
-off recorded real loads with two layers, all but one, and all. `scripts/bench stand-in --record` makes those.
+off recorded real loads with no layer, two, all but one, and all. `scripts/bench stand-in --record` makes those.
 """
 
 import json
@@ -73,7 +73,7 @@ class Footprint:
         def recorded(at):
             return self._recorded[at][figure] - sum(self._plain.layers[: layers_in or at])
 
-        if count == self.whole:
+        if count in (0, self.whole):
             return recorded(count)
         few, many = 2, self.whole - 1
         return recorded(few) + (recorded(many) - recorded(few)) * max(0, count - few) // (many - few)

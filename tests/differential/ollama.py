@@ -142,7 +142,7 @@ class LaterRules:
             # It fills the room with experts, a third of a block's at a time.
             piece = footprint.expert_bytes // (3 * footprint.shape.blocks)
             held = tuple(room - min(room, (sum(rooms) - without_experts) % piece) for room in rooms)
-            return Layout(footprint.whole, held, footprint.listed_size_bytes(footprint.whole - 1), sum(held))
+            return Layout(footprint.whole, held, sum(held) + footprint.output_bytes, sum(held))
         return fitted(footprint.whole - 1)
 
 

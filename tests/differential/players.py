@@ -36,6 +36,8 @@ DESKTOP, SECOND, NAS = "http://localhost:11434", "http://localhost:11435", "http
 _STEP_SECONDS, _AMPLE_BYTES = 0.5, 2560 * MIB
 # A program that grows steadily and stops this soon before the card is full cannot be told from one that goes on.
 _NEAR_MISS_SECONDS = 2
+# What the filter does just after a reply belongs to the same scene.
+_AFTERMATH_SECONDS = 0.1
 
 
 @dataclass
@@ -158,9 +160,10 @@ class NoFilter:
         await self._play_the_game(scene)
         await self._pause(scene.pause_seconds)
         await asyncio.gather(*(self._message(each, played, 0.3 * n) for n, each in enumerate(scene.messages)))
+        await asyncio.sleep(_AFTERMATH_SECONDS)
         for ollama in self.ollamas.values():
             played.counts += ollama.counts + Counter({"evictions": ollama.evicted.total()})
-            played.counts["pin evicted"] += ollama.evicted[PIN.name]
+            played.counts["pin evicted"] += bool(ollama.evicted[PIN.name]) and PIN.name not in ollama.runners
             ollama.counts, ollama.evicted = Counter(), Counter()
         self._counts = Counter()
         return played

@@ -74,13 +74,16 @@ def harms(trace, plain, filtered):
     theirs, ours, chats = totals(plain), totals(filtered), _chats(plain, filtered)
     # With no reading, nothing tells that a user's own count is far too high.
     may_hang = not trace.has_sensor and any(model.num_gpu for model in trace.models)
+    # Until a model's first load, only the valves and its header tell what Ollama will make of it.
+    is_told_the_truth = trace.slots == 1 and not any(model.error for model in trace.models)
+    can_spare_a_pin = trace.has_sensor and trace.is_calm and is_told_the_truth
     found = {
         "lost reply": any(their.is_whole and not our.is_whole for their, our in chats)
         and not (may_hang and ours["hangs"]),
         "hang": ours["hangs"] and not may_hang,
         "ordered game refused": ours["ordered game refused"],
         "other machine slowed": _is_slowed_by_an_order(trace, filtered),
-        "pin evicted": trace.has_sensor and trace.is_calm and ours["pin evicted"] and not ours["crashes"],
+        "pin evicted": can_spare_a_pin and ours["pin evicted"] and not ours["crashes"],
         "fault": ours["faults"],
     }
     # A model that the filter has kept on the card can be what a growing desktop nearly runs into.

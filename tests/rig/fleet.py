@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Role
+from gpu_scaler.core.orders import parse_order
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.service.job import Origin
+from gpu_scaler.service.orders import obey
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.router import Fleet
@@ -86,6 +88,15 @@ class FleetService:
 
     async def _server_for(self, key):
         return self.runtime.server(self.valves, self._urls[key], {})
+
+    @staticmethod
+    def key_of(server):
+        return server_key(server.url)
+
+    async def order(self, words):
+        await self.runtime.watcher.refresh()
+        servers = [await self._server_for(key) for key in self._urls]
+        return await obey(parse_order(f"gpu-scaler {words}"), self.valves, servers, self.runtime.store)
 
     async def ask(self, text="count 1 3", conversation="chat", model=MODEL, earlier=(), role=Role.CHAT):
         answer, started = TimedAnswer(), time.perf_counter()

@@ -11,6 +11,7 @@ import threading
 import time
 import uuid
 
+import httpx
 from aiohttp import web
 
 from rig.card import GIB, MIB
@@ -58,6 +59,8 @@ class _Generator(ThreadedServer):
 
         super().__init__(web.Application(middlewares=[check_login]))
         self.memory, self.size, self.job_seconds = Holder(card), size, 0.5
+        # How long it reads its checkpoint from the disk before it takes any memory.
+        self.reading_seconds = 0
         self.jobs = self.drawn = self.freed = self.running = 0
         self.is_broken, self._one_at_a_time = False, asyncio.Lock()
         self.out_of_memory = "torch.OutOfMemoryError", "Allocation on device"
@@ -86,6 +89,7 @@ class _Generator(ThreadedServer):
             async with self._one_at_a_time:
                 if self.is_broken:
                     return "RuntimeError", "mat1 and mat2 shapes cannot be multiplied"
+                await asyncio.sleep(self.reading_seconds)
                 if not self.memory.hold(self.size + self.size // 14):
                     return self.out_of_memory
                 await asyncio.sleep(self.job_seconds)
@@ -123,6 +127,9 @@ class ComfyUI(_Generator):
         common = {"BASE_URL": self.url, "API_KEY": key, "WORKFLOW": self.WORKFLOW, "WORKFLOW_NODES": []}
         named = {f"{use}COMFYUI_{name}": value for name, value in common.items() for use in ("", "IMAGES_EDIT_")}
         return named | {"IMAGE_GENERATION_ENGINE": "comfyui", "IMAGE_EDIT_ENGINE": "comfyui", "ENABLE_IMAGE_EDIT": True}
+
+    def order_in_its_own_page(self):
+        httpx.post(f"{self.url}/prompt", json={"client_id": "its page"}, trust_env=False).raise_for_status()
 
     def _stats(self):
         sizes = {"vram_total": self.memory.card.get("total"), "vram_free": self._free}
@@ -169,7 +176,8 @@ class ComfyUI(_Generator):
                 details = {"exception_type": error[0], "exception_message": error[1]}
                 messages.append(["execution_error", details | {"current_inputs": {"text": ["out of memory"]}}])
             self._history[job] = {"outputs": outputs, "status": {"completed": not error, "messages": messages}}
-            await self._sockets.pop(client).send_json({"type": "executing", "data": {"node": None, "prompt_id": job}})
+            if socket := self._sockets.pop(client, None):
+                await socket.send_json({"type": "executing", "data": {"node": None, "prompt_id": job}})
 
         self._later(execute())
         return {"prompt_id": job}

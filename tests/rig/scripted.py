@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -38,6 +39,8 @@ NONSENSE = {
     "deep": "[" * 100_000 + "]" * 100_000,
     "endless": None,
 }
+# The card knows its holders by process, and several scripted servers may share one.
+_held, _ledger = WeakKeyDictionary(), threading.Lock()
 NO_RAM = "model requires more system memory (9.5 GiB) than is available (1.0 GiB)"
 
 
@@ -123,7 +126,7 @@ class ScriptedOllama(ThreadedServer):
         self.card, self.version, self._later = card, version, parse_version(version) >= LLAMA_SERVER_SINCE
         self._shapes, self.show = {MODEL: shape}, hollow.show(SHAPES[shape])
         # What its own fit is told to leave free, and whether it is told what other programs hold.
-        self.reserve_bytes, self.sees_others = None, True
+        self.reserve_bytes, self.sees_others, self.has_lost_the_gpu = None, True, False
         self.keep_alive, self.runners = "5m", {}
         # The latest load, and the count that each one asked for.
         self.loaded, self.loads = None, []
@@ -151,7 +154,10 @@ class ScriptedOllama(ThreadedServer):
     def _update_ledger(self):
         if self.card:
             held = [runner.loaded.gpu_bytes for runner in self.runners.values()]
-            self.card.set(**{f"pid{os.getpid()}": sum(size + self.card.get("runtime") for size in held if size)})
+            with _ledger:
+                _held[self] = sum(size + self.card.get("runtime") for size in held if size)
+                on_this_card = (size for server, size in _held.items() if server.card.folder == self.card.folder)
+                self.card.set(**{f"pid{os.getpid()}": sum(on_this_card)})
 
     def _unload(self, name):
         self.runners.pop(name, None)
@@ -166,7 +172,7 @@ class ScriptedOllama(ThreadedServer):
         self.show |= {"template": ANSWERS["show"]["template"]}
 
     def _fit(self, name, options):
-        shape = self._shapes[name]
+        shape, options = self._shapes[name], options | ({"num_gpu": 0} if self.has_lost_the_gpu else {})
         while self.runners and evicts_others(shape, self.version, options, self._free()):
             self._unload(min(self.runners, key=lambda other: self.runners[other].kept_seconds))
         seen_free = self._free() if self.sees_others else self.card.get("total")
@@ -339,9 +345,10 @@ class Exporter(ThreadedServer):
         super().__init__(web.Application())
         self.app.router.add_get("/metrics", self._metrics)
         self.card, self.page, self.delay_seconds = card, None, 0
-        self._amd = amd
+        self._amd, self.scrapes = amd, 0
 
     async def _metrics(self, _):
+        self.scrapes += 1
         await asyncio.sleep(self.delay_seconds)
         if self.page is not None:
             return web.Response(text=self.page)

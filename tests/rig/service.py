@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, holds_of
 from gpu_scaler.core.orders import parse_order
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
@@ -103,6 +103,15 @@ class Service:
                 return
             await asyncio.sleep(0.01)
         raise TimeoutError(f"waited for {count} leases")
+
+    async def until_held(self, kind):
+        """With None, until nothing is promised to any program."""
+        for _ in range(200):
+            ledger = await self.ledger()
+            if holds_of(ledger, kind) if kind else not holds_of(ledger, *OF_A_PROGRAM):
+                return
+            await asyncio.sleep(0.05)
+        raise TimeoutError(f"waited for the hold {kind}")
 
     def another_worker(self):
         return _worker(self.runtime.store.backend, self.url, self.valves)

@@ -100,6 +100,11 @@ class OpenWebUI(Server):
         time.sleep(1.1 * (self.version < (0, 12)))
         return self.models()
 
+    def connect_openai(self, *urls):
+        settings = {"OPENAI_API_BASE_URLS": urls, "OPENAI_API_KEYS": [""] * len(urls), "OPENAI_API_CONFIGS": {}}
+        self.call("/openai/config/update", settings | {"ENABLE_OPENAI_API": bool(urls)})
+        return self.models()
+
     def use_generator(self, generator, key=""):
         """None switches images off."""
         settings = generator.settings(key) if generator else {"ENABLE_IMAGE_EDIT": False}

@@ -94,8 +94,12 @@ def calibrate(
     """`taken` is the sensor's change per card, or empty if it is unknown."""
     on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
     clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those. And experts can be
+    # split in so many ways that wrong settings would explain them too.
+    has_split_experts = (
+        Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
+    )
+    explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
     found = explain(pricing, resident, clues, batch_was_set)
 
     load, overhead = found.load, None

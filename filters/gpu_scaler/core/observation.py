@@ -38,6 +38,7 @@ class Request:
     lesson: Lesson | None = None
     # The context that the conversation needs; 0 when the filter does not choose its context.
     rung: int = 0
+    # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
 

@@ -288,7 +288,7 @@ class Job:
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
         self._failures += 1
-        executor.request = replace(executor.request, has_failed=True)
+        executor.request = replace(executor.request, has_failed=executor.request.has_failed or not failure.in_transit)
         executor.keep_holding()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
