@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+bfeefc6
+version: 0.2.0+b53569d
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3626,6 +3626,8 @@ from vram_estimator.units import MIB
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
 _LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
+# What is free may change by this much before Ollama looks.
+_DRIFT_BYTES = 24 * MIB
 
 
 class Sizing:
@@ -3665,8 +3667,15 @@ class Sizing:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
         if layers and beside_pins:
-            return self.scheduler.spares_others(layers, memory.as_ollama_reckons(room))
+            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers)
+            return self.scheduler.spares_others(
+                layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
+            )
         return self.scheduler.obeys(layers, room)
+
+    def _doubt_bytes(self, layers: int) -> int:
+        """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
+        return _DRIFT_BYTES + (0 if self.measured else self.pricing.layer_bytes(layers) // 50)
 
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
         return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
@@ -5032,6 +5041,7 @@ class Request:
     lesson: Lesson | None = None
     # The context that the conversation needs; 0 when the filter does not choose its context.
     rung: int = 0
+    # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
 
@@ -7455,7 +7465,8 @@ class Room:
     @property
     def own_fit_evicts(self) -> bool:
         """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-        return self.makes_ollama_evict(self.sizing.total_layers)
+        whole = self.sizing.total_layers
+        return not self.is_safe(whole) if self.spares_others else self.makes_ollama_evict(whole)
 
 
 class Facts:
@@ -8416,8 +8427,12 @@ def calibrate(
     """`taken` is the sensor's change per card, or empty if it is unknown."""
     on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
     clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those.
-    explain = _as_believed if pricing.profile.has_unseen_files else _best_explanation
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those. And experts can be
+    # split in so many ways that wrong settings would explain them too.
+    has_split_experts = (
+        Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
+    )
+    explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
     found = explain(pricing, resident, clues, batch_was_set)
 
     load, overhead = found.load, None
@@ -12431,7 +12446,7 @@ class Job:
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
         self._failures += 1
-        executor.request = replace(executor.request, has_failed=True)
+        executor.request = replace(executor.request, has_failed=executor.request.has_failed or not failure.in_transit)
         executor.keep_holding()
         if not await self.server.client.comes_back(_RESTART_SECONDS):
             return False
@@ -17827,5 +17842,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+bfeefc6")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+b53569d")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

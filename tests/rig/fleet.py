@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
+from aiohttp import web
+
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Role
@@ -30,6 +32,7 @@ class PacedOllama(ScriptedOllama):
     def __init__(self, card, shape="llama-1b"):
         super().__init__(card, shape, LATER)
         self.message_seconds, self.is_asleep, self.looks = 0, False, 0
+        self.is_unwell, self.paths = False, []
         self.tokens_written, self.holds_at_token = 0, None
         self._slot, self._kept, self._reading_seconds = asyncio.Lock(), None, 0
 
@@ -39,6 +42,9 @@ class PacedOllama(ScriptedOllama):
 
     async def _handle(self, request):
         self.looks += request.match_info["what"] == "ps"
+        self.paths.append(request.path)
+        if self.is_unwell:
+            raise web.HTTPBadGateway
         await self._wake_up()
         return await super()._handle(request)
 

@@ -328,8 +328,10 @@ class Babbler(ThreadedServer):
         super().__init__(web.Application())
         self.app.router.add_route("*", "/{path:.*}", self._answer)
         self._body, self._status, self._headers, self.sent_bytes = body, status, headers, 0
+        self.paths = []
 
     async def _answer(self, request):
+        self.paths.append(request.path)
         if self._body is not None:
             return web.Response(text=self._body, status=self._status, content_type="application/json")
         await (response := web.StreamResponse(status=self._status, headers=self._headers)).prepare(request)

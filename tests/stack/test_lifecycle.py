@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from rig.card import GIB
 from rig.marks import slow
 from rig.process import wait_for
-from rig.scripted import MODEL, OUT_OF_MEMORY, Fault
+from rig.scripted import MODEL, OUT_OF_MEMORY, Exporter, Fault
 from rig.webui import ADMIN
 from vram_estimator import InputError
 
@@ -107,6 +109,65 @@ def test_updates_leave_no_watcher_behind(webui, scripted, page):
         wait_for(lambda: page.chat("watchers").ask().text == "1", 10)
     finally:
         webui.call("/api/v1/functions/id/watchers/delete", method="DELETE")
+
+
+def files_open_in(webui, name):
+    links = []
+    for file in Path(f"/proc/{webui.process.pid}/fd").iterdir():
+        with suppress(OSError):
+            links.append(str(file.readlink()))
+    return sum(link.endswith(name) for link in links)
+
+
+def connections_to(server):
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return sum(row[2].endswith(f":{server.port:04X}") and row[3] == "01" for row in rows)
+
+
+def test_updates_leave_no_connection_behind(webui, scripted, page):
+    with Exporter(scripted.card) as exporter:
+        webui.set_valves(gpu_sources=f"{scripted.url} = {exporter.url}")
+        for _ in range(3):
+            reinstall(webui)
+            assert page.chat(MODEL).ask().whole
+        # SQLite keeps the main file open for as long as any connection has a lock on it.
+        wait_for(lambda: files_open_in(webui, "gpu_scaler/state.sqlite3-wal") == connections_to(exporter) == 1, 20)
+
+
+WHAT_IS_READ = """
+import ctypes
+from open_webui.models.functions import Functions
+class Pipe:
+    readings = 0
+    def __init__(self):
+        read = type(Functions).get_functions_by_type
+        async def counting(kind, *arguments, **options):
+            self.readings += kind == "filter"
+            return await read(Functions, kind, *arguments, **options)
+        Functions.get_functions_by_type = counting
+    async def pipe(self, body):
+        status = ctypes.CDLL("libnvidia-ml.so.1").nvmlDeviceGetCount_v2(ctypes.byref(ctypes.c_uint()))
+        return f"{self.readings} {'closed' if status else 'open'}"
+"""
+
+
+def test_between_requests_the_code_is_not_read_and_nvml_is_closed_once_nothing_is_loaded(webui, scripted, page):
+    def report():
+        asked = {"model": "readings", "messages": [{"role": "user", "content": "Hi"}], "stream": False}
+        return webui.call("/api/chat/completions", asked)["choices"][0]["message"]["content"].split()
+
+    webui.add_function("readings", WHAT_IS_READ)
+    webui.toggle(function_id="readings")
+    webui.models()
+    try:
+        assert page.chat(MODEL).ask().whole
+        time.sleep(4)
+        readings, nvml = report()
+        scripted.crash()
+        wait_for(lambda: time.sleep(1) or report()[1] == "closed", 20)
+        assert (nvml, report()[0]) == ("open", readings)
+    finally:
+        webui.call("/api/v1/functions/id/readings/delete", method="DELETE")
 
 
 def goes_through_with_one_line(webui, chat, words):

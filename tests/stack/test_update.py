@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -13,6 +14,7 @@ from gpu_scaler.core.names import server_key
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.process import wait_for
+from rig.redis import Redis
 from rig.scripted import MODEL, Exporter, Fault, ScriptedOllama, counted
 from rig.webui import OpenWebUI, leases_in
 
@@ -80,6 +82,37 @@ def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
         webui.models()
         assert page.chat("wrappers").ask().text == "1"
         assert webui.said("WARNING") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["SQLite", "Redis"])
+def test_a_release_and_the_history_go_on_through_an_update(ollama, tmp_path, store):
+    ollama.card.set(total=8 * GIB, runtime=300 * MIB)
+    with ExitStack() as stack:
+        redis = stack.enter_context(Redis(tmp_path)) if store == "Redis" else None
+        settings = {"REDIS_URL": redis.address} if redis else {}
+        (folder := tmp_path / "webui").mkdir()
+        scripted = stack.enter_context(ScriptedOllama(ollama.card))
+        webui = stack.enter_context(OpenWebUI(folder, scripted.url, ollama.card, **settings))
+        page = stack.enter_context(Page(webui))
+        webui.admin.install(released("4a905f1"))
+        webui.models()
+        chat, scripted.faults = page.chat(MODEL), [Fault()] * 2
+        assert chat.ask().whole and "set aside" in page.chat(MODEL).ask("gpu-scaler release").text
+        assert chat.ask().whole and scripted.loaded.layers == 0
+        assert "failed (gpu memory)" in page.chat(MODEL).ask("gpu-scaler status --since 1h").text
+        if path := __import__("os").environ.get("DUMP"):
+            Path(path).write_text(
+                json.dumps({k: json.loads(v) for k, v in webui.stored(file=webui.former_state_file).items()}, indent=1)
+            )
+
+        webui.admin.install()
+        loads = len(scripted.loads)
+        assert chat.ask().whole and (scripted.loaded.layers, len(scripted.loads)) == (0, loads)
+        assert "failed (gpu memory)" in page.chat(MODEL).ask("gpu-scaler status --since 1h").text
+        page.chat(MODEL).ask("gpu-scaler resume")
+        webui.admin.install(FUNCTION_FILE.read_text() + "# a later one\n")
+        assert chat.ask().whole and scripted.loaded.layers > 0 and webui.said("WARNING") == []
 
 
 @pytest.fixture

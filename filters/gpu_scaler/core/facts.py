@@ -109,7 +109,8 @@ class Room:
     @property
     def own_fit_evicts(self) -> bool:
         """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-        return self.makes_ollama_evict(self.sizing.total_layers)
+        whole = self.sizing.total_layers
+        return not self.is_safe(whole) if self.spares_others else self.makes_ollama_evict(whole)
 
 
 class Facts:

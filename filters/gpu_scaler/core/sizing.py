@@ -13,6 +13,8 @@ from vram_estimator.units import MIB
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
 _LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
+# What is free may change by this much before Ollama looks.
+_DRIFT_BYTES = 24 * MIB
 
 
 class Sizing:
@@ -52,8 +54,15 @@ class Sizing:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
         if layers and beside_pins:
-            return self.scheduler.spares_others(layers, memory.as_ollama_reckons(room))
+            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers)
+            return self.scheduler.spares_others(
+                layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
+            )
         return self.scheduler.obeys(layers, room)
+
+    def _doubt_bytes(self, layers: int) -> int:
+        """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
+        return _DRIFT_BYTES + (0 if self.measured else self.pricing.layer_bytes(layers) // 50)
 
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
         return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
