@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+b53569d
+version: 0.2.0+ae41498
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3610,17 +3610,22 @@ class Scheduler:
         return min(range(whole), key=lambda n: abs(self.pricing.layer_bytes(n) - on_gpu))
 '''
 
-SOURCES["gpu_scaler.core.sizing"] = r'''
-"""The estimator as the policy uses it: with the driver's context added, and Ollama's limits obeyed."""
+SOURCES["gpu_scaler.core.model"] = r'''
+"""A model as Ollama describes and lists it, and the estimator for it under the options that decide how it loads."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gpu_scaler.core.cards import Memory
+from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.launch import picked_batch
 from vram_estimator.listing import Load
 from vram_estimator.pricing import Pricing
+from vram_estimator.profile import Profile
 from vram_estimator.scheduler import Scheduler
+from vram_estimator.settings import Settings, parse_version
 from vram_estimator.units import MIB
 
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
@@ -3628,9 +3633,19 @@ DRIVER_CONTEXT_BYTES = 400 * MIB
 _LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
 # What is free may change by this much before Ollama looks.
 _DRIFT_BYTES = 24 * MIB
+RunnerOptions = dict[str, int | bool]
+# A change to any of these reloads the model, as does one to num_gpu.
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
+# /api/show prints a Modelfile's large numbers like 1.024e+06.
+_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
+_MAX_SIZINGS = 16
+# (first version, how often a token may follow itself before Ollama stops the reply)
+_REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
 
 class Sizing:
+    """The estimator as the rules use it: with the driver's context added, and Ollama's limits obeyed."""
+
     def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
         """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
         self.pricing, self.scheduler = pricing, Scheduler(pricing, reserve_bytes)
@@ -3667,15 +3682,17 @@ class Sizing:
         """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
         room = memory.sure_room_bytes
         if layers and beside_pins:
-            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers)
+            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
             return self.scheduler.spares_others(
                 layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
             )
         return self.scheduler.obeys(layers, room)
 
-    def _doubt_bytes(self, layers: int) -> int:
+    def _doubt_bytes(self, layers: int, cards: int) -> int:
         """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
-        return _DRIFT_BYTES + (0 if self.measured else self.pricing.layer_bytes(layers) // 50)
+        size_bytes = self.pricing.layer_bytes(layers)
+        # No layer is split between two cards.
+        return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
 
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
         return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
@@ -3737,30 +3754,6 @@ class Sizing:
         larger = Sizing(Pricing(profile, replace(settings, batch=picked)), self.overhead_bytes, self._reserve_bytes)
         harmless = larger.fits(layers, memory, percent) and larger.own_fit(memory) >= self.own_fit(memory)
         return None if harmless else run.batch
-'''
-
-SOURCES["gpu_scaler.core.model"] = r'''
-"""A model as Ollama describes and lists it, and the options that decide how it is loaded."""
-
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
-from gpu_scaler.core.sizing import Sizing
-from vram_estimator.engines import Engine, EngineTraits, engine_for
-from vram_estimator.pricing import Pricing
-from vram_estimator.profile import Profile
-from vram_estimator.settings import Settings, parse_version
-
-RunnerOptions = dict[str, int | bool]
-# A change to any of these reloads the model, as does one to num_gpu.
-RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
-# /api/show prints a Modelfile's large numbers like 1.024e+06.
-_NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
-_MAX_SIZINGS = 16
-# (first version, how often a token may follow itself before Ollama stops the reply)
-_REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
 
 def whole_number(value: object) -> int | None:
@@ -4828,7 +4821,7 @@ class TenantState(Stored):
     # What it kept after its last job. 0 once it has let go.
     kept_bytes: int = 0
     used_at: float = 0
-    # It fitted itself into what was free, and may have wanted more.
+    # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False
     # When it last let go, its mark then, and what other programs then left. 0 if it has had a job since.
     emptied_at: float = 0
@@ -5187,14 +5180,13 @@ from enum import Enum, auto
 from gpu_scaler.core.cards import Reading, spread
 from gpu_scaler.core.holds import LEASE_SECONDS, LOADING, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, unmet_bytes
 from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
 from gpu_scaler.core.observation import Observation, Occupant, Request
 from gpu_scaler.core.series import extended, left_since
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES, Sizing
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
 
-_CLOCK_SLACK_SECONDS = 5
+_OVERSTAY_SECONDS = 5
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
@@ -5234,7 +5226,7 @@ class MachineView:
         # Other clients use models too, and the keep-alive dates their last request.
         used_by_others_at = row.expires_at - server.usual_keep_seconds
         # Only a request that is still running keeps a model past its time.
-        overstays = 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+        overstays = 0 < row.expires_at < self.now - _OVERSTAY_SECONDS
         keys = [key for key, other in server.models.items() if other is state]
         return Occupant(
             tenant=server_key,
@@ -5253,6 +5245,10 @@ class MachineView:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
         return has_stayed or any(hold.place == tenant and hold.model in names for hold in holds)
+
+    def is_stubborn(self, occupant: Occupant) -> bool:
+        """It was asked to let go, and has not. Only Ollama does that later by itself."""
+        return not occupant.row and occupant.key in self.observation.asked_to_leave
 
     def is_in_use(self, model: Occupant) -> bool:
         """Whether a conversation that is still active may want it."""
@@ -5298,6 +5294,10 @@ class MachineView:
         if self.observation.reading or not (survey and survey.card):
             return sum(self.left_bytes())
         return survey.card.free_bytes + sum(model.most_bytes for model in self.models())
+
+    def most_left_lately(self, seconds: float) -> int:
+        known = (self.ledger.series.get(card.id) for card in self.observation.reading or ())
+        return sum(max(left_since(series, self.now - seconds)) for series in known if series)
 
     def free_through(self, start: float) -> tuple[int, ...] | None:
         """What would be free on each card with other programs at their peak since then. None if that was not seen."""
@@ -5701,7 +5701,6 @@ SOURCES["gpu_scaler.core.records"] = r'''
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
 from gpu_scaler.core.observation import Occupant
 
@@ -5751,12 +5750,6 @@ def layers_in_words(layers: int, total_layers: int, layers_without_experts: int 
     return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
 
 
-def _leaving(occupant: Occupant) -> str:
-    if occupant.model:
-        return f"unloading an idle model ({occupant.label})"
-    return f"asking {occupant.label} for its memory"
-
-
 class Audience(Enum):
     # It is in no log.
     NOBODY = auto()
@@ -5773,7 +5766,7 @@ class Audience(Enum):
 @dataclass(frozen=True)
 class Decided:
     decision: Decision
-    total_layers: int
+    total_layers: int = 0
     # Nothing was done about it.
     only_observed: bool = False
 
@@ -5787,14 +5780,17 @@ class Decided:
         return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
 
     def __str__(self) -> str:
-        decision = self.decision
-        if decision.occupant:
-            text = f"{decision.reason}: {_leaving(decision.occupant)}"
-        elif decision.action is Action.REFUSE:
-            text = decision.reason
-        else:
-            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
+        if leaving := decision.occupant:
+            what = (
+                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
+            )
+        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
         return f"Observed only. {text}" if self.only_observed else text
+
+
+class SentAway(Decided):
+    """An occupant leaves for another program, and not for a request."""
 
 
 @dataclass(frozen=True)
@@ -5806,84 +5802,34 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A placement as it turned out."""
-
-    placement: Placement
-    explanation: Explanation
-    audience: Audience
+class Noted:
+    text: str
+    audience: Audience = Audience.HISTORY
 
     def __str__(self) -> str:
-        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
-        return f"{line}. {remedy}" if remedy else line
+        return self.text
 
 
-@dataclass(frozen=True)
-class SentAgain:
-    what_happened: str
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"{self.what_happened}, so the request is sent again"
+class Followed(Noted):
+    """A request takes the step that another took after the same failure, and so has used up no retry."""
 
 
-@dataclass(frozen=True)
-class Followed:
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return "following the step that another request took after the same failure"
+class GaveUp(Noted):
+    """No retry is left, or none can help."""
 
 
-@dataclass(frozen=True)
-class GaveUp:
-    retries: int
-    kind: FailureKind
-    audience = Audience.ADMIN
+class PinBlocked(Noted):
+    """The caller passes it on as a fault, which is not logged each time that it recurs."""
 
-    def __str__(self) -> str:
-        return f"giving up after {self.retries} retries ({self.kind})"
+
+class SetAside(Noted):
+    """A program has been promised memory."""
 
 
 @dataclass(frozen=True)
 class Taught:
     lesson: Lesson
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return f"a conversation that failed works with {self.lesson.layers} layers"
-
-
-@dataclass(frozen=True)
-class PinBlocked:
-    obstacle: str
-    # The caller passes it on as a fault, which is not logged each time that it recurs.
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return self.obstacle
-
-
-@dataclass(frozen=True)
-class SentAway:
-    occupant: Occupant
-    reason: str
-    only_observed: bool = False
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: {_leaving(self.occupant)}"
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
+    audience = Audience.NOBODY
 
 
 @dataclass(frozen=True)
@@ -5903,28 +5849,15 @@ class NoLongerPinned:
 
 @dataclass(frozen=True)
 class Settled:
-    """A load has been seen to work. This and the next four are for the history and the metrics."""
+    """A load has been seen to work. This and the next three are for the history and the metrics."""
 
     placement: Placement
     audience = Audience.NOBODY
-
-    @property
-    def cause(self) -> str:
-        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
 
     def __str__(self) -> str:
         placement = self.placement
         said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
         return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SetAside:
-    reason: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.reason
 
 
 @dataclass(frozen=True)
@@ -5936,9 +5869,7 @@ class AttemptFailed:
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
-        return (
-            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
-        )
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {'retried' if self.is_retried else 'lost'}"
 
 
 @dataclass(frozen=True)
@@ -5960,13 +5891,13 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_Told = SentAway | Noted | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
-Record = _Told | DueBack | NoLongerPinned | Settled | SetAside | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | Settled | AttemptFailed | Waited | Replied
 
 
 def server_concerned(record: Record, otherwise: str) -> str:
     """The Ollama in whose history it belongs."""
-    return record.occupant.tenant if isinstance(record, SentAway) and record.occupant.row else otherwise
+    leaving = record.decision.occupant if isinstance(record, SentAway) else None
+    return leaving.tenant if leaving and leaving.row else otherwise
 '''
 
 SOURCES["gpu_scaler.core.events"] = r'''
@@ -5974,7 +5905,7 @@ SOURCES["gpu_scaler.core.events"] = r'''
 
 from dataclasses import dataclass
 
-from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.errors import Failure
 from gpu_scaler.core.holds import LEASE_SECONDS
 from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
 from gpu_scaler.core.model import RunnerOptions
@@ -6037,15 +5968,9 @@ class Explained(Event):
 @dataclass(frozen=True)
 class Failed(Event):
     placement: Placement
-    kind: FailureKind
+    failure: Failure
     # How many retries of this request went before.
     retry: int = 0
-    # The connection failed, which says nothing about the runner.
-    in_transit: bool = False
-    # The reply just stopped, so the runner may have lived on.
-    was_silent: bool = False
-    # The runner was killed from outside.
-    was_killed: bool = False
 
 
 @dataclass(frozen=True)
@@ -6245,9 +6170,9 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import DueBack, SentAway, SetAside
+from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
 from gpu_scaler.core.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -6255,10 +6180,8 @@ from gpu_scaler.core.series import (
     WAVER_BYTES,
     bytes_taken_per_second,
     is_filling_up,
-    left_since,
     room_ahead_bytes,
 )
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB
@@ -6292,12 +6215,13 @@ def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: Admin
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
     if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
         return None
-    if view.valves.observe_only:
-        return Outcome(records=(SentAway(occupant, why, only_observed=True),))
+    record = SentAway(Decision(Action.EVICT, reason=why, occupant=occupant), only_observed=view.valves.observe_only)
+    if record.only_observed:
+        return Outcome(records=(record,))
     if occupant.row:
         _owe_a_return(view, occupant, occupant.row, is_away=True)
     view.ledger.handed_over_at = view.now
-    return Outcome((Evict(occupant),), (SentAway(occupant, why),))
+    return Outcome((Evict(occupant),), (record,))
 
 
 def short_of_holds_bytes(view: MachineView) -> int:
@@ -6334,7 +6258,9 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
             left_bytes=left_bytes,
         ),
     )
-    return Outcome(records=(SetAside(hold_reason(event.purpose)),) if event.size_bytes and not earlier else ())
+    return Outcome(
+        records=(SetAside(hold_reason(event.purpose), Audience.NOBODY),) if event.size_bytes and not earlier else ()
+    )
 
 
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
@@ -6354,7 +6280,8 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     ]
     if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
         return outcome
-    return Outcome((Wait(),) if may_wait and any(each.is_busy for each in movable) else ())
+    will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
+    return Outcome((Wait(),) if may_wait and will_leave_later else ())
 
 
 def on_left(view: MachineView, event: Left) -> Outcome:
@@ -6367,6 +6294,8 @@ def on_left(view: MachineView, event: Left) -> Outcome:
     if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
         # That is what held the model down, so there is no cool-down to wait for.
         view.running.made_under = occupant.key
+        if not view.observation.reading:
+            _tenant_state_to_change(view, occupant.key).was_squeezed = True
     return Outcome()
 
 
@@ -6489,8 +6418,7 @@ def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
 def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
     """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
     owner, placement = f"return {model.key}", _placement_of(view, model)
-    lately = (max(left_since(series, view.now - LATELY_SECONDS)) for series in view.ledger.series.values())
-    seen_bytes = sum(lately) if is_away else sum(view.left_bytes())
+    seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
     hold = Hold(
         kind=HoldKind.RETURN,
         since=view.now,
@@ -6657,7 +6585,10 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
             f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(others_bytes)}."
         )
     if short_bytes and staying:
-        holders = (f"{each.label}{', which is working' if each.is_busy else ''}" for each in staying)
+        holders = (
+            f"{each.label}{', which is working' if each.is_busy and not view.is_stubborn(each) else ''}"
+            for each in staying
+        )
         sentences.append(f"{NOTE}memory is still held by {'; '.join(holders)}.")
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
         sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
@@ -7155,24 +7086,18 @@ async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
     import open_webui.routers.openai as router
 
     index = (_app().state.OPENAI_MODELS.get(base_model_id(model)) or {}).get("urlIdx")
-    if index is None or not hasattr(router, "get_openai_connection"):
+    if (
+        index is None
+        or not hasattr(router, "get_openai_connection")
+        or not await call_host(router.Config.get, "openai.enable")
+    ):
         return None
     return Connection(*await router.get_openai_connection(index))
 
 
-async def openai_connections() -> list[tuple[Connection, list[Mapping[str, Any]]]]:
-    """Those that have models, each with its entries of the list as Open WebUI last fetched it."""
-    import open_webui.routers.openai as router
-
-    by_index: dict[int, list[Mapping[str, Any]]] = {}
-    for model in _app().state.OPENAI_MODELS.values():
-        by_index.setdefault(model["urlIdx"], []).append(model.get("openai") or {})
-    if not (by_index and hasattr(router, "get_openai_connection")) or not await call_host(
-        router.Config.get, "openai.enable"
-    ):
-        return []
-    found = [(Connection(*await router.get_openai_connection(index)), models) for index, models in by_index.items()]
-    return [(connection, models) for connection, models in found if connection.is_enabled]
+def openai_models() -> list[Mapping[str, Any]]:
+    """As Open WebUI last listed them. Each has the server's own entry under "openai"."""
+    return list(_app().state.OPENAI_MODELS.values())
 
 
 async def base_id_of(model_id: str) -> str:
@@ -7361,14 +7286,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_scaler.core.cards import Card, Memory, Reading
-from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.model import RunnerOptions, Sizing
 from gpu_scaler.core.observation import Occupant, Role
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import next_to_leave
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import GIB
@@ -7378,14 +7301,6 @@ LESSON_SECONDS = 2 * 3600
 _INDEXING_SECONDS = 20
 # A gain counts from one step, or from this share of a model's layers if that is more.
 _LEAST_GAIN_DIVISOR = 20
-
-
-@dataclass(frozen=True)
-class FailedAttempt:
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before it.
-    retry: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -7476,11 +7391,11 @@ class Facts:
         options: RunnerOptions,
         running: Placement | None,
         ceiling: int | None,
-        failed: FailedAttempt | None = None,
+        retries: bool = False,
     ) -> None:
         """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
-        self.running, self.ceiling, self.failed = running, ceiling, failed
+        self.running, self.ceiling, self.is_a_retry = running, ceiling, retries
         # None when /api/show could not be read.
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
@@ -7677,7 +7592,7 @@ class Facts:
 
     def count(self, room: Room, layers: int, cause: Cause, reason: str) -> Decision:
         # A retry goes by its own failure, and not by the lessons of earlier ones.
-        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.failed else room.cap))
+        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.is_a_retry else room.cap))
         # A program that has filled the card may be waiting to take what the model lets go of.
         could_hang = layers > 0 and self.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
         return Decision(Action.REFIT if could_hang else Action.LOAD, layers, layers, cause, reason)
@@ -7686,7 +7601,9 @@ class Facts:
         if self.ceiling_binds_experts or room.own_fit > self.allowed_layers:
             return self.count(room, room.own_fit, cause, reason)
         # After a crash, Ollama still counts the dead model as loaded.
-        return Decision(Action.REFIT if self.loaded or self.failed else Action.LOAD, room.own_fit, None, cause, reason)
+        return Decision(
+            Action.REFIT if self.loaded or self.is_a_retry else Action.LOAD, room.own_fit, None, cause, reason
+        )
 
     def probe(self, layers: int, cause: Cause = Cause.OLLAMA, reason: str = "") -> Decision:
         """With no reading, only what Ollama has just placed by itself is known to be safe."""
@@ -8134,11 +8051,11 @@ from gpu_scaler.core.events import Explained, Outcome
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import limit_reason
 from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.model import Sizing
 from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
-from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
+from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.view import ModelView
 from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Settings
@@ -8320,13 +8237,15 @@ def explanation_of(view: ModelView, placement: Placement) -> Explanation:
 def on_explained(view: ModelView, event: Explained) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
-    records: list[Record] = []
+    reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
+    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
         placement.is_logged = True
-        records.append(Loaded(placement, event.explanation, Audience.HISTORY))
+        records.append(Noted(line))
     if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
         placement.announced = True
-        records.append(Loaded(placement, event.explanation, Audience.USER))
+        records.append(Noted(line, Audience.USER))
     return Outcome(records=tuple(records), placement=placement)
 '''
 
@@ -8539,10 +8458,9 @@ from gpu_scaler.core.ledger import (
     Pace,
     Placement,
 )
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.records import Settled, Taught
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
@@ -8946,6 +8864,8 @@ def _after_other_tenants(facts: Facts) -> Decision | None:
     """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
     view, room = facts.view, facts.surveyed_room
     others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
+    if not (room or facts.loaded):
+        others = [other for other in others if view.tenant_state(other.key).was_squeezed]
     if not (others and would_use_more_memory(facts)):
         return None
     if room and all(other.row for other in others) and not is_under_pressure(facts):
@@ -9342,12 +9262,12 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.decide import held_to_least_share
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
-from gpu_scaler.core.facts import Facts, FailedAttempt, Room
+from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.place import carry_out
-from gpu_scaler.core.records import Action, Decision, Followed, GaveUp, SentAgain
+from gpu_scaler.core.records import Action, Audience, Decision, Followed, GaveUp, Noted
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import MIB
 
@@ -9381,31 +9301,25 @@ def _repeat(failed: Placement) -> Decision:
     return Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
 
 
-def _after_failure(facts: Facts, attempt: FailedAttempt) -> Decision:
+def _after_failure(facts: Facts, failed: Placement, kind: FailureKind, retries: int) -> Decision:
     """The reading in `facts` is from after the runner died."""
-    valves, failed = facts.valves, attempt.placement
-    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+    valves = facts.valves
+    if kind is FailureKind.UNRELATED or retries >= valves.max_retries:
         return _GIVE_UP
-    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+    if kind is FailureKind.SYSTEM_MEMORY:
         return _lift(facts, failed)
     # Other requests may have failed under the placements before this one.
-    number = max(attempt.retry, failed.strikes)
+    number = max(retries, failed.strikes)
     if failed.num_gpu == 0:
         return _GIVE_UP if number else _repeat(failed)
     first_failed = failed.first_failed_layers if failed.strikes else failed.layers
     scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    retry = _Retry(
-        failed=failed,
-        kind=attempt.kind,
-        why=_WHAT_HAPPENED[attempt.kind],
-        is_first=number == 0 and valves.max_retries > 1,
-        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
-        first_failed_layers=first_failed,
-    )
+    is_first, most_layers = number == 0 and valves.max_retries > 1, failed.layers - valves.scaling_step
+    retry = _Retry(failed, kind, _WHAT_HAPPENED[kind], is_first, min(scheduled, most_layers), first_failed)
     if not facts.room:
         return _with_no_reading(facts, retry)
     can_spare_a_retry = valves.max_retries > 1
-    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, attempt, retry)):
+    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, retry, retries)):
         return proposal
     return _by_the_reading(facts, facts.room, retry)
 
@@ -9418,14 +9332,14 @@ def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int
     return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
 
 
-def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Decision | None:
+def _on_a_roomy_card(room: Room, retry: _Retry, retries: int) -> Decision | None:
     if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
         return None
     repeat = _repeat(retry.failed)
-    if attempt.kind is FailureKind.GPU_MEMORY:
+    if retry.kind is FailureKind.GPU_MEMORY:
         # Another program may have filled the card for a moment.
         return repeat if retry.is_first else None
-    if not (attempt.retry and retry.failed.strikes):
+    if not (retries and retry.failed.strikes):
         return repeat
     # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
     return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
@@ -9489,24 +9403,24 @@ def _own_fit_comes_first(facts: Facts, room: Room, retry: _Retry) -> bool:
 
 def on_failed(view: ModelView, event: Failed) -> Outcome:
     check_in(view)
-    if _another_has_stepped(view, event.placement):
-        follows = Outcome((Wait(Requested(event.request, view.now)),), (Followed(),))
-        return follows if view.valves.max_retries else _given_up(event)
+    last, asks_again = view.state.placement, (Wait(Requested(event.request, view.now)),)
+    if last and last.epoch != event.placement.epoch and not last.broken:
+        follows = Followed("following the step that another request took after the same failure", Audience.DEVELOPER)
+        return Outcome(asks_again, (follows,)) if view.valves.max_retries else _given_up(event)
     if what_happened := _accident(view, event):
-        asks_again = Outcome((Wait(Requested(event.request, view.now)),), (SentAgain(what_happened),))
-        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
+        record = Noted(f"{what_happened}, so the request is sent again", Audience.ADMIN)
+        return Outcome(asks_again, (record,)) if event.retry < view.valves.max_retries else _given_up(event)
     return _placed_again(view, event)
 
 
 def _placed_again(view: ModelView, event: Failed) -> Outcome:
     failed = view.in_force(event.placement) or event.placement.model_copy()
-    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
+    is_about_the_gpu = event.failure.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.was_silent and failed.is_listed_as(view.resident) else None
-    attempt = FailedAttempt(failed, event.kind, event.retry)
-    facts = Facts(view, failed.options, survivor, view.ceiling, attempt)
-    decision = _after_failure(facts, attempt)
+    survivor = failed if event.failure.was_silent and failed.is_listed_as(view.resident) else None
+    facts = Facts(view, failed.options, survivor, view.ceiling, retries=True)
+    decision = _after_failure(facts, failed, event.failure.kind, event.retry)
     if decision.action in (Action.GIVE_UP, Action.REFUSE):
         _leave_behind(view, failed, is_broken=survivor is None)
     if decision.action is Action.GIVE_UP:
@@ -9517,23 +9431,19 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
     return outcome
 
 
-def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
-    last = view.state.placement
-    return last is not None and last.epoch != failed.epoch and not last.broken
-
-
 def _accident(view: ModelView, event: Failed) -> str:
     """Empty for a failure that may be the placement's fault."""
+    failure, is_first = event.failure, event.retry == 0
     # If the model is gone time after time, its load may be what takes Ollama down.
-    if event.in_transit and (view.resident is not None or event.retry == 0):
+    if failure.in_transit and (view.resident is not None or is_first):
         return "the connection to Ollama broke"
-    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    is_a_first_kill = failure.was_killed and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
     # Under the filter's own count, the retry is better spent on lifting that.
     return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
 
 def _given_up(event: Failed) -> Outcome:
-    return Outcome(records=(GaveUp(event.retry, event.kind),))
+    return Outcome(records=(GaveUp(f"giving up after {event.retry} retries ({event.failure.kind})", Audience.ADMIN),))
 
 
 def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:
@@ -9821,70 +9731,6 @@ class RenderReply(BaseModel):
     prompt: RenderedPrompt | None = Field(default=None, alias="_debug_info")
 '''
 
-SOURCES["gpu_scaler.service.conversation"] = r'''
-"""What is remembered of one conversation with one model: its lesson, its context, and what it was told."""
-
-import asyncio
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
-
-from gpu_scaler.core.context import guess_tokens, ladder, rung_for, token_ratio
-from gpu_scaler.core.ledger import ConversationState, Lesson
-from gpu_scaler.core.model import Description, whole_number
-from gpu_scaler.core.observation import Request, Role
-from gpu_scaler.ollama.wire import RequestBody
-from gpu_scaler.store import Store
-
-
-class Conversation:
-    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
-        """`is_chat` is False for an API client that names no chat, whose next prompt is unrelated to this one."""
-        self._store, self._is_chat = store, is_chat
-        self._key = f"conversation {request.conversation} {server_key} {request.model}"
-        self._stored = ConversationState()
-        self._guessed_tokens = 0
-
-    async def recall(self) -> None:
-        self._stored = await self._store.read(self._key, ConversationState)
-
-    @property
-    def told(self) -> str:
-        return self._stored.told
-
-    async def note_told(self, slowness: str) -> None:
-        def change(stored: ConversationState) -> None:
-            stored.told = slowness
-
-        if slowness != self.told:
-            change(self._stored)
-            await self._store.update(self._key, ConversationState, change)
-
-    def with_lesson(self, request: Request) -> Request:
-        return replace(request, lesson=self._stored.lesson)
-
-    async def with_rung(self, request: Request, payload: Mapping[str, Any], description: Description) -> Request:
-        """Unchanged where somebody has set a context."""
-        if "num_ctx" in request.options or "num_ctx" in description.options or not description.profile:
-            return request
-        if request.role is Role.CHAT:
-            self._guessed_tokens = await asyncio.to_thread(guess_tokens, payload)
-        reply_limit = whole_number((RequestBody.model_validate(payload).options or {}).get("num_predict"))
-        rungs = ladder(description.profile.trained_context)
-        rung = rung_for(self._guessed_tokens * self._stored.token_ratio, reply_limit, rungs)
-        return replace(request, rung=max(rung, self._stored.context))
-
-    async def remember(self, request: Request, lesson: Lesson | None, counted_tokens: int | None) -> None:
-        def change(stored: ConversationState) -> None:
-            stored.lesson = lesson or stored.lesson
-            if self._guessed_tokens and counted_tokens:
-                stored.context = request.rung if self._is_chat else 0
-                stored.token_ratio = round(token_ratio(counted_tokens, self._guessed_tokens), 2)
-
-        if lesson or self._guessed_tokens:
-            await self._store.update(self._key, ConversationState, change)
-'''
-
 SOURCES["gpu_scaler.core.pins"] = r'''
 """Loading pinned models, and keeping them last in Ollama's order of eviction. They never yield by themselves."""
 
@@ -9895,10 +9741,9 @@ from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.measure import note_usual_stay
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.model import RunnerOptions, Sizing
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import NoLongerPinned, Noted, PinBlocked
-from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.records import Audience, NoLongerPinned, Noted, PinBlocked
 from gpu_scaler.core.stays import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
 from gpu_scaler.core.view import MachineView, ModelView
 from vram_estimator.units import MIB, format_size
@@ -9956,7 +9801,7 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
     if not event.may_evict:
         options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
     elif sizing and memory and (clash := _clash_with_other_pins(name, sizing, memory, neighbours)):
-        return Outcome(records=(PinBlocked(clash),))
+        return Outcome(records=(PinBlocked(clash, Audience.DEVELOPER),))
     check_in(view)
     need_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
     view.hold(HoldKind.LOAD, need_bytes, sum(view.left_bytes()))
@@ -9978,7 +9823,7 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
             f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
             f"{', '.join(sorted(event.other_pins))}. Unpin one"
         )
-        return Outcome(effects, (PinBlocked(obstacle),))
+        return Outcome(effects, (PinBlocked(obstacle, Audience.DEVELOPER),))
     return Outcome(effects)
 
 
@@ -10071,7 +9916,7 @@ from gpu_scaler.core.pins import (
     pin_care_after_load,
 )
 from gpu_scaler.core.place import on_prepared
-from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, server_concerned
+from gpu_scaler.core.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.recover import on_failed
 from gpu_scaler.core.share import keep_watch, on_claimed, on_job_measured, on_left, on_room_wanted, takes_the_lead
 from gpu_scaler.core.view import MachineView, ModelView
@@ -10156,7 +10001,7 @@ def _note(view: MachineView, record: Record) -> bool:
     server = view.ledger.servers[server_concerned(record, view.request.server)]
     note = Note(at=view.now, model=view.request.model or THE_CARDS, text=str(record))
     is_the_last = bool(server.notes) and (server.notes[-1].model, server.notes[-1].text) == (note.model, note.text)
-    if is_the_last and isinstance(record, Decided | SentAway) and record.only_observed:
+    if is_the_last and isinstance(record, Decided) and record.only_observed:
         return False
     server.notes = [*server.notes[1 - MAX_NOTES :], note]
     return True
@@ -10546,42 +10391,6 @@ class Catalog:
             return question.task.result()
         report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
         return Model()
-'''
-
-SOURCES["gpu_scaler.sensors.choice"] = r'''
-"""Which source a server has when the valve names none."""
-
-import ipaddress
-import socket
-from urllib.parse import urlsplit
-
-from gpu_scaler.core.typed_values import LOCAL, Source
-
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def are_on_one_machine(one: str, other: str) -> bool:
-    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 '''
 
 SOURCES["gpu_scaler.sensors.exporter"] = r'''
@@ -11170,7 +10979,7 @@ from gpu_scaler.core.history import (
     add_to_hour,
     hour_of,
 )
-from gpu_scaler.core.ledger import Placement
+from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
 from gpu_scaler.faults import failing_open
@@ -11202,7 +11011,8 @@ class Metrics:
         about = {"server": server, "model": model}
         match record:
             case Settled():
-                self._loads.add(1, about | {"cause": record.cause})
+                cause = record.placement.cause
+                self._loads.add(1, about | {"cause": "request" if cause in (Cause.OLLAMA, Cause.USER) else cause.value})
                 self._placements.setdefault(server, {})[model] = record.placement
                 self._layers.set(record.placement.layers, about)
             case AttemptFailed(is_retried=True):
@@ -11342,6 +11152,43 @@ class Journal:
         self._is_stopped, self._latest = True, None
 '''
 
+SOURCES["gpu_scaler.addresses"] = r'''
+"""Telling which addresses are on this machine, or on one machine."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.typed_values import LOCAL, Source
+
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def are_on_one_machine(one: str, other: str) -> bool:
+    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    """The one that the valve names, or else this machine's sensors for a server that is on it."""
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
+'''
+
 SOURCES["gpu_scaler.tenants.tenant"] = r'''
 """What the filter asks of any program that takes turns on the card. Only the first three questions need an answer."""
 
@@ -11353,6 +11200,7 @@ from typing import ClassVar, TypeVar
 
 import httpx
 
+from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import AnswerError, parsed, read_body
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.names import server_key
@@ -11407,6 +11255,9 @@ class Tenant(ABC):
     async def _post(self, path: str, body: object = None) -> None:
         await self._call("POST", path, body, _SLOW_SECONDS)
 
+    def is_beside(self, server: str) -> bool:
+        return self.beside == server if self.beside else are_on_one_machine(self.key, server)
+
     @abstractmethod
     async def holdings(self) -> Holdings: ...
 
@@ -11416,6 +11267,9 @@ class Tenant(ABC):
     @abstractmethod
     async def let_go(self, model: str) -> None:
         """Asks it to give that memory back, which may take a while longer."""
+
+    async def can_load(self, model: str) -> bool:
+        return True
 
     async def prepare(self, model: str, holdings: Holdings) -> None:
         """Undoes `let_go` before a job, if it does not do that by itself."""
@@ -11434,209 +11288,59 @@ class ImageGenerator(Tenant):
     label, purpose, has_a_queue = "the image generator", "an image", True
 '''
 
-SOURCES["gpu_scaler.service.machine"] = r'''
-"""One machine's cards: their ledger, and what can be seen and done there besides chat."""
+SOURCES["gpu_scaler.tenants.asking"] = r'''
+"""Asking tenants what they hold and to let go, so that one that is slow or stubborn holds nobody up twice."""
 
 import asyncio
-import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 import httpx
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.ledger import Backoff, Ledger
-from gpu_scaler.core.migration import ServerDocument, ledger_from, move_in, move_out
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.ledger import Backoff
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.observation import Observation, Occupant, Survey
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.catalog import Catalog
-from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.sensors.choice import are_on_one_machine
-from gpu_scaler.sensors.sampler import Sampler
-from gpu_scaler.service.journal import Journal
-from gpu_scaler.store import Store
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
 ResultT = TypeVar("ResultT")
-# The watcher lists the models every 2 s.
-_RECENT_SECONDS = 4
-# After a tenant has not answered, or has not let go, nobody waits for it again for this long.
-_SILENT_SECONDS, _STUBBORN_SECONDS = 1, 60
+# One that has not answered is left alone for this many times as long as that took, and at least for a moment.
+_SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
+_STUBBORN_SECONDS = 60
 _LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
+Look = Callable[[], Awaitable[Observation]]
 
 
-def ledger_key(server: str, source: Source) -> str:
-    """Servers that are read by one sensor share a ledger. With no sensor, nothing tells that two share a card."""
-    if source.sensor in ("", LOCAL):
-        name = source.sensor or server
-    else:
-        # A query may choose the machine, and may hold a token.
-        query = urlsplit(source.sensor).query
-        name = server_key(source.sensor) + (f" {hashlib.sha256(query.encode()).hexdigest()[:6]}" if query else "")
-    return " ".join(["ledger", name, *sorted(source.cards)])
+class Tenants:
+    def __init__(self, find: FindTenants) -> None:
+        self._find = find
+        self._known: dict[str, Tenant] = {}
+        self._silent: dict[str, Backoff] = defaultdict(Backoff)
+        self._stubborn: dict[str, Backoff] = defaultdict(Backoff)
 
-
-class Server(NamedTuple):
-    """One Ollama, reached with one user's headers."""
-
-    key: str
-    client: OllamaClient
-    catalog: Catalog
-    journal: Journal
-    machine: "Machine"
-    # With no reading: the card's size as the admin gave it.
-    vram_bytes: int
-
-    def shares_a_machine_with(self, tenant: Tenant) -> bool:
-        return tenant.beside == self.key if tenant.beside else are_on_one_machine(tenant.key, self.key)
-
-    async def unload(self, model: str, seconds: float) -> bool:
-        with failing_open(f"cannot unload {model!r} on {self.key}"):
-            return await self.client.unload(model, seconds)
-        return False
-
-
-class Machine:
-    def __init__(self, key: str, source: Source, sampler: Sampler | None, store: Store, find: FindTenants) -> None:
-        self.key, self.source, self.sampler, self.store, self._find_tenants = key, source, sampler, store, find
-        # Those that the host is connected to.
-        self.servers: dict[str, Server] = {}
-        self.last_seen = Observation(at=0)
-        # Set by any look that finds a model.
-        self.has_a_model = asyncio.Event()
-        # The tasks that keep this worker's holds alive.
-        self.renewals: set[asyncio.Task[None]] = set()
-        self._moved_in: set[str] = set()
-        self._tenants: dict[str, Tenant] = {}
-        self._rests: dict[str, Backoff] = defaultdict(Backoff)
-
-    async def update(self, server: Server, change: Callable[[Ledger], ResultT]) -> ResultT:
-        """`change` edits the ledger in place, and runs again if another worker wrote first."""
-        keys = {server.key, *self.servers}
-
-        def once_all_are_in(ledger: Ledger) -> tuple[ResultT] | None:
-            self._moved_in &= ledger.servers.keys()
-            return (change(ledger),) if keys <= self._moved_in else None
-
-        while not (result := await self.store.update(self.key, Ledger, once_all_are_in)):
-            for key in keys - self._moved_in:
-                await self._move_in(key)
-        return result[0]
-
-    async def ledger(self, server: Server) -> Ledger:
-        """A copy, for work that is too slow to be done within an update."""
-        return await self.update(server, lambda ledger: ledger)
-
-    async def _move_in(self, key: str) -> None:
-        """The server's document in format 1 names the ledger that it was last in, if any."""
-        store, document_key = self.store, f"server {key}"
-        document, earlier = await store.read(document_key, ServerDocument), Ledger()
-        with failing_open(f"cannot read the earlier state of {key}"):
-            earlier = await store.read(document.ledger, Ledger) if document.ledger else ledger_from(document, key)
-        has_moved, orders = document.ledger not in ("", self.key), document.orders()
-
-        def take_over(ledger: Ledger) -> None:
-            if has_moved or key not in ledger.servers:
-                move_in(ledger, earlier, key)
-            ledger.holds = orders | ledger.holds
-
-        def point_here(document: ServerDocument) -> None:
-            # An order that stayed behind would come back after it has been ended.
-            document.claims = {owner: claim for owner, claim in document.claims.items() if owner not in orders}
-            document.ledger = self.key
-
-        await store.update(self.key, Ledger, take_over)
-        await store.update(document_key, ServerDocument, point_here)
-        if has_moved:
-            await store.update(document.ledger, Ledger, partial(move_out, key=key))
-        self._moved_in.add(key)
-
-    async def _listing_of(self, server: Server, is_asked: bool) -> list[Resident] | None:
-        """A server that hangs must not hold up the chats of the one beside it."""
-        if is_asked or not self._is_resting(server.key):
-            started = time.monotonic()
-            with failing_open(f"no list of loaded models from {server.key}"):
-                residents = await server.client.residents()
-                self._rests.pop(server.key, None)
-                return residents
-            if time.monotonic() - started >= _SILENT_SECONDS:
-                self._rests[server.key].strike(time.monotonic(), _RECENT_SECONDS)
-        return None
-
-    async def _reading(self, is_wanted: bool, steady: bool) -> Reading | None:
-        if not (self.sampler and is_wanted):
-            return None
-        return await (self.sampler.read_when_steady() if steady else self.sampler.read())
-
-    async def look(self, server: Server, model: str = "", steady: bool = False, reads: bool = True) -> Observation:
-        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
-        at, servers = time.time(), self.servers | {server.key: server}
-        listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
-        answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
-        listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
-        if not listings or (model and server.key not in listings):
-            self.last_seen = Observation(at=at)
-            # A reading means nothing without knowing how much of it is the model's own.
-            return Observation(at=at, model=server.catalog.last_known(model))
-        seen = Observation(at=at, listings=listings, reading=reading, vram_bytes=0 if reading else server.vram_bytes)
-        self.last_seen = seen = await self._described(seen, server, model)
-        if any(listings.values()):
-            self.has_a_model.set()
-        for key in listings if reads else ():
-            servers[key].journal.see(seen)
-        return seen
-
-    async def _described(self, seen: Observation, server: Server, model: str) -> Observation:
-        if (residents := seen.listings.get(server.key)) is None:
-            return seen
-        facts = await server.catalog.model(server.client, model, residents) if model else Model()
-        residents = await server.catalog.with_twins(server.client, model, residents)
-        return replace(seen, model=facts, listings={**seen.listings, server.key: residents})
-
-    async def glance(self, server: Server, model: str) -> Observation:
-        """A look that spares the call to /api/ps: a model that is whole cannot move without the reading showing it."""
-        at, seen = time.time(), self.last_seen
-        row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
-        is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
-        if is_staying and seen.reading and self.sampler and await self.sampler.read() == seen.reading:
-            return await self._described(replace(seen, at=at), server, model)
-        return await self.look(server, model)
-
-    def _is_resting(self, key: str) -> bool:
-        return key in self._rests and self._rests[key].holds_back(time.monotonic())
-
-    async def tenants(self, server: Server, valves: AdminValves) -> list[Tenant]:
-        """Those other than Ollama, as the host's settings have them now."""
-        found: Sequence[Tenant] = ()
+    async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
         with failing_open("cannot find the other programs on the card"):
-            found = await self._find_tenants(valves) if valves.share_gpu else ()
-        servers = (server, *self.servers.values())
-        self._tenants = {each.key: each for each in found if any(s.shares_a_machine_with(each) for s in servers)}
-        return list(self._tenants.values())
+            self._known = {tenant.key: tenant for tenant in await self._find(valves)} if valves.share_gpu else {}
+        return [tenant for tenant in self._known.values() if any(map(tenant.is_beside, servers))]
 
     async def ask(self, tenant: Tenant, question: Callable[[], Awaitable[ResultT]]) -> ResultT | None:
         """None if it does not answer. One that is not running is usual, and no fault."""
-        if self._is_resting(tenant.key):
+        if self._silent[tenant.key].holds_back(started := time.monotonic()):
             return None
         with failing_open(f"cannot ask {tenant.label} at {tenant.key}"), suppress(httpx.ConnectError):
             answer = await question()
-            self._rests.pop(tenant.key, None)
+            self._silent.pop(tenant.key, None)
             return answer
-        self._rests[tenant.key].strike(time.monotonic(), _SILENT_SECONDS)
+        now = time.monotonic()
+        self._silent[tenant.key].strike(now, max(_LEAST_SILENT_SECONDS, _SILENCE_FACTOR * (now - started)))
         return None
 
     async def survey(self, tenants: Sequence[Tenant]) -> Survey:
@@ -11644,12 +11348,15 @@ class Machine:
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
-    async def have_let_go(self, server: Server, occupant: Occupant) -> int | None:
+    async def have_let_go(self, occupant: Occupant, look: Look) -> int | None:
         """What the cards gain by it. None if it keeps its memory."""
-        if tenant := self._tenants.get(occupant.tenant):
+        tenant = self._known.get(occupant.tenant)
+        if tenant and not self._stubborn[tenant.key].holds_back(time.monotonic()):
             with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
-                return await _have_let_go(tenant, occupant.model, server)
-            self._rests[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
+                freed_bytes = await _have_let_go(tenant, occupant.model, look)
+                self._stubborn.pop(tenant.key, None)
+                return freed_bytes
+            self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
         return None
 
 
@@ -11694,8 +11401,8 @@ async def _holdings_if_it_answers(tenant: Tenant, model: str) -> Holdings:
     return Holdings({model: 0})
 
 
-async def sight_of(tenant: Tenant, model: str, server: Server) -> Sight:
-    observation, holdings = await asyncio.gather(server.machine.look(server), _holdings_if_it_answers(tenant, model))
+async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
+    observation, holdings = await asyncio.gather(look(), _holdings_if_it_answers(tenant, model))
     rows = (row for listing in observation.listings.values() for row in listing if row.vram_bytes)
     listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
     readings = observation.reading, (holdings.card,) if holdings.card else None
@@ -11707,15 +11414,15 @@ async def sight_of(tenant: Tenant, model: str, server: Server) -> Sight:
     )
 
 
-async def _have_let_go(tenant: Tenant, model: str, server: Server) -> int:
-    """It waits until the cards have stopped emptying, or have shown no sign of it."""
-    before = await sight_of(tenant, model, server)
+async def _have_let_go(tenant: Tenant, model: str, look: Look) -> int | None:
+    """It waits until the cards have stopped emptying, or have shown no sign of it. None if a job has come between."""
+    before = await sight_of(tenant, model, look)
     await tenant.let_go(model)
     started = time.monotonic()
     settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        sight, now = await sight_of(tenant, model, server), time.monotonic()
+        sight, now = await sight_of(tenant, model, look), time.monotonic()
         gain_bytes = sight.gain_since(before)
         if sight.counted_bytes is None:
             return LEAST_TENANT_BYTES if gain_bytes is None else gain_bytes
@@ -11725,8 +11432,201 @@ async def _have_let_go(tenant: Tenant, model: str, server: Server) -> int:
         admits_to_more = bool(model) or sight.counted_bytes > max(LEAST_TENANT_BYTES, (before.counted_bytes or 0) // 4)
         if now >= done_at and not admits_to_more:
             return gain_bytes or 0
-        if now > started + _FREEING_SECONDS or (not model and await tenant.is_working(model)):
+        if not model and await tenant.is_working(model):
+            return None
+        if now > started + _FREEING_SECONDS:
             raise TimeoutError("it still holds its memory")
+'''
+
+SOURCES["gpu_scaler.service.machine"] = r'''
+"""One machine's cards: their ledger, and what can be seen and done there besides chat."""
+
+import asyncio
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.ledger import Backoff, Ledger
+from gpu_scaler.core.migration import ServerDocument, ledger_from, move_in, move_out
+from gpu_scaler.core.model import Model, Resident
+from gpu_scaler.core.names import server_key
+from gpu_scaler.core.observation import Observation
+from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.catalog import Catalog
+from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
+from gpu_scaler.sensors.sampler import Sampler
+from gpu_scaler.service.journal import Journal
+from gpu_scaler.store import Store
+from gpu_scaler.tenants.asking import Tenants
+from gpu_scaler.tenants.tenant import Tenant
+
+ResultT = TypeVar("ResultT")
+# The watcher lists the models every 2 s.
+_RECENT_SECONDS = 4
+
+
+def ledger_key(server: str, source: Source) -> str:
+    """Servers that are read by one sensor share a ledger. With no sensor, nothing tells that two share a card."""
+    if source.sensor in ("", LOCAL):
+        name = source.sensor or server
+    else:
+        # A query may choose the machine, and may hold a token.
+        query = urlsplit(source.sensor).query
+        name = server_key(source.sensor) + (f" {hashlib.sha256(query.encode()).hexdigest()[:6]}" if query else "")
+    return " ".join(["ledger", name, *sorted(source.cards)])
+
+
+def _without_doubles(listings: dict[str, list[Resident]], asked: str) -> dict[str, list[Resident]]:
+    """One Ollama may be connected under two names, such as localhost and its address in the network."""
+    firsts: dict[object, str] = {}
+    for key in sorted(listings, key=lambda key: key != asked):
+        firsts.setdefault((urlsplit(key).port, urlsplit(key).path, frozenset(row.name for row in listings[key])), key)
+    return {key: rows if key in firsts.values() else [] for key, rows in listings.items()}
+
+
+class Server(NamedTuple):
+    """One Ollama, reached with one user's headers."""
+
+    key: str
+    client: OllamaClient
+    catalog: Catalog
+    journal: Journal
+    machine: "Machine"
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int
+
+    async def tenants(self, valves: AdminValves) -> list[Tenant]:
+        """Those other than Ollama, as the host's settings have them now."""
+        return await self.machine.tenants.beside([self.key, *self.machine.servers], valves)
+
+    async def unload(self, model: str, seconds: float) -> bool:
+        with failing_open(f"cannot unload {model!r} on {self.key}"):
+            return await self.client.unload(model, seconds)
+        return False
+
+
+class Machine:
+    def __init__(self, key: str, source: Source, sampler: Sampler | None, store: Store, tenants: Tenants) -> None:
+        self.key, self.source, self.sampler, self.store, self.tenants = key, source, sampler, store, tenants
+        # Those that the host is connected to.
+        self.servers: dict[str, Server] = {}
+        self.last_seen = Observation(at=0)
+        # Set by any look that finds a model.
+        self.has_a_model = asyncio.Event()
+        # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._moved_in: set[str] = set()
+        self._rests: dict[str, Backoff] = defaultdict(Backoff)
+
+    def keep(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self.tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    def expect_older_orders(self) -> None:
+        """A worker of an earlier release may have taken one since."""
+        self._moved_in.clear()
+
+    async def update(self, server: Server, change: Callable[[Ledger], ResultT]) -> ResultT:
+        """`change` edits the ledger in place, and runs again if another worker wrote first."""
+        keys = {server.key, *self.servers}
+
+        def once_all_are_in(ledger: Ledger) -> tuple[ResultT] | None:
+            self._moved_in &= ledger.servers.keys()
+            return (change(ledger),) if keys <= self._moved_in else None
+
+        while not (result := await self.store.update(self.key, Ledger, once_all_are_in)):
+            for key in keys - self._moved_in:
+                await self._move_in(key)
+        return result[0]
+
+    async def ledger(self, server: Server) -> Ledger:
+        """A copy, for work that is too slow to be done within an update."""
+        return await self.update(server, lambda ledger: ledger)
+
+    async def _move_in(self, key: str) -> None:
+        """The server's document in format 1 names the ledger that it was last in, if any."""
+        store, document_key = self.store, f"server {key}"
+        document, earlier = await store.read(document_key, ServerDocument), Ledger()
+        with failing_open(f"cannot read the earlier state of {key}"):
+            earlier = await store.read(document.ledger, Ledger) if document.ledger else ledger_from(document, key)
+        has_moved, orders = document.ledger not in ("", self.key), document.orders()
+
+        def take_over(ledger: Ledger) -> None:
+            if (has_moved and key in earlier.servers) or key not in ledger.servers:
+                move_in(ledger, earlier, key)
+            ledger.holds = orders | ledger.holds
+
+        def point_here(document: ServerDocument) -> None:
+            # An order that stayed behind would come back after it has been ended.
+            document.claims = {owner: claim for owner, claim in document.claims.items() if owner not in orders}
+            document.ledger = self.key
+
+        await store.update(self.key, Ledger, take_over)
+        await store.update(document_key, ServerDocument, point_here)
+        if has_moved:
+            await store.update(document.ledger, Ledger, partial(move_out, key=key))
+        self._moved_in.add(key)
+
+    async def _listing_of(self, server: Server, is_asked: bool) -> list[Resident] | None:
+        """A server that hangs must not hold up the chats of the one beside it."""
+        if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
+            started = time.monotonic()
+            with failing_open(f"no list of loaded models from {server.key}"):
+                residents = await server.client.residents()
+                self._rests.pop(server.key, None)
+                return residents
+            if time.monotonic() - started >= QUICK_SECONDS:
+                self._rests[server.key].strike(time.monotonic(), _RECENT_SECONDS)
+        return None
+
+    async def _reading(self, is_wanted: bool, steady: bool) -> Reading | None:
+        if not (self.sampler and is_wanted):
+            return None
+        return await (self.sampler.read_when_steady() if steady else self.sampler.read())
+
+    async def look(self, server: Server, model: str = "", steady: bool = False, reads: bool = True) -> Observation:
+        """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
+        at, servers = time.time(), self.servers | {server.key: server}
+        listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
+        answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
+        listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
+        listings = _without_doubles(listings, server.key)
+        if not listings or (model and server.key not in listings):
+            self.last_seen = Observation(at=at)
+            # A reading means nothing without knowing how much of it is the model's own.
+            return Observation(at=at, model=server.catalog.last_known(model))
+        seen = Observation(at=at, listings=listings, reading=reading, vram_bytes=0 if reading else server.vram_bytes)
+        self.last_seen = seen = await self._described(seen, server, model)
+        if any(listings.values()):
+            self.has_a_model.set()
+        for key in listings if reads else ():
+            servers[key].journal.see(seen)
+        return seen
+
+    async def _described(self, seen: Observation, server: Server, model: str) -> Observation:
+        if (residents := seen.listings.get(server.key)) is None:
+            return seen
+        facts = await server.catalog.model(server.client, model, residents) if model else Model()
+        residents = await server.catalog.with_twins(server.client, model, residents)
+        return replace(seen, model=facts, listings={**seen.listings, server.key: residents})
+
+    async def glance(self, server: Server, model: str) -> Observation:
+        """A look that spares the call to /api/ps: a model that is whole cannot move without the reading showing it."""
+        at, seen = time.time(), self.last_seen
+        row = seen.row_of(server.key, model) if 0 <= at - seen.at < _RECENT_SECONDS else None
+        is_staying = row is not None and row.expires_at > at + _RECENT_SECONDS and 0 < row.size_bytes == row.vram_bytes
+        if is_staying and seen.reading and self.sampler and await self.sampler.read() == seen.reading:
+            return await self._described(replace(seen, at=at), server, model)
+        return await self.look(server, model)
 '''
 
 SOURCES["gpu_scaler.service.executor"] = r'''
@@ -11737,6 +11637,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import (
@@ -11815,7 +11716,7 @@ class Executor:
         self.observation = await self.machine.glance(self.server, self.request.model)
 
     async def ask_tenants(self) -> None:
-        survey = await self.machine.survey(await self.machine.tenants(self.server, self.request.valves))
+        survey = await self.machine.tenants.survey(await self.server.tenants(self.request.valves))
         self.observation = replace(self.observation, survey=survey)
 
     async def view(self) -> ModelView:
@@ -11829,10 +11730,7 @@ class Executor:
 
     def keep_holding(self) -> None:
         """Renews the request's hold until `stop_holding`."""
-        if not self._renewing:
-            self._renewing = asyncio.create_task(self._keep_renewing())
-            self.machine.renewals.add(self._renewing)
-            self._renewing.add_done_callback(self.machine.renewals.discard)
+        self._renewing = self._renewing or self.machine.keep(self._keep_renewing())
 
     def stop_holding(self) -> None:
         if self._renewing:
@@ -11845,9 +11743,15 @@ class Executor:
             with failing_open("cannot renew a hold"):
                 await self._step(Renewed(self.request))
 
-    async def release(self) -> None:
+    def release(self) -> asyncio.Task[None]:
+        """In a task of its own, so that Stop cannot cancel it."""
+
+        async def give_back() -> None:
+            with failing_open("cannot end a hold"):
+                await self.play(Released(self.request))
+
         self.stop_holding()
-        await asyncio.shield(self.play(Released(self.request)))
+        return self.machine.keep(give_back())
 
     async def _step(self, event: Event) -> Outcome:
         return await self.machine.update(self.server, lambda ledger: step(ledger, self.observation, event, time.time()))
@@ -11919,7 +11823,7 @@ class Executor:
         if occupant.row:
             freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
         else:
-            freed_bytes = await self.machine.have_let_go(self.server, occupant)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, partial(self.machine.look, self.server))
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:
@@ -11950,18 +11854,69 @@ class Executor:
 '''
 
 SOURCES["gpu_scaler.service.outgoing"] = r'''
-"""What a placement changes in a request's payload."""
+"""What a request carries to Ollama: what is remembered of its conversation, and what its placement changes."""
 
+import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.context import next_rung
-from gpu_scaler.core.ledger import Placement
-from gpu_scaler.core.model import Description, layer_ceiling, runner_options
+from gpu_scaler.core.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
+from gpu_scaler.core.ledger import ConversationState, Lesson, Placement
+from gpu_scaler.core.model import Description, layer_ceiling, runner_options, whole_number
 from gpu_scaler.core.observation import Observation, Request, Role
 from gpu_scaler.core.stays import keep_alive_to_send
 from gpu_scaler.ollama.wire import RequestBody
+from gpu_scaler.store import Store
+
+
+class Conversation:
+    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
+        """`is_chat` is False for an API client that names no chat, whose next prompt is unrelated to this one."""
+        self._store, self._is_chat = store, is_chat
+        self._key = f"conversation {request.conversation} {server_key} {request.model}"
+        self._stored = ConversationState()
+        self._guessed_tokens = 0
+
+    async def recall(self) -> None:
+        self._stored = await self._store.read(self._key, ConversationState)
+
+    @property
+    def told(self) -> str:
+        return self._stored.told
+
+    async def note_told(self, slowness: str) -> None:
+        def change(stored: ConversationState) -> None:
+            stored.told = slowness
+
+        if slowness != self.told:
+            change(self._stored)
+            await self._store.update(self._key, ConversationState, change)
+
+    def with_lesson(self, request: Request) -> Request:
+        return replace(request, lesson=self._stored.lesson)
+
+    async def with_rung(self, request: Request, payload: Mapping[str, Any], description: Description) -> Request:
+        """Unchanged where somebody has set a context."""
+        if "num_ctx" in request.options or "num_ctx" in description.options or not description.profile:
+            return request
+        if request.role is Role.CHAT:
+            self._guessed_tokens = await asyncio.to_thread(guess_tokens, payload)
+        reply_limit = whole_number((RequestBody.model_validate(payload).options or {}).get("num_predict"))
+        rungs = ladder(description.profile.trained_context)
+        rung = rung_for(self._guessed_tokens * self._stored.token_ratio, reply_limit, rungs)
+        return replace(request, rung=max(rung, self._stored.context))
+
+    async def remember(self, request: Request, lesson: Lesson | None, counted_tokens: int | None) -> None:
+        def change(stored: ConversationState) -> None:
+            stored.lesson = lesson or stored.lesson
+            if self._guessed_tokens and counted_tokens:
+                stored.context = request.rung if self._is_chat else 0
+                stored.token_ratio = round(token_ratio(counted_tokens, self._guessed_tokens), 2)
+
+        if lesson or self._guessed_tokens:
+            await self._store.update(self._key, ConversationState, change)
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -12061,7 +12016,6 @@ class Pins:
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
         # By server. A request that comes while a pin is on its way has to be placed beside it too.
         self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._returns: set[asyncio.Task[None]] = set()
 
     def _due(self, request: Request, server: Server, observation: Observation) -> list[str]:
         now, pins = time.time(), request.valves.pins
@@ -12103,9 +12057,7 @@ class Pins:
                     await self._see_to(name, request, server, observation, may_evict=False)
 
         if due := self._due(request, server, observation):
-            self._returns.add(task := asyncio.create_task(load_all(due)))
-            task.add_done_callback(self._returns.discard)
-            await asyncio.wait([task], timeout=_RETURN_SECONDS)
+            await asyncio.wait([server.machine.keep(load_all(due))], timeout=_RETURN_SECONDS)
 
     async def _see_to(
         self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
@@ -12151,8 +12103,8 @@ async def _play_pin(executor: Executor, event: PinDue) -> str:
     except UpstreamError as error:
         return f"Pinned model {event.request.model} does not load: {error.failure.text[:200]}"
     finally:
-        await executor.release()
-    return next((record.obstacle for record in records if isinstance(record, PinBlocked)), "")
+        await asyncio.shield(executor.release())
+    return next((record.text for record in records if isinstance(record, PinBlocked)), "")
 '''
 
 SOURCES["gpu_scaler.service.job"] = r'''
@@ -12182,16 +12134,13 @@ from gpu_scaler.core.recover import Silence, judge_silence
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.service.conversation import Conversation
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import placed_payload, rung_above
+from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
-# Tasks that nobody waits for. The event loop itself holds them only weakly.
-_endings: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12453,10 +12402,7 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        event = Failed(
-            executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent, failure.was_killed
-        )
-        records = await executor.play(event)
+        records = await executor.play(Failed(executor.request, failed, failure, retry))
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
         return not any(isinstance(record, GaveUp) for record in records)
@@ -12465,8 +12411,7 @@ class Job:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
         if self._executor.is_holding:
             self._executor.stop_holding()
-            _endings.add(task := asyncio.create_task(self._record_end(last_line)))
-            task.add_done_callback(_endings.discard)
+            self.server.machine.keep(self._record_end(last_line))
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         executor, request = self._executor, self._executor.request
@@ -13292,30 +13237,51 @@ def is_better_elsewhere(share_here: float | None, crashed_share: float, share_th
     return share_there >= crashed_share if share_here is None else share_there > share_here
 '''
 
-SOURCES["gpu_scaler.service.summaries"] = r'''
-"""Every server as it was last seen, so that a request has to look only at the one that it goes to."""
+SOURCES["gpu_scaler.service.router"] = r'''
+"""Finding the server for one request. It goes by what the watcher has seen, and then looks at its choice itself."""
 
 import asyncio
 import time
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
-from gpu_scaler.core.forecast import ServerSummary, summary_of
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.forecast import (
+    Candidate,
+    Choice,
+    RequestNeeds,
+    ServerSummary,
+    for_this_request,
+    share_in,
+    summary_of,
+)
+from gpu_scaler.core.ledger import FleetState, HomeState
+from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
+from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.service.machine import Server
+from gpu_scaler.store import Store
+
+_FLEET_KEY = "fleet"
+_MOST_LOOKS = 3
+# If a look takes longer than the first, a server has the second to show that it is there at all.
+_USUAL_LOOK_SECONDS, _SIGN_OF_LIFE_SECONDS = 0.3, 1.0
+
 
 # The first request waits this long at most to hear from the servers.
 _FIRST_LOOK_SECONDS = 0.6
-_UNSEEN = ServerSummary()
 
 
 class Summaries:
+    """Every server as it was last seen, so that a request has to look only at the one that it goes to."""
+
     def __init__(self) -> None:
         self._summaries: dict[str, ServerSummary] = {}
         self._listing_since: dict[str, float] = {}
         self._waited_for: set[str] = set()
 
     def summary(self, key: str) -> ServerSummary:
-        return self._summaries.get(key, _UNSEEN)
+        return self._summaries.get(key) or ServerSummary()
 
     @property
     def has_seen_several(self) -> bool:
@@ -13357,30 +13323,6 @@ class Summaries:
     def note_end(self, key: str, request: str) -> None:
         if request in (known := self.summary(key)).requests:
             self._summaries[key] = replace(known, requests=known.requests - {request})
-'''
-
-SOURCES["gpu_scaler.service.router"] = r'''
-"""Finding the server for one request. It goes by what the watcher has seen, and then looks at its choice itself."""
-
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-
-from gpu_scaler.core.forecast import Candidate, Choice, RequestNeeds, ServerSummary, for_this_request, share_in
-from gpu_scaler.core.ledger import FleetState, HomeState
-from gpu_scaler.core.observation import Observation, Request, Role
-from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
-from gpu_scaler.core.view import ModelView
-from gpu_scaler.service.machine import Server
-from gpu_scaler.service.summaries import Summaries
-from gpu_scaler.store import Store
-
-_FLEET_KEY = "fleet"
-_MOST_LOOKS = 3
-# If a look takes longer than the first, a server has the second to show that it is there at all.
-_USUAL_LOOK_SECONDS, _SIGN_OF_LIFE_SECONDS = 0.3, 1.0
 
 
 @dataclass(frozen=True)
@@ -13553,8 +13495,7 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.router import Destination, Fleet, Router
-from gpu_scaler.service.summaries import Summaries
+from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
 _ASK_AFTER_SECONDS = 3
 _GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
@@ -13699,6 +13640,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13707,13 +13649,14 @@ import httpx
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.series import STEADY_SECONDS, left_since
+from gpu_scaler.core.series import STEADY_SECONDS
 from gpu_scaler.core.share import deserves_a_fresh_fit
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.machine import Server, Sight, sight_of
+from gpu_scaler.service.machine import Server
+from gpu_scaler.tenants.asking import Sight, sight_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
 # How long a hold waits for replies that are running.
@@ -13725,19 +13668,10 @@ _CANNOT_MEASURE = "cannot measure what a job needs"
 _LONGEST_OUTSIDE_TURN_SECONDS = 60
 
 
-async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
-    """Claims the memory, and has whatever is idle leave until it is free. The executor has looked at the cards."""
-    is_news = bool(await executor.play(claim)) or claim.kind is not HoldKind.ORDER
-    patient_until = time.time() + PATIENCE_SECONDS if is_news else 0
-    await executor.play(RoomWanted(claim.request, patient_until, moves_pins, is_news))
-    if not executor.acts:
-        await executor.play(Released(claim.request))
-
-
 class Turn:
     def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
         self._tenant, self._model, self._key = tenant, model, f"{tenant.key} {model}"
-        beside = {server.machine.key: server for server in servers if server.shares_a_machine_with(tenant)}
+        beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
         owner = f"job {uuid.uuid4().hex[:12]}"
         self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
         self._before: Holdings | None = None
@@ -13784,8 +13718,7 @@ class Turn:
         try:
             await self._executors[0].look()
             view = await self._executors[0].view()
-            lately = (max(left_since(series, view.now - STEADY_SECONDS)) for series in view.ledger.series.values())
-            self._held_bytes += max(0, sum(lately) - sum(view.left_bytes())) if view.observation.reading else 0
+            self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
             await self._claim()
             await self._measured(work)
         finally:
@@ -13793,7 +13726,7 @@ class Turn:
 
     async def begin_chat(self) -> None:
         """Has the model loaded into as much room as there can be, and marks it as in use until `end`."""
-        if not (self._executors and self._executors[0].acts):
+        if not (self._executors and self._executors[0].acts and await self._tenant.can_load(self._model)):
             return
         first, holdings = self._executors[0], await self._tenant.holdings()
         is_loaded, self._before = self._model in holdings.counted_bytes, holdings
@@ -13841,17 +13774,17 @@ class Turn:
                 executor.keep_holding()
                 await executor.look()
                 size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
-                await make_room(
-                    executor,
-                    Claimed(
-                        executor.request, HoldKind.JOB, size_bytes, tenant.purpose, tenant=tenant.key, model=self._model
-                    ),
-                )
+                claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
+                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
+                await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
+                if not executor.acts:
+                    await executor.play(Released(executor.request))
 
     def _still_needed_bytes(self, view: MachineView) -> int:
         if not (seen_bytes := view.tenant_state(self._key).need_bytes):
             return WHOLE_CARD_BYTES
-        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + self._tenant.margin_bytes - self._held_bytes)
+        margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
+        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
         # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
         card = self._before.card if self._before and not view.observation.reading else None
         return 0 if card and card.free_bytes >= need_bytes else need_bytes
@@ -13864,7 +13797,8 @@ class Turn:
         return False
 
     def _sight(self) -> Awaitable[Sight]:
-        return sight_of(self._tenant, self._model, self._executors[0].server)
+        server = self._executors[0].server
+        return sight_of(self._tenant, self._model, partial(server.machine.look, server))
 
     async def _measured(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """What it needs is kept if `work` gives anything."""
@@ -13899,7 +13833,8 @@ class Turn:
             has_loaded_again = held_at_start > counted_at_start and -gain_bytes > held_at_start * 3 // 4
             earlier_bytes = counted_at_start if has_loaded_again else held_at_start
             self._held_bytes = max(now.counted_bytes or 0, earlier_bytes - gain_bytes)
-            self._need_bytes = max(self._need_bytes, self._held_bytes)
+            # It is never 0 once it has been measured.
+            self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
 
     async def _record(self, executor: Executor) -> None:
         """A model that has left no more than its margin free may have needed more than it took."""
@@ -13915,9 +13850,9 @@ class Turn:
             return self._mark is None or await self._tenant.may_have_run_out(self._mark)
         return True
 
-    async def end(self) -> None:
-        with failing_open("cannot end the hold of a job"):
-            await asyncio.gather(*(executor.release() for executor in self._executors if executor.is_holding))
+    def end(self) -> asyncio.Future[Any]:
+        """It works in a task that Stop has cancelled, and need not be waited for."""
+        return asyncio.shield(asyncio.gather(*(each.release() for each in self._executors if each.is_holding)))
 '''
 
 SOURCES["gpu_scaler.service.watcher"] = r'''
@@ -13954,7 +13889,7 @@ from gpu_scaler.core.view import MachineView
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Machine, Server
-from gpu_scaler.service.summaries import Summaries
+from gpu_scaler.service.router import Summaries
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant
 
@@ -14018,14 +13953,15 @@ class _Watch:
         expire(ledger := await machine.ledger(executor.server), time.time())
         lead = ledger.holds.get(WATCH_OWNER)
         may_lead = not lead or lead.place == WORKER_NAME
-        tenants = await machine.tenants(executor.server, valves) if may_lead else []
+        tenants = await executor.server.tenants(valves) if may_lead else []
         has_pins = valves.pins or any(server.long_stays for server in ledger.servers.values())
         has_duties = may_lead and (tenants or has_pins or (machine.sampler and machine.sampler.may_have_cards))
         if not (has_duties or deployment.routes):
             return await asyncio.sleep(_ROUND_SECONDS)
 
         holding = [] if _rows_in(machine.last_seen) else await self._holding(tenants)
-        is_awaited = bool(holding or holds_of(ledger, HoldKind.RETURN, *OF_A_REQUEST))
+        is_owed = valves.share_gpu and machine.last_seen.listings and holds_of(ledger, HoldKind.RETURN)
+        is_awaited = bool(holding or is_owed or holds_of(ledger, *OF_A_REQUEST))
         is_awaited |= deployment.routes and self._summaries.has_any_model
         reads = is_awaited or self._has_a_model_to_watch(machine.last_seen, valves)
         await executor.look(reads=reads)
@@ -14048,9 +13984,10 @@ class _Watch:
         return any(valves.share_gpu or row.vram_bytes < row.size_bytes for row in _rows_in(observation))
 
     async def _holding(self, tenants: Sequence[Tenant]) -> list[Tenant]:
-        answers = await asyncio.gather(*(self._machine.ask(tenant, tenant.holdings) for tenant in tenants))
+        answers = await asyncio.gather(*(self._machine.tenants.ask(tenant, tenant.holdings) for tenant in tenants))
+        held = (holdings.counted_bytes.items() if holdings else () for holdings in answers)
         return [
-            tenant for tenant, holdings in zip(tenants, answers, strict=True) if holdings and holdings.counted_bytes
+            tenant for tenant, each in zip(tenants, held, strict=True) if any(model or size for model, size in each)
         ]
 
     async def _act_on(self, records: Sequence[Record], valves: AdminValves) -> None:
@@ -14095,7 +14032,7 @@ class _Watch:
     async def _follow_jobs(self, executor: Executor, tenant: Tenant) -> None:
         """For a round. A job that Open WebUI has ordered has a turn already."""
         for _ in range(int(_ROUND_SECONDS / _QUEUE_SECONDS)):
-            if await self._machine.ask(tenant, partial(tenant.is_working, "")):
+            if await self._machine.tenants.ask(tenant, partial(tenant.is_working, "")):
                 turns = holds_of((await executor.view()).ledger, HoldKind.JOB)
                 if executor.acts and all(hold.place != tenant.key for hold in turns.values()):
                     await Turn(tenant, executor.request.valves, list(self._machine.servers.values())).follow()
@@ -14339,6 +14276,7 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.history import Snapshot, snapshot_of
 from gpu_scaler.core.ledger import Hold
@@ -14350,7 +14288,6 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
 from gpu_scaler.service.executor import Executor
@@ -14362,6 +14299,7 @@ from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.watcher import Deployment, Watcher
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
 from gpu_scaler.transport import async_client, close_connections
 
@@ -14403,6 +14341,7 @@ class Runtime:
         self.watcher = Watcher(self._deployment if host else None, self._bring_back)
         self._shared = Shared(self.store, Pins(), self.watcher.watch)
         self._known: dict[str, tuple[Catalog, Journal]] = {}
+        self._tenants = Tenants(self._find_tenants)
         self._machines: dict[tuple[str, str], Machine] = {}
         self._metrics = None
         with failing_open("there are no metrics"):
@@ -14430,14 +14369,14 @@ class Runtime:
         server.journal.take_snapshot = partial(self._snapshot, valves, server)
         return server
 
-    async def _tenants(self, valves: AdminValves) -> Sequence[Tenant]:
+    async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
         return await self._host.tenants(self.http, valves) if self._host else ()
 
     async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
-        generators = [tenant for tenant in await machine.tenants(server, valves) if isinstance(tenant, ImageGenerator)]
-        executor.observation = replace(observation, survey=await machine.survey(generators))
+        generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
+        executor.observation = replace(observation, survey=await machine.tenants.survey(generators))
         view = await executor.view()
         return None if view.has_caught_a_load else snapshot_of(view, programs)
 
@@ -14488,7 +14427,7 @@ class Runtime:
     async def _close(self) -> None:
         while True:
             await asyncio.sleep(_CLOSING_SECONDS)
-            if not any(machine.renewals for machine in self._machines.values()):
+            if not any(machine.tasks for machine in self._machines.values()):
                 break
         await close_connections(self.http)
         await self.store.backend.rest()
@@ -14723,6 +14662,9 @@ class LlamaRouter(_Swapper):
         weights_bytes = {name: model.meta.size for name, model in running.items() if model.meta}
         return Holdings(dict.fromkeys(running, 0), weights_bytes=weights_bytes)
 
+    async def can_load(self, model: str) -> bool:
+        return any(each.id == model and each.status.value for each in (await self._get("/models", _RouterModels)).data)
+
     async def _is_loading(self, model: str) -> bool:
         return (found := (await self._running()).get(model)) is not None and found.status.value == "loading"
 
@@ -14787,7 +14729,6 @@ import httpx
 
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import (
-    Connection,
     active_filters_changed_at,
     auth_headers,
     base_id_of,
@@ -14795,7 +14736,8 @@ from gpu_scaler.openwebui.host import (
     filter_with,
     image_settings,
     meter,
-    openai_connections,
+    openai_connection,
+    openai_models,
     saved_valves,
 )
 from gpu_scaler.openwebui.wrapper import CONTRACT
@@ -14857,40 +14799,43 @@ def generator_for(http: httpx.AsyncClient, valves: AdminValves, settings: Any, e
     return generator
 
 
-def _swapper_at(http: httpx.AsyncClient, connection: Connection, models: Sequence[Mapping[str, Any]]) -> Tenant | None:
-    """It is known by what Open WebUI has listed there, or by the provider that the admin chose. No server is probed."""
-    url, authorization = connection.url.rstrip("/").removesuffix("/v1"), _bearer(connection.key)
-    if any(model.get("owned_by") == "llama-swap" for model in models):
-        return LlamaSwap(http, url, authorization)
-    has_states = any(model.get("owned_by") == "llamacpp" and "status" in model for model in models)
-    return (
-        LlamaRouter(http, url, authorization)
-        if has_states or connection.config.get("provider") == "llama.cpp"
-        else None
-    )
+def _swapper_kind(model: Mapping[str, Any]) -> type[Tenant] | None:
+    """By what Open WebUI has listed, or by the provider that the admin chose. No server is probed."""
+    listed = model.get("openai") or {}
+    is_a_router = model.get("provider") == "llama.cpp" or (listed.get("owned_by") == "llamacpp" and "status" in listed)
+    return LlamaSwap if listed.get("owned_by") == "llama-swap" else LlamaRouter if is_a_router else None
+
+
+async def _swapper_of(http: httpx.AsyncClient, model: Mapping[str, Any]) -> tuple[Tenant, str] | None:
+    """With the model's name there."""
+    if not (
+        (kind := _swapper_kind(model)) and (connection := await openai_connection(model)) and connection.is_enabled
+    ):
+        return None
+    url = connection.url.rstrip("/").removesuffix("/v1")
+    return kind(http, url, _bearer(connection.key)), model["id"].removeprefix(connection.prefix)
 
 
 async def swapper_for(http: httpx.AsyncClient, model_id: str) -> tuple[Tenant, str] | None:
-    """The tenant that serves this model of Open WebUI's, if any does, and the model's name there."""
-    base_id = await base_id_of(model_id)
-    for connection, models in await openai_connections():
-        if any(model.get("id") == base_id for model in models) and (tenant := _swapper_at(http, connection, models)):
-            return tenant, base_id.removeprefix(connection.prefix)
-    return None
+    """The tenant that serves this model of Open WebUI's, if any does."""
+    swapped = {model["id"]: model for model in openai_models() if _swapper_kind(model)}
+    model = swapped.get(await base_id_of(model_id)) if swapped else None
+    return await _swapper_of(http, model) if model else None
 
 
 async def _tenants(http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Tenant]:
     settings = await image_settings()
     in_use = {False: settings.ENABLE_IMAGE_GENERATION, True: getattr(settings, "ENABLE_IMAGE_EDIT", False)}
     found = [generator_for(http, valves, settings, edits) for edits, is_on in in_use.items() if is_on]
-    found += [_swapper_at(http, connection, models) for connection, models in await openai_connections()]
+    for model in {model["urlIdx"]: model for model in openai_models() if _swapper_kind(model)}.values():
+        found.append(swapper[0] if (swapper := await _swapper_of(http, model)) else None)
     return list({tenant.key: tenant for tenant in found if tenant}.values())
 
 
 OPEN_WEBUI = Host(_OwnRow().valves_and_servers, _tenants, meter)
 '''
 
-SOURCES["gpu_scaler.core.report"] = r'''
+SOURCES["gpu_scaler.page.report"] = r'''
 """What the status report tells. The text, the page and the JSON all print this."""
 
 from collections.abc import Sequence
@@ -14964,7 +14909,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu_scaler.core.history import Entry
-from gpu_scaler.core.report import LoadedModel, Report, ServerReport
+from gpu_scaler.page.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 
 _MOST_LINES_OF_HISTORY = 200
@@ -15240,8 +15185,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from gpu_scaler.core.history import HOUR_SECONDS, Entry, Rate
-from gpu_scaler.core.report import Report, ServerReport
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
+from gpu_scaler.page.report import Report, ServerReport
 from gpu_scaler.page.text import entry_in_words, model_line
 
 _SPANS = {"Hour": HOUR_SECONDS, "Day": 24 * HOUR_SECONDS, "Week": 7 * 24 * HOUR_SECONDS}
@@ -15366,18 +15311,19 @@ import asyncio
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.events import Claimed
+from gpu_scaler.addresses import are_on_one_machine, is_this_machine
+from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
 from gpu_scaler.core.ledger import HoldKind
 from gpu_scaler.core.names import keys_meant_by, quoted, web_address
 from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.sensors.choice import are_on_one_machine, is_this_machine
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.turns import make_room
+from gpu_scaler.service.turns import PATIENCE_SECONDS
 from gpu_scaler.store import Store
 from vram_estimator.units import InputError
 
@@ -15427,51 +15373,49 @@ async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[
     return servers, [f"{NOTE}there is no telling which machine this is, so it holds for all. Name one with --on."]
 
 
-async def _end(executors: Sequence[Executor], store: Store) -> bool:
-    """Whether that has been stored. What reaches only this worker's copy is undone when the store is back."""
-    deadline = time.monotonic() + _STORE_SECONDS
+async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
+    """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
+    store, deadline = executor.machine.store, time.monotonic() + seconds
+    executor.machine.expect_older_orders()
     while True:
         store.try_again()
-        await asyncio.gather(*(executor.release() for executor in executors))
+        await executor.play(event)
         if not store.is_out or time.monotonic() >= deadline:
             return not store.is_out
         await asyncio.sleep(0.5)
 
 
-async def _set_aside(executor: Executor, order: Order) -> str:
-    """Returns what is free now, and who holds the rest."""
-    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
-    claim = Claimed(
-        executor.request,
-        HoldKind.ORDER,
-        order.size_bytes,
-        purpose,
-        order.seconds,
-        is_one_program=order.owner != BY_HAND,
-        is_running=order.is_running,
-    )
+async def _set_aside(executor: Executor, order: Order) -> tuple[bool, str]:
+    """Whether that has been stored, and then what is free and who holds the rest."""
+    is_run = order.owner != BY_HAND
+    purpose = "a game or another program" if is_run else "an admin"
+    claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
     await executor.look()
-    await make_room(executor, claim, moves_pins=True)
-    return room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
+    is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
+    claim = replace(claim, is_one_program=is_run, is_running=order.is_running)
+    is_stored = await _is_stored(executor, claim, _STORE_SECONDS / 2)
+    await executor.play(RoomWanted(executor.request, time.time() + (PATIENCE_SECONDS if is_news else 0), True, is_news))
+    return is_stored, room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
 
 
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
     """Returns the answer to show."""
     concerned, notes = await _concerned(order, servers)
-    by_machine = {server.machine.key: server for server in reversed(concerned)}
-    executors = [Executor.for_the_cards(order.owner, valves, server) for server in reversed(by_machine.values())]
+    by_machine = {server.machine.key: server for server in concerned}
+    executors = [Executor.for_the_cards(order.owner, valves, server) for server in by_machine.values()]
     unusable = f"the state in {store.backend.name} cannot be written just now"
     if not order.releases:
-        is_ended = await _end(executors, store)
-        return f"{DONE}Models may use the GPU again." if is_ended else f"{REFUSED}{unusable}. Send it again."
+        are_ended = await asyncio.gather(
+            *(_is_stored(each, Released(each.request), _STORE_SECONDS) for each in executors)
+        )
+        return f"{DONE}Models may use the GPU again." if all(are_ended) else f"{REFUSED}{unusable}. Send it again."
     if not valves.share_gpu or valves.observe_only:
         return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
-    store.try_again()
-    rooms = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
-    if store.is_out:
+    results = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
+    if not all(is_stored for is_stored, _ in results):
         notes.append(f"{NOTE}{unusable}, so this ends as soon as it can be. Send it again then.")
     lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
-    return " ".join([DONE + lasts, *rooms, *notes])
+    return " ".join([DONE + lasts, *(room for _, room in results), *notes])
 '''
 
 SOURCES["gpu_scaler.service.status"] = r'''
@@ -15487,10 +15431,10 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.history import summed_rates
 from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
+from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store
@@ -15996,27 +15940,33 @@ class Reply:
         return self._show()
 '''
 
-SOURCES["gpu_scaler.service.continuation"] = r'''
-"""Asking a model to go on from the text that the user has already seen.
+SOURCES["gpu_scaler.service.retry"] = r'''
+"""The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on.
 
 A trailing assistant message is continued only if the model's template leaves it open. Many close it
 and begin a new turn, and the model then answers a second time. For those, the prompt is rendered,
 cut at the end of the text, and sent raw.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import whole_number
+from gpu_scaler.core.recover import Silence
+from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
 
 _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
+STALL_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
@@ -16072,26 +16022,6 @@ def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict
     if image_count:
         raw["images"] = [image for message in chat["messages"] for image in message.get("images") or ()][-image_count:]
     return raw
-'''
-
-SOURCES["gpu_scaler.service.retry"] = r'''
-"""The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on."""
-
-import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
-
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.recover import Silence
-from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import Route
-from gpu_scaler.service.continuation import Attempt, next_attempt
-from gpu_scaler.service.job import Job
-from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
-
-STALL_SECONDS = 0.4
 
 
 async def with_stalls(
@@ -16251,8 +16181,7 @@ from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
 from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.ollama.routes import Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
-from gpu_scaler.service.continuation import Attempt
-from gpu_scaler.service.retry import DROPPED
+from gpu_scaler.service.retry import DROPPED, Attempt
 
 
 @dataclass
@@ -16404,10 +16333,9 @@ from gpu_scaler.openwebui.host import (
     user_by_id,
 )
 from gpu_scaler.openwebui.saved_message import SavedMessage
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill
-from gpu_scaler.service.retry import streamed_reply, whole_reply
+from gpu_scaler.service.retry import Attempt, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _MAX_PENDING = 100
@@ -16594,8 +16522,10 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
 SOURCES["gpu_scaler.openwebui.other_jobs"] = r'''
 """What Open WebUI does on the GPU without its sender: embedding documents, ordering images, asking other servers."""
 
+import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16608,9 +16538,8 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
-from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
+from gpu_scaler.service.retry import DROPPED, Attempt, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant
@@ -16643,24 +16572,33 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
         found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
     if not found:
         return await ask(**arguments)
-    async with AsyncExitStack() as until_the_end:
+    turn, is_streaming = None, False
+    try:
         with failing_open("cannot make room for a chat with another model server"):
             turn = await _turn_for(runtime, valves, *found)
-            until_the_end.push_async_callback(turn.end)
             async with runtime.turns_beginning[found[0].key]:
                 await turn.begin_chat()
         response = await ask(**arguments)
-        if hasattr(response, "body_iterator"):
-            response.body_iterator = _followed_by(response.body_iterator, until_the_end.pop_all())
+        if turn and (is_streaming := hasattr(response, "body_iterator")):
+            response.body_iterator = _ending_the_turn(response.body_iterator, turn)
+            # A stream that is dropped before its first chunk runs none of its code.
+            weakref.finalize(
+                response.body_iterator, asyncio.get_running_loop().call_soon_threadsafe, turn.end
+            ).atexit = False
         return response
+    finally:
+        if turn and not is_streaming:
+            turn.end()
 
 
-async def _followed_by(chunks: Any, ending: AsyncExitStack) -> AsyncGenerator[bytes, None]:
-    async with ending:
-        if hasattr(chunks, "aclose"):
-            ending.push_async_callback(chunks.aclose)
+async def _ending_the_turn(chunks: Any, turn: Turn) -> AsyncGenerator[bytes, None]:
+    try:
         async for chunk in chunks:
             yield chunk
+    finally:
+        turn.end()
+        if hasattr(chunks, "aclose"):
+            await chunks.aclose()
 
 
 async def embed(
@@ -17346,10 +17284,9 @@ from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
 from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import SendStreamed, lines_from, streamed_reply
+from gpu_scaler.service.retry import Attempt, SendStreamed, lines_from, streamed_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -17472,10 +17409,9 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_o
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import Attempt, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
@@ -17842,5 +17778,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+b53569d")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+ae41498")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -241,7 +241,6 @@ class WithFilter(NoFilter):
                 "gpu_scaler.ollama.catalog.description_from": lambda shown: _description_of(shown["shape"]),
                 "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
                 "gpu_scaler.core.model.Pricing": _shared_pricing,
-                "gpu_scaler.core.sizing.Pricing": _shared_pricing,
                 "gpu_scaler.core.calibration.Pricing": _shared_pricing,
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():

@@ -11,7 +11,7 @@ from gpu_scaler.core.orders import parse_order
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.page.text import report_lines
-from gpu_scaler.service.job import Origin, _endings
+from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
@@ -30,8 +30,8 @@ async def until(condition):
 
 
 async def replies_recorded():
-    """A job gives back its lease and its ticket in a task of its own."""
-    if endings := [task for task in _endings if task.get_loop() is asyncio.get_running_loop()]:
+    """A job gives back its hold and its ticket in a task of its own."""
+    if endings := [task for task in asyncio.all_tasks() if "_record_end" in repr(task.get_coro())]:
         await asyncio.wait(endings)
 
 

@@ -29,10 +29,10 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation, Occupant, Request, Survey
 from gpu_scaler.core.orders import StatusRequest, is_a_status_request, parse_status_request
 from gpu_scaler.core.records import Noted, Settled
-from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
 from gpu_scaler.page.page import status_page
+from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend, Store

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gpu_scaler.service.machine import Sight
 from gpu_scaler.service.turns import Turn
+from gpu_scaler.tenants.asking import Sight
 from gpu_scaler.tenants.comfyui import ComfyUI as Client
 from rig.card import GIB, MIB
 from rig.programs import ComfyUI, Game

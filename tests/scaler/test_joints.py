@@ -73,6 +73,21 @@ async def test_a_resume_while_the_store_is_out_is_stored_or_refused(start, monke
     assert any('"kind":"order"' in text for text in backend.texts.values()) == (start_of_answer == REFUSED)
 
 
+async def test_a_release_while_the_store_is_out_for_a_moment_is_stored(start):
+    _, service = await start(backend=(backend := Flaky()))
+    backend.out_until = time.monotonic() + 1
+    assert NOTE not in await service.order("release") and '"kind":"order"' in str(backend.texts)
+
+
+async def test_one_ollama_under_two_names_is_not_its_own_neighbour(start):
+    ollama, service = await start("llama-8b", 5 * GIB)
+    twin, source = ollama.url.replace("127.0.0.1", "[::ffff:127.0.0.1]"), service.valves.gpu_sources.partition("=")[2]
+    service.valves = service.valves.model_copy(update={"gpu_sources": f"{ollama.url} ={source};{twin} ={source}"})
+    service.urls.append(twin)
+    assert all([(await service.ask()).whole for _ in range(3)]) and ollama.loads == [-1]
+    assert len(service.server.machine.last_seen.listings) == 2
+
+
 async def test_a_release_that_the_store_has_missed_says_so(start):
     _, service = await start(backend=(backend := Flaky()))
     backend.out_until = time.monotonic() + 60

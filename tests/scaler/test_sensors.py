@@ -9,10 +9,10 @@ import pynvml
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from gpu_scaler.addresses import source_for
 from gpu_scaler.core.cards import Card, SensorError, chosen_cards
 from gpu_scaler.core.typed_values import LOCAL, Source, parse_sources
 from gpu_scaler.sensors.amd import AmdSensor
-from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.exporter import cards_on_page
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor

@@ -2,15 +2,19 @@
 
 import asyncio
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from gpu_scaler.core.orders import NOTE
+from gpu_scaler.openwebui import other_jobs
+from gpu_scaler.service.runtime import Connected
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants import comfyui, llama_cpp
 from rig.card import GIB, MIB
 from rig.programs import ComfyUI, Game
 from rig.routers import LlamaSwap
+from rig.scripted import Babbler
 from rig.service import until
 
 with_and_without_a_sensor = pytest.mark.parametrize("sensor", ["nvidia", None])
@@ -44,7 +48,7 @@ async def test_an_idle_generator_lets_go_for_an_order_and_is_then_left_alone(bes
 
 
 async def test_an_order_names_a_generator_that_goes_on_working(beside, monkeypatch):
-    monkeypatch.setattr("gpu_scaler.service.turns.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("gpu_scaler.service.orders.PATIENCE_SECONDS", 0.5)
     _, service, generator = await beside(ComfyUI, 2 * GIB)
     generator.memory.hold(2 * GIB)
     generator.running = 1
@@ -98,9 +102,12 @@ async def test_llama_swaps_model_leaves_for_a_chat_unless_it_is_answering(beside
     ollama, service, swapper = await beside(LlamaSwap, 5 * GIB, sensor=sensor)
     swapper.start_model()
     swapper.is_answering = is_answering
-    assert (await service.ask()).whole and (ollama.loaded.layers < 33) == is_answering
+    assert (await service.ask()).whole and (ollama.loaded.layers < 33) == (is_answering or not sensor)
     swapper.is_answering = False
     assert (await service.ask()).whole and (ollama.loaded.layers, swapper.memory.held) == (33, 0)
+    ollama.crash()
+    swapper.start_model()
+    assert (await service.ask()).whole and ollama.loaded.layers == 33
 
 
 async def test_a_chat_with_llama_swap_gets_room_first_and_a_fresh_fit_after_a_game(beside):
@@ -117,3 +124,57 @@ async def test_a_chat_with_llama_swap_gets_room_first_and_a_fresh_fit_after_a_ga
     game.hold(0)
     assert await held_in_a_chat() == 5 * GIB
     assert (await service.ask()).statuses == [] and await held_in_a_chat() == 5 * GIB
+
+
+async def test_every_release_by_hand_asks_the_generator(beside):
+    _, service, generator = await beside(ComfyUI, 2 * GIB)
+    for _ in range(2):
+        generator.memory.hold(2 * GIB)
+        await service.order("release")
+        assert generator.memory.held == 0
+
+
+async def test_a_generator_that_does_not_let_go_is_named_and_not_waited_for_twice(beside, monkeypatch):
+    monkeypatch.setattr("gpu_scaler.tenants.asking._FREEING_SECONDS", 0.3)
+    _, service, generator = await beside(ComfyUI, 2 * GIB)
+    generator.has_dynamic_vram, asked = False, []
+    generator.memory.hold(2 * GIB)
+    monkeypatch.setattr(service.tenants[0], "let_go", lambda model: asyncio.sleep(0, asked.append(model)))
+    for _ in range(2):
+        assert (await service.order("release")).endswith("still held by the image generator.")
+    assert len(asked) == 1
+
+
+async def test_with_no_sensor_a_swappers_model_stays_where_both_fit(beside):
+    ollama, service, swapper = await beside(LlamaSwap, 5 * GIB, sensor=None, total=24 * GIB)
+    swapper.start_model()
+    assert (await service.ask()).whole and (ollama.loaded.layers, swapper.memory.held) == (33, 5 * GIB)
+
+
+async def test_a_llama_server_with_one_model_takes_no_turn(start):
+    ollama, service = await start()
+    await service.ask()
+    with Babbler('{"data": [{"id": "only", "owned_by": "llamacpp"}]}') as plain:
+        tenant = llama_cpp.LlamaRouter(service.runtime.http, plain.url, "")
+        await Turn(tenant, service.valves, [service.server], "only").begin_chat()
+        assert ollama.runners and plain.paths == ["/models"]
+
+
+@pytest.mark.parametrize("chunks_read", [0, 1])
+async def test_a_chat_with_a_swapper_that_is_stopped_ends_its_turn(beside, monkeypatch, chunks_read):
+    _, service, swapper = await beside(LlamaSwap, 5 * GIB)
+    monkeypatch.setattr(other_jobs, "swapper_for", lambda *_: asyncio.sleep(0, (service.tenants[0], swapper.MODEL)))
+    monkeypatch.setattr(other_jobs, "connected_servers", lambda: asyncio.sleep(0, [Connected(service.url, {})]))
+
+    async def chunks():
+        while True:
+            yield b"more"
+
+    async def ask(form_data):
+        return SimpleNamespace(body_iterator=chunks())
+
+    response = await other_jobs.chat_elsewhere(service.runtime, service.valves, ask, {"form_data": {"model": "m"}})
+    assert [await anext(response.body_iterator) for _ in range(chunks_read)] == [b"more"] * chunks_read
+    assert await service.leases() == 1
+    del response
+    await service.until_leases(0)

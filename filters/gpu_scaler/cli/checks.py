@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.addresses import source_for
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from gpu_scaler.core.errors import UpstreamError
@@ -14,7 +15,6 @@ from gpu_scaler.core.names import server_key
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.ollama.routes import ROUTES
-from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import NO_READING_REMEDY, newer_than_measured, report_on, what_is_switched_off

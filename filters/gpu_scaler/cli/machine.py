@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_scaler.core.cards import SensorError, chosen_cards
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.sensors.local import LocalSensor
 from vram_estimator.units import InputError
 

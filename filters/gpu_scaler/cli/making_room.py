@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
 from gpu_scaler.cli.webui import RefusedError, WebUI
@@ -24,7 +25,6 @@ from gpu_scaler.core.names import server_key
 from gpu_scaler.core.orders import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
-from gpu_scaler.sensors.choice import is_this_machine
 from gpu_scaler.sensors.local import LocalSensor
 from vram_estimator.units import InputError
 

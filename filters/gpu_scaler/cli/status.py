@@ -9,9 +9,9 @@ from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.checks import Servers
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.making_room import Orders
-from gpu_scaler.core.report import ServerReport
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.page.report import ServerReport
 from gpu_scaler.page.text import printable, report_lines, server_as_json
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on

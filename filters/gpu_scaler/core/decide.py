@@ -147,6 +147,8 @@ def _after_other_tenants(facts: Facts) -> Decision | None:
     """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
     view, room = facts.view, facts.surveyed_room
     others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
+    if not (room or facts.loaded):
+        others = [other for other in others if view.tenant_state(other.key).was_squeezed]
     if not (others and would_use_more_memory(facts)):
         return None
     if room and all(other.row for other in others) and not is_under_pressure(facts):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.errors import Failure
 from gpu_scaler.core.holds import LEASE_SECONDS
 from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
 from gpu_scaler.core.model import RunnerOptions
@@ -65,15 +65,9 @@ class Explained(Event):
 @dataclass(frozen=True)
 class Failed(Event):
     placement: Placement
-    kind: FailureKind
+    failure: Failure
     # How many retries of this request went before.
     retry: int = 0
-    # The connection failed, which says nothing about the runner.
-    in_transit: bool = False
-    # The reply just stopped, so the runner may have lived on.
-    was_silent: bool = False
-    # The runner was killed from outside.
-    was_killed: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from gpu_scaler.core.events import Explained, Outcome
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import limit_reason
 from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.model import Sizing
 from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
-from gpu_scaler.core.records import Audience, Explanation, Loaded, Record
+from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.view import ModelView
 from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Settings
@@ -200,11 +200,13 @@ def explanation_of(view: ModelView, placement: Placement) -> Explanation:
 def on_explained(view: ModelView, event: Explained) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
-    records: list[Record] = []
+    reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
+    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
         placement.is_logged = True
-        records.append(Loaded(placement, event.explanation, Audience.HISTORY))
+        records.append(Noted(line))
     if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
         placement.announced = True
-        records.append(Loaded(placement, event.explanation, Audience.USER))
+        records.append(Noted(line, Audience.USER))
     return Outcome(records=tuple(records), placement=placement)

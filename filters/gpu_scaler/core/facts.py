@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_scaler.core.cards import Card, Memory, Reading
-from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.model import RunnerOptions, Sizing
 from gpu_scaler.core.observation import Occupant, Role
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import next_to_leave
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import GIB
@@ -22,14 +20,6 @@ LESSON_SECONDS = 2 * 3600
 _INDEXING_SECONDS = 20
 # A gain counts from one step, or from this share of a model's layers if that is more.
 _LEAST_GAIN_DIVISOR = 20
-
-
-@dataclass(frozen=True)
-class FailedAttempt:
-    placement: Placement
-    kind: FailureKind
-    # How many retries of this request went before it.
-    retry: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,11 +110,11 @@ class Facts:
         options: RunnerOptions,
         running: Placement | None,
         ceiling: int | None,
-        failed: FailedAttempt | None = None,
+        retries: bool = False,
     ) -> None:
         """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
-        self.running, self.ceiling, self.failed = running, ceiling, failed
+        self.running, self.ceiling, self.is_a_retry = running, ceiling, retries
         # None when /api/show could not be read.
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
@@ -321,7 +311,7 @@ class Facts:
 
     def count(self, room: Room, layers: int, cause: Cause, reason: str) -> Decision:
         # A retry goes by its own failure, and not by the lessons of earlier ones.
-        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.failed else room.cap))
+        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.is_a_retry else room.cap))
         # A program that has filled the card may be waiting to take what the model lets go of.
         could_hang = layers > 0 and self.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
         return Decision(Action.REFIT if could_hang else Action.LOAD, layers, layers, cause, reason)
@@ -330,7 +320,9 @@ class Facts:
         if self.ceiling_binds_experts or room.own_fit > self.allowed_layers:
             return self.count(room, room.own_fit, cause, reason)
         # After a crash, Ollama still counts the dead model as loaded.
-        return Decision(Action.REFIT if self.loaded or self.failed else Action.LOAD, room.own_fit, None, cause, reason)
+        return Decision(
+            Action.REFIT if self.loaded or self.is_a_retry else Action.LOAD, room.own_fit, None, cause, reason
+        )
 
     def probe(self, layers: int, cause: Cause = Cause.OLLAMA, reason: str = "") -> Decision:
         """With no reading, only what Ollama has just placed by itself is known to be safe."""

@@ -303,7 +303,7 @@ class TenantState(Stored):
     # What it kept after its last job. 0 once it has let go.
     kept_bytes: int = 0
     used_at: float = 0
-    # It fitted itself into what was free, and may have wanted more.
+    # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False
     # When it last let go, its mark then, and what other programs then left. 0 if it has had a job since.
     emptied_at: float = 0

@@ -18,10 +18,9 @@ from gpu_scaler.core.ledger import (
     Pace,
     Placement,
 )
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.records import Settled, Taught
-from gpu_scaler.core.sizing import Sizing
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load

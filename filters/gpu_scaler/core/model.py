@@ -1,16 +1,25 @@
-"""A model as Ollama describes and lists it, and the options that decide how it is loaded."""
+"""A model as Ollama describes and lists it, and the estimator for it under the options that decide how it loads."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.cards import Memory
 from vram_estimator.engines import Engine, EngineTraits, engine_for
+from vram_estimator.launch import picked_batch
+from vram_estimator.listing import Load
 from vram_estimator.pricing import Pricing
 from vram_estimator.profile import Profile
+from vram_estimator.scheduler import Scheduler
 from vram_estimator.settings import Settings, parse_version
+from vram_estimator.units import MIB
 
+# Until a load has been measured. CUDA's context takes 300 to 450 MiB.
+DRIVER_CONTEXT_BYTES = 400 * MIB
+_LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
+# What is free may change by this much before Ollama looks.
+_DRIFT_BYTES = 24 * MIB
 RunnerOptions = dict[str, int | bool]
 # A change to any of these reloads the model, as does one to num_gpu.
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
@@ -19,6 +28,119 @@ _NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
 _MAX_SIZINGS = 16
 # (first version, how often a token may follow itself before Ollama stops the reply)
 _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
+
+
+class Sizing:
+    """The estimator as the rules use it: with the driver's context added, and Ollama's limits obeyed."""
+
+    def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
+        """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
+        self.pricing, self.scheduler = pricing, Scheduler(pricing, reserve_bytes)
+        self._reserve_bytes, self.engine = reserve_bytes, pricing.run.engine.traits
+        self.measured = overhead_bytes is not None
+        self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
+        self.total_layers, self.context = pricing.total_layers, pricing.run.context
+
+    @property
+    def doubtful_bytes(self) -> int:
+        """A measurement beyond any driver's context may have caught another program growing."""
+        return max(0, self.overhead_bytes - (_LARGEST_DRIVER_CONTEXT_BYTES if self.measured else 0))
+
+    @property
+    def can_better_own_fit(self) -> bool:
+        """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
+        return self.measured and self.engine.own_fit_is_cautious
+
+    def need_bytes(self, layers: int, room_bytes: Sequence[int] = ()) -> tuple[int, ...]:
+        shares = self.pricing.estimate(layers, room_bytes).cards
+        return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
+
+    def held_bytes(self, load: Load) -> tuple[int, ...]:
+        """What a load holds of the cards together, where no reading tells."""
+        return (load.gpu_bytes + self.overhead_bytes if load.gpu_bytes else 0,)
+
+    def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
+        """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
+        slack = self.overhead_bytes if hopeful and not self.measured else 0
+        needs = self.need_bytes(layers, memory.room_bytes)
+        return all(need - slack <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+
+    def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
+        """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
+        room = memory.sure_room_bytes
+        if layers and beside_pins:
+            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
+            return self.scheduler.spares_others(
+                layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
+            )
+        return self.scheduler.obeys(layers, room)
+
+    def _doubt_bytes(self, layers: int, cards: int) -> int:
+        """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
+        size_bytes = self.pricing.layer_bytes(layers)
+        # No layer is split between two cards.
+        return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
+
+    def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
+        return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
+
+    def most_under(self, memory: Memory, percent: float) -> int:
+        """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
+        budgets = [
+            max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
+            for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
+        ]
+        return self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
+
+    def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
+        """This count, or the next lower one that is safe to ask for."""
+        # A count that costs flash attention takes far more than the one above it.
+        counts = (n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n))
+        return next(n for n in counts if self.safe(n, memory, beside_pins))
+
+    def most_within(self, size_bytes: int) -> int:
+        return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
+
+    def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
+        """Under ROCm, llama-server is not told what games and the desktop hold."""
+        return tuple(
+            card.total_bytes if card.rocm and self.engine.is_blind_under_rocm else room
+            for card, room in zip(memory.cards, memory.room_bytes, strict=True)
+        )
+
+    def is_blind_to_other_programs(self, memory: Memory) -> bool:
+        return self._room_that_ollama_sees(memory) != memory.room_bytes
+
+    def own_fit(self, memory: Memory) -> int:
+        """The layers that Ollama places when it is sent no count."""
+        return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
+
+    def own_fit_stays_under(self, memory: Memory, percent: float, hopeful: bool = False) -> bool:
+        layers = self.own_fit(memory)
+        if not self.scheduler.offloads_experts or layers == self.total_layers:
+            return self.fits(layers, memory, percent, hopeful)
+        # Experts then fill all that the reserve leaves.
+        overhead = 0 if hopeful and not self.measured else self.overhead_bytes
+        needs = (seen - self.scheduler.reserve_bytes + overhead for seen in self._room_that_ollama_sees(memory))
+        return all(need <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+
+    def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
+        """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
+
+        This is the batch to send against that, if any is needed. With `memory`, Ollama may have its way as long as
+        these layers still fit under `percent`.
+        """
+        profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
+        if settings.batch or profile.embeds or not layers or not self.engine.picks_batch:
+            return None
+        picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
+        if picked <= run.batch:
+            return None
+        if not memory:
+            return run.batch
+        larger = Sizing(Pricing(profile, replace(settings, batch=picked)), self.overhead_bytes, self._reserve_bytes)
+        harmless = larger.fits(layers, memory, percent) and larger.own_fit(memory) >= self.own_fit(memory)
+        return None if harmless else run.batch
 
 
 def whole_number(value: object) -> int | None:

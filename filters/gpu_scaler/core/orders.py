@@ -82,7 +82,10 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
             f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(others_bytes)}."
         )
     if short_bytes and staying:
-        holders = (f"{each.label}{', which is working' if each.is_busy else ''}" for each in staying)
+        holders = (
+            f"{each.label}{', which is working' if each.is_busy and not view.is_stubborn(each) else ''}"
+            for each in staying
+        )
         sentences.append(f"{NOTE}memory is still held by {'; '.join(holders)}.")
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
         sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")

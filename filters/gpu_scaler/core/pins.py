@@ -7,10 +7,9 @@ from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.measure import note_usual_stay
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.model import RunnerOptions, Sizing
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import NoLongerPinned, Noted, PinBlocked
-from gpu_scaler.core.sizing import Sizing
+from gpu_scaler.core.records import Audience, NoLongerPinned, Noted, PinBlocked
 from gpu_scaler.core.stays import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
 from gpu_scaler.core.view import MachineView, ModelView
 from vram_estimator.units import MIB, format_size
@@ -68,7 +67,7 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
     if not event.may_evict:
         options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
     elif sizing and memory and (clash := _clash_with_other_pins(name, sizing, memory, neighbours)):
-        return Outcome(records=(PinBlocked(clash),))
+        return Outcome(records=(PinBlocked(clash, Audience.DEVELOPER),))
     check_in(view)
     need_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
     view.hold(HoldKind.LOAD, need_bytes, sum(view.left_bytes()))
@@ -90,7 +89,7 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
             f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
             f"{', '.join(sorted(event.other_pins))}. Unpin one"
         )
-        return Outcome(effects, (PinBlocked(obstacle),))
+        return Outcome(effects, (PinBlocked(obstacle, Audience.DEVELOPER),))
     return Outcome(effects)
 
 

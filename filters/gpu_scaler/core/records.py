@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
 from gpu_scaler.core.observation import Occupant
 
@@ -53,12 +52,6 @@ def layers_in_words(layers: int, total_layers: int, layers_without_experts: int 
     return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
 
 
-def _leaving(occupant: Occupant) -> str:
-    if occupant.model:
-        return f"unloading an idle model ({occupant.label})"
-    return f"asking {occupant.label} for its memory"
-
-
 class Audience(Enum):
     # It is in no log.
     NOBODY = auto()
@@ -75,7 +68,7 @@ class Audience(Enum):
 @dataclass(frozen=True)
 class Decided:
     decision: Decision
-    total_layers: int
+    total_layers: int = 0
     # Nothing was done about it.
     only_observed: bool = False
 
@@ -89,14 +82,17 @@ class Decided:
         return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
 
     def __str__(self) -> str:
-        decision = self.decision
-        if decision.occupant:
-            text = f"{decision.reason}: {_leaving(decision.occupant)}"
-        elif decision.action is Action.REFUSE:
-            text = decision.reason
-        else:
-            text = f"{decision.reason or 'As asked'}: {layers_in_words(decision.layers, self.total_layers)}"
+        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
+        if leaving := decision.occupant:
+            what = (
+                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
+            )
+        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
         return f"Observed only. {text}" if self.only_observed else text
+
+
+class SentAway(Decided):
+    """An occupant leaves for another program, and not for a request."""
 
 
 @dataclass(frozen=True)
@@ -108,84 +104,34 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A placement as it turned out."""
-
-    placement: Placement
-    explanation: Explanation
-    audience: Audience
+class Noted:
+    text: str
+    audience: Audience = Audience.HISTORY
 
     def __str__(self) -> str:
-        placement, reason, remedy = self.placement, self.explanation.reason, self.explanation.remedy
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        line = f"{reason}: {said}" if reason else said[0].upper() + said[1:]
-        return f"{line}. {remedy}" if remedy else line
+        return self.text
 
 
-@dataclass(frozen=True)
-class SentAgain:
-    what_happened: str
-    audience = Audience.ADMIN
-
-    def __str__(self) -> str:
-        return f"{self.what_happened}, so the request is sent again"
+class Followed(Noted):
+    """A request takes the step that another took after the same failure, and so has used up no retry."""
 
 
-@dataclass(frozen=True)
-class Followed:
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return "following the step that another request took after the same failure"
+class GaveUp(Noted):
+    """No retry is left, or none can help."""
 
 
-@dataclass(frozen=True)
-class GaveUp:
-    retries: int
-    kind: FailureKind
-    audience = Audience.ADMIN
+class PinBlocked(Noted):
+    """The caller passes it on as a fault, which is not logged each time that it recurs."""
 
-    def __str__(self) -> str:
-        return f"giving up after {self.retries} retries ({self.kind})"
+
+class SetAside(Noted):
+    """A program has been promised memory."""
 
 
 @dataclass(frozen=True)
 class Taught:
     lesson: Lesson
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return f"a conversation that failed works with {self.lesson.layers} layers"
-
-
-@dataclass(frozen=True)
-class PinBlocked:
-    obstacle: str
-    # The caller passes it on as a fault, which is not logged each time that it recurs.
-    audience = Audience.DEVELOPER
-
-    def __str__(self) -> str:
-        return self.obstacle
-
-
-@dataclass(frozen=True)
-class SentAway:
-    occupant: Occupant
-    reason: str
-    only_observed: bool = False
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return f"{'Observed only. ' if self.only_observed else ''}{self.reason}: {_leaving(self.occupant)}"
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
+    audience = Audience.NOBODY
 
 
 @dataclass(frozen=True)
@@ -205,28 +151,15 @@ class NoLongerPinned:
 
 @dataclass(frozen=True)
 class Settled:
-    """A load has been seen to work. This and the next four are for the history and the metrics."""
+    """A load has been seen to work. This and the next three are for the history and the metrics."""
 
     placement: Placement
     audience = Audience.NOBODY
-
-    @property
-    def cause(self) -> str:
-        return "request" if self.placement.cause in (Cause.OLLAMA, Cause.USER) else self.placement.cause.value
 
     def __str__(self) -> str:
         placement = self.placement
         said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
         return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SetAside:
-    reason: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.reason
 
 
 @dataclass(frozen=True)
@@ -238,9 +171,7 @@ class AttemptFailed:
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
-        return (
-            f"A request failed ({self.kind.replace('_', ' ')}), and {'was retried' if self.is_retried else 'was lost'}"
-        )
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {'retried' if self.is_retried else 'lost'}"
 
 
 @dataclass(frozen=True)
@@ -262,10 +193,10 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_Told = SentAway | Noted | Decided | Loaded | SentAgain | Followed | GaveUp | Taught | PinBlocked
-Record = _Told | DueBack | NoLongerPinned | Settled | SetAside | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | Settled | AttemptFailed | Waited | Replied
 
 
 def server_concerned(record: Record, otherwise: str) -> str:
     """The Ollama in whose history it belongs."""
-    return record.occupant.tenant if isinstance(record, SentAway) and record.occupant.row else otherwise
+    leaving = record.decision.occupant if isinstance(record, SentAway) else None
+    return leaving.tenant if leaving and leaving.row else otherwise

@@ -17,12 +17,12 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.decide import held_to_least_share
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
-from gpu_scaler.core.facts import Facts, FailedAttempt, Room
+from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.place import carry_out
-from gpu_scaler.core.records import Action, Decision, Followed, GaveUp, SentAgain
+from gpu_scaler.core.records import Action, Audience, Decision, Followed, GaveUp, Noted
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import MIB
 
@@ -56,31 +56,25 @@ def _repeat(failed: Placement) -> Decision:
     return Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
 
 
-def _after_failure(facts: Facts, attempt: FailedAttempt) -> Decision:
+def _after_failure(facts: Facts, failed: Placement, kind: FailureKind, retries: int) -> Decision:
     """The reading in `facts` is from after the runner died."""
-    valves, failed = facts.valves, attempt.placement
-    if attempt.kind is FailureKind.UNRELATED or attempt.retry >= valves.max_retries:
+    valves = facts.valves
+    if kind is FailureKind.UNRELATED or retries >= valves.max_retries:
         return _GIVE_UP
-    if attempt.kind is FailureKind.SYSTEM_MEMORY:
+    if kind is FailureKind.SYSTEM_MEMORY:
         return _lift(facts, failed)
     # Other requests may have failed under the placements before this one.
-    number = max(attempt.retry, failed.strikes)
+    number = max(retries, failed.strikes)
     if failed.num_gpu == 0:
         return _GIVE_UP if number else _repeat(failed)
     first_failed = failed.first_failed_layers if failed.strikes else failed.layers
     scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    retry = _Retry(
-        failed=failed,
-        kind=attempt.kind,
-        why=_WHAT_HAPPENED[attempt.kind],
-        is_first=number == 0 and valves.max_retries > 1,
-        scheduled_layers=min(scheduled, failed.layers - valves.scaling_step),
-        first_failed_layers=first_failed,
-    )
+    is_first, most_layers = number == 0 and valves.max_retries > 1, failed.layers - valves.scaling_step
+    retry = _Retry(failed, kind, _WHAT_HAPPENED[kind], is_first, min(scheduled, most_layers), first_failed)
     if not facts.room:
         return _with_no_reading(facts, retry)
     can_spare_a_retry = valves.max_retries > 1
-    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, attempt, retry)):
+    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, retry, retries)):
         return proposal
     return _by_the_reading(facts, facts.room, retry)
 
@@ -93,14 +87,14 @@ def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int
     return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
 
 
-def _on_a_roomy_card(room: Room, attempt: FailedAttempt, retry: _Retry) -> Decision | None:
+def _on_a_roomy_card(room: Room, retry: _Retry, retries: int) -> Decision | None:
     if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
         return None
     repeat = _repeat(retry.failed)
-    if attempt.kind is FailureKind.GPU_MEMORY:
+    if retry.kind is FailureKind.GPU_MEMORY:
         # Another program may have filled the card for a moment.
         return repeat if retry.is_first else None
-    if not (attempt.retry and retry.failed.strikes):
+    if not (retries and retry.failed.strikes):
         return repeat
     # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
     return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
@@ -164,24 +158,24 @@ def _own_fit_comes_first(facts: Facts, room: Room, retry: _Retry) -> bool:
 
 def on_failed(view: ModelView, event: Failed) -> Outcome:
     check_in(view)
-    if _another_has_stepped(view, event.placement):
-        follows = Outcome((Wait(Requested(event.request, view.now)),), (Followed(),))
-        return follows if view.valves.max_retries else _given_up(event)
+    last, asks_again = view.state.placement, (Wait(Requested(event.request, view.now)),)
+    if last and last.epoch != event.placement.epoch and not last.broken:
+        follows = Followed("following the step that another request took after the same failure", Audience.DEVELOPER)
+        return Outcome(asks_again, (follows,)) if view.valves.max_retries else _given_up(event)
     if what_happened := _accident(view, event):
-        asks_again = Outcome((Wait(Requested(event.request, view.now)),), (SentAgain(what_happened),))
-        return asks_again if event.retry < view.valves.max_retries else _given_up(event)
+        record = Noted(f"{what_happened}, so the request is sent again", Audience.ADMIN)
+        return Outcome(asks_again, (record,)) if event.retry < view.valves.max_retries else _given_up(event)
     return _placed_again(view, event)
 
 
 def _placed_again(view: ModelView, event: Failed) -> Outcome:
     failed = view.in_force(event.placement) or event.placement.model_copy()
-    is_about_the_gpu = event.kind is not FailureKind.SYSTEM_MEMORY
+    is_about_the_gpu = event.failure.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.was_silent and failed.is_listed_as(view.resident) else None
-    attempt = FailedAttempt(failed, event.kind, event.retry)
-    facts = Facts(view, failed.options, survivor, view.ceiling, attempt)
-    decision = _after_failure(facts, attempt)
+    survivor = failed if event.failure.was_silent and failed.is_listed_as(view.resident) else None
+    facts = Facts(view, failed.options, survivor, view.ceiling, retries=True)
+    decision = _after_failure(facts, failed, event.failure.kind, event.retry)
     if decision.action in (Action.GIVE_UP, Action.REFUSE):
         _leave_behind(view, failed, is_broken=survivor is None)
     if decision.action is Action.GIVE_UP:
@@ -192,23 +186,19 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
     return outcome
 
 
-def _another_has_stepped(view: ModelView, failed: Placement) -> bool:
-    last = view.state.placement
-    return last is not None and last.epoch != failed.epoch and not last.broken
-
-
 def _accident(view: ModelView, event: Failed) -> str:
     """Empty for a failure that may be the placement's fault."""
+    failure, is_first = event.failure, event.retry == 0
     # If the model is gone time after time, its load may be what takes Ollama down.
-    if event.in_transit and (view.resident is not None or event.retry == 0):
+    if failure.in_transit and (view.resident is not None or is_first):
         return "the connection to Ollama broke"
-    is_a_first_kill = event.was_killed and event.kind is FailureKind.SYSTEM_MEMORY and event.retry == 0
+    is_a_first_kill = failure.was_killed and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
     # Under the filter's own count, the retry is better spent on lifting that.
     return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
 
 def _given_up(event: Failed) -> Outcome:
-    return Outcome(records=(GaveUp(event.retry, event.kind),))
+    return Outcome(records=(GaveUp(f"giving up after {event.retry} retries ({event.failure.kind})", Audience.ADMIN),))
 
 
 def _leave_behind(view: ModelView, failed: Placement, is_broken: bool) -> None:

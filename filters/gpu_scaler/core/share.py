@@ -7,9 +7,9 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import DueBack, SentAway, SetAside
+from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
 from gpu_scaler.core.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -17,10 +17,8 @@ from gpu_scaler.core.series import (
     WAVER_BYTES,
     bytes_taken_per_second,
     is_filling_up,
-    left_since,
     room_ahead_bytes,
 )
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB
@@ -54,12 +52,13 @@ def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: Admin
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
     if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
         return None
-    if view.valves.observe_only:
-        return Outcome(records=(SentAway(occupant, why, only_observed=True),))
+    record = SentAway(Decision(Action.EVICT, reason=why, occupant=occupant), only_observed=view.valves.observe_only)
+    if record.only_observed:
+        return Outcome(records=(record,))
     if occupant.row:
         _owe_a_return(view, occupant, occupant.row, is_away=True)
     view.ledger.handed_over_at = view.now
-    return Outcome((Evict(occupant),), (SentAway(occupant, why),))
+    return Outcome((Evict(occupant),), (record,))
 
 
 def short_of_holds_bytes(view: MachineView) -> int:
@@ -96,7 +95,9 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
             left_bytes=left_bytes,
         ),
     )
-    return Outcome(records=(SetAside(hold_reason(event.purpose)),) if event.size_bytes and not earlier else ())
+    return Outcome(
+        records=(SetAside(hold_reason(event.purpose), Audience.NOBODY),) if event.size_bytes and not earlier else ()
+    )
 
 
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
@@ -116,7 +117,8 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     ]
     if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
         return outcome
-    return Outcome((Wait(),) if may_wait and any(each.is_busy for each in movable) else ())
+    will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
+    return Outcome((Wait(),) if may_wait and will_leave_later else ())
 
 
 def on_left(view: MachineView, event: Left) -> Outcome:
@@ -129,6 +131,8 @@ def on_left(view: MachineView, event: Left) -> Outcome:
     if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
         # That is what held the model down, so there is no cool-down to wait for.
         view.running.made_under = occupant.key
+        if not view.observation.reading:
+            _tenant_state_to_change(view, occupant.key).was_squeezed = True
     return Outcome()
 
 
@@ -251,8 +255,7 @@ def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
 def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
     """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
     owner, placement = f"return {model.key}", _placement_of(view, model)
-    lately = (max(left_since(series, view.now - LATELY_SECONDS)) for series in view.ledger.series.values())
-    seen_bytes = sum(lately) if is_away else sum(view.left_bytes())
+    seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
     hold = Hold(
         kind=HoldKind.RETURN,
         since=view.now,

@@ -40,7 +40,7 @@ from gpu_scaler.core.pins import (
     pin_care_after_load,
 )
 from gpu_scaler.core.place import on_prepared
-from gpu_scaler.core.records import Audience, Decided, Noted, Record, SentAway, server_concerned
+from gpu_scaler.core.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.recover import on_failed
 from gpu_scaler.core.share import keep_watch, on_claimed, on_job_measured, on_left, on_room_wanted, takes_the_lead
 from gpu_scaler.core.view import MachineView, ModelView
@@ -125,7 +125,7 @@ def _note(view: MachineView, record: Record) -> bool:
     server = view.ledger.servers[server_concerned(record, view.request.server)]
     note = Note(at=view.now, model=view.request.model or THE_CARDS, text=str(record))
     is_the_last = bool(server.notes) and (server.notes[-1].model, server.notes[-1].text) == (note.model, note.text)
-    if is_the_last and isinstance(record, Decided | SentAway) and record.only_observed:
+    if is_the_last and isinstance(record, Decided) and record.only_observed:
         return False
     server.notes = [*server.notes[1 - MAX_NOTES :], note]
     return True

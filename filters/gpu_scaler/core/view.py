@@ -7,14 +7,13 @@ from enum import Enum, auto
 from gpu_scaler.core.cards import Reading, spread
 from gpu_scaler.core.holds import LEASE_SECONDS, LOADING, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, unmet_bytes
 from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
 from gpu_scaler.core.observation import Observation, Occupant, Request
 from gpu_scaler.core.series import extended, left_since
-from gpu_scaler.core.sizing import DRIVER_CONTEXT_BYTES, Sizing
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
 
-_CLOCK_SLACK_SECONDS = 5
+_OVERSTAY_SECONDS = 5
 # (least VRAM, Ollama's default context)
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
@@ -54,7 +53,7 @@ class MachineView:
         # Other clients use models too, and the keep-alive dates their last request.
         used_by_others_at = row.expires_at - server.usual_keep_seconds
         # Only a request that is still running keeps a model past its time.
-        overstays = 0 < row.expires_at < self.now - _CLOCK_SLACK_SECONDS
+        overstays = 0 < row.expires_at < self.now - _OVERSTAY_SECONDS
         keys = [key for key, other in server.models.items() if other is state]
         return Occupant(
             tenant=server_key,
@@ -73,6 +72,10 @@ class MachineView:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
         return has_stayed or any(hold.place == tenant and hold.model in names for hold in holds)
+
+    def is_stubborn(self, occupant: Occupant) -> bool:
+        """It was asked to let go, and has not. Only Ollama does that later by itself."""
+        return not occupant.row and occupant.key in self.observation.asked_to_leave
 
     def is_in_use(self, model: Occupant) -> bool:
         """Whether a conversation that is still active may want it."""
@@ -118,6 +121,10 @@ class MachineView:
         if self.observation.reading or not (survey and survey.card):
             return sum(self.left_bytes())
         return survey.card.free_bytes + sum(model.most_bytes for model in self.models())
+
+    def most_left_lately(self, seconds: float) -> int:
+        known = (self.ledger.series.get(card.id) for card in self.observation.reading or ())
+        return sum(max(left_since(series, self.now - seconds)) for series in known if series)
 
     def free_through(self, start: float) -> tuple[int, ...] | None:
         """What would be free on each card with other programs at their peak since then. None if that was not seen."""

@@ -25,10 +25,9 @@ from gpu_scaler.openwebui.host import (
     user_by_id,
 )
 from gpu_scaler.openwebui.saved_message import SavedMessage
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill
-from gpu_scaler.service.retry import streamed_reply, whole_reply
+from gpu_scaler.service.retry import Attempt, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _MAX_PENDING = 100

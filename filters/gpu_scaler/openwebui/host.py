@@ -178,24 +178,18 @@ async def openai_connection(model: Mapping[str, Any]) -> Connection | None:
     import open_webui.routers.openai as router
 
     index = (_app().state.OPENAI_MODELS.get(base_model_id(model)) or {}).get("urlIdx")
-    if index is None or not hasattr(router, "get_openai_connection"):
+    if (
+        index is None
+        or not hasattr(router, "get_openai_connection")
+        or not await call_host(router.Config.get, "openai.enable")
+    ):
         return None
     return Connection(*await router.get_openai_connection(index))
 
 
-async def openai_connections() -> list[tuple[Connection, list[Mapping[str, Any]]]]:
-    """Those that have models, each with its entries of the list as Open WebUI last fetched it."""
-    import open_webui.routers.openai as router
-
-    by_index: dict[int, list[Mapping[str, Any]]] = {}
-    for model in _app().state.OPENAI_MODELS.values():
-        by_index.setdefault(model["urlIdx"], []).append(model.get("openai") or {})
-    if not (by_index and hasattr(router, "get_openai_connection")) or not await call_host(
-        router.Config.get, "openai.enable"
-    ):
-        return []
-    found = [(Connection(*await router.get_openai_connection(index)), models) for index, models in by_index.items()]
-    return [(connection, models) for connection, models in found if connection.is_enabled]
+def openai_models() -> list[Mapping[str, Any]]:
+    """As Open WebUI last listed them. Each has the server's own entry under "openai"."""
+    return list(_app().state.OPENAI_MODELS.values())
 
 
 async def base_id_of(model_id: str) -> str:

@@ -1,7 +1,9 @@
 """What Open WebUI does on the GPU without its sender: embedding documents, ordering images, asking other servers."""
 
+import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,9 +16,8 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
-from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
+from gpu_scaler.service.retry import DROPPED, Attempt, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant
@@ -49,24 +50,33 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
         found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
     if not found:
         return await ask(**arguments)
-    async with AsyncExitStack() as until_the_end:
+    turn, is_streaming = None, False
+    try:
         with failing_open("cannot make room for a chat with another model server"):
             turn = await _turn_for(runtime, valves, *found)
-            until_the_end.push_async_callback(turn.end)
             async with runtime.turns_beginning[found[0].key]:
                 await turn.begin_chat()
         response = await ask(**arguments)
-        if hasattr(response, "body_iterator"):
-            response.body_iterator = _followed_by(response.body_iterator, until_the_end.pop_all())
+        if turn and (is_streaming := hasattr(response, "body_iterator")):
+            response.body_iterator = _ending_the_turn(response.body_iterator, turn)
+            # A stream that is dropped before its first chunk runs none of its code.
+            weakref.finalize(
+                response.body_iterator, asyncio.get_running_loop().call_soon_threadsafe, turn.end
+            ).atexit = False
         return response
+    finally:
+        if turn and not is_streaming:
+            turn.end()
 
 
-async def _followed_by(chunks: Any, ending: AsyncExitStack) -> AsyncGenerator[bytes, None]:
-    async with ending:
-        if hasattr(chunks, "aclose"):
-            ending.push_async_callback(chunks.aclose)
+async def _ending_the_turn(chunks: Any, turn: Turn) -> AsyncGenerator[bytes, None]:
+    try:
         async for chunk in chunks:
             yield chunk
+    finally:
+        turn.end()
+        if hasattr(chunks, "aclose"):
+            await chunks.aclose()
 
 
 async def embed(

@@ -10,7 +10,6 @@ import httpx
 
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import (
-    Connection,
     active_filters_changed_at,
     auth_headers,
     base_id_of,
@@ -18,7 +17,8 @@ from gpu_scaler.openwebui.host import (
     filter_with,
     image_settings,
     meter,
-    openai_connections,
+    openai_connection,
+    openai_models,
     saved_valves,
 )
 from gpu_scaler.openwebui.wrapper import CONTRACT
@@ -80,33 +80,36 @@ def generator_for(http: httpx.AsyncClient, valves: AdminValves, settings: Any, e
     return generator
 
 
-def _swapper_at(http: httpx.AsyncClient, connection: Connection, models: Sequence[Mapping[str, Any]]) -> Tenant | None:
-    """It is known by what Open WebUI has listed there, or by the provider that the admin chose. No server is probed."""
-    url, authorization = connection.url.rstrip("/").removesuffix("/v1"), _bearer(connection.key)
-    if any(model.get("owned_by") == "llama-swap" for model in models):
-        return LlamaSwap(http, url, authorization)
-    has_states = any(model.get("owned_by") == "llamacpp" and "status" in model for model in models)
-    return (
-        LlamaRouter(http, url, authorization)
-        if has_states or connection.config.get("provider") == "llama.cpp"
-        else None
-    )
+def _swapper_kind(model: Mapping[str, Any]) -> type[Tenant] | None:
+    """By what Open WebUI has listed, or by the provider that the admin chose. No server is probed."""
+    listed = model.get("openai") or {}
+    is_a_router = model.get("provider") == "llama.cpp" or (listed.get("owned_by") == "llamacpp" and "status" in listed)
+    return LlamaSwap if listed.get("owned_by") == "llama-swap" else LlamaRouter if is_a_router else None
+
+
+async def _swapper_of(http: httpx.AsyncClient, model: Mapping[str, Any]) -> tuple[Tenant, str] | None:
+    """With the model's name there."""
+    if not (
+        (kind := _swapper_kind(model)) and (connection := await openai_connection(model)) and connection.is_enabled
+    ):
+        return None
+    url = connection.url.rstrip("/").removesuffix("/v1")
+    return kind(http, url, _bearer(connection.key)), model["id"].removeprefix(connection.prefix)
 
 
 async def swapper_for(http: httpx.AsyncClient, model_id: str) -> tuple[Tenant, str] | None:
-    """The tenant that serves this model of Open WebUI's, if any does, and the model's name there."""
-    base_id = await base_id_of(model_id)
-    for connection, models in await openai_connections():
-        if any(model.get("id") == base_id for model in models) and (tenant := _swapper_at(http, connection, models)):
-            return tenant, base_id.removeprefix(connection.prefix)
-    return None
+    """The tenant that serves this model of Open WebUI's, if any does."""
+    swapped = {model["id"]: model for model in openai_models() if _swapper_kind(model)}
+    model = swapped.get(await base_id_of(model_id)) if swapped else None
+    return await _swapper_of(http, model) if model else None
 
 
 async def _tenants(http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Tenant]:
     settings = await image_settings()
     in_use = {False: settings.ENABLE_IMAGE_GENERATION, True: getattr(settings, "ENABLE_IMAGE_EDIT", False)}
     found = [generator_for(http, valves, settings, edits) for edits, is_on in in_use.items() if is_on]
-    found += [_swapper_at(http, connection, models) for connection, models in await openai_connections()]
+    for model in {model["urlIdx"]: model for model in openai_models() if _swapper_kind(model)}.values():
+        found.append(swapper[0] if (swapper := await _swapper_of(http, model)) else None)
     return list({tenant.key: tenant for tenant in found if tenant}.values())
 
 

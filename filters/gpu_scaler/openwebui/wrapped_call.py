@@ -18,10 +18,9 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_o
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.continuation import Attempt
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import Attempt, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from gpu_scaler.core.history import HOUR_SECONDS, Entry, Rate
-from gpu_scaler.core.report import Report, ServerReport
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
+from gpu_scaler.page.report import Report, ServerReport
 from gpu_scaler.page.text import entry_in_words, model_line
 
 _SPANS = {"Hour": HOUR_SECONDS, "Day": 24 * HOUR_SECONDS, "Week": 7 * 24 * HOUR_SECONDS}

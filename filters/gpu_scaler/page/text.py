@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu_scaler.core.history import Entry
-from gpu_scaler.core.report import LoadedModel, Report, ServerReport
+from gpu_scaler.page.report import LoadedModel, Report, ServerReport
 from vram_estimator.units import format_size
 
 _MOST_LINES_OF_HISTORY = 200

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import (
@@ -83,7 +84,7 @@ class Executor:
         self.observation = await self.machine.glance(self.server, self.request.model)
 
     async def ask_tenants(self) -> None:
-        survey = await self.machine.survey(await self.machine.tenants(self.server, self.request.valves))
+        survey = await self.machine.tenants.survey(await self.server.tenants(self.request.valves))
         self.observation = replace(self.observation, survey=survey)
 
     async def view(self) -> ModelView:
@@ -97,10 +98,7 @@ class Executor:
 
     def keep_holding(self) -> None:
         """Renews the request's hold until `stop_holding`."""
-        if not self._renewing:
-            self._renewing = asyncio.create_task(self._keep_renewing())
-            self.machine.renewals.add(self._renewing)
-            self._renewing.add_done_callback(self.machine.renewals.discard)
+        self._renewing = self._renewing or self.machine.keep(self._keep_renewing())
 
     def stop_holding(self) -> None:
         if self._renewing:
@@ -113,9 +111,15 @@ class Executor:
             with failing_open("cannot renew a hold"):
                 await self._step(Renewed(self.request))
 
-    async def release(self) -> None:
+    def release(self) -> asyncio.Task[None]:
+        """In a task of its own, so that Stop cannot cancel it."""
+
+        async def give_back() -> None:
+            with failing_open("cannot end a hold"):
+                await self.play(Released(self.request))
+
         self.stop_holding()
-        await asyncio.shield(self.play(Released(self.request)))
+        return self.machine.keep(give_back())
 
     async def _step(self, event: Event) -> Outcome:
         return await self.machine.update(self.server, lambda ledger: step(ledger, self.observation, event, time.time()))
@@ -187,7 +191,7 @@ class Executor:
         if occupant.row:
             freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
         else:
-            freed_bytes = await self.machine.have_let_go(self.server, occupant)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, partial(self.machine.look, self.server))
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:

@@ -24,16 +24,13 @@ from gpu_scaler.core.recover import Silence, judge_silence
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.service.conversation import Conversation
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import placed_payload, rung_above
+from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
-# Tasks that nobody waits for. The event loop itself holds them only weakly.
-_endings: set[asyncio.Task[None]] = set()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -295,10 +292,7 @@ class Job:
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
         retry, self._retries = self._retries, self._retries + 1
-        event = Failed(
-            executor.request, failed, failure.kind, retry, failure.in_transit, failure.was_silent, failure.was_killed
-        )
-        records = await executor.play(event)
+        records = await executor.play(Failed(executor.request, failed, failure, retry))
         if any(isinstance(record, Followed) for record in records):
             self._retries = retry
         return not any(isinstance(record, GaveUp) for record in records)
@@ -307,8 +301,7 @@ class Job:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
         if self._executor.is_holding:
             self._executor.stop_holding()
-            _endings.add(task := asyncio.create_task(self._record_end(last_line)))
-            task.add_done_callback(_endings.discard)
+            self.server.machine.keep(self._record_end(last_line))
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         executor, request = self._executor, self._executor.request

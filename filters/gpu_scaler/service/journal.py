@@ -20,7 +20,7 @@ from gpu_scaler.core.history import (
     add_to_hour,
     hour_of,
 )
-from gpu_scaler.core.ledger import Placement
+from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
 from gpu_scaler.faults import failing_open
@@ -52,7 +52,8 @@ class Metrics:
         about = {"server": server, "model": model}
         match record:
             case Settled():
-                self._loads.add(1, about | {"cause": record.cause})
+                cause = record.placement.cause
+                self._loads.add(1, about | {"cause": "request" if cause in (Cause.OLLAMA, Cause.USER) else cause.value})
                 self._placements.setdefault(server, {})[model] = record.placement
                 self._layers.set(record.placement.layers, about)
             case AttemptFailed(is_retried=True):

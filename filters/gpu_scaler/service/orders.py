@@ -4,18 +4,19 @@ import asyncio
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.events import Claimed
+from gpu_scaler.addresses import are_on_one_machine, is_this_machine
+from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
 from gpu_scaler.core.ledger import HoldKind
 from gpu_scaler.core.names import keys_meant_by, quoted, web_address
 from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.sensors.choice import are_on_one_machine, is_this_machine
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.turns import make_room
+from gpu_scaler.service.turns import PATIENCE_SECONDS
 from gpu_scaler.store import Store
 from vram_estimator.units import InputError
 
@@ -65,48 +66,46 @@ async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[
     return servers, [f"{NOTE}there is no telling which machine this is, so it holds for all. Name one with --on."]
 
 
-async def _end(executors: Sequence[Executor], store: Store) -> bool:
-    """Whether that has been stored. What reaches only this worker's copy is undone when the store is back."""
-    deadline = time.monotonic() + _STORE_SECONDS
+async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
+    """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
+    store, deadline = executor.machine.store, time.monotonic() + seconds
+    executor.machine.expect_older_orders()
     while True:
         store.try_again()
-        await asyncio.gather(*(executor.release() for executor in executors))
+        await executor.play(event)
         if not store.is_out or time.monotonic() >= deadline:
             return not store.is_out
         await asyncio.sleep(0.5)
 
 
-async def _set_aside(executor: Executor, order: Order) -> str:
-    """Returns what is free now, and who holds the rest."""
-    purpose = "an admin" if order.owner == BY_HAND else "a game or another program"
-    claim = Claimed(
-        executor.request,
-        HoldKind.ORDER,
-        order.size_bytes,
-        purpose,
-        order.seconds,
-        is_one_program=order.owner != BY_HAND,
-        is_running=order.is_running,
-    )
+async def _set_aside(executor: Executor, order: Order) -> tuple[bool, str]:
+    """Whether that has been stored, and then what is free and who holds the rest."""
+    is_run = order.owner != BY_HAND
+    purpose = "a game or another program" if is_run else "an admin"
+    claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
     await executor.look()
-    await make_room(executor, claim, moves_pins=True)
-    return room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
+    is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
+    claim = replace(claim, is_one_program=is_run, is_running=order.is_running)
+    is_stored = await _is_stored(executor, claim, _STORE_SECONDS / 2)
+    await executor.play(RoomWanted(executor.request, time.time() + (PATIENCE_SECONDS if is_news else 0), True, is_news))
+    return is_stored, room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
 
 
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
     """Returns the answer to show."""
     concerned, notes = await _concerned(order, servers)
-    by_machine = {server.machine.key: server for server in reversed(concerned)}
-    executors = [Executor.for_the_cards(order.owner, valves, server) for server in reversed(by_machine.values())]
+    by_machine = {server.machine.key: server for server in concerned}
+    executors = [Executor.for_the_cards(order.owner, valves, server) for server in by_machine.values()]
     unusable = f"the state in {store.backend.name} cannot be written just now"
     if not order.releases:
-        is_ended = await _end(executors, store)
-        return f"{DONE}Models may use the GPU again." if is_ended else f"{REFUSED}{unusable}. Send it again."
+        are_ended = await asyncio.gather(
+            *(_is_stored(each, Released(each.request), _STORE_SECONDS) for each in executors)
+        )
+        return f"{DONE}Models may use the GPU again." if all(are_ended) else f"{REFUSED}{unusable}. Send it again."
     if not valves.share_gpu or valves.observe_only:
         return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
-    store.try_again()
-    rooms = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
-    if store.is_out:
+    results = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
+    if not all(is_stored for is_stored, _ in results):
         notes.append(f"{NOTE}{unusable}, so this ends as soon as it can be. Send it again then.")
     lasts = f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
-    return " ".join([DONE + lasts, *rooms, *notes])
+    return " ".join([DONE + lasts, *(room for _, room in results), *notes])

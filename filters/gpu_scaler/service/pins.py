@@ -47,7 +47,6 @@ class Pins:
         self._histories: dict[tuple[str, str], _PinHistory] = defaultdict(_PinHistory)
         # By server. A request that comes while a pin is on its way has to be placed beside it too.
         self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._returns: set[asyncio.Task[None]] = set()
 
     def _due(self, request: Request, server: Server, observation: Observation) -> list[str]:
         now, pins = time.time(), request.valves.pins
@@ -89,9 +88,7 @@ class Pins:
                     await self._see_to(name, request, server, observation, may_evict=False)
 
         if due := self._due(request, server, observation):
-            self._returns.add(task := asyncio.create_task(load_all(due)))
-            task.add_done_callback(self._returns.discard)
-            await asyncio.wait([task], timeout=_RETURN_SECONDS)
+            await asyncio.wait([server.machine.keep(load_all(due))], timeout=_RETURN_SECONDS)
 
     async def _see_to(
         self, name: str, chat: Request, server: Server, observation: Observation, may_evict: bool
@@ -137,5 +134,5 @@ async def _play_pin(executor: Executor, event: PinDue) -> str:
     except UpstreamError as error:
         return f"Pinned model {event.request.model} does not load: {error.failure.text[:200]}"
     finally:
-        await executor.release()
-    return next((record.obstacle for record in records if isinstance(record, PinBlocked)), "")
+        await asyncio.shield(executor.release())
+    return next((record.text for record in records if isinstance(record, PinBlocked)), "")

@@ -16,8 +16,7 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job, Origin, Shared
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.router import Destination, Fleet, Router
-from gpu_scaler.service.summaries import Summaries
+from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
 _ASK_AFTER_SECONDS = 3
 _GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")

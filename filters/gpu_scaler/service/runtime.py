@@ -10,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.history import Snapshot, snapshot_of
 from gpu_scaler.core.ledger import Hold
@@ -21,7 +22,6 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.sensors.choice import source_for
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
 from gpu_scaler.service.executor import Executor
@@ -33,6 +33,7 @@ from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.watcher import Deployment, Watcher
 from gpu_scaler.store import Backend, Store
+from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
 from gpu_scaler.transport import async_client, close_connections
 
@@ -74,6 +75,7 @@ class Runtime:
         self.watcher = Watcher(self._deployment if host else None, self._bring_back)
         self._shared = Shared(self.store, Pins(), self.watcher.watch)
         self._known: dict[str, tuple[Catalog, Journal]] = {}
+        self._tenants = Tenants(self._find_tenants)
         self._machines: dict[tuple[str, str], Machine] = {}
         self._metrics = None
         with failing_open("there are no metrics"):
@@ -101,14 +103,14 @@ class Runtime:
         server.journal.take_snapshot = partial(self._snapshot, valves, server)
         return server
 
-    async def _tenants(self, valves: AdminValves) -> Sequence[Tenant]:
+    async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
         return await self._host.tenants(self.http, valves) if self._host else ()
 
     async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
-        generators = [tenant for tenant in await machine.tenants(server, valves) if isinstance(tenant, ImageGenerator)]
-        executor.observation = replace(observation, survey=await machine.survey(generators))
+        generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
+        executor.observation = replace(observation, survey=await machine.tenants.survey(generators))
         view = await executor.view()
         return None if view.has_caught_a_load else snapshot_of(view, programs)
 
@@ -159,7 +161,7 @@ class Runtime:
     async def _close(self) -> None:
         while True:
             await asyncio.sleep(_CLOSING_SECONDS)
-            if not any(machine.renewals for machine in self._machines.values()):
+            if not any(machine.tasks for machine in self._machines.values()):
                 break
         await close_connections(self.http)
         await self.store.backend.rest()

@@ -10,10 +10,10 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.history import summed_rates
 from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import recent_faults
+from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,14 @@ import httpx
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.series import STEADY_SECONDS, left_since
+from gpu_scaler.core.series import STEADY_SECONDS
 from gpu_scaler.core.share import deserves_a_fresh_fit
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.machine import Server, Sight, sight_of
+from gpu_scaler.service.machine import Server
+from gpu_scaler.tenants.asking import Sight, sight_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
 # How long a hold waits for replies that are running.
@@ -31,19 +33,10 @@ _CANNOT_MEASURE = "cannot measure what a job needs"
 _LONGEST_OUTSIDE_TURN_SECONDS = 60
 
 
-async def make_room(executor: Executor, claim: Claimed, moves_pins: bool = False) -> None:
-    """Claims the memory, and has whatever is idle leave until it is free. The executor has looked at the cards."""
-    is_news = bool(await executor.play(claim)) or claim.kind is not HoldKind.ORDER
-    patient_until = time.time() + PATIENCE_SECONDS if is_news else 0
-    await executor.play(RoomWanted(claim.request, patient_until, moves_pins, is_news))
-    if not executor.acts:
-        await executor.play(Released(claim.request))
-
-
 class Turn:
     def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
         self._tenant, self._model, self._key = tenant, model, f"{tenant.key} {model}"
-        beside = {server.machine.key: server for server in servers if server.shares_a_machine_with(tenant)}
+        beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
         owner = f"job {uuid.uuid4().hex[:12]}"
         self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
         self._before: Holdings | None = None
@@ -90,8 +83,7 @@ class Turn:
         try:
             await self._executors[0].look()
             view = await self._executors[0].view()
-            lately = (max(left_since(series, view.now - STEADY_SECONDS)) for series in view.ledger.series.values())
-            self._held_bytes += max(0, sum(lately) - sum(view.left_bytes())) if view.observation.reading else 0
+            self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
             await self._claim()
             await self._measured(work)
         finally:
@@ -99,7 +91,7 @@ class Turn:
 
     async def begin_chat(self) -> None:
         """Has the model loaded into as much room as there can be, and marks it as in use until `end`."""
-        if not (self._executors and self._executors[0].acts):
+        if not (self._executors and self._executors[0].acts and await self._tenant.can_load(self._model)):
             return
         first, holdings = self._executors[0], await self._tenant.holdings()
         is_loaded, self._before = self._model in holdings.counted_bytes, holdings
@@ -147,17 +139,17 @@ class Turn:
                 executor.keep_holding()
                 await executor.look()
                 size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
-                await make_room(
-                    executor,
-                    Claimed(
-                        executor.request, HoldKind.JOB, size_bytes, tenant.purpose, tenant=tenant.key, model=self._model
-                    ),
-                )
+                claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
+                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
+                await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
+                if not executor.acts:
+                    await executor.play(Released(executor.request))
 
     def _still_needed_bytes(self, view: MachineView) -> int:
         if not (seen_bytes := view.tenant_state(self._key).need_bytes):
             return WHOLE_CARD_BYTES
-        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + self._tenant.margin_bytes - self._held_bytes)
+        margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
+        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
         # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
         card = self._before.card if self._before and not view.observation.reading else None
         return 0 if card and card.free_bytes >= need_bytes else need_bytes
@@ -170,7 +162,8 @@ class Turn:
         return False
 
     def _sight(self) -> Awaitable[Sight]:
-        return sight_of(self._tenant, self._model, self._executors[0].server)
+        server = self._executors[0].server
+        return sight_of(self._tenant, self._model, partial(server.machine.look, server))
 
     async def _measured(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """What it needs is kept if `work` gives anything."""
@@ -205,7 +198,8 @@ class Turn:
             has_loaded_again = held_at_start > counted_at_start and -gain_bytes > held_at_start * 3 // 4
             earlier_bytes = counted_at_start if has_loaded_again else held_at_start
             self._held_bytes = max(now.counted_bytes or 0, earlier_bytes - gain_bytes)
-            self._need_bytes = max(self._need_bytes, self._held_bytes)
+            # It is never 0 once it has been measured.
+            self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
 
     async def _record(self, executor: Executor) -> None:
         """A model that has left no more than its margin free may have needed more than it took."""
@@ -221,6 +215,6 @@ class Turn:
             return self._mark is None or await self._tenant.may_have_run_out(self._mark)
         return True
 
-    async def end(self) -> None:
-        with failing_open("cannot end the hold of a job"):
-            await asyncio.gather(*(executor.release() for executor in self._executors if executor.is_holding))
+    def end(self) -> asyncio.Future[Any]:
+        """It works in a task that Stop has cancelled, and need not be waited for."""
+        return asyncio.shield(asyncio.gather(*(each.release() for each in self._executors if each.is_holding)))

@@ -31,7 +31,7 @@ from gpu_scaler.core.view import MachineView
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Machine, Server
-from gpu_scaler.service.summaries import Summaries
+from gpu_scaler.service.router import Summaries
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant
 
@@ -95,14 +95,15 @@ class _Watch:
         expire(ledger := await machine.ledger(executor.server), time.time())
         lead = ledger.holds.get(WATCH_OWNER)
         may_lead = not lead or lead.place == WORKER_NAME
-        tenants = await machine.tenants(executor.server, valves) if may_lead else []
+        tenants = await executor.server.tenants(valves) if may_lead else []
         has_pins = valves.pins or any(server.long_stays for server in ledger.servers.values())
         has_duties = may_lead and (tenants or has_pins or (machine.sampler and machine.sampler.may_have_cards))
         if not (has_duties or deployment.routes):
             return await asyncio.sleep(_ROUND_SECONDS)
 
         holding = [] if _rows_in(machine.last_seen) else await self._holding(tenants)
-        is_awaited = bool(holding or holds_of(ledger, HoldKind.RETURN, *OF_A_REQUEST))
+        is_owed = valves.share_gpu and machine.last_seen.listings and holds_of(ledger, HoldKind.RETURN)
+        is_awaited = bool(holding or is_owed or holds_of(ledger, *OF_A_REQUEST))
         is_awaited |= deployment.routes and self._summaries.has_any_model
         reads = is_awaited or self._has_a_model_to_watch(machine.last_seen, valves)
         await executor.look(reads=reads)
@@ -125,9 +126,10 @@ class _Watch:
         return any(valves.share_gpu or row.vram_bytes < row.size_bytes for row in _rows_in(observation))
 
     async def _holding(self, tenants: Sequence[Tenant]) -> list[Tenant]:
-        answers = await asyncio.gather(*(self._machine.ask(tenant, tenant.holdings) for tenant in tenants))
+        answers = await asyncio.gather(*(self._machine.tenants.ask(tenant, tenant.holdings) for tenant in tenants))
+        held = (holdings.counted_bytes.items() if holdings else () for holdings in answers)
         return [
-            tenant for tenant, holdings in zip(tenants, answers, strict=True) if holdings and holdings.counted_bytes
+            tenant for tenant, each in zip(tenants, held, strict=True) if any(model or size for model, size in each)
         ]
 
     async def _act_on(self, records: Sequence[Record], valves: AdminValves) -> None:
@@ -172,7 +174,7 @@ class _Watch:
     async def _follow_jobs(self, executor: Executor, tenant: Tenant) -> None:
         """For a round. A job that Open WebUI has ordered has a turn already."""
         for _ in range(int(_ROUND_SECONDS / _QUEUE_SECONDS)):
-            if await self._machine.ask(tenant, partial(tenant.is_working, "")):
+            if await self._machine.tenants.ask(tenant, partial(tenant.is_working, "")):
                 turns = holds_of((await executor.view()).ledger, HoldKind.JOB)
                 if executor.acts and all(hold.place != tenant.key for hold in turns.values()):
                     await Turn(tenant, executor.request.valves, list(self._machine.servers.values())).follow()

@@ -68,6 +68,9 @@ class LlamaRouter(_Swapper):
         weights_bytes = {name: model.meta.size for name, model in running.items() if model.meta}
         return Holdings(dict.fromkeys(running, 0), weights_bytes=weights_bytes)
 
+    async def can_load(self, model: str) -> bool:
+        return any(each.id == model and each.status.value for each in (await self._get("/models", _RouterModels)).data)
+
     async def _is_loading(self, model: str) -> bool:
         return (found := (await self._running()).get(model)) is not None and found.status.value == "loading"
 

@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 
 import httpx
 
+from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import AnswerError, parsed, read_body
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.names import server_key
@@ -62,6 +63,9 @@ class Tenant(ABC):
     async def _post(self, path: str, body: object = None) -> None:
         await self._call("POST", path, body, _SLOW_SECONDS)
 
+    def is_beside(self, server: str) -> bool:
+        return self.beside == server if self.beside else are_on_one_machine(self.key, server)
+
     @abstractmethod
     async def holdings(self) -> Holdings: ...
 
@@ -71,6 +75,9 @@ class Tenant(ABC):
     @abstractmethod
     async def let_go(self, model: str) -> None:
         """Asks it to give that memory back, which may take a while longer."""
+
+    async def can_load(self, model: str) -> bool:
+        return True
 
     async def prepare(self, model: str, holdings: Holdings) -> None:
         """Undoes `let_go` before a job, if it does not do that by itself."""

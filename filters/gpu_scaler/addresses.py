@@ -1,4 +1,4 @@
-"""Which source a server has when the valve names none."""
+"""Telling which addresses are on this machine, or on one machine."""
 
 import ipaddress
 import socket
@@ -30,4 +30,5 @@ def are_on_one_machine(one: str, other: str) -> bool:
 
 
 def source_for(server: str, sources: dict[str, Source]) -> Source:
+    """The one that the valve names, or else this machine's sensors for a server that is on it."""
     return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
