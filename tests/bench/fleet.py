@@ -100,7 +100,7 @@ async def _played(folder, name, seed, has_sensors=True):
 
 
 async def _choosing_ratio(folder, rounds=40, messages=10):
-    """The two fleets take short turns, each with its scout running."""
+    """The two fleets take short turns, each with its watcher running."""
     async with AsyncExitStack() as stack:
         servers = stack.enter_context(paced_servers(folder / "many", 55))
         services = [await stack.enter_async_context(fleet_service(some)) for some in (servers[:5], servers[5:])]

@@ -1,11 +1,12 @@
 """Each rule switched off in turn. A rule earns its place by the traces that go worse without it."""
 
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 from itertools import repeat
 
 from bench.tables import print_table
-from differential.changes import changed
+from differential.changes import changed, compared
 from differential.players import WithFilter
 from differential.traces import trace_for
 from differential.verdict import totals
@@ -37,25 +38,46 @@ RULES = {
 }
 
 
-def _costs(seed, rule):
-    """From the worst kind to the mildest, so that two traces compare by the first that differs."""
-    log.disabled = True
-    with changed(f"gpu_scaler.core.{RULES[rule][0]}", *RULES[rule][1:]) if rule else nullcontext():
-        played = WithFilter(trace_for(seed)).play()
+def _change(rule):
+    where, old, new = RULES[rule]
+    return f"gpu_scaler.core.{where}", old, new
+
+
+def _costs(seed):
+    """The upsets go from the worst kind to the mildest, so that two traces compare by the first that differs."""
+    played = WithFilter(trace_for(seed)).play()
     counts = totals(played)
     refusals = counts["growing game refused"] + counts["ordered game refused"]
     layers = sum(ask.layers for scene in played for ask in scene.chats)
     return (counts["lost"], counts["crashes"], refusals, counts["loads"]), layers
 
 
+def _without_each(seed, rules):
+    """By rule, the costs with it and without it. A trace is played again only for the rules that had a say in it."""
+    log.disabled, had_a_say, pairs = True, set(), {}
+    # The source is looked up by a function's code, so that is done before any is replaced.
+    for rule in rules:
+        changed(*_change(rule))
+    with ExitStack() as stack:
+        for rule in rules:
+            stack.enter_context(compared(*_change(rule), partial(had_a_say.add, rule)))
+        with_all = _costs(seed)
+    for rule in had_a_say:
+        with changed(*_change(rule)):
+            pairs[rule] = with_all, _costs(seed)
+    return pairs
+
+
 def run(_, arguments):
-    seeds, rows = range(first := arguments.seed * 1_000_000, first + (arguments.traces or 300)), []
+    seeds = range(first := arguments.seed * 1_000_000, first + (arguments.traces or 1000))
+    rules, rows = arguments.rules or list(RULES), []
     with ProcessPoolExecutor() as pool:
-        with_all = list(pool.map(_costs, seeds, repeat(""), chunksize=25))
-        for rule in arguments.rules or RULES:
-            pairs = list(zip(with_all, pool.map(_costs, seeds, repeat(rule), chunksize=25), strict=True))
-            upsets = [sum(off[0] > on[0] for on, off in pairs), sum(off[0] < on[0] for on, off in pairs)]
-            rows.append(
-                (rule, *upsets, sum(off[1] < on[1] for on, off in pairs), sum(off[1] > on[1] for on, off in pairs))
-            )
-    print_table(("Without", "More upsets", "Fewer upsets", "Fewer layers", "More layers"), rows)
+        played = list(pool.map(_without_each, seeds, repeat(rules), chunksize=25))
+    for rule in rules:
+        pairs = [each[rule] for each in played if rule in each]
+        worse = sum(off[0] > on[0] for on, off in pairs)
+        better = sum(off[0] < on[0] for on, off in pairs)
+        slower = sum(off[1] < on[1] for on, off in pairs)
+        faster = sum(off[1] > on[1] for on, off in pairs)
+        rows.append((rule, len(pairs), worse, better, slower, faster))
+    print_table(("Without", "Had a say in", "More upsets", "Fewer upsets", "Fewer layers", "More layers"), rows)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -65,6 +66,13 @@ def test_nearly_all_of_it_is_text_that_a_formatter_passes_over():
 def test_the_build_refuses_what_would_break_in_open_webui(source, cause):
     with pytest.raises(bundle.BuildError, match=cause):
         built_from(extra=source)
+
+
+def test_it_runs_as_open_webui_runs_it_with_none_of_its_modules_in_the_process():
+    load = (
+        "import sys; names = {}; exec(sys.stdin.read(), names); assert 'gpu_scaler' not in sys.modules; names['Filter']"
+    )
+    subprocess.run([sys.executable, "-I", "-c", load], input=bundle.build(), text=True, timeout=60, check=True)
 
 
 def test_modules_have_names_of_their_own_and_stay_out_of_the_process():

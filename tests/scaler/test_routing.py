@@ -246,6 +246,8 @@ async def test_a_request_looks_at_one_server_however_many_there_are(tmp_path, mo
         async with fleet_service(servers, share_gpu=False) as service:
             await service.ask()
             await until(lambda: all(each.looks for each in servers))
+            # The watcher looks once more at a server on which a model has appeared.
+            await asyncio.sleep(1.5)
             before = sum(each.looks for each in servers)
             for number in range(5):
                 await service.ask(conversation=f"chat {number % 2}")

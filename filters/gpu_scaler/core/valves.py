@@ -122,8 +122,8 @@ class AdminValves(LenientValves):
     share_gpu: bool = Field(
         default=True,
         title="Share the GPU",
-        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
-        "embeddings from pushing out a model in use. On by default.",
+        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
+        "keep titles and embeddings from pushing out a model in use. On by default.",
     )
     image_server: str = Field(
         default="",
