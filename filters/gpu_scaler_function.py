@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+ae41498
+version: 0.2.0+6595bc6
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4194,8 +4194,8 @@ class AdminValves(LenientValves):
     share_gpu: bool = Field(
         default=True,
         title="Share the GPU",
-        description="Unload idle models for a game or an image, bring them back afterwards, and keep titles and "
-        "embeddings from pushing out a model in use. On by default.",
+        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
+        "keep titles and embeddings from pushing out a model in use. On by default.",
     )
     image_server: str = Field(
         default="",
@@ -7812,7 +7812,6 @@ from vram_estimator.units import GIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-_MOST_FAILED_RAISES = 3
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
@@ -7875,9 +7874,6 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     if _is_as_ollama_left_it(facts, now, room, loaded) and not is_worth_a_try:
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
-    raises_keep_failing = loaded.cause is Cause.FAILURE and facts.state.wasted_raises >= _MOST_FAILED_RAISES
-    if raises_keep_failing and not was_freed:
-        return None
     why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
     if proposal := _past_forgotten_models(facts, room, loaded):
         return proposal
@@ -8728,7 +8724,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
-   request would be refused needs no wait. After three raises that failed, the next needs memory that has come free.
+   request would be refused needs no wait.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A
@@ -17778,5 +17774,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+ae41498")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+6595bc6")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -24,7 +24,6 @@ RULES = {
     "Lessons": ("facts:Room.cap", ", *map(self._layers_for, self.lessons)", ""),
     "Own fit only after the program": ("moves:_may_return_to_own_fit", "(has_gone or", "(True or"),
     "Wasted raises double the wait": ("facts:Facts.wait_seconds", "self.state.wasted_raises", "0"),
-    "Failed raises stop": ("moves:_for_a_raise", "if raises_keep_failing and", "if False and"),
     "A raise past forgotten models": ("moves:_past_forgotten_models", "(forgotten and", "(False and"),
     "A small job spares a model": ("decide:_beside_a_larger_model", "if facts.loaded or", "if True or"),
     "No wait after a hold": ("decide:_after_making_do", "(loaded and", "(False and"),

@@ -11,7 +11,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
 4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
-   request would be refused needs no wait. After three raises that failed, the next needs memory that has come free.
+   request would be refused needs no wait.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
    With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
 6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A

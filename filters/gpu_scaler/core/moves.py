@@ -11,7 +11,6 @@ from vram_estimator.units import GIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
-_MOST_FAILED_RAISES = 3
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
@@ -74,9 +73,6 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     if _is_as_ollama_left_it(facts, now, room, loaded) and not is_worth_a_try:
         return None
     was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
-    raises_keep_failing = loaded.cause is Cause.FAILURE and facts.state.wasted_raises >= _MOST_FAILED_RAISES
-    if raises_keep_failing and not was_freed:
-        return None
     why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
     if proposal := _past_forgotten_models(facts, room, loaded):
         return proposal
