@@ -8,13 +8,16 @@ import pytest
 from differential.changes import changed
 from differential.ollama import errors_against_the_record
 from differential.players import NoFilter, WithFilter
-from differential.traces import trace_for
+from differential.traces import nearly_full_cards, trace_for
 from differential.verdict import harms, stayed_calm
 
+ONCE_HARMED = (1000030, 1000209, 1000397, 1001078)
+CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
+HELD_BACK = "self.pricing.held_back_bytes(layers) + self.reserve_bytes"
 
-def harms_in(seed, **valves):
-    trace = trace_for(seed)
-    return harms(trace, NoFilter(trace).play(), WithFilter(trace, **valves).play())
+
+def harms_in(*traces):
+    return {harm for trace in traces for harm in harms(trace, NoFilter(trace).play(), WithFilter(trace).play())}
 
 
 @pytest.mark.parametrize("name", ["ollama", "footprint", "traces", "verdict"])
@@ -33,27 +36,45 @@ def test_the_ollama_in_memory_loads_as_the_real_one_did():
 
 def test_seeded_traces_go_no_worse_than_with_no_filter():
     assert any(stayed_calm(trace, NoFilter(trace).play()) for trace in map(trace_for, range(10)))
-    assert {seed: found for seed in range(10) if (found := harms_in(seed))} == {}
+    assert {seed: found for seed in (*range(10), *ONCE_HARMED) if (found := harms_in(trace_for(seed)))} == {}
 
 
-# name -> (a function, a piece of its text, what that reads instead, a trace that shows it, and the harm)
-PLANTED = {
-    "the reserve is tripled": (
-        "vram_estimator.scheduler:Scheduler._held_back_bytes",
-        "return self.pricing.held_back_bytes(layers) + self.reserve_bytes",
-        "return 3 * (self.pricing.held_back_bytes(layers) + self.reserve_bytes)",
-    ),
-    "the hang factor is absurd": ("vram_estimator.scheduler:Scheduler.obeys", "(_HANG_FACTOR - ", "(1e9 - "),
-    "waver counts as pressure": (
-        "gpu_scaler.core.moves:is_under_pressure",
-        "return as_much_again",
-        "return True or as_much_again",
-    ),
-    "no model is raised": ("gpu_scaler.core.moves:_for_a_raise", ">= facts.allowed_layers", ">= 0"),
-    "an order frees nothing": ("gpu_scaler.core.share:short_of_holds_bytes", "max(0,", "min(0,"),
-    "an order holds for all machines": (
-        "gpu_scaler.service.orders:_concerned",
-        "if order.machine:",
-        "if order := Order(True, machine='all'):",
-    ),
-}
+def test_no_count_hangs_ollama_on_a_nearly_full_card():
+    assert harms_in(*nearly_full_cards()) == set()
+
+
+@pytest.mark.parametrize(
+    ("where", "old", "new", "traces", "harm"),
+    [
+        (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(109)], "extra load"),
+        (f"{SCHEDULER}.obeys", "_HANG_FACTOR", "1e9", nearly_full_cards(), "hang"),
+        (
+            f"{CORE}.moves:is_under_pressure",
+            "return as_much",
+            "return True or as_much",
+            [trace_for(8)],
+            "does not settle",
+        ),
+        (f"{CORE}.moves:_for_a_raise", ">= facts.allowed_layers", ">= 0", [trace_for(78)], "stays slow"),
+        (f"{CORE}.share:short_of_holds_bytes", "max(", "0 * max(", [trace_for(0)], "ordered game refused"),
+        (
+            "gpu_scaler.service.orders:_concerned",
+            "if found :=",
+            "if found := [] and",
+            [trace_for(110)],
+            "other machine slowed",
+        ),
+    ],
+    ids=[
+        "reserve tripled",
+        "hang factor",
+        "waver is pressure",
+        "no raise",
+        "orders free nothing",
+        "orders hold for all",
+    ],
+)
+def test_a_planted_fault_is_caught(where, old, new, traces, harm):
+    assert harms_in(*traces) == set()
+    with changed(where, old, new):
+        assert harm in harms_in(*traces)

@@ -1,8 +1,11 @@
 from contextlib import AsyncExitStack
 
 import pytest
+import redis.asyncio
 
+from gpu_scaler.store import MemoryBackend, RedisBackend, SqliteBackend, Store
 from rig.card import GIB, MIB, Card
+from rig.redis import Redis
 from rig.scripted import LATER, Exporter, ScriptedOllama
 from rig.service import DESKTOP, service_for
 
@@ -20,3 +23,16 @@ async def start(tmp_path):
             return ollama, await stack.enter_async_context(service_for(ollama.url, exporter, **valves))
 
         yield started
+
+
+@pytest.fixture(params=["memory", "SQLite", "Redis"])
+async def connect(request, tmp_path):
+    """Each call gives another worker's view of the same state."""
+    if request.param != "Redis":
+        memory = MemoryBackend()
+        yield lambda: Store(memory if request.param == "memory" else SqliteBackend(tmp_path / "new/state.sqlite3"))
+        return
+    request.getfixturevalue("real_stack")
+    with Redis(tmp_path) as server:
+        async with redis.asyncio.from_url(server.address, decode_responses=True) as client:
+            yield lambda: Store(RedisBackend(client, "test:"))

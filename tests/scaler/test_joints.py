@@ -159,6 +159,21 @@ async def test_another_clients_model_that_was_loaded_beside_a_game_is_raised_aft
     await until(lambda: ollama.loaded.layers == 33)
 
 
+async def test_a_model_that_a_chat_has_raised_part_of_the_way_still_comes_back_whole(start):
+    ollama, service = await start("llama-8b", cooldown_seconds=1)
+    await service.ask()
+    await service.order("release")
+    (game := Game(ollama.card)).hold(4 * GIB)
+    await service.ask()
+    await asyncio.sleep(2.5)
+    await service.order("resume")
+    ollama.load_seconds = 3
+    assert (await service.ask()).whole and 0 < ollama.loaded.layers < 33
+    ollama.load_seconds = 0
+    game.hold(0)
+    await until(lambda: ollama.runners and ollama.loaded.layers == 33)
+
+
 @both_generations
 async def test_a_small_program_that_quits_gives_a_small_model_its_layers_back(start, version):
     ollama, service = await start(

@@ -14,21 +14,8 @@ import redis.asyncio
 
 from gpu_scaler.core.ledger import ConversationState, Ledger
 from gpu_scaler.core.migration import ServerDocument
-from gpu_scaler.store import MemoryBackend, RedisBackend, SqliteBackend, Store
+from gpu_scaler.store import RedisBackend, SqliteBackend, Store
 from rig.redis import Redis
-
-
-@pytest.fixture(params=["memory", "SQLite", "Redis"])
-async def connect(request, tmp_path):
-    """Each call gives another worker's view of the same state."""
-    if request.param != "Redis":
-        memory = MemoryBackend()
-        yield lambda: Store(memory if request.param == "memory" else SqliteBackend(tmp_path / "new/state.sqlite3"))
-        return
-    request.getfixturevalue("real_stack")
-    with Redis(tmp_path) as server:
-        async with redis.asyncio.from_url(server.address, decode_responses=True) as client:
-            yield lambda: Store(RedisBackend(client, "test:"))
 
 
 def count_up(document):

@@ -101,10 +101,6 @@ def test_a_release_and_the_history_go_on_through_an_update(ollama, tmp_path, sto
         assert chat.ask().whole and "set aside" in page.chat(MODEL).ask("gpu-scaler release").text
         assert chat.ask().whole and scripted.loaded.layers == 0
         assert "failed (gpu memory)" in page.chat(MODEL).ask("gpu-scaler status --since 1h").text
-        if path := __import__("os").environ.get("DUMP"):
-            Path(path).write_text(
-                json.dumps({k: json.loads(v) for k, v in webui.stored(file=webui.former_state_file).items()}, indent=1)
-            )
 
         webui.admin.install()
         loads = len(scripted.loads)

@@ -277,17 +277,19 @@ def _follow_returns(view: MachineView) -> None:
         row, hold = model.row, holds.get(owner)
         if not row or model.is_busy or row.expires_at <= view.now:
             continue
-        missing_bytes, is_known = row.size_bytes - row.vram_bytes, _placement_of(view, model) is not None
+        missing_bytes, placement = row.size_bytes - row.vram_bytes, _placement_of(view, model)
         # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
-        was_squeezed = not is_known and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
         if not missing_bytes:
             holds.pop(owner, None)
-        elif hold and not hold.size_bytes and is_known != bool(hold.context):
+        elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):
             hold.until = row.expires_at
         elif hold or was_squeezed:
             _owe_a_return(view, model, row, is_away=False)
+    # A model is not listed while a request loads it anew.
+    at_rest = view.observation.listings.keys() - {hold.place for hold in holds_of(view.ledger, *OF_A_REQUEST).values()}
     for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
-        has_gone = owner not in listed and hold.place in view.observation.listings
+        has_gone = owner not in listed and hold.place in at_rest
         if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
             del holds[owner]
 

@@ -1,0 +1,76 @@
+"""State that earlier releases stored opens whole. The files in tests/data are what those releases wrote."""
+
+import json
+from pathlib import Path
+
+import httpx
+import pytest
+
+from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.service.runtime import Runtime
+
+URL = "http://localhost:11434"
+KEY = f"server {URL}"
+
+
+def stored(name):
+    return json.loads((Path(__file__).parents[1] / f"data/{name}.json").read_text())
+
+
+async def opened(connect, name=None, source="none"):
+    """A worker's view of the server, after these documents have been put into the store."""
+    backend = connect().backend
+    for key, document in stored(name).items() if name else ():
+        assert await backend.swap(key, "", json.dumps(document))
+    async with httpx.AsyncClient() as http:
+        server = Runtime(backend, http).server(AdminValves(gpu_sources=f"{URL} = {source}"), URL, {})
+    return server, await server.machine.ledger(server)
+
+
+@pytest.mark.parametrize("name", ["state-1", "state-1-4a905f1"])
+async def test_all_that_format_1_had_learned_is_in_the_ledger(connect, name):
+    _, ledger = await opened(connect, name)
+    old, new = stored(name)[KEY], ledger.servers[URL].model_dump(mode="json")
+    assert old["notes"] == new["notes"] and old["models"].keys() == new["models"].keys()
+    for model, was in old["models"].items():
+        state = new["models"][model]
+        assert [state[key] for key in ("calibration", "demands", "digest")] == [
+            was[key] for key in ("calibration", "demands", "digest")
+        ]
+        kept = was["placement"].keys() & state["placement"].keys()
+        assert len(kept) > 20 and all(state["placement"][key] == was["placement"][key] for key in kept)
+
+
+async def test_a_release_stays_in_force_until_it_is_ended_and_the_history_is_kept(connect, monkeypatch):
+    documents = stored("state-1-4a905f1")
+    server, ledger = await opened(connect, "state-1-4a905f1")
+    release, claim = ledger.holds["release"], documents[KEY]["claims"]["release"]
+    assert (release.kind, release.until) == (HoldKind.ORDER, claim["expires_at"])
+    assert ledger.servers[URL].models["counter:latest"].placement.made_under == "release"
+
+    await server.machine.update(server, lambda ledger: ledger.holds.pop("release"))
+    assert "release" not in (await opened(connect))[1].holds
+
+    (hour,) = (document for key, document in documents.items() if key.startswith("history"))
+    monkeypatch.setattr("time.time", lambda: claim["expires_at"])
+    assert [each.model_dump(mode="json") for each in await server.journal.since(0)] == [hour]
+
+
+async def test_an_older_worker_does_not_damage_the_ledger(connect):
+    server, ledger = await opened(connect, "state-1")
+    backend = server.machine.store.backend
+    forgetful = json.loads(before := await backend.get(KEY)) | {"models": {}, "notes": []}
+    assert await backend.swap(KEY, before, json.dumps(forgetful))
+    assert (await opened(connect))[1] == ledger
+
+
+async def test_what_was_learned_follows_a_server_to_a_new_gpu_source(connect):
+    _, before = await opened(connect, "state-1-4a905f1")
+    _, after = await opened(connect, source="http://localhost:9835")
+    assert (after.servers, after.holds) == (before.servers, before.holds)
+
+
+async def test_format_2_opens_whole(connect):
+    _, ledger = await opened(connect, "state-2")
+    assert ledger.model_dump(mode="json", exclude_unset=True) == stored("state-2")[f"ledger {URL}"]
