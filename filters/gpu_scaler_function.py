@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a0df898
+version: 0.2.0+48f5f59
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6458,7 +6458,7 @@ def _follow_returns(view: MachineView) -> None:
 
 
 def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the one that left last."""
+    """Of the models whose memory has been free for the cool-down, the largest. The last in use may only write titles."""
     ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
     owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
@@ -6474,7 +6474,8 @@ def _due_back(view: MachineView) -> Hold | None:
         return None
     # If it fails to come back, the next try is a cool-down later.
     ledger.handed_over_at = view.now
-    return max(due, key=lambda hold: hold.until)
+    sizes = {(model.tenant, model.model): model.row.size_bytes for model in view.models() if model.row}
+    return max(due, key=lambda hold: hold.size_bytes or sizes.get((hold.place, hold.model), 0))
 
 
 def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
@@ -7852,7 +7853,7 @@ def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | Non
     fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
     layers = min(fitting, loaded.layers - valves.scaling_step)
     # With several cards, the layers may only have to move to another.
-    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
+    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit == facts.total_layers)
     would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
     spares_pins = not facts.beside_pins or facts.pins_can_return
     if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
@@ -8442,7 +8443,7 @@ SOURCES["gpu_scaler.core.measure"] = r'''
 """
 
 from gpu_scaler.core.calibration import calibrate, recognise
-from gpu_scaler.core.cards import Memory, Reading, noise_bytes
+from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome, Timing
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
@@ -8605,6 +8606,14 @@ def _keep_calibration(view: ModelView, learned: Calibration) -> None:
     view.state.calibration = kept
 
 
+def _by_card(view: ModelView, reading: Reading, held_bytes: tuple[int, ...]) -> tuple[int, ...]:
+    """Where a load lies is best seen at once, before other models come. A stale reading cannot tell."""
+    cards = zip(reading, view.shares_bytes(view.other_models()), strict=True)
+    unexplained = [max(0, card.total_bytes - card.free_bytes - share) for card, share in cards]
+    shows_the_load = sum(unexplained) > sum(held_bytes) // 2
+    return spread(sum(held_bytes), unexplained) if shows_the_load else held_bytes
+
+
 def _note_footprint(
     view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
 ) -> None:
@@ -8614,7 +8623,7 @@ def _note_footprint(
     is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
     is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
     # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
-    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
+    placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
     if is_trusted:
@@ -17776,5 +17785,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a0df898")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+48f5f59")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -245,4 +245,8 @@ class WithFilter(NoFilter):
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():
                 stack.enter_context(patch(name, stand_in))
+            stack.enter_context(patch("gpu_scaler.sensors.sampler.RestingSensor.close", lambda _: None))
+            # No decision goes by the history, so it is enough that some traces keep one.
+            if self.trace.seed % 10 > 1:
+                stack.enter_context(patch("gpu_scaler.service.journal.Journal.see", lambda *_: None))
             return super().play()

@@ -11,7 +11,7 @@ from differential.players import NoFilter, WithFilter
 from differential.traces import nearly_full_cards, trace_for
 from differential.verdict import harms, stayed_calm
 
-ONCE_HARMED = (1000030, 1000209, 1000397, 1001078)
+ONCE_HARMED = (109, 1000030, 1000209, 1000397, 1001078, 1001393)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
 HELD_BACK = "self.pricing.held_back_bytes(layers) + self.reserve_bytes"
 
@@ -46,7 +46,7 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
 @pytest.mark.parametrize(
     ("where", "old", "new", "traces", "harm"),
     [
-        (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(109)], "extra load"),
+        (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(270)], "stays slow"),
         (f"{SCHEDULER}.obeys", "_HANG_FACTOR", "1e9", nearly_full_cards(), "hang"),
         (
             f"{CORE}.moves:is_under_pressure",

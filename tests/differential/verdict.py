@@ -94,7 +94,10 @@ def harms(trace, plain, filtered):
         found["lost layer"] = _loses_a_layer(plain, filtered)
     if not trace.is_calm:
         last, (their, our) = slice(-SETTLED_SCENES, None), chats[-1]
-        found["does not settle"] = trace.has_sensor and totals(filtered[last])["loads"] > totals(plain[last])["loads"]
+        # Another model's keep-alive may end just then, and leave room for one raise.
+        raises = our.layers > filtered[-SETTLED_SCENES - 1].chats[-1].layers
+        extra_loads = totals(filtered[last])["loads"] - totals(plain[last])["loads"]
+        found["does not settle"] = trace.has_sensor and extra_loads > raises
         is_comparable = trace.has_sensor and _has_one_server(trace) and not trace.has_a_pin
         found["stays slow"] = is_comparable and our.layers < their.layers - _STEP and our.gpu_bytes < their.gpu_bytes
     return [harm for harm in HARMS if found.get(harm)]

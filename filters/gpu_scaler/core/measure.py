@@ -4,7 +4,7 @@
 """
 
 from gpu_scaler.core.calibration import calibrate, recognise
-from gpu_scaler.core.cards import Memory, Reading, noise_bytes
+from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome, Timing
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
@@ -167,6 +167,14 @@ def _keep_calibration(view: ModelView, learned: Calibration) -> None:
     view.state.calibration = kept
 
 
+def _by_card(view: ModelView, reading: Reading, held_bytes: tuple[int, ...]) -> tuple[int, ...]:
+    """Where a load lies is best seen at once, before other models come. A stale reading cannot tell."""
+    cards = zip(reading, view.shares_bytes(view.other_models()), strict=True)
+    unexplained = [max(0, card.total_bytes - card.free_bytes - share) for card, share in cards]
+    shows_the_load = sum(unexplained) > sum(held_bytes) // 2
+    return spread(sum(held_bytes), unexplained) if shows_the_load else held_bytes
+
+
 def _note_footprint(
     view: ModelView, placement: Placement, sizing: Sizing, reading: Reading, measurement: Measurement
 ) -> None:
@@ -176,7 +184,7 @@ def _note_footprint(
     is_only_a_buffer = not placement.layers and sum(taken) <= placement.reported_vram_bytes + sizing.overhead_bytes
     is_trusted = is_explained or (bool(taken) and is_only_a_buffer)
     # An exporter's reading may still be from before the load, so what the model holds is not cut down to it.
-    placement.held_bytes = taken if is_trusted else sizing.held_bytes(measurement.load)
+    placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
     if is_trusted:

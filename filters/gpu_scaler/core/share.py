@@ -295,7 +295,7 @@ def _follow_returns(view: MachineView) -> None:
 
 
 def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the one that left last."""
+    """Of the models whose memory has been free for the cool-down, the largest. The last in use may only write titles."""
     ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
     owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
@@ -311,7 +311,8 @@ def _due_back(view: MachineView) -> Hold | None:
         return None
     # If it fails to come back, the next try is a cool-down later.
     ledger.handed_over_at = view.now
-    return max(due, key=lambda hold: hold.until)
+    sizes = {(model.tenant, model.model): model.row.size_bytes for model in view.models() if model.row}
+    return max(due, key=lambda hold: hold.size_bytes or sizes.get((hold.place, hold.model), 0))
 
 
 def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
