@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+48f5f59
+version: 0.2.0+0af56f5
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7567,9 +7567,11 @@ class Facts:
         """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out.
 
         llama-server fills each card as far as it goes, but deals a count out in shares, so the fullest card limits it.
+        On small cards the GiB that it leaves free on each can cost more than that.
         """
-        sizing = self.sizing
-        fills_each_card = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
+        sizing, room = self.sizing, self.room
+        is_split = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
+        fills_each_card = is_split and room is not None and room.own_fit >= room.best_count
         is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self.has_untried_card or fills_each_card
         return is_better and (not self.beside_pins or self.pins_can_return) and not self.ceiling_binds_experts
 
@@ -7853,7 +7855,7 @@ def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | Non
     fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
     layers = min(fitting, loaded.layers - valves.scaling_step)
     # With several cards, the layers may only have to move to another.
-    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit == facts.total_layers)
+    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
     would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
     spares_pins = not facts.beside_pins or facts.pins_can_return
     if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
@@ -17785,5 +17787,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+48f5f59")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+0af56f5")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -283,9 +283,11 @@ class Facts:
         """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out.
 
         llama-server fills each card as far as it goes, but deals a count out in shares, so the fullest card limits it.
+        On small cards the GiB that it leaves free on each can cost more than that.
         """
-        sizing = self.sizing
-        fills_each_card = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
+        sizing, room = self.sizing, self.room
+        is_split = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
+        fills_each_card = is_split and room is not None and room.own_fit >= room.best_count
         is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self.has_untried_card or fills_each_card
         return is_better and (not self.beside_pins or self.pins_can_return) and not self.ceiling_binds_experts
 

@@ -49,7 +49,7 @@ def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | Non
     fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
     layers = min(fitting, loaded.layers - valves.scaling_step)
     # With several cards, the layers may only have to move to another.
-    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit == facts.total_layers)
+    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
     would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
     spares_pins = not facts.beside_pins or facts.pins_can_return
     if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
