@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+0af56f5
+version: 0.2.0+e6c41fa
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4643,6 +4643,8 @@ class Placement(Stored):
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
+    # The num_gpu of the request that it was made for.
+    ceiling: int | None = None
     # The num_batch that is sent to keep Ollama from picking a larger one.
     held_batch: int | None = None
     # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.
@@ -6169,7 +6171,7 @@ from functools import partial
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.ledger import Hold, HoldKind, Placement, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
@@ -6391,8 +6393,11 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     """None unless a program is filling this card just now, or room is still being made for one."""
     owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
     earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
-    is_filling, until = is_filling_up(series, card.free_bytes, view.now), view.now + _GROWTH_PAUSE_SECONDS
-    if not is_filling:
+    until = view.now + _GROWTH_PAUSE_SECONDS
+    # The series jumps by the error of a load that could not be measured, and that is no growth.
+    placements = filter(None, (_placement_of(view, model) for model in view.models()))
+    guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
+    if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
             earlier.until = until
         return earlier if view.observation.asked_to_leave else None
@@ -6458,7 +6463,7 @@ def _follow_returns(view: MachineView) -> None:
 
 
 def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the largest. The last in use may only write titles."""
+    """Of the models whose memory has been free for the cool-down, the largest. The last used may only write titles."""
     ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
     owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
@@ -6499,8 +6504,7 @@ def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
     placement = view.state.placement
     if hold.context or not placement:
         return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
-    is_the_users_count = placement.cause is Cause.USER and placement.num_gpu is not None
-    return placement.options | ({"num_gpu": placement.num_gpu or 0} if is_the_users_count else {})
+    return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})
 '''
 
 SOURCES["gpu_scaler.core.orders"] = r'''
@@ -8961,6 +8965,7 @@ def _placed_anew(facts: Facts, options: RunnerOptions, decision: Decision) -> Pl
         epoch=(last.epoch if last else 0) + 1,
         options=options,
         num_gpu=decision.num_gpu,
+        ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
         layers=decision.layers,
         total_layers=facts.total_layers,
@@ -10028,6 +10033,7 @@ from typing import Any
 from pydantic import Field
 
 from gpu_scaler.core.ledger import (
+    Cause,
     Document,
     Hold,
     HoldKind,
@@ -10090,6 +10096,7 @@ def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Place
     }
     rooms = baseline["room_bytes"]
     placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
+    placement.ceiling = placement.num_gpu if placement.cause is Cause.USER else None
     placement.made_under = next(iter(orders), "an earlier hold") if old.get("is_makeshift") else ""
     return placement
 
@@ -17787,5 +17794,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+0af56f5")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e6c41fa")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

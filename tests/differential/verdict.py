@@ -21,7 +21,8 @@ HARMS = (
 _UPSETS = ("crashes", "hangs", "desktop refused", "near misses")
 # A reload is not counted against the filter if it puts this much more of a model on the card.
 _WORTH_A_LOAD = 1.25
-# At the end, a model may be this many layers short: one step, which is not worth a reload.
+# At the end, a model may be this many layers short: one step, which is not worth a reload. A misled estimate
+# can hide another.
 _STEP = 3
 
 
@@ -60,12 +61,15 @@ def _is_slowed_by_an_order(trace, filtered):
 
 
 def _loses_a_layer(plain, filtered):
-    """A model that has been spared a load was fitted at another moment, when the desktop may have held more."""
-    saved_loads = accumulate(
-        their.counts["loads"] - our.counts["loads"] for their, our in zip(plain, filtered, strict=True)
+    """Once a load or an eviction has been spared, Ollama fits a model at another moment or beside other models."""
+    pairs = list(zip(plain, filtered, strict=True))
+    loads, evictions = (
+        accumulate(their.counts[kind] - our.counts[kind] for their, our in pairs) for kind in ("loads", "evictions")
     )
     scenes = (
-        _chats([theirs], [ours]) for theirs, ours, saved in zip(plain, filtered, saved_loads, strict=True) if saved <= 0
+        _chats([their], [our])
+        for (their, our), *spared in zip(pairs, loads, evictions, strict=True)
+        if max(spared) <= 0
     )
     return any(our.layers < their.layers for chats in scenes for their, our in chats)
 
@@ -86,8 +90,8 @@ def harms(trace, plain, filtered):
         "pin evicted": can_spare_a_pin and ours["pin evicted"] and not ours["crashes"],
         "fault": ours["faults"],
     }
-    # A model that the filter has kept on the card can be what a growing desktop nearly runs into.
-    if stayed_calm(trace, plain) and not ours["near misses"]:
+    # A model that the filter has kept on the card can be what a growing desktop runs into, or nearly.
+    if stayed_calm(trace, plain) and not (ours["near misses"] or ours["desktop refused"]):
         has_gained = any(our.gpu_bytes > their.gpu_bytes * _WORTH_A_LOAD for their, our in chats)
         found["extra load"] = ours["loads"] > theirs["loads"] and not has_gained
         found["extra eviction"] = ours["evictions"] > theirs["evictions"] and not has_gained
@@ -99,5 +103,6 @@ def harms(trace, plain, filtered):
         extra_loads = totals(filtered[last])["loads"] - totals(plain[last])["loads"]
         found["does not settle"] = trace.has_sensor and extra_loads > raises
         is_comparable = trace.has_sensor and _has_one_server(trace) and not trace.has_a_pin
-        found["stays slow"] = is_comparable and our.layers < their.layers - _STEP and our.gpu_bytes < their.gpu_bytes
+        slack = _STEP if is_told_the_truth else 2 * _STEP
+        found["stays slow"] = is_comparable and our.layers < their.layers - slack and our.gpu_bytes < their.gpu_bytes
     return [harm for harm in HARMS if found.get(harm)]

@@ -125,6 +125,8 @@ class Placement(Stored):
     options: RunnerOptions
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
+    # The num_gpu of the request that it was made for.
+    ceiling: int | None = None
     # The num_batch that is sent to keep Ollama from picking a larger one.
     held_batch: int | None = None
     # What is on the GPU: expected at first, then as seen. With experts in RAM, as many as would take that memory.

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from gpu_scaler.core.ledger import (
+    Cause,
     Document,
     Hold,
     HoldKind,
@@ -71,6 +72,7 @@ def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Place
     }
     rooms = baseline["room_bytes"]
     placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
+    placement.ceiling = placement.num_gpu if placement.cause is Cause.USER else None
     placement.made_under = next(iter(orders), "an earlier hold") if old.get("is_makeshift") else ""
     return placement
 

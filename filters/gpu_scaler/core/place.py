@@ -55,6 +55,7 @@ def _placed_anew(facts: Facts, options: RunnerOptions, decision: Decision) -> Pl
         epoch=(last.epoch if last else 0) + 1,
         options=options,
         num_gpu=decision.num_gpu,
+        ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
         layers=decision.layers,
         total_layers=facts.total_layers,

@@ -6,7 +6,7 @@ from functools import partial
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.ledger import Hold, HoldKind, Placement, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
@@ -228,8 +228,11 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     """None unless a program is filling this card just now, or room is still being made for one."""
     owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
     earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
-    is_filling, until = is_filling_up(series, card.free_bytes, view.now), view.now + _GROWTH_PAUSE_SECONDS
-    if not is_filling:
+    until = view.now + _GROWTH_PAUSE_SECONDS
+    # The series jumps by the error of a load that could not be measured, and that is no growth.
+    placements = filter(None, (_placement_of(view, model) for model in view.models()))
+    guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
+    if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
             earlier.until = until
         return earlier if view.observation.asked_to_leave else None
@@ -295,7 +298,7 @@ def _follow_returns(view: MachineView) -> None:
 
 
 def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the largest. The last in use may only write titles."""
+    """Of the models whose memory has been free for the cool-down, the largest. The last used may only write titles."""
     ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
     owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
@@ -336,5 +339,4 @@ def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
     placement = view.state.placement
     if hold.context or not placement:
         return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
-    is_the_users_count = placement.cause is Cause.USER and placement.num_gpu is not None
-    return placement.options | ({"num_gpu": placement.num_gpu or 0} if is_the_users_count else {})
+    return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})
