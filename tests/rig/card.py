@@ -25,6 +25,10 @@ class Card:
 
     def reset(self, total=2 * GIB):
         self.set(total=total, other=0, runtime=0, scratch=0, game=0)
+        # In a long run, a dead holder's number is given to another process.
+        for file in self.folder.glob(self.prefix + "pid*"):
+            if not Path("/proc", file.suffix.removeprefix(".pid")).exists():
+                file.unlink(missing_ok=True)
 
     def set(self, **figures):
         for name, size in figures.items():

@@ -9,7 +9,7 @@ from rig.hollow import say
 from rig.marks import slow
 
 
-@pytest.mark.parametrize("seed", [11, slow(18), slow(47)])
+@pytest.mark.parametrize("seed", [11, slow(13), slow(47)])
 def test_a_seeded_trace(webui, ollama, tmp_path, hollow_models, seed):
     trace = real_trace(seed, shapes=("llama-1b", "qwen3-1.7b"), cards_gib=(4, 6))
     plain, _, harms = compare(trace, webui, ollama.card, tmp_path, hollow_models)

@@ -88,11 +88,11 @@ def test_a_server_that_open_webui_has_forgotten_takes_over_a_reply(desktop_and_o
 
 def test_two_ollamas_on_one_card_take_turns(household, webui, page, tmp_path):
     first = household("llama-3b", total=4 * GIB + 512 * MIB)
-    hollow.install("qwen3-1.7b", models := tmp_path / "its models")
+    hollow.install("its-own", models := tmp_path / "its models", SHAPES["qwen3-1.7b"])
     (folder := tmp_path / "second").mkdir()
     with Ollama(folder, hollow=True, models=models, card=first.card) as second:
         webui.connect(first.url, second.url)
-        for server, name in [(first, "llama-3b"), (second, "qwen3-1.7b"), (first, "llama-3b")]:
+        for server, name in [(first, "llama-3b"), (second, "its-own"), (first, "llama-3b")]:
             assert say(page, name).statuses == [] and server.is_whole(name)
 
 
