@@ -16,6 +16,7 @@ from rig.process import wait_for
 from rig.programs import Game
 from rig.routers import LlamaRouter
 from rig.scripted import MODEL, Babbler, Fault, counted
+from rig.shapes import SHAPES
 from vram_estimator import Settings
 from vram_estimator.pricing import Pricing
 from vram_estimator.scheduler import Scheduler
