@@ -134,8 +134,12 @@ def _may_return_to_own_fit(facts: Facts, room: Room, loaded: Placement, is_a_try
     is_allowed = room.allows_own_fit and (has_gone or room.own_fit <= room.best_count)
     if not (is_allowed and is_preferred and facts.is_worthwhile(loaded.layers, room.own_fit)):
         return False
-    only_returning_pins = facts.pins_can_return and all(other.is_pinned for other in facts.neighbours)
-    return not facts.neighbours or only_returning_pins or not room.own_fit_evicts
+    # A model that is forgotten on the CPU is no loss.
+    to_spare = [
+        other for other in facts.neighbours if other.most_bytes or other.is_pinned or facts.view.is_in_use(other)
+    ]
+    only_returning_pins = facts.pins_can_return and all(other.is_pinned for other in to_spare)
+    return not to_spare or only_returning_pins or not room.own_fit_evicts
 
 
 def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
