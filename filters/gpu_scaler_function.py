@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a6c7233
+version: 0.2.0+cfeae45
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -410,6 +410,8 @@ class Memory:
     claimed_bytes: int = 0
     # What /api/ps says that Ollama's other models hold, which can be more than they do.
     listed_bytes: int = 0
+    # Given back since Ollama's last load. From 0.30 on, it does not count that when it decides whom to evict.
+    unseen_bytes: int = 0
 
     @staticmethod
     def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
@@ -436,7 +438,8 @@ class Memory:
     def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
         """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
         listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
-        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
+        seen = _less(room_bytes, spread(self.unseen_bytes, room_bytes))
+        return tuple(map(min, seen, _less([card.total_bytes for card in self.cards], listed)))
 
     @property
     def noise_bytes(self) -> int:
@@ -5433,6 +5436,11 @@ class ModelView(MachineView):
     def neighbour_bytes(self) -> int:
         return sum(model.most_bytes for model in self.other_models())
 
+    def latest_placement(self) -> Placement | None:
+        """Of the last load on this server that is known here."""
+        placements = (state.placement for state in self.server.models.values() if state.placement)
+        return max(placements, key=lambda each: each.settled_at or 0, default=None)
+
     def left_beside(self, own_bytes: Sequence[int]) -> tuple[int, ...]:
         """What other programs leave of each card, if this model holds that much."""
         cards = zip(self.observation.reading or (), own_bytes, self.shares_bytes(self.other_models()), strict=True)
@@ -7410,9 +7418,9 @@ class Facts:
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
         # None without a sensor.
-        self.memory = self._memory_in(view.reading)
         self.neighbours = view.neighbours()
         self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
+        self.memory = self._memory_in(view.reading)
         # By owner, the programs that have been promised memory and have still to take it.
         self.waiting_programs = view.waiting_programs() | self._growing_programs()
         self._holds = [*view.other_loads(), *holds_of(view.ledger, *OF_A_PROGRAM).values()]
@@ -7432,7 +7440,11 @@ class Facts:
         if running and not held and (as_loaded := view.sizing(running.options)):
             held = as_loaded.need_bytes(running.layers)
         listed_bytes = sum(row.vram_bytes for row in view.residents if row is not view.resident)
-        return replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
+        memory = replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
+        if not (self.beside_pins and self.sizing.engine.fits_itself and (last := view.latest_placement())):
+            return memory
+        given_back_bytes = sum(view.left_beside(memory.own_bytes)) - sum(last.left_bytes) if last.left_bytes else 0
+        return replace(memory, unseen_bytes=max(0, given_back_bytes))
 
     def _room_in(self, memory: Memory | None) -> Room | None:
         if not (self.sizing and memory):
@@ -7764,10 +7776,9 @@ def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
 
 def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
     """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
-    placements = [state.placement for state in facts.view.server.models.values() if state.placement]
-    if not (facts.neighbours and placements and room.sizing.engine.fits_itself):
+    if not (facts.neighbours and room.sizing.engine.fits_itself and (last := facts.view.latest_placement())):
         return False
-    return facts.growth_bytes(max(placements, key=lambda each: each.settled_at or 0)) > CALM_RANGE_BYTES
+    return facts.growth_bytes(last) > CALM_RANGE_BYTES
 
 
 def _cannot_even_start(room: Room) -> bool:
@@ -17798,5 +17809,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a6c7233")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+cfeae45")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

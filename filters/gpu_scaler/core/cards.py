@@ -105,6 +105,8 @@ class Memory:
     claimed_bytes: int = 0
     # What /api/ps says that Ollama's other models hold, which can be more than they do.
     listed_bytes: int = 0
+    # Given back since Ollama's last load. From 0.30 on, it does not count that when it decides whom to evict.
+    unseen_bytes: int = 0
 
     @staticmethod
     def of(cards: Reading, held_bytes: Sequence[int] = (), doubtful_bytes: int = 0) -> "Memory":
@@ -131,7 +133,8 @@ class Memory:
     def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
         """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
         listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
-        return tuple(map(min, room_bytes, _less([card.total_bytes for card in self.cards], listed)))
+        seen = _less(room_bytes, spread(self.unseen_bytes, room_bytes))
+        return tuple(map(min, seen, _less([card.total_bytes for card in self.cards], listed)))
 
     @property
     def noise_bytes(self) -> int:

@@ -122,9 +122,9 @@ class Facts:
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
         # None without a sensor.
-        self.memory = self._memory_in(view.reading)
         self.neighbours = view.neighbours()
         self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
+        self.memory = self._memory_in(view.reading)
         # By owner, the programs that have been promised memory and have still to take it.
         self.waiting_programs = view.waiting_programs() | self._growing_programs()
         self._holds = [*view.other_loads(), *holds_of(view.ledger, *OF_A_PROGRAM).values()]
@@ -144,7 +144,11 @@ class Facts:
         if running and not held and (as_loaded := view.sizing(running.options)):
             held = as_loaded.need_bytes(running.layers)
         listed_bytes = sum(row.vram_bytes for row in view.residents if row is not view.resident)
-        return replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
+        memory = replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
+        if not (self.beside_pins and self.sizing.engine.fits_itself and (last := view.latest_placement())):
+            return memory
+        given_back_bytes = sum(view.left_beside(memory.own_bytes)) - sum(last.left_bytes) if last.left_bytes else 0
+        return replace(memory, unseen_bytes=max(0, given_back_bytes))
 
     def _room_in(self, memory: Memory | None) -> Room | None:
         if not (self.sizing and memory):

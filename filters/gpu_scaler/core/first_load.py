@@ -131,10 +131,9 @@ def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
 
 def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
     """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
-    placements = [state.placement for state in facts.view.server.models.values() if state.placement]
-    if not (facts.neighbours and placements and room.sizing.engine.fits_itself):
+    if not (facts.neighbours and room.sizing.engine.fits_itself and (last := facts.view.latest_placement())):
         return False
-    return facts.growth_bytes(max(placements, key=lambda each: each.settled_at or 0)) > CALM_RANGE_BYTES
+    return facts.growth_bytes(last) > CALM_RANGE_BYTES
 
 
 def _cannot_even_start(room: Room) -> bool:

@@ -258,6 +258,11 @@ class ModelView(MachineView):
     def neighbour_bytes(self) -> int:
         return sum(model.most_bytes for model in self.other_models())
 
+    def latest_placement(self) -> Placement | None:
+        """Of the last load on this server that is known here."""
+        placements = (state.placement for state in self.server.models.values() if state.placement)
+        return max(placements, key=lambda each: each.settled_at or 0, default=None)
+
     def left_beside(self, own_bytes: Sequence[int]) -> tuple[int, ...]:
         """What other programs leave of each card, if this model holds that much."""
         cards = zip(self.observation.reading or (), own_bytes, self.shares_bytes(self.other_models()), strict=True)
