@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+cfeae45
+version: 0.2.0+d9b0d9e
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7417,9 +7417,9 @@ class Facts:
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
-        # None without a sensor.
         self.neighbours = view.neighbours()
         self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
+        # None without a sensor.
         self.memory = self._memory_in(view.reading)
         # By owner, the programs that have been promised memory and have still to take it.
         self.waiting_programs = view.waiting_programs() | self._growing_programs()
@@ -17809,5 +17809,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+cfeae45")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+d9b0d9e")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -71,6 +71,11 @@ async def test_what_was_learned_follows_a_server_to_a_new_gpu_source(connect):
     assert (after.servers, after.holds) == (before.servers, before.holds)
 
 
+def is_within(old, new):
+    """A field may have been added since."""
+    return all(is_within(value, new[key]) for key, value in old.items()) if isinstance(old, dict) else old == new
+
+
 async def test_format_2_opens_whole(connect):
     _, ledger = await opened(connect, "state-2")
-    assert ledger.model_dump(mode="json", exclude_unset=True) == stored("state-2")[f"ledger {URL}"]
+    assert is_within(stored("state-2")[f"ledger {URL}"], ledger.model_dump(mode="json"))

@@ -121,9 +121,9 @@ class Facts:
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
-        # None without a sensor.
         self.neighbours = view.neighbours()
         self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
+        # None without a sensor.
         self.memory = self._memory_in(view.reading)
         # By owner, the programs that have been promised memory and have still to take it.
         self.waiting_programs = view.waiting_programs() | self._growing_programs()
