@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+d9b0d9e
+version: 0.2.0+914af0e
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7893,7 +7893,11 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
     is_worth_a_try = is_far_below_its_fit(room, loaded) and facts.state.wasted_raises < _tries_for(facts)
     if _is_as_ollama_left_it(facts, now, room, loaded) and not is_worth_a_try:
         return None
-    was_freed = sum(room.memory.room_bytes) > sum(loaded.room_bytes) + room.memory.noise_bytes
+    # A card that has turned out to be hidden from Ollama has no room now, and had none then.
+    earlier_bytes = sum(
+        then for then, has_room in zip(loaded.room_bytes, room.memory.room_bytes, strict=False) if has_room
+    )
+    was_freed = sum(room.memory.room_bytes) > earlier_bytes + room.memory.noise_bytes
     why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
     if proposal := _past_forgotten_models(facts, room, loaded):
         return proposal
@@ -7911,9 +7915,9 @@ def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
 
 
 def _past_forgotten_models(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    """Ollama would have evicted these for the whole model, and they stay only because it was lowered."""
+    """Ollama would have evicted these for the whole model. They stay only because it was lowered or is on the CPU."""
     forgotten = [other for other in facts.neighbours if not (other.is_pinned or facts.view.is_in_use(other))]
-    if not (forgotten and loaded.is_lowered):
+    if not (forgotten and (loaded.is_lowered or not loaded.layers)):
         return None
     alone = room.after_freeing(sum(other.least_bytes for other in forgotten))
     layers = alone.own_fit if alone.allows_own_fit else alone.best_count
@@ -17809,5 +17813,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+d9b0d9e")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+914af0e")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter
