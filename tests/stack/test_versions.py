@@ -38,7 +38,8 @@ def test_quiet_then_squeezed_then_free(smol, ollama, webui):
     ollama.card.fill()
     assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
     ollama.card.set(other=0)
-    time.sleep(2.5)
+    # The cool-down, after the next reading. With no model on it, the card is read once a second.
+    time.sleep(3.5)
     assert chat.ask().whole
     assert (len(ollama.loads), ollama.layers, ollama.crashes, webui.said("WARNING")) == (3, 31, 0, [])
 
