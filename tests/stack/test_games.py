@@ -102,6 +102,8 @@ def test_the_watcher_obeys(scripted, webui, page, off):
     assert page.chat(MODEL).ask().whole
     values = {"observe_only": True, "pinned_models": MODEL}
     webui.toggle() if off == "function" else webui.set_valves(**{off: values.get(off, False)})
+    # By the end of its round, the watcher has seen the new valves and the card before the game.
+    time.sleep(2.2)
     Game(scripted.card).grow_to(1700 * MIB, 768 * MIB, 4)
     time.sleep(0.5)
     assert scripted.runners and bool(webui.said("Observed only. Another program")) == (off == "observe_only")
