@@ -58,6 +58,7 @@ class OpenWebUI(Server):
         if card:
             self.env |= {"LD_LIBRARY_PATH": install.nvml(), "VGPU_DIR": card.folder}
         self.workers, self.token, self._mark = workers, "", 0
+        self._connected, self._disconnected = {server_key(ollama_url)}, set()
         self.http = httpx.Client(
             base_url=self.url, timeout=180, trust_env=False, limits=httpx.Limits(keepalive_expiry=1)
         )
@@ -96,6 +97,8 @@ class OpenWebUI(Server):
     def connect(self, *urls, configs=None):
         settings = {"ENABLE_OLLAMA_API": True, "OLLAMA_BASE_URLS": urls, "OLLAMA_API_CONFIGS": configs or {}}
         self.call("/ollama/config/update", settings)
+        connected = set(map(server_key, urls))
+        self._connected, self._disconnected = connected, (self._connected | self._disconnected) - connected
         # Older versions go on using their list of models for a second.
         time.sleep(1.1 * (self.version < (0, 12)))
         return self.models()
@@ -164,5 +167,7 @@ class OpenWebUI(Server):
         self._mark = len(self.log)
 
     def said(self, level=""):
-        """The filter's log lines since the mark."""
-        return [line for line in self.log[self._mark :].splitlines() if "GPU Scaler:" in line and level in line]
+        """The filter's log lines since the mark, but for its last look at a server that is no longer connected."""
+        stale = [f"no list of loaded models from {key}:" for key in self._disconnected]
+        lines = (line for line in self.log[self._mark :].splitlines() if "GPU Scaler:" in line and level in line)
+        return [line for line in lines if not any(text in line for text in stale)]
