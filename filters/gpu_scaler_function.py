@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+914af0e
+version: 0.2.0+3399fb3
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5246,6 +5246,9 @@ class MachineView:
             row=row,
         )
 
+    def placement_of(self, model: Occupant) -> Placement | None:
+        return self.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+
     def _is_busy(self, tenant: str, *names: str) -> bool:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave
@@ -6179,7 +6182,7 @@ from functools import partial
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
@@ -6403,7 +6406,7 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
     until = view.now + _GROWTH_PAUSE_SECONDS
     # The series jumps by the error of a load that could not be measured, and that is no growth.
-    placements = filter(None, (_placement_of(view, model) for model in view.models()))
+    placements = filter(None, map(view.placement_of, view.models()))
     guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
     if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
@@ -6424,13 +6427,13 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     return hold
 
 
-def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
-    return view.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+def return_owner(server: str, model: str) -> str:
+    return f"return {server} {model}"
 
 
 def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
     """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
-    owner, placement = f"return {model.key}", _placement_of(view, model)
+    owner, placement = return_owner(model.tenant, model.model), view.placement_of(model)
     seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
     hold = Hold(
         kind=HoldKind.RETURN,
@@ -6449,11 +6452,11 @@ def _follow_returns(view: MachineView) -> None:
     """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
     holds, listed = view.ledger.holds, set()
     for model in view.models():
-        listed.add(owner := f"return {model.key}")
+        listed.add(owner := return_owner(model.tenant, model.model))
         row, hold = model.row, holds.get(owner)
         if not row or model.is_busy or row.expires_at <= view.now:
             continue
-        missing_bytes, placement = row.size_bytes - row.vram_bytes, _placement_of(view, model)
+        missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
         # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
         was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
         if not missing_bytes:
@@ -6498,7 +6501,7 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
     if hold.place not in view.observation.listings:
         return False
     if itself:
-        placement = _placement_of(view, itself)
+        placement = view.placement_of(itself)
         has_made_do = placement is not None and bool(placement.made_under)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
     # It must take nothing from a model that somebody has turned to since.
@@ -7649,6 +7652,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES
 from vram_estimator.units import MIB
@@ -7755,7 +7759,7 @@ def _count_beats_own_fit(facts: Facts, room: Room) -> bool:
 
 def _hands_off(facts: Facts, room: Room) -> Decision | None:
     """The load goes through as it came, since an estimate can be off. None if there is a cause to step in."""
-    if _has_limits_that_ollama_lacks(facts) or _is_ollama_behind_the_times(facts, room):
+    if _has_limits_that_ollama_lacks(facts) or _would_be_squeezed_in(facts, room):
         return None
     if room.makes_ollama_evict(facts.allowed_layers):
         room = room.after_freeing(facts.neighbour_bytes)
@@ -7774,11 +7778,13 @@ def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
     return admin_asks_for_more or facts.beside_pins or bool(facts.lessons) or facts.unmet_hold_bytes > 0
 
 
-def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
-    """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
-    if not (facts.neighbours and room.sizing.engine.fits_itself and (last := facts.view.latest_placement())):
+def _would_be_squeezed_in(facts: Facts, room: Room) -> bool:
+    """From 0.30 on, Ollama evicts by a guess, and by the free memory at its last load. So an idle model may stay."""
+    if not (facts.neighbour_bytes and room.sizing.engine.fits_itself):
         return False
-    return facts.growth_bytes(last) > CALM_RANGE_BYTES
+    last = facts.view.latest_placement()
+    would_be_on_the_cpu = facts.ceiling is None and not (room.own_fit or room.own_fit_evicts)
+    return would_be_on_the_cpu or (last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES)
 
 
 def _cannot_even_start(room: Room) -> bool:
@@ -7803,7 +7809,17 @@ def blind_load(facts: Facts, cap: int, expected: int) -> Decision:
     user_lowered_count = loaded is not None and cap < loaded.layers
     if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
         return facts.probe(cap)
-    return facts.as_asked()
+    return facts.eviction(_too_full_for(facts, cap), "Making room on the GPU") or facts.as_asked()
+
+
+def _too_full_for(facts: Facts, count: int) -> list[Occupant]:
+    """From 0.30 on, Ollama evicts nothing for a partial count. A partial own fit has left little but the reserve."""
+    sizing = facts.sizing
+    if not (sizing and sizing.engine.fits_itself and count < facts.total_layers) or facts.loaded:
+        return []
+    would_fit = sum(sizing.need_bytes(count)) <= sizing.scheduler.reserve_bytes + CALM_RANGE_BYTES
+    placed = ((other, facts.view.placement_of(other)) for other in facts.neighbours if not would_fit)
+    return [other for other, placement in placed if placement and placement.is_partial and placement.num_gpu is None]
 
 
 def _is_a_step_that_worked(placement: Placement) -> bool:
@@ -7993,7 +8009,8 @@ def most_room_of_others(facts: Facts) -> int:
 
 def _blind_tries(facts: Facts, loaded: Placement) -> int:
     """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
-    if loaded.is_lowered:
+    is_nearly_back = loaded.cause is Cause.RAISE and 0 < loaded.calm_layers - loaded.layers < facts.valves.scaling_step
+    if loaded.is_lowered and not is_nearly_back:
         return _TRIES_WITH_EVIDENCE
     if not (sizing := facts.sizing):
         return _TRIES_ON_A_HUNCH
@@ -13326,6 +13343,11 @@ class Summaries:
     def has_any_model(self) -> bool:
         return any(summary.loaded or summary.requests for summary in self._summaries.values())
 
+    def has_loaded(self, model: str, but_for: str) -> bool:
+        """Whether any other server than that has the model on its GPU."""
+        copies = (summary.loaded.get(model) for key, summary in self._summaries.items() if key != but_for)
+        return any(copy and copy.share == 1 for copy in copies)
+
     def listing_since(self, key: str) -> float | None:
         """When it was first seen to list its models after its last silence. None if it has not been."""
         return self._listing_since.get(key)
@@ -13917,7 +13939,7 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.core.series import LEAST_MOVE_BYTES, STEADY_SECONDS
-from gpu_scaler.core.share import WATCH_OWNER
+from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
@@ -14029,9 +14051,17 @@ class _Watch:
         servers = self._machine.servers
         for record in records if not valves.observe_only else ():
             if isinstance(record, DueBack) and (server := servers.get(record.hold.place)):
-                self._start("bring a model back", partial(self._bring_back, valves, server, record.hold))
+                self._start("bring a model back", partial(self._settle_return, valves, server, record))
             elif isinstance(record, NoLongerPinned) and (server := servers.get(record.server)):
                 self._start("end the long stay of a pin", partial(_unpin, valves, server, record.model))
+
+    async def _settle_return(self, valves: AdminValves, server: Server, due: DueBack) -> None:
+        """A model whose chats have moved to another server is owed nothing, unless they are to come back."""
+        is_preferred = server.key in valves.typed.server_ranks
+        if self._summaries.has_loaded(due.hold.model, but_for=server.key) and not is_preferred:
+            await Executor.for_the_cards(return_owner(due.hold.place, due.hold.model), valves, server).release()
+        else:
+            await self._bring_back(valves, server, due.hold)
 
     async def _summarise(self, executor: Executor) -> None:
         ledger, seen = await self._machine.ledger(executor.server), executor.observation
@@ -17813,5 +17843,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+914af0e")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3399fb3")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES
 from vram_estimator.units import MIB
@@ -110,7 +111,7 @@ def _count_beats_own_fit(facts: Facts, room: Room) -> bool:
 
 def _hands_off(facts: Facts, room: Room) -> Decision | None:
     """The load goes through as it came, since an estimate can be off. None if there is a cause to step in."""
-    if _has_limits_that_ollama_lacks(facts) or _is_ollama_behind_the_times(facts, room):
+    if _has_limits_that_ollama_lacks(facts) or _would_be_squeezed_in(facts, room):
         return None
     if room.makes_ollama_evict(facts.allowed_layers):
         room = room.after_freeing(facts.neighbour_bytes)
@@ -129,11 +130,13 @@ def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
     return admin_asks_for_more or facts.beside_pins or bool(facts.lessons) or facts.unmet_hold_bytes > 0
 
 
-def _is_ollama_behind_the_times(facts: Facts, room: Room) -> bool:
-    """From 0.30 on it evicts by the free memory at its last load, and would squeeze a model in beside an idle one."""
-    if not (facts.neighbours and room.sizing.engine.fits_itself and (last := facts.view.latest_placement())):
+def _would_be_squeezed_in(facts: Facts, room: Room) -> bool:
+    """From 0.30 on, Ollama evicts by a guess, and by the free memory at its last load. So an idle model may stay."""
+    if not (facts.neighbour_bytes and room.sizing.engine.fits_itself):
         return False
-    return facts.growth_bytes(last) > CALM_RANGE_BYTES
+    last = facts.view.latest_placement()
+    would_be_on_the_cpu = facts.ceiling is None and not (room.own_fit or room.own_fit_evicts)
+    return would_be_on_the_cpu or (last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES)
 
 
 def _cannot_even_start(room: Room) -> bool:
@@ -158,7 +161,17 @@ def blind_load(facts: Facts, cap: int, expected: int) -> Decision:
     user_lowered_count = loaded is not None and cap < loaded.layers
     if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
         return facts.probe(cap)
-    return facts.as_asked()
+    return facts.eviction(_too_full_for(facts, cap), "Making room on the GPU") or facts.as_asked()
+
+
+def _too_full_for(facts: Facts, count: int) -> list[Occupant]:
+    """From 0.30 on, Ollama evicts nothing for a partial count. A partial own fit has left little but the reserve."""
+    sizing = facts.sizing
+    if not (sizing and sizing.engine.fits_itself and count < facts.total_layers) or facts.loaded:
+        return []
+    would_fit = sum(sizing.need_bytes(count)) <= sizing.scheduler.reserve_bytes + CALM_RANGE_BYTES
+    placed = ((other, facts.view.placement_of(other)) for other in facts.neighbours if not would_fit)
+    return [other for other, placement in placed if placement and placement.is_partial and placement.num_gpu is None]
 
 
 def _is_a_step_that_worked(placement: Placement) -> bool:

@@ -172,7 +172,8 @@ def most_room_of_others(facts: Facts) -> int:
 
 def _blind_tries(facts: Facts, loaded: Placement) -> int:
     """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
-    if loaded.is_lowered:
+    is_nearly_back = loaded.cause is Cause.RAISE and 0 < loaded.calm_layers - loaded.layers < facts.valves.scaling_step
+    if loaded.is_lowered and not is_nearly_back:
         return _TRIES_WITH_EVIDENCE
     if not (sizing := facts.sizing):
         return _TRIES_ON_A_HUNCH

@@ -6,7 +6,7 @@ from functools import partial
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Hold, HoldKind, Placement, ServerState, TenantState
+from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
@@ -230,7 +230,7 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
     until = view.now + _GROWTH_PAUSE_SECONDS
     # The series jumps by the error of a load that could not be measured, and that is no growth.
-    placements = filter(None, (_placement_of(view, model) for model in view.models()))
+    placements = filter(None, map(view.placement_of, view.models()))
     guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
     if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
@@ -251,13 +251,13 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     return hold
 
 
-def _placement_of(view: MachineView, model: Occupant) -> Placement | None:
-    return view.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+def return_owner(server: str, model: str) -> str:
+    return f"return {server} {model}"
 
 
 def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
     """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
-    owner, placement = f"return {model.key}", _placement_of(view, model)
+    owner, placement = return_owner(model.tenant, model.model), view.placement_of(model)
     seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
     hold = Hold(
         kind=HoldKind.RETURN,
@@ -276,11 +276,11 @@ def _follow_returns(view: MachineView) -> None:
     """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
     holds, listed = view.ledger.holds, set()
     for model in view.models():
-        listed.add(owner := f"return {model.key}")
+        listed.add(owner := return_owner(model.tenant, model.model))
         row, hold = model.row, holds.get(owner)
         if not row or model.is_busy or row.expires_at <= view.now:
             continue
-        missing_bytes, placement = row.size_bytes - row.vram_bytes, _placement_of(view, model)
+        missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
         # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
         was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
         if not missing_bytes:
@@ -325,7 +325,7 @@ def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
     if hold.place not in view.observation.listings:
         return False
     if itself:
-        placement = _placement_of(view, itself)
+        placement = view.placement_of(itself)
         has_made_do = placement is not None and bool(placement.made_under)
         return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
     # It must take nothing from a model that somebody has turned to since.

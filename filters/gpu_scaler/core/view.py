@@ -68,6 +68,9 @@ class MachineView:
             row=row,
         )
 
+    def placement_of(self, model: Occupant) -> Placement | None:
+        return self.ledger.servers[model.tenant].placement_of(model.row) if model.row else None
+
     def _is_busy(self, tenant: str, *names: str) -> bool:
         holds = holds_of(self.ledger, HoldKind.JOB, *OF_A_REQUEST).values()
         has_stayed = f"{tenant} {names[0]}" in self.observation.asked_to_leave

@@ -51,6 +51,11 @@ class Summaries:
     def has_any_model(self) -> bool:
         return any(summary.loaded or summary.requests for summary in self._summaries.values())
 
+    def has_loaded(self, model: str, but_for: str) -> bool:
+        """Whether any other server than that has the model on its GPU."""
+        copies = (summary.loaded.get(model) for key, summary in self._summaries.items() if key != but_for)
+        return any(copy and copy.share == 1 for copy in copies)
+
     def listing_since(self, key: str) -> float | None:
         """When it was first seen to list its models after its last silence. None if it has not been."""
         return self._listing_since.get(key)

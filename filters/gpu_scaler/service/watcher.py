@@ -24,7 +24,7 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.core.series import LEAST_MOVE_BYTES, STEADY_SECONDS
-from gpu_scaler.core.share import WATCH_OWNER
+from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
@@ -136,9 +136,17 @@ class _Watch:
         servers = self._machine.servers
         for record in records if not valves.observe_only else ():
             if isinstance(record, DueBack) and (server := servers.get(record.hold.place)):
-                self._start("bring a model back", partial(self._bring_back, valves, server, record.hold))
+                self._start("bring a model back", partial(self._settle_return, valves, server, record))
             elif isinstance(record, NoLongerPinned) and (server := servers.get(record.server)):
                 self._start("end the long stay of a pin", partial(_unpin, valves, server, record.model))
+
+    async def _settle_return(self, valves: AdminValves, server: Server, due: DueBack) -> None:
+        """A model whose chats have moved to another server is owed nothing, unless they are to come back."""
+        is_preferred = server.key in valves.typed.server_ranks
+        if self._summaries.has_loaded(due.hold.model, but_for=server.key) and not is_preferred:
+            await Executor.for_the_cards(return_owner(due.hold.place, due.hold.model), valves, server).release()
+        else:
+            await self._bring_back(valves, server, due.hold)
 
     async def _summarise(self, executor: Executor) -> None:
         ledger, seen = await self._machine.ledger(executor.server), executor.observation
