@@ -40,6 +40,9 @@ def _on_one_card(server, card, shape, context, rng):
     for low, high in ((0.3, 0.8), (0.8, 1.3)):
         free = (int(sized["size_vram"] * rng.uniform(low, high)) + GIB) // MIB * MIB
         yield _load(server, [card], shape, [free], num_ctx=context) | {"use": "check"}
+    # Just more than the whole model and the engine's reserve.
+    free = (sized["held"][0] // MIB + (1024 if server.runs_llama_server else 457) + 64) * MIB
+    yield _load(server, [card], shape, [free], num_ctx=context) | {"use": "check"}
 
 
 def _measured(folder, seed):

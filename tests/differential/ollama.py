@@ -76,7 +76,7 @@ class EarlierRules:
 
     def _spare(self, count):
         """The llama.cpp runner guesses its buffer for any count, and keeps a block spare. Its own engine measures."""
-        footprint, held_back = self.footprint, self.footprint.listed_buffer_bytes(count)
+        footprint, held_back = self.footprint, self.footprint.buffer_bytes(count)
         if footprint.shape.arch == "llama":
             buffers = map(footprint.listed_buffer_bytes, (footprint.whole - 1, footprint.whole))
             held_back = max(buffers) + footprint.first_block_bytes
