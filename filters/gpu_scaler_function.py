@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+3399fb3
+version: 0.2.0+4921dec
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5042,6 +5042,8 @@ class Request:
     # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
+    # Its server was chosen for the room that it has with its idle models gone.
+    is_routed: bool = False
 
     def ceiling_under(self, description: Description) -> int | None:
         """The user's num_gpu, or else the Modelfile's."""
@@ -7784,7 +7786,8 @@ def _would_be_squeezed_in(facts: Facts, room: Room) -> bool:
         return False
     last = facts.view.latest_placement()
     would_be_on_the_cpu = facts.ceiling is None and not (room.own_fit or room.own_fit_evicts)
-    return would_be_on_the_cpu or (last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES)
+    has_filled_since = last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES
+    return has_filled_since or (would_be_on_the_cpu and facts.view.request.is_routed)
 
 
 def _cannot_even_start(room: Room) -> bool:
@@ -12209,6 +12212,8 @@ class Origin:
     takes_options: bool = True
     # Roughly, for what it would cost to read the prompt again on another server.
     prompt_tokens: int = 0
+    # Its server was chosen among several.
+    is_routed: bool = False
     # Shows a status line.
     tell: Tell | None = None
 
@@ -12241,6 +12246,7 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
             asks_for_a_keep_alive=body.keep_alive is not None,
+            is_routed=origin.is_routed,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.
@@ -13570,7 +13576,7 @@ class RoutedJob(Job):
         summaries: Summaries,
     ) -> None:
         """`server` is the one that the host picked, which is kept if no choice can be made."""
-        super().__init__(valves, server, shared, payload, origin)
+        super().__init__(valves, server, shared, payload, replace(origin, is_routed=True))
         self._fleet = fleet
         self._router = Router(fleet, self._executor.request, summaries, shared.store, origin.prompt_tokens)
         self._moves = 0
@@ -17843,5 +17849,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3399fb3")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+4921dec")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

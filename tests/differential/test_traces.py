@@ -12,7 +12,7 @@ from differential.traces import nearly_full_cards, trace_for
 from differential.verdict import harms, stayed_calm
 
 ONCE_HARMED = (109, 1000030, 1000209, 1000397, 1001078, 1001393, 1002018, 1002545, 1003587, 1004281, 1005129, 1005717)
-ONCE_HARMED += (1005024, 1005552, 1006799, 1008150, 1008335, 1009454)
+ONCE_HARMED += (1005024, 1005285, 1005552, 1006799, 1008150, 1008335, 1009454)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
 HELD_BACK = "self.pricing.held_back_bytes(layers) + self.reserve_bytes"
 

@@ -136,7 +136,8 @@ def _would_be_squeezed_in(facts: Facts, room: Room) -> bool:
         return False
     last = facts.view.latest_placement()
     would_be_on_the_cpu = facts.ceiling is None and not (room.own_fit or room.own_fit_evicts)
-    return would_be_on_the_cpu or (last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES)
+    has_filled_since = last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES
+    return has_filled_since or (would_be_on_the_cpu and facts.view.request.is_routed)
 
 
 def _cannot_even_start(room: Room) -> bool:

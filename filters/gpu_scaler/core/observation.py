@@ -41,6 +41,8 @@ class Request:
     # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
+    # Its server was chosen for the room that it has with its idle models gone.
+    is_routed: bool = False
 
     def ceiling_under(self, description: Description) -> int | None:
         """The user's num_gpu, or else the Modelfile's."""

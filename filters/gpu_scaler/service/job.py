@@ -47,6 +47,8 @@ class Origin:
     takes_options: bool = True
     # Roughly, for what it would cost to read the prompt again on another server.
     prompt_tokens: int = 0
+    # Its server was chosen among several.
+    is_routed: bool = False
     # Shows a status line.
     tell: Tell | None = None
 
@@ -79,6 +81,7 @@ class Job:
             ceiling=layer_ceiling(options),
             role=origin.role,
             asks_for_a_keep_alive=body.keep_alive is not None,
+            is_routed=origin.is_routed,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.

@@ -34,7 +34,7 @@ class RoutedJob(Job):
         summaries: Summaries,
     ) -> None:
         """`server` is the one that the host picked, which is kept if no choice can be made."""
-        super().__init__(valves, server, shared, payload, origin)
+        super().__init__(valves, server, shared, payload, replace(origin, is_routed=True))
         self._fleet = fleet
         self._router = Router(fleet, self._executor.request, summaries, shared.store, origin.prompt_tokens)
         self._moves = 0
