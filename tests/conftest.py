@@ -11,16 +11,21 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all-versions", action="store_true", help="also run older versions of Open WebUI and Ollama")
     parser.addoption("--slow", action="store_true", help="also run the slow variants of what is tested anyway")
+    parser.addoption("--real-only", action="store_true", help="leave out the tests in which Ollama is a scripted one")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The tests in stack/ share their servers, so they run in one process, and all others in a second."""
+    """The tests that share one Open WebUI run in one process, and all others in a second."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("stack" if item.path.parent.name == "stack" else "rest"))
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        item.add_marker(pytest.mark.xdist_group("stack" if "webui_server" in item.fixturenames else "rest"))
+
+    def is_left_out(item):
+        is_too_slow = item.get_closest_marker("slow") and not config.getoption("--slow")
+        return is_too_slow or (config.getoption("--real-only") and "scripted" in item.fixturenames)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(autouse=True)
