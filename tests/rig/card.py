@@ -4,6 +4,7 @@ total    the card's size; without it NVML reports the card lost
 other    what other programs hold
 runtime  the driver's context, charged to a process on its first allocation
 scratch  what must be free during computation; with less, the runner aborts
+pace     for hollow models from Ollama 0.30 on: how many times faster than life they work, or 0 for at once
 pid<N>   written by the plugin: what process N holds
 
 Three more are for NVML alone: `instances` splits the card into that many for MIG, `refusal` is an error code, and
@@ -24,7 +25,7 @@ class Card:
         self.reset(total)
 
     def reset(self, total=2 * GIB):
-        self.set(total=total, other=0, runtime=0, scratch=0, game=0)
+        self.set(total=total, other=0, runtime=0, scratch=0, game=0, pace=0)
         # In a long run, a dead holder's number is given to another process.
         for file in self.folder.glob(self.prefix + "pid*"):
             if not Path("/proc", file.suffix.removeprefix(".pid")).exists():

@@ -6,6 +6,7 @@ An engine allocates for one exactly as for a trained model of that shape. Its re
 import hashlib
 import json
 import math
+import random
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFValueType, GGUFWriter, TokenType
@@ -17,6 +18,8 @@ from rig.tensors import DELTA_NETS, ENCODERS, tensors
 QUICK_LOAD = {"use_mmap": True}
 # All its tokens are equally likely, and llama-server refuses a reply of random bytes.
 SHORT_REPLY = {"max_tokens": 2, "temperature": 0}
+# With these it says other tokens than the first, and so is not stopped for repeating itself.
+TALKATIVE = {"temperature": 0, "presence_penalty": 1} | QUICK_LOAD
 
 
 def metadata(s):
@@ -139,6 +142,21 @@ def install(name, models, shape=None, keys=None, **extras):
     tag.parent.mkdir(parents=True, exist_ok=True)
     tag.write_text(json.dumps(manifest))
     return weights
+
+
+def install_talkative(name, models, **parameters):
+    """One that writes replies of any length, whatever client asks."""
+
+    def write(path):
+        path.write_text(json.dumps(TALKATIVE | parameters))
+        return path
+
+    return install(name, models, params=lambda path: write(blob(models, repr(parameters))))
+
+
+def text_of(tokens, seed=0):
+    """A hollow model has a token for each character, and so has a real one for these."""
+    return "".join(random.Random(seed).choices("0123456789+-*/=()", k=tokens))
 
 
 def say(page, model, **params):
