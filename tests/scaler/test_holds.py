@@ -61,7 +61,7 @@ def test_a_model_that_another_request_is_loading_is_not_another_program():
     def decision_with(claimed):
         world = World(version="0.32.15", total=12 * GIB)
         world.chat()
-        size = world.free - 500 * MIB
+        size = world.free - 100 * MIB
         if claimed:
             begin_other_load(world, size)
         world.other += size

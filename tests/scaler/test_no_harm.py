@@ -35,10 +35,12 @@ def test_a_little_growth_beside_a_large_model_moves_nothing_but_a_strict_limit_d
 
 
 @both_generations
-def test_a_program_that_would_not_fit_twice_is_pressure(version):
+def test_a_program_is_pressure_only_once_a_computation_may_fail(version):
     world = World(version=version)
     world.chat()
-    world.fill(leave=600 * MIB)
+    world.fill(leave=150 * MIB)
+    assert world.chat().action is Action.KEEP
+    world.fill(leave=100 * MIB)
     assert world.chat().cause is Cause.PRESSURE
 
 
@@ -48,7 +50,7 @@ def test_growth_is_still_seen_after_another_model_has_come_and_gone():
     for neighbours in ([Resident("other:latest", "", GIB, GIB)], []):
         world.neighbours = neighbours
         assert world.chat().action is Action.KEEP
-    world.fill(leave=600 * MIB)
+    world.fill(leave=100 * MIB)
     assert world.chat().cause is Cause.PRESSURE
 
 

@@ -80,6 +80,12 @@ def test_the_choice_and_its_reason(case):
     assert choice.key == key and reason in choice.reason
 
 
+@pytest.mark.parametrize(("prompt_tokens", "key"), [(200, "a"), (12_000, "b")])
+def test_a_long_chat_leaves_a_server_that_would_read_it_again_on_the_cpu(prompt_tokens, key):
+    needs = RequestNeeds(home="a", need_bytes=10 * GIB, reserve_bytes=GIB, prompt_tokens=prompt_tokens)
+    assert choose_server(needs, [server("a", room=0), server("b", room=3)]).key == key
+
+
 def test_models_that_cannot_be_estimated_spread_out_too():
     candidates = [server("a", 1, pace=None, queue=40), server("b", 1, pace=None)]
     assert choose_server(RequestNeeds(home="a"), candidates).key == "b"

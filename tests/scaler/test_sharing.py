@@ -12,7 +12,7 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import FailureKind, failure_from
 from gpu_scaler.core.events import AskTenants, Requested, Watched
 from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind, Lesson
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind, Lesson, ModelState
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.orders import Order, is_an_order, parse_order
@@ -33,10 +33,15 @@ def falling(*free_mib, seconds=0.5):
 @pytest.mark.parametrize(
     ("free_lately", "is_a_sign"),
     [
-        (falling(1900, 1772, 1644, 1516, 1388, 1260, 1132, 1004), True),
+        (falling(*range(1900, 700, -128)), True),
+        (falling(*range(1900, 1000, -128)), False),
+        (falling(2540, 2240, 1940, 1640, seconds=1), False),
+        (falling(*range(750, 100, -100), seconds=2.5), True),
+        (falling(*range(1050, 300, -100), seconds=2.5), False),
+        (falling(*range(750, 100, -100), seconds=30), False),
         (falling(1800, 1544, 1288, 1032, 776, seconds=1), True),
         (falling(700, 572, 444, 316, 188), True),
-        (falling(*range(1300, 400, -10)), True),
+        (falling(*range(1300, 50, -10)), True),
         (falling(1900, 1900, 100, 100), False),
         (falling(500, 400, 300, 200, 100), False),
         (falling(9000, 8872, 8744, 8616, 8488, 8360, 8232, 8104), False),
@@ -47,6 +52,11 @@ def falling(*free_mib, seconds=0.5):
     ],
     ids=[
         "a game",
+        "a game with time to spare",
+        "three video streams",
+        "a slow creep",
+        "a slow creep with time to spare",
+        "steps that are far apart",
         "in jumps",
         "little room",
         "creeping",
@@ -62,7 +72,7 @@ def falling(*free_mib, seconds=0.5):
 def test_what_is_a_sign_that_the_card_is_filling_up(free_lately, is_a_sign):
     series = reduce(lambda points, sample: extended(points, *sample), free_lately, [])
     now, free_bytes = free_lately[-1] if free_lately else (0, 0)
-    assert is_filling_up(series, free_bytes, now) == is_a_sign
+    assert is_filling_up(series, free_bytes, now, leaving_seconds=2.6) == is_a_sign
 
 
 @given(st.lists(st.tuples(st.floats(0.25, 600), st.integers(0, 8000)), min_size=60, max_size=200), st.floats(0, 1))
@@ -145,7 +155,9 @@ def test_the_first_to_leave_is_the_oldest_that_makes_the_room_alone(older_gib, l
 def test_a_second_model_leaves_at_once_if_the_first_made_too_little_room():
     world = chatted_with(shape="llama-1b")
     world.neighbours = [Resident("older:latest", "", GIB // 2, GIB // 2, expires_at=world.now + 100)]
-    grow(world, 8, 512 * MIB)
+    world.other += 3 * GIB
+    world.wait(10)
+    grow(world, 3, 512 * MIB)
     assert world.layers is None and not world.neighbours
 
 
@@ -173,6 +185,22 @@ def test_no_model_comes_back_to_push_out_one_that_somebody_has_turned_to():
     assert watch(world) == ([], "")
     world.neighbours = []
     assert watch(world) == ([], NAME)
+
+
+def test_no_model_comes_back_while_a_request_for_another_is_waiting():
+    world = a_cool_down_after_a_game()
+    world.server.models["other:latest"] = ModelState(used_at=world.now)
+    assert watch(world) == ([], "")
+    world.wait(5)
+    assert watch(world) == ([], NAME)
+
+
+def test_a_return_is_given_up_if_a_request_comes_first():
+    world = a_cool_down_after_a_game()
+    world.keep_busy(5)
+    assert world.admit(is_a_return=True).placement is None
+    world.wait(6)
+    assert world.admit(is_a_return=True).placement
 
 
 def test_requests_that_wait_for_a_load_leave_a_game_its_hold():
@@ -246,6 +274,15 @@ def beside_a_large_model(version, used_seconds_ago=5, **valves):
 def test_a_small_job_leaves_a_model_in_use_where_it_is(version, role, valves, stays):
     world = beside_a_large_model(version, **valves)
     assert world.chat(role=role).action is Action.LOAD and bool(world.neighbours) == stays
+
+
+@both_generations
+@pytest.mark.parametrize(("prompt_tokens", "takes_room"), [(300, False), (8000, True)])
+def test_a_small_job_puts_some_layers_on_the_gpu_only_to_save_more_than_a_load(version, prompt_tokens, takes_room):
+    world = beside_a_large_model(version)
+    world.total += 1280 * MIB
+    world.chat(role=Role.LONE_TASK, prompt_tokens=prompt_tokens)
+    assert world.neighbours and world.layers < 29 and bool(world.layers) == takes_room
 
 
 @both_generations

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from gpu_scaler.core.context import choose_context, ladder
 from gpu_scaler.core.decide import decide, would_use_more_memory
 from gpu_scaler.core.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import LOADING
+from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.moves import is_under_pressure
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.place import carry_out, hold_context
 from gpu_scaler.core.records import Decided
+from gpu_scaler.core.resize import Plan, cheapest, note_context_in_use, starting_options
 from gpu_scaler.core.view import ModelView, Phase
+from gpu_scaler.core.waiting import wait_for_a_hold
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
 _PAUSE_SECONDS = 2
@@ -24,6 +24,8 @@ _NEWER_READING_SECONDS = 1
 
 
 def on_requested(view: ModelView, event: Requested) -> Outcome:
+    if _is_a_return_in_the_way(view):
+        return Outcome()
     check_in(view)
     view.note_reading()
     phase, last, waited_seconds = view.phase, view.state.placement, abs(view.now - event.since)
@@ -39,7 +41,8 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
         running = view.state.placement = running_placement(view, view.resident)
 
     options, ceiling = wanted_options(view, loading or running)
-    options = _with_context(view, options, loading or running, ceiling)
+    options = starting_options(view, options, loading or running, ceiling)
+    note_context_in_use(view)
     if loading and _serves(view, loading, options, ceiling):
         # The load goes on for this request even if the one that began it is stopped.
         load = next(hold for hold in view.fellow_holds() if hold.kind in LOADING)
@@ -49,18 +52,24 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
     facts = Facts(view, options, running, ceiling)
     if _must_wait_for_a_load(view, facts, loading, waited_seconds):
         return Outcome((Wait(),))
-    return _decided(facts, options)
+    return _decided(facts, event)
 
 
-def _decided(facts: Facts, options: RunnerOptions) -> Outcome:
+def _is_a_return_in_the_way(view: ModelView) -> bool:
+    """Somebody has asked for a model since the watcher decided to bring this one back."""
+    return view.request.is_a_return and any(owner != view.request.id for owner in holds_of(view.ledger, *OF_A_REQUEST))
+
+
+def _decided(facts: Facts, event: Requested) -> Outcome:
     if facts.valves.observe_only:
         # The ledger follows what really happens, which is that the request goes through as it came.
         record = Decided(decide(facts), facts.total_layers, only_observed=True)
-        outcome = carry_out(facts, options, facts.keep() if facts.loaded else facts.as_asked())
+        outcome = carry_out(facts, facts.keep() if facts.loaded else facts.as_asked())
         return replace(outcome, records=(record,))
     if not facts.view.observation.survey and would_use_more_memory(facts):
         return Outcome((AskTenants(),))
-    return carry_out(facts, options, decide(facts))
+    plan = cheapest(Plan(facts, decide(facts)))
+    return wait_for_a_hold(*plan, event) or carry_out(*plan)
 
 
 def check_in(view: ModelView) -> None:
@@ -148,39 +157,3 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return modelfile | request.options, view.ceiling
-
-
-def _with_context(
-    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
-) -> RunnerOptions:
-    """Adds a num_ctx where the filter chooses the context."""
-    profile = view.description.profile
-    if not view.request.rung or "num_ctx" in options or not profile:
-        return options
-    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
-    running = current if current and current.settled_at is not None else None
-
-    def facts_at(context: int) -> Facts:
-        return Facts(view, options | {"num_ctx": context}, running, ceiling)
-
-    largest = 0
-    if current and current.context >= required and "num_ctx" in current.options:
-        context = current.options["num_ctx"]
-        if not running or _is_whole_and_at_ease(facts_at(context), running):
-            return options | {"num_ctx": context}
-        largest = current.context
-    rungs = ladder(profile.trained_context)
-    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
-
-
-def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
-    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
-
-
-def _fits_wholly(facts: Facts) -> bool:
-    if not (room := facts.room or facts.assumed_room):
-        return False
-    whole = facts.allowed_layers
-    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
-    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
-    return room.fits_under_limit(whole) and (will_be_placed or not whole)

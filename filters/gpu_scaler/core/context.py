@@ -8,7 +8,7 @@ from typing import Any
 RUNGS = tuple(4096 << step for step in range(9))
 # More than this at the start would only take room from other models.
 _LARGEST_START = 32768
-_REPLY_TOKENS = 1024
+REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
@@ -40,7 +40,7 @@ def next_rung(context: int, trained_context: int) -> int:
 
 
 def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
-    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
+    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * REPLY_TOKENS else REPLY_TOKENS
     return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
 
 

@@ -5,11 +5,10 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
    count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
 2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once other programs have outgrown a calm day and as much again would not fit, once they have left nothing to
-   compute in, or once the card begins to spill on Windows.
+   once other programs have left too little to compute in, or once the card begins to spill on Windows.
 3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
+4. A raise needs a gain that repays it, the whole wait, and a chat that has the model to itself or has waited four
    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
    request would be refused needs no wait.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
@@ -23,7 +22,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 
-recover.py has the rules for retries.
+resize.py then tries other contexts, and waiting.py a wait. recover.py has the rules for retries.
 """
 
 from collections.abc import Sequence
@@ -36,14 +35,19 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
+from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
 
 
 def decide(facts: Facts) -> Decision:
     proposal = stabilise(facts, _propose(facts))
-    makes_do_on_purpose = bool(proposal.made_under) and facts.is_small_job
-    return proposal if proposal.occupant or makes_do_on_purpose else held_to_least_share(facts, proposal)
+    is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
+    return proposal if is_final else held_to_least_share(facts, proposal)
+
+
+def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
+    return bool(decision.made_under) and facts.is_small_job
 
 
 def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
@@ -102,7 +106,7 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     in_use = filter(facts.view.is_in_use, facts.neighbours)
     larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
     if larger and facts.room:
-        proposal = _in_what_is_left(facts, facts.room)
+        proposal = _in_what_is_left(facts, facts.room, larger)
     elif _is_known_not_to_fit(facts, larger):
         proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
     else:
@@ -110,11 +114,18 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     return replace(proposal, made_under=facts.view.request.id)
 
 
-def _in_what_is_left(facts: Facts, room: Room) -> Decision:
+def _in_what_is_left(facts: Facts, room: Room, larger: Sequence[Resident]) -> Decision:
+    """The room that it takes may cost a larger model a load, so part of it goes on the GPU only to save more."""
     if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
-        return facts.own_fit(room, Cause.OLLAMA)
-    room = replace(room, spares_others=True)
-    return facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+        proposal = facts.own_fit(room, Cause.OLLAMA)
+    else:
+        room = replace(room, spares_others=True)
+        proposal = facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+    saved_seconds = facts.costs.answer_seconds(0, 0) - facts.costs.answer_seconds(proposal.layers, proposal.num_gpu)
+    load_seconds = usual_load_seconds(max(row.size_bytes for row in larger))
+    if proposal.layers == facts.allowed_layers or saved_seconds > load_seconds:
+        return proposal
+    return facts.count(room, 0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
 
 
 def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:

@@ -12,6 +12,8 @@ from vram_estimator.listing import Load
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
 IDLE_UNLOAD_SECONDS = 1.0
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Requested(Event):
 
     # When it first asked. It asks again after each wait or eviction.
     since: float
+    # Its user has been told what it is waiting for.
+    is_explained: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ class Timing:
     prompt_seconds: float
     writing_seconds: float
     tokens: int
+    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,8 @@ class Left(Event):
     occupant: Occupant
     # What the cards gained by it.
     freed_bytes: int
+    # How long that took, or 0 if it was not timed.
+    seconds: float = 0
 
 
 @dataclass(frozen=True)

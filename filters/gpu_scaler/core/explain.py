@@ -27,6 +27,7 @@ from vram_estimator.units import format_size, parse_size
 _RETURNS = "Speed returns by itself"
 _SMALLER = "A smaller model or context (num_ctx) would be faster"
 _TOO_LARGE = "This model is too large for the GPU"
+_NOTICEABLY_SLOWER = 1.15
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,20 @@ def _explain(facts: Facts, placement: Placement) -> Explanation:
     found = _what_holds_it_back(facts, placement)
     # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
     blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
-    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
+    reason = found.reason if blames_the_ceiling else news or found.reason
+    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement))
+
+
+def _times_slower(facts: Facts, placement: Placement) -> float:
+    if not facts.sizing:
+        return 1
+    costs = facts.costs
+    return costs.token_seconds(placement.layers, placement.num_gpu) / costs.token_seconds(facts.allowed_layers, None)
+
+
+def _slowdown_in_words(times: float) -> str:
+    """Empty for one that nobody would notice."""
+    return f", about {round(times, 1 if times < 3 else None):g} times slower" if times >= _NOTICEABLY_SLOWER else ""
 
 
 def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
@@ -202,6 +216,7 @@ def on_explained(view: ModelView, event: Explained) -> Outcome:
         return Outcome()
     reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
     said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    said += _slowdown_in_words(event.explanation.times_slower)
     line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
         placement.is_logged = True

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_scaler.core.cards import Card, Memory, Reading
+from gpu_scaler.core.cost import Costs
 from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
 from gpu_scaler.core.model import RunnerOptions, Sizing
-from gpu_scaler.core.observation import Occupant, Role
+from gpu_scaler.core.observation import Leeway, Occupant, Role
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import next_to_leave
 from gpu_scaler.core.valves import AdminValves
@@ -18,8 +19,6 @@ from vram_estimator.units import GIB
 LESSON_SECONDS = 2 * 3600
 # About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
 _INDEXING_SECONDS = 20
-# A gain counts from one step, or from this share of a model's layers if that is more.
-_LEAST_GAIN_DIVISOR = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +113,7 @@ class Facts:
     ) -> None:
         """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
-        self.running, self.ceiling, self.is_a_retry = running, ceiling, retries
+        self.options, self.running, self.ceiling, self.is_a_retry = options, running, ceiling, retries
         # None when /api/show could not be read.
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
@@ -164,6 +163,12 @@ class Facts:
         )
 
     @cached_property
+    def costs(self) -> Costs:
+        """Only for a model that can be sized."""
+        assert self.sizing
+        return Costs(self.view, self.sizing)
+
+    @cached_property
     def room(self) -> Room | None:
         """By the sensor's reading."""
         return self._room_in(self.memory)
@@ -196,11 +201,12 @@ class Facts:
 
     @cached_property
     def lessons(self) -> tuple[Lesson, ...]:
-        """Those of all active conversations."""
-        about = self.state.digest, self.sizing.context if self.sizing else 0
+        """Those of all active conversations. Where the filter changes the context, they hold for any."""
+        context, is_flexible = self.sizing.context if self.sizing else 0, self.view.request.leeway is Leeway.ANY
         known = (demand.lesson for demand in self.state.demands.values() if demand.lesson)
         fresh = (lesson for lesson in known if abs(self.now - lesson.learned_at) < LESSON_SECONDS)
-        return tuple(lesson for lesson in fresh if (lesson.digest, lesson.context) == about)
+        own = (lesson for lesson in fresh if lesson.digest == self.state.digest)
+        return tuple(lesson for lesson in own if is_flexible or lesson.context == context)
 
     @property
     def waiting_for(self) -> str:
@@ -299,10 +305,22 @@ class Facts:
         """For the admin's least share on the GPU. A user's own low count is their choice."""
         return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
 
-    def is_worthwhile(self, layers: int, target: int) -> bool:
-        """Whether going from `layers` to `target` gains a step, or completes the model."""
-        least_gain = max(self.valves.scaling_step, self.total_layers // _LEAST_GAIN_DIVISOR)
-        return target - layers >= least_gain or layers < target == self.allowed_layers
+    def gains_a_step(self, layers: int, target: int) -> bool:
+        return target - layers >= self.valves.scaling_step or layers < target == self.allowed_layers
+
+    def is_worthwhile(self, layers: int, target: int, is_a_guess: bool = False) -> bool:
+        """Whether going from `layers` to `target` gains a step or completes the model, and repays any reload.
+
+        A guess is taken to fail as often as it succeeds, so the gain also pays for a reload that changes nothing.
+        """
+        if not self.gains_a_step(layers, target):
+            return False
+        if not (self.sizing and (loaded := self.loaded)) or self.are_too_few(layers):
+            return True
+        costs, written = self.costs, loaded.written_tokens
+        saved_seconds = costs.chat_seconds(layers, loaded.num_gpu, written) - costs.chat_seconds(target, None, written)
+        wasted_seconds = costs.move_seconds(layers, loaded.num_gpu) if is_a_guess else 0
+        return saved_seconds > costs.move_seconds(target, None) + wasted_seconds
 
     # A rule makes its decision through one of these, which apply the ceilings and send no count that is unsafe.
 

@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from gpu_scaler.core.admit import wanted_options
+from gpu_scaler.core.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
 from gpu_scaler.core.decide import decide
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, expire, holds_of
@@ -14,19 +15,20 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import is_under_pressure
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action
+from gpu_scaler.core.resize import starting_options
 from gpu_scaler.core.share import short_of_holds_bytes
 from gpu_scaler.core.view import MachineView, ModelView
+from vram_estimator.speed import (
+    CPU_READING_SPEED_UP,
+    GPU_READING_SPEED_UP,
+    Speeds,
+    Traffic,
+    traffic_of,
+    usual_load_seconds,
+)
 
-# Until something has been measured: a usual disk, card and processor, and a usual reply.
-_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
-_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
-_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
 # For a model that cannot be estimated, such as one on MLX.
 _USUAL_MODEL_BYTES = 5e9
-# A prompt is read about this many times faster than a reply is written.
-_READING_SPEED_UP = 25
-# A chat goes on, so layers on the CPU are priced over several replies.
-_CHAT_TOKENS = 2000
 # An estimate of a share can be this far from what a load shows.
 _SHARE_SLACK = 0.15
 # With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
@@ -67,6 +69,7 @@ class ServerSummary:
     stated_bytes: int = 0
     earlier_shares: Mapping[str, float] = field(default_factory=dict)
     paces: Mapping[str, Pace] = field(default_factory=dict)
+    speeds: Speeds = field(default_factory=Speeds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +88,8 @@ class RequestNeeds:
     # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
     need_bytes: int = 0
     reserve_bytes: int = 0
+    # What is read for a token, which is far less for a mixture of experts.
+    token_bytes: int = 0
     slots: int = 1
     # What queues have lately cost the chats with this model.
     queued_seconds: float = 0
@@ -125,12 +130,15 @@ class Forecast(NamedTuple):
     seconds: float
 
 
-def _cpu_token_seconds(needs: RequestNeeds, share: float) -> float:
-    return needs.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
+def _cpu_token_seconds(needs: RequestNeeds, candidate: Candidate, share: float) -> float:
+    ram_bytes = (needs.token_bytes or needs.need_bytes) * (1 - share)
+    return candidate.summary.speeds.ram_seconds(Traffic(ram_bytes=ram_bytes))
 
 
-def _whole_token_seconds(needs: RequestNeeds, pace: Pace) -> float:
-    return max(pace.token_seconds - _cpu_token_seconds(needs, pace.share), pace.token_seconds / 10)
+def _whole_token_seconds(needs: RequestNeeds, candidate: Candidate) -> float:
+    """0 if the model has not been timed there."""
+    pace = candidate.summary.paces.get(candidate.model) or Pace()
+    return max(pace.token_seconds - _cpu_token_seconds(needs, candidate, pace.share), pace.token_seconds / 10)
 
 
 def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
@@ -141,12 +149,11 @@ def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
 
+    token_seconds = Speeds().token_seconds(Traffic(gpu_bytes=needs.token_bytes or size_bytes))
     return Pace(
-        load_seconds=usual(
-            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
-        ),
-        token_seconds=usual([_whole_token_seconds(needs, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
-        reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
+        load_seconds=usual([pace.load_seconds for pace in paces], usual_load_seconds(size_bytes)),
+        token_seconds=usual([_whole_token_seconds(needs, candidate) for candidate in candidates], token_seconds),
+        reply_tokens=usual([pace.reply_tokens for pace in paces], USUAL_REPLY_TOKENS),
     )
 
 
@@ -202,18 +209,19 @@ def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
 def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
     pace = candidate.summary.paces.get(candidate.model, usual)
     load_seconds = pace.load_seconds or usual.load_seconds
-    token_seconds = _whole_token_seconds(needs, pace) or usual.token_seconds
+    token_seconds = _whole_token_seconds(needs, candidate) or usual.token_seconds
     share, needs_load = _placing(needs, candidate)
-    slowing_seconds = _cpu_token_seconds(needs, share)
+    slowing_seconds = _cpu_token_seconds(needs, candidate, share)
     # The reply at the head of the queue is half done.
     replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
     queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
     if needs.is_chat:
         is_cached = candidate.key == needs.home and not needs_load
-        reading_tokens = 0 if is_cached else needs.prompt_tokens / _READING_SPEED_UP
-        own_seconds = (usual.reply_tokens + reading_tokens) * token_seconds + _CHAT_TOKENS * slowing_seconds
+        per_token = token_seconds / GPU_READING_SPEED_UP if share else slowing_seconds / CPU_READING_SPEED_UP
+        reading_seconds = 0 if is_cached else needs.prompt_tokens * per_token
+        own_seconds = reading_seconds + usual.reply_tokens * token_seconds + CHAT_TOKENS * slowing_seconds
     else:
-        own_seconds = _SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
+        own_seconds = SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
     loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
     return Forecast(
         candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
@@ -243,6 +251,7 @@ def summary_of(view: MachineView) -> ServerSummary:
         stated_bytes=view.observation.vram_bytes,
         earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
         paces={name: state.pace for state in states.values() if state.pace for name in state.names},
+        speeds=speeds_of(view.server, view.observation.reading),
     )
 
 
@@ -282,6 +291,7 @@ def for_this_request(
     """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
     running = view.running
     options, ceiling = wanted_options(view, running)
+    options = starting_options(view, options, running, ceiling)
     facts = Facts(view, options, running, ceiling)
     if sizing := facts.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
@@ -289,6 +299,7 @@ def for_this_request(
             needs,
             need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
             reserve_bytes=sizing.scheduler.reserve_bytes,
+            token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
             context=sizing.context if "num_ctx" in options else 0,
         )
     if running and is_under_pressure(facts):

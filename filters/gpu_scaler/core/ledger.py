@@ -162,6 +162,7 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
+    written_tokens: int = 0
 
     # What failed before it, in recover.py
 
@@ -241,9 +242,14 @@ class ModelState(Stored):
     wasted_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
+    # What Ollama had free when it last left some of it in RAM. 0 once a load has shown that there is more.
+    tight_room_bytes: int = 0
     # The most layers that one of its loads has had.
     most_layers: int = 0
     default_context: int = 0
+    # The longest context that a chat has needed lately, and when.
+    context_in_use: int = 0
+    context_used_at: float = 0
     # What its draft model, if that is a file of its own, was last seen to take.
     draft_bytes: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
@@ -281,6 +287,12 @@ class ServerState(Stored):
     usual_keep_seconds: int = 300
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
+    # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
+    unload_seconds: float = 0
+    # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
+    gpu_slowness: float = 0
+    ram_slowness: float = 0
+    reading_slowness: float = 0
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""
@@ -304,6 +316,8 @@ class TenantState(Stored):
     need_bytes: int = 0
     # What it kept after its last job. 0 once it has let go.
     kept_bytes: int = 0
+    # How long a job takes.
+    job_seconds: float = 0
     used_at: float = 0
     # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False

@@ -5,7 +5,8 @@
 
 from gpu_scaler.core.calibration import calibrate, recognise
 from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
-from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome, Timing
+from gpu_scaler.core.cost import learn_from_a_reply
+from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
     MOST_DOUBLINGS,
@@ -15,18 +16,14 @@ from gpu_scaler.core.ledger import (
     Demand,
     Lesson,
     ModelState,
-    Pace,
     Placement,
 )
 from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
-from gpu_scaler.core.observation import Role
 from gpu_scaler.core.records import Settled, Taught
+from gpu_scaler.core.series import WAVER_BYTES
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
-
-# The first token comes with the prompt, so a very short reply says little of the rate.
-_LEAST_TIMED_TOKENS = 4
 
 
 def _unsized_load(resident: Resident) -> Load:
@@ -139,7 +136,10 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
     sizing = view.sizing(placement.options)
     if sizing and placement.num_gpu is None and placement.layers:
-        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
+        room_bytes = sizing.scheduler.room_behind(placement.layers)
+        state.most_room_bytes = max(state.most_room_bytes, room_bytes)
+        if placement.is_partial or room_bytes > state.tight_room_bytes + WAVER_BYTES:
+            state.tight_room_bytes = room_bytes if placement.is_partial else 0
     if sizing and (reading := view.reading):
         _note_footprint(view, placement, sizing, reading, measurement)
     if placement.num_gpu is None and placement.neighbour_bytes:
@@ -250,7 +250,7 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         return Outcome()
     placement.strikes = 0
     if event.timing:
-        _note_pace(view, placement, event.timing)
+        learn_from_a_reply(view, placement, event.timing)
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(
@@ -262,21 +262,3 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     )
     view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
     return Outcome(records=(Taught(lesson),))
-
-
-def _averaged(earlier: float, latest: float) -> float:
-    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
-
-
-def _note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
-    pace = view.state.pace = view.state.pace or Pace()
-    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
-    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
-    if waited_for_the_load:
-        pace.load_seconds = _averaged(pace.load_seconds, began_at - placement.made_at)
-    if timing.tokens >= _LEAST_TIMED_TOKENS:
-        comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-        pace.token_seconds = _averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
-        pace.share = placement.share
-    if view.request.role is Role.CHAT:
-        pace.reply_tokens = _averaged(pace.reply_tokens, timing.tokens)

@@ -18,6 +18,7 @@ from vram_estimator.units import MIB
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
 _LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
+USUAL_LIMIT_PERCENT = 90
 # What is free may change by this much before Ollama looks.
 _DRIFT_BYTES = 24 * MIB
 RunnerOptions = dict[str, int | bool]
@@ -25,7 +26,9 @@ RunnerOptions = dict[str, int | bool]
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 # /api/show prints a Modelfile's large numbers like 1.024e+06.
 _NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
-_MAX_SIZINGS = 16
+_MAX_SIZINGS = 32
+# From this version on, a request can ask for an error in place of a prompt that is cut.
+_TRUNCATE_SINCE = (0, 13)
 # (first version, how often a token may follow itself before Ollama stops the reply)
 _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
@@ -196,6 +199,8 @@ class Description:
     # The Modelfile's own runner options, and its num_gpu.
     options: RunnerOptions = field(default_factory=dict)
     ceiling: int | None = None
+    # Its num_predict.
+    reply_limit: int | None = None
     # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
@@ -226,6 +231,14 @@ class Model:
     def repeat_limit(self) -> int:
         version = parse_version(self.ollama_version) if self.ollama_version else (0,)
         return next(limit for since, limit in _REPEAT_LIMITS if version >= since)
+
+    @property
+    def can_refuse_to_cut(self) -> bool:
+        return bool(self.ollama_version) and parse_version(self.ollama_version) >= _TRUNCATE_SINCE
+
+    @property
+    def applies_own_template(self) -> bool:
+        return self.engine.repeats_prefill and self.description.uses_own_template
 
     @property
     def embeds(self) -> bool:

@@ -7,11 +7,13 @@ from gpu_scaler.core.first_load import LESSON_REASON, blind_load, limit_reason
 from gpu_scaler.core.ledger import MOST_DOUBLINGS, Cause, Placement
 from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
-from vram_estimator.units import GIB
+from vram_estimator.units import GIB, MIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
+# What a computation may take besides the buffers that were reserved for it.
+_MOST_COMPUTING_BYTES = 128 * MIB
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
 _PATIENCE_COOLDOWNS, _LEAST_PATIENCE_SECONDS = 4, 10
@@ -32,9 +34,9 @@ def is_under_pressure(facts: Facts) -> bool:
         return False
     if memory.used_percent > min(valves.tolerated_percent, memory.spill_percent):
         return True
-    headroom_bytes = memory.headroom_bytes(valves.tolerated_percent)
-    as_much_again_would_not_fit = facts.growth_bytes(loaded) > max(CALM_RANGE_BYTES, headroom_bytes)
-    return as_much_again_would_not_fit or (memory.is_full and facts.has_grown(loaded))
+    # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
+    is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
+    return is_squeezed or (memory.is_full and facts.has_grown(loaded))
 
 
 def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
@@ -157,7 +159,7 @@ def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
             return facts.probe(cap, Cause.PRESSURE, limit_reason(facts))
     if not loaded or user_changed_count:
         return blind_load(facts, cap, expected)
-    if not facts.is_worthwhile(loaded.layers, expected):
+    if not facts.is_worthwhile(loaded.layers, expected, is_a_guess=not loaded.is_lowered):
         return facts.keep("No more layers can be expected to fit")
     if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
         return facts.keep("Nothing suggests that more layers would fit")

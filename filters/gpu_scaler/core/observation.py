@@ -21,6 +21,15 @@ class Role(Enum):
     EMBEDDING = auto()
 
 
+class Leeway(Enum):
+    """What context a request may get in place of the one that it asks for."""
+
+    NONE = auto()
+    LONGER = auto()
+    # A shorter one too, since its reply can go on under another.
+    ANY = auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     # It owns the request's hold.
@@ -38,11 +47,17 @@ class Request:
     lesson: Lesson | None = None
     # The context that the conversation needs; 0 when the filter does not choose its context.
     rung: int = 0
+    leeway: Leeway = Leeway.NONE
+    # Roughly, and with the reply so far.
+    prompt_tokens: int = 0
+    has_tools: bool = False
     # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
     # Its server was chosen for the room that it has with its idle models gone.
     is_routed: bool = False
+    # The watcher is bringing the model back, and nobody is waiting for it.
+    is_a_return: bool = False
 
     def ceiling_under(self, description: Description) -> int | None:
         """The user's num_gpu, or else the Modelfile's."""

@@ -5,7 +5,6 @@ from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, 
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
-from gpu_scaler.core.model import RunnerOptions
 from gpu_scaler.core.moves import note_step_down
 from gpu_scaler.core.records import Action, Decided, Decision
 from gpu_scaler.core.view import ModelView
@@ -16,7 +15,7 @@ _NEEDED_UNLOAD_SECONDS = 15.0
 _BUSY_UNLOAD_SECONDS = 120.0
 
 
-def carry_out(facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
+def carry_out(facts: Facts, decision: Decision) -> Outcome:
     records = (Decided(decision, facts.total_layers),)
     if decision.occupant:
         return Outcome((Evict(decision.occupant),), records)
@@ -25,7 +24,7 @@ def carry_out(facts: Facts, options: RunnerOptions, decision: Decision) -> Outco
     if decision.action is Action.KEEP and facts.loaded:
         placement = _kept(facts, facts.loaded, decision)
     else:
-        placement = _placed_anew(facts, options, decision)
+        placement = _placed_anew(facts, decision)
     hold_context(facts.view, placement)
     keep_alive = facts.view.server.usual_keep_seconds if facts.state.is_stay_shortened else None
     return Outcome(_preparation(facts.view, decision, placement), records, placement, keep_alive)
@@ -48,18 +47,18 @@ def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
     return placement
 
 
-def _placed_anew(facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
+def _placed_anew(facts: Facts, decision: Decision) -> Placement:
     view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
     view.state.is_stay_shortened = False
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
-        options=options,
+        options=facts.options,
         num_gpu=decision.num_gpu,
         ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
         layers=decision.layers,
         total_layers=facts.total_layers,
-        context=sizing.context if sizing else view.context_of(options),
+        context=sizing.context if sizing else view.context_of(facts.options),
         cause=decision.cause,
         reason=decision.reason,
         made_at=view.now,
@@ -128,7 +127,7 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         facts = Facts(view, placement.options, None, view.ceiling)
         verdict = held_to_least_share(facts, Decision(Action.KEEP, placement.layers))
         if verdict.action is Action.REFUSE:
-            return carry_out(facts, placement.options, verdict)
+            return carry_out(facts, verdict)
     if count is None:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)

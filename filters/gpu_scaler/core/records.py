@@ -101,6 +101,8 @@ class Explanation:
     remedy: str = ""
     # Stands for a placement with fewer layers than the request could have. Empty for any other.
     slowness: str = ""
+    # How many times longer its replies take.
+    times_slower: float = 1
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.place import carry_out
 from gpu_scaler.core.records import Action, Audience, Decision, Followed, GaveUp, Noted
+from gpu_scaler.core.resize import Plan, cheapest
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import MIB
 
@@ -180,10 +181,19 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
         _leave_behind(view, failed, is_broken=survivor is None)
     if decision.action is Action.GIVE_UP:
         return _given_up(event)
-    outcome = carry_out(facts, failed.options, decision)
+    outcome = carry_out(*_with_less_context(facts, failed, decision))
     if outcome.placement and is_about_the_gpu:
         _count_strike(outcome.placement, failed)
     return outcome
+
+
+def _with_less_context(facts: Facts, failed: Placement, decision: Decision) -> Plan:
+    """In place of a first step down, where the reading shows that another program has taken the memory."""
+    is_explained = facts.room is not None and facts.has_grown(failed) and decision.cause is Cause.FAILURE
+    if failed.strikes or not is_explained:
+        return Plan(facts, decision)
+    other_facts, other = cheapest(Plan(facts, decision))
+    return Plan(other_facts, replace(other, cause=decision.cause, reason=decision.reason))
 
 
 def _accident(view: ModelView, event: Failed) -> str:

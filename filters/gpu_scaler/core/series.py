@@ -5,6 +5,7 @@ Each point holds until the next. Growth, lulls and what has been given back are 
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from vram_estimator.units import MIB
 
@@ -16,12 +17,20 @@ WAVER_BYTES = 448 * MIB
 CALM_RANGE_BYTES = 800 * MIB
 LEAST_MOVE_BYTES = 16 * MIB
 _MOST_POINTS, _EXACT_POINTS = 48, 20
-# Growth is steady if there are this many falls within this time. One jump, however large, says nothing of the next.
-_LEAST_FALLS, STEADY_SECONDS, _MOST_RISE_BYTES = 3, 4, 64 * MIB
+# Growth is steady from three falls on. One jump, however large, says nothing of the next.
+_LEAST_FALLS, _MOST_RISE_BYTES = 3, 64 * MIB
+# They count if they are this recent, or if they keep a rhythm with pauses of up to that.
+STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 4, 10
 LATELY_SECONDS = 60
-# A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
-_HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
+# Room that is made has to last this long, since Ollama may need 5 s between two unloads.
+_HORIZON_SECONDS = 8
 _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
+
+
+class Growth(NamedTuple):
+    bytes_per_second: float = 0
+    # What it takes at a time.
+    step_bytes: float = 0
 
 
 def extended(series: Series, at: float, left_bytes: int) -> list[tuple[float, int]]:
@@ -41,15 +50,22 @@ def left_since(series: Series, start: float) -> list[int]:
     return earlier[-1:] + [left for at, left in series if at > start]
 
 
-def bytes_taken_per_second(series: Series, now: float) -> float:
-    """0 unless the fall is steady."""
-    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(series) if at > now - STEADY_SECONDS]
+def growth_in(series: Series, now: float) -> Growth:
+    """None to speak of unless the fall is steady."""
+    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(series)]
     falls = [(at, size) for at, size in changes if size > 0]
-    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
-        return 0
+    recent = [fall for fall in falls if fall[0] > now - STEADY_SECONDS]
+    if len(falls := recent if len(recent) >= _LEAST_FALLS else falls[-_LEAST_FALLS:]) < _LEAST_FALLS:
+        return Growth()
+    first_at, last_at = falls[0][0], falls[-1][0]
+    pause_seconds = (last_at - first_at) / (len(falls) - 1)
+    keeps_its_rhythm = pause_seconds <= _LONGEST_PAUSE_SECONDS and now - last_at <= 1.5 * pause_seconds
+    has_risen = any(size < -_MOST_RISE_BYTES for at, size in changes if at > min(first_at, now - STEADY_SECONDS))
+    if has_risen or not (falls is recent or keeps_its_rhythm):
+        return Growth()
     # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
-    sizes = sorted(size for _, size in falls)
-    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
+    sizes = sorted(size for _, size in falls)[:-1]
+    return Growth(sum(sizes) / max(0.1, last_at - first_at), sum(sizes) / len(sizes))
 
 
 def room_ahead_bytes(bytes_per_second: float) -> int:
@@ -57,10 +73,12 @@ def room_ahead_bytes(bytes_per_second: float) -> int:
     return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
 
 
-def is_filling_up(series: Series, free_bytes: int, now: float) -> bool:
-    if not (bytes_per_second := bytes_taken_per_second(series, now)):
+def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: float) -> bool:
+    """Whether it would be too late after the program's next step, if making room takes this long."""
+    if not (growth := growth_in(series, now)).bytes_per_second:
         return False
-    growth_bytes = max(left_since(series, now - LATELY_SECONDS)) - series[-1][1]
-    if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < room_ahead_bytes(bytes_per_second)
-    return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
+    grown_bytes = max(left_since(series, now - LATELY_SECONDS)) - series[-1][1]
+    # What may yet be a desktop's wavering gets no more than a little room.
+    most_bytes = _AMPLE_BYTES if grown_bytes > CALM_RANGE_BYTES else _LEAST_FREE_BYTES
+    needed_bytes = min(most_bytes, growth.step_bytes + growth.bytes_per_second * leaving_seconds)
+    return grown_bytes > WAVER_BYTES and free_bytes < needed_bytes

@@ -4,7 +4,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
+from gpu_scaler.core.cost import averaged
+from gpu_scaler.core.events import (
+    MEMORY_RETURN_SECONDS,
+    AskTenants,
+    Claimed,
+    Evict,
+    JobMeasured,
+    Left,
+    Outcome,
+    RoomWanted,
+    Wait,
+)
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
@@ -15,7 +26,7 @@ from gpu_scaler.core.series import (
     LATELY_SECONDS,
     STEADY_SECONDS,
     WAVER_BYTES,
-    bytes_taken_per_second,
+    growth_in,
     is_filling_up,
     room_ahead_bytes,
 )
@@ -28,6 +39,8 @@ _FILLING = "Another program is filling the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has grown more slowly than this for this long.
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
+# How long it can take to notice a step, and what a model and any other tenant are taken to need to leave.
+_NOTICING_SECONDS, _USUAL_UNLOAD_SECONDS, _TENANT_SECONDS = 1.5, 0.75, 3
 # A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
 _LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
 
@@ -124,7 +137,10 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
 def on_left(view: MachineView, event: Left) -> Outcome:
     occupant, ledger = event.occupant, view.ledger
     if occupant.row:
-        ledger.servers.setdefault(occupant.tenant, ServerState()).unloaded_at = view.now
+        server = ledger.servers.setdefault(occupant.tenant, ServerState())
+        if event.seconds and view.now - event.seconds - server.unloaded_at > MEMORY_RETURN_SECONDS:
+            server.unload_seconds = max(round(event.seconds, 2), averaged(server.unload_seconds, event.seconds))
+        server.unloaded_at = view.now
     else:
         _note_emptied(view, occupant, event.freed_bytes)
     has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
@@ -158,6 +174,8 @@ def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
     state = _tenant_state_to_change(view, event.key)
     state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
     state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    if hold := view.ledger.holds.get(view.request.id):
+        state.job_seconds = averaged(state.job_seconds, view.now - hold.since)
     return Outcome()
 
 
@@ -224,15 +242,23 @@ def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant)
     )
 
 
+def _leaving_seconds(view: MachineView) -> float:
+    """From a program's step until memory has been freed for it."""
+    servers = (view.ledger.servers[model.tenant] for model in view.models() if model.most_bytes and not model.is_pinned)
+    unloads = (server.unload_seconds or _USUAL_UNLOAD_SECONDS for server in servers)
+    return _NOTICING_SECONDS + 1.5 * max(unloads, default=_TENANT_SECONDS)
+
+
 def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     """None unless a program is filling this card just now, or room is still being made for one."""
     owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
-    earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
+    earlier, pace = view.ledger.holds.get(owner), growth_in(series, view.now).bytes_per_second
     until = view.now + _GROWTH_PAUSE_SECONDS
     # The series jumps by the error of a load that could not be measured, and that is no growth.
     placements = filter(None, map(view.placement_of, view.models()))
     guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
-    if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
+    trusted = [point for point in series if point[0] >= guessed_at]
+    if not is_filling_up(trusted, card.free_bytes, view.now, _leaving_seconds(view)):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
             earlier.until = until
         return earlier if view.observation.asked_to_leave else None
@@ -240,7 +266,7 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
         kind=HoldKind.GROWTH,
         since=earlier.since if earlier else view.now,
         until=until,
-        size_bytes=room_ahead_bytes(pace),
+        size_bytes=max(room_ahead_bytes(pace), card.free_bytes + 1),
         place=card.id,
         purpose="a program that is starting",
     )
@@ -304,11 +330,12 @@ def _due_back(view: MachineView) -> Hold | None:
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
     if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
         return None
-    paces = (bytes_taken_per_second(series, view.now) for series in ledger.series.values())
+    paces = (growth_in(series, view.now).bytes_per_second for series in ledger.series.values())
     if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
         return None
-    # A load hides any growth, so the next one waits until that could be seen again.
-    if any(model.used_at > view.now - STEADY_SECONDS for model in view.models()):
+    # A load hides any growth, so the next one waits until that could be seen again. A waiting request has no hold.
+    asked_at = (state.used_at for server in ledger.servers.values() for state in server.models.values())
+    if max([0, *asked_at, *(model.used_at for model in view.models())]) > view.now - STEADY_SECONDS:
         return None
     if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
         return None

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
+from gpu_scaler.core.model import USUAL_LIMIT_PERCENT
 from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
 from gpu_scaler.core.typed_values import (
     LenientValves,
@@ -69,7 +70,7 @@ class TypedValves(NamedTuple):
 
 class AdminValves(LenientValves):
     scaling_start: float = _number(
-        default=90,
+        default=USUAL_LIMIT_PERCENT,
         limits=(1, 100),
         title="Memory limit (%)",
         description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
@@ -149,6 +150,12 @@ class AdminValves(LenientValves):
         title="Fit the context to the chat",
         description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
         "context length that somebody set is left alone. Off by default.",
+    )
+    flexible_context: bool = Field(
+        default=True,
+        title="Give up context before layers",
+        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
+        "chat. It grows back before anything would be cut. On by default.",
     )
     route_requests: bool = Field(
         default=True,

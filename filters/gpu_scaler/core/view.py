@@ -1,6 +1,6 @@
 """The ledger and one look at the machine, read together: for the whole machine, and for one request's model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -293,7 +293,17 @@ class ModelView(MachineView):
         if known := self.state.default_context or self.valves.typed.default_context:
             return known
         vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+        usual = next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+        # The default is the server's, but a model may have been given less, for lack of training or of memory.
+        return max([usual, *self._default_contexts_of_others()])
+
+    def _default_contexts_of_others(self) -> Iterator[int]:
+        yield from (state.default_context for state in self.server.models.values())
+        # A model is listed before its first token has been seen.
+        for row in self.residents:
+            placement = self.server.state_of(row).placement
+            if placement and placement.settled_at is None and "num_ctx" not in placement.options:
+                yield row.context
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
         """Whether a request with these options needs no reload. Naming the default context is like naming none."""

@@ -1,0 +1,123 @@
+"""What things cost in seconds: a load, reading a prompt again, and tokens. Placing, raising, waiting, routing and
+status lines all go by this. It starts from the card's name and usual figures, and learns each server's from replies.
+"""
+
+from functools import lru_cache
+
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.events import Timing
+from gpu_scaler.core.ledger import Pace, Placement, ServerState
+from gpu_scaler.core.model import Sizing
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.view import ModelView
+from vram_estimator.hardware import rated_card
+from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
+
+USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
+# A few short replies say little of the next.
+_LEAST_REPLY_TOKENS = 100
+# A chat goes on, so a placement is priced over several replies.
+CHAT_TOKENS = 2000
+# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
+_LEAST_GPU_LEAD = 3
+# The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
+_LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
+_USUAL = Speeds()
+
+
+@lru_cache(maxsize=16)
+def _rated_speeds(name: str, size_bytes: int) -> Speeds:
+    card = rated_card(name, size_bytes)
+    return Speeds(gpu_bytes_per_second=card.bytes_per_second) if card else _USUAL
+
+
+def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
+    largest = max(reading, key=lambda card: card.total_bytes) if reading else None
+    if server.gpu_slowness:
+        known = _USUAL.slowed(server.gpu_slowness, 1)
+    else:
+        known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
+    ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
+    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
+    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
+
+
+class Costs:
+    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
+
+    def __init__(self, view: ModelView, sizing: Sizing) -> None:
+        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
+        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
+        pace, is_a_chat = view.state.pace or Pace(), view.request.role in (Role.CHAT, Role.LEADING_TASK)
+        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
+        self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
+        self._tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
+
+    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self._speeds.token_seconds(_traffic(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
+        traffic = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
+        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
+
+    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """A load loses the prompt cache."""
+        return self.load_seconds + self.reading_seconds(layers, num_gpu)
+
+    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self.reply_tokens * self.token_seconds(layers, num_gpu)
+
+    def answer_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self.reading_seconds(layers, num_gpu) + self.chat_seconds(layers, num_gpu)
+
+    def chat_seconds(self, layers: int, num_gpu: int | None, written_tokens: int = 0) -> float:
+        """For the tokens to come. A placement that has written many will write as many again."""
+        return max(self._tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
+
+
+def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
+    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
+    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
+
+
+def averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
+    pace, server = view.state.pace or Pace(), view.server
+    view.state.pace, placement.written_tokens = pace, placement.written_tokens + timing.tokens
+    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
+    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
+    if waited_for_the_load:
+        pace.load_seconds = averaged(pace.load_seconds, began_at - placement.made_at)
+    if view.request.role is Role.CHAT:
+        pace.reply_tokens = averaged(pace.reply_tokens, timing.tokens)
+    if timing.tokens < _LEAST_TIMED_TOKENS:
+        return
+    comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
+    pace.token_seconds = averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+    pace.share = placement.share
+    # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
+    if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
+        return
+    traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
+    _learn_a_rate(view, traffic, timing.writing_seconds / timing.tokens)
+    if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
+        speeds = speeds_of(server, view.observation.reading)
+        traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)
+        expected_seconds = speeds.reading_seconds(traffic, timing.prompt_tokens, sizing.pricing.run.batch)
+        slowness = speeds.reading_factor * timing.prompt_seconds / expected_seconds
+        server.reading_slowness = averaged(server.reading_slowness, slowness)
+
+
+def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> None:
+    """A model that is partly in RAM spends most of its time there, so it teaches the speed of that."""
+    server = view.server
+    if not traffic.ram_bytes:
+        server.gpu_slowness = averaged(server.gpu_slowness, token_seconds / _USUAL.gpu_seconds(traffic))
+        return
+    speeds = speeds_of(server, view.observation.reading)
+    if speeds.ram_seconds(traffic) > speeds.gpu_seconds(traffic) / 2:
+        ram_seconds = max(token_seconds / 3, token_seconds - speeds.gpu_seconds(traffic))
+        server.ram_slowness = averaged(server.ram_slowness, ram_seconds / _USUAL.ram_seconds(traffic))
