@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+654647e
+version: 0.2.0+f2d80d0
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -46,9 +46,12 @@ SOURCES["gpu_scaler.background"] = r'''
 import asyncio
 import contextvars
 from collections.abc import Coroutine
+from typing import TypeVar
+
+ResultT = TypeVar("ResultT")
 
 
-def in_the_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+def in_the_background(work: Coroutine[None, None, ResultT]) -> asyncio.Task[ResultT]:
     """The task does not keep the request's context alive."""
     return asyncio.create_task(work, context=contextvars.Context())
 '''
@@ -3634,6 +3637,7 @@ from vram_estimator.units import MIB
 # Until a load has been measured. CUDA's context takes 300 to 450 MiB.
 DRIVER_CONTEXT_BYTES = 400 * MIB
 _LARGEST_DRIVER_CONTEXT_BYTES = 450 * MIB
+USUAL_LIMIT_PERCENT = 90
 # What is free may change by this much before Ollama looks.
 _DRIFT_BYTES = 24 * MIB
 RunnerOptions = dict[str, int | bool]
@@ -3641,7 +3645,9 @@ RunnerOptions = dict[str, int | bool]
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "main_gpu", "use_mmap", "num_thread", "draft_num_predict")
 # /api/show prints a Modelfile's large numbers like 1.024e+06.
 _NUMBER = r"\s*-?\d{1,9}(\.\d{0,20})?([eE]\+?\d{1,2})?\s*"
-_MAX_SIZINGS = 16
+_MAX_SIZINGS = 32
+# From this version on, a request can ask for an error in place of a prompt that is cut.
+_TRUNCATE_SINCE = (0, 13)
 # (first version, how often a token may follow itself before Ollama stops the reply)
 _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
@@ -3812,6 +3818,8 @@ class Description:
     # The Modelfile's own runner options, and its num_gpu.
     options: RunnerOptions = field(default_factory=dict)
     ceiling: int | None = None
+    # Its num_predict.
+    reply_limit: int | None = None
     # It runs in Ollama's cloud or on MLX, where num_gpu means nothing.
     foreign: bool = False
     # Its template may close a trailing assistant message, so that the model starts a new answer.
@@ -3842,6 +3850,14 @@ class Model:
     def repeat_limit(self) -> int:
         version = parse_version(self.ollama_version) if self.ollama_version else (0,)
         return next(limit for since, limit in _REPEAT_LIMITS if version >= since)
+
+    @property
+    def can_refuse_to_cut(self) -> bool:
+        return bool(self.ollama_version) and parse_version(self.ollama_version) >= _TRUNCATE_SINCE
+
+    @property
+    def applies_own_template(self) -> bool:
+        return self.engine.repeats_prefill and self.description.uses_own_template
 
     @property
     def embeds(self) -> bool:
@@ -4082,6 +4098,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
+from gpu_scaler.core.model import USUAL_LIMIT_PERCENT
 from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
 from gpu_scaler.core.typed_values import (
     LenientValves,
@@ -4144,7 +4161,7 @@ class TypedValves(NamedTuple):
 
 class AdminValves(LenientValves):
     scaling_start: float = _number(
-        default=90,
+        default=USUAL_LIMIT_PERCENT,
         limits=(1, 100),
         title="Memory limit (%)",
         description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
@@ -4224,6 +4241,12 @@ class AdminValves(LenientValves):
         title="Fit the context to the chat",
         description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
         "context length that somebody set is left alone. Off by default.",
+    )
+    flexible_context: bool = Field(
+        default=True,
+        title="Give up context before layers",
+        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
+        "chat. It grows back before anything would be cut. On by default.",
     )
     route_requests: bool = Field(
         default=True,
@@ -4461,63 +4484,6 @@ def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iter
         note_mended(subject)
 '''
 
-SOURCES["gpu_scaler.ollama.routes"] = r'''
-"""The routes of Ollama that load a model, and what the filter does on each.
-
-/v1/audio/transcriptions is not among them. It takes a form, and Open WebUI sends that with a client of its own.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
-
-@dataclass(frozen=True)
-class Route:
-    path: str
-    # The field that holds what the model is asked. A request without it only loads or unloads the model.
-    input_field: str
-    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
-    takes_options: bool = True
-    embeds: bool = False
-    # Whether a streamed reply that broke off can be continued.
-    can_continue: bool = False
-    # False if Ollama answers it with one object, whatever is asked.
-    streams: bool = True
-    # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
-    is_in_open_webui: bool = True
-
-    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
-        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
-
-
-CHAT = Route("/api/chat", "messages", can_continue=True)
-GENERATE = Route("/api/generate", "prompt")
-EMBED = Route("/api/embed", "input", embeds=True, streams=False)
-OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
-OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
-OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
-ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
-ROUTES = (
-    CHAT,
-    GENERATE,
-    EMBED,
-    Route("/api/embeddings", "prompt", embeds=True, streams=False),
-    Route("/v1/embeddings", "input", takes_options=False, embeds=True, streams=False),
-    OPENAI_CHAT,
-    OPENAI_COMPLETIONS,
-    OPENAI_RESPONSES,
-    ANTHROPIC_MESSAGES,
-    Route("/v1/responses/compact", "input", takes_options=False, streams=False, is_in_open_webui=False),
-    Route("/v1/systemone", "questions", takes_options=False, streams=False, is_in_open_webui=False),
-)
-
-
-def protected_route(url: str) -> Route | None:
-    return next((route for route in ROUTES if url.endswith(route.path)), None)
-'''
-
 SOURCES["gpu_scaler.core.ledger"] = r'''
 """What is remembered. These are the stored formats: they hold no chat text and no keys.
 
@@ -4683,6 +4649,7 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
+    written_tokens: int = 0
 
     # What failed before it, in recover.py
 
@@ -4762,9 +4729,14 @@ class ModelState(Stored):
     wasted_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
     most_room_bytes: int = 0
+    # What Ollama had free when it last left some of it in RAM. 0 once a load has shown that there is more.
+    tight_room_bytes: int = 0
     # The most layers that one of its loads has had.
     most_layers: int = 0
     default_context: int = 0
+    # The longest context that a chat has needed lately, and when.
+    context_in_use: int = 0
+    context_used_at: float = 0
     # What its draft model, if that is a file of its own, was last seen to take.
     draft_bytes: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
@@ -4802,6 +4774,12 @@ class ServerState(Stored):
     usual_keep_seconds: int = 300
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
+    # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
+    unload_seconds: float = 0
+    # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
+    gpu_slowness: float = 0
+    ram_slowness: float = 0
+    reading_slowness: float = 0
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""
@@ -4825,6 +4803,8 @@ class TenantState(Stored):
     need_bytes: int = 0
     # What it kept after its last job. 0 once it has let go.
     kept_bytes: int = 0
+    # How long a job takes.
+    job_seconds: float = 0
     used_at: float = 0
     # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False
@@ -4893,6 +4873,206 @@ class HomeState(Document):
     """The server that has a conversation's prompt cache for one model."""
 
     server: str = ""
+'''
+
+SOURCES["gpu_scaler.core.observation"] = r'''
+"""What goes into a step from outside: a request, and one look at a machine. Neither holds chat text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gpu_scaler.core.cards import Card, Reading
+from gpu_scaler.core.ledger import Lesson
+from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.valves import AdminValves
+
+
+class Role(Enum):
+    CHAT = auto()
+    # A background task that goes before its chat, and has been given the chat's options.
+    LEADING_TASK = auto()
+    # One that follows its chat on the same model.
+    TRAILING_TASK = auto()
+    # One that belongs to no chat on this model.
+    LONE_TASK = auto()
+    EMBEDDING = auto()
+
+
+class Leeway(Enum):
+    """What context a request may get in place of the one that it asks for."""
+
+    NONE = auto()
+    LONGER = auto()
+    # A shorter one too, since its reply can go on under another.
+    ANY = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    # It owns the request's hold.
+    id: str
+    server: str
+    # Empty for what concerns no one model.
+    model: str = ""
+    # As they were when the request came.
+    valves: AdminValves
+    conversation: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    # The user's num_gpu.
+    ceiling: int | None = None
+    role: Role = Role.CHAT
+    lesson: Lesson | None = None
+    # The context that the conversation needs; 0 when the filter does not choose its context.
+    rung: int = 0
+    leeway: Leeway = Leeway.NONE
+    # Roughly, and with the reply so far.
+    prompt_tokens: int = 0
+    has_tools: bool = False
+    # An attempt has crashed. A lost connection does not count.
+    has_failed: bool = False
+    asks_for_a_keep_alive: bool = False
+    # Its server was chosen for the room that it has with its idle models gone.
+    is_routed: bool = False
+    # The watcher is bringing the model back, and nobody is waiting for it.
+    is_a_return: bool = False
+
+    def ceiling_under(self, description: Description) -> int | None:
+        """The user's num_gpu, or else the Modelfile's."""
+        return description.ceiling if self.ceiling is None else self.ceiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Occupant:
+    """Something on the cards that can be asked to leave: one of a tenant's models, or a tenant that has none."""
+
+    # The tenant's address. Ollama is a tenant too.
+    tenant: str
+    model: str = ""
+    # What people call it.
+    label: str
+    # At least and at most, or 0 if unknown. /api/ps leaves out the driver's context, and can be 50% too high.
+    least_bytes: int = 0
+    most_bytes: int = 0
+    # Per card, if that was measured.
+    held_bytes: tuple[int, ...] = ()
+    is_busy: bool = False
+    is_pinned: bool = False
+    used_at: float = 0
+    # Its line of /api/ps, if it is one of Ollama's models.
+    row: Resident | None = None
+    # For any other: something that changes with each job.
+    mark: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.tenant} {self.model}"
+
+    def may_be_on(self, card: int) -> bool:
+        return card >= len(self.held_bytes) or self.held_bytes[card] > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """What the tenants other than Ollama have said."""
+
+    occupants: tuple[Occupant, ...] = ()
+    # The card as one of them sees it, which stands in for a reading where there is no sensor.
+    card: Card | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    at: float
+    # The model that was asked for.
+    model: Model = field(default_factory=Model)
+    # /api/ps of each Ollama on these cards that answered.
+    listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
+    reading: Reading | None = None
+    # With no reading: the card's size as the admin gave it.
+    vram_bytes: int = 0
+    # None until a step asks for it, since it takes calls that most requests can do without.
+    survey: Survey | None = None
+    # The occupants that this request has asked to leave. One that is still there is answering somebody else.
+    asked_to_leave: frozenset[str] = frozenset()
+
+    def row_of(self, server: str, model: str) -> Resident | None:
+        return next((row for row in self.listings.get(server, ()) if model in row.names), None)
+'''
+
+SOURCES["gpu_scaler.ollama.routes"] = r'''
+"""The routes of Ollama that load a model, and what the filter does on each.
+
+/v1/audio/transcriptions is not among them. It takes a form, and Open WebUI sends that with a client of its own.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_scaler.core.observation import Leeway
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    # The field that holds what the model is asked. A request without it only loads or unloads the model.
+    input_field: str
+    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
+    takes_options: bool = True
+    embeds: bool = False
+    # Whether a streamed reply that broke off can be continued.
+    can_continue: bool = False
+    # False if Ollama answers it with one object, whatever is asked.
+    streams: bool = True
+    # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
+    is_in_open_webui: bool = True
+
+    @property
+    def leeway(self) -> Leeway:
+        """An embedding depends on where its text is cut."""
+        if self.embeds or not self.takes_options:
+            return Leeway.NONE
+        return Leeway.ANY if self.can_continue else Leeway.LONGER
+
+    def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
+        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
+        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: Route
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # Its num_predict is the filter's own, and stops it at the end of a shortened context.
+    is_capped: bool = False
+
+
+CHAT = Route("/api/chat", "messages", can_continue=True)
+GENERATE = Route("/api/generate", "prompt")
+EMBED = Route("/api/embed", "input", embeds=True, streams=False)
+OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
+OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
+OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
+ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
+ROUTES = (
+    CHAT,
+    GENERATE,
+    EMBED,
+    Route("/api/embeddings", "prompt", embeds=True, streams=False),
+    Route("/v1/embeddings", "input", takes_options=False, embeds=True, streams=False),
+    OPENAI_CHAT,
+    OPENAI_COMPLETIONS,
+    OPENAI_RESPONSES,
+    ANTHROPIC_MESSAGES,
+    Route("/v1/responses/compact", "input", takes_options=False, streams=False, is_in_open_webui=False),
+    Route("/v1/systemone", "questions", takes_options=False, streams=False, is_in_open_webui=False),
+)
+
+
+def protected_route(url: str) -> Route | None:
+    return next((route for route in ROUTES if url.endswith(route.path)), None)
 '''
 
 SOURCES["gpu_scaler.core.holds"] = r'''
@@ -4966,6 +5146,7 @@ def _earlier(at: float | None, seconds: float) -> float | None:
 def _move_model_back(state: ModelState, seconds: float) -> None:
     state.used_at, state.blind_since = state.used_at - seconds, _earlier(state.blind_since, seconds)
     state.in_demand_since -= seconds
+    state.context_used_at -= seconds
     for demand in state.demands.values():
         demand.seen_at -= seconds
     if placement := state.placement:
@@ -4998,116 +5179,6 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         _move_model_back(state, seconds)
 '''
 
-SOURCES["gpu_scaler.core.observation"] = r'''
-"""What goes into a step from outside: a request, and one look at a machine. Neither holds chat text."""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
-
-from gpu_scaler.core.cards import Card, Reading
-from gpu_scaler.core.ledger import Lesson
-from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
-from gpu_scaler.core.valves import AdminValves
-
-
-class Role(Enum):
-    CHAT = auto()
-    # A background task that goes before its chat, and has been given the chat's options.
-    LEADING_TASK = auto()
-    # One that follows its chat on the same model.
-    TRAILING_TASK = auto()
-    # One that belongs to no chat on this model.
-    LONE_TASK = auto()
-    EMBEDDING = auto()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    # It owns the request's hold.
-    id: str
-    server: str
-    # Empty for what concerns no one model.
-    model: str = ""
-    # As they were when the request came.
-    valves: AdminValves
-    conversation: str = ""
-    options: RunnerOptions = field(default_factory=dict)
-    # The user's num_gpu.
-    ceiling: int | None = None
-    role: Role = Role.CHAT
-    lesson: Lesson | None = None
-    # The context that the conversation needs; 0 when the filter does not choose its context.
-    rung: int = 0
-    # An attempt has crashed. A lost connection does not count.
-    has_failed: bool = False
-    asks_for_a_keep_alive: bool = False
-    # Its server was chosen for the room that it has with its idle models gone.
-    is_routed: bool = False
-
-    def ceiling_under(self, description: Description) -> int | None:
-        """The user's num_gpu, or else the Modelfile's."""
-        return description.ceiling if self.ceiling is None else self.ceiling
-
-
-@dataclass(frozen=True, kw_only=True)
-class Occupant:
-    """Something on the cards that can be asked to leave: one of a tenant's models, or a tenant that has none."""
-
-    # The tenant's address. Ollama is a tenant too.
-    tenant: str
-    model: str = ""
-    # What people call it.
-    label: str
-    # At least and at most, or 0 if unknown. /api/ps leaves out the driver's context, and can be 50% too high.
-    least_bytes: int = 0
-    most_bytes: int = 0
-    # Per card, if that was measured.
-    held_bytes: tuple[int, ...] = ()
-    is_busy: bool = False
-    is_pinned: bool = False
-    used_at: float = 0
-    # Its line of /api/ps, if it is one of Ollama's models.
-    row: Resident | None = None
-    # For any other: something that changes with each job.
-    mark: str = ""
-
-    @property
-    def key(self) -> str:
-        return f"{self.tenant} {self.model}"
-
-    def may_be_on(self, card: int) -> bool:
-        return card >= len(self.held_bytes) or self.held_bytes[card] > 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Survey:
-    """What the tenants other than Ollama have said."""
-
-    occupants: tuple[Occupant, ...] = ()
-    # The card as one of them sees it, which stands in for a reading where there is no sensor.
-    card: Card | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    at: float
-    # The model that was asked for.
-    model: Model = field(default_factory=Model)
-    # /api/ps of each Ollama on these cards that answered.
-    listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
-    reading: Reading | None = None
-    # With no reading: the card's size as the admin gave it.
-    vram_bytes: int = 0
-    # None until a step asks for it, since it takes calls that most requests can do without.
-    survey: Survey | None = None
-    # The occupants that this request has asked to leave. One that is still there is answering somebody else.
-    asked_to_leave: frozenset[str] = frozenset()
-
-    def row_of(self, server: str, model: str) -> Resident | None:
-        return next((row for row in self.listings.get(server, ()) if model in row.names), None)
-'''
-
 SOURCES["gpu_scaler.core.series"] = r'''
 """What other programs have left of a card over time. It does not move when one of Ollama's models comes or goes.
 
@@ -5116,6 +5187,7 @@ Each point holds until the next. Growth, lulls and what has been given back are 
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from vram_estimator.units import MIB
 
@@ -5127,12 +5199,20 @@ WAVER_BYTES = 448 * MIB
 CALM_RANGE_BYTES = 800 * MIB
 LEAST_MOVE_BYTES = 16 * MIB
 _MOST_POINTS, _EXACT_POINTS = 48, 20
-# Growth is steady if there are this many falls within this time. One jump, however large, says nothing of the next.
-_LEAST_FALLS, STEADY_SECONDS, _MOST_RISE_BYTES = 3, 4, 64 * MIB
+# Growth is steady from three falls on. One jump, however large, says nothing of the next.
+_LEAST_FALLS, _MOST_RISE_BYTES = 3, 64 * MIB
+# They count if they are this recent, or if they keep a rhythm with pauses of up to that.
+STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 4, 10
 LATELY_SECONDS = 60
-# A model leaves if the card would be full this soon, or sooner still for growth that may yet be a desktop's.
-_HORIZON_SECONDS, _LAST_MOMENT_SECONDS = 8, 2
+# Room that is made has to last this long, since Ollama may need 5 s between two unloads.
+_HORIZON_SECONDS = 8
 _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
+
+
+class Growth(NamedTuple):
+    bytes_per_second: float = 0
+    # What it takes at a time.
+    step_bytes: float = 0
 
 
 def extended(series: Series, at: float, left_bytes: int) -> list[tuple[float, int]]:
@@ -5152,15 +5232,22 @@ def left_since(series: Series, start: float) -> list[int]:
     return earlier[-1:] + [left for at, left in series if at > start]
 
 
-def bytes_taken_per_second(series: Series, now: float) -> float:
-    """0 unless the fall is steady."""
-    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(series) if at > now - STEADY_SECONDS]
+def growth_in(series: Series, now: float) -> Growth:
+    """None to speak of unless the fall is steady."""
+    changes = [(at, earlier - later) for (_, earlier), (at, later) in pairwise(series)]
     falls = [(at, size) for at, size in changes if size > 0]
-    if len(falls) < _LEAST_FALLS or any(size < -_MOST_RISE_BYTES for _, size in changes):
-        return 0
+    recent = [fall for fall in falls if fall[0] > now - STEADY_SECONDS]
+    if len(falls := recent if len(recent) >= _LEAST_FALLS else falls[-_LEAST_FALLS:]) < _LEAST_FALLS:
+        return Growth()
+    first_at, last_at = falls[0][0], falls[-1][0]
+    pause_seconds = (last_at - first_at) / (len(falls) - 1)
+    keeps_its_rhythm = pause_seconds <= _LONGEST_PAUSE_SECONDS and now - last_at <= 1.5 * pause_seconds
+    has_risen = any(size < -_MOST_RISE_BYTES for at, size in changes if at > min(first_at, now - STEADY_SECONDS))
+    if has_risen or not (falls is recent or keeps_its_rhythm):
+        return Growth()
     # There is one fall more than there are pauses between them. The largest is left out, since it may be a jump.
-    sizes = sorted(size for _, size in falls)
-    return sum(sizes[:-1]) / max(0.1, falls[-1][0] - falls[0][0])
+    sizes = sorted(size for _, size in falls)[:-1]
+    return Growth(sum(sizes) / max(0.1, last_at - first_at), sum(sizes) / len(sizes))
 
 
 def room_ahead_bytes(bytes_per_second: float) -> int:
@@ -5168,19 +5255,21 @@ def room_ahead_bytes(bytes_per_second: float) -> int:
     return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
 
 
-def is_filling_up(series: Series, free_bytes: int, now: float) -> bool:
-    if not (bytes_per_second := bytes_taken_per_second(series, now)):
+def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: float) -> bool:
+    """Whether it would be too late after the program's next step, if making room takes this long."""
+    if not (growth := growth_in(series, now)).bytes_per_second:
         return False
-    growth_bytes = max(left_since(series, now - LATELY_SECONDS)) - series[-1][1]
-    if growth_bytes > CALM_RANGE_BYTES:
-        return free_bytes < room_ahead_bytes(bytes_per_second)
-    return growth_bytes > WAVER_BYTES and free_bytes < min(_LEAST_FREE_BYTES, bytes_per_second * _LAST_MOMENT_SECONDS)
+    grown_bytes = max(left_since(series, now - LATELY_SECONDS)) - series[-1][1]
+    # What may yet be a desktop's wavering gets no more than a little room.
+    most_bytes = _AMPLE_BYTES if grown_bytes > CALM_RANGE_BYTES else _LEAST_FREE_BYTES
+    needed_bytes = min(most_bytes, growth.step_bytes + growth.bytes_per_second * leaving_seconds)
+    return grown_bytes > WAVER_BYTES and free_bytes < needed_bytes
 '''
 
 SOURCES["gpu_scaler.core.view"] = r'''
 """The ledger and one look at the machine, read together: for the whole machine, and for one request's model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -5473,7 +5562,17 @@ class ModelView(MachineView):
         if known := self.state.default_context or self.valves.typed.default_context:
             return known
         vram = sum(card.total_bytes for card in self.reading or ()) or self.observation.vram_bytes
-        return next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+        usual = next(context for least, context in _DEFAULT_CONTEXTS if vram >= least)
+        # The default is the server's, but a model may have been given less, for lack of training or of memory.
+        return max([usual, *self._default_contexts_of_others()])
+
+    def _default_contexts_of_others(self) -> Iterator[int]:
+        yield from (state.default_context for state in self.server.models.values())
+        # A model is listed before its first token has been seen.
+        for row in self.residents:
+            placement = self.server.state_of(row).placement
+            if placement and placement.settled_at is None and "num_ctx" not in placement.options:
+                yield row.context
 
     def reuses(self, placement: Placement, options: RunnerOptions) -> bool:
         """Whether a request with these options needs no reload. Naming the default context is like naming none."""
@@ -5814,6 +5913,8 @@ class Explanation:
     remedy: str = ""
     # Stands for a placement with fewer layers than the request could have. Empty for any other.
     slowness: str = ""
+    # How many times longer its replies take.
+    times_slower: float = 1
 
 
 @dataclass(frozen=True)
@@ -5930,6 +6031,8 @@ from vram_estimator.listing import Load
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
 IDLE_UNLOAD_SECONDS = 1.0
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -5943,6 +6046,8 @@ class Requested(Event):
 
     # When it first asked. It asks again after each wait or eviction.
     since: float
+    # Its user has been told what it is waiting for.
+    is_explained: bool = False
 
 
 @dataclass(frozen=True)
@@ -5995,6 +6100,7 @@ class Timing:
     prompt_seconds: float
     writing_seconds: float
     tokens: int
+    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -6084,6 +6190,8 @@ class Left(Event):
     occupant: Occupant
     # What the cards gained by it.
     freed_bytes: int
+    # How long that took, or 0 if it was not timed.
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -6175,6 +6283,357 @@ class Outcome:
     keep_alive: int | None = None
 '''
 
+SOURCES["vram_estimator.hardware"] = r'''
+"""Cards and RAM by their names, as their makers rate them."""
+
+import re
+from typing import NamedTuple
+
+from vram_estimator.units import GIB, InputError
+
+# Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
+_CARDS = """
+1060 6/192 3/192; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128; 1660 6/192; 1660 super 6/336;
+1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448; 2070 super 8/448; 2080 8/448; 2080 super 8/496;
+2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448; 3070 8/448; 3070 ti 8/608; 3080 10/760 12/912;
+3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272; 4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504;
+4070 ti 12/504; 4070 ti super 16/672; 4080 16/717; 4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448;
+5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960; 5090 32/1792; 3050 laptop 4/192; 3060 laptop 6/336;
+3070 laptop 8/448; 3080 laptop 16/448 8/448; 4050 laptop 6/192; 4060 laptop 8/256; 4070 laptop 8/256;
+4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384; 5070 ti laptop 12/672;
+5080 laptop 16/896; 5090 laptop 24/896; a2000 12/288 6/288; a4000 16/448; a5000 24/768; a6000 48/768; 4000 ada 20/360;
+6000 ada 48/960; pro 6000 96/1792; t4 16/320; p40 24/346; v100 32/900 16/900; l4 24/300; l40s 48/864; a10 24/600;
+a100 80/1935 40/1555; h100 80/3350; h200 141/4800; 6600 8/224; 6600 xt 8/256; 6700 xt 12/384; 6750 xt 12/432;
+6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288; 7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624;
+7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 xt 16/320 8/320; 9070 16/640; 9070 xt 16/640; r9700 32/640;
+a770 16/560 8/512; b580 12/456; 2070 max q 8/384; a1000 8/192; 4000 sff ada 20/280; pro 3000 laptop 12/672;
+h100 pcie 80/2000; w7800 32/576
+"""
+_VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
+_MOST_BYTES_PER_SECOND = 1e14
+_BYTES_PER_TRANSFER, _USUAL_CHANNELS = 8, 2
+
+
+class RatedCard(NamedTuple):
+    size_bytes: int
+    bytes_per_second: float
+
+
+def _listed_cards() -> dict[frozenset[str], list[RatedCard]]:
+    cards = {}
+    for entry in _CARDS.split(";"):
+        variants = re.findall(r"(\d+)/(\d+)", entry)
+        words = frozenset(word for word in entry.split() if "/" not in word)
+        cards[words] = [RatedCard(int(gib) * GIB, int(rate) * 1e9) for gib, rate in variants]
+    return cards
+
+
+_LISTED = _listed_cards()
+
+
+def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
+    """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
+    text = name[:200].lower().replace("mobile", "laptop")
+    if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
+        text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
+    words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
+    variant_words = words.intersection(_VARIANT_WORDS)
+    if not (known := max((key for key in _LISTED if variant_words <= key <= words), key=len, default=None)):
+        return None
+    variants = _LISTED[known]
+    card = min(variants, key=lambda each: abs(each.size_bytes - size_bytes)) if size_bytes else variants[0]
+    return card._replace(size_bytes=size_bytes) if stated else card
+
+
+def _stated_bandwidth(text: str) -> float | None:
+    if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d{1,6})?)\s*(?:([gt])i?b?(?:/s|ps)?)?\s*", text.lower())):
+        return None
+    bytes_per_second = float(found[1]) * (1e12 if found[2] == "t" else 1e9)
+    return bytes_per_second if 0 < bytes_per_second <= _MOST_BYTES_PER_SECOND else None
+
+
+def parse_gpu_speed(text: str) -> float:
+    """A card's name or its bandwidth. A bare number that is a card's, such as 4090, means that card."""
+    if found := (card.bytes_per_second if (card := rated_card(text)) and "/" not in text else _stated_bandwidth(text)):
+        return found
+    raise InputError(f"the card {text[:60]!r} is not known here; give its bandwidth, like 448GB/s")
+
+
+def parse_ram_speed(text: str) -> float:
+    """A bandwidth, or a kind such as `DDR5-6000`, which has two channels unless it ends like `x4`."""
+    if kind := re.fullmatch(r"\s*(?:lp)?ddr\dx?[\s-]*([1-9]\d{2,4})\s*(?:x\s*([1-9]\d?))?\s*", text.lower()):
+        return int(kind[1]) * 1e6 * _BYTES_PER_TRANSFER * int(kind[2] or _USUAL_CHANNELS)
+    if found := _stated_bandwidth(text):
+        return found
+    raise InputError(f"{text[:60]!r} is no speed of RAM; write it like DDR5-6000, DDR4-3200x4 or 80GB/s")
+'''
+
+SOURCES["vram_estimator.speed"] = r'''
+"""How fast a model reads and writes. Writing a token reads each weight that is at work once, so bandwidth decides.
+
+docs/benchmarks.md names the measurements that set the constants.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vram_estimator.cache import attended_cells
+from vram_estimator.pricing import Pricing
+from vram_estimator.profile import Block
+
+# The share of its rated bandwidth that is reached.
+_GPU_SHARE, _RAM_SHARE = 0.9, 0.6
+# Choosing experts takes further kernels, so such a block counts as this many.
+_EXPERT_BLOCK_STEPS = 3
+# A prompt is read this many times faster than a reply is written.
+GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
+# With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
+_BUS_BYTES_PER_SECOND = 16e9
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+# Machines with the same ratings differ by about this factor, either way.
+_SPREAD = 1.25
+_SHORT_CHAT_TOKENS = 500
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What is read for one token."""
+
+    gpu_bytes: float = 0
+    ram_bytes: float = 0
+    # Blocks on the GPU, each of which takes a moment however small it is.
+    gpu_steps: float = 0
+    # All the weights that lie in RAM, at work or not.
+    ram_weights_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of a machine, with bandwidths as their makers rate them. By default: a middling card and two channels of RAM."""
+
+    gpu_bytes_per_second: float = 400e9
+    ram_bytes_per_second: float = 64e9
+    step_seconds: float = 50e-6
+    # How many times longer than usual reading a prompt takes.
+    reading_factor: float = 1
+
+    def slowed(self, gpu_factor: float, ram_factor: float) -> "Speeds":
+        return replace(
+            self,
+            gpu_bytes_per_second=self.gpu_bytes_per_second / gpu_factor,
+            ram_bytes_per_second=self.ram_bytes_per_second / ram_factor,
+            step_seconds=self.step_seconds * gpu_factor,
+        )
+
+    def gpu_seconds(self, traffic: Traffic) -> float:
+        return traffic.gpu_bytes / (_GPU_SHARE * self.gpu_bytes_per_second) + traffic.gpu_steps * self.step_seconds
+
+    def ram_seconds(self, traffic: Traffic) -> float:
+        return traffic.ram_bytes / (_RAM_SHARE * self.ram_bytes_per_second)
+
+    def token_seconds(self, traffic: Traffic) -> float:
+        return self.gpu_seconds(traffic) + self.ram_seconds(traffic)
+
+    def reading_seconds(self, traffic: Traffic, tokens: int, batch: int) -> float:
+        """`traffic` is that of a token halfway through the prompt."""
+        if not traffic.gpu_bytes:
+            return tokens * self.ram_seconds(traffic) / CPU_READING_SPEED_UP
+        all_on_the_gpu = replace(traffic, gpu_bytes=traffic.gpu_bytes + traffic.ram_bytes)
+        copying_seconds = traffic.ram_weights_bytes / _BUS_BYTES_PER_SECOND / batch
+        return (
+            self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
+        )
+
+
+def usual_load_seconds(size_bytes: float) -> float:
+    return _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
+
+
+def _filled_share(pricing: Pricing, block: Block, filled_tokens: int) -> float:
+    """Of a block's cache. A recurrent state is read whole."""
+    if not block.attention:
+        return 1
+    profile, slides = pricing.profile, block.attention.sliding
+    read_tokens = min(filled_tokens, profile.window_tokens) if slides else filled_tokens
+    return min(1, read_tokens / attended_cells(profile, pricing.run, slides)) / pricing.run.slots
+
+
+def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_experts_first: bool = False) -> Traffic:
+    """With this many layers on the GPU, and this many tokens in the context.
+
+    With `moves_experts_first`, `layers` only says how much of the card is taken, as for llama-server's own fit.
+    """
+    profile, total = pricing.profile, pricing.total_layers
+    blocks, offloaded_blocks = profile.blocks, pricing.settings.cpu_expert_blocks
+    missing_bytes = 0
+    if moves_experts_first and layers:
+        missing_bytes = pricing.layer_bytes(total) - pricing.layer_bytes(layers)
+        dense_bytes = pricing.layer_bytes(total) - sum(block.expert_bytes for block in blocks)
+        layers = min(total, total * pricing.layer_bytes(layers) // dense_bytes)
+    has_output = layers >= total or (layers > 0 and pricing.run.engine.traits.output_moves_first)
+    first_on_gpu = len(blocks) - (layers - has_output)
+    gpu_bytes = float(profile.output_matrix_bytes if has_output else 0)
+    ram_bytes, steps, ram_weights_bytes = profile.output_matrix_bytes - gpu_bytes, 0, 0
+    for index, block in enumerate(blocks[: len(blocks) - profile.prediction_blocks]):
+        cache_bytes = pricing.block_caches[index] * _filled_share(pricing, block, filled_tokens)
+        dense_bytes, used_share = block.weights_bytes - block.expert_bytes, block.experts_used / max(1, block.experts)
+        is_in_ram = index < max(first_on_gpu, offloaded_blocks)
+        experts_in_ram_bytes = block.expert_bytes if is_in_ram else min(block.expert_bytes, max(0, missing_bytes))
+        missing_bytes -= experts_in_ram_bytes
+        ram_bytes += experts_in_ram_bytes * used_share
+        gpu_bytes += (block.expert_bytes - experts_in_ram_bytes) * used_share
+        ram_weights_bytes += experts_in_ram_bytes
+        if index < first_on_gpu:
+            ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
+        else:
+            gpu_bytes += dense_bytes + cache_bytes
+            steps += _EXPERT_BLOCK_STEPS if block.experts else 1
+    return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
+
+
+class Rate(NamedTuple):
+    """Tokens a second."""
+
+    in_a_short_chat: float
+    # With the context full, on a machine that is slow for its ratings.
+    least: float
+    most: float
+
+
+def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
+    short, full = (
+        1 / speeds.token_seconds(traffic_of(pricing, layers, tokens))
+        for tokens in (min(_SHORT_CHAT_TOKENS, pricing.run.context), pricing.run.context)
+    )
+    return Rate(short, full / _SPREAD, short * _SPREAD)
+'''
+
+SOURCES["gpu_scaler.core.cost"] = r'''
+"""What things cost in seconds: a load, reading a prompt again, and tokens. Placing, raising, waiting, routing and
+status lines all go by this. It starts from the card's name and usual figures, and learns each server's from replies.
+"""
+
+from functools import lru_cache
+
+from gpu_scaler.core.cards import Reading
+from gpu_scaler.core.events import Timing
+from gpu_scaler.core.ledger import Pace, Placement, ServerState
+from gpu_scaler.core.model import Sizing
+from gpu_scaler.core.observation import Role
+from gpu_scaler.core.view import ModelView
+from vram_estimator.hardware import rated_card
+from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
+
+USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
+# A few short replies say little of the next.
+_LEAST_REPLY_TOKENS = 100
+# A chat goes on, so a placement is priced over several replies.
+CHAT_TOKENS = 2000
+# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
+_LEAST_GPU_LEAD = 3
+# The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
+_LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
+_USUAL = Speeds()
+
+
+@lru_cache(maxsize=16)
+def _rated_speeds(name: str, size_bytes: int) -> Speeds:
+    card = rated_card(name, size_bytes)
+    return Speeds(gpu_bytes_per_second=card.bytes_per_second) if card else _USUAL
+
+
+def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
+    largest = max(reading, key=lambda card: card.total_bytes) if reading else None
+    if server.gpu_slowness:
+        known = _USUAL.slowed(server.gpu_slowness, 1)
+    else:
+        known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
+    ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
+    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
+    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
+
+
+class Costs:
+    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
+
+    def __init__(self, view: ModelView, sizing: Sizing) -> None:
+        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
+        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
+        pace, is_a_chat = view.state.pace or Pace(), view.request.role in (Role.CHAT, Role.LEADING_TASK)
+        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
+        self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
+        self._tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
+
+    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self._speeds.token_seconds(_traffic(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
+        traffic = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
+        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
+
+    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """A load loses the prompt cache."""
+        return self.load_seconds + self.reading_seconds(layers, num_gpu)
+
+    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self.reply_tokens * self.token_seconds(layers, num_gpu)
+
+    def answer_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self.reading_seconds(layers, num_gpu) + self.chat_seconds(layers, num_gpu)
+
+    def chat_seconds(self, layers: int, num_gpu: int | None, written_tokens: int = 0) -> float:
+        """For the tokens to come. A placement that has written many will write as many again."""
+        return max(self._tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
+
+
+def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
+    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
+    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
+
+
+def averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
+    pace, server = view.state.pace or Pace(), view.server
+    view.state.pace, placement.written_tokens = pace, placement.written_tokens + timing.tokens
+    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
+    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
+    if waited_for_the_load:
+        pace.load_seconds = averaged(pace.load_seconds, began_at - placement.made_at)
+    if view.request.role is Role.CHAT:
+        pace.reply_tokens = averaged(pace.reply_tokens, timing.tokens)
+    if timing.tokens < _LEAST_TIMED_TOKENS:
+        return
+    comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
+    pace.token_seconds = averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+    pace.share = placement.share
+    # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
+    if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
+        return
+    traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
+    _learn_a_rate(view, traffic, timing.writing_seconds / timing.tokens)
+    if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
+        speeds = speeds_of(server, view.observation.reading)
+        traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)
+        expected_seconds = speeds.reading_seconds(traffic, timing.prompt_tokens, sizing.pricing.run.batch)
+        slowness = speeds.reading_factor * timing.prompt_seconds / expected_seconds
+        server.reading_slowness = averaged(server.reading_slowness, slowness)
+
+
+def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> None:
+    """A model that is partly in RAM spends most of its time there, so it teaches the speed of that."""
+    server = view.server
+    if not traffic.ram_bytes:
+        server.gpu_slowness = averaged(server.gpu_slowness, token_seconds / _USUAL.gpu_seconds(traffic))
+        return
+    speeds = speeds_of(server, view.observation.reading)
+    if speeds.ram_seconds(traffic) > speeds.gpu_seconds(traffic) / 2:
+        ram_seconds = max(token_seconds / 3, token_seconds - speeds.gpu_seconds(traffic))
+        server.ram_slowness = averaged(server.ram_slowness, ram_seconds / _USUAL.ram_seconds(traffic))
+'''
+
 SOURCES["gpu_scaler.core.share"] = r'''
 """Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
 
@@ -6182,7 +6641,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.events import AskTenants, Claimed, Evict, JobMeasured, Left, Outcome, RoomWanted, Wait
+from gpu_scaler.core.cost import averaged
+from gpu_scaler.core.events import (
+    MEMORY_RETURN_SECONDS,
+    AskTenants,
+    Claimed,
+    Evict,
+    JobMeasured,
+    Left,
+    Outcome,
+    RoomWanted,
+    Wait,
+)
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
@@ -6193,7 +6663,7 @@ from gpu_scaler.core.series import (
     LATELY_SECONDS,
     STEADY_SECONDS,
     WAVER_BYTES,
-    bytes_taken_per_second,
+    growth_in,
     is_filling_up,
     room_ahead_bytes,
 )
@@ -6206,6 +6676,8 @@ _FILLING = "Another program is filling the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has grown more slowly than this for this long.
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
+# How long it can take to notice a step, and what a model and any other tenant are taken to need to leave.
+_NOTICING_SECONDS, _USUAL_UNLOAD_SECONDS, _TENANT_SECONDS = 1.5, 0.75, 3
 # A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
 _LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
 
@@ -6302,7 +6774,10 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
 def on_left(view: MachineView, event: Left) -> Outcome:
     occupant, ledger = event.occupant, view.ledger
     if occupant.row:
-        ledger.servers.setdefault(occupant.tenant, ServerState()).unloaded_at = view.now
+        server = ledger.servers.setdefault(occupant.tenant, ServerState())
+        if event.seconds and view.now - event.seconds - server.unloaded_at > MEMORY_RETURN_SECONDS:
+            server.unload_seconds = max(round(event.seconds, 2), averaged(server.unload_seconds, event.seconds))
+        server.unloaded_at = view.now
     else:
         _note_emptied(view, occupant, event.freed_bytes)
     has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
@@ -6336,6 +6811,8 @@ def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
     state = _tenant_state_to_change(view, event.key)
     state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
     state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    if hold := view.ledger.holds.get(view.request.id):
+        state.job_seconds = averaged(state.job_seconds, view.now - hold.since)
     return Outcome()
 
 
@@ -6402,15 +6879,23 @@ def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant)
     )
 
 
+def _leaving_seconds(view: MachineView) -> float:
+    """From a program's step until memory has been freed for it."""
+    servers = (view.ledger.servers[model.tenant] for model in view.models() if model.most_bytes and not model.is_pinned)
+    unloads = (server.unload_seconds or _USUAL_UNLOAD_SECONDS for server in servers)
+    return _NOTICING_SECONDS + 1.5 * max(unloads, default=_TENANT_SECONDS)
+
+
 def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     """None unless a program is filling this card just now, or room is still being made for one."""
     owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
-    earlier, pace = view.ledger.holds.get(owner), bytes_taken_per_second(series, view.now)
+    earlier, pace = view.ledger.holds.get(owner), growth_in(series, view.now).bytes_per_second
     until = view.now + _GROWTH_PAUSE_SECONDS
     # The series jumps by the error of a load that could not be measured, and that is no growth.
     placements = filter(None, map(view.placement_of, view.models()))
     guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
-    if not is_filling_up([point for point in series if point[0] >= guessed_at], card.free_bytes, view.now):
+    trusted = [point for point in series if point[0] >= guessed_at]
+    if not is_filling_up(trusted, card.free_bytes, view.now, _leaving_seconds(view)):
         if earlier and pace > _STARTING_BYTES_PER_SECOND:
             earlier.until = until
         return earlier if view.observation.asked_to_leave else None
@@ -6418,7 +6903,7 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
         kind=HoldKind.GROWTH,
         since=earlier.since if earlier else view.now,
         until=until,
-        size_bytes=room_ahead_bytes(pace),
+        size_bytes=max(room_ahead_bytes(pace), card.free_bytes + 1),
         place=card.id,
         purpose="a program that is starting",
     )
@@ -6482,11 +6967,12 @@ def _due_back(view: MachineView) -> Hold | None:
     is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
     if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
         return None
-    paces = (bytes_taken_per_second(series, view.now) for series in ledger.series.values())
+    paces = (growth_in(series, view.now).bytes_per_second for series in ledger.series.values())
     if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
         return None
-    # A load hides any growth, so the next one waits until that could be seen again.
-    if any(model.used_at > view.now - STEADY_SECONDS for model in view.models()):
+    # A load hides any growth, so the next one waits until that could be seen again. A waiting request has no hold.
+    asked_at = (state.used_at for server in ledger.servers.values() for state in server.models.values())
+    if max([0, *asked_at, *(model.used_at for model in view.models())]) > view.now - STEADY_SECONDS:
         return None
     if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
         return None
@@ -7256,7 +7742,7 @@ from typing import Any
 RUNGS = tuple(4096 << step for step in range(9))
 # More than this at the start would only take room from other models.
 _LARGEST_START = 32768
-_REPLY_TOKENS = 1024
+REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
@@ -7288,7 +7774,7 @@ def next_rung(context: int, trained_context: int) -> int:
 
 
 def rung_for(prompt_tokens: float, reply_limit: int | None, rungs: list[int]) -> int:
-    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * _REPLY_TOKENS else _REPLY_TOKENS
+    reply = reply_limit if reply_limit and 0 < reply_limit < 4 * REPLY_TOKENS else REPLY_TOKENS
     return next((rung for rung in rungs if rung >= 1.05 * prompt_tokens + reply), rungs[-1])
 
 
@@ -7306,10 +7792,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_scaler.core.cards import Card, Memory, Reading
+from gpu_scaler.core.cost import Costs
 from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
 from gpu_scaler.core.model import RunnerOptions, Sizing
-from gpu_scaler.core.observation import Occupant, Role
+from gpu_scaler.core.observation import Leeway, Occupant, Role
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import next_to_leave
 from gpu_scaler.core.valves import AdminValves
@@ -7319,8 +7806,6 @@ from vram_estimator.units import GIB
 LESSON_SECONDS = 2 * 3600
 # About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
 _INDEXING_SECONDS = 20
-# A gain counts from one step, or from this share of a model's layers if that is more.
-_LEAST_GAIN_DIVISOR = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -7415,7 +7900,7 @@ class Facts:
     ) -> None:
         """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
-        self.running, self.ceiling, self.is_a_retry = running, ceiling, retries
+        self.options, self.running, self.ceiling, self.is_a_retry = options, running, ceiling, retries
         # None when /api/show could not be read.
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
@@ -7465,6 +7950,12 @@ class Facts:
         )
 
     @cached_property
+    def costs(self) -> Costs:
+        """Only for a model that can be sized."""
+        assert self.sizing
+        return Costs(self.view, self.sizing)
+
+    @cached_property
     def room(self) -> Room | None:
         """By the sensor's reading."""
         return self._room_in(self.memory)
@@ -7497,11 +7988,12 @@ class Facts:
 
     @cached_property
     def lessons(self) -> tuple[Lesson, ...]:
-        """Those of all active conversations."""
-        about = self.state.digest, self.sizing.context if self.sizing else 0
+        """Those of all active conversations. Where the filter changes the context, they hold for any."""
+        context, is_flexible = self.sizing.context if self.sizing else 0, self.view.request.leeway is Leeway.ANY
         known = (demand.lesson for demand in self.state.demands.values() if demand.lesson)
         fresh = (lesson for lesson in known if abs(self.now - lesson.learned_at) < LESSON_SECONDS)
-        return tuple(lesson for lesson in fresh if (lesson.digest, lesson.context) == about)
+        own = (lesson for lesson in fresh if lesson.digest == self.state.digest)
+        return tuple(lesson for lesson in own if is_flexible or lesson.context == context)
 
     @property
     def waiting_for(self) -> str:
@@ -7600,10 +8092,22 @@ class Facts:
         """For the admin's least share on the GPU. A user's own low count is their choice."""
         return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
 
-    def is_worthwhile(self, layers: int, target: int) -> bool:
-        """Whether going from `layers` to `target` gains a step, or completes the model."""
-        least_gain = max(self.valves.scaling_step, self.total_layers // _LEAST_GAIN_DIVISOR)
-        return target - layers >= least_gain or layers < target == self.allowed_layers
+    def gains_a_step(self, layers: int, target: int) -> bool:
+        return target - layers >= self.valves.scaling_step or layers < target == self.allowed_layers
+
+    def is_worthwhile(self, layers: int, target: int, is_a_guess: bool = False) -> bool:
+        """Whether going from `layers` to `target` gains a step or completes the model, and repays any reload.
+
+        A guess is taken to fail as often as it succeeds, so the gain also pays for a reload that changes nothing.
+        """
+        if not self.gains_a_step(layers, target):
+            return False
+        if not (self.sizing and (loaded := self.loaded)) or self.are_too_few(layers):
+            return True
+        costs, written = self.costs, loaded.written_tokens
+        saved_seconds = costs.chat_seconds(layers, loaded.num_gpu, written) - costs.chat_seconds(target, None, written)
+        wasted_seconds = costs.move_seconds(layers, loaded.num_gpu) if is_a_guess else 0
+        return saved_seconds > costs.move_seconds(target, None) + wasted_seconds
 
     # A rule makes its decision through one of these, which apply the ceilings and send no count that is unsafe.
 
@@ -7847,11 +8351,13 @@ from gpu_scaler.core.first_load import LESSON_REASON, blind_load, limit_reason
 from gpu_scaler.core.ledger import MOST_DOUBLINGS, Cause, Placement
 from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
-from vram_estimator.units import GIB
+from vram_estimator.units import GIB, MIB
 
 # If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
 _GROWTH_POINTS = 2
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
+# What a computation may take besides the buffers that were reserved for it.
+_MOST_COMPUTING_BYTES = 128 * MIB
 # What a small card has free beside a desktop.
 _LEAST_USUAL_ROOM_BYTES = 3 * GIB
 _PATIENCE_COOLDOWNS, _LEAST_PATIENCE_SECONDS = 4, 10
@@ -7872,9 +8378,9 @@ def is_under_pressure(facts: Facts) -> bool:
         return False
     if memory.used_percent > min(valves.tolerated_percent, memory.spill_percent):
         return True
-    headroom_bytes = memory.headroom_bytes(valves.tolerated_percent)
-    as_much_again_would_not_fit = facts.growth_bytes(loaded) > max(CALM_RANGE_BYTES, headroom_bytes)
-    return as_much_again_would_not_fit or (memory.is_full and facts.has_grown(loaded))
+    # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
+    is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
+    return is_squeezed or (memory.is_full and facts.has_grown(loaded))
 
 
 def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
@@ -7997,7 +8503,7 @@ def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
             return facts.probe(cap, Cause.PRESSURE, limit_reason(facts))
     if not loaded or user_changed_count:
         return blind_load(facts, cap, expected)
-    if not facts.is_worthwhile(loaded.layers, expected):
+    if not facts.is_worthwhile(loaded.layers, expected, is_a_guess=not loaded.is_lowered):
         return facts.keep("No more layers can be expected to fit")
     if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
         return facts.keep("Nothing suggests that more layers would fit")
@@ -8108,6 +8614,7 @@ from vram_estimator.units import format_size, parse_size
 _RETURNS = "Speed returns by itself"
 _SMALLER = "A smaller model or context (num_ctx) would be faster"
 _TOO_LARGE = "This model is too large for the GPU"
+_NOTICEABLY_SLOWER = 1.15
 
 
 @dataclass(frozen=True)
@@ -8131,7 +8638,20 @@ def _explain(facts: Facts, placement: Placement) -> Explanation:
     found = _what_holds_it_back(facts, placement)
     # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
     blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
-    return Explanation(found.reason if blames_the_ceiling else news or found.reason, found.remedy, slowness)
+    reason = found.reason if blames_the_ceiling else news or found.reason
+    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement))
+
+
+def _times_slower(facts: Facts, placement: Placement) -> float:
+    if not facts.sizing:
+        return 1
+    costs = facts.costs
+    return costs.token_seconds(placement.layers, placement.num_gpu) / costs.token_seconds(facts.allowed_layers, None)
+
+
+def _slowdown_in_words(times: float) -> str:
+    """Empty for one that nobody would notice."""
+    return f", about {round(times, 1 if times < 3 else None):g} times slower" if times >= _NOTICEABLY_SLOWER else ""
 
 
 def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
@@ -8283,6 +8803,7 @@ def on_explained(view: ModelView, event: Explained) -> Outcome:
         return Outcome()
     reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
     said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    said += _slowdown_in_words(event.explanation.times_slower)
     line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
         placement.is_logged = True
@@ -8489,7 +9010,8 @@ SOURCES["gpu_scaler.core.measure"] = r'''
 
 from gpu_scaler.core.calibration import calibrate, recognise
 from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
-from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome, Timing
+from gpu_scaler.core.cost import learn_from_a_reply
+from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
     MOST_DOUBLINGS,
@@ -8499,18 +9021,14 @@ from gpu_scaler.core.ledger import (
     Demand,
     Lesson,
     ModelState,
-    Pace,
     Placement,
 )
 from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
-from gpu_scaler.core.observation import Role
 from gpu_scaler.core.records import Settled, Taught
+from gpu_scaler.core.series import WAVER_BYTES
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
-
-# The first token comes with the prompt, so a very short reply says little of the rate.
-_LEAST_TIMED_TOKENS = 4
 
 
 def _unsized_load(resident: Resident) -> Load:
@@ -8623,7 +9141,10 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
     sizing = view.sizing(placement.options)
     if sizing and placement.num_gpu is None and placement.layers:
-        state.most_room_bytes = max(state.most_room_bytes, sizing.scheduler.room_behind(placement.layers))
+        room_bytes = sizing.scheduler.room_behind(placement.layers)
+        state.most_room_bytes = max(state.most_room_bytes, room_bytes)
+        if placement.is_partial or room_bytes > state.tight_room_bytes + WAVER_BYTES:
+            state.tight_room_bytes = room_bytes if placement.is_partial else 0
     if sizing and (reading := view.reading):
         _note_footprint(view, placement, sizing, reading, measurement)
     if placement.num_gpu is None and placement.neighbour_bytes:
@@ -8734,7 +9255,7 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         return Outcome()
     placement.strikes = 0
     if event.timing:
-        _note_pace(view, placement, event.timing)
+        learn_from_a_reply(view, placement, event.timing)
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return Outcome()
     lesson = Lesson(
@@ -8746,24 +9267,6 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     )
     view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
     return Outcome(records=(Taught(lesson),))
-
-
-def _averaged(earlier: float, latest: float) -> float:
-    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
-
-
-def _note_pace(view: ModelView, placement: Placement, timing: Timing) -> None:
-    pace = view.state.pace = view.state.pace or Pace()
-    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
-    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
-    if waited_for_the_load:
-        pace.load_seconds = _averaged(pace.load_seconds, began_at - placement.made_at)
-    if timing.tokens >= _LEAST_TIMED_TOKENS:
-        comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-        pace.token_seconds = _averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
-        pace.share = placement.share
-    if view.request.role is Role.CHAT:
-        pace.reply_tokens = _averaged(pace.reply_tokens, timing.tokens)
 '''
 
 SOURCES["gpu_scaler.core.decide"] = r'''
@@ -8774,11 +9277,10 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
    count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
 2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once other programs have outgrown a calm day and as much again would not fit, once they have left nothing to
-   compute in, or once the card begins to spill on Windows.
+   once other programs have left too little to compute in, or once the card begins to spill on Windows.
 3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
    under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a worthwhile gain, the whole wait, and a chat that has the model to itself or has waited four
+4. A raise needs a gain that repays it, the whole wait, and a chat that has the model to itself or has waited four
    cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
    request would be refused needs no wait.
 5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
@@ -8792,7 +9294,7 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 
-recover.py has the rules for retries.
+resize.py then tries other contexts, and waiting.py a wait. recover.py has the rules for retries.
 """
 
 from collections.abc import Sequence
@@ -8805,14 +9307,19 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
+from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
 
 
 def decide(facts: Facts) -> Decision:
     proposal = stabilise(facts, _propose(facts))
-    makes_do_on_purpose = bool(proposal.made_under) and facts.is_small_job
-    return proposal if proposal.occupant or makes_do_on_purpose else held_to_least_share(facts, proposal)
+    is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
+    return proposal if is_final else held_to_least_share(facts, proposal)
+
+
+def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
+    return bool(decision.made_under) and facts.is_small_job
 
 
 def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
@@ -8871,7 +9378,7 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     in_use = filter(facts.view.is_in_use, facts.neighbours)
     larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
     if larger and facts.room:
-        proposal = _in_what_is_left(facts, facts.room)
+        proposal = _in_what_is_left(facts, facts.room, larger)
     elif _is_known_not_to_fit(facts, larger):
         proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
     else:
@@ -8879,11 +9386,18 @@ def _beside_a_larger_model(facts: Facts) -> Decision | None:
     return replace(proposal, made_under=facts.view.request.id)
 
 
-def _in_what_is_left(facts: Facts, room: Room) -> Decision:
+def _in_what_is_left(facts: Facts, room: Room, larger: Sequence[Resident]) -> Decision:
+    """The room that it takes may cost a larger model a load, so part of it goes on the GPU only to save more."""
     if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
-        return facts.own_fit(room, Cause.OLLAMA)
-    room = replace(room, spares_others=True)
-    return facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+        proposal = facts.own_fit(room, Cause.OLLAMA)
+    else:
+        room = replace(room, spares_others=True)
+        proposal = facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+    saved_seconds = facts.costs.answer_seconds(0, 0) - facts.costs.answer_seconds(proposal.layers, proposal.num_gpu)
+    load_seconds = usual_load_seconds(max(row.size_bytes for row in larger))
+    if proposal.layers == facts.allowed_layers or saved_seconds > load_seconds:
+        return proposal
+    return facts.count(room, 0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
 
 
 def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:
@@ -8954,7 +9468,6 @@ from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, 
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
-from gpu_scaler.core.model import RunnerOptions
 from gpu_scaler.core.moves import note_step_down
 from gpu_scaler.core.records import Action, Decided, Decision
 from gpu_scaler.core.view import ModelView
@@ -8965,7 +9478,7 @@ _NEEDED_UNLOAD_SECONDS = 15.0
 _BUSY_UNLOAD_SECONDS = 120.0
 
 
-def carry_out(facts: Facts, options: RunnerOptions, decision: Decision) -> Outcome:
+def carry_out(facts: Facts, decision: Decision) -> Outcome:
     records = (Decided(decision, facts.total_layers),)
     if decision.occupant:
         return Outcome((Evict(decision.occupant),), records)
@@ -8974,7 +9487,7 @@ def carry_out(facts: Facts, options: RunnerOptions, decision: Decision) -> Outco
     if decision.action is Action.KEEP and facts.loaded:
         placement = _kept(facts, facts.loaded, decision)
     else:
-        placement = _placed_anew(facts, options, decision)
+        placement = _placed_anew(facts, decision)
     hold_context(facts.view, placement)
     keep_alive = facts.view.server.usual_keep_seconds if facts.state.is_stay_shortened else None
     return Outcome(_preparation(facts.view, decision, placement), records, placement, keep_alive)
@@ -8997,18 +9510,18 @@ def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
     return placement
 
 
-def _placed_anew(facts: Facts, options: RunnerOptions, decision: Decision) -> Placement:
+def _placed_anew(facts: Facts, decision: Decision) -> Placement:
     view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
     view.state.is_stay_shortened = False
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
-        options=options,
+        options=facts.options,
         num_gpu=decision.num_gpu,
         ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
         layers=decision.layers,
         total_layers=facts.total_layers,
-        context=sizing.context if sizing else view.context_of(options),
+        context=sizing.context if sizing else view.context_of(facts.options),
         cause=decision.cause,
         reason=decision.reason,
         made_at=view.now,
@@ -9077,7 +9590,7 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         facts = Facts(view, placement.options, None, view.ceiling)
         verdict = held_to_least_share(facts, Decision(Action.KEEP, placement.layers))
         if verdict.action is Action.REFUSE:
-            return carry_out(facts, placement.options, verdict)
+            return carry_out(facts, verdict)
     if count is None:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
@@ -9106,24 +9619,331 @@ def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
     return min(room.best_count, placement.num_gpu)
 '''
 
+SOURCES["gpu_scaler.core.resize"] = r'''
+"""Which context a request gets. Context goes before layers, and nothing is ever cut for it.
+
+1. What is loaded serves a request that asks for less, if the model is whole.
+2. A request that can be continued may get less than it asks for, though not less than any active chat is using.
+   service/shortened.py then sees to it that the context grows back before a prompt or a reply would be cut.
+3. Among the contexts that are left, the one that costs the fewest seconds wins, and of equal ones the longest.
+
+With the grow_context valve, and no context set by anybody, the filter climbs a ladder of contexts instead.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.context import REPLY_TOKENS, choose_context, ladder, next_rung
+from gpu_scaler.core.decide import decide, held_to_least_share, makes_do_on_purpose
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.moves import is_under_pressure
+from gpu_scaler.core.observation import Leeway, Role
+from gpu_scaler.core.records import Action, Decision
+from gpu_scaler.core.series import WAVER_BYTES
+from gpu_scaler.core.view import ModelView
+
+
+class Plan(NamedTuple):
+    facts: Facts
+    decision: Decision
+
+
+def _asked_options(view: ModelView) -> RunnerOptions:
+    return view.description.options | view.request.options
+
+
+def asked_context(view: ModelView) -> int:
+    profile, context = view.description.profile, view.context_of(_asked_options(view))
+    return min(context, profile.trained_context or context) if profile else context
+
+
+def _is_asked_context_known(view: ModelView) -> bool:
+    """Ollama's default is only a guess until a load has shown it."""
+    return "num_ctx" in _asked_options(view) or bool(view.state.default_context or view.valves.typed.default_context)
+
+
+def _leeway(view: ModelView) -> Leeway:
+    request, model = view.request, view.observation.model
+    if request.rung or model.embeds or not view.description.profile:
+        return Leeway.NONE
+    # Under some templates a reply goes on as raw text, in which Ollama finds no tool call.
+    loses_tool_calls = request.has_tools and view.description.may_close_turn and not model.applies_own_template
+    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not loses_tool_calls:
+        return Leeway.ANY
+    return Leeway.LONGER if request.leeway is not Leeway.NONE and _is_asked_context_known(view) else Leeway.NONE
+
+
+def is_shortened(view: ModelView, placement: Placement) -> bool:
+    """Whether Ollama might cut what it would have kept under the context that was asked for."""
+    may_be_shorter = placement.context < asked_context(view) or not _is_asked_context_known(view)
+    return _leeway(view) is Leeway.ANY and "num_ctx" in placement.options and may_be_shorter
+
+
+def _needed_context(view: ModelView) -> int:
+    asked = asked_context(view)
+    return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
+
+
+def note_context_in_use(view: ModelView) -> None:
+    state, needed = view.state, _needed_context(view)
+    has_lapsed = view.now - state.context_used_at > view.valves.conversation_idle_seconds
+    if view.request.role is Role.CHAT and (has_lapsed or needed >= state.context_in_use):
+        state.context_in_use, state.context_used_at = needed, view.now
+
+
+def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
+    """The context that was asked for is spelled as it was, since a default is Ollama's to choose."""
+    others = {name: value for name, value in options.items() if name != "num_ctx"}
+    if context != asked_context(view):
+        return others | {"num_ctx": context}
+    return others | {name: value for name, value in _asked_options(view).items() if name == "num_ctx"}
+
+
+def starting_options(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Those of the placement in force if its context will do, and otherwise those that were asked for."""
+    if view.request.rung:
+        return _on_the_ladder(view, options, current, ceiling)
+    if not current or _leeway(view) is Leeway.NONE:
+        return options
+    if current.context < _needed_context(view):
+        return _with(view, options, asked_context(view))
+    if view.reuses(current, options):
+        return options
+    as_loaded = options | {"num_ctx": view.context_of(current.options)}
+    is_whole = current.layers >= min(current.total_layers, current.total_layers if ceiling is None else ceiling)
+    # No request can take back a context that its Modelfile sets.
+    can_be_sent = "num_ctx" in current.options or "num_ctx" not in view.description.options
+    will_do = view.reuses(current, as_loaded) and (is_whole or current.context <= asked_context(view))
+    return as_loaded if will_do and can_be_sent else options
+
+
+def cheapest(plan: Plan) -> Plan:
+    """The same plan, or one with another context."""
+    facts, decision = plan
+    view, running = facts.view, facts.running
+    if decision.occupant or _leeway(view) is Leeway.NONE or not facts.sizing or _must_stay(plan):
+        return plan
+    if makes_do_on_purpose(facts, decision):
+        return plan
+    asked, profile = asked_context(view), facts.sizing.pricing.profile
+    if running and not facts.loaded and running.context < asked and _is_whole(plan):
+        # A client that asks for a little more each time would otherwise cause a load each time.
+        longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
+        is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
+        return longer if is_known_to_fit else plan
+    least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
+    if (seconds := _seconds_of(plan)) <= least_seconds or (_is_whole(plan) and facts.sizing.context >= asked):
+        return plan
+    for other in _other_plans(first := plan):
+        if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
+            plan, seconds = other, other_seconds
+    return plan if plan is first else _explained(plan)
+
+
+def _gains_enough(plan: Plan, other: Plan) -> bool:
+    """Giving up a load, or context that may have to be bought back with one, takes a gain of a step."""
+    facts, layers = plan.facts, _layers_of(plan)
+    if plan.decision.action is Action.KEEP:
+        # An estimate that is too hopeful is so for every context, and must not make the others look better.
+        return facts.gains_a_step(max(layers, facts.room.own_fit if facts.room else 0), _layers_of(other))
+    is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
+    return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
+
+
+def _must_stay(plan: Plan) -> bool:
+    """A change of context is a reload like a raise, and waits as that does."""
+    facts, decision = plan
+    if decision.action is not Action.KEEP or not facts.loaded:
+        return False
+    awaits_a_raise = not _is_whole(plan) and facts.growth_bytes(facts.loaded) < -WAVER_BYTES
+    return awaits_a_raise or not facts.is_for_a_chat or bool(facts.view.fellow_holds())
+
+
+def _plan_for(plan: Plan, context: int) -> Plan:
+    view, earlier = plan.facts.view, plan.facts
+    facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
+    decision, room = decide(facts), facts.room
+    is_a_step_down = earlier.loaded is not None and plan.decision.cause is Cause.PRESSURE
+    if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
+        # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
+        decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))
+    return Plan(facts, decision)
+
+
+def _other_plans(plan: Plan) -> list[Plan]:
+    """From the longest context down, until a shorter one would gain no layer."""
+    view, sizing = plan.facts.view, plan.facts.sizing
+    asked, state = asked_context(view), view.state
+    is_in_use = view.now - state.context_used_at <= view.valves.conversation_idle_seconds
+    least = max(_needed_context(view), state.context_in_use if is_in_use else 0)
+    steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
+    contexts = [asked, *(step for step in steps if least <= step < asked)]
+    most_layers, plans = _layers_of(_plan_for(plan, contexts[-1])), []
+    for context in contexts:
+        other = _plan_for(plan, context)
+        if sizing and context != sizing.context and not other.decision.occupant:
+            plans.append(other)
+        if _layers_of(other) >= most_layers and not other.decision.occupant:
+            break
+    return plans
+
+
+def _layers_of(plan: Plan) -> int:
+    """With no reading, they go by the room that Ollama's last partial fit has shown."""
+    facts, decision = plan
+    if facts.room or decision.action is Action.KEEP or not facts.sizing:
+        return decision.layers
+    running, assumed = facts.running, facts.assumed_room
+    room_bytes = facts.state.tight_room_bytes or (sum(assumed.memory.room_bytes) if assumed else 0)
+    shows_no_room = running is not None and running.is_partial and (running.is_lowered or not running.layers)
+    if running and (shows_no_room or (running.is_partial and not room_bytes)):
+        return min(decision.layers, running.layers)
+    return min(decision.layers, facts.sizing.scheduler.own_fit([room_bytes])) if room_bytes else decision.layers
+
+
+def _is_whole(plan: Plan) -> bool:
+    return _layers_of(plan) >= plan.facts.allowed_layers
+
+
+def _seconds_of(plan: Plan) -> float:
+    facts, decision = plan
+    costs, lying, view = facts.costs, (_layers_of(plan), decision.num_gpu), facts.view
+    seconds = costs.chat_seconds(*lying) + (0 if decision.action is Action.KEEP else costs.move_seconds(*lying))
+    if facts.sizing and facts.sizing.context < asked_context(view):
+        # A reply that outgrows the context costs a move, and a thought has to begin again.
+        spare_tokens = max(1, facts.sizing.context - view.request.prompt_tokens)
+        lost_seconds = spare_tokens * costs.token_seconds(*lying) if view.description.thinking_settings else 0
+        seconds += min(1, costs.reply_tokens / spare_tokens) ** 2 * (costs.move_seconds(*lying) + lost_seconds)
+    return seconds
+
+
+def _explained(plan: Plan) -> Plan:
+    facts, decision = plan
+    if decision.reason or not facts.sizing or facts.sizing.context >= asked_context(facts.view):
+        return plan
+    return Plan(facts, replace(decision, reason=f"The context is {facts.sizing.context} until a chat needs more"))
+
+
+def _on_the_ladder(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Adds a num_ctx where the filter chooses the context."""
+    profile = view.description.profile
+    if "num_ctx" in options or not profile:
+        return options
+    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
+    running = current if current and current.settled_at is not None else None
+
+    def facts_at(context: int) -> Facts:
+        return Facts(view, options | {"num_ctx": context}, running, ceiling)
+
+    largest = 0
+    if current and current.context >= required and "num_ctx" in current.options:
+        context = current.options["num_ctx"]
+        if not running or _is_whole_and_at_ease(facts_at(context), running):
+            return options | {"num_ctx": context}
+        largest = current.context
+    rungs = ladder(profile.trained_context)
+    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
+
+
+def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
+    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
+
+
+def _fits_wholly(facts: Facts) -> bool:
+    if not (room := facts.room or facts.assumed_room):
+        return False
+    whole = facts.allowed_layers
+    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
+    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
+    return room.fits_under_limit(whole) and (will_be_placed or not whole)
+'''
+
+SOURCES["gpu_scaler.core.waiting"] = r'''
+"""Waiting for an image to be drawn, or for a program to stop growing, where that is quicker than making do beside it.
+
+If the end cannot be foreseen, a request waits for as long as making do would cost it. So it never loses more than that.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.events import Outcome, Requested, Wait
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.records import Action, Audience, Decision, Noted
+
+# Clients give up on a request that stays silent for much longer.
+_LONGEST_WAIT_SECONDS = 60
+
+
+class _Awaited(NamedTuple):
+    line: str
+    # 0 if that is not known, or it is overdue.
+    seconds_left: float
+    # What the model can be expected to get afterwards.
+    layers: int
+
+
+def _awaited(facts: Facts) -> _Awaited | None:
+    """An order has no end that is near, and a router keeps the model that it is loading."""
+    view, room, whole = facts.view, facts.room, facts.allowed_layers
+    if any(hold.kind is HoldKind.ORDER for hold in facts.waiting_programs.values()):
+        return None
+    jobs = [hold for hold in holds_of(view.ledger, HoldKind.JOB).values() if not hold.model]
+    generators = (tenant for tenant in view.other_tenants() if not (tenant.model or view.is_stubborn(tenant)))
+    if jobs or any(generator.is_busy for generator in generators):
+        ends_at = max((hold.since + view.tenant_state(f"{hold.place} ").job_seconds for hold in jobs), default=0)
+        layers = room.sizing.own_fit(room.memory.emptied()) if room else facts.state.most_layers or whole
+        return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
+    if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
+        seconds_left = max(hold.until for hold in growing.values()) - view.now
+        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.own_fit))
+    return None
+
+
+def wait_for_a_hold(facts: Facts, decision: Decision, event: Requested) -> Outcome | None:
+    is_slowed = decision.layers < facts.allowed_layers and not decision.occupant
+    may_wait = facts.valves.share_gpu and facts.sizing and facts.is_for_a_chat and not facts.is_small_job
+    if not (is_slowed and may_wait and (awaited := _awaited(facts))) or awaited.layers <= decision.layers:
+        return None
+    view, costs, now, later = facts.view, facts.costs, (decision.layers, decision.num_gpu), (awaited.layers, None)
+    saved_seconds = costs.reply_seconds(*now) - costs.reply_seconds(*later)
+    if decision.action is not Action.KEEP:
+        # The load that makes do would be followed by another.
+        saved_seconds += costs.move_seconds(*now)
+    if view.now - event.since + awaited.seconds_left >= min(_LONGEST_WAIT_SECONDS, saved_seconds):
+        return None
+    # Its model may have to leave for the very job that it is waiting for.
+    view.ledger.holds.pop(view.request.id, None)
+    line = Noted(f"{awaited.line}, since it would be slow meanwhile", Audience.USER)
+    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+'''
+
 SOURCES["gpu_scaler.core.admit"] = r'''
 """A request is about to be sent: it is counted in, and then waits, joins a load that is under way, or is decided on."""
 
 from dataclasses import replace
 
-from gpu_scaler.core.context import choose_context, ladder
 from gpu_scaler.core.decide import decide, would_use_more_memory
 from gpu_scaler.core.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import LOADING
+from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.moves import is_under_pressure
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.place import carry_out, hold_context
 from gpu_scaler.core.records import Decided
+from gpu_scaler.core.resize import Plan, cheapest, note_context_in_use, starting_options
 from gpu_scaler.core.view import ModelView, Phase
+from gpu_scaler.core.waiting import wait_for_a_hold
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
 _PAUSE_SECONDS = 2
@@ -9133,6 +9953,8 @@ _NEWER_READING_SECONDS = 1
 
 
 def on_requested(view: ModelView, event: Requested) -> Outcome:
+    if _is_a_return_in_the_way(view):
+        return Outcome()
     check_in(view)
     view.note_reading()
     phase, last, waited_seconds = view.phase, view.state.placement, abs(view.now - event.since)
@@ -9148,7 +9970,8 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
         running = view.state.placement = running_placement(view, view.resident)
 
     options, ceiling = wanted_options(view, loading or running)
-    options = _with_context(view, options, loading or running, ceiling)
+    options = starting_options(view, options, loading or running, ceiling)
+    note_context_in_use(view)
     if loading and _serves(view, loading, options, ceiling):
         # The load goes on for this request even if the one that began it is stopped.
         load = next(hold for hold in view.fellow_holds() if hold.kind in LOADING)
@@ -9158,18 +9981,24 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
     facts = Facts(view, options, running, ceiling)
     if _must_wait_for_a_load(view, facts, loading, waited_seconds):
         return Outcome((Wait(),))
-    return _decided(facts, options)
+    return _decided(facts, event)
 
 
-def _decided(facts: Facts, options: RunnerOptions) -> Outcome:
+def _is_a_return_in_the_way(view: ModelView) -> bool:
+    """Somebody has asked for a model since the watcher decided to bring this one back."""
+    return view.request.is_a_return and any(owner != view.request.id for owner in holds_of(view.ledger, *OF_A_REQUEST))
+
+
+def _decided(facts: Facts, event: Requested) -> Outcome:
     if facts.valves.observe_only:
         # The ledger follows what really happens, which is that the request goes through as it came.
         record = Decided(decide(facts), facts.total_layers, only_observed=True)
-        outcome = carry_out(facts, options, facts.keep() if facts.loaded else facts.as_asked())
+        outcome = carry_out(facts, facts.keep() if facts.loaded else facts.as_asked())
         return replace(outcome, records=(record,))
     if not facts.view.observation.survey and would_use_more_memory(facts):
         return Outcome((AskTenants(),))
-    return carry_out(facts, options, decide(facts))
+    plan = cheapest(Plan(facts, decide(facts)))
+    return wait_for_a_hold(*plan, event) or carry_out(*plan)
 
 
 def check_in(view: ModelView) -> None:
@@ -9257,42 +10086,6 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return modelfile | request.options, view.ceiling
-
-
-def _with_context(
-    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
-) -> RunnerOptions:
-    """Adds a num_ctx where the filter chooses the context."""
-    profile = view.description.profile
-    if not view.request.rung or "num_ctx" in options or not profile:
-        return options
-    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
-    running = current if current and current.settled_at is not None else None
-
-    def facts_at(context: int) -> Facts:
-        return Facts(view, options | {"num_ctx": context}, running, ceiling)
-
-    largest = 0
-    if current and current.context >= required and "num_ctx" in current.options:
-        context = current.options["num_ctx"]
-        if not running or _is_whole_and_at_ease(facts_at(context), running):
-            return options | {"num_ctx": context}
-        largest = current.context
-    rungs = ladder(profile.trained_context)
-    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
-
-
-def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
-    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
-
-
-def _fits_wholly(facts: Facts) -> bool:
-    if not (room := facts.room or facts.assumed_room):
-        return False
-    whole = facts.allowed_layers
-    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
-    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
-    return room.fits_under_limit(whole) and (will_be_placed or not whole)
 '''
 
 SOURCES["gpu_scaler.core.recover"] = r'''
@@ -9321,6 +10114,7 @@ from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
 from gpu_scaler.core.observation import Observation, Request
 from gpu_scaler.core.place import carry_out
 from gpu_scaler.core.records import Action, Audience, Decision, Followed, GaveUp, Noted
+from gpu_scaler.core.resize import Plan, cheapest
 from gpu_scaler.core.view import ModelView
 from vram_estimator.units import MIB
 
@@ -9478,10 +10272,19 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
         _leave_behind(view, failed, is_broken=survivor is None)
     if decision.action is Action.GIVE_UP:
         return _given_up(event)
-    outcome = carry_out(facts, failed.options, decision)
+    outcome = carry_out(*_with_less_context(facts, failed, decision))
     if outcome.placement and is_about_the_gpu:
         _count_strike(outcome.placement, failed)
     return outcome
+
+
+def _with_less_context(facts: Facts, failed: Placement, decision: Decision) -> Plan:
+    """In place of a first step down, where the reading shows that another program has taken the memory."""
+    is_explained = facts.room is not None and facts.has_grown(failed) and decision.cause is Cause.FAILURE
+    if failed.strikes or not is_explained:
+        return Plan(facts, decision)
+    other_facts, other = cheapest(Plan(facts, decision))
+    return Plan(other_facts, replace(other, cause=decision.cause, reason=decision.reason))
 
 
 def _accident(view: ModelView, event: Failed) -> str:
@@ -9633,7 +10436,7 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.events import Timing
-from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options
+from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options, whole_number
 from gpu_scaler.core.names import model_key
 from vram_estimator.profile import profile_from_show
 
@@ -9717,6 +10520,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         profile=profile_from_show(reply),
         options=runner_options(shown.modelfile_parameters),
         ceiling=layer_ceiling(shown.modelfile_parameters),
+        reply_limit=whole_number(shown.modelfile_parameters.get("num_predict")),
         may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
         uses_own_template="{%" in template,
         thinking_settings=tuple(shown.thinking.values or ()) if shown.thinking else (),
@@ -9766,7 +10570,8 @@ class ReplyLine(BaseModel):
     def timing(self) -> Timing | None:
         if not (self.eval_count and self.eval_duration):
             return None
-        return Timing((self.prompt_eval_duration or 0) / 1e9, self.eval_duration / 1e9, self.eval_count)
+        prompt_seconds = (self.prompt_eval_duration or 0) / 1e9
+        return Timing(prompt_seconds, self.eval_duration / 1e9, self.eval_count, self.prompt_eval_count or 0)
 
     @property
     def calls(self) -> list[CalledFunction]:
@@ -9830,6 +10635,7 @@ from statistics import median
 from typing import NamedTuple
 
 from gpu_scaler.core.admit import wanted_options
+from gpu_scaler.core.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
 from gpu_scaler.core.decide import decide
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, expire, holds_of
@@ -9838,19 +10644,20 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import is_under_pressure
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import Action
+from gpu_scaler.core.resize import starting_options
 from gpu_scaler.core.share import short_of_holds_bytes
 from gpu_scaler.core.view import MachineView, ModelView
+from vram_estimator.speed import (
+    CPU_READING_SPEED_UP,
+    GPU_READING_SPEED_UP,
+    Speeds,
+    Traffic,
+    traffic_of,
+    usual_load_seconds,
+)
 
-# Until something has been measured: a usual disk, card and processor, and a usual reply.
-_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
-_GPU_BYTES_PER_SECOND, _CPU_BYTES_PER_SECOND = 300e9, 40e9
-_USUAL_REPLY_TOKENS, _SMALL_JOB_TOKENS = 300, 20
 # For a model that cannot be estimated, such as one on MLX.
 _USUAL_MODEL_BYTES = 5e9
-# A prompt is read about this many times faster than a reply is written.
-_READING_SPEED_UP = 25
-# A chat goes on, so layers on the CPU are priced over several replies.
-_CHAT_TOKENS = 2000
 # An estimate of a share can be this far from what a load shows.
 _SHARE_SLACK = 0.15
 # With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
@@ -9891,6 +10698,7 @@ class ServerSummary:
     stated_bytes: int = 0
     earlier_shares: Mapping[str, float] = field(default_factory=dict)
     paces: Mapping[str, Pace] = field(default_factory=dict)
+    speeds: Speeds = field(default_factory=Speeds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9909,6 +10717,8 @@ class RequestNeeds:
     # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
     need_bytes: int = 0
     reserve_bytes: int = 0
+    # What is read for a token, which is far less for a mixture of experts.
+    token_bytes: int = 0
     slots: int = 1
     # What queues have lately cost the chats with this model.
     queued_seconds: float = 0
@@ -9949,12 +10759,15 @@ class Forecast(NamedTuple):
     seconds: float
 
 
-def _cpu_token_seconds(needs: RequestNeeds, share: float) -> float:
-    return needs.need_bytes * (1 - share) / _CPU_BYTES_PER_SECOND
+def _cpu_token_seconds(needs: RequestNeeds, candidate: Candidate, share: float) -> float:
+    ram_bytes = (needs.token_bytes or needs.need_bytes) * (1 - share)
+    return candidate.summary.speeds.ram_seconds(Traffic(ram_bytes=ram_bytes))
 
 
-def _whole_token_seconds(needs: RequestNeeds, pace: Pace) -> float:
-    return max(pace.token_seconds - _cpu_token_seconds(needs, pace.share), pace.token_seconds / 10)
+def _whole_token_seconds(needs: RequestNeeds, candidate: Candidate) -> float:
+    """0 if the model has not been timed there."""
+    pace = candidate.summary.paces.get(candidate.model) or Pace()
+    return max(pace.token_seconds - _cpu_token_seconds(needs, candidate, pace.share), pace.token_seconds / 10)
 
 
 def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
@@ -9965,12 +10778,11 @@ def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
     def usual(measured: list[float], otherwise: float) -> float:
         return median(known) if (known := [figure for figure in measured if figure]) else otherwise
 
+    token_seconds = Speeds().token_seconds(Traffic(gpu_bytes=needs.token_bytes or size_bytes))
     return Pace(
-        load_seconds=usual(
-            [pace.load_seconds for pace in paces], _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
-        ),
-        token_seconds=usual([_whole_token_seconds(needs, pace) for pace in paces], size_bytes / _GPU_BYTES_PER_SECOND),
-        reply_tokens=usual([pace.reply_tokens for pace in paces], _USUAL_REPLY_TOKENS),
+        load_seconds=usual([pace.load_seconds for pace in paces], usual_load_seconds(size_bytes)),
+        token_seconds=usual([_whole_token_seconds(needs, candidate) for candidate in candidates], token_seconds),
+        reply_tokens=usual([pace.reply_tokens for pace in paces], USUAL_REPLY_TOKENS),
     )
 
 
@@ -10026,18 +10838,19 @@ def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
 def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
     pace = candidate.summary.paces.get(candidate.model, usual)
     load_seconds = pace.load_seconds or usual.load_seconds
-    token_seconds = _whole_token_seconds(needs, pace) or usual.token_seconds
+    token_seconds = _whole_token_seconds(needs, candidate) or usual.token_seconds
     share, needs_load = _placing(needs, candidate)
-    slowing_seconds = _cpu_token_seconds(needs, share)
+    slowing_seconds = _cpu_token_seconds(needs, candidate, share)
     # The reply at the head of the queue is half done.
     replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
     queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
     if needs.is_chat:
         is_cached = candidate.key == needs.home and not needs_load
-        reading_tokens = 0 if is_cached else needs.prompt_tokens / _READING_SPEED_UP
-        own_seconds = (usual.reply_tokens + reading_tokens) * token_seconds + _CHAT_TOKENS * slowing_seconds
+        per_token = token_seconds / GPU_READING_SPEED_UP if share else slowing_seconds / CPU_READING_SPEED_UP
+        reading_seconds = 0 if is_cached else needs.prompt_tokens * per_token
+        own_seconds = reading_seconds + usual.reply_tokens * token_seconds + CHAT_TOKENS * slowing_seconds
     else:
-        own_seconds = _SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
+        own_seconds = SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
     loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
     return Forecast(
         candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
@@ -10067,6 +10880,7 @@ def summary_of(view: MachineView) -> ServerSummary:
         stated_bytes=view.observation.vram_bytes,
         earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
         paces={name: state.pace for state in states.values() if state.pace for name in state.names},
+        speeds=speeds_of(view.server, view.observation.reading),
     )
 
 
@@ -10106,6 +10920,7 @@ def for_this_request(
     """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
     running = view.running
     options, ceiling = wanted_options(view, running)
+    options = starting_options(view, options, running, ceiling)
     facts = Facts(view, options, running, ceiling)
     if sizing := facts.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
@@ -10113,6 +10928,7 @@ def for_this_request(
             needs,
             need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
             reserve_bytes=sizing.scheduler.reserve_bytes,
+            token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
             context=sizing.context if "num_ctx" in options else 0,
         )
     if running and is_under_pressure(facts):
@@ -11440,6 +12256,7 @@ from typing import NamedTuple, TypeVar
 
 import httpx
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.core.ledger import Backoff
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.observation import Observation, Occupant, Survey
@@ -11452,7 +12269,8 @@ ResultT = TypeVar("ResultT")
 # One that has not answered is left alone for this many times as long as that took, and at least for a moment.
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
-_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
+_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
+_FIRST_PATIENCE_SECONDS = 2
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
 Look = Callable[[], Awaitable[Observation]]
@@ -11464,6 +12282,9 @@ class Tenants:
         self._known: dict[str, Tenant] = {}
         self._silent: dict[str, Backoff] = defaultdict(Backoff)
         self._stubborn: dict[str, Backoff] = defaultdict(Backoff)
+        # By tenant, how long a chat waits for it to let go, which goes by how that went the last time.
+        self._patience_seconds: dict[str, float] = {}
+        self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
     async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
         with failing_open("cannot find the other programs on the card"):
@@ -11487,15 +12308,29 @@ class Tenants:
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
-    async def have_let_go(self, occupant: Occupant, look: Look) -> int | None:
-        """What the cards gain by it. None if it keeps its memory."""
+    async def have_let_go(self, occupant: Occupant, look: Look, is_for_a_chat: bool) -> int | None:
+        """What the cards gain by it. None if it keeps its memory, or for longer than a chat should wait."""
         tenant = self._known.get(occupant.tenant)
-        if tenant and not self._stubborn[tenant.key].holds_back(time.monotonic()):
-            with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
-                freed_bytes = await _have_let_go(tenant, occupant.model, look)
-                self._stubborn.pop(tenant.key, None)
-                return freed_bytes
-            self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
+        if not tenant or self._stubborn[tenant.key].holds_back(time.monotonic()):
+            return None
+        if not (task := self._letting_go.get(occupant.key)) or task.done():
+            task = self._letting_go[occupant.key] = in_the_background(self._timed(tenant, occupant.model, look))
+        # A router does unload the model that it is told to.
+        may_not_let_go = is_for_a_chat and not occupant.model
+        patience_seconds = self._patience_seconds.get(tenant.key, _FIRST_PATIENCE_SECONDS) if may_not_let_go else None
+        await asyncio.wait([task], timeout=patience_seconds)
+        if not task.done():
+            self._patience_seconds[tenant.key] = 0
+        return task.result() if task.done() else None
+
+    async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
+        started = time.monotonic()
+        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
+            freed_bytes = await _have_let_go(tenant, model, look)
+            self._stubborn.pop(tenant.key, None)
+            self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))
+            return freed_bytes
+        self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
         return None
 
 
@@ -12293,6 +13128,7 @@ from functools import partial
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import (
     IDLE_UNLOAD_SECONDS,
+    MEMORY_RETURN_SECONDS,
     AskTenants,
     BringBackPins,
     Effect,
@@ -12321,8 +13157,6 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.machine import Server
 from vram_estimator.listing import Load
 
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-_MEMORY_RETURN_SECONDS = 5.0
 _PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
 # Two hours, after which a request is taken to have been lost track of.
 _MAX_RENEWALS = 720
@@ -12467,20 +13301,22 @@ class Executor:
     async def _unload(self, model: Occupant, seconds: float) -> int | None:
         """What that frees. None if it is still there after this long."""
         state = (await self.machine.ledger(self.server)).servers.get(model.tenant) or ServerState()
-        seconds += max(0.0, _MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
+        seconds += max(0.0, MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
         return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
 
     async def evict(self, occupant: Occupant) -> None:
+        started_at = time.time()
         if occupant.row:
             freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
         else:
-            freed_bytes = await self.machine.tenants.have_let_go(occupant, partial(self.machine.look, self.server))
+            look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:
             await self.ask_tenants()
         if freed_bytes is not None:
-            await self._step(Left(self.request, occupant, freed_bytes))
+            await self._step(Left(self.request, occupant, freed_bytes, time.time() - started_at))
 
     async def _prepare(self, effect: Prepare) -> Prepared:
         if row := self.resident:
@@ -12520,6 +13356,8 @@ from gpu_scaler.core.observation import Observation, Request, Role
 from gpu_scaler.core.stays import keep_alive_to_send
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
+
+_QUICKLY_COUNTED_TOKENS = 4000
 
 
 class Conversation:
@@ -12568,6 +13406,13 @@ class Conversation:
 
         if lesson or self._guessed_tokens:
             await self._store.update(self._key, ConversationState, change)
+
+
+async def with_prompt_tokens(request: Request, payload: Mapping[str, Any]) -> Request:
+    """A closer guess than the payload's length gives."""
+    is_quick = request.prompt_tokens < _QUICKLY_COUNTED_TOKENS
+    tokens = guess_tokens(payload) if is_quick else await asyncio.to_thread(guess_tokens, payload)
+    return replace(request, prompt_tokens=tokens)
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -12780,21 +13625,24 @@ from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
 from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
 from gpu_scaler.core.recover import Silence, judge_silence
+from gpu_scaler.core.resize import asked_context, is_shortened
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.deferring import share_settings
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above
+from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
+# At first a prompt's length is guessed from the payload's, which pictures swell.
+MOST_PROMPT_TOKENS = 32_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12809,10 +13657,12 @@ class Origin:
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
     takes_options: bool = True
-    # Roughly, for what it would cost to read the prompt again on another server.
+    leeway: Leeway = Leeway.NONE
+    # Roughly, for what it would cost to read the prompt again.
     prompt_tokens: int = 0
     # Its server was chosen among several.
     is_routed: bool = False
+    is_a_return: bool = False
     # Shows a status line.
     tell: Tell | None = None
     # Of a request that the function has passed on to `serve`.
@@ -12827,6 +13677,13 @@ class Shared:
     pins: Pins
     # Has the server watched, and its machine told which other servers are on it.
     watch: Callable[[Server], Awaitable[None]]
+
+
+def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) -> Leeway:
+    if not valves.flexible_context:
+        return Leeway.NONE
+    # A grammar would start the JSON again.
+    return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
 
 
 class Job:
@@ -12846,14 +13703,20 @@ class Job:
             options=runner_options(options),
             ceiling=layer_ceiling(options),
             role=origin.role,
+            leeway=_leeway_of(payload, origin, valves),
+            prompt_tokens=origin.prompt_tokens,
+            has_tools=bool(body.tools),
             asks_for_a_keep_alive=body.keep_alive is not None,
             is_routed=origin.is_routed,
+            is_a_return=origin.is_a_return,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
         self._has_been_retried = False
         self._is_open = False
+        # Where the prompt was read ahead of the reply: how long that took.
+        self.reading_seconds = 0.0
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -12892,7 +13755,7 @@ class Job:
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
-        if self.only_observes or not (self.model.engine.repeats_prefill and self.model.description.uses_own_template):
+        if self.only_observes or not self.model.applies_own_template:
             return ""
         match payload.get("messages"):
             case [*_, {"role": "assistant", "content": str(beginning)}]:
@@ -12953,6 +13816,8 @@ class Job:
             executor.request = await self._conversation.with_rung(
                 executor.request, self.payload, self.model.description
             )
+        if executor.request.leeway is Leeway.ANY:
+            executor.request = await with_prompt_tokens(executor.request, self.payload)
         if self.acts and await self._shared.pins.load_due(
             executor.request, self.server, executor.observation, executor.tell
         ):
@@ -12972,6 +13837,15 @@ class Job:
     async def _ask_for_placement(self) -> None:
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
+
+    async def shortened_context(self) -> int:
+        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
+        placement, request = self.placement, self._executor.request
+        if not (self.acts and placement) or request.leeway is not Leeway.ANY:
+            return 0
+        asked = (self.model.description.options | request.options).get("num_ctx")
+        is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
+        return placement.context if is_shorter else 0
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
@@ -13042,8 +13916,8 @@ class Job:
             is_retried = False
             raise
         finally:
-            self._has_been_retried |= is_retried
-            if failure.status >= 500 and not failure.model_looped:
+            self._has_been_retried |= is_retried and not failure.prompt_too_long
+            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
                 journal.note(
                     model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
                 )
@@ -13079,6 +13953,10 @@ class Job:
             return False
         if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
             return await self._grow_context(rung, failed)
+        # A tool call that the end of the context breaks off can make Ollama's parser fail.
+        may_have_run_out = failure.prompt_too_long or (self.has_tools and failure.kind is FailureKind.UNRELATED)
+        if may_have_run_out and not failure.in_transit and await self.shortened_context():
+            return await self._give_context_back(failed)
         is_restarting = failure.unreachable and self._failures > 0
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
@@ -13098,6 +13976,20 @@ class Job:
         await self._executor.look()
         await self._ask_for_placement()
         return self.placement is not None and self.placement.context > too_short.context
+
+    async def _give_context_back(self, too_short: Placement) -> bool:
+        """Once the context that was asked for is needed, it is sent as it came. A task stops borrowing its chat's."""
+        executor, request = self._executor, self._executor.request
+        tokens = max(request.prompt_tokens, too_short.context * 5 // 4)
+        executor.request = replace(
+            request,
+            prompt_tokens=tokens,
+            leeway=Leeway.ANY if tokens < asked_context(await executor.view()) else Leeway.NONE,
+            role=Role.CHAT if request.role is Role.CHAT else Role.LEADING_TASK,
+        )
+        await executor.look()
+        await self._ask_for_placement()
+        return True
 
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
@@ -13129,8 +14021,10 @@ class Job:
             if not (last_line and self.placement):
                 await executor.play(Released(request))
                 return
-            records = await executor.play(Finished(request, self.placement, last_line.timing))
-            tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)
+            if timing := last_line.timing:
+                timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
+            records = await executor.play(Finished(request, self.placement, timing))
+            tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
             self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
@@ -14857,7 +15751,7 @@ class Runtime:
         if hold.context and (itself := next((each for each in view.models() if each.row is view.resident), None)):
             # Nothing is known of how another client's load was made, so there is no raising it.
             await executor.evict(itself)
-        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False)
+        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False, is_a_return=True)
         job = self.job(valves, server, {"model": hold.model, "options": options_to_return_with(view, hold)}, origin)
         try:
             if await job.begin() and job.placement and job.placement.settled_at is None:
@@ -15295,6 +16189,7 @@ from dataclasses import dataclass
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.history import Entry, Rate, Snapshot
 from gpu_scaler.core.ledger import Note
+from vram_estimator.speed import Speeds
 
 
 @dataclass(frozen=True)
@@ -15319,6 +16214,8 @@ class ServerReport:
     notes: Sequence[Note] = ()
     # The card's size as the admin gave it.
     vram_bytes: int = 0
+    # None until a reply has been timed.
+    speeds: Speeds | None = None
     # The history, oldest first.
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()
@@ -15442,6 +16339,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "error": server.error,
         "cards": [{name: getattr(card, name) for name in fields} for card in server.cards],
         "models": [asdict(model) for model in server.models],
+        "speeds": server.speeds and asdict(server.speeds),
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
@@ -15919,6 +16817,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.history import summed_rates
 from gpu_scaler.core.measure import running_placement
@@ -16010,14 +16909,13 @@ async def report_on(server: Server, valves: AdminValves) -> ServerReport:
         return theirs.servers[0]
     state = (await server.machine.ledger(server)).servers[server.key]
     cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
+    speeds = speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None
+    report = ServerReport(server.key, cards=cards, notes=state.notes, vram_bytes=server.vram_bytes, speeds=speeds)
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
-    models = [await _loaded_model(server, valves, row) for row in residents]
-    return ServerReport(
-        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
-    )
+        return replace(report, error=str(error))
+    return replace(report, version=version, models=[await _loaded_model(server, valves, row) for row in residents])
 
 
 async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> LoadedModel:
@@ -16465,6 +17363,65 @@ class Reply:
         return self._show()
 '''
 
+SOURCES["gpu_scaler.service.shortened"] = r'''
+"""Under a context that is shorter than the one asked for, Ollama must cut neither the prompt nor the reply.
+
+Told not to truncate, it refuses a prompt that is too long. A reply that reaches the end of the context would silently
+lose its beginning, and switching that off reloads the model. So the reply is stopped just before, and goes on under a
+longer context. Only Ollama can count the prompt, which it does for one token. The reply then finds the prompt cached.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from gpu_scaler.answers import AnswerError, parsed
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.model import whole_number
+from gpu_scaler.ollama.routes import Attempt
+from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.job import Job
+
+# Drafted tokens take places in the context too.
+_SPARE_TOKENS = 32
+_OUTGROWN = Failure(FailureKind.UNRELATED, "The reply exceeds the context", 400)
+
+
+def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    return {**payload, "truncate": False, "options": {**(payload.get("options") or {}), "num_predict": tokens}}
+
+
+async def within_the_context(job: Job, attempt: Attempt) -> Attempt:
+    """Raises UpstreamError as the attempt itself would, and if the prompt leaves no room."""
+    if not (context := await job.shortened_context()):
+        return attempt
+    client, payload = job.server.client, attempt.payload
+    async with job.while_it_answers():
+        answer = await client.call(attempt.route.path, _with_limit(payload, 1) | {"stream": False}, client.load_seconds)
+    counted = ReplyLine.model_validate(answer)
+    job.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
+    if (room_tokens := context - (counted.prompt_eval_count or context) - _SPARE_TOKENS) <= 0:
+        raise UpstreamError(_OUTGROWN)
+    own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
+    limit = job.model.description.reply_limit if own_limit is None else own_limit
+    if limit is not None and 0 < limit <= room_tokens:
+        return replace(attempt, payload={**payload, "truncate": False})
+    return replace(attempt, payload=_with_limit(payload, room_tokens), is_capped=True)
+
+
+def check_whole(attempt: Attempt, answer: Mapping[str, Any]) -> None:
+    if attempt.is_capped and answer.get("done_reason") == "length":
+        raise UpstreamError(_OUTGROWN)
+
+
+def check_line(line: bytes) -> None:
+    """For an attempt that is capped."""
+    with suppress(AnswerError):
+        if b'"length"' in line and parsed(line, ReplyLine).done_reason == "length":
+            raise UpstreamError(_OUTGROWN)
+'''
+
 SOURCES["gpu_scaler.service.retry"] = r'''
 """The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on.
 
@@ -16476,7 +17433,7 @@ cut at the end of the text, and sent raw.
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
@@ -16484,22 +17441,16 @@ from gpu_scaler.core.model import whole_number
 from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
+from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
+from gpu_scaler.service.shortened import check_line, check_whole, within_the_context
 
 _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 STALL_SECONDS = 0.4
-
-
-@dataclass(frozen=True)
-class Attempt:
-    route: Route
-    payload: Mapping[str, Any]
-    surely_continues: bool = False
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
@@ -16601,8 +17552,10 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
+            attempt = await within_the_context(job, Attempt(route, job.placed_payload()))
             async with job.while_it_answers():
-                answer = await send(Attempt(route, job.placed_payload()))
+                answer = await send(attempt)
+            check_whole(attempt, answer)
         except UpstreamError as error:
             failure = error.failure
         else:
@@ -16677,6 +17630,8 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
+            if line and attempt.is_capped:
+                check_line(line)
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
@@ -16694,7 +17649,7 @@ async def _begin_attempt(job: Job, first: Attempt, reply: Reply) -> Attempt:
         unparsed_tools=attempt.route != first.route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    return attempt
+    return await within_the_context(job, attempt)
 '''
 
 SOURCES["gpu_scaler.openwebui.call"] = r'''
@@ -16707,9 +17662,9 @@ from typing import Any
 
 from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
 from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.ollama.routes import Route
+from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
-from gpu_scaler.service.retry import DROPPED, Attempt
+from gpu_scaler.service.retry import DROPPED
 
 
 @dataclass
@@ -16847,7 +17802,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.recover import Silence
-from gpu_scaler.ollama.routes import CHAT
+from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import (
@@ -16863,7 +17818,7 @@ from gpu_scaler.openwebui.host import (
 from gpu_scaler.openwebui.saved_message import SavedMessage
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill
-from gpu_scaler.service.retry import Attempt, streamed_reply, whole_reply
+from gpu_scaler.service.retry import streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _MAX_PENDING = 100
@@ -17061,14 +18016,14 @@ from gpu_scaler.core.errors import UpstreamError, failure_from
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import EMBED
+from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
-from gpu_scaler.service.retry import DROPPED, Attempt, begun_or_failed, whole_reply
+from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant
@@ -17813,11 +18768,19 @@ from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
-from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
+from gpu_scaler.ollama.routes import (
+    ANTHROPIC_MESSAGES,
+    CHAT,
+    OPENAI_CHAT,
+    OPENAI_COMPLETIONS,
+    OPENAI_RESPONSES,
+    Attempt,
+    Route,
+)
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import Attempt, SendStreamed, lines_from, streamed_reply
+from gpu_scaler.service.retry import SendStreamed, lines_from, streamed_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -17933,21 +18896,19 @@ from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import CHAT
+from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import Attempt, begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
-# A prompt's length is guessed from the payload's, which pictures swell.
-_MOST_PROMPT_TOKENS = 32_000
 _NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
 
 
@@ -18007,7 +18968,8 @@ async def intercept(
         origin = replace(
             await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
-            prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+            leeway=call.route.leeway,
+            prompt_tokens=min(MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
@@ -18309,5 +19271,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+654647e")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f2d80d0")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.ollama.routes import CHAT, GENERATE
+from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import Attempt, next_attempt, with_stalls
+from gpu_scaler.service.retry import next_attempt, with_stalls
 
 DONE = encode_line({"message": {"content": ""}, "done": True, "eval_count": 1})
 

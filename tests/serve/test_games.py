@@ -122,9 +122,10 @@ def test_a_game_lasts_until_its_last_process_ends(tmp_path):
 
 def play(serve, scripted, name, size):
     """Whether it was given its memory, and whether a model was loaded then."""
-    ends = serve.log.count("has ended")
+    starts, ends = serve.log.count("has started"), serve.log.count("has ended")
     with playing(serve.folder / STEAM / name / "game", scripted.card) as game:
-        time.sleep(2)
+        wait_for(lambda: serve.log.count("has started") > starts, 10)
+        time.sleep(1.5)
         outcome = game.hold(size), bool(scripted.runners)
         time.sleep(1.5)
     wait_for(lambda: serve.log.count("has ended") > ends, 10)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpu_scaler.core.observation import Leeway
+
 
 @dataclass(frozen=True)
 class Route:
@@ -23,9 +25,25 @@ class Route:
     # Whether Open WebUI 0.12 offers it under /ollama. Another function can still send it through Open WebUI's sender.
     is_in_open_webui: bool = True
 
+    @property
+    def leeway(self) -> Leeway:
+        """An embedding depends on where its text is cut."""
+        if self.embeds or not self.takes_options:
+            return Leeway.NONE
+        return Leeway.ANY if self.can_continue else Leeway.LONGER
+
     def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
         runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
         return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+
+
+@dataclass(frozen=True)
+class Attempt:
+    route: Route
+    payload: Mapping[str, Any]
+    surely_continues: bool = False
+    # Its num_predict is the filter's own, and stops it at the end of a shortened context.
+    is_capped: bool = False
 
 
 CHAT = Route("/api/chat", "messages", can_continue=True)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.events import Timing
-from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options
+from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options, whole_number
 from gpu_scaler.core.names import model_key
 from vram_estimator.profile import profile_from_show
 
@@ -93,6 +93,7 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         profile=profile_from_show(reply),
         options=runner_options(shown.modelfile_parameters),
         ceiling=layer_ceiling(shown.modelfile_parameters),
+        reply_limit=whole_number(shown.modelfile_parameters.get("num_predict")),
         may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
         uses_own_template="{%" in template,
         thinking_settings=tuple(shown.thinking.values or ()) if shown.thinking else (),
@@ -142,7 +143,8 @@ class ReplyLine(BaseModel):
     def timing(self) -> Timing | None:
         if not (self.eval_count and self.eval_duration):
             return None
-        return Timing((self.prompt_eval_duration or 0) / 1e9, self.eval_duration / 1e9, self.eval_count)
+        prompt_seconds = (self.prompt_eval_duration or 0) / 1e9
+        return Timing(prompt_seconds, self.eval_duration / 1e9, self.eval_count, self.prompt_eval_count or 0)
 
     @property
     def calls(self) -> list[CalledFunction]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
 from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.ollama.routes import Route
+from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
-from gpu_scaler.service.retry import DROPPED, Attempt
+from gpu_scaler.service.retry import DROPPED
 
 
 @dataclass

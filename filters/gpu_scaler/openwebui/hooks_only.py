@@ -11,7 +11,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.recover import Silence
-from gpu_scaler.ollama.routes import CHAT
+from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import (
@@ -27,7 +27,7 @@ from gpu_scaler.openwebui.host import (
 from gpu_scaler.openwebui.saved_message import SavedMessage
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import Reply, without_prefill
-from gpu_scaler.service.retry import Attempt, streamed_reply, whole_reply
+from gpu_scaler.service.retry import streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _MAX_PENDING = 100

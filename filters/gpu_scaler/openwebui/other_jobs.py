@@ -11,14 +11,14 @@ from gpu_scaler.core.errors import UpstreamError, failure_from
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import EMBED
+from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
-from gpu_scaler.service.retry import DROPPED, Attempt, begun_or_failed, whole_reply
+from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants.tenant import Tenant

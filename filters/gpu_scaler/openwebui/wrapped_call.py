@@ -11,21 +11,19 @@ from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import CHAT
+from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import Attempt, begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
-# A prompt's length is guessed from the payload's, which pictures swell.
-_MOST_PROMPT_TOKENS = 32_000
 _NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
 
 
@@ -85,7 +83,8 @@ async def intercept(
         origin = replace(
             await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
-            prompt_tokens=min(_MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+            leeway=call.route.leeway,
+            prompt_tokens=min(MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
         )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}

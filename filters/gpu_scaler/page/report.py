@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.history import Entry, Rate, Snapshot
 from gpu_scaler.core.ledger import Note
+from vram_estimator.speed import Speeds
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class ServerReport:
     notes: Sequence[Note] = ()
     # The card's size as the admin gave it.
     vram_bytes: int = 0
+    # None until a reply has been timed.
+    speeds: Speeds | None = None
     # The history, oldest first.
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()

@@ -87,6 +87,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "error": server.error,
         "cards": [{name: getattr(card, name) for name in fields} for card in server.cards],
         "models": [asdict(model) for model in server.models],
+        "speeds": server.speeds and asdict(server.speeds),
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],

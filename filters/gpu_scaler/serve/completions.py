@@ -6,11 +6,11 @@ from contextlib import aclosing
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.ollama.routes import CHAT, GENERATE
+from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt
 from gpu_scaler.ollama.wire import RenderReply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import Attempt, SendStreamed, streamed_reply
+from gpu_scaler.service.retry import SendStreamed, streamed_reply
 
 # With any of these, the prompt is not what a chat of one message would make of it.
 _SHAPING_FIELDS = ("suffix", "template", "context")

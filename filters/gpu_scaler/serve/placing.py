@@ -17,22 +17,23 @@ from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, failure_
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.observation import Role
 from gpu_scaler.faults import failing_open
-from gpu_scaler.ollama.routes import GENERATE, Route
+from gpu_scaler.ollama.routes import GENERATE, Attempt, Route
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.serve.completions import Completion
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
 from gpu_scaler.service.protocol import OWN_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import Attempt, begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from vram_estimator.units import MIB
 
 MOST_BODY_BYTES = 64 * MIB
 _QUICKLY_PARSED_BYTES = MIB
 _ASKER = TypeAdapter(Asker)
 _REQUEST_ID = re.compile(r"[0-9a-f]{12}")
+_LINES = {"Content-Type": "application/x-ndjson"}
 _NO_TIME = re.compile(r"0[.0]*[a-z]*")
 
 
@@ -67,7 +68,10 @@ class PlacedCall:
         self.response: web.StreamResponse | None = None
 
     async def _tell(self, line: str) -> None:
+        """A line that comes before Ollama has been asked says what is being waited for, so it is sent at once."""
         self._status_lines.append(line)
+        if self._streams and not self._answer:
+            await self._write(b"")
 
     @property
     def _origin(self) -> Origin:
@@ -79,6 +83,8 @@ class PlacedCall:
             role=Role.EMBEDDING if route.embeds else Role.__members__.get(asker.role, Role.CHAT),
             borrowed=asker.borrowed and reloading_options(asker.borrowed),
             takes_options=route.takes_options,
+            leeway=route.leeway,
+            prompt_tokens=min(MOST_PROMPT_TOKENS, len(self._body) // 4),
             is_routed=asker.is_routed,
             tell=self._tell if asker.wants_status_lines and route.takes_options else None,
             request_id=asker.id if _REQUEST_ID.fullmatch(asker.id) else "",
@@ -118,7 +124,7 @@ class PlacedCall:
         if error_text := _error_in(self._whole_body):
             self._error = error_text
             raise UpstreamError(failure_from(error_text))
-        return {}
+        return from_json(self._whole_body) if attempt.is_capped else {}
 
     def _as_ollama_answered(self) -> web.Response:
         assert self._answer
@@ -148,7 +154,7 @@ class PlacedCall:
     async def _write(self, piece: bytes) -> web.StreamResponse:
         """Until there is something to write, a failure can still be an HTTP error, as it is with Ollama."""
         if self.response is None:
-            headers = passing_headers(self._answer.headers if self._answer else {}, "content-length")
+            headers = passing_headers(self._answer.headers if self._answer else _LINES, "content-length")
             self.response = web.StreamResponse(headers=headers)
             await self.response.prepare(self._request)
         if self._status_lines:
@@ -184,11 +190,10 @@ class PlacedCall:
         job, failure = await begun_or_failed(make_job)
         if not job:
             return None
-        streams = route.streams and payload.get(route.input_field) and payload.get("stream") in self._streaming_values
         try:
             if job.only_observes and not route.takes_options:
                 return None
-            return await (self._answer_in_pieces if streams else self._answer_whole)(job, failure)
+            return await (self._answer_in_pieces if self._streams else self._answer_whole)(job, failure)
         except UpstreamError as error:
             return await self._answer_with(error.failure)
         finally:
@@ -197,9 +202,11 @@ class PlacedCall:
                 self._answer.release()
 
     @property
-    def _streaming_values(self) -> tuple[bool | None, ...]:
+    def _streams(self) -> bool:
         """Ollama's own routes stream unless they are told not to, and the others only when told to."""
-        return (True, None) if self._route.takes_options else (True,)
+        route, asked = self._route, self._payload.get("stream")
+        is_asked_to = asked is True or (asked is None and route.takes_options)
+        return route.streams and is_asked_to and bool(self._payload.get(route.input_field))
 
 
 async def answer_for_a_model(

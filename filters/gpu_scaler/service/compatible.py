@@ -11,11 +11,19 @@ from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
-from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, OPENAI_CHAT, OPENAI_COMPLETIONS, OPENAI_RESPONSES, Route
+from gpu_scaler.ollama.routes import (
+    ANTHROPIC_MESSAGES,
+    CHAT,
+    OPENAI_CHAT,
+    OPENAI_COMPLETIONS,
+    OPENAI_RESPONSES,
+    Attempt,
+    Route,
+)
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import Attempt, SendStreamed, lines_from, streamed_reply
+from gpu_scaler.service.retry import SendStreamed, lines_from, streamed_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,

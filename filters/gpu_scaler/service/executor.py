@@ -10,6 +10,7 @@ from functools import partial
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import (
     IDLE_UNLOAD_SECONDS,
+    MEMORY_RETURN_SECONDS,
     AskTenants,
     BringBackPins,
     Effect,
@@ -38,8 +39,6 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.machine import Server
 from vram_estimator.listing import Load
 
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-_MEMORY_RETURN_SECONDS = 5.0
 _PAUSE_STEP_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
 # Two hours, after which a request is taken to have been lost track of.
 _MAX_RENEWALS = 720
@@ -184,20 +183,22 @@ class Executor:
     async def _unload(self, model: Occupant, seconds: float) -> int | None:
         """What that frees. None if it is still there after this long."""
         state = (await self.machine.ledger(self.server)).servers.get(model.tenant) or ServerState()
-        seconds += max(0.0, _MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
+        seconds += max(0.0, MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
         return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
 
     async def evict(self, occupant: Occupant) -> None:
+        started_at = time.time()
         if occupant.row:
             freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
         else:
-            freed_bytes = await self.machine.tenants.have_let_go(occupant, partial(self.machine.look, self.server))
+            look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:
             await self.ask_tenants()
         if freed_bytes is not None:
-            await self._step(Left(self.request, occupant, freed_bytes))
+            await self._step(Left(self.request, occupant, freed_bytes, time.time() - started_at))
 
     async def _prepare(self, effect: Prepare) -> Prepared:
         if row := self.resident:

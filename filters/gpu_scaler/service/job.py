@@ -19,21 +19,24 @@ from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
 from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Observation, Request, Role
+from gpu_scaler.core.observation import Leeway, Observation, Request, Role
 from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
 from gpu_scaler.core.recover import Silence, judge_silence
+from gpu_scaler.core.resize import asked_context, is_shortened
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.deferring import share_settings
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above
+from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
 from gpu_scaler.service.pins import Pins
 from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
+# At first a prompt's length is guessed from the payload's, which pictures swell.
+MOST_PROMPT_TOKENS = 32_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +51,12 @@ class Origin:
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
     takes_options: bool = True
-    # Roughly, for what it would cost to read the prompt again on another server.
+    leeway: Leeway = Leeway.NONE
+    # Roughly, for what it would cost to read the prompt again.
     prompt_tokens: int = 0
     # Its server was chosen among several.
     is_routed: bool = False
+    is_a_return: bool = False
     # Shows a status line.
     tell: Tell | None = None
     # Of a request that the function has passed on to `serve`.
@@ -66,6 +71,13 @@ class Shared:
     pins: Pins
     # Has the server watched, and its machine told which other servers are on it.
     watch: Callable[[Server], Awaitable[None]]
+
+
+def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) -> Leeway:
+    if not valves.flexible_context:
+        return Leeway.NONE
+    # A grammar would start the JSON again.
+    return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
 
 
 class Job:
@@ -85,14 +97,20 @@ class Job:
             options=runner_options(options),
             ceiling=layer_ceiling(options),
             role=origin.role,
+            leeway=_leeway_of(payload, origin, valves),
+            prompt_tokens=origin.prompt_tokens,
+            has_tools=bool(body.tools),
             asks_for_a_keep_alive=body.keep_alive is not None,
             is_routed=origin.is_routed,
+            is_a_return=origin.is_a_return,
         )
         self._attach(server, self._request.model)
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
         self._has_been_retried = False
         self._is_open = False
+        # Where the prompt was read ahead of the reply: how long that took.
+        self.reading_seconds = 0.0
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -131,7 +149,7 @@ class Job:
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
-        if self.only_observes or not (self.model.engine.repeats_prefill and self.model.description.uses_own_template):
+        if self.only_observes or not self.model.applies_own_template:
             return ""
         match payload.get("messages"):
             case [*_, {"role": "assistant", "content": str(beginning)}]:
@@ -192,6 +210,8 @@ class Job:
             executor.request = await self._conversation.with_rung(
                 executor.request, self.payload, self.model.description
             )
+        if executor.request.leeway is Leeway.ANY:
+            executor.request = await with_prompt_tokens(executor.request, self.payload)
         if self.acts and await self._shared.pins.load_due(
             executor.request, self.server, executor.observation, executor.tell
         ):
@@ -211,6 +231,15 @@ class Job:
     async def _ask_for_placement(self) -> None:
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
+
+    async def shortened_context(self) -> int:
+        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
+        placement, request = self.placement, self._executor.request
+        if not (self.acts and placement) or request.leeway is not Leeway.ANY:
+            return 0
+        asked = (self.model.description.options | request.options).get("num_ctx")
+        is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
+        return placement.context if is_shorter else 0
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
@@ -281,8 +310,8 @@ class Job:
             is_retried = False
             raise
         finally:
-            self._has_been_retried |= is_retried
-            if failure.status >= 500 and not failure.model_looped:
+            self._has_been_retried |= is_retried and not failure.prompt_too_long
+            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
                 journal.note(
                     model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
                 )
@@ -318,6 +347,10 @@ class Job:
             return False
         if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
             return await self._grow_context(rung, failed)
+        # A tool call that the end of the context breaks off can make Ollama's parser fail.
+        may_have_run_out = failure.prompt_too_long or (self.has_tools and failure.kind is FailureKind.UNRELATED)
+        if may_have_run_out and not failure.in_transit and await self.shortened_context():
+            return await self._give_context_back(failed)
         is_restarting = failure.unreachable and self._failures > 0
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
@@ -337,6 +370,20 @@ class Job:
         await self._executor.look()
         await self._ask_for_placement()
         return self.placement is not None and self.placement.context > too_short.context
+
+    async def _give_context_back(self, too_short: Placement) -> bool:
+        """Once the context that was asked for is needed, it is sent as it came. A task stops borrowing its chat's."""
+        executor, request = self._executor, self._executor.request
+        tokens = max(request.prompt_tokens, too_short.context * 5 // 4)
+        executor.request = replace(
+            request,
+            prompt_tokens=tokens,
+            leeway=Leeway.ANY if tokens < asked_context(await executor.view()) else Leeway.NONE,
+            role=Role.CHAT if request.role is Role.CHAT else Role.LEADING_TASK,
+        )
+        await executor.look()
+        await self._ask_for_placement()
+        return True
 
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
@@ -368,8 +415,10 @@ class Job:
             if not (last_line and self.placement):
                 await executor.play(Released(request))
                 return
-            records = await executor.play(Finished(request, self.placement, last_line.timing))
-            tokens, seconds = (timing.tokens, timing.writing_seconds) if (timing := last_line.timing) else (0, 0)
+            if timing := last_line.timing:
+                timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
+            records = await executor.play(Finished(request, self.placement, timing))
+            tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
             self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)

@@ -14,6 +14,8 @@ from gpu_scaler.core.stays import keep_alive_to_send
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 
+_QUICKLY_COUNTED_TOKENS = 4000
+
 
 class Conversation:
     def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
@@ -61,6 +63,13 @@ class Conversation:
 
         if lesson or self._guessed_tokens:
             await self._store.update(self._key, ConversationState, change)
+
+
+async def with_prompt_tokens(request: Request, payload: Mapping[str, Any]) -> Request:
+    """A closer guess than the payload's length gives."""
+    is_quick = request.prompt_tokens < _QUICKLY_COUNTED_TOKENS
+    tokens = guess_tokens(payload) if is_quick else await asyncio.to_thread(guess_tokens, payload)
+    return replace(request, prompt_tokens=tokens)
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:

@@ -8,7 +8,7 @@ cut at the end of the text, and sent raw.
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
@@ -16,22 +16,16 @@ from gpu_scaler.core.model import whole_number
 from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
-from gpu_scaler.ollama.routes import CHAT, GENERATE, Route
+from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
+from gpu_scaler.service.shortened import check_line, check_whole, within_the_context
 
 _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 STALL_SECONDS = 0.4
-
-
-@dataclass(frozen=True)
-class Attempt:
-    route: Route
-    payload: Mapping[str, Any]
-    surely_continues: bool = False
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
@@ -133,8 +127,10 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
+            attempt = await within_the_context(job, Attempt(route, job.placed_payload()))
             async with job.while_it_answers():
-                answer = await send(Attempt(route, job.placed_payload()))
+                answer = await send(attempt)
+            check_whole(attempt, answer)
         except UpstreamError as error:
             failure = error.failure
         else:
@@ -209,6 +205,8 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
+            if line and attempt.is_capped:
+                check_line(line)
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
@@ -226,4 +224,4 @@ async def _begin_attempt(job: Job, first: Attempt, reply: Reply) -> Attempt:
         unparsed_tools=attempt.route != first.route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    return attempt
+    return await within_the_context(job, attempt)

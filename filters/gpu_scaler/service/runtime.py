@@ -143,7 +143,7 @@ class Runtime:
         if hold.context and (itself := next((each for each in view.models() if each.row is view.resident), None)):
             # Nothing is known of how another client's load was made, so there is no raising it.
             await executor.evict(itself)
-        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False)
+        origin = Origin(conversation="the watcher", is_chat=False, takes_options=False, is_a_return=True)
         job = self.job(valves, server, {"model": hold.model, "options": options_to_return_with(view, hold)}, origin)
         try:
             if await job.begin() and job.placement and job.placement.settled_at is None:

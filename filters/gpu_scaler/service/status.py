@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.history import summed_rates
 from gpu_scaler.core.measure import running_placement
@@ -97,14 +98,13 @@ async def report_on(server: Server, valves: AdminValves) -> ServerReport:
         return theirs.servers[0]
     state = (await server.machine.ledger(server)).servers[server.key]
     cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
+    speeds = speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None
+    report = ServerReport(server.key, cards=cards, notes=state.notes, vram_bytes=server.vram_bytes, speeds=speeds)
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
-        return ServerReport(server.key, error=str(error), cards=cards, notes=state.notes, vram_bytes=server.vram_bytes)
-    models = [await _loaded_model(server, valves, row) for row in residents]
-    return ServerReport(
-        server.key, version, cards=cards, models=models, notes=state.notes, vram_bytes=server.vram_bytes
-    )
+        return replace(report, error=str(error))
+    return replace(report, version=version, models=[await _loaded_model(server, valves, row) for row in residents])
 
 
 async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> LoadedModel:

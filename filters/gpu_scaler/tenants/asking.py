@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import httpx
 
+from gpu_scaler.background import in_the_background
 from gpu_scaler.core.ledger import Backoff
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.observation import Observation, Occupant, Survey
@@ -22,7 +23,8 @@ ResultT = TypeVar("ResultT")
 # One that has not answered is left alone for this many times as long as that took, and at least for a moment.
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
-_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 2, 15
+_LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
+_FIRST_PATIENCE_SECONDS = 2
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
 Look = Callable[[], Awaitable[Observation]]
@@ -34,6 +36,9 @@ class Tenants:
         self._known: dict[str, Tenant] = {}
         self._silent: dict[str, Backoff] = defaultdict(Backoff)
         self._stubborn: dict[str, Backoff] = defaultdict(Backoff)
+        # By tenant, how long a chat waits for it to let go, which goes by how that went the last time.
+        self._patience_seconds: dict[str, float] = {}
+        self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
     async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
         with failing_open("cannot find the other programs on the card"):
@@ -57,15 +62,29 @@ class Tenants:
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
-    async def have_let_go(self, occupant: Occupant, look: Look) -> int | None:
-        """What the cards gain by it. None if it keeps its memory."""
+    async def have_let_go(self, occupant: Occupant, look: Look, is_for_a_chat: bool) -> int | None:
+        """What the cards gain by it. None if it keeps its memory, or for longer than a chat should wait."""
         tenant = self._known.get(occupant.tenant)
-        if tenant and not self._stubborn[tenant.key].holds_back(time.monotonic()):
-            with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
-                freed_bytes = await _have_let_go(tenant, occupant.model, look)
-                self._stubborn.pop(tenant.key, None)
-                return freed_bytes
-            self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
+        if not tenant or self._stubborn[tenant.key].holds_back(time.monotonic()):
+            return None
+        if not (task := self._letting_go.get(occupant.key)) or task.done():
+            task = self._letting_go[occupant.key] = in_the_background(self._timed(tenant, occupant.model, look))
+        # A router does unload the model that it is told to.
+        may_not_let_go = is_for_a_chat and not occupant.model
+        patience_seconds = self._patience_seconds.get(tenant.key, _FIRST_PATIENCE_SECONDS) if may_not_let_go else None
+        await asyncio.wait([task], timeout=patience_seconds)
+        if not task.done():
+            self._patience_seconds[tenant.key] = 0
+        return task.result() if task.done() else None
+
+    async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
+        started = time.monotonic()
+        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
+            freed_bytes = await _have_let_go(tenant, model, look)
+            self._stubborn.pop(tenant.key, None)
+            self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))
+            return freed_bytes
+        self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
         return None
 
 
