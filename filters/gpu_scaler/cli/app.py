@@ -33,7 +33,8 @@ OptionalWebUI = Annotated[
 OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or localhost:11434.")]
 GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
 Cards = Annotated[
-    list[str] | None, typer.Option(metavar="SIZE", help="A card's size, once per card. Default: the sensors.")
+    list[str] | None,
+    typer.Option(metavar="SIZE|NAME", help="Like 12GB or 'RTX 3060', once per card. Default: the sensors."),
 ]
 Draft = Annotated[Path | None, typer.Option(metavar="FILE", help="A draft model for speculative decoding.")]
 WebUIOption = Annotated[
@@ -207,6 +208,13 @@ def estimate(
         list[str] | None, typer.Option(metavar="SIZE", help="The room for the model alone, once per card.")
     ] = None,
     card: Cards = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME|SPEED", help="For the speed: the card's name, or like 448GB/s.")
+    ] = None,
+    ram_speed: Annotated[str | None, typer.Option(metavar="SPEED", help="Like DDR5-6000 or 80GB/s.")] = None,
+    url: Annotated[
+        str | None, typer.Option(metavar="URL", help="Open WebUI's address, to use the speeds that it has seen.")
+    ] = None,
     batch: Annotated[
         str | None, typer.Option(help="Like num_batch. Default: the Modelfile's, or Ollama's pick.")
     ] = None,
@@ -227,9 +235,10 @@ def estimate(
     ] = "https://registry.ollama.ai",
     as_json: AsJson = False,
 ) -> None:
-    """Work out how many layers fit, or what a number of layers takes."""
+    """Work out how a model would be loaded and how fast it would be, or what a number of layers takes."""
     import vram_estimator as library
     from gpu_scaler.cli.estimating import question_about
+    from gpu_scaler.cli.speeds import SpeedFlags
     from gpu_scaler.cli.subjects import find_subject
 
     with _plain_errors():
@@ -246,7 +255,8 @@ def estimate(
         }
         drafter = library.profile_from_file(draft) if draft else None
         found = find_subject(model, ollama, registry, projector, adapter or [])
-        _print_estimate(found, partial(question_about, given, room, layers, drafter), as_json)
+        ask = partial(question_about, given, room, layers, drafter, SpeedFlags(gpu, ram_speed, url))
+        _print_estimate(found, ask, as_json)
 
 
 def _stated_room(vram: list[str], cards: list[str]) -> "Room | None":
@@ -254,8 +264,9 @@ def _stated_room(vram: list[str], cards: list[str]) -> "Room | None":
 
     if vram and cards:
         raise InputError("give --card for a card's size, or --vram for the room for the model alone, but not both")
-    sizes = [parse_size(size) for size in vram or cards]
-    return (room_as_given if vram else room_on_cards)(sizes) if sizes else None
+    if vram:
+        return room_as_given([parse_size(size) for size in vram])
+    return room_on_cards(cards) if cards else None
 
 
 def _print_estimate(found: "Subject | Shelf", ask: "Callable[[Subject], Question]", as_json: bool) -> None:
@@ -312,7 +323,7 @@ def _memory_for_presets(cards: list[str], ram: str | None) -> tuple[tuple[int, .
 
     in_ram = parse_size(ram) if ram else ram_bytes() * 4 // 5
     if cards:
-        return room_on_cards([parse_size(size) for size in cards]).vram_bytes, in_ram
+        return room_on_cards(cards).vram_bytes, in_ram
     room = room_here()
     print(room.note, file=sys.stderr)
     return room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from gpu_scaler.cli.display import one_line_of, plain_console
+from gpu_scaler.cli.display import layers_cell, one_line_of, plain_console, rate_cell, show_legend
 from gpu_scaler.cli.estimating import Answer, Question, answer_to, as_json
 from gpu_scaler.cli.subjects import Shelf, Subject
 from vram_estimator.units import InputError, format_size
@@ -20,7 +20,7 @@ class Comparison:
     @property
     def best(self) -> str | None:
         """The largest quantisation that is wholly on the GPU."""
-        whole = [asked.subject for asked, answer in self.rows if answer.estimate.layers == answer.estimate.total_layers]
+        whole = [asked.subject for asked, answer in self.rows if answer.placed.is_whole]
         is_a_choice = self.shelf.are_alternatives and whole and self.rows[0][0].layers is None
         return max(whole, key=lambda subject: subject.download_bytes).name if is_a_choice else None
 
@@ -47,12 +47,11 @@ def comparison_as_json(comparison: Comparison) -> dict[str, Any]:
 
 def show_comparison(comparison: Comparison) -> None:
     console, shelf, best = plain_console(), comparison.shelf, comparison.best
-    table = Table(
-        "Model", *["Download"] * shelf.are_alternatives, "Context", "Layers", "GPU", "RAM", "", box=None, pad_edge=False
-    )
+    heads = "Model", *["Download"] * shelf.are_alternatives, "Context", "Layers", "GPU", "RAM", "Tokens/s", ""
+    table = Table(*heads, box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for question, answer in comparison.rows:
-        subject, found, facts = question.subject, answer.estimate, as_json(question, answer)
+        subject, found, facts = question.subject, answer.placed.estimate, as_json(question, answer)
         download = [format_size(subject.download_bytes)] if shelf.are_alternatives else []
         marks = {
             "best that fits": subject.name == best,
@@ -63,9 +62,10 @@ def show_comparison(comparison: Comparison) -> None:
             one_line_of(subject.name),
             *download,
             str(facts["context"]),
-            f"{found.layers}/{found.total_layers}",
+            f"{layers_cell(answer.placed)}/{found.total_layers}",
             format_size(found.gpu_bytes),
             format_size(found.ram_bytes),
+            rate_cell(answer.placed),
             ", ".join(mark for mark, applies in marks.items() if applies),
             style="bold" if subject.name == best else None,
         )
@@ -75,4 +75,6 @@ def show_comparison(comparison: Comparison) -> None:
         console.print(one_line_of(f"Skipped {name}: {reason}"))
     if shelf.are_alternatives and not best and comparison.rows[0][0].layers is None:
         console.print("\nNone fits wholly on the GPU at this context.")
-    console.print(f"\n{comparison.rows[0][0].room_note}")
+    first = comparison.rows[0][0]
+    console.print(f"\n{first.room.note}")
+    show_legend(console, [answer.placed for _, answer in comparison.rows], first.speeds_note)

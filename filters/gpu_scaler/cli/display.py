@@ -1,14 +1,13 @@
 """An estimate, drawn for people."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpu_scaler.cli.estimating import Answer, Question
+from gpu_scaler.cli.estimating import Answer, Placed, Question
 from vram_estimator import CardShare, Estimate
-from vram_estimator.answers import as_launched
 from vram_estimator.settings import resolve
 from vram_estimator.units import format_size
 
@@ -53,28 +52,52 @@ def _show_cards(console: Console, found: Estimate, vram_bytes: Sequence[int]) ->
     console.print(f"RAM    {format_size(found.ram_bytes)}\n")
 
 
-def _by_context(answer_at: Callable[[int], Estimate], asked_context: int, longest: int) -> Table:
-    table = Table("Context", "Layers", "GPU", "RAM", box=None, pad_edge=False)
+def layers_cell(placed: Placed) -> str:
+    return f"{placed.estimate.layers}{'*' if placed.settings.cpu_expert_blocks else ''}"
+
+
+def rate_cell(placed: Placed) -> str:
+    if not placed.rate:
+        return ""
+    return "-".join(f"{rate:.{rate < 10:d}f}" for rate in (placed.rate.least, placed.rate.most))
+
+
+def show_legend(console: Console, rows: Sequence[Placed], speeds_note: str) -> None:
+    if any(row.settings.cpu_expert_blocks for row in rows):
+        console.print("* With experts in RAM.")
+    if any(row.rate for row in rows):
+        console.print(one_line_of(f"Tokens/s go from a full context to a short chat. {speeds_note}"))
+
+
+def _show_contexts(console: Console, question: Question, asked_context: int) -> None:
+    table = Table("Context", "Layers", "GPU", "RAM", "Tokens/s", box=None, pad_edge=False)
     for column in table.columns:
         column.justify = "right"
-    for context in sorted({asked_context, *(c for c in (2048 << n for n in range(8)) if c <= longest)}):
-        row = answer_at(context)
-        cells = (str(context), str(row.layers), format_size(row.gpu_bytes), format_size(row.ram_bytes))
-        table.add_row(*cells, style="bold" if context == asked_context else None)
-    return table
+    longest = question.subject.profile.trained_context or 131072
+    contexts = sorted({asked_context, *(c for c in (2048 << n for n in range(8)) if c <= longest)})
+    rows = [question.placed_at(context) for context in contexts]
+    for context, row in zip(contexts, rows, strict=True):
+        sizes = format_size(row.estimate.gpu_bytes), format_size(row.estimate.ram_bytes)
+        style = "bold" if context == asked_context else None
+        table.add_row(str(context), layers_cell(row), *sizes, rate_cell(row), style=style)
+    console.print(table)
+    console.print()
+    show_legend(console, rows, question.speeds_note)
 
 
 def show_estimate(question: Question, answer: Answer) -> None:
-    console, profile, found = plain_console(), question.subject.profile, answer.estimate
-    run = resolve(profile, as_launched(profile, question.settings, question.vram_bytes))
+    console, profile, found = plain_console(), question.subject.profile, answer.placed.estimate
+    run, expert_blocks = resolve(profile, answer.placed.settings), answer.placed.settings.cpu_expert_blocks
     cache = f"{run.kv_cache_type} cache, flash attention {'on' if run.flash else 'off'}"
+    experts = f", with the experts of {expert_blocks} in RAM" if expert_blocks else ""
     console.print(
-        f"{one_line_of(question.subject.name)}: {found.layers} of {found.total_layers} layers on the GPU", style="bold"
+        f"{one_line_of(question.subject.name)}: {found.layers} of {found.total_layers} layers on the GPU{experts}",
+        style="bold",
     )
     console.print(
         f"{one_line_of(profile.architecture)} on {run.engine}, context {run.context}, batch {run.batch}, {cache}\n"
     )
-    _show_cards(console, found, question.vram_bytes)
-    console.print(_by_context(question.estimate_at, run.context, profile.trained_context or 131072))
+    _show_cards(console, found, question.room.vram_bytes)
+    _show_contexts(console, question, run.context)
     for note in answer.notes:
         console.print(f"\n{note}")

@@ -1,14 +1,21 @@
 """gpu-scaler estimate: the question about one model, and its answer."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from gpu_scaler.cli.machine import Room, room_here
+from gpu_scaler.cli.speeds import SpeedFlags, speeds_for
 from gpu_scaler.cli.subjects import Subject
-from vram_estimator import Estimate, InputError, Profile, Settings, estimate, fit
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.model import USUAL_LIMIT_PERCENT, Sizing
+from vram_estimator import Estimate, InputError, Profile, Settings, fit
 from vram_estimator.answers import as_launched
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
 from vram_estimator.settings import resolve
+from vram_estimator.speed import Rate, Speeds, rate_of
 
 
 def _doubts(profile: Profile, settings: Settings) -> list[str]:
@@ -44,25 +51,82 @@ def caveats(profile: Profile, settings: Settings) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """A load. `settings` has the batch that it gets, and the blocks whose experts are left in RAM."""
+
+    settings: Settings
+    estimate: Estimate
+    # None for an embedder.
+    rate: Rate | None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.estimate.layers == self.estimate.total_layers and not self.settings.cpu_expert_blocks
+
+
+@dataclass(frozen=True)
 class Question:
     subject: Subject
     settings: Settings
-    vram_bytes: tuple[int, ...]
-    # The count to price. None asks for the most that fit.
+    room: Room
+    # The count to price. None asks how the model would be loaded.
     layers: int | None
     draft: Profile | None
-    # What `vram_bytes` stands for.
-    room_note: str = ""
+    speeds: Speeds
+    speeds_note: str
 
-    def estimate_at(self, context: int) -> Estimate:
-        profile, settings = self.subject.profile, replace(self.settings, context=context)
-        if self.layers is None:
-            return fit(profile, settings, self.vram_bytes, draft=self.draft)
-        return estimate(profile, settings, self.layers, self.vram_bytes, draft=self.draft)
+    def _pricing(self, settings: Settings) -> Pricing:
+        return Pricing(self.subject.profile, settings, self.draft)
+
+    def _as_launched(self, settings: Settings) -> Settings:
+        return as_launched(self.subject.profile, settings, self.room.vram_bytes)
+
+    def most_layers(self, settings: Settings) -> int:
+        """The highest num_gpu that fits."""
+        return fit(self.subject.profile, settings, self.room.vram_bytes, draft=self.draft).layers
+
+    def _fitted(self, settings: Settings) -> tuple[Settings, int]:
+        """On cards, as in a first load under the filter: by Ollama's own fit, unless that would overfill one."""
+        launched = self._as_launched(settings)
+        if not self.room.cards:
+            return launched, self.most_layers(launched)
+        sizing, memory = Sizing(self._pricing(settings)), Memory.of(self.room.cards)
+        layers = sizing.own_fit(memory)
+        if sizing.is_blind_to_other_programs(memory) and not sizing.fits(layers, memory, 100, hopeful=True):
+            layers = sizing.most_under(memory, USUAL_LIMIT_PERCENT)
+        return replace(launched, batch=sizing.held_batch(layers, memory) or launched.batch), layers
+
+    def _with_experts_in_ram(self, settings: Settings) -> tuple[Settings, int]:
+        """Those of as few blocks as let every layer be on the GPU."""
+        profile = self.subject.profile
+
+        def fitted_with(blocks: int) -> tuple[Settings, int]:
+            return self._fitted(replace(settings, cpu_expert_blocks=blocks))
+
+        counts = range(len(profile.blocks))
+        found = fitted_with(bisect_left(counts, True, key=lambda n: fitted_with(n)[1] == profile.total_layers))
+        return found if found[1] else self._fitted(settings)
+
+    def placed_at(self, context: int) -> Placed:
+        settings = replace(self.settings, context=context)
+        if self.layers is not None:
+            settings, layers = self._as_launched(settings), self.layers
+        elif Scheduler(self._pricing(settings)).offloads_experts:
+            settings, layers = self._with_experts_in_ram(settings)
+        else:
+            settings, layers = self._fitted(settings)
+        pricing = self._pricing(settings)
+        found = pricing.estimate(layers, self.room.vram_bytes)
+        return Placed(settings, found, None if pricing.profile.embeds else rate_of(pricing, found.layers, self.speeds))
 
 
 def question_about(
-    given: Mapping[str, Any], room: Room | None, layers: int | None, draft: Profile | None, subject: Subject
+    given: Mapping[str, Any],
+    room: Room | None,
+    layers: int | None,
+    draft: Profile | None,
+    flags: SpeedFlags,
+    subject: Subject,
 ) -> Question:
     """`given` has the settings that flags have named, and None for the others."""
     if room is None and layers is None:
@@ -70,41 +134,54 @@ def question_about(
             raise InputError("that Ollama is on another machine, whose GPU cannot be read from here; give --card")
         room = room_here(subject.held_bytes)
     room = room or Room((), "")
-    return Question(subject, subject.settings(**given), room.vram_bytes, layers, draft, room.note)
+    speeds = speeds_for(flags, room.cards, room.is_read_here, subject.server)
+    return Question(subject, subject.settings(**given), room, layers, draft, *speeds)
 
 
 @dataclass(frozen=True)
 class Answer:
-    estimate: Estimate
+    placed: Placed
+    most_layers: int
     notes: list[str]
 
 
-def answer_to(question: Question) -> Answer:
-    cards, context = question.vram_bytes, question.settings.context
-    found, notes = question.estimate_at(context), caveats(question.subject.profile, question.settings)
-    if question.subject.loaded_context == context:
-        notes.append(f"It is loaded with a context of {context}, and is priced at that.")
-    notes += filter(None, [question.subject.origin, question.room_note])
+def _notes_on_the_fit(question: Question, placed: Placed, most_layers: int) -> list[str]:
+    found, cards, notes = placed.estimate, question.room.vram_bytes, []
     if question.layers is not None:
-        if any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False)):
-            notes.append("That many layers do not fit.")
-    elif len(cards) > 1 and question.settings.main_gpu is None:
-        alone = replace(question, vram_bytes=(max(cards),)).estimate_at(context)
-        if alone.layers > found.layers:
-            notes.append(f"The engine's split overfills a small card. The largest alone holds {alone.layers} layers.")
-    return Answer(found, notes)
+        is_too_large = any(card.gpu_bytes > size for card, size in zip(found.cards, cards, strict=False))
+        return ["That many layers do not fit."] if is_too_large else []
+    if most_layers > found.layers or (most_layers == found.total_layers and not placed.is_whole):
+        notes.append(f"Ollama leaves some memory free. With nothing else on the card, num_gpu {most_layers} would fit.")
+    if len(cards) > 1 and question.settings.main_gpu is None:
+        alone = replace(question, room=Room((max(cards),), "")).most_layers(question.settings)
+        if alone > most_layers:
+            notes.append(f"The engine's split overfills a small card. The largest alone holds {alone} layers.")
+    return notes
+
+
+def answer_to(question: Question) -> Answer:
+    subject, context = question.subject, question.settings.context
+    placed, notes = question.placed_at(context), caveats(subject.profile, question.settings)
+    if subject.loaded_context == context:
+        notes.append(f"It is loaded with a context of {context}, and is priced at that.")
+    most_layers = question.most_layers(question.settings)
+    notes += filter(None, [subject.origin, question.room.note, *_notes_on_the_fit(question, placed, most_layers)])
+    return Answer(placed, most_layers, notes)
 
 
 def as_json(question: Question, answer: Answer) -> dict[str, Any]:
-    subject, found = question.subject, answer.estimate
-    settings = as_launched(subject.profile, question.settings, question.vram_bytes)
-    run = resolve(subject.profile, settings)
+    profile, placed = question.subject.profile, answer.placed
+    found, run = placed.estimate, resolve(profile, placed.settings)
     return asdict(found) | {
         "gpu_bytes": found.gpu_bytes,
         "cards": [asdict(card) | {"gpu_bytes": card.gpu_bytes} for card in found.cards],
         "tensor_split": [card.layers for card in found.cards],
-        "architecture": subject.profile.architecture,
-        "cautious": bool(_doubts(subject.profile, settings)),
+        "expert_blocks_in_ram": placed.settings.cpu_expert_blocks,
+        "most_layers": answer.most_layers,
+        "tokens_per_second": placed.rate and {name: round(rate, 2) for name, rate in placed.rate._asdict().items()},
+        "speeds": question.speeds_note,
+        "architecture": profile.architecture,
+        "cautious": bool(_doubts(profile, placed.settings)),
         "engine": run.engine.name.lower(),
         "context": run.context,
         "batch": run.batch,

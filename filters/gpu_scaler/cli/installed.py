@@ -58,10 +58,11 @@ class Installed:
             description.options,
             held_bytes=sum(each.vram_bytes for each in residents),
             on_this_machine=is_this_machine(self.key),
+            server=self.key,
             loaded_context=row.context if row else 0,
         )
 
     def once_pulled(self, name: str, profile: Profile) -> Subject:
         """As this Ollama would run it, or else the newest."""
         is_elsewhere = bool(self._version) and not is_this_machine(self.key)
-        return Subject(name, profile, self._version or NEWEST_OLLAMA, on_this_machine=not is_elsewhere)
+        return Subject(name, profile, self._version or NEWEST_OLLAMA, on_this_machine=not is_elsewhere, server=self.key)

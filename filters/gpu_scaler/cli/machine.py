@@ -3,12 +3,13 @@
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gpu_scaler.core.cards import SensorError, chosen_cards
+from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.sensors.local import LocalSensor
-from vram_estimator.units import InputError
+from vram_estimator.hardware import rated_card
+from vram_estimator.units import InputError, parse_size
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Room:
     vram_bytes: tuple[int, ...]
     note: str
     unified: bool = False
+    # Empty unless the room is that of cards, into which Ollama fits a model by itself.
+    cards: Reading = ()
+    is_read_here: bool = False
 
 
 def ram_bytes() -> int:
@@ -25,9 +29,22 @@ def ram_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def room_on_cards(sizes: Sequence[int]) -> Room:
-    budgets = tuple(max(0, size - DRIVER_CONTEXT_BYTES) for size in sizes)
-    return Room(budgets, "--card is the card's size: 400 MiB of it is left for the driver, and none for a desktop.")
+def _room_on(cards: Sequence[Card], note: str) -> Room:
+    return Room(tuple(max(0, card.free_bytes - DRIVER_CONTEXT_BYTES) for card in cards), note, cards=tuple(cards))
+
+
+def _size_of(card: str) -> int:
+    try:
+        return parse_size(card)
+    except InputError as error:
+        if rated := rated_card(card):
+            return rated.size_bytes
+        raise InputError(f"{error}. Nor is it the name of a card that is known here") from None
+
+
+def room_on_cards(sizes_or_names: Sequence[str]) -> Room:
+    cards = [Card("", "", text, _size_of(text), _size_of(text)) for text in sizes_or_names]
+    return _room_on(cards, "--card is the card's size: 400 MiB of it is left for the driver, and none for a desktop.")
 
 
 def room_as_given(sizes: Sequence[int]) -> Room:
@@ -44,9 +61,12 @@ def room_here(held_bytes: int = 0) -> Room:
     if cards:
         used = sum(card.total_bytes - card.free_bytes for card in cards)
         share = min(1.0, held_bytes / used) if used else 0
-        free = (card.free_bytes + int(share * (card.total_bytes - card.free_bytes)) for card in cards)
-        budgets = tuple(max(0, size - DRIVER_CONTEXT_BYTES) for size in free)
-        return Room(budgets, "Fitted to the memory that is free now, less 400 MiB per card for the driver.")
+        emptied = [
+            replace(card, free_bytes=card.free_bytes + int(share * (card.total_bytes - card.free_bytes)))
+            for card in cards
+        ]
+        note = "Fitted to the memory that is free now, less 400 MiB per card for the driver."
+        return replace(_room_on(emptied, note), is_read_here=True)
     if sensor.saw_unified_memory or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
         return Room((ram_bytes() * 2 // 3,), note, unified=True)

@@ -5,9 +5,12 @@ import json
 import time
 from typing import Any
 
+from pydantic import BaseModel
+
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.checks import Servers
 from gpu_scaler.cli.display import plain_console
+from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.serving import LocalServe
 from gpu_scaler.core.valves import AdminValves
@@ -18,6 +21,7 @@ from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on
 from gpu_scaler.store import MemoryBackend
+from vram_estimator.speed import Speeds
 from vram_estimator.units import InputError
 
 _WATCH_SECONDS = 2
@@ -56,6 +60,27 @@ def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
         return found | {"error": f"the filter's answer {error}"}
     except InputError as error:
         return found | {"error": str(error)}
+
+
+class _TimedServer(BaseModel):
+    url: str
+    speeds: Speeds | None = None
+
+
+class _TimedServers(BaseModel):
+    servers: list[_TimedServer]
+
+
+def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
+    """By Ollama's address. From Open WebUI, or else from a `serve` on this machine, if one is running."""
+    if not url:
+        serve = LocalServe.find()
+        return {server.url: server.speeds for server in serve.report(0).servers} if serve else {}
+    try:
+        report = parsed(_asked(Orders(url, admin_login()), " --json", '{"at"'), _TimedServers)
+    except AnswerError as error:
+        raise InputError(f"the filter's answer {error}") from None
+    return {server.url: server.speeds for server in report.servers}
 
 
 def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches: bool, as_json: bool) -> bool:

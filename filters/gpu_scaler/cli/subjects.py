@@ -25,6 +25,8 @@ class Subject:
     options: dict[str, int] = field(default_factory=dict)
     held_bytes: int = 0
     on_this_machine: bool = True
+    # That Ollama's address.
+    server: str = ""
     # The context that it is loaded with. 0 if it is not loaded.
     loaded_context: int = 0
     # What there is to download, for one of a repository's quantisations.
