@@ -144,14 +144,14 @@ def install(name, models, shape=None, keys=None, **extras):
     return weights
 
 
-def install_talkative(name, models, **parameters):
+def install_talkative(name, models, shape=None, **parameters):
     """One that writes replies of any length, whatever client asks."""
 
     def write(path):
         path.write_text(json.dumps(TALKATIVE | parameters))
         return path
 
-    return install(name, models, params=lambda path: write(blob(models, repr(parameters))))
+    return install(name, models, SHAPES[shape or name], params=lambda path: write(blob(models, repr(parameters))))
 
 
 def text_of(tokens, seed=0):

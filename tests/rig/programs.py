@@ -106,6 +106,7 @@ class ComfyUI(_Generator):
     # Its default with NVIDIA: the weights lie outside PyTorch, which counts only a small pool.
     has_dynamic_vram = True
     refuses_workflows = False
+    lets_go, asked_to_free = True, False
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -151,7 +152,9 @@ class ComfyUI(_Generator):
             async with self._one_at_a_time:
                 self.freed += self.memory.hold(0)
 
-        self._later(between_jobs())
+        self.asked_to_free = True
+        if self.lets_go:
+            self._later(between_jobs())
         return web.Response()
 
     async def _socket(self, request):

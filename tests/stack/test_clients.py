@@ -122,7 +122,8 @@ def test_two_answers_are_not_spliced(scripted, page):
     assert OUT_OF_MEMORY in reply.error and "cannot continue" in reply.error
 
 
-def test_a_lack_of_system_memory_is_explained_and_not_retried(scripted, page):
+def test_a_lack_of_system_memory_is_explained_and_not_retried(scripted, webui, page):
+    webui.set_valves(flexible_context=False)
     scripted.faults = [Fault(NO_RAM)]
     error = page.chat(MODEL, num_ctx=131072).ask(ASK).error
     assert error.startswith(NO_RAM)

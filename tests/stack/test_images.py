@@ -96,12 +96,15 @@ def test_an_image_waits_for_a_running_reply(tight, start_generator, webui, page)
     assert (reply.wait().text, len(tight.chats)) == (counted(1000, 1020), 1)
 
 
-def test_a_chat_during_an_image_keeps_out_of_its_memory_and_is_told_why(tight, start_generator, webui, page, pool):
-    generator = start_generator(ComfyUI, 2 * GIB)
-    generator.job_seconds, chat = 3, page.chat(MODEL)
+@pytest.mark.slow
+def test_a_chat_during_a_long_image_keeps_out_of_its_memory_and_is_told_why(tight, start_generator, webui, page, pool):
+    generator, chat = start_generator(ComfyUI, 2 * GIB), page.chat(MODEL)
+    generator.job_seconds = 14
     drawing = pool.submit(webui.draws)
     wait_for(lambda: generator.running)
-    assert chat.ask().statuses[0].startswith("GPU memory is set aside for an image: running on the CPU")
+    waits, makes_do = chat.ask().statuses
+    assert waits.startswith("The reply waits for an image to be drawn")
+    assert makes_do.startswith("GPU memory is set aside for an image: running on the CPU")
     assert drawing.result() and generator.freed == 0
     assert chat.ask().whole and (tight.loaded.layers, generator.freed) == (17, 1)
 

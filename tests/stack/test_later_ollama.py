@@ -58,14 +58,14 @@ def test_a_model_with_its_own_template_goes_on_without_its_opening_twice(page, o
 
 
 def test_a_sliding_window_model_stays_as_ollama_placed_it(desktop, page):
-    server = desktop("gemma3-12b", gib=12)
+    server = desktop("gemma3-12b", gib=12, flexible_context=False)
     first, second = (say(page, "gemma3-12b", num_ctx=65536) for _ in range(2))
     assert (server.loads, server.layers, second) == ([-1], 43, first)
     assert "running 43 of 49 layers" in first[0]
 
 
 def test_a_sliding_window_teaches_no_wrong_settings(desktop, page, webui):
-    server = desktop("gemma3-12b", gib=8)
+    server = desktop("gemma3-12b", gib=8, flexible_context=False)
     say(page, "gemma3-12b", num_ctx=16384)
     state = webui.state_of(server)
     learned = state["models"]["gemma3-12b:latest"]["calibration"]
@@ -120,7 +120,7 @@ def test_a_pin_that_came_back_in_part_is_whole_again_once_the_experts_have_left(
 
 @pytest.mark.parametrize(("context", "tolerance"), [(53248, 1), (65536, 0)], ids=["all layers", "a count"])
 def test_a_batch_that_ollama_would_pick_does_not_pass_the_limit(desktop, page, context, tolerance):
-    server = desktop("llama-8b", gib=24, scaling_start=50 - tolerance, tolerance=tolerance)
+    server = desktop("llama-8b", gib=24, scaling_start=50 - tolerance, tolerance=tolerance, flexible_context=False)
     for _ in range(2):
         say(page, "llama-8b", num_ctx=context)
     assert server.card.used < 12 * GIB and [flags["-ub"] for flags in server.launches] == [512]

@@ -174,11 +174,12 @@ def task_model(webui):
     use("")
 
 
-def test_three_chats_with_titles_cost_two_loads(household, task_model, short_titles, page):
-    server = household("qwen3-14b", "qwen3-1.7b")
+def test_two_chats_with_titles_cost_two_loads(household, task_model, short_titles, page):
+    """Only the chat's load shows the server's default context, with which the title's model would push it out."""
+    server = household("qwen3-14b", "qwen3-1.7b", OLLAMA_CONTEXT_LENGTH=8192)
     task_model("qwen3-1.7b:latest")
     short_titles("qwen3-1.7b:latest")
-    for chats in (1, 2, 3):
+    for chats in (1, 2):
         chat = page.chat("qwen3-14b:latest", **hollow.SHORT_REPLY, **hollow.QUICK_LOAD)
         assert chat.ask("Hi", tasks=["title_generation"]).whole
         wait_for(lambda chats=chats: server.recent_log.count('"/api/chat"') == 2 * chats, 60, "the title")

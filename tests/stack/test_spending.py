@@ -65,7 +65,7 @@ def test_the_least_recently_used_model_goes_and_the_pinned_one_stays(
 def test_room_is_left_for_a_pinned_model(hollow_ollama, hollow_models, webui, page, by_engine):
     install_small(hollow_models, "a")
     server = hollow_ollama("bert-large", total=by_engine(1350, 1800) * MIB)
-    webui.set_valves(pinned_models="bert-large")
+    webui.set_valves(pinned_models="bert-large", flexible_context=False)
     say(page, "a", num_ctx=by_engine(4096, 65536))
     assert set(server.resident()) == {"bert-large:latest", "a:latest"}
     assert 0 < server.layers < 9
@@ -100,7 +100,7 @@ def test_unloading_can_be_turned_off(hollow_ollama, hollow_models, webui, page):
     webui.set_valves(unload_idle_models=False)
     for model in "ab":
         say(page, model)
-    server.card.fill(leave=300 * MIB)
+    server.card.fill(leave=20 * MIB)
     say(page, "b")
     assert not any("unloading" in line for line in webui.said())
     assert server.layers < 9
@@ -162,7 +162,7 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
     state = webui.state_of(server)
     *hidden, overhead, _ = state["models"]["a:latest"]["calibration"].values()
     assert (hidden, overhead) == (learned, pytest.approx(350 * MIB, abs=10 * MIB))
-    server.card.fill(leave=700 * MIB)
+    server.card.fill(leave=100 * MIB)
     say(page, "a", num_ctx=16384)
     assert server.card.used <= 0.9 * 8 * GIB
     assert (len(server.loads), server.crashes) == (2, 0)
@@ -210,7 +210,7 @@ def test_a_model_that_answers_another_client_is_not_waited_for(hollow_ollama, ho
         # Stopped, it goes on answering for as long as the test needs.
         os.kill(runner, signal.SIGSTOP)
         try:
-            server.card.fill(leave=300 * MIB)
+            server.card.fill(leave=100 * MIB)
             server.mark()
             say(page, "a")
             looks = server.recent_log.count('"/api/ps"')
