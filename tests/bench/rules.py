@@ -16,9 +16,9 @@ from gpu_scaler.faults import log
 RULES = {
     "A calm load is left to Ollama": ("first_load:fresh_load", "_hands_off(facts, room)", "None"),
     "Idle models leave for a load": ("first_load:_would_gain_by_it", "layers > 0", "layers < 0"),
-    "Ollama's stale free figure": ("first_load:_is_ollama_behind_the_times", "> CALM_RANGE_BYTES", "> 1 << 60"),
+    "Ollama's stale free figure": ("first_load:_would_be_squeezed_in", "> CALM_RANGE_BYTES", "> 1 << 60"),
     "No own fit on a full card": ("first_load:_cannot_even_start", "< _LEAST_ROOM_TO_START_BYTES", "< 0"),
-    "Growth is pressure": ("moves:is_under_pressure", "return as_much_again_would_not_fit or", "return"),
+    "Growth is pressure": ("moves:is_under_pressure", "return is_squeezed or", "return"),
     "A filled card is pressure": ("moves:is_under_pressure", "memory.is_full and", "False and"),
     "A second step aims lower": ("moves:_for_pressure", "if is_further_step else", "if False else"),
     "Lessons": ("facts:Room.cap", ", *map(self._layers_for, self.lessons)", ""),
@@ -27,12 +27,8 @@ RULES = {
     "A raise past forgotten models": ("moves:_past_forgotten_models", "(forgotten and", "(False and"),
     "A small job spares a model": ("decide:_beside_a_larger_model", "if facts.loaded or", "if True or"),
     "No wait after a hold": ("decide:_after_making_do", "(loaded and", "(False and"),
-    "Models leave for growth": (
-        "series:is_filling_up",
-        "return free_bytes < room_ahead_bytes(bytes_per_second)",
-        "pass",
-    ),
-    "And at the last moment": ("series:is_filling_up", "growth_bytes > WAVER_BYTES", "False"),
+    "Models leave for growth": ("series:is_filling_up", "grown_bytes > WAVER_BYTES", "False"),
+    "Context goes before layers": ("resize:cheapest", "if decision.occupant or", "if True or"),
     "An unchanged retry on a roomy card": ("recover:_after_failure", "if can_spare_a_retry and", "if False and"),
 }
 

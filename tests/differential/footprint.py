@@ -41,6 +41,16 @@ def _tensor_bytes(shape_name, error):
     }
 
 
+def _recorded_at(version, shape_name, context, batch):
+    """By layers."""
+    return {
+        load["layers"]: load | {"held": load["held"][0]}
+        for load in recorded_loads()
+        if (load["use"], load["version"], load["shape"]) == ("size", version, shape_name)
+        and (load["options"]["num_ctx"], load["options"]["num_batch"]) == (context, batch)
+    }
+
+
 @cache
 class Footprint:
     def __init__(self, version, shape_name, context, batch=512, slots=1, cache_type="f16", error=0):
@@ -59,19 +69,30 @@ class Footprint:
         self.first_block_bytes = blocks[-1]
         # In the order in which they move to the card.
         self.layers = [self.output_bytes, *blocks] if runs_llama_server(version) else [*blocks, self.output_bytes]
-        is_plain = (slots, cache_type, error) == (1, "f16", 0)
-        self._plain = self if is_plain else Footprint(version, shape_name, context, batch)
-        self._recorded = {
-            load["layers"]: load | {"held": load["held"][0]}
-            for load in recorded_loads()
-            if (load["use"], load["version"], load["shape"]) == ("size", version, shape_name)
-            and (load["options"]["num_ctx"], load["options"]["num_batch"])
-            == (context, context if self.embeds else batch)
-        }
+        # Between two contexts that were recorded, the buffer lies on a straight line.
+        least, most = CONTEXTS[shape_name][0], CONTEXTS[shape_name][-1]
+        self._longer_share = (context - least) / max(1, most - least)
+        self._recorded = [
+            _recorded_at(version, shape_name, each, each if self.embeds else 512 if each == least else batch)
+            for each in (least, most)
+        ]
+        self._plain_at = lambda end: Footprint(version, shape_name, (least, most)[end], batch)
 
+        def active_bytes(index):
+            own = {name: size for name, size in sizes.items() if name.startswith(f"blk.{index}.")}
+            return sum(size * (used_share if "_exps" in name else 1) for name, size in own.items())
+
+        self.used_share = used_share = shape.experts_used / shape.experts if shape.experts else 1
+        # What is read for a token.
+        self.active_bytes = self.output_bytes + sum(map(active_bytes, range(shape.blocks)))
+
+    @cache  # noqa: B019
     def _beyond(self, figure, count, layers_in):
         def recorded(at):
-            return self._recorded[at][figure] - sum(self._plain.layers[: layers_in or at])
+            short, long = (
+                self._recorded[end][at][figure] - sum(self._plain_at(end).layers[: layers_in or at]) for end in (0, 1)
+            )
+            return short + int((long - short) * self._longer_share)
 
         if count in (0, self.whole):
             return recorded(count)

@@ -53,7 +53,9 @@ async def _chat_lines(ollama, body, ask):
             raise
         yield _line({"error": str(error)})
     else:
-        yield _line({"message": {"role": "assistant", "content": ""}, "done": True, "done_reason": "stop"})
+        counts = {"prompt_eval_count": ask.prompt_tokens, "eval_count": ask.tokens}
+        counts["eval_duration"] = int(1e9 * ask.tokens * ask.token_seconds)
+        yield _line({"message": {"role": "assistant", "content": ""}, "done": True, "done_reason": "stop"} | counts)
 
 
 class Network:
@@ -91,7 +93,7 @@ class Network:
             if "messages" not in body:
                 await ollama.load(body)
                 return _Response(200, b"{}")
-            lines = _chat_lines(ollama, body, self._home.asks[body["messages"][0]["content"]])
+            lines = _chat_lines(ollama, body, self._home.asks[body["messages"][0]["content"].split()[0]])
             return _Response(200, await anext(lines), lines)
         except OllamaError as error:
             return _Response(500, _line({"error": str(error)}))

@@ -16,6 +16,9 @@ OUT_OF_MEMORY = "an error was encountered while running the model: CUDA error: o
 FOR_EVER_SECONDS = (1 << 63) // 10**9
 LOAD_SECONDS, TOKEN_SECONDS, WORDS = 1.5, 0.2, ("One", " two", " three")
 _MODELS_PER_CARD = 3
+# The clock of a trace runs by those. The seconds that people wait are counted beside it, by the paced card's figures.
+_GPU_BYTES_PER_SECOND, _RAM_BYTES_PER_SECOND, _DISK_BYTES_PER_SECOND = 369e9, 24.7e9, 1.5e9
+_GPU_READING_SPEED_UP, _CPU_READING_SPEED_UP, _BUS_BYTES_PER_TOKEN_SECOND = 38, 3.4, 13e9 * 512
 
 
 class OllamaError(Exception):
@@ -40,6 +43,8 @@ class Layout:
     held: tuple[int, ...]
     size: int
     size_vram: int
+    # What lies in RAM of the experts of layers that are on a card.
+    experts_in_ram: int = 0
 
 
 def _poured(sizes, rooms):
@@ -142,7 +147,8 @@ class LaterRules:
             # It fills the room with experts, a third of a block's at a time.
             piece = footprint.expert_bytes // (3 * footprint.shape.blocks)
             held = tuple(room - min(room, (sum(rooms) - without_experts) % piece) for room in rooms)
-            return Layout(footprint.whole, held, sum(held) + footprint.output_bytes, sum(held))
+            in_ram = max(0, without_experts + footprint.expert_bytes - sum(held))
+            return Layout(footprint.whole, held, sum(held) + footprint.output_bytes, sum(held), in_ram)
         return fitted(footprint.whole - 1)
 
 
@@ -153,10 +159,31 @@ class Runner:
     asked: tuple
     batch: int
     keep_seconds: float
+    footprint: Footprint
+    # The conversation whose prompt it has read.
+    cached: str = ""
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
     expires_at: float = 0
     slot: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def _share_in_ram(self):
+        footprint, layout = self.footprint, self.layout
+        dense_share = 1 - sum(footprint.layers[: layout.layers]) / sum(footprint.layers)
+        return dense_share + layout.experts_in_ram * footprint.used_share / footprint.active_bytes
+
+    @property
+    def token_seconds(self):
+        share = self._share_in_ram
+        return self.footprint.active_bytes * (share / _RAM_BYTES_PER_SECOND + (1 - share) / _GPU_BYTES_PER_SECOND)
+
+    def reading_seconds(self, tokens):
+        if not self.layout.layers:
+            return tokens * self.token_seconds / _CPU_READING_SPEED_UP
+        copied = self.layout.experts_in_ram + sum(self.footprint.layers[self.layout.layers :])
+        computing = self.footprint.active_bytes / _GPU_BYTES_PER_SECOND / _GPU_READING_SPEED_UP
+        return tokens * (computing + copied / _BUS_BYTES_PER_TOKEN_SECOND)
 
     def serves(self, context, batch, count):
         same_batch = batch == self.asked[1] or (batch or 512) == self.batch
@@ -177,6 +204,8 @@ class Ollama:
         # Loads, crashes and hangs, and by name how often a model that was staying has been put out.
         self.counts, self.evicted = Counter(), Counter()
         self._others_at_last_load = [0] * len(cards)
+        # Is told how many seconds longer a load would have taken in life.
+        self.on_load = lambda _: None
 
     def _row(self, name):
         return {"name": name, "model": name, "digest": hashlib.sha256(name.encode()).hexdigest()}
@@ -246,13 +275,16 @@ class Ollama:
         if not (layout := rules.layout(count, [card.free for card in self.cards])):
             self.counts["hangs"] += 1
             raise OllamaError("it never answers")
-        runner = Runner(layout, (context, batch, asked_count), rules.batch, _seconds(self._trace.keep_alive))
+        runner = Runner(
+            layout, (context, batch, asked_count), rules.batch, _seconds(self._trace.keep_alive), rules.footprint
+        )
         needs = [held and held + self._trace.driver_bytes for held in layout.held]
         if any(need > card.free for card, need in zip(self.cards, needs, strict=True)):
             raise self._crash(runner)
         for card, need in zip(self.cards, needs, strict=True):
             card.held[runner] = need
         await asyncio.sleep(LOAD_SECONDS)
+        self.on_load(rules.footprint.file_bytes / _DISK_BYTES_PER_SECOND)
         self.runners[model.name] = runner
 
     def _crash(self, runner):
@@ -300,8 +332,15 @@ class Ollama:
         said = body["messages"][-1]["content"] if body["messages"][-1]["role"] == "assistant" else ""
         async with self._runner_for(body) as runner, runner.slot:
             ask.layout = runner.layout
+            if ask.conversation not in ("", runner.cached):
+                ask.seconds += runner.reading_seconds(ask.prompt_tokens)
+                runner.cached = ask.conversation
+            ask.token_seconds = runner.token_seconds
+            if (body.get("options") or {}).get("num_predict") == 1:
+                return
             for number in range(len(said.split()), len(WORDS)):
                 await asyncio.sleep(TOKEN_SECONDS)
+                ask.seconds += ask.tokens / len(WORDS) * runner.token_seconds - TOKEN_SECONDS
                 if runner not in self.runners.values():
                     raise OllamaError(OUT_OF_MEMORY)
                 accident = ask.take_accident() if number == 2 else ""

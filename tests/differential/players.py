@@ -1,6 +1,7 @@
 """Plays a trace to the Ollamas in memory: with no filter, and through the real service with its watcher running."""
 
 import asyncio
+import json
 import random
 from collections import Counter
 from contextlib import ExitStack, aclosing, suppress
@@ -38,6 +39,8 @@ _STEP_SECONDS, _AMPLE_BYTES = 0.5, 2560 * MIB
 _NEAR_MISS_SECONDS = 2
 # What the filter does just after a reply belongs to the same scene.
 _AFTERMATH_SECONDS = 0.1
+# How long each conversation is.
+_SHARES_OF_THE_CONTEXT, _REPLY_TOKENS = {"a": 0.6, "b": 0.05, "c": 0.1, "d": 0.05, "long": 0.8}, 300
 
 
 @dataclass
@@ -46,9 +49,15 @@ class Ask:
 
     accident: str = ""
     extra_bytes: int = 0
+    conversation: str = ""
+    prompt_tokens: int = 200
+    tokens: int = 20
     is_whole: bool = False
     # Of its last attempt.
     layout: object = None
+    token_seconds: float = 0
+    # How much longer its prompt and its tokens would have taken in life.
+    seconds: float = 0
 
     def take_accident(self):
         accident, self.accident = self.accident, ""
@@ -75,7 +84,7 @@ class Played:
 class NoFilter:
     def __init__(self, trace):
         self.trace, self.asks, self._counts = trace, {}, Counter()
-        self._rng, self._is_ordered = random.Random(trace.seed), False
+        self._rng, self._is_ordered, self._waiting_chats = random.Random(trace.seed), False, 0
         cards, models, layout = [Card(size) for size in trace.cards_bytes], trace.models, trace.layout
         self.cards, self.nas_cards = (cards[:1], cards[1:]) if layout is Layout.TWO_MACHINES else (cards, [])
         on_the_desktop = models[::2] if layout is Layout.TWO_OLLAMAS_ON_A_CARD else models
@@ -84,6 +93,11 @@ class NoFilter:
             self.ollamas[SECOND] = Ollama(trace, self.cards, models[1::2])
         if layout is Layout.TWO_MACHINES:
             self.ollamas[NAS] = Ollama(trace, self.nas_cards, [*models, TITLES])
+        for ollama in self.ollamas.values():
+            ollama.on_load = self._count_load
+
+    def _count_load(self, seconds):
+        self._counts["seconds"] += seconds * bool(self._waiting_chats)
 
     def _servers_with(self, model):
         return [url for url, ollama in self.ollamas.items() if model.name in ollama.models]
@@ -99,13 +113,20 @@ class NoFilter:
     async def _ask(self, ask, model, conversation, role):
         self.asks[name := str(len(self.asks))] = ask
         options = {"num_ctx": model.context} | ({} if model.num_gpu is None else {"num_gpu": model.num_gpu})
-        payload = {"model": model.name, "messages": [{"role": "user", "content": name}], "options": options}
+        text = f"{name} {'1' * ask.prompt_tokens}"
+        payload = {"model": model.name, "messages": [{"role": "user", "content": text}], "options": options}
+        is_awaited, started = role is Role.CHAT, asyncio.get_running_loop().time()
+        self._waiting_chats += is_awaited
         await self._send(ask, payload, model, conversation, role)
+        self._waiting_chats -= is_awaited
+        self._counts["seconds"] += is_awaited * (asyncio.get_running_loop().time() - started + ask.seconds)
 
     async def _message(self, message, played, delay_seconds):
         """The delay keeps the order of messages that overlap the same in both runs."""
         await asyncio.sleep(delay_seconds)
-        played.chats.append(chat := Ask(message.accident, message.extra_bytes))
+        prompt_tokens = int(_SHARES_OF_THE_CONTEXT[message.conversation] * message.model.context)
+        chat = Ask(message.accident, message.extra_bytes, message.conversation, prompt_tokens, _REPLY_TOKENS)
+        played.chats.append(chat)
         if message.titled_by == message.model:
             played.titles.append(title := Ask())
             leading = self._ask(title, message.model, message.conversation, Role.LEADING_TASK)
@@ -206,7 +227,8 @@ class WithFilter(NoFilter):
 
         async def make_job():
             fleet = Fleet(model.name, dict.fromkeys(urls, model.name), self._server_for, lambda _: None)
-            origin, server = Origin(conversation=conversation, role=role), await self._server_for(urls[0])
+            rough_tokens, server = len(json.dumps(payload)) // 4, await self._server_for(urls[0])
+            origin = Origin(conversation=conversation, role=role, leeway=CHAT.leeway, prompt_tokens=rough_tokens)
             return self._runtime.job(self._valves, server, payload, origin, fleet if len(urls) > 1 else None)
 
         job, failure = await begun_or_failed(make_job)

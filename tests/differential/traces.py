@@ -159,8 +159,11 @@ def trace_for(seed, shapes=CHAT_SHAPES, cards_gib=(4, 6, 8, 12, 16, 24), length=
 
 
 def nearly_full_cards():
-    """A count that is too high, beside a game. Ollama before 0.30 hangs in a band that few seeds hit."""
-    asked = (Message(Model("m0:latest", "llama-1b", 16384, num_gpu=99), "a"),)
+    """A count that is too high, beside a game. Ollama before 0.30 hangs in a band that few seeds hit.
+
+    The band is known well enough only for a recorded context, so the chat is too long for a shorter one.
+    """
+    asked = (Message(Model("m0:latest", "llama-1b", 16384, num_gpu=99), "long"),)
     plain = Trace(0, VERSIONS[0], Layout.ONE_CARD, (4 * GIB,), 0, 32 * MIB, True, "1h", False, 1, "f16", False, ())
     scenes = (Scene(0, game_bytes, 0, False, 20, asked) for game_bytes in range(2 * GIB, 3 * GIB, 48 * MIB))
     return [replace(plain, scenes=(scene, *_tail(scene)[: SETTLED_SCENES + 1])) for scene in scenes]

@@ -1,7 +1,6 @@
 """The property: what the filter must not do, given how the same trace went with no filter."""
 
 from collections import Counter
-from itertools import accumulate
 
 from differential.traces import SETTLED_SCENES, Layout
 
@@ -11,16 +10,14 @@ HARMS = (
     "ordered game refused",
     "other machine slowed",
     "pin evicted",
-    "extra load",
-    "extra eviction",
-    "lost layer",
+    "longer wait",
     "does not settle",
     "stays slow",
     "fault",
 )
-_UPSETS = ("crashes", "hangs", "desktop refused", "near misses")
-# A reload is not counted against the filter if it puts this much more of a model on the card.
-_WORTH_A_LOAD = 1.25
+_FAILURES = ("lost", "crashes", "hangs", "desktop refused", "growing game refused", "sudden game refused")
+# Two runs can differ by this much with no other cause than the order in which things happen.
+_SAME_SHARE, _SAME_SECONDS = 1.02, 1
 # At the end, a model may be this many layers short: one step, which is not worth a reload. A misled estimate
 # can hide another.
 _STEP = 3
@@ -44,10 +41,13 @@ def _has_one_server(trace):
     return trace.layout in (Layout.ONE_CARD, Layout.TWO_CARDS)
 
 
-def stayed_calm(trace, plain):
-    """And nothing asks the filter to step in, as a pin or a second server does."""
-    theirs = totals(plain)
-    return trace.is_calm and _has_one_server(trace) and not trace.has_a_pin and not any(map(theirs.get, _UPSETS))
+def nothing_fails(plain):
+    return not any(map(totals(plain).get, (*_FAILURES, "ordered game refused")))
+
+
+def asks_to_step_in(trace):
+    """An order and a pin take memory from chats on purpose."""
+    return trace.has_a_pin or any(scene.is_ordered and scene.game_bytes for scene in trace.scenes)
 
 
 def _is_slowed_by_an_order(trace, filtered):
@@ -58,20 +58,6 @@ def _is_slowed_by_an_order(trace, filtered):
     is_plain = all(model.num_gpu is None for model in trace.models) and not totals(filtered)["crashes"]
     is_slowed = any(not played.chats[0].layers for played in ordered if len(played.chats) == 1)
     return trace.layout is Layout.TWO_MACHINES and is_plain and is_slowed
-
-
-def _loses_a_layer(plain, filtered):
-    """Once a load or an eviction has been spared, Ollama fits a model at another moment or beside other models."""
-    pairs = list(zip(plain, filtered, strict=True))
-    loads, evictions = (
-        accumulate(their.counts[kind] - our.counts[kind] for their, our in pairs) for kind in ("loads", "evictions")
-    )
-    scenes = (
-        _chats([their], [our])
-        for (their, our), *spared in zip(pairs, loads, evictions, strict=True)
-        if max(spared) <= 0
-    )
-    return any(our.layers < their.layers for chats in scenes for their, our in chats)
 
 
 def harms(trace, plain, filtered):
@@ -90,12 +76,8 @@ def harms(trace, plain, filtered):
         "pin evicted": can_spare_a_pin and ours["pin evicted"] and not ours["crashes"],
         "fault": ours["faults"],
     }
-    # A model that the filter has kept on the card can be what a growing desktop runs into, or nearly.
-    if stayed_calm(trace, plain) and not (ours["near misses"] or ours["desktop refused"]):
-        has_gained = any(our.gpu_bytes > their.gpu_bytes * _WORTH_A_LOAD for their, our in chats)
-        found["extra load"] = ours["loads"] > theirs["loads"] and not has_gained
-        found["extra eviction"] = ours["evictions"] > theirs["evictions"] and not has_gained
-        found["lost layer"] = _loses_a_layer(plain, filtered)
+    if nothing_fails(plain) and not asks_to_step_in(trace):
+        found["longer wait"] = ours["seconds"] > theirs["seconds"] * _SAME_SHARE + _SAME_SECONDS
     if not trace.is_calm:
         last, (their, our) = slice(-SETTLED_SCENES, None), chats[-1]
         # Another model's keep-alive may end just then, and leave room for one raise.
@@ -104,5 +86,7 @@ def harms(trace, plain, filtered):
         found["does not settle"] = trace.has_sensor and extra_loads > raises
         is_comparable = trace.has_sensor and _has_one_server(trace) and not trace.has_a_pin
         slack = _STEP if is_told_the_truth else 2 * _STEP
-        found["stays slow"] = is_comparable and our.layers < their.layers - slack and our.gpu_bytes < their.gpu_bytes
+        found["stays slow"] = (
+            is_comparable and our.layers < their.layers - slack and our.token_seconds > their.token_seconds
+        )
     return [harm for harm in HARMS if found.get(harm)]
