@@ -14,6 +14,7 @@ from bench import (
     overhead,
     pressure,
     quiet,
+    real_speeds,
     rules,
     saving,
     serve,
@@ -30,6 +31,7 @@ PARTS = {
     "varied": varied,
     "fits": fits,
     "speed": speed,
+    "real-speeds": real_speeds,
     "pressure": pressure,
     "overhead": overhead,
     "serve": serve,
@@ -67,6 +69,6 @@ if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - 
 if reason := install.why_unavailable():
     sys.exit(f"Cannot benchmark: {reason}.")
 for name in arguments.parts or PARTS:
-    print(f"\n## {name} (simulated card)", flush=True)
+    print(f"\n## {name}" + ("" if PARTS[name] is real_speeds else " (simulated card)"), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         PARTS[name].run(Path(folder), arguments)
