@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+f2d80d0
+version: 0.2.0+90495ba
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6417,12 +6417,9 @@ class Speeds:
     # How many times longer than usual reading a prompt takes.
     reading_factor: float = 1
 
-    def slowed(self, gpu_factor: float, ram_factor: float) -> "Speeds":
+    def with_a_slower_card(self, factor: float) -> "Speeds":
         return replace(
-            self,
-            gpu_bytes_per_second=self.gpu_bytes_per_second / gpu_factor,
-            ram_bytes_per_second=self.ram_bytes_per_second / ram_factor,
-            step_seconds=self.step_seconds * gpu_factor,
+            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
         )
 
     def gpu_seconds(self, traffic: Traffic) -> float:
@@ -6545,7 +6542,7 @@ def _rated_speeds(name: str, size_bytes: int) -> Speeds:
 def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
     largest = max(reading, key=lambda card: card.total_bytes) if reading else None
     if server.gpu_slowness:
-        known = _USUAL.slowed(server.gpu_slowness, 1)
+        known = _USUAL.with_a_slower_card(server.gpu_slowness)
     else:
         known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
     ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
@@ -7745,6 +7742,7 @@ _LARGEST_START = 32768
 REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
+_MOST_ROUGH_TOKENS = 32_000
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
@@ -7756,6 +7754,11 @@ def guess_tokens(payload: Mapping[str, Any]) -> int:
     others = len(_LATIN_WORDS.sub("", text))
     images = sum(len(message.get("images") or ()) for message in messages)
     return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
+
+
+def rough_tokens(payload_bytes: int) -> int:
+    """A first guess from a request's length, which pictures swell."""
+    return min(_MOST_ROUGH_TOKENS, payload_bytes // 4)
 
 
 def token_ratio(counted: int, guessed: int) -> float:
@@ -13641,8 +13644,6 @@ from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
-# At first a prompt's length is guessed from the payload's, which pictures swell.
-MOST_PROMPT_TOKENS = 32_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18890,6 +18891,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import is_alias_of
@@ -18903,7 +18905,7 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_o
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
+from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
@@ -18969,7 +18971,7 @@ async def intercept(
             await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             leeway=call.route.leeway,
-            prompt_tokens=min(MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+            prompt_tokens=rough_tokens(len(call.arguments["payload"])),
         )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
@@ -19271,5 +19273,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f2d80d0")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+90495ba")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -46,12 +46,9 @@ class Speeds:
     # How many times longer than usual reading a prompt takes.
     reading_factor: float = 1
 
-    def slowed(self, gpu_factor: float, ram_factor: float) -> "Speeds":
+    def with_a_slower_card(self, factor: float) -> "Speeds":
         return replace(
-            self,
-            gpu_bytes_per_second=self.gpu_bytes_per_second / gpu_factor,
-            ram_bytes_per_second=self.ram_bytes_per_second / ram_factor,
-            step_seconds=self.step_seconds * gpu_factor,
+            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
         )
 
     def gpu_seconds(self, traffic: Traffic) -> float:

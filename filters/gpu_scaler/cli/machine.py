@@ -43,7 +43,7 @@ def _size_of(card: str) -> int:
 
 
 def room_on_cards(sizes_or_names: Sequence[str]) -> Room:
-    cards = [Card("", "", text, _size_of(text), _size_of(text)) for text in sizes_or_names]
+    cards = [Card("", "", text, size := _size_of(text), size) for text in sizes_or_names]
     return _room_on(cards, "--card is the card's size: 400 MiB of it is left for the driver, and none for a desktop.")
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -24,6 +24,7 @@ from gpu_scaler.store import MemoryBackend
 from vram_estimator.speed import Speeds
 from vram_estimator.units import InputError
 
+ShapeT = TypeVar("ShapeT")
 _WATCH_SECONDS = 2
 _TEXT_START = "**GPU Scaler**\n```text\n"
 
@@ -41,6 +42,13 @@ def _asked(orders: Orders, flags: str, start: str) -> str:
     return answer[answer.index(start) :]
 
 
+def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
+    try:
+        return parsed(_asked(orders, f"{flags} --json", '{"at"'), shape)
+    except AnswerError as error:
+        raise InputError(f"the filter's answer {error}") from None
+
+
 def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> str:
     if not orders:
         return _from_here(reports)
@@ -54,10 +62,7 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
 def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
     found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
     try:
-        theirs = parsed(_asked(orders, f"{flags} --json", '{"at"'), dict[str, Any]) if orders else None
-        return found | {"open_webui": theirs}
-    except AnswerError as error:
-        return found | {"error": f"the filter's answer {error}"}
+        return found | {"open_webui": _asked_for_json(orders, flags, dict[str, Any]) if orders else None}
     except InputError as error:
         return found | {"error": str(error)}
 
@@ -76,10 +81,7 @@ def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
     if not url:
         serve = LocalServe.find()
         return {server.url: server.speeds for server in serve.report(0).servers} if serve else {}
-    try:
-        report = parsed(_asked(Orders(url, admin_login()), " --json", '{"at"'), _TimedServers)
-    except AnswerError as error:
-        raise InputError(f"the filter's answer {error}") from None
+    report = _asked_for_json(Orders(url, admin_login()), "", _TimedServers)
     return {server.url: server.speeds for server in report.servers}
 
 

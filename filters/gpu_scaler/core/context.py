@@ -11,6 +11,7 @@ _LARGEST_START = 32768
 REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
+_MOST_ROUGH_TOKENS = 32_000
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
@@ -22,6 +23,11 @@ def guess_tokens(payload: Mapping[str, Any]) -> int:
     others = len(_LATIN_WORDS.sub("", text))
     images = sum(len(message.get("images") or ()) for message in messages)
     return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
+
+
+def rough_tokens(payload_bytes: int) -> int:
+    """A first guess from a request's length, which pictures swell."""
+    return min(_MOST_ROUGH_TOKENS, payload_bytes // 4)
 
 
 def token_ratio(counted: int, guessed: int) -> float:

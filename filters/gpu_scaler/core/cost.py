@@ -34,7 +34,7 @@ def _rated_speeds(name: str, size_bytes: int) -> Speeds:
 def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
     largest = max(reading, key=lambda card: card.total_bytes) if reading else None
     if server.gpu_slowness:
-        known = _USUAL.slowed(server.gpu_slowness, 1)
+        known = _USUAL.with_a_slower_card(server.gpu_slowness)
     else:
         known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
     ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import is_alias_of
@@ -18,7 +19,7 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_o
 from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
+from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
@@ -84,7 +85,7 @@ async def intercept(
             await _origin_of(call, turn, recent_chats),
             takes_options=call.route.takes_options,
             leeway=call.route.leeway,
-            prompt_tokens=min(MOST_PROMPT_TOKENS, len(call.arguments["payload"]) // 4),
+            prompt_tokens=rough_tokens(len(call.arguments["payload"])),
         )
         # Ollama ignores any options that are sent on such a route.
         payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
 from gpu_scaler.answers import AnswerError, pieces_of
+from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, failure_from
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.observation import Role
@@ -23,7 +24,7 @@ from gpu_scaler.serve.completions import Completion
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import MOST_PROMPT_TOKENS, Job, Origin
+from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.protocol import OWN_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
@@ -84,7 +85,7 @@ class PlacedCall:
             borrowed=asker.borrowed and reloading_options(asker.borrowed),
             takes_options=route.takes_options,
             leeway=route.leeway,
-            prompt_tokens=min(MOST_PROMPT_TOKENS, len(self._body) // 4),
+            prompt_tokens=rough_tokens(len(self._body)),
             is_routed=asker.is_routed,
             tell=self._tell if asker.wants_status_lines and route.takes_options else None,
             request_id=asker.id if _REQUEST_ID.fullmatch(asker.id) else "",

@@ -35,8 +35,6 @@ from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
-# At first a prompt's length is guessed from the payload's, which pictures swell.
-MOST_PROMPT_TOKENS = 32_000
 
 
 @dataclass(frozen=True, kw_only=True)
