@@ -61,6 +61,10 @@ def _shared_out(count, shares):
     return [bound - earlier for earlier, bound in zip([0, *bounds], bounds, strict=False)]
 
 
+def disk_seconds(footprint):
+    return footprint.file_bytes / _DISK_BYTES_PER_SECOND
+
+
 def _layout(footprint, counts):
     layers, held, start = sum(counts), [], 0
     for count in counts:
@@ -284,7 +288,7 @@ class Ollama:
         for card, need in zip(self.cards, needs, strict=True):
             card.held[runner] = need
         await asyncio.sleep(LOAD_SECONDS)
-        self.on_load(rules.footprint.file_bytes / _DISK_BYTES_PER_SECOND)
+        self.on_load(disk_seconds(rules.footprint))
         self.runners[model.name] = runner
 
     def _crash(self, runner):

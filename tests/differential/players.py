@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import count
 from unittest.mock import patch
 
 from differential import clock
@@ -35,12 +34,10 @@ from vram_estimator.pricing import Pricing
 
 DESKTOP, SECOND, NAS = "http://localhost:11434", "http://localhost:11435", "http://nas:11434"
 _STEP_SECONDS, _AMPLE_BYTES = 0.5, 2560 * MIB
-# A program that grows steadily and stops this soon before the card is full cannot be told from one that goes on.
-_NEAR_MISS_SECONDS = 2
 # What the filter does just after a reply belongs to the same scene.
 _AFTERMATH_SECONDS = 0.1
 # How long each conversation is.
-_SHARES_OF_THE_CONTEXT, _REPLY_TOKENS = {"a": 0.6, "b": 0.05, "c": 0.1, "d": 0.05, "long": 0.8}, 300
+_SHARES_OF_THE_CONTEXT, REPLY_TOKENS = {"a": 0.6, "b": 0.05, "c": 0.1, "d": 0.05, "long": 0.8}, 300
 
 
 @dataclass
@@ -66,10 +63,6 @@ class Ask:
     @property
     def layers(self):
         return self.layout.layers if self.is_whole else 0
-
-    @property
-    def gpu_bytes(self):
-        return sum(self.layout.held) if self.is_whole else 0
 
 
 @dataclass
@@ -125,7 +118,7 @@ class NoFilter:
         """The delay keeps the order of messages that overlap the same in both runs."""
         await asyncio.sleep(delay_seconds)
         prompt_tokens = int(_SHARES_OF_THE_CONTEXT[message.conversation] * message.model.context)
-        chat = Ask(message.accident, message.extra_bytes, message.conversation, prompt_tokens, _REPLY_TOKENS)
+        chat = Ask(message.accident, message.extra_bytes, message.conversation, prompt_tokens, REPLY_TOKENS)
         played.chats.append(chat)
         if message.titled_by == message.model:
             played.titles.append(title := Ask())
@@ -147,14 +140,12 @@ class NoFilter:
     async def _move(self, program, size_bytes, bytes_per_second):
         """Whether it was refused memory. Where much is free, even a slow one takes most of that at once."""
         card, step_bytes, is_refused = self.cards[0], int(bytes_per_second * _STEP_SECONDS), False
-        for number in count() if step_bytes else ():
+        while step_bytes:
             wanted_bytes = card.held[program] + max(step_bytes, card.free - _AMPLE_BYTES)
             if wanted_bytes >= size_bytes or is_refused:
                 break
             is_refused = self._take(program, wanted_bytes)
             await asyncio.sleep(_STEP_SECONDS)
-            if number >= 1 and card.free < bytes_per_second * _NEAR_MISS_SECONDS + step_bytes:
-                self._counts["near misses"] += 1
         return self._take(program, size_bytes) or is_refused
 
     async def _play_the_game(self, scene):
@@ -183,7 +174,7 @@ class NoFilter:
         await asyncio.gather(*(self._message(each, played, 0.3 * n) for n, each in enumerate(scene.messages)))
         await asyncio.sleep(_AFTERMATH_SECONDS)
         for ollama in self.ollamas.values():
-            played.counts += ollama.counts + Counter({"evictions": ollama.evicted.total()})
+            played.counts += ollama.counts
             played.counts["pin evicted"] += bool(ollama.evicted[PIN.name]) and PIN.name not in ollama.runners
             ollama.counts, ollama.evicted = Counter(), Counter()
         self._counts = Counter()

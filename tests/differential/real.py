@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import replace
 
 from differential import ollama, traces
-from differential.players import Ask, Played
+from differential.footprint import Footprint
+from differential.players import REPLY_TOKENS, Ask, Played
 from differential.verdict import harms
 from rig import hollow
 from rig.ollama import Ollama
@@ -30,8 +31,15 @@ def _name(model):
     return f"{model.name.removesuffix(':latest')}-{model.shape}"
 
 
+def _seconds_in_life(version, model, layout, loads):
+    """The loads and the layers are real, and are priced as the Ollama in memory prices its own."""
+    footprint = Footprint(version, model.shape, model.context)
+    token_seconds = ollama.Runner(layout, (), 0, 0, footprint).token_seconds
+    return loads * (ollama.LOAD_SECONDS + ollama.disk_seconds(footprint)) + REPLY_TOKENS * token_seconds
+
+
 def _scene(page, server, scene, layers):
-    model, before = scene.messages[0].model, set(server.resident())
+    model = scene.messages[0].model
     server.card.set(other=min(scene.desktop_bytes + scene.game_bytes, server.card.get("total") - server.card.held))
     server.mark()
     options = {"num_ctx": model.context} | ({} if model.num_gpu is None else {"num_gpu": model.num_gpu})
@@ -40,7 +48,8 @@ def _scene(page, server, scene, layers):
     # The log tells only of the latest load, which may have been another model's.
     layers[model] = server.layers if server.loads else layers.get(model, 0)
     layout = ollama.Layout(layers[model], (after[name]["size_vram"] if name in after else 0,), 0, 0)
-    counts = Counter(loads=len(server.loads), evictions=len(before - set(after)), crashes=server.crashes)
+    seconds = _seconds_in_life(server.http.get("/api/version").json()["version"], model, layout, len(server.loads))
+    counts = Counter(loads=len(server.loads), seconds=seconds, crashes=server.crashes)
     return Played([Ask(is_whole=reply.whole, layout=layout)], counts=counts)
 
 

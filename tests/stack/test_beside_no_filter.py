@@ -3,6 +3,7 @@
 import pytest
 
 from differential.real import compare, real_trace
+from differential.verdict import nothing_fails, totals
 from rig import hollow
 from rig.card import GIB, MIB
 from rig.hollow import say
@@ -14,7 +15,7 @@ def test_a_seeded_trace(webui, ollama, tmp_path, hollow_models, seed):
     trace = real_trace(seed, shapes=("llama-1b", "qwen3-1.7b"), cards_gib=(4, 6))
     plain, _, harms = compare(trace, webui, ollama.card, tmp_path, hollow_models)
     assert trace.is_calm and len(trace.models) > 1 and all(played.chats[0].is_whole for played in plain)
-    assert harms == []
+    assert nothing_fails(plain) and totals(plain)["seconds"] and harms == []
 
 
 @pytest.mark.slow
