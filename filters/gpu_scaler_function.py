@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+90495ba
+version: 0.2.0+9dec92d
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -11928,9 +11928,18 @@ class Sampler:
             self._asking = asyncio.create_task(self._ask())
         return self._asking
 
+    async def _freshest_within(self, seconds: float) -> asyncio.Task[Reading | Exception]:
+        """A question that is open already may tell of an earlier moment, so it counts only if time runs out."""
+        earlier, first, deadline = self._asking, self._question(), time.monotonic() + seconds
+        await asyncio.wait([first], timeout=seconds)
+        if first is not earlier or not first.done():
+            return first
+        await asyncio.wait([second := self._question()], timeout=max(0, deadline - time.monotonic()))
+        return second if second.done() else first
+
     async def read(self, patient: bool = False) -> Reading | None:
-        asking, patience = self._question(), self._patience_seconds
-        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
+        patience = self._patience_seconds
+        asking = await self._freshest_within(_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
         self._slow |= not asking.done()
         answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
@@ -19273,5 +19282,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+90495ba")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9dec92d")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

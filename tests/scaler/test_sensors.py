@@ -290,6 +290,24 @@ async def test_a_sensor_that_hangs_is_asked_once_and_used_again_when_it_recovers
     assert reading[0].free_bytes == 4
 
 
+@pytest.mark.parametrize(("second_hangs", "free_bytes"), [(False, 7), (True, 1)])
+async def test_a_reading_that_was_under_way_serves_only_if_no_later_one_comes(second_hangs, free_bytes):
+    seen, asked, release = [7, 1], asyncio.Event(), asyncio.Event()
+
+    async def sensor():
+        card = Card("a", "0", "GPU", 8, seen.pop())
+        asked.set()
+        await (asyncio.sleep(10) if second_hangs and not seen else release.wait())
+        return [card]
+
+    sampler = Sampler(Source("http://localhost:9835/metrics"), sensor)
+    watcher = asyncio.create_task(sampler.read())
+    await asked.wait()
+    asyncio.get_running_loop().call_soon(release.set)
+    chats = await asyncio.gather(*(sampler.read() for _ in range(5)))
+    assert [reading[0].free_bytes for reading in (await watcher, *chats)] == [1, *[free_bytes] * 5]
+
+
 async def test_a_driver_that_is_slow_to_start_is_waited_for():
     card, delays = Card("a", "0", "GPU", 8, 4), [0, 0.7]
 

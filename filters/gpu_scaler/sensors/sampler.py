@@ -89,9 +89,18 @@ class Sampler:
             self._asking = asyncio.create_task(self._ask())
         return self._asking
 
+    async def _freshest_within(self, seconds: float) -> asyncio.Task[Reading | Exception]:
+        """A question that is open already may tell of an earlier moment, so it counts only if time runs out."""
+        earlier, first, deadline = self._asking, self._question(), time.monotonic() + seconds
+        await asyncio.wait([first], timeout=seconds)
+        if first is not earlier or not first.done():
+            return first
+        await asyncio.wait([second := self._question()], timeout=max(0, deadline - time.monotonic()))
+        return second if second.done() else first
+
     async def read(self, patient: bool = False) -> Reading | None:
-        asking, patience = self._question(), self._patience_seconds
-        await asyncio.wait([asking], timeout=_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
+        patience = self._patience_seconds
+        asking = await self._freshest_within(_GIVE_UP_SECONDS + 1 if patient else 0 if self._slow else patience)
         self._slow |= not asking.done()
         answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
