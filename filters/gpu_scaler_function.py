@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9dec92d
+version: 0.2.0+203688b
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4937,6 +4937,10 @@ class Request:
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
 
+    def options_under(self, description: Description) -> RunnerOptions:
+        """The user's, over the Modelfile's."""
+        return description.options | self.options
+
     def ceiling_under(self, description: Description) -> int | None:
         """The user's num_gpu, or else the Modelfile's."""
         return description.ceiling if self.ceiling is None else self.ceiling
@@ -5512,6 +5516,10 @@ class ModelView(MachineView):
         """The stored placement, if that is what Ollama lists."""
         placement = self.state.placement
         return placement if placement and placement.is_listed_as(self.resident) else None
+
+    @property
+    def asked_options(self) -> RunnerOptions:
+        return self.request.options_under(self.description)
 
     @property
     def ceiling(self) -> int | None:
@@ -6531,20 +6539,21 @@ _LEAST_GPU_LEAD = 3
 # The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
 _LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
 _USUAL = Speeds()
+_rated_card = lru_cache(maxsize=16)(rated_card)
 
 
-@lru_cache(maxsize=16)
-def _rated_speeds(name: str, size_bytes: int) -> Speeds:
-    card = rated_card(name, size_bytes)
-    return Speeds(gpu_bytes_per_second=card.bytes_per_second) if card else _USUAL
+def rated_bytes_per_second(cards: Reading) -> float | None:
+    """Of the largest card, if its name is known."""
+    largest = max(cards, key=lambda card: card.total_bytes, default=None)
+    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
+    return rated.bytes_per_second if rated else None
 
 
 def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
-    largest = max(reading, key=lambda card: card.total_bytes) if reading else None
     if server.gpu_slowness:
         known = _USUAL.with_a_slower_card(server.gpu_slowness)
     else:
-        known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
+        known = Speeds(rated_bytes_per_second(reading or ()) or _USUAL.gpu_bytes_per_second)
     ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
     ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
     return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
@@ -9047,7 +9056,7 @@ def running_placement(view: ModelView, resident: Resident) -> Placement:
 
 def _likely_options(view: ModelView, resident: Resident) -> RunnerOptions:
     """If the load has this request's context, its other options are taken to be the same too."""
-    options = view.description.options | view.request.options
+    options = view.asked_options
     sizing = view.sizing(options)
     asked_context = sizing.context if sizing else options.get("num_ctx", resident.context)
     is_like_this_request = resident.context in (0, asked_context)
@@ -9653,18 +9662,14 @@ class Plan(NamedTuple):
     decision: Decision
 
 
-def _asked_options(view: ModelView) -> RunnerOptions:
-    return view.description.options | view.request.options
-
-
 def asked_context(view: ModelView) -> int:
-    profile, context = view.description.profile, view.context_of(_asked_options(view))
+    profile, context = view.description.profile, view.context_of(view.asked_options)
     return min(context, profile.trained_context or context) if profile else context
 
 
 def _is_asked_context_known(view: ModelView) -> bool:
     """Ollama's default is only a guess until a load has shown it."""
-    return "num_ctx" in _asked_options(view) or bool(view.state.default_context or view.valves.typed.default_context)
+    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
 
 
 def _leeway(view: ModelView) -> Leeway:
@@ -9689,11 +9694,14 @@ def _needed_context(view: ModelView) -> int:
     return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
 
 
+def _context_in_use(view: ModelView) -> int:
+    has_lapsed = view.now - view.state.context_used_at > view.valves.conversation_idle_seconds
+    return 0 if has_lapsed else view.state.context_in_use
+
+
 def note_context_in_use(view: ModelView) -> None:
-    state, needed = view.state, _needed_context(view)
-    has_lapsed = view.now - state.context_used_at > view.valves.conversation_idle_seconds
-    if view.request.role is Role.CHAT and (has_lapsed or needed >= state.context_in_use):
-        state.context_in_use, state.context_used_at = needed, view.now
+    if view.request.role is Role.CHAT and (needed := _needed_context(view)) >= _context_in_use(view):
+        view.state.context_in_use, view.state.context_used_at = needed, view.now
 
 
 def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
@@ -9701,7 +9709,7 @@ def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOption
     others = {name: value for name, value in options.items() if name != "num_ctx"}
     if context != asked_context(view):
         return others | {"num_ctx": context}
-    return others | {name: value for name, value in _asked_options(view).items() if name == "num_ctx"}
+    return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
 
 
 def starting_options(
@@ -9738,8 +9746,10 @@ def cheapest(plan: Plan) -> Plan:
         longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
         is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
         return longer if is_known_to_fit else plan
+    if _is_whole(plan) and facts.sizing.context >= asked:
+        return plan
     least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
-    if (seconds := _seconds_of(plan)) <= least_seconds or (_is_whole(plan) and facts.sizing.context >= asked):
+    if (seconds := _seconds_of(plan)) <= least_seconds:
         return plan
     for other in _other_plans(first := plan):
         if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
@@ -9780,14 +9790,13 @@ def _plan_for(plan: Plan, context: int) -> Plan:
 def _other_plans(plan: Plan) -> list[Plan]:
     """From the longest context down, until a shorter one would gain no layer."""
     view, sizing = plan.facts.view, plan.facts.sizing
-    asked, state = asked_context(view), view.state
-    is_in_use = view.now - state.context_used_at <= view.valves.conversation_idle_seconds
-    least = max(_needed_context(view), state.context_in_use if is_in_use else 0)
+    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
     steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
     contexts = [asked, *(step for step in steps if least <= step < asked)]
-    most_layers, plans = _layers_of(_plan_for(plan, contexts[-1])), []
+    shortest, plans = _plan_for(plan, contexts[-1]), []
+    most_layers = _layers_of(shortest)
     for context in contexts:
-        other = _plan_for(plan, context)
+        other = shortest if context == contexts[-1] else _plan_for(plan, context)
         if sizing and context != sizing.context and not other.decision.occupant:
             plans.append(other)
         if _layers_of(other) >= most_layers and not other.decision.occupant:
@@ -10088,7 +10097,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
         return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
-    return modelfile | request.options, view.ceiling
+    return view.asked_options, view.ceiling
 '''
 
 SOURCES["gpu_scaler.core.recover"] = r'''
@@ -13853,7 +13862,7 @@ class Job:
         placement, request = self.placement, self._executor.request
         if not (self.acts and placement) or request.leeway is not Leeway.ANY:
             return 0
-        asked = (self.model.description.options | request.options).get("num_ctx")
+        asked = request.options_under(self.model.description).get("num_ctx")
         is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
         return placement.context if is_shorter else 0
 
@@ -19282,5 +19291,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9dec92d")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+203688b")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

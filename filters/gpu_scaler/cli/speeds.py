@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from gpu_scaler.core.cards import Reading
-from vram_estimator.hardware import parse_gpu_speed, parse_ram_speed, rated_card
+from gpu_scaler.core.cost import rated_bytes_per_second
+from vram_estimator.hardware import parse_gpu_speed, parse_ram_speed
 from vram_estimator.speed import Speeds
 from vram_estimator.units import InputError
 
@@ -28,8 +29,7 @@ def _learned(url: str | None, ollama: str) -> Speeds | None:
 
 def speeds_for(flags: SpeedFlags, cards: Reading, are_read_here: bool, ollama: str) -> tuple[Speeds, str]:
     """And a sentence that says where they are from."""
-    largest = max(cards, key=lambda card: card.total_bytes, default=None)
-    rated = rated_card(largest.name, largest.total_bytes) if largest else None
+    rated = rated_bytes_per_second(cards)
     is_another_card = flags.gpu or (rated and not are_read_here)
     doubt, learned = "", None
     if not is_another_card and (flags.url or (are_read_here and ollama)):
@@ -42,7 +42,7 @@ def speeds_for(flags: SpeedFlags, cards: Reading, are_read_here: bool, ollama: s
         speeds = replace(speeds, ram_bytes_per_second=parse_ram_speed(flags.ram))
     if learned:
         return speeds, "Speeds are from the replies of this server."
-    if stated := parse_gpu_speed(flags.gpu) if flags.gpu else rated and rated.bytes_per_second:
+    if stated := parse_gpu_speed(flags.gpu) if flags.gpu else rated:
         speeds = replace(speeds, gpu_bytes_per_second=stated)
     card = f"{speeds.gpu_bytes_per_second / 1e9:.0f} GB/s" + ("" if stated else " (a guess; give --gpu)")
     ram = f"{speeds.ram_bytes_per_second / 1e9:.0f} GB/s" + ("" if flags.ram else " (a guess; give --ram-speed)")

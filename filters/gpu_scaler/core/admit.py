@@ -156,4 +156,4 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
         return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
-    return modelfile | request.options, view.ceiling
+    return view.asked_options, view.ceiling

@@ -23,20 +23,21 @@ _LEAST_GPU_LEAD = 3
 # The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
 _LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
 _USUAL = Speeds()
+_rated_card = lru_cache(maxsize=16)(rated_card)
 
 
-@lru_cache(maxsize=16)
-def _rated_speeds(name: str, size_bytes: int) -> Speeds:
-    card = rated_card(name, size_bytes)
-    return Speeds(gpu_bytes_per_second=card.bytes_per_second) if card else _USUAL
+def rated_bytes_per_second(cards: Reading) -> float | None:
+    """Of the largest card, if its name is known."""
+    largest = max(cards, key=lambda card: card.total_bytes, default=None)
+    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
+    return rated.bytes_per_second if rated else None
 
 
 def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
-    largest = max(reading, key=lambda card: card.total_bytes) if reading else None
     if server.gpu_slowness:
         known = _USUAL.with_a_slower_card(server.gpu_slowness)
     else:
-        known = _rated_speeds(largest.name, largest.total_bytes) if largest else _USUAL
+        known = Speeds(rated_bytes_per_second(reading or ()) or _USUAL.gpu_bytes_per_second)
     ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
     ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
     return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)

@@ -39,7 +39,7 @@ def running_placement(view: ModelView, resident: Resident) -> Placement:
 
 def _likely_options(view: ModelView, resident: Resident) -> RunnerOptions:
     """If the load has this request's context, its other options are taken to be the same too."""
-    options = view.description.options | view.request.options
+    options = view.asked_options
     sizing = view.sizing(options)
     asked_context = sizing.context if sizing else options.get("num_ctx", resident.context)
     is_like_this_request = resident.context in (0, asked_context)

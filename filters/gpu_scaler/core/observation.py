@@ -59,6 +59,10 @@ class Request:
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
 
+    def options_under(self, description: Description) -> RunnerOptions:
+        """The user's, over the Modelfile's."""
+        return description.options | self.options
+
     def ceiling_under(self, description: Description) -> int | None:
         """The user's num_gpu, or else the Modelfile's."""
         return description.ceiling if self.ceiling is None else self.ceiling

@@ -28,18 +28,14 @@ class Plan(NamedTuple):
     decision: Decision
 
 
-def _asked_options(view: ModelView) -> RunnerOptions:
-    return view.description.options | view.request.options
-
-
 def asked_context(view: ModelView) -> int:
-    profile, context = view.description.profile, view.context_of(_asked_options(view))
+    profile, context = view.description.profile, view.context_of(view.asked_options)
     return min(context, profile.trained_context or context) if profile else context
 
 
 def _is_asked_context_known(view: ModelView) -> bool:
     """Ollama's default is only a guess until a load has shown it."""
-    return "num_ctx" in _asked_options(view) or bool(view.state.default_context or view.valves.typed.default_context)
+    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
 
 
 def _leeway(view: ModelView) -> Leeway:
@@ -64,11 +60,14 @@ def _needed_context(view: ModelView) -> int:
     return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
 
 
+def _context_in_use(view: ModelView) -> int:
+    has_lapsed = view.now - view.state.context_used_at > view.valves.conversation_idle_seconds
+    return 0 if has_lapsed else view.state.context_in_use
+
+
 def note_context_in_use(view: ModelView) -> None:
-    state, needed = view.state, _needed_context(view)
-    has_lapsed = view.now - state.context_used_at > view.valves.conversation_idle_seconds
-    if view.request.role is Role.CHAT and (has_lapsed or needed >= state.context_in_use):
-        state.context_in_use, state.context_used_at = needed, view.now
+    if view.request.role is Role.CHAT and (needed := _needed_context(view)) >= _context_in_use(view):
+        view.state.context_in_use, view.state.context_used_at = needed, view.now
 
 
 def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
@@ -76,7 +75,7 @@ def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOption
     others = {name: value for name, value in options.items() if name != "num_ctx"}
     if context != asked_context(view):
         return others | {"num_ctx": context}
-    return others | {name: value for name, value in _asked_options(view).items() if name == "num_ctx"}
+    return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
 
 
 def starting_options(
@@ -113,8 +112,10 @@ def cheapest(plan: Plan) -> Plan:
         longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
         is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
         return longer if is_known_to_fit else plan
+    if _is_whole(plan) and facts.sizing.context >= asked:
+        return plan
     least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
-    if (seconds := _seconds_of(plan)) <= least_seconds or (_is_whole(plan) and facts.sizing.context >= asked):
+    if (seconds := _seconds_of(plan)) <= least_seconds:
         return plan
     for other in _other_plans(first := plan):
         if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
@@ -155,14 +156,13 @@ def _plan_for(plan: Plan, context: int) -> Plan:
 def _other_plans(plan: Plan) -> list[Plan]:
     """From the longest context down, until a shorter one would gain no layer."""
     view, sizing = plan.facts.view, plan.facts.sizing
-    asked, state = asked_context(view), view.state
-    is_in_use = view.now - state.context_used_at <= view.valves.conversation_idle_seconds
-    least = max(_needed_context(view), state.context_in_use if is_in_use else 0)
+    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
     steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
     contexts = [asked, *(step for step in steps if least <= step < asked)]
-    most_layers, plans = _layers_of(_plan_for(plan, contexts[-1])), []
+    shortest, plans = _plan_for(plan, contexts[-1]), []
+    most_layers = _layers_of(shortest)
     for context in contexts:
-        other = _plan_for(plan, context)
+        other = shortest if context == contexts[-1] else _plan_for(plan, context)
         if sizing and context != sizing.context and not other.decision.occupant:
             plans.append(other)
         if _layers_of(other) >= most_layers and not other.decision.occupant:

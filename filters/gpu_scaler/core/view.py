@@ -245,6 +245,10 @@ class ModelView(MachineView):
         return placement if placement and placement.is_listed_as(self.resident) else None
 
     @property
+    def asked_options(self) -> RunnerOptions:
+        return self.request.options_under(self.description)
+
+    @property
     def ceiling(self) -> int | None:
         return self.request.ceiling_under(self.description)
 

@@ -235,7 +235,7 @@ class Job:
         placement, request = self.placement, self._executor.request
         if not (self.acts and placement) or request.leeway is not Leeway.ANY:
             return 0
-        asked = (self.model.description.options | request.options).get("num_ctx")
+        asked = request.options_under(self.model.description).get("num_ctx")
         is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
         return placement.context if is_shorter else 0
 
