@@ -30,9 +30,9 @@ class Holder:
         self.card, self.held, self.refusals = card, 0, 0
 
     def hold(self, size):
-        """Whether there was room."""
+        """Whether it got the memory. On Windows it always does."""
         with _ledger:
-            if size - self.held > self.card.get("total") - self.card.used:
+            if not self.card.get("windows") and size - self.held > self.card.get("total") - self.card.used:
                 self.refusals += 1
                 return False
             self.card.set(other=max(0, self.card.get("other") + size - self.held))
@@ -80,7 +80,9 @@ class _Generator(ThreadedServer):
 
     @property
     def _free(self):
-        return self.memory.card.get("total") - self.memory.card.used
+        """On Windows, CUDA's figure leaves out other processes."""
+        card = self.memory.card
+        return max(0, card.get("total") - (self.memory.held if card.get("windows") else card.used))
 
     async def _draw(self):
         """The error's type and its words, if it fails."""
@@ -137,7 +139,8 @@ class ComfyUI(_Generator):
         counted = (
             min(self.memory.held, (64 if self.running else 32) * MIB) if self.has_dynamic_vram else self.memory.held
         )
-        return {"devices": [sizes | {"type": self.device, "torch_vram_total": counted, "torch_vram_free": 0}]}
+        device = sizes | {"type": self.device, "torch_vram_total": counted, "torch_vram_free": 0}
+        return {"system": {"os": "win32" if self.memory.card.get("windows") else "linux"}, "devices": [device]}
 
     async def _latest_jobs(self, request):
         return dict(list(self._history.items())[-int(request.query.get("max_items", 0)) :])

@@ -65,9 +65,15 @@ static void spend_on_bytes(size_t size, double bytes_per_second) {
 
 void pace_copy(size_t size) { spend_on_bytes(size, BUS_BYTES_PER_SECOND); }
 
-void pace_graph(void *graph, bool on_card) {
+static void pace_graph(void *graph, processor on) {
     double speed_up = ledger_read(0, "pace"), seconds = 0;
     if (!speed_up) return;
-    for (int i = ggml_graph_n_nodes(graph); i--;) seconds += node_seconds(ggml_graph_node(graph, i), on_card ? CARD : CPU);
+    for (int i = ggml_graph_n_nodes(graph); i--;) seconds += node_seconds(ggml_graph_node(graph, i), on);
     spend(seconds, speed_up);
+}
+
+// What has spilled is read over the bus.
+void pace_card(void *graph, double spilled_share) {
+    double byte_seconds = (1 - spilled_share) / CARD.bytes_per_second + spilled_share / BUS_BYTES_PER_SECOND;
+    pace_graph(graph, (processor){1 / byte_seconds, CARD.operations_per_second});
 }

@@ -17,6 +17,6 @@ void *mmap(void *address, size_t size, int protection, int flags, int file, off_
 
 // Like the card, the CPU does no arithmetic for the layers of a hollow model.
 int ggml_graph_compute(void *graph, void *plan) {
-    pace_graph(graph, false);
+    pace_graph(graph, CPU);
     return 0;
 }
