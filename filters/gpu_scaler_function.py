@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+203688b
+version: 0.2.0+9dac380
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -331,8 +331,22 @@ class Card:
     free_bytes: int
     # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
     spills: bool = False
-    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
     rocm: bool = False
+
+    @property
+    def hides_other_programs(self) -> bool:
+        """On Windows and under ROCm, the free memory that a program is told of leaves out games and the desktop."""
+        return self.spills or self.rocm
+
+    @property
+    def brim_percent(self) -> float:
+        """How full it can be before anything spills or fails."""
+        return max(_SPILL_PERCENT, 100 * (1 - _SPILL_BYTES / self.total_bytes)) if self.spills else 100
+
+    @property
+    def is_overflowing(self) -> bool:
+        """Its reading stops at full, so any amount may have spilled."""
+        return self.used_percent > self.brim_percent
 
     @property
     def is_mig_instance(self) -> bool:
@@ -438,10 +452,16 @@ class Memory:
     def sure_room_bytes(self) -> tuple[int, ...]:
         return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
 
-    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+    def as_the_runtime_tells(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """CUDA's or ROCm's own figure for this room."""
+        cards = zip(self.cards, room_bytes, strict=True)
+        return tuple(card.total_bytes if card.hides_other_programs else room for card, room in cards)
+
+    def as_ollama_reckons(self, room_bytes: Sequence[int], asks_the_runtime: bool) -> tuple[int, ...]:
         """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
         listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
         seen = _less(room_bytes, spread(self.unseen_bytes, room_bytes))
+        seen = self.as_the_runtime_tells(seen) if asks_the_runtime else seen
         return tuple(map(min, seen, _less([card.total_bytes for card in self.cards], listed)))
 
     @property
@@ -449,10 +469,18 @@ class Memory:
         return noise_bytes(self.cards)
 
     @property
-    def spill_percent(self) -> float:
-        """100 where a full card fails instead of spilling."""
-        shares = (100 * (1 - _SPILL_BYTES / card.total_bytes) for card in self.cards if card.spills)
-        return max(_SPILL_PERCENT, min(shares, default=100))
+    def brim_percent(self) -> float:
+        return min(card.brim_percent for card in self.cards)
+
+    @property
+    def fails_when_full(self) -> bool:
+        """Otherwise no retry ever corrects a load that is too large."""
+        return not any(card.spills for card in self.cards)
+
+    @property
+    def is_overflowing(self) -> bool:
+        """On a card that the model is on."""
+        return any(card.is_overflowing for card, own in zip(self.cards, self.own_bytes, strict=True) if own)
 
     @property
     def used_percent(self) -> float:
@@ -1237,8 +1265,8 @@ class EngineTraits:
     offloads_experts: bool = False
     # With no num_batch, Ollama picks one by the free memory.
     picks_batch: bool = False
-    # Under ROCm, the free memory that it is told of leaves out games and the desktop.
-    is_blind_under_rocm: bool = False
+    # It takes the free memory from CUDA or ROCm, and not from the driver's own monitor.
+    asks_the_runtime: bool = False
 
     # What it answers
 
@@ -1261,7 +1289,7 @@ ENGINES = {
         own_fit_is_cautious=False,
         offloads_experts=True,
         picks_batch=True,
-        is_blind_under_rocm=True,
+        asks_the_runtime=True,
         lists_exact_sizes=True,
         repeats_prefill=True,
     ),
@@ -3673,8 +3701,9 @@ class Sizing:
         """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
         return self.measured and self.engine.own_fit_is_cautious
 
-    def need_bytes(self, layers: int, room_bytes: Sequence[int] = ()) -> tuple[int, ...]:
-        shares = self.pricing.estimate(layers, room_bytes).cards
+    def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
+        """Of each card, among which Ollama splits a model by the room that it sees."""
+        shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
         return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
 
     def held_bytes(self, load: Load) -> tuple[int, ...]:
@@ -3684,7 +3713,7 @@ class Sizing:
     def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
         """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
         slack = self.overhead_bytes if hopeful and not self.measured else 0
-        needs = self.need_bytes(layers, memory.room_bytes)
+        needs = self.need_bytes(layers, memory)
         return all(need - slack <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
 
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
@@ -3692,9 +3721,8 @@ class Sizing:
         room = memory.sure_room_bytes
         if layers and beside_pins:
             doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
-            return self.scheduler.spares_others(
-                layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
-            )
+            reckoned = memory.as_ollama_reckons(room, self.engine.asks_the_runtime)
+            return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
         return self.scheduler.obeys(layers, room)
 
     def _doubt_bytes(self, layers: int, cards: int) -> int:
@@ -3704,7 +3732,8 @@ class Sizing:
         return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
 
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
-        return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
+        reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
+        return not self.scheduler.spares_others(layers, reckoned)
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
@@ -3712,7 +3741,7 @@ class Sizing:
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        return self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
+        return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that is safe to ask for."""
@@ -3724,27 +3753,26 @@ class Sizing:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
 
     def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
-        """Under ROCm, llama-server is not told what games and the desktop hold."""
-        return tuple(
-            card.total_bytes if card.rocm and self.engine.is_blind_under_rocm else room
-            for card, room in zip(memory.cards, memory.room_bytes, strict=True)
-        )
+        return memory.as_the_runtime_tells(memory.room_bytes) if self.engine.asks_the_runtime else memory.room_bytes
 
-    def is_blind_to_other_programs(self, memory: Memory) -> bool:
-        return self._room_that_ollama_sees(memory) != memory.room_bytes
+    def can_be_left_to_ollama(self, memory: Memory) -> bool:
+        """Whether Ollama sees all that is on the cards, and a mistake of its own would end in a retry."""
+        return memory.fails_when_full and self._room_that_ollama_sees(memory) == memory.room_bytes
 
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
 
-    def own_fit_stays_under(self, memory: Memory, percent: float, hopeful: bool = False) -> bool:
-        layers = self.own_fit(memory)
-        if not self.scheduler.offloads_experts or layers == self.total_layers:
-            return self.fits(layers, memory, percent, hopeful)
-        # Experts then fill all that the reserve leaves.
-        overhead = 0 if hopeful and not self.measured else self.overhead_bytes
-        needs = (seen - self.scheduler.reserve_bytes + overhead for seen in self._room_that_ollama_sees(memory))
-        return all(need <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+    def own_fit_excess_bytes(self, memory: Memory, percent: float, hopeful: bool = False) -> int:
+        """By how much Ollama's own fit would fill the cards past `percent`."""
+        layers, slack = self.own_fit(memory), self.overhead_bytes if hopeful and not self.measured else 0
+        needs: Sequence[int] = self.need_bytes(layers, memory)
+        if self.scheduler.offloads_experts and layers < self.total_layers:
+            # Experts then fill all that the reserve leaves.
+            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
+            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
+        budgets = memory.budget_bytes(percent)
+        return sum(max(0, need - slack - budget) for need, budget in zip(needs, budgets, strict=True))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
@@ -4630,6 +4658,8 @@ class Placement(Stored):
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
+    # It is over the brim on purpose, since that is quicker than any count that would fit.
+    may_spill: bool = False
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
 
@@ -4649,6 +4679,8 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
+    # It filled a card past the brim as it loaded, which was not meant.
+    has_overflowed: bool = False
     written_tokens: int = 0
 
     # What failed before it, in recover.py
@@ -4715,6 +4747,25 @@ class Pace(Stored):
     # The share of its layers that was on the GPU for `token_seconds`.
     share: float = 1
     reply_tokens: float = 0
+    # By layers, the best of its replies: how many times longer a token took than it would on a usual machine.
+    records: dict[str, float] = {}
+    # How many times slower than its record it once was for another cause than a spill.
+    unexplained_slowdown: float = 0
+
+
+class SlowReply(Stored):
+    """With no reading, it suggests that the model has spilled. Fewer layers are tried, and kept if they help."""
+
+    # Until then, the model gets no more than `layers`.
+    until: float
+    token_seconds: float
+    # How many times longer that is than the placement's record.
+    slowdown: float
+    layers: int
+    # How often in a row that has happened. Each time doubles the wait before more layers are tried again.
+    times: int = 1
+    # None until a reply has been timed with that count.
+    has_helped: bool | None = None
 
 
 class ModelState(Stored):
@@ -4725,6 +4776,7 @@ class ModelState(Stored):
     placement: Placement | None = None
     calibration: Calibration | None = None
     pace: Pace | None = None
+    slow_reply: SlowReply | None = None
     # Raises that gained nothing or did not last. Each doubles the wait before the next.
     wasted_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.
@@ -4884,7 +4936,7 @@ from enum import Enum, auto
 
 from gpu_scaler.core.cards import Card, Reading
 from gpu_scaler.core.ledger import Lesson
-from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Description, Model, Resident, RunnerOptions
 from gpu_scaler.core.valves import AdminValves
 
 
@@ -4999,6 +5051,16 @@ class Observation:
     survey: Survey | None = None
     # The occupants that this request has asked to leave. One that is still there is answering somebody else.
     asked_to_leave: frozenset[str] = frozenset()
+
+    @property
+    def listed_bytes(self) -> int:
+        """About what Ollama's models hold."""
+        rows = (row for listing in self.listings.values() for row in listing if row.vram_bytes)
+        return sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+
+    @property
+    def is_overflowing(self) -> bool:
+        return any(card.is_overflowing for card in self.reading or ())
 
     def row_of(self, server: str, model: str) -> Resident | None:
         return next((row for row in self.listings.get(server, ()) if model in row.names), None)
@@ -5151,6 +5213,8 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
     state.used_at, state.blind_since = state.used_at - seconds, _earlier(state.blind_since, seconds)
     state.in_demand_since -= seconds
     state.context_used_at -= seconds
+    if state.slow_reply:
+        state.slow_reply.until -= seconds
     for demand in state.demands.values():
         demand.seen_at -= seconds
     if placement := state.placement:
@@ -5525,6 +5589,18 @@ class ModelView(MachineView):
     def ceiling(self) -> int | None:
         return self.request.ceiling_under(self.description)
 
+    @property
+    def itself(self) -> Occupant | None:
+        """Under the name that was asked for, which unloads it whatever name it is listed under."""
+        return (
+            replace(self._model(self.request.server, row), model=self.request.model) if (row := self.resident) else None
+        )
+
+    @property
+    def was_asked_to_leave(self) -> bool:
+        """By this very request."""
+        return f"{self.request.server} {self.request.model}" in self.observation.asked_to_leave
+
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""
         is_read, own = self.observation.reading is not None, self.request.server
@@ -5860,6 +5936,7 @@ class Decision:
     defers_raise: bool = False
     # The owner of the hold that it gives way to.
     made_under: str = ""
+    may_spill: bool = False
 
 
 def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
@@ -6110,6 +6187,10 @@ class Timing:
     tokens: int
     prompt_tokens: int = 0
 
+    @property
+    def token_seconds(self) -> float:
+        return self.writing_seconds / self.tokens
+
 
 @dataclass(frozen=True)
 class Finished(Event):
@@ -6237,9 +6318,13 @@ class AskTenants:
 
 @dataclass(frozen=True)
 class Evict:
-    """Have an occupant leave, look again, and play the event again."""
+    """Have an occupant leave, and look again."""
 
     occupant: Occupant
+    # How long to wait for one of Ollama's models.
+    unload_seconds: float = IDLE_UNLOAD_SECONDS
+    # Then play the event again.
+    decides_again: bool = True
 
 
 @dataclass(frozen=True)
@@ -6538,6 +6623,10 @@ CHAT_TOKENS = 2000
 _LEAST_GPU_LEAD = 3
 # The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
 _LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
+# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
+_SPILL_SLOWDOWN = 24
+# A record wears off, since a machine can change.
+_RECORD_WEAR, _MOST_RECORDS = 1.02, 8
 _USUAL = Speeds()
 _rated_card = lru_cache(maxsize=16)(rated_card)
 
@@ -6568,10 +6657,15 @@ class Costs:
         pace, is_a_chat = view.state.pace or Pace(), view.request.role in (Role.CHAT, Role.LEADING_TASK)
         self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
         self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
-        self._tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
+        self.tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
 
     def token_seconds(self, layers: int, num_gpu: int | None) -> float:
         return self._speeds.token_seconds(_traffic(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """What a token would take longer if all that is on the cards had spilled."""
+        gpu_bytes = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
+        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
 
     def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
         traffic = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
@@ -6589,7 +6683,7 @@ class Costs:
 
     def chat_seconds(self, layers: int, num_gpu: int | None, written_tokens: int = 0) -> float:
         """For the tokens to come. A placement that has written many will write as many again."""
-        return max(self._tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
+        return max(self.tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
 
 
 def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
@@ -6599,6 +6693,20 @@ def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: in
 
 def averaged(earlier: float, latest: float) -> float:
     return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def _traffic_of_a_reply(sizing: Sizing, placement: Placement, timing: Timing) -> Traffic:
+    return _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
+
+
+def slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing) -> float | None:
+    """How many times longer its tokens took than the record for these layers, which this updates. None if untimed."""
+    if timing.tokens < _LEAST_TIMED_TOKENS or not timing.writing_seconds or placement.settled_at is None:
+        return None
+    slowness = timing.token_seconds / _USUAL.token_seconds(_traffic_of_a_reply(sizing, placement, timing))
+    record = pace.records.pop(key := str(placement.layers), slowness)
+    pace.records = dict(list(pace.records.items())[1 - _MOST_RECORDS :]) | {key: min(slowness, record * _RECORD_WEAR)}
+    return slowness / record
 
 
 def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
@@ -6613,13 +6721,12 @@ def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) ->
     if timing.tokens < _LEAST_TIMED_TOKENS:
         return
     comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-    pace.token_seconds = averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+    pace.token_seconds = averaged(comparable_seconds, timing.token_seconds)
     pace.share = placement.share
     # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
     if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
         return
-    traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
-    _learn_a_rate(view, traffic, timing.writing_seconds / timing.tokens)
+    _learn_a_rate(view, _traffic_of_a_reply(sizing, placement, timing), timing.token_seconds)
     if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
         speeds = speeds_of(server, view.observation.reading)
         traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)
@@ -6646,7 +6753,7 @@ SOURCES["gpu_scaler.core.share"] = r'''
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gpu_scaler.core.cards import Card
+from gpu_scaler.core.cards import Card, noise_bytes
 from gpu_scaler.core.cost import averaged
 from gpu_scaler.core.events import (
     MEMORY_RETURN_SECONDS,
@@ -6671,6 +6778,7 @@ from gpu_scaler.core.series import (
     WAVER_BYTES,
     growth_in,
     is_filling_up,
+    left_since,
     room_ahead_bytes,
 )
 from gpu_scaler.core.valves import AdminValves
@@ -6678,7 +6786,7 @@ from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB
 
 MAX_TENANTS = 64
-_FILLING = "Another program is filling the GPU"
+_FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has grown more slowly than this for this long.
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
@@ -6787,7 +6895,10 @@ def on_left(view: MachineView, event: Left) -> Outcome:
     else:
         _note_emptied(view, occupant, event.freed_bytes)
     has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
-    if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
+    if not (has_helped and isinstance(view, ModelView)):
+        return Outcome()
+    view.state.slow_reply = None
+    if view.running and view.running.is_partial:
         # That is what held the model down, so there is no cool-down to wait for.
         view.running.made_under = occupant.key
         if not view.observation.reading:
@@ -6845,7 +6956,7 @@ def takes_the_lead(view: MachineView) -> bool:
 def keep_watch(view: MachineView) -> Outcome:
     """Between requests, for the worker that leads."""
     _follow_returns(view)
-    outcome = _for_a_growing_program(view) or _for_the_holds(view)
+    outcome = _for_a_growing_program(view) or _for_a_spill(view) or _for_the_holds(view)
     return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
 
 
@@ -6876,6 +6987,31 @@ def _for_a_growing_program(view: MachineView) -> Outcome | None:
             if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
                 return outcome
     return None
+
+
+def _for_a_spill(view: MachineView) -> Outcome | None:
+    """Where nothing fails, room still helps a program that has taken its memory all at once."""
+    for number, card in enumerate(() if view.is_loading else view.observation.reading or ()):
+        is_pushed = partial(_is_pushed_over_the_brim, view, number, card)
+        is_news = card.is_overflowing and (any(map(is_pushed, view.models())) or _has_lost_lately(view, number, card))
+        if is_news and (outcome := _models_first(view, is_pushed, card.total_bytes, _OVERFILLED)):
+            return outcome
+    return None
+
+
+def _has_lost_lately(view: MachineView, number: int, card: Card, not_before: float = 0) -> bool:
+    lately = left_since(view.ledger.series.get(card.id, []), max(not_before, view.now - LATELY_SECONDS))
+    return max(lately, default=0) - view.left_bytes()[number] > noise_bytes((card,))
+
+
+def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupant: Occupant) -> bool:
+    """Whether other programs have grown since it came. One that overfills the card by itself would only come back."""
+    placement, lefts = view.placement_of(occupant), view.left_bytes()
+    if not occupant.may_be_on(number):
+        return False
+    if placement and len(placement.left_bytes) == len(lefts):
+        return placement.left_bytes[number] - lefts[number] > noise_bytes((card,))
+    return _has_lost_lately(view, number, card, occupant.used_at)
 
 
 def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:
@@ -7852,6 +7988,16 @@ class Room:
         return self.sizing.own_fit(self.memory)
 
     @cached_property
+    def has_a_sound_own_fit(self) -> bool:
+        """It does not overfill a card without Ollama's noticing."""
+        return self.sizing.can_be_left_to_ollama(self.memory) or self.tolerates_own_fit
+
+    @property
+    def usual_fit(self) -> int:
+        """What a load comes to if nothing else speaks against Ollama's own fit."""
+        return self.own_fit if self.has_a_sound_own_fit else self.best_count
+
+    @cached_property
     def under_limit(self) -> int:
         """The most layers that fit under the admin's memory limit."""
         return self.sizing.most_under(self.memory, self.valves.scaling_start)
@@ -7875,7 +8021,7 @@ class Room:
 
     @property
     def _tolerated_percent(self) -> float:
-        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
+        return min(self.valves.tolerated_percent, max(self.memory.brim_percent, self.valves.scaling_start))
 
     def tolerates(self, layers: int) -> bool:
         """Whether they fit under the limit plus the tolerance."""
@@ -7885,7 +8031,7 @@ class Room:
     @property
     def tolerates_own_fit(self) -> bool:
         percent = self._tolerated_percent
-        return self.sizing.own_fit_stays_under(self.memory, percent, hopeful=percent >= 100)
+        return not self.sizing.own_fit_excess_bytes(self.memory, percent, hopeful=percent >= 100)
 
     @cached_property
     def allows_own_fit(self) -> bool:
@@ -8060,6 +8206,15 @@ class Facts:
 
     def has_grown(self, since: Placement) -> bool:
         return self.memory is not None and self.growth_bytes(since) > self.memory.noise_bytes
+
+    @cached_property
+    def overfilled(self) -> Placement | None:
+        """The last placement, if it has left a card that it overfilled, and would overfill it again."""
+        last, view = self.state.placement, self.view
+        if self.running or not (last and self.memory and view.reuses(last, self.options)):
+            return None
+        would_do_so_again = last.has_overflowed and self.growth_bytes(last) > -self.memory.noise_bytes
+        return last if view.was_asked_to_leave or would_do_so_again else None
 
     @property
     def has_untried_card(self) -> bool:
@@ -8285,8 +8440,7 @@ def _hands_off(facts: Facts, room: Room) -> Decision | None:
         return facts.as_asked() if _may_fit(facts, room) else None
     if _cannot_even_start(room):
         return facts.count(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
-    is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
-    if (is_misled and not room.tolerates_own_fit) or facts.are_too_few(room.own_fit):
+    if not room.has_a_sound_own_fit or facts.are_too_few(room.own_fit):
         return None
     return facts.own_fit(room, Cause.OLLAMA)
 
@@ -8314,7 +8468,7 @@ def _cannot_even_start(room: Room) -> bool:
 def _may_fit(facts: Facts, room: Room) -> bool:
     layers, sizing, failed_ceiling = facts.allowed_layers, room.sizing, facts.state.failed_ceiling
     has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
-    is_worth_a_try = not (sizing.measured or has_failed_before or room.memory.spill_percent < 100)
+    is_worth_a_try = room.memory.fails_when_full and not (sizing.measured or has_failed_before)
     least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
     is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
     return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)
@@ -8365,8 +8519,6 @@ from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
 from vram_estimator.units import GIB, MIB
 
-# If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
-_GROWTH_POINTS = 2
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
 # What a computation may take besides the buffers that were reserved for it.
 _MOST_COMPUTING_BYTES = 128 * MIB
@@ -8388,29 +8540,29 @@ def is_under_pressure(facts: Facts) -> bool:
         return False
     if memory.used_percent <= valves.scaling_start:
         return False
-    if memory.used_percent > min(valves.tolerated_percent, memory.spill_percent):
-        return True
+    if memory.used_percent > min(valves.tolerated_percent, memory.brim_percent):
+        return not loaded.may_spill
     # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
     is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
     return is_squeezed or (memory.is_full and facts.has_grown(loaded))
 
 
 def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    valves, memory = facts.valves, room.memory
     if not is_under_pressure(facts):
         return None
-    why = f"GPU memory is {memory.used_percent:.0f}% full"
-    if proposal := facts.eviction(facts.neighbours, why):
-        return proposal
-    is_creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
-    is_further_step = loaded.cause is Cause.PRESSURE and (is_creeping or facts.is_recent(loaded))
-    fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
-    layers = min(fitting, loaded.layers - valves.scaling_step)
+    why = f"GPU memory is {room.memory.used_percent:.0f}% full"
+    return facts.eviction(facts.neighbours, why) or step_down(facts, room, loaded, why)
+
+
+def step_down(facts: Facts, room: Room, earlier: Placement, why: str) -> Decision:
+    layers = min(room.under_limit, earlier.layers - facts.valves.scaling_step)
     # With several cards, the layers may only have to move to another.
     own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
-    would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
+    is_outgrown = facts.has_grown(earlier) and not earlier.has_overflowed
+    would_fit_anew = own_fit_is_better and is_outgrown and room.own_fit <= room.cap
     spares_pins = not facts.beside_pins or facts.pins_can_return
-    if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
+    percent = min(facts.valves.tolerated_percent, room.memory.brim_percent)
+    if would_fit_anew and spares_pins and not room.sizing.own_fit_excess_bytes(room.memory, percent):
         return facts.own_fit(room, Cause.PRESSURE, why)
     return facts.count(room, layers, Cause.PRESSURE, why)
 
@@ -8519,7 +8671,8 @@ def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
         return facts.keep("No more layers can be expected to fit")
     if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
         return facts.keep("Nothing suggests that more layers would fit")
-    return facts.probe(cap, Cause.RAISE, FREE_AGAIN)
+    # Where a spill was the cause, Ollama takes all that it is offered, whether or not it is free.
+    return facts.probe(cap, Cause.RAISE, "Trying more layers again" if facts.state.slow_reply else FREE_AGAIN)
 
 
 def most_room_of_others(facts: Facts) -> int:
@@ -8941,6 +9094,142 @@ def calibrate(
     return Calibration(**hidden, overhead_bytes=overhead), load
 '''
 
+SOURCES["gpu_scaler.core.spill"] = r'''
+"""Cards that spill instead of failing, as on Windows. Nothing crashes there, so no retry ever corrects a mistake.
+
+1. A reading that has stopped at full hides how much is over the brim. The model leaves, and is placed by the next.
+2. A count gives up expert offload. Ollama's own fit may spill a little if that is quicker for all concerned.
+3. Where no reading can tell, a reply far slower than its placement's record does. The model leaves at once. With no
+   sensor it comes back with fewer layers, and keeps to those for a while if they help.
+"""
+
+from dataclasses import replace
+
+from gpu_scaler.core.cost import Costs, learn_from_a_reply, slowdown_of
+from gpu_scaler.core.events import Evict, Outcome, Timing
+from gpu_scaler.core.facts import Facts
+from gpu_scaler.core.ledger import Cause, Pace, Placement, SlowReply, doubled
+from gpu_scaler.core.model import Sizing
+from gpu_scaler.core.records import Action, Decided, Decision, Noted
+from gpu_scaler.core.view import ModelView
+
+OVERFLOWING = "GPU memory is full"
+_NO_FASTER = "Fewer layers were no faster"
+# A game that only shares the card's time can make a reply twice as slow.
+_FAR_SLOWER, _FASTER = 2.5, 0.95
+# A reply that has lost less may just have met a hiccup.
+_LEAST_LOST_SECONDS = 1
+
+
+def with_a_true_reading(facts: Facts, proposal: Decision) -> Decision:
+    is_a_load = proposal.action in (Action.LOAD, Action.REFIT) and proposal.num_gpu != 0
+    view, memory = facts.view, facts.memory
+    if is_a_load and memory and memory.is_overflowing and not view.was_asked_to_leave and view.itself:
+        return Decision(Action.EVICT, reason=OVERFLOWING, occupant=view.itself)
+    return proposal
+
+
+def or_expert_offload(facts: Facts, proposal: Decision) -> Decision:
+    """In place of the filter's own count. Other programs stutter during a spill too, so its seconds count twice."""
+    room, is_our_count = facts.room, proposal.num_gpu is not None and proposal.cause in (Cause.PRESSURE, Cause.RAISE)
+    if not (room and is_our_count and room.sizing.scheduler.offloads_experts) or room.memory.fails_when_full:
+        return proposal
+    is_promised = facts.unmet_hold_bytes or facts.beside_pins or proposal.made_under or facts.are_too_few(room.own_fit)
+    is_ruled_out = room.ceiling_binds_experts or room.own_fit > room.cap or facts.valves.tolerated_percent < 100
+    if is_promised or is_ruled_out or not room.own_fit:
+        return proposal
+    costs, sizing = facts.costs, room.sizing
+    spilled_share = sizing.own_fit_excess_bytes(room.memory, 100) / sum(sizing.need_bytes(room.own_fit))
+    own_seconds = costs.token_seconds(room.own_fit, None) + 2 * spilled_share * costs.spill_seconds(room.own_fit, None)
+    if own_seconds >= costs.token_seconds(proposal.layers, proposal.num_gpu):
+        return proposal
+    cause, reason = (Cause.RAISE, proposal.reason) if proposal.cause is Cause.RAISE else (Cause.OLLAMA, "")
+    return replace(facts.own_fit(room, cause, reason), may_spill=True)
+
+
+def _slow_reason(slowdown: float) -> str:
+    return f"A reply took {slowdown:.0f} times as long as usual, as when GPU memory spills"
+
+
+def after_a_slow_reply(facts: Facts) -> Decision | None:
+    slow, loaded = facts.state.slow_reply, facts.loaded
+    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until or facts.are_too_few(slow.layers):
+        return None
+    layers, why = min(slow.layers, facts.allowed_layers), _slow_reason(slow.slowdown)
+    has_stepped = loaded and loaded.layers <= layers and loaded.cause is Cause.PRESSURE and not loaded.made_under
+    if slow.has_helped is False:
+        return facts.probe(facts.allowed_layers, Cause.OLLAMA, _NO_FASTER) if has_stepped else None
+    if has_stepped:
+        return facts.keep(why)
+    # No count hangs llama-server, and a probe would spill.
+    if facts.sizing.engine.fits_itself:
+        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
+    return facts.probe(layers, Cause.PRESSURE, why)
+
+
+def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Outcome:
+    """A reply that may have spilled teaches nothing of the machine's speeds."""
+    pace = view.state.pace = view.state.pace or Pace()
+    sizing = view.sizing(placement.options)
+    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing else None
+    records = _judge_the_step(view, pace, placement, timing) if slowdown else ()
+    if sizing and slowdown and _suggests_a_spill(pace, placement, timing, slowdown):
+        return _after_a_spill(view, sizing, placement, timing, slowdown)
+    if not view.observation.is_overflowing:
+        learn_from_a_reply(view, placement, timing)
+    if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
+        view.state.slow_reply = None
+    return Outcome(records=records)
+
+
+def _suggests_a_spill(pace: Pace, placement: Placement, timing: Timing, slowdown: float) -> bool:
+    is_far_slower = slowdown > max(_FAR_SLOWER, 1.5 * pace.unexplained_slowdown)
+    return is_far_slower and placement.layers > 0 and timing.writing_seconds * (1 - 1 / slowdown) > _LEAST_LOST_SECONDS
+
+
+def _judge_the_step(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> tuple[Noted, ...]:
+    slow = view.state.slow_reply
+    if not slow or slow.has_helped is not None or placement.layers > slow.layers or placement.made_under:
+        return ()
+    slow.has_helped = timing.token_seconds < _FASTER * slow.token_seconds
+    if slow.has_helped:
+        slow.until = view.now + doubled(view.valves.cooldown_seconds, slow.times)
+        return (Noted("Fewer layers were faster, so the model keeps to them for now"),)
+    pace.unexplained_slowdown = slow.slowdown
+    return (Noted(f"{_NO_FASTER}, so the next request undoes that step"),)
+
+
+def _after_a_spill(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> Outcome:
+    is_worth_a_move = placement.may_spill if view.reading else _plan_a_step(view, sizing, placement, timing, slowdown)
+    if not (is_worth_a_move and view.itself and view.valves.unload_idle_models) or view.fellow_holds():
+        return Outcome()
+    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=view.itself)
+    record = Decided(leaving, only_observed=view.valves.observe_only)
+    return Outcome((Evict(view.itself, decides_again=False),), (record,))
+
+
+def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> bool:
+    """The time that was lost tells how much has spilled. The step may have to be undone, so it repays two moves."""
+    costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
+    spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
+    left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
+    layers = max(0, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)
+    # Until the server's RAM has been timed, only a try can tell. But expert offload is not given up on a guess.
+    is_worth_a_try = not (view.server.ram_slowness or placement.layers_without_experts)
+    if saved_seconds <= 2 * costs.move_seconds(layers, layers) and not is_worth_a_try:
+        return False
+    earlier = view.state.slow_reply
+    view.state.slow_reply = SlowReply(
+        until=view.now + view.valves.conversation_idle_seconds,
+        token_seconds=timing.token_seconds,
+        slowdown=slowdown,
+        layers=layers,
+        times=earlier.times + 1 if earlier else 1,
+    )
+    return True
+'''
+
 SOURCES["gpu_scaler.core.stays"] = r'''
 """How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
 
@@ -9020,9 +9309,10 @@ SOURCES["gpu_scaler.core.measure"] = r'''
 `measure`, `probed_load` and the first `running_placement` take up to seconds, so they run in a thread, on a copy.
 """
 
+from dataclasses import replace
+
 from gpu_scaler.core.calibration import calibrate, recognise
 from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
-from gpu_scaler.core.cost import learn_from_a_reply
 from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
@@ -9038,6 +9328,7 @@ from gpu_scaler.core.ledger import (
 from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.records import Settled, Taught
 from gpu_scaler.core.series import WAVER_BYTES
+from gpu_scaler.core.spill import on_timed_reply
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
@@ -9091,6 +9382,8 @@ def _taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = view.reading or ()
     is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not _has_company(view)
+    if placement.may_spill and view.observation.is_overflowing:
+        return ()
     if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
@@ -9204,6 +9497,7 @@ def _note_footprint(
     placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
+    placement.has_overflowed = memory.is_overflowing and placement.layers > 0 and not placement.may_spill
     if is_trusted:
         _note_cards_used(view.state, placement, sizing, memory)
         _note_reserve(view, placement, sizing, memory)
@@ -9217,7 +9511,7 @@ def _note_footprint(
 
 def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
     """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
-    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].hides_other_programs
     if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
         return
     surplus_layers = placement.layers - sizing.own_fit(memory)
@@ -9266,10 +9560,9 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
-    if event.timing:
-        learn_from_a_reply(view, placement, event.timing)
+    outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
-        return Outcome()
+        return outcome
     lesson = Lesson(
         layers=placement.layers,
         free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
@@ -9278,7 +9571,7 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         learned_at=view.now,
     )
     view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return Outcome(records=(Taught(lesson),))
+    return replace(outcome, records=(*outcome.records, Taught(lesson)))
 '''
 
 SOURCES["gpu_scaler.core.decide"] = r'''
@@ -9306,7 +9599,8 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 
-resize.py then tries other contexts, and waiting.py a wait. recover.py has the rules for retries.
+spill.py adds the rules for Windows. resize.py then tries other contexts, and waiting.py a wait. recover.py has
+the rules for retries.
 """
 
 from collections.abc import Sequence
@@ -9316,16 +9610,17 @@ from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import fresh_load
 from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, without_a_reading
+from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.spill import OVERFLOWING, after_a_slow_reply, or_expert_offload, with_a_true_reading
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
 
 
 def decide(facts: Facts) -> Decision:
-    proposal = stabilise(facts, _propose(facts))
+    proposal = with_a_true_reading(facts, stabilise(facts, or_expert_offload(facts, _propose(facts))))
     is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
     return proposal if is_final else held_to_least_share(facts, proposal)
 
@@ -9346,11 +9641,13 @@ def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
 
 def _propose(facts: Facts) -> Decision:
     proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
-    if proposal := proposal or _after_making_do(facts):
+    if proposal := proposal or after_a_slow_reply(facts) or _after_making_do(facts):
         return proposal
     user_changed_count = _has_user_changed_count(facts)
     if not facts.room:
         return without_a_reading(facts, user_changed_count)
+    if facts.overfilled:
+        return step_down(facts, facts.room, facts.overfilled, OVERFLOWING)
     if not facts.loaded or user_changed_count:
         return fresh_load(facts, facts.room)
     return move_or_keep(facts, facts.room, facts.loaded)
@@ -9448,8 +9745,8 @@ def _after_other_tenants(facts: Facts) -> Decision | None:
         return None
     if room and all(other.row for other in others) and not is_under_pressure(facts):
         alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
-        layers = facts.loaded.layers if facts.loaded else room.own_fit
-        if not facts.is_worthwhile(layers, min(alone.own_fit, facts.allowed_layers)):
+        layers = facts.loaded.layers if facts.loaded else room.usual_fit
+        if not facts.is_worthwhile(layers, min(alone.usual_fit, facts.allowed_layers)):
             return None
     return facts.eviction(others, "Making room on the GPU")
 
@@ -9492,6 +9789,9 @@ _BUSY_UNLOAD_SECONDS = 120.0
 
 def carry_out(facts: Facts, decision: Decision) -> Outcome:
     records = (Decided(decision, facts.total_layers),)
+    if decision.occupant and decision.occupant == facts.view.itself:
+        facts.view.hold(HoldKind.PREPARE)
+        return Outcome((Evict(decision.occupant, _unload_seconds(facts.view, decision)),), records)
     if decision.occupant:
         return Outcome((Evict(decision.occupant),), records)
     if decision.action is Action.REFUSE:
@@ -9538,6 +9838,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
         reason=decision.reason,
         made_at=view.now,
         made_under=decision.made_under,
+        may_spill=decision.may_spill,
         announced=not decision.reason or _is_the_same_again(facts, last, decision),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -9545,7 +9846,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
         neighbour_bytes=view.neighbour_bytes,
         teaches=decision.teaches,
     )
-    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
+    if before := last if decision.cause is Cause.FAILURE else facts.loaded or facts.overfilled:
         _note_what_it_replaces(facts, placement, before)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
@@ -9555,7 +9856,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
 
 def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
     """The model only had to be loaded again, so its status line is no news."""
-    if not last or facts.loaded or decision.cause is Cause.FAILURE:
+    if not last or facts.loaded or facts.overfilled or decision.cause is Cause.FAILURE:
         return False
     return (last.layers, last.cause) == (decision.layers, decision.cause)
 
@@ -9579,16 +9880,19 @@ def _held_batch(facts: Facts, decision: Decision) -> int | None:
     return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
 
 
+def _unload_seconds(view: ModelView, decision: Decision) -> float:
+    """How long to wait for the request's own model to leave."""
+    if view.fellow_holds() and not view.request.has_failed:
+        return _BUSY_UNLOAD_SECONDS
+    return IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
+
+
 def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
     if decision.action not in (Action.REFIT, Action.PROBE):
         return ()
-    if view.fellow_holds() and not view.request.has_failed:
-        unload_seconds = _BUSY_UNLOAD_SECONDS
-    else:
-        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
     # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
     probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
-    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
+    return (Prepare(placement, _unload_seconds(view, decision), decision.action is Action.PROBE, probe_may_fail),)
 
 
 def on_prepared(view: ModelView, event: Prepared) -> Outcome:
@@ -9762,7 +10066,7 @@ def _gains_enough(plan: Plan, other: Plan) -> bool:
     facts, layers = plan.facts, _layers_of(plan)
     if plan.decision.action is Action.KEEP:
         # An estimate that is too hopeful is so for every context, and must not make the others look better.
-        return facts.gains_a_step(max(layers, facts.room.own_fit if facts.room else 0), _layers_of(other))
+        return facts.gains_a_step(max(layers, facts.room.usual_fit if facts.room else 0), _layers_of(other))
     is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
     return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
 
@@ -9780,7 +10084,7 @@ def _plan_for(plan: Plan, context: int) -> Plan:
     view, earlier = plan.facts.view, plan.facts
     facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
     decision, room = decide(facts), facts.room
-    is_a_step_down = earlier.loaded is not None and plan.decision.cause is Cause.PRESSURE
+    is_a_step_down = bool(earlier.loaded or earlier.overfilled) and plan.decision.cause is Cause.PRESSURE
     if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
         # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
         decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))
@@ -9916,7 +10220,7 @@ def _awaited(facts: Facts) -> _Awaited | None:
         return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
     if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
         seconds_left = max(hold.until for hold in growing.values()) - view.now
-        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.own_fit))
+        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.usual_fit))
     return None
 
 
@@ -10185,7 +10489,7 @@ def _after_failure(facts: Facts, failed: Placement, kind: FailureKind, retries: 
 
 def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
     layers, memory = retry.first_failed_layers, room.memory
-    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory), strict=True)
     # With no layer placed, any card may have been asked for a buffer.
     has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
     return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
@@ -10605,13 +10909,20 @@ SOURCES["gpu_scaler.addresses"] = r'''
 """Telling which addresses are on this machine, or on one machine."""
 
 import ipaddress
+import platform
 import socket
+import sys
 from urllib.parse import urlsplit
 
 from gpu_scaler.core.typed_values import LOCAL, Source
 
 # Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_on_windows() -> bool:
+    """WSL and Docker Desktop count, since their cards are still those of Windows."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 def is_this_machine(server: str) -> bool:
@@ -11591,8 +11902,10 @@ asks for a package cannot be saved where pip is missing, so the library is calle
 """
 
 import ctypes
+import os
 import sys
 from enum import IntEnum
+from pathlib import Path
 
 NvmlHandle = ctypes.c_void_p
 _TEXT_BYTES, _PATH_BYTES, _MOST_PROCESSES = 96, 1024, 512
@@ -11624,10 +11937,19 @@ class _NvmlProcess(ctypes.Structure):
     _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
 
 
+def _library_name() -> str:
+    """Older drivers for Windows keep it in a folder of their own, where the system does not look."""
+    if sys.platform != "win32":
+        return "libnvidia-ml.so.1"
+    usual = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32/nvml.dll")
+    older = Path(os.environ.get("PROGRAMFILES", "C:/Program Files"), "NVIDIA Corporation/NVSMI/nvml.dll")
+    return str(older) if older.exists() and not usual.exists() else "nvml.dll"
+
+
 class Nvml:
     def __init__(self) -> None:
         """Raises OSError where the driver is not installed."""
-        self._library = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        self._library = ctypes.CDLL(_library_name())
         self._library.nvmlErrorString.restype = ctypes.c_char_p
 
     def _call(self, name: str, *arguments: object) -> None:
@@ -11669,6 +11991,12 @@ class Nvml:
 
     def name(self, device: NvmlHandle) -> str:
         return self._text("nvmlDeviceGetName", device)
+
+    def driver_model(self, device: NvmlHandle) -> int:
+        """Only Windows has one."""
+        current, pending = ctypes.c_uint(), ctypes.c_uint()
+        self._call("nvmlDeviceGetDriverModel", device, ctypes.byref(current), ctypes.byref(pending))
+        return current.value
 
     def total_and_free_bytes(self, device: NvmlHandle) -> tuple[int, int]:
         self._call("nvmlDeviceGetMemoryInfo", device, ctypes.byref(memory := _NvmlMemory()))
@@ -11715,14 +12043,17 @@ class Nvml:
 SOURCES["gpu_scaler.sensors.nvidia"] = r'''
 """NVIDIA cards, through NVML. These calls block."""
 
-import platform
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
+from gpu_scaler.addresses import is_on_windows
 from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
+
+# The one driver model on Windows under which a card manages its own memory, as it does on Linux.
+_TCC = 1
 
 
 class NvidiaSensor:
@@ -11730,7 +12061,6 @@ class NvidiaSensor:
         self._binding = binding
         self._nvml: Nvml | None = None
         self.saw_unified_memory = False
-        self._spills = platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
     def read(self) -> list[Card]:
         """No cards where there is no driver, which is usual in a container."""
@@ -11781,7 +12111,14 @@ class NvidiaSensor:
     def _card(self, nvml: Nvml, device: NvmlHandle, index: str) -> Iterator[Card]:
         total, free = nvml.total_and_free_bytes(device)
         if total:
-            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, self._spills)
+            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, _spills(nvml, device))
+
+
+def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
+    try:
+        return nvml.driver_model(device) != _TCC
+    except (NvmlError, AttributeError):
+        return is_on_windows()
 
 
 def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:
@@ -12170,7 +12507,7 @@ SOURCES["gpu_scaler.tenants.tenant"] = r'''
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
 import httpx
@@ -12193,10 +12530,25 @@ class Holdings:
     card: Card | None = None
     # By model, the size of its weights, on the card or not.
     weights_bytes: Mapping[str, int] = field(default_factory=dict)
+    # Whether `card` is sure to show other programs too, as it does on Linux.
+    sees_other_programs: bool = False
+
+    def spare_bytes(self, listed_bytes: int) -> int | None:
+        """What is free on its card while Ollama's models hold this much. It is below 0 once something spills."""
+        if not (card := self.card):
+            return None
+        shown_bytes = card.total_bytes - card.free_bytes - sum(self.counted_bytes.values())
+        # /api/ps can be 50% too high.
+        shows_them = not card.hides_other_programs and (self.sees_other_programs or 2 * shown_bytes >= listed_bytes)
+        return card.free_bytes if shows_them else card.free_bytes - listed_bytes
+
+    def card_beside(self, listed_bytes: int) -> Card | None:
+        """As a sensor would read it, but for the programs that the tenant cannot see."""
+        return self.card and replace(self.card, free_bytes=max(0, self.spare_bytes(listed_bytes) or 0))
 
 
-def card_seen(total_bytes: int, free_bytes: int) -> Card:
-    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)))
+def card_seen(total_bytes: int, free_bytes: int, spills: bool = False) -> Card:
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills)
 
 
 class Tenant(ABC):
@@ -12279,7 +12631,6 @@ import httpx
 
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.ledger import Backoff
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.observation import Observation, Occupant, Survey
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES
@@ -12324,8 +12675,9 @@ class Tenants:
         self._silent[tenant.key].strike(now, max(_LEAST_SILENT_SECONDS, _SILENCE_FACTOR * (now - started)))
         return None
 
-    async def survey(self, tenants: Sequence[Tenant]) -> Survey:
-        surveys = await asyncio.gather(*(self.ask(tenant, partial(_survey_of, tenant)) for tenant in tenants))
+    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int = 0) -> Survey:
+        """`listed_bytes` is what Ollama's models hold."""
+        surveys = await asyncio.gather(*(self.ask(each, partial(_survey_of, each, listed_bytes)) for each in tenants))
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
@@ -12355,7 +12707,7 @@ class Tenants:
         return None
 
 
-async def _survey_of(tenant: Tenant) -> Survey:
+async def _survey_of(tenant: Tenant, listed_bytes: int) -> Survey:
     holdings, mark = await tenant.holdings(), ""
     with suppress(OSError, httpx.HTTPError):
         mark = await tenant.mark()
@@ -12370,7 +12722,7 @@ async def _survey_of(tenant: Tenant) -> Survey:
         )
         for model, counted_bytes in holdings.counted_bytes.items()
     ]
-    return Survey(occupants=tuple(occupants), card=holdings.card if occupants else None)
+    return Survey(occupants=tuple(occupants), card=holdings.card_beside(listed_bytes) if occupants else None)
 
 
 class Sight(NamedTuple):
@@ -12398,15 +12750,13 @@ async def _holdings_if_it_answers(tenant: Tenant, model: str) -> Holdings:
 
 async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     observation, holdings = await asyncio.gather(look(), _holdings_if_it_answers(tenant, model))
-    rows = (row for listing in observation.listings.values() for row in listing if row.vram_bytes)
-    listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
-    readings = observation.reading, (holdings.card,) if holdings.card else None
-    left = [sum(card.free_bytes for card in cards) + listed_bytes if cards else None for cards in readings]
-    others = (sum(card.total_bytes - card.free_bytes for card in cards) - listed_bytes for cards in readings if cards)
+    reading, listed_bytes = observation.reading or (), observation.listed_bytes
+    totals = sum(card.total_bytes for card in reading), holdings.card.total_bytes if holdings.card else 0
+    spare = sum(card.free_bytes for card in reading) if reading else None, holdings.spare_bytes(listed_bytes)
+    lefts = tuple(None if size is None else size + listed_bytes for size in spare)
+    others = (total - left for total, left in zip(totals, lefts, strict=True) if left is not None)
     # An Ollama that gives no list of its models may be holding anything.
-    return Sight(
-        tuple(left) if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model)
-    )
+    return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
 async def _have_let_go(tenant: Tenant, model: str, look: Look) -> int | None:
@@ -13222,7 +13572,8 @@ class Executor:
         self.observation = await self.machine.glance(self.server, self.request.model)
 
     async def ask_tenants(self) -> None:
-        survey = await self.machine.tenants.survey(await self.server.tenants(self.request.valves))
+        tenants = await self.server.tenants(self.request.valves)
+        survey = await self.machine.tenants.survey(tenants, self.observation.listed_bytes)
         self.observation = replace(self.observation, survey=survey)
 
     async def view(self) -> ModelView:
@@ -13303,8 +13654,8 @@ class Executor:
                 await self.ask_tenants()
                 return played
             case Evict():
-                await self.evict(effect.occupant)
-                return played
+                await self.evict(effect.occupant, effect.unload_seconds)
+                return played if effect.decides_again else None
             case Prepare():
                 return await self._prepare(effect)
             case Preload():
@@ -13325,10 +13676,10 @@ class Executor:
         seconds += max(0.0, MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
         return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
 
-    async def evict(self, occupant: Occupant) -> None:
+    async def evict(self, occupant: Occupant, unload_seconds: float = IDLE_UNLOAD_SECONDS) -> None:
         started_at = time.time()
         if occupant.row:
-            freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
+            freed_bytes = await self._unload(occupant, unload_seconds)
         else:
             look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
             freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
@@ -13337,7 +13688,9 @@ class Executor:
         if not occupant.row:
             await self.ask_tenants()
         if freed_bytes is not None:
-            await self._step(Left(self.request, occupant, freed_bytes, time.time() - started_at))
+            # One that was busy says nothing of how long an unload takes.
+            seconds = 0 if occupant.is_busy else time.time() - started_at
+            await self._step(Left(self.request, occupant, freed_bytes, seconds))
 
     async def _prepare(self, effect: Prepare) -> Prepared:
         if row := self.resident:
@@ -15010,6 +15363,7 @@ class Turn:
         self._mark: str | None = None
         # What the tenant holds as far as is known, and the most that it has held for this job.
         self._held_bytes = self._need_bytes = 0
+        self._has_overflowed = False
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -15118,7 +15472,8 @@ class Turn:
         margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
         need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
         # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
-        card = self._before.card if self._before and not view.observation.reading else None
+        seen = view.observation
+        card = self._before.card_beside(seen.listed_bytes) if self._before and not seen.reading else None
         return 0 if card and card.free_bytes >= need_bytes else need_bytes
 
     async def _prepare(self) -> bool:
@@ -15159,6 +15514,7 @@ class Turn:
     async def _measure(self, at_start: Sight, held_at_start: int) -> None:
         with failing_open(_CANNOT_MEASURE):
             now, counted_at_start = await self._sight(), at_start.counted_bytes or 0
+            self._has_overflowed |= self._executors[0].machine.last_seen.is_overflowing
             if (gain_bytes := now.gain_since(at_start)) is None:
                 return
             # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
@@ -15169,9 +15525,9 @@ class Turn:
             self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
 
     async def _record(self, executor: Executor) -> None:
-        """A model that has left no more than its margin free may have needed more than it took."""
+        """A job that has spilled, or left no more than its margin free, may have needed more than it took."""
         free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
-        was_squeezed = free_bytes < self._tenant.margin_bytes * 5 // 4
+        was_squeezed = self._has_overflowed or free_bytes < self._tenant.margin_bytes * 5 // 4
         need_bytes = 0 if was_squeezed else self._need_bytes
         await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
 
@@ -15876,6 +16232,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.addresses import is_on_windows, is_this_machine
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.errors import FailureKind, classify
 from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
@@ -15894,7 +16251,13 @@ class _Device(BaseModel):
     torch_vram_free: int
 
 
+class _System(BaseModel):
+    # Python's `sys.platform`, or in older versions its `os.name`.
+    os: str = ""
+
+
 class _Stats(BaseModel):
+    system: _System = _System()
     devices: Several[_Device] = Field(min_length=1)
 
 
@@ -15925,12 +16288,15 @@ class _Job(BaseModel):
 
 class ComfyUI(ImageGenerator):
     async def holdings(self) -> Holdings:
-        device = (await self._get("/system_stats", _Stats)).devices[0]
+        stats = await self._get("/system_stats", _Stats)
+        device, system = stats.devices[0], stats.system.os
+        spills = system in ("win32", "nt") or (is_on_windows() and is_this_machine(self.key))
         # What it counts as free includes what PyTorch has reserved and is not using.
-        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
+        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free, spills)
         # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
         counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
-        return Holdings({} if device.type in ("cpu", "mps") else {"": counted_bytes}, card)
+        counted = {} if device.type in ("cpu", "mps") else {"": counted_bytes}
+        return Holdings(counted, card, sees_other_programs=bool(system) and not spills)
 
     async def is_working(self, model: str) -> bool:
         queue = await self._get("/queue", _Queue)
@@ -19291,5 +19657,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+203688b")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9dac380")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -52,8 +52,8 @@ class EngineTraits:
     offloads_experts: bool = False
     # With no num_batch, Ollama picks one by the free memory.
     picks_batch: bool = False
-    # Under ROCm, the free memory that it is told of leaves out games and the desktop.
-    is_blind_under_rocm: bool = False
+    # It takes the free memory from CUDA or ROCm, and not from the driver's own monitor.
+    asks_the_runtime: bool = False
 
     # What it answers
 
@@ -76,7 +76,7 @@ ENGINES = {
         own_fit_is_cautious=False,
         offloads_experts=True,
         picks_batch=True,
-        is_blind_under_rocm=True,
+        asks_the_runtime=True,
         lists_exact_sizes=True,
         repeats_prefill=True,
     ),

@@ -1,13 +1,20 @@
 """Telling which addresses are on this machine, or on one machine."""
 
 import ipaddress
+import platform
 import socket
+import sys
 from urllib.parse import urlsplit
 
 from gpu_scaler.core.typed_values import LOCAL, Source
 
 # Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_on_windows() -> bool:
+    """WSL and Docker Desktop count, since their cards are still those of Windows."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
 def is_this_machine(server: str) -> bool:

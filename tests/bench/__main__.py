@@ -60,6 +60,7 @@ parser.add_argument(
 parser.add_argument("--traces", type=int, help="harm, rules: how many to play")
 parser.add_argument("--rules", nargs="*", choices=rules.RULES, metavar="RULE", help="rules: switch off only these")
 parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
+parser.add_argument("--windows", action="store_true", help="day, harm: on a card as Windows runs it")
 parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")
 parser.add_argument("--requests", type=int, default=50_000, help="memory: how many to send")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")

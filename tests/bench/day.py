@@ -14,20 +14,23 @@ from bench.household import CHAT_MODEL, CODING_MODEL, EMBEDDER, TITLE_MODEL
 from bench.tables import print_table
 from gpu_scaler.cli.making_room import Orders
 from rig import hollow, install
-from rig.card import GIB, MIB, Card
+from rig.card import GIB, MIB, Card, SpillMeter
 from rig.ollama import Ollama
 from rig.page import Page
 from rig.process import wait_for
 from rig.programs import ComfyUI, Game
 from rig.webui import OpenWebUI
 
-WAYS = NO_FILTER, NO_KEEP_ALIVE, EARLIER, OURS, HINDSIGHT = (
+WAYS = NO_FILTER, NO_KEEP_ALIVE, EARLIER, OURS, HINDSIGHT, NO_SENSOR = (
     "No filter",
     "keep_alive=0",
     "Version 0.1.0",
     "GPU Scaler",
     "Hindsight",
+    "GPU Scaler with no sensor",
 )
+_FILTERED = EARLIER, OURS, NO_SENSOR
+_USUAL_WAYS, _WAYS_ON_WINDOWS = WAYS[:-1], (NO_FILTER, NO_SENSOR, OURS)
 # The clock runs this many times faster than life. Programs take their memory by the real one.
 PACE = 5
 KEEP_SECONDS, COOLDOWN_SECONDS = 300, 120
@@ -203,9 +206,10 @@ def _install_models(models, way):
 
 
 def _set_up(webui, ollama, generator, way):
-    if way in (EARLIER, OURS):
+    if way in _FILTERED:
         webui.admin.install(*[gzip.decompress(_EARLIER_FUNCTION.read_bytes()).decode()] * (way == EARLIER))
-        webui.set_valves(cooldown_seconds=COOLDOWN_SECONDS / PACE)
+        sources = {"gpu_sources": f"{ollama.url} = none"} if way == NO_SENSOR else {}
+        webui.set_valves(cooldown_seconds=COOLDOWN_SECONDS / PACE, **sources)
     tasks = {
         "TASK_MODEL": f"{TITLE_MODEL}:latest",
         "TASK_MODEL_PARAMS": {"max_tokens": 12},
@@ -219,9 +223,9 @@ def _set_up(webui, ollama, generator, way):
     webui.call("/api/v1/retrieval/embedding/update", embedding | {"ollama_config": {"url": ollama.url, "key": ""}})
 
 
-def _played(way, folder, day):
+def _played(way, folder, day, on_windows):
     card = Card(folder / "card", 12 * GIB)
-    card.set(runtime=300 * MIB, other=300 * MIB, scratch=32 * MIB, pace=PACE)
+    card.set(runtime=300 * MIB, other=300 * MIB, scratch=32 * MIB, pace=PACE, windows=on_windows)
     _install_models(folder / "models", way)
     settings = {
         "OLLAMA_KEEP_ALIVE": 0 if way == NO_KEEP_ALIVE else f"{KEEP_SECONDS // PACE}s",
@@ -235,20 +239,21 @@ def _played(way, folder, day):
         ComfyUI(card, IMAGE_BYTES) as generator,
     ):
         _set_up(webui, ollama, generator, way)
-        with Page(webui) as page:
-            orders = Orders(webui.url, webui.token) if way in (EARLIER, OURS) else None
+        with Page(webui) as page, SpillMeter(card) as spills:
+            orders = Orders(webui.url, webui.token) if way in _FILTERED else None
             home = (Hindsight if way == HINDSIGHT else Household)(webui, ollama, page, generator, orders)
             home.play(day)
-    return home
+    return home, spills
 
 
-def _row(way, home):
+def _row(way, home, spills):
     failed = ", ".join(f"{party} {count}" for party, count in home.failed.items() if count)
     jobs = f"{home.failed.total()} of {home.jobs.total()}" + (f" ({failed})" if failed else "")
     waits = [seconds for _, seconds in home.waits]
     print(way, *(f"{party} {seconds:.0f}" for party, seconds in home.waits), sep=", ", file=sys.stderr, flush=True)
     slowest = quantiles(waits, n=20, method="inclusive")[-1]
-    return way, jobs, len(home.ollama.loads), f"{sum(waits):.0f} s", f"{slowest:.0f} s"
+    spilled = f"{PACE * spills.seconds:.0f} s, up to {spills.most_bytes / GIB:.1f} GiB"
+    return way, jobs, len(home.ollama.loads), f"{sum(waits):.0f} s", f"{slowest:.0f} s", spilled
 
 
 def run(folder, arguments):
@@ -256,5 +261,7 @@ def run(folder, arguments):
         print("This part is for Ollama 0.30 and later. Set GPU_SCALER_OLLAMA=built.")
         return
     day = household.day_for(arguments.seed)
-    rows = [_row(way, _played(way, folder / str(WAYS.index(way)), day)) for way in arguments.ways or WAYS]
-    print_table(("", "Failed jobs", "Loads", "Waiting", "95th percentile"), rows)
+    ways = arguments.ways or (_WAYS_ON_WINDOWS if arguments.windows else _USUAL_WAYS)
+    rows = [_row(way, *_played(way, folder / str(WAYS.index(way)), day, arguments.windows)) for way in ways]
+    heads = ("", "Failed jobs", "Loads", "Waiting", "95th percentile", *["Spilled"] * arguments.windows)
+    print_table(heads, [row[: len(heads)] for row in rows])

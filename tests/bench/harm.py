@@ -2,6 +2,7 @@
 
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 
 from bench.tables import print_table
 from differential.players import NoFilter, WithFilter
@@ -16,6 +17,8 @@ _FIGURES = {
     "lost": "Replies lost",
     "crashes": "Crashes",
     **{f"{kind} game refused": f"Refused: {kind} games" for kind in ("growing", "sudden", "ordered")},
+    "spills": "Replies that spilled",
+    "spills while idle": "Pauses that ended in a spill",
     "loads": "Loads",
 }
 
@@ -24,20 +27,20 @@ def _summary(trace, plain, filtered, found):
     return trace.seed, nothing_fails(plain) and not asks_to_step_in(trace), totals(plain), totals(filtered), found
 
 
-def _in_memory(seed):
-    log.disabled, trace = True, trace_for(seed)
+def _in_memory(seed, spills):
+    log.disabled, trace = True, trace_for(seed, spills=spills)
     plain, filtered = NoFilter(trace).play(), WithFilter(trace).play()
     return _summary(trace, plain, filtered, harms(trace, plain, filtered))
 
 
-def _summaries(seeds, folder, is_real):
+def _summaries(seeds, folder, is_real, spills):
     if not is_real:
         with ProcessPoolExecutor() as pool:
-            yield from pool.map(_in_memory, seeds, chunksize=50)
+            yield from pool.map(_in_memory, seeds, repeat(spills), chunksize=25)
         return
     card = Card(folder / "card")
     with OpenWebUI(folder / "webui", "http://127.0.0.1:1", card) as webui:
-        for trace in map(real_trace, seeds):
+        for trace in (real_trace(seed, spills=spills) for seed in seeds):
             yield _summary(trace, *compare(trace, webui, card, folder / "ollama", folder / "models"))
 
 
@@ -58,7 +61,7 @@ def _print_waits(waits):
 def run(folder, arguments):
     seeds = range(first := arguments.seed * 1_000_000, first + (arguments.traces or 10_000))
     harmed, theirs, ours, waits = Counter(), Counter(), Counter(), []
-    for seed, is_timed, plain, filtered, found in _summaries(seeds, folder, arguments.real):
+    for seed, is_timed, plain, filtered, found in _summaries(seeds, folder, arguments.real, arguments.windows):
         if found:
             print(f"trace {seed}: {', '.join(found)}", flush=True)
         harmed.update(found)

@@ -20,7 +20,6 @@ RULES = {
     "No own fit on a full card": ("first_load:_cannot_even_start", "< _LEAST_ROOM_TO_START_BYTES", "< 0"),
     "Growth is pressure": ("moves:is_under_pressure", "return is_squeezed or", "return"),
     "A filled card is pressure": ("moves:is_under_pressure", "memory.is_full and", "False and"),
-    "A second step aims lower": ("moves:_for_pressure", "if is_further_step else", "if False else"),
     "Lessons": ("facts:Room.cap", ", *map(self._layers_for, self.lessons)", ""),
     "Own fit only after the program": ("moves:_may_return_to_own_fit", "(has_gone or", "(True or"),
     "Wasted raises double the wait": ("facts:Facts.wait_seconds", "self.state.wasted_raises", "0"),

@@ -82,6 +82,7 @@ class Network:
             (card,) = self._home.nas_cards
             figures = {"total": card.total, "free": card.free}
             page = "".join(f'nvidia_smi_memory_{name}_bytes{{uuid="nas"}} {size}\n' for name, size in figures.items())
+            page += 'nvidia_smi_gpu_info{uuid="nas",driver_model_current="WDDM"} 1\n' * card.spills
             return _Response(200, page.encode())
         server, _, path = url.partition("/api/")
         ollama = self._home.ollamas[server]
@@ -109,7 +110,7 @@ class Network:
 
     def read(self):
         cards = enumerate(self._home.cards)
-        return [Card(f"GPU-{number}", str(number), "GPU", card.total, card.free) for number, card in cards]
+        return [Card(f"GPU-{n}", str(n), "GPU", card.total, card.free, card.spills) for n, card in cards]
 
     def programs(self):
         return {}

@@ -18,7 +18,7 @@ LOAD_SECONDS, TOKEN_SECONDS, WORDS = 1.5, 0.2, ("One", " two", " three")
 _MODELS_PER_CARD = 3
 # The clock of a trace runs by those. The seconds that people wait are counted beside it, by the paced card's figures.
 _GPU_BYTES_PER_SECOND, _RAM_BYTES_PER_SECOND, _DISK_BYTES_PER_SECOND = 369e9, 24.7e9, 1.5e9
-_GPU_READING_SPEED_UP, _CPU_READING_SPEED_UP, _BUS_BYTES_PER_TOKEN_SECOND = 38, 3.4, 13e9 * 512
+_GPU_READING_SPEED_UP, _CPU_READING_SPEED_UP, _BUS_BYTES_PER_SECOND, _BATCH = 38, 3.4, 13e9, 512
 
 
 class OllamaError(Exception):
@@ -28,12 +28,21 @@ class OllamaError(Exception):
 @dataclass
 class Card:
     total: int
+    # As on Windows: nothing fails, and llama-server sees only its own memory.
+    spills: bool = False
     # By holder: a program's name, or a runner.
     held: Counter = field(default_factory=Counter)
 
     @property
     def free(self):
-        return self.total - sum(self.held.values())
+        return max(0, self.total - sum(self.held.values()))
+
+    @property
+    def spilled(self):
+        return max(0, sum(self.held.values()) - self.total)
+
+    def refuses(self, size):
+        return size > self.free and not self.spills
 
 
 @dataclass(frozen=True)
@@ -133,11 +142,13 @@ class LaterRules:
 
     def layout(self, count, free):
         footprint, free = self.footprint, [each * is_used for each, is_used in zip(free, self._cards, strict=True)]
-        if count is not None:
-            return _layout(
-                footprint,
-                _shared_out(count, [each or is_used for each, is_used in zip(free, self._cards, strict=True)]),
-            )
+        shares = [each or is_used for each, is_used in zip(free, self._cards, strict=True)]
+        by_shares = _layout(footprint, _shared_out(footprint.whole if count is None else count, shares))
+        # Its own fit changes nothing if the usual split leaves enough on every card.
+        if count is not None or all(
+            held <= each - GIB for held, each in zip(by_shares.held, free, strict=True) if held
+        ):
+            return by_shares
 
         def fitted(most):
             rooms = [each - GIB - footprint.buffer_bytes(most) for each in free]
@@ -182,12 +193,19 @@ class Runner:
         share = self._share_in_ram
         return self.footprint.active_bytes * (share / _RAM_BYTES_PER_SECOND + (1 - share) / _GPU_BYTES_PER_SECOND)
 
+    def token_seconds_on(self, cards):
+        """What has spilled is read over the bus."""
+        spilled = sum(min(card.spilled, card.held[self]) for card in cards)
+        share = spilled / max(1, sum(card.held[self] for card in cards))
+        over_the_bus = self.footprint.active_bytes * (1 - self._share_in_ram) * share
+        return self.token_seconds + over_the_bus * (1 / _BUS_BYTES_PER_SECOND - 1 / _GPU_BYTES_PER_SECOND)
+
     def reading_seconds(self, tokens):
         if not self.layout.layers:
             return tokens * self.token_seconds / _CPU_READING_SPEED_UP
         copied = self.layout.experts_in_ram + sum(self.footprint.layers[self.layout.layers :])
         computing = self.footprint.active_bytes / _GPU_BYTES_PER_SECOND / _GPU_READING_SPEED_UP
-        return tokens * (computing + copied / _BUS_BYTES_PER_TOKEN_SECOND)
+        return tokens * (computing + copied / _BUS_BYTES_PER_SECOND / _BATCH)
 
     def serves(self, context, batch, count):
         same_batch = batch == self.asked[1] or (batch or 512) == self.batch
@@ -243,11 +261,14 @@ class Ollama:
             self.unload(name)
             await asyncio.sleep(0.1 * runner.users)
 
+    def _free_as_seen(self):
+        return [card.total if card.spills and self._is_later else card.free for card in self.cards]
+
     def _rules(self, model, context, batch):
         trace, listed = self._trace, sum(runner.layout.size_vram for runner in self.runners.values())
         held = [sum(card.held[runner] for runner in self.runners.values()) for card in self.cards]
-        free = [card.free for card in self.cards]
-        if self._is_later and self.runners:
+        free = self._free_as_seen()
+        if self._is_later and self.runners and not trace.spills:
             free = [c.total - o - h for c, o, h in zip(self.cards, self._others_at_last_load, held, strict=True)]
         shares = [listed * each // max(1, sum(held)) for each in held]
         free = [max(0, min(each, c.total - share)) for c, each, share in zip(self.cards, free, shares, strict=True)]
@@ -276,14 +297,14 @@ class Ollama:
         self.counts["loads"] += 1
         ours = [sum(card.held[runner] for runner in self.runners.values()) for card in self.cards]
         self._others_at_last_load = [c.total - c.free - held for c, held in zip(self.cards, ours, strict=True)]
-        if not (layout := rules.layout(count, [card.free for card in self.cards])):
+        if not (layout := rules.layout(count, self._free_as_seen())):
             self.counts["hangs"] += 1
             raise OllamaError("it never answers")
         runner = Runner(
             layout, (context, batch, asked_count), rules.batch, _seconds(self._trace.keep_alive), rules.footprint
         )
         needs = [held and held + self._trace.driver_bytes for held in layout.held]
-        if any(need > card.free for card, need in zip(self.cards, needs, strict=True)):
+        if any(card.refuses(need) for card, need in zip(self.cards, needs, strict=True)):
             raise self._crash(runner)
         for card, need in zip(self.cards, needs, strict=True):
             card.held[runner] = need
@@ -339,18 +360,20 @@ class Ollama:
             if ask.conversation not in ("", runner.cached):
                 ask.seconds += runner.reading_seconds(ask.prompt_tokens)
                 runner.cached = ask.conversation
-            ask.token_seconds = runner.token_seconds
+            ask.token_seconds = runner.token_seconds_on(self.cards)
+            ask.spilled = sum(card.spilled for card in self.cards if card.held[runner])
             if (body.get("options") or {}).get("num_predict") == 1:
                 return
             for number in range(len(said.split()), len(WORDS)):
                 await asyncio.sleep(TOKEN_SECONDS)
-                ask.seconds += ask.tokens / len(WORDS) * runner.token_seconds - TOKEN_SECONDS
+                ask.seconds += ask.tokens / len(WORDS) * ask.token_seconds - TOKEN_SECONDS
                 if runner not in self.runners.values():
                     raise OllamaError(OUT_OF_MEMORY)
                 accident = ask.take_accident() if number == 2 else ""
                 if accident == "dropped":
                     raise ConnectionError
-                least_free = min((card.free for card in self.cards if card.held[runner]), default=None)
+                failing = (card for card in self.cards if card.held[runner] and not card.spills)
+                least_free = min((card.free for card in failing), default=None)
                 working_bytes = self._trace.scratch_bytes + ask.extra_bytes
                 if least_free is not None and (least_free < working_bytes or accident == "burst"):
                     raise self._crash(runner)

@@ -53,6 +53,8 @@ class Ask:
     # Of its last attempt.
     layout: object = None
     token_seconds: float = 0
+    # What was over the brim meanwhile.
+    spilled: int = 0
     # How much longer its prompt and its tokens would have taken in life.
     seconds: float = 0
 
@@ -78,7 +80,7 @@ class NoFilter:
     def __init__(self, trace):
         self.trace, self.asks, self._counts = trace, {}, Counter()
         self._rng, self._is_ordered, self._waiting_chats = random.Random(trace.seed), False, 0
-        cards, models, layout = [Card(size) for size in trace.cards_bytes], trace.models, trace.layout
+        cards, models, layout = [Card(size, trace.spills) for size in trace.cards_bytes], trace.models, trace.layout
         self.cards, self.nas_cards = (cards[:1], cards[1:]) if layout is Layout.TWO_MACHINES else (cards, [])
         on_the_desktop = models[::2] if layout is Layout.TWO_OLLAMAS_ON_A_CARD else models
         self.ollamas = {DESKTOP: Ollama(trace, self.cards, [*on_the_desktop, TITLES, PIN])}
@@ -133,8 +135,8 @@ class NoFilter:
     def _take(self, program, size_bytes):
         """A program that is refused memory takes what there is."""
         card = self.cards[0]
-        is_refused = size_bytes - card.held[program] > card.free
-        card.held[program] = min(size_bytes, card.held[program] + card.free)
+        is_refused = card.refuses(size_bytes - card.held[program])
+        card.held[program] = card.held[program] + card.free if is_refused else size_bytes
         return is_refused
 
     async def _move(self, program, size_bytes, bytes_per_second):
@@ -171,8 +173,10 @@ class NoFilter:
         self._counts["desktop refused"] += await self._move("desktop", scene.desktop_bytes, scene.bytes_per_second)
         await self._play_the_game(scene)
         await self._pause(scene.pause_seconds)
+        self._counts["spills while idle"] += bool(self.cards[0].spilled)
         await asyncio.gather(*(self._message(each, played, 0.3 * n) for n, each in enumerate(scene.messages)))
         await asyncio.sleep(_AFTERMATH_SECONDS)
+        self._counts["spills"] += sum(bool(ask.spilled) for ask in played.chats)
         for ollama in self.ollamas.values():
             played.counts += ollama.counts
             played.counts["pin evicted"] += bool(ollama.evicted[PIN.name]) and PIN.name not in ollama.runners

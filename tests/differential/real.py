@@ -40,7 +40,8 @@ def _seconds_in_life(version, model, layout, loads):
 
 def _scene(page, server, scene, layers):
     model = scene.messages[0].model
-    server.card.set(other=min(scene.desktop_bytes + scene.game_bytes, server.card.get("total") - server.card.held))
+    card, wanted = server.card, scene.desktop_bytes + scene.game_bytes
+    card.set(other=wanted if card.get("windows") else min(wanted, card.get("total") - card.held))
     server.mark()
     options = {"num_ctx": model.context} | ({} if model.num_gpu is None else {"num_gpu": model.num_gpu})
     reply = page.chat(name := f"{_name(model)}:latest", **hollow.SHORT_REPLY, **hollow.QUICK_LOAD, **options).ask("Hi")
@@ -49,13 +50,13 @@ def _scene(page, server, scene, layers):
     layers[model] = server.layers if server.loads else layers.get(model, 0)
     layout = ollama.Layout(layers[model], (after[name]["size_vram"] if name in after else 0,), 0, 0)
     seconds = _seconds_in_life(server.http.get("/api/version").json()["version"], model, layout, len(server.loads))
-    counts = Counter(loads=len(server.loads), seconds=seconds, crashes=server.crashes)
-    return Played([Ask(is_whole=reply.whole, layout=layout)], counts=counts)
+    counts = Counter(loads=len(server.loads), seconds=seconds, crashes=server.crashes, spills=bool(card.spilled))
+    return Played([Ask(is_whole=reply.whole, layout=layout, spilled=card.spilled)], counts=counts)
 
 
 def _play(trace, webui, card, folder, models, is_filtered):
     card.reset(trace.cards_bytes[0])
-    card.set(runtime=trace.driver_bytes, scratch=trace.scratch_bytes)
+    card.set(runtime=trace.driver_bytes, scratch=trace.scratch_bytes, windows=trace.spills)
     settings = {"OLLAMA_NUM_PARALLEL": trace.slots, "OLLAMA_KEEP_ALIVE": "1h", "OLLAMA_KV_CACHE_TYPE": trace.cache_type}
     if trace.cache_type != "f16":
         settings["OLLAMA_FLASH_ATTENTION"] = 1

@@ -81,6 +81,8 @@ class Trace:
     cache_type: str
     is_calm: bool
     scenes: tuple[Scene, ...]
+    # All its cards are run by Windows.
+    spills: bool = False
 
     @property
     def models(self):
@@ -133,7 +135,7 @@ def _tail(last):
     return [replace(last, game_bytes=0, pause_seconds=_TAIL_SECONDS, messages=asked)] * _TAIL_SCENES
 
 
-def trace_for(seed, shapes=CHAT_SHAPES, cards_gib=(4, 6, 8, 12, 16, 24), length=10):
+def trace_for(seed, shapes=CHAT_SHAPES, cards_gib=(4, 6, 8, 12, 16, 24), length=10, spills=False):
     rng = random.Random(f"trace {seed}")
     layout, is_calm = rng.choice([Layout.ONE_CARD] * 4 + list(Layout)), rng.random() < 0.6
     cards = [rng.choice(cards_gib) * GIB for _ in range(1 + (layout in (Layout.TWO_CARDS, Layout.TWO_MACHINES)))]
@@ -155,6 +157,7 @@ def trace_for(seed, shapes=CHAT_SHAPES, cards_gib=(4, 6, 8, 12, 16, 24), length=
         cache_type=cache_type,
         is_calm=is_calm,
         scenes=tuple(scenes if is_calm else scenes + _tail(scenes[-1])),
+        spills=spills,
     )
 
 

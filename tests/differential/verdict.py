@@ -1,6 +1,7 @@
 """The property: what the filter must not do, given how the same trace went with no filter."""
 
 from collections import Counter
+from itertools import pairwise
 
 from differential.traces import SETTLED_SCENES, Layout
 
@@ -10,6 +11,7 @@ HARMS = (
     "ordered game refused",
     "other machine slowed",
     "pin evicted",
+    "goes on spilling",
     "longer wait",
     "does not settle",
     "stays slow",
@@ -42,7 +44,7 @@ def _has_one_server(trace):
 
 
 def nothing_fails(plain):
-    return not any(map(totals(plain).get, (*_FAILURES, "ordered game refused")))
+    return not any(map(totals(plain).get, (*_FAILURES, "ordered game refused", "spills", "spills while idle")))
 
 
 def asks_to_step_in(trace):
@@ -60,6 +62,19 @@ def _is_slowed_by_an_order(trace, filtered):
     return trace.layout is Layout.TWO_MACHINES and is_plain and is_slowed
 
 
+def _goes_on_spilling(trace, filtered):
+    """For two messages in a row to one model, with a sensor. Experts in RAM may spill, where that is quicker."""
+
+    def spills(played):
+        return len(played.chats) == 1 and played.chats[0].spilled and not played.chats[0].layout.experts_in_ram
+
+    steps = pairwise(zip(trace.scenes, filtered, strict=True))
+    return trace.has_sensor and any(
+        one.messages[0].model == other.messages[0].model and spills(first) and spills(second)
+        for (one, first), (other, second) in steps
+    )
+
+
 def harms(trace, plain, filtered):
     theirs, ours, chats = totals(plain), totals(filtered), _chats(plain, filtered)
     # With no reading, nothing tells that a user's own count is far too high.
@@ -74,6 +89,7 @@ def harms(trace, plain, filtered):
         "ordered game refused": ours["ordered game refused"],
         "other machine slowed": _is_slowed_by_an_order(trace, filtered),
         "pin evicted": can_spare_a_pin and ours["pin evicted"] and not ours["crashes"],
+        "goes on spilling": _goes_on_spilling(trace, filtered),
         "fault": ours["faults"],
     }
     if nothing_fails(plain) and not asks_to_step_in(trace):

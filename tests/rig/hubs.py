@@ -52,7 +52,7 @@ class Hub(ThreadedServer):
         entries = [
             {
                 "type": "directory" if path.is_dir() else "file",
-                "path": str(path.relative_to(folder)),
+                "path": path.relative_to(folder).as_posix(),
                 "size": path.stat().st_size,
             }
             for path in sorted(folder.rglob("*"))
@@ -63,7 +63,7 @@ class Hub(ThreadedServer):
 
     async def _resolve(self, request):
         path = (self._repository(request) / request.match_info["path"]).relative_to(self._files.folder)
-        raise web.HTTPFound(f"{self._files.url}/{quote(str(path))}?signature=secret")
+        raise web.HTTPFound(f"{self._files.url}/{quote(path.as_posix())}?signature=secret")
 
     async def _manifest(self, request):
         return web.FileResponse(

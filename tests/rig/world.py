@@ -106,6 +106,12 @@ class World:
     def free(self):
         return max(0, self.spare)
 
+    @property
+    def _free_as_seen(self):
+        """On Windows, Ollama from 0.30 on knows only of its own models."""
+        is_blind = self.spills and self.model.engine.fits_itself
+        return self.total - sum(row.vram_bytes for row in self.neighbours) if is_blind else self.free
+
     def fill(self, leave=0):
         self.other += self.free - leave
 
@@ -164,10 +170,10 @@ class World:
         if self.layers is None or num_gpu not in (None, self.num_gpu) or context != self.context:
             self.layers, self.context = None, context
             wanted = min(self.pricing.total_layers, 999 if num_gpu is None else num_gpu)
-            while self.neighbours and not self.scheduler.spares_others(wanted, [self.free]):
+            while self.neighbours and not self.scheduler.spares_others(wanted, [self._free_as_seen]):
                 self.neighbours = self.neighbours[1:]
             assert num_gpu is None or self.scheduler.obeys(num_gpu, [self.free], live=False), "Ollama would hang"
-            count = self.scheduler.own_fit([self.free]) if num_gpu is None else num_gpu
+            count = self.scheduler.own_fit([self._free_as_seen]) if num_gpu is None else num_gpu
             self.layers, self.num_gpu = min(count, self.pricing.total_layers), num_gpu
             self.loads.append(num_gpu)
 

@@ -92,7 +92,8 @@ class Question:
             return launched, self.most_layers(launched)
         sizing, memory = Sizing(self._pricing(settings)), Memory.of(self.room.cards)
         layers = sizing.own_fit(memory)
-        if sizing.is_blind_to_other_programs(memory) and not sizing.fits(layers, memory, 100, hopeful=True):
+        fits = sizing.fits(layers, memory, memory.brim_percent, hopeful=memory.fails_when_full)
+        if not (fits or sizing.can_be_left_to_ollama(memory)):
             layers = sizing.most_under(memory, USUAL_LIMIT_PERCENT)
         return replace(launched, batch=sizing.held_batch(layers, memory) or launched.batch), layers
 

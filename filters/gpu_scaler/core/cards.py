@@ -23,8 +23,22 @@ class Card:
     free_bytes: int
     # Windows moves what does not fit into shared memory, where it is slow, instead of failing.
     spills: bool = False
-    # Under ROCm, the free memory that Ollama is told of leaves out games and the desktop.
     rocm: bool = False
+
+    @property
+    def hides_other_programs(self) -> bool:
+        """On Windows and under ROCm, the free memory that a program is told of leaves out games and the desktop."""
+        return self.spills or self.rocm
+
+    @property
+    def brim_percent(self) -> float:
+        """How full it can be before anything spills or fails."""
+        return max(_SPILL_PERCENT, 100 * (1 - _SPILL_BYTES / self.total_bytes)) if self.spills else 100
+
+    @property
+    def is_overflowing(self) -> bool:
+        """Its reading stops at full, so any amount may have spilled."""
+        return self.used_percent > self.brim_percent
 
     @property
     def is_mig_instance(self) -> bool:
@@ -130,10 +144,16 @@ class Memory:
     def sure_room_bytes(self) -> tuple[int, ...]:
         return _less(self.unclaimed_bytes, spread(self.doubtful_bytes, self.own_bytes))
 
-    def as_ollama_reckons(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+    def as_the_runtime_tells(self, room_bytes: Sequence[int]) -> tuple[int, ...]:
+        """CUDA's or ROCm's own figure for this room."""
+        cards = zip(self.cards, room_bytes, strict=True)
+        return tuple(card.total_bytes if card.hides_other_programs else room for card, room in cards)
+
+    def as_ollama_reckons(self, room_bytes: Sequence[int], asks_the_runtime: bool) -> tuple[int, ...]:
         """When it decides whom to evict, it believes its own figures for the other models if they leave less."""
         listed = spread(self.listed_bytes, [card.total_bytes - card.free_bytes for card in self.cards])
         seen = _less(room_bytes, spread(self.unseen_bytes, room_bytes))
+        seen = self.as_the_runtime_tells(seen) if asks_the_runtime else seen
         return tuple(map(min, seen, _less([card.total_bytes for card in self.cards], listed)))
 
     @property
@@ -141,10 +161,18 @@ class Memory:
         return noise_bytes(self.cards)
 
     @property
-    def spill_percent(self) -> float:
-        """100 where a full card fails instead of spilling."""
-        shares = (100 * (1 - _SPILL_BYTES / card.total_bytes) for card in self.cards if card.spills)
-        return max(_SPILL_PERCENT, min(shares, default=100))
+    def brim_percent(self) -> float:
+        return min(card.brim_percent for card in self.cards)
+
+    @property
+    def fails_when_full(self) -> bool:
+        """Otherwise no retry ever corrects a load that is too large."""
+        return not any(card.spills for card in self.cards)
+
+    @property
+    def is_overflowing(self) -> bool:
+        """On a card that the model is on."""
+        return any(card.is_overflowing for card, own in zip(self.cards, self.own_bytes, strict=True) if own)
 
     @property
     def used_percent(self) -> float:

@@ -22,6 +22,10 @@ CHAT_TOKENS = 2000
 _LEAST_GPU_LEAD = 3
 # The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
 _LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
+# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
+_SPILL_SLOWDOWN = 24
+# A record wears off, since a machine can change.
+_RECORD_WEAR, _MOST_RECORDS = 1.02, 8
 _USUAL = Speeds()
 _rated_card = lru_cache(maxsize=16)(rated_card)
 
@@ -52,10 +56,15 @@ class Costs:
         pace, is_a_chat = view.state.pace or Pace(), view.request.role in (Role.CHAT, Role.LEADING_TASK)
         self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
         self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
-        self._tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
+        self.tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
 
     def token_seconds(self, layers: int, num_gpu: int | None) -> float:
         return self._speeds.token_seconds(_traffic(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """What a token would take longer if all that is on the cards had spilled."""
+        gpu_bytes = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
+        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
 
     def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
         traffic = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
@@ -73,7 +82,7 @@ class Costs:
 
     def chat_seconds(self, layers: int, num_gpu: int | None, written_tokens: int = 0) -> float:
         """For the tokens to come. A placement that has written many will write as many again."""
-        return max(self._tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
+        return max(self.tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
 
 
 def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
@@ -83,6 +92,20 @@ def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: in
 
 def averaged(earlier: float, latest: float) -> float:
     return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
+def _traffic_of_a_reply(sizing: Sizing, placement: Placement, timing: Timing) -> Traffic:
+    return _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
+
+
+def slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing) -> float | None:
+    """How many times longer its tokens took than the record for these layers, which this updates. None if untimed."""
+    if timing.tokens < _LEAST_TIMED_TOKENS or not timing.writing_seconds or placement.settled_at is None:
+        return None
+    slowness = timing.token_seconds / _USUAL.token_seconds(_traffic_of_a_reply(sizing, placement, timing))
+    record = pace.records.pop(key := str(placement.layers), slowness)
+    pace.records = dict(list(pace.records.items())[1 - _MOST_RECORDS :]) | {key: min(slowness, record * _RECORD_WEAR)}
+    return slowness / record
 
 
 def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
@@ -97,13 +120,12 @@ def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) ->
     if timing.tokens < _LEAST_TIMED_TOKENS:
         return
     comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-    pace.token_seconds = averaged(comparable_seconds, timing.writing_seconds / timing.tokens)
+    pace.token_seconds = averaged(comparable_seconds, timing.token_seconds)
     pace.share = placement.share
     # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
     if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
         return
-    traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
-    _learn_a_rate(view, traffic, timing.writing_seconds / timing.tokens)
+    _learn_a_rate(view, _traffic_of_a_reply(sizing, placement, timing), timing.token_seconds)
     if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
         speeds = speeds_of(server, view.observation.reading)
         traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)

@@ -22,7 +22,8 @@ These rules hold together. `_propose` shows the order in which they are tried. R
 9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
 10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
 
-resize.py then tries other contexts, and waiting.py a wait. recover.py has the rules for retries.
+spill.py adds the rules for Windows. resize.py then tries other contexts, and waiting.py a wait. recover.py has
+the rules for retries.
 """
 
 from collections.abc import Sequence
@@ -32,16 +33,17 @@ from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import fresh_load
 from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, without_a_reading
+from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.spill import OVERFLOWING, after_a_slow_reply, or_expert_offload, with_a_true_reading
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
 
 
 def decide(facts: Facts) -> Decision:
-    proposal = stabilise(facts, _propose(facts))
+    proposal = with_a_true_reading(facts, stabilise(facts, or_expert_offload(facts, _propose(facts))))
     is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
     return proposal if is_final else held_to_least_share(facts, proposal)
 
@@ -62,11 +64,13 @@ def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
 
 def _propose(facts: Facts) -> Decision:
     proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
-    if proposal := proposal or _after_making_do(facts):
+    if proposal := proposal or after_a_slow_reply(facts) or _after_making_do(facts):
         return proposal
     user_changed_count = _has_user_changed_count(facts)
     if not facts.room:
         return without_a_reading(facts, user_changed_count)
+    if facts.overfilled:
+        return step_down(facts, facts.room, facts.overfilled, OVERFLOWING)
     if not facts.loaded or user_changed_count:
         return fresh_load(facts, facts.room)
     return move_or_keep(facts, facts.room, facts.loaded)
@@ -164,8 +168,8 @@ def _after_other_tenants(facts: Facts) -> Decision | None:
         return None
     if room and all(other.row for other in others) and not is_under_pressure(facts):
         alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
-        layers = facts.loaded.layers if facts.loaded else room.own_fit
-        if not facts.is_worthwhile(layers, min(alone.own_fit, facts.allowed_layers)):
+        layers = facts.loaded.layers if facts.loaded else room.usual_fit
+        if not facts.is_worthwhile(layers, min(alone.usual_fit, facts.allowed_layers)):
             return None
     return facts.eviction(others, "Making room on the GPU")
 

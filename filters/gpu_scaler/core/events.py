@@ -83,6 +83,10 @@ class Timing:
     tokens: int
     prompt_tokens: int = 0
 
+    @property
+    def token_seconds(self) -> float:
+        return self.writing_seconds / self.tokens
+
 
 @dataclass(frozen=True)
 class Finished(Event):
@@ -210,9 +214,13 @@ class AskTenants:
 
 @dataclass(frozen=True)
 class Evict:
-    """Have an occupant leave, look again, and play the event again."""
+    """Have an occupant leave, and look again."""
 
     occupant: Occupant
+    # How long to wait for one of Ollama's models.
+    unload_seconds: float = IDLE_UNLOAD_SECONDS
+    # Then play the event again.
+    decides_again: bool = True
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,16 @@ class Room:
         return self.sizing.own_fit(self.memory)
 
     @cached_property
+    def has_a_sound_own_fit(self) -> bool:
+        """It does not overfill a card without Ollama's noticing."""
+        return self.sizing.can_be_left_to_ollama(self.memory) or self.tolerates_own_fit
+
+    @property
+    def usual_fit(self) -> int:
+        """What a load comes to if nothing else speaks against Ollama's own fit."""
+        return self.own_fit if self.has_a_sound_own_fit else self.best_count
+
+    @cached_property
     def under_limit(self) -> int:
         """The most layers that fit under the admin's memory limit."""
         return self.sizing.most_under(self.memory, self.valves.scaling_start)
@@ -76,7 +86,7 @@ class Room:
 
     @property
     def _tolerated_percent(self) -> float:
-        return min(self.valves.tolerated_percent, max(self.memory.spill_percent, self.valves.scaling_start))
+        return min(self.valves.tolerated_percent, max(self.memory.brim_percent, self.valves.scaling_start))
 
     def tolerates(self, layers: int) -> bool:
         """Whether they fit under the limit plus the tolerance."""
@@ -86,7 +96,7 @@ class Room:
     @property
     def tolerates_own_fit(self) -> bool:
         percent = self._tolerated_percent
-        return self.sizing.own_fit_stays_under(self.memory, percent, hopeful=percent >= 100)
+        return not self.sizing.own_fit_excess_bytes(self.memory, percent, hopeful=percent >= 100)
 
     @cached_property
     def allows_own_fit(self) -> bool:
@@ -261,6 +271,15 @@ class Facts:
 
     def has_grown(self, since: Placement) -> bool:
         return self.memory is not None and self.growth_bytes(since) > self.memory.noise_bytes
+
+    @cached_property
+    def overfilled(self) -> Placement | None:
+        """The last placement, if it has left a card that it overfilled, and would overfill it again."""
+        last, view = self.state.placement, self.view
+        if self.running or not (last and self.memory and view.reuses(last, self.options)):
+            return None
+        would_do_so_again = last.has_overflowed and self.growth_bytes(last) > -self.memory.noise_bytes
+        return last if view.was_asked_to_leave or would_do_so_again else None
 
     @property
     def has_untried_card(self) -> bool:

@@ -119,8 +119,7 @@ def _hands_off(facts: Facts, room: Room) -> Decision | None:
         return facts.as_asked() if _may_fit(facts, room) else None
     if _cannot_even_start(room):
         return facts.count(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
-    is_misled = room.memory.spill_percent < 100 or room.sizing.is_blind_to_other_programs(room.memory)
-    if (is_misled and not room.tolerates_own_fit) or facts.are_too_few(room.own_fit):
+    if not room.has_a_sound_own_fit or facts.are_too_few(room.own_fit):
         return None
     return facts.own_fit(room, Cause.OLLAMA)
 
@@ -148,7 +147,7 @@ def _cannot_even_start(room: Room) -> bool:
 def _may_fit(facts: Facts, room: Room) -> bool:
     layers, sizing, failed_ceiling = facts.allowed_layers, room.sizing, facts.state.failed_ceiling
     has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
-    is_worth_a_try = not (sizing.measured or has_failed_before or room.memory.spill_percent < 100)
+    is_worth_a_try = room.memory.fails_when_full and not (sizing.measured or has_failed_before)
     least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
     is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
     return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)

@@ -69,6 +69,8 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
     state.used_at, state.blind_since = state.used_at - seconds, _earlier(state.blind_since, seconds)
     state.in_demand_since -= seconds
     state.context_used_at -= seconds
+    if state.slow_reply:
+        state.slow_reply.until -= seconds
     for demand in state.demands.values():
         demand.seen_at -= seconds
     if placement := state.placement:

@@ -143,6 +143,8 @@ class Placement(Stored):
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
+    # It is over the brim on purpose, since that is quicker than any count that would fit.
+    may_spill: bool = False
     # Since when a raise has lacked nothing but a quiet moment.
     raise_due_since: float | None = None
 
@@ -162,6 +164,8 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
+    # It filled a card past the brim as it loaded, which was not meant.
+    has_overflowed: bool = False
     written_tokens: int = 0
 
     # What failed before it, in recover.py
@@ -228,6 +232,25 @@ class Pace(Stored):
     # The share of its layers that was on the GPU for `token_seconds`.
     share: float = 1
     reply_tokens: float = 0
+    # By layers, the best of its replies: how many times longer a token took than it would on a usual machine.
+    records: dict[str, float] = {}
+    # How many times slower than its record it once was for another cause than a spill.
+    unexplained_slowdown: float = 0
+
+
+class SlowReply(Stored):
+    """With no reading, it suggests that the model has spilled. Fewer layers are tried, and kept if they help."""
+
+    # Until then, the model gets no more than `layers`.
+    until: float
+    token_seconds: float
+    # How many times longer that is than the placement's record.
+    slowdown: float
+    layers: int
+    # How often in a row that has happened. Each time doubles the wait before more layers are tried again.
+    times: int = 1
+    # None until a reply has been timed with that count.
+    has_helped: bool | None = None
 
 
 class ModelState(Stored):
@@ -238,6 +261,7 @@ class ModelState(Stored):
     placement: Placement | None = None
     calibration: Calibration | None = None
     pace: Pace | None = None
+    slow_reply: SlowReply | None = None
     # Raises that gained nothing or did not last. Each doubles the wait before the next.
     wasted_raises: int = 0
     # The most free memory that one of its loads shows Ollama to have found.

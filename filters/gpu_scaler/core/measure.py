@@ -3,9 +3,10 @@
 `measure`, `probed_load` and the first `running_placement` take up to seconds, so they run in a thread, on a copy.
 """
 
+from dataclasses import replace
+
 from gpu_scaler.core.calibration import calibrate, recognise
 from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
-from gpu_scaler.core.cost import learn_from_a_reply
 from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome
 from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.ledger import (
@@ -21,6 +22,7 @@ from gpu_scaler.core.ledger import (
 from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.records import Settled, Taught
 from gpu_scaler.core.series import WAVER_BYTES
+from gpu_scaler.core.spill import on_timed_reply
 from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
@@ -74,6 +76,8 @@ def _taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = view.reading or ()
     is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not _has_company(view)
+    if placement.may_spill and view.observation.is_overflowing:
+        return ()
     if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
@@ -187,6 +191,7 @@ def _note_footprint(
     placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
+    placement.has_overflowed = memory.is_overflowing and placement.layers > 0 and not placement.may_spill
     if is_trusted:
         _note_cards_used(view.state, placement, sizing, memory)
         _note_reserve(view, placement, sizing, memory)
@@ -200,7 +205,7 @@ def _note_footprint(
 
 def _note_reserve(view: ModelView, placement: Placement, sizing: Sizing, memory: Memory) -> None:
     """An own fit that is well off the expected one shows that Ollama was told to leave another amount free."""
-    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].rocm
+    sees_one_card_as_we_do = len(memory.cards) == 1 and not memory.cards[0].hides_other_programs
     if placement.num_gpu is not None or not placement.layers or not sees_one_card_as_we_do:
         return
     surplus_layers = placement.layers - sizing.own_fit(memory)
@@ -249,10 +254,9 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
     placement.strikes = 0
-    if event.timing:
-        learn_from_a_reply(view, placement, event.timing)
+    outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
-        return Outcome()
+        return outcome
     lesson = Lesson(
         layers=placement.layers,
         free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
@@ -261,4 +265,4 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
         learned_at=view.now,
     )
     view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return Outcome(records=(Taught(lesson),))
+    return replace(outcome, records=(*outcome.records, Taught(lesson)))

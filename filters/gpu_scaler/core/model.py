@@ -54,8 +54,9 @@ class Sizing:
         """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
         return self.measured and self.engine.own_fit_is_cautious
 
-    def need_bytes(self, layers: int, room_bytes: Sequence[int] = ()) -> tuple[int, ...]:
-        shares = self.pricing.estimate(layers, room_bytes).cards
+    def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
+        """Of each card, among which Ollama splits a model by the room that it sees."""
+        shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
         return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
 
     def held_bytes(self, load: Load) -> tuple[int, ...]:
@@ -65,7 +66,7 @@ class Sizing:
     def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
         """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
         slack = self.overhead_bytes if hopeful and not self.measured else 0
-        needs = self.need_bytes(layers, memory.room_bytes)
+        needs = self.need_bytes(layers, memory)
         return all(need - slack <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
 
     def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
@@ -73,9 +74,8 @@ class Sizing:
         room = memory.sure_room_bytes
         if layers and beside_pins:
             doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
-            return self.scheduler.spares_others(
-                layers, [max(0, n - doubt_bytes) for n in memory.as_ollama_reckons(room)]
-            )
+            reckoned = memory.as_ollama_reckons(room, self.engine.asks_the_runtime)
+            return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
         return self.scheduler.obeys(layers, room)
 
     def _doubt_bytes(self, layers: int, cards: int) -> int:
@@ -85,7 +85,8 @@ class Sizing:
         return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
 
     def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
-        return not self.scheduler.spares_others(layers, memory.as_ollama_reckons(memory.room_bytes))
+        reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
+        return not self.scheduler.spares_others(layers, reckoned)
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
@@ -93,7 +94,7 @@ class Sizing:
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        return self.pricing.fit(budgets, memory.room_bytes, steady=False).layers
+        return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that is safe to ask for."""
@@ -105,27 +106,26 @@ class Sizing:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
 
     def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
-        """Under ROCm, llama-server is not told what games and the desktop hold."""
-        return tuple(
-            card.total_bytes if card.rocm and self.engine.is_blind_under_rocm else room
-            for card, room in zip(memory.cards, memory.room_bytes, strict=True)
-        )
+        return memory.as_the_runtime_tells(memory.room_bytes) if self.engine.asks_the_runtime else memory.room_bytes
 
-    def is_blind_to_other_programs(self, memory: Memory) -> bool:
-        return self._room_that_ollama_sees(memory) != memory.room_bytes
+    def can_be_left_to_ollama(self, memory: Memory) -> bool:
+        """Whether Ollama sees all that is on the cards, and a mistake of its own would end in a retry."""
+        return memory.fails_when_full and self._room_that_ollama_sees(memory) == memory.room_bytes
 
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
 
-    def own_fit_stays_under(self, memory: Memory, percent: float, hopeful: bool = False) -> bool:
-        layers = self.own_fit(memory)
-        if not self.scheduler.offloads_experts or layers == self.total_layers:
-            return self.fits(layers, memory, percent, hopeful)
-        # Experts then fill all that the reserve leaves.
-        overhead = 0 if hopeful and not self.measured else self.overhead_bytes
-        needs = (seen - self.scheduler.reserve_bytes + overhead for seen in self._room_that_ollama_sees(memory))
-        return all(need <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+    def own_fit_excess_bytes(self, memory: Memory, percent: float, hopeful: bool = False) -> int:
+        """By how much Ollama's own fit would fill the cards past `percent`."""
+        layers, slack = self.own_fit(memory), self.overhead_bytes if hopeful and not self.measured else 0
+        needs: Sequence[int] = self.need_bytes(layers, memory)
+        if self.scheduler.offloads_experts and layers < self.total_layers:
+            # Experts then fill all that the reserve leaves.
+            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
+            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
+        budgets = memory.budget_bytes(percent)
+        return sum(max(0, need - slack - budget) for need, budget in zip(needs, budgets, strict=True))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.

@@ -9,8 +9,6 @@ from gpu_scaler.core.records import Decision
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
 from vram_estimator.units import GIB, MIB
 
-# If it has to step down again soon, or by very little, it aims for 88% instead of 90%. Or every new peak would reload.
-_GROWTH_POINTS = 2
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
 # What a computation may take besides the buffers that were reserved for it.
 _MOST_COMPUTING_BYTES = 128 * MIB
@@ -32,29 +30,29 @@ def is_under_pressure(facts: Facts) -> bool:
         return False
     if memory.used_percent <= valves.scaling_start:
         return False
-    if memory.used_percent > min(valves.tolerated_percent, memory.spill_percent):
-        return True
+    if memory.used_percent > min(valves.tolerated_percent, memory.brim_percent):
+        return not loaded.may_spill
     # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
     is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
     return is_squeezed or (memory.is_full and facts.has_grown(loaded))
 
 
 def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    valves, memory = facts.valves, room.memory
     if not is_under_pressure(facts):
         return None
-    why = f"GPU memory is {memory.used_percent:.0f}% full"
-    if proposal := facts.eviction(facts.neighbours, why):
-        return proposal
-    is_creeping = memory.used_percent <= valves.scaling_start + _GROWTH_POINTS
-    is_further_step = loaded.cause is Cause.PRESSURE and (is_creeping or facts.is_recent(loaded))
-    fitting = room.sizing.most_under(memory, valves.scaling_start - (_GROWTH_POINTS if is_further_step else 0))
-    layers = min(fitting, loaded.layers - valves.scaling_step)
+    why = f"GPU memory is {room.memory.used_percent:.0f}% full"
+    return facts.eviction(facts.neighbours, why) or step_down(facts, room, loaded, why)
+
+
+def step_down(facts: Facts, room: Room, earlier: Placement, why: str) -> Decision:
+    layers = min(room.under_limit, earlier.layers - facts.valves.scaling_step)
     # With several cards, the layers may only have to move to another.
     own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
-    would_fit_anew = own_fit_is_better and facts.has_grown(loaded) and room.own_fit <= room.cap
+    is_outgrown = facts.has_grown(earlier) and not earlier.has_overflowed
+    would_fit_anew = own_fit_is_better and is_outgrown and room.own_fit <= room.cap
     spares_pins = not facts.beside_pins or facts.pins_can_return
-    if would_fit_anew and spares_pins and room.sizing.own_fit_stays_under(memory, valves.tolerated_percent):
+    percent = min(facts.valves.tolerated_percent, room.memory.brim_percent)
+    if would_fit_anew and spares_pins and not room.sizing.own_fit_excess_bytes(room.memory, percent):
         return facts.own_fit(room, Cause.PRESSURE, why)
     return facts.count(room, layers, Cause.PRESSURE, why)
 
@@ -163,7 +161,8 @@ def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
         return facts.keep("No more layers can be expected to fit")
     if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
         return facts.keep("Nothing suggests that more layers would fit")
-    return facts.probe(cap, Cause.RAISE, FREE_AGAIN)
+    # Where a spill was the cause, Ollama takes all that it is offered, whether or not it is free.
+    return facts.probe(cap, Cause.RAISE, "Trying more layers again" if facts.state.slow_reply else FREE_AGAIN)
 
 
 def most_room_of_others(facts: Facts) -> int:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from gpu_scaler.core.cards import Card, Reading
 from gpu_scaler.core.ledger import Lesson
-from gpu_scaler.core.model import Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Description, Model, Resident, RunnerOptions
 from gpu_scaler.core.valves import AdminValves
 
 
@@ -121,6 +121,16 @@ class Observation:
     survey: Survey | None = None
     # The occupants that this request has asked to leave. One that is still there is answering somebody else.
     asked_to_leave: frozenset[str] = frozenset()
+
+    @property
+    def listed_bytes(self) -> int:
+        """About what Ollama's models hold."""
+        rows = (row for listing in self.listings.values() for row in listing if row.vram_bytes)
+        return sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+
+    @property
+    def is_overflowing(self) -> bool:
+        return any(card.is_overflowing for card in self.reading or ())
 
     def row_of(self, server: str, model: str) -> Resident | None:
         return next((row for row in self.listings.get(server, ()) if model in row.names), None)

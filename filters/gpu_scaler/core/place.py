@@ -17,6 +17,9 @@ _BUSY_UNLOAD_SECONDS = 120.0
 
 def carry_out(facts: Facts, decision: Decision) -> Outcome:
     records = (Decided(decision, facts.total_layers),)
+    if decision.occupant and decision.occupant == facts.view.itself:
+        facts.view.hold(HoldKind.PREPARE)
+        return Outcome((Evict(decision.occupant, _unload_seconds(facts.view, decision)),), records)
     if decision.occupant:
         return Outcome((Evict(decision.occupant),), records)
     if decision.action is Action.REFUSE:
@@ -63,6 +66,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
         reason=decision.reason,
         made_at=view.now,
         made_under=decision.made_under,
+        may_spill=decision.may_spill,
         announced=not decision.reason or _is_the_same_again(facts, last, decision),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -70,7 +74,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
         neighbour_bytes=view.neighbour_bytes,
         teaches=decision.teaches,
     )
-    if before := last if decision.cause is Cause.FAILURE else facts.loaded:
+    if before := last if decision.cause is Cause.FAILURE else facts.loaded or facts.overfilled:
         _note_what_it_replaces(facts, placement, before)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
@@ -80,7 +84,7 @@ def _placed_anew(facts: Facts, decision: Decision) -> Placement:
 
 def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
     """The model only had to be loaded again, so its status line is no news."""
-    if not last or facts.loaded or decision.cause is Cause.FAILURE:
+    if not last or facts.loaded or facts.overfilled or decision.cause is Cause.FAILURE:
         return False
     return (last.layers, last.cause) == (decision.layers, decision.cause)
 
@@ -104,16 +108,19 @@ def _held_batch(facts: Facts, decision: Decision) -> int | None:
     return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
 
 
+def _unload_seconds(view: ModelView, decision: Decision) -> float:
+    """How long to wait for the request's own model to leave."""
+    if view.fellow_holds() and not view.request.has_failed:
+        return _BUSY_UNLOAD_SECONDS
+    return IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
+
+
 def _preparation(view: ModelView, decision: Decision, placement: Placement) -> tuple[Effect, ...]:
     if decision.action not in (Action.REFIT, Action.PROBE):
         return ()
-    if view.fellow_holds() and not view.request.has_failed:
-        unload_seconds = _BUSY_UNLOAD_SECONDS
-    else:
-        unload_seconds = IDLE_UNLOAD_SECONDS if decision.cause is Cause.RAISE else _NEEDED_UNLOAD_SECONDS
     # llama-server computes as it loads, so its own fit can fail where a count would not. Nor can a count hang it.
     probe_may_fail = view.observation.model.engine.fits_itself and decision.cause is Cause.FAILURE
-    return (Prepare(placement, unload_seconds, decision.action is Action.PROBE, probe_may_fail),)
+    return (Prepare(placement, _unload_seconds(view, decision), decision.action is Action.PROBE, probe_may_fail),)
 
 
 def on_prepared(view: ModelView, event: Prepared) -> Outcome:

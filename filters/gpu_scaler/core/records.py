@@ -40,6 +40,7 @@ class Decision:
     defers_raise: bool = False
     # The owner of the hold that it gives way to.
     made_under: str = ""
+    may_spill: bool = False
 
 
 def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:

@@ -82,7 +82,7 @@ def _after_failure(facts: Facts, failed: Placement, kind: FailureKind, retries: 
 
 def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
     layers, memory = retry.first_failed_layers, room.memory
-    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory.room_bytes), strict=True)
+    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory), strict=True)
     # With no layer placed, any card may have been asked for a buffer.
     has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
     return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)

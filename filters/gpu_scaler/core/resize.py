@@ -128,7 +128,7 @@ def _gains_enough(plan: Plan, other: Plan) -> bool:
     facts, layers = plan.facts, _layers_of(plan)
     if plan.decision.action is Action.KEEP:
         # An estimate that is too hopeful is so for every context, and must not make the others look better.
-        return facts.gains_a_step(max(layers, facts.room.own_fit if facts.room else 0), _layers_of(other))
+        return facts.gains_a_step(max(layers, facts.room.usual_fit if facts.room else 0), _layers_of(other))
     is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
     return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
 
@@ -146,7 +146,7 @@ def _plan_for(plan: Plan, context: int) -> Plan:
     view, earlier = plan.facts.view, plan.facts
     facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
     decision, room = decide(facts), facts.room
-    is_a_step_down = earlier.loaded is not None and plan.decision.cause is Cause.PRESSURE
+    is_a_step_down = bool(earlier.loaded or earlier.overfilled) and plan.decision.cause is Cause.PRESSURE
     if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
         # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
         decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))

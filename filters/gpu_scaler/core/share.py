@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gpu_scaler.core.cards import Card
+from gpu_scaler.core.cards import Card, noise_bytes
 from gpu_scaler.core.cost import averaged
 from gpu_scaler.core.events import (
     MEMORY_RETURN_SECONDS,
@@ -28,6 +28,7 @@ from gpu_scaler.core.series import (
     WAVER_BYTES,
     growth_in,
     is_filling_up,
+    left_since,
     room_ahead_bytes,
 )
 from gpu_scaler.core.valves import AdminValves
@@ -35,7 +36,7 @@ from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB
 
 MAX_TENANTS = 64
-_FILLING = "Another program is filling the GPU"
+_FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has grown more slowly than this for this long.
 _STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
@@ -144,7 +145,10 @@ def on_left(view: MachineView, event: Left) -> Outcome:
     else:
         _note_emptied(view, occupant, event.freed_bytes)
     has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
-    if has_helped and isinstance(view, ModelView) and view.running and view.running.is_partial:
+    if not (has_helped and isinstance(view, ModelView)):
+        return Outcome()
+    view.state.slow_reply = None
+    if view.running and view.running.is_partial:
         # That is what held the model down, so there is no cool-down to wait for.
         view.running.made_under = occupant.key
         if not view.observation.reading:
@@ -202,7 +206,7 @@ def takes_the_lead(view: MachineView) -> bool:
 def keep_watch(view: MachineView) -> Outcome:
     """Between requests, for the worker that leads."""
     _follow_returns(view)
-    outcome = _for_a_growing_program(view) or _for_the_holds(view)
+    outcome = _for_a_growing_program(view) or _for_a_spill(view) or _for_the_holds(view)
     return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
 
 
@@ -233,6 +237,31 @@ def _for_a_growing_program(view: MachineView) -> Outcome | None:
             if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
                 return outcome
     return None
+
+
+def _for_a_spill(view: MachineView) -> Outcome | None:
+    """Where nothing fails, room still helps a program that has taken its memory all at once."""
+    for number, card in enumerate(() if view.is_loading else view.observation.reading or ()):
+        is_pushed = partial(_is_pushed_over_the_brim, view, number, card)
+        is_news = card.is_overflowing and (any(map(is_pushed, view.models())) or _has_lost_lately(view, number, card))
+        if is_news and (outcome := _models_first(view, is_pushed, card.total_bytes, _OVERFILLED)):
+            return outcome
+    return None
+
+
+def _has_lost_lately(view: MachineView, number: int, card: Card, not_before: float = 0) -> bool:
+    lately = left_since(view.ledger.series.get(card.id, []), max(not_before, view.now - LATELY_SECONDS))
+    return max(lately, default=0) - view.left_bytes()[number] > noise_bytes((card,))
+
+
+def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupant: Occupant) -> bool:
+    """Whether other programs have grown since it came. One that overfills the card by itself would only come back."""
+    placement, lefts = view.placement_of(occupant), view.left_bytes()
+    if not occupant.may_be_on(number):
+        return False
+    if placement and len(placement.left_bytes) == len(lefts):
+        return placement.left_bytes[number] - lefts[number] > noise_bytes((card,))
+    return _has_lost_lately(view, number, card, occupant.used_at)
 
 
 def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:

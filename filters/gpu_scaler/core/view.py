@@ -252,6 +252,18 @@ class ModelView(MachineView):
     def ceiling(self) -> int | None:
         return self.request.ceiling_under(self.description)
 
+    @property
+    def itself(self) -> Occupant | None:
+        """Under the name that was asked for, which unloads it whatever name it is listed under."""
+        return (
+            replace(self._model(self.request.server, row), model=self.request.model) if (row := self.resident) else None
+        )
+
+    @property
+    def was_asked_to_leave(self) -> bool:
+        """By this very request."""
+        return f"{self.request.server} {self.request.model}" in self.observation.asked_to_leave
+
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""
         is_read, own = self.observation.reading is not None, self.request.server

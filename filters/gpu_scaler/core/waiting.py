@@ -37,7 +37,7 @@ def _awaited(facts: Facts) -> _Awaited | None:
         return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
     if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
         seconds_left = max(hold.until for hold in growing.values()) - view.now
-        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.own_fit))
+        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.usual_fit))
     return None
 
 

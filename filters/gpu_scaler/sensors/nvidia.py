@@ -1,13 +1,16 @@
 """NVIDIA cards, through NVML. These calls block."""
 
-import platform
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
+from gpu_scaler.addresses import is_on_windows
 from gpu_scaler.core.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
+
+# The one driver model on Windows under which a card manages its own memory, as it does on Linux.
+_TCC = 1
 
 
 class NvidiaSensor:
@@ -15,7 +18,6 @@ class NvidiaSensor:
         self._binding = binding
         self._nvml: Nvml | None = None
         self.saw_unified_memory = False
-        self._spills = platform.system() == "Windows" or "microsoft" in platform.release().lower()
 
     def read(self) -> list[Card]:
         """No cards where there is no driver, which is usual in a container."""
@@ -66,7 +68,14 @@ class NvidiaSensor:
     def _card(self, nvml: Nvml, device: NvmlHandle, index: str) -> Iterator[Card]:
         total, free = nvml.total_and_free_bytes(device)
         if total:
-            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, self._spills)
+            yield Card(nvml.uuid(device), index, nvml.name(device), total, free, _spills(nvml, device))
+
+
+def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
+    try:
+        return nvml.driver_model(device) != _TCC
+    except (NvmlError, AttributeError):
+        return is_on_windows()
 
 
 def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:

@@ -5,8 +5,10 @@ asks for a package cannot be saved where pip is missing, so the library is calle
 """
 
 import ctypes
+import os
 import sys
 from enum import IntEnum
+from pathlib import Path
 
 NvmlHandle = ctypes.c_void_p
 _TEXT_BYTES, _PATH_BYTES, _MOST_PROCESSES = 96, 1024, 512
@@ -38,10 +40,19 @@ class _NvmlProcess(ctypes.Structure):
     _fields_ = (("pid", ctypes.c_uint), ("used", ctypes.c_ulonglong), ("instances", ctypes.c_uint * 2))
 
 
+def _library_name() -> str:
+    """Older drivers for Windows keep it in a folder of their own, where the system does not look."""
+    if sys.platform != "win32":
+        return "libnvidia-ml.so.1"
+    usual = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32/nvml.dll")
+    older = Path(os.environ.get("PROGRAMFILES", "C:/Program Files"), "NVIDIA Corporation/NVSMI/nvml.dll")
+    return str(older) if older.exists() and not usual.exists() else "nvml.dll"
+
+
 class Nvml:
     def __init__(self) -> None:
         """Raises OSError where the driver is not installed."""
-        self._library = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+        self._library = ctypes.CDLL(_library_name())
         self._library.nvmlErrorString.restype = ctypes.c_char_p
 
     def _call(self, name: str, *arguments: object) -> None:
@@ -83,6 +94,12 @@ class Nvml:
 
     def name(self, device: NvmlHandle) -> str:
         return self._text("nvmlDeviceGetName", device)
+
+    def driver_model(self, device: NvmlHandle) -> int:
+        """Only Windows has one."""
+        current, pending = ctypes.c_uint(), ctypes.c_uint()
+        self._call("nvmlDeviceGetDriverModel", device, ctypes.byref(current), ctypes.byref(pending))
+        return current.value
 
     def total_and_free_bytes(self, device: NvmlHandle) -> tuple[int, int]:
         self._call("nvmlDeviceGetMemoryInfo", device, ctypes.byref(memory := _NvmlMemory()))

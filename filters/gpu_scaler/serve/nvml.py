@@ -46,6 +46,9 @@ class PyNvml(Nvml):
     def name(self, device: NvmlHandle) -> str:
         return str(_call("nvmlDeviceGetName", device))
 
+    def driver_model(self, device: NvmlHandle) -> int:
+        return int(_call("nvmlDeviceGetCurrentDriverModel", device))
+
     def total_and_free_bytes(self, device: NvmlHandle) -> tuple[int, int]:
         memory = _call("nvmlDeviceGetMemoryInfo", device)
         return memory.total, memory.free

@@ -83,7 +83,8 @@ class Executor:
         self.observation = await self.machine.glance(self.server, self.request.model)
 
     async def ask_tenants(self) -> None:
-        survey = await self.machine.tenants.survey(await self.server.tenants(self.request.valves))
+        tenants = await self.server.tenants(self.request.valves)
+        survey = await self.machine.tenants.survey(tenants, self.observation.listed_bytes)
         self.observation = replace(self.observation, survey=survey)
 
     async def view(self) -> ModelView:
@@ -164,8 +165,8 @@ class Executor:
                 await self.ask_tenants()
                 return played
             case Evict():
-                await self.evict(effect.occupant)
-                return played
+                await self.evict(effect.occupant, effect.unload_seconds)
+                return played if effect.decides_again else None
             case Prepare():
                 return await self._prepare(effect)
             case Preload():
@@ -186,10 +187,10 @@ class Executor:
         seconds += max(0.0, MEMORY_RETURN_SECONDS - max(0.0, time.time() - state.unloaded_at))
         return model.least_bytes if await self._server_at(model.tenant).unload(model.model, seconds) else None
 
-    async def evict(self, occupant: Occupant) -> None:
+    async def evict(self, occupant: Occupant, unload_seconds: float = IDLE_UNLOAD_SECONDS) -> None:
         started_at = time.time()
         if occupant.row:
-            freed_bytes = await self._unload(occupant, IDLE_UNLOAD_SECONDS)
+            freed_bytes = await self._unload(occupant, unload_seconds)
         else:
             look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
             freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
@@ -198,7 +199,9 @@ class Executor:
         if not occupant.row:
             await self.ask_tenants()
         if freed_bytes is not None:
-            await self._step(Left(self.request, occupant, freed_bytes, time.time() - started_at))
+            # One that was busy says nothing of how long an unload takes.
+            seconds = 0 if occupant.is_busy else time.time() - started_at
+            await self._step(Left(self.request, occupant, freed_bytes, seconds))
 
     async def _prepare(self, effect: Prepare) -> Prepared:
         if row := self.resident:

@@ -43,6 +43,7 @@ class Turn:
         self._mark: str | None = None
         # What the tenant holds as far as is known, and the most that it has held for this job.
         self._held_bytes = self._need_bytes = 0
+        self._has_overflowed = False
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -151,7 +152,8 @@ class Turn:
         margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
         need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
         # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
-        card = self._before.card if self._before and not view.observation.reading else None
+        seen = view.observation
+        card = self._before.card_beside(seen.listed_bytes) if self._before and not seen.reading else None
         return 0 if card and card.free_bytes >= need_bytes else need_bytes
 
     async def _prepare(self) -> bool:
@@ -192,6 +194,7 @@ class Turn:
     async def _measure(self, at_start: Sight, held_at_start: int) -> None:
         with failing_open(_CANNOT_MEASURE):
             now, counted_at_start = await self._sight(), at_start.counted_bytes or 0
+            self._has_overflowed |= self._executors[0].machine.last_seen.is_overflowing
             if (gain_bytes := now.gain_since(at_start)) is None:
                 return
             # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
@@ -202,9 +205,9 @@ class Turn:
             self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
 
     async def _record(self, executor: Executor) -> None:
-        """A model that has left no more than its margin free may have needed more than it took."""
+        """A job that has spilled, or left no more than its margin free, may have needed more than it took."""
         free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
-        was_squeezed = free_bytes < self._tenant.margin_bytes * 5 // 4
+        was_squeezed = self._has_overflowed or free_bytes < self._tenant.margin_bytes * 5 // 4
         need_bytes = 0 if was_squeezed else self._need_bytes
         await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
 

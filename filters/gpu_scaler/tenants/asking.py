@@ -12,7 +12,6 @@ import httpx
 
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.ledger import Backoff
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.observation import Observation, Occupant, Survey
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES
@@ -57,8 +56,9 @@ class Tenants:
         self._silent[tenant.key].strike(now, max(_LEAST_SILENT_SECONDS, _SILENCE_FACTOR * (now - started)))
         return None
 
-    async def survey(self, tenants: Sequence[Tenant]) -> Survey:
-        surveys = await asyncio.gather(*(self.ask(tenant, partial(_survey_of, tenant)) for tenant in tenants))
+    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int = 0) -> Survey:
+        """`listed_bytes` is what Ollama's models hold."""
+        surveys = await asyncio.gather(*(self.ask(each, partial(_survey_of, each, listed_bytes)) for each in tenants))
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
@@ -88,7 +88,7 @@ class Tenants:
         return None
 
 
-async def _survey_of(tenant: Tenant) -> Survey:
+async def _survey_of(tenant: Tenant, listed_bytes: int) -> Survey:
     holdings, mark = await tenant.holdings(), ""
     with suppress(OSError, httpx.HTTPError):
         mark = await tenant.mark()
@@ -103,7 +103,7 @@ async def _survey_of(tenant: Tenant) -> Survey:
         )
         for model, counted_bytes in holdings.counted_bytes.items()
     ]
-    return Survey(occupants=tuple(occupants), card=holdings.card if occupants else None)
+    return Survey(occupants=tuple(occupants), card=holdings.card_beside(listed_bytes) if occupants else None)
 
 
 class Sight(NamedTuple):
@@ -131,15 +131,13 @@ async def _holdings_if_it_answers(tenant: Tenant, model: str) -> Holdings:
 
 async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     observation, holdings = await asyncio.gather(look(), _holdings_if_it_answers(tenant, model))
-    rows = (row for listing in observation.listings.values() for row in listing if row.vram_bytes)
-    listed_bytes = sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
-    readings = observation.reading, (holdings.card,) if holdings.card else None
-    left = [sum(card.free_bytes for card in cards) + listed_bytes if cards else None for cards in readings]
-    others = (sum(card.total_bytes - card.free_bytes for card in cards) - listed_bytes for cards in readings if cards)
+    reading, listed_bytes = observation.reading or (), observation.listed_bytes
+    totals = sum(card.total_bytes for card in reading), holdings.card.total_bytes if holdings.card else 0
+    spare = sum(card.free_bytes for card in reading) if reading else None, holdings.spare_bytes(listed_bytes)
+    lefts = tuple(None if size is None else size + listed_bytes for size in spare)
+    others = (total - left for total, left in zip(totals, lefts, strict=True) if left is not None)
     # An Ollama that gives no list of its models may be holding anything.
-    return Sight(
-        tuple(left) if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model)
-    )
+    return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
 async def _have_let_go(tenant: Tenant, model: str, look: Look) -> int | None:

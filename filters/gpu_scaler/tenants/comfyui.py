@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gpu_scaler.addresses import is_on_windows, is_this_machine
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.core.errors import FailureKind, classify
 from gpu_scaler.tenants.tenant import Holdings, ImageGenerator, card_seen
@@ -23,7 +24,13 @@ class _Device(BaseModel):
     torch_vram_free: int
 
 
+class _System(BaseModel):
+    # Python's `sys.platform`, or in older versions its `os.name`.
+    os: str = ""
+
+
 class _Stats(BaseModel):
+    system: _System = _System()
     devices: Several[_Device] = Field(min_length=1)
 
 
@@ -54,12 +61,15 @@ class _Job(BaseModel):
 
 class ComfyUI(ImageGenerator):
     async def holdings(self) -> Holdings:
-        device = (await self._get("/system_stats", _Stats)).devices[0]
+        stats = await self._get("/system_stats", _Stats)
+        device, system = stats.devices[0], stats.system.os
+        spills = system in ("win32", "nt") or (is_on_windows() and is_this_machine(self.key))
         # What it counts as free includes what PyTorch has reserved and is not using.
-        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free)
+        card = card_seen(device.vram_total, device.vram_free - device.torch_vram_free, spills)
         # Where PyTorch does not count what it holds, ComfyUI gives the size of all the memory.
         counted_bytes = device.torch_vram_total if device.torch_vram_total < device.vram_total else 0
-        return Holdings({} if device.type in ("cpu", "mps") else {"": counted_bytes}, card)
+        counted = {} if device.type in ("cpu", "mps") else {"": counted_bytes}
+        return Holdings(counted, card, sees_other_programs=bool(system) and not spills)
 
     async def is_working(self, model: str) -> bool:
         queue = await self._get("/queue", _Queue)

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
 import httpx
@@ -26,10 +26,25 @@ class Holdings:
     card: Card | None = None
     # By model, the size of its weights, on the card or not.
     weights_bytes: Mapping[str, int] = field(default_factory=dict)
+    # Whether `card` is sure to show other programs too, as it does on Linux.
+    sees_other_programs: bool = False
+
+    def spare_bytes(self, listed_bytes: int) -> int | None:
+        """What is free on its card while Ollama's models hold this much. It is below 0 once something spills."""
+        if not (card := self.card):
+            return None
+        shown_bytes = card.total_bytes - card.free_bytes - sum(self.counted_bytes.values())
+        # /api/ps can be 50% too high.
+        shows_them = not card.hides_other_programs and (self.sees_other_programs or 2 * shown_bytes >= listed_bytes)
+        return card.free_bytes if shows_them else card.free_bytes - listed_bytes
+
+    def card_beside(self, listed_bytes: int) -> Card | None:
+        """As a sensor would read it, but for the programs that the tenant cannot see."""
+        return self.card and replace(self.card, free_bytes=max(0, self.spare_bytes(listed_bytes) or 0))
 
 
-def card_seen(total_bytes: int, free_bytes: int) -> Card:
-    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)))
+def card_seen(total_bytes: int, free_bytes: int, spills: bool = False) -> Card:
+    return Card("tenant", "0", "", max(1, total_bytes), min(total_bytes, max(0, free_bytes)), spills)
 
 
 class Tenant(ABC):
