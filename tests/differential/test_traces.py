@@ -9,7 +9,7 @@ from differential.changes import changed
 from differential.ollama import errors_against_the_record
 from differential.players import NoFilter, WithFilter
 from differential.traces import nearly_full_cards, trace_for
-from differential.verdict import harms, nothing_fails
+from differential.verdict import harms, nothing_fails, totals
 
 ONCE_HARMED = (
     1000426,
@@ -30,6 +30,8 @@ ONCE_HARMED = (
     1005717,
 )
 ONCE_HARMED += (1005024, 1005285, 1005552, 1006799, 1008150, 1008335, 1009454)
+# The first seeds with a sensor in which replies spill with no filter.
+ON_WINDOWS = (1, 3, 8, 9, 11, 15)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
 HELD_BACK = "self.pricing.held_back_bytes(layers) + self.reserve_bytes"
 
@@ -59,6 +61,12 @@ def test_seeded_traces_go_no_worse_than_with_no_filter():
     assert harmed == {1005024: {"longer wait"}}
 
 
+def test_on_windows_nothing_goes_on_spilling():
+    traces = [trace_for(seed, spills=True) for seed in ON_WINDOWS]
+    theirs, ours = ([totals(player(trace).play())["spills"] for trace in traces] for player in (NoFilter, WithFilter))
+    assert all(theirs) and 10 * sum(ours) < sum(theirs) and not harms_in(*traces)
+
+
 def test_no_count_hangs_ollama_on_a_nearly_full_card():
     """A count that comes within a quarter of hanging is lowered too, which costs time."""
     assert harms_in(*nearly_full_cards()) <= {"longer wait"}
@@ -85,6 +93,13 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
             [trace_for(110)],
             "other machine slowed",
         ),
+        (
+            f"{CORE}.cards:Card.brim_percent",
+            "if self.spills",
+            "if False",
+            [trace_for(21, spills=True)],
+            "goes on spilling",
+        ),
     ],
     ids=[
         "reserve tripled",
@@ -93,6 +108,7 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
         "no raise",
         "orders free nothing",
         "orders hold for all",
+        "a full reading is believed",
     ],
 )
 def test_a_planted_fault_is_caught(where, old, new, traces, harm):

@@ -97,7 +97,7 @@ def test_another_clients_model_that_overfills_the_card_by_itself_stays():
 
 def test_experts_stay_in_ram_beside_a_desktop_until_a_slow_reply_shows_a_game():
     world = windows("qwen3-30b-a3b")
-    world.other = 900 * MIB
+    world.other = 800 * MIB
     reply(world, USUAL_SECONDS), reply(world, USUAL_SECONDS)
     assert world.loads == [None] and not leaves(world)
     world.other = 7 * GIB

@@ -19,6 +19,13 @@ def test_a_seeded_trace(webui, ollama, tmp_path, hollow_models, seed):
 
 
 @pytest.mark.slow
+def test_a_seeded_trace_on_windows(webui, ollama, tmp_path, hollow_models, later_ollama):
+    trace = real_trace(20, shapes=("llama-1b", "qwen3-1.7b"), cards_gib=(4, 6), spills=True)
+    plain, filtered, harms = compare(trace, webui, ollama.card, tmp_path, hollow_models)
+    assert totals(plain)["spills"] > 3 and not totals(filtered)["spills"] and harms == []
+
+
+@pytest.mark.slow
 def test_a_desktop_that_wavers_on_a_large_full_card_moves_nothing(hollow_ollama, page):
     server = hollow_ollama("llama-1b", total=24 * GIB)
     say(page, "llama-1b", num_ctx=4096)

@@ -116,7 +116,10 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
     costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
     spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
     left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
-    layers = max(0, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    # With even one layer there, the card still reads the prompt.
+    layers = max(1, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    if layers >= placement.layers:
+        return False
     saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)
     # Until the server's RAM has been timed, only a try can tell. But expert offload is not given up on a guess.
     is_worth_a_try = not (view.server.ram_slowness or placement.layers_without_experts)

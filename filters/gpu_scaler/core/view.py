@@ -254,15 +254,13 @@ class ModelView(MachineView):
 
     @property
     def itself(self) -> Occupant | None:
-        """Under the name that was asked for, which unloads it whatever name it is listed under."""
-        return (
-            replace(self._model(self.request.server, row), model=self.request.model) if (row := self.resident) else None
-        )
+        return self._model(self.request.server, self.resident) if self.resident else None
 
     @property
     def was_asked_to_leave(self) -> bool:
         """By this very request."""
-        return f"{self.request.server} {self.request.model}" in self.observation.asked_to_leave
+        names = {*self.state.names, *(self.resident.names if self.resident else ())}
+        return any(f"{self.request.server} {name}" in self.observation.asked_to_leave for name in names)
 
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""

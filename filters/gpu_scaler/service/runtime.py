@@ -113,7 +113,9 @@ class Runtime:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
-        executor.observation = replace(observation, survey=await machine.tenants.survey(generators))
+        executor.observation = replace(
+            observation, survey=await machine.tenants.survey(generators, observation.listed_bytes)
+        )
         view = await executor.view()
         return None if view.has_caught_a_load else snapshot_of(view, programs)
 
