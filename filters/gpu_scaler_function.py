@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9dac380
+version: 0.2.0+1f6ad31
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5591,15 +5591,13 @@ class ModelView(MachineView):
 
     @property
     def itself(self) -> Occupant | None:
-        """Under the name that was asked for, which unloads it whatever name it is listed under."""
-        return (
-            replace(self._model(self.request.server, row), model=self.request.model) if (row := self.resident) else None
-        )
+        return self._model(self.request.server, self.resident) if self.resident else None
 
     @property
     def was_asked_to_leave(self) -> bool:
         """By this very request."""
-        return f"{self.request.server} {self.request.model}" in self.observation.asked_to_leave
+        names = {*self.state.names, *(self.resident.names if self.resident else ())}
+        return any(f"{self.request.server} {name}" in self.observation.asked_to_leave for name in names)
 
     def other_models(self) -> list[Occupant]:
         """Those of another Ollama are known to share the cards only if there is a reading."""
@@ -9213,7 +9211,10 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
     costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
     spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
     left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
-    layers = max(0, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    # With even one layer there, the card still reads the prompt.
+    layers = max(1, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    if layers >= placement.layers:
+        return False
     saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)
     # Until the server's RAM has been timed, only a try can tell. But expert offload is not given up on a guess.
     is_worth_a_try = not (view.server.ram_slowness or placement.layers_without_experts)
@@ -16096,7 +16097,9 @@ class Runtime:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
         programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
-        executor.observation = replace(observation, survey=await machine.tenants.survey(generators))
+        executor.observation = replace(
+            observation, survey=await machine.tenants.survey(generators, observation.listed_bytes)
+        )
         view = await executor.view()
         return None if view.has_caught_a_load else snapshot_of(view, programs)
 
@@ -19657,5 +19660,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9dac380")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+1f6ad31")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -52,7 +52,7 @@ def folder(tmp_path_factory):
     hollow.install("drafting", made / "ollama", SHAPE, params=parameters, draft=partial(hollow.write_gguf, small))
     for name in ("Model-UD-Q4_K_M.gguf", "Model-MTP-Q8_0.gguf"):
         (made / "some/Sidecars").mkdir(exist_ok=True)
-        (made / "some/Sidecars" / name).symlink_to(plain if "UD" in name else plain.with_name("model.Q8_0.gguf"))
+        (made / "some/Sidecars" / name).hardlink_to(plain if "UD" in name else plain.with_name("model.Q8_0.gguf"))
     for name in ("mtp-Model-Q8_0", "MTP/eagle3-Model-Q4_K_M", "dflash-Model-F16", "Model-dspark-Q8_0"):
         hollow.write_gguf(small, made / f"some/Sidecars/{name}.gguf")
     return made

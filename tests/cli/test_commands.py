@@ -1,10 +1,8 @@
 import json
-import os
 import socket
 import subprocess
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -14,7 +12,6 @@ from gpu_scaler.cli.app import app
 from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig import hollow
 from rig.card import GIB, MIB
-from rig.process import free_port
 from rig.scripted import MODEL, ScriptedOllama
 from rig.shapes import SHAPES
 
@@ -123,6 +120,7 @@ def test_version():
     assert run("--version").output == f"gpu-scaler {version('gpu-scaler')}\n"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="ruff does not run under Wine")
 def test_doctor_takes_a_reformatted_function_for_the_same():
     def warns(content):
         row = {"is_active": True, "is_global": True, "content": content}
@@ -133,15 +131,3 @@ def test_doctor_takes_a_reformatted_function_for_the_same():
     reformatted = subprocess.check_output(command, input=ours, encoding="utf-8", timeout=60)
     assert reformatted.split() != ours.split() and not warns(reformatted)
     assert warns(ours.replace("default=90", "default=80")) and warns(ours[:5000])
-
-
-@pytest.mark.parametrize(
-    ("program", "status"),
-    [("raise SystemExit(3)", 3), ("import os; os.kill(os.getpid(), 9)", 137), (None, 127)],
-    ids=["exits", "is killed", "is missing"],
-)
-def test_run_passes_on_the_exit_status_even_if_open_webui_is_down(program, status, tmp_path):
-    command = [sys.executable, "-c", program] if program else [tmp_path / "absent"]
-    ours = [Path(sys.executable).with_name("gpu-scaler"), "run", "--url", f"127.0.0.1:{free_port()}", "--", *command]
-    done = subprocess.run(ours, env=os.environ | {"OPEN_WEBUI_API_KEY": "key"}, capture_output=True, timeout=60)
-    assert done.returncode == status and b"no GPU memory was set aside: cannot reach" in done.stderr

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -13,9 +12,9 @@ from gpu_scaler.answers import MAX_ANSWER_BYTES
 from gpu_scaler.cli.app import app
 from rig import hollow
 from rig.scripted import MODEL, NONSENSE, Babbler, ScriptedOllama
+from rig.serve import COMMAND
 from rig.shapes import SHAPES
 
-COMMAND = Path(sys.executable).with_name("gpu-scaler")
 LOGINS = {"key": {"OPEN_WEBUI_API_KEY": "key"}, "password": {"OPEN_WEBUI_EMAIL": "a@b.c", "OPEN_WEBUI_PASSWORD": "pw"}}
 
 
@@ -27,7 +26,7 @@ def run(*arguments, **env):
 def test_the_game_always_starts_and_sees_no_secret(kind, login):
     program = "import os; print([*os.environ.keys() & {'OPEN_WEBUI_API_KEY', 'OPEN_WEBUI_PASSWORD'}])"
     with Babbler(NONSENSE[kind]) as server:
-        command = [COMMAND, "run", "--url", server.url, "--", sys.executable, "-c", program]
+        command = [*COMMAND, "run", "--url", server.url, "--", sys.executable, "-c", program]
         done = subprocess.run(command, env=os.environ | LOGINS[login], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout) == (0, "[]\n")
     assert "does not answer like Open WebUI" in done.stderr and "Traceback" not in done.stderr

@@ -181,6 +181,7 @@ def test_only_a_preset_file_is_replaced(tmp_path, content):
     assert plan(tmp_path, "--vram", "1GB")[0] != plan(tmp_path, "--vram", "8GB")[0]
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has none")
 def test_a_fifo_is_skipped(tmp_path):
     write("llama-1b", tmp_path, SMALL)
     os.mkfifo(tmp_path / "pipe.gguf")

@@ -78,3 +78,10 @@ def test_a_bad_message_is_refused_with_its_cause(serve, body, cause):
 def test_the_key_is_its_owners_alone_and_lasts(serve):
     assert stat.S_IMODE((serve.folder / ".config/gpu-scaler/key").stat().st_mode) == 0o600
     assert serve.run("serve", "--key").stdout.strip() == serve.key and len(serve.key) > 40
+
+
+def test_only_its_own_user_on_this_machine_may_stop_it(serve):
+    key = {"Authorization": f"Bearer {serve.key}"}
+    for headers in ({}, key | {"X-Forwarded-For": "192.0.2.1"}, key | {"Origin": "https://example.com"}):
+        assert serve.http.post("/gpu-scaler/v1/stop", json={}, headers=headers).status_code == 403
+    assert "stops once" not in serve.log

@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gpu_scaler.serve.libraries import Libraries, programs_run
@@ -16,12 +17,18 @@ from gpu_scaler.serve.processes import Processes
 from rig.card import GIB, MIB
 from rig.process import wait_for
 from rig.scripted import MODEL
-from rig.serve import STEAM, installed, playing
+from rig.serve import STEAM, Serve, installed, playing
 
 HOME = Path("/home/me")
 COMMON = f"{HOME}/{STEAM}"
 WINE = f"{COMMON}/Proton 9.0/files/bin/wine64-preloader"
 HI = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "stream": False}
+
+
+@pytest.fixture
+def kind_of_serve():
+    """These games are Linux programs. tests/windows has others."""
+    return Serve
 
 
 def game_of(executable, *command, folder="/", home=HOME, **lists):
@@ -41,6 +48,9 @@ def game_of(executable, *command, folder="/", home=HOME, **lists):
         ([r"C:\Program Files\Epic Games\Owl\Binaries\Owl-Win64-Shipping.exe"], "Owl"),
         ([r"D:\GOG Games\Bear\bear.exe"], "Bear"),
         ([r"C:\Program Files (x86)\GOG Galaxy\Games\Bear\bear.exe"], "Bear"),
+        ([r"C:\Program Files\EA Games\Elk\elk.exe"], "Elk"),
+        ([r"C:\Program Files (x86)\Ubisoft\Ubisoft Game Launcher\games\Ibex\ibex.exe"], "Ibex"),
+        ([r"C:\Riot Games\Riot Client\RiotClientServices.exe"], ""),
         ([r"C:\XboxGames\Wolf\Content\wolf.exe"], "Wolf"),
         ([f"{HOME}/Games/Heroic/Lynx/lynx"], "Lynx"),
         ([f"{HOME}/Games/hare/hare.x86_64"], "hare"),
@@ -118,6 +128,15 @@ def test_a_game_lasts_until_its_last_process_ends(tmp_path):
         started = time.monotonic()
         wait_for(lambda: "Stoat" not in processes.running_games(), 10)
         assert 1.5 < time.monotonic() - started < 3.5
+
+
+def test_a_game_that_hides_its_arguments_is_known_by_its_path(tmp_path, monkeypatch):
+    def refuse(_):
+        raise psutil.AccessDenied
+
+    monkeypatch.setattr(psutil.Process, "cmdline", refuse)
+    monkeypatch.setattr(psutil.Process, "exe", lambda _: r"C:\Riot Games\Marten\marten.exe")
+    assert Processes(Libraries(tmp_path)).running_games() == {"Marten"}
 
 
 def play(serve, scripted, name, size):

@@ -20,7 +20,8 @@ MANUAL = Path(__file__).parents[2] / "docs/serve.md"
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    for name in ("XDG_CONFIG_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.delenv("OLLAMA_HOST", raising=False)
     (tmp_path / "gpu-scaler").mkdir()
     return tmp_path
@@ -133,7 +134,9 @@ for sensor in NvidiaSensor(), NvidiaSensor(PyNvml):
 """
 
 
-@pytest.mark.parametrize("state", [{"other": GIB, "game": 1}, {"instances": 2}, {"refusal": 3}, {"refusal": 15}])
+@pytest.mark.parametrize(
+    "state", [{"other": GIB, "game": 1}, {"instances": 2}, {"windows": 1, "game": 1}, {"refusal": 3}, {"refusal": 15}]
+)
 def test_nvidias_binding_reads_what_the_built_in_one_does(real_stack, tmp_path, state):
     Card(tmp_path, 8 * GIB).set(**state)
     env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(tmp_path)}

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from rig import install
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.scripted import MODEL, Fault
@@ -40,3 +43,20 @@ def test_the_command_shows_open_webuis_view_with_its_history(scripted, webui, pa
     shown = status("--since", "2h")
     assert "As Open WebUI sees it" in shown and "A request failed (gpu memory), and was retried" in shown
     assert "secret" not in str(webui.stored()) and len(scripted.chats) == 2
+
+
+def doctors_report(server):
+    env = os.environ | {"LD_LIBRARY_PATH": str(install.nvml()), "VGPU_DIR": str(server.card.folder)}
+    words = [COMMAND, "doctor", "--load", "--ollama", server.url]
+    return subprocess.check_output(words, env=env, text=True, timeout=120)
+
+
+def test_doctor_compares_a_real_load_and_tells_nothing_personal(ollama):
+    ollama.card.set(runtime=300 * MIB, other=100 * MIB, windows=1)
+    report = doctors_report(ollama)
+    rest_mib = int(re.search(r"Sensor +\d+ MiB, which leaves (\d+) MiB", report)[1])
+    assert "31 of 31 are on the GPU, and 31 were expected" in report and 280 < rest_mib < 320
+    assert "spills when full" in report and report.endswith("they agree\n") and not ollama.resident()
+    assert not re.search(rf"smol|GPU-0|127\.0|{ollama.port}|{socket.gethostname()}|/tmp", report)
+    ollama.card.set(runtime=1200 * MIB)
+    assert "they differ" in doctors_report(ollama)

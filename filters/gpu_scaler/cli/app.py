@@ -42,7 +42,7 @@ WebUIOption = Annotated[
     typer.Option(
         metavar="URL",
         envvar="OPEN_WEBUI_URL",
-        help="Open WebUI's address. Default: gpu-scaler serve if it runs here, or else http://localhost:3000.",
+        help="Open WebUI's address. Default: gpu-scaler serve if it runs here, or else localhost:3000 or :8080.",
     ),
 ]
 MachineOption = Annotated[
@@ -67,16 +67,22 @@ def _before_any_command(
     ] = False,
 ) -> None:
     # Windows gives a redirected output an encoding with no block letters.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(kept_for: str = "") -> Iterator[None]:
+    """`kept_for` names a command whose output may go unseen, so that `status` shows its error."""
     try:
         yield
     except InputError as error:
-        print("Error:", "".join(c if c.isprintable() else " " for c in str(error)), file=sys.stderr)
+        print("Error:", text := "".join(c if c.isprintable() else " " for c in str(error)), file=sys.stderr)
+        if kept_for:
+            from gpu_scaler.serve.files import keep_failure
+
+            keep_failure(kept_for, text)
         raise typer.Exit(1) from None
 
 
@@ -113,10 +119,10 @@ def run(
     on: MachineOption = None,
     url: WebUIOption = None,
 ) -> None:
-    """Free GPU memory, run a program, and give the memory back when it ends."""
+    """Free GPU memory, run a program, and give the memory back when it and all that it has started have ended."""
     from gpu_scaler.cli.making_room import run_with_room
 
-    with _plain_errors():
+    with _plain_errors(kept_for="run"):
         raise typer.Exit(run_with_room(url, parse_size(vram) if vram else None, on, command))
 
 
@@ -159,7 +165,7 @@ def serve(
     """Stand in for Ollama beside the GPU, for every client, and make room for games as they start."""
     from gpu_scaler.serve.command import serve_command
 
-    with _plain_errors():
+    with _plain_errors(kept_for="serve" if at_login is None and not key else ""):
         serve_command(ollama, listen, config, at_login, key)
 
 
@@ -349,15 +355,25 @@ def _deployment(
 
 
 @app.command()
-def doctor(url: OptionalWebUI = None, ollama: OllamaAddress = None, gpu_source: GpuSource = None) -> None:
+def doctor(
+    url: OptionalWebUI = None,
+    ollama: OllamaAddress = None,
+    gpu_source: GpuSource = None,
+    load: Annotated[
+        bool, typer.Option("--load", help="Instead, load the smallest model, and print a report that can be shared.")
+    ] = False,
+) -> None:
     """Check Open WebUI, the function, Ollama and the sensors, and say how to mend what is wrong."""
     import asyncio
 
     from gpu_scaler.cli.checks import check_servers
+    from gpu_scaler.cli.load_check import check_a_load
     from gpu_scaler.page.text import printable
 
     with _plain_errors():
         findings, valves, servers = _deployment(url, ollama, gpu_source)
+        if load:
+            return print(asyncio.run(check_a_load(valves, servers)))
         findings += asyncio.run(check_servers(valves, servers))
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
     for finding in findings:

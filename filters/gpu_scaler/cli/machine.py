@@ -1,9 +1,10 @@
 """What this machine has room for, when a command is not told."""
 
-import os
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+import psutil
 
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
@@ -24,9 +25,7 @@ class Room:
 
 
 def ram_bytes() -> int:
-    if not hasattr(os, "sysconf"):
-        raise InputError("the size of this machine's RAM cannot be read; give --ram")
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return psutil.virtual_memory().total
 
 
 def _room_on(cards: Sequence[Card], note: str) -> Room:

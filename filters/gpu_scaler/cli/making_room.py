@@ -1,10 +1,7 @@
 """gpu-scaler run, release and resume. Orders go to a route that the function adds, or else as chat messages."""
 
-import os
 import re
-import signal
 import socket
-import subprocess
 import sys
 import threading
 import uuid
@@ -18,23 +15,24 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.answers import Several
-from gpu_scaler.cli.login import KEY_VARIABLE, PASSWORD_VARIABLE, Login, admin_login
+from gpu_scaler.cli.launching import run_to_its_end
+from gpu_scaler.cli.login import Login, admin_login
 from gpu_scaler.cli.serving import LocalServe
-from gpu_scaler.cli.webui import RefusedError, WebUI
+from gpu_scaler.cli.webui import RefusedError, WebUI, usual_address
 from gpu_scaler.core.cards import SensorError
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.orders import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
 from gpu_scaler.sensors.local import LocalSensor
+from gpu_scaler.serve.files import keep_failure
 from vram_estimator.units import InputError
 
 # The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
 _CLAIM_SECONDS, _RENEW_SECONDS = 60, 10
 _CHECK_SECONDS, _ORDER_SECONDS = 5, 90
 _MOST_WORKERS_TRIED = 3
-USUAL_WEBUI = "http://localhost:3000"
-_NOT_FOUND, _NOT_EXECUTABLE, _KILLED_BY = 127, 126, 128
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 class _Model(BaseModel):
@@ -64,6 +62,7 @@ class _Answer(BaseModel):
 
 class Orders:
     def __init__(self, url: str, login: Login | str) -> None:
+        self.url = url
         self._quick, self._patient = WebUI(url, login, _CHECK_SECONDS), WebUI(url, login, _ORDER_SECONDS)
 
     def _installed(self, needs: str) -> dict[str, Any]:
@@ -113,9 +112,14 @@ def size_flag(size_bytes: int | None) -> str:
     return "" if size_bytes is None else f" --vram {size_bytes}B"
 
 
+def _tell(text: str, lead: str = "gpu-scaler") -> None:
+    """Steam shows nothing of this, so `gpu-scaler status` does."""
+    print(f"{lead}: {printable(text)}", file=sys.stderr)
+    keep_failure("run", printable(text))
+
+
 def _warn(error: Exception) -> None:
-    cause = described(str(error) if isinstance(error, InputError) else error)
-    print(f"gpu-scaler: no GPU memory was set aside: {printable(cause)}", file=sys.stderr)
+    _tell(f"no GPU memory was set aside: {described(str(error) if isinstance(error, InputError) else error)}")
 
 
 def _signs_of_this_machine(url: str) -> str:
@@ -139,30 +143,25 @@ def _keep_claiming(claim: Callable[[], str], has_ended: threading.Event) -> None
 
 
 def _exit_status(command: list[str]) -> int:
-    without_secrets = {name: os.environ[name] for name in os.environ.keys() - {KEY_VARIABLE, PASSWORD_VARIABLE}}
     try:
-        program = subprocess.Popen(command, close_fds=False, env=without_secrets)
+        return run_to_its_end(command)
     except OSError as error:
-        print(f"Error: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        _tell(f"cannot run {command[0]}: {error.strerror}", "Error")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, _: program.send_signal(number))
-    status = program.wait()
-    return status if status >= 0 else _KILLED_BY - status
 
 
 def orders_for(url: str | None, machine: str | None, may_ask: bool = True) -> Orders | LocalServe:
     """Open WebUI if it or another machine is named, and otherwise a `serve` on this machine, if one is running."""
     serve = None if url or machine else LocalServe.find()
-    return serve or Orders(url or USUAL_WEBUI, admin_login(may_ask))
+    return serve or Orders(url or usual_address(), admin_login(may_ask))
 
 
 def run_with_room(url: str | None, size_bytes: int | None, machine: str | None, command: list[str]) -> int:
     """The program runs whatever becomes of the claim."""
+    keep_failure("run", "")
     try:
         orders = orders_for(url, machine, may_ask=False)
-        details = f" --from {_signs_of_this_machine(url or USUAL_WEBUI)}" if isinstance(orders, Orders) else ""
+        details = f" --from {_signs_of_this_machine(orders.url)}" if isinstance(orders, Orders) else ""
     except Exception as error:
         _warn(error)
         return _exit_status(command)
@@ -172,7 +171,7 @@ def run_with_room(url: str | None, size_bytes: int | None, machine: str | None, 
     renewing = threading.Thread(target=_keep_claiming, args=(renew, has_ended), daemon=True)
     try:
         if NOTE in (answer := orders.send(words, machine, details)):
-            print(f"gpu-scaler: {printable(answer.partition('resume. ')[2])}", file=sys.stderr)
+            _tell(answer.partition("resume. ")[2])
     except Exception as error:
         _warn(error)
     renewing.start()

@@ -17,6 +17,7 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
 from gpu_scaler.page.text import chat_report, printable, report_lines, server_as_json
+from gpu_scaler.serve.files import kept_failures
 from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on
@@ -33,6 +34,15 @@ def _from_here(reports: list[ServerReport]) -> str:
     faults = [text for _, text in recent_faults.values() if text.startswith("no reading")]
     lines = [line for report in reports for line in report_lines(report, time.time())]
     return "\n".join(lines + ([] if all(report.cards for report in reports) else faults))
+
+
+def _print(shown: str | dict[str, Any], clears: bool) -> None:
+    """With what went wrong in commands on this machine whose output nobody saw."""
+    if isinstance(shown, dict):
+        return print(json.dumps(shown | {"failures": kept_failures()}), flush=True)
+    if clears:
+        plain_console().clear()
+    print(shown, *map(printable, kept_failures()), sep="\n", flush=True)
 
 
 def _asked(orders: Orders, flags: str, start: str) -> str:
@@ -91,12 +101,10 @@ def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches
         report = serve.report(since_seconds or 0)
         if as_json:
             servers = [server_as_json(server) for server in report.servers]
-            print(json.dumps({"servers": servers, "open_webui": None, "error": "", "serve": serve.url}), flush=True)
+            _print({"servers": servers, "open_webui": None, "error": "", "serve": serve.url}, watches)
         else:
             text = chat_report(report, since_seconds is not None).removeprefix(_TEXT_START).rstrip("`\n")
-            if watches:
-                plain_console().clear()
-            print(f"{text}\nThe status page is {serve.url}{OWN_PATH}", flush=True)
+            _print(f"{text}\nThe status page is {serve.url}{OWN_PATH}", watches)
         if not watches:
             return any(server.error for server in report.servers)
         time.sleep(_WATCH_SECONDS)
@@ -117,10 +125,7 @@ async def show_status(
         while True:
             surveys = (report_on(runtime.server(valves, *item), valves) for item in servers.items())
             reports = await asyncio.gather(*surveys)
-            shown = await asyncio.to_thread(_as_json if as_json else _as_text, reports, orders, flags)
-            if watches and not as_json:
-                plain_console().clear()
-            print(json.dumps(shown) if as_json else shown, flush=True)
+            _print(await asyncio.to_thread(_as_json if as_json else _as_text, reports, orders, flags), watches)
             if not watches:
                 return any(report.error for report in reports)
             await asyncio.sleep(_WATCH_SECONDS)

@@ -1,5 +1,6 @@
 """Open WebUI's admin API, as far as installing and checking the function takes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ from vram_estimator.units import InputError
 
 FUNCTION_FILE = Path(__file__).parent.parent.parent / "gpu_scaler_function.py"
 _FUNCTIONS = "/api/v1/functions"
+# Under Docker's usual command, and as `open-webui serve`.
+USUAL_PORTS = (3000, 8080)
 ShapeT = TypeVar("ShapeT")
 
 
@@ -121,6 +124,12 @@ class WebUI:
     def version(self) -> str:
         return self.get("/api/version", _Version).version
 
+    def answers(self) -> bool:
+        """It sends no login, since another program may have that port."""
+        with suppress(InputError):
+            return bool(self._ask("GET", "/api/version", None, _Version, {}))
+        return False
+
     def _functions(self) -> list[_Function]:
         return self.get(f"{_FUNCTIONS}/", Several[_Function])
 
@@ -162,3 +171,9 @@ class WebUI:
         if row := self.installed():
             self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete", None, object)
         return row is not None
+
+
+def usual_address() -> str:
+    """The first on this machine at which Open WebUI answers. If there is none, it may be about to start."""
+    urls = [f"http://localhost:{port}" for port in USUAL_PORTS]
+    return next((url for url in urls if WebUI(url, "", 3).answers()), urls[0])

@@ -1,11 +1,14 @@
 """gpu-scaler serve: listening, dealing requests out, and stopping."""
 
 import asyncio
+import errno
 import logging
 import signal
 import socket
 import sys
 import time
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -17,21 +20,21 @@ from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.control import Control, Handler
-from gpu_scaler.serve.files import leave_address, own_key
+from gpu_scaler.serve.files import keep_failure, leave_address, log_file, own_key
 from gpu_scaler.serve.games import watch_for_games
 from gpu_scaler.serve.placing import MOST_BODY_BYTES, answer_for_a_model
 from gpu_scaler.serve.settings import ServeSettings
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import VIA, Upstream, error_response
 from gpu_scaler.service.protocol import OWN_PATH
-from vram_estimator.units import InputError
+from vram_estimator.units import MIB, InputError
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
 else:
     from uvloop import new_event_loop
 
-# How long running replies may go on after SIGTERM.
+# How long running replies may go on once it has been told to stop.
 PARTING_SECONDS = 600
 _EVERYWHERE = ("0.0.0.0", "::")
 _ROUTES = {route.path: route for route in ROUTES}
@@ -62,7 +65,7 @@ class _Running:
             await asyncio.sleep(0.05)
 
 
-def _application(station: Station, upstream: Upstream, key: str, running: _Running) -> web.Application:
+def _application(station: Station, upstream: Upstream, control: Control, running: _Running) -> web.Application:
     async def for_ollama(request: web.Request) -> web.StreamResponse:
         if any(VIA in via for via in request.headers.getall("Via", ())):
             return error_response(request.path, 508, f"{server_key(upstream.url)} {_OWN_UPSTREAM}")
@@ -78,7 +81,7 @@ def _application(station: Station, upstream: Upstream, key: str, running: _Runni
             response.headers[PROTOCOL_HEADER] = PROTOCOL
 
     application = web.Application(client_max_size=MOST_BODY_BYTES, middlewares=[running.counted])
-    application.add_routes([*Control(station, key).routes(), web.route("*", "/{path:(?s:.*)}", for_ollama)])
+    application.add_routes([*control.routes(), web.route("*", "/{path:(?s:.*)}", for_ollama)])
     application.on_response_prepare.append(sign)
     return application
 
@@ -103,29 +106,31 @@ async def _listen(runner: web.AppRunner, settings: ServeSettings) -> None:
             await web.TCPSite(runner, host, settings.port).start()
         except OSError as error:
             cause = "no such host" if isinstance(error, socket.gaierror) else str(error.strerror).rpartition(": ")[2]
+            cause = "address already in use" if error.errno == errno.EADDRINUSE else cause
             raise InputError(
                 f"cannot listen on {host}:{settings.port}: {cause}. Choose another with --listen"
             ) from None
 
 
-async def _until_stopped() -> None:
-    loop, is_stopped = asyncio.get_running_loop(), asyncio.Event()
+async def _until_stopped(is_stopping: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
 
     def stop(number: int, _: object) -> None:
         # A second signal ends it at once.
         signal.signal(number, signal.SIG_DFL)
-        loop.call_soon_threadsafe(is_stopped.set)
+        loop.call_soon_threadsafe(is_stopping.set)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    await is_stopped.wait()
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), stop)
+    await is_stopping.wait()
 
 
 async def _serve(settings: ServeSettings) -> None:
     station, key, running = Station(settings), own_key(), _Running()
-    upstream = Upstream(settings.ollama_url, key)
+    upstream, control = Upstream(settings.ollama_url, key), Control(station, key)
     runner = web.AppRunner(
-        _application(station, upstream, key, running),
+        _application(station, upstream, control, running),
         access_log=None,
         handler_cancellation=True,
         auto_decompress=False,
@@ -143,9 +148,10 @@ async def _serve(settings: ServeSettings) -> None:
         await station.start()
         games = asyncio.create_task(watch_for_games(station))
         leave_address(url := f"http://127.0.0.1:{settings.port}")
+        keep_failure("serve", "")
         log.info("GPU Scaler stands in for Ollama (%s) at %s", server_key(settings.ollama_url), url)
         log.info("Its status page is %s%s", url, OWN_PATH)
-        await _until_stopped()
+        await _until_stopped(control.is_stopping)
         log.info("GPU Scaler stops once the running replies have ended")
         for site in runner.sites:
             await site.stop()
@@ -159,9 +165,14 @@ async def _serve(settings: ServeSettings) -> None:
         await upstream.session.close()
 
 
+def _log_handler() -> logging.Handler:
+    has_no_console = Path(sys.executable).stem.lower() == "pythonw"
+    return RotatingFileHandler(log_file(), "a", MIB, 1, "utf-8") if has_no_console else logging.StreamHandler()
+
+
 def serve(settings: ServeSettings) -> None:
     refuse_to_be_own_upstream(settings)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", stream=sys.stderr)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", handlers=[_log_handler()])
     log.setLevel(logging.INFO)
     # Its errors quote what a client has sent.
     logging.getLogger("aiohttp.server").addFilter(lambda record: "BadHttp" not in repr(record.exc_info))

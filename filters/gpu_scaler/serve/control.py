@@ -1,6 +1,7 @@
 """What `serve` answers itself: its side of service/protocol.py, the status page and the metrics."""
 
 import asyncio
+import os
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -40,7 +41,7 @@ from gpu_scaler.service.turns import Turn
 from vram_estimator.units import MIB, InputError
 
 MOST_MESSAGE_BYTES = MIB
-METRICS_PATH = "/metrics"
+METRICS_PATH, STOP_PATH = "/metrics", f"{protocol.OWN_PATH}/v1/stop"
 _WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
 _WANTS_ITS_KEY = (
     "This needs the key of gpu-scaler serve. Run 'gpu-scaler serve --key' on its machine, and put that into the "
@@ -70,6 +71,7 @@ def _from_here(request: web.Request, address: TenantAddress) -> TenantAddress:
 class Control:
     def __init__(self, station: Station, key: str) -> None:
         self._station, self._key = station, key
+        self.is_stopping = asyncio.Event()
         # By name, how the jobs went that the function has been told to start.
         self._jobs: dict[str, asyncio.Future[bool]] = {}
 
@@ -79,6 +81,7 @@ class Control:
             protocol.HELLO: self._hello,
             protocol.SETTINGS: self._settings,
             protocol.ORDERS: self._order,
+            STOP_PATH: self._stop,
             protocol.REPORT: self._report,
             protocol.FORECAST: self._forecast,
             protocol.TURNS: self._turn,
@@ -124,6 +127,12 @@ class Control:
 
     async def _hello(self, _: web.Request) -> web.Response:
         return _as_json({})
+
+    async def _stop(self, request: web.Request) -> web.Response:
+        if not (has_key(request, self._key) and is_from_this_machine(request)):
+            return error_response(request.path, 403, "Only its own user on this machine may stop gpu-scaler serve")
+        self.is_stopping.set()
+        return _as_json({"pid": os.getpid()})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._station.meter.page(), headers={"Content-Type": "text/plain; version=0.0.4"})

@@ -1,8 +1,9 @@
-"""What `serve` keeps on disk. Its address and its key are also how the other commands find it."""
+"""What `serve` and the commands keep on disk. Its address and its key are also how they find it."""
 
 import os
 import re
 import secrets
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,11 @@ def _state_folder() -> Path:
 def state_file(ollama_key: str) -> Path:
     """Each Ollama has a `serve`, and a file, of its own."""
     return _state_folder() / f"{re.sub(r'[^a-z0-9.]+', '-', ollama_key.partition('://')[2])}.sqlite3"
+
+
+def log_file() -> Path:
+    _state_folder().mkdir(parents=True, exist_ok=True)
+    return _state_folder() / "serve.log"
 
 
 def own_key() -> str:
@@ -44,3 +50,19 @@ def last_address() -> str:
     with suppress(OSError):
         return (_state_folder() / "address").read_text(errors="replace").strip()
     return ""
+
+
+def keep_failure(command: str, text: str) -> None:
+    """Of a command whose output nobody may see, as under Steam or at login. No text forgets the last."""
+    file = _state_folder() / f"{command}.failure"
+    with suppress(OSError):
+        file.unlink(missing_ok=True)
+        if text:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"On {time.strftime('%Y-%m-%d at %H:%M')}, gpu-scaler {command} said: {text}", "utf-8")
+
+
+def kept_failures(command: str = "*") -> list[str]:
+    with suppress(OSError):
+        return [file.read_text("utf-8", "replace") for file in sorted(_state_folder().glob(f"{command}.failure"))]
+    return []

@@ -1,16 +1,19 @@
 """Which programs are games. A game is known by the library that it lies in, and is named after its folder there."""
 
 import json
+import os
 import re
 import sqlite3
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from itertools import count
 from pathlib import Path, PureWindowsPath
 
-# Each is followed by a game's folder: those of Steam, Epic, GOG, Xbox and Heroic.
+# Each is followed by a game's folder: those of Steam, Epic, GOG, Xbox, Heroic, EA, Ubisoft, Riot and Amazon.
 _LIBRARY = re.compile(
-    r"/(?:steamapps/common|epic games|gog games|gog galaxy/games|xboxgames|games/heroic(?:/prefixes/default)?)"
-    r"/(?=([^/]+)/)",
+    r"/(?:steamapps/common|epic games|gog games|gog galaxy/games|xboxgames|games/heroic(?:/prefixes/default)?"
+    r"|ea games|ubisoft game launcher/games|riot games|amazon games/library)/(?=([^/]+)/)",
     re.I,
 )
 # What the stores sell or install beside games.
@@ -18,7 +21,7 @@ _OTHER_FOLDERS = re.compile(
     r"(?:proton\b.*|steam ?linux ?runtime.*|steamworks.*|steam controller.*|steamvr|.*dedicated server.*|launcher"
     r"|epic online services|directxredist|ue_\d.*|gamesave|prefixes|wallpaper[ _]?engine|lossless scaling|obs studio"
     r"|blender|krita|godot engine|aseprite|soundpad|voiceattack|vtube studio|sharex|dsx|borderless gaming"
-    r"|mydockfinder|displayfusion|fpsvr|ovr_?advancedsettings|xsoverlay.*)",
+    r"|mydockfinder|displayfusion|fpsvr|ovr_?advancedsettings|xsoverlay.*|riot client)",
     re.I,
 )
 # Programs that come with a game or a store, or that one starts, and that may run on after it.
@@ -36,6 +39,9 @@ _INTERPRETERS = re.compile(r"(?:(?:ba|da|z)?sh|pythonw?[\d.]*|javaw?|mono|dotnet
 _HEROIC = (".config/heroic", ".var/app/com.heroicgameslauncher.hgl/config/heroic", "AppData/Roaming/heroic")
 _LUTRIS = (".local/share/lutris/pga.db", ".var/app/net.lutris.Lutris/data/lutris/pga.db")
 
+# The same for Epic and GOG on Windows.
+_EPIC, _GOG = "Epic/EpicGamesLauncher/Data/Manifests", r"SOFTWARE\WOW6432Node\GOG.com\Games"
+
 
 def _with_slashes(path: str) -> str:
     return path.strip().replace("\\", "/").rstrip("/")
@@ -49,14 +55,38 @@ def _heroic_folders(settings: Path) -> Iterator[str]:
 
 
 def _lutris_folders(database: Path) -> Iterator[str]:
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)) as opened:
+    with (
+        suppress(sqlite3.Error),
+        closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as opened,
+    ):
         yield from [str(row[0]) for row in opened.execute("SELECT directory FROM games WHERE directory != ''")]
+
+
+def _epic_folders() -> Iterator[str]:
+    for manifest in Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"), _EPIC).glob("*.item"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            yield str(json.loads(manifest.read_bytes())["InstallLocation"])
+
+
+def _gog_folders() -> list[str]:
+    folders: list[str] = []
+    if sys.platform == "win32":
+        import winreg
+
+        # Asking past the last game raises too.
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _GOG) as games:
+            for index in count():
+                name = winreg.EnumKey(games, index)
+                with suppress(OSError), winreg.OpenKey(games, name) as game:
+                    folders.append(str(winreg.QueryValueEx(game, "path")[0]))
+    return folders
 
 
 def installed_folders(home: Path) -> list[str]:
     """Of single games, wherever the user has put them. This blocks."""
     listed = [folder for settings in _HEROIC for folder in _heroic_folders(home / settings)]
     listed += [folder for database in _LUTRIS for folder in _lutris_folders(home / database)]
+    listed += [*_epic_folders(), *_gog_folders()]
     return [folder for folder in map(_with_slashes, listed) if not home.is_relative_to(folder or "/")]
 
 

@@ -31,6 +31,14 @@ def _or_nothing(process: psutil.Process, question: str) -> str:
     return ""
 
 
+def _command_of(process: psutil.Process) -> tuple[str, ...]:
+    """A game that guards against cheats hides its arguments, but Windows still tells its path."""
+    try:
+        return tuple(process.cmdline())
+    except psutil.AccessDenied:
+        return (process.exe(),)
+
+
 class Processes:
     def __init__(self, libraries: Libraries) -> None:
         self._libraries, self._known = libraries, dict[int, _Process]()
@@ -64,7 +72,7 @@ class Processes:
         return {process.game for process in self._known.values() if process.game}
 
     def _look_at(self, running: psutil.Process, process: _Process, earlier: dict[int, _Process]) -> None:
-        if (command := tuple(running.cmdline())) == process.command:
+        if (command := _command_of(running)) == process.command:
             return
         if time.monotonic() - self._lists_read_at > _LISTS_SECONDS:
             self._lists_read_at = time.monotonic()
