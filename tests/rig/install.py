@@ -80,12 +80,14 @@ def once(name, build):
     return folder
 
 
-def conda(name, spec):
+def conda(name, spec, other_platform=None):
     import rattler
 
     async def install(prefix):
-        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, prefix, cache_dir=CACHE / "downloads", show_progress=False)
+        target = rattler.Subdir(other_platform) if other_platform else rattler.Subdir.current()
+        here = [] if other_platform else rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], [spec], platforms=[target, "noarch"], virtual_packages=here)
+        await rattler.install(records, prefix, cache_dir=CACHE / "downloads", platform=target, show_progress=False)
 
     # In a thread, since the caller may be inside an event loop.
     with ThreadPoolExecutor(1) as thread:

@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 
 from rig.card import GIB, MIB, Card
 from rig.scripted import LATER, ScriptedOllama
 from rig.serve import Serve
+from rig.wine import WindowsServe
 
 
 @pytest.fixture
@@ -18,7 +21,12 @@ def scripted(card):
         yield server
 
 
+@pytest.fixture(scope="session", params=["here", pytest.param("under Wine", marks=pytest.mark.wine)])
+def kind_of_serve(request):
+    return Serve if request.param == "here" else partial(WindowsServe, request.getfixturevalue("wine"))
+
+
 @pytest.fixture
-def serve(scripted, tmp_path):
-    with Serve(tmp_path / "home", scripted.url, scripted.card, cooldown_seconds=1) as server:
+def serve(kind_of_serve, scripted, tmp_path):
+    with kind_of_serve(tmp_path / "home", scripted.url, scripted.card, cooldown_seconds=1) as server:
         yield server

@@ -59,8 +59,8 @@ class Mirror(ThreadedServer):
 
 
 @pytest.fixture(scope="module")
-def mirrored(tmp_path_factory):
-    with Mirror() as mirror, Serve(tmp_path_factory.mktemp("home"), mirror.url) as serve:
+def mirrored(kind_of_serve, tmp_path_factory):
+    with Mirror() as mirror, kind_of_serve(tmp_path_factory.mktemp("home"), mirror.url) as serve:
         yield mirror, serve
 
 
@@ -98,6 +98,8 @@ def test_its_own_key_goes_no_further(mirrored):
 
 def test_large_bodies_stream_both_ways_in_little_memory(mirrored):
     _, serve = mirrored
+    if type(serve) is not Serve:
+        pytest.skip("its memory is read off a Linux process")
     before, digest = serve.memory_mib, hashlib.sha256(bytes(300 * MIB)).hexdigest()
     assert serve.http.post("/api/blobs/x", content=(bytes(MIB) for _ in range(300))).json()["body"] == digest
     with serve.http.stream("GET", "/big") as response:
@@ -108,7 +110,7 @@ def test_large_bodies_stream_both_ways_in_little_memory(mirrored):
     assert peak_kib >> 10 < before + 50
 
 
-def test_sigterm_lets_an_upload_end(tmp_path):
+def test_sigterm_lets_an_upload_end(kind_of_serve, tmp_path):
     def pieces():
         yield b"1"
         time.sleep(0.3)
@@ -116,7 +118,7 @@ def test_sigterm_lets_an_upload_end(tmp_path):
         wait_for(lambda: "stops once" in serve.log)
         yield b"2"
 
-    with Mirror() as mirror, Serve(tmp_path, mirror.url) as serve:
+    with Mirror() as mirror, kind_of_serve(tmp_path, mirror.url) as serve:
         seen = serve.http.post("/api/blobs/x", content=pieces(), timeout=10).json()
         assert seen["body"] == hashlib.sha256(b"12").hexdigest() and serve.process.wait(10) == 0
 
@@ -173,9 +175,9 @@ def test_a_client_that_hangs_up_frees_its_slot(serve, scripted):
     wait_for(lambda: not serve.http.post("/gpu-scaler/v1/forecast", json={}).json()["summary"]["requests"], 5)
 
 
-def test_while_ollama_is_down_each_protocol_has_its_own_error_and_then_it_carries_on(tmp_path):
+def test_while_ollama_is_down_each_protocol_has_its_own_error_and_then_it_carries_on(kind_of_serve, tmp_path):
     scripted = ScriptedOllama()
-    with Serve(tmp_path, scripted.url) as serve:
+    with kind_of_serve(tmp_path, scripted.url) as serve:
         paths = ("/api/chat", "/v1/chat/completions", "/v1/messages", "/api/pull")
         for _ in range(2):
             own, openai, anthropic, other = answers = [serve.http.post(path, json=chat()) for path in paths]
