@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+1f6ad31
+version: 0.2.0+f5e7b89
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -8211,7 +8211,9 @@ class Facts:
         last, view = self.state.placement, self.view
         if self.running or not (last and self.memory and view.reuses(last, self.options)):
             return None
-        would_do_so_again = last.has_overflowed and self.growth_bytes(last) > -self.memory.noise_bytes
+        # A game that started during the load looks just the same, so this is soon forgotten.
+        is_fresh = self.now - last.made_at < self.valves.conversation_idle_seconds
+        would_do_so_again = last.has_overflowed and is_fresh and self.growth_bytes(last) > -self.memory.noise_bytes
         return last if view.was_asked_to_leave or would_do_so_again else None
 
     @property
@@ -8539,7 +8541,7 @@ def is_under_pressure(facts: Facts) -> bool:
     if memory.used_percent <= valves.scaling_start:
         return False
     if memory.used_percent > min(valves.tolerated_percent, memory.brim_percent):
-        return not loaded.may_spill
+        return not loaded.may_spill or facts.has_grown(loaded)
     # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
     is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
     return is_squeezed or (memory.is_full and facts.has_grown(loaded))
@@ -9101,6 +9103,7 @@ SOURCES["gpu_scaler.core.spill"] = r'''
    sensor it comes back with fewer layers, and keeps to those for a while if they help.
 """
 
+import math
 from dataclasses import replace
 
 from gpu_scaler.core.cost import Costs, learn_from_a_reply, slowdown_of
@@ -9111,7 +9114,7 @@ from gpu_scaler.core.model import Sizing
 from gpu_scaler.core.records import Action, Decided, Decision, Noted
 from gpu_scaler.core.view import ModelView
 
-OVERFLOWING = "GPU memory is full"
+_OVERFLOWING, OVERFILLED = "GPU memory is full", "GPU memory was full"
 _NO_FASTER = "Fewer layers were no faster"
 # A game that only shares the card's time can make a reply twice as slow.
 _FAR_SLOWER, _FASTER = 2.5, 0.95
@@ -9122,9 +9125,12 @@ _LEAST_LOST_SECONDS = 1
 def with_a_true_reading(facts: Facts, proposal: Decision) -> Decision:
     is_a_load = proposal.action in (Action.LOAD, Action.REFIT) and proposal.num_gpu != 0
     view, memory = facts.view, facts.memory
-    if is_a_load and memory and memory.is_overflowing and not view.was_asked_to_leave and view.itself:
-        return Decision(Action.EVICT, reason=OVERFLOWING, occupant=view.itself)
-    return proposal
+    if not (is_a_load and memory and memory.is_overflowing and view.itself):
+        return proposal
+    if not view.was_asked_to_leave:
+        return Decision(Action.EVICT, reason=_OVERFLOWING, occupant=view.itself)
+    # It is still answering somebody, and a count from this reading would spill too.
+    return facts.keep(_OVERFLOWING) if facts.loaded and proposal.cause is Cause.PRESSURE else proposal
 
 
 def or_expert_offload(facts: Facts, proposal: Decision) -> Decision:
@@ -9151,7 +9157,7 @@ def _slow_reason(slowdown: float) -> str:
 
 def after_a_slow_reply(facts: Facts) -> Decision | None:
     slow, loaded = facts.state.slow_reply, facts.loaded
-    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until or facts.are_too_few(slow.layers):
+    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until:
         return None
     layers, why = min(slow.layers, facts.allowed_layers), _slow_reason(slow.slowdown)
     has_stepped = loaded and loaded.layers <= layers and loaded.cause is Cause.PRESSURE and not loaded.made_under
@@ -9159,9 +9165,9 @@ def after_a_slow_reply(facts: Facts) -> Decision | None:
         return facts.probe(facts.allowed_layers, Cause.OLLAMA, _NO_FASTER) if has_stepped else None
     if has_stepped:
         return facts.keep(why)
-    # No count hangs llama-server, and a probe would spill.
     if facts.sizing.engine.fits_itself:
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
+        # No count hangs llama-server, and a probe would spill. But Ollama evicts nothing for a partial count.
+        return facts.eviction(facts.neighbours, why) or Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     return facts.probe(layers, Cause.PRESSURE, why)
 
 
@@ -9169,10 +9175,18 @@ def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Out
     """A reply that may have spilled teaches nothing of the machine's speeds."""
     pace = view.state.pace = view.state.pace or Pace()
     sizing = view.sizing(placement.options)
-    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing else None
+    # Replies that run together slow each other. A title that follows this one has only just begun.
+    had_company = any(hold.since < view.now - _LEAST_LOST_SECONDS for hold in view.fellow_holds())
+    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing and not had_company else None
     records = _judge_the_step(view, pace, placement, timing) if slowdown else ()
     if sizing and slowdown and _suggests_a_spill(pace, placement, timing, slowdown):
-        return _after_a_spill(view, sizing, placement, timing, slowdown)
+        if view.reading:
+            is_worth_a_move = _stop_putting_up_with_it(pace, placement, slowdown)
+        else:
+            is_worth_a_move = _plan_a_step(view, sizing, placement, timing, slowdown)
+        return _leave_at_once(view, slowdown) if is_worth_a_move else Outcome()
+    if view.reading and not placement.may_spill:
+        pace.unexplained_slowdown = 0
     if not view.observation.is_overflowing:
         learn_from_a_reply(view, placement, timing)
     if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
@@ -9197,9 +9211,17 @@ def _judge_the_step(view: ModelView, pace: Pace, placement: Placement, timing: T
     return (Noted(f"{_NO_FASTER}, so the next request undoes that step"),)
 
 
-def _after_a_spill(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> Outcome:
-    is_worth_a_move = placement.may_spill if view.reading else _plan_a_step(view, sizing, placement, timing, slowdown)
-    if not (is_worth_a_move and view.itself and view.valves.unload_idle_models) or view.fellow_holds():
+def _stop_putting_up_with_it(pace: Pace, placement: Placement, slowdown: float) -> bool:
+    """For a model that spills on purpose. The slowdown counts as unexplained until a reading has led to a count."""
+    if not placement.may_spill:
+        return False
+    placement.may_spill, pace.unexplained_slowdown = False, slowdown
+    return True
+
+
+def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
+    """Its next request would reload it anyway."""
+    if not (view.itself and view.valves.unload_idle_models) or view.itself.is_pinned or view.fellow_holds():
         return Outcome()
     leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=view.itself)
     record = Decided(leaving, only_observed=view.valves.observe_only)
@@ -9211,8 +9233,9 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
     costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
     spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
     left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
+    least_layers = math.ceil(view.valves.min_gpu_percent * sizing.total_layers / 100)
     # With even one layer there, the card still reads the prompt.
-    layers = max(1, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    layers = max(1, least_layers, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
     if layers >= placement.layers:
         return False
     saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)
@@ -9614,7 +9637,7 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.spill import OVERFLOWING, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -9648,7 +9671,7 @@ def _propose(facts: Facts) -> Decision:
     if not facts.room:
         return without_a_reading(facts, user_changed_count)
     if facts.overfilled:
-        return step_down(facts, facts.room, facts.overfilled, OVERFLOWING)
+        return step_down(facts, facts.room, facts.overfilled, OVERFILLED)
     if not facts.loaded or user_changed_count:
         return fresh_load(facts, facts.room)
     return move_or_keep(facts, facts.room, facts.loaded)
@@ -19660,5 +19683,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+1f6ad31")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f5e7b89")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

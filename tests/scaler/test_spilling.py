@@ -97,7 +97,7 @@ def test_another_clients_model_that_overfills_the_card_by_itself_stays():
 
 def test_experts_stay_in_ram_beside_a_desktop_until_a_slow_reply_shows_a_game():
     world = windows("qwen3-30b-a3b")
-    world.other = 800 * MIB
+    world.other, world.excess = 800 * MIB, 0.04
     reply(world, USUAL_SECONDS), reply(world, USUAL_SECONDS)
     assert world.loads == [None] and not leaves(world)
     world.other = 7 * GIB
@@ -105,6 +105,32 @@ def test_experts_stay_in_ram_beside_a_desktop_until_a_slow_reply_shows_a_game():
     assert world.layers is None
     reply(world, 3 * USUAL_SECONDS)
     assert world.num_gpu and world.spare >= 0
+
+
+def test_experts_that_are_slow_for_another_cause_are_loaded_again_only_once():
+    world = windows("qwen3-30b-a3b")
+    world.other, world.excess = 800 * MIB, 0.04
+    for times in (1, 4, 4, 4, 4):
+        reply(world, times * USUAL_SECONDS)
+    assert world.loads == [None, None]
+
+
+def test_experts_that_may_not_be_unloaded_while_idle_move_with_the_next_message():
+    world = windows("qwen3-30b-a3b", unload_idle_models=False)
+    world.other, world.excess = 800 * MIB, 0.04
+    reply(world, USUAL_SECONDS)
+    world.other = 7 * GIB
+    reply(world, 8 * USUAL_SECONDS), reply(world, 3 * USUAL_SECONDS)
+    assert world.num_gpu and world.spare >= 0
+
+
+def test_an_overflow_that_a_game_caused_during_a_load_is_soon_forgotten():
+    world = windows("llama-8b")
+    placement = world.send(world.admit())
+    world.other = 8 * GIB
+    world.answer(placement)
+    world.other, world.layers = 300 * MIB, None
+    assert world.chat(after=86400).layers == 33
 
 
 def test_an_order_is_never_spilled_into_for_the_sake_of_experts():
@@ -148,6 +174,26 @@ def test_a_reply_that_is_a_little_slow_or_very_short_shows_nothing(times, tokens
     reply(world, USUAL_SECONDS)
     reply(world, times * USUAL_SECONDS, tokens)
     assert world.layers == WHOLE and world.state.slow_reply is None
+
+
+def test_the_step_keeps_to_the_least_share_and_leaves_a_pin_loaded_until_then():
+    world = slowed(min_gpu_percent=90, pinned_models="model")
+    assert world.layers == WHOLE and reply(world, 4 * USUAL_SECONDS).layers == 45
+    assert reply(world, 4 * USUAL_SECONDS).action is Action.KEEP
+
+
+def test_a_model_that_has_taken_the_card_meanwhile_leaves_for_the_step():
+    world = slowed()
+    world.neighbours = [Resident("other:latest", "", 10 * GIB, 10 * GIB)]
+    assert reply(world, 0.1).num_gpu and not world.neighbours
+
+
+def test_replies_that_run_together_show_nothing():
+    world = windows(sighted=False)
+    reply(world, USUAL_SECONDS)
+    world.keep_busy(60)
+    reply(world, 4 * USUAL_SECONDS, after=5)
+    assert world.state.slow_reply is None
 
 
 def test_a_sensor_that_shows_room_overrules_a_slow_reply_which_teaches_no_speed():

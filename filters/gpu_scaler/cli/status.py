@@ -17,7 +17,7 @@ from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
 from gpu_scaler.page.text import chat_report, printable, report_lines, server_as_json
-from gpu_scaler.serve.files import kept_failures
+from gpu_scaler.serve.files import keep_failure, kept_failures
 from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on
@@ -97,6 +97,8 @@ def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
 
 def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches: bool, as_json: bool) -> bool:
     """Whether its Ollama does not answer."""
+    # A second copy may have failed to start beside it.
+    keep_failure("serve", "")
     while True:
         report = serve.report(since_seconds or 0)
         if as_json:

@@ -36,7 +36,7 @@ from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.spill import OVERFLOWING, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -70,7 +70,7 @@ def _propose(facts: Facts) -> Decision:
     if not facts.room:
         return without_a_reading(facts, user_changed_count)
     if facts.overfilled:
-        return step_down(facts, facts.room, facts.overfilled, OVERFLOWING)
+        return step_down(facts, facts.room, facts.overfilled, OVERFILLED)
     if not facts.loaded or user_changed_count:
         return fresh_load(facts, facts.room)
     return move_or_keep(facts, facts.room, facts.loaded)

@@ -278,7 +278,9 @@ class Facts:
         last, view = self.state.placement, self.view
         if self.running or not (last and self.memory and view.reuses(last, self.options)):
             return None
-        would_do_so_again = last.has_overflowed and self.growth_bytes(last) > -self.memory.noise_bytes
+        # A game that started during the load looks just the same, so this is soon forgotten.
+        is_fresh = self.now - last.made_at < self.valves.conversation_idle_seconds
+        would_do_so_again = last.has_overflowed and is_fresh and self.growth_bytes(last) > -self.memory.noise_bytes
         return last if view.was_asked_to_leave or would_do_so_again else None
 
     @property

@@ -31,7 +31,7 @@ def is_under_pressure(facts: Facts) -> bool:
     if memory.used_percent <= valves.scaling_start:
         return False
     if memory.used_percent > min(valves.tolerated_percent, memory.brim_percent):
-        return not loaded.may_spill
+        return not loaded.may_spill or facts.has_grown(loaded)
     # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
     is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
     return is_squeezed or (memory.is_full and facts.has_grown(loaded))

@@ -6,6 +6,7 @@
    sensor it comes back with fewer layers, and keeps to those for a while if they help.
 """
 
+import math
 from dataclasses import replace
 
 from gpu_scaler.core.cost import Costs, learn_from_a_reply, slowdown_of
@@ -16,7 +17,7 @@ from gpu_scaler.core.model import Sizing
 from gpu_scaler.core.records import Action, Decided, Decision, Noted
 from gpu_scaler.core.view import ModelView
 
-OVERFLOWING = "GPU memory is full"
+_OVERFLOWING, OVERFILLED = "GPU memory is full", "GPU memory was full"
 _NO_FASTER = "Fewer layers were no faster"
 # A game that only shares the card's time can make a reply twice as slow.
 _FAR_SLOWER, _FASTER = 2.5, 0.95
@@ -27,9 +28,12 @@ _LEAST_LOST_SECONDS = 1
 def with_a_true_reading(facts: Facts, proposal: Decision) -> Decision:
     is_a_load = proposal.action in (Action.LOAD, Action.REFIT) and proposal.num_gpu != 0
     view, memory = facts.view, facts.memory
-    if is_a_load and memory and memory.is_overflowing and not view.was_asked_to_leave and view.itself:
-        return Decision(Action.EVICT, reason=OVERFLOWING, occupant=view.itself)
-    return proposal
+    if not (is_a_load and memory and memory.is_overflowing and view.itself):
+        return proposal
+    if not view.was_asked_to_leave:
+        return Decision(Action.EVICT, reason=_OVERFLOWING, occupant=view.itself)
+    # It is still answering somebody, and a count from this reading would spill too.
+    return facts.keep(_OVERFLOWING) if facts.loaded and proposal.cause is Cause.PRESSURE else proposal
 
 
 def or_expert_offload(facts: Facts, proposal: Decision) -> Decision:
@@ -56,7 +60,7 @@ def _slow_reason(slowdown: float) -> str:
 
 def after_a_slow_reply(facts: Facts) -> Decision | None:
     slow, loaded = facts.state.slow_reply, facts.loaded
-    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until or facts.are_too_few(slow.layers):
+    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until:
         return None
     layers, why = min(slow.layers, facts.allowed_layers), _slow_reason(slow.slowdown)
     has_stepped = loaded and loaded.layers <= layers and loaded.cause is Cause.PRESSURE and not loaded.made_under
@@ -64,9 +68,9 @@ def after_a_slow_reply(facts: Facts) -> Decision | None:
         return facts.probe(facts.allowed_layers, Cause.OLLAMA, _NO_FASTER) if has_stepped else None
     if has_stepped:
         return facts.keep(why)
-    # No count hangs llama-server, and a probe would spill.
     if facts.sizing.engine.fits_itself:
-        return Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
+        # No count hangs llama-server, and a probe would spill. But Ollama evicts nothing for a partial count.
+        return facts.eviction(facts.neighbours, why) or Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
     return facts.probe(layers, Cause.PRESSURE, why)
 
 
@@ -74,10 +78,18 @@ def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Out
     """A reply that may have spilled teaches nothing of the machine's speeds."""
     pace = view.state.pace = view.state.pace or Pace()
     sizing = view.sizing(placement.options)
-    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing else None
+    # Replies that run together slow each other. A title that follows this one has only just begun.
+    had_company = any(hold.since < view.now - _LEAST_LOST_SECONDS for hold in view.fellow_holds())
+    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing and not had_company else None
     records = _judge_the_step(view, pace, placement, timing) if slowdown else ()
     if sizing and slowdown and _suggests_a_spill(pace, placement, timing, slowdown):
-        return _after_a_spill(view, sizing, placement, timing, slowdown)
+        if view.reading:
+            is_worth_a_move = _stop_putting_up_with_it(pace, placement, slowdown)
+        else:
+            is_worth_a_move = _plan_a_step(view, sizing, placement, timing, slowdown)
+        return _leave_at_once(view, slowdown) if is_worth_a_move else Outcome()
+    if view.reading and not placement.may_spill:
+        pace.unexplained_slowdown = 0
     if not view.observation.is_overflowing:
         learn_from_a_reply(view, placement, timing)
     if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
@@ -102,9 +114,17 @@ def _judge_the_step(view: ModelView, pace: Pace, placement: Placement, timing: T
     return (Noted(f"{_NO_FASTER}, so the next request undoes that step"),)
 
 
-def _after_a_spill(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> Outcome:
-    is_worth_a_move = placement.may_spill if view.reading else _plan_a_step(view, sizing, placement, timing, slowdown)
-    if not (is_worth_a_move and view.itself and view.valves.unload_idle_models) or view.fellow_holds():
+def _stop_putting_up_with_it(pace: Pace, placement: Placement, slowdown: float) -> bool:
+    """For a model that spills on purpose. The slowdown counts as unexplained until a reading has led to a count."""
+    if not placement.may_spill:
+        return False
+    placement.may_spill, pace.unexplained_slowdown = False, slowdown
+    return True
+
+
+def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
+    """Its next request would reload it anyway."""
+    if not (view.itself and view.valves.unload_idle_models) or view.itself.is_pinned or view.fellow_holds():
         return Outcome()
     leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=view.itself)
     record = Decided(leaving, only_observed=view.valves.observe_only)
@@ -116,8 +136,9 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
     costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
     spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
     left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
+    least_layers = math.ceil(view.valves.min_gpu_percent * sizing.total_layers / 100)
     # With even one layer there, the card still reads the prompt.
-    layers = max(1, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    layers = max(1, least_layers, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
     if layers >= placement.layers:
         return False
     saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)

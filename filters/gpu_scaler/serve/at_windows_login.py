@@ -31,6 +31,7 @@ def _stop() -> None:
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         answer = httpx.post(url + STOP_PATH, json={}, headers={"Authorization": f"Bearer {own_key()}"}, trust_env=False)
         pid, deadline = int(answer.json()["pid"]), time.monotonic() + PARTING_SECONDS + 10
+        print("Waiting for the running GPU Scaler to end its replies.", flush=True)
         while psutil.pid_exists(pid) and time.monotonic() < deadline:
             time.sleep(0.1)
 
