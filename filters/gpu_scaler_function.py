@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+f5e7b89
+version: 0.2.0+a3d519e
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -9406,8 +9406,6 @@ def _taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = view.reading or ()
     is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not _has_company(view)
-    if placement.may_spill and view.observation.is_overflowing:
-        return ()
     if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
@@ -9422,7 +9420,8 @@ def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
         return Measurement(_unsized_load(resident))
     _reopen_hidden_cards(view, placement)
     batch_was_set = "num_batch" in placement.load_options
-    taken = _taken_bytes(view, placement)
+    # A reading that has stopped at full would make the load look smaller than /api/ps says.
+    taken = () if view.observation.is_overflowing else _taken_bytes(view, placement)
     # A first load is planned before its draft model's size is known.
     is_better_known = sizing.pricing.settings.draft_bytes and placement.num_gpu is None and placement.room_bytes
     expected = sizing.scheduler.own_fit(placement.room_bytes) if is_better_known else placement.layers
@@ -19683,5 +19682,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f5e7b89")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a3d519e")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

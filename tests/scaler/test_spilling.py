@@ -60,6 +60,15 @@ def test_a_model_that_takes_far_more_than_its_estimate_ends_up_fitting():
     assert world.spare >= 0 and world.chat().action is Action.KEEP
 
 
+def test_slots_that_the_valves_do_not_tell_are_learned_from_the_load_that_spilled():
+    world = windows("llama-8b")
+    world.slots, world.other = 4, 5 * GIB
+    world.chat()
+    assert world.spare < 0 and world.state.calibration.parallel == 4
+    world.chat(), world.chat()
+    assert world.spare >= 0 and len(world.loads) == 2
+
+
 def test_ollama_does_not_evict_for_a_game_that_it_cannot_see_so_the_filter_does():
     world = windows("llama-1b")
     world.other, world.neighbours = 8 * GIB, [Resident("other:latest", "", 3 * GIB, 3 * GIB)]

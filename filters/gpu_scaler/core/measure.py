@@ -76,8 +76,6 @@ def _taken_bytes(view: ModelView, placement: Placement) -> tuple[int, ...]:
     """The sensor's change per card since the placement was made; empty if that says nothing about this model."""
     reading = view.reading or ()
     is_undisturbed = placement.neighbour_bytes == view.neighbour_bytes and not _has_company(view)
-    if placement.may_spill and view.observation.is_overflowing:
-        return ()
     if not (placement.room_measured and is_undisturbed and len(reading) == len(placement.room_bytes)):
         return ()
     return tuple(max(0, room - card.free_bytes) for room, card in zip(placement.room_bytes, reading, strict=True))
@@ -92,7 +90,8 @@ def measure(view: ModelView, sent_under: Placement) -> Measurement | None:
         return Measurement(_unsized_load(resident))
     _reopen_hidden_cards(view, placement)
     batch_was_set = "num_batch" in placement.load_options
-    taken = _taken_bytes(view, placement)
+    # A reading that has stopped at full would make the load look smaller than /api/ps says.
+    taken = () if view.observation.is_overflowing else _taken_bytes(view, placement)
     # A first load is planned before its draft model's size is known.
     is_better_known = sizing.pricing.settings.draft_bytes and placement.num_gpu is None and placement.room_bytes
     expected = sizing.scheduler.own_fit(placement.room_bytes) if is_better_known else placement.layers
