@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from gpu_scaler.cli import webui
-from rig.process import free_port, wait_for
+from rig.process import wait_for
 from rig.scripted import ScriptedOllama, ThreadedServer
 from rig.serve import COMMAND
 
@@ -18,7 +18,7 @@ not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="Windows has
 
 
 def start(*command, flags=()):
-    words = [*COMMAND, "run", "--url", f"127.0.0.1:{free_port()}", *flags, "--", *command]
+    words = [*COMMAND, "run", "--url", "127.0.0.1:1", *flags, "--", *command]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(words, env=os.environ | {"OPEN_WEBUI_API_KEY": "secret"}, text=True, **pipes)
 
