@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a3d519e
+version: 0.2.0+aa14e29
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -6707,9 +6707,9 @@ def slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing
     return slowness / record
 
 
-def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
-    pace, server = view.state.pace or Pace(), view.server
-    view.state.pace, placement.written_tokens = pace, placement.written_tokens + timing.tokens
+def learn_from_a_reply(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> None:
+    server = view.server
+    placement.written_tokens += timing.tokens
     began_at = view.now - timing.writing_seconds - timing.prompt_seconds
     waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
     if waited_for_the_load:
@@ -9188,7 +9188,7 @@ def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Out
     if view.reading and not placement.may_spill:
         pace.unexplained_slowdown = 0
     if not view.observation.is_overflowing:
-        learn_from_a_reply(view, placement, timing)
+        learn_from_a_reply(view, pace, placement, timing)
     if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
         view.state.slow_reply = None
     return Outcome(records=records)
@@ -9221,11 +9221,12 @@ def _stop_putting_up_with_it(pace: Pace, placement: Placement, slowdown: float) 
 
 def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
     """Its next request would reload it anyway."""
-    if not (view.itself and view.valves.unload_idle_models) or view.itself.is_pinned or view.fellow_holds():
+    itself = view.itself
+    if not (itself and view.valves.unload_idle_models) or itself.is_pinned or view.fellow_holds():
         return Outcome()
-    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=view.itself)
+    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=itself)
     record = Decided(leaving, only_observed=view.valves.observe_only)
-    return Outcome((Evict(view.itself, decides_again=False),), (record,))
+    return Outcome((Evict(itself, decides_again=False),), (record,))
 
 
 def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> bool:
@@ -12698,7 +12699,7 @@ class Tenants:
         self._silent[tenant.key].strike(now, max(_LEAST_SILENT_SECONDS, _SILENCE_FACTOR * (now - started)))
         return None
 
-    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int = 0) -> Survey:
+    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int) -> Survey:
         """`listed_bytes` is what Ollama's models hold."""
         surveys = await asyncio.gather(*(self.ask(each, partial(_survey_of, each, listed_bytes)) for each in tenants))
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
@@ -19682,5 +19683,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a3d519e")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+aa14e29")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -25,33 +25,35 @@ class _Family:
 
     def __init__(self) -> None:
         self.mark, self._seen = uuid.uuid4().hex, set(psutil.pids())
-        self._members: dict[int, psutil.Process | None] = {}
+        # The ids of its members, ended ones too.
+        self._ids: set[int] = set()
+        self._running: list[psutil.Process] = []
 
     def add(self, pid: int) -> None:
         """The program itself, which may have ended already."""
         self._seen.add(pid)
-        self._members[pid] = None
+        self._ids.add(pid)
 
     def _belongs(self, process: psutil.Process) -> bool:
-        return process.ppid() in self._members or process.environ().get(_MARK_VARIABLE) == self.mark
+        return process.ppid() in self._ids or process.environ().get(_MARK_VARIABLE) == self.mark
 
     def has_a_running_member(self) -> bool:
         earlier, self._seen = self._seen, set(psutil.pids())
         for pid in sorted(self._seen - earlier):
             # An id that is given out again no longer stands for a member.
-            self._members.pop(pid, None)
+            self._ids.discard(pid)
             with suppress(psutil.Error, OSError):
                 if self._belongs(process := psutil.Process(pid)):
-                    self._members[pid] = process
+                    self._ids.add(pid)
+                    self._running.append(process)
         # A member may have started another just before it ended, which the next look finds.
-        was_running = [pid for pid, process in self._members.items() if process]
-        self._members |= {pid: None for pid in was_running if not _is_running(self._members[pid])}
+        was_running, self._running = self._running, list(filter(_is_running, self._running))
         return bool(was_running)
 
 
-def _is_running(process: psutil.Process | None) -> bool:
+def _is_running(process: psutil.Process) -> bool:
     with suppress(psutil.Error, OSError):
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 

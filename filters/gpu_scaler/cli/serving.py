@@ -27,9 +27,9 @@ class LocalServe:
 
     @staticmethod
     def find() -> "LocalServe | None":
-        """None unless one is running. Its address is plain HTTP on loopback."""
+        """None unless one is running."""
         with suppress(httpx.HTTPError, httpx.InvalidURL):
-            if (url := last_address()).startswith("http://127.0.0.1:"):
+            if url := last_address():
                 found = LocalServe(url)
                 return (
                     found if PROTOCOL_HEADER in found._http.head("/metrics", timeout=_FINDING_SECONDS).headers else None

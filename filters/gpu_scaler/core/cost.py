@@ -108,9 +108,9 @@ def slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing
     return slowness / record
 
 
-def learn_from_a_reply(view: ModelView, placement: Placement, timing: Timing) -> None:
-    pace, server = view.state.pace or Pace(), view.server
-    view.state.pace, placement.written_tokens = pace, placement.written_tokens + timing.tokens
+def learn_from_a_reply(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> None:
+    server = view.server
+    placement.written_tokens += timing.tokens
     began_at = view.now - timing.writing_seconds - timing.prompt_seconds
     waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
     if waited_for_the_load:

@@ -91,7 +91,7 @@ def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Out
     if view.reading and not placement.may_spill:
         pace.unexplained_slowdown = 0
     if not view.observation.is_overflowing:
-        learn_from_a_reply(view, placement, timing)
+        learn_from_a_reply(view, pace, placement, timing)
     if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
         view.state.slow_reply = None
     return Outcome(records=records)
@@ -124,11 +124,12 @@ def _stop_putting_up_with_it(pace: Pace, placement: Placement, slowdown: float) 
 
 def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
     """Its next request would reload it anyway."""
-    if not (view.itself and view.valves.unload_idle_models) or view.itself.is_pinned or view.fellow_holds():
+    itself = view.itself
+    if not (itself and view.valves.unload_idle_models) or itself.is_pinned or view.fellow_holds():
         return Outcome()
-    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=view.itself)
+    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=itself)
     record = Decided(leaving, only_observed=view.valves.observe_only)
-    return Outcome((Evict(view.itself, decides_again=False),), (record,))
+    return Outcome((Evict(itself, decides_again=False),), (record,))
 
 
 def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> bool:

@@ -26,7 +26,7 @@ _LONGEST_COMMAND = 260
 
 def _stop() -> None:
     """Windows has no signal for a program without a console, so it is asked to. Running replies end first."""
-    if not (url := last_address()).startswith("http://127.0.0.1:"):
+    if not (url := last_address()):
         return
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         answer = httpx.post(url + STOP_PATH, json={}, headers={"Authorization": f"Bearer {own_key()}"}, trust_env=False)

@@ -46,9 +46,10 @@ def leave_address(url: str) -> None:
 
 
 def last_address() -> str:
-    """Where this user's `serve` last listened. It may have ended since."""
+    """Where this user's `serve` last listened, which is plain HTTP on loopback. It may have ended since."""
     with suppress(OSError):
-        return (_state_folder() / "address").read_text(errors="replace").strip()
+        url = (_state_folder() / "address").read_text(errors="replace").strip()
+        return url if url.startswith("http://127.0.0.1:") else ""
     return ""
 
 

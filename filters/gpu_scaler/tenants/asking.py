@@ -56,7 +56,7 @@ class Tenants:
         self._silent[tenant.key].strike(now, max(_LEAST_SILENT_SECONDS, _SILENCE_FACTOR * (now - started)))
         return None
 
-    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int = 0) -> Survey:
+    async def survey(self, tenants: Sequence[Tenant], listed_bytes: int) -> Survey:
         """`listed_bytes` is what Ollama's models hold."""
         surveys = await asyncio.gather(*(self.ask(each, partial(_survey_of, each, listed_bytes)) for each in tenants))
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
