@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+aa14e29
+version: 0.2.0+7b71d88
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -41,19 +41,46 @@ def load_modules(sources: dict[str, str], folder: str) -> dict[str, ModuleType]:
 SOURCES = {}
 
 SOURCES["gpu_scaler.background"] = r'''
-"""Work that outlives the request that started it."""
+"""Work that outlives the request that started it, or that would hold up all the others."""
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+import gc
+import sys
+import threading
+from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
 ResultT = TypeVar("ResultT")
+_SWITCH_SECONDS = 0.0002
+_one_at_a_time = threading.Lock()
 
 
 def in_the_background(work: Coroutine[None, None, ResultT]) -> asyncio.Task[ResultT]:
     """The task does not keep the request's context alive."""
     return asyncio.create_task(work, context=contextvars.Context())
+
+
+async def giving_way(work: Callable[[], ResultT]) -> ResultT:
+    """In a thread, for a fraction of a second of pure Python that makes many objects and drops them again.
+
+    A plain thread would hold up the event loop for 5 ms at each of its system calls. Its objects would also bring on a
+    full collection, which stops all of Open WebUI for a third of a second.
+    """
+
+    def run() -> ResultT:
+        with _one_at_a_time:
+            collects, usual_seconds = gc.isenabled(), sys.getswitchinterval()
+            gc.disable()
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            try:
+                return work()
+            finally:
+                sys.setswitchinterval(usual_seconds)
+                if collects:
+                    gc.enable()
+
+    return await asyncio.to_thread(run)
 '''
 
 SOURCES["gpu_scaler.core.errors"] = r'''
@@ -70,6 +97,7 @@ from enum import StrEnum
 _MAX_ERROR_CHARACTERS = 20_000
 
 BAD_GATEWAY = 502
+NO_ANSWER = "Ollama does not answer"
 _KILLED = r"signal: killed|exit status 137\b"
 
 
@@ -90,13 +118,13 @@ class Failure:
 
     @property
     def unreachable(self) -> bool:
-        return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
+        return bool(re.search(f"cannot connect to host|all connection attempts failed|^{NO_ANSWER}", self.text, re.I))
 
     @property
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
         is_a_proxys = self.status == BAD_GATEWAY and self.kind is FailureKind.RUNNER_CRASH
-        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: "))) and not self.was_silent
+        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: ", NO_ANSWER))) and not self.was_silent
 
     @property
     def may_be_gpu_memory(self) -> bool:
@@ -3691,6 +3719,12 @@ class Sizing:
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
 
+    def under(self, settings: Settings) -> "Sizing":
+        """What was learned from a load is void once the cache's type changes."""
+        is_learned = self.measured and settings.kv_cache_type == self.pricing.settings.kv_cache_type
+        overhead_bytes = self.overhead_bytes if is_learned else max(self.overhead_bytes, DRIVER_CONTEXT_BYTES)
+        return Sizing(Pricing(self.pricing.profile, settings), overhead_bytes, self._reserve_bytes)
+
     @property
     def doubtful_bytes(self) -> int:
         """A measurement beyond any driver's context may have caught another program growing."""
@@ -3977,22 +4011,30 @@ SOURCES["gpu_scaler.core.typed_values"] = r'''
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, PrivateAttr, ValidationError, model_serializer, model_validator
+from pydantic_core import ErrorDetails
 
-from gpu_scaler.core.names import quoted, server_key, web_address, with_logins_escaped
-from vram_estimator.units import InputError, parse_size
+from gpu_scaler.core.names import keys_meant_by, quoted, server_key, web_address, with_logins_escaped
+from vram_estimator.units import MIB, InputError, format_size, parse_size
 
 # With three digits after it, a comma may as well mark thousands.
 _DECIMAL = r"\s*(\d{1,9}(?:\.\d{1,9}|,\d{1,2})?|\.\d{1,9})\s*"
 _LONGEST_SECONDS = 7 * 86400
 _SECONDS_IN = {"s|secs?|seconds?|": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
+_TIME_PART = re.compile(r"([\d.,]+\s*[a-z]*)(?:,?\s+and\s|,\s)?\s*", re.I)
+_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
+_SMALLEST_CARD_BYTES = 256 * MIB
 MAX_SOURCES_CHARACTERS = 8000
 LOCAL = "local"
+# Open WebUI shows the valves as one list, so only their titles can set them apart.
+ADVANCED = "Advanced: "
+# Among the saved valves: for each that holds a mistake, the value that it had before.
+LAST_GOOD = "last_good"
 
 
 def _number_before(units: str, value: object) -> float | None:
@@ -4006,25 +4048,46 @@ def as_percent(value: object) -> object:
 
 
 def as_share(value: object) -> object:
-    """For a percentage that cannot be below 1, so that 0.8 can only mean 80."""
-    number = as_percent(value)
-    if isinstance(number, float) and 0 < number < 1 and "%" not in str(value):
-        return round(100 * number, 6)
-    return number
+    """For a percentage that cannot be below 1, so that 0.8 can only mean 80. So 1.0 is 100, and a plain 1 is not."""
+    number, is_a_fraction = as_percent(value), bool(re.search("[.,]", str(value))) and "%" not in str(value)
+    return round(100 * number, 6) if isinstance(number, float) and is_a_fraction and 0 < number <= 1 else number
+
+
+def _seconds_in(part: str) -> float | None:
+    numbers = ((_number_before(units, part), seconds) for units, seconds in _SECONDS_IN.items())
+    return next((number * seconds for number, seconds in numbers if number is not None), None)
 
 
 def as_seconds(value: object) -> object:
-    for units, seconds in _SECONDS_IN.items():
-        if (number := _number_before(units, value)) is not None:
-            return number * seconds
-    return value
+    """Such as 90, 2m, 1h30m or 1h30. Of several parts, each needs a unit."""
+    text = re.sub(r"(h\s*\d\d)$", r"\1m", value[:64].strip(), flags=re.I) if isinstance(value, str) else ""
+    parts = _TIME_PART.findall(text)
+    lacks_a_unit = len(parts) > 1 and not all(part[-1].isalpha() for part in parts)
+    seconds = [each for each in map(_seconds_in, parts) if each is not None]
+    is_a_time = parts and len(seconds) == len(parts) and not (lacks_a_unit or _TIME_PART.sub("", text))
+    return sum(seconds) if is_a_time else value
 
 
 def parse_seconds(text: str) -> float:
-    seconds = as_seconds(text)
+    seconds, typed = as_seconds(text), text.strip()[:40]
     if not isinstance(seconds, float) or not 0 < seconds <= _LONGEST_SECONDS:
-        raise InputError(f"{text[:40]!r} is not a time of up to a week; write it like 90m or 2h")
+        raise InputError(f"{typed!r} is not a time of up to a week; write it like 90m, 2h or 1h30m")
+    if seconds < 60 and not typed[-1].isalpha():
+        raise InputError(f"{typed!r} needs a unit, such as {typed}h or {typed}m")
     return seconds
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(0, seconds):.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{60 * hours + minutes} min" if hours < 3 else f"{hours} h" + (f" {minutes} min" if minutes else "")
+
+
+def parse_card_size(text: str) -> int:
+    if 0 < (size_bytes := parse_size(text)) < _SMALLEST_CARD_BYTES:
+        raise InputError(f"{format_size(size_bytes)} is too little for a card; write it like 8GB")
+    return size_bytes
 
 
 @dataclass(frozen=True)
@@ -4033,6 +4096,8 @@ class Source:
     sensor: str = ""
     cards: tuple[str, ...] = ()
     vram_bytes: int = 0
+    # The keys that its Ollama's address may stand for.
+    servers: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         if self.sensor in ("", LOCAL):
@@ -4046,7 +4111,7 @@ def _source(text: str) -> Source:
     if sensor.lower() in (LOCAL, "none"):
         return Source(LOCAL if sensor.lower() == LOCAL else "", names)
     if re.fullmatch(r"[\d.,]+\s*[a-z]{0,3}", sensor, re.I):
-        return Source(vram_bytes=parse_size(sensor))
+        return Source(vram_bytes=parse_card_size(sensor))
     if ":" not in sensor:
         raise InputError(f"{quoted(sensor)} is not an exporter's address, a size like 8GB, local or none")
     address = web_address(sensor)
@@ -4058,20 +4123,22 @@ def parse_sources(text: str) -> dict[str, Source]:
     """Entries like `OLLAMA_URL = SOURCE [cards 0,1]`, separated by semicolons or line breaks."""
     if len(text) > MAX_SOURCES_CHARACTERS:
         raise InputError(f"the list of GPU sources is over {MAX_SOURCES_CHARACTERS} characters long")
-    sources = {}
+    sources: dict[str, Source] = {}
     for number, entry in enumerate(filter(str.strip, re.split(r"[;\n]", with_logins_escaped(text))), 1):
         server, equals, source = entry.partition("=")
         try:
             if not equals or not source.strip():
                 raise InputError("write it like http://gpu-box:11434 = http://gpu-box:9835/metrics")
-            sources[server_key(server)] = _source(source)
+            keys = keys_meant_by(server)
+            found = replace(_source(source), servers=keys)
+            sources = dict.fromkeys(keys, found) | sources | {keys[0]: found}
         except InputError as error:
             raise InputError(f"entry {number}: {error}") from None
     return sources
 
 
 class LenientValves(BaseModel):
-    # Valve -> (what was given, what is wrong with it). The valve has its default.
+    # Valve -> (what was given, what is wrong with it). The valve has its last good value, or else its default.
     _refused: dict[str, tuple[Any, str]] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")
@@ -4082,38 +4149,66 @@ class LenientValves(BaseModel):
         except ValidationError as error:
             if not isinstance(given, dict):
                 raise
-            causes = {str(item["loc"][0]): item["msg"] for item in error.errors()}
-        valves = validate({name: value for name, value in given.items() if name not in causes})
+            causes = {str(item["loc"][0]): _cause_of(item) for item in error.errors()}
+        sound = {name: value for name, value in given.items() if name not in causes}
+        try:
+            valves = validate(sound | {name: value for name, value in last_good_in(given).items() if name in causes})
+        except ValidationError:
+            valves = validate(sound)
         valves._refused = {name: (given[name], cause) for name, cause in causes.items()}
         return valves
 
     @model_serializer(mode="wrap")
     def _with_mistakes(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         """So that the admin finds what they typed, and can correct it."""
-        return dump(self) | {name: given for name, (given, _) in self._refused.items()}
+        last_good = {name: value for name, value in self.changed.items() if name in self._refused}
+        mistakes = {name: given for name, (given, _) in self._refused.items()}
+        return _as_saved(dump(self)) | mistakes | ({LAST_GOOD: last_good} if last_good else {})
 
-    def _problem(self, name: str, cause: object) -> str:
-        return f"The valve '{type(self).model_fields[name].title}' is ignored: {cause}"
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The values in force that are not the defaults."""
+        return _as_saved({name: value for name, value in self if value != type(self).model_fields[name].default})
 
-    def _refusals(self) -> list[str]:
+    @classmethod
+    def title_of(cls, name: str) -> str:
+        return str(cls.model_fields[name].title).removeprefix(ADVANCED)
+
+    @property
+    def mistakes(self) -> list[str]:
         return [
-            self._problem(name, f"{_as_quoted(given)} {_said_of_a_value(cause)}. It stays at {getattr(self, name)!r}")
-            for name, (given, cause) in self._refused.items()
+            f"The valve '{self.title_of(name)}' is ignored: {cause}. It stays {_state_of(getattr(self, name))}"
+            for name, (_, cause) in self._refused.items()
         ]
 
 
-def may_hold_a_secret(given: object) -> bool:
+def last_good_in(saved: dict[str, Any]) -> dict[str, Any]:
+    return found if isinstance(found := saved.get(LAST_GOOD), dict) else {}
+
+
+def _as_saved(values: dict[str, Any]) -> dict[str, Any]:
+    """Whole numbers have no decimals, since a limit of 1.0 would be read back as 100."""
+    return {name: int(each) if isinstance(each, float) and each.is_integer() else each for name, each in values.items()}
+
+
+def _may_hold_a_secret(given: object) -> bool:
     """An address may have been typed into any valve, with its password or its token."""
     return "@" in str(given) or "?" in str(given)
 
 
-def _as_quoted(given: object) -> str:
-    return "the value" if may_hold_a_secret(given) else repr(str(given)[:40])
+def _state_of(value: object) -> str:
+    if _may_hold_a_secret(value):
+        return "as it was"
+    return f"at {value:g}" if isinstance(value, float) else "empty" if value == "" else f"at {value!r:.80}"
 
 
-def _said_of_a_value(cause: str) -> str:
+def _cause_of(error: ErrorDetails) -> str:
     """Pydantic says "Input should be a valid number, unable to parse string as a number"."""
-    return cause.removeprefix("Input ").removeprefix("String ").partition(", unable")[0]
+    given, own_error = error["input"], error.get("ctx", {}).get("error")
+    said = error["msg"].removeprefix("Input ").removeprefix("String ").partition(", unable")[0]
+    if _may_hold_a_secret(given):
+        return _QUOTED.sub("the value", str(own_error)) if own_error else f"the value {said}"
+    return str(own_error or f"{str(given)[:40]!r} {said}")
 '''
 
 SOURCES["gpu_scaler.core.valves"] = r'''
@@ -4122,25 +4217,25 @@ SOURCES["gpu_scaler.core.valves"] = r'''
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gpu_scaler.core.model import USUAL_LIMIT_PERCENT
-from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
+from gpu_scaler.core.names import keys_meant_by, model_key, with_logins_escaped
 from gpu_scaler.core.typed_values import (
+    ADVANCED,
     LenientValves,
     Source,
     as_percent,
     as_seconds,
     as_share,
-    may_hold_a_secret,
+    parse_card_size,
     parse_sources,
 )
-from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
+from vram_estimator.units import MIB, parse_size, parse_tokens
 
-ParsedT = TypeVar("ParsedT")
-_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
+NO_SERVER = "none"
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
@@ -4157,13 +4252,24 @@ def _parse_fit_target(text: str) -> int:
     return parse_size(text)
 
 
-def _parse_image_server(text: str) -> str:
-    return "none" if text.lower() == "none" else server_key(text)
+def _parse_image_server(text: str) -> tuple[str, ...]:
+    return (NO_SERVER,) if text.lower() == NO_SERVER else keys_meant_by(text)
 
 
 @lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "gpu_sources": parse_sources,
+    "vram_size": parse_card_size,
+    "default_context": parse_tokens,
+    "gpu_overhead": parse_size,
+    "fit_target": _parse_fit_target,
+    "image_server": _parse_image_server,
+    "preferred_servers": _parse_servers,
+}
 
 
 class TypedValves(NamedTuple):
@@ -4172,90 +4278,47 @@ class TypedValves(NamedTuple):
     default_context: int
     gpu_overhead_bytes: int | None
     fit_target_bytes: int | None
-    # The key of an Ollama, or "none". Empty if addresses are to tell.
-    image_server: str
+    # The keys that it may stand for, or NO_SERVER. Empty if addresses are to tell.
+    image_server: tuple[str, ...]
     # In order, each with the keys that it may stand for.
     preferred_servers: tuple[tuple[str, ...], ...]
-    problems: list[str]
 
     @property
     def server_ranks(self) -> dict[str, int]:
         return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
-    def unknown_preferences(self, known: list[str]) -> list[str]:
-        """The preferred servers that are none of these."""
-        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+    @property
+    def named_servers(self) -> list[tuple[str, tuple[str, ...]]]:
+        """For each Ollama that a valve names: that valve, and the keys that the address may stand for."""
+        by_valve = {
+            "gpu_sources": dict.fromkeys(source.servers for source in self.sources.values()),
+            "image_server": {self.image_server} - {(), (NO_SERVER,)},
+            "preferred_servers": self.preferred_servers,
+        }
+        return [(valve, keys) for valve, addresses in by_valve.items() for keys in addresses]
 
 
 class AdminValves(LenientValves):
-    scaling_start: float = _number(
-        default=USUAL_LIMIT_PERCENT,
-        limits=(1, 100),
-        title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="**No valve needs tuning.** Send `gpu-scaler status` in a chat, and it names any that you need. "
+        "This one is for an Open WebUI that cannot see Ollama's GPU, as in Docker, and is not connected through "
+        "`gpu-scaler serve`. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
     )
-    tolerance: float = _number(
-        default=10,
-        limits=(0, 100),
-        title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until other programs grow "
-        "dangerously. 0 makes the limit strict.",
-    )
-    scaling_step: int = _number(
-        default=3,
-        limits=(1, 100),
-        title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time.",
-    )
-    cooldown_seconds: float = _number(
-        default=120,
-        limits=(0, 86400),
-        title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU.",
-    )
-    max_retries: int = _number(
-        default=3,
-        limits=(0, 10),
-        title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
-        "CPU.",
-    )
-    conversation_idle_seconds: float = _number(
-        default=900,
-        limits=(0, 86400),
-        title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
-    )
-    min_gpu_percent: float = _number(
-        default=0,
-        limits=(0, 100),
-        title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
-        "of answering slowly. 0 always answers.",
-    )
-    unload_idle_models: bool = Field(
-        default=True,
-        title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
-        "other programs share this Ollama. On by default.",
-    )
-    share_gpu: bool = Field(
-        default=True,
-        title="Share the GPU",
-        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
-        "keep titles and embeddings from pushing out a model in use. On by default.",
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Only where there is no GPU reading: the card's size, such as `8GB`. It lets a model that was "
+        "loaded beside a game get back onto the GPU.",
     )
     image_server: str = Field(
         default="",
         title="Ollama beside the image generator",
         description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
         "`none` if they look as if they do, but do not.",
-    )
-    seek_more_layers: bool = Field(
-        default=False,
-        title="Spend reloads on more layers",
-        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
-        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
     )
     pinned_models: str = Field(
         default="",
@@ -4264,24 +4327,6 @@ class AdminValves(LenientValves):
         description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
         "`nomic-embed-text`.",
     )
-    grow_context: bool = Field(
-        default=False,
-        title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
-        "context length that somebody set is left alone. Off by default.",
-    )
-    flexible_context: bool = Field(
-        default=True,
-        title="Give up context before layers",
-        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
-        "chat. It grows back before anything would be cut. On by default.",
-    )
-    route_requests: bool = Field(
-        default=True,
-        title="Choose the server",
-        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
-        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
-    )
     preferred_servers: str = Field(
         default="",
         max_length=4000,
@@ -4289,66 +4334,135 @@ class AdminValves(LenientValves):
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
     )
-    gpu_sources: str = Field(
-        default="",
-        title="GPU sources",
-        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
-        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    scaling_start: float = _number(
+        default=USUAL_LIMIT_PERCENT,
+        limits=(1, 100),
+        title=f"{ADVANCED}Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
     )
-    vram_size: str = Field(
-        default="",
-        title="GPU memory size",
-        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title=f"{ADVANCED}Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title=f"{ADVANCED}Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title=f"{ADVANCED}Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title=f"{ADVANCED}Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title=f"{ADVANCED}A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title=f"{ADVANCED}Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    share_gpu: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Share the GPU",
+        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
+        "keep titles and embeddings from pushing out a model in use. On by default.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title=f"{ADVANCED}Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title=f"{ADVANCED}Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    flexible_context: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Give up context before layers",
+        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
+        "chat. It grows back before anything would be cut. On by default.",
+    )
+    route_requests: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
     )
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
-        title="Ollama's flash attention",
+        title=f"{ADVANCED}Ollama's flash attention",
         description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
         "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
-        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+        default="f16", title=f"{ADVANCED}Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
     )
     parallel_slots: int = _number(
         default=1,
         limits=(1, 256),
-        title="Ollama's parallel slots",
+        title=f"{ADVANCED}Ollama's parallel slots",
         description="What `OLLAMA_NUM_PARALLEL` is set to.",
     )
     default_context: str = Field(
         default="",
-        title="Ollama's default context",
+        title=f"{ADVANCED}Ollama's default context",
         description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
     )
     gpu_overhead: str = Field(
         default="",
-        title="Ollama's GPU overhead",
+        title=f"{ADVANCED}Ollama's GPU overhead",
         description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
         "Ollama before 0.30 uses it.",
     )
     fit_target: str = Field(
         default="",
-        title="Ollama's fit target",
+        title=f"{ADVANCED}Ollama's fit target",
         description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
         "Ollama 0.30 and later uses it.",
     )
     observe_only: bool = Field(
         default=False,
-        title="Observe only",
+        title=f"{ADVANCED}Observe only",
         description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
         "sending `gpu-scaler status` in a chat.",
     )
     intercept_requests: bool = Field(
         default=True,
-        title="Intercept requests to Ollama",
+        title=f"{ADVANCED}Intercept requests to Ollama",
         description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
         "API clients. When off, only the public filter hooks are used, and they recover less. On by "
         "default.",
     )
     priority: int = Field(
         default=100,
-        title="Priority",
+        title=f"{ADVANCED}Priority",
         description="Filters run from low to high. Keep this one after any that set options. Default 100.",
     )
 
@@ -4362,45 +4476,33 @@ class AdminValves(LenientValves):
     _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
     _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
 
-    @field_validator(
-        "gpu_sources",
-        "vram_size",
-        "default_context",
-        "gpu_overhead",
-        "fit_target",
-        "pinned_models",
-        "image_server",
-        "preferred_servers",
-        mode="before",
-    )
+    @field_validator("pinned_models", *_PARSERS, mode="before")
     @classmethod
-    def _as_text(cls, value: object) -> str:
-        return "" if value is None else str(value).strip()
+    def _as_text(cls, value: object, info: ValidationInfo) -> str:
+        text = "" if value is None else str(value).strip()
+        if text and info.field_name in _PARSERS:
+            _PARSERS[info.field_name](text)
+        return text
 
     @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+    def from_saved(cls, saved: Mapping[str, Any]) -> Self:
         """Open WebUI saves a valve that was set back to its default as null."""
         return cls(**{name: value for name, value in saved.items() if value is not None})
 
-    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
-        try:
-            return parse(getattr(self, name)) if getattr(self, name) else None
-        except InputError as error:
-            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
-            problems.append(self._problem(name, cause))
-            return None
+    def _parsed(self, name: str) -> Any:
+        return _PARSERS[name](text) if (text := getattr(self, name)) else None
 
     @property
     def typed(self) -> TypedValves:
-        problems = self._refusals()
-        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
-        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        context = self._parsed("default_context", parse_tokens, problems) or 0
-        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
-        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
-        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
+        return TypedValves(
+            sources=self._parsed("gpu_sources") or {},
+            vram_bytes=self._parsed("vram_size") or 0,
+            default_context=self._parsed("default_context") or 0,
+            gpu_overhead_bytes=self._parsed("gpu_overhead"),
+            fit_target_bytes=self._parsed("fit_target"),
+            image_server=self._parsed("image_server") or (),
+            preferred_servers=self._parsed("preferred_servers") or (),
+        )
 
     @property
     def pins(self) -> list[str]:
@@ -4438,7 +4540,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import httpx
 from pydantic import ValidationError
@@ -4455,8 +4557,23 @@ _MAX_FAULTS = 64
 _FORESEEN = (OSError, httpx.HTTPError, InputError, SensorError, UpstreamError)
 # The login and the query of an address.
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w.-]+=[^\s'\"]*")
-# What is at fault now -> (when that was last seen, what was said).
-recent_faults: dict[str, tuple[float, str]] = {}
+# A fault that has not come again for this long is taken to be over.
+_LISTED_SECONDS = 3600
+# In place of a remedy, for what the status checks by itself each time, and has a finding of its own for.
+CHECKED_BY_THE_STATUS = ""
+_FOR_THE_FORESEEN = "Replies go on without that. Check that what it names is running, and may be reached or written to."
+_FOR_A_MISTAKE = "Replies go on without that. Update GPU Scaler, or report this with the traceback from the log."
+
+
+class Fault(NamedTuple):
+    # When it was last seen.
+    at: float
+    text: str
+    remedy: str
+
+
+# By subject.
+recent_faults: dict[str, Fault] = {}
 # It outlasts a fault's end, so that one that comes and goes does not fill the log.
 _logged_at: dict[str, float] = {}
 
@@ -4483,7 +4600,7 @@ def described(cause: object) -> str:
     return " ".join(_SECRETS.sub("", str(cause)[:4000]).split())
 
 
-def report_fault(subject: str, cause: object) -> None:
+def report_fault(subject: str, cause: object, remedy: str | None = None) -> None:
     """For the status report, and for the log unless it was there a short while ago."""
     text, trace = " ".join(f"{subject}: {described(cause)}".split())[:400], ""
     if isinstance(cause, BaseException) and cause.__traceback__ and not isinstance(cause, _FORESEEN):
@@ -4492,7 +4609,9 @@ def report_fault(subject: str, cause: object) -> None:
         ours = [frame for frame in frames if re.search("gpu_scaler|vram_estimator", frame.filename)] or frames
         text += f" (in {ours[-1].filename}, line {ours[-1].lineno})"
         trace = "\nTraceback (most recent call last):\n" + "".join(frames.format()).rstrip()
-    _put_last(recent_faults, subject, (time.time(), text))
+    if remedy is None:
+        remedy = _FOR_A_MISTAKE if trace else _FOR_THE_FORESEEN
+    _put_last(recent_faults, subject, Fault(time.time(), text, remedy))
     warn_once_in_a_while(subject, text + trace)
 
 
@@ -4500,14 +4619,28 @@ def note_mended(subject: str) -> None:
     recent_faults.pop(subject, None)
 
 
+def forget_faults() -> None:
+    """Once the settings have changed, what failed under the old ones may never be tried again."""
+    recent_faults.clear()
+
+
+def present_faults(checked_since: float) -> list[Fault]:
+    """For a status that began its own checks at that time."""
+    return [
+        fault
+        for fault in recent_faults.values()
+        if fault.at >= (checked_since - _LISTED_SECONDS if fault.remedy else checked_since)
+    ]
+
+
 @contextmanager
-def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def failing_open(subject: str, unless: type[Exception] | tuple[()] = (), remedy: str | None = None) -> Iterator[None]:
     try:
         yield
     except unless:
         raise
     except Exception as error:
-        report_fault(subject, error)
+        report_fault(subject, error, remedy)
     else:
         note_mended(subject)
 '''
@@ -4596,6 +4729,8 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
+    # The name of the game that it is for, if that is known.
+    program: str = ""
 
 
 class Cause(StrEnum):
@@ -4630,6 +4765,11 @@ class Calibration(Stored):
     valves: str = ""
 
 
+def is_the_load(row: Resident, vram_bytes: int, context: int) -> bool:
+    """/api/ps may waver by half a percent."""
+    return abs(row.vram_bytes - vram_bytes) <= row.vram_bytes // 200 and row.context in (0, context)
+
+
 class Placement(Stored):
     """How a model lies on the cards, for every conversation."""
 
@@ -4638,6 +4778,8 @@ class Placement(Stored):
     # Counts a model's placements, so that a request can tell whether its own is still in force.
     epoch: int
     options: RunnerOptions
+    # Those that its request came with, if that was seen.
+    asked_options: RunnerOptions | None = None
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
     # The num_gpu of the request that it was made for.
@@ -4724,11 +4866,10 @@ class Placement(Stored):
         return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
 
     def is_listed_as(self, row: Resident | None) -> bool:
-        """Whether that is the load that it was measured as. /api/ps may waver by half a percent."""
+        """Whether that is the load that it was measured as."""
         if not row or self.settled_at is None or self.broken:
             return False
-        is_same_size = abs(row.vram_bytes - self.reported_vram_bytes) <= row.vram_bytes // 200
-        return is_same_size and row.context in (0, self.context)
+        return is_the_load(row, self.reported_vram_bytes, self.context)
 
 
 class Demand(Stored):
@@ -4808,6 +4949,11 @@ class ModelState(Stored):
     is_stay_shortened: bool = False
     demands: dict[str, Demand] = {}
 
+    @property
+    def is_only_a_helper(self) -> bool:
+        """It has been asked for titles or embeddings, and never by a chat."""
+        return bool(self.names) and not self.context_in_use
+
 
 class Note(Stored):
     at: float
@@ -4820,6 +4966,11 @@ class ServerState(Stored):
 
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # The latest reloads for a client that asked for other options. The text names those.
+    option_changes: list[Note] = []
+    # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
+    listed: dict[str, tuple[int, int]] | None = None
+    listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
     # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
@@ -4882,6 +5033,8 @@ class Ledger(Stored):
     lapsed: dict[str, int] = {}
     # When a program's hold last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # When anything last had to leave for another program.
+    sent_away_at: float = 0
 
 
 class ConversationState(Document):
@@ -4891,6 +5044,8 @@ class ConversationState(Document):
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
+    # How many messages the user had sent by then, or 0 if unknown.
+    told_at_message: int = 0
 
 
 class Ticket(Stored):
@@ -5154,6 +5309,8 @@ MOST_HOLDS_OF_A_KIND = 256
 LOADING = (HoldKind.PREPARE, HoldKind.LOAD)
 OF_A_REQUEST = (HoldKind.USE, *LOADING)
 OF_A_PROGRAM = (HoldKind.ORDER, HoldKind.JOB)
+# The owner of an admin's release. It alone has an end that is known, since other orders are renewed.
+BY_HAND = "release"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2
@@ -5234,6 +5391,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
     if (seconds := max(past, default=0) - now + _CLOCK_SLACK_SECONDS) <= 2 * _CLOCK_SLACK_SECONDS:
         return
     ledger.handed_over_at -= seconds
+    ledger.sent_away_at -= seconds
     ledger.series = {card: [(at - seconds, left) for at, left in points] for card, points in ledger.series.items()}
     for hold in ledger.holds.values():
         hold.since, hold.until = hold.since - seconds, hold.until - seconds
@@ -5241,7 +5399,8 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
             hold.until = min(hold.until, now + LEASE_SECONDS)
     for server in ledger.servers.values():
         server.unloaded_at -= seconds
-        for note in server.notes:
+        server.listed_at -= seconds
+        for note in (*server.notes, *server.option_changes):
             note.at -= seconds
     for state in models:
         _move_model_back(state, seconds)
@@ -5709,13 +5868,17 @@ An hour's document is reused a week later, so the history is bounded whatever ha
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from typing import Self
 
 from gpu_scaler.core.cards import Card, spread
-from gpu_scaler.core.ledger import Document, Stored
+from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.ledger import Document, HoldKind, Stored
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.view import MachineView
 from vram_estimator.units import MIB
 
 HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
+WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
 MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
 # The kinds of entry, from the one that is kept longest in a crowded hour.
 CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
@@ -5747,6 +5910,13 @@ class Snapshot(Stored):
     cards: list[CardUse]
     # Model -> the percentage of it that is on the GPU.
     on_gpu: dict[str, int] = {}
+    # Those of them that have served only titles or documents, and may be on the CPU on purpose.
+    helpers: tuple[str, ...] = ()
+    # What memory is promised to.
+    set_aside_for: str = ""
+    is_spilling: bool = False
+    # In a report that is thinned, it stands for all that were taken over this long.
+    seconds: float = 0
 
 
 class Entry(Stored):
@@ -5757,10 +5927,12 @@ class Entry(Stored):
     text: str
     # In a crowded hour, entries that say the same are joined.
     times: int = 1
+    # Somebody did not get their reply or their image.
+    is_a_loss: bool = False
 
 
 class Rate(Stored):
-    """The replies of one model under one layer count."""
+    """The replies of one model under one layer count. Titles and other tasks do not count."""
 
     model: str
     layers: int
@@ -5787,7 +5959,7 @@ def add_to_hour(stored: Hour, news: Hour) -> None:
         stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
     stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
     stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
-    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
+    stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
 
 
 def used_mib(snapshot: Snapshot) -> int:
@@ -5823,14 +5995,29 @@ def _condensed(entries: list[Entry]) -> list[Entry]:
     return sorted(kept, key=lambda entry: entry.at)
 
 
-def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
-    sums: dict[tuple[str, int, int], Rate] = {}
-    for rate in rates:
-        key = rate.model, -rate.layers, rate.total_layers
-        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
-        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
-        total.seconds = round(total.seconds + rate.seconds, 4)
-    return [sums[key] for key in sorted(sums)]
+class RateSums:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, int, int], tuple[int, int, float]] = {}
+
+    def add(self, rates: Iterable[Rate]) -> Self:
+        for rate in rates:
+            replies, tokens, seconds = self._sums.get(key := (rate.model, -rate.layers, rate.total_layers), (0, 0, 0))
+            self._sums[key] = replies + rate.replies, tokens + rate.tokens, seconds + rate.seconds
+        return self
+
+    def as_list(self) -> list[Rate]:
+        """By model, from the most layers down."""
+        return [
+            Rate(
+                model=model,
+                layers=-minus,
+                total_layers=total,
+                replies=replies,
+                tokens=tokens,
+                seconds=round(seconds, 4),
+            )
+            for (model, minus, total), (replies, tokens, seconds) in sorted(self._sums.items())
+        ]
 
 
 class _Unexplained:
@@ -5849,16 +6036,27 @@ class _Unexplained:
         return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
 
 
-def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, programs: Mapping[str, int]) -> CardUse:
-    rest = _Unexplained(card)
-    others = {
-        name: size
-        for name, size in programs.items()
-        if size >= _LEAST_NAMED_BYTES and not _OLLAMAS_PROGRAMS.match(name)
-    }
+def _as_the_driver_counts(
+    models: Mapping[str, int], programs: Mapping[str, int]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
+    runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
+    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
+    held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
+    if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
+        return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}
+    return dict(zip(models, spread(held_bytes or explained_bytes, list(models.values())), strict=True)), others
+
+
+def _card_use(
+    card: Card, models: Mapping[str, int], programs: Mapping[str, int], generator_bytes: int, games: Mapping[str, int]
+) -> CardUse:
+    rest, (models, others) = _Unexplained(card), _as_the_driver_counts(models, programs)
     # Both generators are Python programs, and hold more than PyTorch counts.
     if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
         generator_bytes = max(generator_bytes, others.pop(python))
+    # On Windows the driver does not tell what a process holds.
+    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
     return CardUse(
         index=card.index,
         total_mib=card.total_bytes // MIB,
@@ -5869,26 +6067,47 @@ def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, progr
     )
 
 
-def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
-    """Who holds each card. A sensor gives one figure for a card, so the parts are fitted into that."""
-    observation, rows = view.observation, view.residents[:_MOST_NAMED]
+def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
+    """Since the latest was seen to start."""
+    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
+    game = max(holds, key=lambda hold: hold.since, default=None)
+    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
+
+
+def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
+    """A sensor gives one figure for a card, so the parts are fitted into that."""
     generator_bytes = sum(each.least_bytes for each in view.other_tenants() if not each.model)
-    on_gpu = {row.name[:_NAME_CHARACTERS]: int(100 * view.server.share_on_the_gpu(row)) for row in rows}
-    if not (cards := observation.reading):
-        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in rows}
-        total_mib, generator_mib = observation.vram_bytes // MIB, generator_bytes // MIB
-        use = CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)
-        return Snapshot(at=round(observation.at, 1), cards=[use], on_gpu=on_gpu)
+    if not (cards := view.observation.reading):
+        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in view.residents[:_MOST_NAMED]}
+        total_mib, generator_mib = view.observation.vram_bytes // MIB, generator_bytes // MIB
+        return [CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)]
     used = [card.total_bytes - card.free_bytes for card in cards]
-    held = {each.model: each.held_bytes or spread(each.row.vram_bytes, used) for each in view.models() if each.row}
+    held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
     models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
     beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
-    generators_card = beside_models.index(max(beside_models))
-    uses = [
-        _card_use(card, models[number], generator_bytes if number == generators_card else 0, programs.get(card.id, {}))
+    busiest, guests = (
+        beside_models.index(max(beside_models)),
+        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
+    )
+    return [
+        _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
         for number, card in enumerate(cards)
     ]
-    return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
+
+
+def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
+    """Who holds each card."""
+    rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
+    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
+    return Snapshot(
+        at=round(view.observation.at, 1),
+        cards=_card_uses(view, programs),
+        on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
+        helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
+        set_aside_for=next(orders, ""),
+        is_spilling=view.observation.is_overflowing,
+    )
 '''
 
 SOURCES["gpu_scaler.core.records"] = r'''
@@ -5990,14 +6209,21 @@ class SentAway(Decided):
     """An occupant leaves for another program, and not for a request."""
 
 
+class HandedOver(SentAway):
+    """It is the first to leave for that program."""
+
+
 @dataclass(frozen=True)
 class Explanation:
     reason: str = ""
+    # It stands first, since a phone shows only a line's first words.
     remedy: str = ""
     # Stands for a placement with fewer layers than the request could have. Empty for any other.
     slowness: str = ""
     # How many times longer its replies take.
     times_slower: float = 1
+    # More on the remedy.
+    details: str = ""
 
 
 @dataclass(frozen=True)
@@ -6026,6 +6252,17 @@ class SetAside(Noted):
 
 
 @dataclass(frozen=True)
+class OrderEnded:
+    text: str
+    # One that ran out may be noticed much later.
+    at: float
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
 class Taught:
     lesson: Lesson
     audience = Audience.NOBODY
@@ -6048,7 +6285,7 @@ class NoLongerPinned:
 
 @dataclass(frozen=True)
 class Settled:
-    """A load has been seen to work. This and the next three are for the history and the metrics."""
+    """A load has been seen to work. This and those below are for the history and the metrics."""
 
     placement: Placement
     audience = Audience.NOBODY
@@ -6060,11 +6297,36 @@ class Settled:
 
 
 @dataclass(frozen=True)
+class SeenLoaded:
+    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
+
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return "Loaded"
+
+
+@dataclass(frozen=True)
+class JobFailed:
+    # Such as "an image".
+    purpose: str
+    has_run_out: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
+
+
+@dataclass(frozen=True)
 class AttemptFailed:
     """It has the kind alone, since Ollama's error may quote the reply."""
 
     kind: str
     is_retried: bool
+    # The runner died or ran out of memory, and for the first time under this request.
+    is_a_first_crash: bool = False
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
@@ -6087,14 +6349,18 @@ class Replied:
     writing_seconds: float
     # It is whole although an attempt failed.
     was_saved: bool
+    is_for_a_chat: bool
     audience = Audience.NOBODY
 
 
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | Settled | AttemptFailed | Waited | Replied
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 
 def server_concerned(record: Record, otherwise: str) -> str:
     """The Ollama in whose history it belongs."""
+    if isinstance(record, SeenLoaded):
+        return record.server
     leaving = record.decision.occupant if isinstance(record, SentAway) else None
     return leaving.tenant if leaving and leaving.row else otherwise
 '''
@@ -6252,6 +6518,8 @@ class Claimed(Event):
     is_one_program: bool = False
     # That program is running already, and so holds some of that memory.
     is_running: bool = False
+    # The game's name.
+    program: str = ""
 
 
 @dataclass(frozen=True)
@@ -6268,6 +6536,11 @@ class RoomWanted(Event):
 @dataclass(frozen=True)
 class Watched(Event):
     """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The status has been asked for, so the history has to be up to date."""
 
 
 @dataclass(frozen=True)
@@ -6765,10 +7038,10 @@ from gpu_scaler.core.events import (
     Wait,
 )
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
+from gpu_scaler.core.records import Action, Audience, Decision, DueBack, HandedOver, OrderEnded, SentAway, SetAside
 from gpu_scaler.core.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -6781,7 +7054,7 @@ from gpu_scaler.core.series import (
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
-from vram_estimator.units import GIB, MIB
+from vram_estimator.units import GIB, MIB, format_size
 
 MAX_TENANTS = 64
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
@@ -6811,15 +7084,32 @@ def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: Admin
     return max(movable, key=lambda each: each.least_bytes, default=None)
 
 
+def promise_in_words(hold: Hold) -> str:
+    """For an admin, who may also know which game it is."""
+    size = "" if hold.size_bytes >= WHOLE_CARD_BYTES else f" ({format_size(hold.size_bytes)})"
+    return hold_reason(hold.program or hold.purpose) + size
+
+
+def order_ended(hold: Hold, at: float) -> OrderEnded:
+    return OrderEnded(f"GPU memory is no longer set aside for {hold.program or hold.purpose}", at)
+
+
+def _latest_program_since(view: MachineView) -> float:
+    """When the program came that room is being made for. A game under an order that grows is still one program."""
+    announced = holds_of(view.ledger, *OF_A_PROGRAM) or holds_of(view.ledger, HoldKind.GROWTH)
+    return max((hold.since for hold in announced.values()), default=view.now - _GROWTH_PAUSE_SECONDS)
+
+
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
     if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
         return None
-    record = SentAway(Decision(Action.EVICT, reason=why, occupant=occupant), only_observed=view.valves.observe_only)
-    if record.only_observed:
-        return Outcome(records=(record,))
+    decision = Decision(Action.EVICT, reason=why, occupant=occupant)
+    if view.valves.observe_only:
+        return Outcome(records=(SentAway(decision, only_observed=True),))
+    record = HandedOver(decision) if view.ledger.sent_away_at < _latest_program_since(view) else SentAway(decision)
     if occupant.row:
         _owe_a_return(view, occupant, occupant.row, is_away=True)
-    view.ledger.handed_over_at = view.now
+    view.ledger.handed_over_at = view.ledger.sent_away_at = view.now
     return Outcome((Evict(occupant),), (record,))
 
 
@@ -6842,24 +7132,20 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         left_bytes = lapsed_left_bytes
     elif event.is_running:
         left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    since, until = earlier.since if earlier else view.now, view.now + event.seconds
-    add_hold(
-        ledger,
-        owner,
-        Hold(
-            kind=event.kind,
-            since=since,
-            until=until,
-            size_bytes=event.size_bytes,
-            place=event.tenant,
-            model=event.model,
-            purpose=event.purpose,
-            left_bytes=left_bytes,
-        ),
+    hold = Hold(
+        kind=event.kind,
+        since=earlier.since if earlier else view.now,
+        until=view.now + event.seconds,
+        size_bytes=event.size_bytes,
+        place=event.tenant,
+        model=event.model,
+        purpose=event.purpose,
+        program=event.program,
+        left_bytes=left_bytes,
     )
-    return Outcome(
-        records=(SetAside(hold_reason(event.purpose), Audience.NOBODY),) if event.size_bytes and not earlier else ()
-    )
+    add_hold(ledger, owner, hold)
+    is_news = event.size_bytes and not earlier
+    return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
 
 
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
@@ -7149,17 +7435,18 @@ def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
 SOURCES["gpu_scaler.core.orders"] = r'''
 """What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
 from gpu_scaler.core.share import short_of_holds_bytes
 from gpu_scaler.core.typed_values import parse_seconds
 from gpu_scaler.core.view import MachineView
 from vram_estimator.units import InputError, format_size, parse_size
 
-BY_HAND = "release"
 # In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
 ORDER_PATH = "/api/v1/functions/gpu-scaler/orders"
 # An answer to an order begins with one of these.
@@ -7168,12 +7455,20 @@ DONE, REFUSED = "GPU Scaler: ", "GPU Scaler did nothing: "
 NOTE = "Note: "
 # Among the signs of where an order comes from: the machine that Open WebUI runs on.
 HERE = "here"
+USAGE = (
+    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler release 2h to keep models off it, "
+    "and gpu-scaler resume to end that. A release takes --vram 8GB for a part of the memory, status takes --since 12h, "
+    "and all three take --on and a machine's name."
+)
 _USUAL_SECONDS = 2 * 3600
-_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,800}?)\s*", re.I | re.S)
+_MOST_CHARACTERS = 1000
+_VERBS = ("status", "release", "resume", "help")
+# As people copy it from the manual too, with its quotes.
+_MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
+_CLOSING = " \t\r\n.!?`'\""
 # Phones turn two hyphens into a dash.
-_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running)[\s=]+", re.I)
-_STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
-_JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
+_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running|since|json)(?=[\s=]|$)", re.I)
+_SIZE = re.compile(r"[\d.,]+\s*[kmgt]i?b\b|[\d.,]+\s*g\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -7189,20 +7484,55 @@ class Order:
     is_running: bool = False
 
 
-def is_an_order(text: str) -> bool:
-    return bool(_ORDER.fullmatch(text[:1000]))
+@dataclass(frozen=True)
+class StatusRequest:
+    # How much of the history is to be listed. None for the latest decisions alone.
+    seconds: float | None = None
+    as_json: bool = False
+    machine: str = ""
+
+
+def _nearest_verb(word: str) -> str:
+    return next(iter(difflib.get_close_matches(word.lower(), _VERBS, n=1, cutoff=0.7)), "")
+
+
+def is_for_the_filter(text: str) -> bool:
+    """With another spelling of the name, it may be a question about the filter, unless an order's word follows."""
+    match = _MESSAGE.match(text[:_MOST_CHARACTERS])
+    return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
+
+
+def _verb_and_rest(text: str) -> tuple[str, str]:
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"that message is over {_MOST_CHARACTERS} characters long, and so is no order. {USAGE}")
+    match = _MESSAGE.match(text)
+    word, rest = (match[2], match[3].rstrip(_CLOSING)) if match else ("", text)
+    if (verb := word.lower() or ("" if rest else "status")) not in _VERBS:
+        hint = f" Did you mean gpu-scaler {nearest}?" if (nearest := _nearest_verb(word)) else ""
+        raise InputError(f"{(word or rest.strip())[:40]!r} is no order.{hint} {USAGE}")
+    return verb, rest
+
+
+def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[str, str]:
+    """A size and a time may stand before the flags, without their names."""
+    bare, *rest = _FLAG.split(words)
+    flags = {name.lower(): value.strip().lstrip("= ") for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    if "vram" in known and "vram" not in flags and (size := _SIZE.search(bare)):
+        flags["vram"], bare = size[0], bare.replace(size[0], "", 1)
+    if time_flag and time_flag not in flags and bare.strip()[:1].isdigit():
+        flags[time_flag], bare = bare.strip(), ""
+    if unknown := bare.strip() or flags.get("json") or next((f"--{name}" for name in flags if name not in known), ""):
+        raise InputError(f"{unknown[:40]!r} is not understood. {USAGE}")
+    if empty := next((name for name, value in flags.items() if not value and name != "json"), ""):
+        raise InputError(f"--{empty} needs a value. {USAGE}")
+    return flags
 
 
 def parse_order(text: str) -> Order:
-    match = _ORDER.fullmatch(text)
-    before, *rest = _FLAG.split(match[2] if match else text[:200])
-    if not match or before.strip():
-        raise InputError(
-            f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB"
-        )
-    flags = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    verb, rest = _verb_and_rest(text)
+    flags = _flags_in(rest, ("for", "vram", "owner", "on", "from", "running"), "for" if verb == "release" else "")
     return Order(
-        releases=match[1].lower() == "release",
+        releases=verb == "release",
         owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
         size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
         seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
@@ -7210,6 +7540,18 @@ def parse_order(text: str) -> Order:
         signs=frozenset(filter(None, flags.get("from", "").lower().split(","))),
         is_running="running" in flags,
     )
+
+
+def parse_message(text: str) -> Order | StatusRequest | None:
+    """For one that is for the filter. None if it asks for help."""
+    verb, rest = _verb_and_rest(text)
+    if verb == "help" or rest.strip(" -\u2013\u2014").lower() == "help":
+        return None
+    if verb != "status":
+        return parse_order(text)
+    flags = _flags_in(rest, ("since", "json", "on"), "since")
+    seconds = parse_seconds(flags["since"]) if "since" in flags else None
+    return StatusRequest(seconds, "json" in flags, flags.get("on", ""))
 
 
 def card_sign(card_id: str) -> str:
@@ -7239,25 +7581,6 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
         sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
     return " ".join(sentences)
-
-
-@dataclass(frozen=True)
-class StatusRequest:
-    # How much of the history is to be listed. None for the latest decisions alone.
-    seconds: float | None = None
-    as_json: bool = False
-
-
-def is_a_status_request(text: str) -> bool:
-    return bool(_STATUS.fullmatch(text[:1000]))
-
-
-def parse_status_request(text: str) -> StatusRequest:
-    match = _STATUS.fullmatch(text[:1000])
-    flags = match[1] or "" if match else ""
-    rest, json_flags = _JSON_FLAG.subn("", flags)
-    since = re.sub(r"^\W*since[\s=]*", "", rest, flags=re.I).strip()
-    return StatusRequest(parse_seconds(since) if since else None, json_flags > 0)
 '''
 
 SOURCES["gpu_scaler.state_file"] = r'''
@@ -7317,15 +7640,17 @@ import math
 import random
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
+from gpu_scaler.background import giving_way
 from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
@@ -7337,6 +7662,9 @@ _TIMEOUT_SECONDS = 2.0
 _FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
 _MAX_CONFLICTS = 50
 _MOVE_AGAIN_SECONDS = 1.0
+_IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
+_IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
+_MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
 
 DocumentT = TypeVar("DocumentT", bound=Stored)
 ResultT = TypeVar("ResultT")
@@ -7348,6 +7676,9 @@ class Backend(Protocol):
     async def get(self, key: str) -> str:
         """The text, or "" if there is none."""
 
+    async def get_many(self, keys: Sequence[str]) -> list[str]:
+        return await asyncio.gather(*map(self.get, keys))
+
     async def swap(self, key: str, old: str, new: str) -> bool: ...
 
     async def rest(self) -> None:
@@ -7358,9 +7689,9 @@ class Backend(Protocol):
 class MemoryBackend(Backend):
     name = "memory"
 
-    def __init__(self, limit: int = 2000) -> None:
+    def __init__(self, limit: int = 2000, most_characters: float = math.inf) -> None:
         self.texts: dict[str, str] = {}
-        self._limit = limit
+        self._limit, self._spare_characters = limit, most_characters
 
     async def get(self, key: str) -> str:
         return self.texts.get(key, "")
@@ -7372,10 +7703,10 @@ class MemoryBackend(Backend):
         return True
 
     def keep(self, key: str, text: str) -> None:
-        self.texts.pop(key, None)
+        self._spare_characters += len(self.texts.pop(key, "")) - len(text)
         self.texts[key] = text
-        if len(self.texts) > self._limit:
-            del self.texts[next(iter(self.texts))]
+        while len(self.texts) > self._limit or self._spare_characters < 0:
+            self._spare_characters += len(self.texts.pop(next(iter(self.texts))))
 
 
 class SqliteBackend(Backend):
@@ -7431,6 +7762,11 @@ class SqliteBackend(Backend):
         row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
         return row[0] if row else ""
 
+    async def get_many(self, keys: Sequence[str]) -> list[str]:
+        query = f"SELECT key, text FROM documents WHERE key IN ({', '.join('?' * len(keys))})"
+        found = await self._run(lambda db: dict(db.execute(query, keys)))
+        return [found.get(key, "") for key in keys]
+
     async def swap(self, key: str, old: str, new: str) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             now = time.time()
@@ -7477,7 +7813,8 @@ class Store:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._copy = MemoryBackend()
+        self._copy = MemoryBackend(most_characters=_MOST_COPIED_CHARACTERS)
+        self._one_scan_at_a_time = asyncio.Lock()
         self._backoff = Backoff()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -7493,6 +7830,32 @@ class Store:
     async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
         return await self.update(key, kind, lambda document: document)
 
+    async def scan(self, keys: Sequence[str], kind: type[DocumentT], take: Callable[[DocumentT], None]) -> bool:
+        """For many large documents, which `take` gets one by one in a thread. Returns whether all could be read."""
+
+        def take_each(names: Sequence[str], texts: Sequence[str]) -> bool:
+            are_sound = True
+            for name, text in zip(names, texts, strict=True):
+                try:
+                    take(kind.model_validate_json(text or "{}"))
+                except ValidationError:
+                    are_sound = False
+                    take(kind.model_validate_json(self._copy.texts.get(name, "{}")))
+            return are_sound
+
+        is_whole = is_answering = not self.is_out
+        async with self._one_scan_at_a_time:
+            for start in range(0, len(keys), _SCANNED_AT_ONCE):
+                names = keys[start : start + _SCANNED_AT_ONCE]
+                try:
+                    async with _backend_call():
+                        texts = await (self.backend if is_answering else self._copy).get_many(names)
+                except (_BackendError, _UnreadableError):
+                    is_whole = is_answering = False
+                    texts = await self._copy.get_many(names)
+                is_whole &= await giving_way(partial(take_each, names, texts))
+        return is_whole
+
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
@@ -7503,10 +7866,10 @@ class Store:
                 except _UnreadableError as error:
                     # It may be in the format of a later release, so it stays as it is.
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
-                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
+                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})", _IF_UNREADABLE)
                 except _BackendError as error:
                     self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
-                    report_fault(unusable, described(error.__cause__))
+                    report_fault(unusable, described(error.__cause__), _IF_UNUSABLE)
                 else:
                     self.try_again()
                     note_mended(unusable)
@@ -7801,6 +8164,13 @@ async def _row_and_code(marker: str) -> tuple[Any, Any] | None:
             if hasattr(instance, marker):
                 return row, instance
     return None
+
+
+async def filters_with(marker: str) -> list[str]:
+    """The ids of the active filters whose code has this word."""
+    from open_webui.models.functions import Functions
+
+    return [row.id for row in await call_host(Functions.get_functions_by_type, "filter", True) if marker in row.content]
 
 
 async def filter_with(marker: str) -> tuple[str, Any] | None:
@@ -8749,351 +9119,6 @@ def note_step_down(facts: Facts, before: Placement) -> None:
         state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
 '''
 
-SOURCES["gpu_scaler.core.explain"] = r'''
-"""What people are told: why a model is slow or a reply failed, with the numbers and a remedy that works.
-
-The log hears of a placement once, and each conversation once that it slows or that it has stopped slowing.
-"""
-
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.context import RUNGS
-from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
-from gpu_scaler.core.events import Explained, Outcome
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.first_load import limit_reason
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.model import Sizing
-from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
-from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
-from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
-from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.view import ModelView
-from vram_estimator.pricing import Pricing
-from vram_estimator.settings import Settings
-from vram_estimator.units import format_size, parse_size
-
-_RETURNS = "Speed returns by itself"
-_SMALLER = "A smaller model or context (num_ctx) would be faster"
-_TOO_LARGE = "This model is too large for the GPU"
-_NOTICEABLY_SLOWER = 1.15
-
-
-@dataclass(frozen=True)
-class _Hindrance:
-    reason: str
-    remedy: str
-    is_about_the_context: bool = False
-
-
-def _slowness_of(placement: Placement, ceiling: int | None) -> str:
-    """A user's own low count is their choice."""
-    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
-    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
-
-
-def _explain(facts: Facts, placement: Placement) -> Explanation:
-    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
-    news = "" if placement.announced else placement.reason
-    if not (slowness := _slowness_of(placement, facts.ceiling)):
-        return Explanation(news)
-    found = _what_holds_it_back(facts, placement)
-    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
-    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
-    reason = found.reason if blames_the_ceiling else news or found.reason
-    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement))
-
-
-def _times_slower(facts: Facts, placement: Placement) -> float:
-    if not facts.sizing:
-        return 1
-    costs = facts.costs
-    return costs.token_seconds(placement.layers, placement.num_gpu) / costs.token_seconds(facts.allowed_layers, None)
-
-
-def _slowdown_in_words(times: float) -> str:
-    """Empty for one that nobody would notice."""
-    return f", about {round(times, 1 if times < 3 else None):g} times slower" if times >= _NOTICEABLY_SLOWER else ""
-
-
-def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
-    if placement.cause is Cause.USER:
-        return _Hindrance("Another chat set num_gpu", _RETURNS)
-    if facts.waiting_for:
-        return _Hindrance(hold_reason(facts.waiting_for), f"{_RETURNS} after that")
-    if facts.room:
-        return _as_the_cards_show(facts, facts.room, placement)
-    if placement.is_lowered:
-        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
-    has_used_a_gpu = bool(placement.layers or facts.state.most_layers or most_room_of_others(facts))
-    if not has_used_a_gpu:
-        return _Hindrance("Ollama found too little free GPU memory, or no GPU", _SMALLER)
-    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
-
-
-def _as_the_cards_show(facts: Facts, room: Room, placement: Placement) -> _Hindrance:
-    if placement.teaches or placement.cause is Cause.LESSON:
-        return _Hindrance(placement.reason, _SMALLER)
-    if _passed_over_the_card(room, placement):
-        return _Hindrance("Ollama is not using the card", "Restart it")
-    if _has_room_again(facts, room, placement):
-        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
-    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
-    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
-    if others and layers_alone >= facts.allowed_layers:
-        return others
-    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
-    return _the_context(facts, room) or others or too_large
-
-
-def _has_room_again(facts: Facts, room: Room, placement: Placement) -> bool:
-    would_be_raised = placement.is_lowered and facts.is_worthwhile(placement.layers, room.best_count)
-    return would_be_raised or is_far_below_its_fit(room, placement)
-
-
-def _passed_over_the_card(room: Room, placement: Placement) -> bool:
-    """It loaded nothing there although the room was there already, as after a suspend or an update of the driver."""
-    had_the_room = placement.room_measured and sum(placement.room_bytes) >= sum(room.memory.room_bytes) - WAVER_BYTES
-    would_have_some = is_far_below_its_fit(room, placement.model_copy(update={"num_gpu": None}))
-    return not placement.layers and placement.num_gpu != 0 and had_the_room and would_have_some
-
-
-def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
-    """None for no more than a desktop."""
-    others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-    if others_bytes <= CALM_RANGE_BYTES:
-        return None
-    if 2 * facts.least_neighbour_bytes > others_bytes:
-        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
-    held = format_size(others_bytes - facts.least_neighbour_bytes)
-    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
-
-
-def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
-    if not (remedy := _context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
-        return None
-    whole = room.sizing.pricing.estimate(-1)
-    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
-    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
-    return _Hindrance(reason, remedy, is_about_the_context=True)
-
-
-def _layers_in(room: Room) -> int:
-    """What a load would come to there."""
-    layers = min(room.own_fit, room.allowed_layers)
-    return layers if room.tolerates(layers) else room.best_count
-
-
-def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
-    settings = sizing.pricing.settings
-
-    def works_with(changed: Settings) -> bool:
-        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
-
-    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
-    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
-    kv = next(
-        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
-    )
-    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
-
-
-def _context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
-    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
-    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
-
-    def is_placed_whole(other: Sizing) -> bool:
-        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
-        return gets_there and other.fits(whole, memory, percent)
-
-    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
-        return ""
-    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
-
-
-def as_a_lost_connection(failure: Failure) -> Failure:
-    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
-    return replace(failure, text=f"{lead} ({failure.text})")
-
-
-def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
-    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
-    if failure.model_looped:
-        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
-        return replace(failure, text=f"{failure.text}. {advice}")
-    if failure.kind is not FailureKind.SYSTEM_MEMORY:
-        return failure
-    advice = EXPLANATIONS[failure.kind][1]
-    if sizing:
-        whole = sizing.pricing.estimate(-1)
-        needs = (
-            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
-            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
-        )
-        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
-            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
-            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
-            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
-            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
-        advice = f"{needs}. {advice}"
-    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
-
-
-def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
-    """A count went into the history when it was decided."""
-    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
-
-
-def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
-    return told is not None and (told != slowness or not placement.announced)
-
-
-def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
-    slowness = _slowness_of(placement, ceiling)
-    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
-    return is_owed and placement.settled_at is not None
-
-
-def explanation_of(view: ModelView, placement: Placement) -> Explanation:
-    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
-    return _explain(Facts(view, placement.options, placement, view.ceiling), placement)
-
-
-def on_explained(view: ModelView, event: Explained) -> Outcome:
-    if not (placement := view.in_force(event.placement)):
-        return Outcome()
-    reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
-    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-    said += _slowdown_in_words(event.explanation.times_slower)
-    line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
-    if _is_owed_to_the_log(placement, event.explanation.slowness):
-        placement.is_logged = True
-        records.append(Noted(line))
-    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
-        placement.announced = True
-        records.append(Noted(line, Audience.USER))
-    return Outcome(records=tuple(records), placement=placement)
-'''
-
-SOURCES["gpu_scaler.core.calibration"] = r'''
-"""Learning from a load: how it lies, which hidden server settings explain it, and what is left over."""
-
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import product
-
-from gpu_scaler.core.ledger import Calibration
-from gpu_scaler.core.model import Resident
-from vram_estimator.launch import batches_for_context
-from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
-from vram_estimator.pricing import Pricing
-from vram_estimator.scheduler import Scheduler
-from vram_estimator.units import MIB
-
-_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
-_SLOTS = (1, 2, 3, 4, 6, 8)
-# A card whose use changed by less than this has no part of the model.
-_UNUSED_CARD_BYTES = 32 * MIB
-_ROUNDING_BYTES = MIB // 2
-# A hole in the compute buffer can put the estimate this far off, however small the model is.
-_USUAL_ERROR_BYTES = 16 * MIB
-
-
-@dataclass(frozen=True)
-class _Explanation:
-    pricing: Pricing
-    load: Load
-    # With the part of the sensor's change that it does not account for.
-    misfit_bytes: int
-
-
-def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
-    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
-    misfit = load.misfit_bytes
-    if taken := clues.cards_bytes:
-        rest = sum(taken) - load.gpu_bytes
-        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * USUAL_OVERHEAD_BYTES)
-    return _Explanation(pricing, load, misfit)
-
-
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
-    for slots, (flash, kv) in product(_SLOTS, _CACHES):
-        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
-        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-
-
-def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
-    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
-    if not ollama_picks:
-        return [pricing]
-    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
-
-
-def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
-    return min(explanations, key=lambda found: found.misfit_bytes)
-
-
-@lru_cache(maxsize=16)
-def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
-    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
-
-
-def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
-    """How a listed model lies, under the server settings believed so far."""
-    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
-
-
-def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
-    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
-    best = _as_believed(pricing, resident, clues, batch_was_set)
-    enough = resident.size_bytes // 100
-    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
-        return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
-    least = min(other.misfit_bytes for other in others)
-    # llama-server's figures are exact, and among so many settings some come near them by chance.
-    exact = pricing.run.engine.traits.lists_exact_sizes
-    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
-        return best
-    # Of those that are as good, the first has the fewest slots and the most usual cache.
-    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
-
-
-def calibrate(
-    pricing: Pricing,
-    resident: Resident,
-    num_gpu: int | None,
-    taken: tuple[int, ...],
-    expected_layers: int = 0,
-    batch_was_set: bool = False,
-) -> tuple[Calibration, Load]:
-    """`taken` is the sensor's change per card, or empty if it is unknown."""
-    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
-    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
-    # Where files are loaded that cannot be seen, whatever does not add up is put down to those. And experts can be
-    # split in so many ways that wrong settings would explain them too.
-    has_split_experts = (
-        Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
-    )
-    explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
-    found = explain(pricing, resident, clues, batch_was_set)
-
-    load, overhead = found.load, None
-    if taken and load.layers:
-        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
-        # Past these bounds, another program changed its use during the load.
-        if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
-            overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
-    return Calibration(**hidden, overhead_bytes=overhead), load
-'''
-
 SOURCES["gpu_scaler.core.spill"] = r'''
 """Cards that spill instead of failing, as on Windows. Nothing crashes there, so no retry ever corrects a mistake.
 
@@ -9253,6 +9278,626 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
         times=earlier.times + 1 if earlier else 1,
     )
     return True
+'''
+
+SOURCES["gpu_scaler.core.decide"] = r'''
+"""Where a model's layers go: a rule proposes, a raise is stabilised, and the least share is applied.
+
+These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
+
+1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
+   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
+2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
+   once other programs have left too little to compute in, or once the card begins to spill on Windows.
+3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
+   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
+4. A raise needs a gain that repays it, the whole wait, and a chat that has the model to itself or has waited four
+   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
+   request would be refused needs no wait.
+5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
+   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
+6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A
+   small job takes only what a larger model in use has left. Such a placement names the hold that it gives way to,
+   and is replaced with no wait once that has ended. Before a chat loses layers, other tenants that are idle let go.
+7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
+8. A model that Ollama fitted by itself is not raised until other programs have given memory back, unless it is far
+   below what fits or the admin seeks more layers. moves.py says what stands in for that with no reading.
+9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
+10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
+
+spill.py adds the rules for Windows. resize.py then tries other contexts, and waiting.py a wait. recover.py has
+the rules for retries.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.first_load import fresh_load
+from gpu_scaler.core.ledger import Cause
+from gpu_scaler.core.model import Resident
+from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
+from gpu_scaler.core.records import Action, Decision
+from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from vram_estimator.speed import usual_load_seconds
+
+_BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
+
+
+def decide(facts: Facts) -> Decision:
+    proposal = with_a_true_reading(facts, stabilise(facts, or_expert_offload(facts, _propose(facts))))
+    is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
+    return proposal if is_final else held_to_least_share(facts, proposal)
+
+
+def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
+    return bool(decision.made_under) and facts.is_small_job
+
+
+def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
+    if not facts.are_too_few(proposal.layers):
+        return proposal
+    reason = (
+        f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
+        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+    )
+    return replace(proposal, action=Action.REFUSE, num_gpu=None, reason=reason)
+
+
+def _propose(facts: Facts) -> Decision:
+    proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
+    if proposal := proposal or after_a_slow_reply(facts) or _after_making_do(facts):
+        return proposal
+    user_changed_count = _has_user_changed_count(facts)
+    if not facts.room:
+        return without_a_reading(facts, user_changed_count)
+    if facts.overfilled:
+        return step_down(facts, facts.room, facts.overfilled, OVERFILLED)
+    if not facts.loaded or user_changed_count:
+        return fresh_load(facts, facts.room)
+    return move_or_keep(facts, facts.room, facts.loaded)
+
+
+def _has_user_changed_count(facts: Facts) -> bool:
+    loaded = facts.loaded
+    if not loaded or facts.ceiling is None:
+        return False
+    was_raised = loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
+    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and facts.allowed_layers > loaded.layers
+    fits_now = was_never_weighed and facts.room is not None and facts.room.tolerates(facts.allowed_layers)
+    return was_raised or fits_now or facts.allowed_layers < loaded.layers
+
+
+def _outside_a_hold(facts: Facts) -> Decision | None:
+    if not facts.waiting_programs:
+        return None
+    why, room, loaded = hold_reason(facts.waiting_for), facts.room, facts.loaded
+    if loaded and not (loaded.layers and facts.view.free_bytes < facts.unmet_hold_bytes):
+        return None if room else facts.keep(why)
+    if room and room.best_count >= facts.allowed_layers:
+        return None
+    would_gain_room = room and facts.unmet_hold_bytes < sum(card.total_bytes for card in room.memory.cards)
+    if would_gain_room and not facts.is_small_job and (proposal := facts.eviction(facts.view.other_models(), why)):
+        return proposal
+    # With no reading, even a probe would take the memory for a while.
+    proposal = facts.count(room, room.best_count, Cause.PRESSURE, why) if room else facts.probe(0, Cause.PRESSURE, why)
+    return replace(proposal, made_under=next(iter(facts.waiting_programs)))
+
+
+def _beside_a_larger_model(facts: Facts) -> Decision | None:
+    """Running a title or an embedding on the CPU costs less than loading a large model again."""
+    if facts.loaded or not facts.is_small_job:
+        return None
+    need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
+    in_use = filter(facts.view.is_in_use, facts.neighbours)
+    larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
+    if larger and facts.room:
+        proposal = _in_what_is_left(facts, facts.room, larger)
+    elif _is_known_not_to_fit(facts, larger):
+        proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+    else:
+        return None
+    return replace(proposal, made_under=facts.view.request.id)
+
+
+def _in_what_is_left(facts: Facts, room: Room, larger: Sequence[Resident]) -> Decision:
+    """The room that it takes may cost a larger model a load, so part of it goes on the GPU only to save more."""
+    if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
+        proposal = facts.own_fit(room, Cause.OLLAMA)
+    else:
+        room = replace(room, spares_others=True)
+        proposal = facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+    saved_seconds = facts.costs.answer_seconds(0, 0) - facts.costs.answer_seconds(proposal.layers, proposal.num_gpu)
+    load_seconds = usual_load_seconds(max(row.size_bytes for row in larger))
+    if proposal.layers == facts.allowed_layers or saved_seconds > load_seconds:
+        return proposal
+    return facts.count(room, 0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
+
+
+def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:
+    """A model may be on the CPU because its user wants it there, which says nothing of the card."""
+    if not (on_the_gpu := [row for row in larger if row.vram_bytes]):
+        return False
+    if facts.state.displaces or any(row.vram_bytes < row.size_bytes for row in on_the_gpu):
+        return True
+    if not (room := facts.assumed_room):
+        return False
+    free_bytes = max(0, sum(room.memory.room_bytes) - facts.neighbour_bytes)
+    return not room.sizing.scheduler.spares_others(facts.total_layers, [free_bytes])
+
+
+def would_use_more_memory(facts: Facts) -> bool:
+    """Whether a chat is about to lose layers that another tenant's memory might save. An unseen load may be."""
+    if not (facts.valves.share_gpu and facts.allowed_layers) or facts.is_small_job or facts.waiting_programs:
+        return False
+    room, whole = facts.surveyed_room, facts.allowed_layers
+    if facts.room and facts.room.cap < whole:
+        return True
+    if facts.loaded:
+        return facts.loaded.layers < whole or is_under_pressure(facts)
+    if room and room.makes_ollama_evict(whole):
+        room = room.after_freeing(facts.evictable_bytes)
+    return not room or room.own_fit < whole or not room.tolerates(whole)
+
+
+def _after_other_tenants(facts: Facts) -> Decision | None:
+    """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
+    view, room = facts.view, facts.surveyed_room
+    others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
+    if not (room or facts.loaded):
+        others = [other for other in others if view.tenant_state(other.key).was_squeezed]
+    if not (others and would_use_more_memory(facts)):
+        return None
+    if room and all(other.row for other in others) and not is_under_pressure(facts):
+        alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
+        layers = facts.loaded.layers if facts.loaded else room.usual_fit
+        if not facts.is_worthwhile(layers, min(alone.usual_fit, facts.allowed_layers)):
+            return None
+    return facts.eviction(others, "Making room on the GPU")
+
+
+def _after_making_do(facts: Facts) -> Decision | None:
+    """The cause was known and is known to be over, so there is nothing to wait for."""
+    loaded = facts.loaded
+    if not (loaded and loaded.made_under) or facts.waiting_programs or loaded.layers >= facts.allowed_layers:
+        return None
+    if facts.is_small_job:
+        return None if facts.room else facts.keep(_BESIDE_A_LARGER_MODEL)
+    if loaded.made_under in facts.view.ledger.holds:
+        return None
+    if not facts.room:
+        return facts.probe(facts.allowed_layers, Cause.OLLAMA, FREE_AGAIN)
+    proposal = fresh_load(facts, facts.room)
+    if proposal.occupant:
+        return proposal
+    cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
+    return replace(proposal, cause=cause, reason=FREE_AGAIN) if proposal.layers > loaded.layers else None
+'''
+
+SOURCES["gpu_scaler.core.explain"] = r'''
+"""What people are told: why a model is slow or a reply failed, with the numbers and a remedy that works.
+
+The log hears of a placement once, and each conversation once that it slows or that it has stopped slowing.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.context import RUNGS
+from gpu_scaler.core.decide import decide
+from gpu_scaler.core.errors import EXPLANATIONS, NO_ANSWER, Failure, FailureKind
+from gpu_scaler.core.events import Explained, Outcome
+from gpu_scaler.core.facts import Facts, Room
+from gpu_scaler.core.first_load import limit_reason
+from gpu_scaler.core.holds import BY_HAND
+from gpu_scaler.core.ledger import Cause, Placement
+from gpu_scaler.core.model import Sizing
+from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
+from gpu_scaler.core.observation import Role, Survey
+from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
+from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.typed_values import duration_in_words
+from gpu_scaler.core.view import ModelView
+from vram_estimator.settings import Settings
+from vram_estimator.units import format_size, parse_size
+
+_SMALLER = "Use a smaller model or context"
+_TOO_LARGE = "This model is too large for the GPU"
+_NOTICEABLY_SLOWER = 1.15
+# On a card that has not been seen calm.
+_DESKTOP_BYTES = CALM_RANGE_BYTES // 2
+
+
+class _Passing(NamedTuple):
+    """A cause that will end."""
+
+    reason: str
+    # It follows "Slower".
+    until: str = "for now"
+
+
+@dataclass(frozen=True)
+class _Hindrance:
+    reason: str
+    remedy: str
+    details: str = ""
+    is_about_the_context: bool = False
+
+
+def _slowness_of(placement: Placement, ceiling: int | None) -> str:
+    """A user's own low count is their choice."""
+    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
+    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
+
+
+def _explain(facts: Facts, placement: Placement) -> Explanation:
+    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
+    news = "" if placement.announced else placement.reason
+    if not (slowness := _slowness_of(placement, facts.ceiling)):
+        return Explanation(news)
+    found = _what_holds_it_back(facts, placement)
+    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
+    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
+    reason = found.reason if blames_the_ceiling else news or found.reason
+    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement), found.details)
+
+
+def _times_slower(facts: Facts, placement: Placement) -> float:
+    if not facts.sizing:
+        return 1
+    costs = facts.costs
+    return costs.token_seconds(placement.layers, placement.num_gpu) / costs.token_seconds(facts.allowed_layers, None)
+
+
+def _slowdown_in_words(times: float) -> str:
+    """Empty for one that nobody would notice."""
+    return f", about {round(times, 1 if times < 3 else None):g} times slower" if times >= _NOTICEABLY_SLOWER else ""
+
+
+def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
+    if facts.room and _passed_over_the_card(facts.room, placement) and not facts.waiting_for:
+        return _Hindrance("Ollama is not using the card", "Restart Ollama")
+    passing, later = _what_will_pass(facts, placement), _afterwards(facts, placement)
+    layers_later = _layers_for_a_message(later)
+    if passing and facts.room and layers_later >= facts.allowed_layers:
+        return _Hindrance(passing.reason, f"Slower {passing.until}", "Speed returns by itself")
+    has_a_lesson = placement.teaches or placement.cause is Cause.LESSON
+    will_gain = passing is not None and layers_later > placement.layers
+    only_others_are_to_blame = will_gain and facts.room and _layers_alone(facts.room) >= facts.allowed_layers
+    if not (has_a_lesson or only_others_are_to_blame) and (advice := _the_context(facts, later, passing)):
+        return advice
+    if passing and will_gain:
+        return _Hindrance(passing.reason, f"Slower than usual {passing.until}", "Speed returns by itself")
+    if not facts.room:
+        return _with_no_reading(facts, placement, is_tried_again=layers_later > placement.layers)
+    return _Hindrance(placement.reason if has_a_lesson else _what_stays(facts, facts.room, placement), _SMALLER)
+
+
+def _what_will_pass(facts: Facts, placement: Placement) -> _Passing | None:
+    if placement.cause is Cause.USER:
+        return _Passing("Another chat set num_gpu")
+    if facts.waiting_programs.keys() == {BY_HAND}:
+        seconds = facts.waiting_programs[BY_HAND].until - facts.now
+        return _Passing(hold_reason(facts.waiting_for), f"for the next {duration_in_words(seconds)}")
+    if facts.waiting_programs:
+        return _Passing(hold_reason(facts.waiting_for), "while the GPU is reserved")
+    if not (room := facts.room):
+        # Only an earlier load shows that the model is not simply too large.
+        has_had_more = placement.is_lowered and facts.state.most_layers > placement.layers
+        return _Passing(placement.reason or "GPU memory is short", "until there is room") if has_had_more else None
+    if _has_room_again(facts, room, placement):
+        return _Passing("GPU memory was short a moment ago")
+    held_bytes = _others_bytes(room) - facts.least_neighbour_bytes
+    if held_bytes > CALM_RANGE_BYTES and _layers_alone(room) > placement.layers:
+        return _Passing(f"Other programs hold {format_size(held_bytes)} of the GPU", "until other programs let go")
+    return None
+
+
+def _others_bytes(room: Room) -> int:
+    return sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
+
+
+def _what_stays(facts: Facts, room: Room, placement: Placement) -> str:
+    others_bytes = _others_bytes(room)
+    if _layers_alone(room) >= facts.allowed_layers:
+        if not others_bytes:
+            return "GPU memory was short when the model was loaded"
+        holders = "models" if 2 * facts.least_neighbour_bytes > others_bytes else "programs"
+        return f"Other {holders} hold {format_size(others_bytes)} of the GPU"
+    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+    return limit_reason(facts) if is_strict else _TOO_LARGE
+
+
+def _with_no_reading(facts: Facts, placement: Placement, is_tried_again: bool) -> _Hindrance:
+    reason = "Ollama found too little free GPU memory"
+    if not (placement.layers or facts.state.most_layers or most_room_of_others(facts)):
+        return _Hindrance(f"{reason}, or no GPU", _SMALLER)
+    if is_tried_again:
+        return _Hindrance(reason, "Close other programs, or use a smaller model")
+    return _Hindrance(
+        reason, _SMALLER, "If other programs hold the GPU, speed may return with the first load after them"
+    )
+
+
+def _afterwards(facts: Facts, placement: Placement) -> Facts:
+    """Once every hold has ended, other programs but for a desktop have let go, and the wait before a raise is over."""
+    view, ledger = facts.view, facts.view.ledger.model_copy(deep=True)
+    ledger.holds, cards = {}, []
+    for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
+        least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
+        left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
+        cards.append(replace(card, free_bytes=card.free_bytes + left_later_bytes - left_bytes))
+        ledger.series[card.id] = [(0, left_later_bytes)]
+    now = facts.now + facts.wait_seconds + 1
+    seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey())
+    later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT), now)
+    return Facts(later, placement.options, placement, facts.ceiling)
+
+
+def _layers_for_a_message(facts: Facts) -> int:
+    """A promise is made only if the rules themselves would keep it."""
+    decision = decide(facts)
+    if decision.occupant and facts.room:
+        return _layers_in(facts.room.after_freeing(facts.least_neighbour_bytes))
+    return decision.layers
+
+
+def _has_room_again(facts: Facts, room: Room, placement: Placement) -> bool:
+    would_be_raised = placement.is_lowered and facts.is_worthwhile(placement.layers, room.best_count)
+    return would_be_raised or is_far_below_its_fit(room, placement)
+
+
+def _passed_over_the_card(room: Room, placement: Placement) -> bool:
+    """It loaded nothing there although the room was there already, as after a suspend or an update of the driver."""
+    had_the_room = placement.room_measured and sum(placement.room_bytes) >= sum(room.memory.room_bytes) - WAVER_BYTES
+    would_have_some = is_far_below_its_fit(room, placement.model_copy(update={"num_gpu": None}))
+    return not placement.layers and placement.num_gpu != 0 and had_the_room and would_have_some
+
+
+def _within_a_sentence(text: str) -> str:
+    return text if text[:2].isupper() else text[0].lower() + text[1:]
+
+
+def _the_context(facts: Facts, later: Facts, passing: _Passing | None) -> _Hindrance | None:
+    """One that would put the model on the cards as they are now, or else as they will be."""
+    if not (facts.room and later.room):
+        return None
+    remedies, rest = [] if facts.waiting_programs else _ways_to_fit(facts, facts.room), ""
+    if passing and not remedies:
+        remedies, rest = _ways_to_fit(later, later.room), f", but it stays slower {passing.until}"
+    if not remedies:
+        return None
+    whole = facts.room.sizing.pricing.estimate(-1)
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if 10 * whole.kv_bytes > whole.gpu_bytes else _TOO_LARGE
+    reason += f", and {_within_a_sentence(passing.reason)}" if passing else ""
+    layers = "All" if facts.allowed_layers == facts.total_layers else facts.allowed_layers
+    details = f"{layers} layers fit with {' or '.join(['that', *remedies[1:]])}{rest}"
+    return _Hindrance(reason, f"Use {remedies[0]}", details, is_about_the_context=True)
+
+
+def _layers_in(room: Room) -> int:
+    """What a load would come to there."""
+    layers = min(room.own_fit, room.allowed_layers)
+    return layers if room.tolerates(layers) else room.best_count
+
+
+def _layers_alone(room: Room) -> int:
+    return _layers_in(replace(room, memory=room.memory.emptied()))
+
+
+def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
+    settings = sizing.pricing.settings
+
+    def works_with(changed: Settings) -> bool:
+        return works(sizing.under(changed))
+
+    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
+    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
+    kv = next(
+        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
+    )
+    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
+
+
+def _ways_to_fit(facts: Facts, room: Room) -> list[str]:
+    """Empty if it is not the context that keeps the model off the cards."""
+    whole, memory = facts.allowed_layers, room.memory
+
+    def is_placed_whole(other: Sizing) -> bool:
+        gets_there = other.own_fit(memory) == whole if facts.ceiling is None else other.safe(whole, memory)
+        return gets_there and other.fits(whole, memory, min(facts.valves.tolerated_percent, memory.brim_percent))
+
+    return [] if is_placed_whole(room.sizing) else _remedies(room.sizing, is_placed_whole)
+
+
+def as_a_lost_connection(failure: Failure) -> Failure:
+    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
+    return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
+
+
+def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
+    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
+    if failure.unreachable:
+        return replace(failure, text=f"{NO_ANSWER}. Check that it is running, and then ask again.")
+    if failure.model_looped:
+        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
+        return replace(failure, text=f"{failure.text}. {advice}")
+    if failure.kind is not FailureKind.SYSTEM_MEMORY:
+        return failure
+    advice = EXPLANATIONS[failure.kind][1]
+    if sizing:
+        whole = sizing.pricing.estimate(-1)
+        needs = (
+            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
+            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
+        )
+        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
+            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
+            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
+            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
+        advice = f"{needs}. {advice}"
+    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
+
+
+def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
+    """A count went into the history when it was decided."""
+    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
+
+
+def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
+    return told is not None and (told != slowness or not placement.announced)
+
+
+def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
+    slowness = _slowness_of(placement, ceiling)
+    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
+    return is_owed and placement.settled_at is not None
+
+
+def explanation_of(view: ModelView, placement: Placement) -> Explanation:
+    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
+    return _explain(Facts(view, placement.options, placement, view.ceiling), placement)
+
+
+def state_in_words(placement: Placement, explanation: Explanation) -> str:
+    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    said += _slowdown_in_words(explanation.times_slower)
+    return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
+
+
+def on_explained(view: ModelView, event: Explained) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    explanation, records = event.explanation, []
+    line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
+    if _is_owed_to_the_log(placement, event.explanation.slowness):
+        placement.is_logged = True
+        records.append(Noted(line))
+    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
+        placement.announced = True
+        records.append(Noted(line, Audience.USER))
+    return Outcome(records=tuple(records), placement=placement)
+'''
+
+SOURCES["gpu_scaler.core.calibration"] = r'''
+"""Learning from a load: how it lies, which hidden server settings explain it, and what is left over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+
+from gpu_scaler.core.ledger import Calibration
+from gpu_scaler.core.model import Resident
+from vram_estimator.launch import batches_for_context
+from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
+from vram_estimator.pricing import Pricing
+from vram_estimator.scheduler import Scheduler
+from vram_estimator.units import MIB
+
+_CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_SLOTS = (1, 2, 3, 4, 6, 8)
+# A card whose use changed by less than this has no part of the model.
+_UNUSED_CARD_BYTES = 32 * MIB
+_ROUNDING_BYTES = MIB // 2
+# A hole in the compute buffer can put the estimate this far off, however small the model is.
+_USUAL_ERROR_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    pricing: Pricing
+    load: Load
+    # With the part of the sensor's change that it does not account for.
+    misfit_bytes: int
+
+
+def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation:
+    load = Scheduler(pricing).load_behind(resident.size_bytes, resident.vram_bytes, clues)
+    misfit = load.misfit_bytes
+    if taken := clues.cards_bytes:
+        rest = sum(taken) - load.gpu_bytes
+        misfit += max(0, -rest, rest - max(1, sum(map(bool, taken))) * USUAL_OVERHEAD_BYTES)
+    return _Explanation(pricing, load, misfit)
+
+
+def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+    for slots, (flash, kv) in product(_SLOTS, _CACHES):
+        settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+
+
+def _with_possible_batches(pricing: Pricing, batch_was_set: bool) -> list[Pricing]:
+    ollama_picks = pricing.run.engine.traits.picks_batch and not (batch_was_set or pricing.profile.embeds)
+    if not ollama_picks:
+        return [pricing]
+    return [Pricing(pricing.profile, replace(pricing.settings, batch=n)) for n in batches_for_context(pricing.run)]
+
+
+def _as_believed(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    explanations = (_explain(each, resident, clues) for each in _with_possible_batches(pricing, batch_was_set))
+    return min(explanations, key=lambda found: found.misfit_bytes)
+
+
+@lru_cache(maxsize=16)
+def _recognised(pricing: Pricing, sizes: Resident, clues: Clues) -> Load:
+    return _as_believed(pricing, sizes, clues, bool(pricing.settings.batch)).load
+
+
+def recognise(pricing: Pricing, resident: Resident, clues: Clues = NO_CLUES) -> Load:
+    """How a listed model lies, under the server settings believed so far."""
+    return _recognised(pricing, Resident("", "", resident.size_bytes, resident.vram_bytes), clues)
+
+
+def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_was_set: bool) -> _Explanation:
+    """The settings believed so far stand unless they are clearly wrong and others are clearly right."""
+    best = _as_believed(pricing, resident, clues, batch_was_set)
+    enough = resident.size_bytes // 100
+    if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
+        return best
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    least = min(other.misfit_bytes for other in others)
+    # llama-server's figures are exact, and among so many settings some come near them by chance.
+    exact = pricing.run.engine.traits.lists_exact_sizes
+    if least >= best.misfit_bytes // 2 or (exact and least > enough // 2):
+        return best
+    # Of those that are as good, the first has the fewest slots and the most usual cache.
+    return next(other for other in others if other.misfit_bytes <= least + (_ROUNDING_BYTES if exact else enough // 4))
+
+
+def calibrate(
+    pricing: Pricing,
+    resident: Resident,
+    num_gpu: int | None,
+    taken: tuple[int, ...],
+    expected_layers: int = 0,
+    batch_was_set: bool = False,
+) -> tuple[Calibration, Load]:
+    """`taken` is the sensor's change per card, or empty if it is unknown."""
+    on_cards = tuple(size if size > _UNUSED_CARD_BYTES else 0 for size in taken)
+    clues = Clues(num_gpu or 0, num_gpu is None, expected_layers, on_cards)
+    # Where files are loaded that cannot be seen, whatever does not add up is put down to those. And experts can be
+    # split in so many ways that wrong settings would explain them too.
+    has_split_experts = (
+        Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
+    )
+    explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
+    found = explain(pricing, resident, clues, batch_was_set)
+
+    load, overhead = found.load, None
+    if taken and load.layers:
+        rest = (sum(taken) - load.gpu_bytes) // max(1, sum(map(bool, on_cards)))
+        # Past these bounds, another program changed its use during the load.
+        if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
+            overhead = rest
+    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    return Calibration(**hidden, overhead_bytes=overhead), load
 '''
 
 SOURCES["gpu_scaler.core.stays"] = r'''
@@ -9598,199 +10243,57 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     return replace(outcome, records=(*outcome.records, Taught(lesson)))
 '''
 
-SOURCES["gpu_scaler.core.decide"] = r'''
-"""Where a model's layers go: a rule proposes, a raise is stabilised, and the least share is applied.
+SOURCES["gpu_scaler.core.loads"] = r'''
+"""Counting each load once, whoever caused it, and the reloads that clients cause by asking for other options."""
 
-These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
+from collections.abc import Iterable
 
-1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
-   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
-2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once other programs have left too little to compute in, or once the card begins to spill on Windows.
-3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
-   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a gain that repays it, the whole wait, and a chat that has the model to itself or has waited four
-   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
-   request would be refused needs no wait.
-5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
-   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
-6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A
-   small job takes only what a larger model in use has left. Such a placement names the hold that it gives way to,
-   and is replaced with no wait once that has ended. Before a chat loses layers, other tenants that are idle let go.
-7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-8. A model that Ollama fitted by itself is not raised until other programs have given memory back, unless it is far
-   below what fits or the admin seeks more layers. moves.py says what stands in for that with no reading.
-9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
-10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
+from gpu_scaler.core.holds import LOADING, holds_of
+from gpu_scaler.core.ledger import Note, Placement, ServerState, is_the_load
+from gpu_scaler.core.records import SeenLoaded
+from gpu_scaler.core.view import MachineView, ModelView
 
-spill.py adds the rules for Windows. resize.py then tries other contexts, and waiting.py a wait. recover.py has
-the rules for retries.
-"""
-
-from collections.abc import Sequence
-from dataclasses import replace
-
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.first_load import fresh_load
-from gpu_scaler.core.ledger import Cause
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
-from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
-from vram_estimator.speed import usual_load_seconds
-
-_BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
+_MOST_OPTION_CHANGES = 20
 
 
-def decide(facts: Facts) -> Decision:
-    proposal = with_a_true_reading(facts, stabilise(facts, or_expert_offload(facts, _propose(facts))))
-    is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
-    return proposal if is_final else held_to_least_share(facts, proposal)
+def _note_option_change(server: ServerState, model: str, names: Iterable[str], now: float) -> None:
+    if text := ", ".join(sorted(names)):
+        server.option_changes = [
+            *server.option_changes[1 - _MOST_OPTION_CHANGES :],
+            Note(at=now, model=model, text=text),
+        ]
 
 
-def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
-    return bool(decision.made_under) and facts.is_small_job
+def note_reload(view: ModelView, running: Placement) -> None:
+    """A context that the filter has chosen by itself is no client's doing."""
+    earlier, asked = running.options if running.asked_options is None else running.asked_options, view.asked_options
+    differing = (name for name in earlier | asked if earlier.get(name) != asked.get(name))
+    _note_option_change(view.server, view.request.model, differing, view.now)
 
 
-def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
-    if not facts.are_too_few(proposal.layers):
-        return proposal
-    reason = (
-        f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
-        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
-    )
-    return replace(proposal, action=Action.REFUSE, num_gpu=None, reason=reason)
+def note_own_load(view: ModelView) -> None:
+    """The history has that one from its first token."""
+    if (row := view.resident) and view.server.listed is not None:
+        view.server.listed[row.name], view.server.listed_at = (row.vram_bytes, row.context), view.now
 
 
-def _propose(facts: Facts) -> Decision:
-    proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
-    if proposal := proposal or after_a_slow_reply(facts) or _after_making_do(facts):
-        return proposal
-    user_changed_count = _has_user_changed_count(facts)
-    if not facts.room:
-        return without_a_reading(facts, user_changed_count)
-    if facts.overfilled:
-        return step_down(facts, facts.room, facts.overfilled, OVERFILLED)
-    if not facts.loaded or user_changed_count:
-        return fresh_load(facts, facts.room)
-    return move_or_keep(facts, facts.room, facts.loaded)
-
-
-def _has_user_changed_count(facts: Facts) -> bool:
-    loaded = facts.loaded
-    if not loaded or facts.ceiling is None:
-        return False
-    was_raised = loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
-    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and facts.allowed_layers > loaded.layers
-    fits_now = was_never_weighed and facts.room is not None and facts.room.tolerates(facts.allowed_layers)
-    return was_raised or fits_now or facts.allowed_layers < loaded.layers
-
-
-def _outside_a_hold(facts: Facts) -> Decision | None:
-    if not facts.waiting_programs:
-        return None
-    why, room, loaded = hold_reason(facts.waiting_for), facts.room, facts.loaded
-    if loaded and not (loaded.layers and facts.view.free_bytes < facts.unmet_hold_bytes):
-        return None if room else facts.keep(why)
-    if room and room.best_count >= facts.allowed_layers:
-        return None
-    would_gain_room = room and facts.unmet_hold_bytes < sum(card.total_bytes for card in room.memory.cards)
-    if would_gain_room and not facts.is_small_job and (proposal := facts.eviction(facts.view.other_models(), why)):
-        return proposal
-    # With no reading, even a probe would take the memory for a while.
-    proposal = facts.count(room, room.best_count, Cause.PRESSURE, why) if room else facts.probe(0, Cause.PRESSURE, why)
-    return replace(proposal, made_under=next(iter(facts.waiting_programs)))
-
-
-def _beside_a_larger_model(facts: Facts) -> Decision | None:
-    """Running a title or an embedding on the CPU costs less than loading a large model again."""
-    if facts.loaded or not facts.is_small_job:
-        return None
-    need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
-    in_use = filter(facts.view.is_in_use, facts.neighbours)
-    larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
-    if larger and facts.room:
-        proposal = _in_what_is_left(facts, facts.room, larger)
-    elif _is_known_not_to_fit(facts, larger):
-        proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-    else:
-        return None
-    return replace(proposal, made_under=facts.view.request.id)
-
-
-def _in_what_is_left(facts: Facts, room: Room, larger: Sequence[Resident]) -> Decision:
-    """The room that it takes may cost a larger model a load, so part of it goes on the GPU only to save more."""
-    if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
-        proposal = facts.own_fit(room, Cause.OLLAMA)
-    else:
-        room = replace(room, spares_others=True)
-        proposal = facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-    saved_seconds = facts.costs.answer_seconds(0, 0) - facts.costs.answer_seconds(proposal.layers, proposal.num_gpu)
-    load_seconds = usual_load_seconds(max(row.size_bytes for row in larger))
-    if proposal.layers == facts.allowed_layers or saved_seconds > load_seconds:
-        return proposal
-    return facts.count(room, 0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-
-
-def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:
-    """A model may be on the CPU because its user wants it there, which says nothing of the card."""
-    if not (on_the_gpu := [row for row in larger if row.vram_bytes]):
-        return False
-    if facts.state.displaces or any(row.vram_bytes < row.size_bytes for row in on_the_gpu):
-        return True
-    if not (room := facts.assumed_room):
-        return False
-    free_bytes = max(0, sum(room.memory.room_bytes) - facts.neighbour_bytes)
-    return not room.sizing.scheduler.spares_others(facts.total_layers, [free_bytes])
-
-
-def would_use_more_memory(facts: Facts) -> bool:
-    """Whether a chat is about to lose layers that another tenant's memory might save. An unseen load may be."""
-    if not (facts.valves.share_gpu and facts.allowed_layers) or facts.is_small_job or facts.waiting_programs:
-        return False
-    room, whole = facts.surveyed_room, facts.allowed_layers
-    if facts.room and facts.room.cap < whole:
-        return True
-    if facts.loaded:
-        return facts.loaded.layers < whole or is_under_pressure(facts)
-    if room and room.makes_ollama_evict(whole):
-        room = room.after_freeing(facts.evictable_bytes)
-    return not room or room.own_fit < whole or not room.tolerates(whole)
-
-
-def _after_other_tenants(facts: Facts) -> Decision | None:
-    """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
-    view, room = facts.view, facts.surveyed_room
-    others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
-    if not (room or facts.loaded):
-        others = [other for other in others if view.tenant_state(other.key).was_squeezed]
-    if not (others and would_use_more_memory(facts)):
-        return None
-    if room and all(other.row for other in others) and not is_under_pressure(facts):
-        alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
-        layers = facts.loaded.layers if facts.loaded else room.usual_fit
-        if not facts.is_worthwhile(layers, min(alone.usual_fit, facts.allowed_layers)):
-            return None
-    return facts.eviction(others, "Making room on the GPU")
-
-
-def _after_making_do(facts: Facts) -> Decision | None:
-    """The cause was known and is known to be over, so there is nothing to wait for."""
-    loaded = facts.loaded
-    if not (loaded and loaded.made_under) or facts.waiting_programs or loaded.layers >= facts.allowed_layers:
-        return None
-    if facts.is_small_job:
-        return None if facts.room else facts.keep(_BESIDE_A_LARGER_MODEL)
-    if loaded.made_under in facts.view.ledger.holds:
-        return None
-    if not facts.room:
-        return facts.probe(facts.allowed_layers, Cause.OLLAMA, FREE_AGAIN)
-    proposal = fresh_load(facts, facts.room)
-    if proposal.occupant:
-        return proposal
-    cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
-    return replace(proposal, cause=cause, reason=FREE_AGAIN) if proposal.layers > loaded.layers else None
+def other_loads(view: MachineView) -> list[SeenLoaded]:
+    """Those that /api/ps shows for the first time. What is there at the very first look was loaded earlier."""
+    loading_on, found = {hold.place for hold in holds_of(view.ledger, *LOADING).values()}, []
+    for key, rows in view.observation.listings.items():
+        server = view.ledger.servers[key]
+        if key in loading_on or view.observation.at < server.listed_at:
+            continue
+        known = server.listed or {}
+        new = [row for row in rows if not (row.name in known and is_the_load(row, *known[row.name]))]
+        for row in new if server.listed is not None else ():
+            found.append(SeenLoaded(key, row.name))
+            if row.name in known and known[row.name][1] != row.context:
+                _note_option_change(server, row.name, ["num_ctx"], view.now)
+        if new or len(rows) != len(known) or server.listed is None:
+            server.listed = {row.name: (row.vram_bytes, row.context) for row in rows}
+            server.listed_at = view.observation.at
+    return found
 '''
 
 SOURCES["gpu_scaler.core.place"] = r'''
@@ -9801,8 +10304,9 @@ from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, 
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.loads import note_reload
 from gpu_scaler.core.moves import note_step_down
-from gpu_scaler.core.records import Action, Decided, Decision
+from gpu_scaler.core.records import Action, Decided, Decision, SeenLoaded
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Load
 
@@ -9849,9 +10353,12 @@ def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
 def _placed_anew(facts: Facts, decision: Decision) -> Placement:
     view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
     view.state.is_stay_shortened = False
+    if facts.running and not facts.loaded:
+        note_reload(view, facts.running)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
         options=facts.options,
+        asked_options=view.asked_options,
         num_gpu=decision.num_gpu,
         ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
@@ -9935,7 +10442,8 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
     decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
-    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
+    probe = (SeenLoaded(view.request.server, view.request.model),) if event.fitted and view.resident else ()
+    return Outcome(records=(*probe, Decided(decision, placement.total_layers)), placement=placement)
 
 
 def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
@@ -11620,7 +12128,7 @@ from dataclasses import dataclass, replace
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import Model, Resident
 from gpu_scaler.core.names import server_key
-from gpu_scaler.faults import note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
 from vram_estimator.settings import parse_version
@@ -11628,6 +12136,7 @@ from vram_estimator.settings import parse_version
 SHOW_PATIENCE_SECONDS = 3.0
 _ASK_AGAIN_SECONDS = 60.0
 _MAX_MODELS = 128
+_TO_BE_DESCRIBED = "Update Ollama, and let any proxy before it pass /api/show with answers of several megabytes."
 
 
 def _subject(client: OllamaClient, name: str) -> str:
@@ -11642,14 +12151,15 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
         note_mended(_subject(client, name))
         guess = f"the size of {name!r} on {server_key(client.url)} is a guess"
         if description.profile and description.profile.is_guessed:
-            report_fault(guess, "/api/show listed no tensors, even when verbose")
+            report_fault(guess, "/api/show listed no tensors, even when verbose", _TO_BE_DESCRIBED)
         else:
             note_mended(guess)
         return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
-        report_fault(_subject(client, name), error)
+        is_down = isinstance(error, UpstreamError) and error.failure.in_transit
+        report_fault(_subject(client, name), error, CHECKED_BY_THE_STATUS if is_down else _TO_BE_DESCRIBED)
         return Model()
 
 
@@ -11717,7 +12227,7 @@ class Catalog:
             await asyncio.wait([question.task], timeout=max(0, patience))
         if question.task.done():
             return question.task.result()
-        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
+        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s", CHECKED_BY_THE_STATUS)
         return Model()
 '''
 
@@ -12218,7 +12728,7 @@ import httpx
 
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.faults import note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, described, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -12280,6 +12790,8 @@ class Sampler:
         self._slow = False
         # False once the sensor has said that this machine has no card, as it does in most containers.
         self.may_have_cards = True
+        # Why the last reading failed, if it did.
+        self.error = ""
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -12313,8 +12825,11 @@ class Sampler:
         self._slow |= not asking.done()
         answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
-            report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
+            cause = str(answer) if isinstance(answer, SensorError) else answer
+            self.error = described(cause)[:300]
+            report_fault(f"no reading from {self._name}", cause, CHECKED_BY_THE_STATUS)
             return None
+        self.error = ""
         note_mended(f"no reading from {self._name}")
         return answer or None
 
@@ -12343,8 +12858,10 @@ from gpu_scaler.core.history import (
     CRASH,
     DECISION,
     HAND_OVER,
+    HOUR_SECONDS,
     HOURS_KEPT,
     LOAD,
+    WEEK_SECONDS,
     Entry,
     Hour,
     Rate,
@@ -12354,7 +12871,19 @@ from gpu_scaler.core.history import (
 )
 from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
+from gpu_scaler.core.records import (
+    AttemptFailed,
+    Audience,
+    HandedOver,
+    JobFailed,
+    OrderEnded,
+    Record,
+    Replied,
+    SeenLoaded,
+    SetAside,
+    Settled,
+    Waited,
+)
 from gpu_scaler.faults import failing_open
 from gpu_scaler.store import Store
 from vram_estimator.units import MIB
@@ -12418,7 +12947,8 @@ _WRITE_SECONDS = 5
 _UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
 _CHANGE_BYTES = 256 * MIB
 _TEXT_CHARACTERS = 300
-_KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
+# These are in the history, though in no log.
+_EVENTS = (Settled, SeenLoaded, SetAside, OrderEnded, AttemptFailed, JobFailed)
 
 # For a look: who holds the cards. None if a load was under way, whose memory would pass for another program's.
 TakeSnapshot = Callable[[Observation], Awaitable[Snapshot | None]]
@@ -12432,6 +12962,25 @@ def _has_changed(earlier: Observation, later: Observation) -> bool:
         return sum(card.free_bytes for card in observation.reading or ())
 
     return models(earlier) != models(later) or abs(free_bytes(earlier) - free_bytes(later)) >= _CHANGE_BYTES
+
+
+def _entry_for(model: str, record: Record, now: float) -> Entry | None:
+    entry = Entry(at=round(now, 1), kind=DECISION, model=model, text=str(record)[:_TEXT_CHARACTERS])
+    match record:
+        case Settled():
+            entry.kind = LOAD
+        case SeenLoaded():
+            entry.kind, entry.model = LOAD, record.model
+        case HandedOver():
+            entry.kind = HAND_OVER
+        case AttemptFailed():
+            entry.kind, entry.is_a_loss = CRASH if record.is_a_first_crash else DECISION, not record.is_retried
+        case JobFailed():
+            entry.is_a_loss = True
+        case OrderEnded():
+            entry.at, entry.model = round(record.at, 1), ""
+    # An earlier entry would take the place of the present hour's document.
+    return entry if entry.at > now - WEEK_SECONDS + HOUR_SECONDS else None
 
 
 def _rate_of(model: str, reply: Replied) -> Rate:
@@ -12469,10 +13018,10 @@ class Journal:
     def note(self, model: str, record: Record) -> None:
         with failing_open("cannot keep the history"):
             now = time.time()
-            if kind := _KIND_OF.get(type(record), DECISION if record.audience is Audience.HISTORY else ""):
-                entry = Entry(at=round(now, 1), kind=kind, model=model, text=str(record)[:_TEXT_CHARACTERS])
-                self._news_at(now).entries.append(entry)
-            if isinstance(record, Replied) and record.tokens and record.placement.is_sized:
+            is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
+            if is_an_event and (entry := _entry_for(model, record, now)):
+                self._news_at(entry.at).entries.append(entry)
+            if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:
                 self._news_at(now).rates.append(_rate_of(model, record))
             if self._metrics:
                 self._metrics.count(self._server_key, model, record)
@@ -12490,6 +13039,9 @@ class Journal:
             if self.take_snapshot and (snapshot := await self.take_snapshot(observation)):
                 self._latest = snapshot
                 self._news_at(observation.at).snapshots.append(snapshot)
+            else:
+                # Whatever is seen next is a change.
+                self._last_seen = Observation(at=observation.at)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""
@@ -12509,16 +13061,18 @@ class Journal:
             for number, news in unwritten.items():
                 await self._store.update(self._key(number), Hour, partial(add_to_hour, news=news))
 
-    async def since(self, start: float) -> list[Hour]:
-        """The hours that have anything, oldest first. The first may begin before `start`."""
+    async def flush(self) -> None:
         if self._taking:
             await asyncio.wait([self._taking])
         await self._write()
+
+    async def read(self, start: float, take: Callable[[Hour], None]) -> bool:
+        """`take` gets each hour, oldest first and in a thread. Returns whether the store gave all of them."""
+        await self.flush()
         last = hour_of(time.time())
         numbers = range(max(hour_of(start), last - HOURS_KEPT + 1), last + 1)
-        return [
-            hour for number in numbers if (hour := await self._store.read(self._key(number), Hour)).number == number
-        ]
+        keys = [self._key(number) for number in numbers]
+        return await self._store.scan(keys, Hour, lambda hour: take(hour) if hour.number in numbers else None)
 
     def stop(self) -> None:
         """What has been noted is still written."""
@@ -12531,6 +13085,7 @@ SOURCES["gpu_scaler.tenants.tenant"] = r'''
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
@@ -12587,8 +13142,8 @@ class Tenant(ABC):
     def __init__(self, http: httpx.AsyncClient, url: str, authorization: str) -> None:
         self._http, self.url, self.key = http, url.strip().rstrip("/"), server_key(url)
         self.authorization = authorization
-        # The Ollama that the admin has said it shares a machine with, or "none". Empty if addresses are to tell.
-        self.beside = ""
+        # The keys of the Ollama that the admin has said it shares a machine with. Empty if addresses are to tell.
+        self.beside: tuple[str, ...] = ()
         self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
 
     async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
@@ -12608,7 +13163,7 @@ class Tenant(ABC):
         await self._call("POST", path, body, _SLOW_SECONDS)
 
     def is_beside(self, server: str) -> bool:
-        return self.beside == server if self.beside else are_on_one_machine(self.key, server)
+        return server in self.beside if self.beside else are_on_one_machine(self.key, server)
 
     @abstractmethod
     async def holdings(self) -> Holdings: ...
@@ -12635,6 +13190,12 @@ class Tenant(ABC):
         """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
         return False
 
+    async def has_run_out(self, since: str | None) -> bool:
+        """For what people are told, so False where that is not known."""
+        with suppress(OSError, httpx.HTTPError):
+            return since is not None and await self.may_have_run_out(since)
+        return False
+
 
 class ImageGenerator(Tenant):
     label, purpose, has_a_queue = "the image generator", "an image", True
@@ -12658,7 +13219,7 @@ from gpu_scaler.core.ledger import Backoff
 from gpu_scaler.core.observation import Observation, Occupant, Survey
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
 ResultT = TypeVar("ResultT")
@@ -12682,16 +13243,20 @@ class Tenants:
         self._patience_seconds: dict[str, float] = {}
         self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
-    async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
+    async def everywhere(self, valves: AdminValves) -> list[Tenant]:
         with failing_open("cannot find the other programs on the card"):
             self._known = {tenant.key: tenant for tenant in await self._find(valves)} if valves.share_gpu else {}
-        return [tenant for tenant in self._known.values() if any(map(tenant.is_beside, servers))]
+        return list(self._known.values())
+
+    async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
+        return [tenant for tenant in await self.everywhere(valves) if any(map(tenant.is_beside, servers))]
 
     async def ask(self, tenant: Tenant, question: Callable[[], Awaitable[ResultT]]) -> ResultT | None:
         """None if it does not answer. One that is not running is usual, and no fault."""
         if self._silent[tenant.key].holds_back(started := time.monotonic()):
             return None
-        with failing_open(f"cannot ask {tenant.label} at {tenant.key}"), suppress(httpx.ConnectError):
+        subject = f"cannot ask {tenant.label} at {tenant.key}"
+        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS), suppress(httpx.ConnectError):
             answer = await question()
             self._silent.pop(tenant.key, None)
             return answer
@@ -12722,7 +13287,7 @@ class Tenants:
 
     async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
         started = time.monotonic()
-        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
+        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
             freed_bytes = await _have_let_go(tenant, model, look)
             self._stubborn.pop(tenant.key, None)
             self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))
@@ -12828,7 +13393,7 @@ from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
@@ -12949,7 +13514,7 @@ class Machine:
         """A server that hangs must not hold up the chats of the one beside it."""
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
-            with failing_open(f"no list of loaded models from {server.key}"):
+            with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
                 residents = await server.client.residents()
                 self._rests.pop(server.key, None)
                 return residents
@@ -13013,6 +13578,8 @@ from gpu_scaler.core.model import RunnerOptions
 from gpu_scaler.ollama.client import PROTOCOL
 
 OWN_PATH = "/gpu-scaler"
+# A report holds up to this many snapshots and as many entries, over all its servers: about 30 MB.
+MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
@@ -13033,6 +13600,7 @@ class Asker:
     borrowed: Mapping[str, Any] | None = None
     is_routed: bool = False
     wants_status_lines: bool = False
+    message_number: int = 0
 
 
 @dataclass(frozen=True)
@@ -13065,6 +13633,8 @@ class ReportWanted:
     """Its answer is a `Report`, with this much of the history."""
 
     seconds: float = 0
+    # The most snapshots, and entries, that it may have.
+    most: int = MOST_DETAILS
 
 
 @dataclass(frozen=True)
@@ -13119,7 +13689,7 @@ from gpu_scaler.core.forecast import RequestNeeds
 from gpu_scaler.core.observation import Request
 from gpu_scaler.core.typed_values import Source
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open, note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
 from gpu_scaler.ollama.client import QUICK_SECONDS
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.protocol import (
@@ -13165,14 +13735,16 @@ async def share_settings(server: Server, valves: AdminValves | None) -> bool:
     """Whether it has taken them, for which it may want its key. None takes them back."""
     identity, subject = server.client.identity, f"gpu-scaler serve at {server.key} has not taken the valves"
     if not identity.speaks_our_protocol:
-        report_fault(subject, "it is of a release that this function does not understand. Update both")
+        report_fault(
+            subject, "it is of a release that this function does not understand. Update both", CHECKED_BY_THE_STATUS
+        )
         return False
     if identity.valves == valves and time.monotonic() - identity.shared_at < _SHARE_AGAIN_SECONDS:
         return identity.lets_us_in
     identity.valves, identity.shared_at, settings = valves, time.monotonic(), SharedSettings()
     if valves:
         settings = SharedSettings(
-            valves.model_dump(exclude=_VALVES_KEPT_HERE, exclude_defaults=True),
+            {name: value for name, value in valves.changed.items() if name not in _VALVES_KEPT_HERE},
             valves.typed.sources.get(server.key, Source()).cards,
             tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
         )
@@ -13180,7 +13752,7 @@ async def share_settings(server: Server, valves: AdminValves | None) -> bool:
         await ask_serve(server, SETTINGS, settings, dict[str, Any])
     except UpstreamError as error:
         identity.lets_us_in, identity.shared_at = False, -math.inf
-        report_fault(subject, error.failure.text)
+        report_fault(subject, error.failure.text, CHECKED_BY_THE_STATUS)
     else:
         identity.lets_us_in = True
         note_mended(subject)
@@ -13192,7 +13764,7 @@ async def forecast_from(
 ) -> ForecastGiven | None:
     """None unless the server is a `serve` that gives one."""
     if server.client.identity.is_serve and await share_settings(server, request.valves):
-        with failing_open(f"no forecast from {server.key}"):
+        with failing_open(f"no forecast from {server.key}", remedy=CHECKED_BY_THE_STATUS):
             wanted = ForecastWanted(request.model, request.options, request.ceiling, request.role.name, needs, reads)
             asked_at, given = time.time(), await ask_serve(server, FORECAST, wanted, ForecastGiven, ROOM_SECONDS / 10)
             return replace(given, summary=replace(given.summary, seen_at=asked_at))
@@ -13398,6 +13970,7 @@ from gpu_scaler.core.events import (
     Prepared,
     Released,
     Renewed,
+    Reported,
     Requested,
     Returned,
     RoomWanted,
@@ -13405,8 +13978,9 @@ from gpu_scaler.core.events import (
     Watched,
 )
 from gpu_scaler.core.explain import on_explained
-from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, renew
-from gpu_scaler.core.ledger import Ledger, Note
+from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, holds_of, renew
+from gpu_scaler.core.ledger import HoldKind, Ledger, Note
+from gpu_scaler.core.loads import note_own_load, other_loads
 from gpu_scaler.core.measure import on_finished, on_first_token
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.pins import (
@@ -13421,7 +13995,15 @@ from gpu_scaler.core.pins import (
 from gpu_scaler.core.place import on_prepared
 from gpu_scaler.core.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.recover import on_failed
-from gpu_scaler.core.share import keep_watch, on_claimed, on_job_measured, on_left, on_room_wanted, takes_the_lead
+from gpu_scaler.core.share import (
+    keep_watch,
+    on_claimed,
+    on_job_measured,
+    on_left,
+    on_room_wanted,
+    order_ended,
+    takes_the_lead,
+)
 from gpu_scaler.core.view import MachineView, ModelView
 
 MAX_NOTES = 20
@@ -13435,10 +14017,13 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     request = event.request
     if isinstance(event, Renewed):
         renew(ledger, request.id, now)
+    orders = holds_of(ledger, HoldKind.ORDER)
     expire(ledger, now)
     view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
+    loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
     outcome = _dispatch(view, event)
-    return replace(outcome, records=tuple(record for record in outcome.records if _note(view, record)))
+    ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
+    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
 
 
 def _dispatch(view: MachineView, event: Event) -> Outcome:
@@ -13485,7 +14070,10 @@ def _on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     note_long_stays(view)
     outcome = on_first_token(view, event)
     settled = outcome.placement if outcome.records else None
-    return replace(outcome, effects=pin_care_after_load(view, settled)) if settled else outcome
+    if not settled:
+        return outcome
+    note_own_load(view)
+    return replace(outcome, effects=pin_care_after_load(view, settled))
 
 
 def _on_watched(view: MachineView) -> Outcome:
@@ -13759,15 +14347,18 @@ _QUICKLY_COUNTED_TOKENS = 4000
 
 
 class Conversation:
-    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
+    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool, message_number: int) -> None:
         """`is_chat` is False for an API client that names no chat, whose next prompt is unrelated to this one."""
-        self._store, self._is_chat = store, is_chat
+        self._store, self._is_chat, self._message_number = store, is_chat, message_number
         self._key = f"conversation {request.conversation} {server_key} {request.model}"
         self._stored = ConversationState()
         self._guessed_tokens = 0
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
+        # After Regenerate, an edit or the start of another temporary chat, the message with the line is out of sight.
+        if 0 < self._message_number <= self._stored.told_at_message:
+            await self.note_told("")
 
     @property
     def told(self) -> str:
@@ -13775,7 +14366,7 @@ class Conversation:
 
     async def note_told(self, slowness: str) -> None:
         def change(stored: ConversationState) -> None:
-            stored.told = slowness
+            stored.told, stored.told_at_message = slowness, self._message_number
 
         if slowness != self.told:
             change(self._stored)
@@ -13965,7 +14556,7 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(subject, obstacle)
+            report_fault(subject, obstacle, "Correct the valve 'Pinned models'.")
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)
@@ -14063,6 +14654,8 @@ class Origin:
     tell: Tell | None = None
     # Of a request that the function has passed on to `serve`.
     request_id: str = ""
+    # How many messages the user has sent in this branch of the chat, or 0 if unknown.
+    message_number: int = 0
 
 
 @dataclass(frozen=True)
@@ -14106,10 +14699,12 @@ class Job:
             is_routed=origin.is_routed,
             is_a_return=origin.is_a_return,
         )
+        # What stays true for the rest of the reply.
+        self._news: list[str] = []
         self._attach(server, self._request.model)
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
-        self._has_been_retried = False
+        self._has_been_retried = self._has_crashed = False
         self._is_open = False
         # Where the prompt was read ahead of the reply: how long that took.
         self.reading_seconds = 0.0
@@ -14121,13 +14716,22 @@ class Job:
         if model != model_key(self.payload["model"]):
             self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = Executor(request, server, origin.tell, bring_back_pins)
+        self._executor = Executor(request, server, self._tell if origin.tell else None, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
-        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
+        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat, origin.message_number)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
         # The server is a `serve`, which places the request and retries it.
         self.defers = False
+
+    async def _tell(self, line: str = "") -> None:
+        """Open WebUI shows only the latest status line, so each repeats the news."""
+        if self._origin.tell and not self.only_observes:
+            await self._origin.tell(". ".join(filter(None, (line, *self._news))))
+
+    async def _tell_news(self, news: str) -> None:
+        self._news += [] if news in self._news else [news]
+        await self._tell()
 
     @property
     def acts(self) -> bool:
@@ -14178,6 +14782,7 @@ class Job:
             borrowed=origin.borrowed,
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
+            message_number=origin.message_number,
         )
 
     async def is_own_line(self, line: bytes) -> bool:
@@ -14215,7 +14820,7 @@ class Job:
         if executor.request.leeway is Leeway.ANY:
             executor.request = await with_prompt_tokens(executor.request, self.payload)
         if self.acts and await self._shared.pins.load_due(
-            executor.request, self.server, executor.observation, executor.tell
+            executor.request, self.server, executor.observation, self._tell_news
         ):
             await executor.look(steady=True)
         await self._study_foreign_load()
@@ -14314,9 +14919,10 @@ class Job:
         finally:
             self._has_been_retried |= is_retried and not failure.prompt_too_long
             if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
-                journal.note(
-                    model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
-                )
+                is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
+                kind = "connection" if failure.in_transit else failure.kind.value
+                journal.note(model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed))
+                self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:
         while True:
@@ -14421,7 +15027,7 @@ class Job:
                 timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
             records = await executor.play(Finished(request, self.placement, timing))
             tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
-            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
+            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried, request.role is Role.CHAT))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
 '''
@@ -14472,10 +15078,12 @@ class ChatTurn:
     user_id: str
     chat_id: str = ""
     message_id: str = ""
+    message_number: int = 0
     emit: Emitter | None = None
     # A report that an admin asked for, to be given in place of the model's reply.
     report: str = field(default="", repr=False)
     _warnings: list[str] = field(default_factory=list)
+    _line: str = ""
 
     @property
     def conversation(self) -> str:
@@ -14483,20 +15091,39 @@ class ChatTurn:
 
     @property
     def origin(self) -> Origin:
-        return Origin(conversation=self.conversation, is_chat=bool(self.chat_id), tell=self.tell if self.emit else None)
+        return Origin(
+            conversation=self.conversation,
+            is_chat=bool(self.chat_id),
+            tell=self.tell if self.emit else None,
+            message_number=self.message_number,
+        )
+
+    async def _show_status(self) -> None:
+        """Open WebUI shows only the latest line, so that has all that still holds."""
+        text = ". ".join(filter(None, (*reversed(self._warnings), self._line)))
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "status", "data": {"description": text, "done": True}}))
 
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
-            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+            is_news = self.emit and line != self._line
+            if is_news and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
+                self._line = line
+                await self._show_status()
 
     async def warn(self, line: str) -> None:
         """Once for a message, and also to a user who hides status lines."""
         with failing_open("cannot show a warning"):
             if self.emit and line not in self._warnings:
                 self._warnings.append(line)
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+                await self._show_status()
                 await asyncio.shield(self.emit({"type": "notification", "data": {"type": "warning", "content": line}}))
+
+    async def repeat_warnings(self) -> None:
+        """As the reply begins. By then Open WebUI has said what it has to of sources and images."""
+        with failing_open("cannot show a warning"):
+            if self._warnings:
+                await self._show_status()
 
     async def show_error(self, text: str) -> None:
         await self._set_error({"content": text})
@@ -15332,8 +15959,7 @@ class RoutedJob(Job):
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
         )
-        if self._origin.tell:
-            await self._origin.tell(f"The server {what_happened}, so another one is answering")
+        await self._tell_news(f"The server {what_happened}, so another one is answering")
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         await super()._record_end(last_line)
@@ -15358,11 +15984,12 @@ import httpx
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import JobFailed
 from gpu_scaler.core.series import STEADY_SECONDS
 from gpu_scaler.core.share import deserves_a_fresh_fit
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
-from gpu_scaler.faults import failing_open, log
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
 from gpu_scaler.tenants.asking import Sight, sight_of
@@ -15391,8 +16018,22 @@ class Turn:
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not (self._executors and await self._may_need_the_card()):
+        if not self._executors:
             return await order()
+        try:
+            images = await (self._draw_with_room(order) if await self._may_need_the_card() else order())
+        except Exception:
+            await self._note_a_failure()
+            raise
+        if not images:
+            await self._note_a_failure()
+        return images
+
+    async def _note_a_failure(self) -> None:
+        record = JobFailed(self._tenant.purpose, await self._tenant.has_run_out(self._mark))
+        self._executors[0].server.journal.note("", record)
+
+    async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
         try:
             await self._claim()
             await self._prepare()
@@ -15431,6 +16072,8 @@ class Turn:
             self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
             await self._claim()
             await self._measured(work)
+            if await self._tenant.has_run_out(self._mark):
+                await self._note_a_failure()
         finally:
             await self.end()
 
@@ -15462,7 +16105,8 @@ class Turn:
 
     async def _may_need_the_card(self) -> bool:
         """It notes the tenant's memory. One that is slow may be busy, but one that refuses is not running."""
-        with failing_open(f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"):
+        subject = f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"
+        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS):
             try:
                 self._before = await self._tenant.holdings()
             except httpx.ConnectError:
@@ -15599,7 +16243,7 @@ from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
-from gpu_scaler.faults import failing_open, log
+from gpu_scaler.faults import failing_open, forget_faults, log
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Machine, Server
@@ -15619,6 +16263,10 @@ _QUEUE_SECONDS = _SETTINGS_SECONDS = 0.5
 class Deployment:
     valves: AdminValves
     servers: list[Server]
+
+    @property
+    def settings(self) -> object:
+        return self.valves.changed, [server.key for server in self.servers]
 
     @property
     def routes(self) -> bool:
@@ -15832,6 +16480,8 @@ class Watcher:
                     await self.leave()
 
     def _deploy(self, deployment: Deployment | None) -> None:
+        if self._deployment and deployment and self._deployment.settings != deployment.settings:
+            forget_faults()
         self._deployment, servers = deployment, deployment.servers if deployment else []
         self.summaries.keep_only([server.key for server in servers] if deployment and deployment.routes else ())
         for machine in {*self._watching, *(server.machine for server in servers)}:
@@ -16248,6 +16898,9 @@ class Automatic1111(ImageGenerator):
     async def may_have_run_out(self, since: str) -> bool:
         shortages = (await self._cuda()).events.oom
         return shortages is None or str(shortages) != since.partition(" ")[0]
+
+    async def has_run_out(self, since: str | None) -> bool:
+        return not str(since).startswith("None") and await super().has_run_out(since)
 '''
 
 SOURCES["gpu_scaler.tenants.comfyui"] = r'''
@@ -16479,10 +17132,11 @@ import base64
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 
+from gpu_scaler.core.typed_values import LAST_GOOD, last_good_in
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import (
     active_filters_changed_at,
@@ -16504,6 +17158,16 @@ from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
 from gpu_scaler.tenants.tenant import Tenant
 
 
+class SavedValves(AdminValves):
+    # Open WebUI replaces all the valves at once, so only this process knows what a mistyped one was just before.
+    _latest: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, **given: Any) -> None:
+        given[LAST_GOOD] = SavedValves._latest | last_good_in(given)
+        super().__init__(**given)
+        SavedValves._latest = self.changed
+
+
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
     enabled = [each for each in await connections() if each.is_enabled]
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
@@ -16521,7 +17185,7 @@ class _OwnRow:
         # A row's time is in whole seconds, so a change just after the last reading may not show in it.
         if rows != self._rows or any(abs(changed_at - self._read_at) < 2 for changed_at in rows.values()):
             self._id, self._rows, self._read_at = await _id_of_this_version(), rows, now
-        return (AdminValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
+        return (SavedValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
 
 
 async def _id_of_this_version() -> str:
@@ -16602,6 +17266,9 @@ from gpu_scaler.core.history import Entry, Rate, Snapshot
 from gpu_scaler.core.ledger import Note
 from vram_estimator.speed import Speeds
 
+# Holders of memory that have no name of their own.
+GENERATOR, UNNAMED = "the image generator", "other programs"
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -16613,6 +17280,40 @@ class LoadedModel:
     vram_bytes: int
     pinned: bool
     experts_in_ram: bool = False
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Memory that is set aside just now."""
+
+    text: str
+    # None for one that lasts as long as its program.
+    until: float | None = None
+
+
+@dataclass
+class Spell:
+    """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
+
+    model: str
+    start: float
+    end: float
+    least_percent: int = 100
+    holder: str = ""
+    held_mib: int = 0
+    set_aside_for: str = ""
+    has_spilled: bool = False
+    goes_on: bool = False
+
+
+@dataclass
+class Tally:
+    """Entries that are too old to be listed."""
+
+    at: float
+    kind: str
+    times: int
+    is_a_loss: bool
 
 
 @dataclass(frozen=True)
@@ -16631,12 +17332,26 @@ class ServerReport:
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
+    earlier: Sequence[Tally] = ()
+    # None from a `serve` that does not sum up its history.
+    spells: Sequence[Spell] | None = None
+    promises: Sequence[Promise] = ()
+    # Where its cards are read, in words.
+    sensor: str = ""
+
+    @property
+    def events(self) -> list[Tally | Entry]:
+        return [*self.earlier, *self.entries]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A finding. The page, the text and `doctor` all list these."""
+
     text: str
     remedy: str
+    # Something is broken or mistyped, and not just less than it could be.
+    is_serious: bool = False
 
 
 @dataclass(frozen=True)
@@ -16647,31 +17362,333 @@ class Report:
     servers: Sequence[ServerReport]
     store: str
     valve_mistakes: Sequence[str] = ()
-    # Valves that switch something off, and servers with no reading or of a version that was not measured.
+    # All other findings.
     weaknesses: Sequence[Problem] = ()
     # (when, what)
     faults: Sequence[tuple[float, str]] = ()
+    # Where the valves are set.
+    settings: str = "the function's valves"
 
     @property
     def problems(self) -> list[Problem]:
-        return [
-            *(Problem(text, "Correct it in the function's valves.") for text in self.valve_mistakes),
-            *self.weaknesses,
-        ]
+        """The serious ones first. The function and a `serve` may have found the same."""
+        mistakes = [Problem(text, f"Correct it in {self.settings}.", True) for text in self.valve_mistakes]
+        by_text = {problem.text: problem for problem in (*mistakes, *self.weaknesses)}
+        return sorted(by_text.values(), key=lambda problem: not problem.is_serious)
+'''
+
+SOURCES["gpu_scaler.page.chart"] = r'''
+"""One stretch of a server's history, drawn as SVG that stretches to any width. Its labels are HTML."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from html import escape
+from itertools import groupby
+
+from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Snapshot, used_mib
+from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport
+
+_HEIGHT = 100
+# A snapshot stands for the time until the next, but no longer than this.
+_HOLDS_SECONDS = 90
+_MODEL_COLOURS = ("#3b82f6", "#14b8a6", "#6366f1", "#22c55e", "#0ea5e9", "#84cc16")
+_PROGRAM_COLOURS = ("#f59e0b", "#f97316", "#b45309", "#eab308")
+_GENERATOR, _UNNAMED = (GENERATOR, "#d946ef"), (UNNAMED, "#9ca3af")
+_COUNTED = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
+# Marks that would lie on top of each other are drawn as one.
+_COLUMNS_OF_A_MARK = 5
+
+# (name, colour)
+Holder = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    start: float
+    end: float
+    columns: int
+
+    def column_of(self, at: float) -> int:
+        return max(0, min(self.columns - 1, int((at - self.start) / (self.end - self.start) * self.columns)))
+
+
+def time_tag(at: float) -> str:
+    """The page's script puts it into the reader's time zone."""
+    return f'<time data-at="{at:.0f}">{datetime.fromtimestamp(at, UTC):%d %b %H:%M} UTC</time>'
+
+
+class Colours:
+    """A name has the same colour in every picture."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, str] = {}
+        self._programs: dict[str, str] = {}
+
+    def model(self, name: str) -> Holder:
+        return name, self._models.setdefault(name, _MODEL_COLOURS[len(self._models) % len(_MODEL_COLOURS)])
+
+    def program(self, name: str) -> Holder:
+        return name, self._programs.setdefault(name, _PROGRAM_COLOURS[len(self._programs) % len(_PROGRAM_COLOURS)])
+
+
+def _columns(snapshots: Sequence[Snapshot], stretch: Stretch) -> list[Snapshot | None]:
+    """Each column has the fullest snapshot that was taken in it, or else the one that still stood."""
+    columns: list[Snapshot | None] = [None] * stretch.columns
+    ends = [*(later.at for later in snapshots[1:]), stretch.end]
+    for snapshot, end in zip(snapshots, ends, strict=False):
+        if (end := min(end, snapshot.at + snapshot.seconds + _HOLDS_SECONDS)) < stretch.start:
+            continue
+        first, last = stretch.column_of(snapshot.at), stretch.column_of(end)
+        rival = columns[first]
+        if not rival or stretch.column_of(rival.at) < first or used_mib(snapshot) >= used_mib(rival):
+            columns[first] = snapshot
+        columns[first + 1 : last + 1] = [snapshot] * (last - first)
+    return columns
+
+
+def _runs(values: Sequence[int | None]) -> Iterator[tuple[int, int, int]]:
+    """(first column, columns, value) for each run of equal columns."""
+    first = 0
+    for value, run in groupby(values):
+        width = len(list(run))
+        if value is not None:
+            yield first, width, value
+        first += width
+
+
+def _held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
+    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items())}
+    models = {colours.model(name): mib for name, mib in sorted(card.models_mib.items())}
+    return {_UNNAMED: card.unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
+
+
+def _legend(holders: Sequence[Holder]) -> str:
+    keys = (f'<span><i style="background:{colour}"></i>{escape(name)}</span>' for name, colour in holders)
+    return f'<div class="legend">{"".join(keys)}</div>'
+
+
+def _picture(title: str, kind: str, shapes: str, columns: int) -> str:
+    box = f'viewBox="0 0 {columns} {_HEIGHT}" preserveAspectRatio="none"'
+    return f'<h3>{escape(title)}</h3><svg class="{kind}" {box} role="img" aria-label="{kind}">{shapes}</svg>'
+
+
+def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours, columns: int) -> str:
+    """`cards` is by column. Each holder's area reaches down to the axis, and those below it are painted over that."""
+    scale_mib = max(1, *(max(card.total_mib, card.used_mib) for card in cards.values()))
+    held = {column: _held_mib(card, colours) for column, card in cards.items()}
+    found = dict.fromkeys(holder for each in held.values() for holder, mib in each.items() if mib)
+    holders = sorted(found, key=lambda holder: (holder[1] in _MODEL_COLOURS, holder == _GENERATOR, holder != _UNNAMED))
+    shapes, tops_mib = "", [0] * columns
+    for holder in holders:
+        tops_mib = [mib + held.get(column, {}).get(holder, 0) for column, mib in enumerate(tops_mib)]
+        heights = [_HEIGHT - round(_HEIGHT * mib / scale_mib) for mib in tops_mib]
+        outline = "".join(f"V{height}h{width}" for _, width, height in _runs(heights))
+        shapes = f'<path fill="{holder[1]}" d="M0 {_HEIGHT}{outline}V{_HEIGHT}"/>{shapes}'
+    title = f"GPU {index}" if index else "Ollama's models, with no GPU reading"
+    return _picture(f"{title}: memory, up to {scale_mib / 1024:.1f} GiB", "memory", shapes, columns) + _legend(holders)
+
+
+def _layers_picture(columns: Sequence[Snapshot | None], colours: Colours) -> str:
+    shapes, models = "", [colours.model(name) for name in dict.fromkeys(n for s in columns if s for n in s.on_gpu)]
+    for name, colour in models:
+        percents = [snapshot.on_gpu.get(name) if snapshot else None for snapshot in columns]
+        # Both ends keep a little way from the frame.
+        lines = "".join(f"M{x} {95 - percent * 9 // 10}h{width}" for x, width, percent in _runs(percents))
+        shapes += f'<path stroke="{colour}" d="{lines}"/>'
+    title = "Layers on the GPU, from none to all"
+    return _picture(title, "layers", shapes, len(columns)) + _legend(models) if models else ""
+
+
+def _marks_and_counts(server: ServerReport, stretch: Stretch) -> tuple[str, str]:
+    counts: Counter[str] = Counter()
+    places: dict[str, dict[int, int]] = defaultdict(dict)
+    for event in server.events:
+        if event.kind in _COUNTED and event.at >= stretch.start:
+            counts[event.kind] += event.times
+            column = stretch.column_of(event.at)
+            places[event.kind][column // _COLUMNS_OF_A_MARK] = column
+    rows = ""
+    for kind in filter(places.__contains__, _COUNTED):
+        percents = (100 * (column + 0.5) / stretch.columns for column in places[kind].values())
+        marks = (f'<b style="left:{percent:.0f}%"></b>' for percent in percents)
+        rows += f'<div class="marks {kind}">{"".join(marks)}</div>'
+    keys = (f'<span class="{kind}"><b></b> {words}: {counts[kind]}</span>' for kind, words in _COUNTED.items())
+    return rows, f'<div class="legend">{"".join(keys)}</div>'
+
+
+def draw_stretch(server: ServerReport, stretch: Stretch, colours: Colours) -> str:
+    marks, counts = _marks_and_counts(server, stretch)
+    columns = _columns(server.snapshots, stretch)
+    by_card: dict[str, dict[int, CardUse]] = defaultdict(dict)
+    for column, snapshot in enumerate(columns):
+        for card in snapshot.cards if snapshot else ():
+            by_card[card.index][column] = card
+    if not by_card:
+        return f"<p>The cards were not looked at in this time.</p>{counts}"
+    # A reading that was missed now and then needs no picture of its own.
+    shown = {index: cards for index, cards in by_card.items() if index or len(by_card) == 1}
+    pictures = [_memory_picture(index, cards, colours, stretch.columns) for index, cards in shown.items()]
+    times = map(time_tag, (stretch.start, (stretch.start + stretch.end) / 2, stretch.end))
+    axis = f'<div class="axis">{"".join(times)}</div>'
+    return "".join([*pictures, _layers_picture(columns, colours), marks, axis, counts])
+'''
+
+SOURCES["gpu_scaler.page.digest"] = r'''
+"""A server's history, summed up hour by hour as it is read, so that a week takes no more memory than an hour."""
+
+import sys
+from collections import deque
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.history import (
+    DECISION,
+    HOUR_SECONDS,
+    WEEK_SECONDS,
+    Entry,
+    Hour,
+    RateSums,
+    Snapshot,
+    used_mib,
+)
+from gpu_scaler.core.series import CALM_RANGE_BYTES
+from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
+from vram_estimator.units import MIB
+
+_DAY_SECONDS, _DESKTOP_MIB = 24 * HOUR_SECONDS, CALM_RANGE_BYTES // MIB
+SPANS = {"Hour": HOUR_SECONDS, "Day": _DAY_SECONDS, "Week": WEEK_SECONDS}
+_FINEST_PLACES, _TALLY_PLACES = 10_000, 60
+_MOST_SPELLS = 5
+# A model that is slow again within this long is so for the same reason, although Ollama unloaded it in between.
+_LONGEST_PAUSE_SECONDS = 1800
+
+
+class _Kept(NamedTuple):
+    """The fullest snapshot of a stretch of time."""
+
+    start: float
+    end: float
+    used_mib: int
+    snapshot: Snapshot
+
+
+def _largest_program(snapshot: Snapshot) -> tuple[int, str]:
+    largest = 0, ""
+    for card in snapshot.cards:
+        largest = max(largest, (card.generator_mib, GENERATOR), (card.unnamed_mib, UNNAMED))
+        for name, mib in card.programs_mib.items():
+            largest = max(largest, (mib, name))
+    return largest
+
+
+def _largest_model_beside(model: str, snapshot: Snapshot) -> tuple[int, str]:
+    held = ((mib, name) for card in snapshot.cards for name, mib in card.models_mib.items() if name != model)
+    return max(held, default=(0, ""))
+
+
+class Digest:
+    def __init__(self, since: float, now: float, most: int) -> None:
+        """It keeps up to `most` snapshots and as many entries. Counts and slow spells go by all of them."""
+        self._since, self._now, self._most, self._places = since, now, most, sys.maxsize
+        self._kept: list[_Kept] = []
+        self._entries: deque[Entry] = deque()
+        self._tallies: dict[tuple[str, bool, tuple[int, int]], Tally] = {}
+        self._rates = RateSums()
+        self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
+        # By model.
+        self._open: dict[str, Spell] = {}
+
+    def _place_of(self, at: float, places: int) -> tuple[int, int]:
+        """The last hour has as many places as the last day, and as the week."""
+        age = self._now - at
+        span = HOUR_SECONDS if age <= HOUR_SECONDS else _DAY_SECONDS if age <= _DAY_SECONDS else WEEK_SECONDS
+        return span, int(age * places / span)
+
+    def add(self, hour: Hour) -> None:
+        for snapshot in hour.snapshots:
+            if snapshot.at >= self._since:
+                self._keep(_Kept(snapshot.at, snapshot.at, used_mib(snapshot), snapshot))
+                self._follow_spells(snapshot)
+        while len(self._kept) > self._most and self._places:
+            finer, self._kept, self._places = self._kept, [], min(self._places, _FINEST_PLACES) * 4 // 5
+            for kept in finer:
+                self._keep(kept)
+        self._entries += (entry for entry in hour.entries if entry.at >= self._since)
+        while len(self._entries) > self._most:
+            self._count(self._entries.popleft())
+        self._rates.add(hour.rates)
+
+    def _keep(self, kept: _Kept) -> None:
+        """It is joined to the one before if the two would share a place."""
+        last = self._kept[-1] if self._kept else None
+        if last and self._place_of(last.start, self._places) == self._place_of(kept.start, self._places):
+            fuller = last if last.used_mib >= kept.used_mib else kept
+            self._kept[-1] = _Kept(last.start, kept.end, fuller.used_mib, fuller.snapshot)
+        else:
+            self._kept.append(kept)
+
+    def _count(self, entry: Entry) -> None:
+        if entry.kind != DECISION or entry.is_a_loss:
+            key = entry.kind, entry.is_a_loss, self._place_of(entry.at, _TALLY_PLACES)
+            tally = self._tallies.get(key) or self._tallies.setdefault(key, Tally(0, entry.kind, 0, entry.is_a_loss))
+            tally.at, tally.times = entry.at, tally.times + entry.times
+
+    def _follow_spells(self, snapshot: Snapshot) -> None:
+        program = None
+        for model, percent in snapshot.on_gpu.items():
+            is_slow = (percent < 100 or snapshot.is_spilling) and model not in snapshot.helpers
+            spell = self._open.get(model)
+            if spell and (not is_slow or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS):
+                self._spells.append(self._open.pop(model))
+                spell = None
+            if not is_slow:
+                continue
+            spell = spell or self._open.setdefault(model, Spell(model, snapshot.at, snapshot.at))
+            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
+            spell.set_aside_for = spell.set_aside_for or snapshot.set_aside_for
+            spell.has_spilled |= snapshot.is_spilling
+            program = program or _largest_program(snapshot)
+            # Programs are blamed before other models, and a desktop not at all.
+            held_mib, holder = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
+            if held_mib > max(spell.held_mib, _DESKTOP_MIB):
+                spell.held_mib, spell.holder = held_mib, holder
+
+    def fill_in(self, report: ServerReport) -> ServerReport:
+        loaded, latest_at = {model.name for model in report.models}, self._kept[-1].end if self._kept else 0
+        for spell in self._open.values():
+            spell.goes_on = spell.model in loaded and spell.end == latest_at
+        spells = sorted([*self._spells, *self._open.values()], key=lambda spell: spell.end)
+        return replace(
+            report,
+            snapshots=[
+                kept.snapshot.model_copy(update={"at": kept.start, "seconds": round(kept.end - kept.start, 1)})
+                for kept in self._kept
+            ],
+            entries=list(self._entries),
+            rates=self._rates.as_list(),
+            earlier=list(self._tallies.values()),
+            spells=spells[-_MOST_SPELLS:],
+        )
 '''
 
 SOURCES["gpu_scaler.page.text"] = r'''
 """The status report as text, and as JSON."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from itertools import accumulate, takewhile
 from typing import Any
 
 from gpu_scaler.core.history import Entry
-from gpu_scaler.page.report import LoadedModel, Report, ServerReport
-from vram_estimator.units import format_size
+from gpu_scaler.core.typed_values import duration_in_words
+from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
+from vram_estimator.units import MIB, format_size
 
-_MOST_LINES_OF_HISTORY = 200
+# The answer is saved in a chat, beside the page.
+_MOST_LISTED_CHARACTERS, _MOST_FINDINGS, _MOST_SPELLS = 8000, 16, 3
 _FULL, _EMPTY = "\u2588", "\u2591"
 
 
@@ -16695,23 +17712,70 @@ def entry_in_words(entry: Entry) -> str:
     )
 
 
-def _note_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [f"    {ago(now - note.at)}, {note.model}: {note.text}" for note in reversed(report.notes)]
-    return ["  Recent decisions", *lines] if lines else []
+def promise_line(promise: Promise, now: float) -> str:
+    return promise.text + (f", for another {duration_in_words(promise.until - now)}" if promise.until else "")
 
 
-def _history_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [
-        f"  {rate.model} with {rate.layers} of {rate.total_layers} layers: {rate.tokens / rate.seconds:.1f} tokens/s"
+def _cause_of(spell: Spell) -> str:
+    if spell.holder:
+        return f"{spell.holder} held {format_size(spell.held_mib * MIB)}"
+    return f"GPU memory was set aside for {spell.set_aside_for}" if spell.set_aside_for else ""
+
+
+def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
+    span = f"since {when(spell.start)}" if spell.goes_on else f"from {when(spell.start)} to {when(spell.end)}"
+    if spell.least_percent == 100:
+        effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
+    elif spell.least_percent:
+        effect = f"{spell.model} was down to {spell.least_percent}% on the GPU"
+    else:
+        effect = f"{spell.model} ran on the CPU"
+    return f"Slow{where} {span}: {', and '.join(filter(None, (_cause_of(spell), effect)))}."
+
+
+def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
+    """What an admin has come to ask: when it was slow and why, and whether anything was lost. The latest is first."""
+    servers = report.servers
+    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells or ()]
+    latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
+    lines = [_spell_line(spell, where, when) for spell, where in latest]
+    if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
+        lines.append(f"No model was seen to be slow since {when(min(starts))}.")
+    if losses := [event for server in servers for event in server.events if event.is_a_loss]:
+        count, last = sum(event.times for event in losses), when(max(event.at for event in losses))
+        lines.append(f"Requests or images that ended in an error: {count}, the last {last}.")
+    return lines
+
+
+def findings_of(report: Report) -> list[tuple[str, str]]:
+    """Each with its remedy, as many as can be shown."""
+    found = [(f"{problem.text.rstrip('.')}.", problem.remedy) for problem in report.problems]
+    more = [(f"There are {len(found) - _MOST_FINDINGS} more findings.", "gpu-scaler doctor lists them all.")]
+    return found if len(found) <= _MOST_FINDINGS else found[:_MOST_FINDINGS] + more
+
+
+def _listed(title: str, lines: Iterable[str], most_characters: int) -> list[str]:
+    """The first that fit."""
+    every = [f"    {line}" for line in lines]
+    count = len(list(takewhile(lambda total: total <= most_characters, accumulate(map(len, every)))))
+    rest = ["    and more"] if count < len(every) else []
+    return [f"  {title}", *every[:count], *rest] if every else []
+
+
+def _past_lines(report: ServerReport, now: float, with_history: bool, most_characters: int) -> list[str]:
+    if not with_history:
+        notes = (f"{ago(now - note.at)}, {note.model}: {note.text}" for note in reversed(report.notes))
+        return _listed("Recent decisions", notes, most_characters)
+    rates = [
+        f"{rate.model} with {rate.layers} of {rate.total_layers} layers: {rate.tokens / rate.seconds:.1f} tokens/s"
         for rate in report.rates
         if rate.seconds
     ]
-    latest = report.entries[-_MOST_LINES_OF_HISTORY:]
-    lines += ["  History", *(f"    {ago(now - entry.at)}, {entry_in_words(entry)}" for entry in reversed(latest))]
-    return lines + ([f"    and {earlier} earlier"] if (earlier := len(report.entries) - len(latest)) else [])
+    entries = (f"{ago(now - entry.at)}, {entry_in_words(entry)}" for entry in reversed(report.entries))
+    return [*_listed("Speed", rates, most_characters // 4), *_listed("History", entries, most_characters)]
 
 
-def report_lines(report: ServerReport, now: float, with_history: bool = False) -> list[str]:
+def report_lines(report: ServerReport, now: float, with_history: bool = False, servers: int = 1) -> list[str]:
     lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
     for card in report.cards:
         filled = round(card.used_percent / 5)
@@ -16724,7 +17788,9 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False) -
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
-    return [printable(line) for line in (*lines, *(_history_lines if with_history else _note_lines)(report, now))]
+    lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
+    lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
+    return list(map(printable, lines))
 
 
 def printable(text: str) -> str:
@@ -16733,13 +17799,13 @@ def printable(text: str) -> str:
 
 
 def chat_report(report: Report, with_history: bool) -> str:
-    now = report.at
-    lines = [line for server in report.servers for line in (*report_lines(server, now, with_history), "")]
-    if report.valve_mistakes:
-        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in report.valve_mistakes), ""]
-    if report.faults:
-        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in report.faults), ""]
-    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {report.store}", "```"])
+    now, servers = report.at, report.servers
+    lines = [*headlines(report, lambda at: ago(now - at)), ""]
+    if findings := findings_of(report):
+        lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
+    lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
+    body = "\n".join(map(printable, lines)).lstrip()
+    return f"**GPU Scaler**\n```text\n{body}\nState is kept in {report.store}\n```"
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:
@@ -16748,12 +17814,16 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "url": server.url,
         "version": server.version,
         "error": server.error,
+        "sensor": server.sensor,
         "cards": [{name: getattr(card, name) for name in fields} for card in server.cards],
         "models": [asdict(model) for model in server.models],
         "speeds": server.speeds and asdict(server.speeds),
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
+        "earlier": [asdict(tally) for tally in server.earlier],
+        "spells": [asdict(spell) for spell in server.spells or ()],
+        "promises": [asdict(promise) for promise in server.promises],
     }
 
 
@@ -16768,217 +17838,79 @@ def report_as_json(report: Report) -> dict[str, Any]:
     }
 '''
 
-SOURCES["gpu_scaler.page.chart"] = r'''
-"""One stretch of a server's history, drawn as SVG that stretches to any width. Its labels are HTML."""
-
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from html import escape
-
-from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Entry, Snapshot, used_mib
-from gpu_scaler.page.text import entry_in_words
-
-_COLUMNS, _HEIGHT = 300, 100
-# A snapshot stands for the time until the next, but no longer than this.
-_HOLDS_SECONDS = 90
-_MODEL_COLOURS = ("#3b82f6", "#14b8a6", "#6366f1", "#22c55e", "#0ea5e9", "#84cc16")
-_PROGRAM_COLOURS = ("#f59e0b", "#f97316", "#b45309", "#eab308")
-_GENERATOR, _UNNAMED = ("image generator", "#d946ef"), ("other programs", "#9ca3af")
-_SIGNS = {LOAD: "\u25b2", HAND_OVER: "\u25c6", CRASH: "\u2716"}
-# Marks that would lie on top of each other are drawn as one.
-_MARK_PLACES = 60
-
-# (name, colour)
-Holder = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Stretch:
-    start: float
-    end: float
-
-    def place_of(self, at: float, places: int = _COLUMNS) -> int:
-        return max(0, min(places - 1, int((at - self.start) / (self.end - self.start) * places)))
-
-
-def time_tag(at: float) -> str:
-    """The page's script puts it into the reader's time zone."""
-    return f'<time data-at="{at:.0f}">{datetime.fromtimestamp(at, UTC):%a %H:%M} UTC</time>'
-
-
-class Colours:
-    """A name has the same colour in every picture."""
-
-    def __init__(self) -> None:
-        self._models: dict[str, str] = {}
-        self._programs: dict[str, str] = {}
-
-    def model(self, name: str) -> Holder:
-        return name, self._models.setdefault(name, _MODEL_COLOURS[len(self._models) % len(_MODEL_COLOURS)])
-
-    def program(self, name: str) -> Holder:
-        return name, self._programs.setdefault(name, _PROGRAM_COLOURS[len(self._programs) % len(_PROGRAM_COLOURS)])
-
-
-def _columns(snapshots: Sequence[Snapshot], stretch: Stretch) -> list[Snapshot | None]:
-    """Each column has the fullest snapshot that was taken in it, or else the one that still stood."""
-    columns: list[Snapshot | None] = [None] * _COLUMNS
-    ends = [*(later.at for later in snapshots[1:]), stretch.end]
-    for snapshot, end in zip(snapshots, ends, strict=False):
-        if (end := min(end, snapshot.at + _HOLDS_SECONDS)) < stretch.start:
-            continue
-        first, last = stretch.place_of(snapshot.at), stretch.place_of(end)
-        rival = columns[first]
-        if not rival or stretch.place_of(rival.at) < first or used_mib(snapshot) >= used_mib(rival):
-            columns[first] = snapshot
-        columns[first + 1 : last + 1] = [snapshot] * (last - first)
-    return columns
-
-
-def _runs(values: Sequence[tuple[int, int] | None]) -> Iterator[tuple[int, int, int, int]]:
-    """(first column, columns, bottom, top) for each run of equal columns."""
-    first = 0
-    for column, value in enumerate([*values[1:], None], 1):
-        if (run := values[first]) != value or column == len(values):
-            if run:
-                yield first, column - first, *run
-            first = column
-
-
-def _held_mib(card: CardUse, colours: Colours) -> dict[Holder, int]:
-    """From the bottom of the picture up."""
-    programs = {colours.program(name): mib for name, mib in sorted(card.programs_mib.items())}
-    models = {colours.model(name): mib for name, mib in sorted(card.models_mib.items())}
-    return {_UNNAMED: card.unnamed_mib} | programs | {_GENERATOR: card.generator_mib} | models
-
-
-def _legend(holders: Sequence[Holder]) -> str:
-    keys = (f'<span><i style="background:{colour}"></i>{escape(name)}</span>' for name, colour in holders)
-    return f'<div class="legend">{"".join(keys)}</div>'
-
-
-def _picture(title: str, kind: str, shapes: str) -> str:
-    box = f'viewBox="0 0 {_COLUMNS} {_HEIGHT}" preserveAspectRatio="none"'
-    return f'<h3>{escape(title)}</h3><svg class="{kind}" {box} role="img" aria-label="{escape(title)}">{shapes}</svg>'
-
-
-def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours) -> str:
-    """`cards` is by column."""
-    scale_mib = max(1, *(max(card.total_mib, card.used_mib) for card in cards.values()))
-    bands: dict[Holder, list[tuple[int, int] | None]] = defaultdict(lambda: [None] * _COLUMNS)
-    for column, card in cards.items():
-        below_mib = 0
-        for holder, mib in _held_mib(card, colours).items():
-            bottom, top = (round(_HEIGHT * each / scale_mib) for each in (below_mib, below_mib + mib))
-            if top > bottom:
-                bands[holder][column] = bottom, top
-            below_mib += mib
-    shapes = ""
-    for (_, colour), band in bands.items():
-        boxes = (f"M{x} {_HEIGHT - top}h{width}v{top - bottom}h-{width}z" for x, width, bottom, top in _runs(band))
-        shapes += f'<path fill="{colour}" d="{"".join(boxes)}"/>'
-    title = f"GPU {index}" if index else "Ollama's models, with no GPU reading"
-    return _picture(f"{title}: memory, up to {scale_mib / 1024:.1f} GiB", "memory", shapes) + _legend(list(bands))
-
-
-def _layers_picture(columns: Sequence[Snapshot | None], colours: Colours) -> str:
-    shapes = ""
-    for name in dict.fromkeys(name for snapshot in columns if snapshot for name in snapshot.on_gpu):
-        percents = [(0, each.on_gpu[name]) if each and name in each.on_gpu else None for each in columns]
-        # Both ends keep a little way from the frame.
-        lines = "".join(f"M{x} {95 - percent * 9 // 10}h{width}" for x, width, _, percent in _runs(percents))
-        shapes += f'<path stroke="{colours.model(name)[1]}" d="{lines}"/>'
-    return _picture("Layers on the GPU: all at the top, none at the bottom", "layers", shapes)
-
-
-def _mark(entry: Entry, stretch: Stretch) -> str:
-    percent = 100 * stretch.place_of(entry.at) / _COLUMNS
-    return f'<b style="left:{percent:.1f}%" title="{escape(entry_in_words(entry))}">{_SIGNS[entry.kind]}</b>'
-
-
-def _marks(entries: Sequence[Entry], stretch: Stretch) -> str:
-    rows = ""
-    for kind in _SIGNS:
-        shown = [entry for entry in entries if entry.kind == kind and entry.at >= stretch.start]
-        latest = {stretch.place_of(entry.at, _MARK_PLACES): entry for entry in shown}
-        marks = (_mark(entry, stretch) for entry in latest.values())
-        rows += f'<div class="marks {kind}">{"".join(marks)}</div>' if shown else ""
-    return rows
-
-
-def _counts(entries: Sequence[Entry], stretch: Stretch) -> str:
-    words = {LOAD: "loads", HAND_OVER: "hand-overs", CRASH: "crashed requests"}
-    counts = {
-        kind: sum(each.times for each in entries if each.kind == kind and each.at >= stretch.start) for kind in words
-    }
-    keys = (
-        f'<span><b class="{kind}">{_SIGNS[kind]}</b> {words[kind]}: {count}</span>' for kind, count in counts.items()
-    )
-    return f'<div class="legend">{"".join(keys)}</div>'
-
-
-def draw_stretch(snapshots: Sequence[Snapshot], entries: Sequence[Entry], stretch: Stretch, colours: Colours) -> str:
-    columns = _columns(snapshots, stretch)
-    by_card: dict[str, dict[int, CardUse]] = defaultdict(dict)
-    for column, snapshot in enumerate(columns):
-        for card in snapshot.cards if snapshot else ():
-            by_card[card.index][column] = card
-    if not by_card:
-        return "<p>Nothing was recorded in this time.</p>"
-    # A reading that was missed now and then needs no picture of its own.
-    pictures = [
-        _memory_picture(index, cards, colours) for index, cards in by_card.items() if index or len(by_card) == 1
-    ]
-    times = map(time_tag, (stretch.start, (stretch.start + stretch.end) / 2, stretch.end))
-    axis = f'<div class="axis">{"".join(times)}</div>'
-    return "".join(
-        [*pictures, _layers_picture(columns, colours), _marks(entries, stretch), axis, _counts(entries, stretch)]
-    )
-'''
-
 SOURCES["gpu_scaler.page.page"] = r'''
 """The status page. It loads nothing from anywhere, and every name in it is escaped."""
 
+import json
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import NamedTuple
 
-from gpu_scaler.core.history import HOUR_SECONDS, Entry, Rate
+from gpu_scaler.core.history import Entry, Rate
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
+from gpu_scaler.page.digest import SPANS
 from gpu_scaler.page.report import Report, ServerReport
-from gpu_scaler.page.text import entry_in_words, model_line
+from gpu_scaler.page.text import entry_in_words, findings_of, headlines, model_line, promise_line
 
-_SPANS = {"Hour": HOUR_SECONDS, "Day": 24 * HOUR_SECONDS, "Week": 7 * 24 * HOUR_SECONDS}
+
+class _Detail(NamedTuple):
+    # Of a picture. With none, there is no picture.
+    columns: int
+    # Of a table.
+    rows: int
+    # The longest ones are kept.
+    spans: int = len(SPANS)
+
+
+# A chat saves the page, as JSON. It gets the most detail that fits.
+_MOST_BYTES = 64_000
+_DETAILS = (
+    *(_Detail(300, 300), _Detail(300, 60), _Detail(150, 30), _Detail(100, 10)),
+    *(_Detail(100, 5, 2), _Detail(50, 3, 2), _Detail(60, 3, 1), _Detail(30, 2, 1), _Detail(0, 2)),
+)
+# The snapshots that a page can make use of, in all.
+PAGE_DETAILS = 2000
 _SHORTEST_STRETCH_SECONDS = 60
-_MOST_ENTRIES_SHOWN = 300
+# Where a time stands in a sentence, until that has been escaped.
+_TIME = re.compile("\0(\\d{1,11})\0")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
-_STYLE = """
-:root{color-scheme:light dark;--ink:#1f2937;--faint:#5b6472;--paper:#fff;--well:#f3f4f6;--alarm:#c81e1e}
-@media(prefers-color-scheme:dark){:root{--ink:#e5e7eb;--faint:#a3aab5;--paper:#171717;--well:#262626;--alarm:#f87171}}
-body{margin:0;padding:12px;font:14px/1.4 system-ui,sans-serif;color:var(--ink);background:var(--paper);
-overflow-wrap:anywhere}
-h2{font-size:15px;margin:16px 0 2px}h3{font-size:13px;font-weight:400;color:var(--faint);margin:10px 0 3px}
+# Open WebUI's frame tells a page nothing of the theme. So there it has no paper of its own, its ink is the grey that
+# reads as well on white as on black, and what has to be read first brings its own ground.
+_STYLE = r"""
+:root{--ink:#7a7a7a;--well:#8882}
+.alone{color-scheme:light dark;--ink:CanvasText}
+body{margin:0;padding:12px;font:14px/1.4 system-ui,sans-serif;color:var(--ink);overflow-wrap:anywhere}
+h2{font-size:15px;margin:16px 0 2px}h3{font-size:13px;font-weight:400;margin:10px 0 3px}
 p{margin:2px 0}svg{display:block;width:100%;background:var(--well);border-radius:4px}
 .memory{height:130px;shape-rendering:crispEdges}.layers{height:56px}
 .layers path{fill:none;stroke-width:3;vector-effect:non-scaling-stroke}
-.legend,.axis{display:flex;flex-wrap:wrap;gap:0 14px;font-size:12px;margin-top:3px}
-.axis{justify-content:space-between;color:var(--faint)}
+.legend{display:flex;flex-wrap:wrap;gap:0 14px;font-size:12px;margin-top:3px}
+.axis{display:flex;justify-content:space-between;font-size:12px}
+@media(max-width:420px){.axis time:nth-child(2){display:none}}
 .legend i{display:inline-block;width:9px;height:9px;margin-right:4px;border-radius:2px}
 .marks{position:relative;height:15px;font-size:10px}.marks b{position:absolute;transform:translateX(-50%)}
-.load{color:#3b82f6}.hand-over{color:#d97706}.crash{color:var(--alarm)}
-table{border-collapse:collapse;font-size:13px}th{text-align:left;font-weight:400;color:var(--faint)}
-td,th{padding:1px 14px 1px 0;vertical-align:top}td+td,th,time{overflow-wrap:normal}time{white-space:nowrap}
-.problem{border-left:3px solid var(--alarm);padding:3px 8px;margin-bottom:8px;background:var(--well)}
+.load b:before{content:"\25b2";color:#3b82f6}.hand-over b:before{content:"\25c6";color:#d97706}
+.crash b:before{content:"\2716";color:#e5484d}
+table{border-collapse:collapse;font-size:13px}th{text-align:left}
+td,th{padding:1px 10px 1px 0;vertical-align:top}td+td,th,time{overflow-wrap:normal}time{white-space:nowrap}
+details td+td{overflow-wrap:anywhere}
+.answer,.problem{color:#fff;padding:6px 10px;margin:0 0 6px;border-radius:6px}
+.answer{background:#1e4976;font-size:15px}.problem{background:#7c3d0a}
 details{margin-top:10px}summary,label{cursor:pointer}details div{max-height:300px;overflow-y:auto}
-input{position:absolute;opacity:0}label{display:inline-block;padding:4px 12px;border-radius:14px}
+input{position:absolute;opacity:0}label{display:inline-block;margin-top:6px;padding:4px 12px;border-radius:14px}
 input:checked+label{background:var(--well);font-weight:600}input:focus-visible+label{outline:2px solid #3b82f6}
 .span{display:none}#Hour:checked~.Hour,#Day:checked~.Day,#Week:checked~.Week{display:block}
 """
-# Open WebUI sizes the frame by this message.
+# A time that follows another of the same day in a sentence needs no date. Open WebUI sizes the frame by the message.
 _SCRIPT = """
-for (const tag of document.querySelectorAll('time')) tag.textContent = new Date(tag.dataset.at * 1000)
-  .toLocaleString([], {weekday: 'short', hour: '2-digit', minute: '2-digit'});
+document.documentElement.classList.toggle('alone', parent === window);
+const dateOf = tag => new Date(tag.dataset.at * 1000), clock = {hour: '2-digit', minute: '2-digit'};
+for (const tag of document.querySelectorAll('time')) {
+  const before = tag.parentNode.tagName === 'P' && tag.previousElementSibling;
+  const isSameDay = before && dateOf(before).toDateString() === dateOf(tag).toDateString();
+  tag.textContent = dateOf(tag).toLocaleString([], isSameDay ? clock : {day: 'numeric', month: 'short', ...clock});
+}
 new ResizeObserver(() => parent.postMessage({type: 'iframe:height', height: document.body.offsetHeight + 2}, '*'))
   .observe(document.body);
 """
@@ -16993,7 +17925,8 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
-def _speeds(rates: Sequence[Rate]) -> str:
+def _speeds(rates: Sequence[Rate], most: int) -> str:
+    busiest = sorted(rates, key=lambda rate: -rate.replies)[:most]
     rows = [
         (
             escape(rate.model),
@@ -17002,66 +17935,237 @@ def _speeds(rates: Sequence[Rate]) -> str:
             str(rate.replies),
         )
         for rate in rates
-        if rate.seconds
+        if rate.seconds and rate in busiest
     ]
     head = ("Model", "Layers", "Tokens/s", "Replies")
-    return f"<h3>Speed at each placement, in all the history shown</h3>{_table(head, rows)}" if rows else ""
+    title = "Speed at each placement" if len(rates) <= most else "Speed at the most used placements"
+    return f"<h3>{title}, in all the history shown</h3>{_table(head, rows)}" if rows else ""
 
 
-def _events(entries: Sequence[Entry]) -> str:
-    latest = entries[-_MOST_ENTRIES_SHOWN:]
+def _events(entries: Sequence[Entry], most: int) -> str:
+    latest = entries[-most:]
     rows = _table((), ((time_tag(entry.at), escape(entry_in_words(entry))) for entry in reversed(latest)))
     return f"<details><summary>The last {len(latest)} events</summary><div>{rows}</div></details>" if latest else ""
 
 
-def _warnings(report: Report) -> list[str]:
-    problems = [f"<b>{escape(problem.text)}.</b> {escape(problem.remedy)}" for problem in report.problems]
-    faults = [f"<b>A fault in this worker,</b> {time_tag(at)}: {escape(text)}" for at, text in report.faults]
-    return [f'<p class="problem">{warning}</p>' for warning in (*problems, *faults)]
+def _answers(report: Report) -> Iterable[str]:
+    for line in headlines(report, lambda at: f"\0{at:.0f}\0"):
+        yield f'<p class="answer">{re.sub(_TIME, lambda found: time_tag(float(found[1])), escape(line))}</p>'
+    for text, remedy in findings_of(report):
+        yield f'<p class="problem"><b>{escape(text)}</b> {escape(remedy)}</p>'
 
 
-def _first_record_at(report: Report) -> float:
-    return min((server.snapshots[0].at for server in report.servers if server.snapshots), default=report.at)
-
-
-def _spans_of(report: Report) -> dict[str, Stretch]:
-    """Up to the first that holds all that there is."""
-    first_at = min(_first_record_at(report), report.at - _SHORTEST_STRETCH_SECONDS)
-    spans = {}
-    for name, seconds in _SPANS.items():
-        spans[name] = Stretch(max(first_at, report.at - seconds), report.at)
+def _spans_of(report: Report) -> dict[str, float]:
+    """By name, where each starts. The last is the first that holds all that there is."""
+    firsts = (each.at for server in report.servers for each in (*server.snapshots[:1], *server.events))
+    first_at, spans = min([report.at - _SHORTEST_STRETCH_SECONDS, *firsts]), {}
+    for name, seconds in SPANS.items():
+        spans[name] = max(first_at, report.at - seconds)
         if report.at - seconds <= first_at:
             break
     return spans
 
 
-def _server_part(server: ServerReport, spans: dict[str, Stretch]) -> str:
+def _server_part(server: ServerReport, spans: dict[str, float], now: float, detail: _Detail) -> str:
     title = f"Ollama {server.version} at {server.url}" if server.version else server.url
-    now = [model_line(model) for model in server.models] or [server.error or "No model is loaded"]
-    colours = Colours()
-    pictures = (
-        f'<div class="span {name}">{draw_stretch(server.snapshots, server.entries, stretch, colours)}</div>'
-        for name, stretch in spans.items()
-    )
-    parts = (f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in now), *pictures)
-    return "".join([*parts, _speeds(server.rates), _events(server.entries)])
+    lines = [model_line(model) for model in server.models] or [server.error or "No model is loaded"]
+    lines += [promise_line(promise, now) for promise in server.promises]
+    parts, colours = [f"<h2>{escape(title)}</h2>", *(f"<p>{escape(line)}</p>" for line in lines)], Colours()
+    for name, start in spans.items() if detail.columns else ():
+        picture = draw_stretch(server, Stretch(start, now, detail.columns), colours)
+        parts.append(f'<div class="span {name}">{picture}</div>')
+    return "".join([*parts, _speeds(server.rates, detail.rows), _events(server.entries, detail.rows)])
 
 
-def status_page(report: Report) -> str:
-    spans = _spans_of(report)
-    chosen = "Day" if "Day" in spans else "Hour"
-    switches = (
+def _page(report: Report, detail: _Detail) -> str:
+    spans = dict(list(_spans_of(report).items())[-detail.spans :])
+    chosen = "Day" if "Day" in spans else next(iter(spans))
+    switches = [
         f'<input type="radio" name="span" id="{name}"{" checked" if name == chosen else ""}>'
         f'<label for="{name}">{name}</label>'
-        for name in spans
-    )
-    body = "".join([*_warnings(report), *switches, *(_server_part(server, spans) for server in report.servers)])
+        for name in (spans if detail.columns else ())
+    ]
+    parts = [_server_part(server, spans, report.at, detail) for server in report.servers]
+    if len(parts) > 1 and detail != _DETAILS[0]:
+        parts.append("<h3>For one server in full detail, send gpu-scaler status --on and its name.</h3>")
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><title>GPU Scaler</title>'
-        f"<style>{_STYLE}</style></head><body>{body}<script>{_SCRIPT}</script></body></html>"
+        f"<style>{_STYLE}</style></head><body>{''.join([*_answers(report), *switches, *parts])}"
+        f"<script>{_SCRIPT}</script></body></html>"
     )
+
+
+def status_page(report: Report) -> str:
+    for detail in _DETAILS:
+        if len(json.dumps(page := _page(report, detail))) <= _MOST_BYTES:
+            break
+    return page
+'''
+
+SOURCES["gpu_scaler.service.findings"] = r'''
+"""What is wrong or could be better, each with its remedy. The page, the text and `doctor` all print these."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import httpx
+
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.history import HOUR_SECONDS
+from gpu_scaler.core.ledger import ServerState
+from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.faults import described
+from gpu_scaler.page.report import Problem, ServerReport
+from gpu_scaler.service.machine import Server
+from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
+from vram_estimator.settings import NEWEST_OLLAMA, parse_version
+from vram_estimator.units import InputError, format_size
+
+# Fewer than this in an hour may be one person trying out a setting.
+_LEAST_RELOADS = 3
+_IMAGE_VALVE = f"the valve '{AdminValves.title_of('image_server')}'"
+
+
+async def _models_on(server: Server) -> set[str] | None:
+    try:
+        return set(await server.client.digests())
+    except UpstreamError:
+        return None
+
+
+async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
+    # A server that does not answer may have any model.
+    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
+    return [
+        f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)" for name in missing
+    ]
+
+
+async def _lacks_a_local_sensor(server: Server, valves: AdminValves) -> bool:
+    sampler, is_named = server.machine.sampler, server.key in valves.typed.sources
+    return bool(is_named and server.machine.source.sensor == LOCAL and sampler and not await sampler.read())
+
+
+async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    """All that is wrong with the valves, given the servers that the host is connected to."""
+    known = [server.key for server in servers]
+    unknown = [
+        f"The valve '{valves.title_of(valve)}' names {keys[0]}, which is not a connection. "
+        f"Those are: {', '.join(known) or 'none'}"
+        for valve, keys in valves.typed.named_servers
+        if set(keys).isdisjoint(known)
+    ]
+    blind = [
+        f"The valve 'GPU sources' says local for {server.key}, but no GPU can be read from here"
+        for server in servers
+        if await _lacks_a_local_sensor(server, valves)
+    ]
+    return [*valves.mistakes, *unknown, *blind, *await _missing_pins(valves, servers)]
+
+
+def what_is_switched_off(valves: AdminValves, settings: str) -> list[Problem]:
+    switches = (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    )
+    return [Problem(text, f"{remedy} in {settings}.") for is_off, text, remedy in switches if is_off]
+
+
+def several_copies(function_ids: Sequence[str]) -> list[Problem]:
+    text = (
+        f"Several copies of the function are switched on, and stop each other's work: {', '.join(sorted(function_ids))}"
+    )
+    return [Problem(text, "Delete all but one under Admin Panel > Functions.", True)] if len(function_ids) > 1 else []
+
+
+def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) -> Problem:
+    text = f"Games get no help on {report.url}, since there is no GPU reading"
+    if sensor_error:
+        return Problem(f"{text}: {sensor_error}", "Check the driver or the exporter, and the GPU sources valve.", True)
+    if is_serve:
+        return Problem(
+            f"gpu-scaler serve can read no GPU for {report.url}, so a game gets all of it",
+            "Run it beside the card, with the driver installed.",
+        )
+    return Problem(
+        text,
+        "Failed replies are still retried. Run gpu-scaler serve --at-login beside the GPU and connect to its port, "
+        "11435, or name an exporter in the GPU sources valve.",
+    )
+
+
+def _reloads_for_options(report: ServerReport, state: ServerState, now: float) -> Iterator[Problem]:
+    recent = [note for note in state.option_changes if note.at > now - HOUR_SECONDS]
+    for model, count in Counter(note.model for note in recent).items():
+        names = sorted({name for note in recent if note.model == model for name in note.text.split(", ")})
+        if count >= _LEAST_RELOADS:
+            yield Problem(
+                f"{model} on {report.url} was reloaded {count} times in the last hour, because clients differ in "
+                f"{' and '.join(names)}",
+                "Set that once on the model, and take it out of chats, user settings and clients.",
+            )
+
+
+def about_a_server(
+    report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
+) -> Iterator[Problem]:
+    """`is_serve` if that is what this runs in."""
+    if report.error:
+        where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
+        yield Problem(f"Ollama at {report.url} does not answer", f"Start it, or {where}.", True)
+    if not report.cards:
+        yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
+    with suppress(InputError):
+        if parse_version(report.version) > parse_version(NEWEST_OLLAMA):
+            yield Problem(
+                f"Ollama {report.version} at {report.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
+                "so estimates may be off",
+                "Replies are still retried. Update GPU Scaler if there is a later version.",
+            )
+    yield from _reloads_for_options(report, state, now)
+
+
+def stays_slow(model: str, url: str) -> Problem:
+    return Problem(
+        f"{model} on {url} is partly on the CPU, and there is no telling whether more of it would fit",
+        f"Put the card's size into the valve '{AdminValves.title_of('vram_size')}' (vram_size), so that it moves back "
+        f"by itself, or run: ollama stop {model}",
+    )
+
+
+async def about_a_tenant(tenant: Tenant, reports: Sequence[ServerReport]) -> list[Problem]:
+    name = f"{tenant.label[0].upper()}{tenant.label[1:]} at {tenant.key}"
+    beside = [report for report in reports if tenant.is_beside(report.url)]
+    if not beside:
+        is_unsaid = isinstance(tenant, ImageGenerator) and not tenant.beside
+        remedy = (
+            f"If it shares a card with one, put that Ollama's address into {_IMAGE_VALVE}. If not, write none there."
+        )
+        return (
+            [Problem(f"{name} gets no room, since its address is on no Ollama's machine", remedy)] if is_unsaid else []
+        )
+    try:
+        card = (await tenant.holdings()).card
+    except (OSError, httpx.HTTPError) as error:
+        cause = "" if isinstance(error, httpx.ConnectError) else f" ({described(error)[:200]})"
+        return [Problem(f"{name} does not answer{cause}", "Start it, or correct its address and its key.")]
+    sizes = [each.total_bytes for report in beside for each in report.cards]
+    if card and sizes and not any(abs(size - card.total_bytes) < size // 10 for size in sizes):
+        text = f"{name} has a card of {format_size(card.total_bytes)}, which is none of those of {beside[0].url}"
+        return [Problem(text, f"Put the Ollama that shares its card into {_IMAGE_VALVE}, or write none there.")]
+    return []
 '''
 
 SOURCES["gpu_scaler.service.orders"] = r'''
@@ -17077,12 +18181,12 @@ from urllib.parse import urlsplit
 from gpu_scaler.addresses import are_on_one_machine, is_this_machine
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
-from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import HoldKind
 from gpu_scaler.core.names import keys_meant_by, quoted, web_address
-from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
-from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.orders import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.share import promise_in_words
+from gpu_scaler.core.typed_values import LOCAL, duration_in_words
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
 from gpu_scaler.service.executor import Executor
@@ -17093,10 +18197,13 @@ from gpu_scaler.store import Store
 from vram_estimator.units import InputError
 
 _RESOLVING_SECONDS, _STORE_SECONDS = 1, 6
-_FREE = "Models may use the GPU again."
+_FREE, _NOT_FREE = "Models may use the GPU again.", "No release is in force now."
+_UNTIL_RESUMED = "or until you send gpu-scaler resume."
 
 
-def _named(servers: Sequence[Server], name: str) -> list[Server]:
+def servers_named(servers: Sequence[Server], name: str) -> list[Server]:
+    if name.lower() in ("", "all"):
+        return list(servers)
     keys, address = keys_meant_by(name), urlsplit(web_address(name))
     named = [server for server in servers if server.key in keys]
     if not (named := named if address.port else [each for each in servers if are_on_one_machine(each.key, keys[0])]):
@@ -17131,7 +18238,7 @@ async def _where_it_came_from(servers: Sequence[Server], signs: Collection[str])
 async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[Server], list[str]]:
     """The servers, and what has to be said of that choice."""
     if order.machine:
-        return servers if order.machine.lower() == "all" else _named(servers, order.machine), []
+        return servers_named(servers, order.machine), []
     if not (order.releases and order.signs) or len({server.machine.key for server in servers}) < 2:
         return servers, []
     if found := await _where_it_came_from(servers, order.signs):
@@ -17167,8 +18274,10 @@ async def _set_aside(executor: Executor, order: Order) -> tuple[bool, str]:
 async def _end(executors: Sequence[Executor], unusable: str) -> str:
     if not all(await asyncio.gather(*(_is_stored(each, Released(each.request), _STORE_SECONDS) for each in executors))):
         return f"{REFUSED}{unusable}. Send it again."
-    others = [hold for each in executors for hold in holds_of((await each.view()).ledger, HoldKind.ORDER).values()]
-    return f"{DONE}{f'That has ended. {NOTE}{hold_reason(others[0].purpose)} as well.' if others else _FREE}"
+    others = [hold for each in executors for hold in holds_of((await each.view()).ledger, *OF_A_PROGRAM).values()]
+    promises = dict.fromkeys(promise_in_words(hold) for hold in others if hold.size_bytes)
+    notes = (f"{NOTE}{promise}, until that ends." for promise in promises)
+    return DONE + " ".join([_NOT_FREE if promises else _FREE, *notes])
 
 
 async def _carry_out(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
@@ -17187,7 +18296,7 @@ async def _carry_out(order: Order, valves: AdminValves, servers: Sequence[Server
 
 
 def _lasting(order: Order) -> str:
-    return f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
+    return f"GPU memory is set aside for {duration_in_words(order.seconds)}, {_UNTIL_RESUMED}"
 
 
 async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
@@ -17205,8 +18314,16 @@ def _joined(order: Order, answers: Sequence[str]) -> str:
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:
         return answers[0]
-    more = (answer.removeprefix(_lasting(order)).removeprefix(_FREE).strip() for answer in done[1:])
-    return DONE + " ".join(filter(None, [done[0], *more, *refusals]))
+    rests = [
+        answer.rpartition(_UNTIL_RESUMED)[2].removeprefix(_FREE).removeprefix(_NOT_FREE).strip() for answer in done
+    ]
+    if order.releases:
+        lead = _lasting(order)
+    elif refusals:
+        lead = "The release has ended on some machines only."
+    else:
+        lead = _NOT_FREE if any(rests) else _FREE
+    return DONE + " ".join(filter(None, [lead, *rests, *refusals]))
 
 
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
@@ -17220,120 +18337,115 @@ async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], sto
 '''
 
 SOURCES["gpu_scaler.service.status"] = r'''
-"""The status report, and the mistakes in the valves that only a look at the servers shows."""
+"""The status report: what is on the cards now, the history, and the findings."""
 
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+from gpu_scaler.background import giving_way
 from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.history import summed_rates
+from gpu_scaler.core.events import Reported
+from gpu_scaler.core.explain import explanation_of, state_in_words
+from gpu_scaler.core.history import Hour
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.measure import running_placement
 from gpu_scaler.core.model import Resident
-from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.share import promise_in_words
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import recent_faults
-from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.core.view import ModelView
+from gpu_scaler.faults import failing_open, present_faults
+from gpu_scaler.page.digest import Digest
+from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
+from gpu_scaler.page.text import ago
 from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.findings import about_a_server, about_a_tenant, stays_slow, valve_problems, what_is_switched_off
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import REPORT, ReportWanted
+from gpu_scaler.service.protocol import MOST_DETAILS, REPORT, ReportWanted
 from gpu_scaler.store import Store
-from vram_estimator.settings import NEWEST_OLLAMA, parse_version
-from vram_estimator.units import InputError
+
+_SETTINGS_OF_SERVE = "the function's valves, or else in serve.toml"
+# Each server's part has at least this many snapshots.
+_LEAST_DETAILS = 12
 
 
-async def _models_on(server: Server) -> set[str] | None:
+def _as_a_part(report: ServerReport, findings: Sequence[Problem]) -> Report:
+    return Report(0, 0, [report], "", weaknesses=findings)
+
+
+async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
+    """The server in it has the address that it is known by here."""
     try:
-        return set(await server.client.digests())
-    except UpstreamError:
-        return None
-
-
-async def missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
-    # A server that does not answer may have any model.
-    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
-    return [f"The valve 'Pinned models' names {name}, which no Ollama has. Correct it, or pull it" for name in missing]
-
-
-async def _source_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    by_key, problems = {server.key: server for server in servers}, []
-    for key, source in valves.typed.sources.items():
-        if not (server := by_key.get(key)):
-            known = ", ".join(by_key) or "none"
-            problems.append(f"The valve 'GPU sources' names {key}, which is not a connection. Those are: {known}")
-        elif source.sensor == LOCAL and server.machine.sampler and not await server.machine.sampler.read():
-            problems.append(
-                f"The valve 'GPU sources' says local for {key}, but Open WebUI can read no GPU. "
-                "Give it access to the GPU, or name an exporter"
-            )
-    return problems
-
-
-def _unknown_preferences(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    known = [server.key for server in servers]
-    return [
-        f"The valve 'Preferred servers' names {key}, which is not a connection. Those are: {', '.join(known) or 'none'}"
-        for key in valves.typed.unknown_preferences(known)
-    ]
-
-
-async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    """All that is wrong with the valves, given the servers that Open WebUI is connected to."""
-    unknown_servers = [*await _source_problems(valves, servers), *_unknown_preferences(valves, servers)]
-    return [*valves.typed.problems, *unknown_servers, *await missing_pins(valves, servers)]
-
-
-def what_is_switched_off(valves: AdminValves) -> list[Problem]:
-    switches = (
-        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
-        (
-            not valves.intercept_requests,
-            "Titles, API clients, documents and images are not covered",
-            "Turn on Intercept requests",
-        ),
-        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
-        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
-    )
-    return [Problem(text, f"{remedy} in the function's valves.") for is_off, text, remedy in switches if is_off]
-
-
-async def _report_of_serve(server: Server, seconds: float) -> Report | None:
-    """None for Ollama itself. The server in it has the address that it is known by here."""
-    if not await server.client.is_serve():
-        return None
-    try:
-        theirs = await ask_serve(server, REPORT, ReportWanted(seconds), Report, ROOM_SECONDS / 3)
+        theirs = await ask_serve(server, REPORT, wanted, Report, ROOM_SECONDS / 3)
     except UpstreamError as error:
-        problem = Problem(f"gpu-scaler serve at {server.key} gives no report", error.failure.text[:300])
-        return Report(0, 0, [ServerReport(server.key, error=problem.remedy)], "", weaknesses=[problem])
+        cause = error.failure.text[:300]
+        remedy = "Start it." if error.failure.in_transit else f"{cause}."
+        remedy = remedy if server.client.identity.speaks_our_protocol else "Update both it and the function."
+        problem = Problem(f"gpu-scaler serve at {server.key} gives no report", remedy, True)
+        return _as_a_part(ServerReport(server.key, error=cause), [problem])
     faults = [(at, f"gpu-scaler serve at {server.key}: {text}") for at, text in theirs.faults]
-    return replace(theirs, servers=[replace(each, url=server.key) for each in theirs.servers], faults=faults)
+    reports, findings = (
+        [replace(each, url=server.key, sensor="gpu-scaler serve") for each in theirs.servers],
+        list(theirs.weaknesses),
+    )
+    if any(each.spells is None for each in reports):
+        findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
+        reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
+    return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
+
+
+def _summed_up(report: ServerReport, whole: Report, most: int) -> ServerReport:
+    digest = Digest(whole.since, whole.at, most)
+    digest.add(Hour(snapshots=list(report.snapshots), entries=list(report.entries), rates=list(report.rates)))
+    return digest.fill_in(report)
 
 
 async def report_on(server: Server, valves: AdminValves) -> ServerReport:
-    if theirs := await _report_of_serve(server, 0):
-        return theirs.servers[0]
-    state = (await server.machine.ledger(server)).servers[server.key]
+    """Without its history."""
+    if await server.client.is_serve():
+        return (await _report_of_serve(server, ReportWanted())).servers[0]
+    return (await _as_it_is_now(server, valves))[0]
+
+
+async def _as_it_is_now(server: Server, valves: AdminValves) -> tuple[ServerReport, list[Problem]]:
+    """With a finding for each model that is slow."""
+    ledger = (await Executor.for_the_cards("", valves, server).view()).ledger
+    state = ledger.servers[server.key]
     cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
-    speeds = speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None
-    report = ServerReport(server.key, cards=cards, notes=state.notes, vram_bytes=server.vram_bytes, speeds=speeds)
+    report = ServerReport(
+        server.key,
+        cards=cards,
+        sensor=str(server.machine.source),
+        notes=state.notes,
+        vram_bytes=server.vram_bytes,
+        speeds=speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None,
+        promises=[
+            Promise(promise_in_words(hold), hold.until if owner == BY_HAND else None)
+            for owner, hold in holds_of(ledger, *OF_A_PROGRAM).items()
+            if hold.size_bytes
+        ],
+    )
     try:
         version, residents = await server.client.version(), await server.client.residents()
     except UpstreamError as error:
-        return replace(report, error=str(error))
-    return replace(report, version=version, models=[await _loaded_model(server, valves, row) for row in residents])
+        return replace(report, error=str(error)), []
+    models, findings = [], []
+    for row in residents:
+        await (executor := Executor.for_the_cards("", valves, server, row.name)).look()
+        view = await executor.view()
+        placement = await asyncio.to_thread(running_placement, view, row)
+        models.append(_loaded_model(view, row, placement))
+        with failing_open("cannot tell why a model is slow"):
+            findings += await asyncio.to_thread(_why_it_is_slow, view, placement)
+    return replace(report, version=version, models=models), findings
 
 
-async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> LoadedModel:
-    executor = Executor.for_the_cards("", valves, server, row.name)
-    await executor.look()
-    view = await executor.view()
-    placement = await asyncio.to_thread(running_placement, view, row)
+def _loaded_model(view: ModelView, row: Resident, placement: Placement) -> LoadedModel:
     sizing = view.sizing(placement.options)
     lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
     return LoadedModel(
@@ -17344,108 +18456,109 @@ async def _loaded_model(server: Server, valves: AdminValves, row: Resident) -> L
         vram_bytes=sizing.pricing.estimate(placement.layers).gpu_bytes
         if sizing and lists_only_its_draft
         else row.vram_bytes,
-        pinned=not (view.resident or row).names.isdisjoint(valves.pins),
+        pinned=not (view.resident or row).names.isdisjoint(view.valves.pins),
         experts_in_ram=placement.layers_without_experts > 0,
     )
 
 
-NO_READING_REMEDY = (
-    "Replies are still retried. To prevent crashes too, connect through gpu-scaler serve, or name an exporter in the "
-    "GPU sources valve."
-)
+def _why_it_is_slow(view: ModelView, placement: Placement) -> list[Problem]:
+    """In the words of its status line. Nothing is known of why another client's load is as it is."""
+    model, url = view.request.model, view.request.server
+    if not placement.is_partial or placement.cause is Cause.USER or view.state.is_only_a_helper:
+        return []
+    if not (view.observation.reading or view.observation.vram_bytes or placement.is_lowered):
+        return [stays_slow(model, url)]
+    if not (view.running and (explanation := explanation_of(view, placement)).slowness):
+        return []
+    remedy = "".join(f"{sentence}. " for sentence in (explanation.remedy, explanation.details) if sentence).strip()
+    return [Problem(f"{model} on {url} is slow. {state_in_words(placement, explanation)}", remedy)]
 
 
-async def report_with_history(server: Server, valves: AdminValves, since: float) -> ServerReport:
-    report = await report_on(server, valves)
-    if not report.error:
-        await server.machine.look(server)
-    hours = await server.journal.since(since)
-    return replace(
-        report,
-        snapshots=[snapshot for hour in hours for snapshot in hour.snapshots if snapshot.at >= since],
-        entries=[entry for hour in hours for entry in hour.entries if entry.at >= since],
-        rates=summed_rates(rate for hour in hours for rate in hour.rates),
-    )
-
-
-def _weakness_of(server: ServerReport) -> Problem | None:
-    if server.error:
-        return Problem(f"Ollama at {server.url} does not answer", "Start it, or correct its address under Connections.")
-    return None if server.cards else Problem(f"There is no GPU reading for {server.url}", NO_READING_REMEDY)
-
-
-def newer_than_measured(server: ServerReport) -> Problem | None:
-    with suppress(InputError):
-        if parse_version(server.version) > parse_version(NEWEST_OLLAMA):
-            return Problem(
-                f"Ollama {server.version} at {server.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
-                "so estimates may be off",
-                "Replies are still retried. Update GPU Scaler if there is a later version.",
-            )
-    return None
-
-
-async def _part_of_the_report(server: Server, valves: AdminValves, seconds: float) -> Report:
+async def _part_of_the_report(server: Server, valves: AdminValves, wanted: ReportWanted, is_serve: bool) -> Report:
     if await server.client.is_serve():
         await share_settings(server, valves)
-    if theirs := await _report_of_serve(server, seconds):
-        return theirs
-    report = await report_with_history(server, valves, time.time() - seconds)
-    return Report(
-        0, 0, [report], "", weaknesses=list(filter(None, (_weakness_of(report), newer_than_measured(report))))
-    )
+        return await _report_of_serve(server, wanted)
+    report, slow = await _as_it_is_now(server, valves)
+    executor = Executor.for_the_cards("", valves, server)
+    if not report.error:
+        await executor.look()
+    await executor.play(Reported(executor.request))
+    now, state = time.time(), (await executor.view()).server
+    findings = [*about_a_server(report, server, state, now, is_serve), *slow]
+    digest = Digest(now - wanted.seconds, now, wanted.most)
+    if not await server.journal.read(now - wanted.seconds, digest.add):
+        text = f"Part of the history of {server.key} could not be read, so the picture and the counts lack it"
+        findings.append(Problem(text, f"Ask again. If that stays, check {server.machine.store.backend.name}."))
+    return _as_a_part(await giving_way(partial(digest.fill_in, report)), findings)
 
 
-async def full_report(servers: Sequence[Server], valves: AdminValves, store: Store, seconds: float) -> Report:
-    since = time.time() - seconds
-    parts = await asyncio.gather(*(_part_of_the_report(server, valves, seconds) for server in servers))
-    return Report(
-        at=time.time(),
-        since=since,
-        servers=[report for part in parts for report in part.servers],
-        store=store.backend.name,
-        valve_mistakes=await valve_problems(valves, servers),
-        weaknesses=[*what_is_switched_off(valves), *(problem for part in parts for problem in part.weaknesses)],
-        faults=[*recent_faults.values(), *(fault for part in parts for fault in part.faults)],
-    )
+async def full_report(
+    servers: Sequence[Server],
+    valves: AdminValves,
+    store: Store,
+    seconds: float,
+    most: int = MOST_DETAILS,
+    shown: Sequence[Server] | None = None,
+    is_serve: bool = False,
+) -> Report:
+    """The servers that are `shown`, or all, share `most` snapshots and entries. `is_serve` if this runs in that."""
+    started_at, shown = time.time(), servers if shown is None else shown
+    wanted = ReportWanted(seconds, max(_LEAST_DETAILS, most // max(1, len(shown))))
+    parts = await asyncio.gather(*(_part_of_the_report(server, valves, wanted, is_serve) for server in shown))
+    reports = [report for part in parts for report in part.servers]
+    settings = _SETTINGS_OF_SERVE if is_serve else Report.settings
+    tenants = await servers[0].machine.tenants.everywhere(valves) if servers and len(shown) == len(servers) else []
+    about_tenants = await asyncio.gather(*(about_a_tenant(tenant, reports) for tenant in tenants))
+    mistakes, faults, now = await valve_problems(valves, servers), present_faults(started_at), time.time()
+    findings = [
+        *([] if servers else [Problem("No Ollama is connected", "Add one in Admin Settings > Connections.", True)]),
+        *what_is_switched_off(valves, settings),
+        *(problem for found in (*(part.weaknesses for part in parts), *about_tenants) for problem in found),
+        *(Problem(f"A fault, {ago(now - each.at)}: {each.text}", each.remedy) for each in faults if each.remedy),
+    ]
+    every_fault = [*((each.at, each.text) for each in faults), *(fault for part in parts for fault in part.faults)]
+    return Report(now, started_at - seconds, reports, store.backend.name, mistakes, findings, every_fault, settings)
 '''
 
 SOURCES["gpu_scaler.openwebui.admin_help"] = r'''
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
-import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.history import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.background import giving_way
+from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.orders import (
-    BY_HAND,
+    DONE,
     HERE,
     REFUSED,
+    USAGE,
     Order,
     StatusRequest,
-    is_a_status_request,
-    is_an_order,
-    parse_order,
-    parse_status_request,
+    is_for_the_filter,
+    parse_message,
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import is_admin, user_by_id
+from gpu_scaler.openwebui.host import filters_with, is_admin, user_by_id
 from gpu_scaler.openwebui.settings import connected_servers
-from gpu_scaler.page.page import status_page
+from gpu_scaler.openwebui.wrapper import CONTRACT
+from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.text import chat_report, printable, report_as_json
+from gpu_scaler.service.findings import several_copies, valve_problems
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.orders import obey
+from gpu_scaler.service.orders import obey, servers_named
+from gpu_scaler.service.protocol import MOST_DETAILS
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status import full_report, valve_problems
+from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
-_CHECK_AGAIN_SECONDS = 60
+_CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -17453,14 +18566,26 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
     return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
+def _last_message_in(body: Mapping[str, Any]) -> str:
+    """With a picture attached, it is a list of parts."""
+    match (body.get("messages") or [{}])[-1]:
+        case {"role": "user", "content": str(text)}:
+            return text
+        case {"role": "user", "content": list(parts)}:
+            return next((str(part["text"]) for part in parts if isinstance(part, dict) and "text" in part), "")
+    return ""
+
+
 async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
     """Empty for a message that is meant for the model."""
-    asked = (body.get("messages") or [{}])[-1].get("content")
-    is_for_us = isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked))
-    if not (is_for_us and await is_admin(turn.user_id)):
+    if not (is_for_the_filter(asked := _last_message_in(body)) and await is_admin(turn.user_id)):
         return ""
     show_page = turn.show_page if turn.emit else None
-    return await answer_to(runtime, str(asked), turn.valves, request, await user_by_id(turn.user_id), show_page)
+    # The model would make up an answer.
+    answer = f"{REFUSED}it has run into a fault. Open WebUI's log has that."
+    with failing_open("cannot answer an admin"):
+        answer = await answer_to(runtime, asked, turn.valves, request, await user_by_id(turn.user_id), show_page)
+    return answer
 
 
 async def answer_to(
@@ -17469,11 +18594,14 @@ async def answer_to(
     await runtime.watcher.refresh()
     servers = await _servers(runtime, valves, request, user)
     try:
-        if is_a_status_request(words):
-            return await _report_for(runtime, valves, servers, parse_status_request(words), show_page)
-        return printable(await obey(_with_its_sender(parse_order(words), request), valves, servers, runtime.store))
+        match parse_message(words):
+            case StatusRequest() as asked:
+                return await _report_for(runtime, valves, servers, asked, show_page)
+            case Order() as order:
+                return printable(await obey(_with_its_sender(order, request), valves, servers, runtime.store))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
+    return DONE + USAGE
 
 
 def _with_its_sender(order: Order, request: Any) -> Order:
@@ -17487,15 +18615,19 @@ def _with_its_sender(order: Order, request: Any) -> Order:
 async def _report_for(
     runtime: Runtime, valves: AdminValves, servers: list[Server], asked: StatusRequest, show_page: ShowPage | None
 ) -> str:
-    show_page = None if asked.as_json else show_page
-    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if show_page else HOUR_SECONDS)
-    report = await full_report(servers, valves, runtime.store, seconds)
     if asked.as_json:
-        return json.dumps(await asyncio.to_thread(report_as_json, report))
+        seconds, most = asked.seconds or HOUR_SECONDS, _JSON_DETAILS_IN_A_CHAT if show_page else MOST_DETAILS
+    else:
+        seconds, most = asked.seconds or (WEEK_SECONDS if show_page else HOUR_SECONDS), PAGE_DETAILS
+    report = await full_report(servers, valves, runtime.store, seconds, most, servers_named(servers, asked.machine))
+    with failing_open("cannot list the functions"):
+        report = replace(report, weaknesses=[*several_copies(await filters_with(CONTRACT)), *report.weaknesses])
+    if asked.as_json:
+        return await giving_way(lambda: json.dumps(report_as_json(report)))
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
-            await show_page(await asyncio.to_thread(status_page, report))
-    return chat_report(report, with_history=asked.seconds is not None)
+            await show_page(await giving_way(lambda: status_page(report)))
+    return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
 
 
 class ValveWatch:
@@ -17511,7 +18643,7 @@ class ValveWatch:
         may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
         if valves != self._checked or may_be_mended:
             self._checked, self._checked_at = valves, time.monotonic()
-            names_something = valves.pins or valves.typed.sources or valves.typed.preferred_servers
+            names_something = valves.pins or valves.typed.named_servers
             servers = (
                 await _servers(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
             )
@@ -17519,7 +18651,7 @@ class ValveWatch:
         for problem in self._problems:
             warn_once_in_a_while(problem, problem)
             if await is_admin(turn.user_id):
-                await turn.tell(f"GPU Scaler: {problem}")
+                await turn.warn(f"GPU Scaler: {problem}")
 '''
 
 SOURCES["gpu_scaler.service.reply"] = r'''
@@ -18368,7 +19500,7 @@ async def _write_one_token(job: Job, failure: Failure | None) -> ReplyLine | Non
         return ReplyLine.model_validate(await whole_reply(job, CHAT, send, failure))
     except UpstreamError as error:
         # Anything else is for the real request to run into and report.
-        if error.failure.kind is not FailureKind.UNRELATED or error.failure is failure:
+        if error.failure.kind is not FailureKind.UNRELATED or error.failure.unreachable or error.failure is failure:
             raise
     return None
 
@@ -18419,9 +19551,11 @@ SOURCES["gpu_scaler.openwebui.other_jobs"] = r'''
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
+
+import httpx
 
 from gpu_scaler.core.errors import UpstreamError, failure_from
 from gpu_scaler.core.observation import Role
@@ -18430,7 +19564,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import image_settings
+from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
@@ -18441,16 +19575,43 @@ from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
+_IMAGE_RAN_OUT = "No image was made: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_FAILED = "No image was made: the image generator failed or does not answer. An admin can look into its log"
 
 
 async def draw(
-    runtime: Runtime, valves: AdminValves, order: Original, arguments: Mapping[str, Any], edits: bool
+    runtime: Runtime,
+    valves: AdminValves,
+    order: Original,
+    arguments: Mapping[str, Any],
+    chat: ChatTurn | None,
+    edits: bool,
 ) -> Any:
-    turn = None
+    """Open WebUI takes a ComfyUI job that gave no image for a success, so that is made an error."""
+    generator = turn = mark = None
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
             turn = await _turn_for(runtime, valves, generator)
-    return await turn.draw(partial(order, **arguments)) if turn else await order(**arguments)
+            with suppress(OSError, httpx.HTTPError):
+                mark = await generator.mark()
+    drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
+    if not generator or valves.observe_only:
+        return await drawing
+    try:
+        images = await drawing
+    except Exception:
+        await _explain_a_failed_image(generator, mark, chat)
+        raise
+    if not images:
+        raise http_error(400, await _explain_a_failed_image(generator, mark, chat))
+    return images
+
+
+async def _explain_a_failed_image(generator: Tenant, mark: str | None, chat: ChatTurn | None) -> str:
+    text = _IMAGE_RAN_OUT if await generator.has_run_out(mark) else _IMAGE_FAILED
+    if chat:
+        await chat.warn(text)
+    return text
 
 
 async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn | DeferredTurn:
@@ -19374,6 +20535,8 @@ async def intercept(
 ) -> Any:
     if text := await _own_answer(call, turn, recent_chats):
         return _answer(call, text)
+    if turn and not call.is_task:
+        await turn.repeat_warnings()
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
@@ -19492,7 +20655,7 @@ from gpu_scaler.openwebui.host import (
 )
 from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
-from gpu_scaler.openwebui.settings import OPEN_WEBUI
+from gpu_scaler.openwebui.settings import OPEN_WEBUI, SavedValves
 from gpu_scaler.openwebui.wrapped_call import intercept
 from gpu_scaler.openwebui.wrapper import (
     EMBEDDER,
@@ -19512,6 +20675,13 @@ def _continues_a_reply(body: dict[str, Any]) -> bool:
     return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
+def _drop_side_jobs(body: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """Open WebUI would go on to draw, search and call tools for a message that no model is going to answer."""
+    for name in ("features", "files", "tool_ids", "terminal_id"):
+        body.pop(name, None)
+    metadata["tool_servers"] = None
+
+
 async def _answer_by_raising(turn: ChatTurn) -> None:
     """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
     await turn.show_in_place_of_a_reply(turn.report)
@@ -19524,7 +20694,7 @@ def _move_state() -> None:
 
 
 class Filter:
-    Valves = AdminValves
+    Valves = SavedValves
     UserValves = PersonalValves
 
     def __init__(self) -> None:
@@ -19538,8 +20708,6 @@ class Filter:
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
             note_picks()
-            if not self._handover:
-                report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
         with failing_open("cannot add a route, so the command's orders need a model that is listed"):
             install_order_route()
 
@@ -19571,11 +20739,14 @@ class Filter:
             options = reloading_options(body.get("options") or {})
             chat_options = ChatOptions(base_model_id(model), options, sent=not on_ollama, placed=not on_ollama)
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
+            turn.message_number = sum(message.get("role") == "user" for message in body.get("messages") or ())
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
             turn.report = await answer_to_an_admin(await self._runtime(), body, turn, __request__)
             chat_options.needs_no_model = bool(turn.report)
-            if not (turn.report or is_wrapped):
+            if turn.report:
+                _drop_side_jobs(body, __metadata__ or {})
+            elif not is_wrapped:
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:
             await _answer_by_raising(turn)
@@ -19590,6 +20761,8 @@ class Filter:
             await place_behind_openai(await self._runtime(), turn, body, model)
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        if not self._handover:
+            report_fault("only the hooks are used", "this Open WebUI has no sender that is known", "Update GPU Scaler.")
         with failing_open("cannot check the valves"):
             await self._valve_watch.name_mistakes(await self._runtime(), turn, request)
         if _continues_a_reply(body):
@@ -19641,7 +20814,7 @@ class Filter:
         runtime = call = pick = None
         with failing_open("cannot read a request, so it goes through as it came"):
             pick = take_pick()
-            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
                 call = Call(send, arguments, route, json.loads(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
@@ -19663,19 +20836,21 @@ class Filter:
         """The other end of the second contract in wrapper.py."""
         runtime = None
         with failing_open("cannot read the valves, so a job goes through as it came"):
-            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             runtime = await self._runtime() if valves.intercept_requests else None
         if runtime and name == EMBEDDER:
             return await embed(runtime, valves, function, arguments, turn)
         if runtime and name in IMAGE_FUNCTIONS:
-            return await draw(runtime, valves, function, arguments, edits=name == "image_edits")
+            return await draw(runtime, valves, function, arguments, turn, edits=name == "image_edits")
         if runtime and name == OPENAI_CHAT_FUNCTION:
+            if turn and not (arguments.get("form_data", {}).get("metadata") or {}).get("task"):
+                await turn.repeat_warnings()
             return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)
 
     async def gpu_scaler_order_v1(self, words: str, saved_valves: dict[str, Any], request: Any, user: Any) -> str:
         """The other end of the third contract in wrapper.py."""
-        return await answer_to(await self._runtime(), words, AdminValves.from_saved(saved_valves), request, user)
+        return await answer_to(await self._runtime(), words, SavedValves.from_saved(saved_valves), request, user)
 
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the watcher need not wait for a request."""
@@ -19683,5 +20858,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+aa14e29")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+7b71d88")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import httpx
 from pydantic import ValidationError
@@ -24,8 +24,23 @@ _MAX_FAULTS = 64
 _FORESEEN = (OSError, httpx.HTTPError, InputError, SensorError, UpstreamError)
 # The login and the query of an address.
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[\w.-]+=[^\s'\"]*")
-# What is at fault now -> (when that was last seen, what was said).
-recent_faults: dict[str, tuple[float, str]] = {}
+# A fault that has not come again for this long is taken to be over.
+_LISTED_SECONDS = 3600
+# In place of a remedy, for what the status checks by itself each time, and has a finding of its own for.
+CHECKED_BY_THE_STATUS = ""
+_FOR_THE_FORESEEN = "Replies go on without that. Check that what it names is running, and may be reached or written to."
+_FOR_A_MISTAKE = "Replies go on without that. Update GPU Scaler, or report this with the traceback from the log."
+
+
+class Fault(NamedTuple):
+    # When it was last seen.
+    at: float
+    text: str
+    remedy: str
+
+
+# By subject.
+recent_faults: dict[str, Fault] = {}
 # It outlasts a fault's end, so that one that comes and goes does not fill the log.
 _logged_at: dict[str, float] = {}
 
@@ -52,7 +67,7 @@ def described(cause: object) -> str:
     return " ".join(_SECRETS.sub("", str(cause)[:4000]).split())
 
 
-def report_fault(subject: str, cause: object) -> None:
+def report_fault(subject: str, cause: object, remedy: str | None = None) -> None:
     """For the status report, and for the log unless it was there a short while ago."""
     text, trace = " ".join(f"{subject}: {described(cause)}".split())[:400], ""
     if isinstance(cause, BaseException) and cause.__traceback__ and not isinstance(cause, _FORESEEN):
@@ -61,7 +76,9 @@ def report_fault(subject: str, cause: object) -> None:
         ours = [frame for frame in frames if re.search("gpu_scaler|vram_estimator", frame.filename)] or frames
         text += f" (in {ours[-1].filename}, line {ours[-1].lineno})"
         trace = "\nTraceback (most recent call last):\n" + "".join(frames.format()).rstrip()
-    _put_last(recent_faults, subject, (time.time(), text))
+    if remedy is None:
+        remedy = _FOR_A_MISTAKE if trace else _FOR_THE_FORESEEN
+    _put_last(recent_faults, subject, Fault(time.time(), text, remedy))
     warn_once_in_a_while(subject, text + trace)
 
 
@@ -69,13 +86,27 @@ def note_mended(subject: str) -> None:
     recent_faults.pop(subject, None)
 
 
+def forget_faults() -> None:
+    """Once the settings have changed, what failed under the old ones may never be tried again."""
+    recent_faults.clear()
+
+
+def present_faults(checked_since: float) -> list[Fault]:
+    """For a status that began its own checks at that time."""
+    return [
+        fault
+        for fault in recent_faults.values()
+        if fault.at >= (checked_since - _LISTED_SECONDS if fault.remedy else checked_since)
+    ]
+
+
 @contextmanager
-def failing_open(subject: str, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def failing_open(subject: str, unless: type[Exception] | tuple[()] = (), remedy: str | None = None) -> Iterator[None]:
     try:
         yield
     except unless:
         raise
     except Exception as error:
-        report_fault(subject, error)
+        report_fault(subject, error, remedy)
     else:
         note_mended(subject)

@@ -5,15 +5,17 @@ import math
 import random
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
+from gpu_scaler.background import giving_way
 from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
@@ -25,6 +27,9 @@ _TIMEOUT_SECONDS = 2.0
 _FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
 _MAX_CONFLICTS = 50
 _MOVE_AGAIN_SECONDS = 1.0
+_IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
+_IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
+_MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
 
 DocumentT = TypeVar("DocumentT", bound=Stored)
 ResultT = TypeVar("ResultT")
@@ -36,6 +41,9 @@ class Backend(Protocol):
     async def get(self, key: str) -> str:
         """The text, or "" if there is none."""
 
+    async def get_many(self, keys: Sequence[str]) -> list[str]:
+        return await asyncio.gather(*map(self.get, keys))
+
     async def swap(self, key: str, old: str, new: str) -> bool: ...
 
     async def rest(self) -> None:
@@ -46,9 +54,9 @@ class Backend(Protocol):
 class MemoryBackend(Backend):
     name = "memory"
 
-    def __init__(self, limit: int = 2000) -> None:
+    def __init__(self, limit: int = 2000, most_characters: float = math.inf) -> None:
         self.texts: dict[str, str] = {}
-        self._limit = limit
+        self._limit, self._spare_characters = limit, most_characters
 
     async def get(self, key: str) -> str:
         return self.texts.get(key, "")
@@ -60,10 +68,10 @@ class MemoryBackend(Backend):
         return True
 
     def keep(self, key: str, text: str) -> None:
-        self.texts.pop(key, None)
+        self._spare_characters += len(self.texts.pop(key, "")) - len(text)
         self.texts[key] = text
-        if len(self.texts) > self._limit:
-            del self.texts[next(iter(self.texts))]
+        while len(self.texts) > self._limit or self._spare_characters < 0:
+            self._spare_characters += len(self.texts.pop(next(iter(self.texts))))
 
 
 class SqliteBackend(Backend):
@@ -119,6 +127,11 @@ class SqliteBackend(Backend):
         row = await self._run(lambda db: db.execute("SELECT text FROM documents WHERE key = ?", (key,)).fetchone())
         return row[0] if row else ""
 
+    async def get_many(self, keys: Sequence[str]) -> list[str]:
+        query = f"SELECT key, text FROM documents WHERE key IN ({', '.join('?' * len(keys))})"
+        found = await self._run(lambda db: dict(db.execute(query, keys)))
+        return [found.get(key, "") for key in keys]
+
     async def swap(self, key: str, old: str, new: str) -> bool:
         def work(db: sqlite3.Connection) -> bool:
             now = time.time()
@@ -165,7 +178,8 @@ class Store:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._copy = MemoryBackend()
+        self._copy = MemoryBackend(most_characters=_MOST_COPIED_CHARACTERS)
+        self._one_scan_at_a_time = asyncio.Lock()
         self._backoff = Backoff()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -181,6 +195,32 @@ class Store:
     async def read(self, key: str, kind: type[DocumentT]) -> DocumentT:
         return await self.update(key, kind, lambda document: document)
 
+    async def scan(self, keys: Sequence[str], kind: type[DocumentT], take: Callable[[DocumentT], None]) -> bool:
+        """For many large documents, which `take` gets one by one in a thread. Returns whether all could be read."""
+
+        def take_each(names: Sequence[str], texts: Sequence[str]) -> bool:
+            are_sound = True
+            for name, text in zip(names, texts, strict=True):
+                try:
+                    take(kind.model_validate_json(text or "{}"))
+                except ValidationError:
+                    are_sound = False
+                    take(kind.model_validate_json(self._copy.texts.get(name, "{}")))
+            return are_sound
+
+        is_whole = is_answering = not self.is_out
+        async with self._one_scan_at_a_time:
+            for start in range(0, len(keys), _SCANNED_AT_ONCE):
+                names = keys[start : start + _SCANNED_AT_ONCE]
+                try:
+                    async with _backend_call():
+                        texts = await (self.backend if is_answering else self._copy).get_many(names)
+                except (_BackendError, _UnreadableError):
+                    is_whole = is_answering = False
+                    texts = await self._copy.get_many(names)
+                is_whole &= await giving_way(partial(take_each, names, texts))
+        return is_whole
+
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
         """`change` edits the document in place. It runs again if another worker wrote first."""
         async with self._locks.setdefault(key, asyncio.Lock()):
@@ -191,10 +231,10 @@ class Store:
                 except _UnreadableError as error:
                     # It may be in the format of a later release, so it stays as it is.
                     subject = f"some of the state in {self.backend.name} is unusable, so memory is used for that"
-                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})")
+                    report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})", _IF_UNREADABLE)
                 except _BackendError as error:
                     self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
-                    report_fault(unusable, described(error.__cause__))
+                    report_fault(unusable, described(error.__cause__), _IF_UNUSABLE)
                 else:
                     self.try_again()
                     note_mended(unusable)

@@ -20,6 +20,7 @@ from bench import (
     serve,
     speed,
     stand_in,
+    status,
     varied,
 )
 from rig import install
@@ -36,6 +37,7 @@ PARTS = {
     "overhead": overhead,
     "serve": serve,
     "memory": memory,
+    "status": status,
     "quiet": quiet,
     "stand-in": stand_in,
     "harm": harm,

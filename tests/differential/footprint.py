@@ -18,7 +18,7 @@ from rig.tensors import ENCODERS, tensors
 RECORD = Path(__file__).parents[1] / "data/stand-in.jsonl"
 CHAT_SHAPES, EMBEDDER = ("llama-1b", "qwen3-1.7b", "llama-8b", "qwen3-14b", "gpt-oss-20b"), "nomic-embed"
 CONTEXTS = dict.fromkeys(CHAT_SHAPES, (4096, 16384)) | {EMBEDDER: (2048,)}
-_CACHE_BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32}
+_CACHE_BYTES_PER_VALUE = {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 
 @cache

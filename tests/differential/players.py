@@ -5,7 +5,7 @@ import json
 import random
 from collections import Counter
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from unittest.mock import patch
 
@@ -207,6 +207,9 @@ def _shared_pricing(profile, settings):
 
 
 class WithFilter(NoFilter):
+    # Takes the status lines, if anybody reads them.
+    _tell = None
+
     def __init__(self, trace, **valves):
         super().__init__(trace)
         sources = {DESKTOP: "local", SECOND: "local", NAS: EXPORTER}
@@ -224,6 +227,7 @@ class WithFilter(NoFilter):
             fleet = Fleet(model.name, dict.fromkeys(urls, model.name), self._server_for, lambda _: None)
             rough_tokens, server = len(json.dumps(payload)) // 4, await self._server_for(urls[0])
             origin = Origin(conversation=conversation, role=role, leeway=CHAT.leeway, prompt_tokens=rough_tokens)
+            origin = replace(origin, tell=self._tell)
             return self._runtime.job(self._valves, server, payload, origin, fleet if len(urls) > 1 else None)
 
         job, failure = await begun_or_failed(make_job)
@@ -248,7 +252,7 @@ class WithFilter(NoFilter):
             played = await super()._scenes()
         finally:
             self._runtime.stop()
-        played[-1].counts["faults"] += sum(", line " in text for _, text in recent_faults.values())
+        played[-1].counts["faults"] += sum(", line " in text for _, text, _ in recent_faults.values())
         return played
 
     def play(self):

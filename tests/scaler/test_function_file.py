@@ -95,7 +95,7 @@ def Filter(chat):
     return recent_faults
 """
     exec(text := built_from(broken=source), names := {})
-    ((_, reported),) = names["Filter"]("secret words").values()
+    ((_, reported, _),) = names["Filter"]("secret words").values()
     file = f"gpu-scaler-{version_of(text)}/gpu_scaler/broken.py"
     assert reported == f"cannot place a request: KeyError: 'x' (in {file}, line 4)"
     assert f'File "{file}", line 4, in Filter\n    return {{}}["x"]' in caplog.text and "secret" not in caplog.text
@@ -108,7 +108,9 @@ def test_the_manual_lists_every_valve_with_its_title_and_default():
     defaults = {
         n: shown[f.default] if isinstance(f.default, bool) or f.default == "" else f.default for n, f in fields.items()
     }
-    assert sorted(rows) == sorted((name, field.title, str(defaults[name])) for name, field in fields.items())
+    assert sorted(rows) == sorted(
+        (name, field.title.removeprefix("Advanced: "), str(defaults[name])) for name, field in fields.items()
+    )
 
 
 def test_valves_as_people_type_them():

@@ -1,5 +1,6 @@
 """The week of history, and the page that shows it."""
 
+import json
 import random
 import re
 import time
@@ -16,6 +17,7 @@ from gpu_scaler.core.history import (
     LOAD,
     MAX_ENTRIES,
     MAX_SNAPSHOTS,
+    WEEK_SECONDS,
     CardUse,
     Entry,
     Hour,
@@ -27,18 +29,20 @@ from gpu_scaler.core.history import (
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Ledger, ModelState, Placement, ServerState
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation, Occupant, Request, Survey
-from gpu_scaler.core.orders import StatusRequest, is_a_status_request, parse_status_request
 from gpu_scaler.core.records import Noted, Settled
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
-from gpu_scaler.page.page import status_page
+from gpu_scaler.page.digest import Digest
+from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
+from gpu_scaler.page.text import chat_report, headlines
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend, Store
 from rig.card import GIB, MIB
 from rig.fleet import paced_servers
 from rig.service import service_for
+from rig.weeks import full_weeks
 
 HOSTILE = '"><script>alert(1)</script><img src=//example.com>'
 
@@ -88,7 +92,7 @@ async def test_a_week_is_kept_and_no_more(monkeypatch):
     for hour in range(HOURS_KEPT + 30):
         monkeypatch.setattr(time, "time", lambda now=start + hour * HOUR_SECONDS: now)
         journal.note("m", Noted(str(hour)))
-    hours = await journal.since(0)
+    assert await journal.read(0, (hours := []).append)
     assert [entry.text for hour in hours for entry in hour.entries] == [str(n) for n in range(30, HOURS_KEPT + 30)]
     assert len(store.backend.texts) == HOURS_KEPT
 
@@ -98,12 +102,12 @@ async def test_an_hour_in_a_later_format_is_left_as_it_is(monkeypatch):
     store = Store(MemoryBackend())
     journal = Journal("server", store, None)
     journal.note("m", Noted("first"))
-    await journal.since(0)
+    await journal.flush()
     (key,) = store.backend.texts
     store.backend.keep(key, later := '{"format": 2}')
     journal.note("m", Noted("second"))
-    (hour,) = await journal.since(0)
-    assert hour.entries[-1].text == "second" and await store.backend.get(key) == later
+    assert not await journal.read(0, (hours := []).append)
+    assert hours[0].entries[-1].text == "second" and await store.backend.get(key) == later
 
 
 def test_a_cards_memory_is_dealt_out_among_its_holders():
@@ -167,19 +171,6 @@ async def test_a_quiet_card_spares_the_list_of_models_and_any_change_does_not(tm
             assert (await service.ask()).whole and ollama.looks > looks
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("gpu-scaler", StatusRequest()),
-        ("GPU Scaler status \u2014since 12 H", StatusRequest(12 * 3600)),
-        ("gpu-scaler status --json --since=7d ", StatusRequest(7 * 86400, True)),
-        ("gpu-scaler status is what I typed", None),
-    ],
-)
-def test_what_counts_as_asking_for_the_status(text, expected):
-    assert (parse_status_request(text) if is_a_status_request(text) else None) == expected
-
-
 class Tags(HTMLParser):
     def __init__(self, html):
         super().__init__()
@@ -213,3 +204,38 @@ def test_every_name_stays_text_and_nothing_is_loaded():
 def test_a_week_makes_a_small_page():
     html = status_page(report_of("m", 7))
     assert re.findall(r'<label for="(\w+)"', html) == ["Hour", "Day", "Week"] and len(html) < 100_000
+
+
+async def test_ten_servers_weeks_are_counted_whole_and_fit_into_a_chat(tmp_path):
+    with paced_servers(tmp_path, 10) as ollamas:
+        async with service_for(ollamas[0].url, backend=MemoryBackend()) as service:
+            servers = [service.runtime.server(service.valves, each.url, {}) for each in ollamas]
+            for key, text in full_weeks([server.key for server in servers], time.time(), share=0.05):
+                service.runtime.store.backend.keep(key, text)
+            report = await full_report(servers, service.valves, service.runtime.store, WEEK_SECONDS, PAGE_DETAILS)
+    html, hours = status_page(report), HOURS_KEPT - 1
+    assert len(json.dumps([html, chat_report(report, with_history=True)])) < 100_000
+    assert re.findall(r'"span Week".*?crashed requests: (\d+)', html) == [str(hours * 3)] * 10
+    assert sum(len(server.snapshots) + len(server.entries) for server in report.servers) <= 2 * PAGE_DETAILS
+
+
+def test_thinning_keeps_the_peak_and_the_times_of_a_slow_spell():
+    digest, now = Digest(0, WEEK_SECONDS, 30), WEEK_SECONDS
+    for start in range(0, now, HOUR_SECONDS):
+        snapshots = [snapshot(at, 7000 if at == 300_000 else 1000) for at in range(start, start + HOUR_SECONDS, 300)]
+        for each in snapshots:
+            each.on_gpu |= {"m": 25} if 72_600 <= each.at <= 81_600 else {"titles": 0}
+            each.cards[0].programs_mib, each.helpers = {"Fox Hunt": 8192 * (each.on_gpu["m"] < 100)}, ("titles",)
+        digest.add(Hour(snapshots=snapshots))
+    server = digest.fill_in(ServerReport("here"))
+    assert len(server.snapshots) <= 30 and max(each.cards[0].models_mib["m"] for each in server.snapshots) == 7000
+    assert headlines(Report(now, 0, [server], ""), lambda at: time.strftime("%H:%M", time.gmtime(at))) == [
+        "Slow from 20:10 to 22:40: Fox Hunt held 8.0 GiB, and m was down to 25% on the GPU."
+    ]
+
+
+def test_a_game_that_the_driver_does_not_name_is_known_by_its_order():
+    game = Hold(kind=HoldKind.ORDER, since=0, until=9, left_bytes=11 * GIB, program="Fox Hunt")
+    seen = Observation(at=1, listings={"here": []}, reading=(Card("id", "0", "GPU", 12 * GIB, 3 * GIB),))
+    (card,) = snapshot_of(view_of(Ledger(holds={"game": game}), seen), {}).cards
+    assert (card.programs_mib, card.unnamed_mib) == ({"Fox Hunt": 8192}, 1024)

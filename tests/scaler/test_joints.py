@@ -191,7 +191,7 @@ async def test_an_ollama_that_has_lost_the_gpu_is_named_and_tried_again(start, v
     ollama, service = await start("llama-8b", version=version, cooldown_seconds=0.5)
     ollama.has_lost_the_gpu = True
     (line,) = (await service.ask()).statuses
-    assert line == "Ollama is not using the card: running on the CPU, about 8 times slower. Restart it"
+    assert line == "Restart Ollama. Ollama is not using the card: running on the CPU, about 8 times slower"
     for loads in (1, 2):
         assert (await service.ask()).statuses == [] and len(ollama.loads) == loads
         await asyncio.sleep(0.6)

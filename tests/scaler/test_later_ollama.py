@@ -216,7 +216,7 @@ async def test_a_size_that_had_to_be_guessed_is_a_fault_in_the_report(start):
     ollama, service = await start("qwen3-30b-a3b", 24 * GIB)
     ollama.show = {"model_info": ollama.show["model_info"] | {"general.parameter_count": 30_500_000_000}}
     assert (await service.ask()).whole
-    assert any(f"{MODEL!r} on {service.server.key} is a guess" in text for _, text in recent_faults.values())
+    assert any(f"{MODEL!r} on {service.server.key} is a guess" in text for _, text, _ in recent_faults.values())
 
 
 @pytest.mark.parametrize(("version", "is_named"), [(LATER, False), ("0.99.0", True)])

@@ -54,7 +54,8 @@ async def test_a_release_stays_in_force_until_it_is_ended_and_the_history_is_kep
 
     (hour,) = (document for key, document in documents.items() if key.startswith("history"))
     monkeypatch.setattr("time.time", lambda: claim["expires_at"])
-    assert [each.model_dump(mode="json") for each in await server.journal.since(0)] == [hour]
+    assert await server.journal.read(0, (hours := []).append)
+    assert [each.model_dump(mode="json", exclude_unset=True) for each in hours] == [hour]
 
 
 async def test_an_older_worker_does_not_damage_the_ledger(connect):

@@ -21,7 +21,7 @@ from gpu_scaler.core.route import (
     rest,
 )
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.service.status import valve_problems
+from gpu_scaler.service.findings import valve_problems
 from gpu_scaler.store import MemoryBackend
 from rig.card import GIB
 from rig.fleet import fleet_service, paced_servers
@@ -132,7 +132,7 @@ def test_a_rest_doubles_but_not_for_requests_that_fail_together():
 def test_preferred_servers_as_people_type_them():
     ranks = AdminValves(preferred_servers=" Desktop, http://NAS:11434/ ; 127.0.0.1:8").typed.server_ranks
     assert [ranks[key] for key in ("http://desktop:11434", "http://nas:11434", "http://localhost:8")] == [0, 1, 2]
-    assert "Preferred servers" in AdminValves(preferred_servers="ftp://x").typed.problems[0]
+    assert "Preferred servers" in AdminValves(preferred_servers="ftp://x").mistakes[0]
 
 
 async def test_a_preferred_server_that_is_no_connection_is_named():

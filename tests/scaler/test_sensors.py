@@ -254,6 +254,7 @@ def test_sources_as_people_type_them():
     assert parse_sources(typed) == {
         "http://box:11434": Source("http://box:9835/metrics", ("0", "1")),
         "http://localhost:11434": Source(),
+        "https://big:11434": Source(vram_bytes=24 * GIB),
         "https://big:443": Source(vram_bytes=24 * GIB),
         "http://a:1": Source(LOCAL, ("2",)),
     }

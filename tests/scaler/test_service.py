@@ -22,7 +22,7 @@ async def test_quiet_then_squeezed_then_free(start, version):
     assert [(await service.ask()).statuses for _ in range(2)] == [[], []]
     ollama.card.fill()
     (status,) = (await service.ask()).statuses
-    assert status.startswith(f"GPU memory is 100% full: running {ollama.loaded.layers} of 33 layers on the GPU, about ")
+    assert f"GPU memory is 100% full: running {ollama.loaded.layers} of 33 layers on the GPU, about " in status
     assert 2 < float(status.partition("about ")[2].split()[0]) < 4 and ollama.card.used <= 0.9 * 8 * GIB
     ollama.card.set(other=0)
     assert (await service.ask()).statuses == ["GPU memory is free again: running all 33 layers on the GPU"]

@@ -12,16 +12,14 @@ from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import FailureKind, failure_from
 from gpu_scaler.core.events import AskTenants, Requested, Watched
 from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind, Lesson, ModelState
+from gpu_scaler.core.ledger import HoldKind, Lesson, ModelState
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Role
-from gpu_scaler.core.orders import Order, is_an_order, parse_order
 from gpu_scaler.core.records import Action, DueBack
 from gpu_scaler.core.series import extended, is_filling_up, left_since
 from gpu_scaler.core.share import LEAD_SECONDS, WATCH_OWNER
 from rig.card import GIB, MIB
 from rig.world import NAME, World
-from vram_estimator import InputError
 
 both_generations = pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
 
@@ -313,21 +311,3 @@ def test_a_long_indexing_run_earns_the_card(version, pause_seconds, earns_it):
     for number in range(30):
         world.chat(after=pause_seconds, request=str(number), role=Role.EMBEDDING)
     assert (world.layers == 29, len(world.loads)) == (earns_it, 1 + earns_it)
-
-
-@pytest.mark.parametrize(
-    ("text", "order"),
-    [
-        ("gpu-scaler release", Order(True, "release", WHOLE_CARD_BYTES, 7200)),
-        (" /GPU Scaler Release \u2014for 1,5 h --vram=8 GB ", Order(True, "release", 8 * GIB, 5400)),
-        ("gpu-scaler resume", Order(False)),
-    ],
-)
-def test_orders_as_people_type_them(text, order):
-    assert is_an_order(text) and parse_order(text) == order
-
-
-@pytest.mark.parametrize("words", ["the hounds", "--for ever", "--for 200h", "--vram 8"])
-def test_an_order_that_is_not_understood_names_the_cause(words):
-    with pytest.raises(InputError, match=words.split()[-1]):
-        parse_order(f"gpu-scaler release {words}")

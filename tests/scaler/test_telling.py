@@ -21,7 +21,7 @@ async def test_each_conversation_that_a_game_slows_is_told_once(start, version, 
     said = [(await service.ask(conversation=name)).statuses for name in "aabab"]
     assert list(map(len, said)) == [1, 0, 1, 0, 0] and said[0] == said[2]
     (line,), layers = said[0], ollama.loaded.layers
-    assert line.startswith("Other programs hold" if sensor else "Ollama found too little")
+    assert ("Other programs hold" if sensor else "Ollama found too little") in line
     assert (f"running {layers} of 33 layers" if layers else "running on the CPU") in line
     assert [message.endswith(line) for message in caplog.messages] == [True]
 
@@ -54,13 +54,13 @@ async def test_a_later_conversation_is_not_told_of_a_card_that_is_no_longer_full
     ollama.card.fill()
     await service.ask()
     ollama.card.set(other=0)
-    assert (await service.ask(conversation="later")).statuses[0].startswith("GPU memory was short a moment ago")
+    assert "GPU memory was short a moment ago" in (await service.ask(conversation="later")).statuses[0]
 
 
 async def test_a_low_count_is_news_to_all_but_the_one_who_set_it(start):
     _, service = await start()
     assert (await service.ask(num_gpu=5)).statuses == []
-    assert (await service.ask(conversation="other")).statuses[0].startswith("Another chat set num_gpu: running 5 of")
+    assert "Another chat set num_gpu: running 5 of" in (await service.ask(conversation="other")).statuses[0]
 
 
 @both_generations
@@ -71,8 +71,8 @@ async def test_advice_on_the_context_names_it_and_is_true(start, version, count,
     ollama.card.set(other=other_mib * MIB)
     for conversation in "ab":
         (line,) = (await service.ask(conversation=conversation, num_ctx=65536, **count)).statuses
-        assert line.startswith("The context takes 8.0 GiB: running") and "num_gpu" not in line
-    advised = int(re.search(r"All fit with a context \(num_ctx\) of (\d+)", line)[1])
+        assert "The context takes 8.0 GiB: running" in line and "num_gpu" not in line
+    advised = int(re.search(r"^Use a context \(num_ctx\) of (\d+)", line)[1])
     await service.ask(num_ctx=advised, **count)
     assert ollama.loaded.layers == 33
 
@@ -101,3 +101,32 @@ async def test_a_fault_leaves_the_report_once_it_is_mended(start):
     hidden.rename(total)
     await service.ask()
     assert not recent_faults
+
+
+@both_generations
+async def test_with_a_huge_context_and_a_game_both_are_named(start, version):
+    ollama, service = await start("llama-8b", version=version, cooldown_seconds=0)
+    ollama.card.fill(leave=3 * GIB)
+    (line,) = (await service.ask(num_ctx=65536)).statuses
+    assert (
+        "The context takes 8.0 GiB, and other programs hold 5.0 GiB" in line and "until other programs let go" in line
+    )
+    ollama.card.set(other=300 * MIB)
+    await service.ask(num_ctx=int(re.match(r"Use a context \(num_ctx\) of (\d+)", line)[1]))
+    assert ollama.loaded.layers == 33
+
+
+@both_generations
+@pytest.mark.parametrize("sensor", ["nvidia", None])
+@pytest.mark.parametrize("leave_mib", [3000, 5200])
+async def test_a_high_count_beside_a_game_is_put_down_to_the_game(start, version, sensor, leave_mib):
+    ollama, service = await start("llama-8b", version=version, sensor=sensor)
+    ollama.card.fill(leave=leave_mib * MIB)
+    line = (await service.ask(num_gpu=256)).statuses[-1]
+    assert line.startswith("Slower until other programs let go" if sensor else "Close other programs")
+
+
+async def test_a_user_is_told_when_a_release_ends(start):
+    _, service = await start()
+    await service.order("release 1h30m")
+    assert (await service.ask()).statuses[0].startswith("Slower for the next 90 min. GPU memory is set aside")

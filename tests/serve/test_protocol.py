@@ -59,5 +59,5 @@ async def test_a_serve_that_speaks_only_a_later_version_gets_requests_as_they_ca
         assert "did not take the order" in await obey(
             parse_order("gpu-scaler release"), valves, [server], runtime.store
         )
-        assert any("Update both" in text for _, text in recent_faults.values())
+        assert any("Update both" in text for _, text, _ in recent_faults.values())
         await runtime.http.aclose()

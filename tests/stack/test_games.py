@@ -67,7 +67,7 @@ def test_a_game_that_takes_it_all_at_once_under_run(household, webui, page):
     say(page, "qwen3-14b")
     with start_game(webui, server.card, 9 * GIB, "--vram", "10 GB") as running:
         assert running.stdout.readline() == "True\n"
-        assert say(page, "qwen3-14b").statuses[0].startswith("GPU memory is set aside for a game")
+        assert "GPU memory is set aside for a game" in say(page, "qwen3-14b").statuses[0]
         assert server.card.held < 2 * GIB
         running.stdin.close()
         assert running.wait(30) == 7
@@ -133,7 +133,7 @@ def test_release_and_resume_in_a_chat_and_by_the_command(scripted, webui, page):
         (lambda: command("release", "--for", "1.5 h"), lambda: page.chat(MODEL).ask("gpu-scaler resume").text),
     ):
         assert "for 90 min" in release() and not scripted.runners
-        assert chat.ask().statuses[0].startswith("GPU memory is set aside for an admin: running on the CPU")
+        assert "GPU memory is set aside for an admin: running on the CPU" in chat.ask().statuses[0]
         assert "again" in resume() and chat.ask().whole and scripted.loaded.layers == 17
 
 

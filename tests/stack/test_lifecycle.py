@@ -184,7 +184,7 @@ def test_a_lost_card(webui, smol, ollama):
     goes_through_with_one_line(webui, chat, "NVML lost the GPU")
     ollama.card.reset()
     ollama.card.fill()
-    assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
+    assert "GPU memory is 100% full" in chat.ask().statuses[0]
 
 
 def test_state_in_a_later_format_is_left_as_it_is(webui, smol):

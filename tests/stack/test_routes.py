@@ -146,8 +146,8 @@ def test_a_document_is_uploaded_and_found_on_a_full_card(household, documents, w
 
     server.http.request("DELETE", "/api/delete", json={"model": "nomic-embed"})
     try:
-        warnings = [line for line in chat.ask("And the lock?", files=[notes]).statuses if "documents" in line]
-        assert [line.startswith("Your documents could not be searched") for line in warnings] == [True]
+        shown = chat.ask("And the lock?", files=[notes]).saved["statusHistory"][-1]
+        assert shown["description"].startswith("Your documents could not be searched")
     finally:
         hollow.install("nomic-embed", server.models)
 

@@ -1,5 +1,6 @@
 """The history and the status page, as an admin gets them."""
 
+import html
 import json
 import os
 import re
@@ -9,9 +10,13 @@ import sys
 import time
 from pathlib import Path
 
-from rig import install
+from gpu_scaler.cli.making_room import Orders
+from gpu_scaler.cli.webui import FUNCTION_FILE
+from rig import hollow, install
 from rig.card import GIB, MIB
 from rig.page import Page
+from rig.process import wait_for
+from rig.programs import ComfyUI, Game
 from rig.scripted import MODEL, Fault
 
 COMMAND = Path(sys.executable).with_name("gpu-scaler")
@@ -21,8 +26,8 @@ def test_asking_for_the_page_loads_no_model_not_even_for_its_title(scripted, web
     reply = page.chat(MODEL).ask(
         "gpu-scaler status", tasks=["title_generation", "tags_generation", "follow_up_generation"]
     )
-    (html,) = reply.saved["embeds"]
-    assert "<svg" in html and "No model is loaded" in reply.text and (scripted.loads, scripted.chats) == ([], [])
+    (shown,) = reply.saved["embeds"]
+    assert "<svg" in shown and "No model is loaded" in reply.text and (scripted.loads, scripted.chats) == ([], [])
     with Page(webui, webui.add_user("curious")) as other:
         assert not other.chat(MODEL).ask("gpu-scaler status").saved.get("embeds")
 
@@ -43,6 +48,93 @@ def test_the_command_shows_open_webuis_view_with_its_history(scripted, webui, pa
     shown = status("--since", "2h")
     assert "As Open WebUI sees it" in shown and "A request failed (gpu memory), and was retried" in shown
     assert "secret" not in str(webui.stored()) and len(scripted.chats) == 2
+
+
+def test_doctor_the_text_and_the_page_list_the_same_findings(scripted, webui, page):
+    webui.set_valves(image_server="gpu-box", max_retries=0)
+    webui.add_function("second", FUNCTION_FILE.read_text())
+    webui.toggle(function_id="second")
+    try:
+        reply = page.chat(MODEL).ask("gpu-scaler status")
+        env = os.environ | {"OPEN_WEBUI_API_KEY": webui.token}
+        doctor = subprocess.run([COMMAND, "doctor", webui.url], env=env, text=True, capture_output=True, timeout=60)
+    finally:
+        webui.call("/api/v1/functions/id/second/delete", method="DELETE")
+    findings = re.findall(r"(?m)^(?:warning|problem) +(.*)\n +(.*)", doctor.stdout)
+    expected = ("Several copies of the function", "names http://gpu-box:11434", "are not retried")
+    assert doctor.returncode == 1
+    for words, finding in zip(expected, findings, strict=True):
+        assert words in finding[0]
+        assert all(part in reply.text and part in html.unescape(reply.saved["embeds"][0]) for part in finding)
+
+
+def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
+    household, short_titles, webui, page, pool
+):
+    server, model = household("llama-3b", "llama-1b", total=5 * GIB), "llama-3b:latest"
+    card, game, replies, moments = server.card, Game(server.card), [], {}
+    short_titles(model)
+
+    def chat(**extra):
+        replies.append(page.chat(model, **hollow.SHORT_REPLY, **hollow.QUICK_LOAD).ask("Hi", **extra))
+        assert replies[-1].whole
+
+    def status():
+        return json.loads(Orders(webui.url, webui.token).ask("status --json", (), ""))["servers"][0]
+
+    def note(name, generator_bytes=0):
+        """What the ledger has now, once the history has a snapshot of this moment."""
+        ledger = [card.held, generator_bytes, card.get("other") - generator_bytes]
+
+        def agrees():
+            (use,) = status()["snapshots"][-1]["cards"]
+            shown = [sum(use["models_mib"].values()), use["generator_mib"], use["unnamed_mib"]]
+            moments[name] = shown, [size // MIB for size in ledger]
+            return all(abs(mib - size / MIB) < 64 for mib, size in zip(shown, ledger, strict=True))
+
+        wait_for(agrees, 20, moments)
+
+    chat(tasks=["title_generation"])
+    note("a chat")
+    # For a moment there is no room to compute in. The reply crashes, and is retried.
+    card.set(scratch=5 * GIB)
+    crashing = pool.submit(chat)
+    wait_for(lambda: server.crashes)
+    card.set(scratch=32 * MIB)
+    crashing.result()
+    # A game grows, and the model leaves for it. A chat runs in what it leaves.
+    game.grow_to(2560 * MIB, 384 * MIB)
+    assert not game.refusals
+    chat()
+    note("a game")
+    game.hold(0)
+    webui.http.post("/ollama/api/chat/0", json={"model": "absent", "messages": [{"role": "user", "content": "Hi"}]})
+    server.unload()
+    server.http.post("/api/generate", json={"model": "llama-1b", "options": hollow.QUICK_LOAD}).raise_for_status()
+    note("another client's model")
+    with ComfyUI(card, 4 * GIB) as generator:
+        generator.has_dynamic_vram = False
+        webui.use_generator(generator)
+        try:
+            assert webui.draws()
+            note("an image", generator.memory.held)
+        finally:
+            webui.use_generator(None)
+    page.chat(model).ask("gpu-scaler release 1h30m")
+    shown = html.unescape(page.chat(model).ask("gpu-scaler status").saved["embeds"][0])
+
+    counts = dict(re.findall(r"(loads|hand-overs|crashed requests): (\d+)", shown))
+    assert (
+        counts == {"loads": str(len(server.loads)), "hand-overs": "2", "crashed requests": "1"} and server.crashes == 1
+    )
+    assert sum(map(int, re.findall(r"<td>(\d+)</td></tr>", shown))) == len(replies)
+    assert re.search(r'<body><p class="answer">Slow from <time.*</time>: other programs held 2.8 GiB', shown)
+    assert "GPU memory is set aside for an admin, for another 90 min" in shown and "ended in an error" not in shown
+    page.chat(model).ask("gpu-scaler resume")
+    assert (status()["promises"], status()["entries"][-1]["text"]) == (
+        [],
+        "GPU memory is no longer set aside for an admin",
+    )
 
 
 def doctors_report(server):

@@ -36,7 +36,7 @@ def test_quiet_then_squeezed_then_free(smol, ollama, webui):
     assert all(chat.ask(tasks=["title_generation"]).whole for _ in range(2))
     assert ollama.loads == [-1]
     ollama.card.fill()
-    assert chat.ask().statuses[0].startswith("GPU memory is 100% full")
+    assert "GPU memory is 100% full" in chat.ask().statuses[0]
     ollama.card.set(other=0)
     # The cool-down, after the next reading. With no model on it, the card is read once a second.
     time.sleep(3.5)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from rig.card import GIB
+from rig.card import GIB, MIB
 from rig.page import Page, text_of
 from rig.process import wait_for
+from rig.programs import ComfyUI
 from rig.scripted import ECHOING, LATER, MODEL, OUT_OF_MEMORY, Fault, ScriptedOllama, counted
 
 HIDE_LINES = "/api/v1/functions/id/gpu_scaler/valves/user/update"
@@ -17,7 +18,7 @@ def test_a_user_who_hides_status_lines_uses_up_nobody_elses(webui, scripted, pag
         assert quiet.chat(MODEL).ask().statuses == []
     chat = page.chat(MODEL)
     (line,), later = chat.ask().statuses, chat.ask().statuses
-    assert line.startswith("Other programs hold 1.0 GiB of the GPU: running") and later == []
+    assert "Other programs hold 1.0 GiB of the GPU: running" in line and later == []
     assert [said.endswith(line) for said in webui.said()] == [True]
 
 
@@ -51,13 +52,17 @@ def test_valves_are_taken_as_typed_and_mistakes_are_named_until_they_are_mended(
         "pinned_models": "countre",
     }
     reply = page.chat(MODEL).ask()
-    limit, pin = reply.statuses
-    assert reply.whole and "'Memory limit (%)' is ignored: '150'" in limit and "countre:latest" in pin
+    shown = reply.statuses[-1]
+    assert reply.whole and "'Memory limit (%)' is ignored: '150'" in shown and "countre:latest" in shown
+    webui.set_valves(scaling_start=80)
     webui.set_valves(scaling_start="lots")
     report = page.chat(MODEL).ask("gpu-scaler status").text
-    assert "'lots'" in report and "150" not in report.partition("Mistakes")[2] and "countre" not in report
+    assert "'lots'" in report and "It stays at 80" in report and "'150'" not in report and "countre" not in report
+    page.call(HIDE_LINES, {"show_status": False})
+    assert "'lots'" in page.chat(MODEL).ask().statuses[-1]
+    page.call(HIDE_LINES, {"show_status": True})
     webui.set_valves(scaling_start="85%")
-    assert "Mistakes" not in page.chat(MODEL).ask("gpu-scaler status").text
+    assert "Findings" not in page.chat(MODEL).ask("gpu-scaler status").text
 
 
 def test_a_lowered_model_is_put_back_after_uninstalling(webui, scripted, page):
@@ -73,3 +78,39 @@ def test_a_lowered_model_is_put_back_after_uninstalling(webui, scripted, page):
         if not waits_for_a_chat:
             wait_for(lambda: not scripted.runners, 20)
         assert page.chat(MODEL).ask().whole and scripted.loaded.layers == 17
+
+
+def test_a_slow_reply_has_its_line_in_every_branch_and_every_temporary_chat(scripted, page):
+    scripted.card.fill(leave=GIB)
+    chat = page.chat(MODEL)
+    assert chat.ask().statuses and not chat.ask().statuses
+    # Regenerate on the first reply, and an edit of the first message, begin a branch that has no earlier message.
+    chat.history, chat.last = [], None
+    assert chat.ask().statuses and not chat.ask().statuses
+    assert all(page.chat(MODEL, temporary=True).ask().statuses for _ in range(2))
+
+
+@pytest.mark.parametrize("intercepts", [True, False])
+def test_with_ollama_down_the_user_reads_what_to_do(webui, ollama, page, intercepts):
+    webui.set_valves(intercept_requests=intercepts)
+    with ScriptedOllama(ollama.card) as scripted:
+        webui.connect(scripted.url)
+    assert page.chat(MODEL).ask().error == "Ollama does not answer. Check that it is running, and then ask again."
+
+
+def test_an_image_that_ran_out_of_memory_says_so_and_an_order_draws_none(scripted, webui, page):
+    drawing = {"features": {"image_generation": True}}
+    with ComfyUI(scripted.card, 3000 * MIB) as generator:
+        webui.use_generator(generator)
+        try:
+            reply = page.chat(MODEL).ask(**drawing)
+            assert "Image created" not in reply.statuses and "the GPU ran out of memory" in reply.statuses[-1]
+            assert "An image failed, for lack of GPU memory" in page.chat(MODEL).ask("gpu-scaler status 1h").text
+            jobs, chats = generator.jobs, len(scripted.chats)
+            notes = {"type": "text", "id": "notes", "name": "notes", "content": "The key is under the blue pot."}
+            for words, answer in (("resume.", "may use the GPU"), ("relase", "Did you mean"), ("help", "release 2h")):
+                reply = page.chat(MODEL).ask(f"gpu-scaler {words}", files=[notes], **drawing)
+                assert answer in reply.text and not reply.saved.get("statusHistory")
+            assert (generator.jobs, len(scripted.chats)) == (jobs, chats)
+        finally:
+            webui.use_generator(None)

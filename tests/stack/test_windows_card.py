@@ -48,7 +48,7 @@ def test_a_jump_of_other_programs_costs_one_move(windows, page):
     server = windows(MODEL, share_gpu=False)
     say(page, MODEL)
     server.card.set(other=9 * GIB)
-    assert say(page, MODEL).statuses[-1].startswith("GPU memory was full: running")
+    assert "GPU memory was full: running" in say(page, MODEL).statuses[-1]
     assert not server.card.spilled and 0 < server.layers < 12
     say(page, MODEL)
     assert len(server.loads) == 2

@@ -1,11 +1,13 @@
 """Open WebUI cannot see the card, as in a container: with no sensor at all, and with an exporter."""
 
+import re
 import time
 
 import pytest
 from typer.testing import CliRunner
 
 from gpu_scaler.cli.app import app
+from gpu_scaler.core.cards import Card
 from rig.card import GIB, MIB
 from rig.ollama import DICTATION, SMOL, Ollama
 from rig.page import Page
@@ -157,11 +159,13 @@ def test_a_bad_exporter_is_named_and_chats_go_on(smol, ollama, webui, exporter, 
     assert cause in line and f"localhost:{exporter.port}" in line
 
 
-def test_doctor_and_status(smol, ollama, webui, exporter):
+def test_doctor_and_status(smol, ollama, webui, exporter, monkeypatch):
     def run(*arguments):
         return CliRunner().invoke(app, [*arguments, webui.url], env={"OPEN_WEBUI_API_KEY": webui.token})
 
-    assert "name an exporter in the GPU sources valve" in run("doctor").output
+    # From here the card can be read, as it can on the host of a container.
+    monkeypatch.setattr("gpu_scaler.sensors.local.LocalSensor.read", lambda _: [Card("id", "0", "GPU", GIB, GIB)])
+    assert re.search(r"warning +Games get no help .*\n.*gpu-scaler serve --at-login", run("doctor").output)
     webui.set_valves(gpu_sources=f"{ollama.url} = {exporter.url}")
     healthy = run("doctor")
     assert healthy.exit_code == 0 and "warning" not in healthy.output and "from the exporter" in healthy.output

@@ -128,7 +128,8 @@ def run(
 
 @app.command()
 def release(
-    time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m or 2h.")] = "2h",
+    words: Annotated[list[str] | None, typer.Argument(metavar="[TIME]", help="The same as --for.")] = None,
+    time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m, 2h or 1h30m.")] = "2h",
     vram: Amount = None,
     on: MachineOption = None,
     url: WebUIOption = None,
@@ -138,8 +139,9 @@ def release(
     from gpu_scaler.core.typed_values import parse_seconds
 
     with _plain_errors():
-        words = f"release --for {parse_seconds(time):.0f}s{size_flag(parse_size(vram) if vram else None)}"
-        print(orders_for(url, on).send(words, on))
+        seconds = parse_seconds(" ".join(words) if words else time)
+        order = f"release --for {seconds:.0f}s{size_flag(parse_size(vram) if vram else None)}"
+        print(orders_for(url, on).send(order, on))
 
 
 @app.command()
@@ -354,6 +356,31 @@ def _deployment(
     return findings, valves, servers
 
 
+def _findings_of_the_status(
+    url: str | None, is_from_here: bool, valves: "AdminValves", servers: "Servers"
+) -> "tuple[list[Finding], str]":
+    """With a sentence on whose view that is. What can be seen from here says little of a container."""
+    import asyncio
+
+    from gpu_scaler.cli.checks import StatusAsJson, findings_in, report_from_here
+    from gpu_scaler.cli.login import admin_login
+    from gpu_scaler.cli.making_room import Orders
+    from gpu_scaler.cli.serving import LocalServe
+    from gpu_scaler.cli.status import asked_for_json
+
+    viewpoint = "Ollama and the GPU were looked at from here."
+    if url and not is_from_here:
+        try:
+            status = asked_for_json(Orders(url, admin_login()), "", StatusAsJson)
+        except InputError as error:
+            viewpoint += f" Open WebUI may see them otherwise, and could not be asked: {error}."
+        else:
+            return list(status.findings()), "That is how Open WebUI sees Ollama and the GPU."
+    elif not is_from_here and (serve := LocalServe.find()):
+        return findings_in(serve.report(0)), f"That is how gpu-scaler serve at {serve.url} sees Ollama and the GPU."
+    return findings_in(asyncio.run(report_from_here(valves, servers))), viewpoint
+
+
 @app.command()
 def doctor(
     url: OptionalWebUI = None,
@@ -366,7 +393,6 @@ def doctor(
     """Check Open WebUI, the function, Ollama and the sensors, and say how to mend what is wrong."""
     import asyncio
 
-    from gpu_scaler.cli.checks import check_servers
     from gpu_scaler.cli.load_check import check_a_load
     from gpu_scaler.page.text import printable
 
@@ -374,16 +400,16 @@ def doctor(
         findings, valves, servers = _deployment(url, ollama, gpu_source)
         if load:
             return print(asyncio.run(check_a_load(valves, servers)))
-        findings += asyncio.run(check_servers(valves, servers))
+        found, viewpoint = _findings_of_the_status(url, bool(ollama or gpu_source), valves, servers)
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
-    for finding in findings:
+    for finding in (findings := list(dict.fromkeys(findings + found))):
         typer.echo(f"{typer.style(finding.level.ljust(8), colours[finding.level])} {printable(finding.text)}")
         if finding.remedy:
             typer.echo(f"{'':8} {printable(finding.remedy)}")
-    if url:
-        print("\nSensors were read from here. To see what Open WebUI reads, send 'gpu-scaler status' in a chat.")
-    else:
-        print("\nOpen WebUI was not checked. To include it, run: gpu-scaler doctor URL")
+    print(
+        f"\n{printable(viewpoint)}"
+        + ("" if url else " Open WebUI was not checked. To include it, run: gpu-scaler doctor URL")
+    )
     raise typer.Exit(any(finding.level == "problem" for finding in findings))
 
 

@@ -1,23 +1,22 @@
-"""gpu-scaler doctor."""
+"""gpu-scaler doctor: the installation, and then the findings of the status, as Open WebUI or `serve` sees them."""
 
 import ast
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gpu_scaler.addresses import source_for
-from gpu_scaler.answers import Several
+from gpu_scaler.answers import Count, Several
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
-from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.names import server_key
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import log, recent_faults
+from gpu_scaler.faults import log
 from gpu_scaler.ollama.routes import ROUTES
-from gpu_scaler.service.machine import Server
+from gpu_scaler.page.report import Problem, Report
+from gpu_scaler.page.text import report_as_json
+from gpu_scaler.service.findings import several_copies
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status import NO_READING_REMEDY, newer_than_measured, report_on, what_is_switched_off
+from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend
 from vram_estimator.settings import parse_version
 from vram_estimator.units import format_size
@@ -88,57 +87,50 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
         findings = [Finding("ok", f"Open WebUI {version} answers at {webui.name}")]
     findings += function_findings(row, webui.name)
     valves = AdminValves.from_saved(webui.valves(row["id"]) if row else {})
-    findings += [Finding("problem", text, "Correct it in the function's valves.") for text in valves.typed.problems]
-    findings += [Finding("warning", each.text, each.remedy) for each in what_is_switched_off(valves)]
-    if valves.intercept_requests:
+    findings += map(_as_a_finding, several_copies(webui.active_copies()))
+    if row and row["is_active"] and valves.intercept_requests:
         paths = ", ".join(route.path for route in ROUTES if route.is_in_open_webui)
         findings.append(Finding("ok", f"Covered: chats, titles, documents, images, and under /ollama {paths}"))
-        findings.append(Finding("ok", "An Ollama that is added as an OpenAI connection is placed, but not retried"))
-    servers = _connections(webui)
-    if not servers:
-        findings.append(Finding("problem", "No Ollama is connected", "Add one in Admin Settings > Connections."))
-    return [*findings, *_unknown_addresses(valves, list(map(server_key, servers)))], valves, servers
+    return findings, valves, _connections(webui)
 
 
-def _unknown_addresses(valves: AdminValves, known: list[str]) -> Iterator[Finding]:
-    unknown = [("GPU sources", key) for key in valves.typed.sources if key not in known]
-    unknown += [("Preferred servers", key) for key in valves.typed.unknown_preferences(known)]
-    remedy = f"Spell it as under Connections: {', '.join(known)}"
-    for title, key in unknown:
-        yield Finding("problem", f"{title} names {key}, which is not a connection", remedy)
+class _Card(BaseModel):
+    name: str
+    total_bytes: Count
 
 
-async def _missing_pins(server: Server, valves: AdminValves) -> set[str]:
-    try:
-        return set(valves.pins) - set(await server.client.digests())
-    except UpstreamError:
-        return set()
+class _Server(BaseModel):
+    url: str
+    version: str
+    cards: Several[_Card]
+    sensor: str = "a sensor"
 
 
-async def _server_findings(server: Server, valves: AdminValves) -> AsyncIterator[Finding]:
-    recent_faults.clear()
-    report, source = await report_on(server, valves), source_for(server.key, valves.typed.sources)
-    if report.error:
-        remedy = "Start Ollama or correct its address. A name from inside Docker does not work out here: use --ollama."
-        yield Finding("problem", f"Ollama at {server.key} does not answer from here: {report.error}", remedy)
-    else:
-        yield Finding("ok", f"Ollama {report.version} answers at {server.key}")
-        if newer := newer_than_measured(report):
-            yield Finding("warning", newer.text, newer.remedy)
-        for name in await _missing_pins(server, valves):
-            yield Finding("warning", f"Pinned model {name} is not on {server.key}", f"Run: ollama pull {name}")
-    for card in report.cards:
-        yield Finding(
-            "ok", f"{card.name} ({format_size(card.total_bytes)}, {card.used_percent:.0f}% full), from {source}"
-        )
-    faults = [text for subject, (_, text) in recent_faults.items() if subject.startswith("no reading")]
-    if faults:
-        yield Finding("problem", faults[0], "Check the driver or the exporter, and the GPU sources valve.")
-    elif not report.cards:
-        yield Finding("warning", f"There is no GPU reading for {server.key}", NO_READING_REMEDY)
+class StatusAsJson(BaseModel):
+    servers: Several[_Server]
+    problems: Several[Problem]
+
+    def findings(self) -> Iterator[Finding]:
+        for server in self.servers:
+            if server.version:
+                yield Finding("ok", f"Ollama {server.version} answers at {server.url}")
+            for card in server.cards:
+                yield Finding(
+                    "ok",
+                    f"{card.name} ({format_size(card.total_bytes)}) is read for {server.url}, from {server.sensor}",
+                )
+        yield from map(_as_a_finding, self.problems)
 
 
-async def check_servers(valves: AdminValves, servers: Servers) -> list[Finding]:
+def _as_a_finding(problem: Problem) -> Finding:
+    return Finding("problem" if problem.is_serious else "warning", problem.text, problem.remedy)
+
+
+def findings_in(report: Report) -> list[Finding]:
+    return list(StatusAsJson.model_validate(report_as_json(report)).findings())
+
+
+async def report_from_here(valves: AdminValves, servers: Servers) -> Report:
     log.disabled, runtime = True, await Runtime.start(MemoryBackend())
     async with runtime.http:
-        return [f for url in servers async for f in _server_findings(runtime.server(valves, url, servers[url]), valves)]
+        return await full_report([runtime.server(valves, *each) for each in servers.items()], valves, runtime.store, 0)

@@ -8,9 +8,10 @@ import psutil
 
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.typed_values import parse_card_size
 from gpu_scaler.sensors.local import LocalSensor
 from vram_estimator.hardware import rated_card
-from vram_estimator.units import InputError, parse_size
+from vram_estimator.units import InputError
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def _room_on(cards: Sequence[Card], note: str) -> Room:
 
 def _size_of(card: str) -> int:
     try:
-        return parse_size(card)
+        return parse_card_size(card)
     except InputError as error:
         if rated := rated_card(card):
             return rated.size_bytes

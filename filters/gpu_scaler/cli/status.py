@@ -31,7 +31,7 @@ _TEXT_START = "**GPU Scaler**\n```text\n"
 
 
 def _from_here(reports: list[ServerReport]) -> str:
-    faults = [text for _, text in recent_faults.values() if text.startswith("no reading")]
+    faults = [fault.text for fault in recent_faults.values() if fault.text.startswith("no reading")]
     lines = [line for report in reports for line in report_lines(report, time.time())]
     return "\n".join(lines + ([] if all(report.cards for report in reports) else faults))
 
@@ -52,7 +52,7 @@ def _asked(orders: Orders, flags: str, start: str) -> str:
     return answer[answer.index(start) :]
 
 
-def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
+def asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
     try:
         return parsed(_asked(orders, f"{flags} --json", '{"at"'), shape)
     except AnswerError as error:
@@ -72,7 +72,7 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
 def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
     found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
     try:
-        return found | {"open_webui": _asked_for_json(orders, flags, dict[str, Any]) if orders else None}
+        return found | {"open_webui": asked_for_json(orders, flags, dict[str, Any]) if orders else None}
     except InputError as error:
         return found | {"error": str(error)}
 
@@ -91,7 +91,7 @@ def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
     if not url:
         serve = LocalServe.find()
         return {server.url: server.speeds for server in serve.report(0).servers} if serve else {}
-    report = _asked_for_json(Orders(url, admin_login()), "", _TimedServers)
+    report = asked_for_json(Orders(url, admin_login()), "", _TimedServers)
     return {server.url: server.speeds for server in report.servers}
 
 

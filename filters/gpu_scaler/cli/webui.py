@@ -134,9 +134,12 @@ class WebUI:
         return self.get(f"{_FUNCTIONS}/", Several[_Function])
 
     def installed(self) -> dict[str, Any] | None:
-        """The function's row."""
-        listed = next((row for row in self._functions() if row.is_ours), None)
+        """The function's row. Of several, one that is switched on."""
+        listed = max((row for row in self._functions() if row.is_ours), key=lambda row: row.is_active, default=None)
         return self.get(f"{_FUNCTIONS}/id/{listed.id}", _Function).model_dump() if listed else None
+
+    def active_copies(self) -> list[str]:
+        return [row.id for row in self._functions() if row.is_ours and row.is_active]
 
     def valves(self, function_id: str) -> dict[str, Any]:
         return self.get(f"{_FUNCTIONS}/id/{function_id}/valves", RootModel[dict[str, Any] | None]).root or {}

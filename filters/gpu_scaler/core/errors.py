@@ -11,6 +11,7 @@ from enum import StrEnum
 _MAX_ERROR_CHARACTERS = 20_000
 
 BAD_GATEWAY = 502
+NO_ANSWER = "Ollama does not answer"
 _KILLED = r"signal: killed|exit status 137\b"
 
 
@@ -31,13 +32,13 @@ class Failure:
 
     @property
     def unreachable(self) -> bool:
-        return bool(re.search(r"cannot connect to host|all connection attempts failed", self.text, re.I))
+        return bool(re.search(f"cannot connect to host|all connection attempts failed|^{NO_ANSWER}", self.text, re.I))
 
     @property
     def in_transit(self) -> bool:
         """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
         is_a_proxys = self.status == BAD_GATEWAY and self.kind is FailureKind.RUNNER_CRASH
-        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: "))) and not self.was_silent
+        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: ", NO_ANSWER))) and not self.was_silent
 
     @property
     def may_be_gpu_memory(self) -> bool:

@@ -150,6 +150,8 @@ class Claimed(Event):
     is_one_program: bool = False
     # That program is running already, and so holds some of that memory.
     is_running: bool = False
+    # The game's name.
+    program: str = ""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,11 @@ class RoomWanted(Event):
 @dataclass(frozen=True)
 class Watched(Event):
     """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The status has been asked for, so the history has to be up to date."""
 
 
 @dataclass(frozen=True)

@@ -6,34 +6,48 @@ The log hears of a placement once, and each conversation once that it slows or t
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.context import RUNGS
-from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind
+from gpu_scaler.core.decide import decide
+from gpu_scaler.core.errors import EXPLANATIONS, NO_ANSWER, Failure, FailureKind
 from gpu_scaler.core.events import Explained, Outcome
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import limit_reason
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.model import Sizing
 from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
+from gpu_scaler.core.observation import Role, Survey
 from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
 from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.typed_values import duration_in_words
 from gpu_scaler.core.view import ModelView
-from vram_estimator.pricing import Pricing
 from vram_estimator.settings import Settings
 from vram_estimator.units import format_size, parse_size
 
-_RETURNS = "Speed returns by itself"
-_SMALLER = "A smaller model or context (num_ctx) would be faster"
+_SMALLER = "Use a smaller model or context"
 _TOO_LARGE = "This model is too large for the GPU"
 _NOTICEABLY_SLOWER = 1.15
+# On a card that has not been seen calm.
+_DESKTOP_BYTES = CALM_RANGE_BYTES // 2
+
+
+class _Passing(NamedTuple):
+    """A cause that will end."""
+
+    reason: str
+    # It follows "Slower".
+    until: str = "for now"
 
 
 @dataclass(frozen=True)
 class _Hindrance:
     reason: str
     remedy: str
+    details: str = ""
     is_about_the_context: bool = False
 
 
@@ -52,7 +66,7 @@ def _explain(facts: Facts, placement: Placement) -> Explanation:
     # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
     blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
     reason = found.reason if blames_the_ceiling else news or found.reason
-    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement))
+    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement), found.details)
 
 
 def _times_slower(facts: Facts, placement: Placement) -> float:
@@ -68,34 +82,91 @@ def _slowdown_in_words(times: float) -> str:
 
 
 def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
+    if facts.room and _passed_over_the_card(facts.room, placement) and not facts.waiting_for:
+        return _Hindrance("Ollama is not using the card", "Restart Ollama")
+    passing, later = _what_will_pass(facts, placement), _afterwards(facts, placement)
+    layers_later = _layers_for_a_message(later)
+    if passing and facts.room and layers_later >= facts.allowed_layers:
+        return _Hindrance(passing.reason, f"Slower {passing.until}", "Speed returns by itself")
+    has_a_lesson = placement.teaches or placement.cause is Cause.LESSON
+    will_gain = passing is not None and layers_later > placement.layers
+    only_others_are_to_blame = will_gain and facts.room and _layers_alone(facts.room) >= facts.allowed_layers
+    if not (has_a_lesson or only_others_are_to_blame) and (advice := _the_context(facts, later, passing)):
+        return advice
+    if passing and will_gain:
+        return _Hindrance(passing.reason, f"Slower than usual {passing.until}", "Speed returns by itself")
+    if not facts.room:
+        return _with_no_reading(facts, placement, is_tried_again=layers_later > placement.layers)
+    return _Hindrance(placement.reason if has_a_lesson else _what_stays(facts, facts.room, placement), _SMALLER)
+
+
+def _what_will_pass(facts: Facts, placement: Placement) -> _Passing | None:
     if placement.cause is Cause.USER:
-        return _Hindrance("Another chat set num_gpu", _RETURNS)
-    if facts.waiting_for:
-        return _Hindrance(hold_reason(facts.waiting_for), f"{_RETURNS} after that")
-    if facts.room:
-        return _as_the_cards_show(facts, facts.room, placement)
-    if placement.is_lowered:
-        return _Hindrance(placement.reason or "GPU memory is still short", f"{_RETURNS} once there is room")
-    has_used_a_gpu = bool(placement.layers or facts.state.most_layers or most_room_of_others(facts))
-    if not has_used_a_gpu:
-        return _Hindrance("Ollama found too little free GPU memory, or no GPU", _SMALLER)
-    return _Hindrance("Ollama found too little free GPU memory", f"{_SMALLER}, or close other programs")
-
-
-def _as_the_cards_show(facts: Facts, room: Room, placement: Placement) -> _Hindrance:
-    if placement.teaches or placement.cause is Cause.LESSON:
-        return _Hindrance(placement.reason, _SMALLER)
-    if _passed_over_the_card(room, placement):
-        return _Hindrance("Ollama is not using the card", "Restart it")
+        return _Passing("Another chat set num_gpu")
+    if facts.waiting_programs.keys() == {BY_HAND}:
+        seconds = facts.waiting_programs[BY_HAND].until - facts.now
+        return _Passing(hold_reason(facts.waiting_for), f"for the next {duration_in_words(seconds)}")
+    if facts.waiting_programs:
+        return _Passing(hold_reason(facts.waiting_for), "while the GPU is reserved")
+    if not (room := facts.room):
+        # Only an earlier load shows that the model is not simply too large.
+        has_had_more = placement.is_lowered and facts.state.most_layers > placement.layers
+        return _Passing(placement.reason or "GPU memory is short", "until there is room") if has_had_more else None
     if _has_room_again(facts, room, placement):
-        return _Hindrance("GPU memory was short a moment ago", _RETURNS)
-    layers_alone = _layers_in(replace(room, memory=room.memory.emptied()))
-    others = _others_on_the_cards(facts, room) if layers_alone > placement.layers else None
-    if others and layers_alone >= facts.allowed_layers:
-        return others
+        return _Passing("GPU memory was short a moment ago")
+    held_bytes = _others_bytes(room) - facts.least_neighbour_bytes
+    if held_bytes > CALM_RANGE_BYTES and _layers_alone(room) > placement.layers:
+        return _Passing(f"Other programs hold {format_size(held_bytes)} of the GPU", "until other programs let go")
+    return None
+
+
+def _others_bytes(room: Room) -> int:
+    return sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
+
+
+def _what_stays(facts: Facts, room: Room, placement: Placement) -> str:
+    others_bytes = _others_bytes(room)
+    if _layers_alone(room) >= facts.allowed_layers:
+        if not others_bytes:
+            return "GPU memory was short when the model was loaded"
+        holders = "models" if 2 * facts.least_neighbour_bytes > others_bytes else "programs"
+        return f"Other {holders} hold {format_size(others_bytes)} of the GPU"
     is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-    too_large = _Hindrance(limit_reason(facts) if is_strict else _TOO_LARGE, _SMALLER)
-    return _the_context(facts, room) or others or too_large
+    return limit_reason(facts) if is_strict else _TOO_LARGE
+
+
+def _with_no_reading(facts: Facts, placement: Placement, is_tried_again: bool) -> _Hindrance:
+    reason = "Ollama found too little free GPU memory"
+    if not (placement.layers or facts.state.most_layers or most_room_of_others(facts)):
+        return _Hindrance(f"{reason}, or no GPU", _SMALLER)
+    if is_tried_again:
+        return _Hindrance(reason, "Close other programs, or use a smaller model")
+    return _Hindrance(
+        reason, _SMALLER, "If other programs hold the GPU, speed may return with the first load after them"
+    )
+
+
+def _afterwards(facts: Facts, placement: Placement) -> Facts:
+    """Once every hold has ended, other programs but for a desktop have let go, and the wait before a raise is over."""
+    view, ledger = facts.view, facts.view.ledger.model_copy(deep=True)
+    ledger.holds, cards = {}, []
+    for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
+        least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
+        left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
+        cards.append(replace(card, free_bytes=card.free_bytes + left_later_bytes - left_bytes))
+        ledger.series[card.id] = [(0, left_later_bytes)]
+    now = facts.now + facts.wait_seconds + 1
+    seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey())
+    later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT), now)
+    return Facts(later, placement.options, placement, facts.ceiling)
+
+
+def _layers_for_a_message(facts: Facts) -> int:
+    """A promise is made only if the rules themselves would keep it."""
+    decision = decide(facts)
+    if decision.occupant and facts.room:
+        return _layers_in(facts.room.after_freeing(facts.least_neighbour_bytes))
+    return decision.layers
 
 
 def _has_room_again(facts: Facts, room: Room, placement: Placement) -> bool:
@@ -110,24 +181,25 @@ def _passed_over_the_card(room: Room, placement: Placement) -> bool:
     return not placement.layers and placement.num_gpu != 0 and had_the_room and would_have_some
 
 
-def _others_on_the_cards(facts: Facts, room: Room) -> _Hindrance | None:
-    """None for no more than a desktop."""
-    others_bytes = sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-    if others_bytes <= CALM_RANGE_BYTES:
-        return None
-    if 2 * facts.least_neighbour_bytes > others_bytes:
-        return _Hindrance(f"Other models hold {format_size(others_bytes)} of the GPU", _SMALLER)
-    held = format_size(others_bytes - facts.least_neighbour_bytes)
-    return _Hindrance(f"Other programs hold {held} of the GPU", f"{_RETURNS} once other programs let go")
+def _within_a_sentence(text: str) -> str:
+    return text if text[:2].isupper() else text[0].lower() + text[1:]
 
 
-def _the_context(facts: Facts, room: Room) -> _Hindrance | None:
-    if not (remedy := _context_remedy(room.sizing, room.memory, facts.valves.tolerated_percent, facts.ceiling)):
+def _the_context(facts: Facts, later: Facts, passing: _Passing | None) -> _Hindrance | None:
+    """One that would put the model on the cards as they are now, or else as they will be."""
+    if not (facts.room and later.room):
         return None
-    whole = room.sizing.pricing.estimate(-1)
-    is_a_large_part = 10 * whole.kv_bytes > whole.gpu_bytes
-    reason = f"The context takes {format_size(whole.kv_bytes)}" if is_a_large_part else _TOO_LARGE
-    return _Hindrance(reason, remedy, is_about_the_context=True)
+    remedies, rest = [] if facts.waiting_programs else _ways_to_fit(facts, facts.room), ""
+    if passing and not remedies:
+        remedies, rest = _ways_to_fit(later, later.room), f", but it stays slower {passing.until}"
+    if not remedies:
+        return None
+    whole = facts.room.sizing.pricing.estimate(-1)
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if 10 * whole.kv_bytes > whole.gpu_bytes else _TOO_LARGE
+    reason += f", and {_within_a_sentence(passing.reason)}" if passing else ""
+    layers = "All" if facts.allowed_layers == facts.total_layers else facts.allowed_layers
+    details = f"{layers} layers fit with {' or '.join(['that', *remedies[1:]])}{rest}"
+    return _Hindrance(reason, f"Use {remedies[0]}", details, is_about_the_context=True)
 
 
 def _layers_in(room: Room) -> int:
@@ -136,11 +208,15 @@ def _layers_in(room: Room) -> int:
     return layers if room.tolerates(layers) else room.best_count
 
 
+def _layers_alone(room: Room) -> int:
+    return _layers_in(replace(room, memory=room.memory.emptied()))
+
+
 def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     settings = sizing.pricing.settings
 
     def works_with(changed: Settings) -> bool:
-        return works(Sizing(Pricing(sizing.pricing.profile, changed), sizing.overhead_bytes))
+        return works(sizing.under(changed))
 
     shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
     context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
@@ -150,26 +226,26 @@ def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
     return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
 
 
-def _context_remedy(sizing: Sizing, memory: Memory, percent: float, ceiling: int | None) -> str:
-    """What would put the model on the cards as they are now. Empty if it is not the context that keeps it off."""
-    whole = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
+def _ways_to_fit(facts: Facts, room: Room) -> list[str]:
+    """Empty if it is not the context that keeps the model off the cards."""
+    whole, memory = facts.allowed_layers, room.memory
 
     def is_placed_whole(other: Sizing) -> bool:
-        gets_there = other.own_fit(memory) == whole if ceiling is None else other.safe(whole, memory)
-        return gets_there and other.fits(whole, memory, percent)
+        gets_there = other.own_fit(memory) == whole if facts.ceiling is None else other.safe(whole, memory)
+        return gets_there and other.fits(whole, memory, min(facts.valves.tolerated_percent, memory.brim_percent))
 
-    if is_placed_whole(sizing) or not (remedies := _remedies(sizing, is_placed_whole)):
-        return ""
-    return f"{'All' if whole == sizing.total_layers else whole} fit with {' or '.join(remedies)}"
+    return [] if is_placed_whole(room.sizing) else _remedies(room.sizing, is_placed_whole)
 
 
 def as_a_lost_connection(failure: Failure) -> Failure:
     lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
-    return replace(failure, text=f"{lead} ({failure.text})")
+    return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
     """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
+    if failure.unreachable:
+        return replace(failure, text=f"{NO_ANSWER}. Check that it is running, and then ask again.")
     if failure.model_looped:
         advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
         return replace(failure, text=f"{failure.text}. {advice}")
@@ -211,13 +287,17 @@ def explanation_of(view: ModelView, placement: Placement) -> Explanation:
     return _explain(Facts(view, placement.options, placement, view.ceiling), placement)
 
 
+def state_in_words(placement: Placement, explanation: Explanation) -> str:
+    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    said += _slowdown_in_words(explanation.times_slower)
+    return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
+
+
 def on_explained(view: ModelView, event: Explained) -> Outcome:
     if not (placement := view.in_force(event.placement)):
         return Outcome()
-    reason, remedy, records = event.explanation.reason, event.explanation.remedy, []
-    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-    said += _slowdown_in_words(event.explanation.times_slower)
-    line = ". ".join(filter(None, (f"{reason}: {said}" if reason else said[0].upper() + said[1:], remedy)))
+    explanation, records = event.explanation, []
+    line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
         placement.is_logged = True
         records.append(Noted(line))

@@ -6,13 +6,17 @@ An hour's document is reused a week later, so the history is bounded whatever ha
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
+from typing import Self
 
 from gpu_scaler.core.cards import Card, spread
-from gpu_scaler.core.ledger import Document, Stored
+from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.ledger import Document, HoldKind, Stored
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
 from gpu_scaler.core.view import MachineView
 from vram_estimator.units import MIB
 
 HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
+WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
 MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
 # The kinds of entry, from the one that is kept longest in a crowded hour.
 CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
@@ -44,6 +48,13 @@ class Snapshot(Stored):
     cards: list[CardUse]
     # Model -> the percentage of it that is on the GPU.
     on_gpu: dict[str, int] = {}
+    # Those of them that have served only titles or documents, and may be on the CPU on purpose.
+    helpers: tuple[str, ...] = ()
+    # What memory is promised to.
+    set_aside_for: str = ""
+    is_spilling: bool = False
+    # In a report that is thinned, it stands for all that were taken over this long.
+    seconds: float = 0
 
 
 class Entry(Stored):
@@ -54,10 +65,12 @@ class Entry(Stored):
     text: str
     # In a crowded hour, entries that say the same are joined.
     times: int = 1
+    # Somebody did not get their reply or their image.
+    is_a_loss: bool = False
 
 
 class Rate(Stored):
-    """The replies of one model under one layer count."""
+    """The replies of one model under one layer count. Titles and other tasks do not count."""
 
     model: str
     layers: int
@@ -84,7 +97,7 @@ def add_to_hour(stored: Hour, news: Hour) -> None:
         stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
     stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
     stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
-    stored.rates = summed_rates([*stored.rates, *news.rates])[:MAX_RATES]
+    stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
 
 
 def used_mib(snapshot: Snapshot) -> int:
@@ -120,14 +133,29 @@ def _condensed(entries: list[Entry]) -> list[Entry]:
     return sorted(kept, key=lambda entry: entry.at)
 
 
-def summed_rates(rates: Iterable[Rate]) -> list[Rate]:
-    sums: dict[tuple[str, int, int], Rate] = {}
-    for rate in rates:
-        key = rate.model, -rate.layers, rate.total_layers
-        total = sums.setdefault(key, Rate(model=rate.model, layers=rate.layers, total_layers=rate.total_layers))
-        total.replies, total.tokens = total.replies + rate.replies, total.tokens + rate.tokens
-        total.seconds = round(total.seconds + rate.seconds, 4)
-    return [sums[key] for key in sorted(sums)]
+class RateSums:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, int, int], tuple[int, int, float]] = {}
+
+    def add(self, rates: Iterable[Rate]) -> Self:
+        for rate in rates:
+            replies, tokens, seconds = self._sums.get(key := (rate.model, -rate.layers, rate.total_layers), (0, 0, 0))
+            self._sums[key] = replies + rate.replies, tokens + rate.tokens, seconds + rate.seconds
+        return self
+
+    def as_list(self) -> list[Rate]:
+        """By model, from the most layers down."""
+        return [
+            Rate(
+                model=model,
+                layers=-minus,
+                total_layers=total,
+                replies=replies,
+                tokens=tokens,
+                seconds=round(seconds, 4),
+            )
+            for (model, minus, total), (replies, tokens, seconds) in sorted(self._sums.items())
+        ]
 
 
 class _Unexplained:
@@ -146,16 +174,27 @@ class _Unexplained:
         return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
 
 
-def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, programs: Mapping[str, int]) -> CardUse:
-    rest = _Unexplained(card)
-    others = {
-        name: size
-        for name, size in programs.items()
-        if size >= _LEAST_NAMED_BYTES and not _OLLAMAS_PROGRAMS.match(name)
-    }
+def _as_the_driver_counts(
+    models: Mapping[str, int], programs: Mapping[str, int]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
+    runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
+    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
+    held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
+    if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
+        return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}
+    return dict(zip(models, spread(held_bytes or explained_bytes, list(models.values())), strict=True)), others
+
+
+def _card_use(
+    card: Card, models: Mapping[str, int], programs: Mapping[str, int], generator_bytes: int, games: Mapping[str, int]
+) -> CardUse:
+    rest, (models, others) = _Unexplained(card), _as_the_driver_counts(models, programs)
     # Both generators are Python programs, and hold more than PyTorch counts.
     if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
         generator_bytes = max(generator_bytes, others.pop(python))
+    # On Windows the driver does not tell what a process holds.
+    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
     return CardUse(
         index=card.index,
         total_mib=card.total_bytes // MIB,
@@ -166,23 +205,44 @@ def _card_use(card: Card, models: Mapping[str, int], generator_bytes: int, progr
     )
 
 
-def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
-    """Who holds each card. A sensor gives one figure for a card, so the parts are fitted into that."""
-    observation, rows = view.observation, view.residents[:_MOST_NAMED]
+def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
+    """Since the latest was seen to start."""
+    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
+    game = max(holds, key=lambda hold: hold.since, default=None)
+    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
+
+
+def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
+    """A sensor gives one figure for a card, so the parts are fitted into that."""
     generator_bytes = sum(each.least_bytes for each in view.other_tenants() if not each.model)
-    on_gpu = {row.name[:_NAME_CHARACTERS]: int(100 * view.server.share_on_the_gpu(row)) for row in rows}
-    if not (cards := observation.reading):
-        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in rows}
-        total_mib, generator_mib = observation.vram_bytes // MIB, generator_bytes // MIB
-        use = CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)
-        return Snapshot(at=round(observation.at, 1), cards=[use], on_gpu=on_gpu)
+    if not (cards := view.observation.reading):
+        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in view.residents[:_MOST_NAMED]}
+        total_mib, generator_mib = view.observation.vram_bytes // MIB, generator_bytes // MIB
+        return [CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)]
     used = [card.total_bytes - card.free_bytes for card in cards]
-    held = {each.model: each.held_bytes or spread(each.row.vram_bytes, used) for each in view.models() if each.row}
+    held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
     models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
     beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
-    generators_card = beside_models.index(max(beside_models))
-    uses = [
-        _card_use(card, models[number], generator_bytes if number == generators_card else 0, programs.get(card.id, {}))
+    busiest, guests = (
+        beside_models.index(max(beside_models)),
+        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
+    )
+    return [
+        _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
         for number, card in enumerate(cards)
     ]
-    return Snapshot(at=round(observation.at, 1), cards=uses, on_gpu=on_gpu)
+
+
+def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
+    """Who holds each card."""
+    rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
+    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
+    return Snapshot(
+        at=round(view.observation.at, 1),
+        cards=_card_uses(view, programs),
+        on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
+        helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
+        set_aside_for=next(orders, ""),
+        is_spilling=view.observation.is_overflowing,
+    )

@@ -10,6 +10,8 @@ MOST_HOLDS_OF_A_KIND = 256
 LOADING = (HoldKind.PREPARE, HoldKind.LOAD)
 OF_A_REQUEST = (HoldKind.USE, *LOADING)
 OF_A_PROGRAM = (HoldKind.ORDER, HoldKind.JOB)
+# The owner of an admin's release. It alone has an end that is known, since other orders are renewed.
+BY_HAND = "release"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2
@@ -90,6 +92,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
     if (seconds := max(past, default=0) - now + _CLOCK_SLACK_SECONDS) <= 2 * _CLOCK_SLACK_SECONDS:
         return
     ledger.handed_over_at -= seconds
+    ledger.sent_away_at -= seconds
     ledger.series = {card: [(at - seconds, left) for at, left in points] for card, points in ledger.series.items()}
     for hold in ledger.holds.values():
         hold.since, hold.until = hold.since - seconds, hold.until - seconds
@@ -97,7 +100,8 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
             hold.until = min(hold.until, now + LEASE_SECONDS)
     for server in ledger.servers.values():
         server.unloaded_at -= seconds
-        for note in server.notes:
+        server.listed_at -= seconds
+        for note in (*server.notes, *server.option_changes):
             note.at -= seconds
     for state in models:
         _move_model_back(state, seconds)

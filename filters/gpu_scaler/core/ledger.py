@@ -81,6 +81,8 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
+    # The name of the game that it is for, if that is known.
+    program: str = ""
 
 
 class Cause(StrEnum):
@@ -115,6 +117,11 @@ class Calibration(Stored):
     valves: str = ""
 
 
+def is_the_load(row: Resident, vram_bytes: int, context: int) -> bool:
+    """/api/ps may waver by half a percent."""
+    return abs(row.vram_bytes - vram_bytes) <= row.vram_bytes // 200 and row.context in (0, context)
+
+
 class Placement(Stored):
     """How a model lies on the cards, for every conversation."""
 
@@ -123,6 +130,8 @@ class Placement(Stored):
     # Counts a model's placements, so that a request can tell whether its own is still in force.
     epoch: int
     options: RunnerOptions
+    # Those that its request came with, if that was seen.
+    asked_options: RunnerOptions | None = None
     # What is sent. None leaves the count to Ollama.
     num_gpu: int | None
     # The num_gpu of the request that it was made for.
@@ -209,11 +218,10 @@ class Placement(Stored):
         return self.options | ({"num_batch": self.held_batch} if self.held_batch else {})
 
     def is_listed_as(self, row: Resident | None) -> bool:
-        """Whether that is the load that it was measured as. /api/ps may waver by half a percent."""
+        """Whether that is the load that it was measured as."""
         if not row or self.settled_at is None or self.broken:
             return False
-        is_same_size = abs(row.vram_bytes - self.reported_vram_bytes) <= row.vram_bytes // 200
-        return is_same_size and row.context in (0, self.context)
+        return is_the_load(row, self.reported_vram_bytes, self.context)
 
 
 class Demand(Stored):
@@ -293,6 +301,11 @@ class ModelState(Stored):
     is_stay_shortened: bool = False
     demands: dict[str, Demand] = {}
 
+    @property
+    def is_only_a_helper(self) -> bool:
+        """It has been asked for titles or embeddings, and never by a chat."""
+        return bool(self.names) and not self.context_in_use
+
 
 class Note(Stored):
     at: float
@@ -305,6 +318,11 @@ class ServerState(Stored):
 
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # The latest reloads for a client that asked for other options. The text names those.
+    option_changes: list[Note] = []
+    # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
+    listed: dict[str, tuple[int, int]] | None = None
+    listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
     # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
@@ -367,6 +385,8 @@ class Ledger(Stored):
     lapsed: dict[str, int] = {}
     # When a program's hold last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # When anything last had to leave for another program.
+    sent_away_at: float = 0
 
 
 class ConversationState(Document):
@@ -376,6 +396,8 @@ class ConversationState(Document):
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
+    # How many messages the user had sent by then, or 0 if unknown.
+    told_at_message: int = 0
 
 
 class Ticket(Stored):

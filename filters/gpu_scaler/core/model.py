@@ -44,6 +44,12 @@ class Sizing:
         self.overhead_bytes = DRIVER_CONTEXT_BYTES if overhead_bytes is None else overhead_bytes
         self.total_layers, self.context = pricing.total_layers, pricing.run.context
 
+    def under(self, settings: Settings) -> "Sizing":
+        """What was learned from a load is void once the cache's type changes."""
+        is_learned = self.measured and settings.kv_cache_type == self.pricing.settings.kv_cache_type
+        overhead_bytes = self.overhead_bytes if is_learned else max(self.overhead_bytes, DRIVER_CONTEXT_BYTES)
+        return Sizing(Pricing(self.pricing.profile, settings), overhead_bytes, self._reserve_bytes)
+
     @property
     def doubtful_bytes(self) -> int:
         """A measurement beyond any driver's context may have caught another program growing."""

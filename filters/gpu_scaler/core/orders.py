@@ -1,16 +1,17 @@
 """What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
 from gpu_scaler.core.share import short_of_holds_bytes
 from gpu_scaler.core.typed_values import parse_seconds
 from gpu_scaler.core.view import MachineView
 from vram_estimator.units import InputError, format_size, parse_size
 
-BY_HAND = "release"
 # In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
 ORDER_PATH = "/api/v1/functions/gpu-scaler/orders"
 # An answer to an order begins with one of these.
@@ -19,12 +20,20 @@ DONE, REFUSED = "GPU Scaler: ", "GPU Scaler did nothing: "
 NOTE = "Note: "
 # Among the signs of where an order comes from: the machine that Open WebUI runs on.
 HERE = "here"
+USAGE = (
+    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler release 2h to keep models off it, "
+    "and gpu-scaler resume to end that. A release takes --vram 8GB for a part of the memory, status takes --since 12h, "
+    "and all three take --on and a machine's name."
+)
 _USUAL_SECONDS = 2 * 3600
-_ORDER = re.compile(r"\s*/?gpu[-_ ]?scaler\s+(release|resume)\b(.{0,800}?)\s*", re.I | re.S)
+_MOST_CHARACTERS = 1000
+_VERBS = ("status", "release", "resume", "help")
+# As people copy it from the manual too, with its quotes.
+_MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
+_CLOSING = " \t\r\n.!?`'\""
 # Phones turn two hyphens into a dash.
-_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running)[\s=]+", re.I)
-_STATUS = re.compile(r"\s*/?gpu[-_ ]?scaler(?:\s+status(\s+[-\u2013\u2014]{0,2}(?:since|json)\b.{0,60}?)?)?\s*", re.I)
-_JSON_FLAG = re.compile(r"\s[-\u2013\u2014]{0,2}json\b", re.I)
+_FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running|since|json)(?=[\s=]|$)", re.I)
+_SIZE = re.compile(r"[\d.,]+\s*[kmgt]i?b\b|[\d.,]+\s*g\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -40,20 +49,55 @@ class Order:
     is_running: bool = False
 
 
-def is_an_order(text: str) -> bool:
-    return bool(_ORDER.fullmatch(text[:1000]))
+@dataclass(frozen=True)
+class StatusRequest:
+    # How much of the history is to be listed. None for the latest decisions alone.
+    seconds: float | None = None
+    as_json: bool = False
+    machine: str = ""
+
+
+def _nearest_verb(word: str) -> str:
+    return next(iter(difflib.get_close_matches(word.lower(), _VERBS, n=1, cutoff=0.7)), "")
+
+
+def is_for_the_filter(text: str) -> bool:
+    """With another spelling of the name, it may be a question about the filter, unless an order's word follows."""
+    match = _MESSAGE.match(text[:_MOST_CHARACTERS])
+    return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
+
+
+def _verb_and_rest(text: str) -> tuple[str, str]:
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"that message is over {_MOST_CHARACTERS} characters long, and so is no order. {USAGE}")
+    match = _MESSAGE.match(text)
+    word, rest = (match[2], match[3].rstrip(_CLOSING)) if match else ("", text)
+    if (verb := word.lower() or ("" if rest else "status")) not in _VERBS:
+        hint = f" Did you mean gpu-scaler {nearest}?" if (nearest := _nearest_verb(word)) else ""
+        raise InputError(f"{(word or rest.strip())[:40]!r} is no order.{hint} {USAGE}")
+    return verb, rest
+
+
+def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[str, str]:
+    """A size and a time may stand before the flags, without their names."""
+    bare, *rest = _FLAG.split(words)
+    flags = {name.lower(): value.strip().lstrip("= ") for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    if "vram" in known and "vram" not in flags and (size := _SIZE.search(bare)):
+        flags["vram"], bare = size[0], bare.replace(size[0], "", 1)
+    if time_flag and time_flag not in flags and bare.strip()[:1].isdigit():
+        flags[time_flag], bare = bare.strip(), ""
+    if unknown := bare.strip() or flags.get("json") or next((f"--{name}" for name in flags if name not in known), ""):
+        raise InputError(f"{unknown[:40]!r} is not understood. {USAGE}")
+    if empty := next((name for name, value in flags.items() if not value and name != "json"), ""):
+        raise InputError(f"--{empty} needs a value. {USAGE}")
+    return flags
 
 
 def parse_order(text: str) -> Order:
-    match = _ORDER.fullmatch(text)
-    before, *rest = _FLAG.split(match[2] if match else text[:200])
-    if not match or before.strip():
-        raise InputError(
-            f"{before.strip()[:40]!r} is not understood; write it like gpu-scaler release --for 2h --vram 8GB"
-        )
-    flags = {name.lower(): value.strip() for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    verb, rest = _verb_and_rest(text)
+    flags = _flags_in(rest, ("for", "vram", "owner", "on", "from", "running"), "for" if verb == "release" else "")
     return Order(
-        releases=match[1].lower() == "release",
+        releases=verb == "release",
         owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
         size_bytes=parse_size(flags["vram"]) if "vram" in flags else WHOLE_CARD_BYTES,
         seconds=parse_seconds(flags["for"]) if "for" in flags else _USUAL_SECONDS,
@@ -61,6 +105,18 @@ def parse_order(text: str) -> Order:
         signs=frozenset(filter(None, flags.get("from", "").lower().split(","))),
         is_running="running" in flags,
     )
+
+
+def parse_message(text: str) -> Order | StatusRequest | None:
+    """For one that is for the filter. None if it asks for help."""
+    verb, rest = _verb_and_rest(text)
+    if verb == "help" or rest.strip(" -\u2013\u2014").lower() == "help":
+        return None
+    if verb != "status":
+        return parse_order(text)
+    flags = _flags_in(rest, ("since", "json", "on"), "since")
+    seconds = parse_seconds(flags["since"]) if "since" in flags else None
+    return StatusRequest(seconds, "json" in flags, flags.get("on", ""))
 
 
 def card_sign(card_id: str) -> str:
@@ -90,22 +146,3 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
         sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
     return " ".join(sentences)
-
-
-@dataclass(frozen=True)
-class StatusRequest:
-    # How much of the history is to be listed. None for the latest decisions alone.
-    seconds: float | None = None
-    as_json: bool = False
-
-
-def is_a_status_request(text: str) -> bool:
-    return bool(_STATUS.fullmatch(text[:1000]))
-
-
-def parse_status_request(text: str) -> StatusRequest:
-    match = _STATUS.fullmatch(text[:1000])
-    flags = match[1] or "" if match else ""
-    rest, json_flags = _JSON_FLAG.subn("", flags)
-    since = re.sub(r"^\W*since[\s=]*", "", rest, flags=re.I).strip()
-    return StatusRequest(parse_seconds(since) if since else None, json_flags > 0)

@@ -5,8 +5,9 @@ from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, 
 from gpu_scaler.core.facts import Facts
 from gpu_scaler.core.holds import end_loads
 from gpu_scaler.core.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.loads import note_reload
 from gpu_scaler.core.moves import note_step_down
-from gpu_scaler.core.records import Action, Decided, Decision
+from gpu_scaler.core.records import Action, Decided, Decision, SeenLoaded
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Load
 
@@ -53,9 +54,12 @@ def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
 def _placed_anew(facts: Facts, decision: Decision) -> Placement:
     view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
     view.state.is_stay_shortened = False
+    if facts.running and not facts.loaded:
+        note_reload(view, facts.running)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
         options=facts.options,
+        asked_options=view.asked_options,
         num_gpu=decision.num_gpu,
         ceiling=facts.ceiling,
         held_batch=_held_batch(facts, decision),
@@ -139,7 +143,8 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
     decision = Decision(Action.LOAD, count, count, placement.cause, placement.reason)
-    return Outcome(records=(Decided(decision, placement.total_layers),), placement=placement)
+    probe = (SeenLoaded(view.request.server, view.request.model),) if event.fitted and view.resident else ()
+    return Outcome(records=(*probe, Decided(decision, placement.total_layers)), placement=placement)
 
 
 def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:

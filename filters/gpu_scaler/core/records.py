@@ -96,14 +96,21 @@ class SentAway(Decided):
     """An occupant leaves for another program, and not for a request."""
 
 
+class HandedOver(SentAway):
+    """It is the first to leave for that program."""
+
+
 @dataclass(frozen=True)
 class Explanation:
     reason: str = ""
+    # It stands first, since a phone shows only a line's first words.
     remedy: str = ""
     # Stands for a placement with fewer layers than the request could have. Empty for any other.
     slowness: str = ""
     # How many times longer its replies take.
     times_slower: float = 1
+    # More on the remedy.
+    details: str = ""
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,17 @@ class SetAside(Noted):
 
 
 @dataclass(frozen=True)
+class OrderEnded:
+    text: str
+    # One that ran out may be noticed much later.
+    at: float
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
 class Taught:
     lesson: Lesson
     audience = Audience.NOBODY
@@ -154,7 +172,7 @@ class NoLongerPinned:
 
 @dataclass(frozen=True)
 class Settled:
-    """A load has been seen to work. This and the next three are for the history and the metrics."""
+    """A load has been seen to work. This and those below are for the history and the metrics."""
 
     placement: Placement
     audience = Audience.NOBODY
@@ -166,11 +184,36 @@ class Settled:
 
 
 @dataclass(frozen=True)
+class SeenLoaded:
+    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
+
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return "Loaded"
+
+
+@dataclass(frozen=True)
+class JobFailed:
+    # Such as "an image".
+    purpose: str
+    has_run_out: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
+
+
+@dataclass(frozen=True)
 class AttemptFailed:
     """It has the kind alone, since Ollama's error may quote the reply."""
 
     kind: str
     is_retried: bool
+    # The runner died or ran out of memory, and for the first time under this request.
+    is_a_first_crash: bool = False
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
@@ -193,13 +236,17 @@ class Replied:
     writing_seconds: float
     # It is whole although an attempt failed.
     was_saved: bool
+    is_for_a_chat: bool
     audience = Audience.NOBODY
 
 
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | Settled | AttemptFailed | Waited | Replied
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 
 def server_concerned(record: Record, otherwise: str) -> str:
     """The Ollama in whose history it belongs."""
+    if isinstance(record, SeenLoaded):
+        return record.server
     leaving = record.decision.occupant if isinstance(record, SentAway) else None
     return leaving.tenant if leaving and leaving.row else otherwise

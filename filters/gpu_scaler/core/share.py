@@ -17,10 +17,10 @@ from gpu_scaler.core.events import (
     Wait,
 )
 from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
-from gpu_scaler.core.ledger import Hold, HoldKind, ServerState, TenantState
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Action, Audience, Decision, DueBack, SentAway, SetAside
+from gpu_scaler.core.records import Action, Audience, Decision, DueBack, HandedOver, OrderEnded, SentAway, SetAside
 from gpu_scaler.core.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
@@ -33,7 +33,7 @@ from gpu_scaler.core.series import (
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
-from vram_estimator.units import GIB, MIB
+from vram_estimator.units import GIB, MIB, format_size
 
 MAX_TENANTS = 64
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
@@ -63,15 +63,32 @@ def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: Admin
     return max(movable, key=lambda each: each.least_bytes, default=None)
 
 
+def promise_in_words(hold: Hold) -> str:
+    """For an admin, who may also know which game it is."""
+    size = "" if hold.size_bytes >= WHOLE_CARD_BYTES else f" ({format_size(hold.size_bytes)})"
+    return hold_reason(hold.program or hold.purpose) + size
+
+
+def order_ended(hold: Hold, at: float) -> OrderEnded:
+    return OrderEnded(f"GPU memory is no longer set aside for {hold.program or hold.purpose}", at)
+
+
+def _latest_program_since(view: MachineView) -> float:
+    """When the program came that room is being made for. A game under an order that grows is still one program."""
+    announced = holds_of(view.ledger, *OF_A_PROGRAM) or holds_of(view.ledger, HoldKind.GROWTH)
+    return max((hold.since for hold in announced.values()), default=view.now - _GROWTH_PAUSE_SECONDS)
+
+
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
     if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
         return None
-    record = SentAway(Decision(Action.EVICT, reason=why, occupant=occupant), only_observed=view.valves.observe_only)
-    if record.only_observed:
-        return Outcome(records=(record,))
+    decision = Decision(Action.EVICT, reason=why, occupant=occupant)
+    if view.valves.observe_only:
+        return Outcome(records=(SentAway(decision, only_observed=True),))
+    record = HandedOver(decision) if view.ledger.sent_away_at < _latest_program_since(view) else SentAway(decision)
     if occupant.row:
         _owe_a_return(view, occupant, occupant.row, is_away=True)
-    view.ledger.handed_over_at = view.now
+    view.ledger.handed_over_at = view.ledger.sent_away_at = view.now
     return Outcome((Evict(occupant),), (record,))
 
 
@@ -94,24 +111,20 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         left_bytes = lapsed_left_bytes
     elif event.is_running:
         left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    since, until = earlier.since if earlier else view.now, view.now + event.seconds
-    add_hold(
-        ledger,
-        owner,
-        Hold(
-            kind=event.kind,
-            since=since,
-            until=until,
-            size_bytes=event.size_bytes,
-            place=event.tenant,
-            model=event.model,
-            purpose=event.purpose,
-            left_bytes=left_bytes,
-        ),
+    hold = Hold(
+        kind=event.kind,
+        since=earlier.since if earlier else view.now,
+        until=view.now + event.seconds,
+        size_bytes=event.size_bytes,
+        place=event.tenant,
+        model=event.model,
+        purpose=event.purpose,
+        program=event.program,
+        left_bytes=left_bytes,
     )
-    return Outcome(
-        records=(SetAside(hold_reason(event.purpose), Audience.NOBODY),) if event.size_bytes and not earlier else ()
-    )
+    add_hold(ledger, owner, hold)
+    is_news = event.size_bytes and not earlier
+    return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
 
 
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:

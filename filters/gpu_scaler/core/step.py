@@ -19,6 +19,7 @@ from gpu_scaler.core.events import (
     Prepared,
     Released,
     Renewed,
+    Reported,
     Requested,
     Returned,
     RoomWanted,
@@ -26,8 +27,9 @@ from gpu_scaler.core.events import (
     Watched,
 )
 from gpu_scaler.core.explain import on_explained
-from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, renew
-from gpu_scaler.core.ledger import Ledger, Note
+from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, holds_of, renew
+from gpu_scaler.core.ledger import HoldKind, Ledger, Note
+from gpu_scaler.core.loads import note_own_load, other_loads
 from gpu_scaler.core.measure import on_finished, on_first_token
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.pins import (
@@ -42,7 +44,15 @@ from gpu_scaler.core.pins import (
 from gpu_scaler.core.place import on_prepared
 from gpu_scaler.core.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.recover import on_failed
-from gpu_scaler.core.share import keep_watch, on_claimed, on_job_measured, on_left, on_room_wanted, takes_the_lead
+from gpu_scaler.core.share import (
+    keep_watch,
+    on_claimed,
+    on_job_measured,
+    on_left,
+    on_room_wanted,
+    order_ended,
+    takes_the_lead,
+)
 from gpu_scaler.core.view import MachineView, ModelView
 
 MAX_NOTES = 20
@@ -56,10 +66,13 @@ def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> 
     request = event.request
     if isinstance(event, Renewed):
         renew(ledger, request.id, now)
+    orders = holds_of(ledger, HoldKind.ORDER)
     expire(ledger, now)
     view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
+    loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
     outcome = _dispatch(view, event)
-    return replace(outcome, records=tuple(record for record in outcome.records if _note(view, record)))
+    ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
+    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
 
 
 def _dispatch(view: MachineView, event: Event) -> Outcome:
@@ -106,7 +119,10 @@ def _on_first_token(view: ModelView, event: FirstToken) -> Outcome:
     note_long_stays(view)
     outcome = on_first_token(view, event)
     settled = outcome.placement if outcome.records else None
-    return replace(outcome, effects=pin_care_after_load(view, settled)) if settled else outcome
+    if not settled:
+        return outcome
+    note_own_load(view)
+    return replace(outcome, effects=pin_care_after_load(view, settled))
 
 
 def _on_watched(view: MachineView) -> Outcome:

@@ -3,25 +3,25 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gpu_scaler.core.model import USUAL_LIMIT_PERCENT
-from gpu_scaler.core.names import keys_meant_by, model_key, server_key, with_logins_escaped
+from gpu_scaler.core.names import keys_meant_by, model_key, with_logins_escaped
 from gpu_scaler.core.typed_values import (
+    ADVANCED,
     LenientValves,
     Source,
     as_percent,
     as_seconds,
     as_share,
-    may_hold_a_secret,
+    parse_card_size,
     parse_sources,
 )
-from vram_estimator.units import MIB, InputError, parse_size, parse_tokens
+from vram_estimator.units import MIB, parse_size, parse_tokens
 
-ParsedT = TypeVar("ParsedT")
-_QUOTED = re.compile(r"""(?<!\w)['"].*['"](?!\w)""")
+NO_SERVER = "none"
 _SWITCH_WORDS = {"1": "on", "true": "on", "0": "off", "false": "off", "": "auto"}
 
 
@@ -38,13 +38,24 @@ def _parse_fit_target(text: str) -> int:
     return parse_size(text)
 
 
-def _parse_image_server(text: str) -> str:
-    return "none" if text.lower() == "none" else server_key(text)
+def _parse_image_server(text: str) -> tuple[str, ...]:
+    return (NO_SERVER,) if text.lower() == NO_SERVER else keys_meant_by(text)
 
 
 @lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "gpu_sources": parse_sources,
+    "vram_size": parse_card_size,
+    "default_context": parse_tokens,
+    "gpu_overhead": parse_size,
+    "fit_target": _parse_fit_target,
+    "image_server": _parse_image_server,
+    "preferred_servers": _parse_servers,
+}
 
 
 class TypedValves(NamedTuple):
@@ -53,90 +64,47 @@ class TypedValves(NamedTuple):
     default_context: int
     gpu_overhead_bytes: int | None
     fit_target_bytes: int | None
-    # The key of an Ollama, or "none". Empty if addresses are to tell.
-    image_server: str
+    # The keys that it may stand for, or NO_SERVER. Empty if addresses are to tell.
+    image_server: tuple[str, ...]
     # In order, each with the keys that it may stand for.
     preferred_servers: tuple[tuple[str, ...], ...]
-    problems: list[str]
 
     @property
     def server_ranks(self) -> dict[str, int]:
         return {key: rank for rank, keys in reversed(list(enumerate(self.preferred_servers))) for key in keys}
 
-    def unknown_preferences(self, known: list[str]) -> list[str]:
-        """The preferred servers that are none of these."""
-        return [keys[0] for keys in self.preferred_servers if set(keys).isdisjoint(known)]
+    @property
+    def named_servers(self) -> list[tuple[str, tuple[str, ...]]]:
+        """For each Ollama that a valve names: that valve, and the keys that the address may stand for."""
+        by_valve = {
+            "gpu_sources": dict.fromkeys(source.servers for source in self.sources.values()),
+            "image_server": {self.image_server} - {(), (NO_SERVER,)},
+            "preferred_servers": self.preferred_servers,
+        }
+        return [(valve, keys) for valve, addresses in by_valve.items() for keys in addresses]
 
 
 class AdminValves(LenientValves):
-    scaling_start: float = _number(
-        default=USUAL_LIMIT_PERCENT,
-        limits=(1, 100),
-        title="Memory limit (%)",
-        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
+    gpu_sources: str = Field(
+        default="",
+        title="GPU sources",
+        description="**No valve needs tuning.** Send `gpu-scaler status` in a chat, and it names any that you need. "
+        "This one is for an Open WebUI that cannot see Ollama's GPU, as in Docker, and is not connected through "
+        "`gpu-scaler serve`. Name a GPU metrics exporter for each server: "
+        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
+        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
     )
-    tolerance: float = _number(
-        default=10,
-        limits=(0, 100),
-        title="Tolerance (points)",
-        description="A model that runs well may stay this far above the limit until other programs grow "
-        "dangerously. 0 makes the limit strict.",
-    )
-    scaling_step: int = _number(
-        default=3,
-        limits=(1, 100),
-        title="Smallest step (layers)",
-        description="Every change reloads the model, so move at least this many layers at a time.",
-    )
-    cooldown_seconds: float = _number(
-        default=120,
-        limits=(0, 86400),
-        title="Cool-down (seconds)",
-        description="How long memory must stay free before layers go back to the GPU.",
-    )
-    max_retries: int = _number(
-        default=3,
-        limits=(0, 10),
-        title="Retries",
-        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
-        "CPU.",
-    )
-    conversation_idle_seconds: float = _number(
-        default=900,
-        limits=(0, 86400),
-        title="A chat is idle after (seconds)",
-        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
-    )
-    min_gpu_percent: float = _number(
-        default=0,
-        limits=(0, 100),
-        title="Least share on the GPU (%)",
-        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
-        "of answering slowly. 0 always answers.",
-    )
-    unload_idle_models: bool = Field(
-        default=True,
-        title="Unload idle models first",
-        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
-        "other programs share this Ollama. On by default.",
-    )
-    share_gpu: bool = Field(
-        default=True,
-        title="Share the GPU",
-        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
-        "keep titles and embeddings from pushing out a model in use. On by default.",
+    vram_size: str = Field(
+        default="",
+        title="GPU memory size",
+        description="Only where there is no GPU reading: the card's size, such as `8GB`. It lets a model that was "
+        "loaded beside a game get back onto the GPU.",
     )
     image_server: str = Field(
         default="",
         title="Ollama beside the image generator",
         description="Only if their addresses do not tell that they share a machine: that Ollama's address. Write "
         "`none` if they look as if they do, but do not.",
-    )
-    seek_more_layers: bool = Field(
-        default=False,
-        title="Spend reloads on more layers",
-        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
-        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
     )
     pinned_models: str = Field(
         default="",
@@ -145,24 +113,6 @@ class AdminValves(LenientValves):
         description="Models to keep loaded and leave room for, separated by commas. For example your embedding model: "
         "`nomic-embed-text`.",
     )
-    grow_context: bool = Field(
-        default=False,
-        title="Fit the context to the chat",
-        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
-        "context length that somebody set is left alone. Off by default.",
-    )
-    flexible_context: bool = Field(
-        default=True,
-        title="Give up context before layers",
-        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
-        "chat. It grows back before anything would be cut. On by default.",
-    )
-    route_requests: bool = Field(
-        default=True,
-        title="Choose the server",
-        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
-        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
-    )
     preferred_servers: str = Field(
         default="",
         max_length=4000,
@@ -170,66 +120,135 @@ class AdminValves(LenientValves):
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
     )
-    gpu_sources: str = Field(
-        default="",
-        title="GPU sources",
-        description="Only if Open WebUI cannot see Ollama's GPU. Name a GPU metrics exporter for each server: "
-        "`http://gpu-box:11434 = http://gpu-box:9835`. Add `cards 0,1` to count only some cards. In place "
-        "of the exporter you can write `local`, `none` or a size. Separate servers with `;`.",
+    scaling_start: float = _number(
+        default=USUAL_LIMIT_PERCENT,
+        limits=(1, 100),
+        title=f"{ADVANCED}Memory limit (%)",
+        description="When other programs fill the GPU, move layers to the CPU to stay under this share of its memory.",
     )
-    vram_size: str = Field(
-        default="",
-        title="GPU memory size",
-        description="Optional, and used only when there is no sensor. For example `8GB`.",
+    tolerance: float = _number(
+        default=10,
+        limits=(0, 100),
+        title=f"{ADVANCED}Tolerance (points)",
+        description="A model that runs well may stay this far above the limit until other programs grow "
+        "dangerously. 0 makes the limit strict.",
+    )
+    scaling_step: int = _number(
+        default=3,
+        limits=(1, 100),
+        title=f"{ADVANCED}Smallest step (layers)",
+        description="Every change reloads the model, so move at least this many layers at a time.",
+    )
+    cooldown_seconds: float = _number(
+        default=120,
+        limits=(0, 86400),
+        title=f"{ADVANCED}Cool-down (seconds)",
+        description="How long memory must stay free before layers go back to the GPU.",
+    )
+    max_retries: int = _number(
+        default=3,
+        limits=(0, 10),
+        title=f"{ADVANCED}Retries",
+        description="How often a failed reply is tried again, with fewer layers each time. The last try uses only the "
+        "CPU.",
+    )
+    conversation_idle_seconds: float = _number(
+        default=900,
+        limits=(0, 86400),
+        title=f"{ADVANCED}A chat is idle after (seconds)",
+        description="Until then, a chat that needs fewer layers or a longer context keeps them.",
+    )
+    min_gpu_percent: float = _number(
+        default=0,
+        limits=(0, 100),
+        title=f"{ADVANCED}Least share on the GPU (%)",
+        description="With fewer of a model's layers on the GPU than this, tell the user that the GPU is busy instead "
+        "of answering slowly. 0 always answers.",
+    )
+    unload_idle_models: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Unload idle models first",
+        description="Make room by unloading the least recently used models before giving up layers. Turn it off if "
+        "other programs share this Ollama. On by default.",
+    )
+    share_gpu: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Share the GPU",
+        description="Unload idle models for a game, an image or another model server, bring them back afterwards, and "
+        "keep titles and embeddings from pushing out a model in use. On by default.",
+    )
+    seek_more_layers: bool = Field(
+        default=False,
+        title=f"{ADVANCED}Spend reloads on more layers",
+        description="On a quiet card too, reload a model or unload an idle one where that puts more layers on the GPU "
+        "than Ollama would. It gains most on Ollama before 0.30. Off by default.",
+    )
+    grow_context: bool = Field(
+        default=False,
+        title=f"{ADVANCED}Fit the context to the chat",
+        description="Start with a context that keeps the whole model on the GPU, and lengthen it as a chat grows. A "
+        "context length that somebody set is left alone. Off by default.",
+    )
+    flexible_context: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Give up context before layers",
+        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
+        "chat. It grows back before anything would be cut. On by default.",
+    )
+    route_requests: bool = Field(
+        default=True,
+        title=f"{ADVANCED}Choose the server",
+        description="With a model on several Ollama servers, send each request where it will be answered soonest, and "
+        "carry on elsewhere if a server fails. When off, Open WebUI picks one at random. On by default.",
     )
     flash_attention: Literal["auto", "on", "off"] = Field(
         default="auto",
-        title="Ollama's flash attention",
+        title=f"{ADVANCED}Ollama's flash attention",
         description="What `OLLAMA_FLASH_ATTENTION` is set to; auto if it is not set. This and the next five describe "
         "your server and do not change it. A wrong value in the first four is corrected after a model's first load.",
     )
     kv_cache_type: Literal["f16", "q8_0", "q4_0"] = Field(
-        default="f16", title="Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
+        default="f16", title=f"{ADVANCED}Ollama's KV cache type", description="What `OLLAMA_KV_CACHE_TYPE` is set to."
     )
     parallel_slots: int = _number(
         default=1,
         limits=(1, 256),
-        title="Ollama's parallel slots",
+        title=f"{ADVANCED}Ollama's parallel slots",
         description="What `OLLAMA_NUM_PARALLEL` is set to.",
     )
     default_context: str = Field(
         default="",
-        title="Ollama's default context",
+        title=f"{ADVANCED}Ollama's default context",
         description="What `OLLAMA_CONTEXT_LENGTH` is set to, such as `32k`. Empty if it is not set.",
     )
     gpu_overhead: str = Field(
         default="",
-        title="Ollama's GPU overhead",
+        title=f"{ADVANCED}Ollama's GPU overhead",
         description="What `OLLAMA_GPU_OVERHEAD` is set to, in bytes or such as `2GB`. Empty if it is not set. Only "
         "Ollama before 0.30 uses it.",
     )
     fit_target: str = Field(
         default="",
-        title="Ollama's fit target",
+        title=f"{ADVANCED}Ollama's fit target",
         description="What `LLAMA_ARG_FIT_TARGET` is set to, in MiB or such as `2GB`. Empty if it is not set. Only "
         "Ollama 0.30 and later uses it.",
     )
     observe_only: bool = Field(
         default=False,
-        title="Observe only",
+        title=f"{ADVANCED}Observe only",
         description="Change nothing and retry nothing, but log what would be done. An admin can read the log by "
         "sending `gpu-scaler status` in a chat.",
     )
     intercept_requests: bool = Field(
         default=True,
-        title="Intercept requests to Ollama",
+        title=f"{ADVANCED}Intercept requests to Ollama",
         description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
         "API clients. When off, only the public filter hooks are used, and they recover less. On by "
         "default.",
     )
     priority: int = Field(
         default=100,
-        title="Priority",
+        title=f"{ADVANCED}Priority",
         description="Filters run from low to high. Keep this one after any that set options. Default 100.",
     )
 
@@ -243,45 +262,33 @@ class AdminValves(LenientValves):
     _read_percent = field_validator("tolerance", "min_gpu_percent", mode="before")(as_percent)
     _read_seconds = field_validator("cooldown_seconds", "conversation_idle_seconds", mode="before")(as_seconds)
 
-    @field_validator(
-        "gpu_sources",
-        "vram_size",
-        "default_context",
-        "gpu_overhead",
-        "fit_target",
-        "pinned_models",
-        "image_server",
-        "preferred_servers",
-        mode="before",
-    )
+    @field_validator("pinned_models", *_PARSERS, mode="before")
     @classmethod
-    def _as_text(cls, value: object) -> str:
-        return "" if value is None else str(value).strip()
+    def _as_text(cls, value: object, info: ValidationInfo) -> str:
+        text = "" if value is None else str(value).strip()
+        if text and info.field_name in _PARSERS:
+            _PARSERS[info.field_name](text)
+        return text
 
     @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "AdminValves":
+    def from_saved(cls, saved: Mapping[str, Any]) -> Self:
         """Open WebUI saves a valve that was set back to its default as null."""
         return cls(**{name: value for name, value in saved.items() if value is not None})
 
-    def _parsed(self, name: str, parse: Callable[[str], ParsedT], problems: list[str]) -> ParsedT | None:
-        try:
-            return parse(getattr(self, name)) if getattr(self, name) else None
-        except InputError as error:
-            cause = _QUOTED.sub("the value", str(error)) if may_hold_a_secret(getattr(self, name)) else error
-            problems.append(self._problem(name, cause))
-            return None
+    def _parsed(self, name: str) -> Any:
+        return _PARSERS[name](text) if (text := getattr(self, name)) else None
 
     @property
     def typed(self) -> TypedValves:
-        problems = self._refusals()
-        sources = self._parsed("gpu_sources", parse_sources, problems) or {}
-        vram_bytes = self._parsed("vram_size", parse_size, problems) or 0
-        context = self._parsed("default_context", parse_tokens, problems) or 0
-        gpu_overhead = self._parsed("gpu_overhead", parse_size, problems)
-        fit_target = self._parsed("fit_target", _parse_fit_target, problems)
-        image_server = self._parsed("image_server", _parse_image_server, problems) or ""
-        preferred = self._parsed("preferred_servers", _parse_servers, problems) or ()
-        return TypedValves(sources, vram_bytes, context, gpu_overhead, fit_target, image_server, preferred, problems)
+        return TypedValves(
+            sources=self._parsed("gpu_sources") or {},
+            vram_bytes=self._parsed("vram_size") or 0,
+            default_context=self._parsed("default_context") or 0,
+            gpu_overhead_bytes=self._parsed("gpu_overhead"),
+            fit_target_bytes=self._parsed("fit_target"),
+            image_server=self._parsed("image_server") or (),
+            preferred_servers=self._parsed("preferred_servers") or (),
+        )
 
     @property
     def pins(self) -> list[str]:

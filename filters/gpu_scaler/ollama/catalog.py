@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import Model, Resident
 from gpu_scaler.core.names import server_key
-from gpu_scaler.faults import note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
 from vram_estimator.settings import parse_version
@@ -16,6 +16,7 @@ from vram_estimator.settings import parse_version
 SHOW_PATIENCE_SECONDS = 3.0
 _ASK_AGAIN_SECONDS = 60.0
 _MAX_MODELS = 128
+_TO_BE_DESCRIBED = "Update Ollama, and let any proxy before it pass /api/show with answers of several megabytes."
 
 
 def _subject(client: OllamaClient, name: str) -> str:
@@ -30,14 +31,15 @@ async def _describe(client: OllamaClient, name: str, digest: str) -> Model:
         note_mended(_subject(client, name))
         guess = f"the size of {name!r} on {server_key(client.url)} is a guess"
         if description.profile and description.profile.is_guessed:
-            report_fault(guess, "/api/show listed no tensors, even when verbose")
+            report_fault(guess, "/api/show listed no tensors, even when verbose", _TO_BE_DESCRIBED)
         else:
             note_mended(guess)
         return Model(description.files or digest, version, description)
     except Exception as error:
         if isinstance(error, UpstreamError) and error.failure.status in (400, 404) and "model" in error.failure.text:
             return Model(missing=True)
-        report_fault(_subject(client, name), error)
+        is_down = isinstance(error, UpstreamError) and error.failure.in_transit
+        report_fault(_subject(client, name), error, CHECKED_BY_THE_STATUS if is_down else _TO_BE_DESCRIBED)
         return Model()
 
 
@@ -105,5 +107,5 @@ class Catalog:
             await asyncio.wait([question.task], timeout=max(0, patience))
         if question.task.done():
             return question.task.result()
-        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s")
+        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s", CHECKED_BY_THE_STATUS)
         return Model()

@@ -1,38 +1,41 @@
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
-import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.history import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.background import giving_way
+from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.orders import (
-    BY_HAND,
+    DONE,
     HERE,
     REFUSED,
+    USAGE,
     Order,
     StatusRequest,
-    is_a_status_request,
-    is_an_order,
-    parse_order,
-    parse_status_request,
+    is_for_the_filter,
+    parse_message,
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import is_admin, user_by_id
+from gpu_scaler.openwebui.host import filters_with, is_admin, user_by_id
 from gpu_scaler.openwebui.settings import connected_servers
-from gpu_scaler.page.page import status_page
+from gpu_scaler.openwebui.wrapper import CONTRACT
+from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.text import chat_report, printable, report_as_json
+from gpu_scaler.service.findings import several_copies, valve_problems
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.orders import obey
+from gpu_scaler.service.orders import obey, servers_named
+from gpu_scaler.service.protocol import MOST_DETAILS
 from gpu_scaler.service.runtime import Runtime
-from gpu_scaler.service.status import full_report, valve_problems
+from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
-_CHECK_AGAIN_SECONDS = 60
+_CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -40,14 +43,26 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
     return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
+def _last_message_in(body: Mapping[str, Any]) -> str:
+    """With a picture attached, it is a list of parts."""
+    match (body.get("messages") or [{}])[-1]:
+        case {"role": "user", "content": str(text)}:
+            return text
+        case {"role": "user", "content": list(parts)}:
+            return next((str(part["text"]) for part in parts if isinstance(part, dict) and "text" in part), "")
+    return ""
+
+
 async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
     """Empty for a message that is meant for the model."""
-    asked = (body.get("messages") or [{}])[-1].get("content")
-    is_for_us = isinstance(asked, str) and (is_a_status_request(asked) or is_an_order(asked))
-    if not (is_for_us and await is_admin(turn.user_id)):
+    if not (is_for_the_filter(asked := _last_message_in(body)) and await is_admin(turn.user_id)):
         return ""
     show_page = turn.show_page if turn.emit else None
-    return await answer_to(runtime, str(asked), turn.valves, request, await user_by_id(turn.user_id), show_page)
+    # The model would make up an answer.
+    answer = f"{REFUSED}it has run into a fault. Open WebUI's log has that."
+    with failing_open("cannot answer an admin"):
+        answer = await answer_to(runtime, asked, turn.valves, request, await user_by_id(turn.user_id), show_page)
+    return answer
 
 
 async def answer_to(
@@ -56,11 +71,14 @@ async def answer_to(
     await runtime.watcher.refresh()
     servers = await _servers(runtime, valves, request, user)
     try:
-        if is_a_status_request(words):
-            return await _report_for(runtime, valves, servers, parse_status_request(words), show_page)
-        return printable(await obey(_with_its_sender(parse_order(words), request), valves, servers, runtime.store))
+        match parse_message(words):
+            case StatusRequest() as asked:
+                return await _report_for(runtime, valves, servers, asked, show_page)
+            case Order() as order:
+                return printable(await obey(_with_its_sender(order, request), valves, servers, runtime.store))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
+    return DONE + USAGE
 
 
 def _with_its_sender(order: Order, request: Any) -> Order:
@@ -74,15 +92,19 @@ def _with_its_sender(order: Order, request: Any) -> Order:
 async def _report_for(
     runtime: Runtime, valves: AdminValves, servers: list[Server], asked: StatusRequest, show_page: ShowPage | None
 ) -> str:
-    show_page = None if asked.as_json else show_page
-    seconds = asked.seconds or (HOURS_KEPT * HOUR_SECONDS if show_page else HOUR_SECONDS)
-    report = await full_report(servers, valves, runtime.store, seconds)
     if asked.as_json:
-        return json.dumps(await asyncio.to_thread(report_as_json, report))
+        seconds, most = asked.seconds or HOUR_SECONDS, _JSON_DETAILS_IN_A_CHAT if show_page else MOST_DETAILS
+    else:
+        seconds, most = asked.seconds or (WEEK_SECONDS if show_page else HOUR_SECONDS), PAGE_DETAILS
+    report = await full_report(servers, valves, runtime.store, seconds, most, servers_named(servers, asked.machine))
+    with failing_open("cannot list the functions"):
+        report = replace(report, weaknesses=[*several_copies(await filters_with(CONTRACT)), *report.weaknesses])
+    if asked.as_json:
+        return await giving_way(lambda: json.dumps(report_as_json(report)))
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
-            await show_page(await asyncio.to_thread(status_page, report))
-    return chat_report(report, with_history=asked.seconds is not None)
+            await show_page(await giving_way(lambda: status_page(report)))
+    return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
 
 
 class ValveWatch:
@@ -98,7 +120,7 @@ class ValveWatch:
         may_be_mended = self._problems and time.monotonic() - self._checked_at > _CHECK_AGAIN_SECONDS
         if valves != self._checked or may_be_mended:
             self._checked, self._checked_at = valves, time.monotonic()
-            names_something = valves.pins or valves.typed.sources or valves.typed.preferred_servers
+            names_something = valves.pins or valves.typed.named_servers
             servers = (
                 await _servers(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
             )
@@ -106,4 +128,4 @@ class ValveWatch:
         for problem in self._problems:
             warn_once_in_a_while(problem, problem)
             if await is_admin(turn.user_id):
-                await turn.tell(f"GPU Scaler: {problem}")
+                await turn.warn(f"GPU Scaler: {problem}")

@@ -43,10 +43,12 @@ class ChatTurn:
     user_id: str
     chat_id: str = ""
     message_id: str = ""
+    message_number: int = 0
     emit: Emitter | None = None
     # A report that an admin asked for, to be given in place of the model's reply.
     report: str = field(default="", repr=False)
     _warnings: list[str] = field(default_factory=list)
+    _line: str = ""
 
     @property
     def conversation(self) -> str:
@@ -54,20 +56,39 @@ class ChatTurn:
 
     @property
     def origin(self) -> Origin:
-        return Origin(conversation=self.conversation, is_chat=bool(self.chat_id), tell=self.tell if self.emit else None)
+        return Origin(
+            conversation=self.conversation,
+            is_chat=bool(self.chat_id),
+            tell=self.tell if self.emit else None,
+            message_number=self.message_number,
+        )
+
+    async def _show_status(self) -> None:
+        """Open WebUI shows only the latest line, so that has all that still holds."""
+        text = ". ".join(filter(None, (*reversed(self._warnings), self._line)))
+        if self.emit:
+            await asyncio.shield(self.emit({"type": "status", "data": {"description": text, "done": True}}))
 
     async def tell(self, line: str) -> None:
         with failing_open("cannot show a status line"):
-            if self.emit and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+            is_news = self.emit and line != self._line
+            if is_news and PersonalValves(**await personal_valves(self.function_id, self.user_id)).show_status:
+                self._line = line
+                await self._show_status()
 
     async def warn(self, line: str) -> None:
         """Once for a message, and also to a user who hides status lines."""
         with failing_open("cannot show a warning"):
             if self.emit and line not in self._warnings:
                 self._warnings.append(line)
-                await asyncio.shield(self.emit({"type": "status", "data": {"description": line, "done": True}}))
+                await self._show_status()
                 await asyncio.shield(self.emit({"type": "notification", "data": {"type": "warning", "content": line}}))
+
+    async def repeat_warnings(self) -> None:
+        """As the reply begins. By then Open WebUI has said what it has to of sources and images."""
+        with failing_open("cannot show a warning"):
+            if self._warnings:
+                await self._show_status()
 
     async def show_error(self, text: str) -> None:
         await self._set_error({"content": text})

@@ -26,7 +26,7 @@ from gpu_scaler.openwebui.host import (
 )
 from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
-from gpu_scaler.openwebui.settings import OPEN_WEBUI
+from gpu_scaler.openwebui.settings import OPEN_WEBUI, SavedValves
 from gpu_scaler.openwebui.wrapped_call import intercept
 from gpu_scaler.openwebui.wrapper import (
     EMBEDDER,
@@ -46,6 +46,13 @@ def _continues_a_reply(body: dict[str, Any]) -> bool:
     return bool((body.get("messages") or [{}])[-1].get("role") == "assistant")
 
 
+def _drop_side_jobs(body: dict[str, Any], metadata: dict[str, Any]) -> None:
+    """Open WebUI would go on to draw, search and call tools for a message that no model is going to answer."""
+    for name in ("features", "files", "tool_ids", "terminal_id"):
+        body.pop(name, None)
+    metadata["tool_servers"] = None
+
+
 async def _answer_by_raising(turn: ChatTurn) -> None:
     """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
     await turn.show_in_place_of_a_reply(turn.report)
@@ -58,7 +65,7 @@ def _move_state() -> None:
 
 
 class Filter:
-    Valves = AdminValves
+    Valves = SavedValves
     UserValves = PersonalValves
 
     def __init__(self) -> None:
@@ -72,8 +79,6 @@ class Filter:
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
             note_picks()
-            if not self._handover:
-                report_fault("only the hooks are used", "this Open WebUI has no sender that is known")
         with failing_open("cannot add a route, so the command's orders need a model that is listed"):
             install_order_route()
 
@@ -105,11 +110,14 @@ class Filter:
             options = reloading_options(body.get("options") or {})
             chat_options = ChatOptions(base_model_id(model), options, sent=not on_ollama, placed=not on_ollama)
             turn = self._open_turn(chat_options, __metadata__ or {}, __event_emitter__, __id__)
+            turn.message_number = sum(message.get("role") == "user" for message in body.get("messages") or ())
             is_wrapped = self._handover is not None and on_ollama and turn.valves.intercept_requests
             await self._before_the_reply(turn, body, __request__)
             turn.report = await answer_to_an_admin(await self._runtime(), body, turn, __request__)
             chat_options.needs_no_model = bool(turn.report)
-            if not (turn.report or is_wrapped):
+            if turn.report:
+                _drop_side_jobs(body, __metadata__ or {})
+            elif not is_wrapped:
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:
             await _answer_by_raising(turn)
@@ -124,6 +132,8 @@ class Filter:
             await place_behind_openai(await self._runtime(), turn, body, model)
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        if not self._handover:
+            report_fault("only the hooks are used", "this Open WebUI has no sender that is known", "Update GPU Scaler.")
         with failing_open("cannot check the valves"):
             await self._valve_watch.name_mistakes(await self._runtime(), turn, request)
         if _continues_a_reply(body):
@@ -175,7 +185,7 @@ class Filter:
         runtime = call = pick = None
         with failing_open("cannot read a request, so it goes through as it came"):
             pick = take_pick()
-            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
                 call = Call(send, arguments, route, json.loads(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
@@ -197,19 +207,21 @@ class Filter:
         """The other end of the second contract in wrapper.py."""
         runtime = None
         with failing_open("cannot read the valves, so a job goes through as it came"):
-            valves = turn.valves if turn else AdminValves.from_saved(saved_valves or {})
+            valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             runtime = await self._runtime() if valves.intercept_requests else None
         if runtime and name == EMBEDDER:
             return await embed(runtime, valves, function, arguments, turn)
         if runtime and name in IMAGE_FUNCTIONS:
-            return await draw(runtime, valves, function, arguments, edits=name == "image_edits")
+            return await draw(runtime, valves, function, arguments, turn, edits=name == "image_edits")
         if runtime and name == OPENAI_CHAT_FUNCTION:
+            if turn and not (arguments.get("form_data", {}).get("metadata") or {}).get("task"):
+                await turn.repeat_warnings()
             return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)
 
     async def gpu_scaler_order_v1(self, words: str, saved_valves: dict[str, Any], request: Any, user: Any) -> str:
         """The other end of the third contract in wrapper.py."""
-        return await answer_to(await self._runtime(), words, AdminValves.from_saved(saved_valves), request, user)
+        return await answer_to(await self._runtime(), words, SavedValves.from_saved(saved_valves), request, user)
 
     async def gpu_scaler_start_v1(self) -> None:
         """For the event function that `gpu-scaler install` adds, so that the watcher need not wait for a request."""

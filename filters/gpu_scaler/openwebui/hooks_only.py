@@ -166,7 +166,7 @@ async def _write_one_token(job: Job, failure: Failure | None) -> ReplyLine | Non
         return ReplyLine.model_validate(await whole_reply(job, CHAT, send, failure))
     except UpstreamError as error:
         # Anything else is for the real request to run into and report.
-        if error.failure.kind is not FailureKind.UNRELATED or error.failure is failure:
+        if error.failure.kind is not FailureKind.UNRELATED or error.failure.unreachable or error.failure is failure:
             raise
     return None
 

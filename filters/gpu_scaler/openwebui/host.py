@@ -249,6 +249,13 @@ async def _row_and_code(marker: str) -> tuple[Any, Any] | None:
     return None
 
 
+async def filters_with(marker: str) -> list[str]:
+    """The ids of the active filters whose code has this word."""
+    from open_webui.models.functions import Functions
+
+    return [row.id for row in await call_host(Functions.get_functions_by_type, "filter", True) if marker in row.content]
+
+
 async def filter_with(marker: str) -> tuple[str, Any] | None:
     """The id and the saved code of the active filter that has the attribute `marker`."""
     return (found[0].id, found[1]) if (found := await _row_and_code(marker)) else None

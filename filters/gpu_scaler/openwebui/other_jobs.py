@@ -3,9 +3,11 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
+
+import httpx
 
 from gpu_scaler.core.errors import UpstreamError, failure_from
 from gpu_scaler.core.observation import Role
@@ -14,7 +16,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import image_settings
+from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
@@ -25,16 +27,43 @@ from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
+_IMAGE_RAN_OUT = "No image was made: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_FAILED = "No image was made: the image generator failed or does not answer. An admin can look into its log"
 
 
 async def draw(
-    runtime: Runtime, valves: AdminValves, order: Original, arguments: Mapping[str, Any], edits: bool
+    runtime: Runtime,
+    valves: AdminValves,
+    order: Original,
+    arguments: Mapping[str, Any],
+    chat: ChatTurn | None,
+    edits: bool,
 ) -> Any:
-    turn = None
+    """Open WebUI takes a ComfyUI job that gave no image for a success, so that is made an error."""
+    generator = turn = mark = None
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
             turn = await _turn_for(runtime, valves, generator)
-    return await turn.draw(partial(order, **arguments)) if turn else await order(**arguments)
+            with suppress(OSError, httpx.HTTPError):
+                mark = await generator.mark()
+    drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
+    if not generator or valves.observe_only:
+        return await drawing
+    try:
+        images = await drawing
+    except Exception:
+        await _explain_a_failed_image(generator, mark, chat)
+        raise
+    if not images:
+        raise http_error(400, await _explain_a_failed_image(generator, mark, chat))
+    return images
+
+
+async def _explain_a_failed_image(generator: Tenant, mark: str | None, chat: ChatTurn | None) -> str:
+    text = _IMAGE_RAN_OUT if await generator.has_run_out(mark) else _IMAGE_FAILED
+    if chat:
+        await chat.warn(text)
+    return text
 
 
 async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn | DeferredTurn:

@@ -4,10 +4,11 @@ import base64
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 
+from gpu_scaler.core.typed_values import LAST_GOOD, last_good_in
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.openwebui.host import (
     active_filters_changed_at,
@@ -29,6 +30,16 @@ from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
 from gpu_scaler.tenants.tenant import Tenant
 
 
+class SavedValves(AdminValves):
+    # Open WebUI replaces all the valves at once, so only this process knows what a mistyped one was just before.
+    _latest: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, **given: Any) -> None:
+        given[LAST_GOOD] = SavedValves._latest | last_good_in(given)
+        super().__init__(**given)
+        SavedValves._latest = self.changed
+
+
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
     enabled = [each for each in await connections() if each.is_enabled]
     return [Connected(each.url, await auth_headers(each, request, user)) for each in enabled]
@@ -46,7 +57,7 @@ class _OwnRow:
         # A row's time is in whole seconds, so a change just after the last reading may not show in it.
         if rows != self._rows or any(abs(changed_at - self._read_at) < 2 for changed_at in rows.values()):
             self._id, self._rows, self._read_at = await _id_of_this_version(), rows, now
-        return (AdminValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
+        return (SavedValves.from_saved(await saved_valves(self._id)), await connected_servers()) if self._id else None
 
 
 async def _id_of_this_version() -> str:

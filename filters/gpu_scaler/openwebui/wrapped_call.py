@@ -78,6 +78,8 @@ async def intercept(
 ) -> Any:
     if text := await _own_answer(call, turn, recent_chats):
         return _answer(call, text)
+    if turn and not call.is_task:
+        await turn.repeat_warnings()
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())

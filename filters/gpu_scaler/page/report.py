@@ -8,6 +8,9 @@ from gpu_scaler.core.history import Entry, Rate, Snapshot
 from gpu_scaler.core.ledger import Note
 from vram_estimator.speed import Speeds
 
+# Holders of memory that have no name of their own.
+GENERATOR, UNNAMED = "the image generator", "other programs"
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -19,6 +22,40 @@ class LoadedModel:
     vram_bytes: int
     pinned: bool
     experts_in_ram: bool = False
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Memory that is set aside just now."""
+
+    text: str
+    # None for one that lasts as long as its program.
+    until: float | None = None
+
+
+@dataclass
+class Spell:
+    """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
+
+    model: str
+    start: float
+    end: float
+    least_percent: int = 100
+    holder: str = ""
+    held_mib: int = 0
+    set_aside_for: str = ""
+    has_spilled: bool = False
+    goes_on: bool = False
+
+
+@dataclass
+class Tally:
+    """Entries that are too old to be listed."""
+
+    at: float
+    kind: str
+    times: int
+    is_a_loss: bool
 
 
 @dataclass(frozen=True)
@@ -37,12 +74,26 @@ class ServerReport:
     snapshots: Sequence[Snapshot] = ()
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
+    earlier: Sequence[Tally] = ()
+    # None from a `serve` that does not sum up its history.
+    spells: Sequence[Spell] | None = None
+    promises: Sequence[Promise] = ()
+    # Where its cards are read, in words.
+    sensor: str = ""
+
+    @property
+    def events(self) -> list[Tally | Entry]:
+        return [*self.earlier, *self.entries]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A finding. The page, the text and `doctor` all list these."""
+
     text: str
     remedy: str
+    # Something is broken or mistyped, and not just less than it could be.
+    is_serious: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,14 +104,16 @@ class Report:
     servers: Sequence[ServerReport]
     store: str
     valve_mistakes: Sequence[str] = ()
-    # Valves that switch something off, and servers with no reading or of a version that was not measured.
+    # All other findings.
     weaknesses: Sequence[Problem] = ()
     # (when, what)
     faults: Sequence[tuple[float, str]] = ()
+    # Where the valves are set.
+    settings: str = "the function's valves"
 
     @property
     def problems(self) -> list[Problem]:
-        return [
-            *(Problem(text, "Correct it in the function's valves.") for text in self.valve_mistakes),
-            *self.weaknesses,
-        ]
+        """The serious ones first. The function and a `serve` may have found the same."""
+        mistakes = [Problem(text, f"Correct it in {self.settings}.", True) for text in self.valve_mistakes]
+        by_text = {problem.text: problem for problem in (*mistakes, *self.weaknesses)}
+        return sorted(by_text.values(), key=lambda problem: not problem.is_serious)

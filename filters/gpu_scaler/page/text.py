@@ -1,14 +1,18 @@
 """The status report as text, and as JSON."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from itertools import accumulate, takewhile
 from typing import Any
 
 from gpu_scaler.core.history import Entry
-from gpu_scaler.page.report import LoadedModel, Report, ServerReport
-from vram_estimator.units import format_size
+from gpu_scaler.core.typed_values import duration_in_words
+from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
+from vram_estimator.units import MIB, format_size
 
-_MOST_LINES_OF_HISTORY = 200
+# The answer is saved in a chat, beside the page.
+_MOST_LISTED_CHARACTERS, _MOST_FINDINGS, _MOST_SPELLS = 8000, 16, 3
 _FULL, _EMPTY = "\u2588", "\u2591"
 
 
@@ -32,23 +36,70 @@ def entry_in_words(entry: Entry) -> str:
     )
 
 
-def _note_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [f"    {ago(now - note.at)}, {note.model}: {note.text}" for note in reversed(report.notes)]
-    return ["  Recent decisions", *lines] if lines else []
+def promise_line(promise: Promise, now: float) -> str:
+    return promise.text + (f", for another {duration_in_words(promise.until - now)}" if promise.until else "")
 
 
-def _history_lines(report: ServerReport, now: float) -> list[str]:
-    lines = [
-        f"  {rate.model} with {rate.layers} of {rate.total_layers} layers: {rate.tokens / rate.seconds:.1f} tokens/s"
+def _cause_of(spell: Spell) -> str:
+    if spell.holder:
+        return f"{spell.holder} held {format_size(spell.held_mib * MIB)}"
+    return f"GPU memory was set aside for {spell.set_aside_for}" if spell.set_aside_for else ""
+
+
+def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
+    span = f"since {when(spell.start)}" if spell.goes_on else f"from {when(spell.start)} to {when(spell.end)}"
+    if spell.least_percent == 100:
+        effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
+    elif spell.least_percent:
+        effect = f"{spell.model} was down to {spell.least_percent}% on the GPU"
+    else:
+        effect = f"{spell.model} ran on the CPU"
+    return f"Slow{where} {span}: {', and '.join(filter(None, (_cause_of(spell), effect)))}."
+
+
+def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
+    """What an admin has come to ask: when it was slow and why, and whether anything was lost. The latest is first."""
+    servers = report.servers
+    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells or ()]
+    latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
+    lines = [_spell_line(spell, where, when) for spell, where in latest]
+    if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
+        lines.append(f"No model was seen to be slow since {when(min(starts))}.")
+    if losses := [event for server in servers for event in server.events if event.is_a_loss]:
+        count, last = sum(event.times for event in losses), when(max(event.at for event in losses))
+        lines.append(f"Requests or images that ended in an error: {count}, the last {last}.")
+    return lines
+
+
+def findings_of(report: Report) -> list[tuple[str, str]]:
+    """Each with its remedy, as many as can be shown."""
+    found = [(f"{problem.text.rstrip('.')}.", problem.remedy) for problem in report.problems]
+    more = [(f"There are {len(found) - _MOST_FINDINGS} more findings.", "gpu-scaler doctor lists them all.")]
+    return found if len(found) <= _MOST_FINDINGS else found[:_MOST_FINDINGS] + more
+
+
+def _listed(title: str, lines: Iterable[str], most_characters: int) -> list[str]:
+    """The first that fit."""
+    every = [f"    {line}" for line in lines]
+    count = len(list(takewhile(lambda total: total <= most_characters, accumulate(map(len, every)))))
+    rest = ["    and more"] if count < len(every) else []
+    return [f"  {title}", *every[:count], *rest] if every else []
+
+
+def _past_lines(report: ServerReport, now: float, with_history: bool, most_characters: int) -> list[str]:
+    if not with_history:
+        notes = (f"{ago(now - note.at)}, {note.model}: {note.text}" for note in reversed(report.notes))
+        return _listed("Recent decisions", notes, most_characters)
+    rates = [
+        f"{rate.model} with {rate.layers} of {rate.total_layers} layers: {rate.tokens / rate.seconds:.1f} tokens/s"
         for rate in report.rates
         if rate.seconds
     ]
-    latest = report.entries[-_MOST_LINES_OF_HISTORY:]
-    lines += ["  History", *(f"    {ago(now - entry.at)}, {entry_in_words(entry)}" for entry in reversed(latest))]
-    return lines + ([f"    and {earlier} earlier"] if (earlier := len(report.entries) - len(latest)) else [])
+    entries = (f"{ago(now - entry.at)}, {entry_in_words(entry)}" for entry in reversed(report.entries))
+    return [*_listed("Speed", rates, most_characters // 4), *_listed("History", entries, most_characters)]
 
 
-def report_lines(report: ServerReport, now: float, with_history: bool = False) -> list[str]:
+def report_lines(report: ServerReport, now: float, with_history: bool = False, servers: int = 1) -> list[str]:
     lines = [f"Ollama {report.version} at {report.url}" if report.version else f"{report.url}: {report.error}"]
     for card in report.cards:
         filled = round(card.used_percent / 5)
@@ -61,7 +112,9 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False) -
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
-    return [printable(line) for line in (*lines, *(_history_lines if with_history else _note_lines)(report, now))]
+    lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
+    lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
+    return list(map(printable, lines))
 
 
 def printable(text: str) -> str:
@@ -70,13 +123,13 @@ def printable(text: str) -> str:
 
 
 def chat_report(report: Report, with_history: bool) -> str:
-    now = report.at
-    lines = [line for server in report.servers for line in (*report_lines(server, now, with_history), "")]
-    if report.valve_mistakes:
-        lines += ["Mistakes in the valves", *(printable(f"  {problem}") for problem in report.valve_mistakes), ""]
-    if report.faults:
-        lines += ["Faults in this worker", *(printable(f"  {ago(now - at)}, {text}") for at, text in report.faults), ""]
-    return "\n".join(["**GPU Scaler**", "```text", *lines, f"State is kept in {report.store}", "```"])
+    now, servers = report.at, report.servers
+    lines = [*headlines(report, lambda at: ago(now - at)), ""]
+    if findings := findings_of(report):
+        lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
+    lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
+    body = "\n".join(map(printable, lines)).lstrip()
+    return f"**GPU Scaler**\n```text\n{body}\nState is kept in {report.store}\n```"
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:
@@ -85,12 +138,16 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "url": server.url,
         "version": server.version,
         "error": server.error,
+        "sensor": server.sensor,
         "cards": [{name: getattr(card, name) for name in fields} for card in server.cards],
         "models": [asdict(model) for model in server.models],
         "speeds": server.speeds and asdict(server.speeds),
         "snapshots": [snapshot.model_dump() for snapshot in server.snapshots],
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
+        "earlier": [asdict(tally) for tally in server.earlier],
+        "spells": [asdict(spell) for spell in server.spells or ()],
+        "promises": [asdict(promise) for promise in server.promises],
     }
 
 

@@ -9,7 +9,7 @@ import httpx
 
 from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
 from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.faults import note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, described, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
 
@@ -71,6 +71,8 @@ class Sampler:
         self._slow = False
         # False once the sensor has said that this machine has no card, as it does in most containers.
         self.may_have_cards = True
+        # Why the last reading failed, if it did.
+        self.error = ""
 
     async def _ask(self) -> Reading | Exception:
         started = time.monotonic()
@@ -104,8 +106,11 @@ class Sampler:
         self._slow |= not asking.done()
         answer = asking.result() if asking.done() else SensorError(f"it takes over {patience:g} s to answer")
         if isinstance(answer, Exception):
-            report_fault(f"no reading from {self._name}", str(answer) if isinstance(answer, SensorError) else answer)
+            cause = str(answer) if isinstance(answer, SensorError) else answer
+            self.error = described(cause)[:300]
+            report_fault(f"no reading from {self._name}", cause, CHECKED_BY_THE_STATUS)
             return None
+        self.error = ""
         note_mended(f"no reading from {self._name}")
         return answer or None
 

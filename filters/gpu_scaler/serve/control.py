@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -14,12 +13,11 @@ from pydantic_core import to_json
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.forecast import for_this_request, summary_of
-from gpu_scaler.core.history import HOUR_SECONDS, HOURS_KEPT
+from gpu_scaler.core.history import WEEK_SECONDS
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.orders import NOTE, Order
-from gpu_scaler.faults import recent_faults
-from gpu_scaler.page.page import status_page
-from gpu_scaler.page.report import Problem, Report
+from gpu_scaler.page.page import PAGE_DETAILS, status_page
+from gpu_scaler.page.report import Report
 from gpu_scaler.serve.access import has_key, is_from_a_page, is_from_this_machine
 from gpu_scaler.serve.station import Station, as_seen_from_here
 from gpu_scaler.serve.upstream import error_response
@@ -36,18 +34,16 @@ from gpu_scaler.service.protocol import (
     TenantAddress,
     TurnWanted,
 )
-from gpu_scaler.service.status import missing_pins, newer_than_measured, report_with_history, what_is_switched_off
+from gpu_scaler.service.status import full_report
 from gpu_scaler.service.turns import Turn
 from vram_estimator.units import MIB, InputError
 
 MOST_MESSAGE_BYTES = MIB
 METRICS_PATH, STOP_PATH = "/metrics", f"{protocol.OWN_PATH}/v1/stop"
-_WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
 _WANTS_ITS_KEY = (
     "This needs the key of gpu-scaler serve. Run 'gpu-scaler serve --key' on its machine, and put that into the "
     "key field of the Ollama connection"
 )
-_IN_THE_SETTINGS = "Change that in the function's valves, or else in serve.toml."
 _PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-store"}
 ShapeT = TypeVar("ShapeT")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -107,22 +103,14 @@ class Control:
                 request.path, 400, f"The request {error}" if type(error) is AnswerError else str(error)
             )
 
-    async def _full_report(self, seconds: float) -> Report:
-        server, valves, since = self._station.server(), self._station.valves, time.time() - min(seconds, _WEEK_SECONDS)
-        report = await report_with_history(server, valves, since)
-        down = Problem(f"Ollama at {server.key} does not answer", "Start it, or give gpu-scaler serve its address.")
-        blind = Problem("gpu-scaler serve can read no GPU", "Run it beside the card, with the driver installed.")
-        weaknesses = (down if report.error else None, None if report.cards else blind, newer_than_measured(report))
-        store = self._station.runtime.store.backend.name
-        faults = list(recent_faults.values())
-        return Report(time.time(), since, [report], store, weaknesses=list(filter(None, weaknesses)), faults=faults)
+    async def _full_report(self, seconds: float, most: int) -> Report:
+        station, seconds, most = self._station, min(seconds, WEEK_SECONDS), min(most, protocol.MOST_DETAILS)
+        return await full_report(
+            [station.server()], station.valves, station.runtime.store, seconds, most, is_serve=True
+        )
 
     async def _page(self, _: web.Request) -> web.Response:
-        report, valves = await self._full_report(_WEEK_SECONDS), self._station.valves
-        settings = [each.text for each in what_is_switched_off(valves)]
-        settings += await missing_pins(valves, [self._station.server()])
-        problems = [*report.weaknesses, *(Problem(text, _IN_THE_SETTINGS) for text in settings)]
-        page = await asyncio.to_thread(status_page, replace(report, weaknesses=problems))
+        page = await asyncio.to_thread(status_page, await self._full_report(WEEK_SECONDS, PAGE_DETAILS))
         return web.Response(text=page, content_type="text/html", headers=_PAGE_HEADERS)
 
     async def _hello(self, _: web.Request) -> web.Response:
@@ -138,8 +126,8 @@ class Control:
         return web.Response(body=self._station.meter.page(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def _report(self, request: web.Request) -> web.Response:
-        report = await self._full_report((await _message_in(request, ReportWanted)).seconds)
-        return await asyncio.to_thread(_as_json, report)
+        wanted = await _message_in(request, ReportWanted)
+        return await asyncio.to_thread(_as_json, await self._full_report(wanted.seconds, wanted.most))
 
     async def _settings(self, request: web.Request) -> web.Response:
         shared = await _message_in(request, SharedSettings)
@@ -148,7 +136,7 @@ class Control:
 
     async def _order(self, request: web.Request) -> web.Response:
         station, order = self._station, await _message_in(request, Order)
-        if not 0 < order.seconds <= _WEEK_SECONDS or order.size_bytes < 0:
+        if not 0 < order.seconds <= WEEK_SECONDS or order.size_bytes < 0:
             raise InputError("an order lasts up to a week, and has a size of 0 or more")
         answer = await obey(order, station.valves, [station.server()], station.runtime.store)
         is_written = await station.backend.write()

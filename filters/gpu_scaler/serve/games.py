@@ -97,7 +97,7 @@ class _Play:
             await executor.play(Released(executor.request))
             return
         claim = Claimed(executor.request, HoldKind.ORDER, self._size_bytes, "a game", LEASE_SECONDS)
-        await executor.play(replace(claim, is_running=self._was_running))
+        await executor.play(replace(claim, is_running=self._was_running, program=self._name))
         await executor.play(
             RoomWanted(executor.request, time.time() + _CLAIM_SECONDS, moves_pins=True, is_news=is_news)
         )

@@ -88,6 +88,7 @@ class PlacedCall:
             prompt_tokens=rough_tokens(len(self._body)),
             is_routed=asker.is_routed,
             tell=self._tell if asker.wants_status_lines and route.takes_options else None,
+            message_number=asker.message_number,
             request_id=asker.id if _REQUEST_ID.fullmatch(asker.id) else "",
         )
 

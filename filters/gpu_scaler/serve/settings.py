@@ -103,7 +103,7 @@ def valves_from(given: Mapping[str, Any]) -> AdminValves:
 def read_settings(file: Path | None = None, ollama: str | None = None, listen: str | None = None) -> ServeSettings:
     given = _in_the_file(file) | in_the_environment()
     valves = {name: value for name, value in given.items() if name not in _OWN_NAMES}
-    if problems := valves_from(valves).typed.problems:
+    if problems := valves_from(valves).mistakes:
         raise InputError(re.sub(r"The valve ('.*?') is ignored", r"the setting \1", problems[0].split(". It stays")[0]))
     host, port = _host_and_port(listen or str(given.get("listen", "")))
     # OLLAMA_HOST may be there to send clients to `serve`.

@@ -1,6 +1,5 @@
 """The service as `serve` runs it: one Ollama, this machine's sensors, and settings that Open WebUI may add to."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -59,8 +58,7 @@ class Station:
         await self.runtime.watcher.refresh()
 
     async def stop(self) -> None:
-        """Asking for the history writes what has been noted of it."""
-        await self.server().journal.since(time.time())
+        await self.server().journal.flush()
         self.runtime.stop()
         await self.backend.rest()
 
@@ -70,7 +68,8 @@ class Station:
 
     async def take(self, shared: SharedSettings) -> None:
         def keep(stored: _SharedValves) -> None:
-            stored.valves, stored.cards = self.valves.model_dump(include=set(shared.valves)), shared.cards
+            stored.valves = {name: value for name, value in self.valves.changed.items() if name in shared.valves}
+            stored.cards = shared.cards
 
         if shared != self._shared:
             self._shared, self.valves = shared, self._valves_under(shared)
@@ -90,7 +89,7 @@ class Station:
         if not (kind := self._kinds.get(address.kind.lower())):
             return None
         tenant = kind(self.runtime.http, address.url, address.authorization)
-        tenant.beside = self._key
+        tenant.beside = (self._key,)
         return tenant
 
     async def _tenants(self, http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Tenant]:

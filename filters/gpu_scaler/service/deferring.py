@@ -17,7 +17,7 @@ from gpu_scaler.core.forecast import RequestNeeds
 from gpu_scaler.core.observation import Request
 from gpu_scaler.core.typed_values import Source
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open, note_mended, report_fault
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
 from gpu_scaler.ollama.client import QUICK_SECONDS
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.protocol import (
@@ -63,14 +63,16 @@ async def share_settings(server: Server, valves: AdminValves | None) -> bool:
     """Whether it has taken them, for which it may want its key. None takes them back."""
     identity, subject = server.client.identity, f"gpu-scaler serve at {server.key} has not taken the valves"
     if not identity.speaks_our_protocol:
-        report_fault(subject, "it is of a release that this function does not understand. Update both")
+        report_fault(
+            subject, "it is of a release that this function does not understand. Update both", CHECKED_BY_THE_STATUS
+        )
         return False
     if identity.valves == valves and time.monotonic() - identity.shared_at < _SHARE_AGAIN_SECONDS:
         return identity.lets_us_in
     identity.valves, identity.shared_at, settings = valves, time.monotonic(), SharedSettings()
     if valves:
         settings = SharedSettings(
-            valves.model_dump(exclude=_VALVES_KEPT_HERE, exclude_defaults=True),
+            {name: value for name, value in valves.changed.items() if name not in _VALVES_KEPT_HERE},
             valves.typed.sources.get(server.key, Source()).cards,
             tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
         )
@@ -78,7 +80,7 @@ async def share_settings(server: Server, valves: AdminValves | None) -> bool:
         await ask_serve(server, SETTINGS, settings, dict[str, Any])
     except UpstreamError as error:
         identity.lets_us_in, identity.shared_at = False, -math.inf
-        report_fault(subject, error.failure.text)
+        report_fault(subject, error.failure.text, CHECKED_BY_THE_STATUS)
     else:
         identity.lets_us_in = True
         note_mended(subject)
@@ -90,7 +92,7 @@ async def forecast_from(
 ) -> ForecastGiven | None:
     """None unless the server is a `serve` that gives one."""
     if server.client.identity.is_serve and await share_settings(server, request.valves):
-        with failing_open(f"no forecast from {server.key}"):
+        with failing_open(f"no forecast from {server.key}", remedy=CHECKED_BY_THE_STATUS):
             wanted = ForecastWanted(request.model, request.options, request.ceiling, request.role.name, needs, reads)
             asked_at, given = time.time(), await ask_serve(server, FORECAST, wanted, ForecastGiven, ROOM_SECONDS / 10)
             return replace(given, summary=replace(given.summary, seen_at=asked_at))

@@ -59,6 +59,8 @@ class Origin:
     tell: Tell | None = None
     # Of a request that the function has passed on to `serve`.
     request_id: str = ""
+    # How many messages the user has sent in this branch of the chat, or 0 if unknown.
+    message_number: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,12 @@ class Job:
             is_routed=origin.is_routed,
             is_a_return=origin.is_a_return,
         )
+        # What stays true for the rest of the reply.
+        self._news: list[str] = []
         self._attach(server, self._request.model)
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
-        self._has_been_retried = False
+        self._has_been_retried = self._has_crashed = False
         self._is_open = False
         # Where the prompt was read ahead of the reply: how long that took.
         self.reading_seconds = 0.0
@@ -117,13 +121,22 @@ class Job:
         if model != model_key(self.payload["model"]):
             self.payload = {**self.payload, "model": model}
         bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = Executor(request, server, origin.tell, bring_back_pins)
+        self._executor = Executor(request, server, self._tell if origin.tell else None, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
-        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat)
+        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat, origin.message_number)
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
         # The server is a `serve`, which places the request and retries it.
         self.defers = False
+
+    async def _tell(self, line: str = "") -> None:
+        """Open WebUI shows only the latest status line, so each repeats the news."""
+        if self._origin.tell and not self.only_observes:
+            await self._origin.tell(". ".join(filter(None, (line, *self._news))))
+
+    async def _tell_news(self, news: str) -> None:
+        self._news += [] if news in self._news else [news]
+        await self._tell()
 
     @property
     def acts(self) -> bool:
@@ -174,6 +187,7 @@ class Job:
             borrowed=origin.borrowed,
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
+            message_number=origin.message_number,
         )
 
     async def is_own_line(self, line: bytes) -> bool:
@@ -211,7 +225,7 @@ class Job:
         if executor.request.leeway is Leeway.ANY:
             executor.request = await with_prompt_tokens(executor.request, self.payload)
         if self.acts and await self._shared.pins.load_due(
-            executor.request, self.server, executor.observation, executor.tell
+            executor.request, self.server, executor.observation, self._tell_news
         ):
             await executor.look(steady=True)
         await self._study_foreign_load()
@@ -310,9 +324,10 @@ class Job:
         finally:
             self._has_been_retried |= is_retried and not failure.prompt_too_long
             if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
-                journal.note(
-                    model, AttemptFailed("connection" if failure.in_transit else failure.kind.value, is_retried)
-                )
+                is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
+                kind = "connection" if failure.in_transit else failure.kind.value
+                journal.note(model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed))
+                self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:
         while True:
@@ -417,6 +432,6 @@ class Job:
                 timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
             records = await executor.play(Finished(request, self.placement, timing))
             tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
-            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried))
+            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried, request.role is Role.CHAT))
             lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
             await self._conversation.remember(request, lesson, last_line.prompt_eval_count)

@@ -11,8 +11,10 @@ from gpu_scaler.core.history import (
     CRASH,
     DECISION,
     HAND_OVER,
+    HOUR_SECONDS,
     HOURS_KEPT,
     LOAD,
+    WEEK_SECONDS,
     Entry,
     Hour,
     Rate,
@@ -22,7 +24,19 @@ from gpu_scaler.core.history import (
 )
 from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import AttemptFailed, Audience, Record, Replied, SentAway, SetAside, Settled, Waited
+from gpu_scaler.core.records import (
+    AttemptFailed,
+    Audience,
+    HandedOver,
+    JobFailed,
+    OrderEnded,
+    Record,
+    Replied,
+    SeenLoaded,
+    SetAside,
+    Settled,
+    Waited,
+)
 from gpu_scaler.faults import failing_open
 from gpu_scaler.store import Store
 from vram_estimator.units import MIB
@@ -86,7 +100,8 @@ _WRITE_SECONDS = 5
 _UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
 _CHANGE_BYTES = 256 * MIB
 _TEXT_CHARACTERS = 300
-_KIND_OF = {AttemptFailed: CRASH, SentAway: HAND_OVER, SetAside: HAND_OVER, Settled: LOAD}
+# These are in the history, though in no log.
+_EVENTS = (Settled, SeenLoaded, SetAside, OrderEnded, AttemptFailed, JobFailed)
 
 # For a look: who holds the cards. None if a load was under way, whose memory would pass for another program's.
 TakeSnapshot = Callable[[Observation], Awaitable[Snapshot | None]]
@@ -100,6 +115,25 @@ def _has_changed(earlier: Observation, later: Observation) -> bool:
         return sum(card.free_bytes for card in observation.reading or ())
 
     return models(earlier) != models(later) or abs(free_bytes(earlier) - free_bytes(later)) >= _CHANGE_BYTES
+
+
+def _entry_for(model: str, record: Record, now: float) -> Entry | None:
+    entry = Entry(at=round(now, 1), kind=DECISION, model=model, text=str(record)[:_TEXT_CHARACTERS])
+    match record:
+        case Settled():
+            entry.kind = LOAD
+        case SeenLoaded():
+            entry.kind, entry.model = LOAD, record.model
+        case HandedOver():
+            entry.kind = HAND_OVER
+        case AttemptFailed():
+            entry.kind, entry.is_a_loss = CRASH if record.is_a_first_crash else DECISION, not record.is_retried
+        case JobFailed():
+            entry.is_a_loss = True
+        case OrderEnded():
+            entry.at, entry.model = round(record.at, 1), ""
+    # An earlier entry would take the place of the present hour's document.
+    return entry if entry.at > now - WEEK_SECONDS + HOUR_SECONDS else None
 
 
 def _rate_of(model: str, reply: Replied) -> Rate:
@@ -137,10 +171,10 @@ class Journal:
     def note(self, model: str, record: Record) -> None:
         with failing_open("cannot keep the history"):
             now = time.time()
-            if kind := _KIND_OF.get(type(record), DECISION if record.audience is Audience.HISTORY else ""):
-                entry = Entry(at=round(now, 1), kind=kind, model=model, text=str(record)[:_TEXT_CHARACTERS])
-                self._news_at(now).entries.append(entry)
-            if isinstance(record, Replied) and record.tokens and record.placement.is_sized:
+            is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
+            if is_an_event and (entry := _entry_for(model, record, now)):
+                self._news_at(entry.at).entries.append(entry)
+            if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:
                 self._news_at(now).rates.append(_rate_of(model, record))
             if self._metrics:
                 self._metrics.count(self._server_key, model, record)
@@ -158,6 +192,9 @@ class Journal:
             if self.take_snapshot and (snapshot := await self.take_snapshot(observation)):
                 self._latest = snapshot
                 self._news_at(observation.at).snapshots.append(snapshot)
+            else:
+                # Whatever is seen next is a change.
+                self._last_seen = Observation(at=observation.at)
 
     async def _keep_writing(self) -> None:
         """Until there is no news, and the latest snapshot is too old to stand for the present."""
@@ -177,16 +214,18 @@ class Journal:
             for number, news in unwritten.items():
                 await self._store.update(self._key(number), Hour, partial(add_to_hour, news=news))
 
-    async def since(self, start: float) -> list[Hour]:
-        """The hours that have anything, oldest first. The first may begin before `start`."""
+    async def flush(self) -> None:
         if self._taking:
             await asyncio.wait([self._taking])
         await self._write()
+
+    async def read(self, start: float, take: Callable[[Hour], None]) -> bool:
+        """`take` gets each hour, oldest first and in a thread. Returns whether the store gave all of them."""
+        await self.flush()
         last = hour_of(time.time())
         numbers = range(max(hour_of(start), last - HOURS_KEPT + 1), last + 1)
-        return [
-            hour for number in numbers if (hour := await self._store.read(self._key(number), Hour)).number == number
-        ]
+        keys = [self._key(number) for number in numbers]
+        return await self._store.scan(keys, Hour, lambda hour: take(hour) if hour.number in numbers else None)
 
     def stop(self) -> None:
         """What has been noted is still written."""

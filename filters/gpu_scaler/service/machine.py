@@ -18,7 +18,7 @@ from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
@@ -139,7 +139,7 @@ class Machine:
         """A server that hangs must not hold up the chats of the one beside it."""
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
-            with failing_open(f"no list of loaded models from {server.key}"):
+            with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
                 residents = await server.client.residents()
                 self._rests.pop(server.key, None)
                 return residents

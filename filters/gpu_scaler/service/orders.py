@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 from gpu_scaler.addresses import are_on_one_machine, is_this_machine
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
-from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import HoldKind
 from gpu_scaler.core.names import keys_meant_by, quoted, web_address
-from gpu_scaler.core.orders import BY_HAND, DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
-from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.typed_values import LOCAL
+from gpu_scaler.core.orders import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.share import promise_in_words
+from gpu_scaler.core.typed_values import LOCAL, duration_in_words
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
 from gpu_scaler.service.executor import Executor
@@ -26,10 +26,13 @@ from gpu_scaler.store import Store
 from vram_estimator.units import InputError
 
 _RESOLVING_SECONDS, _STORE_SECONDS = 1, 6
-_FREE = "Models may use the GPU again."
+_FREE, _NOT_FREE = "Models may use the GPU again.", "No release is in force now."
+_UNTIL_RESUMED = "or until you send gpu-scaler resume."
 
 
-def _named(servers: Sequence[Server], name: str) -> list[Server]:
+def servers_named(servers: Sequence[Server], name: str) -> list[Server]:
+    if name.lower() in ("", "all"):
+        return list(servers)
     keys, address = keys_meant_by(name), urlsplit(web_address(name))
     named = [server for server in servers if server.key in keys]
     if not (named := named if address.port else [each for each in servers if are_on_one_machine(each.key, keys[0])]):
@@ -64,7 +67,7 @@ async def _where_it_came_from(servers: Sequence[Server], signs: Collection[str])
 async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[Server], list[str]]:
     """The servers, and what has to be said of that choice."""
     if order.machine:
-        return servers if order.machine.lower() == "all" else _named(servers, order.machine), []
+        return servers_named(servers, order.machine), []
     if not (order.releases and order.signs) or len({server.machine.key for server in servers}) < 2:
         return servers, []
     if found := await _where_it_came_from(servers, order.signs):
@@ -100,8 +103,10 @@ async def _set_aside(executor: Executor, order: Order) -> tuple[bool, str]:
 async def _end(executors: Sequence[Executor], unusable: str) -> str:
     if not all(await asyncio.gather(*(_is_stored(each, Released(each.request), _STORE_SECONDS) for each in executors))):
         return f"{REFUSED}{unusable}. Send it again."
-    others = [hold for each in executors for hold in holds_of((await each.view()).ledger, HoldKind.ORDER).values()]
-    return f"{DONE}{f'That has ended. {NOTE}{hold_reason(others[0].purpose)} as well.' if others else _FREE}"
+    others = [hold for each in executors for hold in holds_of((await each.view()).ledger, *OF_A_PROGRAM).values()]
+    promises = dict.fromkeys(promise_in_words(hold) for hold in others if hold.size_bytes)
+    notes = (f"{NOTE}{promise}, until that ends." for promise in promises)
+    return DONE + " ".join([_NOT_FREE if promises else _FREE, *notes])
 
 
 async def _carry_out(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
@@ -120,7 +125,7 @@ async def _carry_out(order: Order, valves: AdminValves, servers: Sequence[Server
 
 
 def _lasting(order: Order) -> str:
-    return f"GPU memory is set aside for {order.seconds / 60:.0f} min, or until you send gpu-scaler resume."
+    return f"GPU memory is set aside for {duration_in_words(order.seconds)}, {_UNTIL_RESUMED}"
 
 
 async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
@@ -138,8 +143,16 @@ def _joined(order: Order, answers: Sequence[str]) -> str:
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:
         return answers[0]
-    more = (answer.removeprefix(_lasting(order)).removeprefix(_FREE).strip() for answer in done[1:])
-    return DONE + " ".join(filter(None, [done[0], *more, *refusals]))
+    rests = [
+        answer.rpartition(_UNTIL_RESUMED)[2].removeprefix(_FREE).removeprefix(_NOT_FREE).strip() for answer in done
+    ]
+    if order.releases:
+        lead = _lasting(order)
+    elif refusals:
+        lead = "The release has ended on some machines only."
+    else:
+        lead = _NOT_FREE if any(rests) else _FREE
+    return DONE + " ".join(filter(None, [lead, *rests, *refusals]))
 
 
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:

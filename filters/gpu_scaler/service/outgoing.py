@@ -18,15 +18,18 @@ _QUICKLY_COUNTED_TOKENS = 4000
 
 
 class Conversation:
-    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool) -> None:
+    def __init__(self, store: Store, server_key: str, request: Request, is_chat: bool, message_number: int) -> None:
         """`is_chat` is False for an API client that names no chat, whose next prompt is unrelated to this one."""
-        self._store, self._is_chat = store, is_chat
+        self._store, self._is_chat, self._message_number = store, is_chat, message_number
         self._key = f"conversation {request.conversation} {server_key} {request.model}"
         self._stored = ConversationState()
         self._guessed_tokens = 0
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
+        # After Regenerate, an edit or the start of another temporary chat, the message with the line is out of sight.
+        if 0 < self._message_number <= self._stored.told_at_message:
+            await self.note_told("")
 
     @property
     def told(self) -> str:
@@ -34,7 +37,7 @@ class Conversation:
 
     async def note_told(self, slowness: str) -> None:
         def change(stored: ConversationState) -> None:
-            stored.told = slowness
+            stored.told, stored.told_at_message = slowness, self._message_number
 
         if slowness != self.told:
             change(self._stored)

@@ -102,7 +102,7 @@ class Pins:
             history.is_on_its_way = False
         if obstacle:
             history.backoff.strike(time.monotonic(), _TRY_AGAIN_SECONDS)
-            report_fault(subject, obstacle)
+            report_fault(subject, obstacle, "Correct the valve 'Pinned models'.")
         elif obstacle is not None:
             history.loaded_at, history.backoff = time.monotonic(), Backoff()
             note_mended(subject)

@@ -12,6 +12,8 @@ from gpu_scaler.core.model import RunnerOptions
 from gpu_scaler.ollama.client import PROTOCOL
 
 OWN_PATH = "/gpu-scaler"
+# A report holds up to this many snapshots and as many entries, over all its servers: about 30 MB.
+MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
@@ -32,6 +34,7 @@ class Asker:
     borrowed: Mapping[str, Any] | None = None
     is_routed: bool = False
     wants_status_lines: bool = False
+    message_number: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class ReportWanted:
     """Its answer is a `Report`, with this much of the history."""
 
     seconds: float = 0
+    # The most snapshots, and entries, that it may have.
+    most: int = MOST_DETAILS
 
 
 @dataclass(frozen=True)

@@ -144,8 +144,7 @@ class RoutedJob(Job):
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
         )
-        if self._origin.tell:
-            await self._origin.tell(f"The server {what_happened}, so another one is answering")
+        await self._tell_news(f"The server {what_happened}, so another one is answering")
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         await super()._record_end(last_line)

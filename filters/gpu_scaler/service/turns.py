@@ -14,11 +14,12 @@ import httpx
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.records import JobFailed
 from gpu_scaler.core.series import STEADY_SECONDS
 from gpu_scaler.core.share import deserves_a_fresh_fit
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
-from gpu_scaler.faults import failing_open, log
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
 from gpu_scaler.tenants.asking import Sight, sight_of
@@ -47,8 +48,22 @@ class Turn:
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not (self._executors and await self._may_need_the_card()):
+        if not self._executors:
             return await order()
+        try:
+            images = await (self._draw_with_room(order) if await self._may_need_the_card() else order())
+        except Exception:
+            await self._note_a_failure()
+            raise
+        if not images:
+            await self._note_a_failure()
+        return images
+
+    async def _note_a_failure(self) -> None:
+        record = JobFailed(self._tenant.purpose, await self._tenant.has_run_out(self._mark))
+        self._executors[0].server.journal.note("", record)
+
+    async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
         try:
             await self._claim()
             await self._prepare()
@@ -87,6 +102,8 @@ class Turn:
             self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
             await self._claim()
             await self._measured(work)
+            if await self._tenant.has_run_out(self._mark):
+                await self._note_a_failure()
         finally:
             await self.end()
 
@@ -118,7 +135,8 @@ class Turn:
 
     async def _may_need_the_card(self) -> bool:
         """It notes the tenant's memory. One that is slow may be busy, but one that refuses is not running."""
-        with failing_open(f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"):
+        subject = f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"
+        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS):
             try:
                 self._before = await self._tenant.holdings()
             except httpx.ConnectError:

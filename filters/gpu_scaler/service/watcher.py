@@ -29,7 +29,7 @@ from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import MachineView
-from gpu_scaler.faults import failing_open, log
+from gpu_scaler.faults import failing_open, forget_faults, log
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Machine, Server
@@ -49,6 +49,10 @@ _QUEUE_SECONDS = _SETTINGS_SECONDS = 0.5
 class Deployment:
     valves: AdminValves
     servers: list[Server]
+
+    @property
+    def settings(self) -> object:
+        return self.valves.changed, [server.key for server in self.servers]
 
     @property
     def routes(self) -> bool:
@@ -262,6 +266,8 @@ class Watcher:
                     await self.leave()
 
     def _deploy(self, deployment: Deployment | None) -> None:
+        if self._deployment and deployment and self._deployment.settings != deployment.settings:
+            forget_faults()
         self._deployment, servers = deployment, deployment.servers if deployment else []
         self.summaries.keep_only([server.key for server in servers] if deployment and deployment.routes else ())
         for machine in {*self._watching, *(server.machine for server in servers)}:

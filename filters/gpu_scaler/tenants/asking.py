@@ -15,7 +15,7 @@ from gpu_scaler.core.ledger import Backoff
 from gpu_scaler.core.observation import Observation, Occupant, Survey
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES
-from gpu_scaler.faults import failing_open
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
 ResultT = TypeVar("ResultT")
@@ -39,16 +39,20 @@ class Tenants:
         self._patience_seconds: dict[str, float] = {}
         self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
-    async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
+    async def everywhere(self, valves: AdminValves) -> list[Tenant]:
         with failing_open("cannot find the other programs on the card"):
             self._known = {tenant.key: tenant for tenant in await self._find(valves)} if valves.share_gpu else {}
-        return [tenant for tenant in self._known.values() if any(map(tenant.is_beside, servers))]
+        return list(self._known.values())
+
+    async def beside(self, servers: Collection[str], valves: AdminValves) -> list[Tenant]:
+        return [tenant for tenant in await self.everywhere(valves) if any(map(tenant.is_beside, servers))]
 
     async def ask(self, tenant: Tenant, question: Callable[[], Awaitable[ResultT]]) -> ResultT | None:
         """None if it does not answer. One that is not running is usual, and no fault."""
         if self._silent[tenant.key].holds_back(started := time.monotonic()):
             return None
-        with failing_open(f"cannot ask {tenant.label} at {tenant.key}"), suppress(httpx.ConnectError):
+        subject = f"cannot ask {tenant.label} at {tenant.key}"
+        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS), suppress(httpx.ConnectError):
             answer = await question()
             self._silent.pop(tenant.key, None)
             return answer
@@ -79,7 +83,7 @@ class Tenants:
 
     async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
         started = time.monotonic()
-        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}"):
+        with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
             freed_bytes = await _have_let_go(tenant, model, look)
             self._stubborn.pop(tenant.key, None)
             self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))

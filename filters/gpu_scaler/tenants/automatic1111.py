@@ -66,3 +66,6 @@ class Automatic1111(ImageGenerator):
     async def may_have_run_out(self, since: str) -> bool:
         shortages = (await self._cuda()).events.oom
         return shortages is None or str(shortages) != since.partition(" ")[0]
+
+    async def has_run_out(self, since: str | None) -> bool:
+        return not str(since).startswith("None") and await super().has_run_out(since)

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
@@ -59,8 +60,8 @@ class Tenant(ABC):
     def __init__(self, http: httpx.AsyncClient, url: str, authorization: str) -> None:
         self._http, self.url, self.key = http, url.strip().rstrip("/"), server_key(url)
         self.authorization = authorization
-        # The Ollama that the admin has said it shares a machine with, or "none". Empty if addresses are to tell.
-        self.beside = ""
+        # The keys of the Ollama that the admin has said it shares a machine with. Empty if addresses are to tell.
+        self.beside: tuple[str, ...] = ()
         self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
 
     async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
@@ -80,7 +81,7 @@ class Tenant(ABC):
         await self._call("POST", path, body, _SLOW_SECONDS)
 
     def is_beside(self, server: str) -> bool:
-        return self.beside == server if self.beside else are_on_one_machine(self.key, server)
+        return server in self.beside if self.beside else are_on_one_machine(self.key, server)
 
     @abstractmethod
     async def holdings(self) -> Holdings: ...
@@ -105,6 +106,12 @@ class Tenant(ABC):
 
     async def may_have_run_out(self, since: str) -> bool:
         """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
+        return False
+
+    async def has_run_out(self, since: str | None) -> bool:
+        """For what people are told, so False where that is not known."""
+        with suppress(OSError, httpx.HTTPError):
+            return since is not None and await self.may_have_run_out(since)
         return False
 
 
