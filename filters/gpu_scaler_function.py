@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+7b71d88
+version: 0.2.0+b92cc45
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5199,6 +5199,8 @@ class Observation:
     model: Model = field(default_factory=Model)
     # /api/ps of each Ollama on these cards that answered.
     listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
+    # Second names of an Ollama, whose listings are empty here.
+    doubles: frozenset[str] = frozenset()
     reading: Reading | None = None
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0
@@ -5294,6 +5296,157 @@ ROUTES = (
 
 def protected_route(url: str) -> Route | None:
     return next((route for route in ROUTES if url.endswith(route.path)), None)
+'''
+
+SOURCES["gpu_scaler.core.history"] = r'''
+"""A week of history, as one stored document for each hour. It holds no chat text.
+
+An hour's document is reused a week later, so the history is bounded whatever happens.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Self
+
+from gpu_scaler.core.ledger import Document, Stored
+
+HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
+WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
+MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
+# The kinds of entry, from the one that is kept longest in a crowded hour.
+CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
+# Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
+_JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
+
+
+class CardUse(Stored):
+    index: str
+    # 0 where there is no reading and no stated size.
+    total_mib: int
+    # By name. With several cards, a model's share of each is a guess.
+    models_mib: dict[str, int] = {}
+    generator_mib: int = 0
+    programs_mib: dict[str, int] = {}
+    unnamed_mib: int = 0
+
+    @property
+    def used_mib(self) -> int:
+        return sum(self.models_mib.values()) + self.generator_mib + sum(self.programs_mib.values()) + self.unnamed_mib
+
+
+class Snapshot(Stored):
+    at: float
+    cards: list[CardUse]
+    # Model -> the percentage of it that is on the GPU.
+    on_gpu: dict[str, int] = {}
+    # Those of them that have served only titles or documents, and may be on the CPU on purpose.
+    helpers: tuple[str, ...] = ()
+    # What memory is promised to.
+    set_aside_for: str = ""
+    is_spilling: bool = False
+    # In a report that is thinned, it stands for all that were taken over this long.
+    seconds: float = 0
+
+
+class Entry(Stored):
+    # Of the latest time.
+    at: float
+    kind: str
+    model: str
+    text: str
+    # In a crowded hour, entries that say the same are joined.
+    times: int = 1
+    # Somebody did not get their reply or their image.
+    is_a_loss: bool = False
+
+
+class Rate(Stored):
+    """The replies of one model under one layer count. Titles and other tasks do not count."""
+
+    model: str
+    layers: int
+    total_layers: int
+    replies: int = 0
+    tokens: int = 0
+    seconds: float = 0
+
+
+class Hour(Document):
+    # Counted from 1970.
+    number: int = 0
+    snapshots: list[Snapshot] = []
+    entries: list[Entry] = []
+    rates: list[Rate] = []
+
+
+def hour_of(at: float) -> int:
+    return int(at // HOUR_SECONDS)
+
+
+def add_to_hour(stored: Hour, news: Hour) -> None:
+    if stored.number != news.number:
+        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
+    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
+    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
+    stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
+
+
+def used_mib(snapshot: Snapshot) -> int:
+    return sum(card.used_mib for card in snapshot.cards)
+
+
+def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
+    while len(snapshots) > MAX_SNAPSHOTS:
+        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
+        first = gaps.index(min(gaps))
+        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
+    return snapshots
+
+
+def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
+    joined: dict[tuple[float, str, str, str], Entry] = {}
+    for entry in entries:
+        earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
+        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
+    return list(joined.values())
+
+
+def _condensed(entries: list[Entry]) -> list[Entry]:
+    """Entries are joined over the shortest span that is enough, so that their marks stay where things happened."""
+    for span_seconds in _JOINING_SECONDS:
+        if len(entries) > MAX_ENTRIES:
+            entries = sorted(_joined(entries, span_seconds), key=lambda entry: entry.at)
+    if len(entries) <= MAX_ENTRIES:
+        return entries
+    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
+    kept = sorted(entries, key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
+    return sorted(kept, key=lambda entry: entry.at)
+
+
+class RateSums:
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, int, int], tuple[int, int, float]] = {}
+
+    def add(self, rates: Iterable[Rate]) -> Self:
+        for rate in rates:
+            replies, tokens, seconds = self._sums.get(key := (rate.model, -rate.layers, rate.total_layers), (0, 0, 0))
+            self._sums[key] = replies + rate.replies, tokens + rate.tokens, seconds + rate.seconds
+        return self
+
+    def as_list(self) -> list[Rate]:
+        """By model, from the most layers down."""
+        return [
+            Rate(
+                model=model,
+                layers=-minus,
+                total_layers=total,
+                replies=replies,
+                tokens=tokens,
+                seconds=round(seconds, 4),
+            )
+            for (model, minus, total), (replies, tokens, seconds) in sorted(self._sums.items())
+        ]
 '''
 
 SOURCES["gpu_scaler.core.holds"] = r'''
@@ -5404,6 +5557,546 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
             note.at -= seconds
     for state in models:
         _move_model_back(state, seconds)
+'''
+
+SOURCES["gpu_scaler.core.records"] = r'''
+"""What was decided and what happened, as values. The status line, the log and the history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
+from gpu_scaler.core.observation import Occupant
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Have `occupant` leave, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a rule proposes, and what comes of that once it is stabilised and limited."""
+
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    occupant: Occupant | None = None
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+    # The owner of the hold that it gives way to.
+    made_under: str = ""
+    may_spill: bool = False
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+class Audience(Enum):
+    # It is in no log.
+    NOBODY = auto()
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int = 0
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
+        if leaving := decision.occupant:
+            what = (
+                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
+            )
+        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+class SentAway(Decided):
+    """An occupant leaves for another program, and not for a request."""
+
+
+class HandedOver(SentAway):
+    """It is the first to leave for that program."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    # It stands first, since a phone shows only a line's first words.
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+    # How many times longer its replies take.
+    times_slower: float = 1
+    # More on the remedy.
+    details: str = ""
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience: Audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Followed(Noted):
+    """A request takes the step that another took after the same failure, and so has used up no retry."""
+
+
+class GaveUp(Noted):
+    """No retry is left, or none can help."""
+
+
+class PinBlocked(Noted):
+    """The caller passes it on as a fault, which is not logged each time that it recurs."""
+
+
+class SetAside(Noted):
+    """A program has been promised memory."""
+
+
+@dataclass(frozen=True)
+class OrderEnded:
+    text: str
+    # One that ran out may be noticed much later.
+    at: float
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class DueBack:
+    """For the watcher, as is the next: this model is to be loaded again."""
+
+    hold: Hold
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class NoLongerPinned:
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and those below are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SeenLoaded:
+    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
+
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return "Loaded"
+
+
+@dataclass(frozen=True)
+class JobFailed:
+    # Such as "an image".
+    purpose: str
+    has_run_out: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    # The runner died or ran out of memory, and for the first time under this request.
+    is_a_first_crash: bool = False
+    # `serve` has given up, and the function that sent the request may turn to another server.
+    is_handed_back: bool = False
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    is_for_a_chat: bool
+    audience = Audience.NOBODY
+
+
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
+
+
+def server_concerned(record: Record, otherwise: str) -> str:
+    """The Ollama in whose history it belongs."""
+    if isinstance(record, SeenLoaded):
+        return record.server
+    leaving = record.decision.occupant if isinstance(record, SentAway) else None
+    return leaving.tenant if leaving and leaving.row else otherwise
+'''
+
+SOURCES["gpu_scaler.core.events"] = r'''
+"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.core.errors import Failure
+from gpu_scaler.core.holds import LEASE_SECONDS
+from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
+from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.observation import Occupant, Request
+from gpu_scaler.core.records import Explanation, Record
+from vram_estimator.listing import Load
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Event:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Requested(Event):
+    """A request is about to be sent."""
+
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+    # Its user has been told what it is waiting for.
+    is_explained: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared(Event):
+    """The model was unloaded for a placement."""
+
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True)
+class FirstToken(Event):
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    placement: Placement
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Explained(Event):
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    placement: Placement
+    failure: Failure
+    # How many retries of this request went before.
+    retry: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+    prompt_tokens: int = 0
+
+    @property
+    def token_seconds(self) -> float:
+        return self.writing_seconds / self.tokens
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """A reply is whole."""
+
+    placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived(Event):
+    """A conversation has come to this server from another."""
+
+    left: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PinDue(Event):
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded(Event):
+    """A pinned model has been loaded with Ollama's own keep-alive."""
+
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Unpinned(Event):
+    """A model that is kept for long is no longer pinned."""
+
+
+@dataclass(frozen=True)
+class Returned(Event):
+    """A model has been loaded again, and is to stay until then."""
+
+    until: float
+
+
+@dataclass(frozen=True)
+class Claimed(Event):
+    """Memory is promised to something other than one of Ollama's models."""
+
+    kind: HoldKind
+    size_bytes: int
+    purpose: str
+    seconds: float = LEASE_SECONDS
+    # The tenant whose job it is, and its model.
+    tenant: str = ""
+    model: str = ""
+    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
+    is_one_program: bool = False
+    # That program is running already, and so holds some of that memory.
+    is_running: bool = False
+    # The game's name.
+    program: str = ""
+
+
+@dataclass(frozen=True)
+class RoomWanted(Event):
+    """The holds of other programs are to be made good."""
+
+    # Until then, it waits for whatever is busy.
+    patient_until: float
+    moves_pins: bool = False
+    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
+    is_news: bool = True
+
+
+@dataclass(frozen=True)
+class Watched(Event):
+    """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The status has been asked for, so the history has to be up to date."""
+
+
+@dataclass(frozen=True)
+class Left(Event):
+    """An occupant was asked to leave, and has."""
+
+    occupant: Occupant
+    # What the cards gained by it.
+    freed_bytes: int
+    # How long that took, or 0 if it was not timed.
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class JobMeasured(Event):
+    """A tenant's job has shown what it takes."""
+
+    key: str
+    need_bytes: int
+    # What the tenant still holds afterwards.
+    kept_bytes: int
+    was_squeezed: bool = False
+
+
+@dataclass(frozen=True)
+class Renewed(Event):
+    """The owner of a hold is still alive."""
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause, look again, and play the event again, or else this one."""
+
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class AskTenants:
+    """Make a survey, and play the event again."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Have an occupant leave, and look again."""
+
+    occupant: Occupant
+    # How long to wait for one of Ollama's models.
+    unload_seconds: float = IDLE_UNLOAD_SECONDS
+    # Then play the event again.
+    decides_again: bool = True
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gives back, besides the change to the ledger."""
+
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
+    keep_alive: int | None = None
 '''
 
 SOURCES["gpu_scaler.core.series"] = r'''
@@ -5859,794 +6552,6 @@ class ModelView(MachineView):
         return self.state.reserve_bytes if stated is None else stated
 '''
 
-SOURCES["gpu_scaler.core.history"] = r'''
-"""A week of history, as one stored document for each hour. It holds no chat text.
-
-An hour's document is reused a week later, so the history is bounded whatever happens.
-"""
-
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
-from typing import Self
-
-from gpu_scaler.core.cards import Card, spread
-from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import Document, HoldKind, Stored
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.view import MachineView
-from vram_estimator.units import MIB
-
-HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
-WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
-MAX_SNAPSHOTS, MAX_ENTRIES, MAX_RATES = 240, 200, 64
-# The kinds of entry, from the one that is kept longest in a crowded hour.
-CRASH, HAND_OVER, LOAD, DECISION = KINDS = ("crash", "hand-over", "load", "decision")
-# Each span is a whole number of the one before, so that joining twice moves an entry no further than joining once.
-_JOINING_SECONDS = (5, 15, 60, 300, 900, 3600)
-_MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
-_OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
-# By card's id, what each program holds there.
-Programs = Mapping[str, Mapping[str, int]]
-
-
-class CardUse(Stored):
-    index: str
-    # 0 where there is no reading and no stated size.
-    total_mib: int
-    # By name. With several cards, a model's share of each is a guess.
-    models_mib: dict[str, int] = {}
-    generator_mib: int = 0
-    programs_mib: dict[str, int] = {}
-    unnamed_mib: int = 0
-
-    @property
-    def used_mib(self) -> int:
-        return sum(self.models_mib.values()) + self.generator_mib + sum(self.programs_mib.values()) + self.unnamed_mib
-
-
-class Snapshot(Stored):
-    at: float
-    cards: list[CardUse]
-    # Model -> the percentage of it that is on the GPU.
-    on_gpu: dict[str, int] = {}
-    # Those of them that have served only titles or documents, and may be on the CPU on purpose.
-    helpers: tuple[str, ...] = ()
-    # What memory is promised to.
-    set_aside_for: str = ""
-    is_spilling: bool = False
-    # In a report that is thinned, it stands for all that were taken over this long.
-    seconds: float = 0
-
-
-class Entry(Stored):
-    # Of the latest time.
-    at: float
-    kind: str
-    model: str
-    text: str
-    # In a crowded hour, entries that say the same are joined.
-    times: int = 1
-    # Somebody did not get their reply or their image.
-    is_a_loss: bool = False
-
-
-class Rate(Stored):
-    """The replies of one model under one layer count. Titles and other tasks do not count."""
-
-    model: str
-    layers: int
-    total_layers: int
-    replies: int = 0
-    tokens: int = 0
-    seconds: float = 0
-
-
-class Hour(Document):
-    # Counted from 1970.
-    number: int = 0
-    snapshots: list[Snapshot] = []
-    entries: list[Entry] = []
-    rates: list[Rate] = []
-
-
-def hour_of(at: float) -> int:
-    return int(at // HOUR_SECONDS)
-
-
-def add_to_hour(stored: Hour, news: Hour) -> None:
-    if stored.number != news.number:
-        stored.number, stored.snapshots, stored.entries, stored.rates = news.number, [], [], []
-    stored.snapshots = _thinned(sorted([*stored.snapshots, *news.snapshots], key=lambda snapshot: snapshot.at))
-    stored.entries = _condensed(sorted([*stored.entries, *news.entries], key=lambda entry: entry.at))
-    stored.rates = RateSums().add([*stored.rates, *news.rates]).as_list()[:MAX_RATES]
-
-
-def used_mib(snapshot: Snapshot) -> int:
-    return sum(card.used_mib for card in snapshot.cards)
-
-
-def _thinned(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """Of the two that are closest in time, the fuller stays, so that no peak is lost."""
-    while len(snapshots) > MAX_SNAPSHOTS:
-        gaps = [later.at - earlier.at for earlier, later in pairwise(snapshots[:-1])]
-        first = gaps.index(min(gaps))
-        del snapshots[first + (used_mib(snapshots[first]) >= used_mib(snapshots[first + 1]))]
-    return snapshots
-
-
-def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
-    joined: dict[tuple[float, str, str, str], Entry] = {}
-    for entry in entries:
-        earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
-    return list(joined.values())
-
-
-def _condensed(entries: list[Entry]) -> list[Entry]:
-    """Entries are joined over the shortest span that is enough, so that their marks stay where things happened."""
-    for span_seconds in _JOINING_SECONDS:
-        if len(entries) > MAX_ENTRIES:
-            entries = sorted(_joined(entries, span_seconds), key=lambda entry: entry.at)
-    if len(entries) <= MAX_ENTRIES:
-        return entries
-    ranks = {kind: rank for rank, kind in enumerate(KINDS)}
-    kept = sorted(entries, key=lambda entry: (ranks.get(entry.kind, len(KINDS)), -entry.at))[:MAX_ENTRIES]
-    return sorted(kept, key=lambda entry: entry.at)
-
-
-class RateSums:
-    def __init__(self) -> None:
-        self._sums: dict[tuple[str, int, int], tuple[int, int, float]] = {}
-
-    def add(self, rates: Iterable[Rate]) -> Self:
-        for rate in rates:
-            replies, tokens, seconds = self._sums.get(key := (rate.model, -rate.layers, rate.total_layers), (0, 0, 0))
-            self._sums[key] = replies + rate.replies, tokens + rate.tokens, seconds + rate.seconds
-        return self
-
-    def as_list(self) -> list[Rate]:
-        """By model, from the most layers down."""
-        return [
-            Rate(
-                model=model,
-                layers=-minus,
-                total_layers=total,
-                replies=replies,
-                tokens=tokens,
-                seconds=round(seconds, 4),
-            )
-            for (model, minus, total), (replies, tokens, seconds) in sorted(self._sums.items())
-        ]
-
-
-class _Unexplained:
-    """What is in use on a card and has no holder yet."""
-
-    def __init__(self, card: Card) -> None:
-        self.mib = (card.total_bytes - card.free_bytes) // MIB
-
-    def take(self, size_bytes: int) -> int:
-        taken_mib = min(self.mib, size_bytes // MIB)
-        self.mib -= taken_mib
-        return taken_mib
-
-    def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
-        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
-
-
-def _as_the_driver_counts(
-    models: Mapping[str, int], programs: Mapping[str, int]
-) -> tuple[dict[str, int], dict[str, int]]:
-    """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
-    runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
-    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
-    held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
-    if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
-        return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}
-    return dict(zip(models, spread(held_bytes or explained_bytes, list(models.values())), strict=True)), others
-
-
-def _card_use(
-    card: Card, models: Mapping[str, int], programs: Mapping[str, int], generator_bytes: int, games: Mapping[str, int]
-) -> CardUse:
-    rest, (models, others) = _Unexplained(card), _as_the_driver_counts(models, programs)
-    # Both generators are Python programs, and hold more than PyTorch counts.
-    if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
-        generator_bytes = max(generator_bytes, others.pop(python))
-    # On Windows the driver does not tell what a process holds.
-    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
-    return CardUse(
-        index=card.index,
-        total_mib=card.total_bytes // MIB,
-        models_mib=rest.take_each(models),
-        generator_mib=rest.take(generator_bytes),
-        programs_mib=rest.take_each(others),
-        unnamed_mib=rest.mib,
-    )
-
-
-def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
-    """Since the latest was seen to start."""
-    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
-    game = max(holds, key=lambda hold: hold.since, default=None)
-    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
-
-
-def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
-    """A sensor gives one figure for a card, so the parts are fitted into that."""
-    generator_bytes = sum(each.least_bytes for each in view.other_tenants() if not each.model)
-    if not (cards := view.observation.reading):
-        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in view.residents[:_MOST_NAMED]}
-        total_mib, generator_mib = view.observation.vram_bytes // MIB, generator_bytes // MIB
-        return [CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)]
-    used = [card.total_bytes - card.free_bytes for card in cards]
-    held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
-    models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
-    beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
-    busiest, guests = (
-        beside_models.index(max(beside_models)),
-        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
-    )
-    return [
-        _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
-        for number, card in enumerate(cards)
-    ]
-
-
-def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
-    """Who holds each card."""
-    rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
-    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
-    return Snapshot(
-        at=round(view.observation.at, 1),
-        cards=_card_uses(view, programs),
-        on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
-        helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
-        set_aside_for=next(orders, ""),
-        is_spilling=view.observation.is_overflowing,
-    )
-'''
-
-SOURCES["gpu_scaler.core.records"] = r'''
-"""What was decided and what happened, as values. The status line, the log and the history all print these."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
-from gpu_scaler.core.observation import Occupant
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Have `occupant` leave, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Decision:
-    """What a rule proposes, and what comes of that once it is stabilised and limited."""
-
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    occupant: Occupant | None = None
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    # The owner of the hold that it gives way to.
-    made_under: str = ""
-    may_spill: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
-
-
-class Audience(Enum):
-    # It is in no log.
-    NOBODY = auto()
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int = 0
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
-        if leaving := decision.occupant:
-            what = (
-                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
-            )
-        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-class SentAway(Decided):
-    """An occupant leaves for another program, and not for a request."""
-
-
-class HandedOver(SentAway):
-    """It is the first to leave for that program."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    # It stands first, since a phone shows only a line's first words.
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-    # How many times longer its replies take.
-    times_slower: float = 1
-    # More on the remedy.
-    details: str = ""
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience: Audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class Followed(Noted):
-    """A request takes the step that another took after the same failure, and so has used up no retry."""
-
-
-class GaveUp(Noted):
-    """No retry is left, or none can help."""
-
-
-class PinBlocked(Noted):
-    """The caller passes it on as a fault, which is not logged each time that it recurs."""
-
-
-class SetAside(Noted):
-    """A program has been promised memory."""
-
-
-@dataclass(frozen=True)
-class OrderEnded:
-    text: str
-    # One that ran out may be noticed much later.
-    at: float
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class DueBack:
-    """For the watcher, as is the next: this model is to be loaded again."""
-
-    hold: Hold
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class NoLongerPinned:
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Settled:
-    """A load has been seen to work. This and those below are for the history and the metrics."""
-
-    placement: Placement
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SeenLoaded:
-    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
-
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return "Loaded"
-
-
-@dataclass(frozen=True)
-class JobFailed:
-    # Such as "an image".
-    purpose: str
-    has_run_out: bool
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
-
-
-@dataclass(frozen=True)
-class AttemptFailed:
-    """It has the kind alone, since Ollama's error may quote the reply."""
-
-    kind: str
-    is_retried: bool
-    # The runner died or ran out of memory, and for the first time under this request.
-    is_a_first_crash: bool = False
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {'retried' if self.is_retried else 'lost'}"
-
-
-@dataclass(frozen=True)
-class Waited:
-    """From a request's arrival to its first words."""
-
-    seconds: float
-    for_a_load: bool
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Replied:
-    placement: Placement
-    tokens: int
-    writing_seconds: float
-    # It is whole although an attempt failed.
-    was_saved: bool
-    is_for_a_chat: bool
-    audience = Audience.NOBODY
-
-
-_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
-
-
-def server_concerned(record: Record, otherwise: str) -> str:
-    """The Ollama in whose history it belongs."""
-    if isinstance(record, SeenLoaded):
-        return record.server
-    leaving = record.decision.occupant if isinstance(record, SentAway) else None
-    return leaving.tenant if leaving and leaving.row else otherwise
-'''
-
-SOURCES["gpu_scaler.core.events"] = r'''
-"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.errors import Failure
-from gpu_scaler.core.holds import LEASE_SECONDS
-from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.observation import Occupant, Request
-from gpu_scaler.core.records import Explanation, Record
-from vram_estimator.listing import Load
-
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-MEMORY_RETURN_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Event:
-    request: Request
-
-
-@dataclass(frozen=True)
-class Requested(Event):
-    """A request is about to be sent."""
-
-    # When it first asked. It asks again after each wait or eviction.
-    since: float
-    # Its user has been told what it is waiting for.
-    is_explained: bool = False
-
-
-@dataclass(frozen=True)
-class Prepared(Event):
-    """The model was unloaded for a placement."""
-
-    placement: Placement
-    # After a probe, what Ollama placed by itself. None if that could not be seen.
-    fitted: Load | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
-
-    load: Load
-    calibration: Calibration | None = None
-
-
-@dataclass(frozen=True)
-class FirstToken(Event):
-    """The first words have come, so the model is loaded and has read the prompt."""
-
-    placement: Placement
-    measurement: Measurement | None = None
-
-
-@dataclass(frozen=True)
-class Explained(Event):
-    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
-
-    placement: Placement
-    explanation: Explanation
-    # What this request's user was last told of. None if there is no user who can be shown a status line.
-    told: str | None = None
-
-
-@dataclass(frozen=True)
-class Failed(Event):
-    placement: Placement
-    failure: Failure
-    # How many retries of this request went before.
-    retry: int = 0
-
-
-@dataclass(frozen=True)
-class Timing:
-    """As Ollama gives it with a reply's last line."""
-
-    prompt_seconds: float
-    writing_seconds: float
-    tokens: int
-    prompt_tokens: int = 0
-
-    @property
-    def token_seconds(self) -> float:
-        return self.writing_seconds / self.tokens
-
-
-@dataclass(frozen=True)
-class Finished(Event):
-    """A reply is whole."""
-
-    placement: Placement
-    timing: Timing | None = None
-
-
-@dataclass(frozen=True)
-class Arrived(Event):
-    """A conversation has come to this server from another."""
-
-    left: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class PinDue(Event):
-    """A pinned model has to be loaded, or its stay renewed."""
-
-    # Otherwise it takes only what is left beside the models that are there.
-    may_evict: bool
-    # It is loaded in part, and is to be loaded again now that there is more room.
-    spreads_out: bool = False
-
-
-@dataclass(frozen=True)
-class PinLoaded(Event):
-    """A pinned model has been loaded with Ollama's own keep-alive."""
-
-    options: RunnerOptions
-    # Those that were loaded before it.
-    other_pins: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Unpinned(Event):
-    """A model that is kept for long is no longer pinned."""
-
-
-@dataclass(frozen=True)
-class Returned(Event):
-    """A model has been loaded again, and is to stay until then."""
-
-    until: float
-
-
-@dataclass(frozen=True)
-class Claimed(Event):
-    """Memory is promised to something other than one of Ollama's models."""
-
-    kind: HoldKind
-    size_bytes: int
-    purpose: str
-    seconds: float = LEASE_SECONDS
-    # The tenant whose job it is, and its model.
-    tenant: str = ""
-    model: str = ""
-    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
-    is_one_program: bool = False
-    # That program is running already, and so holds some of that memory.
-    is_running: bool = False
-    # The game's name.
-    program: str = ""
-
-
-@dataclass(frozen=True)
-class RoomWanted(Event):
-    """The holds of other programs are to be made good."""
-
-    # Until then, it waits for whatever is busy.
-    patient_until: float
-    moves_pins: bool = False
-    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
-    is_news: bool = True
-
-
-@dataclass(frozen=True)
-class Watched(Event):
-    """A worker has looked at the cards by itself. Its request's id names it."""
-
-
-@dataclass(frozen=True)
-class Reported(Event):
-    """The status has been asked for, so the history has to be up to date."""
-
-
-@dataclass(frozen=True)
-class Left(Event):
-    """An occupant was asked to leave, and has."""
-
-    occupant: Occupant
-    # What the cards gained by it.
-    freed_bytes: int
-    # How long that took, or 0 if it was not timed.
-    seconds: float = 0
-
-
-@dataclass(frozen=True)
-class JobMeasured(Event):
-    """A tenant's job has shown what it takes."""
-
-    key: str
-    need_bytes: int
-    # What the tenant still holds afterwards.
-    kept_bytes: int
-    was_squeezed: bool = False
-
-
-@dataclass(frozen=True)
-class Renewed(Event):
-    """The owner of a hold is still alive."""
-
-
-@dataclass(frozen=True)
-class Released(Event):
-    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Pause, look again, and play the event again, or else this one."""
-
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class AskTenants:
-    """Make a survey, and play the event again."""
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Have an occupant leave, and look again."""
-
-    occupant: Occupant
-    # How long to wait for one of Ollama's models.
-    unload_seconds: float = IDLE_UNLOAD_SECONDS
-    # Then play the event again.
-    decides_again: bool = True
-
-
-@dataclass(frozen=True)
-class Prepare:
-    """Unload the request's own model. `Prepared` follows."""
-
-    placement: Placement
-    # How long to wait for it to leave.
-    unload_seconds: float
-    # Then have Ollama fit it by itself.
-    probes: bool = False
-    # If that runs out of memory, a count is still worth sending.
-    probe_may_fail: bool = False
-
-
-@dataclass(frozen=True)
-class Preload:
-    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
-
-    options: RunnerOptions
-    keep_alive: str | int | None = None
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class BringBackPins:
-    """Load the pins that are due into what the request's model has left."""
-
-
-@dataclass(frozen=True)
-class Refuse:
-    """End the request with this message."""
-
-    reason: str
-
-
-Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one step gives back, besides the change to the ledger."""
-
-    effects: tuple[Effect, ...] = ()
-    records: tuple[Record, ...] = ()
-    # What the request is to be sent under, once the effects are done. None leaves that as it was.
-    placement: Placement | None = None
-    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
-    keep_alive: int | None = None
-'''
-
 SOURCES["vram_estimator.hardware"] = r'''
 """Cards and RAM by their names, as their makers rate them."""
 
@@ -7037,7 +6942,7 @@ from gpu_scaler.core.events import (
     RoomWanted,
     Wait,
 )
-from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
@@ -7096,8 +7001,9 @@ def order_ended(hold: Hold, at: float) -> OrderEnded:
 
 def _latest_program_since(view: MachineView) -> float:
     """When the program came that room is being made for. A game under an order that grows is still one program."""
-    announced = holds_of(view.ledger, *OF_A_PROGRAM) or holds_of(view.ledger, HoldKind.GROWTH)
-    return max((hold.since for hold in announced.values()), default=view.now - _GROWTH_PAUSE_SECONDS)
+    announced = holds_of(view.ledger, *OF_A_PROGRAM)
+    growing = {} if announced.keys() - {BY_HAND} else holds_of(view.ledger, HoldKind.GROWTH)
+    return max((hold.since for hold in (announced | growing).values()), default=view.now - _GROWTH_PAUSE_SECONDS)
 
 
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
@@ -9314,12 +9220,14 @@ from dataclasses import replace
 
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import fresh_load
+from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
 from gpu_scaler.core.share import hold_reason
 from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from gpu_scaler.core.typed_values import duration_in_words
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -9338,9 +9246,13 @@ def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
 def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
     if not facts.are_too_few(proposal.layers):
         return proposal
+    release, advice = facts.waiting_programs.get(BY_HAND), "Try again later, or choose a smaller model."
+    if facts.waiting_programs:
+        when = f"in {duration_in_words(release.until - facts.now)}" if release else "after that"
+        advice = f"{hold_reason(release.purpose if release else facts.waiting_for)}. Try again {when}."
     reason = (
         f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
-        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. Try again later, or choose a smaller model."
+        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. {advice}"
     )
     return replace(proposal, action=Action.REFUSE, num_gpu=None, reason=reason)
 
@@ -9720,10 +9632,15 @@ def as_a_lost_connection(failure: Failure) -> Failure:
     return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
 
 
+def as_no_answer(failure: Failure, is_behind_serve: bool) -> Failure:
+    if "certificate" in failure.text.lower():
+        return replace(failure, text=f"{NO_ANSWER}, since its certificate is not accepted. An admin has to mend that.")
+    what = "it and gpu-scaler serve are" if is_behind_serve else "it is"
+    return replace(failure, text=f"{NO_ANSWER}. Check that {what} running at the connection's address, then ask again.")
+
+
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
     """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
-    if failure.unreachable:
-        return replace(failure, text=f"{NO_ANSWER}. Check that it is running, and then ask again.")
     if failure.model_looped:
         advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
         return replace(failure, text=f"{failure.text}. {advice}")
@@ -10282,7 +10199,7 @@ def other_loads(view: MachineView) -> list[SeenLoaded]:
     loading_on, found = {hold.place for hold in holds_of(view.ledger, *LOADING).values()}, []
     for key, rows in view.observation.listings.items():
         server = view.ledger.servers[key]
-        if key in loading_on or view.observation.at < server.listed_at:
+        if key in loading_on or key in view.observation.doubles or view.observation.at < server.listed_at:
             continue
         known = server.listed or {}
         new = [row for row in rows if not (row.name in known and is_the_load(row, *known[row.name]))]
@@ -12227,7 +12144,11 @@ class Catalog:
             await asyncio.wait([question.task], timeout=max(0, patience))
         if question.task.done():
             return question.task.result()
-        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s", CHECKED_BY_THE_STATUS)
+        report_fault(
+            _subject(client, name),
+            f"it took over {SHOW_PATIENCE_SECONDS:.0f} s",
+            "Ollama or its disk is busy, so ask again.",
+        )
         return Model()
 '''
 
@@ -12974,7 +12895,8 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case HandedOver():
             entry.kind = HAND_OVER
         case AttemptFailed():
-            entry.kind, entry.is_a_loss = CRASH if record.is_a_first_crash else DECISION, not record.is_retried
+            entry.kind = CRASH if record.is_a_first_crash else DECISION
+            entry.is_a_loss = not (record.is_retried or record.is_handed_back)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -13533,12 +13455,14 @@ class Machine:
         listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
         answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
         listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
-        listings = _without_doubles(listings, server.key)
+        answered, listings = listings, _without_doubles(listings, server.key)
+        doubles = frozenset(key for key, rows in answered.items() if rows and not listings[key])
         if not listings or (model and server.key not in listings):
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.
             return Observation(at=at, model=server.catalog.last_known(model))
-        seen = Observation(at=at, listings=listings, reading=reading, vram_bytes=0 if reading else server.vram_bytes)
+        vram_bytes = 0 if reading else server.vram_bytes
+        seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
@@ -14609,7 +14533,7 @@ from typing import Any
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import BAD_GATEWAY, Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import as_a_lost_connection, explained, explanation_of, needs_explaining
+from gpu_scaler.core.explain import as_a_lost_connection, as_no_answer, explained, explanation_of, needs_explaining
 from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
@@ -14921,7 +14845,10 @@ class Job:
             if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
-                journal.note(model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed))
+                is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
+                journal.note(
+                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
+                )
                 self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:
@@ -14941,6 +14868,8 @@ class Job:
     async def _explained(self, failure: Failure) -> Failure:
         if failure.in_transit and self._failures:
             return as_a_lost_connection(failure)
+        if failure.unreachable:
+            return as_no_answer(failure, self.server.client.identity.is_serve)
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
@@ -15365,6 +15294,134 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
     http_log.filters = log_filters
     setattr(router, _STOP_ATTRIBUTE, stop)
     setattr(router, _LEAVE_ATTRIBUTE, leave)
+'''
+
+SOURCES["gpu_scaler.core.holders"] = r'''
+"""Who holds each card, as far as the sensor, the ledger and the programs themselves tell."""
+
+import re
+from collections.abc import Mapping
+
+from gpu_scaler.core.cards import Card, spread
+from gpu_scaler.core.history import CardUse, Snapshot
+from gpu_scaler.core.holds import holds_of
+from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.observation import Occupant
+from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
+from vram_estimator.units import MIB
+
+_MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
+_OLLAMAS_PROGRAMS = re.compile(r"ollama|llama-server", re.I)
+# By card's id, what each program holds there.
+Programs = Mapping[str, Mapping[str, int]]
+
+
+class _Unexplained:
+    """What is in use on a card and has no holder yet."""
+
+    def __init__(self, card: Card) -> None:
+        self.mib = (card.total_bytes - card.free_bytes) // MIB
+
+    def take(self, size_bytes: int) -> int:
+        taken_mib = min(self.mib, size_bytes // MIB)
+        self.mib -= taken_mib
+        return taken_mib
+
+    def take_each(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        largest = sorted(sizes.items(), key=lambda item: -item[1])[:_MOST_NAMED]
+        return {name[:_NAME_CHARACTERS]: mib for name, size in largest if (mib := self.take(size))}
+
+
+def _as_the_driver_counts(
+    models: Mapping[str, int], programs: Mapping[str, int]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The models get what Ollama's processes hold. Far more than they explain is a router's, or a load's on its way."""
+    runners = {name: size for name, size in programs.items() if _OLLAMAS_PROGRAMS.match(name)}
+    others = {name: size for name, size in programs.items() if name not in runners and size >= _LEAST_NAMED_BYTES}
+    held_bytes, explained_bytes = sum(runners.values()), sum(models.values())
+    if held_bytes > explained_bytes + DRIVER_CONTEXT_BYTES * len(models):
+        return dict(models), others | {max(runners, key=runners.__getitem__): held_bytes - explained_bytes}
+    return dict(zip(models, spread(held_bytes or explained_bytes, list(models.values())), strict=True)), others
+
+
+def _card_use(
+    card: Card, models: Mapping[str, int], programs: Mapping[str, int], generator_bytes: int, games: Mapping[str, int]
+) -> CardUse:
+    rest, (models, others) = _Unexplained(card), _as_the_driver_counts(models, programs)
+    # Both generators are Python programs, and hold more than PyTorch counts.
+    if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
+        generator_bytes = max(generator_bytes, others.pop(python))
+    # On Windows the driver does not tell what a process holds.
+    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
+    return CardUse(
+        index=card.index,
+        total_mib=card.total_bytes // MIB,
+        models_mib=rest.take_each(models),
+        generator_mib=rest.take(generator_bytes),
+        programs_mib=rest.take_each(others),
+        unnamed_mib=rest.mib,
+    )
+
+
+def _held_by_a_generator(view: MachineView, generator: Occupant) -> int:
+    """Its own count may be far too low. It has what it kept, unless the cards were emptier since, and a job's share."""
+    state, cards = view.tenant_state(generator.key), view.observation.reading
+    if not cards:
+        return max(generator.least_bytes, state.kept_bytes)
+    left_bytes, series = sum(view.left_bytes()), (view.ledger.series.get(card.id, ()) for card in cards)
+    most_left_bytes = sum(max((left for at, left in each if at > state.used_at), default=0) for each in series)
+    least_others_bytes = sum(card.total_bytes for card in cards) - max(left_bytes, most_left_bytes)
+    kept_bytes = state.kept_bytes if state.kept_bytes <= least_others_bytes + LEAST_TENANT_BYTES else 0
+    jobs = holds_of(view.ledger, HoldKind.JOB).values()
+    before = (job.left_bytes for job in jobs if job.place == generator.tenant and job.since > state.used_at)
+    return max(generator.least_bytes, kept_bytes + max([left_bytes, *before]) - left_bytes)
+
+
+def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
+    """Since the latest was seen to start."""
+    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
+    game = max(holds, key=lambda hold: hold.since, default=None)
+    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
+
+
+def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
+    """A sensor gives one figure for a card, so the parts are fitted into that."""
+    generators = (
+        (each for each in view.observation.survey.occupants if not each.model) if view.observation.survey else ()
+    )
+    generator_bytes = sum(_held_by_a_generator(view, each) for each in generators)
+    if not (cards := view.observation.reading):
+        models_mib = {row.name[:_NAME_CHARACTERS]: row.vram_bytes // MIB for row in view.residents[:_MOST_NAMED]}
+        total_mib, generator_mib = view.observation.vram_bytes // MIB, generator_bytes // MIB
+        return [CardUse(index="", total_mib=total_mib, models_mib=models_mib, generator_mib=generator_mib)]
+    used = [card.total_bytes - card.free_bytes for card in cards]
+    held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
+    models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
+    beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
+    busiest, guests = (
+        beside_models.index(max(beside_models)),
+        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
+    )
+    return [
+        _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
+        for number, card in enumerate(cards)
+    ]
+
+
+def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
+    """Who holds each card."""
+    rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
+    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
+    return Snapshot(
+        at=round(view.observation.at, 1),
+        cards=_card_uses(view, programs),
+        on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
+        helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
+        set_aside_for=next(orders, ""),
+        is_spilling=view.observation.is_overflowing,
+    )
 '''
 
 SOURCES["gpu_scaler.core.route"] = r'''
@@ -16669,7 +16726,8 @@ import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import Snapshot, snapshot_of
+from gpu_scaler.core.history import Snapshot
+from gpu_scaler.core.holders import snapshot_of
 from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
@@ -17599,6 +17657,7 @@ class Digest:
         self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
         # By model.
         self._open: dict[str, Spell] = {}
+        self._percents: dict[str, int] = {}
 
     def _place_of(self, at: float, places: int) -> tuple[int, int]:
         """The last hour has as many places as the last day, and as the week."""
@@ -17636,24 +17695,28 @@ class Digest:
             tally.at, tally.times = entry.at, tally.times + entry.times
 
     def _follow_spells(self, snapshot: Snapshot) -> None:
+        """A holder is blamed only if it was there when the model's share changed. Another one begins a new spell."""
         program = None
         for model, percent in snapshot.on_gpu.items():
-            is_slow = (percent < 100 or snapshot.is_spilling) and model not in snapshot.helpers
-            spell = self._open.get(model)
-            if spell and (not is_slow or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS):
-                self._spells.append(self._open.pop(model))
-                spell = None
-            if not is_slow:
+            spell, has_changed = self._open.get(model), self._percents.get(model) != percent
+            self._percents[model] = percent
+            if model in snapshot.helpers or (percent == 100 and not snapshot.is_spilling):
+                self._spells += [self._open.pop(model)] if spell else []
                 continue
-            spell = spell or self._open.setdefault(model, Spell(model, snapshot.at, snapshot.at))
-            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
-            spell.set_aside_for = spell.set_aside_for or snapshot.set_aside_for
-            spell.has_spilled |= snapshot.is_spilling
             program = program or _largest_program(snapshot)
             # Programs are blamed before other models, and a desktop not at all.
-            held_mib, holder = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
-            if held_mib > max(spell.held_mib, _DESKTOP_MIB):
-                spell.held_mib, spell.holder = held_mib, holder
+            held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
+            held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
+            has_another_cause = spell and has_changed and holder != spell.holder
+            if not spell or has_another_cause or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
+                self._spells += [spell] if spell else []
+                spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
+                spell.set_aside_for = snapshot.set_aside_for
+            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
+            spell.has_spilled |= snapshot.is_spilling
+            # A game takes its time to fill the room that was made for it.
+            if holder == spell.holder or (snapshot.set_aside_for and spell.set_aside_for):
+                spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
 
     def fill_in(self, report: ServerReport) -> ServerReport:
         loaded, latest_at = {model.name for model in report.models}, self._kept[-1].end if self._kept else 0
@@ -18393,6 +18456,9 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
         [replace(each, url=server.key, sensor="gpu-scaler serve") for each in theirs.servers],
         list(theirs.weaknesses),
     )
+    findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
+    for each in theirs.servers:
+        findings = [replace(finding, text=finding.text.replace(each.url, server.key)) for finding in findings]
     if any(each.spells is None for each in reports):
         findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
         reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
@@ -18524,6 +18590,7 @@ SOURCES["gpu_scaler.openwebui.admin_help"] = r'''
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import json
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -18559,6 +18626,7 @@ from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
+_ATTACHED_FILES = re.compile(r"\A<attached_files>.*?</attached_files>", re.S)
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -18567,12 +18635,14 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
 
 
 def _last_message_in(body: Mapping[str, Any]) -> str:
-    """With a picture attached, it is a list of parts."""
+    """With a picture attached, it is a list of parts. For a model that calls tools, a list of the files comes first."""
     match (body.get("messages") or [{}])[-1]:
         case {"role": "user", "content": str(text)}:
-            return text
+            return _ATTACHED_FILES.sub("", text)
         case {"role": "user", "content": list(parts)}:
-            return next((str(part["text"]) for part in parts if isinstance(part, dict) and "text" in part), "")
+            return _ATTACHED_FILES.sub(
+                "", "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            )
     return ""
 
 
@@ -19575,8 +19645,8 @@ from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
-_IMAGE_RAN_OUT = "No image was made: the GPU ran out of memory. Close other programs, or ask for a smaller image"
-_IMAGE_FAILED = "No image was made: the image generator failed or does not answer. An admin can look into its log"
+_IMAGE_RAN_OUT = "An image failed: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_FAILED = "An image failed: the generator is not running, or its log says why"
 
 
 async def draw(
@@ -20693,6 +20763,11 @@ def _move_state() -> None:
         move_state(*state_files())
 
 
+def _add_the_route() -> None:
+    with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+        install_order_route()
+
+
 class Filter:
     Valves = SavedValves
     UserValves = PersonalValves
@@ -20708,8 +20783,7 @@ class Filter:
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
             note_picks()
-        with failing_open("cannot add a route, so the command's orders need a model that is listed"):
-            install_order_route()
+        _add_the_route()
 
     async def _runtime(self) -> Runtime:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
@@ -20761,6 +20835,8 @@ class Filter:
             await place_behind_openai(await self._runtime(), turn, body, model)
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        # These would otherwise leave the status, although they last.
+        _add_the_route()
         if not self._handover:
             report_fault("only the hooks are used", "this Open WebUI has no sender that is known", "Update GPU Scaler.")
         with failing_open("cannot check the valves"):
@@ -20858,5 +20934,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+7b71d88")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+b92cc45")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -102,6 +102,7 @@ class Chat:
         self.page.messages |= {reply.id: reply for reply in replies}
         parent = self.last and self.last.id
         asked = {"id": str(uuid.uuid4()), "parentId": parent, "role": "user", "content": text, "models": self.models}
+        asked |= {"files": extra["files"]} if "files" in extra else {}
         body = {"model": self.models[0], "messages": self.history, "stream": True, "params": self.params}
         body |= {"session_id": self.page.socket.get_sid(), "background_tasks": dict.fromkeys(tasks, True)}
         if self.page.version >= (0, 9):

@@ -137,3 +137,16 @@ async def test_a_history_that_cannot_be_read_is_said_to_be_incomplete(start, mon
 
     monkeypatch.setattr(service.runtime.store.backend, "get_many", hang_up)
     assert "Part of the history" in (await findings(service))[0]
+
+
+async def test_an_ollama_with_two_names_shows_no_loads_that_did_not_happen(start):
+    ollama, service = await start()
+    service.urls.append(second := ollama.url.replace("127.0.0.1", "[::ffff:127.0.0.1]"))
+    with_valves(
+        service, gpu_sources=f"{service.valves.gpu_sources}; {service.valves.gpu_sources.replace(ollama.url, second)}"
+    )
+    await service.ask()
+    servers = [service.runtime.server(service.valves, url, {}) for url in service.urls]
+    for _ in range(4):
+        report = await full_report(servers, service.valves, service.runtime.store, 3600)
+    assert report.servers[1].version and [entry.kind for entry in report.servers[0].entries] == ["load"]

@@ -24,8 +24,8 @@ from gpu_scaler.core.history import (
     Rate,
     Snapshot,
     add_to_hour,
-    snapshot_of,
 )
+from gpu_scaler.core.holders import snapshot_of
 from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Ledger, ModelState, Placement, ServerState
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation, Occupant, Request, Survey
@@ -239,3 +239,17 @@ def test_a_game_that_the_driver_does_not_name_is_known_by_its_order():
     seen = Observation(at=1, listings={"here": []}, reading=(Card("id", "0", "GPU", 12 * GIB, 3 * GIB),))
     (card,) = snapshot_of(view_of(Ledger(holds={"game": game}), seen), {}).cards
     assert (card.programs_mib, card.unnamed_mib) == ({"Fox Hunt": 8192}, 1024)
+
+
+def test_a_game_that_passes_is_not_blamed_for_a_model_that_is_too_large():
+    def causes(percent_beside_the_game):
+        snapshots = [snapshot(at) for at in range(0, 3000, 100)]
+        for each in snapshots:
+            is_playing = 1000 <= each.at <= 1500
+            each.on_gpu = {"m": percent_beside_the_game if is_playing else 60}
+            each.cards[0].programs_mib = {"Fox Hunt": 4000 * is_playing}
+        (digest := Digest(0, 3000, 100)).add(Hour(snapshots=snapshots))
+        return [(spell.start, spell.end, spell.holder) for spell in digest.fill_in(ServerReport("here")).spells]
+
+    assert causes(60) == [(0, 2900, "")]
+    assert causes(20) == [(0, 900, ""), (1000, 1500, "Fox Hunt"), (1600, 2900, "")]

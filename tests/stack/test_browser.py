@@ -92,7 +92,9 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
     browser.keyboard.press("Escape")
 
     row.get_by_label("Valves").click()
-    browser.get_by_role("button", name="Default").first.click()
+    expect(browser.get_by_text("No valve needs tuning")).to_be_in_viewport()
+    picture(browser, "first-valves")
+    browser.get_by_role("button", name="Default").nth(5).click()
     browser.get_by_placeholder("Memory limit (%)").fill("0.92")
     picture(browser, "valves")
     browser.get_by_role("button", name="Save").click()
@@ -143,13 +145,27 @@ def test_the_status_page_in_light_dark_and_narrow(browser, webui, scripted, page
     body = browser.frame_locator("iframe").last.locator("body")
     expect(body.locator(".legend").first).to_contain_text(name)
     assert body.locator("img").count() == 0
-    papers = set()
-    for scheme, width in (("light", 1000), ("dark", 360)):
-        browser.emulate_media(color_scheme=scheme)
-        browser.set_viewport_size({"width": width, "height": 800})
+    for theme, width in (("light", 1000), ("dark", 1000), ("dark", 320)):
+        # Open WebUI's own theme, which is not the system's.
+        browser.emulate_media(color_scheme="light" if theme == "dark" else "dark")
+        browser.evaluate("theme => localStorage.theme = theme", theme)
+        browser.set_viewport_size({"width": width, "height": 1000})
         browser.reload()
         expect(body.locator("svg").first).to_be_visible()
         wait_for(lambda: body.evaluate("body => innerHeight >= body.offsetHeight && body.scrollWidth <= innerWidth"))
-        papers.add(body.evaluate("body => getComputedStyle(body).backgroundColor"))
-        picture(browser, f"status-{scheme}")
-    assert len(papers) == 2
+        assert body.locator(".axis").first.bounding_box()["height"] < 20
+        body.scroll_into_view_if_needed()
+        assert (_brightness_of(browser, body.locator("h2")) > 128) == (theme == "light")
+        picture(browser, f"status-{theme}-{width}")
+
+
+def _brightness_of(browser, locator):
+    """On average, as it is shown."""
+    script = """async data => {
+        const bitmap = await createImageBitmap(new Blob([new Uint8Array(data)]));
+        const canvas = new OffscreenCanvas(bitmap.width, bitmap.height).getContext('2d');
+        canvas.drawImage(bitmap, 0, 0);
+        const reds = canvas.getImageData(0, 0, bitmap.width, bitmap.height).data.filter((_, n) => n % 4 == 0);
+        return reds.reduce((sum, red) => sum + red, 0) / reds.length;
+    }"""
+    return browser.evaluate(script, list(locator.screenshot()))

@@ -87,10 +87,12 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
         ledger = [card.held, generator_bytes, card.get("other") - generator_bytes]
 
         def agrees():
-            (use,) = status()["snapshots"][-1]["cards"]
+            (use,) = (latest := status()["snapshots"][-1])["cards"]
             shown = [sum(use["models_mib"].values()), use["generator_mib"], use["unnamed_mib"]]
             moments[name] = shown, [size // MIB for size in ledger]
-            return all(abs(mib - size / MIB) < 64 for mib, size in zip(shown, ledger, strict=True))
+            # The driver's context of another client's model is a guess, which is 100 MiB off here.
+            are_near = all(abs(mib - size / MIB) < 128 for mib, size in zip(shown, ledger, strict=True))
+            return are_near and latest["on_gpu"].keys() == server.resident().keys()
 
         wait_for(agrees, 20, moments)
 
@@ -113,11 +115,16 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
     server.http.post("/api/generate", json={"model": "llama-1b", "options": hollow.QUICK_LOAD}).raise_for_status()
     note("another client's model")
     with ComfyUI(card, 4 * GIB) as generator:
-        generator.has_dynamic_vram = False
+        generator.job_seconds = 4
         webui.use_generator(generator)
         try:
-            assert webui.draws()
+            drawing = pool.submit(webui.draws)
+            wait_for(lambda: generator.memory.held)
             note("an image", generator.memory.held)
+            assert drawing.result()
+            note("after it", generator.memory.held)
+            generator.memory.hold(0)
+            note("the generator has let go by itself")
         finally:
             webui.use_generator(None)
     page.chat(model).ask("gpu-scaler release 1h30m")
@@ -128,7 +135,9 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
         counts == {"loads": str(len(server.loads)), "hand-overs": "2", "crashed requests": "1"} and server.crashes == 1
     )
     assert sum(map(int, re.findall(r"<td>(\d+)</td></tr>", shown))) == len(replies)
-    assert re.search(r'<body><p class="answer">Slow from <time.*</time>: other programs held 2.8 GiB', shown)
+    assert re.search(r'<body><p class="answer">Slow from <time.*</time>: other programs held 2.8 GiB', shown), status()[
+        "spells"
+    ]
     assert "GPU memory is set aside for an admin, for another 90 min" in shown and "ended in an error" not in shown
     page.chat(model).ask("gpu-scaler resume")
     assert (status()["promises"], status()["entries"][-1]["text"]) == (

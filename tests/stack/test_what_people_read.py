@@ -95,7 +95,7 @@ def test_with_ollama_down_the_user_reads_what_to_do(webui, ollama, page, interce
     webui.set_valves(intercept_requests=intercepts)
     with ScriptedOllama(ollama.card) as scripted:
         webui.connect(scripted.url)
-    assert page.chat(MODEL).ask().error == "Ollama does not answer. Check that it is running, and then ask again."
+    assert page.chat(MODEL).ask().error.startswith("Ollama does not answer. Check that it is running at")
 
 
 def test_an_image_that_ran_out_of_memory_says_so_and_an_order_draws_none(scripted, webui, page):
@@ -107,10 +107,13 @@ def test_an_image_that_ran_out_of_memory_says_so_and_an_order_draws_none(scripte
             assert "Image created" not in reply.statuses and "the GPU ran out of memory" in reply.statuses[-1]
             assert "An image failed, for lack of GPU memory" in page.chat(MODEL).ask("gpu-scaler status 1h").text
             jobs, chats = generator.jobs, len(scripted.chats)
-            notes = {"type": "text", "id": "notes", "name": "notes", "content": "The key is under the blue pot."}
+            notes = {"type": "text", "id": "notes", "url": "notes", "name": "notes", "content": "Under the blue pot."}
             for words, answer in (("resume.", "may use the GPU"), ("relase", "Did you mean"), ("help", "release 2h")):
-                reply = page.chat(MODEL).ask(f"gpu-scaler {words}", files=[notes], **drawing)
-                assert answer in reply.text and not reply.saved.get("statusHistory")
+                for calling in ("legacy", "native"):
+                    reply = page.chat(MODEL, function_calling=calling).ask(
+                        f"gpu-scaler {words}", files=[notes], **drawing
+                    )
+                    assert answer in reply.text and not reply.saved.get("statusHistory")
             assert (generator.jobs, len(scripted.chats)) == (jobs, chats)
         finally:
             webui.use_generator(None)

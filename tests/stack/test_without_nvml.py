@@ -169,6 +169,8 @@ def test_doctor_and_status(smol, ollama, webui, exporter, monkeypatch):
     webui.set_valves(gpu_sources=f"{ollama.url} = {exporter.url}")
     healthy = run("doctor")
     assert healthy.exit_code == 0 and "warning" not in healthy.output and "from the exporter" in healthy.output
+    # As from the host of a container, where Ollama has another address than the valves know.
+    assert run("doctor", "--ollama", f"{ollama.url}/other").output.count("not a connection") == 0
     smol(num_gpu=12).ask()
     status = run("status").output
     assert f"{SMOL}: 12 of 31 layers on the GPU, context 8192" in status

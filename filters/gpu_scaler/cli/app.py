@@ -14,11 +14,9 @@ import typer
 from vram_estimator.units import InputError, parse_size, parse_tokens
 
 if TYPE_CHECKING:
-    from gpu_scaler.cli.checks import Finding, Servers
     from gpu_scaler.cli.estimating import Question
     from gpu_scaler.cli.machine import Room
     from gpu_scaler.cli.subjects import Shelf, Subject
-    from gpu_scaler.core.valves import AdminValves
 
 app = typer.Typer(
     help="Installs and checks GPU Scaler, and works out how much of a model fits on a GPU.",
@@ -337,50 +335,6 @@ def _memory_for_presets(cards: list[str], ram: str | None) -> tuple[tuple[int, .
     return room.vram_bytes, max(in_ram // 8, in_ram - (sum(room.vram_bytes) if room.unified else 0))
 
 
-def _deployment(
-    url: str | None, ollama: str | None, source: str | None
-) -> "tuple[list[Finding], AdminValves, Servers]":
-    from gpu_scaler.cli.checks import check_webui
-    from gpu_scaler.cli.login import admin_login
-    from gpu_scaler.cli.webui import WebUI
-    from gpu_scaler.core.typed_values import parse_sources
-    from gpu_scaler.core.valves import AdminValves
-    from gpu_scaler.ollama.address import ollama_address
-
-    findings, valves, servers = check_webui(WebUI(url, admin_login())) if url else ([], AdminValves(), {})
-    if ollama or not url:
-        servers = {ollama_address(ollama): {}}
-    if source:
-        valves.gpu_sources = ";".join(f"{server} = {source}" for server in servers)
-        parse_sources(valves.gpu_sources)
-    return findings, valves, servers
-
-
-def _findings_of_the_status(
-    url: str | None, is_from_here: bool, valves: "AdminValves", servers: "Servers"
-) -> "tuple[list[Finding], str]":
-    """With a sentence on whose view that is. What can be seen from here says little of a container."""
-    import asyncio
-
-    from gpu_scaler.cli.checks import StatusAsJson, findings_in, report_from_here
-    from gpu_scaler.cli.login import admin_login
-    from gpu_scaler.cli.making_room import Orders
-    from gpu_scaler.cli.serving import LocalServe
-    from gpu_scaler.cli.status import asked_for_json
-
-    viewpoint = "Ollama and the GPU were looked at from here."
-    if url and not is_from_here:
-        try:
-            status = asked_for_json(Orders(url, admin_login()), "", StatusAsJson)
-        except InputError as error:
-            viewpoint += f" Open WebUI may see them otherwise, and could not be asked: {error}."
-        else:
-            return list(status.findings()), "That is how Open WebUI sees Ollama and the GPU."
-    elif not is_from_here and (serve := LocalServe.find()):
-        return findings_in(serve.report(0)), f"That is how gpu-scaler serve at {serve.url} sees Ollama and the GPU."
-    return findings_in(asyncio.run(report_from_here(valves, servers))), viewpoint
-
-
 @app.command()
 def doctor(
     url: OptionalWebUI = None,
@@ -393,16 +347,18 @@ def doctor(
     """Check Open WebUI, the function, Ollama and the sensors, and say how to mend what is wrong."""
     import asyncio
 
+    from gpu_scaler.cli.checks import Deployment
     from gpu_scaler.cli.load_check import check_a_load
+    from gpu_scaler.cli.status import findings_of_the_status
     from gpu_scaler.page.text import printable
 
     with _plain_errors():
-        findings, valves, servers = _deployment(url, ollama, gpu_source)
+        deployment = Deployment(url, ollama, gpu_source)
         if load:
-            return print(asyncio.run(check_a_load(valves, servers)))
-        found, viewpoint = _findings_of_the_status(url, bool(ollama or gpu_source), valves, servers)
+            return print(asyncio.run(check_a_load(deployment.valves, deployment.servers)))
+        found, viewpoint = findings_of_the_status(deployment)
     colours = {"ok": "green", "warning": "yellow", "problem": "red"}
-    for finding in (findings := list(dict.fromkeys(findings + found))):
+    for finding in (findings := list(dict.fromkeys(deployment.findings + found))):
         typer.echo(f"{typer.style(finding.level.ljust(8), colours[finding.level])} {printable(finding.text)}")
         if finding.remedy:
             typer.echo(f"{'':8} {printable(finding.remedy)}")
@@ -425,6 +381,7 @@ def status(
     """Show the cards, the loaded models and their layers. With URL, also what Open WebUI sees and has done."""
     import asyncio
 
+    from gpu_scaler.cli.checks import Deployment
     from gpu_scaler.cli.login import admin_login
     from gpu_scaler.cli.making_room import Orders
     from gpu_scaler.cli.serving import LocalServe
@@ -437,6 +394,8 @@ def status(
             raise typer.Exit(show_status_of_serve(local, seconds, watch, as_json))
         if since and not url:
             raise InputError("the history is kept by Open WebUI, so --since needs its address: gpu-scaler status URL")
-        _, valves, servers = _deployment(url, ollama, gpu_source)
+        deployment = Deployment(url, ollama, gpu_source)
         orders = Orders(url, admin_login()) if url else None
-        raise typer.Exit(asyncio.run(show_status(valves, servers, orders, seconds, watch, as_json)))
+        raise typer.Exit(
+            asyncio.run(show_status(deployment.valves, deployment.servers, orders, seconds, watch, as_json))
+        )

@@ -8,9 +8,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
+from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
+from gpu_scaler.core.typed_values import parse_sources
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log
+from gpu_scaler.ollama.address import ollama_address
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.page.report import Problem, Report
 from gpu_scaler.page.text import report_as_json
@@ -94,6 +97,19 @@ def check_webui(webui: WebUI) -> tuple[list[Finding], AdminValves, Servers]:
     return findings, valves, _connections(webui)
 
 
+class Deployment:
+    """What `doctor` and `status` are to look at, by Open WebUI's settings and by the flags."""
+
+    def __init__(self, url: str | None, ollama: str | None, source: str | None) -> None:
+        self.url, self.is_from_here = url, bool(ollama or source)
+        checked = check_webui(WebUI(url, admin_login())) if url else ([], AdminValves(), {})
+        self.findings, self.valves, self.connections = checked
+        self.servers: Servers = {ollama_address(ollama): {}} if ollama or not url else self.connections
+        if source:
+            self.valves.gpu_sources = ";".join(f"{server} = {source}" for server in self.servers)
+            parse_sources(self.valves.gpu_sources)
+
+
 class _Card(BaseModel):
     name: str
     total_bytes: Count
@@ -130,7 +146,14 @@ def findings_in(report: Report) -> list[Finding]:
     return list(StatusAsJson.model_validate(report_as_json(report)).findings())
 
 
-async def report_from_here(valves: AdminValves, servers: Servers) -> Report:
+async def report_from_here(deployment: Deployment) -> Report:
+    """The valves are checked against all that Open WebUI is connected to, although that may be out of reach here."""
+    valves, shown = deployment.valves, deployment.servers
     log.disabled, runtime = True, await Runtime.start(MemoryBackend())
     async with runtime.http:
-        return await full_report([runtime.server(valves, *each) for each in servers.items()], valves, runtime.store, 0)
+        servers = {
+            url: runtime.server(valves, url, headers) for url, headers in {**deployment.connections, **shown}.items()
+        }
+        return await full_report(
+            list(servers.values()), valves, runtime.store, 0, shown=[servers[url] for url in shown]
+        )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.cli.checks import Servers
+from gpu_scaler.cli.checks import Deployment, Finding, Servers, StatusAsJson, findings_in, report_from_here
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.making_room import Orders
@@ -52,7 +52,7 @@ def _asked(orders: Orders, flags: str, start: str) -> str:
     return answer[answer.index(start) :]
 
 
-def asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
+def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
     try:
         return parsed(_asked(orders, f"{flags} --json", '{"at"'), shape)
     except AnswerError as error:
@@ -72,9 +72,24 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
 def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
     found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
     try:
-        return found | {"open_webui": asked_for_json(orders, flags, dict[str, Any]) if orders else None}
+        return found | {"open_webui": _asked_for_json(orders, flags, dict[str, Any]) if orders else None}
     except InputError as error:
         return found | {"error": str(error)}
+
+
+def findings_of_the_status(deployment: Deployment) -> tuple[list[Finding], str]:
+    """For `doctor`, with a sentence on whose view that is. What can be seen from here says little of a container."""
+    viewpoint = "Ollama and the GPU were looked at from here."
+    if deployment.url and not deployment.is_from_here:
+        try:
+            status = _asked_for_json(Orders(deployment.url, admin_login()), "", StatusAsJson)
+        except InputError as error:
+            viewpoint += f" A name from inside Docker does not work here. Open WebUI's own view is not known: {error}."
+        else:
+            return list(status.findings()), "That is how Open WebUI sees Ollama and the GPU."
+    elif not deployment.is_from_here and (serve := LocalServe.find()):
+        return findings_in(serve.report(0)), f"That is how gpu-scaler serve at {serve.url} sees Ollama and the GPU."
+    return findings_in(asyncio.run(report_from_here(deployment))), viewpoint
 
 
 class _TimedServer(BaseModel):
@@ -91,7 +106,7 @@ def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
     if not url:
         serve = LocalServe.find()
         return {server.url: server.speeds for server in serve.report(0).servers} if serve else {}
-    report = asked_for_json(Orders(url, admin_login()), "", _TimedServers)
+    report = _asked_for_json(Orders(url, admin_login()), "", _TimedServers)
     return {server.url: server.speeds for server in report.servers}
 
 

@@ -242,10 +242,15 @@ def as_a_lost_connection(failure: Failure) -> Failure:
     return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
 
 
+def as_no_answer(failure: Failure, is_behind_serve: bool) -> Failure:
+    if "certificate" in failure.text.lower():
+        return replace(failure, text=f"{NO_ANSWER}, since its certificate is not accepted. An admin has to mend that.")
+    what = "it and gpu-scaler serve are" if is_behind_serve else "it is"
+    return replace(failure, text=f"{NO_ANSWER}. Check that {what} running at the connection's address, then ask again.")
+
+
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
     """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
-    if failure.unreachable:
-        return replace(failure, text=f"{NO_ANSWER}. Check that it is running, and then ask again.")
     if failure.model_looped:
         advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
         return replace(failure, text=f"{failure.text}. {advice}")

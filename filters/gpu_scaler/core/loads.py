@@ -36,7 +36,7 @@ def other_loads(view: MachineView) -> list[SeenLoaded]:
     loading_on, found = {hold.place for hold in holds_of(view.ledger, *LOADING).values()}, []
     for key, rows in view.observation.listings.items():
         server = view.ledger.servers[key]
-        if key in loading_on or view.observation.at < server.listed_at:
+        if key in loading_on or key in view.observation.doubles or view.observation.at < server.listed_at:
             continue
         known = server.listed or {}
         new = [row for row in rows if not (row.name in known and is_the_load(row, *known[row.name]))]

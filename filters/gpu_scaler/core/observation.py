@@ -114,6 +114,8 @@ class Observation:
     model: Model = field(default_factory=Model)
     # /api/ps of each Ollama on these cards that answered.
     listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
+    # Second names of an Ollama, whose listings are empty here.
+    doubles: frozenset[str] = frozenset()
     reading: Reading | None = None
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0

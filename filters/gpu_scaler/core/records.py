@@ -214,10 +214,13 @@ class AttemptFailed:
     is_retried: bool
     # The runner died or ran out of memory, and for the first time under this request.
     is_a_first_crash: bool = False
+    # `serve` has given up, and the function that sent the request may turn to another server.
+    is_handed_back: bool = False
     audience = Audience.NOBODY
 
     def __str__(self) -> str:
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {'retried' if self.is_retried else 'lost'}"
+        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from gpu_scaler.core.events import (
     RoomWanted,
     Wait,
 )
-from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
@@ -75,8 +75,9 @@ def order_ended(hold: Hold, at: float) -> OrderEnded:
 
 def _latest_program_since(view: MachineView) -> float:
     """When the program came that room is being made for. A game under an order that grows is still one program."""
-    announced = holds_of(view.ledger, *OF_A_PROGRAM) or holds_of(view.ledger, HoldKind.GROWTH)
-    return max((hold.since for hold in announced.values()), default=view.now - _GROWTH_PAUSE_SECONDS)
+    announced = holds_of(view.ledger, *OF_A_PROGRAM)
+    growing = {} if announced.keys() - {BY_HAND} else holds_of(view.ledger, HoldKind.GROWTH)
+    return max((hold.since for hold in (announced | growing).values()), default=view.now - _GROWTH_PAUSE_SECONDS)
 
 
 def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:

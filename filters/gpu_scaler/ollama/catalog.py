@@ -107,5 +107,9 @@ class Catalog:
             await asyncio.wait([question.task], timeout=max(0, patience))
         if question.task.done():
             return question.task.result()
-        report_fault(_subject(client, name), f"it took over {SHOW_PATIENCE_SECONDS:.0f} s", CHECKED_BY_THE_STATUS)
+        report_fault(
+            _subject(client, name),
+            f"it took over {SHOW_PATIENCE_SECONDS:.0f} s",
+            "Ollama or its disk is busy, so ask again.",
+        )
         return Model()

@@ -1,6 +1,7 @@
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import json
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -36,6 +37,7 @@ from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
+_ATTACHED_FILES = re.compile(r"\A<attached_files>.*?</attached_files>", re.S)
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -44,12 +46,14 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
 
 
 def _last_message_in(body: Mapping[str, Any]) -> str:
-    """With a picture attached, it is a list of parts."""
+    """With a picture attached, it is a list of parts. For a model that calls tools, a list of the files comes first."""
     match (body.get("messages") or [{}])[-1]:
         case {"role": "user", "content": str(text)}:
-            return text
+            return _ATTACHED_FILES.sub("", text)
         case {"role": "user", "content": list(parts)}:
-            return next((str(part["text"]) for part in parts if isinstance(part, dict) and "text" in part), "")
+            return _ATTACHED_FILES.sub(
+                "", "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+            )
     return ""
 
 

@@ -64,6 +64,11 @@ def _move_state() -> None:
         move_state(*state_files())
 
 
+def _add_the_route() -> None:
+    with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+        install_order_route()
+
+
 class Filter:
     Valves = SavedValves
     UserValves = PersonalValves
@@ -79,8 +84,7 @@ class Filter:
         with failing_open("cannot wrap Open WebUI's sender, so only the hooks are used"):
             self._handover = install_wrappers()
             note_picks()
-        with failing_open("cannot add a route, so the command's orders need a model that is listed"):
-            install_order_route()
+        _add_the_route()
 
     async def _runtime(self) -> Runtime:
         """Made on first use: Open WebUI also makes a Filter just to check an update."""
@@ -132,6 +136,8 @@ class Filter:
             await place_behind_openai(await self._runtime(), turn, body, model)
 
     async def _before_the_reply(self, turn: ChatTurn, body: dict[str, Any], request: Any) -> None:
+        # These would otherwise leave the status, although they last.
+        _add_the_route()
         if not self._handover:
             report_fault("only the hooks are used", "this Open WebUI has no sender that is known", "Update GPU Scaler.")
         with failing_open("cannot check the valves"):

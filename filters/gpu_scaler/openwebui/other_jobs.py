@@ -27,8 +27,8 @@ from gpu_scaler.tenants.tenant import Tenant
 
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
-_IMAGE_RAN_OUT = "No image was made: the GPU ran out of memory. Close other programs, or ask for a smaller image"
-_IMAGE_FAILED = "No image was made: the image generator failed or does not answer. An admin can look into its log"
+_IMAGE_RAN_OUT = "An image failed: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_FAILED = "An image failed: the generator is not running, or its log says why"
 
 
 async def draw(

@@ -61,6 +61,7 @@ class Digest:
         self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
         # By model.
         self._open: dict[str, Spell] = {}
+        self._percents: dict[str, int] = {}
 
     def _place_of(self, at: float, places: int) -> tuple[int, int]:
         """The last hour has as many places as the last day, and as the week."""
@@ -98,24 +99,28 @@ class Digest:
             tally.at, tally.times = entry.at, tally.times + entry.times
 
     def _follow_spells(self, snapshot: Snapshot) -> None:
+        """A holder is blamed only if it was there when the model's share changed. Another one begins a new spell."""
         program = None
         for model, percent in snapshot.on_gpu.items():
-            is_slow = (percent < 100 or snapshot.is_spilling) and model not in snapshot.helpers
-            spell = self._open.get(model)
-            if spell and (not is_slow or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS):
-                self._spells.append(self._open.pop(model))
-                spell = None
-            if not is_slow:
+            spell, has_changed = self._open.get(model), self._percents.get(model) != percent
+            self._percents[model] = percent
+            if model in snapshot.helpers or (percent == 100 and not snapshot.is_spilling):
+                self._spells += [self._open.pop(model)] if spell else []
                 continue
-            spell = spell or self._open.setdefault(model, Spell(model, snapshot.at, snapshot.at))
-            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
-            spell.set_aside_for = spell.set_aside_for or snapshot.set_aside_for
-            spell.has_spilled |= snapshot.is_spilling
             program = program or _largest_program(snapshot)
             # Programs are blamed before other models, and a desktop not at all.
-            held_mib, holder = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
-            if held_mib > max(spell.held_mib, _DESKTOP_MIB):
-                spell.held_mib, spell.holder = held_mib, holder
+            held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
+            held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
+            has_another_cause = spell and has_changed and holder != spell.holder
+            if not spell or has_another_cause or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
+                self._spells += [spell] if spell else []
+                spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
+                spell.set_aside_for = snapshot.set_aside_for
+            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
+            spell.has_spilled |= snapshot.is_spilling
+            # A game takes its time to fill the room that was made for it.
+            if holder == spell.holder or (snapshot.set_aside_for and spell.set_aside_for):
+                spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
 
     def fill_in(self, report: ServerReport) -> ServerReport:
         loaded, latest_at = {model.name for model in report.models}, self._kept[-1].end if self._kept else 0

@@ -105,9 +105,12 @@ class Control:
 
     async def _full_report(self, seconds: float, most: int) -> Report:
         station, seconds, most = self._station, min(seconds, WEEK_SECONDS), min(most, protocol.MOST_DETAILS)
-        return await full_report(
+        report = await full_report(
             [station.server()], station.valves, station.runtime.store, seconds, most, is_serve=True
         )
+
+        # The function checks its own pins, which may be on another server.
+        return replace(report, valve_mistakes=()) if station.has_the_functions_pins else report
 
     async def _page(self, _: web.Request) -> web.Response:
         page = await asyncio.to_thread(status_page, await self._full_report(WEEK_SECONDS, PAGE_DETAILS))

@@ -77,6 +77,10 @@ class Station:
             await self.backend.write()
             await self.runtime.watcher.refresh()
 
+    @property
+    def has_the_functions_pins(self) -> bool:
+        return "pinned_models" in self._shared.valves
+
     def server(self, authorization: str | None = None) -> Server:
         headers = {"Via": VIA} | ({"Authorization": authorization} if authorization else {})
         return self.runtime.server(self.valves, self.settings.ollama_url, headers)

@@ -14,7 +14,7 @@ from typing import Any
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import BAD_GATEWAY, Failure, FailureKind, UpstreamError
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import as_a_lost_connection, explained, explanation_of, needs_explaining
+from gpu_scaler.core.explain import as_a_lost_connection, as_no_answer, explained, explanation_of, needs_explaining
 from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
@@ -326,7 +326,10 @@ class Job:
             if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
-                journal.note(model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed))
+                is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
+                journal.note(
+                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
+                )
                 self._has_crashed |= is_a_crash
 
     async def _recover_from(self, failure: Failure) -> None:
@@ -346,6 +349,8 @@ class Job:
     async def _explained(self, failure: Failure) -> Failure:
         if failure.in_transit and self._failures:
             return as_a_lost_connection(failure)
+        if failure.unreachable:
+            return as_no_answer(failure, self.server.client.identity.is_serve)
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:

@@ -127,7 +127,8 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case HandedOver():
             entry.kind = HAND_OVER
         case AttemptFailed():
-            entry.kind, entry.is_a_loss = CRASH if record.is_a_first_crash else DECISION, not record.is_retried
+            entry.kind = CRASH if record.is_a_first_crash else DECISION
+            entry.is_a_loss = not (record.is_retried or record.is_handed_back)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():

@@ -158,12 +158,14 @@ class Machine:
         listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
         answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
         listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
-        listings = _without_doubles(listings, server.key)
+        answered, listings = listings, _without_doubles(listings, server.key)
+        doubles = frozenset(key for key, rows in answered.items() if rows and not listings[key])
         if not listings or (model and server.key not in listings):
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.
             return Observation(at=at, model=server.catalog.last_known(model))
-        seen = Observation(at=at, listings=listings, reading=reading, vram_bytes=0 if reading else server.vram_bytes)
+        vram_bytes = 0 if reading else server.vram_bytes
+        seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()

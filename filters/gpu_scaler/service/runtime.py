@@ -12,7 +12,8 @@ import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import Snapshot, snapshot_of
+from gpu_scaler.core.history import Snapshot
+from gpu_scaler.core.holders import snapshot_of
 from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation

@@ -54,6 +54,9 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
         [replace(each, url=server.key, sensor="gpu-scaler serve") for each in theirs.servers],
         list(theirs.weaknesses),
     )
+    findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
+    for each in theirs.servers:
+        findings = [replace(finding, text=finding.text.replace(each.url, server.key)) for finding in findings]
     if any(each.spells is None for each in reports):
         findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
         reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
