@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+b92cc45
+version: 0.2.0+f08b5f1
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -18008,7 +18008,7 @@ def _speeds(rates: Sequence[Rate], most: int) -> str:
 def _events(entries: Sequence[Entry], most: int) -> str:
     latest = entries[-most:]
     rows = _table((), ((time_tag(entry.at), escape(entry_in_words(entry))) for entry in reversed(latest)))
-    return f"<details><summary>The last {len(latest)} events</summary><div>{rows}</div></details>" if latest else ""
+    return f"<details><summary>Latest events ({len(latest)})</summary><div>{rows}</div></details>" if latest else ""
 
 
 def _answers(report: Report) -> Iterable[str]:
@@ -20934,5 +20934,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+b92cc45")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f08b5f1")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

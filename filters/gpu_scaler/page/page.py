@@ -104,7 +104,7 @@ def _speeds(rates: Sequence[Rate], most: int) -> str:
 def _events(entries: Sequence[Entry], most: int) -> str:
     latest = entries[-most:]
     rows = _table((), ((time_tag(entry.at), escape(entry_in_words(entry))) for entry in reversed(latest)))
-    return f"<details><summary>The last {len(latest)} events</summary><div>{rows}</div></details>" if latest else ""
+    return f"<details><summary>Latest events ({len(latest)})</summary><div>{rows}</div></details>" if latest else ""
 
 
 def _answers(report: Report) -> Iterable[str]:
