@@ -12,7 +12,6 @@ from bench import (
     harm,
     memory,
     overhead,
-    pressure,
     quiet,
     real_speeds,
     rules,
@@ -33,7 +32,6 @@ PARTS = {
     "fits": fits,
     "speed": speed,
     "real-speeds": real_speeds,
-    "pressure": pressure,
     "overhead": overhead,
     "serve": serve,
     "memory": memory,
@@ -65,7 +63,6 @@ parser.add_argument("--real", action="store_true", help="harm: play them on real
 parser.add_argument("--windows", action="store_true", help="day, harm: on a card as Windows runs it")
 parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")
 parser.add_argument("--requests", type=int, default=50_000, help="memory: how many to send")
-parser.add_argument("--chart", type=Path, metavar="FILE", help="pressure: draw the run as SVG")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):
     parser.error(f"unknown: {', '.join(unknown)}")
