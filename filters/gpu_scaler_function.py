@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+f08b5f1
+version: 0.2.0+987578c
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4729,7 +4729,7 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
-    # The name of the game that it is for, if that is known.
+    # The name of the game that it is for, if that was seen to start.
     program: str = ""
 
 
@@ -15380,8 +15380,7 @@ def _held_by_a_generator(view: MachineView, generator: Occupant) -> int:
 
 def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
     """Since the latest was seen to start."""
-    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
+    holds = [hold for hold in view.ledger.holds.values() if hold.program]
     game = max(holds, key=lambda hold: hold.since, default=None)
     return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
 
@@ -17538,6 +17537,8 @@ def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours, 
     held = {column: _held_mib(card, colours) for column, card in cards.items()}
     found = dict.fromkeys(holder for each in held.values() for holder, mib in each.items() if mib)
     holders = sorted(found, key=lambda holder: (holder[1] in _MODEL_COLOURS, holder == _GENERATOR, holder != _UNNAMED))
+    if not (holders or index):
+        return "<p>No model was seen on the GPU in this time.</p>"
     shapes, tops_mib = "", [0] * columns
     for holder in holders:
         tops_mib = [mib + held.get(column, {}).get(holder, 0) for column, mib in enumerate(tops_mib)]
@@ -17786,7 +17787,10 @@ def _cause_of(spell: Spell) -> str:
 
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
-    span = f"since {when(spell.start)}" if spell.goes_on else f"from {when(spell.start)} to {when(spell.end)}"
+    if spell.goes_on or spell.end == spell.start:
+        span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
+    else:
+        span = f"from {when(spell.start)} to {when(spell.end)}"
     if spell.least_percent == 100:
         effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
     elif spell.least_percent:
@@ -18458,11 +18462,16 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
     )
     findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
     for each in theirs.servers:
-        findings = [replace(finding, text=finding.text.replace(each.url, server.key)) for finding in findings]
+        findings = [_as_known_here(finding, each.url, server.key) for finding in findings]
     if any(each.spells is None for each in reports):
         findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
         reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
     return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
+
+
+def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem:
+    text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
+    return replace(finding, text=text.replace(ollama_url, serve_url))
 
 
 def _summed_up(report: ServerReport, whole: Report, most: int) -> ServerReport:
@@ -20934,5 +20943,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f08b5f1")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+987578c")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

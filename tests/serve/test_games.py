@@ -170,6 +170,7 @@ def test_a_game_that_crashes_at_once_teaches_nothing_and_a_chat_keeps_out_of_its
         answer = serve.http.post("/api/chat", json=HI | {"gpu_scaler": {"wants_status_lines": True}}).json()
         assert "set aside for a game" in answer["gpu_scaler"][0] and game.hold(4 * GIB - 100 * MIB)
         assert "Note: GPU memory is set aside for Fox Hunt, until that ends" in serve.run("resume").stdout
+        wait_for(lambda: "Fox Hunt held 3." in serve.run("status").stdout, 20)
         serve.restart()
         game.hold(0)
         serve.http.post("/api/chat", json=HI)

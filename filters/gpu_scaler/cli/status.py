@@ -13,6 +13,7 @@ from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.serving import LocalServe
+from gpu_scaler.core.history import HOUR_SECONDS
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
@@ -115,7 +116,7 @@ def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches
     # A second copy may have failed to start beside it.
     keep_failure("serve", "")
     while True:
-        report = serve.report(since_seconds or 0)
+        report = serve.report(since_seconds or (0 if as_json else HOUR_SECONDS))
         if as_json:
             servers = [server_as_json(server) for server in report.servers]
             _print({"servers": servers, "open_webui": None, "error": "", "serve": serve.url}, watches)

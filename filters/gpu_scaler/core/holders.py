@@ -81,8 +81,7 @@ def _held_by_a_generator(view: MachineView, generator: Occupant) -> int:
 
 def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
     """Since the latest was seen to start."""
-    total_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    holds = [hold for hold in view.ledger.holds.values() if hold.program and hold.left_bytes < total_bytes]
+    holds = [hold for hold in view.ledger.holds.values() if hold.program]
     game = max(holds, key=lambda hold: hold.since, default=None)
     return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
 

@@ -100,6 +100,8 @@ def _memory_picture(index: str, cards: Mapping[int, CardUse], colours: Colours, 
     held = {column: _held_mib(card, colours) for column, card in cards.items()}
     found = dict.fromkeys(holder for each in held.values() for holder, mib in each.items() if mib)
     holders = sorted(found, key=lambda holder: (holder[1] in _MODEL_COLOURS, holder == _GENERATOR, holder != _UNNAMED))
+    if not (holders or index):
+        return "<p>No model was seen on the GPU in this time.</p>"
     shapes, tops_mib = "", [0] * columns
     for holder in holders:
         tops_mib = [mib + held.get(column, {}).get(holder, 0) for column, mib in enumerate(tops_mib)]

@@ -47,7 +47,10 @@ def _cause_of(spell: Spell) -> str:
 
 
 def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
-    span = f"since {when(spell.start)}" if spell.goes_on else f"from {when(spell.start)} to {when(spell.end)}"
+    if spell.goes_on or spell.end == spell.start:
+        span = f"{'since' if spell.goes_on else 'for a moment,'} {when(spell.start)}"
+    else:
+        span = f"from {when(spell.start)} to {when(spell.end)}"
     if spell.least_percent == 100:
         effect = f"the GPU was full under {spell.model}, so that memory could spill into RAM"
     elif spell.least_percent:

@@ -97,7 +97,9 @@ class _Play:
             await executor.play(Released(executor.request))
             return
         claim = Claimed(executor.request, HoldKind.ORDER, self._size_bytes, "a game", LEASE_SECONDS)
-        await executor.play(replace(claim, is_running=self._was_running, program=self._name))
+        # What a game takes can be put down to it only if it was seen to start.
+        program = "" if self._was_running else self._name
+        await executor.play(replace(claim, is_running=self._was_running, program=program))
         await executor.play(
             RoomWanted(executor.request, time.time() + _CLAIM_SECONDS, moves_pins=True, is_news=is_news)
         )

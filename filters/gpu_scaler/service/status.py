@@ -56,11 +56,16 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
     )
     findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
     for each in theirs.servers:
-        findings = [replace(finding, text=finding.text.replace(each.url, server.key)) for finding in findings]
+        findings = [_as_known_here(finding, each.url, server.key) for finding in findings]
     if any(each.spells is None for each in reports):
         findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
         reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
     return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
+
+
+def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem:
+    text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
+    return replace(finding, text=text.replace(ollama_url, serve_url))
 
 
 def _summed_up(report: ServerReport, whole: Report, most: int) -> ServerReport:
