@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+987578c
+version: 0.2.0+3a0b496
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -17936,8 +17936,8 @@ _DETAILS = (
     *(_Detail(300, 300), _Detail(300, 60), _Detail(150, 30), _Detail(100, 10)),
     *(_Detail(100, 5, 2), _Detail(50, 3, 2), _Detail(60, 3, 1), _Detail(30, 2, 1), _Detail(0, 2)),
 )
-# The snapshots that a page can make use of, in all.
-PAGE_DETAILS = 2000
+# The snapshots that a page can make use of, in all: one for each column of each span.
+PAGE_DETAILS = _DETAILS[0].columns * len(SPANS)
 _SHORTEST_STRETCH_SECONDS = 60
 # Where a time stands in a sentence, until that has been escaped.
 _TIME = re.compile("\0(\\d{1,11})\0")
@@ -20943,5 +20943,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+987578c")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3a0b496")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter
