@@ -1,12 +1,10 @@
 """A household's day on the real stack and the paced card, under several ways of sharing it."""
 
-import gzip
 import json
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import quantiles
 
 from bench import household
@@ -21,21 +19,19 @@ from rig.process import wait_for
 from rig.programs import ComfyUI, Game
 from rig.webui import OpenWebUI
 
-WAYS = NO_FILTER, NO_KEEP_ALIVE, EARLIER, OURS, HINDSIGHT, NO_SENSOR = (
+WAYS = NO_FILTER, NO_KEEP_ALIVE, OURS, HINDSIGHT, NO_SENSOR = (
     "No filter",
     "keep_alive=0",
-    "Version 0.1.0",
     "GPU Scaler",
     "Hindsight",
     "GPU Scaler with no sensor",
 )
-_FILTERED = EARLIER, OURS, NO_SENSOR
+_FILTERED = OURS, NO_SENSOR
 _USUAL_WAYS, _WAYS_ON_WINDOWS = WAYS[:-1], (NO_FILTER, NO_SENSOR, OURS)
 # The clock runs this many times faster than life. Programs take their memory by the real one.
 PACE = 5
 KEEP_SECONDS, COOLDOWN_SECONDS = 300, 120
 GAME_BYTES, GAME_BYTES_PER_SECOND, IMAGE_BYTES, STREAM_BYTES = 8 * GIB, 512 * MIB, 7 * GIB, 300 * MIB
-_EARLIER_FUNCTION = Path(__file__).parents[1] / "data/function-4a905f1.py.gz"
 
 
 class Household:
@@ -207,7 +203,7 @@ def _install_models(models, way):
 
 def _set_up(webui, ollama, generator, way):
     if way in _FILTERED:
-        webui.admin.install(*[gzip.decompress(_EARLIER_FUNCTION.read_bytes()).decode()] * (way == EARLIER))
+        webui.admin.install()
         sources = {"gpu_sources": f"{ollama.url} = none"} if way == NO_SENSOR else {}
         webui.set_valves(cooldown_seconds=COOLDOWN_SECONDS / PACE, **sources)
     tasks = {

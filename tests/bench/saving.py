@@ -19,7 +19,7 @@ def _seconds(webui, source):
 
 
 def run(folder, arguments):
-    sources = {"Plain code (version 0.1.0)": gzip.decompress(AS_PLAIN_CODE.read_bytes()).decode()}
+    sources = {"Plain code": gzip.decompress(AS_PLAIN_CODE.read_bytes()).decode()}
     sources["Modules as text"] = FUNCTION_FILE.read_text()
     with ScriptedOllama() as ollama, OpenWebUI(folder, ollama.url) as webui:
         seconds = {name: sorted(_seconds(webui, source) for _ in range(3))[1] for name, source in sources.items()}
