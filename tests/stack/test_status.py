@@ -135,9 +135,9 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
         counts == {"loads": str(len(server.loads)), "hand-overs": "2", "crashed requests": "1"} and server.crashes == 1
     )
     assert sum(map(int, re.findall(r"<td>(\d+)</td></tr>", shown))) == len(replies)
-    assert re.search(r'<body><p class="answer">Slow from <time.*</time>: other programs held 2.8 GiB', shown), status()[
-        "spells"
-    ]
+    # The game lasts a second or two after the chat, which is one snapshot or more.
+    answer = r'<body><p class="answer">Slow (from|for a moment,) <time.*</time>: other programs held 2.8 GiB'
+    assert re.search(answer, shown), status()["spells"]
     assert "GPU memory is set aside for an admin, for another 90 min" in shown and "ended in an error" not in shown
     page.chat(model).ask("gpu-scaler resume")
     assert (status()["promises"], status()["entries"][-1]["text"]) == (
