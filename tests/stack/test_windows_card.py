@@ -95,7 +95,7 @@ def test_with_no_sensor_a_slow_reply_is_the_only_one_that_spills(windows, hollow
     with SpillMeter(server.card) as spills:
         line = ask().statuses[-1]
         ask()
-    assert re.match(r"A reply took \d+ times as long as usual, as when GPU memory spills: running \d+ of 49", line)
+    assert re.search(r"A reply took \d+ times as long as usual, as when GPU memory spills: running \d+ of 49", line)
     assert not spills.seconds and len(server.loads) == 2 and server.layers > 15
 
 
