@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+3a0b496
+version: 0.2.0+2474f63
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -11752,10 +11752,10 @@ class Identity:
     # None until it has answered, and empty for Ollama.
     protocols: list[str] | None = None
     asks_again_at: float = 0
-    # The valves that a `serve` was last sent, when, and whether it took them.
+    # The valves that a `serve` was last sent, when, and the sending, which says whether it took them.
     valves: object = None
     shared_at: float = -math.inf
-    lets_us_in: bool = False
+    sharing: asyncio.Task[bool] | None = None
 
     @property
     def is_serve(self) -> bool:
@@ -13597,7 +13597,6 @@ SOURCES["gpu_scaler.service.deferring"] = r'''
 """The function's side of the protocol. Where a connection leads to `gpu-scaler serve`, that one decides."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -13608,6 +13607,7 @@ from pydantic_core import to_jsonable_python
 
 from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import parsed
+from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.forecast import RequestNeeds
 from gpu_scaler.core.observation import Request
@@ -13655,17 +13655,27 @@ def _address_of(tenant: Tenant, server: Server) -> TenantAddress:
     return TenantAddress(type(tenant).__name__, tenant.url, tenant.authorization, is_there)
 
 
+def _not_taken(server: Server) -> str:
+    return f"gpu-scaler serve at {server.key} has not taken the valves"
+
+
 async def share_settings(server: Server, valves: AdminValves | None) -> bool:
     """Whether it has taken them, for which it may want its key. None takes them back."""
-    identity, subject = server.client.identity, f"gpu-scaler serve at {server.key} has not taken the valves"
+    identity = server.client.identity
     if not identity.speaks_our_protocol:
-        report_fault(
-            subject, "it is of a release that this function does not understand. Update both", CHECKED_BY_THE_STATUS
-        )
+        cause = "it is of a release that this function does not understand. Update both"
+        report_fault(_not_taken(server), cause, CHECKED_BY_THE_STATUS)
         return False
-    if identity.valves == valves and time.monotonic() - identity.shared_at < _SHARE_AGAIN_SECONDS:
-        return identity.lets_us_in
-    identity.valves, identity.shared_at, settings = valves, time.monotonic(), SharedSettings()
+    is_due = identity.valves != valves or time.monotonic() - identity.shared_at >= _SHARE_AGAIN_SECONDS
+    if is_due or not identity.sharing:
+        identity.valves, identity.shared_at = valves, time.monotonic()
+        identity.sharing = in_the_background(_send_settings(server, valves))
+    # Others may be waiting for the same answer, so one request's Stop must not cancel it.
+    return await asyncio.shield(identity.sharing)
+
+
+async def _send_settings(server: Server, valves: AdminValves | None) -> bool:
+    settings = SharedSettings()
     if valves:
         settings = SharedSettings(
             {name: value for name, value in valves.changed.items() if name not in _VALVES_KEPT_HERE},
@@ -13675,12 +13685,11 @@ async def share_settings(server: Server, valves: AdminValves | None) -> bool:
     try:
         await ask_serve(server, SETTINGS, settings, dict[str, Any])
     except UpstreamError as error:
-        identity.lets_us_in, identity.shared_at = False, -math.inf
-        report_fault(subject, error.failure.text, CHECKED_BY_THE_STATUS)
-    else:
-        identity.lets_us_in = True
-        note_mended(subject)
-    return identity.lets_us_in
+        server.client.identity.sharing = None
+        report_fault(_not_taken(server), error.failure.text, CHECKED_BY_THE_STATUS)
+        return False
+    note_mended(_not_taken(server))
+    return True
 
 
 async def forecast_from(
@@ -20943,5 +20952,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+3a0b496")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+2474f63")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

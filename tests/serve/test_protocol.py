@@ -1,6 +1,8 @@
 """The function and `serve` may be of different releases."""
 
+import asyncio
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,10 +16,12 @@ from gpu_scaler.faults import recent_faults
 from gpu_scaler.page.report import Report
 from gpu_scaler.serve.settings import tenant_kinds
 from gpu_scaler.service import protocol
+from gpu_scaler.service.deferring import share_settings
 from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend
+from rig.process import wait_for
 from rig.scripted import MODEL, ScriptedOllama
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data/protocol-1.json").read_text())
@@ -60,4 +64,36 @@ async def test_a_serve_that_speaks_only_a_later_version_gets_requests_as_they_ca
             parse_order("gpu-scaler release"), valves, [server], runtime.store
         )
         assert any("Update both" in text for _, text, _ in recent_faults.values())
+        await runtime.http.aclose()
+
+
+@pytest.mark.parametrize("is_the_first_stopped", [False, True])
+async def test_whoever_asks_while_the_valves_are_on_their_way_waits_for_them(card, is_the_first_stopped):
+    """A request that was told "not taken" got no forecast, and took a full card to have room."""
+    arrivals, may_answer, valves = [], threading.Event(), AdminValves()
+
+    async def sign(_, response):
+        response.headers["X-GPU-Scaler"] = "1"
+
+    async def take_slowly(request):
+        arrivals.append(await request.json())
+        await asyncio.to_thread(may_answer.wait, 10)
+        return web.json_response({})
+
+    serve = ScriptedOllama(card)
+    serve.app.on_response_prepare.append(sign)
+    serve.app.router.add_post(protocol.SETTINGS, take_slowly)
+    with serve:
+        runtime = await Runtime.start(MemoryBackend())
+        server = runtime.server(valves, serve.url, {})
+        assert await server.client.is_serve()
+        first = asyncio.create_task(share_settings(server, valves))
+        await asyncio.to_thread(wait_for, lambda: arrivals, 10)
+        if is_the_first_stopped:
+            first.cancel()
+        second = asyncio.create_task(share_settings(server, valves))
+        await asyncio.sleep(0)
+        may_answer.set()
+        assert await second and len(arrivals) == 1
+        assert first.cancelled() if is_the_first_stopped else await first
         await runtime.http.aclose()

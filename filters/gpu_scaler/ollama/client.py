@@ -37,10 +37,10 @@ class Identity:
     # None until it has answered, and empty for Ollama.
     protocols: list[str] | None = None
     asks_again_at: float = 0
-    # The valves that a `serve` was last sent, when, and whether it took them.
+    # The valves that a `serve` was last sent, when, and the sending, which says whether it took them.
     valves: object = None
     shared_at: float = -math.inf
-    lets_us_in: bool = False
+    sharing: asyncio.Task[bool] | None = None
 
     @property
     def is_serve(self) -> bool:
