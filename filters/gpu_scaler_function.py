@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+2474f63
+version: 0.2.0+a299b95
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -13108,15 +13108,14 @@ class Tenant(ABC):
         """Changes with any job that leaves it holding memory, or that runs out of it."""
         return ""
 
-    async def may_have_run_out(self, since: str) -> bool:
-        """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
+    async def _counts_a_shortage(self, since: str) -> bool | None:
         return False
 
-    async def has_run_out(self, since: str | None) -> bool:
-        """For what people are told, so False where that is not known."""
+    async def has_run_out(self, since: str | None) -> bool | None:
+        """Of memory, since that mark. None where that is not known. Open WebUI drops the tenant's own words."""
         with suppress(OSError, httpx.HTTPError):
-            return since is not None and await self.may_have_run_out(since)
-        return False
+            return None if since is None else await self._counts_a_shortage(since)
+        return None
 
 
 class ImageGenerator(Tenant):
@@ -16095,7 +16094,7 @@ class Turn:
         return images
 
     async def _note_a_failure(self) -> None:
-        record = JobFailed(self._tenant.purpose, await self._tenant.has_run_out(self._mark))
+        record = JobFailed(self._tenant.purpose, bool(await self._tenant.has_run_out(self._mark)))
         self._executors[0].server.journal.note("", record)
 
     async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
@@ -16265,10 +16264,11 @@ class Turn:
         await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
 
     async def _is_worth_a_retry(self) -> bool:
+        """It is, unless the tenant is known to have failed for another cause than memory."""
         if not self._executors[0].acts:
             return False
         with failing_open(f"cannot tell why {self._tenant.label} at {self._tenant.key} failed"):
-            return self._mark is None or await self._tenant.may_have_run_out(self._mark)
+            return await self._tenant.has_run_out(self._mark) is not False
         return True
 
     def end(self) -> asyncio.Future[Any]:
@@ -16961,12 +16961,9 @@ class Automatic1111(ImageGenerator):
         cuda = await self._cuda()
         return f"{cuda.events.oom} {cuda.reserved.current}"
 
-    async def may_have_run_out(self, since: str) -> bool:
-        shortages = (await self._cuda()).events.oom
-        return shortages is None or str(shortages) != since.partition(" ")[0]
-
-    async def has_run_out(self, since: str | None) -> bool:
-        return not str(since).startswith("None") and await super().has_run_out(since)
+    async def _counts_a_shortage(self, since: str) -> bool | None:
+        earlier, shortages = since.partition(" ")[0], (await self._cuda()).events.oom
+        return shortages != int(earlier) if earlier.isdigit() and shortages is not None else None
 '''
 
 SOURCES["gpu_scaler.tenants.comfyui"] = r'''
@@ -17056,7 +17053,7 @@ class ComfyUI(ImageGenerator):
     async def mark(self) -> str:
         return next(reversed(await self._latest_jobs(1)), "")
 
-    async def may_have_run_out(self, since: str) -> bool:
+    async def _counts_a_shortage(self, since: str) -> bool:
         """A workflow that it refuses never enters the history."""
         for name, job in reversed((await self._latest_jobs(_RECENT_JOBS)).items()):
             if name == since:
@@ -18385,7 +18382,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
 
 
 def _joined(order: Order, answers: Sequence[str]) -> str:
-    """Those of several machines. What one has refused becomes a note."""
+    """Those of several machines, where a refusal becomes a note. A `serve` of any release answers in sentences."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:
@@ -18479,6 +18476,7 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
 
 
 def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem:
+    """A `serve` words its findings by itself, and does not know the address under which it is connected."""
     text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
     return replace(finding, text=text.replace(ollama_url, serve_url))
 
@@ -20952,5 +20950,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+2474f63")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a299b95")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -138,7 +138,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
 
 
 def _joined(order: Order, answers: Sequence[str]) -> str:
-    """Those of several machines. What one has refused becomes a note."""
+    """Those of several machines, where a refusal becomes a note. A `serve` of any release answers in sentences."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:

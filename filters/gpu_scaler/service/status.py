@@ -64,6 +64,7 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
 
 
 def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem:
+    """A `serve` words its findings by itself, and does not know the address under which it is connected."""
     text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
     return replace(finding, text=text.replace(ollama_url, serve_url))
 

@@ -60,7 +60,7 @@ class Turn:
         return images
 
     async def _note_a_failure(self) -> None:
-        record = JobFailed(self._tenant.purpose, await self._tenant.has_run_out(self._mark))
+        record = JobFailed(self._tenant.purpose, bool(await self._tenant.has_run_out(self._mark)))
         self._executors[0].server.journal.note("", record)
 
     async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
@@ -230,10 +230,11 @@ class Turn:
         await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
 
     async def _is_worth_a_retry(self) -> bool:
+        """It is, unless the tenant is known to have failed for another cause than memory."""
         if not self._executors[0].acts:
             return False
         with failing_open(f"cannot tell why {self._tenant.label} at {self._tenant.key} failed"):
-            return self._mark is None or await self._tenant.may_have_run_out(self._mark)
+            return await self._tenant.has_run_out(self._mark) is not False
         return True
 
     def end(self) -> asyncio.Future[Any]:

@@ -63,9 +63,6 @@ class Automatic1111(ImageGenerator):
         cuda = await self._cuda()
         return f"{cuda.events.oom} {cuda.reserved.current}"
 
-    async def may_have_run_out(self, since: str) -> bool:
-        shortages = (await self._cuda()).events.oom
-        return shortages is None or str(shortages) != since.partition(" ")[0]
-
-    async def has_run_out(self, since: str | None) -> bool:
-        return not str(since).startswith("None") and await super().has_run_out(since)
+    async def _counts_a_shortage(self, since: str) -> bool | None:
+        earlier, shortages = since.partition(" ")[0], (await self._cuda()).events.oom
+        return shortages != int(earlier) if earlier.isdigit() and shortages is not None else None

@@ -84,7 +84,7 @@ class ComfyUI(ImageGenerator):
     async def mark(self) -> str:
         return next(reversed(await self._latest_jobs(1)), "")
 
-    async def may_have_run_out(self, since: str) -> bool:
+    async def _counts_a_shortage(self, since: str) -> bool:
         """A workflow that it refuses never enters the history."""
         for name, job in reversed((await self._latest_jobs(_RECENT_JOBS)).items()):
             if name == since:

@@ -104,15 +104,14 @@ class Tenant(ABC):
         """Changes with any job that leaves it holding memory, or that runs out of it."""
         return ""
 
-    async def may_have_run_out(self, since: str) -> bool:
-        """After a job has failed, and since that mark. Open WebUI drops the tenant's own words."""
+    async def _counts_a_shortage(self, since: str) -> bool | None:
         return False
 
-    async def has_run_out(self, since: str | None) -> bool:
-        """For what people are told, so False where that is not known."""
+    async def has_run_out(self, since: str | None) -> bool | None:
+        """Of memory, since that mark. None where that is not known. Open WebUI drops the tenant's own words."""
         with suppress(OSError, httpx.HTTPError):
-            return since is not None and await self.may_have_run_out(since)
-        return False
+            return None if since is None else await self._counts_a_shortage(since)
+        return None
 
 
 class ImageGenerator(Tenant):
