@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a299b95
+version: 0.2.0+a3c34aa
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7739,15 +7739,13 @@ class Store:
     async def scan(self, keys: Sequence[str], kind: type[DocumentT], take: Callable[[DocumentT], None]) -> bool:
         """For many large documents, which `take` gets one by one in a thread. Returns whether all could be read."""
 
-        def take_each(names: Sequence[str], texts: Sequence[str]) -> bool:
-            are_sound = True
-            for name, text in zip(names, texts, strict=True):
-                try:
-                    take(kind.model_validate_json(text or "{}"))
-                except ValidationError:
-                    are_sound = False
-                    take(kind.model_validate_json(self._copy.texts.get(name, "{}")))
-            return are_sound
+        def take_one(name: str, text: str) -> bool:
+            try:
+                take(kind.model_validate_json(text or "{}"))
+            except ValidationError:
+                take(kind.model_validate_json(self._copy.texts.get(name, "{}")))
+                return False
+            return True
 
         is_whole = is_answering = not self.is_out
         async with self._one_scan_at_a_time:
@@ -7759,7 +7757,8 @@ class Store:
                 except (_BackendError, _UnreadableError):
                     is_whole = is_answering = False
                     texts = await self._copy.get_many(names)
-                is_whole &= await giving_way(partial(take_each, names, texts))
+                for name, text in zip(names, texts, strict=True):
+                    is_whole &= await giving_way(partial(take_one, name, text))
         return is_whole
 
     async def update(self, key: str, kind: type[DocumentT], change: Callable[[DocumentT], ResultT]) -> ResultT:
@@ -20950,5 +20949,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a299b95")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a3c34aa")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

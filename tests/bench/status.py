@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import httpx
 import psutil
@@ -40,8 +41,9 @@ def _cost_of(webui, ask):
     seconds = time.monotonic() - started
     has_ended.set()
     watching.join()
-    assert reply.text and not reply.error and "could not be read" not in reply.text
-    return 1000 * max(waits), seconds, (max(sizes) - sizes[0]) / 1e6, len(json.dumps(reply.saved)) / 1e3
+    assert not reply or (reply.text and not reply.error and "could not be read" not in reply.text)
+    kilobytes = len(json.dumps(reply.saved)) / 1e3 if reply else 0
+    return 1000 * max(waits), seconds, (max(sizes) - sizes[0]) / 1e6, kilobytes
 
 
 def run(folder, _):
@@ -55,7 +57,7 @@ def run(folder, _):
             rows = ((*row, time.time()) for row in full_weeks(list(map(server_key, urls)), time.time()))
             database.executemany("INSERT OR REPLACE INTO documents VALUES (?, ?, ?)", rows)
         words = {"A chat": "count 1 300", "The status": "gpu-scaler status", "With --since 7d": "gpu-scaler status 7d"}
-        costs = {name: [] for name in (*words, "Chats, for as long as that")}
+        costs = {name: [] for name in (*words, "Chats, for as long as that", "Nothing, for as long")}
 
         def chats(seconds):
             until = time.monotonic() + seconds
@@ -66,7 +68,9 @@ def run(folder, _):
         for _ in range(ROUNDS):
             for name, text in words.items():
                 costs[name].append(_cost_of(webui, lambda text=text: page.chat(MODEL).ask(text)))
-            costs["Chats, for as long as that"].append(_cost_of(webui, lambda: chats(costs["The status"][-1][1])))
+            status_seconds = costs["The status"][-1][1]
+            costs["Chats, for as long as that"].append(_cost_of(webui, partial(chats, status_seconds)))
+            costs["Nothing, for as long"].append(_cost_of(webui, partial(time.sleep, status_seconds)))
     rows = []
     for name, rounds in costs.items():
         waits, seconds, megabytes, kilobytes = zip(*rounds, strict=True)
