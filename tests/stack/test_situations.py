@@ -135,7 +135,7 @@ def test_a_lower_limit_is_obeyed_at_once(smol, ollama, webui):
 
 @pytest.mark.slow
 def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui, smol_bytes):
-    webui.set_valves(cooldown_seconds=0)
+    webui.set_valves(cooldown_seconds=0, flexible_context=False)
     easy, demanding = smol(), smol()
     assert easy.ask().whole
     ollama.card.set(scratch=2 * GIB - smol_bytes + LACKING)
@@ -149,7 +149,7 @@ def test_alternating_conversations_share_the_lower_placement(smol, ollama, webui
         assert demanding.ask().whole
     assert ollama.loads == []
 
-    webui.set_valves(cooldown_seconds=0, conversation_idle_seconds=0)
+    webui.set_valves(cooldown_seconds=0, flexible_context=False, conversation_idle_seconds=0)
     ollama.card.set(scratch=0)
     assert easy.ask().whole
     assert ollama.layers == 31

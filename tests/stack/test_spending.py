@@ -138,7 +138,7 @@ def test_the_context_starts_short_and_grows_before_a_prompt_is_cut(hollow_ollama
 def test_a_model_that_ollama_placed_too_cautiously_is_raised(hollow_ollama, webui, page, by_engine):
     server = hollow_ollama("llama-8b", total=8 * GIB)
     server.card.set(runtime=300 * MIB)
-    webui.set_valves(cooldown_seconds=0, seek_more_layers=True)
+    webui.set_valves(cooldown_seconds=0, seek_more_layers=True, flexible_context=False)
     say(page, "llama-8b", num_ctx=32768)
     assert server.layers == by_engine(20, 27)
     say(page, "llama-8b", num_ctx=32768)
