@@ -104,7 +104,9 @@ def test_a_chat_during_a_long_image_keeps_out_of_its_memory_and_is_told_why(tigh
     wait_for(lambda: generator.running)
     waits, makes_do = chat.ask().statuses
     assert waits.startswith("The reply waits for an image to be drawn")
-    assert "GPU memory is set aside for an image: running on the CPU" in makes_do
+    assert makes_do.startswith(
+        "Slower while the GPU is reserved. GPU memory is set aside for an image: running on the CPU"
+    )
     assert drawing.result() and generator.freed == 0
     assert chat.ask().whole and (tight.loaded.layers, generator.freed) == (17, 1)
 
