@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a3c34aa
+version: 0.2.0+a0afee4
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7490,10 +7490,7 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
 '''
 
 SOURCES["gpu_scaler.state_file"] = r'''
-"""Moving the state out of Open WebUI's cache, from where any signed-in user can download it.
-
-Earlier releases kept it there, and one of them may still be running, in this process or in another.
-"""
+"""Moving the state that version 0.1.0 left in Open WebUI's cache, from where any signed-in user can download it."""
 
 import sqlite3
 from contextlib import closing
@@ -7502,7 +7499,6 @@ from pathlib import Path
 SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
     CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
 BUSY_SECONDS = 1.5
-_WIPE = "DELETE FROM former.documents; VACUUM former; PRAGMA former.wal_checkpoint(TRUNCATE);"
 # The errors of a file that has no table yet, or is damaged.
 _NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
 
@@ -7513,25 +7509,22 @@ def move_state(former: Path, path: Path) -> None:
     if not any(file.exists() for file in files):
         return
     try:
-        # The file and its write-ahead log go in one step. A worker that has them open goes on sharing them.
+        # The file and its write-ahead log go in one step.
         former.parent.rename(path.parent)
     except OSError:
-        # The cache is on another volume, Windows has the file open, or an older worker has made a new one.
+        # The cache is on another volume, or the new folder is there already.
         path.parent.mkdir(parents=True, exist_ok=True)
-        _with_both(former, path, "INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
-        try:
-            for file in files:
-                file.unlink(missing_ok=True)
-        except PermissionError:
-            _with_both(former, path, _WIPE)
+        _copy_documents(former, path)
+        for file in files:
+            file.unlink(missing_ok=True)
 
 
-def _with_both(former: Path, path: Path, script: str) -> None:
+def _copy_documents(former: Path, path: Path) -> None:
     with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database:
         database.executescript(SCHEMA)
         try:
             database.execute("ATTACH ? AS former", (f"{former.absolute().as_uri()}?mode=rw",))
-            database.executescript(script)
+            database.execute("INSERT OR IGNORE INTO documents SELECT key, text, at FROM former.documents")
         except sqlite3.DatabaseError as error:
             # Another worker may have moved it meanwhile.
             if former.exists() and error.sqlite_errorcode not in _NOTHING_TO_TAKE:
@@ -7565,9 +7558,8 @@ KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
 _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
-_FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
+_FIRST_REST_SECONDS = 4.0
 _MAX_CONFLICTS = 50
-_MOVE_AGAIN_SECONDS = 1.0
 _IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
 _IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
 _MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
@@ -7619,13 +7611,16 @@ class SqliteBackend(Backend):
     name = "SQLite"
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
-        """What is at `former` is moved to `path`, also if an older worker writes there later."""
-        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
+        """What is at `former` is moved to `path` first."""
+        self._path, self._limit, self._former = path, limit, former
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
 
     def _open(self) -> sqlite3.Connection:
+        if self._former:
+            with failing_open("cannot move the state out of Open WebUI's cache"):
+                move_state(self._former, self._path)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # SQLite's own decoding fails with the error of a broken database.
@@ -7642,17 +7637,8 @@ class SqliteBackend(Backend):
                 time.sleep(0.02)
         return connection
 
-    def _move(self, former: Path) -> None:
-        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
-        self._moves_at = time.monotonic() + _MOVE_AFTER_A_FAILURE_SECONDS
-        with failing_open("cannot move the state out of Open WebUI's cache"):
-            move_state(former, self._path)
-            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
-
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            if self._former and time.monotonic() >= self._moves_at:
-                self._move(self._former)
             self._connection = self._connection or self._open()
             try:
                 return work(self._connection)
@@ -7888,7 +7874,7 @@ def is_on_the_main_loop() -> bool:
 
 
 def state_files() -> tuple[Path, Path]:
-    """Where earlier releases kept the state, and where it belongs."""
+    """Where version 0.1.0 kept the state, and where it belongs."""
     import open_webui.config as config
     import open_webui.env as env
 
@@ -11912,7 +11898,7 @@ class OllamaClient:
 SOURCES["gpu_scaler.core.migration"] = r'''
 """Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
 
-Format 1 had one document for each Ollama. A worker that knows only that goes on writing there, and sees no ledger.
+Format 1 had one document for each Ollama.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13385,10 +13371,6 @@ class Machine:
         task.add_done_callback(self.tasks.discard)
         return task
 
-    def expect_older_orders(self) -> None:
-        """A worker of an earlier release may have taken one since."""
-        self._moved_in.clear()
-
     async def update(self, server: Server, change: Callable[[Ledger], ResultT]) -> ResultT:
         """`change` edits the ledger in place, and runs again if another worker wrote first."""
         keys = {server.key, *self.servers}
@@ -13412,16 +13394,13 @@ class Machine:
         document, earlier = await store.read(document_key, ServerDocument), Ledger()
         with failing_open(f"cannot read the earlier state of {key}"):
             earlier = await store.read(document.ledger, Ledger) if document.ledger else ledger_from(document, key)
-        has_moved, orders = document.ledger not in ("", self.key), document.orders()
+        has_moved = document.ledger not in ("", self.key)
 
         def take_over(ledger: Ledger) -> None:
             if (has_moved and key in earlier.servers) or key not in ledger.servers:
                 move_in(ledger, earlier, key)
-            ledger.holds = orders | ledger.holds
 
         def point_here(document: ServerDocument) -> None:
-            # An order that stayed behind would come back after it has been ended.
-            document.claims = {owner: claim for owner, claim in document.claims.items() if owner not in orders}
             document.ledger = self.key
 
         await store.update(self.key, Ledger, take_over)
@@ -15141,7 +15120,6 @@ the filter is for (None for all).
 import asyncio
 import functools
 import inspect
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -15171,7 +15149,6 @@ OPENAI_CHAT_FUNCTION = "generate_openai_chat_completion"
 _WRAPPED = {EMBEDDER, *IMAGE_FUNCTIONS, OPENAI_CHAT_FUNCTION}
 ORDER_CONTRACT = "gpu_scaler_order_v1"
 _PATHS_ATTRIBUTE = "gpu_scaler_paths"
-_FIRST_PATHS = ("/api/chat", "/api/generate")
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -15192,15 +15169,13 @@ async def _filter_in_charge(handover: Handover) -> tuple[Any, Any, Any, Any] | N
     return None
 
 
-def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[str, ...]) -> HostFunction:
-    """`wrapped_paths` are those that a wrapper within `send` sees to."""
+def _wrap_sender(send: HostFunction, handover: Handover) -> HostFunction:
     names = list(inspect.signature(send).parameters)
 
     @functools.wraps(send)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        url = str(arguments.get("url"))
-        is_ours = url.endswith(getattr(ollama_router(), _PATHS_ATTRIBUTE)) and not url.endswith(wrapped_paths)
+        is_ours = str(arguments.get("url")).endswith(getattr(ollama_router(), _PATHS_ATTRIBUTE))
         if is_ours and (found := await _filter_in_charge(handover)):
             return await getattr(found[0], CONTRACT)(send, arguments, *found[1:])
         return await send(*args, **kwargs)
@@ -15232,23 +15207,19 @@ def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFu
     @functools.wraps(function)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         found = await look_up.filter_in_charge() if is_on_the_main_loop() else None
-        if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
-            return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
+        if found:
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            return await getattr(found[0], AROUND_CONTRACT)(name, function, arguments, found[1], found[3])
         return await function(*args, **kwargs)
 
     return wrapper
 
 
 def _install_on_sender(router: ModuleType, name: str) -> None:
-    """The first releases' wrapper knew two routes for good. It is taken off, unless somebody has wrapped it since."""
-    send, wrapped_paths = getattr(router, name), _FIRST_PATHS if hasattr(router, CONTRACT) else ()
-    if wrapped_paths and getattr(send, "__globals__", {}).get("CONTRACT") == CONTRACT:
-        send, wrapped_paths = send.__wrapped__, ()
     # Kept on the router, where it survives this module and any wrapper that others put around ours.
-    handover: Handover = getattr(router, CONTRACT, None) or ContextVar(CONTRACT, default=None)
-    setattr(router, name, _wrap_sender(send, handover, wrapped_paths))
+    handover: Handover = ContextVar(CONTRACT, default=None)
+    setattr(router, name, _wrap_sender(getattr(router, name), handover))
     setattr(router, CONTRACT, handover)
-    setattr(router, _PATHS_ATTRIBUTE, ())
 
 
 def _install_on_others(router: ModuleType) -> None:
@@ -15268,9 +15239,9 @@ def install_wrappers() -> Handover | None:
     for name in _SENDERS:
         send = getattr(router, name, None)
         if send and {"url", "payload", "stream"} <= inspect.signature(send).parameters.keys():
-            if not hasattr(router, _PATHS_ATTRIBUTE):
+            setattr(router, _PATHS_ATTRIBUTE, tuple(route.path for route in ROUTES))
+            if not hasattr(router, CONTRACT):
                 _install_on_sender(router, name)
-            setattr(router, _PATHS_ATTRIBUTE, tuple({*getattr(router, _PATHS_ATTRIBUTE), *(r.path for r in ROUTES)}))
             _install_on_others(router)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
@@ -15281,7 +15252,7 @@ def install_order_route() -> None:
 
     async def answer(body: dict[str, Any], request: Any, admin: Any) -> dict[str, str]:
         if not (found := await active_filter(ORDER_CONTRACT)):
-            raise http_error(404, "GPU Scaler is switched off, or is too old for this route")
+            raise http_error(404, "GPU Scaler is switched off")
         return {"answer": await getattr(found[0], ORDER_CONTRACT)(str(body.get("words")), found[1], request, admin)}
 
     if not hasattr(router := ollama_router(), ORDER_CONTRACT):
@@ -15294,11 +15265,8 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
 
     `leave` is called before each request that finds the filter switched off.
     """
-    router, http_log = ollama_router(), logging.getLogger("httpx")
-    # Version 0.1.0 takes off the filter that keeps its passwords out of the log, although its jobs may still run.
-    log_filters = list(http_log.filters)
+    router = ollama_router()
     getattr(router, _STOP_ATTRIBUTE, lambda: None)()
-    http_log.filters = log_filters
     setattr(router, _STOP_ATTRIBUTE, stop)
     setattr(router, _LEAVE_ATTRIBUTE, leave)
 '''
@@ -17395,8 +17363,7 @@ class ServerReport:
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
     earlier: Sequence[Tally] = ()
-    # None from a `serve` that does not sum up its history.
-    spells: Sequence[Spell] | None = None
+    spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()
     # Where its cards are read, in words.
     sensor: str = ""
@@ -17808,7 +17775,7 @@ def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
 def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     """What an admin has come to ask: when it was slow and why, and whether anything was lost. The latest is first."""
     servers = report.servers
-    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells or ()]
+    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
@@ -17894,7 +17861,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
         "earlier": [asdict(tally) for tally in server.earlier],
-        "spells": [asdict(spell) for spell in server.spells or ()],
+        "spells": [asdict(spell) for spell in server.spells],
         "promises": [asdict(promise) for promise in server.promises],
     }
 
@@ -18321,7 +18288,6 @@ async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[
 async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
     """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
     store, deadline = executor.machine.store, time.monotonic() + seconds
-    executor.machine.expect_older_orders()
     while True:
         store.try_again()
         await executor.play(event)
@@ -18381,7 +18347,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
 
 
 def _joined(order: Order, answers: Sequence[str]) -> str:
-    """Those of several machines, where a refusal becomes a note. A `serve` of any release answers in sentences."""
+    """Those of several machines, where a refusal becomes a note."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:
@@ -18422,7 +18388,6 @@ from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.events import Reported
 from gpu_scaler.core.explain import explanation_of, state_in_words
-from gpu_scaler.core.history import Hour
 from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.measure import running_placement
@@ -18468,9 +18433,6 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
     findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
     for each in theirs.servers:
         findings = [_as_known_here(finding, each.url, server.key) for finding in findings]
-    if any(each.spells is None for each in reports):
-        findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
-        reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
     return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
 
 
@@ -18478,12 +18440,6 @@ def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem
     """A `serve` words its findings by itself, and does not know the address under which it is connected."""
     text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
     return replace(finding, text=text.replace(ollama_url, serve_url))
-
-
-def _summed_up(report: ServerReport, whole: Report, most: int) -> ServerReport:
-    digest = Digest(whole.since, whole.at, most)
-    digest.add(Hour(snapshots=list(report.snapshots), entries=list(report.entries), rates=list(report.rates)))
-    return digest.fill_in(report)
 
 
 async def report_on(server: Server, valves: AdminValves) -> ServerReport:
@@ -18613,10 +18569,8 @@ from typing import Any
 
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
-from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.orders import (
     DONE,
-    HERE,
     REFUSED,
     USAGE,
     Order,
@@ -18683,18 +18637,10 @@ async def answer_to(
             case StatusRequest() as asked:
                 return await _report_for(runtime, valves, servers, asked, show_page)
             case Order() as order:
-                return printable(await obey(_with_its_sender(order, request), valves, servers, runtime.store))
+                return printable(await obey(order, valves, servers, runtime.store))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
     return DONE + USAGE
-
-
-def _with_its_sender(order: Order, request: Any) -> Order:
-    """An earlier `gpu-scaler run` does not say where it is, so its address has to."""
-    address = getattr(getattr(request, "client", None), "host", "")
-    if order.owner == BY_HAND or order.signs or not address:
-        return order
-    return replace(order, signs=frozenset({HERE if address in ("127.0.0.1", "::1") else address}))
 
 
 async def _report_for(
@@ -20779,7 +20725,7 @@ def _move_state() -> None:
 
 
 def _add_the_route() -> None:
-    with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+    with failing_open("cannot add a route, so the command cannot send orders or ask for the status"):
         install_order_route()
 
 
@@ -20949,5 +20895,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a3c34aa")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a0afee4")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -24,9 +24,8 @@ KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
 _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
-_FIRST_REST_SECONDS, _MOVE_AFTER_A_FAILURE_SECONDS = 4.0, 15.0
+_FIRST_REST_SECONDS = 4.0
 _MAX_CONFLICTS = 50
-_MOVE_AGAIN_SECONDS = 1.0
 _IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
 _IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
 _MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
@@ -78,13 +77,16 @@ class SqliteBackend(Backend):
     name = "SQLite"
 
     def __init__(self, path: Path, limit: int = MAX_DOCUMENTS, former: Path | None = None) -> None:
-        """What is at `former` is moved to `path`, also if an older worker writes there later."""
-        self._path, self._limit, self._former, self._moves_at = path, limit, former, -math.inf
+        """What is at `former` is moved to `path` first."""
+        self._path, self._limit, self._former = path, limit, former
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
 
     def _open(self) -> sqlite3.Connection:
+        if self._former:
+            with failing_open("cannot move the state out of Open WebUI's cache"):
+                move_state(self._former, self._path)
         self._path.parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # SQLite's own decoding fails with the error of a broken database.
@@ -101,17 +103,8 @@ class SqliteBackend(Backend):
                 time.sleep(0.02)
         return connection
 
-    def _move(self, former: Path) -> None:
-        """If it fails, the new file is used all the same, and gets the missing documents from a later try."""
-        self._moves_at = time.monotonic() + _MOVE_AFTER_A_FAILURE_SECONDS
-        with failing_open("cannot move the state out of Open WebUI's cache"):
-            move_state(former, self._path)
-            self._moves_at = time.monotonic() + _MOVE_AGAIN_SECONDS
-
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            if self._former and time.monotonic() >= self._moves_at:
-                self._move(self._former)
             self._connection = self._connection or self._open()
             try:
                 return work(self._connection)

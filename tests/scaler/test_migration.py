@@ -58,14 +58,6 @@ async def test_a_release_stays_in_force_until_it_is_ended_and_the_history_is_kep
     assert [each.model_dump(mode="json", exclude_unset=True) for each in hours] == [hour]
 
 
-async def test_an_older_worker_does_not_damage_the_ledger(connect):
-    server, ledger = await opened(connect, "state-1")
-    backend = server.machine.store.backend
-    forgetful = json.loads(before := await backend.get(KEY)) | {"models": {}, "notes": []}
-    assert await backend.swap(KEY, before, json.dumps(forgetful))
-    assert (await opened(connect))[1] == ledger
-
-
 async def test_what_was_learned_follows_a_server_to_a_new_gpu_source(connect):
     _, before = await opened(connect, "state-1-4a905f1")
     _, after = await opened(connect, source="http://localhost:9835")

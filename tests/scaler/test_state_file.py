@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from gpu_scaler import store
 from gpu_scaler.state_file import move_state
 from gpu_scaler.store import SqliteBackend
 
@@ -52,33 +51,15 @@ def served(former):
     return [file.read_bytes() for file in former.parents[2].rglob("*") if file.is_file()]
 
 
-async def test_an_older_worker_goes_on_sharing_the_moved_state(older, former, path):
-    newer = SqliteBackend(path, former=former)
-    assert await newer.swap("key 0", DOCUMENTS["key 0"], "newer") and await older.get("key 0") == "newer"
-    assert await older.swap("key 1", DOCUMENTS["key 1"], "older") and await newer.get("key 1") == "older"
-    assert documents_in(path) == DOCUMENTS | {"key 0": "newer", "key 1": "older"} and served(former) == []
+async def test_the_state_is_moved_before_it_is_first_read(older, former, path):
+    assert await SqliteBackend(path, former=former).get("key 0") == DOCUMENTS["key 0"]
+    assert documents_in(path) == DOCUMENTS and served(former) == []
 
 
 async def test_a_cache_on_another_volume(older, former, path, monkeypatch):
     refuse(monkeypatch, "rename", OSError(18, "Invalid cross-device link"))
     move_state(former, path)
-    assert await older.swap("key 0", DOCUMENTS["key 0"], "marked text")
     assert documents_in(path) == DOCUMENTS and served(former) == []
-
-
-async def test_a_file_that_cannot_be_deleted_is_emptied(older, former, path, monkeypatch):
-    for method in ("rename", "unlink"):
-        refuse(monkeypatch, method, PermissionError("The file is in use"))
-    move_state(former, path)
-    assert documents_in(path) == DOCUMENTS and not any(b"marked" in content for content in served(former))
-
-
-async def test_what_an_older_worker_starts_later_is_moved_too_and_overwrites_nothing(former, path, monkeypatch):
-    monkeypatch.setattr(store, "_MOVE_AGAIN_SECONDS", 0)
-    newer, older = SqliteBackend(path, former=former), SqliteBackend(former)
-    await newer.swap("both", "", "newer")
-    await asyncio.gather(older.swap("both", "", "older"), older.swap("only", "", "older"))
-    assert [await newer.get(key) for key in ("both", "only")] == ["newer", "older"] and served(former) == []
 
 
 async def test_a_former_file_that_cannot_be_moved_does_not_stop_the_new_one(older, former, path, monkeypatch):

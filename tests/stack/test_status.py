@@ -80,7 +80,7 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
         assert replies[-1].whole
 
     def status():
-        return json.loads(Orders(webui.url, webui.token).ask("status --json", (), ""))["servers"][0]
+        return json.loads(Orders(webui.url, webui.token).ask("status --json"))["servers"][0]
 
     def note(name, generator_bytes=0):
         """What the ledger has now, once the history has a snapshot of this moment."""

@@ -1,4 +1,4 @@
-"""Earlier releases are updated in place: that of commit 3231925, which began state format 1, and that of 4a905f1."""
+"""Earlier releases are updated in place: those of commits 3231925 and 4a905f1, in state format 1, and of 5a72d95."""
 
 import gzip
 import json
@@ -10,7 +10,6 @@ import prometheus_client
 import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.core.names import server_key
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.process import wait_for
@@ -62,11 +61,13 @@ def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
         assert taught.ask().whole and scripted.loads == [-1, 13]
         before = learned(webui, webui.former_state_file)
         assert before[0]["overhead_bytes"] == pytest.approx(300 * MIB, abs=5 * MIB) and before[1]["layers"] == 13
+        assert len(downloads(webui, user := webui.add_user("nosy"))) == 3
 
         webui.admin.install()
         assert webui.admin.installed()["content"] != released("3231925") and webui.admin.valves("gpu_scaler") == valves
         assert taught.ask().whole and scripted.loads == [-1, 13]
         assert learned(webui, webui.state_file) == before
+        assert downloads(webui, user) == [] and list((webui.data / "cache").rglob("*sqlite3*")) == []
         # Another chat gets all layers back, and then the first one its count, with no failure.
         assert page.chat(MODEL).ask().whole and taught.ask().whole
         assert scripted.loads[2:] == [-1, 13]
@@ -133,18 +134,17 @@ def count_on_a_new_connection(webui, last):
     return httpx.post(f"{webui.url}/api/chat/completions", **asking).json()["choices"][0]["message"]["content"]
 
 
-def test_an_update_during_requests_moves_the_state_whole_and_lets_no_secret_out(two_workers, ollama, pool):
-    webui, user = two_workers, two_workers.add_user("nosy")
+def test_an_update_during_requests_keeps_the_state_whole_and_lets_no_secret_out(two_workers, ollama, pool):
+    webui = two_workers
     ollama.card.set(total=8 * GIB, runtime=300 * MIB)
     with ScriptedOllama(ollama.card) as scripted, Exporter(ollama.card) as exporter:
-        webui.admin.install(released("4a905f1"))
+        webui.admin.install(released("5a72d95"))
         with_logins = [server.url.replace("//", "//me:hunter2@") for server in (scripted, exporter)]
         webui.set_valves(gpu_sources=f"{scripted.url} = {with_logins[1]}/metrics?token=hunter2")
         webui.connect(with_logins[0])
         assert all(pool.map(lambda _: count_on_a_new_connection(webui, 3), range(12)))
-        wait_for(lambda: not leases_in(webui.stored(file=webui.former_state_file)), 10)
-        before = webui.stored(file=webui.former_state_file)
-        assert len(downloads(webui, user)) == 3
+        wait_for(lambda: not leases_in(webui.stored()), 10)
+        before, calibration = webui.stored(), webui.state_of(scripted)["models"][MODEL]["calibration"]
 
         for content in (FUNCTION_FILE.read_text(), FUNCTION_FILE.read_text() + "# a later one\n"):
             scripted.token_seconds, scripted.faults = 0.05, [Fault(tokens=80, spares_runner=True)] * 2
@@ -155,11 +155,7 @@ def test_an_update_during_requests_moves_the_state_whole_and_lets_no_secret_out(
             assert [reply.result() for reply in running] == [counted(1, 90)] * 2
 
         wait_for(lambda: not leases_in(webui.stored()), 10)
-        key, after = f"server {server_key(scripted.url)}", webui.stored()
-        calibrations = [
-            each["models"][MODEL]["calibration"] for each in (json.loads(before[key]), webui.state_of(scripted))
-        ]
-        assert before.keys() <= after.keys() and calibrations[0] == calibrations[1]
-        assert downloads(webui, user) == [] and list((webui.data / "cache").rglob("*sqlite3*")) == []
+        assert before.keys() <= webui.stored().keys()
+        assert calibration and webui.state_of(scripted)["models"][MODEL]["calibration"] == calibration
         # Open WebUI itself logs the address of a request that has failed.
         assert [line for line in webui.log.splitlines() if "hunter2" in line and "open_webui.events" not in line] == []

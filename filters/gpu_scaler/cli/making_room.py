@@ -1,4 +1,4 @@
-"""gpu-scaler run, release and resume. Orders go to a route that the function adds, or else as chat messages."""
+"""gpu-scaler run, release and resume. Orders go to a route that the function adds, or to a `serve`."""
 
 import re
 import socket
@@ -8,13 +8,11 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from gpu_scaler.addresses import is_this_machine
-from gpu_scaler.answers import Several
 from gpu_scaler.cli.launching import run_to_its_end
 from gpu_scaler.cli.login import Login, admin_login
 from gpu_scaler.cli.serving import LocalServe
@@ -35,27 +33,6 @@ _MOST_WORKERS_TRIED = 3
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
-class _Model(BaseModel):
-    id: str
-    owned_by: str | None = None
-
-
-class _Models(BaseModel):
-    data: Several[_Model]
-
-
-class _Message(BaseModel):
-    content: str
-
-
-class _Choice(BaseModel):
-    message: _Message
-
-
-class _Completion(BaseModel):
-    choices: Several[_Choice] = Field(min_length=1)
-
-
 class _Answer(BaseModel):
     answer: str
 
@@ -65,44 +42,20 @@ class Orders:
         self.url = url
         self._quick, self._patient = WebUI(url, login, _CHECK_SECONDS), WebUI(url, login, _ORDER_SECONDS)
 
-    def _installed(self, needs: str) -> dict[str, Any]:
-        """Raises if the order would reach a model instead of the filter, whose code has to hold `needs`."""
-        row = self._quick.installed()
-        if not (row and row["is_active"] and row["is_global"] and needs in row["content"]):
-            raise InputError(f"GPU Scaler is off, not global or too old; run: gpu-scaler install {self._quick.name}")
-        return row
-
-    def _by_the_route(self, words: str, function_id: str) -> str | None:
+    def ask(self, words: str) -> str:
         """A worker has the route once it has loaded the function, which it does to describe the valves."""
-        for _ in range(_MOST_WORKERS_TRIED):
-            try:
-                return self._patient.call("POST", ORDER_PATH, {"words": f"gpu-scaler {words}"}, _Answer).answer
-            except RefusedError as error:
-                if error.status not in (404, 405):
-                    raise
-            self._patient.get(f"/api/v1/functions/id/{function_id}/valves/spec", object)
-        return None
-
-    def ask(self, words: str, starts: tuple[str, ...], needs: str, details: str = "") -> str:
-        """The filter's answer, which holds one of `starts`. `details` are left out for a filter that is too old."""
-        row = self._installed(needs)
-        if ORDER_PATH in row["content"] and (answer := self._by_the_route(words := words + details, row["id"])):
-            return answer
-        models = self._patient.get("/api/models", _Models).data
-        if not (model := next((model.id for model in models if model.owned_by == "ollama"), None)):
-            raise InputError(f"Open WebUI at {self._quick.name} has no model from Ollama")
-        body = {"model": model, "messages": [{"role": "user", "content": f"gpu-scaler {words}"}]}
-        try:
-            return self._patient.call("POST", "/api/chat/completions", body, _Completion).choices[0].message.content
-        except InputError as error:
-            # From its hooks alone, the filter can answer only with an error.
-            if not any(start in str(error) for start in starts):
-                raise
-            return str(error)
+        if (row := self._quick.installed()) and row["is_active"]:
+            for _ in range(_MOST_WORKERS_TRIED):
+                try:
+                    return self._patient.call("POST", ORDER_PATH, {"words": f"gpu-scaler {words}"}, _Answer).answer
+                except RefusedError as error:
+                    if error.status not in (404, 405):
+                        raise
+                self._patient.get(f"/api/v1/functions/id/{row['id']}/valves/spec", object)
+        raise InputError(f"GPU Scaler is off or too old; run: gpu-scaler install {self._quick.name}")
 
     def send(self, words: str, machine: str | None = None, details: str = "") -> str:
-        words, needs = (f"{words} --on {machine}", ORDER_PATH) if machine else (words, "def parse_order")
-        answer = self.ask(words, (DONE, REFUSED), needs, details)
+        answer = self.ask(words + (f" --on {machine}" if machine else "") + details)
         if DONE not in answer:
             raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
         return answer.partition(DONE)[2]

@@ -47,10 +47,9 @@ def _print(shown: str | dict[str, Any], clears: bool) -> None:
 
 
 def _asked(orders: Orders, flags: str, start: str) -> str:
-    answer = orders.ask(f"status{flags}", (start,), needs="def full_report")
-    if start not in answer:
+    if not (answer := orders.ask(f"status{flags}")).startswith(start):
         raise InputError("the filter did not answer; see Open WebUI's log")
-    return answer[answer.index(start) :]
+    return answer
 
 
 def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:

@@ -1,6 +1,6 @@
 """Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
 
-Format 1 had one document for each Ollama. A worker that knows only that goes on writing there, and sees no ledger.
+Format 1 had one document for each Ollama.
 """
 
 from collections.abc import Mapping, Sequence

@@ -9,10 +9,8 @@ from typing import Any
 
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
-from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.orders import (
     DONE,
-    HERE,
     REFUSED,
     USAGE,
     Order,
@@ -79,18 +77,10 @@ async def answer_to(
             case StatusRequest() as asked:
                 return await _report_for(runtime, valves, servers, asked, show_page)
             case Order() as order:
-                return printable(await obey(_with_its_sender(order, request), valves, servers, runtime.store))
+                return printable(await obey(order, valves, servers, runtime.store))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
     return DONE + USAGE
-
-
-def _with_its_sender(order: Order, request: Any) -> Order:
-    """An earlier `gpu-scaler run` does not say where it is, so its address has to."""
-    address = getattr(getattr(request, "client", None), "host", "")
-    if order.owner == BY_HAND or order.signs or not address:
-        return order
-    return replace(order, signs=frozenset({HERE if address in ("127.0.0.1", "::1") else address}))
 
 
 async def _report_for(

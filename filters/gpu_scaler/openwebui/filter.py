@@ -65,7 +65,7 @@ def _move_state() -> None:
 
 
 def _add_the_route() -> None:
-    with failing_open("cannot add a route, so the command's orders need a model that is listed"):
+    with failing_open("cannot add a route, so the command cannot send orders or ask for the status"):
         install_order_route()
 
 

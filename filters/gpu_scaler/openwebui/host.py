@@ -66,7 +66,7 @@ def is_on_the_main_loop() -> bool:
 
 
 def state_files() -> tuple[Path, Path]:
-    """Where earlier releases kept the state, and where it belongs."""
+    """Where version 0.1.0 kept the state, and where it belongs."""
     import open_webui.config as config
     import open_webui.env as env
 

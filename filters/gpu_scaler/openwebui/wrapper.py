@@ -15,7 +15,6 @@ the filter is for (None for all).
 import asyncio
 import functools
 import inspect
-import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -45,7 +44,6 @@ OPENAI_CHAT_FUNCTION = "generate_openai_chat_completion"
 _WRAPPED = {EMBEDDER, *IMAGE_FUNCTIONS, OPENAI_CHAT_FUNCTION}
 ORDER_CONTRACT = "gpu_scaler_order_v1"
 _PATHS_ATTRIBUTE = "gpu_scaler_paths"
-_FIRST_PATHS = ("/api/chat", "/api/generate")
 _SENDERS = ("send_request", "send_post_request")
 
 # (the Filter whose inlet ran in this task, its turn)
@@ -66,15 +64,13 @@ async def _filter_in_charge(handover: Handover) -> tuple[Any, Any, Any, Any] | N
     return None
 
 
-def _wrap_sender(send: HostFunction, handover: Handover, wrapped_paths: tuple[str, ...]) -> HostFunction:
-    """`wrapped_paths` are those that a wrapper within `send` sees to."""
+def _wrap_sender(send: HostFunction, handover: Handover) -> HostFunction:
     names = list(inspect.signature(send).parameters)
 
     @functools.wraps(send)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        url = str(arguments.get("url"))
-        is_ours = url.endswith(getattr(ollama_router(), _PATHS_ATTRIBUTE)) and not url.endswith(wrapped_paths)
+        is_ours = str(arguments.get("url")).endswith(getattr(ollama_router(), _PATHS_ATTRIBUTE))
         if is_ours and (found := await _filter_in_charge(handover)):
             return await getattr(found[0], CONTRACT)(send, arguments, *found[1:])
         return await send(*args, **kwargs)
@@ -106,23 +102,19 @@ def _wrap_other(name: str, function: HostFunction, handover: Handover) -> HostFu
     @functools.wraps(function)
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         found = await look_up.filter_in_charge() if is_on_the_main_loop() else None
-        if found and (around := getattr(found[0], AROUND_CONTRACT, None)):
-            return await around(name, function, dict(zip(names, args, strict=False)) | kwargs, found[1], found[3])
+        if found:
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            return await getattr(found[0], AROUND_CONTRACT)(name, function, arguments, found[1], found[3])
         return await function(*args, **kwargs)
 
     return wrapper
 
 
 def _install_on_sender(router: ModuleType, name: str) -> None:
-    """The first releases' wrapper knew two routes for good. It is taken off, unless somebody has wrapped it since."""
-    send, wrapped_paths = getattr(router, name), _FIRST_PATHS if hasattr(router, CONTRACT) else ()
-    if wrapped_paths and getattr(send, "__globals__", {}).get("CONTRACT") == CONTRACT:
-        send, wrapped_paths = send.__wrapped__, ()
     # Kept on the router, where it survives this module and any wrapper that others put around ours.
-    handover: Handover = getattr(router, CONTRACT, None) or ContextVar(CONTRACT, default=None)
-    setattr(router, name, _wrap_sender(send, handover, wrapped_paths))
+    handover: Handover = ContextVar(CONTRACT, default=None)
+    setattr(router, name, _wrap_sender(getattr(router, name), handover))
     setattr(router, CONTRACT, handover)
-    setattr(router, _PATHS_ATTRIBUTE, ())
 
 
 def _install_on_others(router: ModuleType) -> None:
@@ -142,9 +134,9 @@ def install_wrappers() -> Handover | None:
     for name in _SENDERS:
         send = getattr(router, name, None)
         if send and {"url", "payload", "stream"} <= inspect.signature(send).parameters.keys():
-            if not hasattr(router, _PATHS_ATTRIBUTE):
+            setattr(router, _PATHS_ATTRIBUTE, tuple(route.path for route in ROUTES))
+            if not hasattr(router, CONTRACT):
                 _install_on_sender(router, name)
-            setattr(router, _PATHS_ATTRIBUTE, tuple({*getattr(router, _PATHS_ATTRIBUTE), *(r.path for r in ROUTES)}))
             _install_on_others(router)
             return getattr(router, CONTRACT)  # type: ignore[no-any-return]
     return None
@@ -155,7 +147,7 @@ def install_order_route() -> None:
 
     async def answer(body: dict[str, Any], request: Any, admin: Any) -> dict[str, str]:
         if not (found := await active_filter(ORDER_CONTRACT)):
-            raise http_error(404, "GPU Scaler is switched off, or is too old for this route")
+            raise http_error(404, "GPU Scaler is switched off")
         return {"answer": await getattr(found[0], ORDER_CONTRACT)(str(body.get("words")), found[1], request, admin)}
 
     if not hasattr(router := ollama_router(), ORDER_CONTRACT):
@@ -168,10 +160,7 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
 
     `leave` is called before each request that finds the filter switched off.
     """
-    router, http_log = ollama_router(), logging.getLogger("httpx")
-    # Version 0.1.0 takes off the filter that keeps its passwords out of the log, although its jobs may still run.
-    log_filters = list(http_log.filters)
+    router = ollama_router()
     getattr(router, _STOP_ATTRIBUTE, lambda: None)()
-    http_log.filters = log_filters
     setattr(router, _STOP_ATTRIBUTE, stop)
     setattr(router, _LEAVE_ATTRIBUTE, leave)

@@ -75,8 +75,7 @@ class ServerReport:
     entries: Sequence[Entry] = ()
     rates: Sequence[Rate] = ()
     earlier: Sequence[Tally] = ()
-    # None from a `serve` that does not sum up its history.
-    spells: Sequence[Spell] | None = None
+    spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()
     # Where its cards are read, in words.
     sensor: str = ""

@@ -63,7 +63,7 @@ def _spell_line(spell: Spell, where: str, when: Callable[[float], str]) -> str:
 def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     """What an admin has come to ask: when it was slow and why, and whether anything was lost. The latest is first."""
     servers = report.servers
-    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells or ()]
+    spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
@@ -149,7 +149,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "entries": [entry.model_dump() for entry in server.entries],
         "rates": [rate.model_dump() for rate in server.rates],
         "earlier": [asdict(tally) for tally in server.earlier],
-        "spells": [asdict(spell) for spell in server.spells or ()],
+        "spells": [asdict(spell) for spell in server.spells],
         "promises": [asdict(promise) for promise in server.promises],
     }
 

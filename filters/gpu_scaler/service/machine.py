@@ -90,10 +90,6 @@ class Machine:
         task.add_done_callback(self.tasks.discard)
         return task
 
-    def expect_older_orders(self) -> None:
-        """A worker of an earlier release may have taken one since."""
-        self._moved_in.clear()
-
     async def update(self, server: Server, change: Callable[[Ledger], ResultT]) -> ResultT:
         """`change` edits the ledger in place, and runs again if another worker wrote first."""
         keys = {server.key, *self.servers}
@@ -117,16 +113,13 @@ class Machine:
         document, earlier = await store.read(document_key, ServerDocument), Ledger()
         with failing_open(f"cannot read the earlier state of {key}"):
             earlier = await store.read(document.ledger, Ledger) if document.ledger else ledger_from(document, key)
-        has_moved, orders = document.ledger not in ("", self.key), document.orders()
+        has_moved = document.ledger not in ("", self.key)
 
         def take_over(ledger: Ledger) -> None:
             if (has_moved and key in earlier.servers) or key not in ledger.servers:
                 move_in(ledger, earlier, key)
-            ledger.holds = orders | ledger.holds
 
         def point_here(document: ServerDocument) -> None:
-            # An order that stayed behind would come back after it has been ended.
-            document.claims = {owner: claim for owner, claim in document.claims.items() if owner not in orders}
             document.ledger = self.key
 
         await store.update(self.key, Ledger, take_over)

@@ -78,7 +78,6 @@ async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[
 async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
     """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
     store, deadline = executor.machine.store, time.monotonic() + seconds
-    executor.machine.expect_older_orders()
     while True:
         store.try_again()
         await executor.play(event)
@@ -138,7 +137,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
 
 
 def _joined(order: Order, answers: Sequence[str]) -> str:
-    """Those of several machines, where a refusal becomes a note. A `serve` of any release answers in sentences."""
+    """Those of several machines, where a refusal becomes a note."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
     if not done:

@@ -11,7 +11,6 @@ from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.events import Reported
 from gpu_scaler.core.explain import explanation_of, state_in_words
-from gpu_scaler.core.history import Hour
 from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.ledger import Cause, Placement
 from gpu_scaler.core.measure import running_placement
@@ -57,9 +56,6 @@ async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
     findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
     for each in theirs.servers:
         findings = [_as_known_here(finding, each.url, server.key) for finding in findings]
-    if any(each.spells is None for each in reports):
-        findings += [Problem(text, "Update gpu-scaler serve, which then names a remedy.") for _, text in faults]
-        reports = [await giving_way(partial(_summed_up, each, theirs, wanted.most)) for each in reports]
     return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
 
 
@@ -67,12 +63,6 @@ def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem
     """A `serve` words its findings by itself, and does not know the address under which it is connected."""
     text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
     return replace(finding, text=text.replace(ollama_url, serve_url))
-
-
-def _summed_up(report: ServerReport, whole: Report, most: int) -> ServerReport:
-    digest = Digest(whole.since, whole.at, most)
-    digest.add(Hour(snapshots=list(report.snapshots), entries=list(report.entries), rates=list(report.rates)))
-    return digest.fill_in(report)
 
 
 async def report_on(server: Server, valves: AdminValves) -> ServerReport:
