@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a0afee4
+version: 0.2.0+e3b1079
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -84,20 +84,19 @@ async def giving_way(work: Callable[[], ResultT]) -> ResultT:
 '''
 
 SOURCES["gpu_scaler.core.errors"] = r'''
-"""What an error from Ollama means.
+"""A failure: where it came from, and what it means. Its text is read here, once, and from then on is only shown.
 
-Ollama joins the runner's last error lines into one message, so a text can hold several clues.
+Ollama joins all the errors that a runner has logged since its load into one message, so a text can hold several clues.
 The first rule that matches wins, and the rules go from the most telling clue to the least.
 """
 
 import re
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 _MAX_ERROR_CHARACTERS = 20_000
 
 BAD_GATEWAY = 502
-NO_ANSWER = "Ollama does not answer"
 _KILLED = r"signal: killed|exit status 137\b"
 
 
@@ -108,40 +107,65 @@ class FailureKind(StrEnum):
     UNRELATED = "unrelated"
 
 
+class Speaker(Enum):
+    """Where a failure came from."""
+
+    OLLAMA = auto()
+    # Ollama quotes the model's output or its name, and those may say anything.
+    MODEL = auto()
+    # Our own connection failed.
+    CONNECTION = auto()
+    # `serve`, or another proxy, reports that its connection to Ollama did.
+    SERVE = auto()
+    # The filter itself refuses or stops the request.
+    FILTER = auto()
+
+
+class Symptom(Enum):
+    """What is acted on besides a failure's kind."""
+
+    NONE = auto()
+    # No connection could be made, or nothing answers on it.
+    UNREACHABLE = auto()
+    BAD_CERTIFICATE = auto()
+    # The reply just stopped, with no error.
+    SILENCE = auto()
+    PROMPT_TOO_LONG = auto()
+    LOOP = auto()
+    # That is usually the kernel, short of RAM, but may be a person.
+    KILLED = auto()
+    UNSUITABLE_DRIVER = auto()
+    CANNOT_CONTINUE = auto()
+
+
 @dataclass(frozen=True)
 class Failure:
     kind: FailureKind
     text: str
     status: int = 500
-    # The reply just stopped, with no error. The text is the filter's own.
-    was_silent: bool = False
-
-    @property
-    def unreachable(self) -> bool:
-        return bool(re.search(f"cannot connect to host|all connection attempts failed|^{NO_ANSWER}", self.text, re.I))
+    speaker: Speaker = Speaker.OLLAMA
+    symptom: Symptom = Symptom.NONE
 
     @property
     def in_transit(self) -> bool:
-        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        is_a_proxys = self.status == BAD_GATEWAY and self.kind is FailureKind.RUNNER_CRASH
-        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: ", NO_ANSWER))) and not self.was_silent
+        """A connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.speaker in (Speaker.CONNECTION, Speaker.SERVE)
+
+    @property
+    def unreachable(self) -> bool:
+        return self.symptom in (Symptom.UNREACHABLE, Symptom.BAD_CERTIFICATE)
 
     @property
     def may_be_gpu_memory(self) -> bool:
         return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
 
     @property
-    def was_killed(self) -> bool:
-        """That is usually the kernel, short of RAM, but may be a person."""
-        return bool(re.search(_KILLED, self.text))
-
-    @property
     def prompt_too_long(self) -> bool:
-        return bool(re.search(r"exceeds the (available )?context|longer than the context", self.text))
+        return self.symptom is Symptom.PROMPT_TOO_LONG
 
     @property
     def model_looped(self) -> bool:
-        return "token repeat limit reached" in self.text
+        return self.symptom is Symptom.LOOP
 
 
 # kind -> (what it means, what to do)
@@ -168,12 +192,6 @@ _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
 _UNSUITABLE_DRIVER = "a driver or a build that does not suit the card"
 _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
-    # Ollama quotes the model's output or its name in these, and those may say anything.
-    "quoted text": (
-        FailureKind.UNRELATED,
-        r"error parsing tool call|failed to parse (?:json|xml|tool)",
-        r"model \S+ not found",
-    ),
     # These stop every load, and the allocations that fail after them are no cause.
     _UNSUITABLE_DRIVER: (
         FailureKind.UNRELATED,
@@ -217,7 +235,8 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
         r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
         r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
-        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
+        r"does not support|context canceled|request canceled|requires flash.att",
+        r"cache type \S+ with block size|cannot get current path",
     ),
     "a busy server": (FailureKind.UNRELATED, r"no slots? available|llm busy|server busy"),
     "a dead runner": (
@@ -229,7 +248,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
         r"unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
-        r"context is lost",
+        r"context is lost|memory access fault|failed to reserve graph",
         r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
         r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
@@ -247,22 +266,61 @@ _LOST_EMBEDDING = re.compile(
 )
 
 
+# Ollama's own words come first, so the first of these tells what the rest of the text is.
+_OPENING = re.compile(
+    r"(?P<quotes>error parsing tool call|failed to parse (?:json|xml|tool|input)|xml syntax error|model \S+ not found)"
+    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped)"
+)
+# llama-server logs this for each request that it refuses, and lives on.
+_EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")
+_SYMPTOMS = {
+    Symptom.LOOP: re.compile("token repeat limit reached"),
+    Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
+    Symptom.UNSUITABLE_DRIVER: re.compile("|".join(_CLUES[_UNSUITABLE_DRIVER][1:])),
+    Symptom.KILLED: re.compile(_KILLED),
+}
+
+
+def failure_from(error: object, status: int = 500) -> Failure:
+    """For an error that Ollama has sent, or a proxy before it."""
+    text = str(error)
+    clues = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
+    opening = found.lastgroup if (found := _OPENING.search(clues)) else None
+    if opening == "quotes":
+        return Failure(FailureKind.UNRELATED, text, status, Speaker.MODEL)
+    if status == BAD_GATEWAY:
+        return Failure(FailureKind.RUNNER_CRASH, text, status, Speaker.SERVE)
+    if opening == "crash":
+        clues = _EARLIER_REFUSAL.sub("", clues)
+    # A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding.
+    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(text)
+    kinds = (kind for kind, pattern in _RULES if blames_the_server and pattern.search(clues))
+    symptoms = (symptom for symptom, pattern in _SYMPTOMS.items() if pattern.search(clues))
+    return Failure(next(kinds, FailureKind.UNRELATED), text, status, symptom=next(symptoms, Symptom.NONE))
+
+
 def classify(text: str) -> FailureKind:
-    lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
-    return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+    return failure_from(text).kind
 
 
-def blames_the_driver(text: str) -> bool:
-    return any(re.search(clue, text[:_MAX_ERROR_CHARACTERS].lower()) for clue in _CLUES[_UNSUITABLE_DRIVER][1:])
+def broken_connection(cause: str, status: int = 500) -> Failure:
+    """It was made, so Ollama may have crashed, and the request is worth sending again."""
+    return Failure(FailureKind.RUNNER_CRASH, cause, status, Speaker.CONNECTION)
 
 
-def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
-    if status == BAD_GATEWAY and classify(str(text)) is FailureKind.UNRELATED:
-        # A proxy has lost its connection to Ollama, whatever words it has for that.
-        return Failure(FailureKind.RUNNER_CRASH, str(text), status)
-    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
-    return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
+def no_connection(cause: str) -> Failure:
+    """`cause` is in the HTTP client's words."""
+    symptom = Symptom.BAD_CERTIFICATE if "certificate" in cause.lower() else Symptom.UNREACHABLE
+    return Failure(FailureKind.UNRELATED, cause, speaker=Speaker.CONNECTION, symptom=symptom)
+
+
+def timed_out(cause: str) -> Failure:
+    """Asking again would only take as long again."""
+    return Failure(FailureKind.UNRELATED, cause, speaker=Speaker.CONNECTION)
+
+
+def refusal(reason: str, status: int = 500, symptom: Symptom = Symptom.NONE) -> Failure:
+    return Failure(FailureKind.UNRELATED, reason, status, Speaker.FILTER, symptom)
 
 
 class UpstreamError(Exception):
@@ -9386,7 +9444,7 @@ from typing import NamedTuple
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.context import RUNGS
 from gpu_scaler.core.decide import decide
-from gpu_scaler.core.errors import EXPLANATIONS, NO_ANSWER, Failure, FailureKind
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
 from gpu_scaler.core.events import Explained, Outcome
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import limit_reason
@@ -9612,16 +9670,16 @@ def _ways_to_fit(facts: Facts, room: Room) -> list[str]:
     return [] if is_placed_whole(room.sizing) else _remedies(room.sizing, is_placed_whole)
 
 
-def as_a_lost_connection(failure: Failure) -> Failure:
-    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
-    return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
-
-
-def as_no_answer(failure: Failure, is_behind_serve: bool) -> Failure:
-    if "certificate" in failure.text.lower():
-        return replace(failure, text=f"{NO_ANSWER}, since its certificate is not accepted. An admin has to mend that.")
-    what = "it and gpu-scaler serve are" if is_behind_serve else "it is"
-    return replace(failure, text=f"{NO_ANSWER}. Check that {what} running at the connection's address, then ask again.")
+def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:
+    """In place of the HTTP client's words, which are a dump of its exception."""
+    peer = "gpu-scaler serve" if is_to_serve else "Ollama"
+    if failure.symptom is Symptom.BAD_CERTIFICATE:
+        text = f"{peer} does not answer, since its certificate is not accepted. An admin has to mend that."
+    elif failure.unreachable and not was_made:
+        text = f"{peer} does not answer. Check that it is running at the connection's address, then ask again."
+    else:
+        text = f"The connection to {peer} was lost. Check that {peer} is running, then continue the reply or ask again."
+    return replace(failure, text=text)
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
@@ -10856,7 +10914,7 @@ from enum import Enum, auto
 from gpu_scaler.core.admit import check_in
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.decide import held_to_least_share
-from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.errors import FailureKind, Symptom
 from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.holds import end_loads
@@ -11015,7 +11073,7 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
     is_about_the_gpu = event.failure.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.failure.was_silent and failed.is_listed_as(view.resident) else None
+    survivor = failed if event.failure.symptom is Symptom.SILENCE and failed.is_listed_as(view.resident) else None
     facts = Facts(view, failed.options, survivor, view.ceiling, retries=True)
     decision = _after_failure(facts, failed, event.failure.kind, event.retry)
     if decision.action in (Action.GIVE_UP, Action.REFUSE):
@@ -11043,7 +11101,7 @@ def _accident(view: ModelView, event: Failed) -> str:
     # If the model is gone time after time, its load may be what takes Ollama down.
     if failure.in_transit and (view.resident is not None or is_first):
         return "the connection to Ollama broke"
-    is_a_first_kill = failure.was_killed and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
+    is_a_first_kill = failure.symptom is Symptom.KILLED and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
     # Under the filter's own count, the retry is better spent on lifting that.
     return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 
@@ -11711,7 +11769,15 @@ from typing import Any, TypeVar
 import httpx
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of, read_body
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import (
+    Failure,
+    FailureKind,
+    UpstreamError,
+    broken_connection,
+    failure_from,
+    no_connection,
+    timed_out,
+)
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
@@ -11725,6 +11791,7 @@ _QUICKLY_PARSED_BYTES = 1 << 18
 
 # A request with this header gets it back from `gpu-scaler serve`, with the versions of the protocol that it speaks.
 PROTOCOL_HEADER, PROTOCOL = "X-GPU-Scaler", "1"
+METRICS_PATH = "/metrics"
 _MEETING_SECONDS, _MEET_AGAIN_SECONDS = 0.5, 60
 
 WireT = TypeVar("WireT")
@@ -11741,6 +11808,8 @@ class Identity:
     valves: object = None
     shared_at: float = -math.inf
     sharing: asyncio.Task[bool] | None = None
+    # It would not take them with the connection's key.
+    refuses_the_key: bool = False
 
     @property
     def is_serve(self) -> bool:
@@ -11757,7 +11826,8 @@ class Identity:
 
 
 def _lost(error: httpx.HTTPError) -> UpstreamError:
-    return UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}"))
+    failure = no_connection if isinstance(error, httpx.ConnectError) else broken_connection
+    return UpstreamError(failure(f"Ollama: {str(error) or type(error).__name__}"))
 
 
 def _unusable(path: str, error: AnswerError) -> UpstreamError:
@@ -11801,8 +11871,7 @@ class OllamaClient:
                 return await asyncio.to_thread(_read, path, response.status_code, answer, shape)
             return _read(path, response.status_code, answer, shape)
         except TimeoutError as error:
-            text = f"Ollama did not answer {path} in {seconds:g} s"
-            raise UpstreamError(Failure(FailureKind.UNRELATED, text)) from error
+            raise UpstreamError(timed_out(f"Ollama did not answer {path} in {seconds:g} s")) from error
         except httpx.HTTPError as error:
             raise _lost(error) from error
         except AnswerError as error:
@@ -11874,6 +11943,15 @@ class OllamaClient:
             return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError, AnswerError):
             return False
+
+    async def hangs(self, seconds: float) -> bool:
+        """Whether a `serve` neither answers nor refuses. It answers this by itself, whatever has become of Ollama."""
+        try:
+            asking = self._http.stream("HEAD", self.url + METRICS_PATH, headers=self._headers)
+            async with asyncio.timeout(seconds), asking:
+                return False
+        except (TimeoutError, httpx.HTTPError) as error:
+            return isinstance(error, TimeoutError)
 
     async def is_serve(self) -> bool:
         """One that has never answered is asked, but is not waited for long, since it may be asleep."""
@@ -13052,10 +13130,13 @@ class Tenant(ABC):
         # The keys of the Ollama that the admin has said it shares a machine with. Empty if addresses are to tell.
         self.beside: tuple[str, ...] = ()
         self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
+        # By its latest answer.
+        self.refuses_the_key = False
 
     async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
         asking = self._http.stream(method, self.url + path, json=body, headers=self._headers)
         async with asyncio.timeout(seconds), asking as response:
+            self.refuses_the_key = response.status_code == httpx.codes.UNAUTHORIZED
             if not response.is_success:
                 raise ConnectionError(f"it answered {path} with status {response.status_code}")
             return await read_body(response)
@@ -13484,6 +13565,9 @@ MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
+WHERE_THE_KEY_IS = (
+    "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
+)
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"
@@ -13578,6 +13662,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
@@ -13659,12 +13744,14 @@ async def _send_settings(server: Server, valves: AdminValves | None) -> bool:
             valves.typed.sources.get(server.key, Source()).cards,
             tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
         )
+    identity = server.client.identity
     try:
         await ask_serve(server, SETTINGS, settings, dict[str, Any])
     except UpstreamError as error:
-        server.client.identity.sharing = None
+        identity.sharing, identity.refuses_the_key = None, error.failure.status == HTTPStatus.UNAUTHORIZED
         report_fault(_not_taken(server), error.failure.text, CHECKED_BY_THE_STATUS)
         return False
+    identity.refuses_the_key = False
     note_mended(_not_taken(server))
     return True
 
@@ -14018,7 +14105,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import UpstreamError, refusal
 from gpu_scaler.core.events import (
     IDLE_UNLOAD_SECONDS,
     MEMORY_RETURN_SECONDS,
@@ -14189,7 +14276,7 @@ class Executor:
             case BringBackPins() if self._bring_back_pins:
                 await self._bring_back_pins(self.observation)
             case Refuse():
-                raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
+                raise UpstreamError(refusal(effect.reason, 503))
         return None
 
     async def _unload(self, model: Occupant, seconds: float) -> int | None:
@@ -14510,16 +14597,16 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.errors import BAD_GATEWAY, Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, Speaker, UpstreamError, no_connection
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import as_a_lost_connection, as_no_answer, explained, explanation_of, needs_explaining
+from gpu_scaler.core.explain import connection_in_words, explained, explanation_of, needs_explaining
 from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
@@ -14540,6 +14627,9 @@ from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
+# A wait this long has the server asked whether it is still there. A `serve` has this long to say so.
+_ASK_AFTER_SECONDS, _SERVE_SECONDS = 3, 10
+GONE = no_connection("The server stopped answering")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14583,6 +14673,29 @@ def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) 
         return Leeway.NONE
     # A grammar would start the JSON again.
     return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
+
+
+@asynccontextmanager
+async def unless_gone(is_gone: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
+    """A program that hangs or a machine that sleeps closes no connection, and Open WebUI would wait for ever."""
+
+    async def watch(limit: asyncio.Timeout) -> None:
+        while True:
+            await asyncio.sleep(_ASK_AFTER_SECONDS)
+            if await is_gone():
+                return limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch(limit))
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise UpstreamError(GONE) from None
 
 
 class Job:
@@ -14708,8 +14821,12 @@ class Job:
                     await tell(str(line))
 
     def while_it_answers(self) -> AbstractAsyncContextManager[None]:
-        """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
-        return nullcontext()
+        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
+        return unless_gone(self._has_serve_gone) if self.defers else nullcontext()
+
+    async def _has_serve_gone(self) -> bool:
+        """One that is stopping takes no new connection, but still ends its replies."""
+        return self.defers and not self.only_observes and await self.server.client.hangs(_SERVE_SECONDS)
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
@@ -14852,10 +14969,12 @@ class Job:
         raise UpstreamError(await self._explained(failure))
 
     async def _explained(self, failure: Failure) -> Failure:
-        if failure.in_transit and self._failures:
-            return as_a_lost_connection(failure)
-        if failure.unreachable:
-            return as_no_answer(failure, self.server.client.identity.is_serve)
+        is_to_serve = self.server.client.identity.is_serve
+        if is_to_serve and failure.speaker is not Speaker.CONNECTION:
+            # It has explained that already.
+            return failure
+        if failure.unreachable or (failure.in_transit and (self._failures or is_to_serve)):
+            return connection_in_words(failure, is_to_serve, was_made=bool(self._failures))
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
@@ -14882,7 +15001,7 @@ class Job:
 
     async def _may_send_again(self, failure: Failure) -> bool:
         """What a `serve` reports, it has retried. That leaves a broken connection to it."""
-        is_lost = failure.in_transit and failure.status != BAD_GATEWAY and (self._failures or not failure.unreachable)
+        is_lost = failure.speaker is Speaker.CONNECTION and (self._failures or not failure.unreachable)
         if self.only_observes or not is_lost or self._failures >= self._valves.max_retries:
             return False
         self._failures += 1
@@ -15413,7 +15532,7 @@ SOURCES["gpu_scaler.core.route"] = r'''
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
+from gpu_scaler.core.errors import Failure, FailureKind, Speaker, Symptom
 from gpu_scaler.core.forecast import (
     Candidate,
     Choice,
@@ -15575,12 +15694,12 @@ def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool
     """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
     if failure.status in _SERVERS_OWN_STATUSES:
         return True
-    if failure.prompt_too_long or failure.model_looped:
+    if failure.prompt_too_long or failure.model_looped or failure.speaker is Speaker.MODEL:
         return False
     if failure.in_transit:
         return is_last_resort
     could_not_load = not is_loaded and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.symptom is Symptom.UNSUITABLE_DRIVER
 
 
 def can_be_cured_in_place(failure: Failure) -> bool:
@@ -15846,10 +15965,9 @@ class Router:
 SOURCES["gpu_scaler.service.routed_job"] = r'''
 """A job for a model that several servers have. It starts on the best of them, and moves if that fails."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15860,12 +15978,11 @@ from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
-_ASK_AFTER_SECONDS = 3
-_GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
+_SECOND_CHANCE_SECONDS = 3
 
 
 class RoutedJob(Job):
@@ -15904,29 +16021,15 @@ class RoutedJob(Job):
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
 
-    @asynccontextmanager
-    async def while_it_answers(self) -> AsyncIterator[None]:
-        """A machine that goes to sleep closes no connection, and Open WebUI would wait for ever."""
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        return unless_gone(self._is_to_be_left)
 
-        async def watch(limit: asyncio.Timeout) -> None:
-            client, answers = self.server.client, True
-            # With nowhere else to go, waiting is all that there is to do.
-            while answers or not self._could_move():
-                await asyncio.sleep(_ASK_AFTER_SECONDS)
-                answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
-            limit.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as limit:
-                watching = asyncio.create_task(watch(limit))
-                try:
-                    yield
-                finally:
-                    watching.cancel()
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise UpstreamError(_GONE) from None
+    async def _is_to_be_left(self) -> bool:
+        client = self.server.client
+        if await client.answers() or await client.answers(_SECOND_CHANCE_SECONDS):
+            return False
+        # With nowhere else to go, waiting for Ollama is all that there is to do.
+        return self._could_move() or await self._has_serve_gone()
 
     def _could_move(self) -> bool:
         return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
@@ -15960,7 +16063,7 @@ class RoutedJob(Job):
     async def _way_out(self, failure: Failure, is_last_resort: bool) -> tuple[Destination, str] | None:
         """Another server, and what was wrong with this one."""
         key, placement, asked_at = self.server.key, self.placement, time.time()
-        if failure == _GONE or not await self.server.client.answers():
+        if failure == GONE or not await self.server.client.answers():
             await self._router.note_gone(key, asked_at)
             destination = await self._router.next_choice(key, self._weights)
             return (destination, "stopped answering") if destination else None
@@ -18697,7 +18800,7 @@ import re
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import Symptom, UpstreamError, broken_connection, failure_from, refusal
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
@@ -18708,7 +18811,10 @@ _RESTART_CHARACTERS = 24
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese and emoji, where no space tells that a word is whole.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ua4cf\uf900-\uffef\U0001f000-\U0003ffff]")
 _TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
-CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+CANNOT_CONTINUE = refusal(
+    "This model cannot continue a reply that broke off. Ask again, and it will answer from the start",
+    symptom=Symptom.CANNOT_CONTINUE,
+)
 
 
 def encode_line(data: dict[str, Any]) -> bytes:
@@ -18719,7 +18825,7 @@ def _parsed_line(line: bytes) -> ReplyLine:
     try:
         said = parsed(line, ReplyLine)
     except AnswerError:
-        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+        raise UpstreamError(broken_connection("A line of Ollama's reply broke off")) from None
     if said.error is not None:
         raise UpstreamError(failure_from(said.error, whole_number(said.status) or 500))
     return said
@@ -18893,9 +18999,9 @@ class Reply:
         content, repeated = said.filter(content, done)
         if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
             self._held = []
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+            raise UpstreamError(CANNOT_CONTINUE)
         if repeated >= _RESTART_CHARACTERS:
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+            raise UpstreamError(CANNOT_CONTINUE)
         return content, thinking
 
     def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:
@@ -18951,7 +19057,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.routes import Attempt
 from gpu_scaler.ollama.wire import ReplyLine
@@ -18959,7 +19065,7 @@ from gpu_scaler.service.job import Job
 
 # Drafted tokens take places in the context too.
 _SPARE_TOKENS = 32
-_OUTGROWN = Failure(FailureKind.UNRELATED, "The reply exceeds the context", 400)
+_OUTGROWN = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
 
 
 def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
@@ -19010,7 +19116,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
@@ -19050,7 +19156,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         return first
     # A grammar would start the JSON again.
     if not first.route.can_continue or first.payload.get("format"):
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        raise UpstreamError(CANNOT_CONTINUE)
     payload = _with_text_so_far(first.payload, reply)
     if not may_close_turn:
         return Attempt(CHAT, payload, surely_continues=not reply.would_show_a_restart)
@@ -19061,7 +19167,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         return Attempt(CHAT, payload)
     prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
     if not found:
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        raise UpstreamError(CANNOT_CONTINUE)
     if not closing.strip():
         return Attempt(CHAT, payload, surely_continues=True)
     return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
@@ -19102,7 +19208,9 @@ async def with_stalls(
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
-DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
+DROPPED = Failure(
+    FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", symptom=Symptom.SILENCE
+)
 
 
 async def begun_or_failed(make_job: Callable[[], Awaitable[Job]]) -> tuple[Job | None, Failure | None]:
@@ -19182,10 +19290,10 @@ async def _all_attempts(
 
 def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
     """Raises if the reply cannot be continued, and then names what broke it off too."""
-    if failure.text != CANNOT_CONTINUE:
+    if failure.symptom is not Symptom.CANNOT_CONTINUE:
         return failure
     cause = earlier or DROPPED
-    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
+    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE.text}.")) from None
 
 
 async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGenerator[bytes, None]:
@@ -19234,11 +19342,38 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
+import aiohttp
+
+from gpu_scaler.core.errors import (
+    BAD_GATEWAY,
+    Failure,
+    UpstreamError,
+    broken_connection,
+    failure_from,
+    no_connection,
+    timed_out,
+)
 from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.retry import DROPPED
+
+# Open WebUI's words in place of an error that is not JSON. That is a proxy's page, since Ollama and `serve` send none.
+_NOT_JSON = "Open WebUI: Server Connection Error"
+
+
+def failure_of_the_host(error: Exception) -> Failure:
+    """Open WebUI raises an HTTPException in place of aiohttp's error, which stays behind as its context."""
+    text, status = str(getattr(error, "detail", error)) or type(error).__name__, getattr(error, "status_code", 500)
+    match error.__context__ if hasattr(error, "status_code") else error:
+        case aiohttp.ClientConnectorError():
+            return no_connection(text)
+        case TimeoutError():
+            return timed_out(text)
+        case aiohttp.ClientConnectionError() | aiohttp.ClientPayloadError():
+            return broken_connection(text)
+    is_a_proxys_page = text == _NOT_JSON and status == BAD_GATEWAY
+    return broken_connection(text, status) if is_a_proxys_page else failure_from(text, status)
 
 
 @dataclass
@@ -19298,9 +19433,7 @@ class Call:
             return await self.send(**self.arguments | changes)
         except Exception as error:
             self.raised = error
-            raise UpstreamError(
-                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
-            ) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
@@ -19315,7 +19448,7 @@ class Call:
             async for line in response.body_iterator:
                 yield line
         except Exception as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
         finally:
             # Newer versions close the connection with the iterator, and older ones in a background task.
             if hasattr(response.body_iterator, "aclose"):
@@ -19588,17 +19721,20 @@ from typing import Any
 
 import httpx
 
-from gpu_scaler.core.errors import UpstreamError, failure_from
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.openwebui.call import failure_of_the_host
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.protocol import WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
@@ -19607,6 +19743,11 @@ from gpu_scaler.tenants.tenant import Tenant
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
 _IMAGE_RAN_OUT = "An image failed: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_GOT_NO_ROOM = (
+    "An image failed: the GPU ran out of memory. The key for gpu-scaler serve is wrong or missing, so no room was "
+    f"made. Ask an admin to mend that. {WHERE_THE_KEY_IS}"
+)
+_IMAGE_WAS_REFUSED = "An image failed: the generator's key or login is wrong. An admin can correct it under Images"
 _IMAGE_FAILED = "An image failed: the generator is not running, or its log says why"
 
 
@@ -19620,9 +19761,10 @@ async def draw(
 ) -> Any:
     """Open WebUI takes a ComfyUI job that gave no image for a success, so that is made an error."""
     generator = turn = mark = None
+    servers: list[Server] = []
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
-            turn = await _turn_for(runtime, valves, generator)
+            turn = await _turn_for(runtime, valves, servers := await _servers(runtime, valves), generator)
             with suppress(OSError, httpx.HTTPError):
                 mark = await generator.mark()
     drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
@@ -19631,22 +19773,33 @@ async def draw(
     try:
         images = await drawing
     except Exception:
-        await _explain_a_failed_image(generator, mark, chat)
+        await _explain_a_failed_image(generator, mark, servers, chat)
         raise
     if not images:
-        raise http_error(400, await _explain_a_failed_image(generator, mark, chat))
+        raise http_error(400, await _explain_a_failed_image(generator, mark, servers, chat))
     return images
 
 
-async def _explain_a_failed_image(generator: Tenant, mark: str | None, chat: ChatTurn | None) -> str:
-    text = _IMAGE_RAN_OUT if await generator.has_run_out(mark) else _IMAGE_FAILED
+async def _explain_a_failed_image(
+    generator: Tenant, mark: str | None, servers: list[Server], chat: ChatTurn | None
+) -> str:
+    if await generator.has_run_out(mark):
+        lacks_a_key = any(each.client.identity.refuses_the_key for each in servers if generator.is_beside(each.key))
+        text = _IMAGE_GOT_NO_ROOM if lacks_a_key else _IMAGE_RAN_OUT
+    else:
+        text = _IMAGE_WAS_REFUSED if generator.refuses_the_key else _IMAGE_FAILED
     if chat:
         await chat.warn(text)
     return text
 
 
-async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn | DeferredTurn:
-    servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+async def _servers(runtime: Runtime, valves: AdminValves) -> list[Server]:
+    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+
+
+async def _turn_for(
+    runtime: Runtime, valves: AdminValves, servers: list[Server], tenant: Tenant, model: str = ""
+) -> Turn | DeferredTurn:
     for server in servers:
         await runtime.watcher.watch(server)
         if tenant.is_beside(server.key) and await server.client.is_serve() and await share_settings(server, valves):
@@ -19664,7 +19817,7 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     turn, is_streaming = None, False
     try:
         with failing_open("cannot make room for a chat with another model server"):
-            turn = await _turn_for(runtime, valves, *found)
+            turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
                 await turn.begin_chat()
         response = await ask(**arguments)
@@ -19714,7 +19867,7 @@ async def _embed(
         try:
             vectors = await ask(**arguments)
         except Exception as error:
-            raise UpstreamError(failure_from(error)) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
         # Older versions log the error, and give nothing.
         if vectors is None:
             raise UpstreamError(DROPPED)
@@ -20473,7 +20626,7 @@ class CompatibleReply:
         except UpstreamError as error:
             closing = dialect.fail(error.failure.text)
         except (UntranslatableError, AttributeError, LookupError, TypeError, ValueError):
-            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE}.")
+            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE.text}.")
         for event in closing:
             yield event
 
@@ -20895,5 +21048,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a0afee4")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e3b1079")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -5,7 +5,7 @@ from functools import cache
 
 from bench.accuracy import profile_of
 from gpu_scaler.core.cards import Card
-from gpu_scaler.core.errors import Failure
+from gpu_scaler.core.errors import Failure, Symptom
 from gpu_scaler.core.events import (
     Claimed,
     Evict,
@@ -213,5 +213,12 @@ class World:
     def fail(self, placement, kind, retry=0, was_silent=False, **ask):
         """None if the filter gives up."""
         self.layers = self.layers if was_silent else None
-        step = self._decide(Failed(self.request(**ask), placement, Failure(kind, "", was_silent=was_silent), retry))
+        step = self._decide(
+            Failed(
+                self.request(**ask),
+                placement,
+                Failure(kind, "", symptom=Symptom.SILENCE if was_silent else Symptom.NONE),
+                retry,
+            )
+        )
         return step if step.decision or step.waits else None

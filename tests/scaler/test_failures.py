@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_scaler.core.errors import FailureKind, classify, failure_from
+from gpu_scaler.core.errors import FailureKind, Speaker, Symptom, classify, failure_from
 
 REPORTED = json.loads((Path(__file__).parents[1] / "data/errors.json").read_text())
 DIED = "llama runner process has terminated: "
@@ -36,7 +36,6 @@ OTHERS = {
         "ggml_cuda_host_malloc: failed to allocate 90.00 MiB of pinned memory: out of memory\n"
         + DIED
         + "exit status 2",
-        "Ollama: Server disconnected",
         "connection refused",
     ],
     FailureKind.UNRELATED: [
@@ -69,3 +68,41 @@ def test_other_errors(kind, text):
 
 def test_a_refused_request_is_never_a_memory_problem():
     assert failure_from("invalid option: cudaMalloc failed", 400).kind is FailureKind.UNRELATED
+
+
+REFUSED = "error: task id = 0, error: request (13099 tokens) exceeds the available context size (2048 tokens)"
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "an error was encountered while running the model: ",
+        "model runner has unexpectedly stopped, this may be due to resource limitations or an internal error: ",
+    ],
+)
+@pytest.mark.parametrize(
+    ("last_words", "kind"),
+    [("", FailureKind.RUNNER_CRASH), ("\nCUDA error: out of memory", FailureKind.GPU_MEMORY)],
+)
+@pytest.mark.parametrize(
+    "earlier", [REFUSED, "error: task id = 7, error: Failed to parse input at pos 3: out of memory"]
+)
+def test_what_a_runner_refused_earlier_says_nothing_of_its_crash(opening, earlier, last_words, kind):
+    failure = failure_from(opening + earlier + last_words)
+    assert (failure.kind, failure.symptom) == (kind, Symptom.NONE)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "Cannot connect to host",
+        "exceeds the context",
+        "token repeat limit reached",
+        "signal: killed",
+        "no kernel image",
+        "an error was encountered while running the model: CUDA error: out of memory",
+    ],
+)
+def test_a_models_own_words_are_no_clue(said):
+    failure = failure_from(f"error parsing tool call: raw='{said}', err=invalid character")
+    assert (failure.kind, failure.speaker, failure.symptom) == (FailureKind.UNRELATED, Speaker.MODEL, Symptom.NONE)

@@ -216,7 +216,7 @@ async def test_a_reply_is_not_continued_on_other_weights(two):
 
 
 async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
-    monkeypatch.setattr("gpu_scaler.service.routed_job._ASK_AFTER_SECONDS", 0.1)
+    monkeypatch.setattr("gpu_scaler.service.job._ASK_AFTER_SECONDS", 0.1)
     two[0].holds_at_token = 10
     async with fleet_service(two, preferred_servers=two[0].url) as service:
         asking = asyncio.create_task(service.ask("count 1000 1030"))
@@ -233,7 +233,7 @@ async def test_a_server_that_falls_asleep_in_mid_reply(two, monkeypatch):
 
 
 async def test_a_silent_server_is_waited_for_when_the_other_is_silent_too(two, monkeypatch):
-    monkeypatch.setattr("gpu_scaler.service.routed_job._ASK_AFTER_SECONDS", 0.1)
+    monkeypatch.setattr("gpu_scaler.service.job._ASK_AFTER_SECONDS", 0.1)
     two[0].holds_at_token, two[1].is_asleep = 10, True
     async with fleet_service(two, preferred_servers=two[0].url) as service:
         await service.ask()

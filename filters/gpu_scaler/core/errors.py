@@ -1,17 +1,16 @@
-"""What an error from Ollama means.
+"""A failure: where it came from, and what it means. Its text is read here, once, and from then on is only shown.
 
-Ollama joins the runner's last error lines into one message, so a text can hold several clues.
+Ollama joins all the errors that a runner has logged since its load into one message, so a text can hold several clues.
 The first rule that matches wins, and the rules go from the most telling clue to the least.
 """
 
 import re
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 _MAX_ERROR_CHARACTERS = 20_000
 
 BAD_GATEWAY = 502
-NO_ANSWER = "Ollama does not answer"
 _KILLED = r"signal: killed|exit status 137\b"
 
 
@@ -22,40 +21,65 @@ class FailureKind(StrEnum):
     UNRELATED = "unrelated"
 
 
+class Speaker(Enum):
+    """Where a failure came from."""
+
+    OLLAMA = auto()
+    # Ollama quotes the model's output or its name, and those may say anything.
+    MODEL = auto()
+    # Our own connection failed.
+    CONNECTION = auto()
+    # `serve`, or another proxy, reports that its connection to Ollama did.
+    SERVE = auto()
+    # The filter itself refuses or stops the request.
+    FILTER = auto()
+
+
+class Symptom(Enum):
+    """What is acted on besides a failure's kind."""
+
+    NONE = auto()
+    # No connection could be made, or nothing answers on it.
+    UNREACHABLE = auto()
+    BAD_CERTIFICATE = auto()
+    # The reply just stopped, with no error.
+    SILENCE = auto()
+    PROMPT_TOO_LONG = auto()
+    LOOP = auto()
+    # That is usually the kernel, short of RAM, but may be a person.
+    KILLED = auto()
+    UNSUITABLE_DRIVER = auto()
+    CANNOT_CONTINUE = auto()
+
+
 @dataclass(frozen=True)
 class Failure:
     kind: FailureKind
     text: str
     status: int = 500
-    # The reply just stopped, with no error. The text is the filter's own.
-    was_silent: bool = False
-
-    @property
-    def unreachable(self) -> bool:
-        return bool(re.search(f"cannot connect to host|all connection attempts failed|^{NO_ANSWER}", self.text, re.I))
+    speaker: Speaker = Speaker.OLLAMA
+    symptom: Symptom = Symptom.NONE
 
     @property
     def in_transit(self) -> bool:
-        """The connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
-        is_a_proxys = self.status == BAD_GATEWAY and self.kind is FailureKind.RUNNER_CRASH
-        return (is_a_proxys or self.text.startswith(("Ollama: ", "Open WebUI: ", NO_ANSWER))) and not self.was_silent
+        """A connection failed, which says nothing about the runner. Ollama reports a runner's death itself."""
+        return self.speaker in (Speaker.CONNECTION, Speaker.SERVE)
+
+    @property
+    def unreachable(self) -> bool:
+        return self.symptom in (Symptom.UNREACHABLE, Symptom.BAD_CERTIFICATE)
 
     @property
     def may_be_gpu_memory(self) -> bool:
         return self.kind in (FailureKind.GPU_MEMORY, FailureKind.RUNNER_CRASH) and not self.in_transit
 
     @property
-    def was_killed(self) -> bool:
-        """That is usually the kernel, short of RAM, but may be a person."""
-        return bool(re.search(_KILLED, self.text))
-
-    @property
     def prompt_too_long(self) -> bool:
-        return bool(re.search(r"exceeds the (available )?context|longer than the context", self.text))
+        return self.symptom is Symptom.PROMPT_TOO_LONG
 
     @property
     def model_looped(self) -> bool:
-        return "token repeat limit reached" in self.text
+        return self.symptom is Symptom.LOOP
 
 
 # kind -> (what it means, what to do)
@@ -82,12 +106,6 @@ _GPU = r"(?:cuda|rocm|hip|vulkan|metal|mtl|sycl|musa|cann|opencl)"
 _NO_MEMORY = r"(?:out[ _-]of[ _-]memory|(?:not enough|insufficient) (?:\w+ )?memory|(?:failed|unable) to allocate)"
 _UNSUITABLE_DRIVER = "a driver or a build that does not suit the card"
 _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
-    # Ollama quotes the model's output or its name in these, and those may say anything.
-    "quoted text": (
-        FailureKind.UNRELATED,
-        r"error parsing tool call|failed to parse (?:json|xml|tool)",
-        r"model \S+ not found",
-    ),
     # These stop every load, and the allocations that fail after them are no cause.
     _UNSUITABLE_DRIVER: (
         FailureKind.UNRELATED,
@@ -131,7 +149,8 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"not within the file bounds|invalid ggml type|unsupported (?:model|architecture|tensor)|apply lora",
         r"0xc000001d|0xc0000135|0xc0000139|illegal instruction|sigill|exit status 12[67]\b|permission denied",
         r"shared (?:object file|librar)|no such file|tensilelibrary|no space left|exceeds the (?:available )?context",
-        r"does not support|context canceled|request canceled|cannot connect to host|requires flash.att",
+        r"does not support|context canceled|request canceled|requires flash.att",
+        r"cache type \S+ with block size|cannot get current path",
     ),
     "a busy server": (FailureKind.UNRELATED, r"no slots? available|llm busy|server busy"),
     "a dead runner": (
@@ -143,7 +162,7 @@ _CLUES: dict[str, tuple[FailureKind, *tuple[str, ...]]] = {
         r"/(?:completion|health|load|tokenize|detokenize|apply-template|embedding)s?\"",
         r"unexpected server status|server not responding",
         rf"{_GPU} error|ggml_assert|devicelost|sigsegv|sigabrt|segmentation fault|exit status|compute error",
-        r"context is lost",
+        r"context is lost|memory access fault|failed to reserve graph",
         r"^connection refused$|read health re|health unmarshal|error reading llama-server|after projector cpu",
         r"unexpected eof|^(?:ollama: )?eof$|forcibly closed|connection reset|server disconnected|broken pipe",
         r"payload is not completed|transferencodingerror|incomplete chunked|internal server error",
@@ -161,22 +180,61 @@ _LOST_EMBEDDING = re.compile(
 )
 
 
+# Ollama's own words come first, so the first of these tells what the rest of the text is.
+_OPENING = re.compile(
+    r"(?P<quotes>error parsing tool call|failed to parse (?:json|xml|tool|input)|xml syntax error|model \S+ not found)"
+    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped)"
+)
+# llama-server logs this for each request that it refuses, and lives on.
+_EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")
+_SYMPTOMS = {
+    Symptom.LOOP: re.compile("token repeat limit reached"),
+    Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
+    Symptom.UNSUITABLE_DRIVER: re.compile("|".join(_CLUES[_UNSUITABLE_DRIVER][1:])),
+    Symptom.KILLED: re.compile(_KILLED),
+}
+
+
+def failure_from(error: object, status: int = 500) -> Failure:
+    """For an error that Ollama has sent, or a proxy before it."""
+    text = str(error)
+    clues = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
+    opening = found.lastgroup if (found := _OPENING.search(clues)) else None
+    if opening == "quotes":
+        return Failure(FailureKind.UNRELATED, text, status, Speaker.MODEL)
+    if status == BAD_GATEWAY:
+        return Failure(FailureKind.RUNNER_CRASH, text, status, Speaker.SERVE)
+    if opening == "crash":
+        clues = _EARLIER_REFUSAL.sub("", clues)
+    # A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding.
+    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(text)
+    kinds = (kind for kind, pattern in _RULES if blames_the_server and pattern.search(clues))
+    symptoms = (symptom for symptom, pattern in _SYMPTOMS.items() if pattern.search(clues))
+    return Failure(next(kinds, FailureKind.UNRELATED), text, status, symptom=next(symptoms, Symptom.NONE))
+
+
 def classify(text: str) -> FailureKind:
-    lowered = _HARMLESS.sub("", text[:_MAX_ERROR_CHARACTERS].strip().lower())
-    return next((kind for kind, pattern in _RULES if pattern.search(lowered)), FailureKind.UNRELATED)
+    return failure_from(text).kind
 
 
-def blames_the_driver(text: str) -> bool:
-    return any(re.search(clue, text[:_MAX_ERROR_CHARACTERS].lower()) for clue in _CLUES[_UNSUITABLE_DRIVER][1:])
+def broken_connection(cause: str, status: int = 500) -> Failure:
+    """It was made, so Ollama may have crashed, and the request is worth sending again."""
+    return Failure(FailureKind.RUNNER_CRASH, cause, status, Speaker.CONNECTION)
 
 
-def failure_from(text: object, status: int = 500) -> Failure:
-    """A status below 500 blames the request, whatever its text says, but for a runner that died on an embedding."""
-    if status == BAD_GATEWAY and classify(str(text)) is FailureKind.UNRELATED:
-        # A proxy has lost its connection to Ollama, whatever words it has for that.
-        return Failure(FailureKind.RUNNER_CRASH, str(text), status)
-    blames_the_server = status >= 500 or _LOST_EMBEDDING.search(str(text))
-    return Failure(classify(str(text)) if blames_the_server else FailureKind.UNRELATED, str(text), status)
+def no_connection(cause: str) -> Failure:
+    """`cause` is in the HTTP client's words."""
+    symptom = Symptom.BAD_CERTIFICATE if "certificate" in cause.lower() else Symptom.UNREACHABLE
+    return Failure(FailureKind.UNRELATED, cause, speaker=Speaker.CONNECTION, symptom=symptom)
+
+
+def timed_out(cause: str) -> Failure:
+    """Asking again would only take as long again."""
+    return Failure(FailureKind.UNRELATED, cause, speaker=Speaker.CONNECTION)
+
+
+def refusal(reason: str, status: int = 500, symptom: Symptom = Symptom.NONE) -> Failure:
+    return Failure(FailureKind.UNRELATED, reason, status, Speaker.FILTER, symptom)
 
 
 class UpstreamError(Exception):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.context import RUNGS
 from gpu_scaler.core.decide import decide
-from gpu_scaler.core.errors import EXPLANATIONS, NO_ANSWER, Failure, FailureKind
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
 from gpu_scaler.core.events import Explained, Outcome
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import limit_reason
@@ -237,16 +237,16 @@ def _ways_to_fit(facts: Facts, room: Room) -> list[str]:
     return [] if is_placed_whole(room.sizing) else _remedies(room.sizing, is_placed_whole)
 
 
-def as_a_lost_connection(failure: Failure) -> Failure:
-    lead = "The connection to Ollama was lost. Check that Ollama is running, then continue the reply or ask again."
-    return replace(failure, text=f"{lead} ({NO_ANSWER if failure.unreachable else failure.text})")
-
-
-def as_no_answer(failure: Failure, is_behind_serve: bool) -> Failure:
-    if "certificate" in failure.text.lower():
-        return replace(failure, text=f"{NO_ANSWER}, since its certificate is not accepted. An admin has to mend that.")
-    what = "it and gpu-scaler serve are" if is_behind_serve else "it is"
-    return replace(failure, text=f"{NO_ANSWER}. Check that {what} running at the connection's address, then ask again.")
+def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:
+    """In place of the HTTP client's words, which are a dump of its exception."""
+    peer = "gpu-scaler serve" if is_to_serve else "Ollama"
+    if failure.symptom is Symptom.BAD_CERTIFICATE:
+        text = f"{peer} does not answer, since its certificate is not accepted. An admin has to mend that."
+    elif failure.unreachable and not was_made:
+        text = f"{peer} does not answer. Check that it is running at the connection's address, then ask again."
+    else:
+        text = f"The connection to {peer} was lost. Check that {peer} is running, then continue the reply or ask again."
+    return replace(failure, text=text)
 
 
 def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:

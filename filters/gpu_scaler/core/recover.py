@@ -15,7 +15,7 @@ from enum import Enum, auto
 from gpu_scaler.core.admit import check_in
 from gpu_scaler.core.cards import Card
 from gpu_scaler.core.decide import held_to_least_share
-from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.errors import FailureKind, Symptom
 from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.holds import end_loads
@@ -174,7 +174,7 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
     is_about_the_gpu = event.failure.kind is not FailureKind.SYSTEM_MEMORY
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
-    survivor = failed if event.failure.was_silent and failed.is_listed_as(view.resident) else None
+    survivor = failed if event.failure.symptom is Symptom.SILENCE and failed.is_listed_as(view.resident) else None
     facts = Facts(view, failed.options, survivor, view.ceiling, retries=True)
     decision = _after_failure(facts, failed, event.failure.kind, event.retry)
     if decision.action in (Action.GIVE_UP, Action.REFUSE):
@@ -202,7 +202,7 @@ def _accident(view: ModelView, event: Failed) -> str:
     # If the model is gone time after time, its load may be what takes Ollama down.
     if failure.in_transit and (view.resident is not None or is_first):
         return "the connection to Ollama broke"
-    is_a_first_kill = failure.was_killed and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
+    is_a_first_kill = failure.symptom is Symptom.KILLED and failure.kind is FailureKind.SYSTEM_MEMORY and is_first
     # Under the filter's own count, the retry is better spent on lifting that.
     return "the runner was killed" if is_a_first_kill and not event.placement.is_lowered else ""
 

@@ -12,7 +12,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_scaler.core.errors import Failure, FailureKind, blames_the_driver
+from gpu_scaler.core.errors import Failure, FailureKind, Speaker, Symptom
 from gpu_scaler.core.forecast import (
     Candidate,
     Choice,
@@ -174,12 +174,12 @@ def is_the_servers_fault(failure: Failure, is_loaded: bool, is_last_resort: bool
     """A connection that broke while the server still answers says nothing against it, until it keeps breaking."""
     if failure.status in _SERVERS_OWN_STATUSES:
         return True
-    if failure.prompt_too_long or failure.model_looped:
+    if failure.prompt_too_long or failure.model_looped or failure.speaker is Speaker.MODEL:
         return False
     if failure.in_transit:
         return is_last_resort
     could_not_load = not is_loaded and failure.status >= 500
-    return failure.kind is not FailureKind.UNRELATED or could_not_load or blames_the_driver(failure.text)
+    return failure.kind is not FailureKind.UNRELATED or could_not_load or failure.symptom is Symptom.UNSUITABLE_DRIVER
 
 
 def can_be_cured_in_place(failure: Failure) -> bool:

@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 import httpx
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of, read_body
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import (
+    Failure,
+    FailureKind,
+    UpstreamError,
+    broken_connection,
+    failure_from,
+    no_connection,
+    timed_out,
+)
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
@@ -25,6 +33,7 @@ _QUICKLY_PARSED_BYTES = 1 << 18
 
 # A request with this header gets it back from `gpu-scaler serve`, with the versions of the protocol that it speaks.
 PROTOCOL_HEADER, PROTOCOL = "X-GPU-Scaler", "1"
+METRICS_PATH = "/metrics"
 _MEETING_SECONDS, _MEET_AGAIN_SECONDS = 0.5, 60
 
 WireT = TypeVar("WireT")
@@ -41,6 +50,8 @@ class Identity:
     valves: object = None
     shared_at: float = -math.inf
     sharing: asyncio.Task[bool] | None = None
+    # It would not take them with the connection's key.
+    refuses_the_key: bool = False
 
     @property
     def is_serve(self) -> bool:
@@ -57,7 +68,8 @@ class Identity:
 
 
 def _lost(error: httpx.HTTPError) -> UpstreamError:
-    return UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}"))
+    failure = no_connection if isinstance(error, httpx.ConnectError) else broken_connection
+    return UpstreamError(failure(f"Ollama: {str(error) or type(error).__name__}"))
 
 
 def _unusable(path: str, error: AnswerError) -> UpstreamError:
@@ -101,8 +113,7 @@ class OllamaClient:
                 return await asyncio.to_thread(_read, path, response.status_code, answer, shape)
             return _read(path, response.status_code, answer, shape)
         except TimeoutError as error:
-            text = f"Ollama did not answer {path} in {seconds:g} s"
-            raise UpstreamError(Failure(FailureKind.UNRELATED, text)) from error
+            raise UpstreamError(timed_out(f"Ollama did not answer {path} in {seconds:g} s")) from error
         except httpx.HTTPError as error:
             raise _lost(error) from error
         except AnswerError as error:
@@ -174,6 +185,15 @@ class OllamaClient:
             return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError, AnswerError):
             return False
+
+    async def hangs(self, seconds: float) -> bool:
+        """Whether a `serve` neither answers nor refuses. It answers this by itself, whatever has become of Ollama."""
+        try:
+            asking = self._http.stream("HEAD", self.url + METRICS_PATH, headers=self._headers)
+            async with asyncio.timeout(seconds), asking:
+                return False
+        except (TimeoutError, httpx.HTTPError) as error:
+            return isinstance(error, TimeoutError)
 
     async def is_serve(self) -> bool:
         """One that has never answered is asked, but is not waited for long, since it may be asleep."""

@@ -5,11 +5,38 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, UpstreamError, failure_from
+import aiohttp
+
+from gpu_scaler.core.errors import (
+    BAD_GATEWAY,
+    Failure,
+    UpstreamError,
+    broken_connection,
+    failure_from,
+    no_connection,
+    timed_out,
+)
 from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.retry import DROPPED
+
+# Open WebUI's words in place of an error that is not JSON. That is a proxy's page, since Ollama and `serve` send none.
+_NOT_JSON = "Open WebUI: Server Connection Error"
+
+
+def failure_of_the_host(error: Exception) -> Failure:
+    """Open WebUI raises an HTTPException in place of aiohttp's error, which stays behind as its context."""
+    text, status = str(getattr(error, "detail", error)) or type(error).__name__, getattr(error, "status_code", 500)
+    match error.__context__ if hasattr(error, "status_code") else error:
+        case aiohttp.ClientConnectorError():
+            return no_connection(text)
+        case TimeoutError():
+            return timed_out(text)
+        case aiohttp.ClientConnectionError() | aiohttp.ClientPayloadError():
+            return broken_connection(text)
+    is_a_proxys_page = text == _NOT_JSON and status == BAD_GATEWAY
+    return broken_connection(text, status) if is_a_proxys_page else failure_from(text, status)
 
 
 @dataclass
@@ -69,9 +96,7 @@ class Call:
             return await self.send(**self.arguments | changes)
         except Exception as error:
             self.raised = error
-            raise UpstreamError(
-                failure_from(getattr(error, "detail", error), getattr(error, "status_code", 500))
-            ) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
 
     async def whole(self, attempt: Attempt) -> dict[str, Any]:
         answer = await self._send(attempt, stream=False)
@@ -86,7 +111,7 @@ class Call:
             async for line in response.body_iterator:
                 yield line
         except Exception as error:
-            raise UpstreamError(failure_from(f"Ollama: {str(error) or type(error).__name__}")) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
         finally:
             # Newer versions close the connection with the iterator, and older ones in a background task.
             if hasattr(response.body_iterator, "aclose"):

@@ -9,17 +9,20 @@ from typing import Any
 
 import httpx
 
-from gpu_scaler.core.errors import UpstreamError, failure_from
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.openwebui.call import failure_of_the_host
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.protocol import WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
@@ -28,6 +31,11 @@ from gpu_scaler.tenants.tenant import Tenant
 Original = Callable[..., Awaitable[Any]]
 _LACKS_DOCUMENTS = "Your documents could not be searched, so this answer does not use them"
 _IMAGE_RAN_OUT = "An image failed: the GPU ran out of memory. Close other programs, or ask for a smaller image"
+_IMAGE_GOT_NO_ROOM = (
+    "An image failed: the GPU ran out of memory. The key for gpu-scaler serve is wrong or missing, so no room was "
+    f"made. Ask an admin to mend that. {WHERE_THE_KEY_IS}"
+)
+_IMAGE_WAS_REFUSED = "An image failed: the generator's key or login is wrong. An admin can correct it under Images"
 _IMAGE_FAILED = "An image failed: the generator is not running, or its log says why"
 
 
@@ -41,9 +49,10 @@ async def draw(
 ) -> Any:
     """Open WebUI takes a ComfyUI job that gave no image for a success, so that is made an error."""
     generator = turn = mark = None
+    servers: list[Server] = []
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
-            turn = await _turn_for(runtime, valves, generator)
+            turn = await _turn_for(runtime, valves, servers := await _servers(runtime, valves), generator)
             with suppress(OSError, httpx.HTTPError):
                 mark = await generator.mark()
     drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
@@ -52,22 +61,33 @@ async def draw(
     try:
         images = await drawing
     except Exception:
-        await _explain_a_failed_image(generator, mark, chat)
+        await _explain_a_failed_image(generator, mark, servers, chat)
         raise
     if not images:
-        raise http_error(400, await _explain_a_failed_image(generator, mark, chat))
+        raise http_error(400, await _explain_a_failed_image(generator, mark, servers, chat))
     return images
 
 
-async def _explain_a_failed_image(generator: Tenant, mark: str | None, chat: ChatTurn | None) -> str:
-    text = _IMAGE_RAN_OUT if await generator.has_run_out(mark) else _IMAGE_FAILED
+async def _explain_a_failed_image(
+    generator: Tenant, mark: str | None, servers: list[Server], chat: ChatTurn | None
+) -> str:
+    if await generator.has_run_out(mark):
+        lacks_a_key = any(each.client.identity.refuses_the_key for each in servers if generator.is_beside(each.key))
+        text = _IMAGE_GOT_NO_ROOM if lacks_a_key else _IMAGE_RAN_OUT
+    else:
+        text = _IMAGE_WAS_REFUSED if generator.refuses_the_key else _IMAGE_FAILED
     if chat:
         await chat.warn(text)
     return text
 
 
-async def _turn_for(runtime: Runtime, valves: AdminValves, tenant: Tenant, model: str = "") -> Turn | DeferredTurn:
-    servers = [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+async def _servers(runtime: Runtime, valves: AdminValves) -> list[Server]:
+    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
+
+
+async def _turn_for(
+    runtime: Runtime, valves: AdminValves, servers: list[Server], tenant: Tenant, model: str = ""
+) -> Turn | DeferredTurn:
     for server in servers:
         await runtime.watcher.watch(server)
         if tenant.is_beside(server.key) and await server.client.is_serve() and await share_settings(server, valves):
@@ -85,7 +105,7 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     turn, is_streaming = None, False
     try:
         with failing_open("cannot make room for a chat with another model server"):
-            turn = await _turn_for(runtime, valves, *found)
+            turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
                 await turn.begin_chat()
         response = await ask(**arguments)
@@ -135,7 +155,7 @@ async def _embed(
         try:
             vectors = await ask(**arguments)
         except Exception as error:
-            raise UpstreamError(failure_from(error)) from error
+            raise UpstreamError(failure_of_the_host(error)) from error
         # Older versions log the error, and give nothing.
         if vectors is None:
             raise UpstreamError(DROPPED)

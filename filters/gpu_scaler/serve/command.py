@@ -8,10 +8,9 @@ from pathlib import Path
 
 import httpx
 
-from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
+from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.app import refuse_to_be_own_upstream, serve
-from gpu_scaler.serve.control import METRICS_PATH
 from gpu_scaler.serve.files import keep_failure, kept_failures, log_file, own_key
 from gpu_scaler.serve.settings import ServeSettings, read_settings
 from vram_estimator.units import InputError

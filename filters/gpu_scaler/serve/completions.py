@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt
 from gpu_scaler.ollama.wire import RenderReply
 from gpu_scaler.service.job import Job
@@ -48,7 +48,7 @@ class Completion:
             return str(self._prompt["prompt"])
         client, body = self._job.server.client, {**rest, **self._prompt, "stream": False, "_debug_render_only": True}
         if not (rendered := (await client.ask_for(RenderReply, GENERATE.path, body, client.load_seconds)).prompt):
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+            raise UpstreamError(CANNOT_CONTINUE)
         return rendered.rendered_template
 
 

@@ -16,6 +16,7 @@ from gpu_scaler.core.forecast import for_this_request, summary_of
 from gpu_scaler.core.history import WEEK_SECONDS
 from gpu_scaler.core.observation import Role
 from gpu_scaler.core.orders import NOTE, Order
+from gpu_scaler.ollama.client import METRICS_PATH
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import Report
 from gpu_scaler.serve.access import has_key, is_from_a_page, is_from_this_machine
@@ -39,11 +40,8 @@ from gpu_scaler.service.turns import Turn
 from vram_estimator.units import MIB, InputError
 
 MOST_MESSAGE_BYTES = MIB
-METRICS_PATH, STOP_PATH = "/metrics", f"{protocol.OWN_PATH}/v1/stop"
-_WANTS_ITS_KEY = (
-    "This needs the key of gpu-scaler serve. Run 'gpu-scaler serve --key' on its machine, and put that into the "
-    "key field of the Ollama connection"
-)
+STOP_PATH = f"{protocol.OWN_PATH}/v1/stop"
+_NO_KEY, _WRONG_KEY = "This needs the key of gpu-scaler serve", "The key that was sent to gpu-scaler serve is wrong"
 _PAGE_HEADERS = {"Content-Security-Policy": "frame-ancestors 'none'", "Cache-Control": "no-store"}
 ShapeT = TypeVar("ShapeT")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -93,7 +91,8 @@ class Control:
         if is_from_a_page(request) or (request.method == "POST" and request.content_type != "application/json"):
             return error_response(request.path, 403, "A web page may not do this. A program has to send JSON")
         if not (has_key(request, self._key) or is_from_this_machine(request)):
-            refusal = error_response(request.path, 401, _WANTS_ITS_KEY)
+            cause = _WRONG_KEY if "Authorization" in request.headers else _NO_KEY
+            refusal = error_response(request.path, 401, f"{cause}. {protocol.WHERE_THE_KEY_IS}")
             refusal.headers["WWW-Authenticate"] = 'Basic realm="GPU Scaler: any name, and its key as the password"'
             return refusal
         try:

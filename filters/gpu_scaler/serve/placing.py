@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 
 from gpu_scaler.answers import AnswerError, pieces_of
 from gpu_scaler.core.context import rough_tokens
-from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, failure_from
+from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, broken_connection, failure_from, no_connection
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.observation import Role
 from gpu_scaler.faults import failing_open
@@ -45,9 +45,9 @@ def _only_loads(route: Route, payload: dict[str, Any]) -> bool:
 
 
 def _lost(error: Exception) -> UpstreamError:
-    """aiohttp has many words for a connection that broke."""
-    is_unreachable = isinstance(error, aiohttp.ClientConnectorError | TimeoutError)
-    return UpstreamError(failure_from(f"Ollama: {'cannot connect to host' if is_unreachable else 'unexpected EOF'}"))
+    if isinstance(error, aiohttp.ClientConnectorError | TimeoutError):
+        return UpstreamError(no_connection(str(error)))
+    return UpstreamError(broken_connection("The connection to Ollama was lost"))
 
 
 def _error_in(body: bytes) -> str:
@@ -171,10 +171,11 @@ class PlacedCall:
         return await self._write(b"")
 
     async def _answer_with(self, failure: Failure) -> web.StreamResponse:
-        """The function takes an error that begins with "Ollama: " for a broken connection of its own."""
-        text = self._upstream.down if failure.unreachable else failure.text.removeprefix("Ollama: ")
+        text = self._upstream.down if failure.unreachable else failure.text
         if self.response is not None:
-            return await self._write(encode_line({"error": text}))
+            return await self._write(
+                encode_line({"error": text} | ({"status": BAD_GATEWAY} if failure.in_transit else {}))
+            )
         if failure.text == self._error:
             return self._as_ollama_answered()
         return error_response(self._route.path, BAD_GATEWAY if failure.in_transit else failure.status, text)

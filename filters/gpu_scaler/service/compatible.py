@@ -113,7 +113,7 @@ class CompatibleReply:
         except UpstreamError as error:
             closing = dialect.fail(error.failure.text)
         except (UntranslatableError, AttributeError, LookupError, TypeError, ValueError):
-            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE}.")
+            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE.text}.")
         for event in closing:
             yield event
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
@@ -86,12 +87,14 @@ async def _send_settings(server: Server, valves: AdminValves | None) -> bool:
             valves.typed.sources.get(server.key, Source()).cards,
             tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
         )
+    identity = server.client.identity
     try:
         await ask_serve(server, SETTINGS, settings, dict[str, Any])
     except UpstreamError as error:
-        server.client.identity.sharing = None
+        identity.sharing, identity.refuses_the_key = None, error.failure.status == HTTPStatus.UNAUTHORIZED
         report_fault(_not_taken(server), error.failure.text, CHECKED_BY_THE_STATUS)
         return False
+    identity.refuses_the_key = False
     note_mended(_not_taken(server))
     return True
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import UpstreamError, refusal
 from gpu_scaler.core.events import (
     IDLE_UNLOAD_SECONDS,
     MEMORY_RETURN_SECONDS,
@@ -178,7 +178,7 @@ class Executor:
             case BringBackPins() if self._bring_back_pins:
                 await self._bring_back_pins(self.observation)
             case Refuse():
-                raise UpstreamError(Failure(FailureKind.UNRELATED, effect.reason, 503))
+                raise UpstreamError(refusal(effect.reason, 503))
         return None
 
     async def _unload(self, model: Occupant, seconds: float) -> int | None:

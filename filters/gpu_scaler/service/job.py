@@ -5,16 +5,16 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.errors import BAD_GATEWAY, Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, Speaker, UpstreamError, no_connection
 from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import as_a_lost_connection, as_no_answer, explained, explanation_of, needs_explaining
+from gpu_scaler.core.explain import connection_in_words, explained, explanation_of, needs_explaining
 from gpu_scaler.core.ledger import Placement
 from gpu_scaler.core.measure import measure, running_placement
 from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
@@ -35,6 +35,9 @@ from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
 _RESTART_SECONDS = 30.0
+# A wait this long has the server asked whether it is still there. A `serve` has this long to say so.
+_ASK_AFTER_SECONDS, _SERVE_SECONDS = 3, 10
+GONE = no_connection("The server stopped answering")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,29 @@ def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) 
         return Leeway.NONE
     # A grammar would start the JSON again.
     return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
+
+
+@asynccontextmanager
+async def unless_gone(is_gone: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
+    """A program that hangs or a machine that sleeps closes no connection, and Open WebUI would wait for ever."""
+
+    async def watch(limit: asyncio.Timeout) -> None:
+        while True:
+            await asyncio.sleep(_ASK_AFTER_SECONDS)
+            if await is_gone():
+                return limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch(limit))
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise UpstreamError(GONE) from None
 
 
 class Job:
@@ -203,8 +229,12 @@ class Job:
                     await tell(str(line))
 
     def while_it_answers(self) -> AbstractAsyncContextManager[None]:
-        """To be put around any wait for the server. With no other to turn to, that is waited for as Open WebUI does."""
-        return nullcontext()
+        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
+        return unless_gone(self._has_serve_gone) if self.defers else nullcontext()
+
+    async def _has_serve_gone(self) -> bool:
+        """One that is stopping takes no new connection, but still ends its replies."""
+        return self.defers and not self.only_observes and await self.server.client.hangs(_SERVE_SECONDS)
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
@@ -347,10 +377,12 @@ class Job:
         raise UpstreamError(await self._explained(failure))
 
     async def _explained(self, failure: Failure) -> Failure:
-        if failure.in_transit and self._failures:
-            return as_a_lost_connection(failure)
-        if failure.unreachable:
-            return as_no_answer(failure, self.server.client.identity.is_serve)
+        is_to_serve = self.server.client.identity.is_serve
+        if is_to_serve and failure.speaker is not Speaker.CONNECTION:
+            # It has explained that already.
+            return failure
+        if failure.unreachable or (failure.in_transit and (self._failures or is_to_serve)):
+            return connection_in_words(failure, is_to_serve, was_made=bool(self._failures))
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
@@ -377,7 +409,7 @@ class Job:
 
     async def _may_send_again(self, failure: Failure) -> bool:
         """What a `serve` reports, it has retried. That leaves a broken connection to it."""
-        is_lost = failure.in_transit and failure.status != BAD_GATEWAY and (self._failures or not failure.unreachable)
+        is_lost = failure.speaker is Speaker.CONNECTION and (self._failures or not failure.unreachable)
         if self.only_observes or not is_lost or self._failures >= self._valves.max_retries:
             return False
         self._failures += 1

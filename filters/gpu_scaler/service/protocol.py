@@ -17,6 +17,9 @@ MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
+WHERE_THE_KEY_IS = (
+    "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
+)
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"

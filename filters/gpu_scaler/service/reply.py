@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, failure_from
+from gpu_scaler.core.errors import Symptom, UpstreamError, broken_connection, failure_from, refusal
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
@@ -20,7 +20,10 @@ _RESTART_CHARACTERS = 24
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese, Chinese and emoji, where no space tells that a word is whole.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\ua4cf\uf900-\uffef\U0001f000-\U0003ffff]")
 _TOOL_MARKUP = re.compile(r"<[|\uff5c]?(tool|function|python_tag)|\[TOOL_CALLS|\{\s*\"name\":")
-CANNOT_CONTINUE = "This model cannot continue a reply that broke off. Ask again, and it will answer from the start"
+CANNOT_CONTINUE = refusal(
+    "This model cannot continue a reply that broke off. Ask again, and it will answer from the start",
+    symptom=Symptom.CANNOT_CONTINUE,
+)
 
 
 def encode_line(data: dict[str, Any]) -> bytes:
@@ -31,7 +34,7 @@ def _parsed_line(line: bytes) -> ReplyLine:
     try:
         said = parsed(line, ReplyLine)
     except AnswerError:
-        raise UpstreamError(failure_from("Ollama: unexpected EOF inside a line of the reply")) from None
+        raise UpstreamError(broken_connection("A line of Ollama's reply broke off")) from None
     if said.error is not None:
         raise UpstreamError(failure_from(said.error, whole_number(said.status) or 500))
     return said
@@ -205,9 +208,9 @@ class Reply:
         content, repeated = said.filter(content, done)
         if self._unparsed_tools and _TOOL_MARKUP.search("".join(text for _, text in self._held) + content):
             self._held = []
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+            raise UpstreamError(CANNOT_CONTINUE)
         if repeated >= _RESTART_CHARACTERS:
-            raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+            raise UpstreamError(CANNOT_CONTINUE)
         return content, thinking
 
     def _rewritten(self, line: bytes, content: str, thinking: str) -> bytes:

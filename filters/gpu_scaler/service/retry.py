@@ -11,7 +11,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.core.recover import Silence
 from gpu_scaler.faults import failing_open
@@ -51,7 +51,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         return first
     # A grammar would start the JSON again.
     if not first.route.can_continue or first.payload.get("format"):
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        raise UpstreamError(CANNOT_CONTINUE)
     payload = _with_text_so_far(first.payload, reply)
     if not may_close_turn:
         return Attempt(CHAT, payload, surely_continues=not reply.would_show_a_restart)
@@ -62,7 +62,7 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
         return Attempt(CHAT, payload)
     prompt, found, closing = rendered.rendered_template.rpartition(_END_MARK)
     if not found:
-        raise UpstreamError(Failure(FailureKind.UNRELATED, CANNOT_CONTINUE))
+        raise UpstreamError(CANNOT_CONTINUE)
     if not closing.strip():
         return Attempt(CHAT, payload, surely_continues=True)
     return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
@@ -103,7 +103,9 @@ async def with_stalls(
 SendStreamed = Callable[[Attempt], AsyncGenerator[bytes, None]]
 SendWhole = Callable[[Attempt], Awaitable[dict[str, Any]]]
 
-DROPPED = Failure(FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", was_silent=True)
+DROPPED = Failure(
+    FailureKind.RUNNER_CRASH, "Ollama: unexpected EOF before the reply was complete", symptom=Symptom.SILENCE
+)
 
 
 async def begun_or_failed(make_job: Callable[[], Awaitable[Job]]) -> tuple[Job | None, Failure | None]:
@@ -183,10 +185,10 @@ async def _all_attempts(
 
 def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
     """Raises if the reply cannot be continued, and then names what broke it off too."""
-    if failure.text != CANNOT_CONTINUE:
+    if failure.symptom is not Symptom.CANNOT_CONTINUE:
         return failure
     cause = earlier or DROPPED
-    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE}.")) from None
+    raise UpstreamError(replace(cause, text=f"{cause.text}. {CANNOT_CONTINUE.text}.")) from None
 
 
 async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGenerator[bytes, None]:

@@ -1,9 +1,8 @@
 """A job for a model that several servers have. It starts on the best of them, and moves if that fails."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +13,11 @@ from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
-_ASK_AFTER_SECONDS = 3
-_GONE = Failure(FailureKind.RUNNER_CRASH, "Ollama: the server stopped answering")
+_SECOND_CHANCE_SECONDS = 3
 
 
 class RoutedJob(Job):
@@ -58,29 +56,15 @@ class RoutedJob(Job):
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
 
-    @asynccontextmanager
-    async def while_it_answers(self) -> AsyncIterator[None]:
-        """A machine that goes to sleep closes no connection, and Open WebUI would wait for ever."""
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        return unless_gone(self._is_to_be_left)
 
-        async def watch(limit: asyncio.Timeout) -> None:
-            client, answers = self.server.client, True
-            # With nowhere else to go, waiting is all that there is to do.
-            while answers or not self._could_move():
-                await asyncio.sleep(_ASK_AFTER_SECONDS)
-                answers = await client.answers() or await client.answers(_ASK_AFTER_SECONDS)
-            limit.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as limit:
-                watching = asyncio.create_task(watch(limit))
-                try:
-                    yield
-                finally:
-                    watching.cancel()
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise UpstreamError(_GONE) from None
+    async def _is_to_be_left(self) -> bool:
+        client = self.server.client
+        if await client.answers() or await client.answers(_SECOND_CHANCE_SECONDS):
+            return False
+        # With nowhere else to go, waiting for Ollama is all that there is to do.
+        return self._could_move() or await self._has_serve_gone()
 
     def _could_move(self) -> bool:
         return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
@@ -114,7 +98,7 @@ class RoutedJob(Job):
     async def _way_out(self, failure: Failure, is_last_resort: bool) -> tuple[Destination, str] | None:
         """Another server, and what was wrong with this one."""
         key, placement, asked_at = self.server.key, self.placement, time.time()
-        if failure == _GONE or not await self.server.client.answers():
+        if failure == GONE or not await self.server.client.answers():
             await self._router.note_gone(key, asked_at)
             destination = await self._router.next_choice(key, self._weights)
             return (destination, "stopped answering") if destination else None

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.model import whole_number
 from gpu_scaler.ollama.routes import Attempt
 from gpu_scaler.ollama.wire import ReplyLine
@@ -19,7 +19,7 @@ from gpu_scaler.service.job import Job
 
 # Drafted tokens take places in the context too.
 _SPARE_TOKENS = 32
-_OUTGROWN = Failure(FailureKind.UNRELATED, "The reply exceeds the context", 400)
+_OUTGROWN = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
 
 
 def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:

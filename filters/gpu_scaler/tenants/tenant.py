@@ -63,10 +63,13 @@ class Tenant(ABC):
         # The keys of the Ollama that the admin has said it shares a machine with. Empty if addresses are to tell.
         self.beside: tuple[str, ...] = ()
         self._headers: Mapping[str, str] = {"Authorization": authorization} if authorization else {}
+        # By its latest answer.
+        self.refuses_the_key = False
 
     async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
         asking = self._http.stream(method, self.url + path, json=body, headers=self._headers)
         async with asyncio.timeout(seconds), asking as response:
+            self.refuses_the_key = response.status_code == httpx.codes.UNAUTHORIZED
             if not response.is_success:
                 raise ConnectionError(f"it answered {path} with status {response.status_code}")
             return await read_body(response)
