@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+e3b1079
+version: 0.2.0+e787d43
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4003,6 +4003,8 @@ from urllib.parse import quote, urlsplit
 
 from vram_estimator.units import InputError
 
+# Ollama allows 350 characters for a name's host, and 80 for each of its other three parts.
+LONGEST_MODEL_NAME = 600
 _LIBRARY = ("registry.ollama.ai/", "library/")
 # user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
 _LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")
@@ -4703,6 +4705,45 @@ def failing_open(subject: str, unless: type[Exception] | tuple[()] = (), remedy:
         note_mended(subject)
 '''
 
+SOURCES["gpu_scaler.ollama.reading"] = r'''
+"""Reading a request as Ollama does. One that only Ollama could read would slip past every hold."""
+
+import json
+import re
+from itertools import islice
+from typing import Any
+
+# Go's parser takes half of a surrogate pair for the replacement character. Python's keeps it, and cannot write it out.
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f]\w\w))", re.I)
+_HALF = re.compile(r"\\ud[89a-f]", re.I)
+# A string, or a mark that comes before a further value.
+_ITEM = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[{\[,]', re.S)
+
+
+def has_more_items(body: bytes, most: int) -> bool:
+    """Each item becomes an object, which takes many times the bytes that it came in."""
+    return len(body) > most and next(islice(_ITEM.finditer(body), most, None), None) is not None
+
+
+def _with_whole_characters(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text) if _HALF.search(text) else text
+
+
+def _in_small_letters(value: Any) -> Any:
+    return {name.casefold(): each for name, each in value.items()} if isinstance(value, dict) else value
+
+
+def read_request(body: bytes | str) -> dict[str, Any]:
+    """Ollama reads keys in any letter case, and ignores what follows the first value. Raises ValueError."""
+    text = _with_whole_characters(body if isinstance(body, str) else body.decode(errors="replace"))
+    payload = _in_small_letters(json.JSONDecoder().raw_decode(text.lstrip())[0])
+    if not isinstance(payload, dict):
+        raise ValueError("the request is no JSON object")
+    if isinstance(messages := payload.get("messages"), list):
+        payload["messages"] = list(map(_in_small_letters, messages))
+    return payload
+'''
+
 SOURCES["gpu_scaler.core.ledger"] = r'''
 """What is remembered. These are the stored formats: they hold no chat text and no keys.
 
@@ -5093,6 +5134,9 @@ class Ledger(Stored):
     handed_over_at: float = 0
     # When anything last had to leave for another program.
     sent_away_at: float = 0
+    # How far a worker's clock was found to lag behind the stored times, and when that was last seen.
+    clock_lag_seconds: float = 0
+    clock_lagged_at: float = 0
 
 
 class ConversationState(Document):
@@ -5291,6 +5335,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpu_scaler.core.names import LONGEST_MODEL_NAME
 from gpu_scaler.core.observation import Leeway
 
 
@@ -5317,8 +5362,10 @@ class Route:
         return Leeway.ANY if self.can_continue else Leeway.LONGER
 
     def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
-        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+        name = payload.get("model")
+        is_a_name = isinstance(name, str) and len(name) <= LONGEST_MODEL_NAME
+        is_local = is_a_name and not str(name).lower().endswith(("-cloud", ":cloud"))
+        return is_local and bool(payload.get(self.input_field))
 
 
 @dataclass(frozen=True)
@@ -5525,6 +5572,8 @@ BY_HAND = "release"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2
+# A lag that has not been seen again for this long was a clock that had been set back.
+_LAG_KEPT_SECONDS = 600
 
 
 def holds_of(ledger: Ledger, *kinds: HoldKind) -> dict[str, Hold]:
@@ -5591,8 +5640,18 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
         placement.raise_due_since = _earlier(placement.raise_due_since, seconds)
 
 
+def _is_a_known_lag(ledger: Ledger, seconds: float, now: float) -> bool:
+    is_recent = abs(now - ledger.clock_lagged_at) < _LAG_KEPT_SECONDS
+    is_known = is_recent and seconds <= ledger.clock_lag_seconds + _CLOCK_SLACK_SECONDS
+    ledger.clock_lag_seconds, ledger.clock_lagged_at = ledger.clock_lag_seconds if is_known else seconds, now
+    return is_known
+
+
 def follow_the_clock(ledger: Ledger, now: float) -> None:
-    """If the clock was set back, all stored times move back together, so that no wait becomes longer."""
+    """If the clock was set back, all stored times move back together, so that no wait becomes longer.
+
+    A worker whose clock is behind another's finds the same lag again and again, and must not move them each time.
+    """
     models = [state for server in ledger.servers.values() for state in server.models.values()]
     past = [
         *(state.used_at for state in models),
@@ -5600,6 +5659,8 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         *(points[-1][0] for points in ledger.series.values()),
     ]
     if (seconds := max(past, default=0) - now + _CLOCK_SLACK_SECONDS) <= 2 * _CLOCK_SLACK_SECONDS:
+        return
+    if _is_a_known_lag(ledger, seconds, now):
         return
     ledger.handed_over_at -= seconds
     ledger.sent_away_at -= seconds
@@ -6365,6 +6426,11 @@ class MachineView:
         cards = zip(self.observation.reading or (), self.shares_bytes(self.models()), strict=True)
         return tuple(min(card.total_bytes, card.free_bytes + share) for card, share in cards)
 
+    @property
+    def others_bytes(self) -> int:
+        """What other programs hold of all cards."""
+        return sum(card.total_bytes for card in self.observation.reading or ()) - sum(self.left_bytes())
+
     def left_as_far_as_seen(self) -> int:
         """On all cards. With no sensor it goes by a tenant's view of its card, and is 0 if there is none."""
         survey = self.observation.survey
@@ -7015,6 +7081,7 @@ from gpu_scaler.core.series import (
     left_since,
     room_ahead_bytes,
 )
+from gpu_scaler.core.typed_values import duration_in_words
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB, format_size
@@ -7184,13 +7251,24 @@ def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
 def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
     """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
     state, reading = view.tenant_state(key), view.observation.reading or ()
-    others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
-    is_the_known_load = 0 < state.kept_bytes <= others_bytes + LEAST_TENANT_BYTES
-    was_squeezed = state.was_squeezed if is_the_known_load else others_bytes < weights_bytes
+    is_the_known_load = 0 < state.kept_bytes <= view.others_bytes + LEAST_TENANT_BYTES
+    was_squeezed = state.was_squeezed if is_the_known_load else view.others_bytes < weights_bytes
     idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
     idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
     spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
     return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
+
+
+def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
+    """For a tenant's model, which takes all that it finds free but for its margin, and cannot be sent to the CPU."""
+    orders = {owner: hold for owner, hold in holds_of(view.ledger, HoldKind.ORDER).items() if hold.size_bytes}
+    unmet_bytes, need_bytes = view.unmet_bytes(orders.values()), view.tenant_state(key).need_bytes
+    is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
+    if unmet_bytes <= margin_bytes or is_known_to_fit:
+        return ""
+    hold = orders.get(BY_HAND) or next(iter(orders.values()))
+    when = f"in {duration_in_words(hold.until - view.now)}" if BY_HAND in orders else "after that"
+    return f"{hold_reason(hold.purpose)}, and this model would take it. Try again {when}, or choose one of Ollama's."
 
 
 def takes_the_lead(view: MachineView) -> bool:
@@ -7336,6 +7414,7 @@ def _follow_returns(view: MachineView) -> None:
         missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
         # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
         was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        was_squeezed &= view.others_bytes > CALM_RANGE_BYTES
         if not missing_bytes:
             holds.pop(owner, None)
         elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):
@@ -7532,9 +7611,8 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
         sentences.append(f"{key} {held} on the GPU." if key in view.observation.listings else f"{key} does not answer.")
     reading, short_bytes = view.observation.reading, short_of_holds_bytes(view)
     if reading:
-        others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
         sentences.append(
-            f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(others_bytes)}."
+            f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(view.others_bytes)}."
         )
     if short_bytes and staying:
         holders = (
@@ -7548,22 +7626,66 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
 '''
 
 SOURCES["gpu_scaler.state_file"] = r'''
-"""Moving the state that version 0.1.0 left in Open WebUI's cache, from where any signed-in user can download it."""
+"""The file that holds the state: who may read it, and what becomes of one that is damaged or misplaced."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 SCHEMA = """CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, text TEXT NOT NULL, at REAL NOT NULL);
     CREATE INDEX IF NOT EXISTS documents_by_age ON documents (at);"""
 BUSY_SECONDS = 1.5
+_DAMAGE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
 # The errors of a file that has no table yet, or is damaged.
-_NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
+_NOTHING_TO_TAKE = (sqlite3.SQLITE_ERROR, *_DAMAGE)
+
+
+def _with_its_logs(path: Path) -> list[Path]:
+    return [path.with_name(path.name + suffix) for suffix in ("", "-wal", "-shm")]
+
+
+def for_its_owner_alone(path: Path) -> None:
+    """It makes the file and its folder if they are missing. SQLite gives new logs the mode of their file."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    # Closing a file drops every lock that this process has on it, SQLite's too.
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+    for each, mode in ((path.parent, 0o700), *((file, 0o600) for file in _with_its_logs(path))):
+        # Some volumes have no modes, and the logs may not be there.
+        with suppress(OSError):
+            each.chmod(each.stat().st_mode & mode)
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """The low byte is the primary code. An error of Python's own module has none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as database:
+            return bool(database.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",))
+    except sqlite3.Error as error:
+        return not is_damage(error)
+
+
+def set_aside_if_damaged(path: Path) -> Path | None:
+    """Where it lies now. None if it is sound, as it is once another worker has replaced it."""
+    if _is_sound(path):
+        return None
+    aside = path.with_name(f"{path.name}.damaged")
+    for file, place in zip(_with_its_logs(path), _with_its_logs(aside), strict=True):
+        with suppress(FileNotFoundError):
+            file.replace(place)
+    return aside
 
 
 def move_state(former: Path, path: Path) -> None:
-    """Both files have the same name, and a folder to themselves. Any number of workers may do this at once."""
-    files = [former.with_name(former.name + suffix) for suffix in ("", "-wal", "-shm")]
+    """Version 0.1.0 left it in Open WebUI's cache, from where any signed-in user can download it.
+
+    Both files have the same name, and a folder to themselves. Any number of workers may do this at once.
+    """
+    files = _with_its_logs(former)
     if not any(file.exists() for file in files):
         return
     try:
@@ -7610,7 +7732,7 @@ from pydantic import ValidationError
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
-from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
+from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, for_its_owner_alone, is_damage, move_state, set_aside_if_damaged
 
 KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
@@ -7618,8 +7740,8 @@ _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
 _FIRST_REST_SECONDS = 4.0
 _MAX_CONFLICTS = 50
+_IF_DAMAGED = "What was learned is learned again. Send a release again if one was in force."
 _IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
-_IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
 _MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
 
 DocumentT = TypeVar("DocumentT", bound=Stored)
@@ -7628,6 +7750,8 @@ ResultT = TypeVar("ResultT")
 
 class Backend(Protocol):
     name: str
+    # For when it cannot be used.
+    remedy: str = ""
 
     async def get(self, key: str) -> str:
         """The text, or "" if there is none."""
@@ -7674,12 +7798,13 @@ class SqliteBackend(Backend):
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
+        self.remedy = f"Free some space on the disk that holds {path.parent}, or mend that folder's permissions."
 
     def _open(self) -> sqlite3.Connection:
         if self._former:
             with failing_open("cannot move the state out of Open WebUI's cache"):
                 move_state(self._former, self._path)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        for_its_owner_alone(self._path)
         connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # SQLite's own decoding fails with the error of a broken database.
         connection.text_factory = bytes.decode
@@ -7695,16 +7820,26 @@ class SqliteBackend(Backend):
                 time.sleep(0.02)
         return connection
 
+    def _do(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        self._connection = self._connection or self._open()
+        try:
+            return work(self._connection)
+        except sqlite3.Error:
+            # An admin may mend or delete the file.
+            self._connection.close()
+            self._connection = None
+            raise
+
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            self._connection = self._connection or self._open()
             try:
-                return work(self._connection)
-            except sqlite3.Error:
-                # An admin may mend or delete the file.
-                self._connection.close()
-                self._connection = None
-                raise
+                return self._do(work)
+            except sqlite3.Error as error:
+                if not is_damage(error):
+                    raise
+            if aside := set_aside_if_damaged(self._path):
+                report_fault("the state file was damaged, so a new one is used", f"it is kept as {aside}", _IF_DAMAGED)
+            return self._do(work)
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
 
@@ -7744,7 +7879,7 @@ class SqliteBackend(Backend):
 
 
 class RedisBackend(Backend):
-    name = "Redis"
+    name, remedy = "Redis", "Start Redis."
     _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
         redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
 
@@ -7818,7 +7953,7 @@ class Store:
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})", _IF_UNREADABLE)
                 except _BackendError as error:
                     self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
-                    report_fault(unusable, described(error.__cause__), _IF_UNUSABLE)
+                    report_fault(unusable, described(error.__cause__), self.backend.remedy)
                 else:
                     self.try_again()
                     note_mended(unusable)
@@ -8204,7 +8339,7 @@ _LARGEST_START = 32768
 REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
-_MOST_ROUGH_TOKENS = 32_000
+_MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
@@ -8213,7 +8348,9 @@ def guess_tokens(payload: Mapping[str, Any]) -> int:
     messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
-    others = len(_LATIN_WORDS.sub("", text))
+    # Python's other threads stand still during one search, so a long text is searched in parts.
+    parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
+    others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
     images = sum(len(message.get("images") or ()) for message in messages)
     return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
 
@@ -9868,7 +10005,7 @@ from collections.abc import Sequence
 from gpu_scaler.core.model import Resident
 
 # Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
-_PIN_SECONDS = 24 * 3600
+PIN_SECONDS = 24 * 3600
 _RENEW_SECONDS = 12 * 3600
 # Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
 # unpinned model's "for ever" is 100 years, and the pin gets the real thing.
@@ -9879,6 +10016,10 @@ NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
 
 def is_kept_for_ever(row: Resident, now: float) -> bool:
     return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
+    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
 
 
 def keep_alive_until(until: float, now: float) -> int:
@@ -9902,7 +10043,7 @@ def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Se
     """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
     others_seconds = _longest_seconds(_unpinned(residents, pins), now)
     seconds = max(
-        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
         pin.expires_at - now if pin else 0,
     )
     return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
@@ -9959,7 +10100,7 @@ from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.records import Settled, Taught
 from gpu_scaler.core.series import WAVER_BYTES
 from gpu_scaler.core.spill import on_timed_reply
-from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
+from gpu_scaler.core.stays import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
 
@@ -10063,7 +10204,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _keep_calibration(view, measurement.calibration)
     if resident.context and "num_ctx" not in placement.options:
         state.default_context = resident.context
-    if not view.request.asks_for_a_keep_alive:
+    # A pin that is loaded anew is sent its long stay, which says nothing of Ollama's own.
+    if not (view.request.asks_for_a_keep_alive or has_a_pins_stay(resident, view.valves.pins, view.now)):
         note_usual_stay(view, resident)
     state.draft_bytes = view.draft_bytes(placement.options) or state.draft_bytes
     placement.layers, placement.layers_without_experts = (
@@ -10754,6 +10896,7 @@ from gpu_scaler.core.view import ModelView, Phase
 from gpu_scaler.core.waiting import wait_for_a_hold
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
+_MAX_UNDESCRIBED = 8
 _PAUSE_SECONDS = 2
 _MAX_WAIT_SECONDS, _LOAD_WAIT_SECONDS = 300, 120
 # The workers' clocks may differ, so a reading that seems to be old is not insisted on for long.
@@ -10821,8 +10964,17 @@ def check_in(view: ModelView) -> None:
     state.blind_since = None if view.reading else state.blind_since or view.now
     view.hold(HoldKind.USE)
     _note_demand(view)
-    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[key]
+    _make_way_for(view)
+
+
+def _make_way_for(view: ModelView) -> None:
+    """While Ollama is down, any name passes for a model. Those that it has never described push out no other."""
+    models = view.server.models
+    others = sorted(models.keys() - {view.key}, key=lambda key: -models[key].used_at)
+    described, unknown = [key for key in others if models[key].digest], [k for k in others if not models[k].digest]
+    room = MAX_MODELS_PER_SERVER - 1 if view.state.digest else MAX_MODELS_PER_SERVER
+    for key in (*described[room:], *unknown[_MAX_UNDESCRIBED:]):
+        del models[key]
 
 
 def _forget_what_is_void(view: ModelView) -> None:
@@ -10869,6 +11021,9 @@ def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement
     listed, has_header = view.is_listed, view.description.profile is not None
     header_is_missed = not has_header and last.is_sized and view.running is not None
     if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
+        return None
+    if not listed and view.waiting_programs():
+        # The model may have left for them, and would come back into their memory.
         return None
     ceiling = view.ceiling
     count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)
@@ -11288,6 +11443,11 @@ class ListedModel(BaseModel):
         return Resident(
             self.key, self.digest, self.size or 0, self.size_vram or 0, self.context_length or 0, expires_at
         )
+
+
+def as_listed(row: Resident) -> dict[str, Any]:
+    sizes = {"size": row.size_bytes, "size_vram": row.vram_bytes, "context_length": row.context}
+    return {"name": row.name, "digest": row.digest, **sizes}
 
 
 class ModelList(BaseModel):
@@ -11763,7 +11923,8 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -11781,10 +11942,14 @@ from gpu_scaler.core.errors import (
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
+from vram_estimator.settings import parse_version
+from vram_estimator.units import InputError
 
 QUICK_SECONDS = 2.0
 # While a runner is being stopped, Ollama may hold back its answers.
 _STOPPING_SECONDS = 15.0
+
+_LISTS_SAFELY_SINCE = (0, 32, 4)
 
 _SHOW_SECONDS = 30.0
 _QUICKLY_PARSED_BYTES = 1 << 18
@@ -11799,7 +11964,7 @@ WireT = TypeVar("WireT")
 
 @dataclass
 class Identity:
-    """Whether an address leads to Ollama itself or to `gpu-scaler serve`, by its latest answer."""
+    """What an address leads to, by its latest answers: Ollama itself, or `gpu-scaler serve`."""
 
     # None until it has answered, and empty for Ollama.
     protocols: list[str] | None = None
@@ -11810,6 +11975,9 @@ class Identity:
     sharing: asyncio.Task[bool] | None = None
     # It would not take them with the connection's key.
     refuses_the_key: bool = False
+    # It can exit if it is asked for its models as one comes or goes. See service/listing.py.
+    lists_unsafely: bool = False
+    unloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_serve(self) -> bool:
@@ -11818,6 +11986,11 @@ class Identity:
     @property
     def speaks_our_protocol(self) -> bool:
         return PROTOCOL in (self.protocols or ())
+
+    def hear_version(self, version: str) -> None:
+        with contextlib.suppress(InputError):
+            # A build from source calls itself 0.0.0.
+            self.lists_unsafely = not self.is_serve and (0, 1) < parse_version(version) < _LISTS_SAFELY_SINCE
 
     def hear(self, response: httpx.Response) -> None:
         """Most errors may as well come from a proxy in between."""
@@ -11894,9 +12067,13 @@ class OllamaClient:
             raise _unusable(path, error) from None
 
     async def version(self) -> str:
-        return (await self.ask_for(VersionReply, "/api/version")).version
+        self.identity.hear_version(version := (await self.ask_for(VersionReply, "/api/version")).version)
+        return version
 
     async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
+        if self.identity.unloading.locked():
+            async with self.identity.unloading:
+                pass
         return [row.as_resident() for row in (await self.ask_for(ModelList, "/api/ps", None, seconds)).models or ()]
 
     async def digests(self) -> dict[str, str]:
@@ -11925,13 +12102,25 @@ class OllamaClient:
 
     async def unload(self, model: str, seconds: float) -> bool:
         """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
-        await self.call(GENERATE.path, {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
+        await self._ask_to_unload(model)
         deadline = time.monotonic() + seconds
         while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
             if time.monotonic() >= deadline:
                 return False
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.25 if self.identity.lists_unsafely else 0.05)
+            if self.identity.lists_unsafely:
+                await self._ask_to_unload(model)
         return True
+
+    async def _ask_to_unload(self, model: str) -> None:
+        """Ollama takes a model out under a lock that this call needs too, so a second call returns after that."""
+        ask = partial(self.call, GENERATE.path, {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
+        if not self.identity.lists_unsafely:
+            await ask()
+            return
+        async with self.identity.unloading:
+            await ask()
+            await ask()
 
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
         """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
@@ -11939,7 +12128,9 @@ class OllamaClient:
             asking = self._http.stream("GET", f"{self.url}/api/version", headers=self._headers)
             async with asyncio.timeout(seconds), asking as response:
                 self.identity.hear(response)
-                await read_body(response)
+                body = await read_body(response)
+            with contextlib.suppress(AnswerError):
+                self.identity.hear_version(parsed(body, VersionReply).version)
             return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError, AnswerError):
             return False
@@ -11953,13 +12144,13 @@ class OllamaClient:
         except (TimeoutError, httpx.HTTPError) as error:
             return isinstance(error, TimeoutError)
 
-    async def is_serve(self) -> bool:
-        """One that has never answered is asked, but is not waited for long, since it may be asleep."""
+    async def is_serve(self, is_needed: bool = False) -> bool:
+        """One that has never answered is asked. Unless that `is_needed`, one that may be asleep is not waited for."""
         identity, asked_at = self.identity, time.monotonic()
-        if identity.protocols is None and asked_at >= identity.asks_again_at:
-            has_answered = await self.answers(_MEETING_SECONDS)
+        if identity.protocols is None and (is_needed or asked_at >= identity.asks_again_at):
+            has_answered = await self.answers(QUICK_SECONDS if is_needed else _MEETING_SECONDS)
             # That has cost nothing, and Ollama or `serve` may be about to start.
-            was_refused = not has_answered and time.monotonic() - asked_at < _MEETING_SECONDS / 2
+            was_refused = not has_answered and time.monotonic() - asked_at < _MEETING_SECONDS * 0.9
             identity.asks_again_at = 0 if was_refused else asked_at + _MEET_AGAIN_SECONDS
         return identity.is_serve
 
@@ -11996,7 +12187,10 @@ from gpu_scaler.core.ledger import (
     ServerState,
     TenantState,
 )
+from gpu_scaler.core.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.stays import PIN_SECONDS
 
+_MEASURING_SECONDS = 600
 _GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
 _GONE_FROM_A_PLACEMENT = (
     "prepared_by",
@@ -12090,6 +12284,16 @@ def move_in(ledger: Ledger, earlier: Ledger, key: str) -> None:
     }
     ledger.holds, ledger.tenants = concerning | ledger.holds, earlier.tenants | ledger.tenants
     ledger.handed_over_at = max(ledger.handed_over_at, earlier.handed_over_at)
+
+
+def mend(ledger: Ledger) -> None:
+    """Version 0.2.0 stored names of any length, and took a pin's long stay for Ollama's own keep-alive."""
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if len(hold.model) <= LONGEST_MODEL_NAME}
+    for server in ledger.servers.values():
+        server.models = {name: state for name, state in server.models.items() if len(name) <= LONGEST_MODEL_NAME}
+        server.notes = [note for note in server.notes if len(note.model) <= LONGEST_MODEL_NAME]
+        if server.long_stays and abs(server.usual_keep_seconds - PIN_SECONDS) < _MEASURING_SECONDS:
+            server.usual_keep_seconds = ServerState().usual_keep_seconds
 
 
 def move_out(ledger: Ledger, key: str) -> None:
@@ -13064,13 +13268,90 @@ class Journal:
         self._is_stopped, self._latest = True, None
 '''
 
+SOURCES["gpu_scaler.service.listing"] = r'''
+"""Asking an Ollama which models it has loaded, and when not to.
+
+Before 0.32.4, /api/ps reads Ollama's table of models without a lock, and Ollama exits if a model is put in or taken out
+just then. So such a version is not asked while one of our requests is loading a model, nor as a model's time runs out.
+`OllamaClient.unload` sees to the moment of an unload. What other clients load and unload cannot be foreseen.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.ledger import Ledger
+from gpu_scaler.core.model import Resident
+from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
+
+# A model is put into the table this soon after a load has begun, and is out of it this soon after its time.
+_ARRIVING_SECONDS, _LEAVING_SECONDS = 5, 1
+# For a question that is on its way.
+_ASKING_SECONDS = 0.1
+_PATIENT_SECONDS = 3 * QUICK_SECONDS
+
+
+class Listing:
+    """Of one server."""
+
+    def __init__(self, key: str) -> None:
+        self._key, self._asked_at = key, 0.0
+        # None until it has answered, and once it has failed to.
+        self.latest: Sequence[Resident] | None = None
+
+    def _is_overdue(self, row: Resident) -> bool:
+        """It leaves when its request ends, as under `keep_alive: 0`."""
+        return 0 < row.expires_at < self._asked_at + _LEAVING_SECONDS
+
+    def has_to_do(self, ledger: Ledger, asker: str, is_awaited: bool) -> bool:
+        """Whether the latest answer has to do. A request that is loading a model knows when that has arrived."""
+        own = {owner: hold for owner, hold in holds_of(ledger, *OF_A_REQUEST).items() if hold.place == self._key}
+        loads = {owner: hold for owner, hold in own.items() if hold.kind in LOADING}
+        if self.latest is None or asker in loads:
+            return False
+        if is_awaited:
+            return any(time.time() - hold.since < _ARRIVING_SECONDS for hold in loads.values())
+        return bool(loads) or (bool(own) and any(map(self._is_overdue, self.latest)))
+
+    async def let_models_leave(self, ledger: Ledger, is_awaited: bool) -> None:
+        server, rows = ledger.servers[self._key], self.latest or ()
+        times = [row.expires_at for row in rows if not self._is_overdue(row)]
+        times += [server.state_of(row).used_at for row in rows if self._is_overdue(row) and not is_awaited]
+        waits = (at + _LEAVING_SECONDS - time.time() for at in times if at < time.time() + _ASKING_SECONDS)
+        if (seconds := max(waits, default=0)) > 0:
+            await asyncio.sleep(seconds)
+
+    async def ask(self, client: OllamaClient, is_awaited: bool) -> list[Resident]:
+        """What makes room cannot do without the list, and so waits longer for a server that is slow but there."""
+        asked_at = time.time()
+        try:
+            rows = await (client.residents() if is_awaited else _patiently(client))
+        except Exception:
+            self.latest = None
+            raise
+        self.latest, self._asked_at = rows, asked_at
+        return rows
+
+
+async def _patiently(client: OllamaClient) -> list[Resident]:
+    asking = asyncio.create_task(client.residents(_PATIENT_SECONDS))
+    try:
+        await asyncio.wait([asking], timeout=QUICK_SECONDS / 2)
+        if asking.done() or await client.answers(QUICK_SECONDS / 2) or asking.done():
+            return await asking
+        raise TimeoutError(f"Ollama did not answer in {QUICK_SECONDS:g} s")
+    finally:
+        asking.cancel()
+'''
+
 SOURCES["gpu_scaler.tenants.tenant"] = r'''
 """What the filter asks of any program that takes turns on the card. Only the first three questions need an answer."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
@@ -13133,12 +13414,19 @@ class Tenant(ABC):
         # By its latest answer.
         self.refuses_the_key = False
 
-    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+    @asynccontextmanager
+    async def _answer(
+        self, method: str, path: str, body: object = None, seconds: float = _QUICK_SECONDS
+    ) -> AsyncIterator[httpx.Response]:
         asking = self._http.stream(method, self.url + path, json=body, headers=self._headers)
         async with asyncio.timeout(seconds), asking as response:
             self.refuses_the_key = response.status_code == httpx.codes.UNAUTHORIZED
             if not response.is_success:
                 raise ConnectionError(f"it answered {path} with status {response.status_code}")
+            yield response
+
+    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+        async with self._answer(method, path, body, seconds) as response:
             return await read_body(response)
 
     async def _get(self, path: str, shape: type[ShapeT]) -> ShapeT:
@@ -13163,8 +13451,9 @@ class Tenant(ABC):
     async def let_go(self, model: str) -> None:
         """Asks it to give that memory back, which may take a while longer."""
 
-    async def can_load(self, model: str) -> bool:
-        return True
+    async def model_behind(self, name: str) -> str:
+        """What it would load on this machine for a chat that names this. Empty if nothing."""
+        return name
 
     async def prepare(self, model: str, holdings: Holdings) -> None:
         """Undoes `let_go` before a job, if it does not do that by itself."""
@@ -13369,12 +13658,13 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.ledger import Backoff, Ledger
-from gpu_scaler.core.migration import ServerDocument, ledger_from, move_in, move_out
+from gpu_scaler.core.migration import ServerDocument, ledger_from, mend, move_in, move_out
 from gpu_scaler.core.model import Model, Resident
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
@@ -13385,6 +13675,7 @@ from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.listing import Listing
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -13403,14 +13694,6 @@ def ledger_key(server: str, source: Source) -> str:
         query = urlsplit(source.sensor).query
         name = server_key(source.sensor) + (f" {hashlib.sha256(query.encode()).hexdigest()[:6]}" if query else "")
     return " ".join(["ledger", name, *sorted(source.cards)])
-
-
-def _without_doubles(listings: dict[str, list[Resident]], asked: str) -> dict[str, list[Resident]]:
-    """One Ollama may be connected under two names, such as localhost and its address in the network."""
-    firsts: dict[object, str] = {}
-    for key in sorted(listings, key=lambda key: key != asked):
-        firsts.setdefault((urlsplit(key).port, urlsplit(key).path, frozenset(row.name for row in listings[key])), key)
-    return {key: rows if key in firsts.values() else [] for key, rows in listings.items()}
 
 
 class Server(NamedTuple):
@@ -13446,6 +13729,9 @@ class Machine:
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
         self._rests: dict[str, Backoff] = defaultdict(Backoff)
+        self._listings: dict[str, Listing] = {}
+        # Pairs of addresses that have been seen to lead to one Ollama.
+        self._twins: set[frozenset[str]] = set()
 
     def keep(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self.tasks.add(task := asyncio.create_task(work))
@@ -13480,6 +13766,7 @@ class Machine:
         def take_over(ledger: Ledger) -> None:
             if (has_moved and key in earlier.servers) or key not in ledger.servers:
                 move_in(ledger, earlier, key)
+            mend(ledger)
 
         def point_here(document: ServerDocument) -> None:
             document.ledger = self.key
@@ -13490,12 +13777,43 @@ class Machine:
             await store.update(document.ledger, Ledger, partial(move_out, key=key))
         self._moved_in.add(key)
 
-    async def _listing_of(self, server: Server, is_asked: bool) -> list[Resident] | None:
+    async def stand_in_listing(self, server: Server, asker: str, is_awaited: bool) -> list[Resident] | None:
+        """The latest list, at a moment when Ollama must not be asked. Otherwise None, once it may be."""
+        listing = self._listings.setdefault(server.key, Listing(server.key))
+        if not server.client.identity.lists_unsafely:
+            return None
+        if listing.has_to_do(ledger := await self.ledger(server), asker, is_awaited):
+            return list(listing.latest or ())
+        await listing.let_models_leave(ledger, is_awaited)
+        return None
+
+    async def residents(self, server: Server, asker: str = "", is_awaited: bool = False) -> list[Resident]:
+        """`asker` is a request's id, and `is_awaited` says that a reply waits for this. Raises as the client does."""
+        rows = await self.stand_in_listing(server, asker, is_awaited)
+        return await self._listings[server.key].ask(server.client, is_awaited) if rows is None else rows
+
+    def _doubles_in(self, listings: dict[str, list[Resident]], asked: str) -> frozenset[str]:
+        """One Ollama may be connected under two names, such as localhost and its address in the network.
+
+        Two Ollamas never give the very same times. One may not either, if a request ends between the two answers.
+        """
+        doubles = set()
+        for first, second in combinations(sorted(listings, key=lambda key: key != asked), 2):
+            rows, others, pair = listings[first], listings[second], frozenset((first, second))
+            if {row.name for row in rows} != {row.name for row in others}:
+                continue
+            if rows and rows == others and urlsplit(first).port == urlsplit(second).port:
+                self._twins.add(pair)
+            if rows and pair in self._twins:
+                doubles.add(second)
+        return frozenset(doubles)
+
+    async def _listing_of(self, server: Server, is_asked: bool, asker: str, is_awaited: bool) -> list[Resident] | None:
         """A server that hangs must not hold up the chats of the one beside it."""
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
             with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
-                residents = await server.client.residents()
+                residents = await self.residents(server, asker, is_awaited)
                 self._rests.pop(server.key, None)
                 return residents
             if time.monotonic() - started >= QUICK_SECONDS:
@@ -13507,14 +13825,18 @@ class Machine:
             return None
         return await (self.sampler.read_when_steady() if steady else self.sampler.read())
 
-    async def look(self, server: Server, model: str = "", steady: bool = False, reads: bool = True) -> Observation:
+    async def look(
+        self, server: Server, model: str = "", steady: bool = False, reads: bool = True, asker: str = ""
+    ) -> Observation:
         """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
         at, servers = time.time(), self.servers | {server.key: server}
-        listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
+        listing = asyncio.gather(
+            *(self._listing_of(each, each is server, asker, bool(model)) for each in servers.values())
+        )
         answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
         listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
-        answered, listings = listings, _without_doubles(listings, server.key)
-        doubles = frozenset(key for key, rows in answered.items() if rows and not listings[key])
+        doubles = self._doubles_in(listings, server.key)
+        listings |= {key: [] for key in doubles}
         if not listings or (model and server.key not in listings):
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.
@@ -13565,6 +13887,8 @@ MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
+# The status of a turn that is refused, since the memory that it needs is set aside.
+SET_ASIDE = 409
 WHERE_THE_KEY_IS = (
     "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
 )
@@ -13796,8 +14120,7 @@ class DeferredTurn:
         return outcomes[-1] if outcomes else await order()
 
     async def begin_chat(self) -> None:
-        async with aclosing(self._starts()) as starts:
-            await anext(starts, None)
+        await asyncio.wait_for(anext(self._lines, None), ROOM_SECONDS)
 
     def end(self) -> asyncio.Future[Any]:
         return self._server.machine.keep(self._lines.aclose())
@@ -14174,7 +14497,7 @@ class Executor:
         return self.observation.row_of(self.server.key, self.request.model)
 
     async def look(self, steady: bool = False, reads: bool = True) -> None:
-        seen = await self.machine.look(self.server, self.request.model, steady, reads)
+        seen = await self.machine.look(self.server, self.request.model, steady, reads, self.request.id)
         self.observation = replace(seen, asked_to_leave=self._asked_to_leave)
 
     async def glance(self) -> None:
@@ -15764,7 +16087,9 @@ class Summaries:
 
     @property
     def has_any_model(self) -> bool:
-        return any(summary.loaded or summary.requests for summary in self._summaries.values())
+        """On a GPU, or on its way there."""
+        summaries = self._summaries.values()
+        return any(each.requests or any(copy.share for copy in each.loaded.values()) for each in summaries)
 
     def has_loaded(self, model: str, but_for: str) -> bool:
         """Whether any other server than that has the model on its GPU."""
@@ -16115,17 +16440,19 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.core.errors import UpstreamError, refusal
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import JobFailed
 from gpu_scaler.core.series import STEADY_SECONDS
-from gpu_scaler.core.share import deserves_a_fresh_fit
+from gpu_scaler.core.share import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.protocol import SET_ASIDE
 from gpu_scaler.tenants.asking import Sight, sight_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
@@ -16140,7 +16467,7 @@ _LONGEST_OUTSIDE_TURN_SECONDS = 60
 
 class Turn:
     def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
-        self._tenant, self._model, self._key = tenant, model, f"{tenant.key} {model}"
+        self._tenant, self._model = tenant, model
         beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
         owner = f"job {uuid.uuid4().hex[:12]}"
         self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
@@ -16149,6 +16476,10 @@ class Turn:
         # What the tenant holds as far as is known, and the most that it has held for this job.
         self._held_bytes = self._need_bytes = 0
         self._has_overflowed = False
+
+    @property
+    def _key(self) -> str:
+        return f"{self._tenant.key} {self._model}"
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -16212,12 +16543,21 @@ class Turn:
             await self.end()
 
     async def begin_chat(self) -> None:
-        """Has the model loaded into as much room as there can be, and marks it as in use until `end`."""
-        if not (self._executors and self._executors[0].acts and await self._tenant.can_load(self._model)):
+        """Has the model loaded into as much room as there can be, and marks it as in use until `end`.
+
+        Raises UpstreamError if the model would take or keep memory that is set aside.
+        """
+        if not (self._executors and self._executors[0].acts):
             return
-        first, holdings = self._executors[0], await self._tenant.holdings()
+        if not (model := await self._tenant.model_behind(self._model)):
+            return
+        self._model, first, holdings = model, self._executors[0], await self._tenant.holdings()
         is_loaded, self._before = self._model in holdings.counted_bytes, holdings
         await first.look()
+        view = await first.view()
+        takes_more = not is_loaded or short_of_holds_bytes(view) > 0
+        if takes_more and (reason := why_it_may_not_load(view, self._key, self._tenant.margin_bytes)):
+            raise UpstreamError(refusal(reason, SET_ASIDE))
         if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
             await first.evict(itself)
             is_loaded = False
@@ -16349,7 +16689,7 @@ class Turn:
 SOURCES["gpu_scaler.service.watcher"] = r'''
 """The watcher looks at every machine between requests, in a task for each. Of all workers, one leads and acts.
 
-It lists the models every 2 s. It reads the cards only while something is on them or is owed a place there, since a
+It lists the models every 2 s. It reads the cards only while something is on them or waits for a place there, since a
 laptop's GPU cannot sleep while it is being read.
 """
 
@@ -16373,7 +16713,7 @@ from gpu_scaler.core.ledger import Cause, Hold, HoldKind
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.core.series import LEAST_MOVE_BYTES, STEADY_SECONDS
+from gpu_scaler.core.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
 from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
@@ -16429,6 +16769,9 @@ class _Watch:
     def __init__(self, machine: Machine, summaries: Summaries, bring_back: BringBack) -> None:
         self._machine, self._summaries, self._bring_back = machine, summaries, bring_back
         self._moved_at = -math.inf
+        # The models that were listed when the cards were last read, and whether other programs were using those.
+        self._read_beside: set[str] = set()
+        self._are_in_use = False
         # A load or a job takes a while, and the cards have to be watched meanwhile.
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -16468,6 +16811,8 @@ class _Watch:
         await executor.look(reads=reads)
         if not reads and (reads := self._has_a_model_to_watch(executor.observation, valves)):
             await executor.look()
+        if reads:
+            self._note_reading(executor.observation)
         if may_lead and (reads or has_pins):
             await self._act_on(await executor.play(Watched(executor.request)), valves)
         elif lead and may_lead:
@@ -16491,9 +16836,20 @@ class _Watch:
             await self._summarise(executor)
         await asyncio.sleep(_ROUND_SECONDS)
 
-    @staticmethod
-    def _has_a_model_to_watch(observation: Observation, valves: AdminValves) -> bool:
-        return any(valves.share_gpu or row.vram_bytes < row.size_bytes for row in _rows_in(observation))
+    def _note_reading(self, observation: Observation) -> None:
+        self._read_beside = {row.name for row in _rows_in(observation)}
+        self._are_in_use = any(
+            card.total_bytes - card.free_bytes > CALM_RANGE_BYTES for card in observation.reading or ()
+        )
+
+    def _has_a_model_to_watch(self, observation: Observation, valves: AdminValves) -> bool:
+        """For a model on the CPU there is nothing to see on a calm card, since no program has memory to give back."""
+        return any(
+            (valves.share_gpu or row.vram_bytes < row.size_bytes)
+            if row.vram_bytes
+            else (self._are_in_use or row.name not in self._read_beside)
+            for row in _rows_in(observation)
+        )
 
     async def _holding(self, tenants: Sequence[Tenant]) -> list[Tenant]:
         answers = await asyncio.gather(*(self._machine.tenants.ask(tenant, tenant.holdings) for tenant in tenants))
@@ -16572,7 +16928,7 @@ async def _undo(valves: AdminValves, server: Server) -> None:
     if server.client.identity.is_serve or valves.observe_only:
         return
     state = (await server.machine.ledger(server)).servers[server.key]
-    for row in await server.client.residents():
+    for row in await server.machine.residents(server):
         placement = state.placement_of(row)
         if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
             log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
@@ -16664,12 +17020,18 @@ and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
 
 import logging
 import ssl
+import sys
 import urllib.request
 from contextvars import ContextVar
 from typing import Any
 
 import httpx
 
+from gpu_scaler.addresses import is_this_machine
+
+# Windows takes 2 s to refuse a connection, so a program that is not running would pass for one that is busy. One on
+# this machine that listens takes a connection at once, or after 250 ms under the name localhost.
+_IS_SLOW_TO_REFUSE, _CONNECTING_HERE_SECONDS = sys.platform == "win32", 0.4
 _CALLING = "gpu_scaler_calling"
 # A piece of a body is unpacked before its size can be checked. Packed once with gzip, it grows a thousandfold at most.
 _ACCEPTED = {"Accept-Encoding": "gzip"}
@@ -16720,8 +17082,12 @@ class _ByProxy(httpx.AsyncBaseTransport):
         if proxy not in self._transports:
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
             self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
+        if _IS_SLOW_TO_REFUSE and not proxy and is_this_machine(str(request.url)):
+            request.extensions["timeout"] = {"connect": _CONNECTING_HERE_SECONDS}
         try:
             return await self._transports[proxy].handle_async_request(request)
+        except httpx.ConnectTimeout:
+            raise httpx.ConnectError("nothing takes the connection") from None
         except httpx.LocalProtocolError:
             # Its own words quote the header.
             raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None
@@ -17138,12 +17504,13 @@ SOURCES["gpu_scaler.tenants.llama_cpp"] = r'''
 
 import asyncio
 from abc import abstractmethod
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from typing import Any
 from urllib.parse import quote, urlencode
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count, Several
+from gpu_scaler.answers import AnswerError, Count, Several, parsed, pieces_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 from vram_estimator.units import GIB
 
@@ -17163,13 +17530,17 @@ class _Swapper(Tenant):
     @abstractmethod
     def _slots_path(self, model: str) -> str: ...
 
+    async def _has_a_request(self, model: str) -> bool:
+        """Raises ConnectionError where there is no telling."""
+        return any(slot.is_processing for slot in await self._get(self._slots_path(model), Several[_Slot]))
+
     async def is_working(self, model: str) -> bool:
-        """Unloading cuts a reply off, and kills a load. A server that does not show its slots counts as idle."""
+        """Unloading cuts a reply off, and kills a load. So a model is idle only if it is seen to be."""
         if await self._is_loading(model):
             return True
         with suppress(ConnectionError):
-            return any(slot.is_processing for slot in await self._get(self._slots_path(model), Several[_Slot]))
-        return False
+            return await self._has_a_request(model)
+        return True
 
 
 class _Status(BaseModel):
@@ -17185,6 +17556,7 @@ class _RouterModel(BaseModel):
     # A llama-server with one model has none, and cannot let go.
     status: _Status = _Status()
     meta: _Meta | None = None
+    aliases: Several[str] = []
 
 
 class _RouterModels(BaseModel):
@@ -17204,8 +17576,9 @@ class LlamaRouter(_Swapper):
         weights_bytes = {name: model.meta.size for name, model in running.items() if model.meta}
         return Holdings(dict.fromkeys(running, 0), weights_bytes=weights_bytes)
 
-    async def can_load(self, model: str) -> bool:
-        return any(each.id == model and each.status.value for each in (await self._get("/models", _RouterModels)).data)
+    async def model_behind(self, name: str) -> str:
+        models = (await self._get("/models", _RouterModels)).data
+        return next((each.id for each in models if name in (each.id, *each.aliases) and each.status.value), "")
 
     async def _is_loading(self, model: str) -> bool:
         return (found := (await self._running()).get(model)) is not None and found.status.value == "loading"
@@ -17234,8 +17607,69 @@ class _Processes(BaseModel):
     running: Several[_Process]
 
 
+class _Role(BaseModel):
+    """What one of llama-swap's names stands for. An admin may add fields of their own."""
+
+    peer: Any = Field(default=None, alias="peerID")
+    model: str = Field(default="", alias="modelID")
+    aliases: Several[str] = []
+    # Those that a selector chooses from.
+    targets: Several[str] = []
+
+
+class _SwapMeta(BaseModel):
+    llamaswap: _Role = _Role()
+
+
+class _SwapName(BaseModel):
+    id: str
+    meta: _SwapMeta = _SwapMeta()
+
+
+class _SwapNames(BaseModel):
+    data: Several[_SwapName]
+
+
+class _Event(BaseModel):
+    type: str
+    data: str
+
+
+class _Request(BaseModel):
+    model: str = ""
+
+
+class _InFlight(BaseModel):
+    requests: Several[_Request] = []
+    # Earlier versions only count them, for all models together.
+    total: Count = 0
+
+
 class LlamaSwap(_Swapper):
     label = "llama-swap"
+
+    async def model_behind(self, name: str) -> str:
+        roles = {each.id: each.meta.llamaswap for each in (await self._get("/v1/models", _SwapNames)).data}
+        name = next(iter(roles.get(name, _Role()).targets), name)
+        model = next((model for model, role in roles.items() if name in role.aliases), name)
+        role = roles.get(model)
+        return "" if not role or role.peer else role.model or model
+
+    async def _has_a_request(self, model: str) -> bool:
+        """It refuses to show the slots at its limit of requests, and a server other than llama.cpp's has none."""
+        with suppress(ConnectionError):
+            return await super()._has_a_request(model)
+        with suppress(AnswerError, TimeoutError):
+            # The stream of events opens with the present state.
+            async with (
+                self._answer("GET", "/api/events") as response,
+                aclosing(pieces_of(response.aiter_bytes(), b"\n")) as lines,
+            ):
+                async for line in lines:
+                    if line.startswith(b"data:") and (event := parsed(line[5:], _Event)).type == "inflight":
+                        flying = parsed(event.data, _InFlight)
+                        return flying.total > 0 or any(each.model in (model, "") for each in flying.requests)
+        raise ConnectionError("it does not tell which requests it has")
 
     async def _states(self) -> dict[str, str]:
         return {process.model: process.state for process in (await self._get("/running", _Processes)).running}
@@ -18449,7 +18883,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
         return f"{REFUSED}gpu-scaler serve at {server.key} did not take the order: {error.failure.text[:300]}."
 
 
-def _joined(order: Order, answers: Sequence[str]) -> str:
+def joined(order: Order, answers: Sequence[str]) -> str:
     """Those of several machines, where a refusal becomes a note."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
@@ -18470,11 +18904,11 @@ def _joined(order: Order, answers: Sequence[str]) -> str:
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
     """Returns the answer to show."""
     concerned, notes = await _concerned(order, servers)
-    await asyncio.gather(*(server.client.is_serve() for server in concerned))
+    await asyncio.gather(*(server.client.is_serve(is_needed=True) for server in concerned))
     ours = [server for server in concerned if not server.client.identity.is_serve]
     work = [_passed_on(order, valves, server) for server in concerned if server.client.identity.is_serve]
     answers = await asyncio.gather(*([_carry_out(order, valves, ours, store)] if ours or not work else []), *work)
-    return " ".join([_joined(order, answers), *notes])
+    return " ".join([joined(order, answers), *notes])
 '''
 
 SOURCES["gpu_scaler.service.status"] = r'''
@@ -18571,7 +19005,7 @@ async def _as_it_is_now(server: Server, valves: AdminValves) -> tuple[ServerRepo
         ],
     )
     try:
-        version, residents = await server.client.version(), await server.client.residents()
+        version, residents = await server.client.version(), await server.machine.residents(server, is_awaited=True)
     except UpstreamError as error:
         return replace(report, error=str(error)), []
     models, findings = [], []
@@ -19499,6 +19933,7 @@ SOURCES["gpu_scaler.openwebui.hooks_only"] = r'''
 """The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply."""
 
 import asyncio
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -19509,6 +19944,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.recover import Silence
+from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
@@ -19556,7 +19992,7 @@ class _Pending:
 
 def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     """As Open WebUI is going to send it, with the parameters that are `saved` for the model."""
-    payload = as_ollama_payload(body)
+    payload = read_request(json.dumps(as_ollama_payload(body)))
     payload.update(model=model, stream=True)
     payload["options"] = reloading_options(saved) | (payload.get("options") or {})
     if saved.get("system") and not any(message.get("role") == "system" for message in payload["messages"]):
@@ -19625,7 +20061,7 @@ async def place_behind_openai(
     is_known = server_key(url) in {*turn.valves.typed.sources, *(server_key(each.url) for each in await connections())}
     if is_known or server_key(url).endswith(":11434") or (model.get("openai") or {}).get("owned_by") == "library":
         server = runtime.server(turn.valves, url, await auth_headers(connection, None, None))
-        payload = {"model": name, "messages": as_ollama_payload(body)["messages"], "options": {}}
+        payload = {"model": name, "messages": _ollama_payload(body, name, {})["messages"], "options": {}}
         await _place_until_the_task_ends(
             runtime.job(turn.valves, server, payload, replace(turn.origin, takes_options=False))
         )
@@ -19734,7 +20170,7 @@ from gpu_scaler.openwebui.settings import connected_servers, generator_for, swap
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import WHERE_THE_KEY_IS
+from gpu_scaler.service.protocol import SET_ASIDE, WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
@@ -19814,12 +20250,14 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
         found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
     if not found:
         return await ask(**arguments)
-    turn, is_streaming = None, False
+    turn, refused, is_streaming = None, "", False
     try:
         with failing_open("cannot make room for a chat with another model server"):
             turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
-                await turn.begin_chat()
+                refused = await _refusal_of(turn)
+        if refused:
+            raise http_error(503, refused)
         response = await ask(**arguments)
         if turn and (is_streaming := hasattr(response, "body_iterator")):
             response.body_iterator = _ending_the_turn(response.body_iterator, turn)
@@ -19831,6 +20269,17 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     finally:
         if turn and not is_streaming:
             turn.end()
+
+
+async def _refusal_of(turn: Turn | DeferredTurn) -> str:
+    """Empty once the chat may begin."""
+    try:
+        await turn.begin_chat()
+    except UpstreamError as error:
+        if error.failure.status != SET_ASIDE:
+            raise
+        return error.failure.text
+    return ""
 
 
 async def _ending_the_turn(chunks: Any, turn: Turn | DeferredTurn) -> AsyncGenerator[bytes, None]:
@@ -20814,7 +21263,6 @@ SOURCES["gpu_scaler.openwebui.filter"] = r'''
 """What Open WebUI sees."""
 
 import asyncio
-import json
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -20824,6 +21272,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
+from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
 from gpu_scaler.openwebui.call import Call
@@ -21006,7 +21455,7 @@ class Filter:
             pick = take_pick()
             valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
-                call = Call(send, arguments, route, json.loads(arguments["payload"]))
+                call = Call(send, arguments, route, read_request(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
         if not (runtime and call):
@@ -21048,5 +21497,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e3b1079")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e787d43")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
-from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, move_state
+from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, for_its_owner_alone, is_damage, move_state, set_aside_if_damaged
 
 KEEP_SECONDS = 30 * 86400
 MAX_DOCUMENTS = 20_000
@@ -26,8 +26,8 @@ _PRUNE_EVERY = 200
 _TIMEOUT_SECONDS = 2.0
 _FIRST_REST_SECONDS = 4.0
 _MAX_CONFLICTS = 50
+_IF_DAMAGED = "What was learned is learned again. Send a release again if one was in force."
 _IF_UNREADABLE = "A later release may have written that, so update GPU Scaler. Until then it is left as it is."
-_IF_UNUSABLE = "Start Redis, or mend or delete the SQLite file in the folder gpu_scaler. Only what was learned is lost."
 _MOST_COPIED_CHARACTERS, _SCANNED_AT_ONCE = 16_000_000, 42
 
 DocumentT = TypeVar("DocumentT", bound=Stored)
@@ -36,6 +36,8 @@ ResultT = TypeVar("ResultT")
 
 class Backend(Protocol):
     name: str
+    # For when it cannot be used.
+    remedy: str = ""
 
     async def get(self, key: str) -> str:
         """The text, or "" if there is none."""
@@ -82,12 +84,13 @@ class SqliteBackend(Backend):
         self._thread = ThreadPoolExecutor(1, "gpu-scaler-store")
         self._connection: sqlite3.Connection | None = None
         self._inserts = 0
+        self.remedy = f"Free some space on the disk that holds {path.parent}, or mend that folder's permissions."
 
     def _open(self) -> sqlite3.Connection:
         if self._former:
             with failing_open("cannot move the state out of Open WebUI's cache"):
                 move_state(self._former, self._path)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        for_its_owner_alone(self._path)
         connection = sqlite3.connect(self._path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         # SQLite's own decoding fails with the error of a broken database.
         connection.text_factory = bytes.decode
@@ -103,16 +106,26 @@ class SqliteBackend(Backend):
                 time.sleep(0.02)
         return connection
 
+    def _do(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
+        self._connection = self._connection or self._open()
+        try:
+            return work(self._connection)
+        except sqlite3.Error:
+            # An admin may mend or delete the file.
+            self._connection.close()
+            self._connection = None
+            raise
+
     async def _run(self, work: Callable[[sqlite3.Connection], ResultT]) -> ResultT:
         def in_thread() -> ResultT:
-            self._connection = self._connection or self._open()
             try:
-                return work(self._connection)
-            except sqlite3.Error:
-                # An admin may mend or delete the file.
-                self._connection.close()
-                self._connection = None
-                raise
+                return self._do(work)
+            except sqlite3.Error as error:
+                if not is_damage(error):
+                    raise
+            if aside := set_aside_if_damaged(self._path):
+                report_fault("the state file was damaged, so a new one is used", f"it is kept as {aside}", _IF_DAMAGED)
+            return self._do(work)
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, in_thread)
 
@@ -152,7 +165,7 @@ class SqliteBackend(Backend):
 
 
 class RedisBackend(Backend):
-    name = "Redis"
+    name, remedy = "Redis", "Start Redis."
     _SWAP = """if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
         redis.call('SET', KEYS[1], ARGV[2], 'EX', ARGV[3]) return 1"""
 
@@ -226,7 +239,7 @@ class Store:
                     report_fault(subject, f"{key!r} cannot be read ({type(error.__cause__).__name__})", _IF_UNREADABLE)
                 except _BackendError as error:
                     self._backoff.strike(time.monotonic(), _FIRST_REST_SECONDS)
-                    report_fault(unusable, described(error.__cause__), _IF_UNUSABLE)
+                    report_fault(unusable, described(error.__cause__), self.backend.remedy)
                 else:
                     self.try_again()
                     note_mended(unusable)

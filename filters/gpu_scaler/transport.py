@@ -6,12 +6,18 @@ and NO_PROXY, and ignores ALL_PROXY. By default, httpx differs in all three.
 
 import logging
 import ssl
+import sys
 import urllib.request
 from contextvars import ContextVar
 from typing import Any
 
 import httpx
 
+from gpu_scaler.addresses import is_this_machine
+
+# Windows takes 2 s to refuse a connection, so a program that is not running would pass for one that is busy. One on
+# this machine that listens takes a connection at once, or after 250 ms under the name localhost.
+_IS_SLOW_TO_REFUSE, _CONNECTING_HERE_SECONDS = sys.platform == "win32", 0.4
 _CALLING = "gpu_scaler_calling"
 # A piece of a body is unpacked before its size can be checked. Packed once with gzip, it grows a thousandfold at most.
 _ACCEPTED = {"Accept-Encoding": "gzip"}
@@ -62,8 +68,12 @@ class _ByProxy(httpx.AsyncBaseTransport):
         if proxy not in self._transports:
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
             self._transports[proxy] = httpx.AsyncHTTPTransport(verify=self._verify, proxy=proxy, limits=limits)
+        if _IS_SLOW_TO_REFUSE and not proxy and is_this_machine(str(request.url)):
+            request.extensions["timeout"] = {"connect": _CONNECTING_HERE_SECONDS}
         try:
             return await self._transports[proxy].handle_async_request(request)
+        except httpx.ConnectTimeout:
+            raise httpx.ConnectError("nothing takes the connection") from None
         except httpx.LocalProtocolError:
             # Its own words quote the header.
             raise httpx.LocalProtocolError("a key or a header holds characters that HTTP does not allow") from None

@@ -88,4 +88,4 @@ def test_with_no_address_the_second_port_is_tried_and_no_login_goes_to_the_first
 
     with server(404) as another_program, server(200) as open_webui:
         monkeypatch.setattr(webui, "USUAL_PORTS", (another_program.port, open_webui.port))
-        assert webui.usual_address() == f"http://localhost:{open_webui.port}" and logins == [None, None]
+        assert webui.usual_address() == f"http://127.0.0.1:{open_webui.port}" and logins == [None, None]

@@ -19,8 +19,8 @@ _MARK_VARIABLE, _LOOK_SECONDS, _KILLED_BY = "GPU_SCALER_RUN", 0.25, 128
 class _Family:
     """All that a program has started, at any remove.
 
-    An orphan is known by a variable that it has inherited. One that hides its variables, as games do against cheats, is
-    known by its parent, whose id Windows keeps.
+    An orphan is known by a variable that it has inherited. On Windows that would take reading its memory, which
+    anti-cheat software watches for. There it is known by its parent, whose id Windows keeps.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,9 @@ class _Family:
         self._ids.add(pid)
 
     def _belongs(self, process: psutil.Process) -> bool:
-        return process.ppid() in self._ids or process.environ().get(_MARK_VARIABLE) == self.mark
+        if process.ppid() in self._ids:
+            return True
+        return sys.platform != "win32" and process.environ().get(_MARK_VARIABLE) == self.mark
 
     def has_a_running_member(self) -> bool:
         earlier, self._seen = self._seen, set(psutil.pids())

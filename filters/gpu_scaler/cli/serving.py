@@ -1,40 +1,37 @@
-"""The commands' way to a `gpu-scaler serve` on this machine, which needs no key."""
+"""The commands' way to each `gpu-scaler serve` that this user runs, which needs no key."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import httpx
 from pydantic_core import to_jsonable_python
 
 from gpu_scaler.answers import parsed, wait_for_body
-from gpu_scaler.core.orders import DONE, REFUSED, parse_order
-from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
+from gpu_scaler.core.orders import DONE, REFUSED, Order, parse_order
+from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.wire import ErrorReply
 from gpu_scaler.page.report import Report
-from gpu_scaler.serve.files import last_address
+from gpu_scaler.serve.files import addresses
 from gpu_scaler.service.deferring import ROOM_SECONDS
+from gpu_scaler.service.orders import joined
 from gpu_scaler.service.protocol import ORDERS, REPORT, OrderAnswer, ReportWanted
 from vram_estimator.units import InputError
 
 ShapeT = TypeVar("ShapeT")
-_FINDING_SECONDS = 2
+# Windows takes 2 s to refuse a connection, and a `serve` that runs takes one at once.
+_FINDING = httpx.Timeout(2, connect=0.5)
 
 
-class LocalServe:
+class _Serve:
     def __init__(self, url: str) -> None:
         self.url = url
         self._http = httpx.Client(base_url=url, headers={PROTOCOL_HEADER: PROTOCOL}, trust_env=False, verify=False)
 
-    @staticmethod
-    def find() -> "LocalServe | None":
-        """None unless one is running."""
+    def is_running(self) -> bool:
         with suppress(httpx.HTTPError, httpx.InvalidURL):
-            if url := last_address():
-                found = LocalServe(url)
-                return (
-                    found if PROTOCOL_HEADER in found._http.head("/metrics", timeout=_FINDING_SECONDS).headers else None
-                )
-        return None
+            return PROTOCOL_HEADER in self._http.head(METRICS_PATH, timeout=_FINDING).headers
+        return False
 
     def _ask(self, path: str, message: object, shape: type[ShapeT]) -> ShapeT:
         try:
@@ -48,12 +45,38 @@ class LocalServe:
             raise InputError(f"gpu-scaler serve at {self.url} refused: {parsed(body, ErrorReply).error}")
         return parsed(body, shape)
 
+    def obey(self, order: Order) -> str:
+        return self._ask(ORDERS, order, OrderAnswer).answer
+
+    def report(self, seconds: float) -> Report:
+        return self._ask(REPORT, ReportWanted(seconds), Report)
+
+
+class LocalServe:
+    """There is one for each Ollama. They share this machine's cards, so an order goes to all."""
+
+    def __init__(self, serves: list[_Serve]) -> None:
+        self._serves, self.url = serves, serves[0].url
+
+    @staticmethod
+    def find() -> "LocalServe | None":
+        """None unless one is running."""
+        running = [serve for serve in map(_Serve, addresses()) if serve.is_running()]
+        return LocalServe(running) if running else None
+
     def send(self, words: str, machine: str | None = None, details: str = "") -> str:
         """As `Orders.send` does."""
-        answer = self._ask(ORDERS, parse_order(f"gpu-scaler {words}{details}"), OrderAnswer).answer
-        if not answer.startswith(DONE):
+        order = parse_order(f"gpu-scaler {words}{details}")
+        if not (answer := joined(order, [serve.obey(order) for serve in self._serves])).startswith(DONE):
             raise InputError(answer.removeprefix(REFUSED))
         return answer.removeprefix(DONE)
 
     def report(self, seconds: float) -> Report:
-        return self._ask(REPORT, ReportWanted(seconds), Report)
+        reports = [serve.report(seconds) for serve in self._serves]
+        return replace(
+            reports[0],
+            servers=[server for report in reports for server in report.servers],
+            valve_mistakes=[mistake for report in reports for mistake in report.valve_mistakes],
+            weaknesses=[problem for report in reports for problem in report.weaknesses],
+            faults=[fault for report in reports for fault in report.faults],
+        )

@@ -11,6 +11,7 @@ from gpu_scaler.answers import AnswerError, Several, parsed, wait_for_body
 from gpu_scaler.cli.functions import FUNCTION_ID, STARTER, STARTER_ID, STARTER_SINCE, function_form
 from gpu_scaler.cli.login import WHERE_KEYS_ARE, Login
 from gpu_scaler.core.names import server_key, web_address
+from gpu_scaler.ollama.address import LOOPBACK
 from gpu_scaler.transport import blocking_client
 from vram_estimator.settings import parse_version
 from vram_estimator.units import InputError
@@ -178,5 +179,5 @@ class WebUI:
 
 def usual_address() -> str:
     """The first on this machine at which Open WebUI answers. If there is none, it may be about to start."""
-    urls = [f"http://localhost:{port}" for port in USUAL_PORTS]
+    urls = [f"http://{LOOPBACK}:{port}" for port in USUAL_PORTS]
     return next((url for url in urls if WebUI(url, "", 3).answers()), urls[0])

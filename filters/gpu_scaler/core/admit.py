@@ -17,6 +17,7 @@ from gpu_scaler.core.view import ModelView, Phase
 from gpu_scaler.core.waiting import wait_for_a_hold
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
+_MAX_UNDESCRIBED = 8
 _PAUSE_SECONDS = 2
 _MAX_WAIT_SECONDS, _LOAD_WAIT_SECONDS = 300, 120
 # The workers' clocks may differ, so a reading that seems to be old is not insisted on for long.
@@ -84,8 +85,17 @@ def check_in(view: ModelView) -> None:
     state.blind_since = None if view.reading else state.blind_since or view.now
     view.hold(HoldKind.USE)
     _note_demand(view)
-    for key in sorted(server.models, key=lambda key: -server.models[key].used_at)[MAX_MODELS_PER_SERVER:]:
-        del server.models[key]
+    _make_way_for(view)
+
+
+def _make_way_for(view: ModelView) -> None:
+    """While Ollama is down, any name passes for a model. Those that it has never described push out no other."""
+    models = view.server.models
+    others = sorted(models.keys() - {view.key}, key=lambda key: -models[key].used_at)
+    described, unknown = [key for key in others if models[key].digest], [k for k in others if not models[k].digest]
+    room = MAX_MODELS_PER_SERVER - 1 if view.state.digest else MAX_MODELS_PER_SERVER
+    for key in (*described[room:], *unknown[_MAX_UNDESCRIBED:]):
+        del models[key]
 
 
 def _forget_what_is_void(view: ModelView) -> None:
@@ -132,6 +142,9 @@ def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement
     listed, has_header = view.is_listed, view.description.profile is not None
     header_is_missed = not has_header and last.is_sized and view.running is not None
     if last.broken or (listed and not header_is_missed) or not _would_serve_unseen(view, last):
+        return None
+    if not listed and view.waiting_programs():
+        # The model may have left for them, and would come back into their memory.
         return None
     ceiling = view.ceiling
     count_is_needed = last.cause is Cause.USER or (ceiling is not None and ceiling < last.total_layers)

@@ -11,7 +11,7 @@ _LARGEST_START = 32768
 REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
-_MOST_ROUGH_TOKENS = 32_000
+_MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
@@ -20,7 +20,9 @@ def guess_tokens(payload: Mapping[str, Any]) -> int:
     messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
-    others = len(_LATIN_WORDS.sub("", text))
+    # Python's other threads stand still during one search, so a long text is searched in parts.
+    parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
+    others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
     images = sum(len(message.get("images") or ()) for message in messages)
     return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
 

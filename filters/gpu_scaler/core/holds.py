@@ -15,6 +15,8 @@ BY_HAND = "release"
 _MOST_LAPSED = 16
 # The workers' clocks may differ by this much.
 _CLOCK_SLACK_SECONDS = 2
+# A lag that has not been seen again for this long was a clock that had been set back.
+_LAG_KEPT_SECONDS = 600
 
 
 def holds_of(ledger: Ledger, *kinds: HoldKind) -> dict[str, Hold]:
@@ -81,8 +83,18 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
         placement.raise_due_since = _earlier(placement.raise_due_since, seconds)
 
 
+def _is_a_known_lag(ledger: Ledger, seconds: float, now: float) -> bool:
+    is_recent = abs(now - ledger.clock_lagged_at) < _LAG_KEPT_SECONDS
+    is_known = is_recent and seconds <= ledger.clock_lag_seconds + _CLOCK_SLACK_SECONDS
+    ledger.clock_lag_seconds, ledger.clock_lagged_at = ledger.clock_lag_seconds if is_known else seconds, now
+    return is_known
+
+
 def follow_the_clock(ledger: Ledger, now: float) -> None:
-    """If the clock was set back, all stored times move back together, so that no wait becomes longer."""
+    """If the clock was set back, all stored times move back together, so that no wait becomes longer.
+
+    A worker whose clock is behind another's finds the same lag again and again, and must not move them each time.
+    """
     models = [state for server in ledger.servers.values() for state in server.models.values()]
     past = [
         *(state.used_at for state in models),
@@ -90,6 +102,8 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         *(points[-1][0] for points in ledger.series.values()),
     ]
     if (seconds := max(past, default=0) - now + _CLOCK_SLACK_SECONDS) <= 2 * _CLOCK_SLACK_SECONDS:
+        return
+    if _is_a_known_lag(ledger, seconds, now):
         return
     ledger.handed_over_at -= seconds
     ledger.sent_away_at -= seconds

@@ -387,6 +387,9 @@ class Ledger(Stored):
     handed_over_at: float = 0
     # When anything last had to leave for another program.
     sent_away_at: float = 0
+    # How far a worker's clock was found to lag behind the stored times, and when that was last seen.
+    clock_lag_seconds: float = 0
+    clock_lagged_at: float = 0
 
 
 class ConversationState(Document):

@@ -23,7 +23,7 @@ from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.records import Settled, Taught
 from gpu_scaler.core.series import WAVER_BYTES
 from gpu_scaler.core.spill import on_timed_reply
-from gpu_scaler.core.stays import FOR_EVER, is_kept_for_ever
+from gpu_scaler.core.stays import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.view import ModelView
 from vram_estimator.listing import Clues, Load
 
@@ -127,7 +127,8 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
         _keep_calibration(view, measurement.calibration)
     if resident.context and "num_ctx" not in placement.options:
         state.default_context = resident.context
-    if not view.request.asks_for_a_keep_alive:
+    # A pin that is loaded anew is sent its long stay, which says nothing of Ollama's own.
+    if not (view.request.asks_for_a_keep_alive or has_a_pins_stay(resident, view.valves.pins, view.now)):
         note_usual_stay(view, resident)
     state.draft_bytes = view.draft_bytes(placement.options) or state.draft_bytes
     placement.layers, placement.layers_without_experts = (

@@ -20,7 +20,10 @@ from gpu_scaler.core.ledger import (
     ServerState,
     TenantState,
 )
+from gpu_scaler.core.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.stays import PIN_SECONDS
 
+_MEASURING_SECONDS = 600
 _GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
 _GONE_FROM_A_PLACEMENT = (
     "prepared_by",
@@ -114,6 +117,16 @@ def move_in(ledger: Ledger, earlier: Ledger, key: str) -> None:
     }
     ledger.holds, ledger.tenants = concerning | ledger.holds, earlier.tenants | ledger.tenants
     ledger.handed_over_at = max(ledger.handed_over_at, earlier.handed_over_at)
+
+
+def mend(ledger: Ledger) -> None:
+    """Version 0.2.0 stored names of any length, and took a pin's long stay for Ollama's own keep-alive."""
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if len(hold.model) <= LONGEST_MODEL_NAME}
+    for server in ledger.servers.values():
+        server.models = {name: state for name, state in server.models.items() if len(name) <= LONGEST_MODEL_NAME}
+        server.notes = [note for note in server.notes if len(note.model) <= LONGEST_MODEL_NAME]
+        if server.long_stays and abs(server.usual_keep_seconds - PIN_SECONDS) < _MEASURING_SECONDS:
+            server.usual_keep_seconds = ServerState().usual_keep_seconds
 
 
 def move_out(ledger: Ledger, key: str) -> None:

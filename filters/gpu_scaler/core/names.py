@@ -6,6 +6,8 @@ from urllib.parse import quote, urlsplit
 
 from vram_estimator.units import InputError
 
+# Ollama allows 350 characters for a name's host, and 80 for each of its other three parts.
+LONGEST_MODEL_NAME = 600
 _LIBRARY = ("registry.ollama.ai/", "library/")
 # user:password before an @. In "a:11434,me:secret@b", what follows the first colon is a port and the next entry.
 _LOGIN = re.compile(r"(?<![^\s,;>=/])[^\s/,;>=:]+:(?!\d{1,5}[,;>=][^\s@]*:)[^\s/@]*(?=@)")

@@ -133,9 +133,8 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
         sentences.append(f"{key} {held} on the GPU." if key in view.observation.listings else f"{key} does not answer.")
     reading, short_bytes = view.observation.reading, short_of_holds_bytes(view)
     if reading:
-        others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
         sentences.append(
-            f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(others_bytes)}."
+            f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(view.others_bytes)}."
         )
     if short_bytes and staying:
         holders = (

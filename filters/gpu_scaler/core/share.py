@@ -31,6 +31,7 @@ from gpu_scaler.core.series import (
     left_since,
     room_ahead_bytes,
 )
+from gpu_scaler.core.typed_values import duration_in_words
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB, format_size
@@ -200,13 +201,24 @@ def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
 def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
     """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
     state, reading = view.tenant_state(key), view.observation.reading or ()
-    others_bytes = sum(card.total_bytes for card in reading) - sum(view.left_bytes())
-    is_the_known_load = 0 < state.kept_bytes <= others_bytes + LEAST_TENANT_BYTES
-    was_squeezed = state.was_squeezed if is_the_known_load else others_bytes < weights_bytes
+    is_the_known_load = 0 < state.kept_bytes <= view.others_bytes + LEAST_TENANT_BYTES
+    was_squeezed = state.was_squeezed if is_the_known_load else view.others_bytes < weights_bytes
     idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
     idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
     spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
     return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
+
+
+def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
+    """For a tenant's model, which takes all that it finds free but for its margin, and cannot be sent to the CPU."""
+    orders = {owner: hold for owner, hold in holds_of(view.ledger, HoldKind.ORDER).items() if hold.size_bytes}
+    unmet_bytes, need_bytes = view.unmet_bytes(orders.values()), view.tenant_state(key).need_bytes
+    is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
+    if unmet_bytes <= margin_bytes or is_known_to_fit:
+        return ""
+    hold = orders.get(BY_HAND) or next(iter(orders.values()))
+    when = f"in {duration_in_words(hold.until - view.now)}" if BY_HAND in orders else "after that"
+    return f"{hold_reason(hold.purpose)}, and this model would take it. Try again {when}, or choose one of Ollama's."
 
 
 def takes_the_lead(view: MachineView) -> bool:
@@ -352,6 +364,7 @@ def _follow_returns(view: MachineView) -> None:
         missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
         # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
         was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        was_squeezed &= view.others_bytes > CALM_RANGE_BYTES
         if not missing_bytes:
             holds.pop(owner, None)
         elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpu_scaler.core.model import Resident
 
 # Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
-_PIN_SECONDS = 24 * 3600
+PIN_SECONDS = 24 * 3600
 _RENEW_SECONDS = 12 * 3600
 # Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
 # unpinned model's "for ever" is 100 years, and the pin gets the real thing.
@@ -16,6 +16,10 @@ NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
 
 def is_kept_for_ever(row: Resident, now: float) -> bool:
     return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
+    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
 
 
 def keep_alive_until(until: float, now: float) -> int:
@@ -39,7 +43,7 @@ def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Se
     """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
     others_seconds = _longest_seconds(_unpinned(residents, pins), now)
     seconds = max(
-        others_seconds + _PIN_SECONDS if others_seconds > _RENEW_SECONDS else _PIN_SECONDS,
+        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
         pin.expires_at - now if pin else 0,
     )
     return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"

@@ -118,6 +118,11 @@ class MachineView:
         cards = zip(self.observation.reading or (), self.shares_bytes(self.models()), strict=True)
         return tuple(min(card.total_bytes, card.free_bytes + share) for card, share in cards)
 
+    @property
+    def others_bytes(self) -> int:
+        """What other programs hold of all cards."""
+        return sum(card.total_bytes for card in self.observation.reading or ()) - sum(self.left_bytes())
+
     def left_as_far_as_seen(self) -> int:
         """On all cards. With no sensor it goes by a tenant's view of its card, and is 0 if there is none."""
         survey = self.observation.survey

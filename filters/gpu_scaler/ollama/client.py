@@ -5,7 +5,8 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -23,10 +24,14 @@ from gpu_scaler.core.errors import (
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
+from vram_estimator.settings import parse_version
+from vram_estimator.units import InputError
 
 QUICK_SECONDS = 2.0
 # While a runner is being stopped, Ollama may hold back its answers.
 _STOPPING_SECONDS = 15.0
+
+_LISTS_SAFELY_SINCE = (0, 32, 4)
 
 _SHOW_SECONDS = 30.0
 _QUICKLY_PARSED_BYTES = 1 << 18
@@ -41,7 +46,7 @@ WireT = TypeVar("WireT")
 
 @dataclass
 class Identity:
-    """Whether an address leads to Ollama itself or to `gpu-scaler serve`, by its latest answer."""
+    """What an address leads to, by its latest answers: Ollama itself, or `gpu-scaler serve`."""
 
     # None until it has answered, and empty for Ollama.
     protocols: list[str] | None = None
@@ -52,6 +57,9 @@ class Identity:
     sharing: asyncio.Task[bool] | None = None
     # It would not take them with the connection's key.
     refuses_the_key: bool = False
+    # It can exit if it is asked for its models as one comes or goes. See service/listing.py.
+    lists_unsafely: bool = False
+    unloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_serve(self) -> bool:
@@ -60,6 +68,11 @@ class Identity:
     @property
     def speaks_our_protocol(self) -> bool:
         return PROTOCOL in (self.protocols or ())
+
+    def hear_version(self, version: str) -> None:
+        with contextlib.suppress(InputError):
+            # A build from source calls itself 0.0.0.
+            self.lists_unsafely = not self.is_serve and (0, 1) < parse_version(version) < _LISTS_SAFELY_SINCE
 
     def hear(self, response: httpx.Response) -> None:
         """Most errors may as well come from a proxy in between."""
@@ -136,9 +149,13 @@ class OllamaClient:
             raise _unusable(path, error) from None
 
     async def version(self) -> str:
-        return (await self.ask_for(VersionReply, "/api/version")).version
+        self.identity.hear_version(version := (await self.ask_for(VersionReply, "/api/version")).version)
+        return version
 
     async def residents(self, seconds: float = QUICK_SECONDS) -> list[Resident]:
+        if self.identity.unloading.locked():
+            async with self.identity.unloading:
+                pass
         return [row.as_resident() for row in (await self.ask_for(ModelList, "/api/ps", None, seconds)).models or ()]
 
     async def digests(self) -> dict[str, str]:
@@ -167,13 +184,25 @@ class OllamaClient:
 
     async def unload(self, model: str, seconds: float) -> bool:
         """Whether it left in time. Ollama answers at once, and unloads when the model's last request has ended."""
-        await self.call(GENERATE.path, {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
+        await self._ask_to_unload(model)
         deadline = time.monotonic() + seconds
         while any(row.name == model for row in await self.residents(_STOPPING_SECONDS)):
             if time.monotonic() >= deadline:
                 return False
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.25 if self.identity.lists_unsafely else 0.05)
+            if self.identity.lists_unsafely:
+                await self._ask_to_unload(model)
         return True
+
+    async def _ask_to_unload(self, model: str) -> None:
+        """Ollama takes a model out under a lock that this call needs too, so a second call returns after that."""
+        ask = partial(self.call, GENERATE.path, {"model": model, "keep_alive": 0, "stream": False}, _STOPPING_SECONDS)
+        if not self.identity.lists_unsafely:
+            await ask()
+            return
+        async with self.identity.unloading:
+            await ask()
+            await ask()
 
     async def answers(self, seconds: float = QUICK_SECONDS) -> bool:
         """A refusal is an answer too, as is a proxy's "too busy". A proxy's other errors are not."""
@@ -181,7 +210,9 @@ class OllamaClient:
             asking = self._http.stream("GET", f"{self.url}/api/version", headers=self._headers)
             async with asyncio.timeout(seconds), asking as response:
                 self.identity.hear(response)
-                await read_body(response)
+                body = await read_body(response)
+            with contextlib.suppress(AnswerError):
+                self.identity.hear_version(parsed(body, VersionReply).version)
             return not response.is_server_error or response.status_code == httpx.codes.SERVICE_UNAVAILABLE
         except (TimeoutError, httpx.HTTPError, AnswerError):
             return False
@@ -195,13 +226,13 @@ class OllamaClient:
         except (TimeoutError, httpx.HTTPError) as error:
             return isinstance(error, TimeoutError)
 
-    async def is_serve(self) -> bool:
-        """One that has never answered is asked, but is not waited for long, since it may be asleep."""
+    async def is_serve(self, is_needed: bool = False) -> bool:
+        """One that has never answered is asked. Unless that `is_needed`, one that may be asleep is not waited for."""
         identity, asked_at = self.identity, time.monotonic()
-        if identity.protocols is None and asked_at >= identity.asks_again_at:
-            has_answered = await self.answers(_MEETING_SECONDS)
+        if identity.protocols is None and (is_needed or asked_at >= identity.asks_again_at):
+            has_answered = await self.answers(QUICK_SECONDS if is_needed else _MEETING_SECONDS)
             # That has cost nothing, and Ollama or `serve` may be about to start.
-            was_refused = not has_answered and time.monotonic() - asked_at < _MEETING_SECONDS / 2
+            was_refused = not has_answered and time.monotonic() - asked_at < _MEETING_SECONDS * 0.9
             identity.asks_again_at = 0 if was_refused else asked_at + _MEET_AGAIN_SECONDS
         return identity.is_serve
 

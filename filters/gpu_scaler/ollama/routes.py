@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpu_scaler.core.names import LONGEST_MODEL_NAME
 from gpu_scaler.core.observation import Leeway
 
 
@@ -33,8 +34,10 @@ class Route:
         return Leeway.ANY if self.can_continue else Leeway.LONGER
 
     def wants_a_reply(self, payload: Mapping[str, Any]) -> bool:
-        runs_in_the_cloud = str(payload.get("model")).lower().endswith(("-cloud", ":cloud"))
-        return bool(payload.get(self.input_field)) and not runs_in_the_cloud
+        name = payload.get("model")
+        is_a_name = isinstance(name, str) and len(name) <= LONGEST_MODEL_NAME
+        is_local = is_a_name and not str(name).lower().endswith(("-cloud", ":cloud"))
+        return is_local and bool(payload.get(self.input_field))
 
 
 @dataclass(frozen=True)

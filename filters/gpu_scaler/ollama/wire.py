@@ -55,6 +55,11 @@ class ListedModel(BaseModel):
         )
 
 
+def as_listed(row: Resident) -> dict[str, Any]:
+    sizes = {"size": row.size_bytes, "size_vram": row.vram_bytes, "context_length": row.context}
+    return {"name": row.name, "digest": row.digest, **sizes}
+
+
 class ModelList(BaseModel):
     models: Several[ListedModel] | None
 

@@ -1,7 +1,6 @@
 """What Open WebUI sees."""
 
 import asyncio
-import json
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -11,6 +10,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
+from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route
 from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
 from gpu_scaler.openwebui.call import Call
@@ -193,7 +193,7 @@ class Filter:
             pick = take_pick()
             valves = turn.valves if turn else SavedValves.from_saved(saved_valves or {})
             if valves.intercept_requests and (route := protected_route(arguments["url"])):
-                call = Call(send, arguments, route, json.loads(arguments["payload"]))
+                call = Call(send, arguments, route, read_request(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
         if not (runtime and call):

@@ -1,6 +1,7 @@
 """The second way in, with the public hooks alone: `inlet` loads the model, and `outlet` mends a broken reply."""
 
 import asyncio
+import json
 import re
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.recover import Silence
+from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.chat_turn import ChatTurn
@@ -58,7 +60,7 @@ class _Pending:
 
 def _ollama_payload(body: Mapping[str, Any], model: str, saved: Mapping[str, Any]) -> dict[str, Any]:
     """As Open WebUI is going to send it, with the parameters that are `saved` for the model."""
-    payload = as_ollama_payload(body)
+    payload = read_request(json.dumps(as_ollama_payload(body)))
     payload.update(model=model, stream=True)
     payload["options"] = reloading_options(saved) | (payload.get("options") or {})
     if saved.get("system") and not any(message.get("role") == "system" for message in payload["messages"]):
@@ -127,7 +129,7 @@ async def place_behind_openai(
     is_known = server_key(url) in {*turn.valves.typed.sources, *(server_key(each.url) for each in await connections())}
     if is_known or server_key(url).endswith(":11434") or (model.get("openai") or {}).get("owned_by") == "library":
         server = runtime.server(turn.valves, url, await auth_headers(connection, None, None))
-        payload = {"model": name, "messages": as_ollama_payload(body)["messages"], "options": {}}
+        payload = {"model": name, "messages": _ollama_payload(body, name, {})["messages"], "options": {}}
         await _place_until_the_task_ends(
             runtime.job(turn.valves, server, payload, replace(turn.origin, takes_options=False))
         )

@@ -22,7 +22,7 @@ from gpu_scaler.openwebui.settings import connected_servers, generator_for, swap
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import WHERE_THE_KEY_IS
+from gpu_scaler.service.protocol import SET_ASIDE, WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.turns import Turn
@@ -102,12 +102,14 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
         found = await swapper_for(runtime.http, arguments["form_data"]["model"]) if valves.share_gpu else None
     if not found:
         return await ask(**arguments)
-    turn, is_streaming = None, False
+    turn, refused, is_streaming = None, "", False
     try:
         with failing_open("cannot make room for a chat with another model server"):
             turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
-                await turn.begin_chat()
+                refused = await _refusal_of(turn)
+        if refused:
+            raise http_error(503, refused)
         response = await ask(**arguments)
         if turn and (is_streaming := hasattr(response, "body_iterator")):
             response.body_iterator = _ending_the_turn(response.body_iterator, turn)
@@ -119,6 +121,17 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     finally:
         if turn and not is_streaming:
             turn.end()
+
+
+async def _refusal_of(turn: Turn | DeferredTurn) -> str:
+    """Empty once the chat may begin."""
+    try:
+        await turn.begin_chat()
+    except UpstreamError as error:
+        if error.failure.status != SET_ASIDE:
+            raise
+        return error.failure.text
+    return ""
 
 
 async def _ending_the_turn(chunks: Any, turn: Turn | DeferredTurn) -> AsyncGenerator[bytes, None]:

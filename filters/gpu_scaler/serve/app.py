@@ -3,26 +3,30 @@
 import asyncio
 import errno
 import logging
+import secrets
 import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.core.names import server_key
-from gpu_scaler.faults import log
+from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.routes import ROUTES
+from gpu_scaler.ollama.wire import as_listed
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.control import Control, Handler
-from gpu_scaler.serve.files import keep_failure, leave_address, log_file, own_key
+from gpu_scaler.serve.files import keep_failure, leave_address, log_file, own_key, take_address_back
 from gpu_scaler.serve.games import watch_for_games
-from gpu_scaler.serve.placing import MOST_BODY_BYTES, answer_for_a_model
+from gpu_scaler.serve.placing import answer_for_a_model
 from gpu_scaler.serve.settings import ServeSettings
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import VIA, Upstream, error_response
@@ -36,9 +40,11 @@ else:
 
 # How long running replies may go on once it has been told to stop.
 PARTING_SECONDS = 600
+_MOST_KNOCKING = 1024
 _EVERYWHERE = ("0.0.0.0", "::")
 _ROUTES = {route.path: route for route in ROUTES}
 _OWN_UPSTREAM = "is gpu-scaler serve, and not Ollama. Give Ollama's own address with --ollama"
+_MEND_THE_FOLDER = "Free some space on that disk or mend the folder's permissions, and restart gpu-scaler serve."
 _MOST_HEADER_BYTES = 1 << 16
 
 
@@ -65,12 +71,27 @@ class _Running:
             await asyncio.sleep(0.05)
 
 
+async def _stand_in_listing(station: Station) -> dict[str, Any] | None:
+    """The function does not know the moments at which Ollama must not be asked."""
+    with failing_open("cannot tell whether Ollama may be asked for its models"):
+        rows = await (server := station.server()).machine.stand_in_listing(server, "", is_awaited=True)
+        return None if rows is None else {"models": [as_listed(row) for row in rows]}
+    return None
+
+
 def _application(station: Station, upstream: Upstream, control: Control, running: _Running) -> web.Application:
     async def for_ollama(request: web.Request) -> web.StreamResponse:
         if any(VIA in via for via in request.headers.getall("Via", ())):
             return error_response(request.path, 508, f"{server_key(upstream.url)} {_OWN_UPSTREAM}")
         if request.method == "POST" and (route := _ROUTES.get(request.path)):
             return await answer_for_a_model(request, route, station, upstream)
+        is_the_functions_listing = request.path == "/api/ps" and PROTOCOL_HEADER in request.headers
+        if (
+            is_the_functions_listing
+            and (listing := await _stand_in_listing(station))
+            and await upstream.accepts(request)
+        ):
+            return web.json_response(listing)
         return await upstream.pass_on(request)
 
     async def sign(request: web.Request, response: web.StreamResponse) -> None:
@@ -80,7 +101,7 @@ def _application(station: Station, upstream: Upstream, control: Control, running
         if PROTOCOL_HEADER in request.headers:
             response.headers[PROTOCOL_HEADER] = PROTOCOL
 
-    application = web.Application(client_max_size=MOST_BODY_BYTES, middlewares=[running.counted])
+    application = web.Application(middlewares=[running.counted])
     application.add_routes([*control.routes(), web.route("*", "/{path:(?s:.*)}", for_ollama)])
     application.on_response_prepare.append(sign)
     return application
@@ -103,7 +124,7 @@ def refuse_to_be_own_upstream(settings: ServeSettings) -> None:
 async def _listen(runner: web.AppRunner, settings: ServeSettings) -> None:
     for host in hosts_of(settings):
         try:
-            await web.TCPSite(runner, host, settings.port).start()
+            await web.TCPSite(runner, host, settings.port, backlog=_MOST_KNOCKING).start()
         except OSError as error:
             cause = "no such host" if isinstance(error, socket.gaierror) else str(error.strerror).rpartition(": ")[2]
             cause = "address already in use" if error.errno == errno.EADDRINUSE else cause
@@ -126,9 +147,15 @@ async def _until_stopped(is_stopping: asyncio.Event) -> None:
     await is_stopping.wait()
 
 
+def _key() -> str:
+    with failing_open("cannot keep its key, so only programs on this machine are let in", remedy=_MEND_THE_FOLDER):
+        return own_key()
+    return secrets.token_urlsafe(32)
+
+
 async def _serve(settings: ServeSettings) -> None:
-    station, key, running = Station(settings), own_key(), _Running()
-    upstream, control = Upstream(settings.ollama_url, key), Control(station, key)
+    station, key, running = Station(settings), _key(), _Running()
+    upstream, control = Upstream(settings.ollama_url, key, 2 * station.intake.requests), Control(station, key)
     runner = web.AppRunner(
         _application(station, upstream, control, running),
         access_log=None,
@@ -147,7 +174,9 @@ async def _serve(settings: ServeSettings) -> None:
             raise InputError(f"{server_key(settings.ollama_url)} {_OWN_UPSTREAM}")
         await station.start()
         games = asyncio.create_task(watch_for_games(station))
-        leave_address(url := f"http://127.0.0.1:{settings.port}")
+        url = f"http://127.0.0.1:{settings.port}"
+        with failing_open("cannot leave its address, so the commands may not find it", remedy=_MEND_THE_FOLDER):
+            leave_address(settings.port)
         keep_failure("serve", "")
         log.info("GPU Scaler stands in for Ollama (%s) at %s", server_key(settings.ollama_url), url)
         log.info("Its status page is %s%s", url, OWN_PATH)
@@ -157,6 +186,8 @@ async def _serve(settings: ServeSettings) -> None:
             await site.stop()
         await running.let_end()
     finally:
+        if games:
+            take_address_back(settings.port)
         await runner.cleanup()
         if games:
             games.cancel()
@@ -167,7 +198,10 @@ async def _serve(settings: ServeSettings) -> None:
 
 def _log_handler() -> logging.Handler:
     has_no_console = Path(sys.executable).stem.lower() == "pythonw"
-    return RotatingFileHandler(log_file(), "a", MIB, 1, "utf-8") if has_no_console else logging.StreamHandler()
+    with suppress(OSError):
+        if has_no_console:
+            return RotatingFileHandler(log_file(), "a", MIB, 1, "utf-8")
+    return logging.StreamHandler()
 
 
 def serve(settings: ServeSettings) -> None:

@@ -1,8 +1,11 @@
 """Starting `serve` at login, as a systemd user unit."""
 
+import getpass
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_config_path
@@ -46,6 +49,26 @@ def _systemctl(*words: str) -> None:
         raise InputError(f"systemctl --user {' '.join(words)} failed: {ended.stderr.strip()[:300]}")
 
 
+def _loginctl(*words: str) -> str | None:
+    """None if it fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["loginctl", "--no-ask-password", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    return None
+
+
+def _outlast_the_logout() -> None:
+    """systemd ends a user's units with their last session, unless the user lingers. Over SSH, that is this one."""
+    has_a_desktop = {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys() and "SSH_CONNECTION" not in os.environ
+    user = getpass.getuser()
+    if has_a_desktop or _loginctl("show-user", "--property=Linger", "--value", user) == "yes":
+        return
+    if _loginctl("enable-linger", user) is None:
+        print(f"Note: it will stop when you log out, until you run: sudo loginctl enable-linger {user}")
+    else:
+        print("So that it outlasts your logout, lingering is now on. To undo that, run: loginctl disable-linger")
+
+
 def start_at_login(flags: Sequence[str]) -> None:
     """And now. The settings in the environment go with it."""
     command = (_quoted(word).replace("$", "$$") for word in (sys.executable, "-m", "gpu_scaler", "serve", *flags))
@@ -59,6 +82,7 @@ def start_at_login(flags: Sequence[str]) -> None:
     file.write_text(text, encoding="utf-8")
     for words in (["daemon-reload"], ["enable", _UNIT], ["restart", _UNIT]):
         _systemctl(*words)
+    _outlast_the_logout()
 
 
 def stop_starting_at_login() -> bool:

@@ -12,7 +12,7 @@ import psutil
 
 from gpu_scaler.serve.app import PARTING_SECONDS
 from gpu_scaler.serve.control import STOP_PATH
-from gpu_scaler.serve.files import last_address, own_key, settings_file
+from gpu_scaler.serve.files import addresses, own_key, settings_file
 from gpu_scaler.serve.settings import PREFIX, in_the_environment
 from vram_estimator.units import InputError
 
@@ -26,8 +26,11 @@ _LONGEST_COMMAND = 260
 
 def _stop() -> None:
     """Windows has no signal for a program without a console, so it is asked to. Running replies end first."""
-    if not (url := last_address()):
-        return
+    for url in addresses():
+        _stop_the_one_at(url)
+
+
+def _stop_the_one_at(url: str) -> None:
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         answer = httpx.post(url + STOP_PATH, json={}, headers={"Authorization": f"Bearer {own_key()}"}, trust_env=False)
         pid, deadline = int(answer.json()["pid"]), time.monotonic() + PARTING_SECONDS + 10

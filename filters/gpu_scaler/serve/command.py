@@ -65,4 +65,4 @@ def serve_command(
         else:
             serve(read_settings(config, ollama, listen))
     except OSError as error:
-        raise InputError(f"cannot use {error.filename}: {error.strerror}") from None
+        raise InputError(f"cannot use {error.filename or 'its folder for settings'}: {error.strerror}") from None

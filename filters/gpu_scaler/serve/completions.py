@@ -1,11 +1,15 @@
 """Going on with a reply to /api/generate, which `ollama run` uses. Only a chat can be continued, so it poses as one."""
 
 import json
+import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from pydantic import BaseModel
+
 from gpu_scaler.core.errors import Failure, UpstreamError
+from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt
 from gpu_scaler.ollama.wire import RenderReply
 from gpu_scaler.service.job import Job
@@ -15,6 +19,15 @@ from gpu_scaler.service.retry import SendStreamed, streamed_reply
 # With any of these, the prompt is not what a chat of one message would make of it.
 _SHAPING_FIELDS = ("suffix", "template", "context")
 _PROMPT_FIELDS = ("prompt", "system", "images", "raw", *_SHAPING_FIELDS)
+_PICTURE = re.compile(r"\[img-\d+\]")
+
+
+class _Tokens(BaseModel):
+    context: list[int]
+
+
+def _without_the_prompt(payload: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in payload.items() if name not in ("messages", *_PROMPT_FIELDS)}
 
 
 class Completion:
@@ -30,10 +43,32 @@ class Completion:
     async def lines(self, failure: Failure | None) -> AsyncGenerator[bytes, None]:
         async with aclosing(streamed_reply(self._job, CHAT, self._lines_of, self._reply, failure)) as lines:
             async for line in lines:
-                yield _as_a_completion(line) if self._reply.earlier_tokens else line
+                yield await self._as_a_completion(line) if self._reply.earlier_tokens else line
+
+    async def _as_a_completion(self, line: bytes) -> bytes:
+        data = json.loads(line)
+        message = data.pop("message", {})
+        thought = {"thinking": message["thinking"]} if message.get("thinking") else {}
+        if data.get("done") and not self._prompt.get("raw"):
+            with failing_open("cannot give a continued reply its context"):
+                data["context"] = await self._context()
+        return encode_line({"response": message.get("content", ""), **thought, **data})
+
+    async def _context(self) -> list[int]:
+        """The tokens of the prompt and the reply, which a client sends with its next prompt.
+
+        Ollama gives tokens only with a reply to a prompt that is not raw. So it gets that text under a template that
+        adds nothing, and with an empty context, which keeps a Modelfile's messages out. An empty stop ends the reply.
+        """
+        placed = _without_the_prompt(self._job.placed_payload())
+        text = _PICTURE.sub("", await self._rendered(placed)) + self._reply.content
+        options = {**(placed.get("options") or {}), "num_predict": 1, "stop": [""]}
+        body = placed | {"prompt": text, "template": "{{ .Prompt }}", "context": [], "options": options}
+        client = self._job.server.client
+        return (await client.ask_for(_Tokens, GENERATE.path, body | {"stream": False}, client.load_seconds)).context
 
     async def _lines_of(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
-        rest = {name: value for name, value in attempt.payload.items() if name not in ("messages", *_PROMPT_FIELDS)}
+        rest = _without_the_prompt(attempt.payload)
         if attempt.payload.get("messages") is self._messages:
             attempt = Attempt(GENERATE, rest | self._prompt)
         elif any(self._prompt.get(name) for name in ("raw", *_SHAPING_FIELDS)):
@@ -50,10 +85,3 @@ class Completion:
         if not (rendered := (await client.ask_for(RenderReply, GENERATE.path, body, client.load_seconds)).prompt):
             raise UpstreamError(CANNOT_CONTINUE)
         return rendered.rendered_template
-
-
-def _as_a_completion(line: bytes) -> bytes:
-    data = json.loads(line)
-    message = data.pop("message", {})
-    thought = {"thinking": message["thinking"]} if message.get("thinking") else {}
-    return encode_line({"response": message.get("content", ""), **thought, **data})

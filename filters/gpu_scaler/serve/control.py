@@ -12,6 +12,7 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from gpu_scaler.answers import AnswerError, parsed
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.forecast import for_this_request, summary_of
 from gpu_scaler.core.history import WEEK_SECONDS
 from gpu_scaler.core.observation import Role
@@ -129,6 +130,8 @@ class Control:
 
     async def _report(self, request: web.Request) -> web.Response:
         wanted = await _message_in(request, ReportWanted)
+        if not (wanted.seconds >= 0 and wanted.most > 0):
+            raise InputError("a report is for 0 seconds or more, and has room for 1 entry or more")
         return await asyncio.to_thread(_as_json, await self._full_report(wanted.seconds, wanted.most))
 
     async def _settings(self, request: web.Request) -> web.Response:
@@ -162,11 +165,11 @@ class Control:
             raise InputError("this release of gpu-scaler serve does not know that kind of program. Update it")
         turn = Turn(tenant, station.valves, [station.server()], wanted.model)
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        await response.prepare(request)
 
         async def have_it_started() -> bool:
             self._jobs[name := uuid.uuid4().hex] = ended = asyncio.Future[bool]()
             try:
+                await response.prepare(request)
                 await response.write(to_json(name) + b"\n")
                 return await ended
             finally:
@@ -179,6 +182,8 @@ class Control:
             async with station.runtime.turns_beginning[tenant.key]:
                 await turn.begin_chat()
             await have_it_started()
+        except UpstreamError as error:
+            return error_response(request.path, error.failure.status, error.failure.text)
         finally:
             turn.end()
         return response

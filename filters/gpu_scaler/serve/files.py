@@ -1,6 +1,5 @@
 """What `serve` and the commands keep on disk. Its address and its key are also how they find it."""
 
-import os
 import re
 import secrets
 import time
@@ -9,7 +8,9 @@ from pathlib import Path
 
 from platformdirs import user_config_path, user_state_path
 
-_NAME = "gpu-scaler"
+from gpu_scaler.state_file import for_its_owner_alone
+
+_NAME, _PORT = "gpu-scaler", "port-"
 
 
 def settings_file() -> Path:
@@ -25,32 +26,41 @@ def state_file(ollama_key: str) -> Path:
     return _state_folder() / f"{re.sub(r'[^a-z0-9.]+', '-', ollama_key.partition('://')[2])}.sqlite3"
 
 
+def _file_to_write(name: str) -> Path:
+    for_its_owner_alone(file := _state_folder() / name)
+    return file
+
+
 def log_file() -> Path:
-    _state_folder().mkdir(parents=True, exist_ok=True)
-    return _state_folder() / "serve.log"
+    return _file_to_write("serve.log")
 
 
 def own_key() -> str:
     """It is made on first use, and only its owner may read it."""
     file = settings_file().with_name("key")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT, 0o600), "r+") as opened:
-        if not (key := opened.read().strip()):
-            opened.write(key := secrets.token_urlsafe(32))
+    if file.exists() and (key := file.read_text().strip()):
+        return key
+    for_its_owner_alone(file)
+    file.write_text(key := secrets.token_urlsafe(32))
     return key
 
 
-def leave_address(url: str) -> None:
-    _state_folder().mkdir(parents=True, exist_ok=True)
-    (_state_folder() / "address").write_text(url)
+def leave_address(port: int) -> None:
+    """In a file's name, which a full disk still takes. A user may run a `serve` for each of several Ollamas."""
+    _file_to_write(f"{_PORT}{port}")
 
 
-def last_address() -> str:
-    """Where this user's `serve` last listened, which is plain HTTP on loopback. It may have ended since."""
+def take_address_back(port: int) -> None:
     with suppress(OSError):
-        url = (_state_folder() / "address").read_text(errors="replace").strip()
-        return url if url.startswith("http://127.0.0.1:") else ""
-    return ""
+        (_state_folder() / f"{_PORT}{port}").unlink()
+
+
+def addresses() -> list[str]:
+    """Where this user's `serve`s listen, the first to start first. One that was killed has left its address behind."""
+    with suppress(OSError):
+        files = sorted(_state_folder().glob(f"{_PORT}[0-9]*"), key=lambda file: file.stat().st_mtime)
+        return [f"http://127.0.0.1:{file.name.removeprefix(_PORT)}" for file in files]
+    return []
 
 
 def keep_failure(command: str, text: str) -> None:
@@ -59,7 +69,7 @@ def keep_failure(command: str, text: str) -> None:
     with suppress(OSError):
         file.unlink(missing_ok=True)
         if text:
-            file.parent.mkdir(parents=True, exist_ok=True)
+            for_its_owner_alone(file)
             file.write_text(f"On {time.strftime('%Y-%m-%d at %H:%M')}, gpu-scaler {command} said: {text}", "utf-8")
 
 

@@ -1,26 +1,28 @@
 """A client's request for a model. It is placed, retried and continued by the same service as a chat in Open WebUI."""
 
-import asyncio
-import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
 from aiohttp import web
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 
 from gpu_scaler.answers import AnswerError, pieces_of
+from gpu_scaler.background import giving_way
 from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, broken_connection, failure_from, no_connection
 from gpu_scaler.core.model import reloading_options
 from gpu_scaler.core.observation import Role
 from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.reading import has_more_items, read_request
 from gpu_scaler.ollama.routes import GENERATE, Attempt, Route
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.serve.completions import Completion
+from gpu_scaler.serve.intake import MOST_BODY_BYTES, MOST_ITEMS
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
 from gpu_scaler.service.compatible import CompatibleReply
@@ -30,8 +32,8 @@ from gpu_scaler.service.reply import Reply, encode_line
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from vram_estimator.units import MIB
 
-MOST_BODY_BYTES = 64 * MIB
-_QUICKLY_PARSED_BYTES = MIB
+_QUICKLY_PARSED_BYTES = MIB // 4
+_OVER_THE_LIMIT = f"The request is over GPU Scaler's limit of {MOST_BODY_BYTES // MIB} MiB or {MOST_ITEMS:,} items"
 _ASKER = TypeAdapter(Asker)
 _REQUEST_ID = re.compile(r"[0-9a-f]{12}")
 _LINES = {"Content-Type": "application/x-ndjson"}
@@ -61,7 +63,9 @@ def _error_in(body: bytes) -> str:
 class PlacedCall:
     def __init__(self, request: web.Request, route: Route, body: bytes, payload: dict[str, Any], to: Upstream) -> None:
         self._request, self._route, self._body, self._payload, self._upstream = request, route, body, payload, to
-        self._asker = _ASKER.validate_python(payload.get(OWN_FIELD) or {})
+        self._asker = Asker()
+        with suppress(ValidationError):
+            self._asker = _ASKER.validate_python(payload.get(OWN_FIELD) or {})
         self._status_lines: list[str] = []
         # Ollama's latest answer. If that was an error, its words and its body too, to pass on unchanged.
         self._answer: aiohttp.ClientResponse | None = None
@@ -212,26 +216,37 @@ class PlacedCall:
         return route.streams and is_asked_to and bool(self._payload.get(route.input_field))
 
 
+def _payload_in(body: bytes) -> dict[str, Any]:
+    """Empty for one that Ollama cannot read either."""
+    if has_more_items(body, MOST_ITEMS):
+        raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, len(body))
+    with suppress(ValueError, RecursionError):
+        return read_request(body)
+    return {}
+
+
 async def answer_for_a_model(
     request: web.Request, route: Route, station: Station, upstream: Upstream
 ) -> web.StreamResponse:
-    if "Content-Encoding" in request.headers or not await upstream.accepts(request):
+    if "Content-Encoding" in request.headers:
         return await upstream.pass_on(request)
     try:
-        if (request.content_length or 0) > MOST_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, request.content_length or 0)
-        body, call = await request.read(), None
-    except web.HTTPRequestEntityTooLarge:
-        return error_response(
-            route.path, 413, f"The request is over GPU Scaler's limit of {MOST_BODY_BYTES // MIB} MiB"
-        )
-    with failing_open("cannot look after a request, so it goes through as it came"), suppress(ConnectionError):
-        payload = None
-        with suppress(ValueError, RecursionError):
+        async with station.intake.body_of(request) as body, station.intake.places:
             is_small = len(body) < _QUICKLY_PARSED_BYTES
-            payload = json.loads(body) if is_small else await asyncio.to_thread(json.loads, body)
-        is_for_a_model = isinstance(payload, dict) and isinstance(payload.get("model"), str)
-        if payload and is_for_a_model and (route.wants_a_reply(payload) or _only_loads(route, payload)):
+            payload = _payload_in(body) if is_small else await giving_way(partial(_payload_in, body))
+            return await _answer(request, route, body, payload, station, upstream)
+    except web.HTTPRequestEntityTooLarge:
+        return error_response(route.path, 413, _OVER_THE_LIMIT)
+    except web.HTTPRequestTimeout:
+        return error_response(route.path, 408, "The request's body has stopped coming")
+
+
+async def _answer(
+    request: web.Request, route: Route, body: bytes, payload: dict[str, Any], station: Station, upstream: Upstream
+) -> web.StreamResponse:
+    call = None
+    with failing_open("cannot look after a request, so it goes through as it came"), suppress(ConnectionError):
+        if (route.wants_a_reply(payload) or _only_loads(route, payload)) and await upstream.accepts(request):
             call = PlacedCall(request, route, body, payload, upstream)
             if (response := await call.answer(station)) is not None:
                 return response

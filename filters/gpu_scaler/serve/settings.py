@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import gpu_scaler.tenants
 from gpu_scaler.core.names import quoted, web_address
 from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.ollama.address import ollama_address
+from gpu_scaler.ollama.address import LOOPBACK, ollama_address
 from gpu_scaler.serve.files import settings_file
 from gpu_scaler.service.protocol import TenantAddress
 from gpu_scaler.tenants.tenant import Tenant
@@ -107,7 +107,7 @@ def read_settings(file: Path | None = None, ollama: str | None = None, listen: s
         raise InputError(re.sub(r"The valve ('.*?') is ignored", r"the setting \1", problems[0].split(". It stays")[0]))
     host, port = _host_and_port(listen or str(given.get("listen", "")))
     # OLLAMA_HOST may be there to send clients to `serve`.
-    usual = "localhost" if urlsplit(ollama_address(None)).port == port else None
+    usual = LOOPBACK if urlsplit(ollama_address(None)).port == port else None
     return ServeSettings(
         ollama_address(ollama or str(given.get("ollama_url", "")) or usual),
         host,

@@ -10,11 +10,12 @@ import httpx
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
 from gpu_scaler.core.ledger import Document, HoldKind, Ledger
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.names import server_key, web_address
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.serve.files import state_file
+from gpu_scaler.serve.intake import Intake, most_requests
 from gpu_scaler.serve.metrics import PrometheusMeter
 from gpu_scaler.serve.nvml import PyNvml
 from gpu_scaler.serve.settings import ServeSettings, tenant_kinds, valves_from
@@ -42,7 +43,7 @@ class Station:
         self.settings, self.meter = settings, PrometheusMeter()
         self._key, self._kinds = server_key(settings.ollama_url), tenant_kinds()
         self.backend, self._shared = WrittenBehind(state_file(self._key)), SharedSettings()
-        self.valves = self._valves_under(self._shared)
+        self.valves, self.intake = self._valves_under(self._shared), Intake(most_requests())
 
     async def open(self) -> None:
         sensor = LocalSensor(NvidiaSensor(PyNvml))
@@ -103,7 +104,7 @@ class Station:
 
 def as_seen_from_here(address: TenantAddress, own_address: str) -> TenantAddress:
     """A container's name for this machine, such as host.docker.internal, leads to where its own requests come in."""
-    url = httpx.URL(address.url)
+    url = httpx.URL(web_address(address.url))
     is_to_be_renamed = address.is_on_your_machine and url.scheme == "http" and url.host.endswith(".internal")
     return replace(address, url=str(url.copy_with(host=own_address))) if is_to_be_renamed else address
 

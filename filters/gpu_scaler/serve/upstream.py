@@ -42,13 +42,13 @@ def passing_headers(headers: Mapping[str, str], *but_for: str) -> CIMultiDict[st
 
 
 class Upstream:
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, most_connections: int) -> None:
         self.url, self._key = url, key
         self._base = str(URL(url).with_user(None)).rstrip("/")
         self._login = aiohttp.BasicAuth.from_url(URL(url))
         self._accepted_at: dict[tuple[str | None, ...], float] = {}
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=most_connections),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECTING_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -60,10 +60,14 @@ class Upstream:
         return f"Ollama at {server_key(self.url)} does not answer. Start it, and ask again"
 
     def headers_of(self, request: web.BaseRequest, *but_for: str) -> CIMultiDict[str]:
-        """Host and Origin stay as they are, since Ollama goes by them to keep web pages out."""
+        """Host and Origin stay as they are, since Ollama goes by them to keep web pages out.
+
+        No page that has rebound a name to this machine has the key, so with that any name will do.
+        """
         headers = passing_headers(request.headers, *but_for)
         if has_key(request, self._key):
             del headers["Authorization"]
+            headers.popall("Host", None)
         headers.add("Via", VIA)
         if self._login:
             headers["Authorization"] = self._login.encode()
@@ -93,7 +97,7 @@ class Upstream:
         """`body` is the request's, if that has been read already."""
         if _LOOPBACK_ONLY in (path := request.path).lower() and not is_loopback(request.remote):
             return error_response(path, 403, "Ollama offers this only on its own machine")
-        content = body or (request.content if request.can_read_body else None)
+        content = (request.content if request.can_read_body else None) if body is None else body
         try:
             answer = await self.send(request.method, request.rel_url.raw_path_qs, self.headers_of(request), content)
         except (aiohttp.ClientError, TimeoutError):

@@ -139,8 +139,7 @@ class DeferredTurn:
         return outcomes[-1] if outcomes else await order()
 
     async def begin_chat(self) -> None:
-        async with aclosing(self._starts()) as starts:
-            await anext(starts, None)
+        await asyncio.wait_for(anext(self._lines, None), ROOM_SECONDS)
 
     def end(self) -> asyncio.Future[Any]:
         return self._server.machine.keep(self._lines.aclose())

@@ -76,7 +76,7 @@ class Executor:
         return self.observation.row_of(self.server.key, self.request.model)
 
     async def look(self, steady: bool = False, reads: bool = True) -> None:
-        seen = await self.machine.look(self.server, self.request.model, steady, reads)
+        seen = await self.machine.look(self.server, self.request.model, steady, reads, self.request.id)
         self.observation = replace(seen, asked_to_leave=self._asked_to_leave)
 
     async def glance(self) -> None:

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from gpu_scaler.core.cards import Reading
 from gpu_scaler.core.ledger import Backoff, Ledger
-from gpu_scaler.core.migration import ServerDocument, ledger_from, move_in, move_out
+from gpu_scaler.core.migration import ServerDocument, ledger_from, mend, move_in, move_out
 from gpu_scaler.core.model import Model, Resident
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
@@ -23,6 +24,7 @@ from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
+from gpu_scaler.service.listing import Listing
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -41,14 +43,6 @@ def ledger_key(server: str, source: Source) -> str:
         query = urlsplit(source.sensor).query
         name = server_key(source.sensor) + (f" {hashlib.sha256(query.encode()).hexdigest()[:6]}" if query else "")
     return " ".join(["ledger", name, *sorted(source.cards)])
-
-
-def _without_doubles(listings: dict[str, list[Resident]], asked: str) -> dict[str, list[Resident]]:
-    """One Ollama may be connected under two names, such as localhost and its address in the network."""
-    firsts: dict[object, str] = {}
-    for key in sorted(listings, key=lambda key: key != asked):
-        firsts.setdefault((urlsplit(key).port, urlsplit(key).path, frozenset(row.name for row in listings[key])), key)
-    return {key: rows if key in firsts.values() else [] for key, rows in listings.items()}
 
 
 class Server(NamedTuple):
@@ -84,6 +78,9 @@ class Machine:
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
         self._rests: dict[str, Backoff] = defaultdict(Backoff)
+        self._listings: dict[str, Listing] = {}
+        # Pairs of addresses that have been seen to lead to one Ollama.
+        self._twins: set[frozenset[str]] = set()
 
     def keep(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self.tasks.add(task := asyncio.create_task(work))
@@ -118,6 +115,7 @@ class Machine:
         def take_over(ledger: Ledger) -> None:
             if (has_moved and key in earlier.servers) or key not in ledger.servers:
                 move_in(ledger, earlier, key)
+            mend(ledger)
 
         def point_here(document: ServerDocument) -> None:
             document.ledger = self.key
@@ -128,12 +126,43 @@ class Machine:
             await store.update(document.ledger, Ledger, partial(move_out, key=key))
         self._moved_in.add(key)
 
-    async def _listing_of(self, server: Server, is_asked: bool) -> list[Resident] | None:
+    async def stand_in_listing(self, server: Server, asker: str, is_awaited: bool) -> list[Resident] | None:
+        """The latest list, at a moment when Ollama must not be asked. Otherwise None, once it may be."""
+        listing = self._listings.setdefault(server.key, Listing(server.key))
+        if not server.client.identity.lists_unsafely:
+            return None
+        if listing.has_to_do(ledger := await self.ledger(server), asker, is_awaited):
+            return list(listing.latest or ())
+        await listing.let_models_leave(ledger, is_awaited)
+        return None
+
+    async def residents(self, server: Server, asker: str = "", is_awaited: bool = False) -> list[Resident]:
+        """`asker` is a request's id, and `is_awaited` says that a reply waits for this. Raises as the client does."""
+        rows = await self.stand_in_listing(server, asker, is_awaited)
+        return await self._listings[server.key].ask(server.client, is_awaited) if rows is None else rows
+
+    def _doubles_in(self, listings: dict[str, list[Resident]], asked: str) -> frozenset[str]:
+        """One Ollama may be connected under two names, such as localhost and its address in the network.
+
+        Two Ollamas never give the very same times. One may not either, if a request ends between the two answers.
+        """
+        doubles = set()
+        for first, second in combinations(sorted(listings, key=lambda key: key != asked), 2):
+            rows, others, pair = listings[first], listings[second], frozenset((first, second))
+            if {row.name for row in rows} != {row.name for row in others}:
+                continue
+            if rows and rows == others and urlsplit(first).port == urlsplit(second).port:
+                self._twins.add(pair)
+            if rows and pair in self._twins:
+                doubles.add(second)
+        return frozenset(doubles)
+
+    async def _listing_of(self, server: Server, is_asked: bool, asker: str, is_awaited: bool) -> list[Resident] | None:
         """A server that hangs must not hold up the chats of the one beside it."""
         if is_asked or not self._rests[server.key].holds_back(time.monotonic()):
             started = time.monotonic()
             with failing_open(f"no list of loaded models from {server.key}", remedy=CHECKED_BY_THE_STATUS):
-                residents = await server.client.residents()
+                residents = await self.residents(server, asker, is_awaited)
                 self._rests.pop(server.key, None)
                 return residents
             if time.monotonic() - started >= QUICK_SECONDS:
@@ -145,14 +174,18 @@ class Machine:
             return None
         return await (self.sampler.read_when_steady() if steady else self.sampler.read())
 
-    async def look(self, server: Server, model: str = "", steady: bool = False, reads: bool = True) -> Observation:
+    async def look(
+        self, server: Server, model: str = "", steady: bool = False, reads: bool = True, asker: str = ""
+    ) -> Observation:
         """`steady` is for just after an unload or a crash. With no `model`, it looks at the cards alone."""
         at, servers = time.time(), self.servers | {server.key: server}
-        listing = asyncio.gather(*(self._listing_of(each, each is server) for each in servers.values()))
+        listing = asyncio.gather(
+            *(self._listing_of(each, each is server, asker, bool(model)) for each in servers.values())
+        )
         answers, reading = await asyncio.gather(listing, self._reading(reads, steady))
         listings = {key: rows for key, rows in zip(servers, answers, strict=True) if rows is not None}
-        answered, listings = listings, _without_doubles(listings, server.key)
-        doubles = frozenset(key for key, rows in answered.items() if rows and not listings[key])
+        doubles = self._doubles_in(listings, server.key)
+        listings |= {key: [] for key in doubles}
         if not listings or (model and server.key not in listings):
             self.last_seen = Observation(at=at)
             # A reading means nothing without knowing how much of it is the model's own.

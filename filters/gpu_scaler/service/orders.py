@@ -136,7 +136,7 @@ async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
         return f"{REFUSED}gpu-scaler serve at {server.key} did not take the order: {error.failure.text[:300]}."
 
 
-def _joined(order: Order, answers: Sequence[str]) -> str:
+def joined(order: Order, answers: Sequence[str]) -> str:
     """Those of several machines, where a refusal becomes a note."""
     done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
     refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
@@ -157,8 +157,8 @@ def _joined(order: Order, answers: Sequence[str]) -> str:
 async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
     """Returns the answer to show."""
     concerned, notes = await _concerned(order, servers)
-    await asyncio.gather(*(server.client.is_serve() for server in concerned))
+    await asyncio.gather(*(server.client.is_serve(is_needed=True) for server in concerned))
     ours = [server for server in concerned if not server.client.identity.is_serve]
     work = [_passed_on(order, valves, server) for server in concerned if server.client.identity.is_serve]
     answers = await asyncio.gather(*([_carry_out(order, valves, ours, store)] if ours or not work else []), *work)
-    return " ".join([_joined(order, answers), *notes])
+    return " ".join([joined(order, answers), *notes])

@@ -17,6 +17,8 @@ MOST_DETAILS = 6000
 HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
     f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
 )
+# The status of a turn that is refused, since the memory that it needs is set aside.
+SET_ASIDE = 409
 WHERE_THE_KEY_IS = (
     "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
 )

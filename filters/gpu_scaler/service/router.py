@@ -50,7 +50,9 @@ class Summaries:
 
     @property
     def has_any_model(self) -> bool:
-        return any(summary.loaded or summary.requests for summary in self._summaries.values())
+        """On a GPU, or on its way there."""
+        summaries = self._summaries.values()
+        return any(each.requests or any(copy.share for copy in each.loaded.values()) for each in summaries)
 
     def has_loaded(self, model: str, but_for: str) -> bool:
         """Whether any other server than that has the model on its GPU."""

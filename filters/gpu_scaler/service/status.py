@@ -91,7 +91,7 @@ async def _as_it_is_now(server: Server, valves: AdminValves) -> tuple[ServerRepo
         ],
     )
     try:
-        version, residents = await server.client.version(), await server.client.residents()
+        version, residents = await server.client.version(), await server.machine.residents(server, is_awaited=True)
     except UpstreamError as error:
         return replace(report, error=str(error)), []
     models, findings = [], []

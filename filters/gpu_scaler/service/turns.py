@@ -11,17 +11,19 @@ from typing import Any
 
 import httpx
 
+from gpu_scaler.core.errors import UpstreamError, refusal
 from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.observation import Occupant
 from gpu_scaler.core.records import JobFailed
 from gpu_scaler.core.series import STEADY_SECONDS
-from gpu_scaler.core.share import deserves_a_fresh_fit
+from gpu_scaler.core.share import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.protocol import SET_ASIDE
 from gpu_scaler.tenants.asking import Sight, sight_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
@@ -36,7 +38,7 @@ _LONGEST_OUTSIDE_TURN_SECONDS = 60
 
 class Turn:
     def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
-        self._tenant, self._model, self._key = tenant, model, f"{tenant.key} {model}"
+        self._tenant, self._model = tenant, model
         beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
         owner = f"job {uuid.uuid4().hex[:12]}"
         self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
@@ -45,6 +47,10 @@ class Turn:
         # What the tenant holds as far as is known, and the most that it has held for this job.
         self._held_bytes = self._need_bytes = 0
         self._has_overflowed = False
+
+    @property
+    def _key(self) -> str:
+        return f"{self._tenant.key} {self._model}"
 
     async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
         """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
@@ -108,12 +114,21 @@ class Turn:
             await self.end()
 
     async def begin_chat(self) -> None:
-        """Has the model loaded into as much room as there can be, and marks it as in use until `end`."""
-        if not (self._executors and self._executors[0].acts and await self._tenant.can_load(self._model)):
+        """Has the model loaded into as much room as there can be, and marks it as in use until `end`.
+
+        Raises UpstreamError if the model would take or keep memory that is set aside.
+        """
+        if not (self._executors and self._executors[0].acts):
             return
-        first, holdings = self._executors[0], await self._tenant.holdings()
+        if not (model := await self._tenant.model_behind(self._model)):
+            return
+        self._model, first, holdings = model, self._executors[0], await self._tenant.holdings()
         is_loaded, self._before = self._model in holdings.counted_bytes, holdings
         await first.look()
+        view = await first.view()
+        takes_more = not is_loaded or short_of_holds_bytes(view) > 0
+        if takes_more and (reason := why_it_may_not_load(view, self._key, self._tenant.margin_bytes)):
+            raise UpstreamError(refusal(reason, SET_ASIDE))
         if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
             await first.evict(itself)
             is_loaded = False

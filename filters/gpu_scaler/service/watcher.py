@@ -1,6 +1,6 @@
 """The watcher looks at every machine between requests, in a task for each. Of all workers, one leads and acts.
 
-It lists the models every 2 s. It reads the cards only while something is on them or is owed a place there, since a
+It lists the models every 2 s. It reads the cards only while something is on them or waits for a place there, since a
 laptop's GPU cannot sleep while it is being read.
 """
 
@@ -24,7 +24,7 @@ from gpu_scaler.core.ledger import Cause, Hold, HoldKind
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.core.series import LEAST_MOVE_BYTES, STEADY_SECONDS
+from gpu_scaler.core.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
 from gpu_scaler.core.share import WATCH_OWNER, return_owner
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.valves import AdminValves
@@ -80,6 +80,9 @@ class _Watch:
     def __init__(self, machine: Machine, summaries: Summaries, bring_back: BringBack) -> None:
         self._machine, self._summaries, self._bring_back = machine, summaries, bring_back
         self._moved_at = -math.inf
+        # The models that were listed when the cards were last read, and whether other programs were using those.
+        self._read_beside: set[str] = set()
+        self._are_in_use = False
         # A load or a job takes a while, and the cards have to be watched meanwhile.
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -119,6 +122,8 @@ class _Watch:
         await executor.look(reads=reads)
         if not reads and (reads := self._has_a_model_to_watch(executor.observation, valves)):
             await executor.look()
+        if reads:
+            self._note_reading(executor.observation)
         if may_lead and (reads or has_pins):
             await self._act_on(await executor.play(Watched(executor.request)), valves)
         elif lead and may_lead:
@@ -142,9 +147,20 @@ class _Watch:
             await self._summarise(executor)
         await asyncio.sleep(_ROUND_SECONDS)
 
-    @staticmethod
-    def _has_a_model_to_watch(observation: Observation, valves: AdminValves) -> bool:
-        return any(valves.share_gpu or row.vram_bytes < row.size_bytes for row in _rows_in(observation))
+    def _note_reading(self, observation: Observation) -> None:
+        self._read_beside = {row.name for row in _rows_in(observation)}
+        self._are_in_use = any(
+            card.total_bytes - card.free_bytes > CALM_RANGE_BYTES for card in observation.reading or ()
+        )
+
+    def _has_a_model_to_watch(self, observation: Observation, valves: AdminValves) -> bool:
+        """For a model on the CPU there is nothing to see on a calm card, since no program has memory to give back."""
+        return any(
+            (valves.share_gpu or row.vram_bytes < row.size_bytes)
+            if row.vram_bytes
+            else (self._are_in_use or row.name not in self._read_beside)
+            for row in _rows_in(observation)
+        )
 
     async def _holding(self, tenants: Sequence[Tenant]) -> list[Tenant]:
         answers = await asyncio.gather(*(self._machine.tenants.ask(tenant, tenant.holdings) for tenant in tenants))
@@ -223,7 +239,7 @@ async def _undo(valves: AdminValves, server: Server) -> None:
     if server.client.identity.is_serve or valves.observe_only:
         return
     state = (await server.machine.ledger(server)).servers[server.key]
-    for row in await server.client.residents():
+    for row in await server.machine.residents(server):
         placement = state.placement_of(row)
         if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
             log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)

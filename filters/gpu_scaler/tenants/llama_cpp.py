@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import abstractmethod
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from typing import Any
 from urllib.parse import quote, urlencode
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from gpu_scaler.answers import Count, Several
+from gpu_scaler.answers import AnswerError, Count, Several, parsed, pieces_of
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 from vram_estimator.units import GIB
 
@@ -27,13 +28,17 @@ class _Swapper(Tenant):
     @abstractmethod
     def _slots_path(self, model: str) -> str: ...
 
+    async def _has_a_request(self, model: str) -> bool:
+        """Raises ConnectionError where there is no telling."""
+        return any(slot.is_processing for slot in await self._get(self._slots_path(model), Several[_Slot]))
+
     async def is_working(self, model: str) -> bool:
-        """Unloading cuts a reply off, and kills a load. A server that does not show its slots counts as idle."""
+        """Unloading cuts a reply off, and kills a load. So a model is idle only if it is seen to be."""
         if await self._is_loading(model):
             return True
         with suppress(ConnectionError):
-            return any(slot.is_processing for slot in await self._get(self._slots_path(model), Several[_Slot]))
-        return False
+            return await self._has_a_request(model)
+        return True
 
 
 class _Status(BaseModel):
@@ -49,6 +54,7 @@ class _RouterModel(BaseModel):
     # A llama-server with one model has none, and cannot let go.
     status: _Status = _Status()
     meta: _Meta | None = None
+    aliases: Several[str] = []
 
 
 class _RouterModels(BaseModel):
@@ -68,8 +74,9 @@ class LlamaRouter(_Swapper):
         weights_bytes = {name: model.meta.size for name, model in running.items() if model.meta}
         return Holdings(dict.fromkeys(running, 0), weights_bytes=weights_bytes)
 
-    async def can_load(self, model: str) -> bool:
-        return any(each.id == model and each.status.value for each in (await self._get("/models", _RouterModels)).data)
+    async def model_behind(self, name: str) -> str:
+        models = (await self._get("/models", _RouterModels)).data
+        return next((each.id for each in models if name in (each.id, *each.aliases) and each.status.value), "")
 
     async def _is_loading(self, model: str) -> bool:
         return (found := (await self._running()).get(model)) is not None and found.status.value == "loading"
@@ -98,8 +105,69 @@ class _Processes(BaseModel):
     running: Several[_Process]
 
 
+class _Role(BaseModel):
+    """What one of llama-swap's names stands for. An admin may add fields of their own."""
+
+    peer: Any = Field(default=None, alias="peerID")
+    model: str = Field(default="", alias="modelID")
+    aliases: Several[str] = []
+    # Those that a selector chooses from.
+    targets: Several[str] = []
+
+
+class _SwapMeta(BaseModel):
+    llamaswap: _Role = _Role()
+
+
+class _SwapName(BaseModel):
+    id: str
+    meta: _SwapMeta = _SwapMeta()
+
+
+class _SwapNames(BaseModel):
+    data: Several[_SwapName]
+
+
+class _Event(BaseModel):
+    type: str
+    data: str
+
+
+class _Request(BaseModel):
+    model: str = ""
+
+
+class _InFlight(BaseModel):
+    requests: Several[_Request] = []
+    # Earlier versions only count them, for all models together.
+    total: Count = 0
+
+
 class LlamaSwap(_Swapper):
     label = "llama-swap"
+
+    async def model_behind(self, name: str) -> str:
+        roles = {each.id: each.meta.llamaswap for each in (await self._get("/v1/models", _SwapNames)).data}
+        name = next(iter(roles.get(name, _Role()).targets), name)
+        model = next((model for model, role in roles.items() if name in role.aliases), name)
+        role = roles.get(model)
+        return "" if not role or role.peer else role.model or model
+
+    async def _has_a_request(self, model: str) -> bool:
+        """It refuses to show the slots at its limit of requests, and a server other than llama.cpp's has none."""
+        with suppress(ConnectionError):
+            return await super()._has_a_request(model)
+        with suppress(AnswerError, TimeoutError):
+            # The stream of events opens with the present state.
+            async with (
+                self._answer("GET", "/api/events") as response,
+                aclosing(pieces_of(response.aiter_bytes(), b"\n")) as lines,
+            ):
+                async for line in lines:
+                    if line.startswith(b"data:") and (event := parsed(line[5:], _Event)).type == "inflight":
+                        flying = parsed(event.data, _InFlight)
+                        return flying.total > 0 or any(each.model in (model, "") for each in flying.requests)
+        raise ConnectionError("it does not tell which requests it has")
 
     async def _states(self) -> dict[str, str]:
         return {process.model: process.state for process in (await self._get("/running", _Processes)).running}

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
@@ -66,12 +66,19 @@ class Tenant(ABC):
         # By its latest answer.
         self.refuses_the_key = False
 
-    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+    @asynccontextmanager
+    async def _answer(
+        self, method: str, path: str, body: object = None, seconds: float = _QUICK_SECONDS
+    ) -> AsyncIterator[httpx.Response]:
         asking = self._http.stream(method, self.url + path, json=body, headers=self._headers)
         async with asyncio.timeout(seconds), asking as response:
             self.refuses_the_key = response.status_code == httpx.codes.UNAUTHORIZED
             if not response.is_success:
                 raise ConnectionError(f"it answered {path} with status {response.status_code}")
+            yield response
+
+    async def _call(self, method: str, path: str, body: object, seconds: float) -> bytes:
+        async with self._answer(method, path, body, seconds) as response:
             return await read_body(response)
 
     async def _get(self, path: str, shape: type[ShapeT]) -> ShapeT:
@@ -96,8 +103,9 @@ class Tenant(ABC):
     async def let_go(self, model: str) -> None:
         """Asks it to give that memory back, which may take a while longer."""
 
-    async def can_load(self, model: str) -> bool:
-        return True
+    async def model_behind(self, name: str) -> str:
+        """What it would load on this machine for a chat that names this. Empty if nothing."""
+        return name
 
     async def prepare(self, model: str, holdings: Holdings) -> None:
         """Undoes `let_go` before a job, if it does not do that by itself."""
