@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+e787d43
+version: 0.2.0+05659e3
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4516,9 +4516,9 @@ class AdminValves(LenientValves):
     intercept_requests: bool = Field(
         default=True,
         title=f"{ADVANCED}Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
-        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
-        "default.",
+        description="Acts on the calls that pass through five private functions of Open WebUI, to retry within the "
+        "same stream and to cover titles, API clients, documents and images. When off, those functions stay wrapped "
+        "but pass every call on, and only the public filter hooks are used, which recover less. On by default.",
     )
     priority: int = Field(
         default=100,
@@ -4828,7 +4828,7 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
-    # The name of the game that it is for, if that was seen to start.
+    # The name of the game that it is for.
     program: str = ""
 
 
@@ -6089,8 +6089,9 @@ class Claimed(Event):
     is_one_program: bool = False
     # That program is running already, and so holds some of that memory.
     is_running: bool = False
-    # The game's name.
+    # The game's name, and what it has been measured to hold of that memory.
     program: str = ""
+    taken_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -7157,7 +7158,9 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     ledger, owner = view.ledger, view.request.id
     earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
     lapsed_left_bytes = ledger.lapsed.pop(owner, None)
-    if earlier:
+    if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
+        left_bytes += event.taken_bytes
+    elif earlier:
         left_bytes = earlier.left_bytes
     elif lapsed_left_bytes is not None and event.is_one_program:
         left_bytes = lapsed_left_bytes
@@ -7508,10 +7511,19 @@ _MOST_CHARACTERS = 1000
 _VERBS = ("status", "release", "resume", "help")
 # As people copy it from the manual too, with its quotes.
 _MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
+# A name that may be ours mistyped, and the word after it.
+_NEAR_MISS = re.compile(r"[\s`'\"/]*([a-z]{1,4}[-_ ]?[a-z]{4,8})[\s:,]+(?=([a-z]+))", re.I)
 _CLOSING = " \t\r\n.!?`'\""
 # Phones turn two hyphens into a dash.
 _FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running|since|json)(?=[\s=]|$)", re.I)
 _SIZE = re.compile(r"[\d.,]+\s*[kmgt]i?b\b|[\d.,]+\s*g\b", re.I)
+# Where the value of a flag ends.
+_VALUES = {
+    "vram": _SIZE,
+    "for": re.compile(rf".+?\s(?={_SIZE.pattern})", re.I),
+    "on": re.compile(r"\S+\s"),
+    "json": re.compile(""),
+}
 
 
 @dataclass(frozen=True)
@@ -7539,8 +7551,19 @@ def _nearest_verb(word: str) -> str:
     return next(iter(difflib.get_close_matches(word.lower(), _VERBS, n=1, cutoff=0.7)), "")
 
 
+def _with_the_name_mended(text: str) -> str:
+    """Empty unless it is an order but for a slip in the name. A model would play along with that."""
+    found = _NEAR_MISS.match(text) if len(text) <= _MOST_CHARACTERS and not _MESSAGE.match(text) else None
+    if found and difflib.get_close_matches(re.sub("[-_ ]", "", found[1].lower()), ["gpuscaler"], cutoff=0.8):
+        verb, rest = _nearest_verb(found[2]), text[found.end(2) :].rstrip(_CLOSING)
+        return verb and f"gpu-scaler {verb}{rest}"
+    return ""
+
+
 def is_for_the_filter(text: str) -> bool:
     """With another spelling of the name, it may be a question about the filter, unless an order's word follows."""
+    if _with_the_name_mended(text):
+        return True
     match = _MESSAGE.match(text[:_MOST_CHARACTERS])
     return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
 
@@ -7548,6 +7571,8 @@ def is_for_the_filter(text: str) -> bool:
 def _verb_and_rest(text: str) -> tuple[str, str]:
     if len(text) > _MOST_CHARACTERS:
         raise InputError(f"that message is over {_MOST_CHARACTERS} characters long, and so is no order. {USAGE}")
+    if meant := _with_the_name_mended(text):
+        raise InputError(f"that is not quite its name. Did you mean {meant}?")
     match = _MESSAGE.match(text)
     word, rest = (match[2], match[3].rstrip(_CLOSING)) if match else ("", text)
     if (verb := word.lower() or ("" if rest else "status")) not in _VERBS:
@@ -7557,9 +7582,12 @@ def _verb_and_rest(text: str) -> tuple[str, str]:
 
 
 def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[str, str]:
-    """A size and a time may stand before the flags, without their names."""
+    """A size and a time may stand before or after the flags, without their names."""
     bare, *rest = _FLAG.split(words)
     flags = {name.lower(): value.strip().lstrip("= ") for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    for name, value in flags.items():
+        if name in _VALUES and (own := _VALUES[name].match(value)) and value[own.end() :].strip()[:1].isdigit():
+            flags[name], bare = own[0].strip(), f"{bare} {value[own.end() :]}"
     if "vram" in known and "vram" not in flags and (size := _SIZE.search(bare)):
         flags["vram"], bare = size[0], bare.replace(size[0], "", 1)
     if time_flag and time_flag not in flags and bare.strip()[:1].isdigit():
@@ -8228,6 +8256,18 @@ def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
     from open_webui.utils.payload import convert_payload_openai_to_ollama
 
     return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
+
+
+async def emitter_for(metadata: Mapping[str, Any]) -> Emitter:
+    from open_webui.socket.main import get_event_emitter
+
+    return await call_host(get_event_emitter, metadata)  # type: ignore[no-any-return]
+
+
+async def has_a_saved_error(chat_id: str, message_id: str) -> bool:
+    from open_webui.models.chats import Chats
+
+    return bool((await call_host(Chats.get_message_by_id_and_message_id, chat_id, message_id) or {}).get("error"))
 
 
 async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
@@ -12766,7 +12806,7 @@ SOURCES["gpu_scaler.sensors.nvidia"] = r'''
 """NVIDIA cards, through NVML. These calls block."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
@@ -12800,15 +12840,18 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
-    def programs(self) -> dict[str, Counter[str]]:
-        """By card, what each program holds, as far as the driver tells. An old one lacks these calls."""
+    def programs(self, names: Mapping[int, str]) -> dict[str, Counter[str]]:
+        """By card, what each program holds, as far as the driver tells. An old one lacks these calls.
+
+        `names` are for the processes that are known by another name than their program's.
+        """
         found: dict[str, Counter[str]] = {}
         if not (nvml := self._nvml):
             return found
         with suppress(NvmlError, AttributeError):
             for index in range(nvml.device_count()):
                 device = nvml.device(index)
-                found[nvml.uuid(device)] = _programs_on(nvml, device)
+                found[nvml.uuid(device)] = _programs_on(nvml, device, names)
         return found
 
     def close(self) -> None:
@@ -12843,12 +12886,12 @@ def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
         return is_on_windows()
 
 
-def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:
+def _programs_on(nvml: Nvml, device: NvmlHandle, names: Mapping[int, str]) -> Counter[str]:
     held: Counter[str] = Counter()
     for pid, size_bytes in nvml.processes(device).items():
         with suppress(NvmlError):
             # Some programs put their arguments into their name, and those may hold anything.
-            held[PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
+            held[names.get(pid) or PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
     return held
 
 
@@ -12868,6 +12911,7 @@ def _started_nvml(binding: type[Nvml]) -> Nvml | None:
 SOURCES["gpu_scaler.sensors.local"] = r'''
 """This machine's cards, whoever made them. These calls block."""
 
+import platform
 import threading
 from collections.abc import Mapping
 
@@ -12883,7 +12927,8 @@ class LocalSensor:
 
     @property
     def saw_unified_memory(self) -> bool:
-        return self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
+        is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        return is_apple_silicon or self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
 
     def read(self) -> list[Card]:
         try:
@@ -12895,9 +12940,9 @@ class LocalSensor:
                 return cards
             raise
 
-    def programs(self) -> Mapping[str, Mapping[str, int]]:
+    def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
         with self._one_at_a_time:
-            return self._nvidia.programs()
+            return self._nvidia.programs(names)
 
     def close(self) -> None:
         with self._one_at_a_time:
@@ -12946,8 +12991,8 @@ class RestingSensor:
                 self._closing.cancel()
             self._closing = asyncio.get_running_loop().call_later(_REST_AFTER_SECONDS, self.close)
 
-    async def programs(self) -> Mapping[str, Mapping[str, int]]:
-        return await asyncio.to_thread(self._local.programs)
+    async def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
+        return await asyncio.to_thread(self._local.programs, names)
 
     def close(self) -> None:
         """In a thread, since the driver may be slow to let go."""
@@ -13296,13 +13341,13 @@ class Listing:
     """Of one server."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._asked_at = key, 0.0
+        self._key, self._answered_at = key, 0.0
         # None until it has answered, and once it has failed to.
         self.latest: Sequence[Resident] | None = None
 
     def _is_overdue(self, row: Resident) -> bool:
         """It leaves when its request ends, as under `keep_alive: 0`."""
-        return 0 < row.expires_at < self._asked_at + _LEAVING_SECONDS
+        return 0 < row.expires_at <= self._answered_at
 
     def has_to_do(self, ledger: Ledger, asker: str, is_awaited: bool) -> bool:
         """Whether the latest answer has to do. A request that is loading a model knows when that has arrived."""
@@ -13324,13 +13369,12 @@ class Listing:
 
     async def ask(self, client: OllamaClient, is_awaited: bool) -> list[Resident]:
         """What makes room cannot do without the list, and so waits longer for a server that is slow but there."""
-        asked_at = time.time()
         try:
             rows = await (client.residents() if is_awaited else _patiently(client))
         except Exception:
             self.latest = None
             raise
-        self.latest, self._asked_at = rows, asked_at
+        self.latest, self._answered_at = rows, time.time()
         return rows
 
 
@@ -15396,12 +15440,13 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
+from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
 from gpu_scaler.service.job import Origin
 
 _MAX_CHATS = 2000
@@ -15483,17 +15528,23 @@ class ChatTurn:
                 await self._show_status()
 
     async def show_error(self, text: str) -> None:
-        await self._set_error({"content": text})
-
-    async def clear_error(self) -> None:
-        """Open WebUI leaves a message's error in place when the user presses Continue."""
-        await self._set_error(None)
-
-    async def _set_error(self, error: dict[str, str] | None) -> None:
         with failing_open("cannot show an error"):
             if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
-                await save_error(self.chat_id, self.message_id, error)
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
+                await save_error(self.chat_id, self.message_id, {"content": text})
+
+    async def clear_error(self) -> None:
+        """Open WebUI leaves a message's error in place when the user presses Continue.
+
+        No event takes it back: the page takes one with no error for a failure too. So the page reads the chat again,
+        once the reply has been saved.
+        """
+        with failing_open("cannot take an error back"):
+            if self.emit and await has_a_saved_error(self.chat_id, self.message_id):
+                await save_error(self.chat_id, self.message_id, None)
+                reload = partial(self.emit, {"type": "chat:reload", "data": {}})
+                if answering := asyncio.current_task():
+                    answering.add_done_callback(lambda _: asyncio.ensure_future(reload()))
 
     async def show_page(self, html: str) -> None:
         if self.emit:
@@ -15542,6 +15593,75 @@ async def _until(is_true: Callable[[], bool], seconds: float) -> None:
         if is_true():
             return
         await asyncio.sleep(0.02)
+'''
+
+SOURCES["gpu_scaler.openwebui.past_orders"] = r'''
+"""Orders in a chat's history. A model that is shown them and their answers imitates those, and nothing is done."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpu_scaler.core.orders import is_for_the_filter
+from gpu_scaler.faults import failing_open
+
+Message = Mapping[str, Any]
+_ATTACHED_FILES = re.compile(r"\A<attached_files>.*?</attached_files>", re.S)
+
+
+def _text_of(message: Message) -> str:
+    """With a picture attached, it is a list of parts."""
+    match message.get("content"):
+        case str(text):
+            return text
+        case list(parts):
+            return "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+    return ""
+
+
+def order_in(message: Message) -> str:
+    """Empty for a message that is none. For a model that calls tools, a list of the files comes first."""
+    words = _ATTACHED_FILES.sub("", _text_of(message)) if message.get("role") == "user" else ""
+    return words if is_for_the_filter(words) else ""
+
+
+def _are_about_orders(messages: Sequence[Message]) -> list[bool]:
+    """For each message, whether it is an order or the answer to one."""
+    marks, follows_an_order = [], False
+    for message in messages:
+        if message.get("role") == "user":
+            follows_an_order = bool(order_in(message))
+        marks.append(follows_an_order and message.get("role") != "system")
+    return marks
+
+
+def has_an_order(messages: Sequence[Message]) -> bool:
+    return any(map(order_in, messages))
+
+
+def ends_with_an_order(messages: Sequence[Message]) -> bool:
+    """Or with the answer to one."""
+    return bool(messages) and _are_about_orders(messages)[-1]
+
+
+def without_orders(messages: Sequence[Message]) -> list[Message]:
+    return [each for each, is_about_one in zip(messages, _are_about_orders(messages), strict=True) if not is_about_one]
+
+
+def prompts_of_a_task(prompts: Sequence[Message], metadata: Mapping[str, Any], user: Any) -> Sequence[Message]:
+    """Open WebUI writes the history into the prompt of a title, of tags or of a search, as lines of "ROLE: text"."""
+    with failing_open("cannot take the orders out of a task"):
+        history = (metadata.get("task_body") or {}).get("messages") or []
+        if getattr(user, "role", "") == "admin" and has_an_order(history):
+            return _without_lines_from(history, prompts)
+    return prompts
+
+
+def _without_lines_from(history: Sequence[Message], prompts: Sequence[Message]) -> list[Message]:
+    quoted = (each for each, is_about_one in zip(history, _are_about_orders(history), strict=True) if is_about_one)
+    lines = sorted({f"{str(each.get('role')).upper()}: {_text_of(each)}" for each in quoted if _text_of(each)}, key=len)
+    pattern = re.compile(rf"^(?:{'|'.join(map(re.escape, reversed(lines)))})$\n?", re.M)
+    return [{**each, "content": pattern.sub("", _text_of(each))} for each in prompts]
 '''
 
 SOURCES["gpu_scaler.openwebui.wrapper"] = r'''
@@ -15769,8 +15889,7 @@ def _card_use(
     # Both generators are Python programs, and hold more than PyTorch counts.
     if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
         generator_bytes = max(generator_bytes, others.pop(python))
-    # On Windows the driver does not tell what a process holds.
-    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
+    others |= {name: size for name, size in games.items() if size >= _LEAST_NAMED_BYTES}
     return CardUse(
         index=card.index,
         total_mib=card.total_bytes // MIB,
@@ -15795,14 +15914,7 @@ def _held_by_a_generator(view: MachineView, generator: Occupant) -> int:
     return max(generator.least_bytes, kept_bytes + max([left_bytes, *before]) - left_bytes)
 
 
-def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
-    """Since the latest was seen to start."""
-    holds = [hold for hold in view.ledger.holds.values() if hold.program]
-    game = max(holds, key=lambda hold: hold.since, default=None)
-    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
-
-
-def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
+def _card_uses(view: MachineView, programs: Programs, games: Mapping[str, int]) -> list[CardUse]:
     """A sensor gives one figure for a card, so the parts are fitted into that."""
     generators = (
         (each for each in view.observation.survey.occupants if not each.model) if view.observation.survey else ()
@@ -15816,23 +15928,22 @@ def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
     held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
     models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
     beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
-    busiest, guests = (
-        beside_models.index(max(beside_models)),
-        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
-    )
+    busiest, guests = beside_models.index(max(beside_models)), (generator_bytes, games)
     return [
         _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
         for number, card in enumerate(cards)
     ]
 
 
-def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
-    """Who holds each card."""
+def snapshot_of(view: MachineView, programs: Programs, games: Mapping[str, int]) -> Snapshot:
+    """Who holds each card. `games` is what `serve` has measured each game to hold."""
+    games = {name: size for name, size in games.items() if not any(name in each for each in programs.values())}
     rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
-    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
+    latest_first = sorted(holds_of(view.ledger, HoldKind.ORDER).values(), key=lambda hold: -hold.since)
+    orders = (hold.program or hold.purpose for hold in latest_first)
     return Snapshot(
         at=round(view.observation.at, 1),
-        cards=_card_uses(view, programs),
+        cards=_card_uses(view, programs, games),
         on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
         helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
         set_aside_for=next(orders, ""),
@@ -17164,20 +17275,21 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.history import Snapshot
-from gpu_scaler.core.holders import snapshot_of
+from gpu_scaler.core.holders import Programs, snapshot_of
 from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.share import options_to_return_with
 from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import MachineView
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient
@@ -17209,6 +17321,13 @@ class Connected:
     headers: Mapping[str, str]
 
 
+class RunningGames(Protocol):
+    @property
+    def names_by_process(self) -> Mapping[int, str]: ...
+
+    def shares(self, view: MachineView, programs: Programs) -> Mapping[str, int]: ...
+
+
 @dataclass(frozen=True)
 class Host:
     """What the background work has to ask of the program that the filter runs in."""
@@ -17238,6 +17357,8 @@ class Runtime:
         self._identities: dict[str, Identity] = defaultdict(Identity)
         self._tenants = Tenants(self._find_tenants)
         self._machines: dict[tuple[str, str], Machine] = {}
+        # Only `serve` knows them.
+        self.games: RunningGames | None = None
         self._metrics = None
         with failing_open("there are no metrics"):
             self._metrics = Metrics(host.meter()) if host and host.meter else None
@@ -17268,15 +17389,20 @@ class Runtime:
     async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
         return await self._host.tenants(self.http, valves) if self._host else ()
 
+    async def programs_on(self, machine: Machine) -> Programs:
+        names = self.games.names_by_process if self.games else {}
+        return await self._local_sensor.programs(names) if machine.source.sensor == LOCAL else {}
+
     async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
-        programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
+        programs = await self.programs_on(machine)
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
         executor.observation = replace(
             observation, survey=await machine.tenants.survey(generators, observation.listed_bytes)
         )
         view = await executor.view()
-        return None if view.has_caught_a_load else snapshot_of(view, programs)
+        games = self.games.shares(view, programs) if self.games and observation.reading else {}
+        return None if view.has_caught_a_load else snapshot_of(view, programs, games)
 
     def job(
         self,
@@ -18218,14 +18344,20 @@ class Digest:
             held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
             held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
             has_another_cause = spell and has_changed and holder != spell.holder
-            if not spell or has_another_cause or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
+            has_another_order = (
+                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
+            )
+            if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
                 self._spells += [spell] if spell else []
                 spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
                 spell.set_aside_for = snapshot.set_aside_for
             spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
             spell.has_spilled |= snapshot.is_spilling
-            # A game takes its time to fill the room that was made for it.
-            if holder == spell.holder or (snapshot.set_aside_for and spell.set_aside_for):
+            # A game takes its time to fill the room that was made for it, and others to leave that.
+            if holder != spell.holder and holder and holder == spell.set_aside_for:
+                spell.held_mib, spell.holder = held_mib, holder
+            is_unnamed_order = snapshot.set_aside_for and spell.set_aside_for not in ("", spell.holder)
+            if holder == spell.holder or is_unnamed_order:
                 spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
 
     def fill_in(self, report: ServerReport) -> ServerReport:
@@ -19098,7 +19230,6 @@ SOURCES["gpu_scaler.openwebui.admin_help"] = r'''
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import json
-import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -19112,13 +19243,13 @@ from gpu_scaler.core.orders import (
     USAGE,
     Order,
     StatusRequest,
-    is_for_the_filter,
     parse_message,
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import filters_with, is_admin, user_by_id
+from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id
+from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, order_in, without_orders
 from gpu_scaler.openwebui.settings import connected_servers
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
@@ -19132,7 +19263,10 @@ from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
-_ATTACHED_FILES = re.compile(r"\A<attached_files>.*?</attached_files>", re.S)
+_NO_MORE = "\n\nThat is the whole answer."
+_NOT_GLOBAL = (
+    "GPU Scaler is switched on, but for no model. Make it Global in its ... menu under Admin Panel > Functions."
+)
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -19140,22 +19274,17 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
     return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
-def _last_message_in(body: Mapping[str, Any]) -> str:
-    """With a picture attached, it is a list of parts. For a model that calls tools, a list of the files comes first."""
-    match (body.get("messages") or [{}])[-1]:
-        case {"role": "user", "content": str(text)}:
-            return _ATTACHED_FILES.sub("", text)
-        case {"role": "user", "content": list(parts)}:
-            return _ATTACHED_FILES.sub(
-                "", "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-            )
-    return ""
-
-
-async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
-    """Empty for a message that is meant for the model."""
-    if not (is_for_the_filter(asked := _last_message_in(body)) and await is_admin(turn.user_id)):
+async def answer_to_an_admin(runtime: Runtime, body: dict[str, Any], turn: ChatTurn, request: Any) -> str:
+    """Empty for a message that is meant for the model, from whose history any orders are then taken out."""
+    messages = body.get("messages") or []
+    if not (has_an_order(messages) and await is_admin(turn.user_id)):
         return ""
+    if not ends_with_an_order(messages):
+        body["messages"] = without_orders(messages)
+        return ""
+    if not (asked := order_in(messages[-1])):
+        # Continue was pressed, which must not give the order again.
+        return _NO_MORE
     show_page = turn.show_page if turn.emit else None
     # The model would make up an answer.
     answer = f"{REFUSED}it has run into a fault. Open WebUI's log has that."
@@ -19196,6 +19325,15 @@ async def _report_for(
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
     return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
+
+
+async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:
+    """For a chat that has found the function switched on, but neither Global nor attached to any model."""
+    with failing_open("cannot show a warning"):
+        is_on_a_page = metadata.get("chat_id") and metadata.get("message_id") and not metadata.get("task")
+        if is_on_a_page and getattr(user, "role", "") == "admin":
+            emit = await emitter_for(metadata)
+            await emit({"type": "notification", "data": {"type": "warning", "content": _NOT_GLOBAL}})
 
 
 class ValveWatch:
@@ -19846,8 +19984,11 @@ class Call:
         self.arguments = self.arguments | {"url": connection.url + self.route.path, "key": connection.key}
         if "api_config" in self.arguments:
             self.arguments["api_config"] = connection.config
-        if model != self.payload["model"]:
-            self.payload = self.payload | {"model": model}
+        self.change(model=model)
+
+    def change(self, **fields: object) -> None:
+        if any(self.payload.get(name) != value for name, value in fields.items()):
+            self.payload = self.payload | fields
             self.arguments["payload"] = json.dumps(self.payload)
 
     @property
@@ -21107,6 +21248,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import streaming_response
+from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
 from gpu_scaler.service.job import Job, Origin
@@ -21168,7 +21310,9 @@ async def intercept(
 ) -> Any:
     if text := await _own_answer(call, turn, recent_chats):
         return _answer(call, text)
-    if turn and not call.is_task:
+    if call.is_task and (prompts := call.payload.get("messages")):
+        call.change(messages=prompts_of_a_task(prompts, call.metadata, call.arguments.get("user")))
+    elif turn:
         await turn.repeat_warnings()
 
     async def make_job() -> Job:
@@ -21274,7 +21418,7 @@ from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
+from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin, say_that_it_is_not_global
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
@@ -21287,6 +21431,7 @@ from gpu_scaler.openwebui.host import (
     state_files,
 )
 from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
+from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
 from gpu_scaler.openwebui.settings import OPEN_WEBUI, SavedValves
 from gpu_scaler.openwebui.wrapped_call import intercept
@@ -21315,9 +21460,10 @@ def _drop_side_jobs(body: dict[str, Any], metadata: dict[str, Any]) -> None:
     metadata["tool_servers"] = None
 
 
-async def _answer_by_raising(turn: ChatTurn) -> None:
+async def _answer_by_raising(turn: ChatTurn, body: dict[str, Any]) -> None:
     """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
-    await turn.show_in_place_of_a_reply(turn.report)
+    if not _continues_a_reply(body):
+        await turn.show_in_place_of_a_reply(turn.report)
     raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
 
 
@@ -21386,7 +21532,7 @@ class Filter:
             elif not is_wrapped:
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:
-            await _answer_by_raising(turn)
+            await _answer_by_raising(turn, body)
         return body
 
     async def _place_from_inlet(
@@ -21458,6 +21604,8 @@ class Filter:
                 call = Call(send, arguments, route, read_request(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
+        if attached == []:
+            await say_that_it_is_not_global(arguments.get("metadata") or {}, arguments.get("user"))
         if not (runtime and call):
             return await send(**arguments)
         if routes := valves.chooses_servers:
@@ -21482,7 +21630,10 @@ class Filter:
         if runtime and name in IMAGE_FUNCTIONS:
             return await draw(runtime, valves, function, arguments, turn, edits=name == "image_edits")
         if runtime and name == OPENAI_CHAT_FUNCTION:
-            if turn and not (arguments.get("form_data", {}).get("metadata") or {}).get("task"):
+            form = arguments.get("form_data", {})
+            if (metadata := form.get("metadata") or {}).get("task"):
+                form["messages"] = prompts_of_a_task(form.get("messages") or [], metadata, arguments.get("user"))
+            elif turn:
                 await turn.repeat_warnings()
             return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)
@@ -21497,5 +21648,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e787d43")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+05659e3")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

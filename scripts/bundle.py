@@ -106,7 +106,10 @@ def build() -> str:
 
 def built_files() -> dict[Path, str]:
     function = build()
-    return {TARGET: function, IMPORT_FILE: json.dumps([function_form(function), STARTER], indent=1) + "\n"}
+    return {
+        TARGET: function,
+        IMPORT_FILE: json.dumps([function_form(function, is_for_import=True), STARTER], indent=1) + "\n",
+    }
 
 
 if __name__ == "__main__":

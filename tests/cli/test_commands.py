@@ -57,8 +57,8 @@ def test_a_name_is_asked_of_ollama_whose_version_picks_the_engine():
 @pytest.mark.parametrize(("system", "layers", "words"), [("Linux", 0, "CPU alone"), ("Darwin", 33, "Unified memory")])
 def test_no_card_is_an_answer(saved, monkeypatch, system, layers, words):
     monkeypatch.setattr(machine.LocalSensor, "read", lambda self: [])
-    monkeypatch.setattr(machine.platform, "system", lambda: system)
-    monkeypatch.setattr(machine.platform, "machine", lambda: "arm64")
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
     monkeypatch.setattr(machine, "ram_bytes", lambda: 16 * GIB)
     found = json.loads(run("estimate", saved, "--json").output)
     assert found["layers"] == layers and words in found["notes"][0] and found["ram_bytes"]

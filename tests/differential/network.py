@@ -112,7 +112,7 @@ class Network:
         cards = enumerate(self._home.cards)
         return [Card(f"GPU-{n}", str(n), "GPU", card.total, card.free, card.spills) for n, card in cards]
 
-    def programs(self):
+    def programs(self, _):
         return {}
 
     def close(self):

@@ -1,5 +1,8 @@
 """Programs that start a llama-server for each model, on the simulated card."""
 
+import asyncio
+import json
+
 import httpx
 from aiohttp import web
 
@@ -46,7 +49,11 @@ class LlamaSwap(ThreadedServer):
     def __init__(self, card, size):
         super().__init__(web.Application())
         self.memory, self._size, self.is_answering = Holder(card), size, False
+        # Of /slots: 429 at its limit of requests, and 404 from a server other than llama.cpp's.
+        self.slots_status, self.has_events, self.unloads = 200, True, 0
         self.app.router.add_get("/running", self._running)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_get("/api/events", self._events)
         self.app.router.add_post(f"/api/models/unload/{self.MODEL}", self._unload)
         self.app.router.add_get(f"/upstream/{self.MODEL}/{{path}}", self._upstream)
 
@@ -61,7 +68,27 @@ class LlamaSwap(ThreadedServer):
     async def _running(self, _):
         return web.json_response({"running": [{"model": self.MODEL, "state": "ready"}] * bool(self.memory.held)})
 
+    async def _models(self, _):
+        roles = {
+            self.MODEL: {"type": "model", "aliases": ["listed-alias", "alias"]},
+            "listed-alias": {"type": "alias", "modelID": self.MODEL},
+            "nas/large": {"type": "peer", "peerID": "nas"},
+        }
+        return web.json_response({"data": [{"id": name, "meta": {"llamaswap": role}} for name, role in roles.items()]})
+
+    async def _events(self, request):
+        if not self.has_events:
+            return web.Response(status=404)
+        flying = [{"model": "another"}, *[{"model": self.MODEL}] * self.is_answering]
+        await (response := web.StreamResponse()).prepare(request)
+        for kind, data in (("modelStatus", []), ("inflight", {"operation": "snapshot", "requests": flying})):
+            await response.write(
+                f"event:message\ndata:{json.dumps({'type': kind, 'data': json.dumps(data)})}\n\n".encode()
+            )
+        await asyncio.Event().wait()
+
     async def _unload(self, _):
+        self.unloads += 1
         assert not self.is_answering, "this would cut the reply off"
         self.memory.hold(0)
         return web.Response(text="OK")
@@ -69,4 +96,6 @@ class LlamaSwap(ThreadedServer):
     async def _upstream(self, request):
         self.start_model()
         is_slots = request.match_info["path"] == "slots"
+        if is_slots and self.slots_status != 200:
+            return web.Response(status=self.slots_status)
         return web.json_response([{"id": 0, "is_processing": self.is_answering}] if is_slots else {"status": "ok"})

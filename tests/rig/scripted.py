@@ -134,7 +134,8 @@ class ScriptedOllama(ThreadedServer):
         self.loaded, self.loads = None, []
         self.faults, self.chats, self.keys = [], [], set()
         self.headers_seen, self.digest_start = set(), 0
-        self.token_seconds = self.show_seconds = self.load_seconds = 0
+        self.token_seconds = self.show_seconds = self.load_seconds = self.listing_seconds = 0
+        self.keeps_chats = True
         # A model that starts again, with these words after a few of the same, instead of continuing.
         self.restarts_with = None
         self.tool_call = None
@@ -225,6 +226,8 @@ class ScriptedOllama(ThreadedServer):
         self.keys.add(request.headers.get("Authorization"))
         self.headers_seen.update(request.headers.values())
         what, body = request.match_info["what"], json.loads(await request.read() or "{}")
+        if what == "ps" and self.listing_seconds:
+            await asyncio.sleep(self.listing_seconds)
         if what in ("ps", "tags", "version"):
             return web.json_response(self._listing(what))
         if (name := body["model"] if ":" in body["model"] else f"{body['model']}:latest") not in self._shapes:
@@ -281,7 +284,7 @@ class ScriptedOllama(ThreadedServer):
         return {}
 
     async def _chat(self, request, name, body):
-        self.chats.append(body)
+        self.chats += [body] if self.keeps_chats else []
         fault = self.faults.pop(0) if self.faults else None
         if not (runner := await self._runner_for(name, body)):
             return self._failed_load()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 
@@ -32,6 +33,16 @@ class Serve(Server):
         self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False)
         self._boot = 0
 
+    def after(self, program):
+        """Has it run this first, in its own process."""
+        self.command[1:3] = ["-c", f"{program}\nimport gpu_scaler.__main__"]
+        return self
+
+    def in_a_hurry(self, menu_seconds=600):
+        """A game has 5 s to start in place of 45, and is level after 2 in place of 10."""
+        times = f"needs._STARTING_SECONDS, needs._LEVEL_SECONDS, needs._MENU_SECONDS = 5, 2, {menu_seconds}"
+        return self.after(f"from gpu_scaler.serve import needs; {times}")
+
     def start(self):
         self._boot = len(self.log) if self.log_file.exists() else 0
         return super().start()
@@ -55,6 +66,19 @@ class Serve(Server):
         return self.http.post("/gpu-scaler/v1/report", json={"seconds": seconds}).raise_for_status().json()
 
     @property
+    def state_folder(self):
+        return self.folder / ".local/state/gpu-scaler"
+
+    @property
+    def promises(self):
+        return [promise["text"] for promise in self.report(0)["servers"][0]["promises"]]
+
+    @property
+    def most_memory_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) >> 10
+
+    @property
     def memory_mib(self):
         with open(f"/proc/{self.process.pid}/statm") as figures:  # noqa: PTH123
             return int(figures.read().split()[1]) * 4096 >> 20
@@ -72,6 +96,7 @@ def playing(path, card):
     game = Game(card)
     with subprocess.Popen([installed(path), "3600"]) as process:
         try:
+            game.pid = process.pid
             yield game
         finally:
             game.hold(0)

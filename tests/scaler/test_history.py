@@ -116,7 +116,7 @@ def test_a_cards_memory_is_dealt_out_among_its_holders():
     listings, survey = {"here": [Resident("m", "", 4 * GIB, 2 * GIB)]}, Survey(occupants=(generator,))
     programs = {"id": {"ollama.exe": 2 * GIB, "python3": 5 * GIB, "Game.exe": 3 * GIB, "tiny": MIB}}
     found = snapshot_of(
-        view_of(Ledger(), Observation(at=1, listings=listings, reading=reading, survey=survey)), programs
+        view_of(Ledger(), Observation(at=1, listings=listings, reading=reading, survey=survey)), programs, {}
     )
     (card,) = found.cards
     assert (card.models_mib, card.generator_mib, card.programs_mib) == ({"m": 2048}, 5120, {"Game.exe": 3072})
@@ -234,10 +234,9 @@ def test_thinning_keeps_the_peak_and_the_times_of_a_slow_spell():
     ]
 
 
-def test_a_game_that_the_driver_does_not_name_is_known_by_its_order():
-    game = Hold(kind=HoldKind.ORDER, since=0, until=9, left_bytes=11 * GIB, program="Fox Hunt")
+def test_a_game_that_the_driver_does_not_name_is_named_by_what_serve_has_measured():
     seen = Observation(at=1, listings={"here": []}, reading=(Card("id", "0", "GPU", 12 * GIB, 3 * GIB),))
-    (card,) = snapshot_of(view_of(Ledger(holds={"game": game}), seen), {}).cards
+    (card,) = snapshot_of(view_of(Ledger(), seen), {}, {"Fox Hunt": 8 * GIB, "Toy": 0}).cards
     assert (card.programs_mib, card.unnamed_mib) == ({"Fox Hunt": 8192}, 1024)
 
 
@@ -253,3 +252,17 @@ def test_a_game_that_passes_is_not_blamed_for_a_model_that_is_too_large():
 
     assert causes(60) == [(0, 2900, "")]
     assert causes(20) == [(0, 900, ""), (1000, 1500, "Fox Hunt"), (1600, 2900, "")]
+
+
+def test_of_two_games_in_a_row_each_is_blamed_for_its_own_time():
+    snapshots = [snapshot(at) for at in range(0, 600, 100)]
+    games = [("Fox Hunt", 0), ("Fox Hunt", 4000), ("Fox Hunt", 4000), ("Owl", 0), ("Owl", 3000), ("Owl", 3000)]
+    for each, (name, mib) in zip(snapshots, games, strict=True):
+        each.on_gpu, each.set_aside_for, each.cards[0].programs_mib = {"m": 0}, name, {name: mib}
+    # The generator has not let go yet.
+    snapshots[0].cards[0].generator_mib = 7000
+    (digest := Digest(0, 600, 100)).add(Hour(snapshots=snapshots))
+    spells = [
+        (each.start, each.end, each.holder, each.held_mib) for each in digest.fill_in(ServerReport("here")).spells
+    ]
+    assert spells == [(0, 200, "Fox Hunt", 4000), (300, 500, "Owl", 3000)]

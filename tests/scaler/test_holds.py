@@ -133,3 +133,22 @@ def test_a_hold_lasts_only_while_its_owner_renews_it():
         world.wait(LEASE_SECONDS / 2)
         world.play(Renewed(world.request("alive")))
     assert list(world.ledger.holds) == ["alive"]
+
+
+def release_after(clocks):
+    """When a release of two hours ends by the first clock, if a request comes on each of these in turn."""
+    world, began = World(), World().now
+    world.ledger.holds["release"] = Hold(kind=HoldKind.ORDER, since=began, until=began + 7200)
+    for number, lag_seconds in enumerate(clocks):
+        world.now = began + number - lag_seconds
+        world.admit()
+    return world.ledger.holds["release"].until - began
+
+
+@pytest.mark.parametrize("lag_seconds", [5, 30, 300])
+def test_workers_whose_clocks_differ_do_not_wear_a_release_down(lag_seconds):
+    assert release_after([0, lag_seconds] * 300) >= 7200 - lag_seconds - 2
+
+
+def test_a_release_follows_a_clock_that_is_set_back():
+    assert release_after([0] * 10 + [3600] * 10) == pytest.approx(3600, abs=5)

@@ -6,7 +6,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gpu_scaler.core.ledger import HoldKind
+from gpu_scaler.core.history import Hour
+from gpu_scaler.core.ledger import ConversationState, HoldKind, Ledger
+from gpu_scaler.core.migration import ServerDocument
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.service.runtime import Runtime
 
@@ -72,3 +74,24 @@ def is_within(old, new):
 async def test_format_2_opens_whole(connect):
     _, ledger = await opened(connect, "state-2")
     assert is_within(stored("state-2")[f"ledger {URL}"], ledger.model_dump(mode="json"))
+
+
+async def test_what_the_function_stored_at_5a72d95_opens_whole(connect):
+    documents = stored("state-5a72d95")
+    server, ledger = await opened(connect, "state-5a72d95", "local")
+    assert is_within(documents["ledger local"], ledger.model_dump(mode="json"))
+    kinds = {"history": Hour, "conversation": ConversationState, "server": ServerDocument, "ledger": Ledger}
+    assert {key.split()[0] for key in documents} == kinds.keys()
+    for key, document in documents.items():
+        opened_document = await server.machine.store.read(key, kinds[key.split()[0]])
+        assert is_within(document, opened_document.model_dump(mode="json"))
+
+
+async def test_what_5a72d95_stored_wrongly_is_mended(connect):
+    documents = stored("state-5a72d95")
+    state = documents["ledger local"]["servers"][URL]
+    state["models"]["x" * 10**6], state["usual_keep_seconds"], state["long_stays"] = {}, 86398, ["counter:latest"]
+    for key, document in documents.items():
+        await connect().backend.swap(key, "", json.dumps(document))
+    server = (await opened(connect, source="local"))[1].servers[URL]
+    assert (list(server.models), server.usual_keep_seconds) == (["counter:latest"], 300)

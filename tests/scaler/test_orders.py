@@ -17,6 +17,11 @@ from vram_estimator.units import InputError
         ("gpu-scaler release 1h30 8GB.", Order(True, "release", 8 * GIB, 5400)),
         ("gpu-scaler: release for 1 hour and 5 minutes", Order(True, seconds=3900)),
         ("gpu-scaler release --for 3600", Order(True, seconds=3600)),
+        ("gpu-scaler release --vram 1GB 10m", Order(True, "release", GIB, 600)),
+        ("gpu-scaler release --vram 1 GiB 1h 30m --on desktop", Order(True, "release", GIB, 5400, "desktop")),
+        ("gpu-scaler release --for 1h 30m 1GB", Order(True, "release", GIB, 5400)),
+        ("gpu-scaler release --on desktop 10m", Order(True, seconds=600, machine="desktop")),
+        ("gpu-scaler status --json 1d", StatusRequest(86400, True)),
         ("gpu-scaler resume!", Order(False)),
         ("gpu-scaler", StatusRequest()),
         ("gpu-scaler status.", StatusRequest()),
@@ -37,6 +42,9 @@ def test_messages_as_people_type_them(text, meant):
     [
         ("gpu-scaler relase", "Did you mean gpu-scaler release?"),
         ("GPU scaler stauts", "Did you mean gpu-scaler status?"),
+        ("gpu-scalar release 2h", "Did you mean gpu-scaler release 2h?"),
+        ("GPU scale resume.", "Did you mean gpu-scaler resume?"),
+        ("gup-scaler stauts", "Did you mean gpu-scaler status?"),
         ("gpu-scaler is slow, why?", "'is' is no order"),
         ("gpu-scaler status is what I typed", "'is what I typed' is not understood"),
         ("gpu-scaler release the hounds", "'the hounds' is not understood"),
@@ -58,7 +66,17 @@ def test_any_other_that_begins_with_the_name_is_refused_with_its_cause(text, cau
     assert cause in str(refusal.value)
 
 
-@pytest.mark.parametrize("text", ["What is gpu-scaler?", "GPU scaler designs, compared", "gpu-scalers are rare", ""])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "What is gpu-scaler?",
+        "GPU scaler designs, compared",
+        "gpu-scalers are rare",
+        "GPU scaling status",
+        "Our latest release is out",
+        "",
+    ],
+)
 def test_a_question_about_the_filter_goes_to_the_model(text):
     assert not is_for_the_filter(text)
 

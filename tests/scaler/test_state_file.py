@@ -107,3 +107,10 @@ def test_workers_that_start_together_lose_nothing(older, former, path, has_its_f
         worker.stdin.close()
     assert [worker.wait(30) for worker in workers.values()] == [0] * 4
     assert documents_in(path) == DOCUMENTS | {name: name for name in workers} and served(former) == []
+
+
+async def test_the_moved_state_is_its_owners_alone(older, former, path):
+    for each in (former.parent, *former.parent.iterdir()):
+        each.chmod(0o755)
+    await SqliteBackend(path, former=former).get("key 0")
+    assert {each.stat().st_mode & 0o077 for each in (path.parent, *path.parent.iterdir())} == {0}

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.orders import NOTE
 from gpu_scaler.openwebui import other_jobs
 from gpu_scaler.service.runtime import Connected
@@ -178,3 +179,46 @@ async def test_a_chat_with_a_swapper_that_is_stopped_ends_its_turn(beside, monke
     assert await service.leases() == 1
     del response
     await service.until_leases(0)
+
+
+@pytest.mark.parametrize(
+    ("status", "has_events", "is_answering", "leaves"),
+    [(429, True, True, False), (404, True, True, False), (404, True, False, True), (404, False, True, False)],
+)
+async def test_llama_swaps_model_leaves_only_if_it_is_seen_to_be_idle(beside, status, has_events, is_answering, leaves):
+    _, service, swapper = await beside(LlamaSwap, 5 * GIB)
+    swapper.start_model()
+    swapper.slots_status, swapper.has_events, swapper.is_answering = status, has_events, is_answering
+    assert (await service.ask()).whole and (swapper.memory.held == 0) == leaves
+    assert swapper.unloads == leaves
+
+
+async def chat_with(service, name):
+    turn = Turn(service.tenants[0], service.valves, [service.server], name)
+    await turn.begin_chat()
+    await turn.end()
+
+
+@pytest.mark.parametrize("name", ["nas/large", "alias", "listed-alias"])
+async def test_a_peers_model_and_an_alias_of_one_that_is_loaded_leave_our_card_alone(beside, name):
+    ollama, service, swapper = await beside(LlamaSwap, GIB)
+    swapper.start_model()
+    await service.ask()
+    await chat_with(service, name)
+    assert ollama.runners and swapper.memory.held == GIB
+
+
+@with_and_without_a_sensor
+async def test_a_chat_with_a_router_loads_nothing_into_a_release(beside, sensor):
+    _, service, swapper = await beside(LlamaSwap, 5 * GIB, sensor=sensor)
+    await service.order("release 90m")
+    with pytest.raises(UpstreamError, match=r"set aside for an admin.* Try again in 90 min"):
+        await chat_with(service, "alias")
+    await chat_with(service, "nas/large")
+    assert swapper.memory.held == 0
+    await service.order("resume")
+    await chat_with(service, "alias")
+    await service.order("release --vram 2GB")
+    if sensor:
+        await chat_with(service, "alias")
+        assert swapper.memory.held == 5 * GIB

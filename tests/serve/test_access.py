@@ -85,3 +85,24 @@ def test_only_its_own_user_on_this_machine_may_stop_it(serve):
     for headers in ({}, key | {"X-Forwarded-For": "192.0.2.1"}, key | {"Origin": "https://example.com"}):
         assert serve.http.post("/gpu-scaler/v1/stop", json={}, headers=headers).status_code == 403
     assert "stops once" not in serve.log
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (protocol.ORDERS, '{"releases": true, "seconds": NaN}'),
+        (protocol.REPORT, '{"seconds": NaN}'),
+        (protocol.REPORT, '{"seconds": -Infinity}'),
+        (protocol.SETTINGS, '{"tenants": [{"kind": "ComfyUI", "url": "http://127.0.0.1:99999"}]}'),
+        (protocol.SETTINGS, '{"tenants": [{"kind": "ComfyUI", "url": "http://127.0.0.1:port"}]}'),
+        (protocol.TURNS, '{"tenant": {"kind": "ComfyUI", "url": "http://127.0.0.1:99999"}}'),
+    ],
+)
+def test_a_number_that_is_none_and_a_port_that_is_none_are_refused(serve, path, body):
+    assert serve.http.post(path, content=body, headers={"Content-Type": "application/json"}).status_code == 400
+
+
+def test_a_wrong_key_is_told_from_none(serve):
+    elsewhere = {"X-Forwarded-For": "192.0.2.1"}
+    assert "needs the key" in serve.http.get("/metrics", headers=elsewhere).text
+    assert "is wrong" in serve.http.get("/metrics", headers=elsewhere | {"Authorization": "Bearer other"}).text

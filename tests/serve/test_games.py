@@ -8,10 +8,12 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from gpu_scaler.cli.launching import _Family
 from gpu_scaler.serve.libraries import Libraries, programs_run
 from gpu_scaler.serve.processes import Processes
 from rig.card import GIB, MIB
@@ -23,12 +25,6 @@ HOME = Path("/home/me")
 COMMON = f"{HOME}/{STEAM}"
 WINE = f"{COMMON}/Proton 9.0/files/bin/wine64-preloader"
 HI = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "stream": False}
-
-
-@pytest.fixture
-def kind_of_serve():
-    """These games are Linux programs. tests/windows has others."""
-    return Serve
 
 
 def game_of(executable, *command, folder="/", home=HOME, **lists):
@@ -60,7 +56,7 @@ def game_of(executable, *command, folder="/", home=HOME, **lists):
         (["/usr/bin/python3", "python3", f"{COMMON}/Proton - Experimental/proton", "run"], ""),
         ([f"{COMMON}/SteamLinuxRuntime_sniper/pressure-vessel/bin/pv-bwrap"], ""),
         ([r"D:\Steam\steamapps\common\wallpaper_engine\wallpaper64.exe"], ""),
-        ([f"{COMMON}/Fox Hunt/FoxLauncher.exe"], ""),
+        ([f"{COMMON}/Fox Hunt/FoxLauncher.exe"], "Fox Hunt"),
         ([f"{COMMON}/Fox Hunt/UnityCrashHandler64.exe"], ""),
         ([f"{COMMON}/Fox Hunt/_CommonRedist/DirectX/dx.exe"], ""),
         ([r"D:\GOG Games\Bear\unins000.exe"], ""),
@@ -100,6 +96,7 @@ def test_heroic_and_lutris_say_where_else_their_games_are(tmp_path):
     lists = {
         "legendaryConfig/legendary": {"id": {"install_path": "/disk/Owl"}},
         "gog_store": {"installed": [{"install_path": "/disk/Bear/"}]},
+        "nile_config/nile": [{"id": "amzn1", "version": "1", "path": "/disk/Crane"}],
     }
     for store, listed in lists.items():
         (folder := tmp_path / ".config/heroic" / store).mkdir(parents=True)
@@ -108,10 +105,19 @@ def test_heroic_and_lutris_say_where_else_their_games_are(tmp_path):
     with closing(sqlite3.connect(folder / "pga.db")) as database, database:
         database.execute("CREATE TABLE games (directory)")
         database.executemany("INSERT INTO games VALUES (?)", [("/disk/hare",), (None,), ("",), (str(tmp_path),)])
-    paths = ("/disk/Owl/a", "/disk/Bear/b", "/disk/hare/c", "/disk/Owls/d", f"{tmp_path}/e")
-    assert [game_of(path, home=tmp_path) for path in paths] == ["Owl", "Bear", "hare", "", ""]
+    paths = ("/disk/Owl/a", "/disk/Bear/b", "/disk/hare/c", "/disk/Owls/d", f"{tmp_path}/e", "/disk/Crane/f")
+    assert [game_of(path, home=tmp_path) for path in paths] == ["Owl", "Bear", "hare", "", "", "Crane"]
     (folder / "pga.db").write_text("damaged")
     assert game_of("/disk/Owl/a", home=tmp_path) == "Owl"
+
+
+def test_game_pass_says_on_each_drive_where_its_library_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "disk_partitions", lambda: [SimpleNamespace(mountpoint=str(tmp_path), opts="rw,fixed")])
+    (tmp_path / "Spiele/Größe/Wolf/Content").mkdir(parents=True)
+    path = f"{tmp_path}/Spiele/Größe/Wolf/Content/wolf.exe"
+    for opening, name in ((b"RGBX\1\0\0\0", "Wolf"), (b"junk\1\0\0\0", ""), (b"RGBX\1", "")):
+        (tmp_path / ".GamingRoot").write_bytes(opening + "Spiele\\Größe\0".encode("utf-16-le"))
+        assert game_of(path) == name
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it starts shell scripts")
@@ -136,22 +142,45 @@ def test_a_game_that_hides_its_arguments_is_known_by_its_path(tmp_path, monkeypa
 
     monkeypatch.setattr(psutil.Process, "cmdline", refuse)
     monkeypatch.setattr(psutil.Process, "exe", lambda _: r"C:\Riot Games\Marten\marten.exe")
-    assert Processes(Libraries(tmp_path)).running_games() == {"Marten"}
+    assert Processes(Libraries(tmp_path)).running_games().keys() == {"Marten"}
 
 
-def play(serve, scripted, name, size):
+def test_on_windows_no_process_is_asked_what_lies_in_its_memory(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("gpu_scaler.serve.processes._GOES_BY_THE_PATH", True)
+    for question in ("cmdline", "cwd", "environ"):
+        monkeypatch.setattr(psutil.Process, question, lambda _, question=question: asked.append(question))
+    monkeypatch.setattr(psutil.Process, "exe", lambda _: r"C:\Riot Games\Marten\marten.exe")
+    assert (Processes(Libraries(tmp_path)).running_games().keys(), asked) == ({"Marten"}, [])
+
+    monkeypatch.setattr("sys.platform", "win32")
+    family = _Family()
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+        assert (family.has_a_running_member(), asked) == (False, [])
+        stranger.kill()
+
+
+def play(serve, scripted, name, size, seconds=2):
     """Whether it was given its memory, and whether a model was loaded then."""
     starts, ends = serve.log.count("has started"), serve.log.count("has ended")
     with playing(serve.folder / STEAM / name / "game", scripted.card) as game:
         wait_for(lambda: serve.log.count("has started") > starts, 10)
         time.sleep(1.5)
         outcome = game.hold(size), bool(scripted.runners)
-        time.sleep(1.5)
+        time.sleep(seconds)
     wait_for(lambda: serve.log.count("has ended") > ends, 10)
     return outcome
 
 
+@pytest.fixture
+def serve(scripted, tmp_path):
+    """For it, a game that has run for 3 s is past its menu."""
+    with Serve(tmp_path / "home", scripted.url, scripted.card, cooldown_seconds=1).in_a_hurry(3) as server:
+        yield server
+
+
 def test_a_small_game_unloads_nothing_once_it_is_known_and_a_large_one_still_does(serve, scripted):
+    play(serve, scripted, "Cards", 200 * MIB)
     serve.http.post("/api/chat", json=HI)
     assert play(serve, scripted, "Cards", 200 * MIB) == (True, False)
     wait_for(lambda: scripted.runners, 20, "the model to come back")
@@ -162,8 +191,13 @@ def test_a_small_game_unloads_nothing_once_it_is_known_and_a_large_one_still_doe
     assert play(serve, scripted, "Fox Hunt", 3500 * MIB) == (True, False)
 
 
-def test_a_game_that_crashes_at_once_teaches_nothing_and_a_chat_keeps_out_of_its_way(serve, scripted):
-    play(serve, scripted, "Fox Hunt", 0)
+def test_a_game_that_crashes_at_once_teaches_nothing_and_a_chat_keeps_out_of_its_way(scripted, tmp_path):
+    with Serve(tmp_path / "home", scripted.url, scripted.card) as serve:
+        play(serve, scripted, "Fox Hunt", 0)
+        chat_beside_a_game_and_a_restart(serve, scripted)
+
+
+def chat_beside_a_game_and_a_restart(serve, scripted):
     with playing(serve.folder / STEAM / "Fox Hunt/game", scripted.card) as game:
         wait_for(lambda: serve.log.count("may have the GPU") == 2, 5)
         time.sleep(0.3)
@@ -178,9 +212,10 @@ def test_a_game_that_crashes_at_once_teaches_nothing_and_a_chat_keeps_out_of_its
 
 
 def test_a_game_that_fails_to_start_beside_a_model_gets_the_whole_card_next_time(serve, scripted):
-    play(serve, scripted, "Fox Hunt", 200 * MIB)
+    for _ in range(2):
+        play(serve, scripted, "Fox Hunt", 200 * MIB)
     serve.http.post("/api/chat", json=HI)
-    assert play(serve, scripted, "Fox Hunt", 3500 * MIB) == (False, True)
+    assert play(serve, scripted, "Fox Hunt", 3500 * MIB, seconds=0) == (False, True)
     assert play(serve, scripted, "Fox Hunt", 3500 * MIB) == (True, False)
 
 

@@ -105,9 +105,7 @@ def test_large_bodies_stream_both_ways_in_little_memory(mirrored):
     with serve.http.stream("GET", "/big") as response:
         time.sleep(1)
         assert sum(map(len, response.iter_raw())) == 300 * MIB
-    with open(f"/proc/{serve.process.pid}/status") as status:  # noqa: PTH123
-        peak_kib = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    assert peak_kib >> 10 < before + 50
+    assert serve.most_memory_mib < before + 50
 
 
 def test_sigterm_lets_an_upload_end(kind_of_serve, tmp_path):
@@ -216,6 +214,12 @@ def test_sigterm_lets_a_reply_end_and_the_state_survives(serve, scripted):
     assert serve.run("resume").stdout == "Models may use the GPU again.\n"
     room.append(serve.http.post("/gpu-scaler/v1/forecast", json={}).json()["summary"]["room_bytes"])
     assert room[1] - room[0] == 1024 * MIB
+
+
+@pytest.mark.parametrize("words", ["--vram 1GB 10m", "10m --vram 1GB", "--vram 1 GB 10m", "1GB --for 10m"])
+def test_a_release_takes_its_size_and_its_time_in_any_order(serve, words):
+    assert "set aside for 10 min" in serve.run("release", *words.split()).stdout
+    assert serve.promises == ["GPU memory is set aside for an admin (1.0 GiB)"]
 
 
 def test_the_page_the_metrics_and_the_status_command(serve, scripted):

@@ -29,13 +29,25 @@ def home(tmp_path, monkeypatch):
 
 def test_it_needs_no_settings():
     settings = read_settings()
-    assert (settings.ollama_url, settings.host, settings.port) == ("http://localhost:11434", "127.0.0.1", 11435)
+    assert (settings.ollama_url, settings.host, settings.port) == ("http://127.0.0.1:11434", "127.0.0.1", 11435)
 
 
 def test_an_ollama_host_that_sends_clients_to_serve_is_not_taken_for_ollama(monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", "127.0.0.1:11435")
-    assert read_settings().ollama_url == "http://localhost:11434"
+    assert read_settings().ollama_url == "http://127.0.0.1:11434"
     assert read_settings(listen="11434").ollama_url == "http://127.0.0.1:11435"
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "0.0.0.0:11434", "http://0.0.0.0:11434/", ":11434", "[::]:11434", "::"])
+def test_an_ollama_that_listens_everywhere_is_reached_on_loopback(monkeypatch, host):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert read_settings().ollama_url == "http://127.0.0.1:11434"
+
+
+def test_the_manual_sets_ollama_host_for_one_command_only():
+    """Ollama's own app on Windows listens where that variable of the user's says."""
+    pages = [page.read_text() for page in (*MANUAL.parent.glob("*.md"), MANUAL.parents[1] / "README.md")]
+    assert set(re.findall(r"OLLAMA_HOST=\S*11435( ollama)?", "".join(pages))) == {" ollama"}
 
 
 @pytest.mark.parametrize(
@@ -94,8 +106,10 @@ def test_the_manual_names_every_setting_of_its_own():
 @pytest.fixture
 def systemctl(home, monkeypatch):
     """A stand-in that notes its calls."""
-    (program := home / "systemctl").write_text(f'#!/bin/sh\necho "$@" >> {home}/calls\n')
-    program.chmod(0o755)
+    (home / "systemctl").write_text(f'#!/bin/sh\necho "$@" >> {home}/calls\n')
+    (home / "loginctl").write_text("#!/bin/sh\necho yes\n")
+    for name in ("systemctl", "loginctl"):
+        (home / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{home}{os.pathsep}{os.environ['PATH']}")
     return lambda: (home / "calls").read_text().splitlines()
 
@@ -115,6 +129,29 @@ def test_it_starts_at_login_until_that_is_undone(systemctl, monkeypatch):
     assert not unit_file().exists() and not stop_starting_at_login()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
+@pytest.mark.parametrize(
+    ("session", "lingers", "may_change", "said"),
+    [
+        ("SSH_CONNECTION", "no", True, "lingering is now on"),
+        ("SSH_CONNECTION", "no", False, "until you run: sudo loginctl enable-linger"),
+        ("SSH_CONNECTION", "yes", True, ""),
+        ("WAYLAND_DISPLAY", "no", True, ""),
+    ],
+)
+def test_with_no_desktop_it_outlasts_the_logout(
+    systemctl, home, monkeypatch, capsys, session, lingers, may_change, said
+):
+    cases = f"show-user) echo {lingers};; enable-linger) {f'touch {home}/lingers' if may_change else 'exit 1'};;"
+    (home / "loginctl").write_text(f"#!/bin/sh\ncase $2 in {cases} esac\n")
+    monkeypatch.delenv("SSH_CONNECTION", raising=False)
+    monkeypatch.setenv(session, "1")
+    start_at_login([])
+    printed = capsys.readouterr().out
+    assert said in printed if said else not printed
+    assert (home / "lingers").exists() == ("now on" in said)
+
+
 def test_the_compose_recipe_is_valid(real_stack, tmp_path):
     (tmp_path / "compose.yaml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.S)[1])
     program = next(install.conda("docker-compose", "docker-compose").rglob("docker-compose"))
@@ -127,7 +164,7 @@ from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.serve.nvml import PyNvml
 for sensor in NvidiaSensor(), NvidiaSensor(PyNvml):
     try:
-        print(sensor.read(), sensor.programs())
+        print(sensor.read(), sensor.programs({}))
     except Exception as error:
         print(type(error).__name__)
     sensor.close()

@@ -1,14 +1,17 @@
 """One real Ollama and one real Open WebUI for all these tests, put back in order before each."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
-from rig import hollow
-from rig.card import GIB, MIB
+from rig import hollow, install
+from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page
-from rig.scripted import ScriptedOllama
+from rig.scripted import LATER, ScriptedOllama
+from rig.serve import Serve
 from rig.webui import OpenWebUI
 
 
@@ -60,8 +63,8 @@ def smol_bytes(ollama_server):
 
 
 @pytest.fixture
-def later_ollama(ollama_server):
-    if not ollama_server.runs_llama_server:
+def later_ollama(real_stack):
+    if not install.USES_LLAMA_SERVER:
         pytest.skip("this needs Ollama 0.30 or later: set GPU_SCALER_OLLAMA=built")
 
 
@@ -101,6 +104,33 @@ def household(hollow_ollama):
         return server
 
     return start
+
+
+@pytest.fixture
+def serve(ollama, tmp_path):
+    with Serve(tmp_path / "home", ollama.url, ollama.card) as server:
+        yield server
+        assert not re.search("Traceback|cannot", server.log)
+
+
+@pytest.fixture
+def deferring(webui, tmp_path):
+    """Connects Open WebUI to scripted Ollamas, each on a card of its own and behind a serve."""
+    with ExitStack() as stack:
+
+        def start(count=1):
+            for number in range(count):
+                card = Card(tmp_path / f"card {number}", 4 * GIB)
+                card.set(runtime=300 * MIB, scratch=32 * MIB)
+                scripted = stack.enter_context(ScriptedOllama(card, version=LATER))
+                yield stack.enter_context(Serve(tmp_path / f"home {number}", scripted.url, card)), scripted
+
+        def connect(count=1):
+            pairs = list(start(count))
+            webui.connect(*(serve.url for serve, _ in pairs))
+            return pairs
+
+        yield connect
 
 
 @pytest.fixture

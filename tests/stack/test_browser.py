@@ -47,6 +47,16 @@ def picture(page, name):
         page.screenshot(path=Path(folder) / f"{name}.png", animations="disabled")
 
 
+def send(browser, text):
+    browser.locator("#chat-input").fill(text)
+    browser.keyboard.press("Enter")
+
+
+def saved_errors(webui, browser):
+    chat = webui.call(f"/api/v1/chats/{browser.url.rpartition('/')[2]}")["chat"]
+    return [message["error"] for message in chat["history"]["messages"].values() if message.get("error")]
+
+
 def save_in_the_editor(browser, source):
     browser.context.grant_permissions(["clipboard-read", "clipboard-write"])
     browser.locator(".cm-content").click()
@@ -85,6 +95,13 @@ def test_from_importing_the_file_to_a_reply_through_a_squeeze(browser, webui, ol
         switch.click()
     wait_for(lambda: [row["is_active"] for row in webui.call("/api/v1/functions/") if "gpu" in row["id"]] == [True] * 2)
     picture(browser, "functions")
+    expect(browser.get_by_text("Switch it on, and make it Global")).to_be_visible()
+    browser.goto(f"/?models={SMOL}")
+    send(browser, "Hi")
+    expect(browser.get_by_text("GPU Scaler is switched on, but for no model")).to_be_visible()
+    expect(browser.get_by_label("Regenerate").first).to_be_visible()
+    ollama.unload()
+    browser.goto("/admin/functions")
     row = browser.locator("div", has=browser.get_by_label("Function Menu")).filter(has_text="Keeps Ollama").last
     row.get_by_label("Function Menu").click()
     browser.get_by_role("menu").get_by_role("switch").click()
@@ -157,6 +174,47 @@ def test_the_status_page_in_light_dark_and_narrow(browser, webui, scripted, page
         body.scroll_into_view_if_needed()
         assert (_brightness_of(browser, body.locator("h2")) > 128) == (theme == "light")
         picture(browser, f"status-{theme}-{width}")
+
+
+@pytest.mark.parametrize("broke_off", [False, True])
+def test_continue_shows_no_error_and_a_rating_saves_none(browser, webui, scripted, broke_off):
+    webui.admin.install()
+    webui.set_valves(max_retries=0)
+    scripted.faults = [Fault(tokens=20)] if broke_off else []
+    browser.goto(f"/?models={MODEL}")
+    send(browser, "count 1000 1055")
+    reply = browser.locator("#response-content-container").last
+    expect(browser.get_by_text("out of memory") if broke_off else reply.get_by_text("1029")).to_be_visible()
+    scripted.token_seconds = 0.05
+    browser.get_by_label("Continue Response").click()
+    expect(reply).to_contain_text("1033")
+    expect(browser.get_by_label("Stop")).to_be_visible()
+    expect(browser.get_by_label("Good Response")).to_be_visible()
+    expect(browser.get_by_text(re.compile("out of memory|connection failed", re.I))).to_have_count(0)
+    with browser.expect_response(re.compile("/api/v1/chats/"), timeout=30_000):
+        browser.get_by_label("Good Response").click()
+    assert saved_errors(webui, browser) == []
+    expect(reply).to_contain_text(counted(1000, 1035))
+
+
+def test_orders_and_their_answers_never_reach_a_model(browser, webui, scripted):
+    webui.admin.install()
+    webui.call("/api/v1/users/user/settings/update", {"ui": {"showChangelog": False, "autoFollowUps": True}})
+    browser.goto(f"/?models={MODEL}")
+    reply = browser.locator("#response-content-container").last
+    for order, answer in (("gpu-scalar release", "Did you mean gpu-scaler release?"), ("gpu-scaler resume", "again")):
+        send(browser, order)
+        expect(reply).to_contain_text(answer)
+        expect(browser.get_by_label("Continue Response")).to_be_visible()
+    browser.get_by_label("Continue Response").click()
+    expect(reply).to_contain_text("That is the whole answer")
+    expect(browser.get_by_label("Continue Response")).to_be_visible()
+    assert scripted.chats == []
+    send(browser, "count 7 9")
+    expect(reply).to_have_text("7 8 9")
+    wait_for(lambda: len(scripted.chats) > 1, 20, "the follow-ups")
+    assert scripted.chats[0]["messages"] == [{"role": "user", "content": "count 7 9"}]
+    assert "USER: count 7 9" in str(scripted.chats[1:]) and not re.search("gpu.scal", str(scripted.chats), re.I)
 
 
 def _brightness_of(browser, locator):

@@ -11,6 +11,7 @@ from gpu_scaler.cli.webui import FUNCTION_FILE
 from rig.card import GIB, MIB
 from rig.games import COMMAND, environment, start_game
 from rig.hollow import say
+from rig.ollama import SMOL
 from rig.page import Page
 from rig.process import wait_for
 from rig.programs import Game
@@ -158,3 +159,14 @@ def test_the_watcher_runs_from_start_up(scripted, webui, page):
     time.sleep(15)
     Game(scripted.card).grow_to(2 * GIB)
     assert not scripted.runners
+
+
+@pytest.mark.usefixtures("later_ollama")
+@pytest.mark.parametrize("how", ["unpinned", "uninstalled"])
+def test_a_pin_that_has_been_through_a_release_gets_its_usual_stay_back(ollama, webui, page, smol, how):
+    webui.set_valves(pinned_models="smol")
+    for order in ("release", "resume"):
+        assert smol().ask().whole and page.chat(SMOL).ask(f"gpu-scaler {order}").text.startswith("GPU Scaler: ")
+    assert smol().ask().whole and expiry(ollama, "smol") > time.time() + 80_000
+    webui.set_valves() if how == "unpinned" else webui.admin.uninstall()
+    wait_for(lambda: expiry(ollama, "smol") < time.time() + 310, 20)

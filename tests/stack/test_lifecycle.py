@@ -212,7 +212,8 @@ def test_an_unusable_store(webui, smol, damage):
     webui.state_file.write_bytes(b"junk" * 2000 if damage == "corrupt" else content)
     try:
         reinstall(webui)
-        goes_through_with_one_line(webui, smol(), "state in SQLite is unusable")
+        words = "the state file was damaged" if damage == "corrupt" else "state in SQLite is unusable"
+        goes_through_with_one_line(webui, smol(), words)
     finally:
         shutil.rmtree(webui.state_file.parent)
 
@@ -276,6 +277,41 @@ def test_the_installed_package_installs_the_function(webui, ollama, tmp_path, or
     row = webui.admin.installed()
     assert (row["content"], row["is_active"], row["is_global"]) == (SOURCE, True, True)
     assert webui.admin.valves(row["id"]) == {"scaling_start": 70}
+
+
+def test_uninstall_takes_every_copy_and_an_address_from_the_browser_will_do(webui):
+    webui.add_function("pasted_again", SOURCE)
+    webui.toggle(function_id="pasted_again")
+    assert WebUI(f"{webui.url}/admin/functions", webui.token).uninstall()
+    assert [row["id"] for row in webui.call("/api/v1/functions/") if "GPU Scaler" in str(row)] == []
+    for page in ("/admin/functions/", "/c/0123", "/?models=a"):
+        assert WebUI(webui.url + page, webui.token).install() in ("installed", "already up to date")
+
+
+NAMES_OF_THE_WRAPPED = """
+import sys
+class Pipe:
+    def pipe(self, body):
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith("open_webui.")]
+        values = [(name, value) for module in modules for name, value in vars(module).items() if callable(value)]
+        return " ".join({name for name, value in values if "gpu-scaler-" in str(getattr(value, "__code__", ""))})
+"""
+
+
+def test_the_manual_names_all_that_is_wrapped_whatever_the_valve_says(webui, scripted, page):
+    webui.set_valves(intercept_requests=False)
+    webui.add_function("wrapped", NAMES_OF_THE_WRAPPED)
+    webui.toggle(function_id="wrapped")
+    webui.models()
+    try:
+        names = page.chat("wrapped").ask().text.split()
+    finally:
+        webui.call("/api/v1/functions/id/wrapped/delete", method="DELETE")
+    assert len(names) == 5 and "wraps five private functions" in (ROOT / "README.md").read_text()
+    assert [name for name in names if name not in (ROOT / "docs/architecture.md").read_text()] == []
+    scripted.faults, scripted.chats = [Fault()], []
+    assert not webui.http.post("/ollama/api/chat", json={"model": MODEL, "messages": MESSAGES}).is_success
+    assert scripted.chats == [{"model": MODEL, "messages": MESSAGES}]
 
 
 def test_a_login_that_is_no_admins_is_refused_with_its_cause(webui):

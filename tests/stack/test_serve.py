@@ -1,10 +1,11 @@
 """`gpu-scaler serve` before real Ollama, for direct clients and for Open WebUI."""
 
+import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import anthropic
@@ -13,24 +14,18 @@ import openai
 import pytest
 
 from gpu_scaler.core.names import server_key
-from rig import container, install
-from rig.card import GIB, MIB, Card
+from rig import container, hollow, install
+from rig.card import GIB, MIB
 from rig.marks import slow
-from rig.ollama import DICTATION, SMOL, SMOL_OWN_TEMPLATE
+from rig.ollama import DICTATION, SMOL, SMOL_OWN_TEMPLATE, Ollama
 from rig.process import wait_for
 from rig.programs import Automatic1111, ComfyUI
-from rig.scripted import LATER, MODEL, Fault, ScriptedOllama, counted
+from rig.scripted import MODEL, Fault, counted
 from rig.serve import Serve
+from rig.shapes import SHAPES
 
 ASKED, SHORT = [{"role": "user", "content": "Hi"}], {"num_predict": 3, "temperature": 0}
 DICTATED = [{"role": "user", "content": DICTATION}]
-
-
-@pytest.fixture
-def serve(ollama, tmp_path):
-    with Serve(tmp_path / "home", ollama.url, ollama.card) as server:
-        yield server
-        assert not re.search("Traceback|cannot", server.log)
 
 
 def requests_of_every_kind():
@@ -80,6 +75,86 @@ def test_ollamas_checks_of_host_and_origin_hold_and_nothing_is_loaded_for_whom_i
     assert ollama.loads == []
     allowed = serve.http.post("/v1/chat/completions", json=body, headers={"Origin": "http://localhost:3000"})
     assert allowed.headers["Access-Control-Allow-Origin"] == "http://localhost:3000" and ollama.loads == [0]
+
+
+def test_with_the_key_any_name_for_its_machine_will_do(ollama, serve):
+    body, key = {"model": SMOL, "messages": ASKED, "max_tokens": 1}, {"Authorization": f"Bearer {serve.key}"}
+    for host in ("desktop.lan:11435", "desktop.tail1234.ts.net", "100.101.102.103:11435"):
+        assert serve.http.get("/api/tags", headers=key | {"Host": host}).is_success
+        assert serve.http.post("/v1/chat/completions", json=body, headers=key | {"Host": host}).is_success
+        assert serve.http.get("/api/tags", headers={"Host": host, "Authorization": "Bearer wrong"}).status_code == 403
+    assert serve.http.get("/api/tags", headers=key | {"Origin": "https://example.com"}).status_code == 403
+
+
+def squeezed(ollama, serve, path, body):
+    """The lines of a reply during which the card fills up."""
+    ollama.card.set(scratch=32 * MIB)
+    with serve.http.stream("POST", path, content=body) as response:
+        lines = response.iter_lines()
+        first = [next(lines) for _ in range(4)]
+        ollama.card.fill()
+        return [json.loads(line) for line in (*first, *lines)]
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_a_completion_that_is_continued_keeps_its_context(ollama, serve, history):
+    asked = {"model": SMOL, "prompt": DICTATION, "options": {"num_predict": 30, "temperature": 0}}
+    if history:
+        earlier = {"model": SMOL, "prompt": "Hi", "options": SHORT, "stream": False}
+        asked["context"] = ollama.http.post("/api/generate", json=earlier).json()["context"]
+    expected = ollama.http.post("/api/generate", json=asked | {"stream": False}).json()
+    lines = squeezed(ollama, serve, "/api/generate", json.dumps(asked))
+    assert "".join(line["response"] for line in lines) == expected["response"] and ollama.crashes == 1
+    assert lines[-1]["context"] == expected["context"]
+
+
+ODD = {
+    "half an emoji": lambda body: body.replace("Repeat", r"\ud83d Repeat").encode(),
+    "capital letters": lambda body: re.sub(
+        r'"(model|messages|role|content)"', lambda key: key[0].title(), body
+    ).encode(),
+    "no UTF-8, and more after it": lambda body: body.replace("Repeat", "\xff Repeat").encode("latin-1") + b" more",
+}
+
+
+@pytest.mark.usefixtures("later_ollama")
+@pytest.mark.parametrize("oddity", ODD)
+def test_what_only_ollama_could_read_is_continued_and_kept_off_a_released_card(ollama, serve, oddity):
+    body = ODD[oddity](json.dumps({"model": SMOL, "messages": DICTATED, "options": {"num_predict": 30, "seed": 1}}))
+    assert squeezed(ollama, serve, "/api/chat", body)[-1]["done"] and ollama.crashes == 1
+    ollama.card.reset()
+    serve.run("release")
+    for path in ("/api/chat", "/v1/chat/completions"):
+        ollama.unload()
+        ollama.mark()
+        assert serve.http.post(path, content=body.replace(b'"options"', b'"max_tokens": 1, "options"')).is_success
+        assert ollama.loads == [0]
+
+
+@pytest.mark.usefixtures("later_ollama")
+@pytest.mark.parametrize("model", [SMOL, SMOL_OWN_TEMPLATE])
+def test_a_reply_goes_on_although_its_runner_once_refused_a_prompt(ollama, serve, model):
+    asked = {"model": model, "options": {"num_ctx": 512, "num_predict": 30, "temperature": 0}, "shift": False}
+    too_long = asked | {"messages": [{"role": "user", "content": "1" * 2000}], "truncate": False}
+    assert "exceeds the" in ollama.http.post("/api/chat", json=too_long).text
+    lines = squeezed(ollama, serve, "/api/chat", json.dumps(asked | {"messages": DICTATED}))
+    assert lines[-1].get("done") and ollama.crashes == 1
+
+
+@pytest.mark.usefixtures("later_ollama")
+def test_a_cache_type_that_cannot_work_is_tried_no_more_often_than_without_it(tmp_path, hollow_models):
+    hollow.install("narrow", hollow_models, replace(SHAPES["llama-1b"], head_size=16, blocks=2, vocab=512))
+    settings = {"OLLAMA_KV_CACHE_TYPE": "q8_0", "OLLAMA_FLASH_ATTENTION": 1}
+    with (
+        Ollama(tmp_path, hollow=True, models=hollow_models, **settings) as ollama,
+        Serve(tmp_path / "home", ollama.url, ollama.card) as serve,
+    ):
+        launches = []
+        for server in (ollama, serve):
+            ollama.mark()
+            assert "does not divide" in server.http.post("/api/chat", json={"model": "narrow", "messages": ASKED}).text
+            launches.append(len(ollama.launches))
+    assert launches[0] == launches[1]
 
 
 def pieces_from(kind, url):
@@ -177,26 +252,6 @@ def test_a_client_that_hangs_up_does_not_hold_up_the_next(ollama, serve):
     with serve.http.stream("POST", "/api/chat", json=endless) as response:
         next(response.iter_lines())
     assert serve.http.post("/api/chat", json=endless | {"options": SHORT}, timeout=20).is_success
-
-
-@pytest.fixture
-def deferring(webui, tmp_path):
-    """Connects Open WebUI to scripted Ollamas, each on a card of its own and behind a serve."""
-    with ExitStack() as stack:
-
-        def start(count=1):
-            for number in range(count):
-                card = Card(tmp_path / f"card {number}", 4 * GIB)
-                card.set(runtime=300 * MIB, scratch=32 * MIB)
-                scripted = stack.enter_context(ScriptedOllama(card, version=LATER))
-                yield stack.enter_context(Serve(tmp_path / f"home {number}", scripted.url, card)), scripted
-
-        def connect(count=1):
-            pairs = list(start(count))
-            webui.connect(*(serve.url for serve, _ in pairs))
-            return pairs
-
-        yield connect
 
 
 def test_open_webui_defers_and_nothing_is_placed_or_retried_twice(deferring, webui, page):

@@ -22,7 +22,7 @@ import sys
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.serve.nvml import PyNvml
 sensor = NvidiaSensor(PyNvml) if sys.argv[1:] else NvidiaSensor()
-print([(card.free_bytes >> 30, card.spills) for card in sensor.read()], *sensor.programs().values())
+print([(card.free_bytes >> 30, card.spills) for card in sensor.read()], *sensor.programs({}).values())
 """
 
 

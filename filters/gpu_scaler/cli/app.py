@@ -127,19 +127,20 @@ def run(
 @app.command()
 def release(
     words: Annotated[list[str] | None, typer.Argument(metavar="[TIME]", help="The same as --for.")] = None,
-    time: Annotated[str, typer.Option("--for", metavar="TIME", help="Like 90m, 2h or 1h30m.")] = "2h",
+    time: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Like 90m or 1h30m. Default: 2h.")] = None,
     vram: Amount = None,
     on: MachineOption = None,
     url: WebUIOption = None,
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
     from gpu_scaler.cli.making_room import orders_for, size_flag
-    from gpu_scaler.core.typed_values import parse_seconds
+    from gpu_scaler.core.orders import parse_order
 
     with _plain_errors():
-        seconds = parse_seconds(" ".join(words) if words else time)
-        order = f"release --for {seconds:.0f}s{size_flag(parse_size(vram) if vram else None)}"
-        print(orders_for(url, on).send(order, on))
+        # As in a chat. With a space in it and no quotes, the size ends among the words.
+        flags = f"{f'--for {time}' if time else ''} {f'--vram {vram}' if vram else ''}"
+        order = parse_order(f"gpu-scaler release {flags} {' '.join(words or ())}")
+        print(orders_for(url, on).send(f"release --for {order.seconds:.0f}s{size_flag(order.size_bytes)}", on))
 
 
 @app.command()

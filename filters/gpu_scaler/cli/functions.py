@@ -37,6 +37,8 @@ STARTER = {
 }
 
 
-def function_form(content: str) -> dict[str, Any]:
-    meta = {"description": "Keeps Ollama answering when the GPU fills up."}
+def function_form(content: str, is_for_import: bool = False) -> dict[str, Any]:
+    """Import can neither switch a function on nor make it Global."""
+    steps = "Switch it on, and make it Global in its ... menu. " if is_for_import else ""
+    meta = {"description": f"{steps}Keeps Ollama answering when the GPU fills up."}
     return {"id": FUNCTION_ID, "name": "GPU Scaler", "content": content, "meta": meta}

@@ -1,6 +1,5 @@
 """What this machine has room for, when a command is not told."""
 
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -67,7 +66,7 @@ def room_here(held_bytes: int = 0) -> Room:
         ]
         note = "Fitted to the memory that is free now, less 400 MiB per card for the driver."
         return replace(_room_on(emptied, note), is_read_here=True)
-    if sensor.saw_unified_memory or (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+    if sensor.saw_unified_memory:
         note = "Unified memory: fitted to two thirds of the RAM. Moving layers to the CPU frees nothing here."
         return Room((ram_bytes() * 2 // 3,), note, unified=True)
     return Room((), "No GPU was found here, so this is for the CPU alone. Give --card to size a card.")

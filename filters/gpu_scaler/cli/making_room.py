@@ -18,6 +18,7 @@ from gpu_scaler.cli.login import Login, admin_login
 from gpu_scaler.cli.serving import LocalServe
 from gpu_scaler.cli.webui import RefusedError, WebUI, usual_address
 from gpu_scaler.core.cards import SensorError
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.orders import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
 from gpu_scaler.faults import described
@@ -62,7 +63,7 @@ class Orders:
 
 
 def size_flag(size_bytes: int | None) -> str:
-    return "" if size_bytes is None else f" --vram {size_bytes}B"
+    return "" if size_bytes in (None, WHOLE_CARD_BYTES) else f" --vram {size_bytes}B"
 
 
 def _tell(text: str, lead: str = "gpu-scaler") -> None:

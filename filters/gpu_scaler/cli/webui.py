@@ -1,8 +1,10 @@
 """Open WebUI's admin API, as far as installing and checking the function takes."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, RootModel
@@ -20,6 +22,7 @@ FUNCTION_FILE = Path(__file__).parent.parent.parent / "gpu_scaler_function.py"
 _FUNCTIONS = "/api/v1/functions"
 # Under Docker's usual command, and as `open-webui serve`.
 USUAL_PORTS = (3000, 8080)
+_PAGE = re.compile(r"/(?:admin|auth|workspace|playground|notes|channels|c|s)(?:/.*)?$", re.I)
 ShapeT = TypeVar("ShapeT")
 
 
@@ -62,12 +65,19 @@ class RefusedError(InputError):
         self.status, self.detail = status, detail
 
 
+def _without_the_page(url: str) -> str:
+    """People copy the address from their browser."""
+    parts = urlsplit(web_address(url))
+    return parts._replace(path=_PAGE.sub("", parts.path).rstrip("/"), query="", fragment="").geturl()
+
+
 class WebUI:
     def __init__(self, url: str, login: Login | str, seconds: float = 300) -> None:
         """In place of a login, a key will do."""
+        url = _without_the_page(url)
         self.name, self._seconds = server_key(url), seconds
         self._login = Login(login) if isinstance(login, str) else login
-        self._http = blocking_client(web_address(url), timeout=httpx.Timeout(seconds, connect=min(10, seconds)))
+        self._http = blocking_client(url, timeout=httpx.Timeout(seconds, connect=min(10, seconds)))
 
     def _ask(self, method: str, path: str, body: object, shape: type[ShapeT], headers: dict[str, str]) -> ShapeT:
         try:
@@ -170,11 +180,12 @@ class WebUI:
             self.post(f"{_FUNCTIONS}/id/{STARTER_ID}/toggle")
 
     def uninstall(self) -> bool:
-        if self._has_starter():
-            self.call("DELETE", f"{_FUNCTIONS}/id/{STARTER_ID}/delete", None, object)
-        if row := self.installed():
-            self.call("DELETE", f"{_FUNCTIONS}/id/{row['id']}/delete", None, object)
-        return row is not None
+        """Every copy, and the start-up function. Returns whether there was any copy."""
+        rows = self._functions()
+        for row in rows:
+            if row.is_ours or row.id == STARTER_ID:
+                self.call("DELETE", f"{_FUNCTIONS}/id/{row.id}/delete", None, object)
+        return any(row.is_ours for row in rows)
 
 
 def usual_address() -> str:

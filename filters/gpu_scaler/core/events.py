@@ -150,8 +150,9 @@ class Claimed(Event):
     is_one_program: bool = False
     # That program is running already, and so holds some of that memory.
     is_running: bool = False
-    # The game's name.
+    # The game's name, and what it has been measured to hold of that memory.
     program: str = ""
+    taken_bytes: int | None = None
 
 
 @dataclass(frozen=True)

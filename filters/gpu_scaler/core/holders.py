@@ -53,8 +53,7 @@ def _card_use(
     # Both generators are Python programs, and hold more than PyTorch counts.
     if generator_bytes and (python := next((name for name in others if name.lower().startswith("python")), None)):
         generator_bytes = max(generator_bytes, others.pop(python))
-    # On Windows the driver does not tell what a process holds.
-    others |= {name: size for name, size in games.items() if size > 2 * max(others.values(), default=0)}
+    others |= {name: size for name, size in games.items() if size >= _LEAST_NAMED_BYTES}
     return CardUse(
         index=card.index,
         total_mib=card.total_bytes // MIB,
@@ -79,14 +78,7 @@ def _held_by_a_generator(view: MachineView, generator: Occupant) -> int:
     return max(generator.least_bytes, kept_bytes + max([left_bytes, *before]) - left_bytes)
 
 
-def _taken_by_a_game(view: MachineView, generator_bytes: int) -> dict[str, int]:
-    """Since the latest was seen to start."""
-    holds = [hold for hold in view.ledger.holds.values() if hold.program]
-    game = max(holds, key=lambda hold: hold.since, default=None)
-    return {game.program: game.left_bytes - sum(view.left_bytes()) - generator_bytes} if game else {}
-
-
-def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
+def _card_uses(view: MachineView, programs: Programs, games: Mapping[str, int]) -> list[CardUse]:
     """A sensor gives one figure for a card, so the parts are fitted into that."""
     generators = (
         (each for each in view.observation.survey.occupants if not each.model) if view.observation.survey else ()
@@ -100,23 +92,22 @@ def _card_uses(view: MachineView, programs: Programs) -> list[CardUse]:
     held = {each.model: each.held_bytes or spread(each.most_bytes, used) for each in view.models()}
     models = [{name: sizes[number] for name, sizes in held.items()} for number in range(len(cards))]
     beside_models = [used_bytes - sum(on_it.values()) for used_bytes, on_it in zip(used, models, strict=True)]
-    busiest, guests = (
-        beside_models.index(max(beside_models)),
-        (generator_bytes, _taken_by_a_game(view, generator_bytes)),
-    )
+    busiest, guests = beside_models.index(max(beside_models)), (generator_bytes, games)
     return [
         _card_use(card, models[number], programs.get(card.id, {}), *(guests if number == busiest else (0, {})))
         for number, card in enumerate(cards)
     ]
 
 
-def snapshot_of(view: MachineView, programs: Programs) -> Snapshot:
-    """Who holds each card."""
+def snapshot_of(view: MachineView, programs: Programs, games: Mapping[str, int]) -> Snapshot:
+    """Who holds each card. `games` is what `serve` has measured each game to hold."""
+    games = {name: size for name, size in games.items() if not any(name in each for each in programs.values())}
     rows = {row.name[:_NAME_CHARACTERS]: row for row in view.residents[:_MOST_NAMED]}
-    orders = (hold.program or hold.purpose for hold in holds_of(view.ledger, HoldKind.ORDER).values())
+    latest_first = sorted(holds_of(view.ledger, HoldKind.ORDER).values(), key=lambda hold: -hold.since)
+    orders = (hold.program or hold.purpose for hold in latest_first)
     return Snapshot(
         at=round(view.observation.at, 1),
-        cards=_card_uses(view, programs),
+        cards=_card_uses(view, programs, games),
         on_gpu={name: int(100 * view.server.share_on_the_gpu(row)) for name, row in rows.items()},
         helpers=tuple(name for name, row in rows.items() if view.server.state_of(row).is_only_a_helper),
         set_aside_for=next(orders, ""),

@@ -81,7 +81,7 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
-    # The name of the game that it is for, if that was seen to start.
+    # The name of the game that it is for.
     program: str = ""
 
 

@@ -30,10 +30,19 @@ _MOST_CHARACTERS = 1000
 _VERBS = ("status", "release", "resume", "help")
 # As people copy it from the manual too, with its quotes.
 _MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
+# A name that may be ours mistyped, and the word after it.
+_NEAR_MISS = re.compile(r"[\s`'\"/]*([a-z]{1,4}[-_ ]?[a-z]{4,8})[\s:,]+(?=([a-z]+))", re.I)
 _CLOSING = " \t\r\n.!?`'\""
 # Phones turn two hyphens into a dash.
 _FLAG = re.compile(r"(?:^|\s)[-\u2013\u2014]{0,2}(for|vram|owner|on|from|running|since|json)(?=[\s=]|$)", re.I)
 _SIZE = re.compile(r"[\d.,]+\s*[kmgt]i?b\b|[\d.,]+\s*g\b", re.I)
+# Where the value of a flag ends.
+_VALUES = {
+    "vram": _SIZE,
+    "for": re.compile(rf".+?\s(?={_SIZE.pattern})", re.I),
+    "on": re.compile(r"\S+\s"),
+    "json": re.compile(""),
+}
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,19 @@ def _nearest_verb(word: str) -> str:
     return next(iter(difflib.get_close_matches(word.lower(), _VERBS, n=1, cutoff=0.7)), "")
 
 
+def _with_the_name_mended(text: str) -> str:
+    """Empty unless it is an order but for a slip in the name. A model would play along with that."""
+    found = _NEAR_MISS.match(text) if len(text) <= _MOST_CHARACTERS and not _MESSAGE.match(text) else None
+    if found and difflib.get_close_matches(re.sub("[-_ ]", "", found[1].lower()), ["gpuscaler"], cutoff=0.8):
+        verb, rest = _nearest_verb(found[2]), text[found.end(2) :].rstrip(_CLOSING)
+        return verb and f"gpu-scaler {verb}{rest}"
+    return ""
+
+
 def is_for_the_filter(text: str) -> bool:
     """With another spelling of the name, it may be a question about the filter, unless an order's word follows."""
+    if _with_the_name_mended(text):
+        return True
     match = _MESSAGE.match(text[:_MOST_CHARACTERS])
     return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
 
@@ -70,6 +90,8 @@ def is_for_the_filter(text: str) -> bool:
 def _verb_and_rest(text: str) -> tuple[str, str]:
     if len(text) > _MOST_CHARACTERS:
         raise InputError(f"that message is over {_MOST_CHARACTERS} characters long, and so is no order. {USAGE}")
+    if meant := _with_the_name_mended(text):
+        raise InputError(f"that is not quite its name. Did you mean {meant}?")
     match = _MESSAGE.match(text)
     word, rest = (match[2], match[3].rstrip(_CLOSING)) if match else ("", text)
     if (verb := word.lower() or ("" if rest else "status")) not in _VERBS:
@@ -79,9 +101,12 @@ def _verb_and_rest(text: str) -> tuple[str, str]:
 
 
 def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[str, str]:
-    """A size and a time may stand before the flags, without their names."""
+    """A size and a time may stand before or after the flags, without their names."""
     bare, *rest = _FLAG.split(words)
     flags = {name.lower(): value.strip().lstrip("= ") for name, value in zip(rest[::2], rest[1::2], strict=True)}
+    for name, value in flags.items():
+        if name in _VALUES and (own := _VALUES[name].match(value)) and value[own.end() :].strip()[:1].isdigit():
+            flags[name], bare = own[0].strip(), f"{bare} {value[own.end() :]}"
     if "vram" in known and "vram" not in flags and (size := _SIZE.search(bare)):
         flags["vram"], bare = size[0], bare.replace(size[0], "", 1)
     if time_flag and time_flag not in flags and bare.strip()[:1].isdigit():

@@ -107,7 +107,9 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     ledger, owner = view.ledger, view.request.id
     earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
     lapsed_left_bytes = ledger.lapsed.pop(owner, None)
-    if earlier:
+    if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
+        left_bytes += event.taken_bytes
+    elif earlier:
         left_bytes = earlier.left_bytes
     elif lapsed_left_bytes is not None and event.is_one_program:
         left_bytes = lapsed_left_bytes

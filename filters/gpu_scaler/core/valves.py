@@ -242,9 +242,9 @@ class AdminValves(LenientValves):
     intercept_requests: bool = Field(
         default=True,
         title=f"{ADVANCED}Intercept requests to Ollama",
-        description="Wraps a private function of Open WebUI, to retry within the same stream and to cover titles and "
-        "API clients. When off, only the public filter hooks are used, and they recover less. On by "
-        "default.",
+        description="Acts on the calls that pass through five private functions of Open WebUI, to retry within the "
+        "same stream and to cover titles, API clients, documents and images. When off, those functions stay wrapped "
+        "but pass every call on, and only the public filter hooks are used, which recover less. On by default.",
     )
     priority: int = Field(
         default=100,

@@ -1,7 +1,6 @@
 """What only an admin is shown in a chat: mistakes in the valves, the status report, and answers to orders."""
 
 import json
-import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -15,13 +14,13 @@ from gpu_scaler.core.orders import (
     USAGE,
     Order,
     StatusRequest,
-    is_for_the_filter,
     parse_message,
 )
 from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
-from gpu_scaler.openwebui.host import filters_with, is_admin, user_by_id
+from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id
+from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, order_in, without_orders
 from gpu_scaler.openwebui.settings import connected_servers
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
@@ -35,7 +34,10 @@ from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
 
 _CHECK_AGAIN_SECONDS, _JSON_DETAILS_IN_A_CHAT = 60, 100
-_ATTACHED_FILES = re.compile(r"\A<attached_files>.*?</attached_files>", re.S)
+_NO_MORE = "\n\nThat is the whole answer."
+_NOT_GLOBAL = (
+    "GPU Scaler is switched on, but for no model. Make it Global in its ... menu under Admin Panel > Functions."
+)
 ShowPage = Callable[[str], Awaitable[None]]
 
 
@@ -43,22 +45,17 @@ async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: An
     return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
-def _last_message_in(body: Mapping[str, Any]) -> str:
-    """With a picture attached, it is a list of parts. For a model that calls tools, a list of the files comes first."""
-    match (body.get("messages") or [{}])[-1]:
-        case {"role": "user", "content": str(text)}:
-            return _ATTACHED_FILES.sub("", text)
-        case {"role": "user", "content": list(parts)}:
-            return _ATTACHED_FILES.sub(
-                "", "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
-            )
-    return ""
-
-
-async def answer_to_an_admin(runtime: Runtime, body: Mapping[str, Any], turn: ChatTurn, request: Any) -> str:
-    """Empty for a message that is meant for the model."""
-    if not (is_for_the_filter(asked := _last_message_in(body)) and await is_admin(turn.user_id)):
+async def answer_to_an_admin(runtime: Runtime, body: dict[str, Any], turn: ChatTurn, request: Any) -> str:
+    """Empty for a message that is meant for the model, from whose history any orders are then taken out."""
+    messages = body.get("messages") or []
+    if not (has_an_order(messages) and await is_admin(turn.user_id)):
         return ""
+    if not ends_with_an_order(messages):
+        body["messages"] = without_orders(messages)
+        return ""
+    if not (asked := order_in(messages[-1])):
+        # Continue was pressed, which must not give the order again.
+        return _NO_MORE
     show_page = turn.show_page if turn.emit else None
     # The model would make up an answer.
     answer = f"{REFUSED}it has run into a fault. Open WebUI's log has that."
@@ -99,6 +96,15 @@ async def _report_for(
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
     return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
+
+
+async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:
+    """For a chat that has found the function switched on, but neither Global nor attached to any model."""
+    with failing_open("cannot show a warning"):
+        is_on_a_page = metadata.get("chat_id") and metadata.get("message_id") and not metadata.get("task")
+        if is_on_a_page and getattr(user, "role", "") == "admin":
+            emit = await emitter_for(metadata)
+            await emit({"type": "notification", "data": {"type": "warning", "content": _NOT_GLOBAL}})
 
 
 class ValveWatch:

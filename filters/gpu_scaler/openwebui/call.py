@@ -75,8 +75,11 @@ class Call:
         self.arguments = self.arguments | {"url": connection.url + self.route.path, "key": connection.key}
         if "api_config" in self.arguments:
             self.arguments["api_config"] = connection.config
-        if model != self.payload["model"]:
-            self.payload = self.payload | {"model": model}
+        self.change(model=model)
+
+    def change(self, **fields: object) -> None:
+        if any(self.payload.get(name) != value for name, value in fields.items()):
+            self.payload = self.payload | fields
             self.arguments["payload"] = json.dumps(self.payload)
 
     @property

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from gpu_scaler.core.names import is_alias_of
 from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
-from gpu_scaler.openwebui.host import Emitter, personal_valves, save_error
+from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
 from gpu_scaler.service.job import Origin
 
 _MAX_CHATS = 2000
@@ -91,17 +92,23 @@ class ChatTurn:
                 await self._show_status()
 
     async def show_error(self, text: str) -> None:
-        await self._set_error({"content": text})
-
-    async def clear_error(self) -> None:
-        """Open WebUI leaves a message's error in place when the user presses Continue."""
-        await self._set_error(None)
-
-    async def _set_error(self, error: dict[str, str] | None) -> None:
         with failing_open("cannot show an error"):
             if self.emit:
-                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": error}}))
-                await save_error(self.chat_id, self.message_id, error)
+                await asyncio.shield(self.emit({"type": "chat:message:error", "data": {"error": {"content": text}}}))
+                await save_error(self.chat_id, self.message_id, {"content": text})
+
+    async def clear_error(self) -> None:
+        """Open WebUI leaves a message's error in place when the user presses Continue.
+
+        No event takes it back: the page takes one with no error for a failure too. So the page reads the chat again,
+        once the reply has been saved.
+        """
+        with failing_open("cannot take an error back"):
+            if self.emit and await has_a_saved_error(self.chat_id, self.message_id):
+                await save_error(self.chat_id, self.message_id, None)
+                reload = partial(self.emit, {"type": "chat:reload", "data": {}})
+                if answering := asyncio.current_task():
+                    answering.add_done_callback(lambda _: asyncio.ensure_future(reload()))
 
     async def show_page(self, html: str) -> None:
         if self.emit:

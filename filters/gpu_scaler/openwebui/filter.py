@@ -12,7 +12,7 @@ from gpu_scaler.core.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route
-from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin
+from gpu_scaler.openwebui.admin_help import ValveWatch, answer_to, answer_to_an_admin, say_that_it_is_not_global
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatOptions, ChatTurn, RecentChats
 from gpu_scaler.openwebui.hooks_only import Hooks, place_behind_openai
@@ -25,6 +25,7 @@ from gpu_scaler.openwebui.host import (
     state_files,
 )
 from gpu_scaler.openwebui.other_jobs import chat_elsewhere, draw, embed
+from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import ModelListWatch, note_picks, take_pick
 from gpu_scaler.openwebui.settings import OPEN_WEBUI, SavedValves
 from gpu_scaler.openwebui.wrapped_call import intercept
@@ -53,9 +54,10 @@ def _drop_side_jobs(body: dict[str, Any], metadata: dict[str, Any]) -> None:
     metadata["tool_servers"] = None
 
 
-async def _answer_by_raising(turn: ChatTurn) -> None:
+async def _answer_by_raising(turn: ChatTurn, body: dict[str, Any]) -> None:
     """Only so can a hook keep the model from answering. An error is shown as plain text, so the report goes first."""
-    await turn.show_in_place_of_a_reply(turn.report)
+    if not _continues_a_reply(body):
+        await turn.show_in_place_of_a_reply(turn.report)
     raise RuntimeError(_REPORT_SHOWN if turn.emit else turn.report)
 
 
@@ -124,7 +126,7 @@ class Filter:
             elif not is_wrapped:
                 await self._place_from_inlet(turn, body, model, __request__)
         if turn and turn.report and not is_wrapped:
-            await _answer_by_raising(turn)
+            await _answer_by_raising(turn, body)
         return body
 
     async def _place_from_inlet(
@@ -196,6 +198,8 @@ class Filter:
                 call = Call(send, arguments, route, read_request(arguments["payload"]))
                 if route.wants_a_reply(call.payload) and (attached is None or call.is_for_any_of(attached)):
                     runtime = await self._runtime()
+        if attached == []:
+            await say_that_it_is_not_global(arguments.get("metadata") or {}, arguments.get("user"))
         if not (runtime and call):
             return await send(**arguments)
         if routes := valves.chooses_servers:
@@ -220,7 +224,10 @@ class Filter:
         if runtime and name in IMAGE_FUNCTIONS:
             return await draw(runtime, valves, function, arguments, turn, edits=name == "image_edits")
         if runtime and name == OPENAI_CHAT_FUNCTION:
-            if turn and not (arguments.get("form_data", {}).get("metadata") or {}).get("task"):
+            form = arguments.get("form_data", {})
+            if (metadata := form.get("metadata") or {}).get("task"):
+                form["messages"] = prompts_of_a_task(form.get("messages") or [], metadata, arguments.get("user"))
+            elif turn:
                 await turn.repeat_warnings()
             return await chat_elsewhere(runtime, valves, function, arguments)
         return await function(**arguments)

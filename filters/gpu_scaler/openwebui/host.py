@@ -229,6 +229,18 @@ def as_ollama_payload(body: Mapping[str, Any]) -> dict[str, Any]:
     return dict(convert_payload_openai_to_ollama({key: value for key, value in body.items() if key != "metadata"}))
 
 
+async def emitter_for(metadata: Mapping[str, Any]) -> Emitter:
+    from open_webui.socket.main import get_event_emitter
+
+    return await call_host(get_event_emitter, metadata)  # type: ignore[no-any-return]
+
+
+async def has_a_saved_error(chat_id: str, message_id: str) -> bool:
+    from open_webui.models.chats import Chats
+
+    return bool((await call_host(Chats.get_message_by_id_and_message_id, chat_id, message_id) or {}).get("error"))
+
+
 async def save_error(chat_id: str, message_id: str, error: dict[str, str] | None) -> None:
     from open_webui.models.chats import Chats
 

@@ -17,6 +17,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import streaming_response
+from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
 from gpu_scaler.service.job import Job, Origin
@@ -78,7 +79,9 @@ async def intercept(
 ) -> Any:
     if text := await _own_answer(call, turn, recent_chats):
         return _answer(call, text)
-    if turn and not call.is_task:
+    if call.is_task and (prompts := call.payload.get("messages")):
+        call.change(messages=prompts_of_a_task(prompts, call.metadata, call.arguments.get("user")))
+    elif turn:
         await turn.repeat_warnings()
 
     async def make_job() -> Job:

@@ -112,14 +112,20 @@ class Digest:
             held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
             held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
             has_another_cause = spell and has_changed and holder != spell.holder
-            if not spell or has_another_cause or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
+            has_another_order = (
+                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
+            )
+            if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
                 self._spells += [spell] if spell else []
                 spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
                 spell.set_aside_for = snapshot.set_aside_for
             spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
             spell.has_spilled |= snapshot.is_spilling
-            # A game takes its time to fill the room that was made for it.
-            if holder == spell.holder or (snapshot.set_aside_for and spell.set_aside_for):
+            # A game takes its time to fill the room that was made for it, and others to leave that.
+            if holder != spell.holder and holder and holder == spell.set_aside_for:
+                spell.held_mib, spell.holder = held_mib, holder
+            is_unnamed_order = snapshot.set_aside_for and spell.set_aside_for not in ("", spell.holder)
+            if holder == spell.holder or is_unnamed_order:
                 spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
 
     def fill_in(self, report: ServerReport) -> ServerReport:

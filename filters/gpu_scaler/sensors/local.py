@@ -1,5 +1,6 @@
 """This machine's cards, whoever made them. These calls block."""
 
+import platform
 import threading
 from collections.abc import Mapping
 
@@ -15,7 +16,8 @@ class LocalSensor:
 
     @property
     def saw_unified_memory(self) -> bool:
-        return self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
+        is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+        return is_apple_silicon or self._nvidia.saw_unified_memory or self._amd.saw_unified_memory
 
     def read(self) -> list[Card]:
         try:
@@ -27,9 +29,9 @@ class LocalSensor:
                 return cards
             raise
 
-    def programs(self) -> Mapping[str, Mapping[str, int]]:
+    def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
         with self._one_at_a_time:
-            return self._nvidia.programs()
+            return self._nvidia.programs(names)
 
     def close(self) -> None:
         with self._one_at_a_time:

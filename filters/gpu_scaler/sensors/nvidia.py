@@ -1,7 +1,7 @@
 """NVIDIA cards, through NVML. These calls block."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import PureWindowsPath
 
@@ -35,15 +35,18 @@ class NvidiaSensor:
         nvml.shut_down_fully()
         raise SensorError(f"NVML lost the GPU: {cause}")
 
-    def programs(self) -> dict[str, Counter[str]]:
-        """By card, what each program holds, as far as the driver tells. An old one lacks these calls."""
+    def programs(self, names: Mapping[int, str]) -> dict[str, Counter[str]]:
+        """By card, what each program holds, as far as the driver tells. An old one lacks these calls.
+
+        `names` are for the processes that are known by another name than their program's.
+        """
         found: dict[str, Counter[str]] = {}
         if not (nvml := self._nvml):
             return found
         with suppress(NvmlError, AttributeError):
             for index in range(nvml.device_count()):
                 device = nvml.device(index)
-                found[nvml.uuid(device)] = _programs_on(nvml, device)
+                found[nvml.uuid(device)] = _programs_on(nvml, device, names)
         return found
 
     def close(self) -> None:
@@ -78,12 +81,12 @@ def _spills(nvml: Nvml, device: NvmlHandle) -> bool:
         return is_on_windows()
 
 
-def _programs_on(nvml: Nvml, device: NvmlHandle) -> Counter[str]:
+def _programs_on(nvml: Nvml, device: NvmlHandle, names: Mapping[int, str]) -> Counter[str]:
     held: Counter[str] = Counter()
     for pid, size_bytes in nvml.processes(device).items():
         with suppress(NvmlError):
             # Some programs put their arguments into their name, and those may hold anything.
-            held[PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
+            held[names.get(pid) or PureWindowsPath(nvml.process_path(pid).partition(" -")[0]).name] += size_bytes
     return held
 
 

@@ -39,8 +39,8 @@ class RestingSensor:
                 self._closing.cancel()
             self._closing = asyncio.get_running_loop().call_later(_REST_AFTER_SECONDS, self.close)
 
-    async def programs(self) -> Mapping[str, Mapping[str, int]]:
-        return await asyncio.to_thread(self._local.programs)
+    async def programs(self, names: Mapping[int, str]) -> Mapping[str, Mapping[str, int]]:
+        return await asyncio.to_thread(self._local.programs, names)
 
     def close(self) -> None:
         """In a thread, since the driver may be slow to let go."""

@@ -25,7 +25,7 @@ from gpu_scaler.ollama.wire import as_listed
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.control import Control, Handler
 from gpu_scaler.serve.files import keep_failure, leave_address, log_file, own_key, take_address_back
-from gpu_scaler.serve.games import watch_for_games
+from gpu_scaler.serve.games import GameWatch
 from gpu_scaler.serve.placing import answer_for_a_model
 from gpu_scaler.serve.settings import ServeSettings
 from gpu_scaler.serve.station import Station
@@ -173,7 +173,8 @@ async def _serve(settings: ServeSettings) -> None:
         if await station.server().client.is_serve():
             raise InputError(f"{server_key(settings.ollama_url)} {_OWN_UPSTREAM}")
         await station.start()
-        games = asyncio.create_task(watch_for_games(station))
+        station.runtime.games = watch = GameWatch(station)
+        games = asyncio.create_task(watch.run())
         url = f"http://127.0.0.1:{settings.port}"
         with failing_open("cannot leave its address, so the commands may not find it", remedy=_MEND_THE_FOLDER):
             leave_address(settings.port)

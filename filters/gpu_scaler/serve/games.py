@@ -1,172 +1,216 @@
-"""Making room for a game as it starts, as `gpu-scaler run` would, and learning how much it takes.
-
-A game that is new gets the whole card while it starts, and after that what it has been seen to take. What a game
-takes is judged by the cards, since Windows does not tell what one process holds.
-"""
+"""Making room for games as they start, as `gpu-scaler run` would. serve/needs.py says how much."""
 
 import asyncio
 import hashlib
+import math
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import psutil
+
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.core.events import Claimed, Released, RoomWanted
+from gpu_scaler.core.holders import Programs
 from gpu_scaler.core.holds import LEASE_SECONDS, holds_of
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Document, HoldKind
-from gpu_scaler.core.series import STEADY_SECONDS
+from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.typed_values import LOCAL
 from gpu_scaler.core.view import MachineView
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.page.text import printable
 from gpu_scaler.serve.libraries import Libraries
-from gpu_scaler.serve.processes import Processes
+from gpu_scaler.serve.needs import LEAST_GAME_BYTES, MOST_GAME_BYTES, Games, Run
+from gpu_scaler.serve.processes import Family, Processes, ram_bytes_of
 from gpu_scaler.serve.station import Station
+from gpu_scaler.serve.takings import Takings
 from gpu_scaler.service.executor import Executor
-from vram_estimator.units import MIB, format_size
+from vram_estimator.units import GIB, format_size
 
 _MEASURE_SECONDS, _CLAIM_SECONDS, _LAUNCH_SECONDS = 1, LEASE_SECONDS / 3, 60
-# Long enough for the menus and the first level.
-_STARTING_SECONDS = 600
-_MARGIN_PERCENT = 10
-# A game that ends before it has taken this much never came to draw. A program that runs on so is no game.
-_LEAST_BYTES = 64 * MIB
-# With less than this free beside a model, a game may have made do with less than it wanted.
-_CROWDED_BYTES = 256 * MIB
-_GAMES_KEY, _MOST_GAMES = "games", 1000
+_GAMES_KEY, _NOTABLE_BYTES = "games", GIB
+# With no reading, a program's RAM is all that there is to go by. A game that draws a world holds at least this much.
+_DRAWING_RAM_BYTES = GIB
+# Where the GPU's memory is the system's, idle models leave for a game once less than this is free.
+_SHORT_RAM_BYTES = 4 * GIB
 
 
-class _Games(Document):
-    # By name, the most that it has taken, with earlier runs counting for less.
-    need_bytes: dict[str, int] = {}  # noqa: RUF012
+class _Claim:
+    """The memory that is set aside for one game."""
 
+    def __init__(self, station: Station, name: str) -> None:
+        self._station, self._name = station, name
+        self.owner = f"game {hashlib.sha256(name.lower().encode(errors='replace')).hexdigest()[:12]}"
+        # What was last claimed, and when.
+        self.size_bytes, self._held_bytes, self._claimed_at = 0, 0, -math.inf
+        self._making_room: asyncio.Task[None] | None = None
 
-class _Play:
-    """One run of one game."""
+    def _executor(self, seen_by: Executor) -> Executor:
+        executor = Executor.for_the_cards(self.owner, self._station.valves, self._station.server())
+        executor.observation = seen_by.observation
+        return executor
 
-    def __init__(self, station: Station, name: str, was_running: bool) -> None:
-        self._station, self._name, self._was_running = station, name[:100], was_running
-        self._owner = f"game {hashlib.sha256(name.lower().encode(errors='replace')).hexdigest()[:12]}"
-        self._started_at = time.monotonic()
-        self._known_bytes: int | None = None
-        self._most_left_bytes = self._peak_bytes = 0
-        self._is_measured = self._was_crowded = False
-        # If the cards are being watched, what it took before the scan found it can still be put down to it.
-        seen = station.server().machine.last_seen
-        self._looks_back = bool(seen.reading) and time.time() - seen.at < STEADY_SECONDS
-        self.has_ended = asyncio.Event()
-
-    def _executor(self) -> Executor:
-        return Executor.for_the_cards(self._owner, self._station.valves, self._station.server())
-
-    @property
-    def _has_started(self) -> bool:
-        return self._is_measured and time.monotonic() - self._started_at > _STARTING_SECONDS
-
-    @property
-    def _size_bytes(self) -> int:
-        if self._known_bytes is None and not self._has_started:
-            return WHOLE_CARD_BYTES
-        need_bytes = max(self._known_bytes or 0, self._peak_bytes)
-        return need_bytes * (100 + _MARGIN_PERCENT) // 100 if need_bytes >= _LEAST_BYTES else 0
-
-    def _measure(self, view: MachineView) -> None:
-        """Its peak is the deepest fall in what is left, with what the tenants keep counted in."""
-        if not view.observation.reading or view.has_caught_a_load or holds_of(view.ledger, HoldKind.JOB):
+    async def keep_at(self, size_bytes: int, held_bytes: int, seen_by: Executor) -> None:
+        """`held_bytes` is the part of it that the game has already."""
+        has_moved = size_bytes != self.size_bytes or abs(held_bytes - self._held_bytes) >= LEAST_GAME_BYTES
+        if not (has_moved or time.monotonic() - self._claimed_at >= _CLAIM_SECONDS):
             return
-        left_bytes, kept_bytes = sum(view.left_bytes()), sum(each.kept_bytes for each in view.ledger.tenants.values())
-        before_bytes = view.most_left_lately(STEADY_SECONDS) if self._looks_back and not self._is_measured else 0
-        self._most_left_bytes = max(self._most_left_bytes, max(before_bytes, left_bytes) + kept_bytes)
-        self._peak_bytes = max(self._peak_bytes, self._most_left_bytes - left_bytes - kept_bytes)
-        self._was_crowded |= view.free_bytes < _CROWDED_BYTES and any(model.most_bytes for model in view.models())
-        self._is_measured = True
-
-    async def _is_under_run(self, executor: Executor) -> bool:
-        """`gpu-scaler run` claims memory just before it starts a game, and two claims would add up."""
-        started_at = time.time() - (time.monotonic() - self._started_at)
-        orders = holds_of((await executor.view()).ledger, HoldKind.ORDER).items()
-        return any(
-            owner.startswith("run ") and 0 <= started_at - hold.since < _LAUNCH_SECONDS for owner, hold in orders
-        )
-
-    async def _claim(self, executor: Executor, is_news: bool) -> None:
-        is_wanted = self._size_bytes and executor.acts and executor.request.valves.share_gpu
-        if not is_wanted or await self._is_under_run(executor):
+        executor, is_news = self._executor(seen_by), size_bytes > self.size_bytes
+        self.size_bytes, self._held_bytes, self._claimed_at = size_bytes, held_bytes, time.monotonic()
+        if not size_bytes:
             await executor.play(Released(executor.request))
             return
-        claim = Claimed(executor.request, HoldKind.ORDER, self._size_bytes, "a game", LEASE_SECONDS)
-        # What a game takes can be put down to it only if it was seen to start.
-        program = "" if self._was_running else self._name
-        await executor.play(replace(claim, is_running=self._was_running, program=program))
-        await executor.play(
-            RoomWanted(executor.request, time.time() + _CLAIM_SECONDS, moves_pins=True, is_news=is_news)
-        )
+        claim = Claimed(executor.request, HoldKind.ORDER, size_bytes, "a game", LEASE_SECONDS)
+        await executor.play(replace(claim, taken_bytes=held_bytes, program=self._name))
+        if not self._making_room or self._making_room.done():
+            self._making_room = executor.machine.keep(self._make_room(executor, is_news))
 
-    async def _keep_claiming(self) -> None:
-        for claims in count():
-            next_at = time.monotonic() + _CLAIM_SECONDS
-            with failing_open("cannot make room for a game"):
-                await (executor := self._executor()).look(reads=self._size_bytes > 0)
-                await self._claim(executor, is_news=not claims)
-            await asyncio.sleep(next_at - time.monotonic())
+    async def _make_room(self, executor: Executor, is_news: bool) -> None:
+        with failing_open("cannot make room for a game"):
+            await executor.play(
+                RoomWanted(executor.request, time.time() + _CLAIM_SECONDS, moves_pins=True, is_news=is_news)
+            )
+
+
+class GameWatch:
+    def __init__(self, station: Station) -> None:
+        self._station, self._takings = station, Takings()
+        self._claims: dict[str, _Claim] = {}
+        # As the latest scan found them, and as they have been acted on.
+        self._found: Mapping[str, Family] = {}
+        self._families: Mapping[str, Family] = {}
+        # The programs that each game has run so far.
+        self._programs: dict[str, frozenset[str]] = {}
+        self._were_running: frozenset[str] = frozenset()
+        self._has_news, self._has_read_a_card = asyncio.Event(), False
+
+    @property
+    def names_by_process(self) -> dict[int, str]:
+        return {pid: name for name, family in self._families.items() for pid in family.pids}
+
+    def shares(self, view: MachineView, programs: Programs) -> Mapping[str, int]:
+        return self._takings.shares(view, programs, time.monotonic())
 
     async def run(self) -> None:
-        store = self._station.runtime.store
-        self._known_bytes = (await store.read(_GAMES_KEY, _Games)).need_bytes.get(self._name.lower())
-        size = "the GPU" if self._size_bytes == WHOLE_CARD_BYTES else format_size(self._size_bytes)
-        log.info("GPU Scaler: %s has started, and may have %s", printable(self._name), size)
-        claiming = asyncio.create_task(self._keep_claiming())
+        settings = self._station.settings
+        processes = Processes(Libraries(Path.home(), settings.games, settings.not_games))
+        following = asyncio.create_task(self._keep_following())
         try:
-            while not self.has_ended.is_set():
-                with failing_open("cannot measure what a game takes"):
-                    await (executor := self._executor()).look()
-                    self._measure(await executor.view())
-                await _wait_for(self.has_ended, _MEASURE_SECONDS if self._size_bytes else LEASE_SECONDS)
-        finally:
-            claiming.cancel()
-        await (executor := self._executor()).play(Released(executor.request))
-        await store.update(_GAMES_KEY, _Games, self._learn)
-        await self._station.backend.write()
-        log.info("GPU Scaler: %s has ended, and took %s", printable(self._name), format_size(self._peak_bytes))
-
-    def _learn(self, games: _Games) -> None:
-        """A run whose start was missed shows only a part of what it takes. One that may have been short shows none."""
-        earlier_bytes = games.need_bytes.pop(name := self._name.lower(), 0)
-        never_came_to_draw = self._peak_bytes < _LEAST_BYTES and not self._has_started and self._known_bytes != 0
-        if self._was_running and self._known_bytes is not None:
-            games.need_bytes[name] = earlier_bytes
-        elif not (self._was_running or self._was_crowded or never_came_to_draw):
-            need_bytes = max(self._peak_bytes, earlier_bytes * 19 // 20)
-            others = dict(list(games.need_bytes.items())[1 - _MOST_GAMES :])
-            games.need_bytes = others | {name: need_bytes if need_bytes >= _LEAST_BYTES else 0}
-
-
-async def _wait_for(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
-
-
-async def watch_for_games(station: Station) -> None:
-    settings = station.settings
-    processes = Processes(Libraries(Path.home(), settings.games, settings.not_games))
-    plays: dict[str, _Play] = {}
-
-    async def follow(play: _Play) -> None:
-        with failing_open("cannot follow a game"):
-            await play.run()
-
-    try:
-        async with asyncio.TaskGroup() as following:
             for scans in count():
-                running = await asyncio.to_thread(processes.next_games)
-                server = station.server()
+                found = await asyncio.to_thread(processes.next_games)
+                server = self._station.server()
                 is_beside_the_card = server.machine.source.sensor == LOCAL or is_this_machine(server.key)
-                for name in running - plays.keys() if is_beside_the_card else ():
-                    plays[name] = _Play(station, name, was_running=not scans)
-                    following.create_task(follow(plays[name]))
-                for name in plays.keys() - running:
-                    plays.pop(name).has_ended.set()
-    finally:
-        processes.stop()
+                self._found = found if is_beside_the_card else {}
+                self._were_running = self._were_running.intersection(found) if scans else frozenset(found)
+                self._has_news.set()
+        finally:
+            processes.stop()
+            following.cancel()
+
+    async def _keep_following(self) -> None:
+        while True:
+            self._has_news.clear()
+            with failing_open("cannot follow the games"):
+                await self._follow()
+            seconds = _MEASURE_SECONDS if self._needs_a_look() else _CLAIM_SECONDS if self._families else None
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), seconds)
+
+    def _needs_a_look(self) -> bool:
+        """A program that takes nothing must not keep a laptop's card awake."""
+        is_claiming = any(claim.size_bytes for claim in self._claims.values())
+        return is_claiming or any(run.may_take_memory(time.monotonic()) for run in self._takings.runs.values())
+
+    def _is_blind(self) -> bool:
+        """Until a card has been read, there may be no sensor."""
+        return bool(self._families) and not self._has_read_a_card
+
+    async def _follow(self) -> None:
+        station, found = self._station, self._found
+        executor = Executor.for_the_cards("", station.valves, station.server())
+        for name in self._claims.keys() - found.keys():
+            await self._end(name, executor)
+        for name, family in found.items():
+            await self._note(name, family, executor)
+        self._families = found
+        programs: Programs = {}
+        if self._needs_a_look() or self._is_blind():
+            await executor.look()
+            programs = await station.runtime.programs_on(executor.machine)
+        view = await executor.view()
+        self._has_read_a_card |= bool(view.observation.reading)
+        self._takings.measure(view, programs, time.monotonic())
+        for name, claim in self._claims.items():
+            size_bytes = await self._size_for(name, view) if executor.acts and station.valves.share_gpu else 0
+            if abs(size_bytes - claim.size_bytes) >= _NOTABLE_BYTES or bool(size_bytes) != bool(claim.size_bytes):
+                log.info("GPU Scaler: %s may have %s", printable(name), _in_words(size_bytes))
+            await claim.keep_at(size_bytes, self._takings.runs[name].held_bytes, executor)
+
+    async def _note(self, name: str, family: Family, executor: Executor) -> None:
+        """A launcher may start its game at any time, and again after that has ended."""
+        if name not in self._claims:
+            await self._begin(name, executor)
+        elif newcomers := family.own_programs - self._families.get(name, family).own_programs:
+            run = self._takings.runs[name]
+            has_ended_before = run.held_bytes < LEAST_GAME_BYTES <= run.peak_bytes
+            if newcomers - self._programs[name] or has_ended_before:
+                run.started_at = time.monotonic()
+        self._programs[name] = self._programs.get(name, frozenset()) | family.own_programs
+
+    async def _begin(self, name: str, executor: Executor) -> None:
+        games, claim = await self._station.runtime.store.read(_GAMES_KEY, Games), _Claim(self._station, name)
+        run = Run(now := time.monotonic(), now, games.need_bytes.get(name.lower()), name.lower() in games.peaks_bytes)
+        if name in self._were_running:
+            # It has what it takes already, unless an earlier `serve` was making room for it a moment ago.
+            hold = (await executor.view()).ledger.holds.get(claim.owner)
+            run.is_singled_out = run.is_proven = False
+            run.started_at = now - (time.time() - hold.since) if hold else -math.inf
+            claim.size_bytes = hold.size_bytes if hold else 0
+        self._takings.runs[name], self._claims[name] = run, claim
+        log.info("GPU Scaler: %s %s", printable(name), "is running" if name in self._were_running else "has started")
+
+    async def _end(self, name: str, executor: Executor) -> None:
+        run, station = self._takings.end(name, now := time.monotonic()), self._station
+        del self._programs[name]
+        await self._claims.pop(name).keep_at(0, 0, executor)
+        await station.runtime.store.update(_GAMES_KEY, Games, lambda games: run.teach(games, name.lower(), now))
+        await station.backend.write()
+        took = f", and took {format_size(run.peak_bytes)}" if run.is_singled_out else ""
+        log.info("GPU Scaler: %s has ended%s", printable(name), took)
+
+    async def _size_for(self, name: str, view: MachineView) -> int:
+        run, now = self._takings.runs[name], time.monotonic()
+        if _is_under_run(view, time.time() - (now - run.began_at)):
+            return 0
+        size_bytes = run.expected_bytes(now)
+        if cards := view.observation.reading:
+            # A size counts what is free on all cards together, and the game may use any one of them.
+            has_room_to_spare = len(cards) == 1 and cards[0].total_bytes > MOST_GAME_BYTES
+            return WHOLE_CARD_BYTES if size_bytes == run.most_bytes and not has_room_to_spare else size_bytes
+        if self._has_read_a_card:
+            # The reading has failed for once, or was not needed.
+            return size_bytes
+        run.is_singled_out = False
+        draws = run.is_starting(now) or await asyncio.to_thread(_seems_to_draw, self._families[name])
+        if self._station.sensor.saw_unified_memory:
+            # A layer on the CPU frees nothing there, so memory is set aside only for as long as idle models leave.
+            has_idle_models = any(model.most_bytes and not model.is_busy for model in view.models())
+            draws = draws and has_idle_models and psutil.virtual_memory().available < _SHORT_RAM_BYTES
+        return WHOLE_CARD_BYTES if draws else 0
+
+
+def _in_words(size_bytes: int) -> str:
+    return "the GPU" if size_bytes == WHOLE_CARD_BYTES else format_size(size_bytes) if size_bytes else "what is free"
+
+
+def _seems_to_draw(family: Family) -> bool:
+    is_a_server = any("server" in program.lower() for program in family.own_programs)
+    return not is_a_server and ram_bytes_of(family) >= _DRAWING_RAM_BYTES
+
+
+def _is_under_run(view: MachineView, began_at: float) -> bool:
+    """`gpu-scaler run` claims memory just before it starts a game, and two claims would add up."""
+    orders = holds_of(view.ledger, HoldKind.ORDER).items()
+    return any(owner.startswith("run ") and 0 <= began_at - hold.since < _LAUNCH_SECONDS for owner, hold in orders)

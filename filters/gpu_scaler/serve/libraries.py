@@ -1,4 +1,4 @@
-"""Which programs are games. A game is known by the library that it lies in, and is named after its folder there."""
+"""Which programs may be games: those that lie in a library. Each is named after its folder there."""
 
 import json
 import os
@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path, PureWindowsPath
+
+import psutil
 
 # Each is followed by a game's folder: those of Steam, Epic, GOG, Xbox, Heroic, EA, Ubisoft, Riot and Amazon.
 _LIBRARY = re.compile(
@@ -26,7 +28,7 @@ _OTHER_FOLDERS = re.compile(
 )
 # Programs that come with a game or a store, or that one starts, and that may run on after it.
 _OTHER_PROGRAMS = re.compile(
-    r"launcher|install|^unins|setup|updater?\b|redist|crash[ _-]?(?:handler|report|pad|sender)|bugreport|helper"
+    r"install|^unins|setup|updater?\b|redist|crash[ _-]?(?:handler|report|pad|sender)|bugreport|helper"
     r"|overlay|anti-?cheat|^beservice|^wine(?:server|device|boot)|^(?:services|explorer|svchost|plugplay|rpcss)\.exe"
     r"|^(?:steam|heroic|lutris|galaxyclient.*|battle\.net|agent|upc|ubisoftconnect|eadesktop|origin)(?:\.exe|\.sh)?$"
     r"|^(?:xdg-open|firefox.*|chrome|chromium.*|msedge|brave|discord|ollama|llama-server)(?:\.exe)?$",
@@ -48,10 +50,23 @@ def _with_slashes(path: str) -> str:
 
 
 def _heroic_folders(settings: Path) -> Iterator[str]:
-    for store in ("legendaryConfig/legendary", "gog_store"):
+    """Epic's list is by id, GOG's lies under "installed", and Amazon's is bare."""
+    for store in ("legendaryConfig/legendary", "gog_store", "nile_config/nile"):
         with suppress(OSError, ValueError, AttributeError, LookupError, TypeError):
             listed = json.loads((settings / store / "installed.json").read_bytes())
-            yield from [str(game["install_path"]) for game in listed.get("installed", listed.values())]
+            games = listed if isinstance(listed, list) else listed.get("installed", listed.values())
+            yield from [str(game.get("install_path") or game["path"]) for game in games]
+
+
+def _xbox_folders(drive: Path) -> list[str]:
+    """The file names the drive's libraries: "RGBX", their number in four bytes, and a path in UTF-16 for each."""
+    with suppress(OSError, ValueError):
+        with (drive / ".GamingRoot").open("rb") as file:
+            opening, names = file.read(8), file.read(1 << 16).decode("utf-16-le")
+        libraries = [drive / _with_slashes(name).lstrip("/") for name in names.split("\0") if name]
+        if opening.startswith(b"RGBX"):
+            return [str(game) for library in libraries for game in library.glob("*/") if game.name != "GameSave"]
+    return []
 
 
 def _lutris_folders(database: Path) -> Iterator[str]:
@@ -87,6 +102,8 @@ def installed_folders(home: Path) -> list[str]:
     listed = [folder for settings in _HEROIC for folder in _heroic_folders(home / settings)]
     listed += [folder for database in _LUTRIS for folder in _lutris_folders(home / database)]
     listed += [*_epic_folders(), *_gog_folders()]
+    drives = (Path(each.mountpoint) for each in psutil.disk_partitions() if "cdrom" not in each.opts)
+    listed += [folder for drive in drives for folder in _xbox_folders(drive)]
     return [folder for folder in map(_with_slashes, listed) if not home.is_relative_to(folder or "/")]
 
 

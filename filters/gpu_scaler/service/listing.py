@@ -25,13 +25,13 @@ class Listing:
     """Of one server."""
 
     def __init__(self, key: str) -> None:
-        self._key, self._asked_at = key, 0.0
+        self._key, self._answered_at = key, 0.0
         # None until it has answered, and once it has failed to.
         self.latest: Sequence[Resident] | None = None
 
     def _is_overdue(self, row: Resident) -> bool:
         """It leaves when its request ends, as under `keep_alive: 0`."""
-        return 0 < row.expires_at < self._asked_at + _LEAVING_SECONDS
+        return 0 < row.expires_at <= self._answered_at
 
     def has_to_do(self, ledger: Ledger, asker: str, is_awaited: bool) -> bool:
         """Whether the latest answer has to do. A request that is loading a model knows when that has arrived."""
@@ -53,13 +53,12 @@ class Listing:
 
     async def ask(self, client: OllamaClient, is_awaited: bool) -> list[Resident]:
         """What makes room cannot do without the list, and so waits longer for a server that is slow but there."""
-        asked_at = time.time()
         try:
             rows = await (client.residents() if is_awaited else _patiently(client))
         except Exception:
             self.latest = None
             raise
-        self.latest, self._asked_at = rows, asked_at
+        self.latest, self._answered_at = rows, time.time()
         return rows
 
 

@@ -6,20 +6,21 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from http.cookiejar import DefaultCookiePolicy
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.history import Snapshot
-from gpu_scaler.core.holders import snapshot_of
+from gpu_scaler.core.holders import Programs, snapshot_of
 from gpu_scaler.core.ledger import Hold
 from gpu_scaler.core.names import server_key
 from gpu_scaler.core.observation import Observation
 from gpu_scaler.core.share import options_to_return_with
 from gpu_scaler.core.typed_values import LOCAL, Source
 from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.view import MachineView
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient
@@ -51,6 +52,13 @@ class Connected:
     headers: Mapping[str, str]
 
 
+class RunningGames(Protocol):
+    @property
+    def names_by_process(self) -> Mapping[int, str]: ...
+
+    def shares(self, view: MachineView, programs: Programs) -> Mapping[str, int]: ...
+
+
 @dataclass(frozen=True)
 class Host:
     """What the background work has to ask of the program that the filter runs in."""
@@ -80,6 +88,8 @@ class Runtime:
         self._identities: dict[str, Identity] = defaultdict(Identity)
         self._tenants = Tenants(self._find_tenants)
         self._machines: dict[tuple[str, str], Machine] = {}
+        # Only `serve` knows them.
+        self.games: RunningGames | None = None
         self._metrics = None
         with failing_open("there are no metrics"):
             self._metrics = Metrics(host.meter()) if host and host.meter else None
@@ -110,15 +120,20 @@ class Runtime:
     async def _find_tenants(self, valves: AdminValves) -> Sequence[Tenant]:
         return await self._host.tenants(self.http, valves) if self._host else ()
 
+    async def programs_on(self, machine: Machine) -> Programs:
+        names = self.games.names_by_process if self.games else {}
+        return await self._local_sensor.programs(names) if machine.source.sensor == LOCAL else {}
+
     async def _snapshot(self, valves: AdminValves, server: Server, observation: Observation) -> Snapshot | None:
         machine, executor = server.machine, Executor.for_the_cards("", valves, server)
-        programs = await self._local_sensor.programs() if machine.source.sensor == LOCAL else {}
+        programs = await self.programs_on(machine)
         generators = [tenant for tenant in await server.tenants(valves) if isinstance(tenant, ImageGenerator)]
         executor.observation = replace(
             observation, survey=await machine.tenants.survey(generators, observation.listed_bytes)
         )
         view = await executor.view()
-        return None if view.has_caught_a_load else snapshot_of(view, programs)
+        games = self.games.shares(view, programs) if self.games and observation.reading else {}
+        return None if view.has_caught_a_load else snapshot_of(view, programs, games)
 
     def job(
         self,
