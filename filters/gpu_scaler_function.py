@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+05659e3
+version: 0.2.0+fc253a5
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -20349,9 +20349,11 @@ async def draw(
         return await drawing
     try:
         images = await drawing
-    except Exception:
-        await _explain_a_failed_image(generator, mark, servers, chat)
-        raise
+    except Exception as error:
+        if (cause := await _explain_a_failed_image(generator, mark, servers, chat)) is _IMAGE_FAILED:
+            # Open WebUI's own error may say more.
+            raise
+        raise http_error(400, cause) from error
     if not images:
         raise http_error(400, await _explain_a_failed_image(generator, mark, servers, chat))
     return images
@@ -21648,5 +21650,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+05659e3")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+fc253a5")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

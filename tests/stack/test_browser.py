@@ -179,18 +179,19 @@ def test_the_status_page_in_light_dark_and_narrow(browser, webui, scripted, page
 @pytest.mark.parametrize("broke_off", [False, True])
 def test_continue_shows_no_error_and_a_rating_saves_none(browser, webui, scripted, broke_off):
     webui.admin.install()
-    webui.set_valves(max_retries=0)
+    webui.set_valves(max_retries=0, flexible_context=False)
     scripted.faults = [Fault(tokens=20)] if broke_off else []
     browser.goto(f"/?models={MODEL}")
     send(browser, "count 1000 1055")
     reply = browser.locator("#response-content-container").last
-    expect(browser.get_by_text("out of memory") if broke_off else reply.get_by_text("1029")).to_be_visible()
+    expect(reply.get_by_text("out of memory" if broke_off else "1029")).to_be_visible()
     scripted.token_seconds = 0.05
     browser.get_by_label("Continue Response").click()
     expect(reply).to_contain_text("1033")
     expect(browser.get_by_label("Stop")).to_be_visible()
     expect(browser.get_by_label("Good Response")).to_be_visible()
-    expect(browser.get_by_text(re.compile("out of memory|connection failed", re.I))).to_have_count(0)
+    expect(reply).not_to_contain_text("out of memory")
+    expect(browser.get_by_text("connection failed")).to_have_count(0)
     with browser.expect_response(re.compile("/api/v1/chats/"), timeout=30_000):
         browser.get_by_label("Good Response").click()
     assert saved_errors(webui, browser) == []

@@ -294,7 +294,7 @@ class Pipe:
     def pipe(self, body):
         modules = [module for name, module in list(sys.modules.items()) if name.startswith("open_webui.")]
         values = [(name, value) for module in modules for name, value in vars(module).items() if callable(value)]
-        return " ".join({name for name, value in values if "gpu-scaler-" in str(getattr(value, "__code__", ""))})
+        return " ".join({name for name, value in values if "wrapper.py" in str(getattr(value, "__code__", ""))})
 """
 
 
@@ -311,7 +311,7 @@ def test_the_manual_names_all_that_is_wrapped_whatever_the_valve_says(webui, scr
     assert [name for name in names if name not in (ROOT / "docs/architecture.md").read_text()] == []
     scripted.faults, scripted.chats = [Fault()], []
     assert not webui.http.post("/ollama/api/chat", json={"model": MODEL, "messages": MESSAGES}).is_success
-    assert scripted.chats == [{"model": MODEL, "messages": MESSAGES}]
+    assert scripted.chats == [{"model": MODEL, "messages": MESSAGES, "stream": True}]
 
 
 def test_a_login_that_is_no_admins_is_refused_with_its_cause(webui):

@@ -28,7 +28,7 @@ WebUIAddress = Annotated[str, typer.Argument(metavar="URL", help="Open WebUI's a
 OptionalWebUI = Annotated[
     str | None, typer.Argument(metavar="[URL]", help="Open WebUI's address, to use its valves and connections.")
 ]
-OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or localhost:11434.")]
+OllamaAddress = Annotated[str | None, typer.Option(metavar="URL", help="Default: OLLAMA_HOST, or 127.0.0.1:11434.")]
 GpuSource = Annotated[str | None, typer.Option(help="An exporter's address, as in the GPU sources valve.")]
 Cards = Annotated[
     list[str] | None,
@@ -40,7 +40,7 @@ WebUIOption = Annotated[
     typer.Option(
         metavar="URL",
         envvar="OPEN_WEBUI_URL",
-        help="Open WebUI's address. Default: gpu-scaler serve if it runs here, or else localhost:3000 or :8080.",
+        help="Open WebUI's address. Default: gpu-scaler serve if it runs here, or else 127.0.0.1:3000 or :8080.",
     ),
 ]
 MachineOption = Annotated[

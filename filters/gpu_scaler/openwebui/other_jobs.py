@@ -60,9 +60,11 @@ async def draw(
         return await drawing
     try:
         images = await drawing
-    except Exception:
-        await _explain_a_failed_image(generator, mark, servers, chat)
-        raise
+    except Exception as error:
+        if (cause := await _explain_a_failed_image(generator, mark, servers, chat)) is _IMAGE_FAILED:
+            # Open WebUI's own error may say more.
+            raise
+        raise http_error(400, cause) from error
     if not images:
         raise http_error(400, await _explain_a_failed_image(generator, mark, servers, chat))
     return images

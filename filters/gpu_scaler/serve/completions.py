@@ -24,6 +24,8 @@ _PICTURE = re.compile(r"\[img-\d+\]")
 
 class _Tokens(BaseModel):
     context: list[int]
+    response: str = ""
+    thinking: str = ""
 
 
 def _without_the_prompt(payload: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,14 +60,16 @@ class Completion:
         """The tokens of the prompt and the reply, which a client sends with its next prompt.
 
         Ollama gives tokens only with a reply to a prompt that is not raw. So it gets that text under a template that
-        adds nothing, and with an empty context, which keeps a Modelfile's messages out. An empty stop ends the reply.
+        adds nothing, and with an empty context, which keeps a Modelfile's messages out.
         """
         placed = _without_the_prompt(self._job.placed_payload())
         text = _PICTURE.sub("", await self._rendered(placed)) + self._reply.content
-        options = {**(placed.get("options") or {}), "num_predict": 1, "stop": [""]}
+        options = {**(placed.get("options") or {}), "num_predict": 1}
         body = placed | {"prompt": text, "template": "{{ .Prompt }}", "context": [], "options": options}
         client = self._job.server.client
-        return (await client.ask_for(_Tokens, GENERATE.path, body | {"stream": False}, client.load_seconds)).context
+        answer = await client.ask_for(_Tokens, GENERATE.path, body | {"stream": False}, client.load_seconds)
+        # The model ends its turn there, unless the reply had been stopped at its length.
+        return answer.context[:-1] if answer.response or answer.thinking else answer.context
 
     async def _lines_of(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
         rest = _without_the_prompt(attempt.payload)
