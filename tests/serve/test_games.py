@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -232,3 +233,24 @@ def test_run_finds_it_with_no_key(serve, scripted):
     ended = serve.run("run", "--", "cat", scripted.card.folder / f"gpu0.pid{os.getpid()}")
     assert (ended.stdout, ended.stderr, ended.returncode) == ("0", "", 0)
     wait_for(lambda: scripted.runners, 20, "the model to come back")
+
+
+@pytest.mark.parametrize(
+    ("path", "keeps_the_card"),
+    [("Observer/game", True), ("Fox Hunt/FoxServer", False), ("Fox Hunt Dedicated/game", False)],
+)
+def test_with_no_sensor_a_program_that_fills_the_ram_keeps_the_card_unless_it_is_a_server(
+    scripted, tmp_path, path, keeps_the_card
+):
+    (program := tmp_path / "home" / STEAM / path).parent.mkdir(parents=True)
+    command = [shutil.copy(shutil.which("dd"), program), "if=/dev/zero", "bs=1100M", "count=1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.read(1)
+            with Serve(tmp_path / "home", scripted.url) as serve:
+                wait_for(lambda: "is running" in serve.log, 10)
+                time.sleep(1)
+                serve.http.post("/api/chat", json=HI).raise_for_status()
+                assert (scripted.loads == [0]) == keeps_the_card
+        finally:
+            process.kill()

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -16,6 +17,7 @@ from rig.process import wait_for
 from rig.programs import Game
 from rig.routers import LlamaRouter
 from rig.scripted import MODEL, Babbler, Fault, counted
+from rig.serve import Serve
 from rig.shapes import SHAPES
 from vram_estimator import Settings
 from vram_estimator.pricing import Pricing
@@ -174,6 +176,19 @@ def test_a_router_takes_turns_with_ollama_and_a_game(with_a_router, webui, page)
     with start_game(webui, server.card, 6 * GIB) as running:
         assert running.stdout.readline() == "True\n"
         running.stdin.close()
+
+
+@pytest.mark.parametrize("has_serve", [False, True])
+def test_a_chat_with_a_router_loads_nothing_during_a_release(with_a_router, webui, page, tmp_path, has_serve):
+    server, router = with_a_router
+    with Serve(tmp_path / "home", server.url, server.card) if has_serve else nullcontext(server) as connected:
+        webui.connect(connected.url)
+        router_holds(page, server)
+        command(webui, "release", "90m")
+        reply = page.chat("llama-8b", **hollow.SHORT_REPLY).ask("Hi")
+        assert "set aside for an admin" in reply.error and not router.loaded()
+        command(webui, "resume")
+        assert router_holds(page, server) > 5 * GIB
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,6 +34,8 @@ _MEASURE_SECONDS, _CLAIM_SECONDS, _LAUNCH_SECONDS = 1, LEASE_SECONDS / 3, 60
 _GAMES_KEY, _NOTABLE_BYTES = "games", GIB
 # With no reading, a program's RAM is all that there is to go by. A game that draws a world holds at least this much.
 _DRAWING_RAM_BYTES = GIB
+# A dedicated server holds as much, and draws nothing. An "Observer" is none.
+_SERVER_NAME = re.compile("(?<!ob)server|dedicated", re.IGNORECASE)
 # Where the GPU's memory is the system's, idle models leave for a game once less than this is free.
 _SHORT_RAM_BYTES = 4 * GIB
 
@@ -193,7 +196,7 @@ class GameWatch:
             # The reading has failed for once, or was not needed.
             return size_bytes
         run.is_singled_out = False
-        draws = run.is_starting(now) or await asyncio.to_thread(_seems_to_draw, self._families[name])
+        draws = run.is_starting(now) or await asyncio.to_thread(_seems_to_draw, name, self._families[name])
         if self._station.sensor.saw_unified_memory:
             # A layer on the CPU frees nothing there, so memory is set aside only for as long as idle models leave.
             has_idle_models = any(model.most_bytes and not model.is_busy for model in view.models())
@@ -205,8 +208,8 @@ def _in_words(size_bytes: int) -> str:
     return "the GPU" if size_bytes == WHOLE_CARD_BYTES else format_size(size_bytes) if size_bytes else "what is free"
 
 
-def _seems_to_draw(family: Family) -> bool:
-    is_a_server = any("server" in program.lower() for program in family.own_programs)
+def _seems_to_draw(name: str, family: Family) -> bool:
+    is_a_server = any(_SERVER_NAME.search(each) for each in (name, *family.own_programs))
     return not is_a_server and ram_bytes_of(family) >= _DRAWING_RAM_BYTES
 
 
