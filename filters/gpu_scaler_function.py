@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+fc253a5
+version: 0.2.0+ab2b77d
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -268,8 +268,11 @@ _LOST_EMBEDDING = re.compile(
 
 # Ollama's own words come first, so the first of these tells what the rest of the text is.
 _OPENING = re.compile(
-    r"(?P<quotes>error parsing tool call|failed to parse (?:json|xml|tool|input)|xml syntax error|model \S+ not found)"
-    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped)"
+    r"(?P<quotes>(?:error parsing|invalid) tool call|failed to parse (?:json|xml|tool|input|function|value|laguna)"
+    r"|xml syntax error|invalid (?:argument format|object entry)|glimmer (?:call|function|recipient)|atem parameter"
+    r"|(?:model|tool) \S+ (?:not found|is not declared))"
+    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped"
+    r"|process (?:no longer running|has terminated))"
 )
 # llama-server logs this for each request that it refuses, and lives on.
 _EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")
@@ -4828,8 +4831,9 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
-    # The name of the game that it is for.
+    # The name of the game that it is for, and what that was measured to hold when this was made.
     program: str = ""
+    taken_bytes: int = 0
 
 
 class Cause(StrEnum):
@@ -5618,8 +5622,18 @@ def expire(ledger: Ledger, now: float) -> None:
 
 def unmet_bytes(holds: Collection[Hold], left_bytes: int | None) -> int:
     """The part of these holds that has still to be taken. With no reading, `left_bytes` is None, and that is all."""
-    taken_bytes = 0 if left_bytes is None else max([0, *(hold.left_bytes - left_bytes for hold in holds)])
-    return max(0, sum(hold.size_bytes for hold in holds) - taken_bytes)
+    wanted_bytes = sum(hold.size_bytes for hold in holds)
+    if left_bytes is None:
+        return wanted_bytes
+    measured_bytes = sum(min(hold.taken_bytes, hold.size_bytes) for hold in holds)
+    return max(0, wanted_bytes - measured_bytes - max([0, *(hold.left_bytes - left_bytes for hold in holds)]))
+
+
+def put_down_to_a_game(ledger: Ledger, size_bytes: int) -> None:
+    """What a game is measured to have taken is not what any other hold's owner has."""
+    for hold in ledger.holds.values():
+        if hold.left_bytes:
+            hold.left_bytes = max(0, hold.left_bytes - size_bytes)
 
 
 def _earlier(at: float | None, seconds: float) -> float | None:
@@ -7067,7 +7081,7 @@ from gpu_scaler.core.events import (
     RoomWanted,
     Wait,
 )
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
@@ -7158,8 +7172,10 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     ledger, owner = view.ledger, view.request.id
     earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
     lapsed_left_bytes = ledger.lapsed.pop(owner, None)
+    taken_bytes = earlier.taken_bytes if earlier else 0
     if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
-        left_bytes += event.taken_bytes
+        put_down_to_a_game(ledger, event.taken_bytes - taken_bytes if earlier else 0)
+        taken_bytes = event.taken_bytes
     elif earlier:
         left_bytes = earlier.left_bytes
     elif lapsed_left_bytes is not None and event.is_one_program:
@@ -7175,6 +7191,7 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         model=event.model,
         purpose=event.purpose,
         program=event.program,
+        taken_bytes=taken_bytes,
         left_bytes=left_bytes,
     )
     add_hold(ledger, owner, hold)
@@ -7484,6 +7501,7 @@ SOURCES["gpu_scaler.core.orders"] = r'''
 import difflib
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpu_scaler.core.holds import BY_HAND
@@ -7556,8 +7574,17 @@ def _with_the_name_mended(text: str) -> str:
     found = _NEAR_MISS.match(text) if len(text) <= _MOST_CHARACTERS and not _MESSAGE.match(text) else None
     if found and difflib.get_close_matches(re.sub("[-_ ]", "", found[1].lower()), ["gpuscaler"], cutoff=0.8):
         verb, rest = _nearest_verb(found[2]), text[found.end(2) :].rstrip(_CLOSING)
-        return verb and f"gpu-scaler {verb}{rest}"
+        if verb and ("-" in found[1] or _is_a_whole_order(verb, rest)):
+            return f"gpu-scaler {verb}{rest}"
     return ""
+
+
+def _is_a_whole_order(verb: str, rest: str) -> bool:
+    """A question about "upscaler releases in 2025" is for the model."""
+    with suppress(InputError):
+        order = parse_message(f"gpu-scaler {verb}{rest}")
+        return " " not in order.machine if order else not rest
+    return False
 
 
 def is_for_the_filter(text: str) -> bool:
@@ -21650,5 +21677,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+fc253a5")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+ab2b77d")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -78,6 +78,8 @@ REFUSED = "error: task id = 0, error: request (13099 tokens) exceeds the availab
     [
         "an error was encountered while running the model: ",
         "model runner has unexpectedly stopped, this may be due to resource limitations or an internal error: ",
+        "llama-server process no longer running: 134 ",
+        "llama-server process has terminated: exit status 2: ",
     ],
 )
 @pytest.mark.parametrize(
@@ -103,6 +105,10 @@ def test_what_a_runner_refused_earlier_says_nothing_of_its_crash(opening, earlie
         "an error was encountered while running the model: CUDA error: out of memory",
     ],
 )
-def test_a_models_own_words_are_no_clue(said):
-    failure = failure_from(f"error parsing tool call: raw='{said}', err=invalid character")
+@pytest.mark.parametrize(
+    "quoting",
+    ["error parsing tool call: raw='{}', err=invalid character", 'failed to parse function call "{}": invalid format'],
+)
+def test_a_models_own_words_are_no_clue(quoting, said):
+    failure = failure_from(quoting.format(said))
     assert (failure.kind, failure.speaker, failure.symptom) == (FailureKind.UNRELATED, Speaker.MODEL, Symptom.NONE)

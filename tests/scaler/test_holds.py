@@ -152,3 +152,21 @@ def test_workers_whose_clocks_differ_do_not_wear_a_release_down(lag_seconds):
 
 def test_a_release_follows_a_clock_that_is_set_back():
     assert release_after([0] * 10 + [3600] * 10) == pytest.approx(3600, abs=5)
+
+
+@pytest.mark.parametrize("second_is_measured", [True, False])
+@pytest.mark.parametrize("growing", [("first", "second"), ("second", "first")], ids=" then ".join)
+def test_what_two_programs_have_taken_is_counted_once(second_is_measured, growing):
+    world, sizes, taken = World(), {"first": 2 * GIB, "second": GIB}, {"first": 0, "second": 0}
+
+    def unmet_after_claiming():
+        for owner, size_bytes in sizes.items():
+            is_measured = owner == "first" or second_is_measured
+            world.claim(owner, size_bytes + 100 * MIB, taken_bytes=taken[owner] if is_measured else None)
+        return world.view().unmet_bytes(world.ledger.holds.values())
+
+    assert unmet_after_claiming() == 3 * GIB + 200 * MIB
+    for owner in growing:
+        world.other += sizes[owner]
+        taken[owner] = sizes[owner]
+        assert unmet_after_claiming() == 3 * GIB + 200 * MIB - sum(taken.values())

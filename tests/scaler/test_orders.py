@@ -94,3 +94,16 @@ async def test_resume_frees_nothing_that_a_program_still_holds(start):
     answer = await service.order("resume")
     assert "may use the GPU" not in answer and "set aside for a game or another program (2.0 GiB)" in answer
     assert "may use the GPU again" in await service.order("resume --owner game")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Upscaler help: which is best for anime?",
+        "upscaler releases in 2025?",
+        "GPU scalar states in CUDA",
+        "CPU scaler status on linux, how do I read it",
+    ],
+)
+def test_a_question_that_begins_much_like_an_order_is_for_the_model(text):
+    assert not is_for_the_filter(text)

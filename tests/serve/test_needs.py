@@ -73,3 +73,15 @@ def test_a_size_that_was_learned_wrongly_is_mended():
 
 def test_a_size_from_before_that_a_run_bears_out_stays():
     assert after((GIB, 3600), games=Games(need_bytes={"fox": GIB})).need_bytes == {"fox": GIB}
+
+
+@pytest.mark.parametrize("games", [Games(), after((8 * GIB, 3600))], ids=["new", "known"])
+@pytest.mark.parametrize("left_at", [100, 3000])
+@pytest.mark.parametrize(("left", "gib"), [(300 * MIB, 0), (900 * MIB, 0), (2 * GIB, 8.8)])
+def test_a_launcher_does_not_keep_its_games_room_but_a_menu_does(games, left_at, left, gib):
+    (run := started(games)).note(8 * GIB, 1)
+    for second in range(50):
+        run.note(left, left_at + second)
+    assert run.expected_bytes(left_at + 50) / GIB == pytest.approx(gib)
+    run.note(7 * GIB, left_at + 60)
+    assert run.expected_bytes(left_at + 60) / GIB == pytest.approx(8.8)

@@ -6,11 +6,12 @@ import sqlite3
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import aiohttp
 import pytest
+import zstandard
 
 from gpu_scaler.core.ledger import ConversationState
 from gpu_scaler.ollama.reading import has_more_items, read_request
@@ -122,6 +123,39 @@ def test_uploads_that_stall_hold_up_no_small_request(serve):
         time.sleep(0.5)
         answers.append(serve.http.post("/api/chat", json=HI, timeout=20).status_code)
     assert answers == [200]
+
+
+def test_an_upload_of_unknown_length_does_not_wait_for_a_long_chat(serve, scripted):
+    def saying(text):
+        return json.dumps(HI | {"messages": [{"role": "user", "content": text}], "more": "a" * 2 * MIB}).encode()
+
+    scripted.token_seconds = 0.1
+    with serve.http.stream("POST", "/api/chat", content=saying("count 1 200").replace(b"false", b"true")) as running:
+        next(lines := running.iter_lines())
+        assert serve.http.post("/api/chat", content=iter([saying("count 1 2")]), timeout=10).is_success
+        assert not json.loads(next(lines))["done"]
+
+
+@pytest.mark.parametrize(("size", "status"), [(None, 400), (1024 * MIB, 413)])
+def test_a_body_that_does_not_unpack_within_the_limit_is_refused(serve, size, status):
+    packer = zstandard.ZstdCompressor().compressobj()
+    body = b"".join([*(packer.compress(bytes(MIB)) for _ in range(size // MIB)), packer.flush()]) if size else b"{}"
+    answer = serve.http.post("/v1/chat/completions", content=body, headers={"Content-Encoding": "zstd"})
+    assert answer.status_code == status and serve.most_memory_mib < 300
+
+
+def test_a_serve_that_ends_its_last_reply_leaves_its_successors_address(serve, scripted, tmp_path):
+    (successor := Serve(tmp_path / "second", scripted.url, scripted.card)).env["HOME"] = serve.folder
+    successor.command = serve.command
+    scripted.token_seconds = 0.1
+    counting = {"model": MODEL, "messages": [{"role": "user", "content": "count 1 500"}]}
+    with ExitStack() as stack:
+        with serve.http.stream("POST", "/api/chat", json=counting):
+            serve.terminate()
+            wait_for(lambda: "stops once" in serve.log)
+            stack.enter_context(successor)
+        assert serve.process.wait(20) == 0
+        assert serve.run("resume").stdout == "Models may use the GPU again.\n"
 
 
 @pytest.mark.parametrize("fault", ["full", "no folder"])

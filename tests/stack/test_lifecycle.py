@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from gpu_scaler.cli.login import Login
+from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
 from rig.card import GIB
 from rig.marks import slow
@@ -69,6 +70,8 @@ def test_the_wrapper_follows_the_function_and_never_stacks(webui, scripted, page
     webui.toggle()
     webui.toggle("/global")
     assert attempts(webui, scripted, page) == [1, 1]
+    with pytest.raises(InputError, match="not Global"):
+        Orders(webui.url, webui.token).send("release")
     attached = {"id": MODEL, "name": MODEL, "meta": {"filterIds": ["gpu_scaler"]}, "params": {}}
     webui.call("/api/v1/models/create", attached)
     webui.models()

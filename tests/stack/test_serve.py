@@ -12,6 +12,7 @@ import anthropic
 import ollama as ollama_client
 import openai
 import pytest
+import zstandard
 
 from gpu_scaler.core.names import server_key
 from rig import container, hollow, install
@@ -115,6 +116,15 @@ ODD = {
     ).encode(),
     "no UTF-8, and more after it": lambda body: body.replace("Repeat", "\xff Repeat").encode("latin-1") + b" more",
 }
+
+
+@pytest.mark.usefixtures("later_ollama")
+@pytest.mark.parametrize(("encoding", "pack"), [("zstd", zstandard.compress), ("identity", bytes)])
+def test_a_compressed_request_is_kept_off_a_released_card(ollama, serve, encoding, pack):
+    body = pack(json.dumps({"model": SMOL, "messages": ASKED, "max_tokens": 1}).encode())
+    serve.run("release")
+    assert serve.http.post("/v1/chat/completions", content=body, headers={"Content-Encoding": encoding}).is_success
+    assert ollama.loads == [0]
 
 
 @pytest.mark.usefixtures("later_ollama")

@@ -43,9 +43,9 @@ class Orders:
         self.url = url
         self._quick, self._patient = WebUI(url, login, _CHECK_SECONDS), WebUI(url, login, _ORDER_SECONDS)
 
-    def ask(self, words: str) -> str:
+    def ask(self, words: str, binds_models: bool = False) -> str:
         """A worker has the route once it has loaded the function, which it does to describe the valves."""
-        if (row := self._quick.installed()) and row["is_active"]:
+        if (row := self._quick.installed()) and row["is_active"] and (row["is_global"] or not binds_models):
             for _ in range(_MOST_WORKERS_TRIED):
                 try:
                     return self._patient.call("POST", ORDER_PATH, {"words": f"gpu-scaler {words}"}, _Answer).answer
@@ -53,10 +53,10 @@ class Orders:
                     if error.status not in (404, 405):
                         raise
                 self._patient.get(f"/api/v1/functions/id/{row['id']}/valves/spec", object)
-        raise InputError(f"GPU Scaler is off or too old; run: gpu-scaler install {self._quick.name}")
+        raise InputError(f"GPU Scaler is off, not Global or too old; run: gpu-scaler install {self._quick.name}")
 
     def send(self, words: str, machine: str | None = None, details: str = "") -> str:
-        answer = self.ask(words + (f" --on {machine}" if machine else "") + details)
+        answer = self.ask(words + (f" --on {machine}" if machine else "") + details, binds_models=True)
         if DONE not in answer:
             raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
         return answer.partition(DONE)[2]

@@ -182,8 +182,11 @@ _LOST_EMBEDDING = re.compile(
 
 # Ollama's own words come first, so the first of these tells what the rest of the text is.
 _OPENING = re.compile(
-    r"(?P<quotes>error parsing tool call|failed to parse (?:json|xml|tool|input)|xml syntax error|model \S+ not found)"
-    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped)"
+    r"(?P<quotes>(?:error parsing|invalid) tool call|failed to parse (?:json|xml|tool|input|function|value|laguna)"
+    r"|xml syntax error|invalid (?:argument format|object entry)|glimmer (?:call|function|recipient)|atem parameter"
+    r"|(?:model|tool) \S+ (?:not found|is not declared))"
+    r"|(?P<crash>error was encountered while running the model|runner has unexpectedly stopped"
+    r"|process (?:no longer running|has terminated))"
 )
 # llama-server logs this for each request that it refuses, and lives on.
 _EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")

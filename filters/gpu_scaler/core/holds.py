@@ -61,8 +61,18 @@ def expire(ledger: Ledger, now: float) -> None:
 
 def unmet_bytes(holds: Collection[Hold], left_bytes: int | None) -> int:
     """The part of these holds that has still to be taken. With no reading, `left_bytes` is None, and that is all."""
-    taken_bytes = 0 if left_bytes is None else max([0, *(hold.left_bytes - left_bytes for hold in holds)])
-    return max(0, sum(hold.size_bytes for hold in holds) - taken_bytes)
+    wanted_bytes = sum(hold.size_bytes for hold in holds)
+    if left_bytes is None:
+        return wanted_bytes
+    measured_bytes = sum(min(hold.taken_bytes, hold.size_bytes) for hold in holds)
+    return max(0, wanted_bytes - measured_bytes - max([0, *(hold.left_bytes - left_bytes for hold in holds)]))
+
+
+def put_down_to_a_game(ledger: Ledger, size_bytes: int) -> None:
+    """What a game is measured to have taken is not what any other hold's owner has."""
+    for hold in ledger.holds.values():
+        if hold.left_bytes:
+            hold.left_bytes = max(0, hold.left_bytes - size_bytes)
 
 
 def _earlier(at: float | None, seconds: float) -> float | None:

@@ -81,8 +81,9 @@ class Hold(Stored):
     purpose: str = ""
     # For the return of a model that another client loaded, of whose options only this is known.
     context: int = 0
-    # The name of the game that it is for.
+    # The name of the game that it is for, and what that was measured to hold when this was made.
     program: str = ""
+    taken_bytes: int = 0
 
 
 class Cause(StrEnum):

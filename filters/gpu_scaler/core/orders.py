@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpu_scaler.core.holds import BY_HAND
@@ -75,8 +76,17 @@ def _with_the_name_mended(text: str) -> str:
     found = _NEAR_MISS.match(text) if len(text) <= _MOST_CHARACTERS and not _MESSAGE.match(text) else None
     if found and difflib.get_close_matches(re.sub("[-_ ]", "", found[1].lower()), ["gpuscaler"], cutoff=0.8):
         verb, rest = _nearest_verb(found[2]), text[found.end(2) :].rstrip(_CLOSING)
-        return verb and f"gpu-scaler {verb}{rest}"
+        if verb and ("-" in found[1] or _is_a_whole_order(verb, rest)):
+            return f"gpu-scaler {verb}{rest}"
     return ""
+
+
+def _is_a_whole_order(verb: str, rest: str) -> bool:
+    """A question about "upscaler releases in 2025" is for the model."""
+    with suppress(InputError):
+        order = parse_message(f"gpu-scaler {verb}{rest}")
+        return " " not in order.machine if order else not rest
+    return False
 
 
 def is_for_the_filter(text: str) -> bool:

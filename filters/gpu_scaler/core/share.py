@@ -16,7 +16,7 @@ from gpu_scaler.core.events import (
     RoomWanted,
     Wait,
 )
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
 from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
 from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.observation import Occupant
@@ -107,8 +107,10 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     ledger, owner = view.ledger, view.request.id
     earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
     lapsed_left_bytes = ledger.lapsed.pop(owner, None)
+    taken_bytes = earlier.taken_bytes if earlier else 0
     if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
-        left_bytes += event.taken_bytes
+        put_down_to_a_game(ledger, event.taken_bytes - taken_bytes if earlier else 0)
+        taken_bytes = event.taken_bytes
     elif earlier:
         left_bytes = earlier.left_bytes
     elif lapsed_left_bytes is not None and event.is_one_program:
@@ -124,6 +126,7 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
         model=event.model,
         purpose=event.purpose,
         program=event.program,
+        taken_bytes=taken_bytes,
         left_bytes=left_bytes,
     )
     add_hold(ledger, owner, hold)

@@ -181,14 +181,16 @@ async def _serve(settings: ServeSettings) -> None:
         keep_failure("serve", "")
         log.info("GPU Scaler stands in for Ollama (%s) at %s", server_key(settings.ollama_url), url)
         log.info("Its status page is %s%s", url, OWN_PATH)
-        await _until_stopped(control.is_stopping)
+        try:
+            await _until_stopped(control.is_stopping)
+        finally:
+            # Once the port is free, the address may be a successor's.
+            take_address_back(settings.port)
         log.info("GPU Scaler stops once the running replies have ended")
         for site in runner.sites:
             await site.stop()
         await running.let_end()
     finally:
-        if games:
-            take_address_back(settings.port)
         await runner.cleanup()
         if games:
             games.cancel()

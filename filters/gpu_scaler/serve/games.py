@@ -28,6 +28,7 @@ from gpu_scaler.serve.processes import Family, Processes, ram_bytes_of
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.takings import Takings
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Machine
 from vram_estimator.units import GIB, format_size
 
 _MEASURE_SECONDS, _CLAIM_SECONDS, _LAUNCH_SECONDS = 1, LEASE_SECONDS / 3, 60
@@ -126,6 +127,11 @@ class GameWatch:
         is_claiming = any(claim.size_bytes for claim in self._claims.values())
         return is_claiming or any(run.may_take_memory(time.monotonic()) for run in self._takings.runs.values())
 
+    def _may_look(self, machine: Machine) -> bool:
+        """One that has taken nothing yet may be slow to start. Later it is followed if the card is read anyway."""
+        is_awake = machine.last_seen.reading and time.time() - machine.last_seen.at < _CLAIM_SECONDS / 2
+        return any(is_awake or run.may_be_in_its_menu(time.monotonic()) for run in self._takings.runs.values())
+
     def _is_blind(self) -> bool:
         """Until a card has been read, there may be no sensor."""
         return bool(self._families) and not self._has_read_a_card
@@ -139,7 +145,7 @@ class GameWatch:
             await self._note(name, family, executor)
         self._families = found
         programs: Programs = {}
-        if self._needs_a_look() or self._is_blind():
+        if self._needs_a_look() or self._may_look(executor.machine) or self._is_blind():
             await executor.look()
             programs = await station.runtime.programs_on(executor.machine)
         view = await executor.view()
@@ -157,8 +163,7 @@ class GameWatch:
             await self._begin(name, executor)
         elif newcomers := family.own_programs - self._families.get(name, family).own_programs:
             run = self._takings.runs[name]
-            has_ended_before = run.held_bytes < LEAST_GAME_BYTES <= run.peak_bytes
-            if newcomers - self._programs[name] or has_ended_before:
+            if newcomers - self._programs[name] or run.has_let_go:
                 run.started_at = time.monotonic()
         self._programs[name] = self._programs.get(name, frozenset()) | family.own_programs
 

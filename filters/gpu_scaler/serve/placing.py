@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
+from zstandard import ZstdError
 
 from gpu_scaler.answers import AnswerError, pieces_of
 from gpu_scaler.background import giving_way
@@ -228,15 +229,20 @@ def _payload_in(body: bytes) -> dict[str, Any]:
 async def answer_for_a_model(
     request: web.Request, route: Route, station: Station, upstream: Upstream
 ) -> web.StreamResponse:
-    if "Content-Encoding" in request.headers:
-        return await upstream.pass_on(request)
+    # Ollama unpacks nothing else, and reads any other body as it comes.
+    if is_packed := request.headers.get("Content-Encoding") == "zstd" and route.path.startswith("/v1/"):
+        (headers := request.headers.copy()).popall("Content-Encoding")
+        headers.popall("Content-Length", None)
+        request = request.clone(headers=headers)
     try:
-        async with station.intake.body_of(request) as body, station.intake.places:
+        async with station.intake.body_of(request, is_packed) as body, station.intake.places:
             is_small = len(body) < _QUICKLY_PARSED_BYTES
             payload = _payload_in(body) if is_small else await giving_way(partial(_payload_in, body))
             return await _answer(request, route, body, payload, station, upstream)
     except web.HTTPRequestEntityTooLarge:
         return error_response(route.path, 413, _OVER_THE_LIMIT)
+    except ZstdError as error:
+        return error_response(route.path, 400, f"The request's body cannot be unpacked: {error}")
     except web.HTTPRequestTimeout:
         return error_response(route.path, 408, "The request's body has stopped coming")
 

@@ -35,6 +35,10 @@ def _beside_the_tenants(view: MachineView, left_bytes: int) -> int:
     return max(least_bytes, _total_bytes(view) - left_bytes - _kept_bytes(view))
 
 
+def _unlisted_bytes(view: MachineView, programs: Programs) -> int:
+    return _total_bytes(view) - view.free_bytes - sum(sum(on_a_card.values()) for on_a_card in programs.values())
+
+
 def _by_name(programs: Programs, name: str) -> int:
     return sum(on_a_card.get(name, 0) for on_a_card in programs.values())
 
@@ -63,8 +67,7 @@ class Takings:
         shares = {name: self.runs[name].held_bytes for name in untold}
         if untold and not holds_of(view.ledger, HoldKind.JOB) and now - self._measured_at < STEADY_SECONDS:
             lost_bytes = _beside_the_tenants(view, sum(view.left_bytes())) - self._others_bytes - sum(told.values())
-            listed_bytes = sum(sum(on_a_card.values()) for on_a_card in programs.values())
-            spare_bytes = max(0, min(lost_bytes, _total_bytes(view) - view.free_bytes - listed_bytes))
+            spare_bytes = max(0, min(lost_bytes, _unlisted_bytes(view, programs)))
             for name in reversed(untold):
                 shares[name] = spare_bytes if name == untold[0] else min(shares[name], spare_bytes)
                 spare_bytes -= shares[name]
@@ -85,9 +88,18 @@ class Takings:
             run.was_crowded |= view.free_bytes < _CROWDED_BYTES and any(model.most_bytes for model in view.models())
             run.most_bytes = min(MOST_GAME_BYTES, max(card.total_bytes for card in view.observation.reading))
             run.note(size_bytes, now)
+        if not has_a_job:
+            self._follow_the_resting(view, programs, now)
         if not growing:
             # Whatever else has come is no game's, so the next one is measured from its own start.
             self._measured_at = -math.inf
+
+    def _follow_the_resting(self, view: MachineView, programs: Programs, now: float) -> None:
+        untold = [run for name, run in self.runs.items() if not _by_name(programs, name)]
+        unnamed_bytes = min(_beside_the_tenants(view, sum(view.left_bytes())), _unlisted_bytes(view, programs))
+        for run in untold:
+            if not run.may_take_memory(now):
+                run.note_unnamed(max(0, unnamed_bytes - sum(each.held_bytes for each in untold)))
 
     def _follow_the_others(self, view: MachineView, now: float) -> None:
         """A game is found a moment after it has started, so the first look goes back a little."""
