@@ -40,6 +40,7 @@ def test_it_needs_only_what_open_webui_ships_and_so_never_pip():
     roots = {(getattr(node, "module", None) or node.names[0].name).partition(".")[0] for node in imports}
     optional = {"pyamdgpuinfo", "opentelemetry", *bundle.PACKAGES}
     assert roots - sys.stdlib_module_names - optional == {
+        "aiohttp",
         "httpx",
         "pydantic",
         "pydantic_core",

@@ -77,11 +77,12 @@ async def test_advice_on_the_context_names_it_and_is_true(start, version, count,
     assert ollama.loaded.layers == 33
 
 
-async def test_a_lost_connection_is_explained_before_its_error_is_quoted(start):
+async def test_a_lost_connection_is_explained_with_no_dump_of_its_exception(start):
     ollama, service = await start()
     ollama.faults = [Fault("", 7, spares_runner=True)] + [Fault("", spares_runner=True)] * 3
     error = (await service.ask("count 1000 1020")).error
-    assert error.startswith("The connection to Ollama was lost. Check that Ollama is running") and "(Ollama: " in error
+    assert error.startswith("The connection to Ollama was lost. Check that Ollama is running")
+    assert error.endswith("ask again.")
 
 
 async def test_without_a_sensor_the_report_has_the_size_and_what_was_decided_by_it(start):
