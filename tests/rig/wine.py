@@ -19,6 +19,17 @@ _PLUGINS = ("pytest-asyncio", "pytest-timeout", "pytest-xdist")
 _FOR_TESTS = (*_PLUGINS, "filelock", "hypothesis", "python-socketio[client]")
 # Under Wine 8, Python does not start unless all three of its streams are pipes.
 _THROUGH_PIPES = ["bash", "-c", 'set -o pipefail; { true | wine "$@" 2>&1 >&3 | cat >&2; } 3>&1 | cat', "wine"]
+# Wine 8 lacks the call by which psutil asks for a program's path. This one does not read its memory either.
+_WITH_PATHS = """
+import ctypes, psutil
+def exe(process):
+    kernel, path = ctypes.windll.kernel32, ctypes.create_unicode_buffer(1024)
+    handle = kernel.OpenProcess(0x1000, 0, process.pid)
+    kernel.QueryFullProcessImageNameW(handle, 0, path, ctypes.byref(ctypes.c_ulong(len(path))))
+    kernel.CloseHandle(handle)
+    return path.value
+psutil.Process.exe = exe
+"""
 
 
 def in_windows(path):
@@ -53,7 +64,7 @@ class Wine:
         self.drive_c = folder / "drive_c"
         source = ";".join(in_windows(ROOT / name) for name in ("filters", "estimator"))
         self.env = {"WINEPREFIX": str(folder), "WINEDEBUG": "-all", "PYTHONPATH": source, "PATH": os.environ["PATH"]}
-        self.env |= {"HOME": str(folder), "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe="}
+        self.env |= {"HOME": str(folder), "WINEDLLOVERRIDES": "mscoree,mshtml=;winedbg.exe=", "LANG": "C.UTF-8"}
         self.nvml = self.drive_c / "windows/system32/nvml.dll"
 
     def __enter__(self):
@@ -93,6 +104,7 @@ class Wine:
 class WindowsServe(Serve):
     def __init__(self, wine, folder, ollama_url, card=None, **settings):
         super().__init__(folder, ollama_url, **settings)
+        self.after(_WITH_PATHS)
         self.wine, self.command = wine, [*_THROUGH_PIPES, python(), *self.command[1:]]
         self.env |= wine.env | {"WIN_PD_OVERRIDE_LOCAL_APPDATA": in_windows(folder)}
         self.env |= {"VGPU_DIR": in_windows(card.folder)} if card else {}
