@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+ab2b77d
+version: 0.2.0+28891a0
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5307,6 +5307,8 @@ class Observation:
     listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
     # Second names of an Ollama, whose listings are empty here.
     doubles: frozenset[str] = frozenset()
+    # A listing is an earlier one, since its Ollama must not be asked while it loads a model.
+    has_an_old_listing: bool = False
     reading: Reading | None = None
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0
@@ -11070,6 +11072,8 @@ def _serves(view: ModelView, placement: Placement, options: RunnerOptions, ceili
 def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> bool:
     if phase is Phase.PREPARING and waited_seconds < _MAX_WAIT_SECONDS:
         return True
+    if view.observation.has_an_old_listing and not holds_of(view.ledger, *LOADING):
+        return True
     last = view.state.placement
     looked_before_the_load_ended = last is not None and (last.settled_at or 0) > view.observation.at
     return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
@@ -13353,7 +13357,7 @@ import time
 from collections.abc import Sequence
 
 from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import Ledger
+from gpu_scaler.core.ledger import HoldKind, Ledger
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 
@@ -13362,6 +13366,10 @@ _ARRIVING_SECONDS, _LEAVING_SECONDS = 5, 1
 # For a question that is on its way.
 _ASKING_SECONDS = 0.1
 _PATIENT_SECONDS = 3 * QUICK_SECONDS
+
+
+class OldListing(list[Resident]):
+    """It stands in for an answer, at a moment when Ollama must not be asked."""
 
 
 class Listing:
@@ -13385,6 +13393,17 @@ class Listing:
         if is_awaited:
             return any(time.time() - hold.since < _ARRIVING_SECONDS for hold in loads.values())
         return bool(loads) or (bool(own) and any(map(self._is_overdue, self.latest)))
+
+    def without_reloads(self, ledger: Ledger) -> OldListing:
+        """The latest answer, but for the models that Ollama has since taken out to load them anew."""
+        server, loads = ledger.servers[self._key], holds_of(ledger, HoldKind.LOAD).values()
+
+        def is_reloading(row: Resident) -> bool:
+            own = (each for each in loads if each.place == self._key and each.model in server.models)
+            starts = (each.since for each in own if server.models[each.model] is server.state_of(row))
+            return min(starts, default=0) >= self._answered_at
+
+        return OldListing(row for row in self.latest or () if not is_reloading(row))
 
     async def let_models_leave(self, ledger: Ledger, is_awaited: bool) -> None:
         server, rows = ledger.servers[self._key], self.latest or ()
@@ -13746,7 +13765,7 @@ from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
-from gpu_scaler.service.listing import Listing
+from gpu_scaler.service.listing import Listing, OldListing
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -13854,7 +13873,7 @@ class Machine:
         if not server.client.identity.lists_unsafely:
             return None
         if listing.has_to_do(ledger := await self.ledger(server), asker, is_awaited):
-            return list(listing.latest or ())
+            return listing.without_reloads(ledger)
         await listing.let_models_leave(ledger, is_awaited)
         return None
 
@@ -13914,6 +13933,7 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
+        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers))
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
@@ -21677,5 +21697,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+ab2b77d")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+28891a0")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

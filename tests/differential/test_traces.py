@@ -67,6 +67,11 @@ def test_on_windows_nothing_goes_on_spilling():
     assert all(theirs) and 10 * sum(ours) < sum(theirs) and not harms_in(*traces)
 
 
+def test_a_request_waits_for_a_reload_that_an_older_ollama_may_not_be_asked_about():
+    """Placed beside the model's old self, it pushed the pin out."""
+    assert not harms_in(trace_for(4000012, spills=True))
+
+
 def test_no_count_hangs_ollama_on_a_nearly_full_card():
     """A count that comes within a quarter of hanging is lowered too, which costs time."""
     assert harms_in(*nearly_full_cards()) <= {"longer wait"}

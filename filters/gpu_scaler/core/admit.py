@@ -124,6 +124,8 @@ def _serves(view: ModelView, placement: Placement, options: RunnerOptions, ceili
 def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> bool:
     if phase is Phase.PREPARING and waited_seconds < _MAX_WAIT_SECONDS:
         return True
+    if view.observation.has_an_old_listing and not holds_of(view.ledger, *LOADING):
+        return True
     last = view.state.placement
     looked_before_the_load_ended = last is not None and (last.settled_at or 0) > view.observation.at
     return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS

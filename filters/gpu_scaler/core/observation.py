@@ -116,6 +116,8 @@ class Observation:
     listings: Mapping[str, Sequence[Resident]] = field(default_factory=dict)
     # Second names of an Ollama, whose listings are empty here.
     doubles: frozenset[str] = frozenset()
+    # A listing is an earlier one, since its Ollama must not be asked while it loads a model.
+    has_an_old_listing: bool = False
     reading: Reading | None = None
     # With no reading: the card's size as the admin gave it.
     vram_bytes: int = 0

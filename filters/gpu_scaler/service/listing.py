@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import Ledger
+from gpu_scaler.core.ledger import HoldKind, Ledger
 from gpu_scaler.core.model import Resident
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 
@@ -19,6 +19,10 @@ _ARRIVING_SECONDS, _LEAVING_SECONDS = 5, 1
 # For a question that is on its way.
 _ASKING_SECONDS = 0.1
 _PATIENT_SECONDS = 3 * QUICK_SECONDS
+
+
+class OldListing(list[Resident]):
+    """It stands in for an answer, at a moment when Ollama must not be asked."""
 
 
 class Listing:
@@ -42,6 +46,17 @@ class Listing:
         if is_awaited:
             return any(time.time() - hold.since < _ARRIVING_SECONDS for hold in loads.values())
         return bool(loads) or (bool(own) and any(map(self._is_overdue, self.latest)))
+
+    def without_reloads(self, ledger: Ledger) -> OldListing:
+        """The latest answer, but for the models that Ollama has since taken out to load them anew."""
+        server, loads = ledger.servers[self._key], holds_of(ledger, HoldKind.LOAD).values()
+
+        def is_reloading(row: Resident) -> bool:
+            own = (each for each in loads if each.place == self._key and each.model in server.models)
+            starts = (each.since for each in own if server.models[each.model] is server.state_of(row))
+            return min(starts, default=0) >= self._answered_at
+
+        return OldListing(row for row in self.latest or () if not is_reloading(row))
 
     async def let_models_leave(self, ledger: Ledger, is_awaited: bool) -> None:
         server, rows = ledger.servers[self._key], self.latest or ()

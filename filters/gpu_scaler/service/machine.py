@@ -24,7 +24,7 @@ from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
-from gpu_scaler.service.listing import Listing
+from gpu_scaler.service.listing import Listing, OldListing
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -132,7 +132,7 @@ class Machine:
         if not server.client.identity.lists_unsafely:
             return None
         if listing.has_to_do(ledger := await self.ledger(server), asker, is_awaited):
-            return list(listing.latest or ())
+            return listing.without_reloads(ledger)
         await listing.let_models_leave(ledger, is_awaited)
         return None
 
@@ -192,6 +192,7 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
+        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers))
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
