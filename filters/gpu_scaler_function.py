@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+28891a0
+version: 0.2.0+736e3cc
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7067,7 +7067,7 @@ def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> No
 SOURCES["gpu_scaler.core.share"] = r'''
 """Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from gpu_scaler.core.cards import Card, noise_bytes
@@ -7116,6 +7116,13 @@ _LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
 
 def hold_reason(purpose: str) -> str:
     return f"GPU memory is set aside for {purpose}"
+
+
+def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
+    """For a refusal. Only an admin's release has an end that is known."""
+    if release := holds.get(BY_HAND):
+        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
+    return hold_reason(next(iter(holds.values())).purpose), "after that"
 
 
 def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
@@ -7288,9 +7295,8 @@ def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
     is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
     if unmet_bytes <= margin_bytes or is_known_to_fit:
         return ""
-    hold = orders.get(BY_HAND) or next(iter(orders.values()))
-    when = f"in {duration_in_words(hold.until - view.now)}" if BY_HAND in orders else "after that"
-    return f"{hold_reason(hold.purpose)}, and this model would take it. Try again {when}, or choose one of Ollama's."
+    reason, when = why_and_until_when(orders, view.now)
+    return f"{reason}, and this model would take it. Try again {when}, or choose one of Ollama's."
 
 
 def takes_the_lead(view: MachineView) -> bool:
@@ -9469,14 +9475,12 @@ from dataclasses import replace
 
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import fresh_load
-from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.share import hold_reason, why_and_until_when
 from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
-from gpu_scaler.core.typed_values import duration_in_words
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -9495,10 +9499,10 @@ def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
 def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
     if not facts.are_too_few(proposal.layers):
         return proposal
-    release, advice = facts.waiting_programs.get(BY_HAND), "Try again later, or choose a smaller model."
+    advice = "Try again later, or choose a smaller model."
     if facts.waiting_programs:
-        when = f"in {duration_in_words(release.until - facts.now)}" if release else "after that"
-        advice = f"{hold_reason(release.purpose if release else facts.waiting_for)}. Try again {when}."
+        why, when = why_and_until_when(facts.waiting_programs, facts.now)
+        advice = f"{why}. Try again {when}."
     reason = (
         f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
         f"admin asks for at least {facts.valves.min_gpu_percent:g}%. {advice}"
@@ -17891,7 +17895,8 @@ from gpu_scaler.openwebui.host import (
     saved_valves,
 )
 from gpu_scaler.openwebui.wrapper import CONTRACT
-from gpu_scaler.service.runtime import Connected, Host
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.runtime import Connected, Host, Runtime
 from gpu_scaler.tenants.automatic1111 import Automatic1111
 from gpu_scaler.tenants.comfyui import ComfyUI
 from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
@@ -17906,6 +17911,10 @@ class SavedValves(AdminValves):
         given[LAST_GOOD] = SavedValves._latest | last_good_in(given)
         super().__init__(**given)
         SavedValves._latest = self.changed
+
+
+async def servers_for(runtime: Runtime, valves: AdminValves, request: Any = None, user: Any = None) -> list[Server]:
+    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
@@ -19297,7 +19306,7 @@ from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id
 from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, order_in, without_orders
-from gpu_scaler.openwebui.settings import connected_servers
+from gpu_scaler.openwebui.settings import servers_for
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.text import chat_report, printable, report_as_json
@@ -19315,10 +19324,6 @@ _NOT_GLOBAL = (
     "GPU Scaler is switched on, but for no model. Make it Global in its ... menu under Admin Panel > Functions."
 )
 ShowPage = Callable[[str], Awaitable[None]]
-
-
-async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: Any) -> list[Server]:
-    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
 async def answer_to_an_admin(runtime: Runtime, body: dict[str, Any], turn: ChatTurn, request: Any) -> str:
@@ -19344,7 +19349,7 @@ async def answer_to(
     runtime: Runtime, words: str, valves: AdminValves, request: Any, user: Any, show_page: ShowPage | None = None
 ) -> str:
     await runtime.watcher.refresh()
-    servers = await _servers(runtime, valves, request, user)
+    servers = await servers_for(runtime, valves, request, user)
     try:
         match parse_message(words):
             case StatusRequest() as asked:
@@ -19398,7 +19403,7 @@ class ValveWatch:
             self._checked, self._checked_at = valves, time.monotonic()
             names_something = valves.pins or valves.typed.named_servers
             servers = (
-                await _servers(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
+                await servers_for(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
             )
             self._problems = await valve_problems(valves, servers)
         for problem in self._problems:
@@ -20354,7 +20359,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import failure_of_the_host
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
-from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
+from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.machine import Server
@@ -20388,7 +20393,7 @@ async def draw(
     servers: list[Server] = []
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
-            turn = await _turn_for(runtime, valves, servers := await _servers(runtime, valves), generator)
+            turn = await _turn_for(runtime, valves, servers := await servers_for(runtime, valves), generator)
             with suppress(OSError, httpx.HTTPError):
                 mark = await generator.mark()
     drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
@@ -20419,10 +20424,6 @@ async def _explain_a_failed_image(
     return text
 
 
-async def _servers(runtime: Runtime, valves: AdminValves) -> list[Server]:
-    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
-
-
 async def _turn_for(
     runtime: Runtime, valves: AdminValves, servers: list[Server], tenant: Tenant, model: str = ""
 ) -> Turn | DeferredTurn:
@@ -20443,7 +20444,7 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     turn, refused, is_streaming = None, "", False
     try:
         with failing_open("cannot make room for a chat with another model server"):
-            turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
+            turn = await _turn_for(runtime, valves, await servers_for(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
                 refused = await _refusal_of(turn)
         if refused:
@@ -21697,5 +21698,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+28891a0")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+736e3cc")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

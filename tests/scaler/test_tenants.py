@@ -8,7 +8,7 @@ import pytest
 
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.orders import NOTE
-from gpu_scaler.openwebui import other_jobs
+from gpu_scaler.openwebui import other_jobs, settings
 from gpu_scaler.service.runtime import Connected
 from gpu_scaler.service.turns import Turn
 from gpu_scaler.tenants import comfyui, llama_cpp
@@ -165,7 +165,7 @@ async def test_a_llama_server_with_one_model_takes_no_turn(start):
 async def test_a_chat_with_a_swapper_that_is_stopped_ends_its_turn(beside, monkeypatch, chunks_read):
     _, service, swapper = await beside(LlamaSwap, 5 * GIB)
     monkeypatch.setattr(other_jobs, "swapper_for", lambda *_: asyncio.sleep(0, (service.tenants[0], swapper.MODEL)))
-    monkeypatch.setattr(other_jobs, "connected_servers", lambda: asyncio.sleep(0, [Connected(service.url, {})]))
+    monkeypatch.setattr(settings, "connected_servers", lambda *_: asyncio.sleep(0, [Connected(service.url, {})]))
 
     async def chunks():
         while True:

@@ -31,14 +31,12 @@ from dataclasses import replace
 
 from gpu_scaler.core.facts import Facts, Room
 from gpu_scaler.core.first_load import fresh_load
-from gpu_scaler.core.holds import BY_HAND
 from gpu_scaler.core.ledger import Cause
 from gpu_scaler.core.model import Resident
 from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
 from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.share import hold_reason
+from gpu_scaler.core.share import hold_reason, why_and_until_when
 from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
-from gpu_scaler.core.typed_values import duration_in_words
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -57,10 +55,10 @@ def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
 def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
     if not facts.are_too_few(proposal.layers):
         return proposal
-    release, advice = facts.waiting_programs.get(BY_HAND), "Try again later, or choose a smaller model."
+    advice = "Try again later, or choose a smaller model."
     if facts.waiting_programs:
-        when = f"in {duration_in_words(release.until - facts.now)}" if release else "after that"
-        advice = f"{hold_reason(release.purpose if release else facts.waiting_for)}. Try again {when}."
+        why, when = why_and_until_when(facts.waiting_programs, facts.now)
+        advice = f"{why}. Try again {when}."
     reason = (
         f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
         f"admin asks for at least {facts.valves.min_gpu_percent:g}%. {advice}"

@@ -1,6 +1,6 @@
 """Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from gpu_scaler.core.cards import Card, noise_bytes
@@ -49,6 +49,13 @@ _LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
 
 def hold_reason(purpose: str) -> str:
     return f"GPU memory is set aside for {purpose}"
+
+
+def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
+    """For a refusal. Only an admin's release has an end that is known."""
+    if release := holds.get(BY_HAND):
+        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
+    return hold_reason(next(iter(holds.values())).purpose), "after that"
 
 
 def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
@@ -221,9 +228,8 @@ def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
     is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
     if unmet_bytes <= margin_bytes or is_known_to_fit:
         return ""
-    hold = orders.get(BY_HAND) or next(iter(orders.values()))
-    when = f"in {duration_in_words(hold.until - view.now)}" if BY_HAND in orders else "after that"
-    return f"{hold_reason(hold.purpose)}, and this model would take it. Try again {when}, or choose one of Ollama's."
+    reason, when = why_and_until_when(orders, view.now)
+    return f"{reason}, and this model would take it. Try again {when}, or choose one of Ollama's."
 
 
 def takes_the_lead(view: MachineView) -> bool:

@@ -21,7 +21,7 @@ from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id
 from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, order_in, without_orders
-from gpu_scaler.openwebui.settings import connected_servers
+from gpu_scaler.openwebui.settings import servers_for
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.text import chat_report, printable, report_as_json
@@ -39,10 +39,6 @@ _NOT_GLOBAL = (
     "GPU Scaler is switched on, but for no model. Make it Global in its ... menu under Admin Panel > Functions."
 )
 ShowPage = Callable[[str], Awaitable[None]]
-
-
-async def _servers(runtime: Runtime, valves: AdminValves, request: Any, user: Any) -> list[Server]:
-    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
 async def answer_to_an_admin(runtime: Runtime, body: dict[str, Any], turn: ChatTurn, request: Any) -> str:
@@ -68,7 +64,7 @@ async def answer_to(
     runtime: Runtime, words: str, valves: AdminValves, request: Any, user: Any, show_page: ShowPage | None = None
 ) -> str:
     await runtime.watcher.refresh()
-    servers = await _servers(runtime, valves, request, user)
+    servers = await servers_for(runtime, valves, request, user)
     try:
         match parse_message(words):
             case StatusRequest() as asked:
@@ -122,7 +118,7 @@ class ValveWatch:
             self._checked, self._checked_at = valves, time.monotonic()
             names_something = valves.pins or valves.typed.named_servers
             servers = (
-                await _servers(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
+                await servers_for(runtime, valves, request, await user_by_id(turn.user_id)) if names_something else []
             )
             self._problems = await valve_problems(valves, servers)
         for problem in self._problems:

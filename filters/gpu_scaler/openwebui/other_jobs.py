@@ -18,7 +18,7 @@ from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import failure_of_the_host
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
-from gpu_scaler.openwebui.settings import connected_servers, generator_for, swapper_for
+from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
 from gpu_scaler.service.job import Job, Origin
 from gpu_scaler.service.machine import Server
@@ -52,7 +52,7 @@ async def draw(
     servers: list[Server] = []
     with failing_open("cannot prepare for an image, so it is ordered as it came"):
         if valves.share_gpu and (generator := generator_for(runtime.http, valves, await image_settings(), edits)):
-            turn = await _turn_for(runtime, valves, servers := await _servers(runtime, valves), generator)
+            turn = await _turn_for(runtime, valves, servers := await servers_for(runtime, valves), generator)
             with suppress(OSError, httpx.HTTPError):
                 mark = await generator.mark()
     drawing = turn.draw(partial(order, **arguments)) if turn else order(**arguments)
@@ -83,10 +83,6 @@ async def _explain_a_failed_image(
     return text
 
 
-async def _servers(runtime: Runtime, valves: AdminValves) -> list[Server]:
-    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers()]
-
-
 async def _turn_for(
     runtime: Runtime, valves: AdminValves, servers: list[Server], tenant: Tenant, model: str = ""
 ) -> Turn | DeferredTurn:
@@ -107,7 +103,7 @@ async def chat_elsewhere(runtime: Runtime, valves: AdminValves, ask: Original, a
     turn, refused, is_streaming = None, "", False
     try:
         with failing_open("cannot make room for a chat with another model server"):
-            turn = await _turn_for(runtime, valves, await _servers(runtime, valves), *found)
+            turn = await _turn_for(runtime, valves, await servers_for(runtime, valves), *found)
             async with runtime.turns_beginning[found[0].key]:
                 refused = await _refusal_of(turn)
         if refused:

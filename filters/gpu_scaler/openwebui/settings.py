@@ -23,7 +23,8 @@ from gpu_scaler.openwebui.host import (
     saved_valves,
 )
 from gpu_scaler.openwebui.wrapper import CONTRACT
-from gpu_scaler.service.runtime import Connected, Host
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.runtime import Connected, Host, Runtime
 from gpu_scaler.tenants.automatic1111 import Automatic1111
 from gpu_scaler.tenants.comfyui import ComfyUI
 from gpu_scaler.tenants.llama_cpp import LlamaRouter, LlamaSwap
@@ -38,6 +39,10 @@ class SavedValves(AdminValves):
         given[LAST_GOOD] = SavedValves._latest | last_good_in(given)
         super().__init__(**given)
         SavedValves._latest = self.changed
+
+
+async def servers_for(runtime: Runtime, valves: AdminValves, request: Any = None, user: Any = None) -> list[Server]:
+    return [runtime.server(valves, each.url, each.headers) for each in await connected_servers(request, user)]
 
 
 async def connected_servers(request: Any = None, user: Any = None) -> list[Connected]:
