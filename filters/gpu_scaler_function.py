@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+736e3cc
+version: 0.2.0+9b337d8
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -394,7 +394,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 '''
 
-SOURCES["gpu_scaler.core.cards"] = r'''
+SOURCES["gpu_scaler.core.memory.cards"] = r'''
 """The cards: what a sensor reports of them, and their memory as one model sees it."""
 
 from collections.abc import Sequence
@@ -3733,7 +3733,7 @@ class Scheduler:
         return min(range(whole), key=lambda n: abs(self.pricing.layer_bytes(n) - on_gpu))
 '''
 
-SOURCES["gpu_scaler.core.model"] = r'''
+SOURCES["gpu_scaler.core.memory.model"] = r'''
 """A model as Ollama describes and lists it, and the estimator for it under the options that decide how it loads."""
 
 import re
@@ -3741,7 +3741,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpu_scaler.core.cards import Memory
+from gpu_scaler.core.memory.cards import Memory
 from vram_estimator.engines import Engine, EngineTraits, engine_for
 from vram_estimator.launch import picked_batch
 from vram_estimator.listing import Load
@@ -3997,7 +3997,7 @@ class Model:
         return sizing
 '''
 
-SOURCES["gpu_scaler.core.names"] = r'''
+SOURCES["gpu_scaler.core.settings.names"] = r'''
 """One spelling for each server and model, however people write them."""
 
 import re
@@ -4069,7 +4069,7 @@ def keys_meant_by(address: str) -> tuple[str, ...]:
     return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))
 '''
 
-SOURCES["gpu_scaler.core.typed_values"] = r'''
+SOURCES["gpu_scaler.core.settings.typed_values"] = r'''
 """Valves as people type them. Open WebUI hides why it refuses a value, so a mistake is saved, and reported on use."""
 
 import re
@@ -4082,7 +4082,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, PrivateAttr, ValidationError, model_serializer, model_validator
 from pydantic_core import ErrorDetails
 
-from gpu_scaler.core.names import keys_meant_by, quoted, server_key, web_address, with_logins_escaped
+from gpu_scaler.core.settings.names import keys_meant_by, quoted, server_key, web_address, with_logins_escaped
 from vram_estimator.units import MIB, InputError, format_size, parse_size
 
 # With three digits after it, a comma may as well mark thousands.
@@ -4274,7 +4274,7 @@ def _cause_of(error: ErrorDetails) -> str:
     return str(own_error or f"{str(given)[:40]!r} {said}")
 '''
 
-SOURCES["gpu_scaler.core.valves"] = r'''
+SOURCES["gpu_scaler.core.settings.valves"] = r'''
 """The settings that admins and users see. Their names and meanings are part of the public surface."""
 
 import re
@@ -4284,9 +4284,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
-from gpu_scaler.core.model import USUAL_LIMIT_PERCENT
-from gpu_scaler.core.names import keys_meant_by, model_key, with_logins_escaped
-from gpu_scaler.core.typed_values import (
+from gpu_scaler.core.memory.model import USUAL_LIMIT_PERCENT
+from gpu_scaler.core.settings.names import keys_meant_by, model_key, with_logins_escaped
+from gpu_scaler.core.settings.typed_values import (
     ADVANCED,
     LenientValves,
     Source,
@@ -4608,8 +4608,8 @@ from typing import NamedTuple, TypeVar
 import httpx
 from pydantic import ValidationError
 
-from gpu_scaler.core.cards import SensorError
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.memory.cards import SensorError
 from vram_estimator.units import InputError
 
 ValueT = TypeVar("ValueT")
@@ -4747,7 +4747,7 @@ def read_request(body: bytes | str) -> dict[str, Any]:
     return payload
 '''
 
-SOURCES["gpu_scaler.core.ledger"] = r'''
+SOURCES["gpu_scaler.core.state.ledger"] = r'''
 """What is remembered. These are the stored formats: they hold no chat text and no keys.
 
 Within one `format`, a field may only be added, and with a default. Fields from a later release are kept.
@@ -4758,7 +4758,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from gpu_scaler.core.model import Resident, RunnerOptions
+from gpu_scaler.core.memory.model import Resident, RunnerOptions
 
 # A model whose header cannot be read is stored as having one layer, which is on the GPU or not.
 UNSIZED_LAYERS = 1
@@ -5188,17 +5188,17 @@ class HomeState(Document):
     server: str = ""
 '''
 
-SOURCES["gpu_scaler.core.observation"] = r'''
+SOURCES["gpu_scaler.core.state.observation"] = r'''
 """What goes into a step from outside: a request, and one look at a machine. Neither holds chat text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpu_scaler.core.cards import Card, Reading
-from gpu_scaler.core.ledger import Lesson
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Description, Model, Resident, RunnerOptions
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.cards import Card, Reading
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Description, Model, Resident, RunnerOptions
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Lesson
 
 
 class Role(Enum):
@@ -5341,8 +5341,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.core.names import LONGEST_MODEL_NAME
-from gpu_scaler.core.observation import Leeway
+from gpu_scaler.core.settings.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.state.observation import Leeway
 
 
 @dataclass(frozen=True)
@@ -5409,7 +5409,7 @@ def protected_route(url: str) -> Route | None:
     return next((route for route in ROUTES if url.endswith(route.path)), None)
 '''
 
-SOURCES["gpu_scaler.core.history"] = r'''
+SOURCES["gpu_scaler.core.state.history"] = r'''
 """A week of history, as one stored document for each hour. It holds no chat text.
 
 An hour's document is reused a week later, so the history is bounded whatever happens.
@@ -5419,7 +5419,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Self
 
-from gpu_scaler.core.ledger import Document, Stored
+from gpu_scaler.core.state.ledger import Document, Stored
 
 HOUR_SECONDS, HOURS_KEPT = 3600, 7 * 24
 WEEK_SECONDS = HOURS_KEPT * HOUR_SECONDS
@@ -5560,12 +5560,12 @@ class RateSums:
         ]
 '''
 
-SOURCES["gpu_scaler.core.holds"] = r'''
+SOURCES["gpu_scaler.core.state.holds"] = r'''
 """Making, renewing and ending holds. Whatever is promised on a machine's cards is one of these."""
 
 from collections.abc import Collection
 
-from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState
+from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState
 
 # Most holds are renewed for as long as their owner runs, so that one whose worker died is soon forgotten.
 LEASE_SECONDS = 30
@@ -5694,548 +5694,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         _move_model_back(state, seconds)
 '''
 
-SOURCES["gpu_scaler.core.records"] = r'''
-"""What was decided and what happened, as values. The status line, the log and the history all print these."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
-from gpu_scaler.core.observation import Occupant
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Have `occupant` leave, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Decision:
-    """What a rule proposes, and what comes of that once it is stabilised and limited."""
-
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    occupant: Occupant | None = None
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    # The owner of the hold that it gives way to.
-    made_under: str = ""
-    may_spill: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
-
-
-class Audience(Enum):
-    # It is in no log.
-    NOBODY = auto()
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int = 0
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
-        if leaving := decision.occupant:
-            what = (
-                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
-            )
-        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-class SentAway(Decided):
-    """An occupant leaves for another program, and not for a request."""
-
-
-class HandedOver(SentAway):
-    """It is the first to leave for that program."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    # It stands first, since a phone shows only a line's first words.
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-    # How many times longer its replies take.
-    times_slower: float = 1
-    # More on the remedy.
-    details: str = ""
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience: Audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class Followed(Noted):
-    """A request takes the step that another took after the same failure, and so has used up no retry."""
-
-
-class GaveUp(Noted):
-    """No retry is left, or none can help."""
-
-
-class PinBlocked(Noted):
-    """The caller passes it on as a fault, which is not logged each time that it recurs."""
-
-
-class SetAside(Noted):
-    """A program has been promised memory."""
-
-
-@dataclass(frozen=True)
-class OrderEnded:
-    text: str
-    # One that ran out may be noticed much later.
-    at: float
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class DueBack:
-    """For the watcher, as is the next: this model is to be loaded again."""
-
-    hold: Hold
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class NoLongerPinned:
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Settled:
-    """A load has been seen to work. This and those below are for the history and the metrics."""
-
-    placement: Placement
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SeenLoaded:
-    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
-
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return "Loaded"
-
-
-@dataclass(frozen=True)
-class JobFailed:
-    # Such as "an image".
-    purpose: str
-    has_run_out: bool
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
-
-
-@dataclass(frozen=True)
-class AttemptFailed:
-    """It has the kind alone, since Ollama's error may quote the reply."""
-
-    kind: str
-    is_retried: bool
-    # The runner died or ran out of memory, and for the first time under this request.
-    is_a_first_crash: bool = False
-    # `serve` has given up, and the function that sent the request may turn to another server.
-    is_handed_back: bool = False
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
-
-
-@dataclass(frozen=True)
-class Waited:
-    """From a request's arrival to its first words."""
-
-    seconds: float
-    for_a_load: bool
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Replied:
-    placement: Placement
-    tokens: int
-    writing_seconds: float
-    # It is whole although an attempt failed.
-    was_saved: bool
-    is_for_a_chat: bool
-    audience = Audience.NOBODY
-
-
-_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
-
-
-def server_concerned(record: Record, otherwise: str) -> str:
-    """The Ollama in whose history it belongs."""
-    if isinstance(record, SeenLoaded):
-        return record.server
-    leaving = record.decision.occupant if isinstance(record, SentAway) else None
-    return leaving.tenant if leaving and leaving.row else otherwise
-'''
-
-SOURCES["gpu_scaler.core.events"] = r'''
-"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.errors import Failure
-from gpu_scaler.core.holds import LEASE_SECONDS
-from gpu_scaler.core.ledger import Calibration, HoldKind, Placement
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.observation import Occupant, Request
-from gpu_scaler.core.records import Explanation, Record
-from vram_estimator.listing import Load
-
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-MEMORY_RETURN_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Event:
-    request: Request
-
-
-@dataclass(frozen=True)
-class Requested(Event):
-    """A request is about to be sent."""
-
-    # When it first asked. It asks again after each wait or eviction.
-    since: float
-    # Its user has been told what it is waiting for.
-    is_explained: bool = False
-
-
-@dataclass(frozen=True)
-class Prepared(Event):
-    """The model was unloaded for a placement."""
-
-    placement: Placement
-    # After a probe, what Ollama placed by itself. None if that could not be seen.
-    fitted: Load | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
-
-    load: Load
-    calibration: Calibration | None = None
-
-
-@dataclass(frozen=True)
-class FirstToken(Event):
-    """The first words have come, so the model is loaded and has read the prompt."""
-
-    placement: Placement
-    measurement: Measurement | None = None
-
-
-@dataclass(frozen=True)
-class Explained(Event):
-    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
-
-    placement: Placement
-    explanation: Explanation
-    # What this request's user was last told of. None if there is no user who can be shown a status line.
-    told: str | None = None
-
-
-@dataclass(frozen=True)
-class Failed(Event):
-    placement: Placement
-    failure: Failure
-    # How many retries of this request went before.
-    retry: int = 0
-
-
-@dataclass(frozen=True)
-class Timing:
-    """As Ollama gives it with a reply's last line."""
-
-    prompt_seconds: float
-    writing_seconds: float
-    tokens: int
-    prompt_tokens: int = 0
-
-    @property
-    def token_seconds(self) -> float:
-        return self.writing_seconds / self.tokens
-
-
-@dataclass(frozen=True)
-class Finished(Event):
-    """A reply is whole."""
-
-    placement: Placement
-    timing: Timing | None = None
-
-
-@dataclass(frozen=True)
-class Arrived(Event):
-    """A conversation has come to this server from another."""
-
-    left: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class PinDue(Event):
-    """A pinned model has to be loaded, or its stay renewed."""
-
-    # Otherwise it takes only what is left beside the models that are there.
-    may_evict: bool
-    # It is loaded in part, and is to be loaded again now that there is more room.
-    spreads_out: bool = False
-
-
-@dataclass(frozen=True)
-class PinLoaded(Event):
-    """A pinned model has been loaded with Ollama's own keep-alive."""
-
-    options: RunnerOptions
-    # Those that were loaded before it.
-    other_pins: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Unpinned(Event):
-    """A model that is kept for long is no longer pinned."""
-
-
-@dataclass(frozen=True)
-class Returned(Event):
-    """A model has been loaded again, and is to stay until then."""
-
-    until: float
-
-
-@dataclass(frozen=True)
-class Claimed(Event):
-    """Memory is promised to something other than one of Ollama's models."""
-
-    kind: HoldKind
-    size_bytes: int
-    purpose: str
-    seconds: float = LEASE_SECONDS
-    # The tenant whose job it is, and its model.
-    tenant: str = ""
-    model: str = ""
-    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
-    is_one_program: bool = False
-    # That program is running already, and so holds some of that memory.
-    is_running: bool = False
-    # The game's name, and what it has been measured to hold of that memory.
-    program: str = ""
-    taken_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class RoomWanted(Event):
-    """The holds of other programs are to be made good."""
-
-    # Until then, it waits for whatever is busy.
-    patient_until: float
-    moves_pins: bool = False
-    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
-    is_news: bool = True
-
-
-@dataclass(frozen=True)
-class Watched(Event):
-    """A worker has looked at the cards by itself. Its request's id names it."""
-
-
-@dataclass(frozen=True)
-class Reported(Event):
-    """The status has been asked for, so the history has to be up to date."""
-
-
-@dataclass(frozen=True)
-class Left(Event):
-    """An occupant was asked to leave, and has."""
-
-    occupant: Occupant
-    # What the cards gained by it.
-    freed_bytes: int
-    # How long that took, or 0 if it was not timed.
-    seconds: float = 0
-
-
-@dataclass(frozen=True)
-class JobMeasured(Event):
-    """A tenant's job has shown what it takes."""
-
-    key: str
-    need_bytes: int
-    # What the tenant still holds afterwards.
-    kept_bytes: int
-    was_squeezed: bool = False
-
-
-@dataclass(frozen=True)
-class Renewed(Event):
-    """The owner of a hold is still alive."""
-
-
-@dataclass(frozen=True)
-class Released(Event):
-    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Pause, look again, and play the event again, or else this one."""
-
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class AskTenants:
-    """Make a survey, and play the event again."""
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Have an occupant leave, and look again."""
-
-    occupant: Occupant
-    # How long to wait for one of Ollama's models.
-    unload_seconds: float = IDLE_UNLOAD_SECONDS
-    # Then play the event again.
-    decides_again: bool = True
-
-
-@dataclass(frozen=True)
-class Prepare:
-    """Unload the request's own model. `Prepared` follows."""
-
-    placement: Placement
-    # How long to wait for it to leave.
-    unload_seconds: float
-    # Then have Ollama fit it by itself.
-    probes: bool = False
-    # If that runs out of memory, a count is still worth sending.
-    probe_may_fail: bool = False
-
-
-@dataclass(frozen=True)
-class Preload:
-    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
-
-    options: RunnerOptions
-    keep_alive: str | int | None = None
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class BringBackPins:
-    """Load the pins that are due into what the request's model has left."""
-
-
-@dataclass(frozen=True)
-class Refuse:
-    """End the request with this message."""
-
-    reason: str
-
-
-Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one step gives back, besides the change to the ledger."""
-
-    effects: tuple[Effect, ...] = ()
-    records: tuple[Record, ...] = ()
-    # What the request is to be sent under, once the effects are done. None leaves that as it was.
-    placement: Placement | None = None
-    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
-    keep_alive: int | None = None
-'''
-
-SOURCES["gpu_scaler.core.series"] = r'''
+SOURCES["gpu_scaler.core.memory.series"] = r'''
 """What other programs have left of a card over time. It does not move when one of Ollama's models comes or goes.
 
 Each point holds until the next. Growth, lulls and what has been given back are all read off this one series.
@@ -6322,19 +5781,27 @@ def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: 
     return grown_bytes > WAVER_BYTES and free_bytes < needed_bytes
 '''
 
-SOURCES["gpu_scaler.core.view"] = r'''
+SOURCES["gpu_scaler.core.state.view"] = r'''
 """The ledger and one look at the machine, read together: for the whole machine, and for one request's model."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
-from gpu_scaler.core.cards import Reading, spread
-from gpu_scaler.core.holds import LEASE_SECONDS, LOADING, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, unmet_bytes
-from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
-from gpu_scaler.core.observation import Observation, Occupant, Request
-from gpu_scaler.core.series import extended, left_since
+from gpu_scaler.core.memory.cards import Reading, spread
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
+from gpu_scaler.core.memory.series import extended, left_since
+from gpu_scaler.core.state.holds import (
+    LEASE_SECONDS,
+    LOADING,
+    OF_A_PROGRAM,
+    OF_A_REQUEST,
+    add_hold,
+    holds_of,
+    unmet_bytes,
+)
+from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
+from gpu_scaler.core.state.observation import Observation, Occupant, Request
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
 
@@ -6693,6 +6160,547 @@ class ModelView(MachineView):
         return self.state.reserve_bytes if stated is None else stated
 '''
 
+SOURCES["gpu_scaler.core.steps.records"] = r'''
+"""What was decided and what happened, as values. The status line, the log and the history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
+from gpu_scaler.core.state.observation import Occupant
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Have `occupant` leave, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+    # No retry can help, so pass Ollama's error on.
+    GIVE_UP = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a rule proposes, and what comes of that once it is stabilised and limited."""
+
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    occupant: Occupant | None = None
+    # If the retry works, the conversation has learned how much room it needs.
+    teaches: bool = False
+    # It keeps the placement only because this is a bad moment for a raise.
+    defers_raise: bool = False
+    # The owner of the hold that it gives way to.
+    made_under: str = ""
+    may_spill: bool = False
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+class Audience(Enum):
+    # It is in no log.
+    NOBODY = auto()
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int = 0
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
+        if leaving := decision.occupant:
+            what = (
+                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
+            )
+        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+class SentAway(Decided):
+    """An occupant leaves for another program, and not for a request."""
+
+
+class HandedOver(SentAway):
+    """It is the first to leave for that program."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    # It stands first, since a phone shows only a line's first words.
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+    # How many times longer its replies take.
+    times_slower: float = 1
+    # More on the remedy.
+    details: str = ""
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience: Audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Followed(Noted):
+    """A request takes the step that another took after the same failure, and so has used up no retry."""
+
+
+class GaveUp(Noted):
+    """No retry is left, or none can help."""
+
+
+class PinBlocked(Noted):
+    """The caller passes it on as a fault, which is not logged each time that it recurs."""
+
+
+class SetAside(Noted):
+    """A program has been promised memory."""
+
+
+@dataclass(frozen=True)
+class OrderEnded:
+    text: str
+    # One that ran out may be noticed much later.
+    at: float
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class DueBack:
+    """For the watcher, as is the next: this model is to be loaded again."""
+
+    hold: Hold
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class NoLongerPinned:
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and those below are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SeenLoaded:
+    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
+
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return "Loaded"
+
+
+@dataclass(frozen=True)
+class JobFailed:
+    # Such as "an image".
+    purpose: str
+    has_run_out: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    # The runner died or ran out of memory, and for the first time under this request.
+    is_a_first_crash: bool = False
+    # `serve` has given up, and the function that sent the request may turn to another server.
+    is_handed_back: bool = False
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    is_for_a_chat: bool
+    audience = Audience.NOBODY
+
+
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
+
+
+def server_concerned(record: Record, otherwise: str) -> str:
+    """The Ollama in whose history it belongs."""
+    if isinstance(record, SeenLoaded):
+        return record.server
+    leaving = record.decision.occupant if isinstance(record, SentAway) else None
+    return leaving.tenant if leaving and leaving.row else otherwise
+'''
+
+SOURCES["gpu_scaler.core.steps.events"] = r'''
+"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.core.errors import Failure
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.state.holds import LEASE_SECONDS
+from gpu_scaler.core.state.ledger import Calibration, HoldKind, Placement
+from gpu_scaler.core.state.observation import Occupant, Request
+from gpu_scaler.core.steps.records import Explanation, Record
+from vram_estimator.listing import Load
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Event:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Requested(Event):
+    """A request is about to be sent."""
+
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+    # Its user has been told what it is waiting for.
+    is_explained: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared(Event):
+    """The model was unloaded for a placement."""
+
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True)
+class FirstToken(Event):
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    placement: Placement
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Explained(Event):
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    placement: Placement
+    failure: Failure
+    # How many retries of this request went before.
+    retry: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+    prompt_tokens: int = 0
+
+    @property
+    def token_seconds(self) -> float:
+        return self.writing_seconds / self.tokens
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """A reply is whole."""
+
+    placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived(Event):
+    """A conversation has come to this server from another."""
+
+    left: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PinDue(Event):
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded(Event):
+    """A pinned model has been loaded with Ollama's own keep-alive."""
+
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Unpinned(Event):
+    """A model that is kept for long is no longer pinned."""
+
+
+@dataclass(frozen=True)
+class Returned(Event):
+    """A model has been loaded again, and is to stay until then."""
+
+    until: float
+
+
+@dataclass(frozen=True)
+class Claimed(Event):
+    """Memory is promised to something other than one of Ollama's models."""
+
+    kind: HoldKind
+    size_bytes: int
+    purpose: str
+    seconds: float = LEASE_SECONDS
+    # The tenant whose job it is, and its model.
+    tenant: str = ""
+    model: str = ""
+    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
+    is_one_program: bool = False
+    # That program is running already, and so holds some of that memory.
+    is_running: bool = False
+    # The game's name, and what it has been measured to hold of that memory.
+    program: str = ""
+    taken_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class RoomWanted(Event):
+    """The holds of other programs are to be made good."""
+
+    # Until then, it waits for whatever is busy.
+    patient_until: float
+    moves_pins: bool = False
+    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
+    is_news: bool = True
+
+
+@dataclass(frozen=True)
+class Watched(Event):
+    """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The status has been asked for, so the history has to be up to date."""
+
+
+@dataclass(frozen=True)
+class Left(Event):
+    """An occupant was asked to leave, and has."""
+
+    occupant: Occupant
+    # What the cards gained by it.
+    freed_bytes: int
+    # How long that took, or 0 if it was not timed.
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class JobMeasured(Event):
+    """A tenant's job has shown what it takes."""
+
+    key: str
+    need_bytes: int
+    # What the tenant still holds afterwards.
+    kept_bytes: int
+    was_squeezed: bool = False
+
+
+@dataclass(frozen=True)
+class Renewed(Event):
+    """The owner of a hold is still alive."""
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause, look again, and play the event again, or else this one."""
+
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class AskTenants:
+    """Make a survey, and play the event again."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Have an occupant leave, and look again."""
+
+    occupant: Occupant
+    # How long to wait for one of Ollama's models.
+    unload_seconds: float = IDLE_UNLOAD_SECONDS
+    # Then play the event again.
+    decides_again: bool = True
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gives back, besides the change to the ledger."""
+
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
+    keep_alive: int | None = None
+'''
+
 SOURCES["vram_estimator.hardware"] = r'''
 """Cards and RAM by their names, as their makers rate them."""
 
@@ -6915,19 +6923,19 @@ def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
     return Rate(short, full / _SPREAD, short * _SPREAD)
 '''
 
-SOURCES["gpu_scaler.core.cost"] = r'''
+SOURCES["gpu_scaler.core.planner.cost"] = r'''
 """What things cost in seconds: a load, reading a prompt again, and tokens. Placing, raising, waiting, routing and
 status lines all go by this. It starts from the card's name and usual figures, and learns each server's from replies.
 """
 
 from functools import lru_cache
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.events import Timing
-from gpu_scaler.core.ledger import Pace, Placement, ServerState
-from gpu_scaler.core.model import Sizing
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.state.ledger import Pace, Placement, ServerState
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Timing
 from vram_estimator.hardware import rated_card
 from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
 
@@ -7064,15 +7072,32 @@ def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> No
         server.ram_slowness = averaged(server.ram_slowness, ram_seconds / _USUAL.ram_seconds(traffic))
 '''
 
-SOURCES["gpu_scaler.core.share"] = r'''
+SOURCES["gpu_scaler.core.steps.preempt"] = r'''
 """Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from gpu_scaler.core.cards import Card, noise_bytes
-from gpu_scaler.core.cost import averaged
-from gpu_scaler.core.events import (
+from gpu_scaler.core.memory.cards import Card, noise_bytes
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
+from gpu_scaler.core.memory.series import (
+    CALM_RANGE_BYTES,
+    LATELY_SECONDS,
+    STEADY_SECONDS,
+    WAVER_BYTES,
+    growth_in,
+    is_filling_up,
+    left_since,
+    room_ahead_bytes,
+)
+from gpu_scaler.core.planner.cost import averaged
+from gpu_scaler.core.settings.typed_values import duration_in_words
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView, ModelView
+from gpu_scaler.core.steps.events import (
     MEMORY_RETURN_SECONDS,
     AskTenants,
     Claimed,
@@ -7083,24 +7108,16 @@ from gpu_scaler.core.events import (
     RoomWanted,
     Wait,
 )
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Action, Audience, Decision, DueBack, HandedOver, OrderEnded, SentAway, SetAside
-from gpu_scaler.core.series import (
-    CALM_RANGE_BYTES,
-    LATELY_SECONDS,
-    STEADY_SECONDS,
-    WAVER_BYTES,
-    growth_in,
-    is_filling_up,
-    left_since,
-    room_ahead_bytes,
+from gpu_scaler.core.steps.records import (
+    Action,
+    Audience,
+    Decision,
+    DueBack,
+    HandedOver,
+    OrderEnded,
+    SentAway,
+    SetAside,
 )
-from gpu_scaler.core.typed_values import duration_in_words
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView, ModelView
 from vram_estimator.units import GIB, MIB, format_size
 
 MAX_TENANTS = 64
@@ -7503,7 +7520,7 @@ def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
     return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})
 '''
 
-SOURCES["gpu_scaler.core.orders"] = r'''
+SOURCES["gpu_scaler.core.steps.commands"] = r'''
 """What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
 
 import difflib
@@ -7512,11 +7529,11 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpu_scaler.core.holds import BY_HAND
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
-from gpu_scaler.core.share import short_of_holds_bytes
-from gpu_scaler.core.typed_values import parse_seconds
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.settings.typed_values import parse_seconds
+from gpu_scaler.core.state.holds import BY_HAND
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.preempt import short_of_holds_bytes
 from vram_estimator.units import InputError, format_size, parse_size
 
 # In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
@@ -7793,7 +7810,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.ledger import Backoff, Stored
+from gpu_scaler.core.state.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, for_its_owner_alone, is_damage, move_state, set_aside_if_damaged
 
@@ -8400,7 +8417,7 @@ def _attached_to(function_id: str) -> list[str]:
     ]
 '''
 
-SOURCES["gpu_scaler.core.context"] = r'''
+SOURCES["gpu_scaler.core.memory.context"] = r'''
 """A context that grows with the chat."""
 
 import json
@@ -8461,23 +8478,32 @@ def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: C
     return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
 '''
 
-SOURCES["gpu_scaler.core.facts"] = r'''
+SOURCES["gpu_scaler.core.planner.facts"] = r'''
 """What a placement is decided by, and the limits that every decision keeps to. Each figure is worked out once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpu_scaler.core.cards import Card, Memory, Reading
-from gpu_scaler.core.cost import Costs
-from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Lesson, Placement, doubled
-from gpu_scaler.core.model import RunnerOptions, Sizing
-from gpu_scaler.core.observation import Leeway, Occupant, Role
-from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.share import next_to_leave
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.cards import Card, Memory, Reading
+from gpu_scaler.core.memory.model import RunnerOptions, Sizing
+from gpu_scaler.core.planner.cost import Costs
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import (
+    UNSIZED_LAYERS,
+    WHOLE_CARD_BYTES,
+    Cause,
+    Hold,
+    HoldKind,
+    Lesson,
+    Placement,
+    doubled,
+)
+from gpu_scaler.core.state.observation import Leeway, Occupant, Role
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.preempt import next_to_leave
+from gpu_scaler.core.steps.records import Action, Decision
 from vram_estimator.units import GIB
 
 LESSON_SECONDS = 2 * 3600
@@ -8849,16 +8875,16 @@ class Facts:
         return Decision(Action.EVICT, reason=reason, occupant=occupant) if occupant else None
 '''
 
-SOURCES["gpu_scaler.core.first_load"] = r'''
+SOURCES["gpu_scaler.core.planner.first_load"] = r'''
 """Placing a model that has to be loaded anyway, when any count is free. With no cause to step in, Ollama knows best."""
 
 from dataclasses import replace
 
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Decision
-from gpu_scaler.core.series import CALM_RANGE_BYTES
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.planner.facts import Facts, Room
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.steps.records import Decision
 from vram_estimator.units import MIB
 
 LESSON_REASON = "This model ran out of GPU memory earlier"
@@ -9038,16 +9064,16 @@ def _is_in_doubt(facts: Facts, count: int) -> bool:
     return bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < count)
 '''
 
-SOURCES["gpu_scaler.core.moves"] = r'''
+SOURCES["gpu_scaler.core.planner.moves"] = r'''
 """The reasons to move a model that is loaded. Down at once, up with patience: every move is a reload."""
 
 from dataclasses import replace
 
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.first_load import LESSON_REASON, blind_load, limit_reason
-from gpu_scaler.core.ledger import MOST_DOUBLINGS, Cause, Placement
-from gpu_scaler.core.records import Decision
-from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.planner.facts import Facts, Room
+from gpu_scaler.core.planner.first_load import LESSON_REASON, blind_load, limit_reason
+from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, Placement
+from gpu_scaler.core.steps.records import Decision
 from vram_estimator.units import GIB, MIB
 
 _TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
@@ -9280,7 +9306,7 @@ def note_step_down(facts: Facts, before: Placement) -> None:
         state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
 '''
 
-SOURCES["gpu_scaler.core.spill"] = r'''
+SOURCES["gpu_scaler.core.planner.spill"] = r'''
 """Cards that spill instead of failing, as on Windows. Nothing crashes there, so no retry ever corrects a mistake.
 
 1. A reading that has stopped at full hides how much is over the brim. The model leaves, and is placed by the next.
@@ -9292,13 +9318,13 @@ SOURCES["gpu_scaler.core.spill"] = r'''
 import math
 from dataclasses import replace
 
-from gpu_scaler.core.cost import Costs, learn_from_a_reply, slowdown_of
-from gpu_scaler.core.events import Evict, Outcome, Timing
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.ledger import Cause, Pace, Placement, SlowReply, doubled
-from gpu_scaler.core.model import Sizing
-from gpu_scaler.core.records import Action, Decided, Decision, Noted
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.planner.cost import Costs, learn_from_a_reply, slowdown_of
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.state.ledger import Cause, Pace, Placement, SlowReply, doubled
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Evict, Outcome, Timing
+from gpu_scaler.core.steps.records import Action, Decided, Decision, Noted
 
 _OVERFLOWING, OVERFILLED = "GPU memory is full", "GPU memory was full"
 _NO_FASTER = "Fewer layers were no faster"
@@ -9441,7 +9467,7 @@ def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: 
     return True
 '''
 
-SOURCES["gpu_scaler.core.decide"] = r'''
+SOURCES["gpu_scaler.core.planner.decide"] = r'''
 """Where a model's layers go: a rule proposes, a raise is stabilised, and the least share is applied.
 
 These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
@@ -9473,14 +9499,21 @@ the rules for retries.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.first_load import fresh_load
-from gpu_scaler.core.ledger import Cause
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.moves import FREE_AGAIN, is_under_pressure, move_or_keep, stabilise, step_down, without_a_reading
-from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.share import hold_reason, why_and_until_when
-from gpu_scaler.core.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.facts import Facts, Room
+from gpu_scaler.core.planner.first_load import fresh_load
+from gpu_scaler.core.planner.moves import (
+    FREE_AGAIN,
+    is_under_pressure,
+    move_or_keep,
+    stabilise,
+    step_down,
+    without_a_reading,
+)
+from gpu_scaler.core.planner.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
+from gpu_scaler.core.state.ledger import Cause
+from gpu_scaler.core.steps.preempt import hold_reason, why_and_until_when
+from gpu_scaler.core.steps.records import Action, Decision
 from vram_estimator.speed import usual_load_seconds
 
 _BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
@@ -9640,7 +9673,7 @@ def _after_making_do(facts: Facts) -> Decision | None:
     return replace(proposal, cause=cause, reason=FREE_AGAIN) if proposal.layers > loaded.layers else None
 '''
 
-SOURCES["gpu_scaler.core.explain"] = r'''
+SOURCES["gpu_scaler.core.planner.explain"] = r'''
 """What people are told: why a model is slow or a reply failed, with the numbers and a remedy that works.
 
 The log hears of a placement once, and each conversation once that it slows or that it has stopped slowing.
@@ -9651,23 +9684,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.context import RUNGS
-from gpu_scaler.core.decide import decide
 from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
-from gpu_scaler.core.events import Explained, Outcome
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.first_load import limit_reason
-from gpu_scaler.core.holds import BY_HAND
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.model import Sizing
-from gpu_scaler.core.moves import is_far_below_its_fit, most_room_of_others
-from gpu_scaler.core.observation import Role, Survey
-from gpu_scaler.core.records import Audience, Explanation, Noted, layers_in_words
-from gpu_scaler.core.series import CALM_RANGE_BYTES, WAVER_BYTES
-from gpu_scaler.core.share import hold_reason
-from gpu_scaler.core.typed_values import duration_in_words
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.context import RUNGS
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.planner.decide import decide
+from gpu_scaler.core.planner.facts import Facts, Room
+from gpu_scaler.core.planner.first_load import limit_reason
+from gpu_scaler.core.planner.moves import is_far_below_its_fit, most_room_of_others
+from gpu_scaler.core.settings.typed_values import duration_in_words
+from gpu_scaler.core.state.holds import BY_HAND
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Role, Survey
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Explained, Outcome
+from gpu_scaler.core.steps.preempt import hold_reason
+from gpu_scaler.core.steps.records import Audience, Explanation, Noted, layers_in_words
 from vram_estimator.settings import Settings
 from vram_estimator.units import format_size, parse_size
 
@@ -9955,7 +9988,252 @@ def on_explained(view: ModelView, event: Explained) -> Outcome:
     return Outcome(records=tuple(records), placement=placement)
 '''
 
-SOURCES["gpu_scaler.core.calibration"] = r'''
+SOURCES["gpu_scaler.core.planner.resize"] = r'''
+"""Which context a request gets. Context goes before layers, and nothing is ever cut for it.
+
+1. What is loaded serves a request that asks for less, if the model is whole.
+2. A request that can be continued may get less than it asks for, though not less than any active chat is using.
+   service/shortened.py then sees to it that the context grows back before a prompt or a reply would be cut.
+3. Among the contexts that are left, the one that costs the fewest seconds wins, and of equal ones the longest.
+
+With the grow_context valve, and no context set by anybody, the filter climbs a ladder of contexts instead.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.memory.context import REPLY_TOKENS, choose_context, ladder, next_rung
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.memory.series import WAVER_BYTES
+from gpu_scaler.core.planner.decide import decide, held_to_least_share, makes_do_on_purpose
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.planner.moves import is_under_pressure
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Leeway, Role
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.records import Action, Decision
+
+
+class Plan(NamedTuple):
+    facts: Facts
+    decision: Decision
+
+
+def asked_context(view: ModelView) -> int:
+    profile, context = view.description.profile, view.context_of(view.asked_options)
+    return min(context, profile.trained_context or context) if profile else context
+
+
+def _is_asked_context_known(view: ModelView) -> bool:
+    """Ollama's default is only a guess until a load has shown it."""
+    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
+
+
+def _leeway(view: ModelView) -> Leeway:
+    request, model = view.request, view.observation.model
+    if request.rung or model.embeds or not view.description.profile:
+        return Leeway.NONE
+    # Under some templates a reply goes on as raw text, in which Ollama finds no tool call.
+    loses_tool_calls = request.has_tools and view.description.may_close_turn and not model.applies_own_template
+    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not loses_tool_calls:
+        return Leeway.ANY
+    return Leeway.LONGER if request.leeway is not Leeway.NONE and _is_asked_context_known(view) else Leeway.NONE
+
+
+def is_shortened(view: ModelView, placement: Placement) -> bool:
+    """Whether Ollama might cut what it would have kept under the context that was asked for."""
+    may_be_shorter = placement.context < asked_context(view) or not _is_asked_context_known(view)
+    return _leeway(view) is Leeway.ANY and "num_ctx" in placement.options and may_be_shorter
+
+
+def _needed_context(view: ModelView) -> int:
+    asked = asked_context(view)
+    return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
+
+
+def _context_in_use(view: ModelView) -> int:
+    has_lapsed = view.now - view.state.context_used_at > view.valves.conversation_idle_seconds
+    return 0 if has_lapsed else view.state.context_in_use
+
+
+def note_context_in_use(view: ModelView) -> None:
+    if view.request.role is Role.CHAT and (needed := _needed_context(view)) >= _context_in_use(view):
+        view.state.context_in_use, view.state.context_used_at = needed, view.now
+
+
+def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
+    """The context that was asked for is spelled as it was, since a default is Ollama's to choose."""
+    others = {name: value for name, value in options.items() if name != "num_ctx"}
+    if context != asked_context(view):
+        return others | {"num_ctx": context}
+    return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
+
+
+def starting_options(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Those of the placement in force if its context will do, and otherwise those that were asked for."""
+    if view.request.rung:
+        return _on_the_ladder(view, options, current, ceiling)
+    if not current or _leeway(view) is Leeway.NONE:
+        return options
+    if current.context < _needed_context(view):
+        return _with(view, options, asked_context(view))
+    if view.reuses(current, options):
+        return options
+    as_loaded = options | {"num_ctx": view.context_of(current.options)}
+    is_whole = current.layers >= min(current.total_layers, current.total_layers if ceiling is None else ceiling)
+    # No request can take back a context that its Modelfile sets.
+    can_be_sent = "num_ctx" in current.options or "num_ctx" not in view.description.options
+    will_do = view.reuses(current, as_loaded) and (is_whole or current.context <= asked_context(view))
+    return as_loaded if will_do and can_be_sent else options
+
+
+def cheapest(plan: Plan) -> Plan:
+    """The same plan, or one with another context."""
+    facts, decision = plan
+    view, running = facts.view, facts.running
+    if decision.occupant or _leeway(view) is Leeway.NONE or not facts.sizing or _must_stay(plan):
+        return plan
+    if makes_do_on_purpose(facts, decision):
+        return plan
+    asked, profile = asked_context(view), facts.sizing.pricing.profile
+    if running and not facts.loaded and running.context < asked and _is_whole(plan):
+        # A client that asks for a little more each time would otherwise cause a load each time.
+        longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
+        is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
+        return longer if is_known_to_fit else plan
+    if _is_whole(plan) and facts.sizing.context >= asked:
+        return plan
+    least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
+    if (seconds := _seconds_of(plan)) <= least_seconds:
+        return plan
+    for other in _other_plans(first := plan):
+        if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
+            plan, seconds = other, other_seconds
+    return plan if plan is first else _explained(plan)
+
+
+def _gains_enough(plan: Plan, other: Plan) -> bool:
+    """Giving up a load, or context that may have to be bought back with one, takes a gain of a step."""
+    facts, layers = plan.facts, _layers_of(plan)
+    if plan.decision.action is Action.KEEP:
+        # An estimate that is too hopeful is so for every context, and must not make the others look better.
+        return facts.gains_a_step(max(layers, facts.room.usual_fit if facts.room else 0), _layers_of(other))
+    is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
+    return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
+
+
+def _must_stay(plan: Plan) -> bool:
+    """A change of context is a reload like a raise, and waits as that does."""
+    facts, decision = plan
+    if decision.action is not Action.KEEP or not facts.loaded:
+        return False
+    awaits_a_raise = not _is_whole(plan) and facts.growth_bytes(facts.loaded) < -WAVER_BYTES
+    return awaits_a_raise or not facts.is_for_a_chat or bool(facts.view.fellow_holds())
+
+
+def _plan_for(plan: Plan, context: int) -> Plan:
+    view, earlier = plan.facts.view, plan.facts
+    facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
+    decision, room = decide(facts), facts.room
+    is_a_step_down = bool(earlier.loaded or earlier.overfilled) and plan.decision.cause is Cause.PRESSURE
+    if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
+        # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
+        decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))
+    return Plan(facts, decision)
+
+
+def _other_plans(plan: Plan) -> list[Plan]:
+    """From the longest context down, until a shorter one would gain no layer."""
+    view, sizing = plan.facts.view, plan.facts.sizing
+    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
+    steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
+    contexts = [asked, *(step for step in steps if least <= step < asked)]
+    shortest, plans = _plan_for(plan, contexts[-1]), []
+    most_layers = _layers_of(shortest)
+    for context in contexts:
+        other = shortest if context == contexts[-1] else _plan_for(plan, context)
+        if sizing and context != sizing.context and not other.decision.occupant:
+            plans.append(other)
+        if _layers_of(other) >= most_layers and not other.decision.occupant:
+            break
+    return plans
+
+
+def _layers_of(plan: Plan) -> int:
+    """With no reading, they go by the room that Ollama's last partial fit has shown."""
+    facts, decision = plan
+    if facts.room or decision.action is Action.KEEP or not facts.sizing:
+        return decision.layers
+    running, assumed = facts.running, facts.assumed_room
+    room_bytes = facts.state.tight_room_bytes or (sum(assumed.memory.room_bytes) if assumed else 0)
+    shows_no_room = running is not None and running.is_partial and (running.is_lowered or not running.layers)
+    if running and (shows_no_room or (running.is_partial and not room_bytes)):
+        return min(decision.layers, running.layers)
+    return min(decision.layers, facts.sizing.scheduler.own_fit([room_bytes])) if room_bytes else decision.layers
+
+
+def _is_whole(plan: Plan) -> bool:
+    return _layers_of(plan) >= plan.facts.allowed_layers
+
+
+def _seconds_of(plan: Plan) -> float:
+    facts, decision = plan
+    costs, lying, view = facts.costs, (_layers_of(plan), decision.num_gpu), facts.view
+    seconds = costs.chat_seconds(*lying) + (0 if decision.action is Action.KEEP else costs.move_seconds(*lying))
+    if facts.sizing and facts.sizing.context < asked_context(view):
+        # A reply that outgrows the context costs a move, and a thought has to begin again.
+        spare_tokens = max(1, facts.sizing.context - view.request.prompt_tokens)
+        lost_seconds = spare_tokens * costs.token_seconds(*lying) if view.description.thinking_settings else 0
+        seconds += min(1, costs.reply_tokens / spare_tokens) ** 2 * (costs.move_seconds(*lying) + lost_seconds)
+    return seconds
+
+
+def _explained(plan: Plan) -> Plan:
+    facts, decision = plan
+    if decision.reason or not facts.sizing or facts.sizing.context >= asked_context(facts.view):
+        return plan
+    return Plan(facts, replace(decision, reason=f"The context is {facts.sizing.context} until a chat needs more"))
+
+
+def _on_the_ladder(
+    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
+) -> RunnerOptions:
+    """Adds a num_ctx where the filter chooses the context."""
+    profile = view.description.profile
+    if "num_ctx" in options or not profile:
+        return options
+    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
+    running = current if current and current.settled_at is not None else None
+
+    def facts_at(context: int) -> Facts:
+        return Facts(view, options | {"num_ctx": context}, running, ceiling)
+
+    largest = 0
+    if current and current.context >= required and "num_ctx" in current.options:
+        context = current.options["num_ctx"]
+        if not running or _is_whole_and_at_ease(facts_at(context), running):
+            return options | {"num_ctx": context}
+        largest = current.context
+    rungs = ladder(profile.trained_context)
+    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
+
+
+def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
+    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
+
+
+def _fits_wholly(facts: Facts) -> bool:
+    if not (room := facts.room or facts.assumed_room):
+        return False
+    whole = facts.allowed_layers
+    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
+    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
+    return room.fits_under_limit(whole) and (will_be_placed or not whole)
+'''
+
+SOURCES["gpu_scaler.core.memory.calibration"] = r'''
 """Learning from a load: how it lies, which hidden server settings explain it, and what is left over."""
 
 from collections.abc import Iterator
@@ -9963,8 +10241,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
-from gpu_scaler.core.ledger import Calibration
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.ledger import Calibration
 from vram_estimator.launch import batches_for_context
 from vram_estimator.listing import NO_CLUES, USUAL_OVERHEAD_BYTES, Clues, Load
 from vram_estimator.pricing import Pricing
@@ -10070,12 +10348,12 @@ def calibrate(
     return Calibration(**hidden, overhead_bytes=overhead), load
 '''
 
-SOURCES["gpu_scaler.core.stays"] = r'''
+SOURCES["gpu_scaler.core.state.keep_alive"] = r'''
 """How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
 
 from collections.abc import Sequence
 
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
 
 # Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
 PIN_SECONDS = 24 * 3600
@@ -10147,7 +10425,7 @@ def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequenc
     return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
 '''
 
-SOURCES["gpu_scaler.core.measure"] = r'''
+SOURCES["gpu_scaler.core.steps.measure"] = r'''
 """What a load turned out to be, and what is learned from it and from its replies.
 
 `measure`, `probed_load` and the first `running_placement` take up to seconds, so they run in a thread, on a copy.
@@ -10155,11 +10433,14 @@ SOURCES["gpu_scaler.core.measure"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.core.calibration import calibrate, recognise
-from gpu_scaler.core.cards import Memory, Reading, noise_bytes, spread
-from gpu_scaler.core.events import Finished, FirstToken, Measurement, Outcome
-from gpu_scaler.core.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
-from gpu_scaler.core.ledger import (
+from gpu_scaler.core.memory.calibration import calibrate, recognise
+from gpu_scaler.core.memory.cards import Memory, Reading, noise_bytes, spread
+from gpu_scaler.core.memory.model import Resident, RunnerOptions, Sizing
+from gpu_scaler.core.memory.series import WAVER_BYTES
+from gpu_scaler.core.planner.spill import on_timed_reply
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
+from gpu_scaler.core.state.keep_alive import FOR_EVER, has_a_pins_stay, is_kept_for_ever
+from gpu_scaler.core.state.ledger import (
     MOST_DOUBLINGS,
     UNSIZED_LAYERS,
     Calibration,
@@ -10169,12 +10450,9 @@ from gpu_scaler.core.ledger import (
     ModelState,
     Placement,
 )
-from gpu_scaler.core.model import Resident, RunnerOptions, Sizing
-from gpu_scaler.core.records import Settled, Taught
-from gpu_scaler.core.series import WAVER_BYTES
-from gpu_scaler.core.spill import on_timed_reply
-from gpu_scaler.core.stays import FOR_EVER, has_a_pins_stay, is_kept_for_ever
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outcome
+from gpu_scaler.core.steps.records import Settled, Taught
 from vram_estimator.listing import Clues, Load
 
 
@@ -10418,15 +10696,77 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     return replace(outcome, records=(*outcome.records, Taught(lesson)))
 '''
 
-SOURCES["gpu_scaler.core.loads"] = r'''
+SOURCES["gpu_scaler.core.planner.waiting"] = r'''
+"""Waiting for an image to be drawn, or for a program to stop growing, where that is quicker than making do beside it.
+
+If the end cannot be foreseen, a request waits for as long as making do would cost it. So it never loses more than that.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.state.holds import holds_of
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.steps.events import Outcome, Requested, Wait
+from gpu_scaler.core.steps.records import Action, Audience, Decision, Noted
+
+# Clients give up on a request that stays silent for much longer.
+_LONGEST_WAIT_SECONDS = 60
+
+
+class _Awaited(NamedTuple):
+    line: str
+    # 0 if that is not known, or it is overdue.
+    seconds_left: float
+    # What the model can be expected to get afterwards.
+    layers: int
+
+
+def _awaited(facts: Facts) -> _Awaited | None:
+    """An order has no end that is near, and a router keeps the model that it is loading."""
+    view, room, whole = facts.view, facts.room, facts.allowed_layers
+    if any(hold.kind is HoldKind.ORDER for hold in facts.waiting_programs.values()):
+        return None
+    jobs = [hold for hold in holds_of(view.ledger, HoldKind.JOB).values() if not hold.model]
+    generators = (tenant for tenant in view.other_tenants() if not (tenant.model or view.is_stubborn(tenant)))
+    if jobs or any(generator.is_busy for generator in generators):
+        ends_at = max((hold.since + view.tenant_state(f"{hold.place} ").job_seconds for hold in jobs), default=0)
+        layers = room.sizing.own_fit(room.memory.emptied()) if room else facts.state.most_layers or whole
+        return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
+    if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
+        seconds_left = max(hold.until for hold in growing.values()) - view.now
+        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.usual_fit))
+    return None
+
+
+def wait_for_a_hold(facts: Facts, decision: Decision, event: Requested) -> Outcome | None:
+    is_slowed = decision.layers < facts.allowed_layers and not decision.occupant
+    may_wait = facts.valves.share_gpu and facts.sizing and facts.is_for_a_chat and not facts.is_small_job
+    if not (is_slowed and may_wait and (awaited := _awaited(facts))) or awaited.layers <= decision.layers:
+        return None
+    view, costs, now, later = facts.view, facts.costs, (decision.layers, decision.num_gpu), (awaited.layers, None)
+    saved_seconds = costs.reply_seconds(*now) - costs.reply_seconds(*later)
+    if decision.action is not Action.KEEP:
+        # The load that makes do would be followed by another.
+        saved_seconds += costs.move_seconds(*now)
+    if view.now - event.since + awaited.seconds_left >= min(_LONGEST_WAIT_SECONDS, saved_seconds):
+        return None
+    # Its model may have to leave for the very job that it is waiting for.
+    view.ledger.holds.pop(view.request.id, None)
+    line = Noted(f"{awaited.line}, since it would be slow meanwhile", Audience.USER)
+    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+'''
+
+SOURCES["gpu_scaler.core.steps.loads"] = r'''
 """Counting each load once, whoever caused it, and the reloads that clients cause by asking for other options."""
 
 from collections.abc import Iterable
 
-from gpu_scaler.core.holds import LOADING, holds_of
-from gpu_scaler.core.ledger import Note, Placement, ServerState, is_the_load
-from gpu_scaler.core.records import SeenLoaded
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.state.holds import LOADING, holds_of
+from gpu_scaler.core.state.ledger import Note, Placement, ServerState, is_the_load
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.records import SeenLoaded
 
 _MOST_OPTION_CHANGES = 20
 
@@ -10471,18 +10811,18 @@ def other_loads(view: MachineView) -> list[SeenLoaded]:
     return found
 '''
 
-SOURCES["gpu_scaler.core.place"] = r'''
+SOURCES["gpu_scaler.core.steps.place"] = r'''
 """Carrying a decision into the ledger, and naming the effects that it needs."""
 
-from gpu_scaler.core.decide import held_to_least_share
-from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import end_loads
-from gpu_scaler.core.ledger import Cause, HoldKind, Placement
-from gpu_scaler.core.loads import note_reload
-from gpu_scaler.core.moves import note_step_down
-from gpu_scaler.core.records import Action, Decided, Decision, SeenLoaded
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.planner.decide import held_to_least_share
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.planner.moves import note_step_down
+from gpu_scaler.core.state.holds import end_loads
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
+from gpu_scaler.core.steps.loads import note_reload
+from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
 from vram_estimator.listing import Load
 
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
@@ -10642,331 +10982,24 @@ def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
     return min(room.best_count, placement.num_gpu)
 '''
 
-SOURCES["gpu_scaler.core.resize"] = r'''
-"""Which context a request gets. Context goes before layers, and nothing is ever cut for it.
-
-1. What is loaded serves a request that asks for less, if the model is whole.
-2. A request that can be continued may get less than it asks for, though not less than any active chat is using.
-   service/shortened.py then sees to it that the context grows back before a prompt or a reply would be cut.
-3. Among the contexts that are left, the one that costs the fewest seconds wins, and of equal ones the longest.
-
-With the grow_context valve, and no context set by anybody, the filter climbs a ladder of contexts instead.
-"""
-
-from dataclasses import replace
-from typing import NamedTuple
-
-from gpu_scaler.core.context import REPLY_TOKENS, choose_context, ladder, next_rung
-from gpu_scaler.core.decide import decide, held_to_least_share, makes_do_on_purpose
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.moves import is_under_pressure
-from gpu_scaler.core.observation import Leeway, Role
-from gpu_scaler.core.records import Action, Decision
-from gpu_scaler.core.series import WAVER_BYTES
-from gpu_scaler.core.view import ModelView
-
-
-class Plan(NamedTuple):
-    facts: Facts
-    decision: Decision
-
-
-def asked_context(view: ModelView) -> int:
-    profile, context = view.description.profile, view.context_of(view.asked_options)
-    return min(context, profile.trained_context or context) if profile else context
-
-
-def _is_asked_context_known(view: ModelView) -> bool:
-    """Ollama's default is only a guess until a load has shown it."""
-    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
-
-
-def _leeway(view: ModelView) -> Leeway:
-    request, model = view.request, view.observation.model
-    if request.rung or model.embeds or not view.description.profile:
-        return Leeway.NONE
-    # Under some templates a reply goes on as raw text, in which Ollama finds no tool call.
-    loses_tool_calls = request.has_tools and view.description.may_close_turn and not model.applies_own_template
-    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not loses_tool_calls:
-        return Leeway.ANY
-    return Leeway.LONGER if request.leeway is not Leeway.NONE and _is_asked_context_known(view) else Leeway.NONE
-
-
-def is_shortened(view: ModelView, placement: Placement) -> bool:
-    """Whether Ollama might cut what it would have kept under the context that was asked for."""
-    may_be_shorter = placement.context < asked_context(view) or not _is_asked_context_known(view)
-    return _leeway(view) is Leeway.ANY and "num_ctx" in placement.options and may_be_shorter
-
-
-def _needed_context(view: ModelView) -> int:
-    asked = asked_context(view)
-    return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
-
-
-def _context_in_use(view: ModelView) -> int:
-    has_lapsed = view.now - view.state.context_used_at > view.valves.conversation_idle_seconds
-    return 0 if has_lapsed else view.state.context_in_use
-
-
-def note_context_in_use(view: ModelView) -> None:
-    if view.request.role is Role.CHAT and (needed := _needed_context(view)) >= _context_in_use(view):
-        view.state.context_in_use, view.state.context_used_at = needed, view.now
-
-
-def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
-    """The context that was asked for is spelled as it was, since a default is Ollama's to choose."""
-    others = {name: value for name, value in options.items() if name != "num_ctx"}
-    if context != asked_context(view):
-        return others | {"num_ctx": context}
-    return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
-
-
-def starting_options(
-    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
-) -> RunnerOptions:
-    """Those of the placement in force if its context will do, and otherwise those that were asked for."""
-    if view.request.rung:
-        return _on_the_ladder(view, options, current, ceiling)
-    if not current or _leeway(view) is Leeway.NONE:
-        return options
-    if current.context < _needed_context(view):
-        return _with(view, options, asked_context(view))
-    if view.reuses(current, options):
-        return options
-    as_loaded = options | {"num_ctx": view.context_of(current.options)}
-    is_whole = current.layers >= min(current.total_layers, current.total_layers if ceiling is None else ceiling)
-    # No request can take back a context that its Modelfile sets.
-    can_be_sent = "num_ctx" in current.options or "num_ctx" not in view.description.options
-    will_do = view.reuses(current, as_loaded) and (is_whole or current.context <= asked_context(view))
-    return as_loaded if will_do and can_be_sent else options
-
-
-def cheapest(plan: Plan) -> Plan:
-    """The same plan, or one with another context."""
-    facts, decision = plan
-    view, running = facts.view, facts.running
-    if decision.occupant or _leeway(view) is Leeway.NONE or not facts.sizing or _must_stay(plan):
-        return plan
-    if makes_do_on_purpose(facts, decision):
-        return plan
-    asked, profile = asked_context(view), facts.sizing.pricing.profile
-    if running and not facts.loaded and running.context < asked and _is_whole(plan):
-        # A client that asks for a little more each time would otherwise cause a load each time.
-        longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
-        is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
-        return longer if is_known_to_fit else plan
-    if _is_whole(plan) and facts.sizing.context >= asked:
-        return plan
-    least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
-    if (seconds := _seconds_of(plan)) <= least_seconds:
-        return plan
-    for other in _other_plans(first := plan):
-        if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
-            plan, seconds = other, other_seconds
-    return plan if plan is first else _explained(plan)
-
-
-def _gains_enough(plan: Plan, other: Plan) -> bool:
-    """Giving up a load, or context that may have to be bought back with one, takes a gain of a step."""
-    facts, layers = plan.facts, _layers_of(plan)
-    if plan.decision.action is Action.KEEP:
-        # An estimate that is too hopeful is so for every context, and must not make the others look better.
-        return facts.gains_a_step(max(layers, facts.room.usual_fit if facts.room else 0), _layers_of(other))
-    is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
-    return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
-
-
-def _must_stay(plan: Plan) -> bool:
-    """A change of context is a reload like a raise, and waits as that does."""
-    facts, decision = plan
-    if decision.action is not Action.KEEP or not facts.loaded:
-        return False
-    awaits_a_raise = not _is_whole(plan) and facts.growth_bytes(facts.loaded) < -WAVER_BYTES
-    return awaits_a_raise or not facts.is_for_a_chat or bool(facts.view.fellow_holds())
-
-
-def _plan_for(plan: Plan, context: int) -> Plan:
-    view, earlier = plan.facts.view, plan.facts
-    facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
-    decision, room = decide(facts), facts.room
-    is_a_step_down = bool(earlier.loaded or earlier.overfilled) and plan.decision.cause is Cause.PRESSURE
-    if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
-        # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
-        decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))
-    return Plan(facts, decision)
-
-
-def _other_plans(plan: Plan) -> list[Plan]:
-    """From the longest context down, until a shorter one would gain no layer."""
-    view, sizing = plan.facts.view, plan.facts.sizing
-    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
-    steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
-    contexts = [asked, *(step for step in steps if least <= step < asked)]
-    shortest, plans = _plan_for(plan, contexts[-1]), []
-    most_layers = _layers_of(shortest)
-    for context in contexts:
-        other = shortest if context == contexts[-1] else _plan_for(plan, context)
-        if sizing and context != sizing.context and not other.decision.occupant:
-            plans.append(other)
-        if _layers_of(other) >= most_layers and not other.decision.occupant:
-            break
-    return plans
-
-
-def _layers_of(plan: Plan) -> int:
-    """With no reading, they go by the room that Ollama's last partial fit has shown."""
-    facts, decision = plan
-    if facts.room or decision.action is Action.KEEP or not facts.sizing:
-        return decision.layers
-    running, assumed = facts.running, facts.assumed_room
-    room_bytes = facts.state.tight_room_bytes or (sum(assumed.memory.room_bytes) if assumed else 0)
-    shows_no_room = running is not None and running.is_partial and (running.is_lowered or not running.layers)
-    if running and (shows_no_room or (running.is_partial and not room_bytes)):
-        return min(decision.layers, running.layers)
-    return min(decision.layers, facts.sizing.scheduler.own_fit([room_bytes])) if room_bytes else decision.layers
-
-
-def _is_whole(plan: Plan) -> bool:
-    return _layers_of(plan) >= plan.facts.allowed_layers
-
-
-def _seconds_of(plan: Plan) -> float:
-    facts, decision = plan
-    costs, lying, view = facts.costs, (_layers_of(plan), decision.num_gpu), facts.view
-    seconds = costs.chat_seconds(*lying) + (0 if decision.action is Action.KEEP else costs.move_seconds(*lying))
-    if facts.sizing and facts.sizing.context < asked_context(view):
-        # A reply that outgrows the context costs a move, and a thought has to begin again.
-        spare_tokens = max(1, facts.sizing.context - view.request.prompt_tokens)
-        lost_seconds = spare_tokens * costs.token_seconds(*lying) if view.description.thinking_settings else 0
-        seconds += min(1, costs.reply_tokens / spare_tokens) ** 2 * (costs.move_seconds(*lying) + lost_seconds)
-    return seconds
-
-
-def _explained(plan: Plan) -> Plan:
-    facts, decision = plan
-    if decision.reason or not facts.sizing or facts.sizing.context >= asked_context(facts.view):
-        return plan
-    return Plan(facts, replace(decision, reason=f"The context is {facts.sizing.context} until a chat needs more"))
-
-
-def _on_the_ladder(
-    view: ModelView, options: RunnerOptions, current: Placement | None, ceiling: int | None
-) -> RunnerOptions:
-    """Adds a num_ctx where the filter chooses the context."""
-    profile = view.description.profile
-    if "num_ctx" in options or not profile:
-        return options
-    required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
-    running = current if current and current.settled_at is not None else None
-
-    def facts_at(context: int) -> Facts:
-        return Facts(view, options | {"num_ctx": context}, running, ceiling)
-
-    largest = 0
-    if current and current.context >= required and "num_ctx" in current.options:
-        context = current.options["num_ctx"]
-        if not running or _is_whole_and_at_ease(facts_at(context), running):
-            return options | {"num_ctx": context}
-        largest = current.context
-    rungs = ladder(profile.trained_context)
-    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
-
-
-def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
-    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
-
-
-def _fits_wholly(facts: Facts) -> bool:
-    if not (room := facts.room or facts.assumed_room):
-        return False
-    whole = facts.allowed_layers
-    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
-    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
-    return room.fits_under_limit(whole) and (will_be_placed or not whole)
-'''
-
-SOURCES["gpu_scaler.core.waiting"] = r'''
-"""Waiting for an image to be drawn, or for a program to stop growing, where that is quicker than making do beside it.
-
-If the end cannot be foreseen, a request waits for as long as making do would cost it. So it never loses more than that.
-"""
-
-from dataclasses import replace
-from typing import NamedTuple
-
-from gpu_scaler.core.events import Outcome, Requested, Wait
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.records import Action, Audience, Decision, Noted
-
-# Clients give up on a request that stays silent for much longer.
-_LONGEST_WAIT_SECONDS = 60
-
-
-class _Awaited(NamedTuple):
-    line: str
-    # 0 if that is not known, or it is overdue.
-    seconds_left: float
-    # What the model can be expected to get afterwards.
-    layers: int
-
-
-def _awaited(facts: Facts) -> _Awaited | None:
-    """An order has no end that is near, and a router keeps the model that it is loading."""
-    view, room, whole = facts.view, facts.room, facts.allowed_layers
-    if any(hold.kind is HoldKind.ORDER for hold in facts.waiting_programs.values()):
-        return None
-    jobs = [hold for hold in holds_of(view.ledger, HoldKind.JOB).values() if not hold.model]
-    generators = (tenant for tenant in view.other_tenants() if not (tenant.model or view.is_stubborn(tenant)))
-    if jobs or any(generator.is_busy for generator in generators):
-        ends_at = max((hold.since + view.tenant_state(f"{hold.place} ").job_seconds for hold in jobs), default=0)
-        layers = room.sizing.own_fit(room.memory.emptied()) if room else facts.state.most_layers or whole
-        return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
-    if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
-        seconds_left = max(hold.until for hold in growing.values()) - view.now
-        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.usual_fit))
-    return None
-
-
-def wait_for_a_hold(facts: Facts, decision: Decision, event: Requested) -> Outcome | None:
-    is_slowed = decision.layers < facts.allowed_layers and not decision.occupant
-    may_wait = facts.valves.share_gpu and facts.sizing and facts.is_for_a_chat and not facts.is_small_job
-    if not (is_slowed and may_wait and (awaited := _awaited(facts))) or awaited.layers <= decision.layers:
-        return None
-    view, costs, now, later = facts.view, facts.costs, (decision.layers, decision.num_gpu), (awaited.layers, None)
-    saved_seconds = costs.reply_seconds(*now) - costs.reply_seconds(*later)
-    if decision.action is not Action.KEEP:
-        # The load that makes do would be followed by another.
-        saved_seconds += costs.move_seconds(*now)
-    if view.now - event.since + awaited.seconds_left >= min(_LONGEST_WAIT_SECONDS, saved_seconds):
-        return None
-    # Its model may have to leave for the very job that it is waiting for.
-    view.ledger.holds.pop(view.request.id, None)
-    line = Noted(f"{awaited.line}, since it would be slow meanwhile", Audience.USER)
-    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
-'''
-
-SOURCES["gpu_scaler.core.admit"] = r'''
+SOURCES["gpu_scaler.core.steps.admit"] = r'''
 """A request is about to be sent: it is counted in, and then waits, joins a load that is under way, or is decided on."""
 
 from dataclasses import replace
 
-from gpu_scaler.core.decide import decide, would_use_more_memory
-from gpu_scaler.core.events import AskTenants, Outcome, Requested, Wait
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import Cause, Demand, HoldKind, ModelState, Placement
-from gpu_scaler.core.measure import running_placement
-from gpu_scaler.core.model import RunnerOptions
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.place import carry_out, hold_context
-from gpu_scaler.core.records import Decided
-from gpu_scaler.core.resize import Plan, cheapest, note_context_in_use, starting_options
-from gpu_scaler.core.view import ModelView, Phase
-from gpu_scaler.core.waiting import wait_for_a_hold
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.decide import decide, would_use_more_memory
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.planner.resize import Plan, cheapest, note_context_in_use, starting_options
+from gpu_scaler.core.planner.waiting import wait_for_a_hold
+from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.state.view import ModelView, Phase
+from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
+from gpu_scaler.core.steps.measure import running_placement
+from gpu_scaler.core.steps.place import carry_out, hold_context
+from gpu_scaler.core.steps.records import Decided
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
 _MAX_UNDESCRIBED = 8
@@ -11126,7 +11159,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     return view.asked_options, view.ceiling
 '''
 
-SOURCES["gpu_scaler.core.recover"] = r'''
+SOURCES["gpu_scaler.core.steps.recover"] = r'''
 """What to try after an attempt failed. Failures under one placement count as one step, whichever workers they are in.
 
 GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
@@ -11141,19 +11174,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from gpu_scaler.core.admit import check_in
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.decide import held_to_least_share
 from gpu_scaler.core.errors import FailureKind, Symptom
-from gpu_scaler.core.events import Failed, Outcome, Requested, Wait
-from gpu_scaler.core.facts import Facts, Room
-from gpu_scaler.core.holds import end_loads
-from gpu_scaler.core.ledger import UNSIZED_LAYERS, Cause, Placement
-from gpu_scaler.core.observation import Observation, Request
-from gpu_scaler.core.place import carry_out
-from gpu_scaler.core.records import Action, Audience, Decision, Followed, GaveUp, Noted
-from gpu_scaler.core.resize import Plan, cheapest
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.planner.decide import held_to_least_share
+from gpu_scaler.core.planner.facts import Facts, Room
+from gpu_scaler.core.planner.resize import Plan, cheapest
+from gpu_scaler.core.state.holds import end_loads
+from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.state.observation import Observation, Request
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.admit import check_in
+from gpu_scaler.core.steps.events import Failed, Outcome, Requested, Wait
+from gpu_scaler.core.steps.place import carry_out
+from gpu_scaler.core.steps.records import Action, Audience, Decision, Followed, GaveUp, Noted
 from vram_estimator.units import MIB
 
 _WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
@@ -11473,9 +11506,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
-from gpu_scaler.core.events import Timing
-from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options, whole_number
-from gpu_scaler.core.names import model_key
+from gpu_scaler.core.memory.model import Description, Resident, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.steps.events import Timing
 from vram_estimator.profile import profile_from_show
 
 _MAX_FILES = 8
@@ -11641,7 +11674,7 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
 
 # Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
@@ -11676,7 +11709,7 @@ def source_for(server: str, sources: dict[str, Source]) -> Source:
     return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 '''
 
-SOURCES["gpu_scaler.core.forecast"] = r'''
+SOURCES["gpu_scaler.core.planner.forecast"] = r'''
 """How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11684,19 +11717,19 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import NamedTuple
 
-from gpu_scaler.core.admit import wanted_options
-from gpu_scaler.core.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
-from gpu_scaler.core.decide import decide
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.ledger import HoldKind, Pace
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.moves import is_under_pressure
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Action
-from gpu_scaler.core.resize import starting_options
-from gpu_scaler.core.share import short_of_holds_bytes
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
+from gpu_scaler.core.planner.decide import decide
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.planner.moves import is_under_pressure
+from gpu_scaler.core.planner.resize import starting_options
+from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.ledger import HoldKind, Pace
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.admit import wanted_options
+from gpu_scaler.core.steps.preempt import short_of_holds_bytes
+from gpu_scaler.core.steps.records import Action
 from vram_estimator.speed import (
     CPU_READING_SPEED_UP,
     GPU_READING_SPEED_UP,
@@ -12014,7 +12047,7 @@ from gpu_scaler.core.errors import (
     no_connection,
     timed_out,
 )
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
 from vram_estimator.settings import parse_version
@@ -12239,7 +12272,7 @@ class OllamaClient:
         return False
 '''
 
-SOURCES["gpu_scaler.core.migration"] = r'''
+SOURCES["gpu_scaler.core.state.migration"] = r'''
 """Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
 
 Format 1 had one document for each Ollama.
@@ -12250,7 +12283,9 @@ from typing import Any
 
 from pydantic import Field
 
-from gpu_scaler.core.ledger import (
+from gpu_scaler.core.settings.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.state.keep_alive import PIN_SECONDS
+from gpu_scaler.core.state.ledger import (
     Cause,
     Document,
     Hold,
@@ -12262,8 +12297,6 @@ from gpu_scaler.core.ledger import (
     ServerState,
     TenantState,
 )
-from gpu_scaler.core.names import LONGEST_MODEL_NAME
-from gpu_scaler.core.stays import PIN_SECONDS
 
 _MEASURING_SECONDS = 600
 _GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
@@ -12385,8 +12418,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.memory.model import Model, Resident
+from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
@@ -12505,7 +12538,7 @@ from typing import NamedTuple
 import httpx
 
 from gpu_scaler.answers import AnswerError, read_body
-from gpu_scaler.core.cards import Card, SensorError, looks_integrated, without_carve_outs
+from gpu_scaler.core.memory.cards import Card, SensorError, looks_integrated, without_carve_outs
 from vram_estimator.units import MIB
 
 MAX_PAGE_BYTES = 4 * MIB
@@ -12629,7 +12662,7 @@ SOURCES["gpu_scaler.sensors.amd"] = r'''
 import re
 from pathlib import Path
 
-from gpu_scaler.core.cards import Card, looks_integrated, without_carve_outs
+from gpu_scaler.core.memory.cards import Card, looks_integrated, without_carve_outs
 from vram_estimator.units import GIB
 
 DRM_FOLDER = Path("/sys/class/drm")
@@ -12846,7 +12879,7 @@ from contextlib import suppress
 from pathlib import PureWindowsPath
 
 from gpu_scaler.addresses import is_on_windows
-from gpu_scaler.core.cards import Card, SensorError
+from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
 
 # The one driver model on Windows under which a card manages its own memory, as it does on Linux.
@@ -12950,7 +12983,7 @@ import platform
 import threading
 from collections.abc import Mapping
 
-from gpu_scaler.core.cards import Card, SensorError
+from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 
@@ -12994,8 +13027,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
-from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.memory.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, described, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor
@@ -13122,7 +13155,7 @@ from functools import partial
 from typing import Any
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import (
+from gpu_scaler.core.state.history import (
     CRASH,
     DECISION,
     HAND_OVER,
@@ -13137,9 +13170,9 @@ from gpu_scaler.core.history import (
     add_to_hour,
     hour_of,
 )
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import (
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.steps.records import (
     AttemptFailed,
     Audience,
     HandedOver,
@@ -13360,9 +13393,9 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import HoldKind, Ledger
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.ledger import HoldKind, Ledger
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 
 # A model is put into the table this soon after a load has begun, and is out of it this soon after its time.
@@ -13453,8 +13486,8 @@ import httpx
 
 from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import AnswerError, parsed, read_body
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.settings.names import server_key
 
 _QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
 ShapeT = TypeVar("ShapeT")
@@ -13585,10 +13618,10 @@ from typing import NamedTuple, TypeVar
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.ledger import Backoff
-from gpu_scaler.core.observation import Observation, Occupant, Survey
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import LEAST_TENANT_BYTES
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Backoff
+from gpu_scaler.core.state.observation import Observation, Occupant, Survey
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 
@@ -13756,14 +13789,14 @@ from itertools import combinations
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.ledger import Backoff, Ledger
-from gpu_scaler.core.migration import ServerDocument, ledger_from, mend, move_in, move_out
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Model, Resident
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Backoff, Ledger
+from gpu_scaler.core.state.migration import ServerDocument, ledger_from, mend, move_in, move_out
+from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
@@ -13972,8 +14005,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_scaler.core.forecast import RequestNeeds, ServerSummary
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
 from gpu_scaler.ollama.client import PROTOCOL
 
 OWN_PATH = "/gpu-scaler"
@@ -14090,10 +14123,10 @@ from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import parsed
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.forecast import RequestNeeds
-from gpu_scaler.core.observation import Request
-from gpu_scaler.core.typed_values import Source
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.planner.forecast import RequestNeeds
+from gpu_scaler.core.settings.typed_values import Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Request
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
 from gpu_scaler.ollama.client import QUICK_SECONDS
 from gpu_scaler.service.machine import Server
@@ -14221,21 +14254,21 @@ class DeferredTurn:
         return self._server.machine.keep(self._lines.aclose())
 '''
 
-SOURCES["gpu_scaler.core.pins"] = r'''
+SOURCES["gpu_scaler.core.steps.pins"] = r'''
 """Loading pinned models, and keeping them last in Ollama's order of eviction. They never yield by themselves."""
 
 from collections.abc import Sequence
 
-from gpu_scaler.core.admit import check_in
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
-from gpu_scaler.core.ledger import Cause, HoldKind, Placement
-from gpu_scaler.core.measure import note_usual_stay
-from gpu_scaler.core.model import RunnerOptions, Sizing
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import Audience, NoLongerPinned, Noted, PinBlocked
-from gpu_scaler.core.stays import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import RunnerOptions, Sizing
+from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.admit import check_in
+from gpu_scaler.core.steps.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
+from gpu_scaler.core.steps.measure import note_usual_stay
+from gpu_scaler.core.steps.records import Audience, NoLongerPinned, Noted, PinBlocked
 from vram_estimator.units import MIB, format_size
 
 # This takes whatever is loaded, and overrules a Modelfile's count.
@@ -14363,13 +14396,18 @@ def on_returned(view: ModelView, event: Returned) -> Outcome:
     return Outcome((_stay_for(view, keep_alive_until(event.until, view.now)),), records)
 '''
 
-SOURCES["gpu_scaler.core.step"] = r'''
+SOURCES["gpu_scaler.core.steps.step"] = r'''
 """The one way in which a ledger changes: an event goes in, effects and records come out."""
 
 from dataclasses import replace
 
-from gpu_scaler.core.admit import on_requested
-from gpu_scaler.core.events import (
+from gpu_scaler.core.planner.explain import on_explained
+from gpu_scaler.core.state.holds import end_hold, expire, follow_the_clock, holds_of, renew
+from gpu_scaler.core.state.ledger import HoldKind, Ledger, Note
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.admit import on_requested
+from gpu_scaler.core.steps.events import (
     Arrived,
     Claimed,
     Event,
@@ -14392,13 +14430,9 @@ from gpu_scaler.core.events import (
     Unpinned,
     Watched,
 )
-from gpu_scaler.core.explain import on_explained
-from gpu_scaler.core.holds import end_hold, expire, follow_the_clock, holds_of, renew
-from gpu_scaler.core.ledger import HoldKind, Ledger, Note
-from gpu_scaler.core.loads import note_own_load, other_loads
-from gpu_scaler.core.measure import on_finished, on_first_token
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.pins import (
+from gpu_scaler.core.steps.loads import note_own_load, other_loads
+from gpu_scaler.core.steps.measure import on_finished, on_first_token
+from gpu_scaler.core.steps.pins import (
     former_pins,
     note_long_stays,
     on_pin_due,
@@ -14407,10 +14441,8 @@ from gpu_scaler.core.pins import (
     on_unpinned,
     pin_care_after_load,
 )
-from gpu_scaler.core.place import on_prepared
-from gpu_scaler.core.records import Audience, Decided, Noted, Record, server_concerned
-from gpu_scaler.core.recover import on_failed
-from gpu_scaler.core.share import (
+from gpu_scaler.core.steps.place import on_prepared
+from gpu_scaler.core.steps.preempt import (
     keep_watch,
     on_claimed,
     on_job_measured,
@@ -14419,7 +14451,8 @@ from gpu_scaler.core.share import (
     order_ended,
     takes_the_lead,
 )
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
+from gpu_scaler.core.steps.recover import on_failed
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.
@@ -14524,7 +14557,13 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.core.errors import UpstreamError, refusal
-from gpu_scaler.core.events import (
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import LEASE_SECONDS, expire
+from gpu_scaler.core.state.ledger import Placement, ServerState
+from gpu_scaler.core.state.observation import Observation, Occupant, Request
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import (
     IDLE_UNLOAD_SECONDS,
     MEMORY_RETURN_SECONDS,
     AskTenants,
@@ -14542,15 +14581,9 @@ from gpu_scaler.core.events import (
     Renewed,
     Wait,
 )
-from gpu_scaler.core.holds import LEASE_SECONDS, expire
-from gpu_scaler.core.ledger import Placement, ServerState
-from gpu_scaler.core.measure import probed_load
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation, Occupant, Request
-from gpu_scaler.core.records import Audience, Record, server_concerned
-from gpu_scaler.core.step import THE_CARDS, step
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.steps.measure import probed_load
+from gpu_scaler.core.steps.records import Audience, Record, server_concerned
+from gpu_scaler.core.steps.step import THE_CARDS, step
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.machine import Server
 from vram_estimator.listing import Load
@@ -14750,11 +14783,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
-from gpu_scaler.core.ledger import ConversationState, Lesson, Placement
-from gpu_scaler.core.model import Description, layer_ceiling, runner_options, whole_number
-from gpu_scaler.core.observation import Observation, Request, Role
-from gpu_scaler.core.stays import keep_alive_to_send
+from gpu_scaler.core.memory.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
+from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.state.keep_alive import keep_alive_to_send
+from gpu_scaler.core.state.ledger import ConversationState, Lesson, Placement
+from gpu_scaler.core.state.observation import Observation, Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 
@@ -14867,7 +14900,7 @@ def placed_payload(
 '''
 
 SOURCES["gpu_scaler.service.pins"] = r'''
-"""When each pinned model is next seen to. core/pins.py decides how it is loaded."""
+"""When each pinned model is next seen to. core/steps/pins.py decides how it is loaded."""
 
 import asyncio
 import math
@@ -14877,12 +14910,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import PinDue
-from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import Backoff, HoldKind
-from gpu_scaler.core.observation import Observation, Request
-from gpu_scaler.core.records import PinBlocked
-from gpu_scaler.core.stays import needs_renewal
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.keep_alive import needs_renewal
+from gpu_scaler.core.state.ledger import Backoff, HoldKind
+from gpu_scaler.core.state.observation import Observation, Request
+from gpu_scaler.core.steps.events import PinDue
+from gpu_scaler.core.steps.records import PinBlocked
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
@@ -15021,19 +15054,19 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import Failure, FailureKind, Speaker, UpstreamError, no_connection
-from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import connection_in_words, explained, explanation_of, needs_explaining
-from gpu_scaler.core.ledger import Placement
-from gpu_scaler.core.measure import measure, running_placement
-from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
-from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Leeway, Observation, Request, Role
-from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.core.recover import Silence, judge_silence
-from gpu_scaler.core.resize import asked_context, is_shortened
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.planner.explain import connection_in_words, explained, explanation_of, needs_explaining
+from gpu_scaler.core.planner.resize import asked_context, is_shortened
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
+from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.steps.measure import measure, running_placement
+from gpu_scaler.core.steps.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
+from gpu_scaler.core.steps.recover import Silence, judge_silence
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.deferring import share_settings
@@ -15494,8 +15527,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.valves import AdminValves, PersonalValves
+from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
 from gpu_scaler.service.job import Origin
@@ -15653,7 +15686,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpu_scaler.core.orders import is_for_the_filter
+from gpu_scaler.core.steps.commands import is_for_the_filter
 from gpu_scaler.faults import failing_open
 
 Message = Mapping[str, Any]
@@ -15740,7 +15773,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from gpu_scaler.core.orders import ORDER_PATH
+from gpu_scaler.core.steps.commands import ORDER_PATH
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.openwebui.host import (
@@ -15884,19 +15917,19 @@ def take_over(stop: Callable[[], None], leave: Callable[[], Awaitable[None]]) ->
     setattr(router, _LEAVE_ATTRIBUTE, leave)
 '''
 
-SOURCES["gpu_scaler.core.holders"] = r'''
+SOURCES["gpu_scaler.core.state.holders"] = r'''
 """Who holds each card, as far as the sensor, the ledger and the programs themselves tell."""
 
 import re
 from collections.abc import Mapping
 
-from gpu_scaler.core.cards import Card, spread
-from gpu_scaler.core.history import CardUse, Snapshot
-from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.memory.cards import Card, spread
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.state.history import CardUse, Snapshot
+from gpu_scaler.core.state.holds import holds_of
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
 from vram_estimator.units import MIB
 
 _MOST_NAMED, _NAME_CHARACTERS, _LEAST_NAMED_BYTES = 6, 100, 64 * MIB
@@ -16002,7 +16035,7 @@ def snapshot_of(view: MachineView, programs: Programs, games: Mapping[str, int])
     )
 '''
 
-SOURCES["gpu_scaler.core.route"] = r'''
+SOURCES["gpu_scaler.core.planner.route"] = r'''
 """Which server a request goes to. The first rule that applies decides.
 
 1. A server that does not answer is left out, and so is one that is resting, unless all the others are too.
@@ -16018,7 +16051,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gpu_scaler.core.errors import Failure, FailureKind, Speaker, Symptom
-from gpu_scaler.core.forecast import (
+from gpu_scaler.core.planner.forecast import (
     Candidate,
     Choice,
     Forecast,
@@ -16028,7 +16061,7 @@ from gpu_scaler.core.forecast import (
     share_in,
     usual_pace,
 )
-from gpu_scaler.core.ledger import Backoff, FleetState, Queueing, Ticket
+from gpu_scaler.core.state.ledger import Backoff, FleetState, Queueing, Ticket
 
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
@@ -16205,7 +16238,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.core.forecast import (
+from gpu_scaler.core.planner.forecast import (
     Candidate,
     Choice,
     RequestNeeds,
@@ -16214,10 +16247,10 @@ from gpu_scaler.core.forecast import (
     share_in,
     summary_of,
 )
-from gpu_scaler.core.ledger import FleetState, HomeState
-from gpu_scaler.core.observation import Observation, Request, Role
-from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.planner.route import book, hand_in, model_on, note_queueing, rest
+from gpu_scaler.core.state.ledger import FleetState, HomeState
+from gpu_scaler.core.state.observation import Observation, Request, Role
+from gpu_scaler.core.state.view import MachineView, ModelView
 from gpu_scaler.service.deferring import forecast_from
 from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store
@@ -16459,10 +16492,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.events import Arrived
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.planner.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.events import Arrived
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone
@@ -16603,14 +16636,14 @@ from typing import Any
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError, refusal
-from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import JobFailed
-from gpu_scaler.core.series import STEADY_SECONDS
-from gpu_scaler.core.share import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.memory.series import STEADY_SECONDS
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.steps.events import Claimed, JobMeasured, Released, RoomWanted
+from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
+from gpu_scaler.core.steps.records import JobFailed
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
@@ -16867,19 +16900,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.forecast import RequestNeeds
-from gpu_scaler.core.holds import OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.ledger import Cause, Hold, HoldKind
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.core.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
-from gpu_scaler.core.share import WATCH_OWNER, return_owner
-from gpu_scaler.core.typed_values import LOCAL
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
+from gpu_scaler.core.planner.forecast import RequestNeeds
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.ledger import Cause, Hold, HoldKind
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
+from gpu_scaler.core.steps.preempt import WATCH_OWNER, return_owner
+from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.faults import failing_open, forget_faults, log
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor
@@ -17332,15 +17365,15 @@ import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import Snapshot
-from gpu_scaler.core.holders import Programs, snapshot_of
-from gpu_scaler.core.ledger import Hold
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.share import options_to_return_with
-from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import Snapshot
+from gpu_scaler.core.state.holders import Programs, snapshot_of
+from gpu_scaler.core.state.ledger import Hold
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.preempt import options_to_return_with
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient
@@ -17880,8 +17913,8 @@ from typing import Any, ClassVar
 
 import httpx
 
-from gpu_scaler.core.typed_values import LAST_GOOD, last_good_in
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.typed_values import LAST_GOOD, last_good_in
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.openwebui.host import (
     active_filters_changed_at,
     auth_headers,
@@ -18010,9 +18043,9 @@ SOURCES["gpu_scaler.page.report"] = r'''
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.history import Entry, Rate, Snapshot
-from gpu_scaler.core.ledger import Note
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.state.history import Entry, Rate, Snapshot
+from gpu_scaler.core.state.ledger import Note
 from vram_estimator.speed import Speeds
 
 # Holders of memory that have no name of their own.
@@ -18135,7 +18168,7 @@ from datetime import UTC, datetime
 from html import escape
 from itertools import groupby
 
-from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Snapshot, used_mib
+from gpu_scaler.core.state.history import CRASH, HAND_OVER, LOAD, CardUse, Snapshot, used_mib
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport
 
 _HEIGHT = 100
@@ -18293,7 +18326,8 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_scaler.core.history import (
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.state.history import (
     DECISION,
     HOUR_SECONDS,
     WEEK_SECONDS,
@@ -18303,7 +18337,6 @@ from gpu_scaler.core.history import (
     Snapshot,
     used_mib,
 )
-from gpu_scaler.core.series import CALM_RANGE_BYTES
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
 from vram_estimator.units import MIB
 
@@ -18443,8 +18476,8 @@ from dataclasses import asdict
 from itertools import accumulate, takewhile
 from typing import Any
 
-from gpu_scaler.core.history import Entry
-from gpu_scaler.core.typed_values import duration_in_words
+from gpu_scaler.core.settings.typed_values import duration_in_words
+from gpu_scaler.core.state.history import Entry
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
 from vram_estimator.units import MIB, format_size
 
@@ -18611,7 +18644,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple
 
-from gpu_scaler.core.history import Entry, Rate
+from gpu_scaler.core.state.history import Entry, Rate
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
 from gpu_scaler.page.digest import SPANS
 from gpu_scaler.page.report import Report, ServerReport
@@ -18779,10 +18812,10 @@ from contextlib import suppress
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.history import HOUR_SECONDS
-from gpu_scaler.core.ledger import ServerState
-from gpu_scaler.core.typed_values import LOCAL
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS
+from gpu_scaler.core.state.ledger import ServerState
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
 from gpu_scaler.service.machine import Server
@@ -18944,14 +18977,14 @@ from urllib.parse import urlsplit
 
 from gpu_scaler.addresses import are_on_one_machine, is_this_machine
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.names import keys_meant_by, quoted, web_address
-from gpu_scaler.core.orders import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
-from gpu_scaler.core.share import promise_in_words
-from gpu_scaler.core.typed_values import LOCAL, duration_in_words
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import keys_meant_by, quoted, web_address
+from gpu_scaler.core.settings.typed_values import LOCAL, duration_in_words
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.steps.commands import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.steps.events import Claimed, Event, Released, RoomWanted
+from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
@@ -19109,17 +19142,17 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import Reported
-from gpu_scaler.core.explain import explanation_of, state_in_words
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.measure import running_placement
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.share import promise_in_words
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.cost import speeds_of
+from gpu_scaler.core.planner.explain import explanation_of, state_in_words
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Reported
+from gpu_scaler.core.steps.measure import running_placement
+from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.faults import failing_open, present_faults
 from gpu_scaler.page.digest import Digest
 from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
@@ -19292,8 +19325,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
-from gpu_scaler.core.orders import (
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS, WEEK_SECONDS
+from gpu_scaler.core.steps.commands import (
     DONE,
     REFUSED,
     USAGE,
@@ -19301,7 +19335,6 @@ from gpu_scaler.core.orders import (
     StatusRequest,
     parse_message,
 )
-from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id
@@ -19425,7 +19458,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Symptom, UpstreamError, broken_connection, failure_from, refusal
-from gpu_scaler.core.model import whole_number
+from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
 # A long run with no space in it, such as an address, is shown after this many tokens.
@@ -19682,7 +19715,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
-from gpu_scaler.core.model import whole_number
+from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.ollama.routes import Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
@@ -19741,8 +19774,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
-from gpu_scaler.core.model import whole_number
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.memory.model import whole_number
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route
@@ -19977,7 +20010,7 @@ from gpu_scaler.core.errors import (
     no_connection,
     timed_out,
 )
-from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.retry import DROPPED
@@ -20134,9 +20167,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
@@ -20351,8 +20384,8 @@ from typing import Any
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
@@ -20543,8 +20576,8 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from gpu_scaler.core.names import model_key, server_key
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import model_key, server_key
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.host import (
@@ -21159,7 +21192,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
@@ -21286,12 +21319,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import Failure, UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.context import rough_tokens
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
@@ -21463,8 +21496,8 @@ from typing import Any
 
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.valves import AdminValves, PersonalValves
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route
@@ -21698,5 +21731,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+736e3cc")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9b337d8")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

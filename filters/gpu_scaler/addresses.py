@@ -6,7 +6,7 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
 
 # Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
 _OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import httpx
 from pydantic import ValidationError
 
-from gpu_scaler.core.cards import SensorError
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.memory.cards import SensorError
 from vram_estimator.units import InputError
 
 ValueT = TypeVar("ValueT")

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from pydantic import ValidationError
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.ledger import Backoff, Stored
+from gpu_scaler.core.state.ledger import Backoff, Stored
 from gpu_scaler.faults import described, failing_open, note_mended, report_fault
 from gpu_scaler.state_file import BUSY_SECONDS, SCHEMA, for_its_owner_alone, is_damage, move_state, set_aside_if_damaged
 

@@ -10,7 +10,7 @@ from contextlib import closing
 from bench.tables import print_table
 from gpu_scaler.cli.functions import FUNCTION_ID
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.core.ledger import ConversationState
+from gpu_scaler.core.state.ledger import ConversationState
 from rig.ollama import SMOL, Ollama
 from rig.scripted import MODEL, ScriptedOllama
 from rig.webui import OpenWebUI

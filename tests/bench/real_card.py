@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from statistics import median
 
 from bench.tables import print_table
-from gpu_scaler.core.orders import Order
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.steps.commands import Order
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.sensors.nvml import Nvml
 from gpu_scaler.service.orders import obey

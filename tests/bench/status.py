@@ -12,7 +12,7 @@ import httpx
 import psutil
 
 from bench.tables import print_table
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.settings.names import server_key
 from rig.card import GIB, Card
 from rig.page import Page
 from rig.scripted import MODEL, ScriptedOllama

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import httpx
 
 from differential.ollama import OllamaError
-from gpu_scaler.core.cards import Card
+from gpu_scaler.core.memory.cards import Card
 
 EXPORTER = "http://nas:9835/metrics"
 

@@ -14,9 +14,9 @@ from differential.network import EXPORTER, Network
 from differential.ollama import WORDS, Card, Ollama, OllamaError
 from differential.traces import PIN, TITLES, Layout
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.orders import parse_order
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.commands import parse_order
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import description_from
@@ -261,8 +261,8 @@ class WithFilter(NoFilter):
             for name, stand_in in {
                 "gpu_scaler.ollama.catalog.description_from": lambda shown: _description_of(shown["shape"]),
                 "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
-                "gpu_scaler.core.model.Pricing": _shared_pricing,
-                "gpu_scaler.core.calibration.Pricing": _shared_pricing,
+                "gpu_scaler.core.memory.model.Pricing": _shared_pricing,
+                "gpu_scaler.core.memory.calibration.Pricing": _shared_pricing,
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():
                 stack.enter_context(patch(name, stand_in))

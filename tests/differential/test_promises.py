@@ -127,5 +127,5 @@ def test_each_remedy_and_promise_comes_true(seeds):
 
 
 def test_a_promise_that_the_rules_would_not_keep_is_caught():
-    with changed("gpu_scaler.core.explain:_layers_for_a_message", "return decision.layers", "return 999"):
+    with changed("gpu_scaler.core.planner.explain:_layers_for_a_message", "return decision.layers", "return 999"):
         assert followed(range(40))[1]

@@ -83,14 +83,14 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
         (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(270)], "stays slow"),
         (f"{SCHEDULER}.obeys", "_HANG_FACTOR", "1e9", nearly_full_cards(), "hang"),
         (
-            f"{CORE}.moves:is_under_pressure",
+            f"{CORE}.planner.moves:is_under_pressure",
             "return is_squeezed",
             "return True or is_squeezed",
             [trace_for(8)],
             "does not settle",
         ),
-        (f"{CORE}.moves:_for_a_raise", ">= facts.allowed_layers", ">= 0", [trace_for(78)], "stays slow"),
-        (f"{CORE}.share:short_of_holds_bytes", "max(", "0 * max(", [trace_for(0)], "ordered game refused"),
+        (f"{CORE}.planner.moves:_for_a_raise", ">= facts.allowed_layers", ">= 0", [trace_for(78)], "stays slow"),
+        (f"{CORE}.steps.preempt:short_of_holds_bytes", "max(", "0 * max(", [trace_for(0)], "ordered game refused"),
         (
             "gpu_scaler.service.orders:_concerned",
             "if found :=",
@@ -99,7 +99,7 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
             "other machine slowed",
         ),
         (
-            f"{CORE}.cards:Card.brim_percent",
+            f"{CORE}.memory.cards:Card.brim_percent",
             "if self.spills",
             "if False",
             [trace_for(21, spills=True)],

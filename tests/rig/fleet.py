@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.orders import parse_order
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.commands import parse_order
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey

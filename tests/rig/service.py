@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.holds import OF_A_PROGRAM, OF_A_REQUEST, holds_of
-from gpu_scaler.core.orders import parse_order
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, holds_of
+from gpu_scaler.core.steps.commands import parse_order
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.page.text import report_lines
 from gpu_scaler.service.job import Origin

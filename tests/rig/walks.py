@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Role
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.observation import Role
 from rig.card import GIB, MIB
 from rig.world import World
 

@@ -9,8 +9,8 @@ import httpx
 
 from gpu_scaler.cli.functions import FUNCTION_ID
 from gpu_scaler.cli.webui import WebUI
-from gpu_scaler.core.holds import OF_A_REQUEST
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.state.holds import OF_A_REQUEST
 from rig import install
 from rig.process import Server
 

@@ -4,9 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from bench.accuracy import profile_of
-from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import Failure, Symptom
-from gpu_scaler.core.events import (
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.model import Description, Model, Resident
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, Placement, ServerState
+from gpu_scaler.core.state.observation import Observation, Request, Survey
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.events import (
     Claimed,
     Evict,
     Failed,
@@ -18,14 +23,9 @@ from gpu_scaler.core.events import (
     Requested,
     Wait,
 )
-from gpu_scaler.core.ledger import Hold, HoldKind, Ledger, Placement, ServerState
-from gpu_scaler.core.measure import measure, probed_load
-from gpu_scaler.core.model import Description, Model, Resident
-from gpu_scaler.core.observation import Observation, Request, Survey
-from gpu_scaler.core.records import Action, Decided, Decision, Followed, Taught
-from gpu_scaler.core.step import step
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.steps.measure import measure, probed_load
+from gpu_scaler.core.steps.records import Action, Decided, Decision, Followed, Taught
+from gpu_scaler.core.steps.step import step
 from rig.card import GIB, MIB
 from vram_estimator import Settings
 from vram_estimator.pricing import Pricing

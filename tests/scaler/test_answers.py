@@ -5,8 +5,8 @@ import json
 import pytest
 
 from gpu_scaler.answers import MAX_ANSWER_BYTES
-from gpu_scaler.core.cards import SensorError
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.memory.cards import SensorError
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.sensors.exporter import fetch_page
 from gpu_scaler.tenants.automatic1111 import Automatic1111

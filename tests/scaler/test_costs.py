@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpu_scaler.core.events import Finished, FirstToken, Timing
-from gpu_scaler.core.facts import Facts
-from gpu_scaler.core.measure import measure
+from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.steps.events import Finished, FirstToken, Timing
+from gpu_scaler.core.steps.measure import measure
 from rig.card import GIB
 from rig.world import World
 

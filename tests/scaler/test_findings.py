@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.faults import recent_faults, report_fault
 from gpu_scaler.service.status import full_report
 from gpu_scaler.tenants.comfyui import ComfyUI

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import bundle
-from gpu_scaler.core.valves import AdminValves, PersonalValves
+from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 
 ROOT = Path(__file__).parents[2]
 

@@ -9,8 +9,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.history import (
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import (
     CRASH,
     HOUR_SECONDS,
     HOURS_KEPT,
@@ -25,13 +27,11 @@ from gpu_scaler.core.history import (
     Snapshot,
     add_to_hour,
 )
-from gpu_scaler.core.holders import snapshot_of
-from gpu_scaler.core.ledger import Cause, Hold, HoldKind, Ledger, ModelState, Placement, ServerState
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation, Occupant, Request, Survey
-from gpu_scaler.core.records import Noted, Settled
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.state.holders import snapshot_of
+from gpu_scaler.core.state.ledger import Cause, Hold, HoldKind, Ledger, ModelState, Placement, ServerState
+from gpu_scaler.core.state.observation import Observation, Occupant, Request, Survey
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.records import Noted, Settled
 from gpu_scaler.page.digest import Digest
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport

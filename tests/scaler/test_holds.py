@@ -3,12 +3,12 @@
 import pytest
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.events import Renewed
-from gpu_scaler.core.holds import LEASE_SECONDS, LOADING, holds_of
-from gpu_scaler.core.ledger import Hold, HoldKind, ModelState
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.records import Action
-from gpu_scaler.core.view import Phase
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.holds import LEASE_SECONDS, LOADING, holds_of
+from gpu_scaler.core.state.ledger import Hold, HoldKind, ModelState
+from gpu_scaler.core.state.view import Phase
+from gpu_scaler.core.steps.events import Renewed
+from gpu_scaler.core.steps.records import Action
 from rig.card import GIB, MIB
 from rig.world import SERVER, World
 

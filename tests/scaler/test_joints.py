@@ -6,8 +6,8 @@ import time
 import httpx
 import pytest
 
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.orders import DONE, NOTE, REFUSED
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.steps.commands import DONE, NOTE, REFUSED
 from gpu_scaler.store import MemoryBackend
 from rig.card import GIB, MIB, Card
 from rig.fleet import fleet_service, paced_servers

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.stays import FOR_EVER, NEARLY_FOR_EVER, corrected_keep_alive, keep_alive_to_send
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.keep_alive import FOR_EVER, NEARLY_FOR_EVER, corrected_keep_alive, keep_alive_to_send
 
 HOUR, EVER = 3600, (1 << 63) // 10**9
 PINS = ["pin"]

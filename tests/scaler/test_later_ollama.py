@@ -4,7 +4,7 @@ import pytest
 
 from bench.quiet import SAID
 from gpu_scaler.core.errors import FailureKind, classify
-from gpu_scaler.core.model import Description, Model
+from gpu_scaler.core.memory.model import Description, Model
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.service.reply import Reply

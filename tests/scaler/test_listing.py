@@ -9,7 +9,7 @@ import httpx
 import pytest
 from aiohttp import web
 
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.transport import async_client
 from rig.card import GIB, MIB, Card
 from rig.scripted import LATER, MODEL, Exporter, ScriptedOllama

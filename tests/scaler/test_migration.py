@@ -6,10 +6,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gpu_scaler.core.history import Hour
-from gpu_scaler.core.ledger import ConversationState, HoldKind, Ledger
-from gpu_scaler.core.migration import ServerDocument
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import Hour
+from gpu_scaler.core.state.ledger import ConversationState, HoldKind, Ledger
+from gpu_scaler.core.state.migration import ServerDocument
 from gpu_scaler.service.runtime import Runtime
 
 URL = "http://localhost:11434"

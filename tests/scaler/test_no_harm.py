@@ -5,9 +5,9 @@ import random
 import pytest
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.ledger import Cause
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.records import Action
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.ledger import Cause
+from gpu_scaler.core.steps.records import Action
 from rig.card import GIB, MIB
 from rig.world import World
 

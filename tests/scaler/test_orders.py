@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_scaler.core.orders import Order, StatusRequest, is_for_the_filter, parse_message
+from gpu_scaler.core.steps.commands import Order, StatusRequest, is_for_the_filter, parse_message
 from rig.card import GIB
 from vram_estimator.units import InputError
 

@@ -1,4 +1,4 @@
-"""The rules in core/decide.py and core/recover.py, as scenarios."""
+"""The rules in core/planner/decide.py and core/steps/recover.py, as scenarios."""
 
 import random
 from dataclasses import replace
@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_scaler.core.admit import MAX_DEMANDS
-from gpu_scaler.core.calibration import calibrate
-from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.events import PinDue, Prepared
-from gpu_scaler.core.facts import LESSON_SECONDS
-from gpu_scaler.core.holds import MOST_HOLDS_OF_A_KIND, holds_of
-from gpu_scaler.core.ledger import Cause, HoldKind
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.records import Action
-from gpu_scaler.core.recover import scheduled_layers
+from gpu_scaler.core.memory.calibration import calibrate
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.model import Model, Resident
+from gpu_scaler.core.planner.facts import LESSON_SECONDS
+from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND, holds_of
+from gpu_scaler.core.state.ledger import Cause, HoldKind
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.admit import MAX_DEMANDS
+from gpu_scaler.core.steps.events import PinDue, Prepared
+from gpu_scaler.core.steps.records import Action
+from gpu_scaler.core.steps.recover import scheduled_layers
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing

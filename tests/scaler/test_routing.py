@@ -7,11 +7,8 @@ from dataclasses import replace
 import pytest
 
 from gpu_scaler.core.errors import failure_from
-from gpu_scaler.core.forecast import Candidate, LoadedCopy, RequestNeeds, ServerSummary
-from gpu_scaler.core.ledger import FleetState, Pace
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.route import (
+from gpu_scaler.core.planner.forecast import Candidate, LoadedCopy, RequestNeeds, ServerSummary
+from gpu_scaler.core.planner.route import (
     book,
     can_be_cured_in_place,
     choose_server,
@@ -20,7 +17,10 @@ from gpu_scaler.core.route import (
     note_queueing,
     rest,
 )
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import FleetState, Pace
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.service.findings import valve_problems
 from gpu_scaler.store import MemoryBackend
 from rig.card import GIB

@@ -10,8 +10,8 @@ import pytest
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from gpu_scaler.addresses import source_for
-from gpu_scaler.core.cards import Card, SensorError, chosen_cards
-from gpu_scaler.core.typed_values import LOCAL, Source, parse_sources
+from gpu_scaler.core.memory.cards import Card, SensorError, chosen_cards
+from gpu_scaler.core.settings.typed_values import LOCAL, Source, parse_sources
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.exporter import cards_on_page
 from gpu_scaler.sensors.local import LocalSensor

@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_scaler.core.cards import Card
 from gpu_scaler.core.errors import FailureKind, failure_from
-from gpu_scaler.core.events import AskTenants, Requested, Watched
-from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import HoldKind, Lesson, ModelState
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.records import Action, DueBack
-from gpu_scaler.core.series import extended, is_filling_up, left_since
-from gpu_scaler.core.share import LEAD_SECONDS, WATCH_OWNER
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.memory.series import extended, is_filling_up, left_since
+from gpu_scaler.core.state.holds import holds_of
+from gpu_scaler.core.state.ledger import HoldKind, Lesson, ModelState
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.events import AskTenants, Requested, Watched
+from gpu_scaler.core.steps.preempt import LEAD_SECONDS, WATCH_OWNER
+from gpu_scaler.core.steps.records import Action, DueBack
 from rig.card import GIB, MIB
 from rig.world import NAME, World
 

@@ -8,7 +8,7 @@ import trustme
 from aiohttp import web
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend

@@ -1,14 +1,14 @@
-"""The rules in core/spill.py, and the watcher's on a card that spills, as scenarios."""
+"""The rules in core/planner/spill.py, and the watcher's on a card that spills, as scenarios."""
 
 from dataclasses import replace
 
 import pytest
 
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.events import Evict, Finished, FirstToken, Timing, Watched
-from gpu_scaler.core.measure import measure
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.records import Action
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.steps.events import Evict, Finished, FirstToken, Timing, Watched
+from gpu_scaler.core.steps.measure import measure
+from gpu_scaler.core.steps.records import Action
 from gpu_scaler.tenants.tenant import Holdings, card_seen
 from rig.card import GIB, MIB
 from rig.world import World

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import redis.asyncio
 
-from gpu_scaler.core.ledger import ConversationState, Ledger
-from gpu_scaler.core.migration import ServerDocument
+from gpu_scaler.core.state.ledger import ConversationState, Ledger
+from gpu_scaler.core.state.migration import ServerDocument
 from gpu_scaler.store import RedisBackend, SqliteBackend, Store
 from rig.redis import Redis
 
@@ -91,7 +91,7 @@ async def test_sqlite_keeps_only_the_newest_documents(tmp_path):
 
 WRITER = """
 import asyncio, pathlib, sys
-from gpu_scaler.core.ledger import ConversationState
+from gpu_scaler.core.state.ledger import ConversationState
 from gpu_scaler.store import SqliteBackend, Store
 async def write():
     store = Store(SqliteBackend(pathlib.Path(sys.argv[1])))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.orders import NOTE
+from gpu_scaler.core.steps.commands import NOTE
 from gpu_scaler.openwebui import other_jobs, settings
 from gpu_scaler.service.runtime import Connected
 from gpu_scaler.service.turns import Turn

@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.openwebui.settings import SavedValves
 from gpu_scaler.service.findings import valve_problems
 

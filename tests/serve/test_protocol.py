@@ -10,8 +10,8 @@ from aiohttp import web
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from gpu_scaler.core.orders import Order, parse_order
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.steps.commands import Order, parse_order
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.page.report import Report
 from gpu_scaler.serve.settings import tenant_kinds

@@ -13,7 +13,7 @@ import aiohttp
 import pytest
 import zstandard
 
-from gpu_scaler.core.ledger import ConversationState
+from gpu_scaler.core.state.ledger import ConversationState
 from gpu_scaler.ollama.reading import has_more_items, read_request
 from gpu_scaler.serve.intake import MEMORY_BYTES
 from gpu_scaler.serve.storing import WrittenBehind

@@ -15,8 +15,8 @@ from pathlib import Path
 import httpx
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
-from gpu_scaler.core.holds import LEASE_SECONDS, OF_A_REQUEST
-from gpu_scaler.core.share import LEAD_SECONDS
+from gpu_scaler.core.state.holds import LEASE_SECONDS, OF_A_REQUEST
+from gpu_scaler.core.steps.preempt import LEAD_SECONDS
 from rig.card import GIB, MIB, Card
 from rig.ollama import SMOL, Ollama
 from rig.page import Page

@@ -14,7 +14,7 @@ import openai
 import pytest
 import zstandard
 
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.settings.names import server_key
 from rig import container, hollow, install
 from rig.card import GIB, MIB
 from rig.marks import slow

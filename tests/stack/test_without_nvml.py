@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gpu_scaler.cli.app import app
-from gpu_scaler.core.cards import Card
+from gpu_scaler.core.memory.cards import Card
 from rig.card import GIB, MIB
 from rig.ollama import DICTATION, SMOL, Ollama
 from rig.page import Page

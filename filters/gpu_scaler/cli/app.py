@@ -134,7 +134,7 @@ def release(
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
     from gpu_scaler.cli.making_room import orders_for, size_flag
-    from gpu_scaler.core.orders import parse_order
+    from gpu_scaler.core.steps.commands import parse_order
 
     with _plain_errors():
         # As in a chat. With a space in it and no quotes, the size ends among the words.
@@ -387,7 +387,7 @@ def status(
     from gpu_scaler.cli.making_room import Orders
     from gpu_scaler.cli.serving import LocalServe
     from gpu_scaler.cli.status import show_status, show_status_of_serve
-    from gpu_scaler.core.typed_values import parse_seconds
+    from gpu_scaler.core.settings.typed_values import parse_seconds
 
     with _plain_errors(), suppress(KeyboardInterrupt):
         seconds = parse_seconds(since) if since else None

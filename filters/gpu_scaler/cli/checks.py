@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.webui import FUNCTION_FILE, WebUI
-from gpu_scaler.core.typed_values import parse_sources
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.typed_values import parse_sources
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.faults import log
 from gpu_scaler.ollama.address import ollama_address
 from gpu_scaler.ollama.routes import ROUTES

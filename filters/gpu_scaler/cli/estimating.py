@@ -8,8 +8,8 @@ from typing import Any
 from gpu_scaler.cli.machine import Room, room_here
 from gpu_scaler.cli.speeds import SpeedFlags, speeds_for
 from gpu_scaler.cli.subjects import Subject
-from gpu_scaler.core.cards import Memory
-from gpu_scaler.core.model import USUAL_LIMIT_PERCENT, Sizing
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import USUAL_LIMIT_PERCENT, Sizing
 from vram_estimator import Estimate, InputError, Profile, Settings, fit
 from vram_estimator.answers import as_launched
 from vram_estimator.pricing import Pricing

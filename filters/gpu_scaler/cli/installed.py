@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.cli.subjects import Subject
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.names import model_key, server_key
+from gpu_scaler.core.settings.names import model_key, server_key
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from
 from gpu_scaler.transport import async_client

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.core.model import DRIVER_CONTEXT_BYTES
-from gpu_scaler.core.typed_values import parse_card_size
+from gpu_scaler.core.memory.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES
+from gpu_scaler.core.settings.typed_values import parse_card_size
 from gpu_scaler.sensors.local import LocalSensor
 from vram_estimator.hardware import rated_card
 from vram_estimator.units import InputError

@@ -17,10 +17,10 @@ from gpu_scaler.cli.launching import run_to_its_end
 from gpu_scaler.cli.login import Login, admin_login
 from gpu_scaler.cli.serving import LocalServe
 from gpu_scaler.cli.webui import RefusedError, WebUI, usual_address
-from gpu_scaler.core.cards import SensorError
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.orders import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
+from gpu_scaler.core.memory.cards import SensorError
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES
+from gpu_scaler.core.steps.commands import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
 from gpu_scaler.sensors.local import LocalSensor

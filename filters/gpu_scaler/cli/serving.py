@@ -8,7 +8,7 @@ import httpx
 from pydantic_core import to_jsonable_python
 
 from gpu_scaler.answers import parsed, wait_for_body
-from gpu_scaler.core.orders import DONE, REFUSED, Order, parse_order
+from gpu_scaler.core.steps.commands import DONE, REFUSED, Order, parse_order
 from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.wire import ErrorReply
 from gpu_scaler.page.report import Report

@@ -13,8 +13,8 @@ from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.login import admin_login
 from gpu_scaler.cli.making_room import Orders
 from gpu_scaler.cli.serving import LocalServe
-from gpu_scaler.core.history import HOUR_SECONDS
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
 from gpu_scaler.page.text import chat_report, printable, report_lines, server_as_json

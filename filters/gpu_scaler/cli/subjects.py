@@ -64,7 +64,7 @@ def _saved_options(path: Path) -> dict[str, int]:
     """A saved reply of /api/show has the Modelfile's options."""
     if not isinstance(reply := show_reply_in(path), dict):
         return {}
-    from gpu_scaler.core.model import runner_options
+    from gpu_scaler.core.memory.model import runner_options
     from gpu_scaler.ollama.wire import ShowReply
 
     return runner_options(ShowReply(parameters=str(reply.get("parameters", ""))).modelfile_parameters)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel
 from gpu_scaler.answers import AnswerError, Several, parsed, wait_for_body
 from gpu_scaler.cli.functions import FUNCTION_ID, STARTER, STARTER_ID, STARTER_SINCE, function_form
 from gpu_scaler.cli.login import WHERE_KEYS_ARE, Login
-from gpu_scaler.core.names import server_key, web_address
+from gpu_scaler.core.settings.names import server_key, web_address
 from gpu_scaler.ollama.address import LOOPBACK
 from gpu_scaler.transport import blocking_client
 from vram_estimator.settings import parse_version

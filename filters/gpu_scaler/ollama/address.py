@@ -3,7 +3,7 @@
 import os
 import re
 
-from gpu_scaler.core.names import web_address
+from gpu_scaler.core.settings.names import web_address
 
 # On Windows, "localhost" tries IPv6 first, which costs 250 ms.
 LOOPBACK = "127.0.0.1"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.memory.model import Model, Resident
+from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, note_mended, report_fault
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.wire import description_from

@@ -21,7 +21,7 @@ from gpu_scaler.core.errors import (
     no_connection,
     timed_out,
 )
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.ollama.routes import CHAT, EMBED, GENERATE
 from gpu_scaler.ollama.wire import ErrorReply, ModelList, RenderedPrompt, RenderReply, VersionReply
 from vram_estimator.settings import parse_version

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_scaler.core.names import LONGEST_MODEL_NAME
-from gpu_scaler.core.observation import Leeway
+from gpu_scaler.core.settings.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.state.observation import Leeway
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Count, Several
-from gpu_scaler.core.events import Timing
-from gpu_scaler.core.model import Description, Resident, layer_ceiling, runner_options, whole_number
-from gpu_scaler.core.names import model_key
+from gpu_scaler.core.memory.model import Description, Resident, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.steps.events import Timing
 from vram_estimator.profile import profile_from_show
 
 _MAX_FILES = 8

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.history import HOUR_SECONDS, WEEK_SECONDS
-from gpu_scaler.core.orders import (
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS, WEEK_SECONDS
+from gpu_scaler.core.steps.commands import (
     DONE,
     REFUSED,
     USAGE,
@@ -16,7 +17,6 @@ from gpu_scaler.core.orders import (
     StatusRequest,
     parse_message,
 )
-from gpu_scaler.core.valves import AdminValves
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import emitter_for, filters_with, is_admin, user_by_id

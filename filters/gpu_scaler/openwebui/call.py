@@ -16,7 +16,7 @@ from gpu_scaler.core.errors import (
     no_connection,
     timed_out,
 )
-from gpu_scaler.core.names import is_alias_of
+from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
 from gpu_scaler.service.retry import DROPPED

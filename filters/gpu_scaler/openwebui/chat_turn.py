@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.valves import AdminValves, PersonalValves
+from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
 from gpu_scaler.service.job import Origin

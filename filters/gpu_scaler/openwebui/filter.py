@@ -7,8 +7,8 @@ from typing import Any
 
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.valves import AdminValves, PersonalValves
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open, report_fault
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import protected_route

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.reading import read_request
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine

@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpu_scaler.core.orders import is_for_the_filter
+from gpu_scaler.core.steps.commands import is_for_the_filter
 from gpu_scaler.faults import failing_open
 
 Message = Mapping[str, Any]

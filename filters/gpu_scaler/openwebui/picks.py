@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from gpu_scaler.core.names import model_key, server_key
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import model_key, server_key
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.host import (

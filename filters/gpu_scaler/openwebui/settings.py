@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import httpx
 
-from gpu_scaler.core.typed_values import LAST_GOOD, last_good_in
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.typed_values import LAST_GOOD, last_good_in
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.openwebui.host import (
     active_filters_changed_at,
     auth_headers,

@@ -5,12 +5,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import Failure, UpstreamError
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.names import is_alias_of
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.context import rough_tokens
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.ollama.wire import ReplyLine

@@ -22,7 +22,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from gpu_scaler.core.orders import ORDER_PATH
+from gpu_scaler.core.steps.commands import ORDER_PATH
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import ROUTES
 from gpu_scaler.openwebui.host import (

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from html import escape
 from itertools import groupby
 
-from gpu_scaler.core.history import CRASH, HAND_OVER, LOAD, CardUse, Snapshot, used_mib
+from gpu_scaler.core.state.history import CRASH, HAND_OVER, LOAD, CardUse, Snapshot, used_mib
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport
 
 _HEIGHT = 100

@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_scaler.core.history import (
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.state.history import (
     DECISION,
     HOUR_SECONDS,
     WEEK_SECONDS,
@@ -15,7 +16,6 @@ from gpu_scaler.core.history import (
     Snapshot,
     used_mib,
 )
-from gpu_scaler.core.series import CALM_RANGE_BYTES
 from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
 from vram_estimator.units import MIB
 

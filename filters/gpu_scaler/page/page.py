@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple
 
-from gpu_scaler.core.history import Entry, Rate
+from gpu_scaler.core.state.history import Entry, Rate
 from gpu_scaler.page.chart import Colours, Stretch, draw_stretch, time_tag
 from gpu_scaler.page.digest import SPANS
 from gpu_scaler.page.report import Report, ServerReport

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.history import Entry, Rate, Snapshot
-from gpu_scaler.core.ledger import Note
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.state.history import Entry, Rate, Snapshot
+from gpu_scaler.core.state.ledger import Note
 from vram_estimator.speed import Speeds
 
 # Holders of memory that have no name of their own.

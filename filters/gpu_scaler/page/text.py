@@ -6,8 +6,8 @@ from dataclasses import asdict
 from itertools import accumulate, takewhile
 from typing import Any
 
-from gpu_scaler.core.history import Entry
-from gpu_scaler.core.typed_values import duration_in_words
+from gpu_scaler.core.settings.typed_values import duration_in_words
+from gpu_scaler.core.state.history import Entry
 from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
 from vram_estimator.units import MIB, format_size
 

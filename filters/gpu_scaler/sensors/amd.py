@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from gpu_scaler.core.cards import Card, looks_integrated, without_carve_outs
+from gpu_scaler.core.memory.cards import Card, looks_integrated, without_carve_outs
 from vram_estimator.units import GIB
 
 DRM_FOLDER = Path("/sys/class/drm")

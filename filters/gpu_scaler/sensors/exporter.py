@@ -8,7 +8,7 @@ from typing import NamedTuple
 import httpx
 
 from gpu_scaler.answers import AnswerError, read_body
-from gpu_scaler.core.cards import Card, SensorError, looks_integrated, without_carve_outs
+from gpu_scaler.core.memory.cards import Card, SensorError, looks_integrated, without_carve_outs
 from vram_estimator.units import MIB
 
 MAX_PAGE_BYTES = 4 * MIB

@@ -4,7 +4,7 @@ import platform
 import threading
 from collections.abc import Mapping
 
-from gpu_scaler.core.cards import Card, SensorError
+from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.amd import AmdSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 

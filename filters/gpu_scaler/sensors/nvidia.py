@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import PureWindowsPath
 
 from gpu_scaler.addresses import is_on_windows
-from gpu_scaler.core.cards import Card, SensorError
+from gpu_scaler.core.memory.cards import Card, SensorError
 from gpu_scaler.sensors.nvml import Nvml, NvmlCode, NvmlError, NvmlHandle
 
 # The one driver model on Windows under which a card manages its own memory, as it does on Linux.

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import httpx
 
-from gpu_scaler.core.cards import Card, Reading, SensorError, chosen_cards
-from gpu_scaler.core.typed_values import LOCAL, Source
+from gpu_scaler.core.memory.cards import Card, Reading, SensorError, chosen_cards
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, described, note_mended, report_fault
 from gpu_scaler.sensors.exporter import cards_on_page, fetch_page
 from gpu_scaler.sensors.local import LocalSensor

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from gpu_scaler.addresses import is_this_machine
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.routes import ROUTES

@@ -13,10 +13,10 @@ from pydantic_core import to_json
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.forecast import for_this_request, summary_of
-from gpu_scaler.core.history import WEEK_SECONDS
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.orders import NOTE, Order
+from gpu_scaler.core.planner.forecast import for_this_request, summary_of
+from gpu_scaler.core.state.history import WEEK_SECONDS
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.commands import NOTE, Order
 from gpu_scaler.ollama.client import METRICS_PATH
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import Report

@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 
 from gpu_scaler.addresses import is_this_machine
-from gpu_scaler.core.events import Claimed, Released, RoomWanted
-from gpu_scaler.core.holders import Programs
-from gpu_scaler.core.holds import LEASE_SECONDS, holds_of
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
-from gpu_scaler.core.typed_values import LOCAL
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.state.holders import Programs
+from gpu_scaler.core.state.holds import LEASE_SECONDS, holds_of
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.events import Claimed, Released, RoomWanted
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.page.text import printable
 from gpu_scaler.serve.libraries import Libraries

@@ -12,8 +12,8 @@ A program's folder is only a reason to expect something. What it is seen to take
 import math
 from dataclasses import dataclass
 
-from gpu_scaler.core.ledger import Document
-from gpu_scaler.core.view import LEAST_TENANT_BYTES
+from gpu_scaler.core.state.ledger import Document
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES
 from vram_estimator.units import GIB
 
 # No game takes more, however large the card is.

@@ -14,10 +14,10 @@ from zstandard import ZstdError
 
 from gpu_scaler.answers import AnswerError, pieces_of
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.context import rough_tokens
 from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, broken_connection, failure_from, no_connection
-from gpu_scaler.core.model import reloading_options
-from gpu_scaler.core.observation import Role
+from gpu_scaler.core.memory.context import rough_tokens
+from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.reading import has_more_items, read_request
 from gpu_scaler.ollama.routes import GENERATE, Attempt, Route

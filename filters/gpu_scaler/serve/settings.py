@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import gpu_scaler.tenants
-from gpu_scaler.core.names import quoted, web_address
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import quoted, web_address
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.ollama.address import LOOPBACK, ollama_address
 from gpu_scaler.serve.files import settings_file
 from gpu_scaler.service.protocol import TenantAddress

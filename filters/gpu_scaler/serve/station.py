@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 import httpx
 
 from gpu_scaler.addresses import is_this_machine
-from gpu_scaler.core.holds import OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import Document, HoldKind, Ledger
-from gpu_scaler.core.names import server_key, web_address
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import server_key, web_address
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.ledger import Document, HoldKind, Ledger
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.nvidia import NvidiaSensor
 from gpu_scaler.serve.files import state_file

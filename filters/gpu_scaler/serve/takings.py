@@ -7,12 +7,12 @@ since the games began, but for what the tenants keep, is put down to the game th
 import math
 from collections.abc import Mapping
 
-from gpu_scaler.core.holders import Programs
-from gpu_scaler.core.holds import holds_of
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.series import STEADY_SECONDS
-from gpu_scaler.core.share import WATCH_OWNER
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.memory.series import STEADY_SECONDS
+from gpu_scaler.core.state.holders import Programs
+from gpu_scaler.core.state.holds import holds_of
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.preempt import WATCH_OWNER
 from gpu_scaler.serve.needs import LEAST_GAME_BYTES, MOST_GAME_BYTES, Run
 
 # Free memory lags behind the exit of a process.

@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from gpu_scaler.core.errors import BAD_GATEWAY
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.ollama.client import PROTOCOL_HEADER
 from gpu_scaler.serve.access import has_key, is_loopback
 

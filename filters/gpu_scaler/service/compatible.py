@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
 from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions

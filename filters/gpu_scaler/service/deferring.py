@@ -14,10 +14,10 @@ from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import parsed
 from gpu_scaler.background import in_the_background
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.forecast import RequestNeeds
-from gpu_scaler.core.observation import Request
-from gpu_scaler.core.typed_values import Source
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.planner.forecast import RequestNeeds
+from gpu_scaler.core.settings.typed_values import Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Request
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
 from gpu_scaler.ollama.client import QUICK_SECONDS
 from gpu_scaler.service.machine import Server

@@ -8,7 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.core.errors import UpstreamError, refusal
-from gpu_scaler.core.events import (
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import LEASE_SECONDS, expire
+from gpu_scaler.core.state.ledger import Placement, ServerState
+from gpu_scaler.core.state.observation import Observation, Occupant, Request
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import (
     IDLE_UNLOAD_SECONDS,
     MEMORY_RETURN_SECONDS,
     AskTenants,
@@ -26,15 +32,9 @@ from gpu_scaler.core.events import (
     Renewed,
     Wait,
 )
-from gpu_scaler.core.holds import LEASE_SECONDS, expire
-from gpu_scaler.core.ledger import Placement, ServerState
-from gpu_scaler.core.measure import probed_load
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation, Occupant, Request
-from gpu_scaler.core.records import Audience, Record, server_concerned
-from gpu_scaler.core.step import THE_CARDS, step
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.steps.measure import probed_load
+from gpu_scaler.core.steps.records import Audience, Record, server_concerned
+from gpu_scaler.core.steps.step import THE_CARDS, step
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.service.machine import Server
 from vram_estimator.listing import Load

@@ -8,10 +8,10 @@ from contextlib import suppress
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.history import HOUR_SECONDS
-from gpu_scaler.core.ledger import ServerState
-from gpu_scaler.core.typed_values import LOCAL
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS
+from gpu_scaler.core.state.ledger import ServerState
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
 from gpu_scaler.service.machine import Server

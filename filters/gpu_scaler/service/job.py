@@ -11,19 +11,19 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.cards import Memory
 from gpu_scaler.core.errors import Failure, FailureKind, Speaker, UpstreamError, no_connection
-from gpu_scaler.core.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
-from gpu_scaler.core.explain import connection_in_words, explained, explanation_of, needs_explaining
-from gpu_scaler.core.ledger import Placement
-from gpu_scaler.core.measure import measure, running_placement
-from gpu_scaler.core.model import Model, layer_ceiling, reloading_options, runner_options
-from gpu_scaler.core.names import model_key
-from gpu_scaler.core.observation import Leeway, Observation, Request, Role
-from gpu_scaler.core.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
-from gpu_scaler.core.recover import Silence, judge_silence
-from gpu_scaler.core.resize import asked_context, is_shortened
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.planner.explain import connection_in_words, explained, explanation_of, needs_explaining
+from gpu_scaler.core.planner.resize import asked_context, is_shortened
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
+from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.steps.measure import measure, running_placement
+from gpu_scaler.core.steps.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
+from gpu_scaler.core.steps.recover import Silence, judge_silence
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.deferring import share_settings

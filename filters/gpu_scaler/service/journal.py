@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import (
+from gpu_scaler.core.state.history import (
     CRASH,
     DECISION,
     HAND_OVER,
@@ -22,9 +22,9 @@ from gpu_scaler.core.history import (
     add_to_hour,
     hour_of,
 )
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import (
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.steps.records import (
     AttemptFailed,
     Audience,
     HandedOver,

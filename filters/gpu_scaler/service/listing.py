@@ -9,9 +9,9 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from gpu_scaler.core.holds import LOADING, OF_A_REQUEST, holds_of
-from gpu_scaler.core.ledger import HoldKind, Ledger
-from gpu_scaler.core.model import Resident
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.ledger import HoldKind, Ledger
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 
 # A model is put into the table this soon after a load has begun, and is out of it this soon after its time.

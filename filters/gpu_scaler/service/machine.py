@@ -11,14 +11,14 @@ from itertools import combinations
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.ledger import Backoff, Ledger
-from gpu_scaler.core.migration import ServerDocument, ledger_from, mend, move_in, move_out
-from gpu_scaler.core.model import Model, Resident
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Model, Resident
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Backoff, Ledger
+from gpu_scaler.core.state.migration import ServerDocument, ledger_from, mend, move_in, move_out
+from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient

@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 
 from gpu_scaler.addresses import are_on_one_machine, is_this_machine
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import Claimed, Event, Released, RoomWanted
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import HoldKind
-from gpu_scaler.core.names import keys_meant_by, quoted, web_address
-from gpu_scaler.core.orders import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
-from gpu_scaler.core.share import promise_in_words
-from gpu_scaler.core.typed_values import LOCAL, duration_in_words
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.settings.names import keys_meant_by, quoted, web_address
+from gpu_scaler.core.settings.typed_values import LOCAL, duration_in_words
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import HoldKind
+from gpu_scaler.core.steps.commands import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
+from gpu_scaler.core.steps.events import Claimed, Event, Released, RoomWanted
+from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server

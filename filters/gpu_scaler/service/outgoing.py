@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
-from gpu_scaler.core.ledger import ConversationState, Lesson, Placement
-from gpu_scaler.core.model import Description, layer_ceiling, runner_options, whole_number
-from gpu_scaler.core.observation import Observation, Request, Role
-from gpu_scaler.core.stays import keep_alive_to_send
+from gpu_scaler.core.memory.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
+from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.state.keep_alive import keep_alive_to_send
+from gpu_scaler.core.state.ledger import ConversationState, Lesson, Placement
+from gpu_scaler.core.state.observation import Observation, Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 

@@ -1,4 +1,4 @@
-"""When each pinned model is next seen to. core/pins.py decides how it is loaded."""
+"""When each pinned model is next seen to. core/steps/pins.py decides how it is loaded."""
 
 import asyncio
 import math
@@ -8,12 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import PinDue
-from gpu_scaler.core.holds import OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import Backoff, HoldKind
-from gpu_scaler.core.observation import Observation, Request
-from gpu_scaler.core.records import PinBlocked
-from gpu_scaler.core.stays import needs_renewal
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.keep_alive import needs_renewal
+from gpu_scaler.core.state.ledger import Backoff, HoldKind
+from gpu_scaler.core.state.observation import Observation, Request
+from gpu_scaler.core.steps.events import PinDue
+from gpu_scaler.core.steps.records import PinBlocked
 from gpu_scaler.faults import failing_open, note_mended, report_fault
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server

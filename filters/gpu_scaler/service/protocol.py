@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_scaler.core.forecast import RequestNeeds, ServerSummary
-from gpu_scaler.core.model import RunnerOptions
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
 from gpu_scaler.ollama.client import PROTOCOL
 
 OWN_PATH = "/gpu-scaler"

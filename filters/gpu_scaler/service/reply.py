@@ -10,7 +10,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Symptom, UpstreamError, broken_connection, failure_from, refusal
-from gpu_scaler.core.model import whole_number
+from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.ollama.wire import ReplyLine
 
 # A long run with no space in it, such as an address, is shown after this many tokens.

@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
-from gpu_scaler.core.model import whole_number
-from gpu_scaler.core.recover import Silence
+from gpu_scaler.core.memory.model import whole_number
+from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route

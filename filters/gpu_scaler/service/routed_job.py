@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
-from gpu_scaler.core.events import Arrived
-from gpu_scaler.core.observation import Role
-from gpu_scaler.core.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
-from gpu_scaler.core.valves import AdminValves
+from gpu_scaler.core.planner.route import can_be_cured_in_place, is_better_elsewhere, is_the_servers_fault
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.steps.events import Arrived
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone

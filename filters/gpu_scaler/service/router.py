@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gpu_scaler.core.forecast import (
+from gpu_scaler.core.planner.forecast import (
     Candidate,
     Choice,
     RequestNeeds,
@@ -15,10 +15,10 @@ from gpu_scaler.core.forecast import (
     share_in,
     summary_of,
 )
-from gpu_scaler.core.ledger import FleetState, HomeState
-from gpu_scaler.core.observation import Observation, Request, Role
-from gpu_scaler.core.route import book, hand_in, model_on, note_queueing, rest
-from gpu_scaler.core.view import MachineView, ModelView
+from gpu_scaler.core.planner.route import book, hand_in, model_on, note_queueing, rest
+from gpu_scaler.core.state.ledger import FleetState, HomeState
+from gpu_scaler.core.state.observation import Observation, Request, Role
+from gpu_scaler.core.state.view import MachineView, ModelView
 from gpu_scaler.service.deferring import forecast_from
 from gpu_scaler.service.machine import Server
 from gpu_scaler.store import Store

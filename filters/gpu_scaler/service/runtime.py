@@ -12,15 +12,15 @@ import httpx
 
 from gpu_scaler.addresses import source_for
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.history import Snapshot
-from gpu_scaler.core.holders import Programs, snapshot_of
-from gpu_scaler.core.ledger import Hold
-from gpu_scaler.core.names import server_key
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.share import options_to_return_with
-from gpu_scaler.core.typed_values import LOCAL, Source
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.settings.names import server_key
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import Snapshot
+from gpu_scaler.core.state.holders import Programs, snapshot_of
+from gpu_scaler.core.state.ledger import Hold
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.preempt import options_to_return_with
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient

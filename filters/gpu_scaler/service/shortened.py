@@ -12,7 +12,7 @@ from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
-from gpu_scaler.core.model import whole_number
+from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.ollama.routes import Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.cost import speeds_of
 from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.events import Reported
-from gpu_scaler.core.explain import explanation_of, state_in_words
-from gpu_scaler.core.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.ledger import Cause, Placement
-from gpu_scaler.core.measure import running_placement
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.share import promise_in_words
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import ModelView
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.cost import speeds_of
+from gpu_scaler.core.planner.explain import explanation_of, state_in_words
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Reported
+from gpu_scaler.core.steps.measure import running_placement
+from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.faults import failing_open, present_faults
 from gpu_scaler.page.digest import Digest
 from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport

@@ -12,14 +12,14 @@ from typing import Any
 import httpx
 
 from gpu_scaler.core.errors import UpstreamError, refusal
-from gpu_scaler.core.events import Claimed, JobMeasured, Released, RoomWanted
-from gpu_scaler.core.ledger import WHOLE_CARD_BYTES, HoldKind
-from gpu_scaler.core.observation import Occupant
-from gpu_scaler.core.records import JobFailed
-from gpu_scaler.core.series import STEADY_SECONDS
-from gpu_scaler.core.share import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.memory.series import STEADY_SECONDS
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.steps.events import Claimed, JobMeasured, Released, RoomWanted
+from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
+from gpu_scaler.core.steps.records import JobFailed
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server

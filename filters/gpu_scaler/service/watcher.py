@@ -16,19 +16,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.cards import Reading
-from gpu_scaler.core.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.forecast import RequestNeeds
-from gpu_scaler.core.holds import OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.ledger import Cause, Hold, HoldKind
-from gpu_scaler.core.model import Resident
-from gpu_scaler.core.observation import Observation
-from gpu_scaler.core.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.core.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
-from gpu_scaler.core.share import WATCH_OWNER, return_owner
-from gpu_scaler.core.typed_values import LOCAL
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import MachineView
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, STEADY_SECONDS
+from gpu_scaler.core.planner.forecast import RequestNeeds
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.ledger import Cause, Hold, HoldKind
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView
+from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
+from gpu_scaler.core.steps.preempt import WATCH_OWNER, return_owner
+from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.faults import failing_open, forget_faults, log
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor

@@ -11,10 +11,10 @@ from typing import NamedTuple, TypeVar
 import httpx
 
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.ledger import Backoff
-from gpu_scaler.core.observation import Observation, Occupant, Survey
-from gpu_scaler.core.valves import AdminValves
-from gpu_scaler.core.view import LEAST_TENANT_BYTES
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Backoff
+from gpu_scaler.core.state.observation import Observation, Occupant, Survey
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open
 from gpu_scaler.tenants.tenant import Holdings, Tenant
 

@@ -11,8 +11,8 @@ import httpx
 
 from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import AnswerError, parsed, read_body
-from gpu_scaler.core.cards import Card
-from gpu_scaler.core.names import server_key
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.settings.names import server_key
 
 _QUICK_SECONDS, _SLOW_SECONDS = 2.0, 60.0
 ShapeT = TypeVar("ShapeT")

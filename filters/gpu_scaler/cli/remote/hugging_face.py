@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from gpu_scaler.answers import Count, Several
 from gpu_scaler.cli.remote.web import Web
 from gpu_scaler.cli.sidecars import without_drafts
-from gpu_scaler.core.names import web_address
+from gpu_scaler.core.settings.names import web_address
 from vram_estimator.gguf_file import SPLIT_NAME
 from vram_estimator.header import Header
 from vram_estimator.profile import Profile, profile_from_header

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 
 from gpu_scaler.answers import Several
 from gpu_scaler.cli.remote.web import NotThereError, Web
-from gpu_scaler.core.model import RunnerOptions, runner_options
-from gpu_scaler.core.names import web_address
+from gpu_scaler.core.memory.model import RunnerOptions, runner_options
+from gpu_scaler.core.settings.names import web_address
 from vram_estimator.profile import Profile, profile_from_header
 from vram_estimator.units import InputError
 

@@ -1,0 +1,1 @@
+"""The cards, the models, and what a model takes of a card."""

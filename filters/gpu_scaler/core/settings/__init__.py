@@ -1,0 +1,1 @@
+"""The valves, and values as people type them."""

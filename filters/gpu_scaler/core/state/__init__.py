@@ -1,0 +1,1 @@
+"""What is remembered, what is observed, and the two read together."""
