@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9b337d8
+version: 0.2.0+9314ed8
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -438,6 +438,10 @@ class Card:
         return self.used_percent > self.brim_percent
 
     @property
+    def is_full(self) -> bool:
+        return self.free_bytes < _COMPUTING_BYTES
+
+    @property
     def is_mig_instance(self) -> bool:
         return ":" in self.index
 
@@ -516,7 +520,7 @@ class Memory:
     claimed_bytes: int = 0
     # What /api/ps says that Ollama's other models hold, which can be more than they do.
     listed_bytes: int = 0
-    # Given back since Ollama's last load. From 0.30 on, it does not count that when it decides whom to evict.
+    # Given back since Ollama's last load, or below 0 if taken. From 0.30 on, it decides whom to evict without that.
     unseen_bytes: int = 0
 
     @staticmethod
@@ -590,15 +594,18 @@ class Memory:
         """What the model may take of each card without filling it past `percent`."""
         return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
 
-    def after_freeing(self, size_bytes: int) -> "Memory":
-        """With the other models gone, which hold this much."""
+    def after_freeing(self, size_bytes: int, listed_bytes: int = 0) -> "Memory":
+        """With something gone that holds this much, and for which /api/ps lists `listed_bytes`."""
         others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
+        return replace(self, cards=tuple(cards), listed_bytes=max(0, self.listed_bytes - listed_bytes))
+
+    def with_room(self, room_bytes: Sequence[int]) -> "Memory":
+        return Memory.of(tuple(replace(card, free_bytes=n) for card, n in zip(self.cards, room_bytes, strict=True)))
 
     def emptied(self) -> "Memory":
-        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
+        return self.with_room([card.total_bytes for card in self.cards])
 '''
 
 SOURCES["vram_estimator.architectures"] = r'''
@@ -3770,7 +3777,7 @@ _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
 
 class Sizing:
-    """The estimator as the rules use it: with the driver's context added, and Ollama's limits obeyed."""
+    """The estimator as the planner uses it: with the driver's context added, and Ollama's limits obeyed."""
 
     def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
         """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
@@ -3791,11 +3798,6 @@ class Sizing:
         """A measurement beyond any driver's context may have caught another program growing."""
         return max(0, self.overhead_bytes - (_LARGEST_DRIVER_CONTEXT_BYTES if self.measured else 0))
 
-    @property
-    def can_better_own_fit(self) -> bool:
-        """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
-        return self.measured and self.engine.own_fit_is_cautious
-
     def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
         """Of each card, among which Ollama splits a model by the room that it sees."""
         shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
@@ -3805,30 +3807,39 @@ class Sizing:
         """What a load holds of the cards together, where no reading tells."""
         return (load.gpu_bytes + self.overhead_bytes if load.gpu_bytes else 0,)
 
-    def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
-        """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
+    def excess_bytes(
+        self, layers: int, num_gpu: int | None, memory: Memory, percent: float, hopeful: bool = False
+    ) -> int:
+        """By how much a load would fill the cards past `percent`. `hopeful` leaves out an overhead never measured."""
+        needs: Sequence[int] = self.need_bytes(layers, memory)
+        if num_gpu is None and self.scheduler.offloads_experts and 0 < layers < self.total_layers:
+            # Experts then fill all that the reserve leaves.
+            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
+            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
         slack = self.overhead_bytes if hopeful and not self.measured else 0
-        needs = self.need_bytes(layers, memory)
-        return all(need - slack <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+        return sum(
+            max(0, need - slack - budget) for need, budget in zip(needs, memory.budget_bytes(percent), strict=True)
+        )
 
-    def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
-        """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
-        room = memory.sure_room_bytes
-        if layers and beside_pins:
-            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
-            reckoned = memory.as_ollama_reckons(room, self.engine.asks_the_runtime)
-            return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
-        return self.scheduler.obeys(layers, room)
+    def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
+        return not self.excess_bytes(layers, layers, memory, percent, hopeful)
+
+    def spares_others(self, layers: int, memory: Memory, must_be_sure: bool = False) -> bool:
+        """Whether Ollama loads this count without evicting another model."""
+        if not must_be_sure:
+            reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
+            return self.scheduler.spares_others(layers, reckoned)
+        memory = replace(memory, unseen_bytes=max(0, memory.unseen_bytes))
+        doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(memory.cards))
+        reckoned = memory.as_ollama_reckons(memory.sure_room_bytes, self.engine.asks_the_runtime)
+        return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
 
     def _doubt_bytes(self, layers: int, cards: int) -> int:
         """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
         size_bytes = self.pricing.layer_bytes(layers)
+        error_bytes = (size_bytes + self.pricing.held_back_bytes(layers)) // 50
         # No layer is split between two cards.
-        return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
-
-    def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
-        reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
-        return not self.scheduler.spares_others(layers, reckoned)
+        return _DRIFT_BYTES + error_bytes + (size_bytes // layers if cards > 1 else 0)
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
@@ -3839,10 +3850,14 @@ class Sizing:
         return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
-        """This count, or the next lower one that is safe to ask for."""
+        """This count, or the next lower one that neither hangs Ollama nor makes it evict a pinned model."""
+
+        def is_safe(count: int) -> bool:
+            spares_pins = not (count and beside_pins) or self.spares_others(count, memory, must_be_sure=True)
+            return spares_pins and self.scheduler.obeys(count, memory.sure_room_bytes)
+
         # A count that costs flash attention takes far more than the one above it.
-        counts = (n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n))
-        return next(n for n in counts if self.safe(n, memory, beside_pins))
+        return next(n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n) and is_safe(n))
 
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
@@ -3857,17 +3872,6 @@ class Sizing:
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
-
-    def own_fit_excess_bytes(self, memory: Memory, percent: float, hopeful: bool = False) -> int:
-        """By how much Ollama's own fit would fill the cards past `percent`."""
-        layers, slack = self.own_fit(memory), self.overhead_bytes if hopeful and not self.measured else 0
-        needs: Sequence[int] = self.need_bytes(layers, memory)
-        if self.scheduler.offloads_experts and layers < self.total_layers:
-            # Experts then fill all that the reserve leaves.
-            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
-            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
-        budgets = memory.budget_bytes(percent)
-        return sum(max(0, need - slack - budget) for need, budget in zip(needs, budgets, strict=True))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
@@ -4779,6 +4783,10 @@ def doubled(seconds: float, times: int) -> float:
     return seconds * (1 << min(times, MOST_DOUBLINGS))
 
 
+def averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
 class Backoff(Stored):
     """Something has failed, and is left alone for a while. If it fails again, that while is twice as long."""
 
@@ -4863,6 +4871,7 @@ class Calibration(Stored):
     flash_attention: bool | None
     kv_cache_type: str
     parallel: int
+    cpu_expert_blocks: int = 0
     overhead_bytes: int | None = None
     # The valves that it corrects; it is void once they change.
     valves: str = ""
@@ -4896,17 +4905,15 @@ class Placement(Stored):
     cause: Cause
     reason: str = ""
     made_at: float
-    # The owner of the hold that it gives way to. Once that has ended, it is replaced with no wait.
-    made_under: str = ""
     # Of the placement that it replaced while loaded; -1 if there was none.
     earlier_layers: int = -1
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
+    # Pinned models were loaded, and were not expected to leave for it.
+    spares_pins: bool = False
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
-    # Since when a raise has lacked nothing but a quiet moment.
-    raise_due_since: float | None = None
 
     # What it came to, in measure.py
 
@@ -4924,7 +4931,7 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
-    # It filled a card past the brim as it loaded, which was not meant.
+    # It filled a card as it loaded, or a slow reply showed it to spill, and that was not meant.
     has_overflowed: bool = False
     written_tokens: int = 0
 
@@ -4938,7 +4945,7 @@ class Placement(Stored):
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
 
-    # Who has heard of it, in explain.py
+    # Who has heard of it, in tell.py
 
     # Whether a user has been told of the move that made it, or there is nothing to tell.
     announced: bool = True
@@ -4997,6 +5004,10 @@ class Pace(Stored):
     unexplained_slowdown: float = 0
 
 
+def slowdown_in_words(times: float) -> str:
+    return f"A reply took {times:.0f} times as long as usual, as when GPU memory spills"
+
+
 class SlowReply(Stored):
     """With no reading, it suggests that the model has spilled. Fewer layers are tried, and kept if they help."""
 
@@ -5010,6 +5021,10 @@ class SlowReply(Stored):
     times: int = 1
     # None until a reply has been timed with that count.
     has_helped: bool | None = None
+
+    @property
+    def in_words(self) -> str:
+        return slowdown_in_words(self.slowdown)
 
 
 class ModelState(Stored):
@@ -5064,11 +5079,30 @@ class Note(Stored):
     text: str
 
 
+class WeighedPlan(Stored):
+    """A plan as `gpu-scaler why` shows it."""
+
+    what: str
+    seconds: float
+    # The constraint that struck it out, in words. Empty if none did.
+    objection: str = ""
+    is_taken: bool = False
+
+
+class Weighing(Stored):
+    """The few best plans of one decision, the cheapest first."""
+
+    at: float
+    plans: list[WeighedPlan]
+
+
 class ServerState(Stored):
     """One Ollama."""
 
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # By model, the last decision at which there was anything to weigh. The latest is last.
+    weighings: dict[str, Weighing] = {}
     # The latest reloads for a client that asked for other options. The text names those.
     option_changes: list[Note] = []
     # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
@@ -5076,10 +5110,12 @@ class ServerState(Stored):
     listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
-    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
+    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever, and 0 not at all.
     usual_keep_seconds: int = 300
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
+    # A load pushed out a pin that there was room for, as under OLLAMA_MAX_LOADED_MODELS=1.
+    keeps_one_model: bool = False
     # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
     unload_seconds: float = 0
     # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
@@ -5114,6 +5150,8 @@ class TenantState(Stored):
     used_at: float = 0
     # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False
+    # Its last job came from its own page, where more are likely to follow unannounced.
+    has_its_own_users: bool = False
     # When it last let go, its mark then, and what other programs then left. 0 if it has had a job since.
     emptied_at: float = 0
     emptied_mark: str = ""
@@ -5136,6 +5174,8 @@ class Ledger(Stored):
     lapsed: dict[str, int] = {}
     # When a program's hold last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # When memory was last known to be given back for good: a program's hold ended, or a tenant let go.
+    vacated_at: float = 0
     # When anything last had to leave for another program.
     sent_away_at: float = 0
     # How far a worker's clock was found to lag behind the stored times, and when that was last seen.
@@ -5241,12 +5281,11 @@ class Request:
     leeway: Leeway = Leeway.NONE
     # Roughly, and with the reply so far.
     prompt_tokens: int = 0
+    pictures: int = 0
     has_tools: bool = False
     # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
-    # Its server was chosen for the room that it has with its idle models gone.
-    is_routed: bool = False
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
 
@@ -5563,8 +5602,9 @@ class RateSums:
 SOURCES["gpu_scaler.core.state.holds"] = r'''
 """Making, renewing and ending holds. Whatever is promised on a machine's cards is one of these."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState
 
 # Most holds are renewed for as long as their owner runs, so that one whose worker died is soon forgotten.
@@ -5580,6 +5620,17 @@ _MOST_LAPSED = 16
 _CLOCK_SLACK_SECONDS = 2
 # A lag that has not been seen again for this long was a clock that had been set back.
 _LAG_KEPT_SECONDS = 600
+
+
+def hold_reason(purpose: str) -> str:
+    return f"GPU memory is set aside for {purpose}"
+
+
+def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
+    """For a refusal. Only an admin's release has an end that is known."""
+    if release := holds.get(BY_HAND):
+        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
+    return hold_reason(next(iter(holds.values())).purpose), "after that"
 
 
 def holds_of(ledger: Ledger, *kinds: HoldKind) -> dict[str, Hold]:
@@ -5604,7 +5655,7 @@ def end_hold(ledger: Ledger, owner: str, now: float) -> None:
     if not (hold := ledger.holds.pop(owner, None)):
         return
     if hold.kind in OF_A_PROGRAM:
-        ledger.handed_over_at = now
+        ledger.handed_over_at = ledger.vacated_at = now
     elif (server := ledger.servers.get(hold.place)) and (state := server.models.get(hold.model)):
         state.used_at = now
 
@@ -5619,6 +5670,7 @@ def end_loads(ledger: Ledger, server: str, model: str) -> None:
 def expire(ledger: Ledger, now: float) -> None:
     over = {owner: hold.left_bytes for owner, hold in holds_of(ledger, HoldKind.ORDER).items() if hold.until <= now}
     ledger.lapsed = dict(list((ledger.lapsed | over).items())[-_MOST_LAPSED:])
+    ledger.vacated_at = max([ledger.vacated_at, *(ledger.holds[owner].until for owner in over)])
     ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if hold.until > now}
 
 
@@ -5653,7 +5705,6 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
     if placement := state.placement:
         placement.made_at -= seconds
         placement.settled_at = _earlier(placement.settled_at, seconds)
-        placement.raise_due_since = _earlier(placement.raise_due_since, seconds)
 
 
 def _is_a_known_lag(ledger: Ledger, seconds: float, now: float) -> bool:
@@ -5680,6 +5731,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         return
     ledger.handed_over_at -= seconds
     ledger.sent_away_at -= seconds
+    ledger.vacated_at -= seconds
     ledger.series = {card: [(at - seconds, left) for at, left in points] for card, points in ledger.series.items()}
     for hold in ledger.holds.values():
         hold.since, hold.until = hold.since - seconds, hold.until - seconds
@@ -5690,6 +5742,8 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         server.listed_at -= seconds
         for note in (*server.notes, *server.option_changes):
             note.at -= seconds
+        for weighing in server.weighings.values():
+            weighing.at -= seconds
     for state in models:
         _move_model_back(state, seconds)
 '''
@@ -5704,6 +5758,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gpu_scaler.core.memory.cards import Card
 from vram_estimator.units import MIB
 
 Series = Sequence[tuple[float, int]]
@@ -5719,6 +5774,8 @@ _LEAST_FALLS, _MOST_RISE_BYTES = 3, 64 * MIB
 # They count if they are this recent, or if they keep a rhythm with pauses of up to that.
 STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 4, 10
 LATELY_SECONDS = 60
+# A program that grows faster than this is still starting.
+STARTING_BYTES_PER_SECOND = 32 * MIB
 # Room that is made has to last this long, since Ollama may need 5 s between two unloads.
 _HORIZON_SECONDS = 8
 _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
@@ -5770,7 +5827,7 @@ def room_ahead_bytes(bytes_per_second: float) -> int:
     return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
 
 
-def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: float) -> bool:
+def is_filling_up(series: Series, card: Card, now: float, leaving_seconds: float) -> bool:
     """Whether it would be too late after the program's next step, if making room takes this long."""
     if not (growth := growth_in(series, now)).bytes_per_second:
         return False
@@ -5778,7 +5835,13 @@ def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: 
     # What may yet be a desktop's wavering gets no more than a little room.
     most_bytes = _AMPLE_BYTES if grown_bytes > CALM_RANGE_BYTES else _LEAST_FREE_BYTES
     needed_bytes = min(most_bytes, growth.step_bytes + growth.bytes_per_second * leaving_seconds)
-    return grown_bytes > WAVER_BYTES and free_bytes < needed_bytes
+    # Where nothing fails, there is time to be sure.
+    return grown_bytes > (CALM_RANGE_BYTES if card.spills else WAVER_BYTES) and card.free_bytes < needed_bytes
+
+
+def has_spilled(is_full: bool, grown_bytes: int) -> bool:
+    """For a card that is past its brim. What a desktop's wavering puts there costs less than a reload would."""
+    return is_full or grown_bytes > CALM_RANGE_BYTES
 '''
 
 SOURCES["gpu_scaler.core.state.view"] = r'''
@@ -5791,6 +5854,7 @@ from enum import Enum, auto
 from gpu_scaler.core.memory.cards import Reading, spread
 from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import extended, left_since
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import (
     LEASE_SECONDS,
     LOADING,
@@ -5810,6 +5874,19 @@ _OVERSTAY_SECONDS = 5
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
 LEAST_TENANT_BYTES = 256 * MIB
+
+
+def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
+    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
+
+    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
+    """
+    holding = (each for each in occupants if each.most_bytes or not each.row)
+    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
+    movable = [each for each in idle if not each.is_pinned] or idle
+    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
+        return min(enough, key=lambda each: each.used_at)
+    return max(movable, key=lambda each: each.least_bytes, default=None)
 
 
 class MachineView:
@@ -5944,6 +6021,10 @@ class MachineView:
         return holds if self.unmet_bytes(holds.values()) else {}
 
     @property
+    def short_of_holds_bytes(self) -> int:
+        return max(0, self.unmet_bytes(self.waiting_programs().values()) - self.free_bytes)
+
+    @property
     def is_loading(self) -> bool:
         return any(hold.size_bytes for hold in holds_of(self.ledger, *LOADING).values())
 
@@ -6072,6 +6153,12 @@ class ModelView(MachineView):
     def neighbour_bytes(self) -> int:
         return sum(model.most_bytes for model in self.other_models())
 
+    @property
+    def most_room_of_others(self) -> int:
+        """The most free memory that the loads of the server's other models show Ollama to have found."""
+        others = (state for state in self.server.models.values() if state is not self.state)
+        return max((state.most_room_bytes for state in others), default=0)
+
     def latest_placement(self) -> Placement | None:
         """Of the last load on this server that is known here."""
         placements = (state.placement for state in self.server.models.values() if state.placement)
@@ -6136,6 +6223,7 @@ class ModelView(MachineView):
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention if learned else stated_flash,
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            cpu_expert_blocks=learned.cpu_expert_blocks if learned else 0,
             ollama_version=model.ollama_version,
             predicted_tokens=options.get("draft_num_predict", 0),
             under_ollama=True,
@@ -6160,1366 +6248,6 @@ class ModelView(MachineView):
         return self.state.reserve_bytes if stated is None else stated
 '''
 
-SOURCES["gpu_scaler.core.steps.records"] = r'''
-"""What was decided and what happened, as values. The status line, the log and the history all print these."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
-
-from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
-from gpu_scaler.core.state.observation import Occupant
-
-
-class Action(Enum):
-    KEEP = auto()
-    # Send the request with `num_gpu`, which loads or reloads the model.
-    LOAD = auto()
-    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
-    REFIT = auto()
-    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
-    PROBE = auto()
-    # Have `occupant` leave, then decide again from a new reading.
-    EVICT = auto()
-    # Tell the user that the GPU is busy.
-    REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
-
-
-@dataclass(frozen=True)
-class Decision:
-    """What a rule proposes, and what comes of that once it is stabilised and limited."""
-
-    action: Action
-    layers: int = 0
-    num_gpu: int | None = None
-    cause: Cause = Cause.OLLAMA
-    # Why, without the outcome. Empty for a load that is not worth a word.
-    reason: str = ""
-    occupant: Occupant | None = None
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    # The owner of the hold that it gives way to.
-    made_under: str = ""
-    may_spill: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
-
-
-class Audience(Enum):
-    # It is in no log.
-    NOBODY = auto()
-    # The log, at debug level.
-    DEVELOPER = auto()
-    # The log.
-    ADMIN = auto()
-    # The log, and the recent decisions in the status report.
-    HISTORY = auto()
-    # The status line of the chat.
-    USER = auto()
-
-
-@dataclass(frozen=True)
-class Decided:
-    decision: Decision
-    total_layers: int = 0
-    # Nothing was done about it.
-    only_observed: bool = False
-
-    @property
-    def audience(self) -> Audience:
-        decision = self.decision
-        if decision.action is Action.KEEP or not decision.reason:
-            return Audience.DEVELOPER
-        # What Ollama's own fit comes to is told once it has been measured.
-        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
-        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
-
-    def __str__(self) -> str:
-        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
-        if leaving := decision.occupant:
-            what = (
-                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
-            )
-        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
-        return f"Observed only. {text}" if self.only_observed else text
-
-
-class SentAway(Decided):
-    """An occupant leaves for another program, and not for a request."""
-
-
-class HandedOver(SentAway):
-    """It is the first to leave for that program."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    # It stands first, since a phone shows only a line's first words.
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-    # How many times longer its replies take.
-    times_slower: float = 1
-    # More on the remedy.
-    details: str = ""
-
-
-@dataclass(frozen=True)
-class Noted:
-    text: str
-    audience: Audience = Audience.HISTORY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class Followed(Noted):
-    """A request takes the step that another took after the same failure, and so has used up no retry."""
-
-
-class GaveUp(Noted):
-    """No retry is left, or none can help."""
-
-
-class PinBlocked(Noted):
-    """The caller passes it on as a fault, which is not logged each time that it recurs."""
-
-
-class SetAside(Noted):
-    """A program has been promised memory."""
-
-
-@dataclass(frozen=True)
-class OrderEnded:
-    text: str
-    # One that ran out may be noticed much later.
-    at: float
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True)
-class Taught:
-    lesson: Lesson
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class DueBack:
-    """For the watcher, as is the next: this model is to be loaded again."""
-
-    hold: Hold
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class NoLongerPinned:
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Settled:
-    """A load has been seen to work. This and those below are for the history and the metrics."""
-
-    placement: Placement
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        placement = self.placement
-        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-        return f"Loaded, {said}" if placement.is_sized else "Loaded"
-
-
-@dataclass(frozen=True)
-class SeenLoaded:
-    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
-
-    server: str
-    model: str
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return "Loaded"
-
-
-@dataclass(frozen=True)
-class JobFailed:
-    # Such as "an image".
-    purpose: str
-    has_run_out: bool
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
-
-
-@dataclass(frozen=True)
-class AttemptFailed:
-    """It has the kind alone, since Ollama's error may quote the reply."""
-
-    kind: str
-    is_retried: bool
-    # The runner died or ran out of memory, and for the first time under this request.
-    is_a_first_crash: bool = False
-    # `serve` has given up, and the function that sent the request may turn to another server.
-    is_handed_back: bool = False
-    audience = Audience.NOBODY
-
-    def __str__(self) -> str:
-        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
-        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
-
-
-@dataclass(frozen=True)
-class Waited:
-    """From a request's arrival to its first words."""
-
-    seconds: float
-    for_a_load: bool
-    audience = Audience.NOBODY
-
-
-@dataclass(frozen=True)
-class Replied:
-    placement: Placement
-    tokens: int
-    writing_seconds: float
-    # It is whole although an attempt failed.
-    was_saved: bool
-    is_for_a_chat: bool
-    audience = Audience.NOBODY
-
-
-_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
-
-
-def server_concerned(record: Record, otherwise: str) -> str:
-    """The Ollama in whose history it belongs."""
-    if isinstance(record, SeenLoaded):
-        return record.server
-    leaving = record.decision.occupant if isinstance(record, SentAway) else None
-    return leaving.tenant if leaving and leaving.row else otherwise
-'''
-
-SOURCES["gpu_scaler.core.steps.events"] = r'''
-"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
-
-from dataclasses import dataclass
-
-from gpu_scaler.core.errors import Failure
-from gpu_scaler.core.memory.model import RunnerOptions
-from gpu_scaler.core.state.holds import LEASE_SECONDS
-from gpu_scaler.core.state.ledger import Calibration, HoldKind, Placement
-from gpu_scaler.core.state.observation import Occupant, Request
-from gpu_scaler.core.steps.records import Explanation, Record
-from vram_estimator.listing import Load
-
-# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
-IDLE_UNLOAD_SECONDS = 1.0
-# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
-MEMORY_RETURN_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Event:
-    request: Request
-
-
-@dataclass(frozen=True)
-class Requested(Event):
-    """A request is about to be sent."""
-
-    # When it first asked. It asks again after each wait or eviction.
-    since: float
-    # Its user has been told what it is waiting for.
-    is_explained: bool = False
-
-
-@dataclass(frozen=True)
-class Prepared(Event):
-    """The model was unloaded for a placement."""
-
-    placement: Placement
-    # After a probe, what Ollama placed by itself. None if that could not be seen.
-    fitted: Load | None = None
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
-
-    load: Load
-    calibration: Calibration | None = None
-
-
-@dataclass(frozen=True)
-class FirstToken(Event):
-    """The first words have come, so the model is loaded and has read the prompt."""
-
-    placement: Placement
-    measurement: Measurement | None = None
-
-
-@dataclass(frozen=True)
-class Explained(Event):
-    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
-
-    placement: Placement
-    explanation: Explanation
-    # What this request's user was last told of. None if there is no user who can be shown a status line.
-    told: str | None = None
-
-
-@dataclass(frozen=True)
-class Failed(Event):
-    placement: Placement
-    failure: Failure
-    # How many retries of this request went before.
-    retry: int = 0
-
-
-@dataclass(frozen=True)
-class Timing:
-    """As Ollama gives it with a reply's last line."""
-
-    prompt_seconds: float
-    writing_seconds: float
-    tokens: int
-    prompt_tokens: int = 0
-
-    @property
-    def token_seconds(self) -> float:
-        return self.writing_seconds / self.tokens
-
-
-@dataclass(frozen=True)
-class Finished(Event):
-    """A reply is whole."""
-
-    placement: Placement
-    timing: Timing | None = None
-
-
-@dataclass(frozen=True)
-class Arrived(Event):
-    """A conversation has come to this server from another."""
-
-    left: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class PinDue(Event):
-    """A pinned model has to be loaded, or its stay renewed."""
-
-    # Otherwise it takes only what is left beside the models that are there.
-    may_evict: bool
-    # It is loaded in part, and is to be loaded again now that there is more room.
-    spreads_out: bool = False
-
-
-@dataclass(frozen=True)
-class PinLoaded(Event):
-    """A pinned model has been loaded with Ollama's own keep-alive."""
-
-    options: RunnerOptions
-    # Those that were loaded before it.
-    other_pins: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Unpinned(Event):
-    """A model that is kept for long is no longer pinned."""
-
-
-@dataclass(frozen=True)
-class Returned(Event):
-    """A model has been loaded again, and is to stay until then."""
-
-    until: float
-
-
-@dataclass(frozen=True)
-class Claimed(Event):
-    """Memory is promised to something other than one of Ollama's models."""
-
-    kind: HoldKind
-    size_bytes: int
-    purpose: str
-    seconds: float = LEASE_SECONDS
-    # The tenant whose job it is, and its model.
-    tenant: str = ""
-    model: str = ""
-    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
-    is_one_program: bool = False
-    # That program is running already, and so holds some of that memory.
-    is_running: bool = False
-    # The game's name, and what it has been measured to hold of that memory.
-    program: str = ""
-    taken_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class RoomWanted(Event):
-    """The holds of other programs are to be made good."""
-
-    # Until then, it waits for whatever is busy.
-    patient_until: float
-    moves_pins: bool = False
-    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
-    is_news: bool = True
-
-
-@dataclass(frozen=True)
-class Watched(Event):
-    """A worker has looked at the cards by itself. Its request's id names it."""
-
-
-@dataclass(frozen=True)
-class Reported(Event):
-    """The status has been asked for, so the history has to be up to date."""
-
-
-@dataclass(frozen=True)
-class Left(Event):
-    """An occupant was asked to leave, and has."""
-
-    occupant: Occupant
-    # What the cards gained by it.
-    freed_bytes: int
-    # How long that took, or 0 if it was not timed.
-    seconds: float = 0
-
-
-@dataclass(frozen=True)
-class JobMeasured(Event):
-    """A tenant's job has shown what it takes."""
-
-    key: str
-    need_bytes: int
-    # What the tenant still holds afterwards.
-    kept_bytes: int
-    was_squeezed: bool = False
-
-
-@dataclass(frozen=True)
-class Renewed(Event):
-    """The owner of a hold is still alive."""
-
-
-@dataclass(frozen=True)
-class Released(Event):
-    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Pause, look again, and play the event again, or else this one."""
-
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class AskTenants:
-    """Make a survey, and play the event again."""
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Have an occupant leave, and look again."""
-
-    occupant: Occupant
-    # How long to wait for one of Ollama's models.
-    unload_seconds: float = IDLE_UNLOAD_SECONDS
-    # Then play the event again.
-    decides_again: bool = True
-
-
-@dataclass(frozen=True)
-class Prepare:
-    """Unload the request's own model. `Prepared` follows."""
-
-    placement: Placement
-    # How long to wait for it to leave.
-    unload_seconds: float
-    # Then have Ollama fit it by itself.
-    probes: bool = False
-    # If that runs out of memory, a count is still worth sending.
-    probe_may_fail: bool = False
-
-
-@dataclass(frozen=True)
-class Preload:
-    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
-
-    options: RunnerOptions
-    keep_alive: str | int | None = None
-    then: Event | None = None
-
-
-@dataclass(frozen=True)
-class BringBackPins:
-    """Load the pins that are due into what the request's model has left."""
-
-
-@dataclass(frozen=True)
-class Refuse:
-    """End the request with this message."""
-
-    reason: str
-
-
-Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one step gives back, besides the change to the ledger."""
-
-    effects: tuple[Effect, ...] = ()
-    records: tuple[Record, ...] = ()
-    # What the request is to be sent under, once the effects are done. None leaves that as it was.
-    placement: Placement | None = None
-    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
-    keep_alive: int | None = None
-'''
-
-SOURCES["vram_estimator.hardware"] = r'''
-"""Cards and RAM by their names, as their makers rate them."""
-
-import re
-from typing import NamedTuple
-
-from vram_estimator.units import GIB, InputError
-
-# Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
-_CARDS = """
-1060 6/192 3/192; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128; 1660 6/192; 1660 super 6/336;
-1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448; 2070 super 8/448; 2080 8/448; 2080 super 8/496;
-2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448; 3070 8/448; 3070 ti 8/608; 3080 10/760 12/912;
-3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272; 4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504;
-4070 ti 12/504; 4070 ti super 16/672; 4080 16/717; 4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448;
-5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960; 5090 32/1792; 3050 laptop 4/192; 3060 laptop 6/336;
-3070 laptop 8/448; 3080 laptop 16/448 8/448; 4050 laptop 6/192; 4060 laptop 8/256; 4070 laptop 8/256;
-4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384; 5070 ti laptop 12/672;
-5080 laptop 16/896; 5090 laptop 24/896; a2000 12/288 6/288; a4000 16/448; a5000 24/768; a6000 48/768; 4000 ada 20/360;
-6000 ada 48/960; pro 6000 96/1792; t4 16/320; p40 24/346; v100 32/900 16/900; l4 24/300; l40s 48/864; a10 24/600;
-a100 80/1935 40/1555; h100 80/3350; h200 141/4800; 6600 8/224; 6600 xt 8/256; 6700 xt 12/384; 6750 xt 12/432;
-6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288; 7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624;
-7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 xt 16/320 8/320; 9070 16/640; 9070 xt 16/640; r9700 32/640;
-a770 16/560 8/512; b580 12/456; 2070 max q 8/384; a1000 8/192; 4000 sff ada 20/280; pro 3000 laptop 12/672;
-h100 pcie 80/2000; w7800 32/576
-"""
-_VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
-_MOST_BYTES_PER_SECOND = 1e14
-_BYTES_PER_TRANSFER, _USUAL_CHANNELS = 8, 2
-
-
-class RatedCard(NamedTuple):
-    size_bytes: int
-    bytes_per_second: float
-
-
-def _listed_cards() -> dict[frozenset[str], list[RatedCard]]:
-    cards = {}
-    for entry in _CARDS.split(";"):
-        variants = re.findall(r"(\d+)/(\d+)", entry)
-        words = frozenset(word for word in entry.split() if "/" not in word)
-        cards[words] = [RatedCard(int(gib) * GIB, int(rate) * 1e9) for gib, rate in variants]
-    return cards
-
-
-_LISTED = _listed_cards()
-
-
-def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
-    """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
-    text = name[:200].lower().replace("mobile", "laptop")
-    if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
-        text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
-    words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
-    variant_words = words.intersection(_VARIANT_WORDS)
-    if not (known := max((key for key in _LISTED if variant_words <= key <= words), key=len, default=None)):
-        return None
-    variants = _LISTED[known]
-    card = min(variants, key=lambda each: abs(each.size_bytes - size_bytes)) if size_bytes else variants[0]
-    return card._replace(size_bytes=size_bytes) if stated else card
-
-
-def _stated_bandwidth(text: str) -> float | None:
-    if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d{1,6})?)\s*(?:([gt])i?b?(?:/s|ps)?)?\s*", text.lower())):
-        return None
-    bytes_per_second = float(found[1]) * (1e12 if found[2] == "t" else 1e9)
-    return bytes_per_second if 0 < bytes_per_second <= _MOST_BYTES_PER_SECOND else None
-
-
-def parse_gpu_speed(text: str) -> float:
-    """A card's name or its bandwidth. A bare number that is a card's, such as 4090, means that card."""
-    if found := (card.bytes_per_second if (card := rated_card(text)) and "/" not in text else _stated_bandwidth(text)):
-        return found
-    raise InputError(f"the card {text[:60]!r} is not known here; give its bandwidth, like 448GB/s")
-
-
-def parse_ram_speed(text: str) -> float:
-    """A bandwidth, or a kind such as `DDR5-6000`, which has two channels unless it ends like `x4`."""
-    if kind := re.fullmatch(r"\s*(?:lp)?ddr\dx?[\s-]*([1-9]\d{2,4})\s*(?:x\s*([1-9]\d?))?\s*", text.lower()):
-        return int(kind[1]) * 1e6 * _BYTES_PER_TRANSFER * int(kind[2] or _USUAL_CHANNELS)
-    if found := _stated_bandwidth(text):
-        return found
-    raise InputError(f"{text[:60]!r} is no speed of RAM; write it like DDR5-6000, DDR4-3200x4 or 80GB/s")
-'''
-
-SOURCES["vram_estimator.speed"] = r'''
-"""How fast a model reads and writes. Writing a token reads each weight that is at work once, so bandwidth decides.
-
-docs/benchmarks.md names the measurements that set the constants.
-"""
-
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from vram_estimator.cache import attended_cells
-from vram_estimator.pricing import Pricing
-from vram_estimator.profile import Block
-
-# The share of its rated bandwidth that is reached.
-_GPU_SHARE, _RAM_SHARE = 0.9, 0.6
-# Choosing experts takes further kernels, so such a block counts as this many.
-_EXPERT_BLOCK_STEPS = 3
-# A prompt is read this many times faster than a reply is written.
-GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
-# With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
-_BUS_BYTES_PER_SECOND = 16e9
-_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
-# Machines with the same ratings differ by about this factor, either way.
-_SPREAD = 1.25
-_SHORT_CHAT_TOKENS = 500
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """What is read for one token."""
-
-    gpu_bytes: float = 0
-    ram_bytes: float = 0
-    # Blocks on the GPU, each of which takes a moment however small it is.
-    gpu_steps: float = 0
-    # All the weights that lie in RAM, at work or not.
-    ram_weights_bytes: float = 0
-
-
-@dataclass(frozen=True)
-class Speeds:
-    """Of a machine, with bandwidths as their makers rate them. By default: a middling card and two channels of RAM."""
-
-    gpu_bytes_per_second: float = 400e9
-    ram_bytes_per_second: float = 64e9
-    step_seconds: float = 50e-6
-    # How many times longer than usual reading a prompt takes.
-    reading_factor: float = 1
-
-    def with_a_slower_card(self, factor: float) -> "Speeds":
-        return replace(
-            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
-        )
-
-    def gpu_seconds(self, traffic: Traffic) -> float:
-        return traffic.gpu_bytes / (_GPU_SHARE * self.gpu_bytes_per_second) + traffic.gpu_steps * self.step_seconds
-
-    def ram_seconds(self, traffic: Traffic) -> float:
-        return traffic.ram_bytes / (_RAM_SHARE * self.ram_bytes_per_second)
-
-    def token_seconds(self, traffic: Traffic) -> float:
-        return self.gpu_seconds(traffic) + self.ram_seconds(traffic)
-
-    def reading_seconds(self, traffic: Traffic, tokens: int, batch: int) -> float:
-        """`traffic` is that of a token halfway through the prompt."""
-        if not traffic.gpu_bytes:
-            return tokens * self.ram_seconds(traffic) / CPU_READING_SPEED_UP
-        all_on_the_gpu = replace(traffic, gpu_bytes=traffic.gpu_bytes + traffic.ram_bytes)
-        copying_seconds = traffic.ram_weights_bytes / _BUS_BYTES_PER_SECOND / batch
-        return (
-            self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
-        )
-
-
-def usual_load_seconds(size_bytes: float) -> float:
-    return _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
-
-
-def _filled_share(pricing: Pricing, block: Block, filled_tokens: int) -> float:
-    """Of a block's cache. A recurrent state is read whole."""
-    if not block.attention:
-        return 1
-    profile, slides = pricing.profile, block.attention.sliding
-    read_tokens = min(filled_tokens, profile.window_tokens) if slides else filled_tokens
-    return min(1, read_tokens / attended_cells(profile, pricing.run, slides)) / pricing.run.slots
-
-
-def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_experts_first: bool = False) -> Traffic:
-    """With this many layers on the GPU, and this many tokens in the context.
-
-    With `moves_experts_first`, `layers` only says how much of the card is taken, as for llama-server's own fit.
-    """
-    profile, total = pricing.profile, pricing.total_layers
-    blocks, offloaded_blocks = profile.blocks, pricing.settings.cpu_expert_blocks
-    missing_bytes = 0
-    if moves_experts_first and layers:
-        missing_bytes = pricing.layer_bytes(total) - pricing.layer_bytes(layers)
-        dense_bytes = pricing.layer_bytes(total) - sum(block.expert_bytes for block in blocks)
-        layers = min(total, total * pricing.layer_bytes(layers) // dense_bytes)
-    has_output = layers >= total or (layers > 0 and pricing.run.engine.traits.output_moves_first)
-    first_on_gpu = len(blocks) - (layers - has_output)
-    gpu_bytes = float(profile.output_matrix_bytes if has_output else 0)
-    ram_bytes, steps, ram_weights_bytes = profile.output_matrix_bytes - gpu_bytes, 0, 0
-    for index, block in enumerate(blocks[: len(blocks) - profile.prediction_blocks]):
-        cache_bytes = pricing.block_caches[index] * _filled_share(pricing, block, filled_tokens)
-        dense_bytes, used_share = block.weights_bytes - block.expert_bytes, block.experts_used / max(1, block.experts)
-        is_in_ram = index < max(first_on_gpu, offloaded_blocks)
-        experts_in_ram_bytes = block.expert_bytes if is_in_ram else min(block.expert_bytes, max(0, missing_bytes))
-        missing_bytes -= experts_in_ram_bytes
-        ram_bytes += experts_in_ram_bytes * used_share
-        gpu_bytes += (block.expert_bytes - experts_in_ram_bytes) * used_share
-        ram_weights_bytes += experts_in_ram_bytes
-        if index < first_on_gpu:
-            ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
-        else:
-            gpu_bytes += dense_bytes + cache_bytes
-            steps += _EXPERT_BLOCK_STEPS if block.experts else 1
-    return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
-
-
-class Rate(NamedTuple):
-    """Tokens a second."""
-
-    in_a_short_chat: float
-    # With the context full, on a machine that is slow for its ratings.
-    least: float
-    most: float
-
-
-def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
-    short, full = (
-        1 / speeds.token_seconds(traffic_of(pricing, layers, tokens))
-        for tokens in (min(_SHORT_CHAT_TOKENS, pricing.run.context), pricing.run.context)
-    )
-    return Rate(short, full / _SPREAD, short * _SPREAD)
-'''
-
-SOURCES["gpu_scaler.core.planner.cost"] = r'''
-"""What things cost in seconds: a load, reading a prompt again, and tokens. Placing, raising, waiting, routing and
-status lines all go by this. It starts from the card's name and usual figures, and learns each server's from replies.
-"""
-
-from functools import lru_cache
-
-from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.memory.model import Sizing
-from gpu_scaler.core.state.ledger import Pace, Placement, ServerState
-from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Timing
-from vram_estimator.hardware import rated_card
-from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
-
-USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
-# A few short replies say little of the next.
-_LEAST_REPLY_TOKENS = 100
-# A chat goes on, so a placement is priced over several replies.
-CHAT_TOKENS = 2000
-# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
-_LEAST_GPU_LEAD = 3
-# The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
-_LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
-# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
-_SPILL_SLOWDOWN = 24
-# A record wears off, since a machine can change.
-_RECORD_WEAR, _MOST_RECORDS = 1.02, 8
-_USUAL = Speeds()
-_rated_card = lru_cache(maxsize=16)(rated_card)
-
-
-def rated_bytes_per_second(cards: Reading) -> float | None:
-    """Of the largest card, if its name is known."""
-    largest = max(cards, key=lambda card: card.total_bytes, default=None)
-    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
-    return rated.bytes_per_second if rated else None
-
-
-def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
-    if server.gpu_slowness:
-        known = _USUAL.with_a_slower_card(server.gpu_slowness)
-    else:
-        known = Speeds(rated_bytes_per_second(reading or ()) or _USUAL.gpu_bytes_per_second)
-    ram_bytes_per_second = _USUAL.ram_bytes_per_second / (server.ram_slowness or 1)
-    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
-    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
-
-
-class Costs:
-    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
-
-    def __init__(self, view: ModelView, sizing: Sizing) -> None:
-        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
-        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
-        pace, is_a_chat = view.state.pace or Pace(), view.request.role in (Role.CHAT, Role.LEADING_TASK)
-        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
-        self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
-        self.tokens_ahead = max(CHAT_TOKENS, self.reply_tokens) if is_a_chat else SMALL_JOB_TOKENS
-
-    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
-        return self._speeds.token_seconds(_traffic(self._sizing, layers, num_gpu, self._prompt_tokens))
-
-    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
-        """What a token would take longer if all that is on the cards had spilled."""
-        gpu_bytes = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
-        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
-
-    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
-        traffic = _traffic(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
-        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
-
-    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
-        """A load loses the prompt cache."""
-        return self.load_seconds + self.reading_seconds(layers, num_gpu)
-
-    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
-        return self.reply_tokens * self.token_seconds(layers, num_gpu)
-
-    def answer_seconds(self, layers: int, num_gpu: int | None) -> float:
-        return self.reading_seconds(layers, num_gpu) + self.chat_seconds(layers, num_gpu)
-
-    def chat_seconds(self, layers: int, num_gpu: int | None, written_tokens: int = 0) -> float:
-        """For the tokens to come. A placement that has written many will write as many again."""
-        return max(self.tokens_ahead, written_tokens) * self.token_seconds(layers, num_gpu)
-
-
-def _traffic(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
-    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
-    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
-
-
-def averaged(earlier: float, latest: float) -> float:
-    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
-
-
-def _traffic_of_a_reply(sizing: Sizing, placement: Placement, timing: Timing) -> Traffic:
-    return _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
-
-
-def slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing) -> float | None:
-    """How many times longer its tokens took than the record for these layers, which this updates. None if untimed."""
-    if timing.tokens < _LEAST_TIMED_TOKENS or not timing.writing_seconds or placement.settled_at is None:
-        return None
-    slowness = timing.token_seconds / _USUAL.token_seconds(_traffic_of_a_reply(sizing, placement, timing))
-    record = pace.records.pop(key := str(placement.layers), slowness)
-    pace.records = dict(list(pace.records.items())[1 - _MOST_RECORDS :]) | {key: min(slowness, record * _RECORD_WEAR)}
-    return slowness / record
-
-
-def learn_from_a_reply(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> None:
-    server = view.server
-    placement.written_tokens += timing.tokens
-    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
-    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
-    if waited_for_the_load:
-        pace.load_seconds = averaged(pace.load_seconds, began_at - placement.made_at)
-    if view.request.role is Role.CHAT:
-        pace.reply_tokens = averaged(pace.reply_tokens, timing.tokens)
-    if timing.tokens < _LEAST_TIMED_TOKENS:
-        return
-    comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
-    pace.token_seconds = averaged(comparable_seconds, timing.token_seconds)
-    pace.share = placement.share
-    # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
-    if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
-        return
-    _learn_a_rate(view, _traffic_of_a_reply(sizing, placement, timing), timing.token_seconds)
-    if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
-        speeds = speeds_of(server, view.observation.reading)
-        traffic = _traffic(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)
-        expected_seconds = speeds.reading_seconds(traffic, timing.prompt_tokens, sizing.pricing.run.batch)
-        slowness = speeds.reading_factor * timing.prompt_seconds / expected_seconds
-        server.reading_slowness = averaged(server.reading_slowness, slowness)
-
-
-def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> None:
-    """A model that is partly in RAM spends most of its time there, so it teaches the speed of that."""
-    server = view.server
-    if not traffic.ram_bytes:
-        server.gpu_slowness = averaged(server.gpu_slowness, token_seconds / _USUAL.gpu_seconds(traffic))
-        return
-    speeds = speeds_of(server, view.observation.reading)
-    if speeds.ram_seconds(traffic) > speeds.gpu_seconds(traffic) / 2:
-        ram_seconds = max(token_seconds / 3, token_seconds - speeds.gpu_seconds(traffic))
-        server.ram_slowness = averaged(server.ram_slowness, ram_seconds / _USUAL.ram_seconds(traffic))
-'''
-
-SOURCES["gpu_scaler.core.steps.preempt"] = r'''
-"""Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
-
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-
-from gpu_scaler.core.memory.cards import Card, noise_bytes
-from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
-from gpu_scaler.core.memory.series import (
-    CALM_RANGE_BYTES,
-    LATELY_SECONDS,
-    STEADY_SECONDS,
-    WAVER_BYTES,
-    growth_in,
-    is_filling_up,
-    left_since,
-    room_ahead_bytes,
-)
-from gpu_scaler.core.planner.cost import averaged
-from gpu_scaler.core.settings.typed_values import duration_in_words
-from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
-from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
-from gpu_scaler.core.state.observation import Occupant
-from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView, ModelView
-from gpu_scaler.core.steps.events import (
-    MEMORY_RETURN_SECONDS,
-    AskTenants,
-    Claimed,
-    Evict,
-    JobMeasured,
-    Left,
-    Outcome,
-    RoomWanted,
-    Wait,
-)
-from gpu_scaler.core.steps.records import (
-    Action,
-    Audience,
-    Decision,
-    DueBack,
-    HandedOver,
-    OrderEnded,
-    SentAway,
-    SetAside,
-)
-from vram_estimator.units import GIB, MIB, format_size
-
-MAX_TENANTS = 64
-_FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
-WATCH_OWNER, LEAD_SECONDS = "the watch", 12
-# A program has finished starting once it has grown more slowly than this for this long.
-_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
-# How long it can take to notice a step, and what a model and any other tenant are taken to need to leave.
-_NOTICING_SECONDS, _USUAL_UNLOAD_SECONDS, _TENANT_SECONDS = 1.5, 0.75, 3
-# A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
-_LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
-
-
-def hold_reason(purpose: str) -> str:
-    return f"GPU memory is set aside for {purpose}"
-
-
-def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
-    """For a refusal. Only an admin's release has an end that is known."""
-    if release := holds.get(BY_HAND):
-        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
-    return hold_reason(next(iter(holds.values())).purpose), "after that"
-
-
-def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
-    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
-
-    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
-    """
-    holding = (each for each in occupants if each.most_bytes or not each.row)
-    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
-    movable = [each for each in idle if not each.is_pinned] or idle
-    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
-        return min(enough, key=lambda each: each.used_at)
-    return max(movable, key=lambda each: each.least_bytes, default=None)
-
-
-def promise_in_words(hold: Hold) -> str:
-    """For an admin, who may also know which game it is."""
-    size = "" if hold.size_bytes >= WHOLE_CARD_BYTES else f" ({format_size(hold.size_bytes)})"
-    return hold_reason(hold.program or hold.purpose) + size
-
-
-def order_ended(hold: Hold, at: float) -> OrderEnded:
-    return OrderEnded(f"GPU memory is no longer set aside for {hold.program or hold.purpose}", at)
-
-
-def _latest_program_since(view: MachineView) -> float:
-    """When the program came that room is being made for. A game under an order that grows is still one program."""
-    announced = holds_of(view.ledger, *OF_A_PROGRAM)
-    growing = {} if announced.keys() - {BY_HAND} else holds_of(view.ledger, HoldKind.GROWTH)
-    return max((hold.since for hold in (announced | growing).values()), default=view.now - _GROWTH_PAUSE_SECONDS)
-
-
-def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
-    if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
-        return None
-    decision = Decision(Action.EVICT, reason=why, occupant=occupant)
-    if view.valves.observe_only:
-        return Outcome(records=(SentAway(decision, only_observed=True),))
-    record = HandedOver(decision) if view.ledger.sent_away_at < _latest_program_since(view) else SentAway(decision)
-    if occupant.row:
-        _owe_a_return(view, occupant, occupant.row, is_away=True)
-    view.ledger.handed_over_at = view.ledger.sent_away_at = view.now
-    return Outcome((Evict(occupant),), (record,))
-
-
-def short_of_holds_bytes(view: MachineView) -> int:
-    return max(0, view.unmet_bytes(view.waiting_programs().values()) - view.free_bytes)
-
-
-def _reason_of_holds(view: MachineView) -> str:
-    return hold_reason(next(iter(view.waiting_programs().values())).purpose)
-
-
-def on_claimed(view: MachineView, event: Claimed) -> Outcome:
-    """Claiming again prolongs a hold, and what its owner has taken since the first time still counts."""
-    ledger, owner = view.ledger, view.request.id
-    earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
-    lapsed_left_bytes = ledger.lapsed.pop(owner, None)
-    taken_bytes = earlier.taken_bytes if earlier else 0
-    if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
-        put_down_to_a_game(ledger, event.taken_bytes - taken_bytes if earlier else 0)
-        taken_bytes = event.taken_bytes
-    elif earlier:
-        left_bytes = earlier.left_bytes
-    elif lapsed_left_bytes is not None and event.is_one_program:
-        left_bytes = lapsed_left_bytes
-    elif event.is_running:
-        left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
-    hold = Hold(
-        kind=event.kind,
-        since=earlier.since if earlier else view.now,
-        until=view.now + event.seconds,
-        size_bytes=event.size_bytes,
-        place=event.tenant,
-        model=event.model,
-        purpose=event.purpose,
-        program=event.program,
-        taken_bytes=taken_bytes,
-        left_bytes=left_bytes,
-    )
-    add_hold(ledger, owner, hold)
-    is_news = event.size_bytes and not earlier
-    return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
-
-
-def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
-    may_wait = view.valves.unload_idle_models and view.now < event.patient_until
-    if view.is_loading and may_wait:
-        return Outcome((Wait(),))
-    if not (short_bytes := short_of_holds_bytes(view)):
-        return Outcome()
-    if not (view.observation.survey or view.valves.observe_only):
-        return Outcome((AskTenants(),))
-    own = view.ledger.holds.get(view.request.id)
-    movable = [
-        each
-        for each in (*(model for model in view.models() if model.most_bytes), *view.other_tenants())
-        if (event.moves_pins or not each.is_pinned) and (each.model or event.is_news)
-        if not (own and (own.place, own.model) == (each.tenant, each.model))
-    ]
-    if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
-        return outcome
-    will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
-    return Outcome((Wait(),) if may_wait and will_leave_later else ())
-
-
-def on_left(view: MachineView, event: Left) -> Outcome:
-    occupant, ledger = event.occupant, view.ledger
-    if occupant.row:
-        server = ledger.servers.setdefault(occupant.tenant, ServerState())
-        if event.seconds and view.now - event.seconds - server.unloaded_at > MEMORY_RETURN_SECONDS:
-            server.unload_seconds = max(round(event.seconds, 2), averaged(server.unload_seconds, event.seconds))
-        server.unloaded_at = view.now
-    else:
-        _note_emptied(view, occupant, event.freed_bytes)
-    has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
-    if not (has_helped and isinstance(view, ModelView)):
-        return Outcome()
-    view.state.slow_reply = None
-    if view.running and view.running.is_partial:
-        # That is what held the model down, so there is no cool-down to wait for.
-        view.running.made_under = occupant.key
-        if not view.observation.reading:
-            _tenant_state_to_change(view, occupant.key).was_squeezed = True
-    return Outcome()
-
-
-def _tenant_state_to_change(view: MachineView, key: str) -> TenantState:
-    state = view.tenant_state(key)
-    others = [(name, each) for name, each in view.ledger.tenants.items() if each is not state]
-    view.ledger.tenants = dict(others[1 - MAX_TENANTS :]) | {key: state}
-    return state
-
-
-def _note_emptied(view: MachineView, occupant: Occupant, freed_bytes: int) -> None:
-    state = _tenant_state_to_change(view, occupant.key)
-    surveyed = view.observation.survey.occupants if view.observation.survey else ()
-    state.emptied_mark = next((each.mark for each in surveyed if each.key == occupant.key), "")
-    state.emptied_at, state.emptied_left_bytes = view.now, view.left_as_far_as_seen()
-    state.kept_bytes = 0
-    # A job is measured too low if an earlier one had loaded the weights already.
-    state.need_bytes = state.need_bytes and max(state.need_bytes, freed_bytes)
-
-
-def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
-    """One large job does not set the hold for ever."""
-    state = _tenant_state_to_change(view, event.key)
-    state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
-    state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
-    if hold := view.ledger.holds.get(view.request.id):
-        state.job_seconds = averaged(state.job_seconds, view.now - hold.since)
-    return Outcome()
-
-
-def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
-    """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
-    state, reading = view.tenant_state(key), view.observation.reading or ()
-    is_the_known_load = 0 < state.kept_bytes <= view.others_bytes + LEAST_TENANT_BYTES
-    was_squeezed = state.was_squeezed if is_the_known_load else view.others_bytes < weights_bytes
-    idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
-    idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
-    spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
-    return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
-
-
-def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
-    """For a tenant's model, which takes all that it finds free but for its margin, and cannot be sent to the CPU."""
-    orders = {owner: hold for owner, hold in holds_of(view.ledger, HoldKind.ORDER).items() if hold.size_bytes}
-    unmet_bytes, need_bytes = view.unmet_bytes(orders.values()), view.tenant_state(key).need_bytes
-    is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
-    if unmet_bytes <= margin_bytes or is_known_to_fit:
-        return ""
-    reason, when = why_and_until_when(orders, view.now)
-    return f"{reason}, and this model would take it. Try again {when}, or choose one of Ollama's."
-
-
-def takes_the_lead(view: MachineView) -> bool:
-    name, lead = view.request.id, view.ledger.holds.get(WATCH_OWNER)
-    if not lead or (lead.place == name and lead.until - view.now < LEAD_SECONDS * 2 / 3):
-        lead = Hold(kind=HoldKind.WATCH, since=view.now, until=view.now + LEAD_SECONDS, place=name)
-        add_hold(view.ledger, WATCH_OWNER, lead)
-    return lead.place == name
-
-
-def keep_watch(view: MachineView) -> Outcome:
-    """Between requests, for the worker that leads."""
-    _follow_returns(view)
-    outcome = _for_a_growing_program(view) or _for_a_spill(view) or _for_the_holds(view)
-    return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
-
-
-def _models_first(
-    view: MachineView, may_leave: Callable[[Occupant], bool], short_bytes: int, why: str
-) -> Outcome | None:
-    """Ollama's models are known and leave at once, so the other tenants are asked only if that is not enough."""
-    movable = [each for each in (*view.models(), *view.other_tenants()) if not each.is_pinned and may_leave(each)]
-    if outcome := _send_away(view, movable, short_bytes, why):
-        return outcome
-    return None if view.observation.survey or view.valves.observe_only else Outcome((AskTenants(),))
-
-
-def _for_the_holds(view: MachineView) -> Outcome | None:
-    if not (short_bytes := short_of_holds_bytes(view)):
-        return None
-    return _models_first(view, lambda each: bool(each.model), short_bytes, _reason_of_holds(view))
-
-
-def _for_a_growing_program(view: MachineView) -> Outcome | None:
-    # For a load or a job there was known to be room.
-    if view.is_loading or holds_of(view.ledger, HoldKind.JOB):
-        return None
-    for number, card in enumerate(view.observation.reading or ()):
-        hold = _hold_for_growth(view, number, card)
-        if hold and hold.size_bytes > card.free_bytes:
-            may_leave = partial(_is_in_the_way, view, hold, number)
-            if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
-                return outcome
-    return None
-
-
-def _for_a_spill(view: MachineView) -> Outcome | None:
-    """Where nothing fails, room still helps a program that has taken its memory all at once."""
-    for number, card in enumerate(() if view.is_loading else view.observation.reading or ()):
-        is_pushed = partial(_is_pushed_over_the_brim, view, number, card)
-        is_news = card.is_overflowing and (any(map(is_pushed, view.models())) or _has_lost_lately(view, number, card))
-        if is_news and (outcome := _models_first(view, is_pushed, card.total_bytes, _OVERFILLED)):
-            return outcome
-    return None
-
-
-def _has_lost_lately(view: MachineView, number: int, card: Card, not_before: float = 0) -> bool:
-    lately = left_since(view.ledger.series.get(card.id, []), max(not_before, view.now - LATELY_SECONDS))
-    return max(lately, default=0) - view.left_bytes()[number] > noise_bytes((card,))
-
-
-def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupant: Occupant) -> bool:
-    """Whether other programs have grown since it came. One that overfills the card by itself would only come back."""
-    placement, lefts = view.placement_of(occupant), view.left_bytes()
-    if not occupant.may_be_on(number):
-        return False
-    if placement and len(placement.left_bytes) == len(lefts):
-        return placement.left_bytes[number] - lefts[number] > noise_bytes((card,))
-    return _has_lost_lately(view, number, card, occupant.used_at)
-
-
-def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:
-    """What the program takes must not be put down to a tenant that has let go for it already."""
-    return occupant.may_be_on(card) and (
-        bool(occupant.model) or view.tenant_state(occupant.key).emptied_at < hold.since
-    )
-
-
-def _leaving_seconds(view: MachineView) -> float:
-    """From a program's step until memory has been freed for it."""
-    servers = (view.ledger.servers[model.tenant] for model in view.models() if model.most_bytes and not model.is_pinned)
-    unloads = (server.unload_seconds or _USUAL_UNLOAD_SECONDS for server in servers)
-    return _NOTICING_SECONDS + 1.5 * max(unloads, default=_TENANT_SECONDS)
-
-
-def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
-    """None unless a program is filling this card just now, or room is still being made for one."""
-    owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
-    earlier, pace = view.ledger.holds.get(owner), growth_in(series, view.now).bytes_per_second
-    until = view.now + _GROWTH_PAUSE_SECONDS
-    # The series jumps by the error of a load that could not be measured, and that is no growth.
-    placements = filter(None, map(view.placement_of, view.models()))
-    guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
-    trusted = [point for point in series if point[0] >= guessed_at]
-    if not is_filling_up(trusted, card.free_bytes, view.now, _leaving_seconds(view)):
-        if earlier and pace > _STARTING_BYTES_PER_SECOND:
-            earlier.until = until
-        return earlier if view.observation.asked_to_leave else None
-    hold = Hold(
-        kind=HoldKind.GROWTH,
-        since=earlier.since if earlier else view.now,
-        until=until,
-        size_bytes=max(room_ahead_bytes(pace), card.free_bytes + 1),
-        place=card.id,
-        purpose="a program that is starting",
-    )
-    # A game on a card of its own holds up no chat.
-    models = [model for model in view.models() if model.most_bytes]
-    if (not models or any(model.may_be_on(number) for model in models)) and not view.valves.observe_only:
-        add_hold(view.ledger, owner, hold)
-    return hold
-
-
-def return_owner(server: str, model: str) -> str:
-    return f"return {server} {model}"
-
-
-def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
-    """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
-    owner, placement = return_owner(model.tenant, model.model), view.placement_of(model)
-    seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
-    hold = Hold(
-        kind=HoldKind.RETURN,
-        since=view.now,
-        until=max(row.expires_at, view.ledger.holds[owner].until if is_away and owner in view.ledger.holds else 0),
-        size_bytes=model.most_bytes if is_away else 0,
-        left_bytes=sum(placement.left_bytes) if placement else seen_bytes,
-        place=model.tenant,
-        model=model.model,
-        context=0 if placement else row.context,
-    )
-    add_hold(view.ledger, owner, hold)
-
-
-def _follow_returns(view: MachineView) -> None:
-    """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
-    holds, listed = view.ledger.holds, set()
-    for model in view.models():
-        listed.add(owner := return_owner(model.tenant, model.model))
-        row, hold = model.row, holds.get(owner)
-        if not row or model.is_busy or row.expires_at <= view.now:
-            continue
-        missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
-        # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
-        was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
-        was_squeezed &= view.others_bytes > CALM_RANGE_BYTES
-        if not missing_bytes:
-            holds.pop(owner, None)
-        elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):
-            hold.until = row.expires_at
-        elif hold or was_squeezed:
-            _owe_a_return(view, model, row, is_away=False)
-    # A model is not listed while a request loads it anew.
-    at_rest = view.observation.listings.keys() - {hold.place for hold in holds_of(view.ledger, *OF_A_REQUEST).values()}
-    for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
-        has_gone = owner not in listed and hold.place in at_rest
-        if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
-            del holds[owner]
-
-
-def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the largest. The last used may only write titles."""
-    ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
-    owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
-    is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
-    if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
-        return None
-    paces = (growth_in(series, view.now).bytes_per_second for series in ledger.series.values())
-    if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
-        return None
-    # A load hides any growth, so the next one waits until that could be seen again. A waiting request has no hold.
-    asked_at = (state.used_at for server in ledger.servers.values() for state in server.models.values())
-    if max([0, *asked_at, *(model.used_at for model in view.models())]) > view.now - STEADY_SECONDS:
-        return None
-    if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
-        return None
-    # If it fails to come back, the next try is a cool-down later.
-    ledger.handed_over_at = view.now
-    sizes = {(model.tenant, model.model): model.row.size_bytes for model in view.models() if model.row}
-    return max(due, key=lambda hold: hold.size_bytes or sizes.get((hold.place, hold.model), 0))
-
-
-def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
-    given_back_bytes = sum(view.left_bytes()) - (view.free_bytes - free_bytes) - hold.left_bytes
-    itself = next((each for each in view.models() if (each.tenant, each.model) == (hold.place, hold.model)), None)
-    others = [model for model in view.models() if model.most_bytes and model != itself]
-    if hold.place not in view.observation.listings:
-        return False
-    if itself:
-        placement = view.placement_of(itself)
-        has_made_do = placement is not None and bool(placement.made_under)
-        return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
-    # It must take nothing from a model that somebody has turned to since.
-    if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
-        return False
-    has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
-    return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
-
-
-def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
-    placement = view.state.placement
-    if hold.context or not placement:
-        return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
-    return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})
-'''
-
 SOURCES["gpu_scaler.core.steps.commands"] = r'''
 """What an admin can send in a chat to set memory aside, or to see the status. The command sends the same words."""
 
@@ -7529,11 +6257,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpu_scaler.core.settings.typed_values import parse_seconds
+from gpu_scaler.core.settings.typed_values import duration_in_words, parse_seconds
 from gpu_scaler.core.state.holds import BY_HAND
 from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.preempt import short_of_holds_bytes
 from vram_estimator.units import InputError, format_size, parse_size
 
 # In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
@@ -7545,13 +6272,13 @@ NOTE = "Note: "
 # Among the signs of where an order comes from: the machine that Open WebUI runs on.
 HERE = "here"
 USAGE = (
-    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler release 2h to keep models off it, "
-    "and gpu-scaler resume to end that. A release takes --vram 8GB for a part of the memory, status takes --since 12h, "
-    "and all three take --on and a machine's name."
+    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler why to see how the last models were "
+    "placed, gpu-scaler release 2h to keep models off the GPU, and gpu-scaler resume to end that. A release takes "
+    "--vram 8GB for a part of the memory, status takes --since 12h, and all four take --on and a machine's name."
 )
 _USUAL_SECONDS = 2 * 3600
 _MOST_CHARACTERS = 1000
-_VERBS = ("status", "release", "resume", "help")
+_VERBS = ("status", "why", "release", "resume", "help")
 # As people copy it from the manual too, with its quotes.
 _MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
 # A name that may be ours mistyped, and the word after it.
@@ -7580,6 +6307,32 @@ class Order:
     # For `run`: the cards, names and addresses of the machine that it comes from, and whether its program has started.
     signs: frozenset[str] = frozenset()
     is_running: bool = False
+    # The command wants its result as a value.
+    as_json: bool = False
+
+
+@dataclass(frozen=True)
+class OrderResult:
+    """Its texts are sentences for people."""
+
+    # Why nothing was done. Empty if the order was carried out.
+    refusal: str = ""
+    # What is free now, and who holds the rest.
+    room: tuple[str, ...] = ()
+    # Whatever did not go as asked.
+    notes: tuple[str, ...] = ()
+    # After a resume: a game or an image still has memory set aside.
+    is_still_set_aside: bool = False
+    is_partly_refused: bool = False
+
+    @property
+    def details(self) -> str:
+        return " ".join([*self.room, *(NOTE + note for note in self.notes)])
+
+
+@dataclass(frozen=True)
+class WhyRequest:
+    machine: str = ""
 
 
 @dataclass(frozen=True)
@@ -7617,7 +6370,15 @@ def is_for_the_filter(text: str) -> bool:
     if _with_the_name_mended(text):
         return True
     match = _MESSAGE.match(text[:_MOST_CHARACTERS])
-    return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
+    if not match or match[1] == "-":
+        return bool(match)
+    verb = _nearest_verb(match[2])
+    # "GPU Scaler, why is my model slow?" is a question.
+    return (
+        _is_a_whole_order(verb, match[3].rstrip(_CLOSING))
+        if verb == "why"
+        else bool(verb or not (match[2] + match[3]).strip(_CLOSING))
+    )
 
 
 def _verb_and_rest(text: str) -> tuple[str, str]:
@@ -7653,7 +6414,9 @@ def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[s
 
 def parse_order(text: str) -> Order:
     verb, rest = _verb_and_rest(text)
-    flags = _flags_in(rest, ("for", "vram", "owner", "on", "from", "running"), "for" if verb == "release" else "")
+    flags = _flags_in(
+        rest, ("for", "vram", "owner", "on", "from", "running", "json"), "for" if verb == "release" else ""
+    )
     return Order(
         releases=verb == "release",
         owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
@@ -7662,14 +6425,17 @@ def parse_order(text: str) -> Order:
         machine=flags.get("on", ""),
         signs=frozenset(filter(None, flags.get("from", "").lower().split(","))),
         is_running="running" in flags,
+        as_json="json" in flags,
     )
 
 
-def parse_message(text: str) -> Order | StatusRequest | None:
+def parse_message(text: str) -> Order | StatusRequest | WhyRequest | None:
     """For one that is for the filter. None if it asks for help."""
     verb, rest = _verb_and_rest(text)
     if verb == "help" or rest.strip(" -\u2013\u2014").lower() == "help":
         return None
+    if verb == "why":
+        return WhyRequest(_flags_in(rest, ("on",)).get("on", ""))
     if verb != "status":
         return parse_order(text)
     flags = _flags_in(rest, ("since", "json", "on"), "since")
@@ -7682,14 +6448,15 @@ def card_sign(card_id: str) -> str:
     return card_id.lower().removeprefix("gpu-")[:13] if len(card_id) > 30 else ""
 
 
-def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> str:
+def room_after(view: MachineView, servers: Sequence[str], order: Order) -> OrderResult:
     """After room has been made: what is free now, and who holds the rest."""
+    notes: list[str] = []
     sentences, staying = [], [*(model for model in view.models() if model.most_bytes), *view.other_tenants()]
     for key in dict.fromkeys(servers):
         names = ", ".join(model.label for model in staying if model.tenant == key)
         held = f"still has {names}" if names else "has no model"
         sentences.append(f"{key} {held} on the GPU." if key in view.observation.listings else f"{key} does not answer.")
-    reading, short_bytes = view.observation.reading, short_of_holds_bytes(view)
+    reading, short_bytes = view.observation.reading, view.short_of_holds_bytes
     if reading:
         sentences.append(
             f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(view.others_bytes)}."
@@ -7699,10 +6466,38 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
             f"{each.label}{', which is working' if each.is_busy and not view.is_stubborn(each) else ''}"
             for each in staying
         )
-        sentences.append(f"{NOTE}memory is still held by {'; '.join(holders)}.")
+        notes.append(f"memory is still held by {'; '.join(holders)}.")
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
-        sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
-    return " ".join(sentences)
+        notes.append(f"that is {format_size(short_bytes)} less than was asked for.")
+    return OrderResult(room=tuple(sentences), notes=tuple(notes))
+
+
+def joined(results: Sequence[OrderResult]) -> OrderResult:
+    """Those of several machines, where a refusal becomes a note unless all have refused."""
+    if all(result.refusal for result in results):
+        return results[0]
+    notes = [note for result in results for note in result.notes] + [each.refusal for each in results if each.refusal]
+    return OrderResult(
+        room=tuple(sentence for result in results for sentence in result.room),
+        notes=tuple(dict.fromkeys(notes)),
+        is_still_set_aside=any(result.is_still_set_aside for result in results),
+        is_partly_refused=any(result.refusal or result.is_partly_refused for result in results),
+    )
+
+
+def result_in_words(order: Order, result: OrderResult) -> str:
+    """For one that is not refused."""
+    if order.releases:
+        lead = f"GPU memory is set aside for {duration_in_words(order.seconds)}, or until you send gpu-scaler resume."
+    elif result.is_partly_refused:
+        lead = "The release has ended on some machines only."
+    else:
+        lead = "No release is in force now." if result.is_still_set_aside else "Models may use the GPU again."
+    return f"{lead} {result.details}".strip()
+
+
+def answer_in_words(order: Order, result: OrderResult) -> str:
+    return REFUSED + result.refusal if result.refusal else DONE + result_in_words(order, result)
 '''
 
 SOURCES["gpu_scaler.state_file"] = r'''
@@ -8435,16 +7230,22 @@ _MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
+def pictures_in(payload: Mapping[str, Any]) -> int:
+    messages = payload.get("messages") or [payload]
+    parts = (message.get("images") for message in messages if isinstance(message, Mapping))
+    return sum(len(images) for images in parts if isinstance(images, list))
+
+
 def guess_tokens(payload: Mapping[str, Any]) -> int:
     """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
-    messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
+    messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
     # Python's other threads stand still during one search, so a long text is searched in parts.
     parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
     others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
-    images = sum(len(message.get("images") or ()) for message in messages)
-    return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
+    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures_in(payload)
+    return int((len(text) - others) / 3.5) + others + frame_tokens
 
 
 def rough_tokens(payload_bytes: int) -> int:
@@ -8478,235 +7279,223 @@ def choose_context(rungs: list[int], required: int, largest: int, fits_wholly: C
     return next((rung for rung in reversed(longer) if fits_wholly(rung)), required)
 '''
 
-SOURCES["gpu_scaler.core.planner.facts"] = r'''
-"""What a placement is decided by, and the limits that every decision keeps to. Each figure is worked out once."""
+SOURCES["gpu_scaler.core.planner.situation"] = r'''
+"""What a plan is, and the situation that it is made for. Each figure of a situation is worked out once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
-from gpu_scaler.core.memory.cards import Card, Memory, Reading
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.memory.cards import Card, Memory
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
-from gpu_scaler.core.planner.cost import Costs
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, holds_of
-from gpu_scaler.core.state.ledger import (
-    UNSIZED_LAYERS,
-    WHOLE_CARD_BYTES,
-    Cause,
-    Hold,
-    HoldKind,
-    Lesson,
-    Placement,
-    doubled,
-)
-from gpu_scaler.core.state.observation import Leeway, Occupant, Role
+from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, WHOLE_CARD_BYTES, Cause, Hold, HoldKind, Placement, doubled
+from gpu_scaler.core.state.observation import Occupant, Role
 from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.preempt import next_to_leave
-from gpu_scaler.core.steps.records import Action, Decision
-from vram_estimator.units import GIB
 
-LESSON_SECONDS = 2 * 3600
 # About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
 _INDEXING_SECONDS = 20
+# The memory limit once RAM has run out.
+_LIFTED_PERCENT = 99
+
+
+class Way(Enum):
+    """How a model gets its layers."""
+
+    KEEP = auto()
+    OWN_FIT = auto()
+    COUNT = auto()
+    # Ollama fits the model first, and the count is sent only if that came to more. This is safe with no reading.
+    PROBE = auto()
+
+
+class Awaited(NamedTuple):
+    """Something that holds memory and will end soon."""
+
+    # It follows "waits for".
+    what: str
+    # 0 if that is not known, or it is overdue.
+    seconds_left: float
+    # What the model can be expected to get afterwards.
+    layers: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
-    """What a model may have of the cards under one reading."""
+class Plan:
+    way: Way
+    options: RunnerOptions
+    # None if /api/show could not be read.
+    sizing: Sizing | None
+    # With the leavers and the displaced gone. With no reading, it is the size that the admin gave, or None.
+    memory: Memory | None
+    # What is expected on the GPU. With experts in RAM, as many layers as would take that memory.
+    layers: int = 0
+    num_gpu: int | None = None
+    awaited: Awaited | None = None
+    # The filter has the leavers go first. Ollama evicts the displaced by itself.
+    leavers: tuple[Occupant, ...] = ()
+    displaced: tuple[Occupant, ...] = ()
+    # That it comes to `layers`, and not to what is loaded now.
+    chance: float = 1
+    # The request goes as it came, or a retry as it went before.
+    is_unchanged: bool = False
 
-    sizing: Sizing
-    memory: Memory
+    def spilled_bytes(self, brim_percent: float | None = None) -> int:
+        """What a load would put past the brim of a card that spills."""
+        sizing, memory = self.sizing, self.memory
+        if not (sizing and memory) or memory.fails_when_full or self.way is Way.KEEP or self.awaited:
+            return 0
+        return sizing.excess_bytes(self.layers, self.num_gpu, memory, brim_percent or memory.brim_percent, hopeful=True)
+
+
+def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
+    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
+    if retry >= max_retries - 1 or first_failed <= step:
+        return 0
+    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
+
+
+@dataclass(frozen=True)
+class Setback:
+    """An attempt has just failed under this placement."""
+
+    placement: Placement
+    kind: FailureKind
+    # Those of this request that went before.
+    retries: int
     valves: AdminValves
-    # All layers, or the user's num_gpu.
-    allowed_layers: int
-    lessons: tuple[Lesson, ...]
-    # Ollama must be given no cause to evict another model.
-    spares_others: bool
-    # With experts in RAM, Ollama's own fit puts every layer on the GPU, and so passes the user's num_gpu.
-    ceiling_binds_experts: bool
-
-    def _layers_for(self, lesson: Lesson) -> int:
-        spare_bytes = sum(self.memory.unclaimed_bytes) - lesson.free_bytes
-        change_bytes = abs(spare_bytes - sum(self.sizing.need_bytes(lesson.layers)))
-        is_as_it_was = change_bytes <= 2 * self.memory.noise_bytes
-        return lesson.layers if is_as_it_was else self.sizing.most_within(spare_bytes)
-
-    @cached_property
-    def cap(self) -> int:
-        """The most layers that the user's num_gpu and every lesson allow."""
-        return min([self.allowed_layers, *map(self._layers_for, self.lessons)])
-
-    @cached_property
-    def own_fit(self) -> int:
-        """The layers that Ollama places when it is sent no count."""
-        return self.sizing.own_fit(self.memory)
-
-    @cached_property
-    def has_a_sound_own_fit(self) -> bool:
-        """It does not overfill a card without Ollama's noticing."""
-        return self.sizing.can_be_left_to_ollama(self.memory) or self.tolerates_own_fit
 
     @property
-    def usual_fit(self) -> int:
-        """What a load comes to if nothing else speaks against Ollama's own fit."""
-        return self.own_fit if self.has_a_sound_own_fit else self.best_count
-
-    @cached_property
-    def under_limit(self) -> int:
-        """The most layers that fit under the admin's memory limit."""
-        return self.sizing.most_under(self.memory, self.valves.scaling_start)
-
-    @cached_property
-    def best_count(self) -> int:
-        """The most layers that the filter would ask for."""
-        return self.lowered_to_safe(min(self.under_limit, self.cap))
-
-    def after_freeing(self, size_bytes: int) -> "Room":
-        return replace(self, memory=self.memory.after_freeing(size_bytes))
-
-    def lowered_to_safe(self, layers: int) -> int:
-        return self.sizing.most_safe(layers, self.memory, self.spares_others)
-
-    def is_safe(self, layers: int) -> bool:
-        return self.sizing.safe(layers, self.memory, self.spares_others)
-
-    def fits_under_limit(self, layers: int) -> bool:
-        return self.sizing.fits(layers, self.memory, self.valves.scaling_start)
+    def number(self) -> int:
+        """From 0. Other requests may have failed under the placements before this one."""
+        return max(self.retries, self.placement.strikes)
 
     @property
-    def _tolerated_percent(self) -> float:
-        return min(self.valves.tolerated_percent, max(self.memory.brim_percent, self.valves.scaling_start))
-
-    def tolerates(self, layers: int) -> bool:
-        """Whether they fit under the limit plus the tolerance."""
-        percent = self._tolerated_percent
-        return self.sizing.fits(layers, self.memory, percent, hopeful=percent >= 100)
+    def is_first(self) -> bool:
+        """An only retry is the last one, and not the first."""
+        return self.number == 0 and self.valves.max_retries > 1
 
     @property
-    def tolerates_own_fit(self) -> bool:
-        percent = self._tolerated_percent
-        return not self.sizing.own_fit_excess_bytes(self.memory, percent, hopeful=percent >= 100)
-
-    @cached_property
-    def allows_own_fit(self) -> bool:
-        return self.own_fit <= self.cap and not self.ceiling_binds_experts and self.tolerates_own_fit
-
-    def makes_ollama_evict(self, layers: int) -> bool:
-        return self.sizing.makes_ollama_evict(layers, self.memory)
+    def first_failed_layers(self) -> int:
+        return self.placement.first_failed_layers if self.placement.strikes else self.placement.layers
 
     @property
-    def own_fit_evicts(self) -> bool:
-        """Left to itself, Ollama evicts every other model before it leaves a layer on the CPU."""
-        whole = self.sizing.total_layers
-        return not self.is_safe(whole) if self.spares_others else self.makes_ollama_evict(whole)
+    def most_layers(self) -> int:
+        if not self.placement.is_sized:
+            return UNSIZED_LAYERS if self.is_first else 0
+        step = self.valves.scaling_step
+        scheduled = scheduled_layers(self.first_failed_layers, step, self.number, self.valves.max_retries)
+        return max(0, min(scheduled, self.placement.layers - step))
 
 
-class Facts:
+class Situation:
     def __init__(
         self,
         view: ModelView,
         options: RunnerOptions,
         running: Placement | None,
         ceiling: int | None,
-        retries: bool = False,
+        setback: Setback | None = None,
+        waited_seconds: float = 0,
     ) -> None:
         """`running` holds memory now, whatever its options. `ceiling` is the user's or the Modelfile's num_gpu."""
         self.view, self.now, self.valves, self.state = view, view.now, view.valves, view.state
-        self.options, self.running, self.ceiling, self.is_a_retry = options, running, ceiling, retries
-        # None when /api/show could not be read.
+        self.options, self.running, self.ceiling = options, running, ceiling
+        self.setback, self.waited_seconds = setback, waited_seconds
         self.sizing = view.sizing(options)
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
+        self.neighbours = view.neighbours()
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
-        self.neighbours = view.neighbours()
-        self.beside_pins = any(neighbour.is_pinned for neighbour in self.neighbours)
-        # None without a sensor.
-        self.memory = self._memory_in(view.reading)
         # By owner, the programs that have been promised memory and have still to take it.
         self.waiting_programs = view.waiting_programs() | self._growing_programs()
         self._holds = [*view.other_loads(), *holds_of(view.ledger, *OF_A_PROGRAM).values()]
         self._holds += self._growing_programs().values()
-        self.unmet_hold_bytes = view.unmet_bytes(self._holds)
+        self.has_a_reading = bool(view.reading and self.sizing)
+        self.memory = self._read_memory() if self.has_a_reading else self._stated_memory()
+        # `choose` first works out the plan that changes nothing, and whether a constraint strikes that out.
+        self.unchanged = Plan(way=Way.KEEP, options=options, sizing=self.sizing, memory=self.memory)
+        self.must_change = False
 
     def _growing_programs(self) -> dict[str, Hold]:
         """Each is taken to want all that is free. A model that is loaded is left to the watcher."""
         growing = {} if self.loaded else holds_of(self.view.ledger, HoldKind.GROWTH)
         return {owner: hold.model_copy(update={"size_bytes": WHOLE_CARD_BYTES}) for owner, hold in growing.items()}
 
-    def _memory_in(self, reading: Reading | None) -> Memory | None:
-        view, running = self.view, self.running
-        if not (reading and self.sizing):
-            return None
+    def _read_memory(self) -> Memory:
+        view, running, sizing = self.view, self.running, self.sizing
+        assert view.reading and sizing
         held = running.held_bytes if running else ()
         if running and not held and (as_loaded := view.sizing(running.options)):
             held = as_loaded.need_bytes(running.layers)
-        listed_bytes = sum(row.vram_bytes for row in view.residents if row is not view.resident)
-        memory = replace(Memory.of(reading, held, self.sizing.doubtful_bytes), listed_bytes=listed_bytes)
-        if not (self.beside_pins and self.sizing.engine.fits_itself and (last := view.latest_placement())):
-            return memory
-        given_back_bytes = sum(view.left_beside(memory.own_bytes)) - sum(last.left_bytes) if last.left_bytes else 0
-        return replace(memory, unseen_bytes=max(0, given_back_bytes))
-
-    def _room_in(self, memory: Memory | None) -> Room | None:
-        if not (self.sizing and memory):
-            return None
-        return Room(
-            sizing=self.sizing,
-            memory=replace(memory, claimed_bytes=self.unmet_hold_bytes),
-            valves=self.valves,
-            allowed_layers=self.allowed_layers,
-            lessons=self.lessons,
-            spares_others=self.beside_pins,
-            ceiling_binds_experts=self.ceiling_binds_experts,
+        memory, last = Memory.of(view.reading, held, sizing.doubtful_bytes), view.latest_placement()
+        has_an_old_figure = last and last.left_bytes and self.neighbours and sizing.engine.fits_itself
+        return replace(
+            memory,
+            claimed_bytes=view.unmet_bytes(self._holds),
+            listed_bytes=sum(row.vram_bytes for row in view.residents if row is not view.resident),
+            unseen_bytes=sum(view.left_beside(memory.own_bytes)) - sum(last.left_bytes)
+            if last and has_an_old_figure
+            else 0,
         )
 
-    @cached_property
-    def costs(self) -> Costs:
-        """Only for a model that can be sized."""
-        assert self.sizing
-        return Costs(self.view, self.sizing)
-
-    @cached_property
-    def room(self) -> Room | None:
-        """By the sensor's reading."""
-        return self._room_in(self.memory)
-
-    @cached_property
-    def lasting_room(self) -> Room | None:
-        """The least that there was during the wait before a raise. None if the cards were not seen for all of it."""
-        if not (self.memory and self.running):
-            return None
-        if not (free_bytes := self.view.free_through(max(self.now - self.wait_seconds, self.running.settled_at or 0))):
-            return None
-        cards = zip(self.memory.cards, free_bytes, strict=True)
-        fullest = tuple(replace(card, free_bytes=min(card.free_bytes, free)) for card, free in cards)
-        return self._room_in(replace(self.memory, cards=fullest))
-
-    @cached_property
-    def assumed_room(self) -> Room | None:
-        """By the size that the admin gave, as if nothing but Ollama used the card. That tells nothing of a lesson."""
-        if not (size_bytes := self.view.observation.vram_bytes):
+    def _stated_memory(self) -> Memory | None:
+        """As if nothing but Ollama used the card."""
+        if not (self.sizing and (size_bytes := self.view.observation.vram_bytes)):
             return None
         pinned_bytes = sum(neighbour.most_bytes for neighbour in self.neighbours if neighbour.is_pinned)
-        room = self._room_in(Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),)))
-        return room and replace(room, lessons=(), spares_others=False)
+        return Memory.of((Card("", "0", "", size_bytes, max(0, size_bytes - pinned_bytes)),))
+
+    # The request
+
+    @property
+    def is_background_work(self) -> bool:
+        """It is a title or an embedding that goes before no chat, and not part of a long run of those."""
+        role = self.view.request.role
+        is_indexing = role is Role.EMBEDDING and self.now - self.state.in_demand_since > _INDEXING_SECONDS
+        return role not in (Role.CHAT, Role.LEADING_TASK) and not is_indexing
+
+    @property
+    def is_small_job(self) -> bool:
+        """It is background work that gives way to the models of chats."""
+        return self.valves.share_gpu and self.is_background_work and self.view.request.role is not Role.TRAILING_TASK
 
     @cached_property
-    def surveyed_room(self) -> Room | None:
-        """By the sensor, or else by the card as a tenant sees it."""
-        survey = self.view.observation.survey
-        return self.room or self._room_in(self._memory_in((survey.card,) if survey and survey.card else None))
+    def kept(self) -> Placement | None:
+        """The loaded placement, unless the user has set a num_gpu that asks for another."""
+        loaded, allowed = self.loaded, self.allowed_layers
+        if not loaded or self.ceiling is None:
+            return loaded
+        was_raised = loaded.cause is Cause.USER and allowed > (loaded.num_gpu or 0)
+        was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and allowed > loaded.layers
+        if was_never_weighed and self.has_a_reading and self.sizing and self.memory:
+            was_raised = self.sizing.fits(allowed, self.memory, self.valves.tolerated_percent, hopeful=True)
+        return None if was_raised or allowed < loaded.layers else loaded
 
-    @cached_property
-    def lessons(self) -> tuple[Lesson, ...]:
-        """Those of all active conversations. Where the filter changes the context, they hold for any."""
-        context, is_flexible = self.sizing.context if self.sizing else 0, self.view.request.leeway is Leeway.ANY
-        known = (demand.lesson for demand in self.state.demands.values() if demand.lesson)
-        fresh = (lesson for lesson in known if abs(self.now - lesson.learned_at) < LESSON_SECONDS)
-        own = (lesson for lesson in fresh if lesson.digest == self.state.digest)
-        return tuple(lesson for lesson in own if is_flexible or lesson.context == context)
+    def is_as_asked(self, plan: Plan) -> bool:
+        """Whether it loads with the user's num_gpu, or with none if there is none."""
+        return plan.way in (Way.OWN_FIT, Way.COUNT) and plan.num_gpu == self.ceiling
+
+    def most_layers_of(self, plan: Plan) -> int:
+        """With no reading, Ollama may place more than are expected."""
+        if plan.way is Way.KEEP or self.has_a_reading:
+            return plan.layers
+        return self.total_layers if plan.num_gpu is None else min(plan.num_gpu, self.total_layers)
+
+    def are_too_few(self, layers: int) -> bool:
+        """For the admin's least share on the GPU. A user's own low count is their choice."""
+        return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
+
+    def is_far_more(self, layers: int, than: int) -> bool:
+        """No error of the estimate explains half of the layers, or none at all."""
+        return layers - than > self.total_layers // 2 or (not than and layers > self.valves.scaling_step)
+
+    # Other programs
 
     @property
     def waiting_for(self) -> str:
@@ -8714,46 +7503,24 @@ class Facts:
         return next((hold.purpose for hold in self.waiting_programs.values()), "")
 
     @property
-    def wait_seconds(self) -> float:
-        """Before a raise."""
-        return doubled(self.valves.cooldown_seconds, self.state.wasted_raises)
-
-    def is_recent(self, placement: Placement) -> bool:
-        return self.now - placement.made_at < self.wait_seconds
-
-    @property
-    def is_for_a_chat(self) -> bool:
-        """The request is not a background task that follows its chat, or that has none."""
-        return self.view.request.role in (Role.CHAT, Role.LEADING_TASK, Role.EMBEDDING)
-
-    @property
-    def is_small_job(self) -> bool:
-        """It is a title or an embedding, and not part of a long run of those."""
-        role = self.view.request.role
-        is_indexing = role is Role.EMBEDDING and self.now - self.state.in_demand_since > _INDEXING_SECONDS
-        return self.valves.share_gpu and role in (Role.LONE_TASK, Role.EMBEDDING) and not is_indexing
-
-    @property
-    def neighbour_bytes(self) -> int:
-        return sum(neighbour.most_bytes for neighbour in self.neighbours)
-
-    @property
-    def least_neighbour_bytes(self) -> int:
-        return sum(neighbour.least_bytes for neighbour in self.neighbours)
-
-    @property
-    def evictable_bytes(self) -> int:
-        """What Ollama may free by itself for a load. It would evict a pin too, so beside one it is given no cause."""
-        return 0 if self.beside_pins else self.least_neighbour_bytes
+    def staying_models(self) -> str:
+        is_answering = any(other.is_busy and not other.is_pinned for other in self.neighbours)
+        return "a model that is answering" if is_answering else "pinned models"
 
     @cached_property
     def left_bytes(self) -> tuple[int, ...]:
-        """What other programs leave of each card. Empty without a sensor."""
-        return self.view.left_beside(self.memory.own_bytes) if self.memory else ()
+        """What other programs leave of each card. Empty with no reading."""
+        return self.view.left_beside(self.memory.own_bytes) if self.memory and self.has_a_reading else ()
+
+    @property
+    def others_bytes(self) -> int:
+        """What other programs hold. 0 with no reading."""
+        cards = zip(self.view.reading or (), self.left_bytes, strict=False)
+        return sum(card.total_bytes - left for card, left in cards)
 
     def growth_bytes(self, since: Placement) -> int:
         """What other programs have taken unannounced: on the cards that the model is on, or on any if it is on none."""
-        if not self.memory or len(since.left_bytes) != len(self.left_bytes):
+        if not (self.memory and self.left_bytes) or len(since.left_bytes) != len(self.left_bytes):
             return 0
         own_bytes, promised_bytes = self.memory.own_bytes, sum(hold.size_bytes for hold in self._holds)
         cards = zip(since.left_bytes, self.left_bytes, own_bytes, strict=True)
@@ -8763,10 +7530,56 @@ class Facts:
         return self.memory is not None and self.growth_bytes(since) > self.memory.noise_bytes
 
     @cached_property
+    def _has_been_disturbed(self) -> bool:
+        """Whether the card is shared just now, the filter has lowered the model, or other programs have moved."""
+        if self.waiting_programs or self.view.other_tenants() or self.view.observation.asked_to_leave:
+            return True
+        if not (self.kept and self.sizing):
+            has_filled_since = self.memory is not None and self.memory.unseen_bytes < -CALM_RANGE_BYTES
+            return has_filled_since or (self.may_spill(self.unchanged) and self.unchanged.spilled_bytes(100) > 0)
+        given_back_bytes = sum(self.left_bytes) - sum(self.kept.left_bytes) if self.kept.left_bytes else 0
+        # For a small model, less than a calm day's range can be a quarter of its layers.
+        quarter_bytes = self.sizing.pricing.layer_bytes(self.total_layers) // 4
+        return self.kept.is_lowered or given_back_bytes > min(CALM_RANGE_BYTES, max(WAVER_BYTES, quarter_bytes))
+
+    @property
+    def is_quiet(self) -> bool:
+        """Nothing calls for the filter, so whatever it does must be no worse than doing nothing."""
+        return not (self.must_change or self.valves.seek_more_layers or self._has_been_disturbed)
+
+    @cached_property
+    def awaited(self) -> Awaited | None:
+        """An order has no end that is near, and a router keeps the model that it is loading."""
+        view, sizing, memory, whole = self.view, self.sizing, self.memory, self.allowed_layers
+        is_ordered = any(hold.kind is HoldKind.ORDER for hold in self.waiting_programs.values())
+        if not (self.valves.share_gpu and sizing) or self.is_background_work or is_ordered or self.setback:
+            return None
+        jobs = [hold for hold in holds_of(view.ledger, HoldKind.JOB).values() if not hold.model]
+        generators = (tenant for tenant in view.other_tenants() if not (tenant.model or view.is_stubborn(tenant)))
+        if jobs or any(generator.is_busy for generator in generators):
+            ends_at = max((hold.since + view.tenant_state(f"{hold.place} ").job_seconds for hold in jobs), default=0)
+            layers = sizing.own_fit(memory.emptied()) if memory else self.state.most_layers or whole
+            return Awaited("an image to be drawn", max(0, ends_at - self.now), min(whole, layers))
+        if memory and (growing := self._growing_programs()):
+            layers = min(sizing.own_fit(memory), sizing.most_within(sum(memory.room_bytes)))
+            ends_at = max(hold.until for hold in growing.values())
+            return Awaited("another program to start", ends_at - self.now, min(whole, layers))
+        return None
+
+    # The model's past
+
+    @property
+    def cooldown_seconds(self) -> float:
+        return doubled(self.valves.cooldown_seconds, self.state.wasted_raises)
+
+    def is_recent(self, placement: Placement) -> bool:
+        return self.now - placement.made_at < self.cooldown_seconds
+
+    @cached_property
     def overfilled(self) -> Placement | None:
         """The last placement, if it has left a card that it overfilled, and would overfill it again."""
         last, view = self.state.placement, self.view
-        if self.running or not (last and self.memory and view.reuses(last, self.options)):
+        if self.running or not (last and self.memory and self.has_a_reading and view.reuses(last, self.options)):
             return None
         # A game that started during the load looks just the same, so this is soon forgotten.
         is_fresh = self.now - last.made_at < self.valves.conversation_idle_seconds
@@ -8774,1249 +7587,443 @@ class Facts:
         return last if view.was_asked_to_leave or would_do_so_again else None
 
     @property
-    def has_untried_card(self) -> bool:
-        """Ollama may not see it, and a count that relied on it could then hang."""
-        cards = self.memory.cards if self.memory else ()
-        return len(cards) > 1 and any(card.id not in self.state.cards_used and card.free_bytes > GIB for card in cards)
+    def lacks_ram(self) -> bool:
+        return self.setback is not None and self.setback.kind is FailureKind.SYSTEM_MEMORY
+
+    @property
+    def too_large(self) -> Placement | None:
+        """The placement that the model has to step down from."""
+        if self.setback:
+            return None if self.lacks_ram else self.setback.placement
+        must_shrink = self.must_change and self.kept and not self.are_too_few(self.kept.layers)
+        return self.kept if must_shrink else self.overfilled
+
+    # The cards
+
+    @property
+    def limit_percent(self) -> float:
+        return _LIFTED_PERCENT if self.lacks_ram else self.valves.scaling_start
 
     @property
     def has_several_cards(self) -> bool:
         return sum(self.state.cards_used.get(card.id, True) for card in self.view.observation.reading or ()) > 1
 
     @property
-    def _offloads_experts(self) -> bool:
+    def offloads_experts(self) -> bool:
         return bool(self.sizing and self.sizing.scheduler.offloads_experts)
 
-    @property
-    def ceiling_binds_experts(self) -> bool:
-        return self._offloads_experts and self.allowed_layers < self.total_layers
-
-    @property
-    def pins_can_return(self) -> bool:
-        """Ollama offloads experts only after evicting every other model. Small pins fit into its reserve afterwards."""
-        if not (self.sizing and self._offloads_experts and self.beside_pins):
+    def may_spill(self, plan: Plan) -> bool:
+        """Only Ollama's own fit moves experts first and keeps a vision tower on the card. On Windows, it overfills."""
+        if not (self.sizing and self.memory) or self.memory.fails_when_full or self.valves.tolerated_percent < 100:
             return False
-        pinned_bytes = sum(other.most_bytes for other in self.neighbours if other.is_pinned)
-        return pinned_bytes <= self.sizing.scheduler.reserve_bytes
-
-    @cached_property
-    def prefers_own_fit(self) -> bool:
-        """Whether Ollama's own fit beats any count, and no pin or ceiling rules it out.
-
-        llama-server fills each card as far as it goes, but deals a count out in shares, so the fullest card limits it.
-        On small cards the GiB that it leaves free on each can cost more than that.
-        """
-        sizing, room = self.sizing, self.room
-        is_split = sizing is not None and sizing.engine.fits_itself and self.has_several_cards
-        fills_each_card = is_split and room is not None and room.own_fit >= room.best_count
-        is_better = bool(sizing and sizing.scheduler.fits_itself_better) or self.has_untried_card or fills_each_card
-        return is_better and (not self.beside_pins or self.pins_can_return) and not self.ceiling_binds_experts
-
-    def are_too_few(self, layers: int) -> bool:
-        """For the admin's least share on the GPU. A user's own low count is their choice."""
-        return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
-
-    def gains_a_step(self, layers: int, target: int) -> bool:
-        return target - layers >= self.valves.scaling_step or layers < target == self.allowed_layers
-
-    def is_worthwhile(self, layers: int, target: int, is_a_guess: bool = False) -> bool:
-        """Whether going from `layers` to `target` gains a step or completes the model, and repays any reload.
-
-        A guess is taken to fail as often as it succeeds, so the gain also pays for a reload that changes nothing.
-        """
-        if not self.gains_a_step(layers, target):
-            return False
-        if not (self.sizing and (loaded := self.loaded)) or self.are_too_few(layers):
-            return True
-        costs, written = self.costs, loaded.written_tokens
-        saved_seconds = costs.chat_seconds(layers, loaded.num_gpu, written) - costs.chat_seconds(target, None, written)
-        wasted_seconds = costs.move_seconds(layers, loaded.num_gpu) if is_a_guess else 0
-        return saved_seconds > costs.move_seconds(target, None) + wasted_seconds
-
-    # A rule makes its decision through one of these, which apply the ceilings and send no count that is unsafe.
-
-    def keep(self, reason: str = "") -> Decision:
-        loaded = self.loaded
-        return Decision(Action.KEEP, loaded.layers if loaded else 0, loaded.num_gpu if loaded else None, reason=reason)
-
-    def as_asked(self) -> Decision:
-        """Pass on the user's num_gpu, or none if there is none."""
-        cause = Cause.OLLAMA if self.ceiling is None else Cause.USER
-        return Decision(Action.LOAD, self.allowed_layers, self.ceiling, cause)
-
-    def count(self, room: Room, layers: int, cause: Cause, reason: str) -> Decision:
-        # A retry goes by its own failure, and not by the lessons of earlier ones.
-        layers = room.lowered_to_safe(min(layers, self.allowed_layers if self.is_a_retry else room.cap))
-        # A program that has filled the card may be waiting to take what the model lets go of.
-        could_hang = layers > 0 and self.loaded and room.memory.is_full and not room.sizing.engine.fits_itself
-        return Decision(Action.REFIT if could_hang else Action.LOAD, layers, layers, cause, reason)
-
-    def own_fit(self, room: Room, cause: Cause, reason: str = "") -> Decision:
-        if self.ceiling_binds_experts or room.own_fit > self.allowed_layers:
-            return self.count(room, room.own_fit, cause, reason)
-        # After a crash, Ollama still counts the dead model as loaded.
-        return Decision(
-            Action.REFIT if self.loaded or self.is_a_retry else Action.LOAD, room.own_fit, None, cause, reason
-        )
-
-    def probe(self, layers: int, cause: Cause = Cause.OLLAMA, reason: str = "") -> Decision:
-        """With no reading, only what Ollama has just placed by itself is known to be safe."""
-        if (layers := min(layers, self.allowed_layers)) <= 0:
-            return Decision(Action.LOAD, 0, 0, cause, reason)
-        # With no header, there is no telling how many layers Ollama placed.
-        return Decision(Action.PROBE if self.sizing else Action.REFIT, layers, None, cause, reason)
-
-    def eviction(self, occupants: Sequence[Occupant], reason: str) -> Decision | None:
-        """None if none of these may leave."""
-        room = self.surveyed_room
-        need_bytes = sum(room.sizing.need_bytes(self.allowed_layers)) if room else 0
-        short_bytes = need_bytes - sum(room.memory.budget_bytes(self.valves.scaling_start)) if room else 0
-        occupant = next_to_leave([each for each in occupants if not each.is_pinned], short_bytes, self.valves)
-        return Decision(Action.EVICT, reason=reason, occupant=occupant) if occupant else None
+        needs_its_tower = self.view.request.pictures > 0 and self.sizing.pricing.tower_if_whole.weights_bytes > 0
+        has_experts_in_ram = self.offloads_experts and plan.layers < self.total_layers
+        has_a_pin_beside = any(neighbour.is_pinned for neighbour in self.neighbours)
+        return plan.num_gpu is None and (has_experts_in_ram or needs_its_tower) and not has_a_pin_beside
 '''
 
-SOURCES["gpu_scaler.core.planner.first_load"] = r'''
-"""Placing a model that has to be loaded anyway, when any count is free. With no cause to step in, Ollama knows best."""
+SOURCES["gpu_scaler.core.planner.constraints"] = r'''
+"""What strikes a plan out. Each constraint is one predicate and one line of a table, and knows no other.
 
-from dataclasses import replace
+LIMITS hold for every plan. RESTRAINTS hold only while changing nothing is possible too: they keep the filter from
+reloading for too little, or too soon. A request that waits is planned afresh, so only FOR_A_WAIT holds for that plan.
+"""
 
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
-from gpu_scaler.core.planner.facts import Facts, Room
-from gpu_scaler.core.state.ledger import Cause, Placement
-from gpu_scaler.core.state.observation import Occupant
-from gpu_scaler.core.steps.records import Decision
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.memory.cards import Card
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spilled
+from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
+from gpu_scaler.core.state.ledger import Cause, Lesson
+from gpu_scaler.core.state.observation import Leeway
 from vram_estimator.units import MIB
 
-LESSON_REASON = "This model ran out of GPU memory earlier"
-# A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
-_DOUBT_PERCENT = 10
-_LEAST_ROOM_TO_START_BYTES = 256 * MIB
-
-
-def limit_reason(facts: Facts) -> str:
-    return f"Keeping GPU memory under {facts.valves.scaling_start:g}%"
-
-
-def fresh_load(facts: Facts, room: Room) -> Decision:
-    if proposal := _hands_off(facts, room):
-        return proposal
-    # From 0.30 on, Ollama leaves layers in RAM for the sake of its reserve even while it thinks that all would fit.
-    own_fit_falls_short = facts.ceiling is None and room.own_fit < room.cap
-    crowded = _is_crowded(room, own_fit_falls_short)
-    if (
-        crowded
-        and (proposal := facts.eviction(facts.neighbours, "Making room on the GPU"))
-        and _would_gain_by_it(facts, room)
-    ):
-        return proposal
-    if proposal := _ahead_of_returning_pins(facts, room):
-        return proposal
-    if crowded:
-        return _after_ollamas_evictions(facts, room)
-    return _placed(facts, room, completes_own_fit=bool(facts.neighbours) and own_fit_falls_short)
-
-
-def _is_crowded(room: Room, own_fit_falls_short: bool) -> bool:
-    """Whether other models cost this one layers. It also forestalls Ollama, which evicts in an order of its own."""
-    if room.cap < room.allowed_layers or not room.tolerates(room.cap) or room.makes_ollama_evict(room.cap):
-        return True
-    return own_fit_falls_short and not room.fits_under_limit(room.cap)
-
-
-def _would_gain_by_it(facts: Facts, room: Room) -> bool:
-    """No eviction helps a model that would run on the CPU even with the card to itself."""
-    alone = room.after_freeing(facts.least_neighbour_bytes)
-    return _placed(facts, alone).layers > 0
-
-
-def _ahead_of_returning_pins(facts: Facts, room: Room) -> Decision | None:
-    if not facts.pins_can_return or room.own_fit == facts.total_layers:
-        return None
-    alone = room.after_freeing(facts.least_neighbour_bytes)
-    return facts.own_fit(alone, Cause.OLLAMA) if alone.own_fit <= room.cap and alone.allows_own_fit else None
-
-
-def _after_ollamas_evictions(facts: Facts, room: Room) -> Decision:
-    """The models that the filter may not unload, Ollama may."""
-    emptied = room.after_freeing(facts.evictable_bytes)
-    proposal = _placed(facts, emptied)
-    if not (facts.evictable_bytes and proposal.layers):
-        return proposal
-    if proposal.num_gpu is None:
-        is_fine = room.own_fit_evicts or room.tolerates_own_fit
-    else:
-        is_fine = room.makes_ollama_evict(proposal.layers) or room.tolerates(proposal.layers)
-    if is_fine:
-        return proposal
-    # Ollama evicts nothing for a load that fits the card, whatever the limit, and from 0.30 on for no partial count.
-    beside_them = replace(room, spares_others=True, lessons=())
-    layers = min(proposal.layers, room.under_limit)
-    return facts.count(beside_them, layers, Cause.PRESSURE, "Another model is using the GPU")
-
-
-def _placed(facts: Facts, room: Room, completes_own_fit: bool = False) -> Decision:
-    """`completes_own_fit` prefers all layers, if they fit, to an own fit that leaves some in RAM."""
-    asked = facts.allowed_layers
-    users_count_fits = facts.ceiling is not None and room.cap == asked and room.tolerates(asked)
-    if users_count_fits and room.is_safe(asked):
-        return facts.as_asked()
-    overruled = "" if facts.ceiling is None else f"The GPU has no room for num_gpu {facts.ceiling}"
-    if room.allows_own_fit and (proposal := _near_own_fit(facts, room, overruled, completes_own_fit)):
-        return proposal
-    if room.best_count == room.cap < asked:
-        return facts.count(room, room.best_count, Cause.LESSON, LESSON_REASON)
-    return facts.count(room, room.best_count, Cause.PRESSURE, overruled or limit_reason(facts))
-
-
-def _near_own_fit(facts: Facts, room: Room, overruled: str, completes: bool) -> Decision | None:
-    """Ollama's own fit keeps to the facts. None if a count comes nearer to the one that the user asked for."""
-    if facts.beside_pins and room.own_fit_evicts:
-        layers = min(room.own_fit, facts.total_layers - 1)
-        return facts.count(room, layers, Cause.PRESSURE, "Leaving room for pinned models")
-    if overruled:
-        is_nearer = room.best_count > room.own_fit and not facts.prefers_own_fit
-        return None if is_nearer else facts.own_fit(room, Cause.OLLAMA, overruled)
-    if _count_beats_own_fit(facts, room) or (completes and room.best_count == facts.total_layers):
-        reason = f"More layers fit than the {room.own_fit} that Ollama would place"
-        return facts.count(room, room.best_count, Cause.RAISE, reason)
-    return facts.own_fit(room, Cause.OLLAMA)
-
-
-def _count_beats_own_fit(facts: Facts, room: Room) -> bool:
-    estimate_is_sure = room.sizing.measured and not facts.evictable_bytes
-    return estimate_is_sure and not facts.prefers_own_fit and facts.is_worthwhile(room.own_fit, room.best_count)
-
-
-def _hands_off(facts: Facts, room: Room) -> Decision | None:
-    """The load goes through as it came, since an estimate can be off. None if there is a cause to step in."""
-    if _has_limits_that_ollama_lacks(facts) or _would_be_squeezed_in(facts, room):
-        return None
-    if room.makes_ollama_evict(facts.allowed_layers):
-        room = room.after_freeing(facts.neighbour_bytes)
-    if facts.ceiling is not None:
-        return facts.as_asked() if _may_fit(facts, room) else None
-    if _cannot_even_start(room):
-        return facts.count(room, 0, Cause.PRESSURE, "Other programs have filled the GPU")
-    if not room.has_a_sound_own_fit or facts.are_too_few(room.own_fit):
-        return None
-    return facts.own_fit(room, Cause.OLLAMA)
-
-
-def _has_limits_that_ollama_lacks(facts: Facts) -> bool:
-    admin_asks_for_more = facts.valves.tolerated_percent < 100 or facts.valves.seek_more_layers
-    return admin_asks_for_more or facts.beside_pins or bool(facts.lessons) or facts.unmet_hold_bytes > 0
-
-
-def _would_be_squeezed_in(facts: Facts, room: Room) -> bool:
-    """From 0.30 on, Ollama evicts by a guess, and by the free memory at its last load. So an idle model may stay."""
-    if not (facts.neighbour_bytes and room.sizing.engine.fits_itself):
-        return False
-    last = facts.view.latest_placement()
-    would_be_on_the_cpu = facts.ceiling is None and not (room.own_fit or room.own_fit_evicts)
-    has_filled_since = last is not None and facts.growth_bytes(last) > CALM_RANGE_BYTES
-    return has_filled_since or (would_be_on_the_cpu and facts.view.request.is_routed)
-
-
-def _cannot_even_start(room: Room) -> bool:
-    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
-    return room.sizing.engine.fits_itself and max(room.memory.room_bytes) < _LEAST_ROOM_TO_START_BYTES
-
-
-def _may_fit(facts: Facts, room: Room) -> bool:
-    layers, sizing, failed_ceiling = facts.allowed_layers, room.sizing, facts.state.failed_ceiling
-    has_failed_before = failed_ceiling is not None and layers >= failed_ceiling
-    is_worth_a_try = room.memory.fails_when_full and not (sizing.measured or has_failed_before)
-    least_need_bytes = sizing.pricing.estimate(layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    is_in_doubt = is_worth_a_try and least_need_bytes <= sum(room.memory.room_bytes)
-    return room.is_safe(layers) and (room.tolerates(layers) or is_in_doubt)
-
-
-def blind_load(facts: Facts, cap: int, expected: int) -> Decision:
-    """With no reading. A remembered count could hang Ollama, so it is probed for first."""
-    last, loaded = facts.state.placement, facts.loaded
-    if last and _is_a_step_that_worked(last) and last.layers < cap and facts.is_recent(last):
-        return facts.probe(last.layers, Cause.FAILURE, LESSON_REASON)
-    user_lowered_count = loaded is not None and cap < loaded.layers
-    if facts.ceiling and not user_lowered_count and (expected < cap or _is_in_doubt(facts, cap)):
-        return facts.probe(cap)
-    return facts.eviction(_too_full_for(facts, cap), "Making room on the GPU") or facts.as_asked()
-
-
-def _too_full_for(facts: Facts, count: int) -> list[Occupant]:
-    """From 0.30 on, Ollama evicts nothing for a partial count. A partial own fit has left little but the reserve."""
-    sizing = facts.sizing
-    if not (sizing and sizing.engine.fits_itself and count < facts.total_layers) or facts.loaded:
-        return []
-    would_fit = sum(sizing.need_bytes(count)) <= sizing.scheduler.reserve_bytes + CALM_RANGE_BYTES
-    placed = ((other, facts.view.placement_of(other)) for other in facts.neighbours if not would_fit)
-    return [other for other, placement in placed if placement and placement.is_partial and placement.num_gpu is None]
-
-
-def _is_a_step_that_worked(placement: Placement) -> bool:
-    return placement.cause is Cause.FAILURE and placement.num_gpu is not None and not placement.broken
-
-
-def _is_in_doubt(facts: Facts, count: int) -> bool:
-    """Whether a user's count has failed before, or was lowered while there was a reading."""
-    failed_ceiling, last = facts.state.failed_ceiling, facts.state.placement
-    if failed_ceiling is not None and count >= failed_ceiling:
-        return True
-    return bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < count)
-'''
-
-SOURCES["gpu_scaler.core.planner.moves"] = r'''
-"""The reasons to move a model that is loaded. Down at once, up with patience: every move is a reload."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
-from gpu_scaler.core.planner.facts import Facts, Room
-from gpu_scaler.core.planner.first_load import LESSON_REASON, blind_load, limit_reason
-from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, Placement
-from gpu_scaler.core.steps.records import Decision
-from vram_estimator.units import GIB, MIB
-
-_TRIES_WITH_EVIDENCE, _TRIES_ON_A_HUNCH = 12, 4
+LESSON_SECONDS = 2 * 3600
 # What a computation may take besides the buffers that were reserved for it.
 _MOST_COMPUTING_BYTES = 128 * MIB
-# What a small card has free beside a desktop.
-_LEAST_USUAL_ROOM_BYTES = 3 * GIB
-_PATIENCE_COOLDOWNS, _LEAST_PATIENCE_SECONDS = 4, 10
-FREE_AGAIN = "GPU memory is free again"
+_LEAST_ROOM_TO_START_BYTES = 256 * MIB
+# With this much to spare, a failure may be chance. Ollama does not always say that a runner died for lack of memory,
+# so ruling that out takes more.
+_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
+# A user's count is tried as it is if the estimate, never checked against a load, is all that speaks against it.
+_DOUBT_PERCENT = 10
+# A reload holds up every request behind it. But a queue may never drain.
+_BUSY_COOLDOWNS, _LEAST_BUSY_SECONDS = 5, 10
+# Clients give up on a request that stays silent for much longer.
+LONGEST_WAIT_SECONDS = 60
 
 
-def move_or_keep(facts: Facts, room: Room, loaded: Placement) -> Decision:
-    """With a sensor. The first reason that applies is proposed."""
-    proposal = _for_pressure(facts, room, loaded) or _for_a_lesson(facts, room, loaded)
-    return proposal or _for_a_raise(facts, room, loaded) or facts.keep("There is no pressure, and nothing to gain")
+class Constraint(NamedTuple):
+    is_met: Callable[[Situation, Plan], bool]
+    # Why a plan is struck out. `s` stands for the situation.
+    words: str
+    # Of the placement that is made because this has struck out the unchanged plan.
+    cause: Cause = Cause.PRESSURE
+
+    def in_words(self, situation: Situation) -> str:
+        return self.words.format(s=situation)
 
 
-def is_under_pressure(facts: Facts) -> bool:
-    valves, loaded, memory = facts.valves, facts.loaded, facts.memory
-    if not (memory and loaded and loaded.layers) or loaded.cause is Cause.LIFTED:
+# What the user and the admin ask for
+
+
+def _keeps_to_the_ceiling(situation: Situation, plan: Plan) -> bool:
+    """With experts in RAM, Ollama's own fit puts every layer on the GPU."""
+    is_all_layers = plan.way is Way.OWN_FIT and situation.offloads_experts
+    return (situation.total_layers if is_all_layers else plan.layers) <= situation.allowed_layers
+
+
+def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
+    """On a retry, only a step down by the filter is refused."""
+    makes_way = situation.is_small_job and bool(situation.neighbours or situation.waiting_programs)
+    is_no_step = situation.setback is not None and (plan.is_unchanged or plan.way is Way.OWN_FIT)
+    return makes_way or is_no_step or not situation.are_too_few(situation.most_layers_of(plan))
+
+
+def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
+    """Ollama offloads experts only after evicting every other model. Small pins fit into its reserve afterwards."""
+    if not (pins := [other for other in plan.displaced if other.is_pinned]) or situation.lacks_ram:
+        return True
+    is_expert_offload = plan.way is Way.OWN_FIT and situation.offloads_experts and plan.layers < situation.total_layers
+    reserve_bytes = plan.sizing.scheduler.reserve_bytes if plan.sizing and is_expert_offload else -1
+    return sum(pin.most_bytes for pin in pins) <= reserve_bytes
+
+
+def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
+    """Another model's load moves no model that is loaded. With no reading, even a probe would take the memory."""
+    if not (situation.waiting_programs and situation.most_layers_of(plan)):
+        return True
+    if not (situation.has_a_reading and plan.sizing and plan.memory):
         return False
-    if memory.used_percent <= valves.scaling_start:
+    if plan.way is Way.KEEP:
+        return sum(card.free_bytes for card in plan.memory.cards) >= plan.memory.claimed_bytes
+    return not plan.sizing.excess_bytes(plan.layers, plan.num_gpu, plan.memory, 100)
+
+
+def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
+    """Ollama's own fit moves experts before layers, keeps a vision tower on the card, and fills each of two cards."""
+    is_better = bool(plan.sizing and plan.sizing.scheduler.fits_itself_better) or situation.has_several_cards
+    return plan.way is Way.OWN_FIT and plan.layers > 0 and is_better
+
+
+def _may_use_the_tolerance(situation: Situation, plan: Plan) -> bool:
+    """Going back above the limit is for when the program that forced a step has gone, and not for when it dips."""
+    running, room_bytes = situation.running, sum(plan.memory.room_bytes) if plan.memory else 0
+    is_contested = situation.too_large or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
+    is_not_ours = plan.way is Way.OWN_FIT or situation.is_as_asked(plan)
+    return plan.is_unchanged or _does_what_no_count_can(situation, plan) or (is_not_ours and not is_contested)
+
+
+def _keeps_under_the_limit(situation: Situation, plan: Plan) -> bool:
+    sizing, memory, tolerated = plan.sizing, plan.memory, situation.valves.tolerated_percent
+    if not (sizing and memory and plan.layers) or (tolerated >= 100 and not situation.has_a_reading):
+        return True
+    if plan.way is Way.KEEP:
+        was_lifted = situation.kept is not None and situation.kept.cause is Cause.LIFTED
+        return was_lifted or situation.has_a_reading or sizing.fits(plan.layers, memory, tolerated)
+    if situation.may_spill(plan):
+        return True
+    if situation.lacks_ram or not _may_use_the_tolerance(situation, plan):
+        return not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, situation.limit_percent)
+    fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, hopeful=tolerated >= 100)
+    return fits or (plan.way is Way.COUNT and tolerated >= 100 and _is_worth_a_try(situation, plan))
+
+
+def _is_worth_a_try(situation: Situation, plan: Plan) -> bool:
+    sizing, memory, failed_ceiling = plan.sizing, plan.memory, situation.state.failed_ceiling
+    assert sizing and memory
+    has_failed_before = failed_ceiling is not None and plan.layers >= failed_ceiling
+    least_need_bytes = sizing.pricing.estimate(plan.layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
+    may_fit = not (sizing.measured or has_failed_before) and least_need_bytes <= sum(memory.unclaimed_bytes)
+    return may_fit and memory.fails_when_full
+
+
+# What the card and Ollama can bear
+
+
+def _is_not_under_pressure(situation: Situation, plan: Plan) -> bool:
+    """A crash costs little more than the move that would prevent it, so only one that is likely is prevented."""
+    kept, memory, valves = situation.kept, plan.memory, situation.valves
+    if not (plan.way is Way.KEEP and situation.has_a_reading and memory and kept and kept.layers):
+        return True
+    if kept.cause is Cause.LIFTED or memory.used_percent <= valves.scaling_start:
+        return True
+    has_grown_much = situation.growth_bytes(kept) > CALM_RANGE_BYTES
+    if memory.is_overflowing and kept.may_spill:
+        return situation.may_spill(plan) and not situation.has_grown(kept)
+    if memory.is_overflowing and (has_spilled(memory.is_full, situation.growth_bytes(kept)) or kept.has_overflowed):
         return False
-    if memory.used_percent > min(valves.tolerated_percent, memory.brim_percent):
-        return not loaded.may_spill or facts.has_grown(loaded)
-    # A crash costs little more than the move that would prevent it, so only one that is likely is prevented.
-    is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and facts.growth_bytes(loaded) > CALM_RANGE_BYTES
-    return is_squeezed or (memory.is_full and facts.has_grown(loaded))
+    is_squeezed = memory.headroom_bytes(100) < _MOST_COMPUTING_BYTES and has_grown_much
+    is_filled = memory.is_full and situation.has_grown(kept)
+    return memory.used_percent <= valves.tolerated_percent and not (is_squeezed or is_filled)
 
 
-def _for_pressure(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    if not is_under_pressure(facts):
-        return None
-    why = f"GPU memory is {room.memory.used_percent:.0f}% full"
-    return facts.eviction(facts.neighbours, why) or step_down(facts, room, loaded, why)
+def _can_start(situation: Situation, plan: Plan) -> bool:
+    """llama-server's own fit computes on the card even with no layer there, and fails if it has no room for that."""
+    if not (plan.way is Way.OWN_FIT and situation.has_a_reading and plan.sizing and plan.memory):
+        return True
+    return not plan.sizing.engine.fits_itself or max(plan.memory.room_bytes) >= _LEAST_ROOM_TO_START_BYTES
 
 
-def step_down(facts: Facts, room: Room, earlier: Placement, why: str) -> Decision:
-    layers = min(room.under_limit, earlier.layers - facts.valves.scaling_step)
-    # With several cards, the layers may only have to move to another.
-    own_fit_is_better = facts.prefers_own_fit or (facts.has_several_cards and room.own_fit > layers)
-    is_outgrown = facts.has_grown(earlier) and not earlier.has_overflowed
-    would_fit_anew = own_fit_is_better and is_outgrown and room.own_fit <= room.cap
-    spares_pins = not facts.beside_pins or facts.pins_can_return
-    percent = min(facts.valves.tolerated_percent, room.memory.brim_percent)
-    if would_fit_anew and spares_pins and not room.sizing.own_fit_excess_bytes(room.memory, percent):
-        return facts.own_fit(room, Cause.PRESSURE, why)
-    return facts.count(room, layers, Cause.PRESSURE, why)
+def _cannot_hang_ollama(situation: Situation, plan: Plan) -> bool:
+    """With no reading, a user's count is probed for if it has failed, was lowered, or passes the stated size."""
+    if not (plan.way is Way.COUNT and plan.layers and plan.sizing):
+        return True
+    if situation.has_a_reading and plan.memory:
+        return plan.sizing.scheduler.obeys(plan.layers, plan.memory.sure_room_bytes)
+    failed_ceiling, last, loaded = situation.state.failed_ceiling, situation.state.placement, situation.loaded
+    if not situation.is_as_asked(plan) or (loaded and plan.layers < loaded.layers):
+        return True
+    has_failed = failed_ceiling is not None and plan.layers >= failed_ceiling
+    was_lowered = bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < plan.layers)
+    is_too_large = plan.memory is not None and plan.sizing.own_fit(plan.memory) < plan.layers
+    return not (has_failed or was_lowered or is_too_large)
 
 
-def _for_a_lesson(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    as_it_is = replace(room, memory=replace(room.memory, claimed_bytes=0))
-    if loaded.layers <= as_it_is.cap or loaded.cause is Cause.LIFTED:
-        return None
-    layers = min(room.under_limit, loaded.layers - facts.valves.scaling_step)
-    return facts.eviction(facts.neighbours, LESSON_REASON) or facts.count(room, layers, Cause.LESSON, LESSON_REASON)
+def _fits_beside_other_models(situation: Situation, plan: Plan) -> bool:
+    """From 0.30 on, Ollama evicts nothing for a partial count. With no reading, an idle model may be in its way."""
+    sizing, is_partial = plan.sizing, plan.way is Way.COUNT and 0 < plan.layers < situation.total_layers
+    if situation.has_a_reading or situation.loaded or not (is_partial and sizing and sizing.engine.fits_itself):
+        return True
+    idle = (other for other in situation.neighbours if not (other.is_busy or other.is_pinned or other in plan.leavers))
+    fits_in_the_reserve = sum(sizing.need_bytes(plan.layers)) <= sizing.scheduler.reserve_bytes + CALM_RANGE_BYTES
+    is_ours = not situation.is_as_asked(plan)
+    in_the_way = [other for other in idle if other.most_bytes and (is_ours or other in plan.displaced)]
+    return fits_in_the_reserve or not (in_the_way and situation.valves.unload_idle_models)
 
 
-def _for_a_raise(facts: Facts, now: Room, loaded: Placement) -> Decision | None:
-    if loaded.layers >= facts.allowed_layers:
-        return None
-    room = now if facts.are_too_few(loaded.layers) else facts.lasting_room or now
-    is_worth_a_try = is_far_below_its_fit(room, loaded) and facts.state.wasted_raises < _tries_for(facts)
-    if _is_as_ollama_left_it(facts, now, room, loaded) and not is_worth_a_try:
-        return None
-    # A card that has turned out to be hidden from Ollama has no room now, and had none then.
-    earlier_bytes = sum(
-        then for then, has_room in zip(loaded.room_bytes, room.memory.room_bytes, strict=False) if has_room
+# What earlier loads and replies have shown
+
+
+def _keeps_to_the_lessons(situation: Situation, plan: Plan) -> bool:
+    """Those of all active conversations. A retry goes by its own failure, and a lack of RAM goes before them."""
+    sizing, memory, state = plan.sizing, plan.memory, situation.state
+    was_lifted = plan.way is Way.KEEP and situation.kept is not None and situation.kept.cause is Cause.LIFTED
+    if not (situation.has_a_reading and sizing and memory) or situation.setback or was_lifted:
+        return True
+
+    def holds(lesson: Lesson) -> bool:
+        is_for_this_context = situation.view.request.leeway is Leeway.ANY or lesson.context == sizing.context
+        is_fresh = abs(situation.now - lesson.learned_at) < LESSON_SECONDS
+        return is_for_this_context and is_fresh and lesson.digest == state.digest
+
+    def most_layers(lesson: Lesson) -> int:
+        spare_bytes = sum(memory.room_bytes if plan.way is Way.KEEP else memory.unclaimed_bytes) - lesson.free_bytes
+        is_as_it_was = abs(spare_bytes - sum(sizing.need_bytes(lesson.layers))) <= 2 * memory.noise_bytes
+        return lesson.layers if is_as_it_was else sizing.most_within(spare_bytes)
+
+    lessons = (demand.lesson for demand in state.demands.values() if demand.lesson)
+    return all(plan.layers <= most_layers(lesson) for lesson in lessons if holds(lesson))
+
+
+def _keeps_to_a_step_that_worked(situation: Situation, plan: Plan) -> bool:
+    """With no reading, that stands in for a lesson while it is recent."""
+    last = situation.state.placement
+    if situation.has_a_reading or situation.loaded or situation.setback or not (last and situation.is_recent(last)):
+        return True
+    has_worked = last.cause is Cause.FAILURE and last.num_gpu is not None and not last.broken
+    return not has_worked or situation.most_layers_of(plan) <= last.layers
+
+
+def _heeds_a_slow_reply(situation: Situation, plan: Plan) -> bool:
+    slow = situation.state.slow_reply
+    if situation.has_a_reading or not slow or slow.has_helped is False or situation.now >= slow.until:
+        return True
+    return situation.most_layers_of(plan) <= slow.layers
+
+
+def _left_free(situation: Situation, plan: Plan, layers: int, enough_bytes: Callable[[Card], int]) -> bool:
+    sizing, memory = situation.sizing, plan.memory
+    if not (situation.has_a_reading and sizing and memory and sizing.fits(layers, memory, situation.limit_percent)):
+        return False
+    cards = zip(memory.cards, memory.room_bytes, sizing.need_bytes(layers, memory), strict=True)
+    # With no layer placed, any card may have been asked for a buffer.
+    return all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
+
+
+def _may_have_been_chance(situation: Situation, plan: Plan, setback: Setback) -> bool:
+    """Another program may have filled the card for a moment, and runners crash for other causes too."""
+    failed, has_a_retry_to_spare = setback.placement, situation.valves.max_retries > 1
+    if failed.num_gpu == 0:
+        return not setback.number
+    is_roomy = _left_free(
+        situation, plan, setback.first_failed_layers, lambda c: min(_PLENTY_BYTES, c.total_bytes // 2)
     )
-    was_freed = sum(room.memory.room_bytes) > earlier_bytes + room.memory.noise_bytes
-    why = FREE_AGAIN if was_freed else "More of this model fits on the GPU"
-    if proposal := _past_forgotten_models(facts, room, loaded):
-        return proposal
-    if was_freed or is_worth_a_try or loaded.num_gpu is not None:
-        if _may_return_to_own_fit(facts, room, loaded, is_worth_a_try):
-            return facts.own_fit(room, Cause.RAISE, why)
-    elif not room.sizing.can_better_own_fit:
-        return None
-    keeps_better_fit = facts.prefers_own_fit and loaded.num_gpu is None and room.best_count < facts.total_layers
-    if facts.has_untried_card or keeps_better_fit:
-        return None
-    # A raise is not worth evicting a model that is in use.
-    room = replace(room, spares_others=True) if facts.neighbours else room
-    return facts.count(room, room.best_count, Cause.RAISE, why)
+    if setback.kind is FailureKind.GPU_MEMORY:
+        return is_roomy and setback.is_first
+    is_new_to_this_request = has_a_retry_to_spare and not (setback.retries and failed.strikes)
+    is_under_the_limit = _left_free(situation, plan, failed.layers, lambda _: 0)
+    return (is_roomy and is_new_to_this_request) or (is_under_the_limit and setback.is_first)
 
 
-def _past_forgotten_models(facts: Facts, room: Room, loaded: Placement) -> Decision | None:
-    """Ollama would have evicted these for the whole model. They stay only because it was lowered or is on the CPU."""
-    forgotten = [other for other in facts.neighbours if not (other.is_pinned or facts.view.is_in_use(other))]
-    if not (forgotten and (loaded.is_lowered or not loaded.layers)):
-        return None
-    alone = room.after_freeing(sum(other.least_bytes for other in forgotten))
-    layers = alone.own_fit if alone.allows_own_fit else alone.best_count
-    is_in_the_way = facts.is_worthwhile(loaded.layers, layers) and room.makes_ollama_evict(room.cap)
-    proposal = facts.eviction(forgotten, "Making room on the GPU") if is_in_the_way else None
-    return replace(proposal, cause=Cause.RAISE, layers=layers) if proposal else None
+def _can_mend_the_failure(situation: Situation, plan: Plan) -> bool:
+    if not (setback := situation.setback):
+        return True
+    failed = setback.placement
+    if situation.lacks_ram:
+        is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
+        return is_our_count and situation.most_layers_of(plan) > failed.layers and plan.options == failed.options
+    if plan.is_unchanged:
+        return _may_have_been_chance(situation, plan, setback)
+    had_room = _left_free(situation, plan, setback.first_failed_layers, lambda _: _BEYOND_DOUBT_BYTES)
+    is_memory_ruled_out = had_room and setback.kind is FailureKind.RUNNER_CRASH and setback.number and not plan.leavers
+    # Less context is a remedy only where the reading shows that another program has taken the memory.
+    is_a_remedy = plan.options == failed.options or (not failed.strikes and situation.has_grown(failed))
+    return is_a_remedy and failed.num_gpu != 0 and not is_memory_ruled_out
 
 
-def is_far_below_its_fit(room: Room, placement: Placement) -> bool:
-    """No error of the estimate explains half of the layers, or none at all where a GiB less would hold some."""
-    if placement.num_gpu is not None:
-        return False
-    would_have_some = room.sizing.scheduler.own_fit([max(0, max(room.memory.room_bytes) - GIB)]) > 0
-    return room.own_fit - placement.layers > placement.total_layers // 2 or (not placement.layers and would_have_some)
+def _steps_down(situation: Situation, plan: Plan) -> bool:
+    """By a step at least, and further with each retry. Ollama's own fit may adapt to a program that has grown."""
+    earlier, setback = situation.too_large, situation.setback
+    if not earlier or plan.way is Way.KEEP or (setback and plan.is_unchanged):
+        return True
+    has_a_new_cause = situation.has_grown(earlier) and not earlier.has_overflowed
+    if setback:
+        has_a_new_cause = setback.is_first and (has_a_new_cause or not situation.has_a_reading)
+    if has_a_new_cause and _does_what_no_count_can(situation, plan) and not plan.is_unchanged:
+        return True
+    most = setback.most_layers if setback else max(0, earlier.layers - situation.valves.scaling_step)
+    if plan.options == situation.options or not (plan.sizing and situation.sizing):
+        return situation.most_layers_of(plan) <= most and not (setback and plan.way is Way.OWN_FIT)
+    return sum(plan.sizing.need_bytes(situation.most_layers_of(plan))) <= sum(situation.sizing.need_bytes(most))
 
 
-def _tries_for(facts: Facts) -> int:
-    return _TRIES_WITH_EVIDENCE if facts.state.most_layers else _TRIES_ON_A_HUNCH
-
-
-def counts_as_given_back(size_bytes: int, model_bytes: int) -> bool:
-    """More than a calm day explains. For a small model, less than that can be a quarter of its layers."""
-    return size_bytes > min(CALM_RANGE_BYTES, max(WAVER_BYTES, model_bytes // 4))
-
-
-def _is_as_ollama_left_it(facts: Facts, now: Room, lasting: Room, loaded: Placement) -> bool:
-    """With no filter it would stay, and other programs have given back nothing to speak of."""
-    if loaded.is_lowered or facts.valves.seek_more_layers or facts.are_too_few(loaded.layers):
-        return False
-    passing_bytes = sum(now.memory.room_bytes) - sum(lasting.memory.room_bytes)
-    freed_bytes = sum(facts.left_bytes) - passing_bytes - sum(loaded.left_bytes)
-    return not counts_as_given_back(freed_bytes, now.sizing.pricing.layer_bytes(facts.total_layers))
-
-
-def _may_return_to_own_fit(facts: Facts, room: Room, loaded: Placement, is_a_try: bool) -> bool:
-    is_preferred = room.own_fit >= room.best_count or facts.prefers_own_fit or is_a_try
-    # Going back above the limit is for when the program that forced the step has gone, not for when it dips.
-    has_gone = sum(room.memory.room_bytes) + CALM_RANGE_BYTES >= loaded.calm_room_bytes
-    is_allowed = room.allows_own_fit and (has_gone or room.own_fit <= room.best_count)
-    if not (is_allowed and is_preferred and facts.is_worthwhile(loaded.layers, room.own_fit)):
-        return False
-    # A model that is forgotten on the CPU is no loss.
-    to_spare = [
-        other for other in facts.neighbours if other.most_bytes or other.is_pinned or facts.view.is_in_use(other)
-    ]
-    only_returning_pins = facts.pins_can_return and all(other.is_pinned for other in to_spare)
-    return not to_spare or only_returning_pins or not room.own_fit_evicts
-
-
-def without_a_reading(facts: Facts, user_changed_count: bool) -> Decision:
-    room, loaded = facts.assumed_room, facts.loaded
-    cap = facts.allowed_layers
-    expected = min(cap, room.own_fit) if room else cap
-    if room and not room.tolerates(expected):
-        cap = expected = room.best_count
-        may_stay = loaded and (loaded.layers <= cap or loaded.cause is Cause.LIFTED or room.tolerates(loaded.layers))
-        if not may_stay:
-            return facts.probe(cap, Cause.PRESSURE, limit_reason(facts))
-    if not loaded or user_changed_count:
-        return blind_load(facts, cap, expected)
-    if not facts.is_worthwhile(loaded.layers, expected, is_a_guess=not loaded.is_lowered):
-        return facts.keep("No more layers can be expected to fit")
-    if not facts.are_too_few(loaded.layers) and facts.state.wasted_raises >= _blind_tries(facts, loaded):
-        return facts.keep("Nothing suggests that more layers would fit")
-    # Where a spill was the cause, Ollama takes all that it is offered, whether or not it is free.
-    return facts.probe(cap, Cause.RAISE, "Trying more layers again" if facts.state.slow_reply else FREE_AGAIN)
-
-
-def most_room_of_others(facts: Facts) -> int:
-    """The most free memory that the loads of the server's other models show Ollama to have found."""
-    others = (state for state in facts.view.server.models.values() if state is not facts.state)
-    return max((state.most_room_bytes for state in others), default=0)
-
-
-def _blind_tries(facts: Facts, loaded: Placement) -> int:
-    """A try costs a reload, and most models that are partly in RAM are simply too large for the card."""
-    is_nearly_back = loaded.cause is Cause.RAISE and 0 < loaded.calm_layers - loaded.layers < facts.valves.scaling_step
-    if loaded.is_lowered and not is_nearly_back:
-        return _TRIES_WITH_EVIDENCE
-    if not (sizing := facts.sizing):
-        return _TRIES_ON_A_HUNCH
-
-    def would_gain_in(card_bytes: int) -> bool:
-        room_bytes = card_bytes - max(loaded.neighbour_bytes, facts.neighbour_bytes)
-        return sizing.scheduler.own_fit([max(0, room_bytes)]) > loaded.layers
-
-    # Ollama keeps back more for some models than for others, and estimates differ in their errors.
-    seen_bytes = max(facts.state.most_room_bytes, most_room_of_others(facts) * 3 // 4)
-    if would_gain_in(seen_bytes - CALM_RANGE_BYTES):
-        return _TRIES_WITH_EVIDENCE
-    is_stuck_on_the_cpu = not loaded.layers and would_gain_in(_LEAST_USUAL_ROOM_BYTES)
-    return _TRIES_ON_A_HUNCH if is_stuck_on_the_cpu or facts.assumed_room else 0
-
-
-def stabilise(facts: Facts, proposal: Decision) -> Decision:
-    """Holds back a raise of a loaded model, and says why. Every other proposal passes."""
-    loaded = facts.loaded
-    if not loaded or proposal.cause is not Cause.RAISE:
-        return proposal
-    # A reload is better than a refusal.
-    would_be_refused = facts.are_too_few(loaded.layers)
-    if not would_be_refused and (reason := _reason_to_wait(facts, loaded)):
-        return facts.keep(reason)
-    if not facts.is_worthwhile(loaded.layers, proposal.layers):
-        return facts.keep("The gain is not worth a reload")
-    if not would_be_refused and _is_a_bad_moment(facts, loaded):
-        return replace(facts.keep("A raise waits for a chat that has the model to itself"), defers_raise=True)
-    return proposal
-
-
-def _reason_to_wait(facts: Facts, loaded: Placement) -> str:
-    if facts.is_recent(loaded):
-        return "The wait before a raise is not over"
-    if facts.memory:
-        return "" if facts.lasting_room else "The card has not been watched for the whole wait"
-    was_placed_by_a_reading = bool(loaded.room_bytes)
-    blind_seconds = facts.now - (facts.state.blind_since or 0)
-    if was_placed_by_a_reading and blind_seconds < facts.wait_seconds:
-        return "One missed reading does not undo what was decided with a sensor"
-    return ""
-
-
-def _is_a_bad_moment(facts: Facts, loaded: Placement) -> bool:
-    """A reload holds up every request behind it. But a queue may never drain, so patience has an end."""
-    patience_seconds = max(_LEAST_PATIENCE_SECONDS, _PATIENCE_COOLDOWNS * facts.valves.cooldown_seconds)
-    is_overdue = loaded.raise_due_since is not None and facts.now - loaded.raise_due_since >= patience_seconds
-    is_server_busy = bool(facts.view.fellow_holds() or facts.view.other_loads())
-    return not facts.is_for_a_chat or (is_server_busy and not is_overdue)
-
-
-def note_step_down(facts: Facts, before: Placement) -> None:
-    """A raise that did not last doubles the wait before the next. A placement that did last ends that."""
-    state, has_lasted = facts.state, not facts.is_recent(before)
-    if before.cause is Cause.RAISE and not has_lasted:
-        state.wasted_raises += 1
-    elif has_lasted and before.cause not in (Cause.FAILURE, Cause.PRESSURE):
-        state.wasted_raises = 0
-    else:
-        # There is new evidence, so it gets more tries.
-        state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
-'''
-
-SOURCES["gpu_scaler.core.planner.spill"] = r'''
-"""Cards that spill instead of failing, as on Windows. Nothing crashes there, so no retry ever corrects a mistake.
-
-1. A reading that has stopped at full hides how much is over the brim. The model leaves, and is placed by the next.
-2. A count gives up expert offload. Ollama's own fit may spill a little if that is quicker for all concerned.
-3. Where no reading can tell, a reply far slower than its placement's record does. The model leaves at once. With no
-   sensor it comes back with fewer layers, and keeps to those for a while if they help.
-"""
-
-import math
-from dataclasses import replace
-
-from gpu_scaler.core.memory.model import Sizing
-from gpu_scaler.core.planner.cost import Costs, learn_from_a_reply, slowdown_of
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.state.ledger import Cause, Pace, Placement, SlowReply, doubled
-from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Evict, Outcome, Timing
-from gpu_scaler.core.steps.records import Action, Decided, Decision, Noted
-
-_OVERFLOWING, OVERFILLED = "GPU memory is full", "GPU memory was full"
-_NO_FASTER = "Fewer layers were no faster"
-# A game that only shares the card's time can make a reply twice as slow.
-_FAR_SLOWER, _FASTER = 2.5, 0.95
-# A reply that has lost less may just have met a hiccup.
-_LEAST_LOST_SECONDS = 1
-
-
-def with_a_true_reading(facts: Facts, proposal: Decision) -> Decision:
-    is_a_load = proposal.action in (Action.LOAD, Action.REFIT) and proposal.num_gpu != 0
-    view, memory = facts.view, facts.memory
-    if not (is_a_load and memory and memory.is_overflowing and view.itself):
-        return proposal
-    if not view.was_asked_to_leave:
-        return Decision(Action.EVICT, reason=_OVERFLOWING, occupant=view.itself)
-    # It is still answering somebody, and a count from this reading would spill too.
-    return facts.keep(_OVERFLOWING) if facts.loaded and proposal.cause is Cause.PRESSURE else proposal
-
-
-def or_expert_offload(facts: Facts, proposal: Decision) -> Decision:
-    """In place of the filter's own count. Other programs stutter during a spill too, so its seconds count twice."""
-    room, is_our_count = facts.room, proposal.num_gpu is not None and proposal.cause in (Cause.PRESSURE, Cause.RAISE)
-    if not (room and is_our_count and room.sizing.scheduler.offloads_experts) or room.memory.fails_when_full:
-        return proposal
-    is_promised = facts.unmet_hold_bytes or facts.beside_pins or proposal.made_under or facts.are_too_few(room.own_fit)
-    is_ruled_out = room.ceiling_binds_experts or room.own_fit > room.cap or facts.valves.tolerated_percent < 100
-    if is_promised or is_ruled_out or not room.own_fit:
-        return proposal
-    costs, sizing = facts.costs, room.sizing
-    spilled_share = sizing.own_fit_excess_bytes(room.memory, 100) / sum(sizing.need_bytes(room.own_fit))
-    own_seconds = costs.token_seconds(room.own_fit, None) + 2 * spilled_share * costs.spill_seconds(room.own_fit, None)
-    if own_seconds >= costs.token_seconds(proposal.layers, proposal.num_gpu):
-        return proposal
-    cause, reason = (Cause.RAISE, proposal.reason) if proposal.cause is Cause.RAISE else (Cause.OLLAMA, "")
-    return replace(facts.own_fit(room, cause, reason), may_spill=True)
-
-
-def _slow_reason(slowdown: float) -> str:
-    return f"A reply took {slowdown:.0f} times as long as usual, as when GPU memory spills"
-
-
-def after_a_slow_reply(facts: Facts) -> Decision | None:
-    slow, loaded = facts.state.slow_reply, facts.loaded
-    if not (slow and facts.sizing) or facts.room or facts.now >= slow.until:
-        return None
-    layers, why = min(slow.layers, facts.allowed_layers), _slow_reason(slow.slowdown)
-    has_stepped = loaded and loaded.layers <= layers and loaded.cause is Cause.PRESSURE and not loaded.made_under
-    if slow.has_helped is False:
-        return facts.probe(facts.allowed_layers, Cause.OLLAMA, _NO_FASTER) if has_stepped else None
-    if has_stepped:
-        return facts.keep(why)
-    if facts.sizing.engine.fits_itself:
-        # No count hangs llama-server, and a probe would spill. But Ollama evicts nothing for a partial count.
-        return facts.eviction(facts.neighbours, why) or Decision(Action.LOAD, layers, layers, Cause.PRESSURE, why)
-    return facts.probe(layers, Cause.PRESSURE, why)
-
-
-def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Outcome:
-    """A reply that may have spilled teaches nothing of the machine's speeds."""
-    pace = view.state.pace = view.state.pace or Pace()
-    sizing = view.sizing(placement.options)
-    # Replies that run together slow each other. A title that follows this one has only just begun.
-    had_company = any(hold.since < view.now - _LEAST_LOST_SECONDS for hold in view.fellow_holds())
-    slowdown = slowdown_of(pace, sizing, placement, timing) if sizing and not had_company else None
-    records = _judge_the_step(view, pace, placement, timing) if slowdown else ()
-    if sizing and slowdown and _suggests_a_spill(pace, placement, timing, slowdown):
-        if view.reading:
-            is_worth_a_move = _stop_putting_up_with_it(pace, placement, slowdown)
-        else:
-            is_worth_a_move = _plan_a_step(view, sizing, placement, timing, slowdown)
-        return _leave_at_once(view, slowdown) if is_worth_a_move else Outcome()
-    if view.reading and not placement.may_spill:
-        pace.unexplained_slowdown = 0
-    if not view.observation.is_overflowing:
-        learn_from_a_reply(view, pace, placement, timing)
-    if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
-        view.state.slow_reply = None
-    return Outcome(records=records)
-
-
-def _suggests_a_spill(pace: Pace, placement: Placement, timing: Timing, slowdown: float) -> bool:
-    is_far_slower = slowdown > max(_FAR_SLOWER, 1.5 * pace.unexplained_slowdown)
-    return is_far_slower and placement.layers > 0 and timing.writing_seconds * (1 - 1 / slowdown) > _LEAST_LOST_SECONDS
-
-
-def _judge_the_step(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> tuple[Noted, ...]:
-    slow = view.state.slow_reply
-    if not slow or slow.has_helped is not None or placement.layers > slow.layers or placement.made_under:
-        return ()
-    slow.has_helped = timing.token_seconds < _FASTER * slow.token_seconds
-    if slow.has_helped:
-        slow.until = view.now + doubled(view.valves.cooldown_seconds, slow.times)
-        return (Noted("Fewer layers were faster, so the model keeps to them for now"),)
-    pace.unexplained_slowdown = slow.slowdown
-    return (Noted(f"{_NO_FASTER}, so the next request undoes that step"),)
-
-
-def _stop_putting_up_with_it(pace: Pace, placement: Placement, slowdown: float) -> bool:
-    """For a model that spills on purpose. The slowdown counts as unexplained until a reading has led to a count."""
-    if not placement.may_spill:
-        return False
-    placement.may_spill, pace.unexplained_slowdown = False, slowdown
-    return True
-
-
-def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
-    """Its next request would reload it anyway."""
-    itself = view.itself
-    if not (itself and view.valves.unload_idle_models) or itself.is_pinned or view.fellow_holds():
-        return Outcome()
-    leaving = Decision(Action.EVICT, reason=_slow_reason(slowdown), occupant=itself)
-    record = Decided(leaving, only_observed=view.valves.observe_only)
-    return Outcome((Evict(itself, decides_again=False),), (record,))
-
-
-def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> bool:
-    """The time that was lost tells how much has spilled. The step may have to be undone, so it repays two moves."""
-    costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
-    spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
-    left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
-    least_layers = math.ceil(view.valves.min_gpu_percent * sizing.total_layers / 100)
-    # With even one layer there, the card still reads the prompt.
-    layers = max(1, least_layers, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
-    if layers >= placement.layers:
-        return False
-    saved_seconds = costs.tokens_ahead * timing.token_seconds - costs.chat_seconds(layers, layers)
-    # Until the server's RAM has been timed, only a try can tell. But expert offload is not given up on a guess.
-    is_worth_a_try = not (view.server.ram_slowness or placement.layers_without_experts)
-    if saved_seconds <= 2 * costs.move_seconds(layers, layers) and not is_worth_a_try:
-        return False
-    earlier = view.state.slow_reply
-    view.state.slow_reply = SlowReply(
-        until=view.now + view.valves.conversation_idle_seconds,
-        token_seconds=timing.token_seconds,
-        slowdown=slowdown,
-        layers=layers,
-        times=earlier.times + 1 if earlier else 1,
-    )
-    return True
-'''
-
-SOURCES["gpu_scaler.core.planner.decide"] = r'''
-"""Where a model's layers go: a rule proposes, a raise is stabilised, and the least share is applied.
-
-These rules hold together. `_propose` shows the order in which they are tried. Rules 1 to 3 need a sensor.
-
-1. A model that has to be loaded anyway is left to Ollama, unless first_load.py finds cause to step in. Then it gets a
-   count only if Ollama's own fit would pass a limit, or if more layers are known to fit.
-2. A loaded model is not under pressure up to the memory limit. Within the tolerance above it, it is under pressure
-   once other programs have left too little to compute in, or once the card begins to spill on Windows.
-3. Under pressure, whatever is idle leaves first. Then the model goes, in one reload, to the most layers that fit
-   under the limit, and down by at least one step. Where Ollama's own fit beats any count, it gets that instead.
-4. A raise needs a gain that repays it, the whole wait, and a chat that has the model to itself or has waited four
-   cool-downs for that. With a sensor, the gain must be seen to last through the wait. A model so far down that the
-   request would be refused needs no wait.
-5. A user's num_gpu is a ceiling. Ollama's own fit may pass it only where /api/show or /api/ps does not answer.
-   With a sensor, the lessons of all active conversations are ceilings too, except on a retry.
-6. Memory under a hold counts as taken for every count. Another load's moves no loaded model, and a program's does. A
-   small job takes only what a larger model in use has left. Such a placement names the hold that it gives way to,
-   and is replaced with no wait once that has ended. Before a chat loses layers, other tenants that are idle let go.
-7. Without a sensor, the only counts sent unprobed are 0, the user's own, and the one that is in force.
-8. A model that Ollama fitted by itself is not raised until other programs have given memory back, unless it is far
-   below what fits or the admin seeks more layers. moves.py says what stands in for that with no reading.
-9. Fewer layers than the admin's least share mean a refusal. On a retry, only a step down by the filter is refused.
-10. A model that was lifted above the limit for lack of RAM stays there under pressure and lessons.
-
-spill.py adds the rules for Windows. resize.py then tries other contexts, and waiting.py a wait. recover.py has
-the rules for retries.
-"""
-
-from collections.abc import Sequence
-from dataclasses import replace
-
-from gpu_scaler.core.memory.model import Resident
-from gpu_scaler.core.planner.facts import Facts, Room
-from gpu_scaler.core.planner.first_load import fresh_load
-from gpu_scaler.core.planner.moves import (
-    FREE_AGAIN,
-    is_under_pressure,
-    move_or_keep,
-    stabilise,
-    step_down,
-    without_a_reading,
+LEAST_SHARE = Constraint(_has_the_least_share, "The admin asks for {s.valves.min_gpu_percent:g}% of the layers")
+MEMORY_LIMIT = Constraint(_keeps_under_the_limit, "Keeping GPU memory under {s.valves.scaling_start:g}%")
+HANG = Constraint(_cannot_hang_ollama, "The GPU has no room for that many layers")
+LESSON_WORDS = "This model ran out of GPU memory earlier"
+LIMITS = (
+    Constraint(_keeps_to_the_ceiling, "num_gpu is {s.ceiling}", Cause.USER),
+    Constraint(_can_mend_the_failure, "It would fail as before", Cause.FAILURE),
+    Constraint(_fits_beside_the_holds, "GPU memory is set aside for {s.waiting_for}"),
+    Constraint(_is_not_under_pressure, "GPU memory is {s.memory.used_percent:.0f}% full"),
+    Constraint(_steps_down, "GPU memory was full"),
+    Constraint(_heeds_a_slow_reply, "{s.state.slow_reply.in_words}"),
+    Constraint(_keeps_to_a_step_that_worked, LESSON_WORDS, Cause.FAILURE),
+    Constraint(_keeps_to_the_lessons, LESSON_WORDS, Cause.LESSON),
+    Constraint(_leaves_the_pins, "Leaving room for {s.staying_models}"),
+    Constraint(_can_start, "Other programs have filled the GPU"),
+    MEMORY_LIMIT,
+    HANG,
+    Constraint(_fits_beside_other_models, "Another model is using the GPU"),
+    LEAST_SHARE,
 )
-from gpu_scaler.core.planner.spill import OVERFILLED, after_a_slow_reply, or_expert_offload, with_a_true_reading
-from gpu_scaler.core.state.ledger import Cause
-from gpu_scaler.core.steps.preempt import hold_reason, why_and_until_when
-from gpu_scaler.core.steps.records import Action, Decision
-from vram_estimator.speed import usual_load_seconds
-
-_BESIDE_A_LARGER_MODEL = "Leaving the GPU to a model that is in use"
 
 
-def decide(facts: Facts) -> Decision:
-    proposal = with_a_true_reading(facts, stabilise(facts, or_expert_offload(facts, _propose(facts))))
-    is_final = proposal.occupant or makes_do_on_purpose(facts, proposal)
-    return proposal if is_final else held_to_least_share(facts, proposal)
+# Restraints
 
 
-def makes_do_on_purpose(facts: Facts, decision: Decision) -> bool:
-    return bool(decision.made_under) and facts.is_small_job
-
-
-def held_to_least_share(facts: Facts, proposal: Decision) -> Decision:
-    if not facts.are_too_few(proposal.layers):
-        return proposal
-    advice = "Try again later, or choose a smaller model."
-    if facts.waiting_programs:
-        why, when = why_and_until_when(facts.waiting_programs, facts.now)
-        advice = f"{why}. Try again {when}."
-    reason = (
-        f"The GPU is busy: only {proposal.layers} of this model's {facts.total_layers} layers fit on it, and the "
-        f"admin asks for at least {facts.valves.min_gpu_percent:g}%. {advice}"
+def _gains_a_step(situation: Situation, plan: Plan) -> bool:
+    unchanged, layers = situation.unchanged, situation.unchanged.layers
+    is_a_gain = (
+        plan.layers - layers >= situation.valves.scaling_step or layers < plan.layers == situation.allowed_layers
     )
-    return replace(proposal, action=Action.REFUSE, num_gpu=None, reason=reason)
+    spares_a_model = len(plan.displaced) + len(plan.leavers) < len(unchanged.displaced)
+    is_for_another_end = plan.layers < layers or layers >= situation.allowed_layers or spares_a_model
+    return is_a_gain or is_for_another_end
 
 
-def _propose(facts: Facts) -> Decision:
-    proposal = _outside_a_hold(facts) or _beside_a_larger_model(facts) or _after_other_tenants(facts)
-    if proposal := proposal or after_a_slow_reply(facts) or _after_making_do(facts):
-        return proposal
-    user_changed_count = _has_user_changed_count(facts)
-    if not facts.room:
-        return without_a_reading(facts, user_changed_count)
-    if facts.overfilled:
-        return step_down(facts, facts.room, facts.overfilled, OVERFILLED)
-    if not facts.loaded or user_changed_count:
-        return fresh_load(facts, facts.room)
-    return move_or_keep(facts, facts.room, facts.loaded)
+def _is_no_bolder_than_ollama(situation: Situation, plan: Plan) -> bool:
+    """A fuller card leaves less for whatever starts next, so only an admin can ask for that."""
+    is_our_count = plan.way is Way.COUNT and not situation.is_as_asked(plan)
+    is_a_first_load = not (situation.kept or situation.valves.seek_more_layers)
+    return not (is_our_count and is_a_first_load and plan.layers > situation.unchanged.layers)
 
 
-def _has_user_changed_count(facts: Facts) -> bool:
-    loaded = facts.loaded
-    if not loaded or facts.ceiling is None:
-        return False
-    was_raised = loaded.cause is Cause.USER and facts.allowed_layers > (loaded.num_gpu or 0)
-    was_never_weighed = loaded.cause is Cause.OLLAMA and not loaded.reason and facts.allowed_layers > loaded.layers
-    fits_now = was_never_weighed and facts.room is not None and facts.room.tolerates(facts.allowed_layers)
-    return was_raised or fits_now or facts.allowed_layers < loaded.layers
-
-
-def _outside_a_hold(facts: Facts) -> Decision | None:
-    if not facts.waiting_programs:
-        return None
-    why, room, loaded = hold_reason(facts.waiting_for), facts.room, facts.loaded
-    if loaded and not (loaded.layers and facts.view.free_bytes < facts.unmet_hold_bytes):
-        return None if room else facts.keep(why)
-    if room and room.best_count >= facts.allowed_layers:
-        return None
-    would_gain_room = room and facts.unmet_hold_bytes < sum(card.total_bytes for card in room.memory.cards)
-    if would_gain_room and not facts.is_small_job and (proposal := facts.eviction(facts.view.other_models(), why)):
-        return proposal
-    # With no reading, even a probe would take the memory for a while.
-    proposal = facts.count(room, room.best_count, Cause.PRESSURE, why) if room else facts.probe(0, Cause.PRESSURE, why)
-    return replace(proposal, made_under=next(iter(facts.waiting_programs)))
-
-
-def _beside_a_larger_model(facts: Facts) -> Decision | None:
-    """Running a title or an embedding on the CPU costs less than loading a large model again."""
-    if facts.loaded or not facts.is_small_job:
-        return None
-    need_bytes = sum(facts.sizing.need_bytes(facts.total_layers)) if facts.sizing else 0
-    in_use = filter(facts.view.is_in_use, facts.neighbours)
-    larger = [each.row for each in in_use if each.row and max(each.most_bytes, each.row.size_bytes) > need_bytes]
-    if larger and facts.room:
-        proposal = _in_what_is_left(facts, facts.room, larger)
-    elif _is_known_not_to_fit(facts, larger):
-        proposal = facts.probe(0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-    else:
-        return None
-    return replace(proposal, made_under=facts.view.request.id)
-
-
-def _in_what_is_left(facts: Facts, room: Room, larger: Sequence[Resident]) -> Decision:
-    """The room that it takes may cost a larger model a load, so part of it goes on the GPU only to save more."""
-    if room.own_fit and room.allows_own_fit and not room.own_fit_evicts:
-        proposal = facts.own_fit(room, Cause.OLLAMA)
-    else:
-        room = replace(room, spares_others=True)
-        proposal = facts.count(room, room.best_count, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-    saved_seconds = facts.costs.answer_seconds(0, 0) - facts.costs.answer_seconds(proposal.layers, proposal.num_gpu)
-    load_seconds = usual_load_seconds(max(row.size_bytes for row in larger))
-    if proposal.layers == facts.allowed_layers or saved_seconds > load_seconds:
-        return proposal
-    return facts.count(room, 0, Cause.PRESSURE, _BESIDE_A_LARGER_MODEL)
-
-
-def _is_known_not_to_fit(facts: Facts, larger: Sequence[Resident]) -> bool:
-    """A model may be on the CPU because its user wants it there, which says nothing of the card."""
-    if not (on_the_gpu := [row for row in larger if row.vram_bytes]):
-        return False
-    if facts.state.displaces or any(row.vram_bytes < row.size_bytes for row in on_the_gpu):
+def _leaves_a_quiet_card_to_ollama(situation: Situation, plan: Plan) -> bool:
+    unchanged = situation.unchanged
+    makes_way = situation.is_small_job and any(map(situation.view.is_in_use, situation.neighbours))
+    if not situation.is_quiet or plan.chance < 1 or (makes_way and plan.layers <= unchanged.layers):
         return True
-    if not (room := facts.assumed_room):
-        return False
-    free_bytes = max(0, sum(room.memory.room_bytes) - facts.neighbour_bytes)
-    return not room.sizing.scheduler.spares_others(facts.total_layers, [free_bytes])
+    is_beyond_ollama = plan.options != unchanged.options or bool(plan.leavers)
+    evicts_for_ollama = any(leaver in situation.neighbours for leaver in plan.leavers)
+    has_a_cause = situation.is_far_more(plan.layers, unchanged.layers) or (is_beyond_ollama and not evicts_for_ollama)
+    return has_a_cause and (situation.is_as_asked(plan) or plan.way is not Way.COUNT)
 
 
-def would_use_more_memory(facts: Facts) -> bool:
-    """Whether a chat is about to lose layers that another tenant's memory might save. An unseen load may be."""
-    if not (facts.valves.share_gpu and facts.allowed_layers) or facts.is_small_job or facts.waiting_programs:
-        return False
-    room, whole = facts.surveyed_room, facts.allowed_layers
-    if facts.room and facts.room.cap < whole:
+def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
+    """What is known to have ended needs no wait. Otherwise the memory must have been free for the whole cool-down."""
+    kept, view, seconds, unchanged = situation.kept, situation.view, situation.cooldown_seconds, situation.unchanged
+    if not kept or plan.layers <= unchanged.layers:
         return True
-    if facts.loaded:
-        return facts.loaded.layers < whole or is_under_pressure(facts)
-    if room and room.makes_ollama_evict(whole):
-        room = room.after_freeing(facts.evictable_bytes)
-    return not room or room.own_fit < whole or not room.tolerates(whole)
+    has_ended = kept.made_at <= view.ledger.vacated_at > situation.now - seconds
+    if has_ended or view.observation.asked_to_leave or any(not leaver.row for leaver in plan.leavers):
+        return True
+    if view.fellow_holds() or view.other_loads():
+        seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
+    elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
+        # The reading alone tells when the cause of these is over.
+        return _has_lasted(situation, plan, situation.now - seconds)
+    return situation.now - kept.made_at >= seconds and _has_lasted(situation, plan, situation.now - seconds)
 
 
-def _after_other_tenants(facts: Facts) -> Decision | None:
-    """Ollama cannot evict these by itself. What most of them hold is known only once they have let go."""
-    view, room = facts.view, facts.surveyed_room
-    others = [*(model for model in view.other_models() if model not in facts.neighbours), *view.other_tenants()]
-    if not (room or facts.loaded):
-        others = [other for other in others if view.tenant_state(other.key).was_squeezed]
-    if not (others and would_use_more_memory(facts)):
-        return None
-    if room and all(other.row for other in others) and not is_under_pressure(facts):
-        alone = room.after_freeing(sum(other.least_bytes for other in others) + facts.evictable_bytes)
-        layers = facts.loaded.layers if facts.loaded else room.usual_fit
-        if not facts.is_worthwhile(layers, min(alone.usual_fit, facts.allowed_layers)):
-            return None
-    return facts.eviction(others, "Making room on the GPU")
+def _has_lasted(situation: Situation, plan: Plan, since: float) -> bool:
+    sizing, memory, kept = plan.sizing, plan.memory, situation.kept
+    assert kept
+    if not (situation.has_a_reading and sizing and memory):
+        # One missed reading does not undo what was decided with a sensor.
+        return not kept.room_bytes or situation.now - (situation.state.blind_since or 0) >= situation.cooldown_seconds
+    if not (lasting_bytes := situation.view.free_through(since)):
+        return situation.growth_bytes(kept) >= -WAVER_BYTES
+    passing = [card.free_bytes - free for card, free in zip(situation.view.reading or (), lasting_bytes, strict=True)]
+    at_its_fullest = memory.with_room(
+        [max(0, room - n) for room, n in zip(memory.unclaimed_bytes, passing, strict=True)]
+    )
+    would_have_fitted = (
+        sizing.fits(plan.layers, at_its_fullest, situation.limit_percent) and plan.options == situation.options
+    )
+    return sum(passing) <= WAVER_BYTES or would_have_fitted
 
 
-def _after_making_do(facts: Facts) -> Decision | None:
-    """The cause was known and is known to be over, so there is nothing to wait for."""
-    loaded = facts.loaded
-    if not (loaded and loaded.made_under) or facts.waiting_programs or loaded.layers >= facts.allowed_layers:
-        return None
-    if facts.is_small_job:
-        return None if facts.room else facts.keep(_BESIDE_A_LARGER_MODEL)
-    if loaded.made_under in facts.view.ledger.holds:
-        return None
-    if not facts.room:
-        return facts.probe(facts.allowed_layers, Cause.OLLAMA, FREE_AGAIN)
-    proposal = fresh_load(facts, facts.room)
-    if proposal.occupant:
-        return proposal
-    cause = Cause.OLLAMA if proposal.cause is Cause.RAISE else proposal.cause
-    return replace(proposal, cause=cause, reason=FREE_AGAIN) if proposal.layers > loaded.layers else None
+def _is_over_soon(situation: Situation, plan: Plan) -> bool:
+    return not plan.awaited or situation.waited_seconds + plan.awaited.seconds_left < LONGEST_WAIT_SECONDS
+
+
+RESTRAINTS = (
+    Constraint(_gains_a_step, "It gains less than a step of {s.valves.scaling_step} layers"),
+    Constraint(_is_no_bolder_than_ollama, "The valve 'Spend reloads on more layers' is off"),
+    Constraint(_leaves_a_quiet_card_to_ollama, "A quiet card is left to Ollama"),
+    Constraint(_has_cooled_down, "The cool-down before a raise is not over"),
+)
+FOR_A_WAIT = (Constraint(_is_over_soon, f"No request waits for over {LONGEST_WAIT_SECONDS} s"),)
+
+
+def is_at_ease(situation: Situation) -> bool:
+    """Whether the model is loaded whole, and no other program presses on it."""
+    whole = situation.kept is not None and situation.kept.layers >= situation.allowed_layers
+    return whole and _is_not_under_pressure(situation, situation.unchanged)
 '''
 
-SOURCES["gpu_scaler.core.planner.explain"] = r'''
-"""What people are told: why a model is slow or a reply failed, with the numbers and a remedy that works.
+SOURCES["gpu_scaler.core.planner.contexts"] = r'''
+"""Which contexts a request may get. Nothing is ever cut for another context.
 
-The log hears of a placement once, and each conversation once that it slows or that it has stopped slowing.
+What is loaded serves a request that asks for less, if the model is whole. A request that can be continued may get less
+than it asks for, though not less than any active chat is using. service/shortened.py then sees to it that the context
+grows back before a prompt or a reply would be cut. With the grow_context valve, and no context set by anybody, the
+filter climbs a ladder of contexts instead.
 """
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
-from gpu_scaler.core.memory.cards import Memory
-from gpu_scaler.core.memory.context import RUNGS
-from gpu_scaler.core.memory.model import Sizing
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
-from gpu_scaler.core.planner.decide import decide
-from gpu_scaler.core.planner.facts import Facts, Room
-from gpu_scaler.core.planner.first_load import limit_reason
-from gpu_scaler.core.planner.moves import is_far_below_its_fit, most_room_of_others
-from gpu_scaler.core.settings.typed_values import duration_in_words
-from gpu_scaler.core.state.holds import BY_HAND
-from gpu_scaler.core.state.ledger import Cause, Placement
-from gpu_scaler.core.state.observation import Role, Survey
-from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Explained, Outcome
-from gpu_scaler.core.steps.preempt import hold_reason
-from gpu_scaler.core.steps.records import Audience, Explanation, Noted, layers_in_words
-from vram_estimator.settings import Settings
-from vram_estimator.units import format_size, parse_size
-
-_SMALLER = "Use a smaller model or context"
-_TOO_LARGE = "This model is too large for the GPU"
-_NOTICEABLY_SLOWER = 1.15
-# On a card that has not been seen calm.
-_DESKTOP_BYTES = CALM_RANGE_BYTES // 2
-
-
-class _Passing(NamedTuple):
-    """A cause that will end."""
-
-    reason: str
-    # It follows "Slower".
-    until: str = "for now"
-
-
-@dataclass(frozen=True)
-class _Hindrance:
-    reason: str
-    remedy: str
-    details: str = ""
-    is_about_the_context: bool = False
-
-
-def _slowness_of(placement: Placement, ceiling: int | None) -> str:
-    """A user's own low count is their choice."""
-    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
-    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
-
-
-def _explain(facts: Facts, placement: Placement) -> Explanation:
-    """The reason for a move is given to the first who is told of it. Later on, the cards are looked at again."""
-    news = "" if placement.announced else placement.reason
-    if not (slowness := _slowness_of(placement, facts.ceiling)):
-        return Explanation(news)
-    found = _what_holds_it_back(facts, placement)
-    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
-    blames_the_ceiling = facts.ceiling is not None and placement.earlier_layers < 0 and found.is_about_the_context
-    reason = found.reason if blames_the_ceiling else news or found.reason
-    return Explanation(reason, found.remedy, slowness, _times_slower(facts, placement), found.details)
-
-
-def _times_slower(facts: Facts, placement: Placement) -> float:
-    if not facts.sizing:
-        return 1
-    costs = facts.costs
-    return costs.token_seconds(placement.layers, placement.num_gpu) / costs.token_seconds(facts.allowed_layers, None)
-
-
-def _slowdown_in_words(times: float) -> str:
-    """Empty for one that nobody would notice."""
-    return f", about {round(times, 1 if times < 3 else None):g} times slower" if times >= _NOTICEABLY_SLOWER else ""
-
-
-def _what_holds_it_back(facts: Facts, placement: Placement) -> _Hindrance:
-    if facts.room and _passed_over_the_card(facts.room, placement) and not facts.waiting_for:
-        return _Hindrance("Ollama is not using the card", "Restart Ollama")
-    passing, later = _what_will_pass(facts, placement), _afterwards(facts, placement)
-    layers_later = _layers_for_a_message(later)
-    if passing and facts.room and layers_later >= facts.allowed_layers:
-        return _Hindrance(passing.reason, f"Slower {passing.until}", "Speed returns by itself")
-    has_a_lesson = placement.teaches or placement.cause is Cause.LESSON
-    will_gain = passing is not None and layers_later > placement.layers
-    only_others_are_to_blame = will_gain and facts.room and _layers_alone(facts.room) >= facts.allowed_layers
-    if not (has_a_lesson or only_others_are_to_blame) and (advice := _the_context(facts, later, passing)):
-        return advice
-    if passing and will_gain:
-        return _Hindrance(passing.reason, f"Slower than usual {passing.until}", "Speed returns by itself")
-    if not facts.room:
-        return _with_no_reading(facts, placement, is_tried_again=layers_later > placement.layers)
-    return _Hindrance(placement.reason if has_a_lesson else _what_stays(facts, facts.room, placement), _SMALLER)
-
-
-def _what_will_pass(facts: Facts, placement: Placement) -> _Passing | None:
-    if placement.cause is Cause.USER:
-        return _Passing("Another chat set num_gpu")
-    if facts.waiting_programs.keys() == {BY_HAND}:
-        seconds = facts.waiting_programs[BY_HAND].until - facts.now
-        return _Passing(hold_reason(facts.waiting_for), f"for the next {duration_in_words(seconds)}")
-    if facts.waiting_programs:
-        return _Passing(hold_reason(facts.waiting_for), "while the GPU is reserved")
-    if not (room := facts.room):
-        # Only an earlier load shows that the model is not simply too large.
-        has_had_more = placement.is_lowered and facts.state.most_layers > placement.layers
-        return _Passing(placement.reason or "GPU memory is short", "until there is room") if has_had_more else None
-    if _has_room_again(facts, room, placement):
-        return _Passing("GPU memory was short a moment ago")
-    held_bytes = _others_bytes(room) - facts.least_neighbour_bytes
-    if held_bytes > CALM_RANGE_BYTES and _layers_alone(room) > placement.layers:
-        return _Passing(f"Other programs hold {format_size(held_bytes)} of the GPU", "until other programs let go")
-    return None
-
-
-def _others_bytes(room: Room) -> int:
-    return sum(card.total_bytes for card in room.memory.cards) - sum(room.memory.room_bytes)
-
-
-def _what_stays(facts: Facts, room: Room, placement: Placement) -> str:
-    others_bytes = _others_bytes(room)
-    if _layers_alone(room) >= facts.allowed_layers:
-        if not others_bytes:
-            return "GPU memory was short when the model was loaded"
-        holders = "models" if 2 * facts.least_neighbour_bytes > others_bytes else "programs"
-        return f"Other {holders} hold {format_size(others_bytes)} of the GPU"
-    is_strict = facts.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
-    return limit_reason(facts) if is_strict else _TOO_LARGE
-
-
-def _with_no_reading(facts: Facts, placement: Placement, is_tried_again: bool) -> _Hindrance:
-    reason = "Ollama found too little free GPU memory"
-    if not (placement.layers or facts.state.most_layers or most_room_of_others(facts)):
-        return _Hindrance(f"{reason}, or no GPU", _SMALLER)
-    if is_tried_again:
-        return _Hindrance(reason, "Close other programs, or use a smaller model")
-    return _Hindrance(
-        reason, _SMALLER, "If other programs hold the GPU, speed may return with the first load after them"
-    )
-
-
-def _afterwards(facts: Facts, placement: Placement) -> Facts:
-    """Once every hold has ended, other programs but for a desktop have let go, and the wait before a raise is over."""
-    view, ledger = facts.view, facts.view.ledger.model_copy(deep=True)
-    ledger.holds, cards = {}, []
-    for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
-        least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
-        left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
-        cards.append(replace(card, free_bytes=card.free_bytes + left_later_bytes - left_bytes))
-        ledger.series[card.id] = [(0, left_later_bytes)]
-    now = facts.now + facts.wait_seconds + 1
-    seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey())
-    later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT), now)
-    return Facts(later, placement.options, placement, facts.ceiling)
-
-
-def _layers_for_a_message(facts: Facts) -> int:
-    """A promise is made only if the rules themselves would keep it."""
-    decision = decide(facts)
-    if decision.occupant and facts.room:
-        return _layers_in(facts.room.after_freeing(facts.least_neighbour_bytes))
-    return decision.layers
-
-
-def _has_room_again(facts: Facts, room: Room, placement: Placement) -> bool:
-    would_be_raised = placement.is_lowered and facts.is_worthwhile(placement.layers, room.best_count)
-    return would_be_raised or is_far_below_its_fit(room, placement)
-
-
-def _passed_over_the_card(room: Room, placement: Placement) -> bool:
-    """It loaded nothing there although the room was there already, as after a suspend or an update of the driver."""
-    had_the_room = placement.room_measured and sum(placement.room_bytes) >= sum(room.memory.room_bytes) - WAVER_BYTES
-    would_have_some = is_far_below_its_fit(room, placement.model_copy(update={"num_gpu": None}))
-    return not placement.layers and placement.num_gpu != 0 and had_the_room and would_have_some
-
-
-def _within_a_sentence(text: str) -> str:
-    return text if text[:2].isupper() else text[0].lower() + text[1:]
-
-
-def _the_context(facts: Facts, later: Facts, passing: _Passing | None) -> _Hindrance | None:
-    """One that would put the model on the cards as they are now, or else as they will be."""
-    if not (facts.room and later.room):
-        return None
-    remedies, rest = [] if facts.waiting_programs else _ways_to_fit(facts, facts.room), ""
-    if passing and not remedies:
-        remedies, rest = _ways_to_fit(later, later.room), f", but it stays slower {passing.until}"
-    if not remedies:
-        return None
-    whole = facts.room.sizing.pricing.estimate(-1)
-    reason = f"The context takes {format_size(whole.kv_bytes)}" if 10 * whole.kv_bytes > whole.gpu_bytes else _TOO_LARGE
-    reason += f", and {_within_a_sentence(passing.reason)}" if passing else ""
-    layers = "All" if facts.allowed_layers == facts.total_layers else facts.allowed_layers
-    details = f"{layers} layers fit with {' or '.join(['that', *remedies[1:]])}{rest}"
-    return _Hindrance(reason, f"Use {remedies[0]}", details, is_about_the_context=True)
-
-
-def _layers_in(room: Room) -> int:
-    """What a load would come to there."""
-    layers = min(room.own_fit, room.allowed_layers)
-    return layers if room.tolerates(layers) else room.best_count
-
-
-def _layers_alone(room: Room) -> int:
-    return _layers_in(replace(room, memory=room.memory.emptied()))
-
-
-def _remedies(sizing: Sizing, works: Callable[[Sizing], bool]) -> list[str]:
-    settings = sizing.pricing.settings
-
-    def works_with(changed: Settings) -> bool:
-        return works(sizing.under(changed))
-
-    shorter = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
-    context = next((rung for rung in shorter if works_with(replace(settings, context=rung))), None)
-    kv = next(
-        (t for t in ("q8_0", "q4_0") if works_with(replace(settings, kv_cache_type=t, flash_attention=True))), None
-    )
-    return ([f"a context (num_ctx) of {context}"] if context else []) + ([f"the {kv} KV cache"] if kv else [])
-
-
-def _ways_to_fit(facts: Facts, room: Room) -> list[str]:
-    """Empty if it is not the context that keeps the model off the cards."""
-    whole, memory = facts.allowed_layers, room.memory
-
-    def is_placed_whole(other: Sizing) -> bool:
-        gets_there = other.own_fit(memory) == whole if facts.ceiling is None else other.safe(whole, memory)
-        return gets_there and other.fits(whole, memory, min(facts.valves.tolerated_percent, memory.brim_percent))
-
-    return [] if is_placed_whole(room.sizing) else _remedies(room.sizing, is_placed_whole)
-
-
-def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:
-    """In place of the HTTP client's words, which are a dump of its exception."""
-    peer = "gpu-scaler serve" if is_to_serve else "Ollama"
-    if failure.symptom is Symptom.BAD_CERTIFICATE:
-        text = f"{peer} does not answer, since its certificate is not accepted. An admin has to mend that."
-    elif failure.unreachable and not was_made:
-        text = f"{peer} does not answer. Check that it is running at the connection's address, then ask again."
-    else:
-        text = f"The connection to {peer} was lost. Check that {peer} is running, then continue the reply or ask again."
-    return replace(failure, text=text)
-
-
-def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
-    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
-    if failure.model_looped:
-        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
-        return replace(failure, text=f"{failure.text}. {advice}")
-    if failure.kind is not FailureKind.SYSTEM_MEMORY:
-        return failure
-    advice = EXPLANATIONS[failure.kind][1]
-    if sizing:
-        whole = sizing.pricing.estimate(-1)
-        needs = (
-            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
-            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
-        )
-        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
-            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
-            remedies = _remedies(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
-            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
-            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
-        advice = f"{needs}. {advice}"
-    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
-
-
-def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
-    """A count went into the history when it was decided."""
-    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
-
-
-def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
-    return told is not None and (told != slowness or not placement.announced)
-
-
-def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
-    slowness = _slowness_of(placement, ceiling)
-    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
-    return is_owed and placement.settled_at is not None
-
-
-def explanation_of(view: ModelView, placement: Placement) -> Explanation:
-    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state."""
-    return _explain(Facts(view, placement.options, placement, view.ceiling), placement)
-
-
-def state_in_words(placement: Placement, explanation: Explanation) -> str:
-    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
-    said += _slowdown_in_words(explanation.times_slower)
-    return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
-
-
-def on_explained(view: ModelView, event: Explained) -> Outcome:
-    if not (placement := view.in_force(event.placement)):
-        return Outcome()
-    explanation, records = event.explanation, []
-    line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
-    if _is_owed_to_the_log(placement, event.explanation.slowness):
-        placement.is_logged = True
-        records.append(Noted(line))
-    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
-        placement.announced = True
-        records.append(Noted(line, Audience.USER))
-    return Outcome(records=tuple(records), placement=placement)
-'''
-
-SOURCES["gpu_scaler.core.planner.resize"] = r'''
-"""Which context a request gets. Context goes before layers, and nothing is ever cut for it.
-
-1. What is loaded serves a request that asks for less, if the model is whole.
-2. A request that can be continued may get less than it asks for, though not less than any active chat is using.
-   service/shortened.py then sees to it that the context grows back before a prompt or a reply would be cut.
-3. Among the contexts that are left, the one that costs the fewest seconds wins, and of equal ones the longest.
-
-With the grow_context valve, and no context set by anybody, the filter climbs a ladder of contexts instead.
-"""
-
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from gpu_scaler.core.memory.context import REPLY_TOKENS, choose_context, ladder, next_rung
 from gpu_scaler.core.memory.model import RunnerOptions
-from gpu_scaler.core.memory.series import WAVER_BYTES
-from gpu_scaler.core.planner.decide import decide, held_to_least_share, makes_do_on_purpose
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.moves import is_under_pressure
+from gpu_scaler.core.planner.constraints import is_at_ease
+from gpu_scaler.core.planner.situation import Situation
 from gpu_scaler.core.state.ledger import Cause, Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.records import Action, Decision
 
 
-class Plan(NamedTuple):
-    facts: Facts
-    decision: Decision
+def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
+    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
+    request, modelfile = view.request, view.description.options
+    if current and request.role is Role.TRAILING_TASK:
+        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
+    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
+        return modelfile | current.options, request.ceiling
+    return view.asked_options, view.ceiling
 
 
 def asked_context(view: ModelView) -> int:
@@ -10089,112 +8096,26 @@ def starting_options(
     return as_loaded if will_do and can_be_sent else options
 
 
-def cheapest(plan: Plan) -> Plan:
-    """The same plan, or one with another context."""
-    facts, decision = plan
-    view, running = facts.view, facts.running
-    if decision.occupant or _leeway(view) is Leeway.NONE or not facts.sizing or _must_stay(plan):
-        return plan
-    if makes_do_on_purpose(facts, decision):
-        return plan
-    asked, profile = asked_context(view), facts.sizing.pricing.profile
-    if running and not facts.loaded and running.context < asked and _is_whole(plan):
-        # A client that asks for a little more each time would otherwise cause a load each time.
-        longer = _plan_for(plan, next_rung(asked - 1, profile.trained_context))
-        is_known_to_fit = facts.room is not None and _is_whole(longer) and not longer.decision.occupant
-        return longer if is_known_to_fit else plan
-    if _is_whole(plan) and facts.sizing.context >= asked:
-        return plan
-    least_seconds = facts.costs.chat_seconds(facts.allowed_layers, None) + facts.costs.load_seconds
-    if (seconds := _seconds_of(plan)) <= least_seconds:
-        return plan
-    for other in _other_plans(first := plan):
-        if _gains_enough(first, other) and (other_seconds := _seconds_of(other)) < seconds:
-            plan, seconds = other, other_seconds
-    return plan if plan is first else _explained(plan)
-
-
-def _gains_enough(plan: Plan, other: Plan) -> bool:
-    """Giving up a load, or context that may have to be bought back with one, takes a gain of a step."""
-    facts, layers = plan.facts, _layers_of(plan)
-    if plan.decision.action is Action.KEEP:
-        # An estimate that is too hopeful is so for every context, and must not make the others look better.
-        return facts.gains_a_step(max(layers, facts.room.usual_fit if facts.room else 0), _layers_of(other))
-    is_shorter = bool(facts.sizing and other.facts.sizing and other.facts.sizing.context < facts.sizing.context)
-    return not is_shorter or facts.gains_a_step(layers, _layers_of(other))
-
-
-def _must_stay(plan: Plan) -> bool:
-    """A change of context is a reload like a raise, and waits as that does."""
-    facts, decision = plan
-    if decision.action is not Action.KEEP or not facts.loaded:
+def asks_for_ever_more(situation: Situation) -> bool:
+    """Whether the client has outgrown a context that it asked for, as one does that sets it anew for each request."""
+    view, running, sizing = situation.view, situation.running, situation.sizing
+    if not (running and sizing and situation.has_a_reading) or situation.loaded or _leeway(view) is Leeway.NONE:
         return False
-    awaits_a_raise = not _is_whole(plan) and facts.growth_bytes(facts.loaded) < -WAVER_BYTES
-    return awaits_a_raise or not facts.is_for_a_chat or bool(facts.view.fellow_holds())
+    asked = asked_context(view)
+    return running.context < asked < next_rung(asked - 1, sizing.pricing.profile.trained_context)
 
 
-def _plan_for(plan: Plan, context: int) -> Plan:
-    view, earlier = plan.facts.view, plan.facts
-    facts = Facts(view, _with(view, earlier.options, context), earlier.running, earlier.ceiling)
-    decision, room = decide(facts), facts.room
-    is_a_step_down = bool(earlier.loaded or earlier.overfilled) and plan.decision.cause is Cause.PRESSURE
-    if is_a_step_down and room and not (decision.occupant or facts.prefers_own_fit):
-        # As a first load it would be left to Ollama, and so be under pressure again at the program's next step.
-        decision = held_to_least_share(facts, facts.count(room, room.best_count, Cause.PRESSURE, plan.decision.reason))
-    return Plan(facts, decision)
-
-
-def _other_plans(plan: Plan) -> list[Plan]:
-    """From the longest context down, until a shorter one would gain no layer."""
-    view, sizing = plan.facts.view, plan.facts.sizing
+def options_to_try(situation: Situation) -> Iterator[RunnerOptions]:
+    """Those that the request starts with, and then from the longest other context down."""
+    view, sizing = situation.view, situation.sizing
+    yield situation.options
+    if not sizing or _leeway(view) is Leeway.NONE or (situation.is_background_work and not situation.must_change):
+        return
     asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
+    longer = [next_rung(asked - 1, sizing.pricing.profile.trained_context)] if asks_for_ever_more(situation) else []
     steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
-    contexts = [asked, *(step for step in steps if least <= step < asked)]
-    shortest, plans = _plan_for(plan, contexts[-1]), []
-    most_layers = _layers_of(shortest)
-    for context in contexts:
-        other = shortest if context == contexts[-1] else _plan_for(plan, context)
-        if sizing and context != sizing.context and not other.decision.occupant:
-            plans.append(other)
-        if _layers_of(other) >= most_layers and not other.decision.occupant:
-            break
-    return plans
-
-
-def _layers_of(plan: Plan) -> int:
-    """With no reading, they go by the room that Ollama's last partial fit has shown."""
-    facts, decision = plan
-    if facts.room or decision.action is Action.KEEP or not facts.sizing:
-        return decision.layers
-    running, assumed = facts.running, facts.assumed_room
-    room_bytes = facts.state.tight_room_bytes or (sum(assumed.memory.room_bytes) if assumed else 0)
-    shows_no_room = running is not None and running.is_partial and (running.is_lowered or not running.layers)
-    if running and (shows_no_room or (running.is_partial and not room_bytes)):
-        return min(decision.layers, running.layers)
-    return min(decision.layers, facts.sizing.scheduler.own_fit([room_bytes])) if room_bytes else decision.layers
-
-
-def _is_whole(plan: Plan) -> bool:
-    return _layers_of(plan) >= plan.facts.allowed_layers
-
-
-def _seconds_of(plan: Plan) -> float:
-    facts, decision = plan
-    costs, lying, view = facts.costs, (_layers_of(plan), decision.num_gpu), facts.view
-    seconds = costs.chat_seconds(*lying) + (0 if decision.action is Action.KEEP else costs.move_seconds(*lying))
-    if facts.sizing and facts.sizing.context < asked_context(view):
-        # A reply that outgrows the context costs a move, and a thought has to begin again.
-        spare_tokens = max(1, facts.sizing.context - view.request.prompt_tokens)
-        lost_seconds = spare_tokens * costs.token_seconds(*lying) if view.description.thinking_settings else 0
-        seconds += min(1, costs.reply_tokens / spare_tokens) ** 2 * (costs.move_seconds(*lying) + lost_seconds)
-    return seconds
-
-
-def _explained(plan: Plan) -> Plan:
-    facts, decision = plan
-    if decision.reason or not facts.sizing or facts.sizing.context >= asked_context(facts.view):
-        return plan
-    return Plan(facts, replace(decision, reason=f"The context is {facts.sizing.context} until a chat needs more"))
+    contexts = (*longer, asked, *(step for step in steps if least <= step < asked))
+    yield from (_with(view, situation.options, context) for context in contexts if context != sizing.context)
 
 
 def _on_the_ladder(
@@ -10207,33 +8128,1774 @@ def _on_the_ladder(
     required = max([view.request.rung, *(demand.context for demand in view.state.demands.values())])
     running = current if current and current.settled_at is not None else None
 
-    def facts_at(context: int) -> Facts:
-        return Facts(view, options | {"num_ctx": context}, running, ceiling)
+    def fits_wholly(context: int) -> bool:
+        situation = Situation(view, options | {"num_ctx": context}, running, ceiling)
+        sizing, memory, whole = situation.sizing, situation.memory, situation.allowed_layers
+        if not (sizing and memory and sizing.fits(whole, memory, view.valves.scaling_start)):
+            return False
+        is_beside_a_pin = situation.has_a_reading and any(other.is_pinned for other in situation.neighbours)
+        spares_pins = not is_beside_a_pin or sizing.spares_others(whole, memory, must_be_sure=True)
+        return not whole or (sizing.scheduler.accepts(whole, memory.sure_room_bytes) and spares_pins)
 
     largest = 0
     if current and current.context >= required and "num_ctx" in current.options:
         context = current.options["num_ctx"]
-        if not running or _is_whole_and_at_ease(facts_at(context), running):
+        if not running or is_at_ease(Situation(view, options | {"num_ctx": context}, running, ceiling)):
             return options | {"num_ctx": context}
         largest = current.context
     rungs = ladder(profile.trained_context)
-    return options | {"num_ctx": choose_context(rungs, required, largest, lambda rung: _fits_wholly(facts_at(rung)))}
-
-
-def _is_whole_and_at_ease(facts: Facts, running: Placement) -> bool:
-    return running.layers >= facts.allowed_layers and not is_under_pressure(facts)
-
-
-def _fits_wholly(facts: Facts) -> bool:
-    if not (room := facts.room or facts.assumed_room):
-        return False
-    whole = facts.allowed_layers
-    ollama_agrees = room.sizing.scheduler.accepts(whole, room.memory.sure_room_bytes)
-    will_be_placed = ollama_agrees and room.sizing.safe(whole, room.memory, facts.beside_pins)
-    return room.fits_under_limit(whole) and (will_be_placed or not whole)
+    return options | {"num_ctx": choose_context(rungs, required, largest, fits_wholly)}
 '''
 
-SOURCES["gpu_scaler.core.memory.calibration"] = r'''
+SOURCES["gpu_scaler.core.planner.candidates"] = r'''
+"""The plans worth weighing: for each way to clear the card and each context, a few ways to place the layers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.planner.contexts import options_to_try
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.state.ledger import Cause
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import next_to_leave
+from vram_estimator.units import GIB
+
+# What a small card has free beside a desktop.
+_LEAST_USUAL_ROOM_BYTES = 3 * GIB
+_MOST_LEAVERS = 4
+
+IsPossible = Callable[[Plan], bool]
+
+
+def unchanged(situation: Situation, start: Plan | None = None) -> Plan:
+    """What happens if the filter does nothing, or nothing more than `start`."""
+    start = replace(start or _with_nobody_gone(situation), is_unchanged=True)
+    if setback := situation.setback:
+        failed = setback.placement
+        way = Way.OWN_FIT if failed.num_gpu is None else Way.COUNT
+        return replace(start, way=way, layers=failed.layers, num_gpu=failed.num_gpu)
+    if kept := situation.kept:
+        return replace(start, way=Way.KEEP, layers=kept.layers, num_gpu=kept.num_gpu)
+    return _load(situation, start, situation.ceiling)
+
+
+def candidates(situation: Situation, is_possible: IsPossible) -> Iterator[Plan]:
+    """All but the unchanged plan. Those that change less come first, and so win a tie."""
+    for start in _starts(situation):
+        if start.leavers and (situation.kept or situation.setback):
+            yield unchanged(situation, start)
+        for options in options_to_try(situation):
+            sized = replace(start, options=options, sizing=situation.view.sizing(options))
+            loads = (_by_the_reading if situation.has_a_reading else _with_no_reading)(situation, sized, is_possible)
+            yield from (plans := list(loads))
+            is_whole = (plan.layers >= situation.allowed_layers and is_possible(plan) for plan in plans)
+            if options != situation.options and any(is_whole):
+                break
+    if awaited := situation.awaited:
+        yield replace(_with_nobody_gone(situation), way=Way.OWN_FIT, layers=awaited.layers, awaited=awaited)
+
+
+# Who leaves
+
+
+def _with_nobody_gone(situation: Situation) -> Plan:
+    return Plan(way=Way.KEEP, options=situation.options, sizing=situation.sizing, memory=situation.memory)
+
+
+def _starts(situation: Situation) -> Iterator[Plan]:
+    """With nobody gone, and then with one more gone each time."""
+    yield (start := _with_nobody_gone(situation))
+    for leaver in _in_leaving_order(situation)[:_MOST_LEAVERS]:
+        yield (start := replace(_without(situation, start, leaver), leavers=(*start.leavers, leaver)))
+
+
+def _in_leaving_order(situation: Situation) -> list[Occupant]:
+    view, sizing, memory, valves = situation.view, situation.sizing, situation.memory, situation.valves
+    # A tenant that goes on working under an order may be what the order is for.
+    tenants = [] if situation.waiting_programs else view.other_tenants()
+    others = [*view.other_models(), *tenants] if valves.share_gpu else situation.neighbours
+    rest = [other for other in others if not other.is_pinned and other.key not in view.observation.asked_to_leave]
+    need_bytes = sum(sizing.need_bytes(situation.allowed_layers)) if sizing else 0
+    short_bytes = need_bytes - sum(memory.budget_bytes(valves.scaling_start)) if memory else 0
+    order: list[Occupant] = []
+    while leaver := next_to_leave(rest, short_bytes - sum(each.least_bytes for each in order), valves):
+        order.append(leaver)
+        rest.remove(leaver)
+    # For a load, Ollama too waits until a model has ended its reply. But it would evict an idle pin first.
+    may_wait = valves.unload_idle_models and not (situation.loaded or situation.setback or situation.is_background_work)
+    return order + [other for other in rest if may_wait and other.most_bytes and other in situation.neighbours]
+
+
+def _without(situation: Situation, plan: Plan, other: Occupant) -> Plan:
+    """What another tenant holds is known only once it has let go, so it may be all that other programs do."""
+    if not (plan.memory and situation.has_a_reading):
+        return plan
+    is_the_first_tenant = not other.row and all(leaver.row for leaver in plan.leavers)
+    size_bytes = other.least_bytes if other.row else situation.others_bytes if is_the_first_tenant else 0
+    listed_bytes = other.row.vram_bytes if other.row and other in situation.neighbours else 0
+    return replace(plan, memory=plan.memory.after_freeing(size_bytes, listed_bytes))
+
+
+def _staying(situation: Situation, plan: Plan) -> list[Occupant]:
+    """In the order in which Ollama evicts them."""
+    staying = (other for other in situation.neighbours if other not in (*plan.leavers, *plan.displaced))
+    return sorted(staying, key=lambda other: (other.is_busy, other.is_pinned, other.row and other.row.expires_at))
+
+
+def _after_ollamas_evictions(situation: Situation, plan: Plan, layers: int) -> Plan:
+    staying = _staying(situation, plan)
+    must_be_sure = any(other.is_pinned for other in staying)
+    for other in staying:
+        if not (layers and plan.sizing and plan.memory) or plan.sizing.spares_others(layers, plan.memory, must_be_sure):
+            break
+        plan = replace(_without(situation, plan, other), displaced=(*plan.displaced, other))
+    return plan
+
+
+# How the layers are placed
+
+
+def _load(situation: Situation, start: Plan, num_gpu: int | None) -> Plan:
+    """With no num_gpu, Ollama evicts every other model before it leaves a layer on the CPU."""
+    asked = situation.total_layers if num_gpu is None else min(num_gpu, situation.total_layers)
+    plan = replace(start, way=Way.OWN_FIT if num_gpu is None else Way.COUNT, num_gpu=num_gpu, layers=asked)
+    if not situation.has_a_reading:
+        return _as_believed(situation, plan)
+    plan = _after_ollamas_evictions(situation, plan, asked)
+    return _as_ollama_fits_it(situation, plan) if num_gpu is None else plan
+
+
+def _chance_of_a_try(situation: Situation) -> float:
+    """Each one that has gained nothing makes the next less likely to."""
+    return 2 / (2 + situation.state.wasted_raises) ** 2
+
+
+def _as_ollama_fits_it(situation: Situation, plan: Plan) -> Plan:
+    """An estimate that was too hopeful for the loaded model will be so again, whatever the context."""
+    kept, sizing, memory = situation.kept, situation.sizing, situation.memory
+    assert plan.sizing and plan.memory and sizing and memory
+    layers = plan.sizing.own_fit(plan.memory)
+    is_comparable = kept and kept.num_gpu is None and kept.neighbour_bytes == situation.view.neighbour_bytes
+    if not (kept and is_comparable and len(kept.room_bytes) == len(memory.cards)):
+        return replace(plan, layers=layers)
+    missing_layers = sizing.own_fit(memory.with_room(kept.room_bytes)) - kept.layers
+    if situation.is_far_more(kept.layers + missing_layers, kept.layers):
+        # Ollama may have lost sight of the card then.
+        return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
+    has_room_to_spare = (
+        plan.sizing.own_fit(plan.memory.with_room([n * 9 // 10 for n in plan.memory.room_bytes])) == layers
+    )
+    return replace(plan, layers=layers if has_room_to_spare else max(0, layers - max(0, missing_layers)))
+
+
+def _by_the_reading(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+    yield _load(situation, start, situation.ceiling)
+    if situation.ceiling is not None:
+        yield _load(situation, start, None)
+    yield from _most_layers(situation, start, start, lambda plan: not plan.displaced and is_possible(plan))
+    if (staying := _staying(situation, start)) and not any(other.is_pinned for other in staying):
+        alone = _after_ollamas_evictions(situation, start, situation.total_layers)
+        yield from _most_layers(situation, start, alone, is_possible) if alone.displaced else ()
+    yield _load(situation, start, 0)
+
+
+def _most_layers(situation: Situation, start: Plan, at_best: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+    """The highest count that is possible, if there is one."""
+    sizing, memory = at_best.sizing, at_best.memory
+    assert sizing and memory
+    most = min(situation.allowed_layers, sizing.most_under(memory, situation.limit_percent))
+    # A count that costs flash attention takes far more than the one above it.
+    plans = (_load(situation, start, count) for count in range(most, 0, -1) if not sizing.pricing.loses_flash(count))
+    if plan := next(filter(is_possible, plans), None):
+        yield plan
+
+
+def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+    if not situation.kept or start.options != situation.options:
+        yield _load(situation, start, situation.ceiling)
+    if situation.ceiling is not None or situation.must_change or situation.kept:
+        # No count hangs llama-server, and where a spill is the trouble, a probe would spill too.
+        sends_the_count = situation.state.slow_reply and start.sizing and start.sizing.engine.fits_itself
+        for count in range(situation.allowed_layers, 0, -1):
+            way = Way.COUNT if sends_the_count and situation.must_change and not situation.setback else Way.PROBE
+            if is_possible(plan := _as_believed(situation, replace(start, way=way, num_gpu=count, layers=count))):
+                yield plan
+                break
+    yield _load(situation, start, 0)
+
+
+# What is believed with no reading
+
+
+def _as_believed(situation: Situation, plan: Plan) -> Plan:
+    if not (plan.layers and plan.sizing):
+        return plan
+    at_most = min(plan.layers, plan.sizing.own_fit(plan.memory)) if plan.memory else plan.layers
+    plan = replace(plan, displaced=_likely_to_be_displaced(situation, plan))
+    has_made_room = any(not leaver.row for leaver in plan.leavers) or situation.view.observation.asked_to_leave
+    if has_made_room or situation.must_change or plan.way is Way.COUNT:
+        return replace(plan, layers=at_most if plan.way is not Way.COUNT else plan.layers)
+    if situation.kept and plan.options == situation.options:
+        layers = min(at_most, _hoped_layers(situation))
+        return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
+    return replace(plan, layers=min(at_most, _layers_in_the_known_room(situation, plan)))
+
+
+def _layers_in_the_known_room(situation: Situation, plan: Plan) -> int:
+    view, running, room_bytes = situation.view, situation.running, situation.state.tight_room_bytes
+    assert plan.sizing
+    if surveyed_bytes := view.left_as_far_as_seen():
+        return min(plan.sizing.scheduler.own_fit([surveyed_bytes]), plan.layers)
+    if any(view.tenant_state(tenant.key).was_squeezed for tenant in view.other_tenants()):
+        return 0
+    if running and running.is_partial and (running.is_lowered or not running.layers or not room_bytes):
+        return running.layers
+    return plan.sizing.scheduler.own_fit([room_bytes]) if room_bytes else plan.layers
+
+
+def _hoped_layers(situation: Situation) -> int:
+    """Most models that are partly in RAM are simply too large, so it takes a sign that there has been more room."""
+    kept, sizing, state = situation.kept, situation.sizing, situation.state
+    assert kept and sizing
+    is_nearly_back = kept.cause is Cause.RAISE and 0 < kept.calm_layers - kept.layers < situation.valves.scaling_step
+    if situation.memory or (kept.is_lowered and not is_nearly_back):
+        return situation.allowed_layers
+    # Ollama keeps back more for some models than for others, and estimates differ in their errors.
+    seen_bytes = max(state.most_room_bytes, situation.view.most_room_of_others * 3 // 4) - CALM_RANGE_BYTES
+    card_bytes = max(seen_bytes, 0 if kept.layers else _LEAST_USUAL_ROOM_BYTES)
+    room_bytes = card_bytes - max(kept.neighbour_bytes, situation.view.neighbour_bytes)
+    return situation.allowed_layers if sizing.scheduler.own_fit([max(0, room_bytes)]) > kept.layers else kept.layers
+
+
+def _likely_to_be_displaced(situation: Situation, plan: Plan) -> tuple[Occupant, ...]:
+    """A model may be on the CPU because its user wants it there, which says nothing of the card."""
+    on_the_gpu = tuple(other for other in _staying(situation, plan) if other.most_bytes and not other.is_pinned)
+    is_card_full = any(other.row and other.row.vram_bytes < other.row.size_bytes for other in on_the_gpu)
+    if plan.sizing and plan.memory and not is_card_full:
+        free_bytes = max(0, sum(plan.memory.room_bytes) - sum(other.most_bytes for other in on_the_gpu))
+        is_card_full = not plan.sizing.scheduler.spares_others(situation.total_layers, [free_bytes])
+    return on_the_gpu if is_card_full or situation.state.displaces else ()
+'''
+
+SOURCES["vram_estimator.hardware"] = r'''
+"""Cards and RAM by their names, as their makers rate them."""
+
+import re
+from typing import NamedTuple
+
+from vram_estimator.units import GIB, InputError
+
+# Each card's name, then the GiB and the GB/s of each of its variants, the most usual first.
+_CARDS = """
+1060 6/192 3/192; 1070 8/256; 1070 ti 8/256; 1080 8/320; 1080 ti 11/484; 1650 4/128; 1660 6/192; 1660 super 6/336;
+1660 ti 6/288; 2060 6/336 12/336; 2060 super 8/448; 2070 8/448; 2070 super 8/448; 2080 8/448; 2080 super 8/496;
+2080 ti 11/616; 3050 8/224 6/168; 3060 12/360 8/240; 3060 ti 8/448; 3070 8/448; 3070 ti 8/608; 3080 10/760 12/912;
+3080 ti 12/912; 3090 24/936; 3090 ti 24/1008; 4060 8/272; 4060 ti 16/288 8/288; 4070 12/504; 4070 super 12/504;
+4070 ti 12/504; 4070 ti super 16/672; 4080 16/717; 4080 super 16/736; 4090 24/1008; 5050 8/320; 5060 8/448;
+5060 ti 16/448 8/448; 5070 12/672; 5070 ti 16/896; 5080 16/960; 5090 32/1792; 3050 laptop 4/192; 3060 laptop 6/336;
+3070 laptop 8/448; 3080 laptop 16/448 8/448; 4050 laptop 6/192; 4060 laptop 8/256; 4070 laptop 8/256;
+4080 laptop 12/432; 4090 laptop 16/576; 5050 laptop 8/384; 5060 laptop 8/384; 5070 laptop 8/384; 5070 ti laptop 12/672;
+5080 laptop 16/896; 5090 laptop 24/896; a2000 12/288 6/288; a4000 16/448; a5000 24/768; a6000 48/768; 4000 ada 20/360;
+6000 ada 48/960; pro 6000 96/1792; t4 16/320; p40 24/346; v100 32/900 16/900; l4 24/300; l40s 48/864; a10 24/600;
+a100 80/1935 40/1555; h100 80/3350; h200 141/4800; 6600 8/224; 6600 xt 8/256; 6700 xt 12/384; 6750 xt 12/432;
+6800 16/512; 6800 xt 16/512; 6900 xt 16/512; 6950 xt 16/576; 7600 8/288; 7600 xt 16/288; 7700 xt 12/432; 7800 xt 16/624;
+7900 gre 16/576; 7900 xt 20/800; 7900 xtx 24/960; 9060 xt 16/320 8/320; 9070 16/640; 9070 xt 16/640; r9700 32/640;
+a770 16/560 8/512; b580 12/456; 2070 max q 8/384; a1000 8/192; 4000 sff ada 20/280; pro 3000 laptop 12/672;
+h100 pcie 80/2000; w7800 32/576
+"""
+_VARIANT_WORDS = ("ti", "super", "xt", "xtx", "gre", "ada", "laptop")
+_MOST_BYTES_PER_SECOND = 1e14
+_BYTES_PER_TRANSFER, _USUAL_CHANNELS = 8, 2
+
+
+class RatedCard(NamedTuple):
+    size_bytes: int
+    bytes_per_second: float
+
+
+def _listed_cards() -> dict[frozenset[str], list[RatedCard]]:
+    cards = {}
+    for entry in _CARDS.split(";"):
+        variants = re.findall(r"(\d+)/(\d+)", entry)
+        words = frozenset(word for word in entry.split() if "/" not in word)
+        cards[words] = [RatedCard(int(gib) * GIB, int(rate) * 1e9) for gib, rate in variants]
+    return cards
+
+
+_LISTED = _listed_cards()
+
+
+def rated_card(name: str, size_bytes: int = 0) -> RatedCard | None:
+    """As people or drivers name it: `rtx3060ti`, `RTX 4060 Ti 8GB`, `NVIDIA GeForce RTX 4070 Laptop GPU`."""
+    text = name[:200].lower().replace("mobile", "laptop")
+    if stated := re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text):
+        text, size_bytes = text.replace(stated[0], " "), int(stated[1]) * GIB
+    words = set(re.findall(r"[a-z]+\d+s?\b|\d+|[a-z]+", re.sub(r"([rg]tx|rx)(?=\d)", r"\1 ", text)))
+    variant_words = words.intersection(_VARIANT_WORDS)
+    if not (known := max((key for key in _LISTED if variant_words <= key <= words), key=len, default=None)):
+        return None
+    variants = _LISTED[known]
+    card = min(variants, key=lambda each: abs(each.size_bytes - size_bytes)) if size_bytes else variants[0]
+    return card._replace(size_bytes=size_bytes) if stated else card
+
+
+def _stated_bandwidth(text: str) -> float | None:
+    if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d{1,6})?)\s*(?:([gt])i?b?(?:/s|ps)?)?\s*", text.lower())):
+        return None
+    bytes_per_second = float(found[1]) * (1e12 if found[2] == "t" else 1e9)
+    return bytes_per_second if 0 < bytes_per_second <= _MOST_BYTES_PER_SECOND else None
+
+
+def parse_gpu_speed(text: str) -> float:
+    """A card's name or its bandwidth. A bare number that is a card's, such as 4090, means that card."""
+    if found := (card.bytes_per_second if (card := rated_card(text)) and "/" not in text else _stated_bandwidth(text)):
+        return found
+    raise InputError(f"the card {text[:60]!r} is not known here; give its bandwidth, like 448GB/s")
+
+
+def parse_ram_speed(text: str) -> float:
+    """A bandwidth, or a kind such as `DDR5-6000`, which has two channels unless it ends like `x4`."""
+    if kind := re.fullmatch(r"\s*(?:lp)?ddr\dx?[\s-]*([1-9]\d{2,4})\s*(?:x\s*([1-9]\d?))?\s*", text.lower()):
+        return int(kind[1]) * 1e6 * _BYTES_PER_TRANSFER * int(kind[2] or _USUAL_CHANNELS)
+    if found := _stated_bandwidth(text):
+        return found
+    raise InputError(f"{text[:60]!r} is no speed of RAM; write it like DDR5-6000, DDR4-3200x4 or 80GB/s")
+'''
+
+SOURCES["vram_estimator.speed"] = r'''
+"""How fast a model reads and writes. Writing a token reads each weight that is at work once, so bandwidth decides.
+
+docs/benchmarks.md names the measurements that set the constants.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from vram_estimator.cache import attended_cells
+from vram_estimator.pricing import Pricing
+from vram_estimator.profile import Block
+from vram_estimator.towers import Tower
+
+# The share of its rated bandwidth that is reached.
+_GPU_SHARE, _RAM_SHARE = 0.9, 0.6
+# Choosing experts takes further kernels, so such a block counts as this many.
+_EXPERT_BLOCK_STEPS = 3
+# A prompt is read this many times faster than a reply is written.
+GPU_READING_SPEED_UP, CPU_READING_SPEED_UP = 45, 5
+# With any layer on the GPU, the weights in RAM are copied to it for each batch of a prompt.
+_BUS_BYTES_PER_SECOND = 16e9
+_LOAD_START_SECONDS, _DISK_BYTES_PER_SECOND = 2, 1.5e9
+# Machines with the same ratings differ by about this factor, either way.
+_SPREAD = 1.25
+_SHORT_CHAT_TOKENS = 500
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What is read for one token."""
+
+    gpu_bytes: float = 0
+    ram_bytes: float = 0
+    # Blocks on the GPU, each of which takes a moment however small it is.
+    gpu_steps: float = 0
+    # All the weights that lie in RAM, at work or not.
+    ram_weights_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of a machine, with bandwidths as their makers rate them. By default: a middling card and two channels of RAM."""
+
+    gpu_bytes_per_second: float = 400e9
+    ram_bytes_per_second: float = 64e9
+    step_seconds: float = 50e-6
+    # How many times longer than usual reading a prompt takes.
+    reading_factor: float = 1
+
+    def with_a_slower_card(self, factor: float) -> "Speeds":
+        return replace(
+            self, gpu_bytes_per_second=self.gpu_bytes_per_second / factor, step_seconds=self.step_seconds * factor
+        )
+
+    def gpu_seconds(self, traffic: Traffic) -> float:
+        return traffic.gpu_bytes / (_GPU_SHARE * self.gpu_bytes_per_second) + traffic.gpu_steps * self.step_seconds
+
+    def ram_seconds(self, traffic: Traffic) -> float:
+        return traffic.ram_bytes / (_RAM_SHARE * self.ram_bytes_per_second)
+
+    def token_seconds(self, traffic: Traffic) -> float:
+        return self.gpu_seconds(traffic) + self.ram_seconds(traffic)
+
+    def reading_seconds(self, traffic: Traffic, tokens: int, batch: int) -> float:
+        """`traffic` is that of a token halfway through the prompt."""
+        if not traffic.gpu_bytes:
+            return tokens * self.ram_seconds(traffic) / CPU_READING_SPEED_UP
+        all_on_the_gpu = replace(traffic, gpu_bytes=traffic.gpu_bytes + traffic.ram_bytes)
+        copying_seconds = traffic.ram_weights_bytes / _BUS_BYTES_PER_SECOND / batch
+        return (
+            self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
+        )
+
+    def picture_seconds(self, tower: Tower, is_in_ram: bool) -> float:
+        """A vision tower reads a picture's patches as a model does a prompt."""
+        if is_in_ram:
+            return tower.patches * self.ram_seconds(Traffic(ram_bytes=tower.weights_bytes)) / CPU_READING_SPEED_UP
+        return tower.patches * self.gpu_seconds(Traffic(tower.weights_bytes)) / GPU_READING_SPEED_UP
+
+
+def usual_load_seconds(size_bytes: float) -> float:
+    return _LOAD_START_SECONDS + size_bytes / _DISK_BYTES_PER_SECOND
+
+
+def _filled_share(pricing: Pricing, block: Block, filled_tokens: int) -> float:
+    """Of a block's cache. A recurrent state is read whole."""
+    if not block.attention:
+        return 1
+    profile, slides = pricing.profile, block.attention.sliding
+    read_tokens = min(filled_tokens, profile.window_tokens) if slides else filled_tokens
+    return min(1, read_tokens / attended_cells(profile, pricing.run, slides)) / pricing.run.slots
+
+
+def traffic_of(pricing: Pricing, layers: int, filled_tokens: int = 0, moves_experts_first: bool = False) -> Traffic:
+    """With this many layers on the GPU, and this many tokens in the context.
+
+    With `moves_experts_first`, `layers` only says how much of the card is taken, as for llama-server's own fit.
+    """
+    profile, total = pricing.profile, pricing.total_layers
+    blocks, offloaded_blocks = profile.blocks, pricing.settings.cpu_expert_blocks
+    missing_bytes = 0
+    if moves_experts_first and layers:
+        missing_bytes = pricing.layer_bytes(total) - pricing.layer_bytes(layers)
+        dense_bytes = pricing.layer_bytes(total) - sum(block.expert_bytes for block in blocks)
+        layers = min(total, total * pricing.layer_bytes(layers) // dense_bytes)
+    has_output = layers >= total or (layers > 0 and pricing.run.engine.traits.output_moves_first)
+    first_on_gpu = len(blocks) - (layers - has_output)
+    gpu_bytes = float(profile.output_matrix_bytes if has_output else 0)
+    ram_bytes, steps, ram_weights_bytes = profile.output_matrix_bytes - gpu_bytes, 0, 0
+    for index, block in enumerate(blocks[: len(blocks) - profile.prediction_blocks]):
+        cache_bytes = pricing.block_caches[index] * _filled_share(pricing, block, filled_tokens)
+        dense_bytes, used_share = block.weights_bytes - block.expert_bytes, block.experts_used / max(1, block.experts)
+        is_in_ram = index < max(first_on_gpu, offloaded_blocks)
+        experts_in_ram_bytes = block.expert_bytes if is_in_ram else min(block.expert_bytes, max(0, missing_bytes))
+        missing_bytes -= experts_in_ram_bytes
+        ram_bytes += experts_in_ram_bytes * used_share
+        gpu_bytes += (block.expert_bytes - experts_in_ram_bytes) * used_share
+        ram_weights_bytes += experts_in_ram_bytes
+        if index < first_on_gpu:
+            ram_bytes, ram_weights_bytes = ram_bytes + dense_bytes + cache_bytes, ram_weights_bytes + dense_bytes
+        else:
+            gpu_bytes += dense_bytes + cache_bytes
+            steps += _EXPERT_BLOCK_STEPS if block.experts else 1
+    return Traffic(gpu_bytes, ram_bytes, steps, ram_weights_bytes)
+
+
+class Rate(NamedTuple):
+    """Tokens a second."""
+
+    in_a_short_chat: float
+    # With the context full, on a machine that is slow for its ratings.
+    least: float
+    most: float
+
+
+def rate_of(pricing: Pricing, layers: int, speeds: Speeds) -> Rate:
+    short, full = (
+        1 / speeds.token_seconds(traffic_of(pricing, layers, tokens))
+        for tokens in (min(_SHORT_CHAT_TOKENS, pricing.run.context), pricing.run.context)
+    )
+    return Rate(short, full / _SPREAD, short * _SPREAD)
+'''
+
+SOURCES["gpu_scaler.core.planner.costs"] = r'''
+"""How long a load, a prompt, a picture and a token take on a server. steps/learn.py corrects that by its replies."""
+
+from functools import lru_cache
+
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.state.ledger import Pace, ServerState
+from gpu_scaler.core.state.view import ModelView
+from vram_estimator.hardware import rated_card
+from vram_estimator.speed import Speeds, Traffic, traffic_of, usual_load_seconds
+
+USUAL_REPLY_TOKENS, SMALL_JOB_TOKENS = 300, 20
+# A few short replies say little of the next.
+_LEAST_REPLY_TOKENS = 100
+# A chat goes on, so a placement is priced over several replies.
+CHAT_TOKENS = 2000
+# No card is so slow that RAM comes nearer to it than this, whatever a disturbed reply has shown.
+_LEAST_GPU_LEAD = 3
+# What has spilled is read over the bus, which is 14 to 40 times slower than a card's own memory.
+_SPILL_SLOWDOWN = 24
+USUAL_SPEEDS = Speeds()
+_rated_card = lru_cache(maxsize=16)(rated_card)
+
+
+def rated_bytes_per_second(cards: Reading) -> float | None:
+    """Of the largest card, if its name is known."""
+    largest = max(cards, key=lambda card: card.total_bytes, default=None)
+    rated = _rated_card(largest.name, largest.total_bytes) if largest else None
+    return rated.bytes_per_second if rated else None
+
+
+def speeds_of(server: ServerState, reading: Reading | None) -> Speeds:
+    if server.gpu_slowness:
+        known = USUAL_SPEEDS.with_a_slower_card(server.gpu_slowness)
+    else:
+        known = Speeds(rated_bytes_per_second(reading or ()) or USUAL_SPEEDS.gpu_bytes_per_second)
+    ram_bytes_per_second = USUAL_SPEEDS.ram_bytes_per_second / (server.ram_slowness or 1)
+    ram_bytes_per_second = min(ram_bytes_per_second, known.gpu_bytes_per_second / _LEAST_GPU_LEAD)
+    return Speeds(known.gpu_bytes_per_second, ram_bytes_per_second, known.step_seconds, server.reading_slowness or 1)
+
+
+class Costs:
+    """For one request's model under one set of options. A `num_gpu` of None is Ollama's own fit."""
+
+    def __init__(self, view: ModelView, sizing: Sizing) -> None:
+        self._sizing, self._speeds = sizing, speeds_of(view.server, view.observation.reading)
+        self._prompt_tokens = min(view.request.prompt_tokens, sizing.context)
+        pace, self._pictures = view.state.pace or Pace(), view.request.pictures
+        self.load_seconds = pace.load_seconds or usual_load_seconds(sizing.pricing.profile.file_bytes)
+        self.reply_tokens = max(_LEAST_REPLY_TOKENS, pace.reply_tokens or USUAL_REPLY_TOKENS)
+
+    def token_seconds(self, layers: int, num_gpu: int | None) -> float:
+        return self._speeds.token_seconds(traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens))
+
+    def spill_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """What a token would take longer if all that is on the cards had spilled."""
+        gpu_bytes = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens).gpu_bytes
+        return _SPILL_SLOWDOWN * self._speeds.gpu_seconds(Traffic(gpu_bytes))
+
+    def reading_seconds(self, layers: int, num_gpu: int | None) -> float:
+        traffic = traffic_under(self._sizing, layers, num_gpu, self._prompt_tokens // 2)
+        return self._speeds.reading_seconds(traffic, self._prompt_tokens, self._sizing.pricing.run.batch)
+
+    def move_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """A load loses the prompt cache."""
+        return self.load_seconds + self.reading_seconds(layers, num_gpu)
+
+    def reply_seconds(self, layers: int, num_gpu: int | None) -> float:
+        """With the request's pictures. Under a partial count, Ollama from 0.30 on encodes those on the CPU."""
+        pricing = self._sizing.pricing
+        tower = pricing.profile.projector or pricing.profile.tower
+        is_in_ram = not layers or (
+            num_gpu is not None and layers < pricing.total_layers and self._sizing.engine.fits_itself
+        )
+        picture_seconds = self._speeds.picture_seconds(tower, is_in_ram) if tower and self._pictures else 0
+        return self.reply_tokens * self.token_seconds(layers, num_gpu) + self._pictures * picture_seconds
+
+
+def traffic_under(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
+    moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
+    return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
+'''
+
+SOURCES["gpu_scaler.core.planner.price"] = r'''
+"""What a plan costs, in the seconds that people wait because of it. The price is the sum of the terms in one table."""
+
+from collections.abc import Callable
+
+from gpu_scaler.core.planner.contexts import asked_context, asks_for_ever_more
+from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, Costs
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.state.ledger import Pace
+from gpu_scaler.core.state.observation import Occupant
+from vram_estimator.speed import usual_load_seconds
+from vram_estimator.units import GIB
+
+# For a model that cannot be estimated: a load, and what it loses on the CPU.
+_UNSIZED_LOAD_SECONDS, _UNSIZED_CPU_SECONDS = 5, 100
+# Nobody watches a title being written, though the next message may have to wait for it.
+_BACKGROUND_WEIGHT = 0.4
+# That a model which leaves is wanted again before it would have had to leave anyway.
+_RETURN_CHANCE_IN_USE, _RETURN_CHANCE_FORGOTTEN = 0.3, 0.05
+# Ollama evicts by a guess of its own, so an eviction that is left to it is less sure than the filter's.
+_DISPLACING_SECONDS = 1
+_CROWDING_CHANCE = 0.5
+_USUAL_TOKEN_SECONDS = 0.03
+# That some chat will need more context than a shortened one has.
+_OUTGROWING_CHANCE = 0.25
+# That Ollama cannot see a card which no load has used yet.
+_HIDDEN_CARD_CHANCE = 0.25
+
+
+def tokens_ahead(situation: Situation, costs: Costs) -> float:
+    """How far a plan is priced. A placement that has written many tokens will write as many again.
+
+    On a quiet card, this very reply has to repay a change. While something is awaited, no plan lasts any longer.
+    """
+    if situation.is_background_work:
+        return SMALL_JOB_TOKENS
+    is_a_blind_try = situation.kept and not situation.has_a_reading
+    if situation.awaited or (situation.is_quiet and not is_a_blind_try):
+        return costs.reply_tokens
+    return max(CHAT_TOKENS, costs.reply_tokens, situation.kept.written_tokens if situation.kept else 0)
+
+
+def _waiting(situation: Situation, plan: Plan, _: Costs) -> float:
+    """If the end cannot be foreseen, a request waits for as long as the next best plan would cost it."""
+    if plan.awaited:
+        return situation.waited_seconds + plan.awaited.seconds_left
+    paces = (_pace_of(situation, other) for other in (*plan.leavers, *plan.displaced) if other.is_busy)
+    replies = ((p.reply_tokens or USUAL_REPLY_TOKENS) * (p.token_seconds or _USUAL_TOKEN_SECONDS) for p in paces)
+    return max(replies, default=0) / 2
+
+
+def _expected(situation: Situation, plan: Plan, seconds_under: Callable[[int, int | None], float]) -> float:
+    """A try that fails leaves the layers as they were."""
+    seconds, kept = seconds_under(plan.layers, None if plan.way is Way.PROBE else plan.num_gpu), situation.kept
+    if kept and plan.chance < 1:
+        seconds = plan.chance * seconds + (1 - plan.chance) * seconds_under(kept.layers, kept.num_gpu)
+    return seconds * (_BACKGROUND_WEIGHT if situation.is_background_work else 1)
+
+
+def _loading(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """A load loses the prompt cache."""
+    if plan.way is Way.KEEP:
+        return 0
+    loads = 2 if plan.way is Way.PROBE and plan.num_gpu != situation.allowed_layers else 1
+    return loads * costs.load_seconds + _expected(situation, plan, costs.reading_seconds)
+
+
+def _writing(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """Whoever sends a picture is taken to send more."""
+    return _expected(situation, plan, costs.reply_seconds) * tokens_ahead(situation, costs) / costs.reply_tokens
+
+
+def _pace_of(situation: Situation, other: Occupant) -> Pace:
+    state = situation.view.ledger.servers[other.tenant].state_of(other.row) if other.row else None
+    return (state and state.pace) or Pace()
+
+
+def _return_seconds(situation: Situation, plan: Plan, other: Occupant) -> float:
+    """On a quiet card, the filter's own evictions have to repay the worst case."""
+    size_bytes = other.row.size_bytes if other.row else other.least_bytes
+    is_in_use = situation.view.is_in_use(other)
+    chance = _RETURN_CHANCE_IN_USE if is_in_use else _RETURN_CHANCE_FORGOTTEN
+    must_repay_it = situation.is_small_job or (situation.is_quiet and other in plan.leavers)
+    is_sure = other.is_pinned or (must_repay_it and (is_in_use or not other.row))
+    return (1 if is_sure else chance) * (_pace_of(situation, other).load_seconds or usual_load_seconds(size_bytes))
+
+
+def _returns(situation: Situation, plan: Plan, _: Costs) -> float:
+    seconds = sum(_return_seconds(situation, plan, other) for other in (*plan.leavers, *plan.displaced))
+    return seconds + _DISPLACING_SECONDS * len(plan.displaced)
+
+
+def _crowding(situation: Situation, plan: Plan, _: Costs) -> float:
+    """A small job that fills what is left of the card may cost a model beside it a load."""
+    if not (situation.is_small_job and plan.way is not Way.KEEP and 0 < plan.layers < situation.allowed_layers):
+        return 0
+    return _CROWDING_CHANCE * max(
+        (_return_seconds(situation, plan, other) for other in situation.neighbours), default=0
+    )
+
+
+def _spilling(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """Other programs stutter during a spill too, so its seconds count twice."""
+    if not (plan.sizing and (spilled_bytes := plan.spilled_bytes())):
+        return 0
+    share = min(1, spilled_bytes / sum(plan.sizing.need_bytes(plan.layers)))
+    return 2 * share * tokens_ahead(situation, costs) * costs.spill_seconds(plan.layers, plan.num_gpu)
+
+
+def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """The load that will follow a plan which only makes do, or whose context is outgrown."""
+    view, awaited, context = situation.view, situation.awaited, plan.sizing.context if plan.sizing else 0
+    if awaited and plan.layers < awaited.layers:
+        return costs.move_seconds(awaited.layers, None)
+    if context >= asked_context(view) or view.request.rung:
+        will_ask_for_more = context == asked_context(view) and asks_for_ever_more(situation)
+        return costs.move_seconds(plan.layers, plan.num_gpu) if will_ask_for_more else 0
+    spare_tokens = max(1, context - view.request.prompt_tokens)
+    chance = min(1, costs.reply_tokens / spare_tokens) ** 2
+    # A thought that outgrows the context has to begin again.
+    thought_seconds = spare_tokens * costs.token_seconds(plan.layers, plan.num_gpu)
+    lost_seconds = chance * thought_seconds if view.description.thinking_settings else 0
+    if plan.way is not Way.KEEP:
+        chance = 1 if situation.is_quiet else max(chance, _OUTGROWING_CHANCE)
+    return chance * costs.move_seconds(plan.layers, plan.num_gpu) + lost_seconds
+
+
+def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """A count then fails or hangs, where Ollama's own fit would not."""
+    cards, used = plan.memory.cards if plan.memory else (), situation.state.cards_used
+    is_untried = len(cards) > 1 and any(card.id not in used and card.free_bytes > GIB for card in cards)
+    if not (is_untried and plan.way is Way.COUNT and plan.layers) or situation.is_as_asked(plan):
+        return 0
+    return _HIDDEN_CARD_CHANCE * (costs.load_seconds + tokens_ahead(situation, costs) * costs.token_seconds(0, 0))
+
+
+_TERMS = (_waiting, _loading, _writing, _returns, _crowding, _spilling, _undoing, _relying_on_an_untried_card)
+
+
+def seconds_of(situation: Situation, plan: Plan) -> float:
+    if not plan.sizing:
+        cpu_seconds = 0 if plan.layers or situation.is_background_work else _UNSIZED_CPU_SECONDS
+        load_seconds = 0 if plan.way is Way.KEEP else _UNSIZED_LOAD_SECONDS
+        return (load_seconds + len(plan.leavers)) * (1 + situation.state.wasted_raises) ** 2 + cpu_seconds
+    costs = Costs(situation.view, plan.sizing)
+    return sum(term(situation, plan, costs) for term in _TERMS)
+'''
+
+SOURCES["gpu_scaler.core.planner.choice"] = r'''
+"""The planner: list the plans, strike out those that break a constraint, price the rest, and take the cheapest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from gpu_scaler.core.planner.candidates import candidates, unchanged
+from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
+from gpu_scaler.core.planner.contexts import asks_for_ever_more
+from gpu_scaler.core.planner.price import seconds_of
+from gpu_scaler.core.planner.situation import Plan, Situation
+
+
+class Weighed(NamedTuple):
+    plan: Plan
+    # What strikes it out, if anything does.
+    objection: Constraint | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    situation: Situation
+    # The first is the plan that changes nothing.
+    weighed: list[Weighed]
+
+    @property
+    def unchanged(self) -> Weighed:
+        return self.weighed[0]
+
+    @property
+    def ranking(self) -> list[Weighed]:
+        """The cheapest first, whether or not it is struck out. A tie goes to the plan that was listed first."""
+        return sorted(self.weighed, key=lambda each: round(each.seconds, 3))
+
+    @property
+    def best(self) -> Weighed | None:
+        """None if every plan is struck out."""
+        return next((each for each in self.ranking if not each.objection), None)
+
+
+def _objection(situation: Situation, constraints: Sequence[Constraint], plan: Plan) -> Constraint | None:
+    return next((each for each in constraints if not each.is_met(situation, plan)), None)
+
+
+def _is_possible(situation: Situation, plan: Plan) -> bool:
+    """A plan below the least share is listed all the same, since the refusal says how many layers do fit."""
+    return _objection(situation, LIMITS, plan) in (None, LEAST_SHARE)
+
+
+def _weighed(situation: Situation, plan: Plan) -> Weighed:
+    constraints = FOR_A_WAIT if plan.awaited else LIMITS if situation.must_change else (*LIMITS, *RESTRAINTS)
+    return Weighed(plan, _objection(situation, constraints, plan), seconds_of(situation, plan))
+
+
+def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
+    """Most requests end here, and cost no search."""
+    takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
+    is_whole = plan.layers >= situation.allowed_layers
+    return bool(situation.setback) or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+
+
+def choose(situation: Situation) -> Choice:
+    situation.unchanged = unchanged(situation)
+    objection = _objection(situation, LIMITS, situation.unchanged)
+    situation.must_change = objection is not None
+    weighed = [Weighed(situation.unchanged, objection, seconds_of(situation, situation.unchanged))]
+    if objection or not _cannot_be_bettered(situation, situation.unchanged):
+        weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
+    return Choice(situation, weighed)
+'''
+
+SOURCES["gpu_scaler.core.planner.reasons"] = r'''
+"""Why a plan was taken, and what else was weighed. The reason is the constraint that struck out changing nothing."""
+
+from gpu_scaler.core.errors import FailureKind
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.planner.choice import Choice
+from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
+from gpu_scaler.core.planner.contexts import asked_context
+from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
+from gpu_scaler.core.state.holds import why_and_until_when
+from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
+from vram_estimator.units import format_size
+
+FREE_AGAIN, NO_FASTER = "GPU memory is free again", "Fewer layers were no faster"
+_WHAT_HAPPENED = {
+    FailureKind.GPU_MEMORY: "The GPU ran out of memory",
+    FailureKind.RUNNER_CRASH: "The model crashed",
+    FailureKind.SYSTEM_MEMORY: "There is too little system memory to keep to the GPU limit",
+}
+_MOST_SHOWN = 6
+
+
+def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
+    if layers_without_experts:
+        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
+    if not layers:
+        return "running on the CPU"
+    if total_layers == UNSIZED_LAYERS:
+        return "letting Ollama fit the model again"
+    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
+
+
+def held_by_others(situation: Situation) -> str:
+    """Empty if they hold no more than a desktop does."""
+    size_bytes = situation.others_bytes
+    return f"Other programs hold {format_size(size_bytes)} of the GPU" if size_bytes > CALM_RANGE_BYTES else ""
+
+
+def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
+    """The reason is empty for a load that is not worth a word."""
+    situation, objection = choice.situation, choice.unchanged.objection
+    kept, is_as_asked = (
+        situation.kept,
+        situation.is_as_asked(plan) or plan.num_gpu == situation.total_layers == plan.layers,
+    )
+    plain = Cause.USER if plan.num_gpu == situation.ceiling is not None else Cause.OLLAMA
+    if situation.setback:
+        return _after_a_failure(situation, situation.setback, plan)
+    if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.too_large:
+        return Cause.RAISE, _for_a_raise(situation, kept)
+    if objection and situation.too_large:
+        return objection.cause, objection.in_words(situation)
+    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
+        hindrance = objection.in_words(situation) if objection and situation.waiting_for else held_by_others(situation)
+        lead = f"{hindrance}, so the" if hindrance else "The"
+        cause = objection.cause if objection and not is_as_asked else plain
+        return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
+    if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
+        overruled = f"The GPU has no room for num_gpu {situation.ceiling}"
+        return (Cause.PRESSURE, overruled) if plan.way is Way.COUNT else (Cause.OLLAMA, overruled)
+    if is_as_asked:
+        return plain, ""
+    if objection:
+        return objection.cause, objection.in_words(situation)
+    if plan.layers > choice.unchanged.plan.layers:
+        return Cause.RAISE, f"More layers fit than the {choice.unchanged.plan.layers} that Ollama would place"
+    return Cause.PRESSURE, "Leaving the GPU to a model that is in use" if situation.neighbours else "GPU memory is full"
+
+
+def _after_a_failure(situation: Situation, setback: Setback, plan: Plan) -> tuple[Cause, str]:
+    if plan.is_unchanged and not plan.leavers:
+        return setback.placement.cause, ""
+    return Cause.LIFTED if situation.lacks_ram else Cause.FAILURE, _WHAT_HAPPENED[setback.kind]
+
+
+def _for_a_raise(situation: Situation, kept: Placement) -> str:
+    if not (situation.has_a_reading and situation.memory):
+        slow = situation.state.slow_reply
+        # Where a spill was the cause, Ollama takes all that it is offered, whether or not it is free.
+        return FREE_AGAIN if not slow else NO_FASTER if slow.has_helped is False else "Trying more layers again"
+    # A card that has turned out to be hidden from Ollama has no room now, and had none then.
+    rooms = [(then, now) for then, now in zip(kept.room_bytes, situation.memory.room_bytes, strict=False) if now]
+    was_freed = sum(now - then for then, now in rooms) > situation.memory.noise_bytes
+    has_ended = kept.made_at <= situation.view.ledger.vacated_at
+    return FREE_AGAIN if was_freed or has_ended or not rooms else "More of this model fits on the GPU"
+
+
+def refusal(choice: Choice) -> str:
+    """For when every plan is struck out. Empty unless the admin's least share is what stands in the way."""
+    layers = [each.plan.layers for each in choice.weighed if each.objection is LEAST_SHARE]
+    return too_few_in_words(choice.situation, max(layers)) if layers else ""
+
+
+def too_few_in_words(situation: Situation, layers: int) -> str:
+    advice = "Try again later, or choose a smaller model."
+    if situation.waiting_programs:
+        why, when = why_and_until_when(situation.waiting_programs, situation.now)
+        advice = f"{why}. Try again {when}."
+    return (
+        f"The GPU is busy: only {layers} of this model's {situation.total_layers} layers fit on it, and the "
+        f"admin asks for at least {situation.valves.min_gpu_percent:g}%. {advice}"
+    )
+
+
+def _plan_in_words(situation: Situation, plan: Plan) -> str:
+    steps = [f"wait for {plan.awaited.what}"] if plan.awaited else []
+    steps += [f"unload {leaver.label}" if leaver.model else f"have {leaver.label} let go" for leaver in plan.leavers]
+    steps += [f"let Ollama evict {other.label}" for other in plan.displaced]
+    layers = f"{plan.layers} of {situation.total_layers} layers" if plan.sizing else "the model"
+    how = {Way.KEEP: "keep", Way.OWN_FIT: "let Ollama fit", Way.COUNT: "load", Way.PROBE: "try"}[plan.way]
+    placing = f"{how} {layers}" if plan.layers else f"{'keep' if plan.way is Way.KEEP else 'load'} it on the CPU"
+    text = ", ".join([*steps, placing]) + (f" with a context of {plan.sizing.context}" if plan.sizing else "")
+    return text[0].upper() + text[1:]
+
+
+def weighing_of(choice: Choice) -> Weighing:
+    """The plan that was taken and the one that changes nothing are always among its few."""
+    situation, best, shown = choice.situation, choice.best, dict[str, WeighedPlan]()
+    for each in (*filter(None, [best]), choice.unchanged, *choice.ranking):
+        if len(shown) < _MOST_SHOWN and (what := _plan_in_words(situation, each.plan)) not in shown:
+            objection = each.objection.in_words(situation) if each.objection else ""
+            shown[what] = WeighedPlan(
+                what=what, seconds=round(each.seconds, 1), objection=objection, is_taken=each is best
+            )
+    return Weighing(at=situation.now, plans=sorted(shown.values(), key=lambda plan: plan.seconds))
+'''
+
+SOURCES["gpu_scaler.core.planner.advice"] = r'''
+"""What a person whose model is slow should expect or do. A promise is made only if the planner itself would keep it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.context import RUNGS
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES
+from gpu_scaler.core.planner.choice import choose
+from gpu_scaler.core.planner.constraints import MEMORY_LIMIT
+from gpu_scaler.core.planner.costs import Costs
+from gpu_scaler.core.planner.reasons import held_by_others, layers_in_words
+from gpu_scaler.core.planner.situation import Situation
+from gpu_scaler.core.settings.typed_values import duration_in_words
+from gpu_scaler.core.state.holds import BY_HAND, hold_reason
+from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.observation import Leeway, Role, Survey
+from gpu_scaler.core.state.view import ModelView
+from vram_estimator.units import GIB, format_size
+
+_SMALLER = "Use a smaller model or context"
+_TOO_LARGE = "This model is too large for the GPU"
+_BY_ITSELF = "Speed returns by itself"
+# Nobody notices a reply that loses less than either.
+_NOTICEABLY_SLOWER, _NOTICEABLE_SECONDS = 1.15, 1.5
+# On a card that has not been seen calm.
+_DESKTOP_BYTES = CALM_RANGE_BYTES // 2
+
+
+@dataclass(frozen=True)
+class Explanation:
+    reason: str = ""
+    # It stands first, since a phone shows only a line's first words.
+    remedy: str = ""
+    # Stands for a placement with fewer layers than the request could have. Empty for any other.
+    slowness: str = ""
+    # How many times longer its replies take.
+    times_slower: float = 1
+    # More on the remedy.
+    details: str = ""
+    # It asks nothing of anybody.
+    is_a_promise: bool = False
+
+
+class _Passing(NamedTuple):
+    """A cause that will end."""
+
+    reason: str
+    # It follows "Slower".
+    until: str = "for now"
+
+
+class _Case:
+    """A placement that is short of layers: as things are, and as they will be once what can pass has passed."""
+
+    def __init__(self, now: Situation, placement: Placement) -> None:
+        self.now, self.placement, self.later = now, placement, _afterwards(now, placement)
+        self.layers_later = _layers_for_a_message(self.later)
+        self.will_gain = self.layers_later > placement.layers
+        self.passing = _what_will_pass(now, placement, self.will_gain)
+        self.has_a_lesson = placement.teaches or placement.cause is Cause.LESSON
+
+    @property
+    def fits_alone(self) -> bool:
+        sizing, memory = self.now.sizing, self.now.memory
+        return bool(sizing and memory and _is_placed_whole(self.now, sizing, memory.emptied()))
+
+
+def _afterwards(situation: Situation, placement: Placement) -> Situation:
+    """Once every hold has ended, other programs but for a desktop have let go, and the cool-down is over."""
+    view, ledger = situation.view, situation.view.ledger.model_copy(deep=True)
+    ledger.holds, cards = {}, []
+    for card, left_bytes in zip(view.observation.reading or (), view.left_bytes(), strict=True):
+        least_bytes = card.total_bytes - max([left_bytes, *(left for _, left in ledger.series.get(card.id, ()))])
+        left_later_bytes = card.total_bytes - (least_bytes if least_bytes <= CALM_RANGE_BYTES else _DESKTOP_BYTES)
+        cards.append(replace(card, free_bytes=card.free_bytes + left_later_bytes - left_bytes))
+        ledger.series[card.id] = [(0, left_later_bytes)]
+    now = situation.now + situation.cooldown_seconds + 1
+    seen = replace(view.observation, at=now, reading=tuple(cards) or None, survey=Survey(), asked_to_leave=frozenset())
+    later = ModelView(ledger, seen, replace(view.request, role=Role.CHAT, leeway=Leeway.NONE), now)
+    return Situation(later, placement.options, placement, situation.ceiling)
+
+
+def _layers_for_a_message(situation: Situation) -> int:
+    best = choose(situation).best
+    return best.plan.layers if best else 0
+
+
+def _what_will_pass(situation: Situation, placement: Placement, will_gain: bool) -> _Passing | None:
+    if placement.cause is Cause.USER:
+        return _Passing("Another chat set num_gpu")
+    if situation.waiting_programs.keys() == {BY_HAND}:
+        seconds = situation.waiting_programs[BY_HAND].until - situation.now
+        return _Passing(hold_reason(situation.waiting_for), f"for the next {duration_in_words(seconds)}")
+    if situation.waiting_programs:
+        return _Passing(hold_reason(situation.waiting_for), "while the GPU is reserved")
+    if not situation.has_a_reading:
+        # Only an earlier load shows that the model is not simply too large.
+        has_had_more = placement.is_lowered and situation.state.most_layers > placement.layers
+        return _Passing(placement.reason or "GPU memory is short", "until there is room") if has_had_more else None
+    if held := held_by_others(situation):
+        return _Passing(held, "until other programs let go")
+    return _Passing("GPU memory was short a moment ago") if will_gain else None
+
+
+def _is_placed_whole(situation: Situation, sizing: Sizing, memory: Memory) -> bool:
+    whole, percent = situation.allowed_layers, min(situation.valves.tolerated_percent, memory.brim_percent)
+    is_placed = (
+        sizing.own_fit(memory) == whole if situation.ceiling is None else sizing.most_safe(whole, memory) == whole
+    )
+    return is_placed and sizing.fits(whole, memory, percent)
+
+
+def smaller_settings(sizing: Sizing, works: Callable[[Sizing], bool]) -> tuple[int | None, str | None]:
+    """The longest context that works, and the best type of KV cache that does."""
+    settings = sizing.pricing.settings
+    contexts = (rung for rung in (*reversed(RUNGS), 2048) if rung < sizing.context)
+    caches = (replace(settings, kv_cache_type=name, flash_attention=True) for name in ("q8_0", "q4_0"))
+    return (
+        next((context for context in contexts if works(sizing.under(replace(settings, context=context)))), None),
+        next((each.kv_cache_type for each in caches if works(sizing.under(each))), None),
+    )
+
+
+def _settings_that_fit(situation: Situation) -> tuple[int | None, str | None]:
+    sizing, memory = situation.sizing, situation.memory
+    if not (sizing and memory) or situation.waiting_programs or _is_placed_whole(situation, sizing, memory):
+        return None, None
+    return smaller_settings(sizing, lambda other: _is_placed_whole(situation, other, memory))
+
+
+def _within_a_sentence(text: str) -> str:
+    return text if text[:2].isupper() else text[0].lower() + text[1:]
+
+
+# The remedies. The first that applies is told.
+
+
+def _restart_ollama(case: _Case) -> Explanation | None:
+    """It loaded nothing on the card although the room was there, as after a suspend or an update of the driver."""
+    placement, sizing, memory = case.placement, case.now.sizing, case.now.memory
+    if not (case.now.has_a_reading and sizing and memory) or placement.layers or placement.num_gpu == 0:
+        return None
+    had_the_room = placement.room_measured and sum(placement.room_bytes) >= sum(memory.room_bytes) - WAVER_BYTES
+    would_have_some = sizing.scheduler.own_fit([max(0, max(memory.room_bytes) - GIB)]) > 0
+    is_passed_over = had_the_room and would_have_some and not case.now.waiting_for
+    return Explanation("Ollama is not using the card", "Restart Ollama") if is_passed_over else None
+
+
+def _wait_for_full_speed(case: _Case) -> Explanation | None:
+    if not (case.passing and case.now.has_a_reading and case.layers_later >= case.now.allowed_layers):
+        return None
+    return Explanation(case.passing.reason, f"Slower {case.passing.until}", details=_BY_ITSELF, is_a_promise=True)
+
+
+def _shrink_the_cache(case: _Case) -> Explanation | None:
+    """So that the model fits the cards as they are now, or else as they will be."""
+    now, passing, rest = case.now, case.passing, ""
+    if not (now.has_a_reading and now.sizing) or case.has_a_lesson or (passing and case.will_gain and case.fits_alone):
+        return None
+    context, cache = _settings_that_fit(now)
+    if passing and not (context or cache):
+        (context, cache), rest = _settings_that_fit(case.later), f", but it stays slower {passing.until}"
+    if not (context or cache):
+        return None
+    whole = now.sizing.pricing.estimate(-1)
+    reason = f"The context takes {format_size(whole.kv_bytes)}" if 10 * whole.kv_bytes > whole.gpu_bytes else _TOO_LARGE
+    reason += f", and {_within_a_sentence(passing.reason)}" if passing else ""
+    remedy = f"Use a context (num_ctx) of {context}" if context else f"Ask an admin for the {cache} KV cache"
+    layers = "All" if now.allowed_layers == now.total_layers else now.allowed_layers
+    other_way = f" or the {cache} KV cache" if context and cache else ""
+    return Explanation(reason, remedy, details=f"{layers} layers fit with that{other_way}{rest}")
+
+
+def _wait_for_more_speed(case: _Case) -> Explanation | None:
+    if not (case.passing and case.will_gain):
+        return None
+    return Explanation(
+        case.passing.reason, f"Slower than usual {case.passing.until}", details=_BY_ITSELF, is_a_promise=True
+    )
+
+
+def _guess_with_no_reading(case: _Case) -> Explanation | None:
+    reason, now = "Ollama found too little free GPU memory", case.now
+    if now.has_a_reading:
+        return None
+    if not (case.placement.layers or now.state.most_layers or now.view.most_room_of_others):
+        return Explanation(f"{reason}, or no GPU", _SMALLER)
+    if case.will_gain:
+        return Explanation(reason, "Close other programs, or use a smaller model")
+    details = "If other programs hold the GPU, speed may return with the first load after them"
+    return Explanation(reason, _SMALLER, details=details)
+
+
+def _use_a_smaller_model(case: _Case) -> Explanation:
+    now, placement = case.now, case.placement
+    if case.has_a_lesson:
+        return Explanation(placement.reason, _SMALLER)
+    if not case.fits_alone:
+        is_strict = now.valves.tolerated_percent < 100 and placement.cause is Cause.PRESSURE
+        return Explanation(MEMORY_LIMIT.in_words(now) if is_strict else _TOO_LARGE, _SMALLER)
+    size_bytes, holders = max((now.view.neighbour_bytes, "models"), (now.others_bytes, "programs"))
+    held = f"Other {holders} hold {format_size(size_bytes)} of the GPU"
+    return Explanation(held if size_bytes else "GPU memory was short when the model was loaded", _SMALLER)
+
+
+_REMEDIES = (
+    _restart_ollama,
+    _wait_for_full_speed,
+    _shrink_the_cache,
+    _wait_for_more_speed,
+    _guess_with_no_reading,
+    _use_a_smaller_model,
+)
+
+
+def slowness_of(placement: Placement, ceiling: int | None) -> str:
+    """A user's own low count is their choice."""
+    allowed_layers = placement.total_layers if ceiling is None else min(ceiling, placement.total_layers)
+    return f"{placement.layers} layers at {placement.context}" if placement.layers < allowed_layers else ""
+
+
+def explanation_of(view: ModelView, placement: Placement) -> Explanation:
+    """It takes up to a few tenths of a second, so it runs in a thread, on a copy of the state.
+
+    The reason for a move is given to the first who is told of it. Later on, the cards are looked at again.
+    """
+    news, situation = (
+        "" if placement.announced else placement.reason,
+        Situation(view, placement.options, placement, view.ceiling),
+    )
+    if not (slowness := slowness_of(placement, view.ceiling)):
+        return Explanation(news)
+    case = _Case(situation, placement)
+    found = next(advice for remedy in _REMEDIES if (advice := remedy(case)))
+    # A fresh load that falls short of the user's num_gpu blames that, which may not be the cause.
+    blames_the_ceiling = view.ceiling is not None and placement.earlier_layers < 0 and found == _shrink_the_cache(case)
+    found = replace(found, reason=found.reason if blames_the_ceiling else news or found.reason, slowness=slowness)
+    if not situation.sizing:
+        return found
+    costs = Costs(view, situation.sizing)
+    seconds, least = (
+        costs.reply_seconds(placement.layers, placement.num_gpu),
+        costs.reply_seconds(situation.allowed_layers, None),
+    )
+    if seconds < max(least * _NOTICEABLY_SLOWER, least + _NOTICEABLE_SECONDS) and not found.is_a_promise:
+        return replace(found, remedy="", details="")
+    return replace(found, times_slower=seconds / least)
+
+
+def state_in_words(placement: Placement, explanation: Explanation) -> str:
+    said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+    if (times := explanation.times_slower) >= _NOTICEABLY_SLOWER:
+        said += f", about {round(times, 1 if times < 3 else None):g} times slower"
+    return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
+'''
+
+SOURCES["gpu_scaler.core.state.keep_alive"] = r'''
+"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
+
+import re
+from collections.abc import Sequence
+
+from gpu_scaler.core.memory.model import Resident
+
+# Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
+PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
+
+
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
+    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
+
+
+def keep_alive_until(until: float, now: float) -> int:
+    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
+
+
+def is_no_stay(keep_alive: object) -> bool:
+    """Such as 0, "0" and "0s"."""
+    return re.fullmatch(r"[0.]+[a-z]{0,2}", str(keep_alive).strip()) is not None
+
+
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
+    )
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+
+
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
+
+
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
+
+
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
+        return None
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+'''
+
+SOURCES["gpu_scaler.core.steps.records"] = r'''
+"""What was decided and what happened, as values. The status line, the log and the history all print these."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpu_scaler.core.planner.reasons import layers_in_words
+from gpu_scaler.core.state.ledger import Cause, Hold, Lesson, Placement
+from gpu_scaler.core.state.observation import Occupant
+
+
+class Action(Enum):
+    KEEP = auto()
+    # Send the request with `num_gpu`, which loads or reloads the model.
+    LOAD = auto()
+    # Unload the model first. A request without num_gpu would take it as it is, and a count is checked once it has gone.
+    REFIT = auto()
+    # Unload, let Ollama fit the model, and send `layers` only if Ollama placed more than that.
+    PROBE = auto()
+    # Have `occupant` leave, then decide again from a new reading.
+    EVICT = auto()
+    # Tell the user that the GPU is busy.
+    REFUSE = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The next thing to do for the plan that was taken."""
+
+    action: Action
+    layers: int = 0
+    num_gpu: int | None = None
+    cause: Cause = Cause.OLLAMA
+    # Why, without the outcome. Empty for a load that is not worth a word.
+    reason: str = ""
+    occupant: Occupant | None = None
+
+
+class Audience(Enum):
+    # It is in no log.
+    NOBODY = auto()
+    # The log, at debug level.
+    DEVELOPER = auto()
+    # The log.
+    ADMIN = auto()
+    # The log, and the recent decisions in the status report.
+    HISTORY = auto()
+    # The status line of the chat.
+    USER = auto()
+
+
+@dataclass(frozen=True)
+class Decided:
+    decision: Decision
+    total_layers: int = 0
+    # Nothing was done about it.
+    only_observed: bool = False
+
+    @property
+    def audience(self) -> Audience:
+        decision = self.decision
+        if decision.action is Action.KEEP or not decision.reason:
+            return Audience.DEVELOPER
+        # What Ollama's own fit comes to is told once it has been measured.
+        is_own_fit = decision.num_gpu is None and decision.action not in (Action.EVICT, Action.REFUSE)
+        return Audience.DEVELOPER if is_own_fit and not self.only_observed else Audience.HISTORY
+
+    def __str__(self) -> str:
+        decision, what = self.decision, layers_in_words(self.decision.layers, self.total_layers)
+        if leaving := decision.occupant:
+            what = (
+                f"unloading an idle model ({leaving.label})" if leaving.model else f"asking {leaving.label} to let go"
+            )
+        text = decision.reason if decision.action is Action.REFUSE else f"{decision.reason or 'As asked'}: {what}"
+        return f"Observed only. {text}" if self.only_observed else text
+
+
+class SentAway(Decided):
+    """An occupant leaves for another program, and not for a request."""
+
+
+class HandedOver(SentAway):
+    """It is the first to leave for that program."""
+
+
+@dataclass(frozen=True)
+class Noted:
+    text: str
+    audience: Audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Followed(Noted):
+    """A request takes the step that another took after the same failure, and so has used up no retry."""
+
+
+class GaveUp(Noted):
+    """No retry is left, or none can help."""
+
+
+class PinBlocked(Noted):
+    """The caller passes it on as a fault, which is not logged each time that it recurs."""
+
+
+class SetAside(Noted):
+    """A program has been promised memory."""
+
+
+@dataclass(frozen=True)
+class OrderEnded:
+    text: str
+    # One that ran out may be noticed much later.
+    at: float
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Taught:
+    lesson: Lesson
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class DueBack:
+    """For the watcher, as is the next: this model is to be loaded again."""
+
+    hold: Hold
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class NoLongerPinned:
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A load has been seen to work. This and those below are for the history and the metrics."""
+
+    placement: Placement
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        placement = self.placement
+        said = layers_in_words(placement.layers, placement.total_layers, placement.layers_without_experts)
+        return f"Loaded, {said}" if placement.is_sized else "Loaded"
+
+
+@dataclass(frozen=True)
+class SeenLoaded:
+    """A load that answered no request of the filter's: another client's, a pin's or a probe."""
+
+    server: str
+    model: str
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return "Loaded"
+
+
+@dataclass(frozen=True)
+class JobFailed:
+    # Such as "an image".
+    purpose: str
+    has_run_out: bool
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        return f"{self.purpose.capitalize()} failed{', for lack of GPU memory' if self.has_run_out else ''}"
+
+
+@dataclass(frozen=True)
+class AttemptFailed:
+    """It has the kind alone, since Ollama's error may quote the reply."""
+
+    kind: str
+    is_retried: bool
+    # The runner died or ran out of memory, and for the first time under this request.
+    is_a_first_crash: bool = False
+    # `serve` has given up, and the function that sent the request may turn to another server.
+    is_handed_back: bool = False
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        outcome = "retried" if self.is_retried else "left to any other server" if self.is_handed_back else "lost"
+        return f"A request failed ({self.kind.replace('_', ' ')}), and was {outcome}"
+
+
+@dataclass(frozen=True)
+class Waited:
+    """From a request's arrival to its first words."""
+
+    seconds: float
+    for_a_load: bool
+    audience = Audience.NOBODY
+
+
+@dataclass(frozen=True)
+class Replied:
+    placement: Placement
+    tokens: int
+    writing_seconds: float
+    # It is whole although an attempt failed.
+    was_saved: bool
+    is_for_a_chat: bool
+    audience = Audience.NOBODY
+
+
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
+
+
+def server_concerned(record: Record, otherwise: str) -> str:
+    """The Ollama in whose history it belongs."""
+    if isinstance(record, SeenLoaded):
+        return record.server
+    leaving = record.decision.occupant if isinstance(record, SentAway) else None
+    return leaving.tenant if leaving and leaving.row else otherwise
+'''
+
+SOURCES["gpu_scaler.core.steps.events"] = r'''
+"""All that can happen on a machine, and all that a step can ask for. service/executor.py does that."""
+
+from dataclasses import dataclass
+
+from gpu_scaler.core.errors import Failure
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.advice import Explanation
+from gpu_scaler.core.state.holds import LEASE_SECONDS
+from gpu_scaler.core.state.ledger import Calibration, HoldKind, Placement
+from gpu_scaler.core.state.observation import Occupant, Request
+from gpu_scaler.core.steps.records import Record
+from vram_estimator.listing import Load
+
+# An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
+IDLE_UNLOAD_SECONDS = 1.0
+# After an unload, Ollama waits up to this long to see the memory come back, and unloads nothing else meanwhile.
+MEMORY_RETURN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Event:
+    request: Request
+
+
+@dataclass(frozen=True)
+class Requested(Event):
+    """A request is about to be sent."""
+
+    # When it first asked. It asks again after each wait or eviction.
+    since: float
+    # Its user has been told what it is waiting for.
+    is_explained: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared(Event):
+    """The model was unloaded for a placement."""
+
+    placement: Placement
+    # After a probe, what Ollama placed by itself. None if that could not be seen.
+    fitted: Load | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a load turned out to be. It takes too long to work out for an update of the store, so it is done before."""
+
+    load: Load
+    calibration: Calibration | None = None
+
+
+@dataclass(frozen=True)
+class FirstToken(Event):
+    """The first words have come, so the model is loaded and has read the prompt."""
+
+    placement: Placement
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Explained(Event):
+    """It has been worked out what people should know of a placement. That too is slow, and is done before."""
+
+    placement: Placement
+    explanation: Explanation
+    # What this request's user was last told of. None if there is no user who can be shown a status line.
+    told: str | None = None
+
+
+@dataclass(frozen=True)
+class Failed(Event):
+    placement: Placement
+    failure: Failure
+    # How many retries of this request went before.
+    retry: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """As Ollama gives it with a reply's last line."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens: int
+    prompt_tokens: int = 0
+
+    @property
+    def token_seconds(self) -> float:
+        return self.writing_seconds / self.tokens
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """A reply is whole."""
+
+    placement: Placement
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Arrived(Event):
+    """A conversation has come to this server from another."""
+
+    left: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PinDue(Event):
+    """A pinned model has to be loaded, or its stay renewed."""
+
+    # Otherwise it takes only what is left beside the models that are there.
+    may_evict: bool
+    # It is loaded in part, and is to be loaded again now that there is more room.
+    spreads_out: bool = False
+
+
+@dataclass(frozen=True)
+class PinLoaded(Event):
+    """A pinned model has been loaded with Ollama's own keep-alive."""
+
+    options: RunnerOptions
+    # Those that were loaded before it.
+    other_pins: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Unpinned(Event):
+    """A model that is kept for long is no longer pinned."""
+
+
+@dataclass(frozen=True)
+class Returned(Event):
+    """A model has been loaded again, and is to stay until then."""
+
+    until: float
+
+
+@dataclass(frozen=True)
+class Claimed(Event):
+    """Memory is promised to something other than one of Ollama's models."""
+
+    kind: HoldKind
+    size_bytes: int
+    purpose: str
+    seconds: float = LEASE_SECONDS
+    # The tenant whose job it is, and its model.
+    tenant: str = ""
+    model: str = ""
+    # Its owner is one run of one program, unlike an admin's release, which begins afresh each time.
+    is_one_program: bool = False
+    # That program is running already, and so holds some of that memory.
+    is_running: bool = False
+    # The game's name, and what it has been measured to hold of that memory.
+    program: str = ""
+    taken_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class RoomWanted(Event):
+    """The holds of other programs are to be made good."""
+
+    # Until then, it waits for whatever is busy.
+    patient_until: float
+    moves_pins: bool = False
+    # Otherwise only models leave. A tenant that goes on working under an order may be what the order is for.
+    is_news: bool = True
+
+
+@dataclass(frozen=True)
+class Watched(Event):
+    """A worker has looked at the cards by itself. Its request's id names it."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The status has been asked for, so the history has to be up to date."""
+
+
+@dataclass(frozen=True)
+class Left(Event):
+    """An occupant was asked to leave, and has."""
+
+    occupant: Occupant
+    # What the cards gained by it.
+    freed_bytes: int
+    # How long that took, or 0 if it was not timed.
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class JobMeasured(Event):
+    """A tenant's job has shown what it takes."""
+
+    key: str
+    need_bytes: int
+    # What the tenant still holds afterwards.
+    kept_bytes: int
+    was_squeezed: bool = False
+    was_ordered_elsewhere: bool = False
+
+
+@dataclass(frozen=True)
+class Renewed(Event):
+    """The owner of a hold is still alive."""
+
+
+@dataclass(frozen=True)
+class Released(Event):
+    """The owner gives back its hold. For a request: it failed, was stopped, or only loaded a model."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause, look again, and play the event again, or else this one."""
+
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class AskTenants:
+    """Make a survey, and play the event again."""
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Have an occupant leave, and look again."""
+
+    occupant: Occupant
+    # How long to wait for it.
+    unload_seconds: float = IDLE_UNLOAD_SECONDS
+    # Then play the event again.
+    decides_again: bool = True
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Unload the request's own model. `Prepared` follows."""
+
+    placement: Placement
+    # How long to wait for it to leave.
+    unload_seconds: float
+    # Then have Ollama fit it by itself.
+    probes: bool = False
+    # If that runs out of memory, a count is still worth sending.
+    probe_may_fail: bool = False
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Load the request's model with no prompt. If it is loaded already, this only sets its keep-alive."""
+
+    options: RunnerOptions
+    keep_alive: str | int | None = None
+    then: Event | None = None
+
+
+@dataclass(frozen=True)
+class BringBackPins:
+    """Load the pins that are due into what the request's model has left."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """End the request with this message."""
+
+    reason: str
+
+
+Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gives back, besides the change to the ledger."""
+
+    effects: tuple[Effect, ...] = ()
+    records: tuple[Record, ...] = ()
+    # What the request is to be sent under, once the effects are done. None leaves that as it was.
+    placement: Placement | None = None
+    # The keep-alive to send with that if the request has none, where Ollama would not use its own.
+    keep_alive: int | None = None
+'''
+
+SOURCES["gpu_scaler.core.state.calibration"] = r'''
 """Learning from a load: how it lies, which hidden server settings explain it, and what is left over."""
 
 from collections.abc import Iterator
@@ -10250,6 +9912,7 @@ from vram_estimator.scheduler import Scheduler
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_HIDDEN_SETTINGS = ("flash_attention", "kv_cache_type", "parallel", "cpu_expert_blocks")
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
@@ -10278,6 +9941,10 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
 def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
     for slots, (flash, kv) in product(_SLOTS, _CACHES):
         settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM.
+    for blocks in range(len(pricing.profile.blocks) + 1 if Scheduler(pricing).offloads_experts else 0):
+        settings = replace(pricing.settings, cpu_expert_blocks=blocks)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
 
@@ -10335,6 +10002,9 @@ def calibrate(
     has_split_experts = (
         Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
     )
+    if has_split_experts and pricing.settings.cpu_expert_blocks:
+        # llama-server splits them only if it has not been told where they go.
+        pricing = Pricing(pricing.profile, replace(pricing.settings, cpu_expert_blocks=0))
     explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
     found = explain(pricing, resident, clues, batch_was_set)
 
@@ -10344,85 +10014,173 @@ def calibrate(
         # Past these bounds, another program changed its use during the load.
         if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
             overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    hidden = {name: getattr(found.pricing.settings, name) for name in _HIDDEN_SETTINGS}
     return Calibration(**hidden, overhead_bytes=overhead), load
 '''
 
-SOURCES["gpu_scaler.core.state.keep_alive"] = r'''
-"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
+SOURCES["gpu_scaler.core.steps.learn"] = r'''
+"""What a reply's timing teaches: the server's speeds, and a spill that no reading shows.
 
-from collections.abc import Sequence
+On Windows nothing crashes, so no retry ever corrects a mistake. A reply far slower than its placement's record does,
+and the model leaves at once. With no sensor it comes back with fewer layers, and keeps to those if they help.
+"""
 
-from gpu_scaler.core.memory.model import Resident
+import math
 
-# Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
-PIN_SECONDS = 24 * 3600
-_RENEW_SECONDS = 12 * 3600
-# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
-# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
-FOR_EVER = -1
-_CENTURY_SECONDS = 100 * 365 * 86400
-NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.planner.costs import CHAT_TOKENS, USUAL_SPEEDS, Costs, speeds_of, traffic_under
+from gpu_scaler.core.planner.reasons import NO_FASTER
+from gpu_scaler.core.state.ledger import Pace, Placement, SlowReply, averaged, doubled, slowdown_in_words
+from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Evict, Outcome, Timing
+from gpu_scaler.core.steps.records import Action, Decided, Decision, Noted
+from vram_estimator.speed import Traffic
 
-
-def is_kept_for_ever(row: Resident, now: float) -> bool:
-    return row.expires_at - now > 2 * _CENTURY_SECONDS
-
-
-def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
-    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
-
-
-def keep_alive_until(until: float, now: float) -> int:
-    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
-
-
-def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
-    return max((row.expires_at - now for row in rows), default=0)
+# A game that only shares the card's time can make a reply twice as slow.
+_FAR_SLOWER, _FASTER = 2.5, 0.95
+# A reply that has lost less may just have met a hiccup.
+_LEAST_LOST_SECONDS = 1
+# The first token comes with the prompt, so a very short reply says little of the rate. So does a short prompt.
+_LEAST_TIMED_TOKENS, _LEAST_TIMED_PROMPT_TOKENS = 4, 512
+# A record wears off, since a machine can change.
+_RECORD_WEAR, _MOST_RECORDS = 1.02, 8
 
 
-def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
-    return [row for row in residents if row.names.isdisjoint(pins)]
+def on_timed_reply(view: ModelView, placement: Placement, timing: Timing) -> Outcome:
+    """A reply that may have spilled teaches nothing of the machine's speeds."""
+    pace = view.state.pace = view.state.pace or Pace()
+    sizing = view.sizing(placement.options)
+    # Replies that run together slow each other. A title that follows this one has only just begun.
+    had_company = any(hold.since < view.now - _LEAST_LOST_SECONDS for hold in view.fellow_holds())
+    slowdown = _slowdown_of(pace, sizing, placement, timing) if sizing and not had_company else None
+    records = _judge_the_step(view, pace, placement, timing) if slowdown else ()
+    if sizing and slowdown and _suggests_a_spill(pace, placement, timing, slowdown):
+        if view.reading:
+            is_worth_a_move = _blame_the_spill(view, pace, placement, slowdown)
+        else:
+            is_worth_a_move = _plan_a_step(view, sizing, placement, timing, slowdown)
+        return _leave_at_once(view, slowdown) if is_worth_a_move else Outcome()
+    if view.reading and not placement.may_spill:
+        pace.unexplained_slowdown = 0
+    if not view.observation.is_overflowing:
+        _learn_from_a_reply(view, pace, placement, timing)
+    if slowdown and (slow := view.state.slow_reply) and placement.layers > slow.layers:
+        view.state.slow_reply = None
+    return Outcome(records=records)
 
 
-def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
-    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
-    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+def _suggests_a_spill(pace: Pace, placement: Placement, timing: Timing, slowdown: float) -> bool:
+    is_far_slower = slowdown > max(_FAR_SLOWER, 1.5 * pace.unexplained_slowdown)
+    return is_far_slower and placement.layers > 0 and timing.writing_seconds * (1 - 1 / slowdown) > _LEAST_LOST_SECONDS
 
 
-def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
-    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
-    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
-    seconds = max(
-        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
-        pin.expires_at - now if pin else 0,
+def _judge_the_step(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> tuple[Noted, ...]:
+    slow = view.state.slow_reply
+    if not slow or slow.has_helped is not None or placement.layers > slow.layers or not placement.layers:
+        return ()
+    slow.has_helped = timing.token_seconds < _FASTER * slow.token_seconds
+    if slow.has_helped:
+        slow.until = view.now + doubled(view.valves.cooldown_seconds, slow.times)
+        return (Noted("Fewer layers were faster, so the model keeps to them for now"),)
+    pace.unexplained_slowdown = slow.slowdown
+    return (Noted(f"{NO_FASTER}, so the next request undoes that step"),)
+
+
+def _blame_the_spill(view: ModelView, pace: Pace, placement: Placement, slowdown: float) -> bool:
+    """For a model that lies past the brim. The slowdown counts as unexplained until a reading has led to a count."""
+    if not (placement.may_spill or view.observation.is_overflowing):
+        return False
+    placement.has_overflowed, placement.may_spill, pace.unexplained_slowdown = not placement.may_spill, False, slowdown
+    return True
+
+
+def _leave_at_once(view: ModelView, slowdown: float) -> Outcome:
+    """Its next request would reload it anyway."""
+    itself = view.itself
+    if not (itself and view.valves.unload_idle_models) or itself.is_pinned or view.fellow_holds():
+        return Outcome()
+    leaving = Decision(Action.EVICT, reason=slowdown_in_words(slowdown), occupant=itself)
+    record = Decided(leaving, only_observed=view.valves.observe_only)
+    return Outcome((Evict(itself, decides_again=False),), (record,))
+
+
+def _plan_a_step(view: ModelView, sizing: Sizing, placement: Placement, timing: Timing, slowdown: float) -> bool:
+    """The time that was lost tells how much has spilled. The step may have to be undone, so it repays two moves."""
+    costs, lying = Costs(view, sizing), (placement.layers, placement.num_gpu)
+    spilled_share = (slowdown - 1) * costs.token_seconds(*lying) / costs.spill_seconds(*lying)
+    left_bytes = int(sum(sizing.need_bytes(placement.layers)) * (1 - spilled_share))
+    least_layers = math.ceil(view.valves.min_gpu_percent * sizing.total_layers / 100)
+    # With even one layer there, the card still reads the prompt.
+    layers = max(1, least_layers, min(sizing.most_within(left_bytes), placement.layers - view.valves.scaling_step))
+    if layers >= placement.layers:
+        return False
+    saved_seconds = CHAT_TOKENS * (timing.token_seconds - costs.token_seconds(layers, layers))
+    # Until the server's RAM has been timed, only a try can tell. But expert offload is not given up on a guess.
+    is_worth_a_try = not (view.server.ram_slowness or placement.layers_without_experts)
+    if saved_seconds <= 2 * costs.move_seconds(layers, layers) and not is_worth_a_try:
+        return False
+    earlier = view.state.slow_reply
+    view.state.slow_reply = SlowReply(
+        until=view.now + view.valves.conversation_idle_seconds,
+        token_seconds=timing.token_seconds,
+        slowdown=slowdown,
+        layers=layers,
+        times=earlier.times + 1 if earlier else 1,
     )
-    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+    return True
 
 
-def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
-    return next((row for row in residents if name in row.names), None)
+def _traffic_of_a_reply(sizing: Sizing, placement: Placement, timing: Timing) -> Traffic:
+    return traffic_under(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens + timing.tokens // 2)
 
 
-def keep_alive_to_send(
-    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
-) -> object:
-    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
-    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
-    if (row.names if row else {name}).isdisjoint(pins):
-        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
-    if asks_for_ever or (asked is None and not row):
-        return asked
-    return pin_keep_alive(row, residents, pins, now)
-
-
-def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
-    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
-    if not (row := _row_of(name, residents)):
+def _slowdown_of(pace: Pace, sizing: Sizing, placement: Placement, timing: Timing) -> float | None:
+    """How many times longer its tokens took than the record for these layers, which this updates. None if untimed."""
+    if timing.tokens < _LEAST_TIMED_TOKENS or not timing.writing_seconds or placement.settled_at is None:
         return None
-    if row.names.isdisjoint(pins):
-        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
-    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+    slowness = timing.token_seconds / USUAL_SPEEDS.token_seconds(_traffic_of_a_reply(sizing, placement, timing))
+    record = pace.records.pop(key := str(placement.layers), slowness)
+    pace.records = dict(list(pace.records.items())[1 - _MOST_RECORDS :]) | {key: min(slowness, record * _RECORD_WEAR)}
+    return slowness / record
+
+
+def _learn_from_a_reply(view: ModelView, pace: Pace, placement: Placement, timing: Timing) -> None:
+    server = view.server
+    placement.written_tokens += timing.tokens
+    began_at = view.now - timing.writing_seconds - timing.prompt_seconds
+    waited_for_the_load = placement.made_at < began_at <= (placement.settled_at or 0)
+    if waited_for_the_load:
+        pace.load_seconds = averaged(pace.load_seconds, began_at - placement.made_at)
+    if view.request.role is Role.CHAT:
+        pace.reply_tokens = averaged(pace.reply_tokens, timing.tokens)
+    if timing.tokens < _LEAST_TIMED_TOKENS:
+        return
+    comparable_seconds = pace.token_seconds if pace.share == placement.share else 0
+    pace.token_seconds = averaged(comparable_seconds, timing.token_seconds)
+    pace.share = placement.share
+    # Replies that run together slow each other, and a load that was never seen may have lain otherwise.
+    if not (sizing := view.sizing(placement.options)) or view.fellow_holds() or placement.settled_at is None:
+        return
+    _learn_a_rate(view, _traffic_of_a_reply(sizing, placement, timing), timing.token_seconds)
+    if waited_for_the_load and placement.layers and timing.prompt_tokens >= _LEAST_TIMED_PROMPT_TOKENS:
+        speeds = speeds_of(server, view.observation.reading)
+        traffic = traffic_under(sizing, placement.layers, placement.num_gpu, timing.prompt_tokens // 2)
+        expected_seconds = speeds.reading_seconds(traffic, timing.prompt_tokens, sizing.pricing.run.batch)
+        slowness = speeds.reading_factor * timing.prompt_seconds / expected_seconds
+        server.reading_slowness = averaged(server.reading_slowness, slowness)
+
+
+def _learn_a_rate(view: ModelView, traffic: Traffic, token_seconds: float) -> None:
+    """A model that is partly in RAM spends most of its time there, so it teaches the speed of that."""
+    server = view.server
+    if not traffic.ram_bytes:
+        server.gpu_slowness = averaged(server.gpu_slowness, token_seconds / USUAL_SPEEDS.gpu_seconds(traffic))
+        return
+    speeds = speeds_of(server, view.observation.reading)
+    if speeds.ram_seconds(traffic) > speeds.gpu_seconds(traffic) / 2:
+        ram_seconds = max(token_seconds / 3, token_seconds - speeds.gpu_seconds(traffic))
+        server.ram_slowness = averaged(server.ram_slowness, ram_seconds / USUAL_SPEEDS.ram_seconds(traffic))
 '''
 
 SOURCES["gpu_scaler.core.steps.measure"] = r'''
@@ -10433,11 +10191,10 @@ SOURCES["gpu_scaler.core.steps.measure"] = r'''
 
 from dataclasses import replace
 
-from gpu_scaler.core.memory.calibration import calibrate, recognise
 from gpu_scaler.core.memory.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.memory.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import WAVER_BYTES
-from gpu_scaler.core.planner.spill import on_timed_reply
+from gpu_scaler.core.state.calibration import calibrate, recognise
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.state.keep_alive import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.state.ledger import (
@@ -10452,6 +10209,7 @@ from gpu_scaler.core.state.ledger import (
 )
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outcome
+from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
 from vram_estimator.listing import Clues, Load
 
@@ -10588,7 +10346,7 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
 def note_usual_stay(view: ModelView, row: Resident) -> None:
     """For a model that has just been loaded with no keep-alive."""
     seconds = round(row.expires_at - view.observation.at)
-    if seconds > 0:
+    if row.expires_at and seconds >= 0:
         view.server.usual_keep_seconds = FOR_EVER if is_kept_for_ever(row, view.now) else seconds
 
 
@@ -10619,7 +10377,10 @@ def _note_footprint(
     placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
-    placement.has_overflowed = memory.is_overflowing and placement.layers > 0 and not placement.may_spill
+    placement.may_spill &= placement.is_partial or view.request.pictures > 0
+    placement.has_overflowed = (
+        memory.is_overflowing and memory.is_full and placement.layers > 0 and not placement.may_spill
+    )
     if is_trusted:
         _note_cards_used(view.state, placement, sizing, memory)
         _note_reserve(view, placement, sizing, memory)
@@ -10696,68 +10457,6 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     return replace(outcome, records=(*outcome.records, Taught(lesson)))
 '''
 
-SOURCES["gpu_scaler.core.planner.waiting"] = r'''
-"""Waiting for an image to be drawn, or for a program to stop growing, where that is quicker than making do beside it.
-
-If the end cannot be foreseen, a request waits for as long as making do would cost it. So it never loses more than that.
-"""
-
-from dataclasses import replace
-from typing import NamedTuple
-
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.state.holds import holds_of
-from gpu_scaler.core.state.ledger import HoldKind
-from gpu_scaler.core.steps.events import Outcome, Requested, Wait
-from gpu_scaler.core.steps.records import Action, Audience, Decision, Noted
-
-# Clients give up on a request that stays silent for much longer.
-_LONGEST_WAIT_SECONDS = 60
-
-
-class _Awaited(NamedTuple):
-    line: str
-    # 0 if that is not known, or it is overdue.
-    seconds_left: float
-    # What the model can be expected to get afterwards.
-    layers: int
-
-
-def _awaited(facts: Facts) -> _Awaited | None:
-    """An order has no end that is near, and a router keeps the model that it is loading."""
-    view, room, whole = facts.view, facts.room, facts.allowed_layers
-    if any(hold.kind is HoldKind.ORDER for hold in facts.waiting_programs.values()):
-        return None
-    jobs = [hold for hold in holds_of(view.ledger, HoldKind.JOB).values() if not hold.model]
-    generators = (tenant for tenant in view.other_tenants() if not (tenant.model or view.is_stubborn(tenant)))
-    if jobs or any(generator.is_busy for generator in generators):
-        ends_at = max((hold.since + view.tenant_state(f"{hold.place} ").job_seconds for hold in jobs), default=0)
-        layers = room.sizing.own_fit(room.memory.emptied()) if room else facts.state.most_layers or whole
-        return _Awaited("The reply waits for an image to be drawn", max(0, ends_at - view.now), min(whole, layers))
-    if room and facts.waiting_programs and (growing := holds_of(view.ledger, HoldKind.GROWTH)):
-        seconds_left = max(hold.until for hold in growing.values()) - view.now
-        return _Awaited("The reply waits for another program to start", seconds_left, min(whole, room.usual_fit))
-    return None
-
-
-def wait_for_a_hold(facts: Facts, decision: Decision, event: Requested) -> Outcome | None:
-    is_slowed = decision.layers < facts.allowed_layers and not decision.occupant
-    may_wait = facts.valves.share_gpu and facts.sizing and facts.is_for_a_chat and not facts.is_small_job
-    if not (is_slowed and may_wait and (awaited := _awaited(facts))) or awaited.layers <= decision.layers:
-        return None
-    view, costs, now, later = facts.view, facts.costs, (decision.layers, decision.num_gpu), (awaited.layers, None)
-    saved_seconds = costs.reply_seconds(*now) - costs.reply_seconds(*later)
-    if decision.action is not Action.KEEP:
-        # The load that makes do would be followed by another.
-        saved_seconds += costs.move_seconds(*now)
-    if view.now - event.since + awaited.seconds_left >= min(_LONGEST_WAIT_SECONDS, saved_seconds):
-        return None
-    # Its model may have to leave for the very job that it is waiting for.
-    view.ledger.holds.pop(view.request.id, None)
-    line = Noted(f"{awaited.line}, since it would be slow meanwhile", Audience.USER)
-    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
-'''
-
 SOURCES["gpu_scaler.core.steps.loads"] = r'''
 """Counting each load once, whoever caused it, and the reloads that clients cause by asking for other options."""
 
@@ -10811,41 +10510,260 @@ def other_loads(view: MachineView) -> list[SeenLoaded]:
     return found
 '''
 
-SOURCES["gpu_scaler.core.steps.place"] = r'''
-"""Carrying a decision into the ledger, and naming the effects that it needs."""
+SOURCES["gpu_scaler.core.steps.returns"] = r'''
+"""Bringing back a model that has had to leave or to make do, so that its next message finds it ready."""
 
-from gpu_scaler.core.planner.decide import held_to_least_share
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.moves import note_step_down
+from collections.abc import Iterable
+
+from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
+from gpu_scaler.core.memory.series import (
+    CALM_RANGE_BYTES,
+    LATELY_SECONDS,
+    STARTING_BYTES_PER_SECOND,
+    STEADY_SECONDS,
+    WAVER_BYTES,
+    growth_in,
+)
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of
+from gpu_scaler.core.state.keep_alive import FOR_EVER
+from gpu_scaler.core.state.ledger import Hold, HoldKind
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import MachineView, ModelView
+from vram_estimator.units import GIB
+
+# A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
+_LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
+# A request that is waiting asks again within this time.
+_ASKING_SECONDS = 0.7
+
+
+def return_owner(server: str, model: str) -> str:
+    return f"return {server} {model}"
+
+
+def owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
+    """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
+    owner, placement = return_owner(model.tenant, model.model), view.placement_of(model)
+    seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
+    hold = Hold(
+        kind=HoldKind.RETURN,
+        since=view.now,
+        until=max(row.expires_at, view.ledger.holds[owner].until if is_away and owner in view.ledger.holds else 0),
+        size_bytes=model.most_bytes if is_away else 0,
+        left_bytes=sum(placement.left_bytes) if placement else seen_bytes,
+        place=model.tenant,
+        model=model.model,
+        context=0 if placement else row.context,
+    )
+    add_hold(view.ledger, owner, hold)
+
+
+def owe_long_stays_a_return(view: MachineView, pushed_out: Iterable[Occupant]) -> None:
+    """Somebody asked for these to be kept for longer than usual, as a voice assistant does. Pins come back anyway."""
+    for model in pushed_out if view.valves.share_gpu else ():
+        usual_seconds = view.ledger.servers[model.tenant].usual_keep_seconds if model.row else FOR_EVER
+        is_kept_longer = model.row and model.row.expires_at > view.now + usual_seconds + _LEAST_STAY_SECONDS
+        if model.row and is_kept_longer and usual_seconds != FOR_EVER and not model.is_pinned:
+            owe_a_return(view, model, model.row, is_away=True)
+
+
+def follow_returns(view: MachineView) -> None:
+    """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
+    holds, listed = view.ledger.holds, set()
+    for model in view.models():
+        listed.add(owner := return_owner(model.tenant, model.model))
+        row, hold = model.row, holds.get(owner)
+        if not row or model.is_busy or row.expires_at <= view.now:
+            continue
+        missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
+        # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
+        was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
+        was_squeezed &= view.others_bytes > CALM_RANGE_BYTES
+        if not missing_bytes:
+            holds.pop(owner, None)
+        elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):
+            hold.until = row.expires_at
+        elif hold or was_squeezed:
+            owe_a_return(view, model, row, is_away=False)
+    # A model is not listed while a request loads it anew.
+    at_rest = view.observation.listings.keys() - {hold.place for hold in holds_of(view.ledger, *OF_A_REQUEST).values()}
+    for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
+        has_gone = owner not in listed and hold.place in at_rest
+        if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
+            del holds[owner]
+
+
+def _has_just_been_vacated(view: MachineView) -> bool:
+    """What took the memory is known to have ended, and nothing has been tried since."""
+    ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
+    is_in_a_session = any(tenant.has_its_own_users and tenant.used_at > since for tenant in ledger.tenants.values())
+    return ledger.handed_over_at <= ledger.vacated_at > since and not is_in_a_session
+
+
+def due_back(view: MachineView) -> Hold | None:
+    """Of the models whose memory is free for good, the largest. The last used may only write titles."""
+    ledger, is_vacated = view.ledger, _has_just_been_vacated(view)
+    owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
+    if not owed or holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST):
+        return None
+    since = view.now if is_vacated else view.now - view.valves.cooldown_seconds
+    paces = (growth_in(series, view.now).bytes_per_second for series in ledger.series.values())
+    if any(pace > STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
+        return None
+    # A load hides any growth, so the next one waits until that could be seen again. A waiting request has no hold.
+    asked_at = [state.used_at for server in ledger.servers.values() for state in server.models.values()]
+    busy_at = max([0, *asked_at, *(model.used_at for model in view.models())])
+    has_cooled_down = is_vacated or ledger.handed_over_at <= min(since, view.now - STEADY_SECONDS)
+    if not has_cooled_down or busy_at > view.now - (_ASKING_SECONDS if is_vacated else STEADY_SECONDS):
+        return None
+    # A generator that has drawn for a chat lets go when it is asked to.
+    idle = (
+        each
+        for key, each in ledger.tenants.items()
+        if is_vacated and key.endswith(" ") and each.used_at > ledger.sent_away_at
+    )
+    spare_bytes = sum(free_bytes) + min(view.others_bytes, sum(generator.kept_bytes for generator in idle))
+    if not (due := [hold for hold in owed if _is_due(view, hold, spare_bytes)]):
+        return None
+    # If it fails to come back, the next try is a cool-down later.
+    ledger.handed_over_at = view.now
+    sizes = {(model.tenant, model.model): model.row.size_bytes for model in view.models() if model.row}
+    return max(due, key=lambda hold: hold.size_bytes or sizes.get((hold.place, hold.model), 0))
+
+
+def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
+    given_back_bytes = sum(view.left_bytes()) - (view.free_bytes - free_bytes) - hold.left_bytes
+    itself = next((each for each in view.models() if (each.tenant, each.model) == (hold.place, hold.model)), None)
+    others = [model for model in view.models() if model.most_bytes and model != itself]
+    if hold.place not in view.observation.listings:
+        return False
+    if itself:
+        placement = view.placement_of(itself)
+        has_made_do = placement is not None and placement.is_lowered and placement.made_at <= view.ledger.vacated_at
+        return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
+    # It must take nothing from a model that somebody has turned to since.
+    if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
+        return False
+    has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
+    return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
+
+
+def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
+    placement = view.state.placement
+    if hold.context or not placement:
+        return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
+    return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})
+'''
+
+SOURCES["gpu_scaler.core.steps.place"] = r'''
+"""Carrying a plan into the ledger, and naming the effects that it needs."""
+
+from dataclasses import replace
+
+from gpu_scaler.core.planner.choice import Choice
+from gpu_scaler.core.planner.constraints import LONGEST_WAIT_SECONDS
+from gpu_scaler.core.planner.reasons import cause_and_reason, refusal, too_few_in_words, weighing_of
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.holds import end_loads
-from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, HoldKind, Placement
+from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
 from gpu_scaler.core.steps.loads import note_reload
 from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
+from gpu_scaler.core.steps.returns import owe_long_stays_a_return
 from vram_estimator.listing import Load
 
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
 _NEEDED_UNLOAD_SECONDS = 15.0
 _BUSY_UNLOAD_SECONDS = 120.0
+_MOST_WEIGHINGS = 3
+_OVERFLOWING = "GPU memory is full"
 
 
-def carry_out(facts: Facts, decision: Decision) -> Outcome:
-    records = (Decided(decision, facts.total_layers),)
-    if decision.occupant and decision.occupant == facts.view.itself:
-        facts.view.hold(HoldKind.PREPARE)
-        return Outcome((Evict(decision.occupant, _unload_seconds(facts.view, decision)),), records)
-    if decision.occupant:
-        return Outcome((Evict(decision.occupant),), records)
-    if decision.action is Action.REFUSE:
+def decision_for(choice: Choice) -> Decision:
+    """Leavers go one at a time, and the request is planned afresh after each."""
+    situation, best = choice.situation, choice.best
+    if not best:
+        return Decision(Action.REFUSE, reason=refusal(choice))
+    plan, view, memory = best.plan, situation.view, situation.memory
+    cause, reason = cause_and_reason(choice, plan)
+    if plan.leavers:
+        reason = reason if situation.too_large or situation.waiting_programs else ""
+        return Decision(Action.EVICT, reason=reason or "Making room on the GPU", occupant=plan.leavers[0])
+    if plan.way is Way.KEEP:
+        return Decision(Action.KEEP, plan.layers, plan.num_gpu)
+    # A reading that has stopped at full hides how much is over the brim. The model leaves, and is placed by the next.
+    if plan.layers and memory and memory.is_overflowing and view.itself:
+        if not view.was_asked_to_leave:
+            return Decision(Action.EVICT, reason=_OVERFLOWING, occupant=view.itself)
+        if (kept := situation.kept) and cause is Cause.PRESSURE:
+            return Decision(Action.KEEP, kept.layers, kept.num_gpu)
+    if plan.way is Way.PROBE:
+        # With no header, there is no telling how many layers Ollama placed.
+        return Decision(
+            Action.PROBE if plan.sizing else Action.REFIT, situation.most_layers_of(plan), None, cause, reason
+        )
+    layers = plan.layers if situation.setback else situation.most_layers_of(plan)
+    return Decision(Action.REFIT if _must_unload(situation, plan) else Action.LOAD, layers, plan.num_gpu, cause, reason)
+
+
+def _must_unload(situation: Situation, plan: Plan) -> bool:
+    if plan.is_unchanged:
+        return False
+    is_loaded_so = situation.loaded is not None and plan.options == situation.options
+    if plan.way is Way.OWN_FIT:
+        # After a crash, Ollama still counts the dead model as loaded.
+        return is_loaded_so or situation.setback is not None
+    # A program that has filled the card may be waiting to take what the model lets go of.
+    could_hang = plan.layers > 0 and plan.sizing is not None and not plan.sizing.engine.fits_itself
+    return is_loaded_so and could_hang and situation.memory is not None and situation.memory.is_full
+
+
+def note_weighing(choice: Choice) -> None:
+    """For `gpu-scaler why`. A model that simply stays is still explained by the decision that placed it."""
+    view = choice.situation.view
+    if len(choice.weighed) > 1 or choice.unchanged.plan.way is not Way.KEEP:
+        others = [(model, each) for model, each in view.server.weighings.items() if model != view.request.model]
+        view.server.weighings = dict(others[1 - _MOST_WEIGHINGS :]) | {view.request.model: weighing_of(choice)}
+
+
+def carry_out(choice: Choice) -> Outcome:
+    situation, decision = choice.situation, decision_for(choice)
+    view, records = situation.view, (Decided(decision, situation.total_layers),)
+    # After an eviction, the decision that led to it says more than the one that follows.
+    if not view.observation.asked_to_leave or len(choice.weighed) > 1:
+        note_weighing(choice)
+    if not choice.best:
         return Outcome((Refuse(decision.reason),), records)
-    if decision.action is Action.KEEP and facts.loaded:
-        placement = _kept(facts, facts.loaded, decision)
+    plan = choice.best.plan
+    owe_long_stays_a_return(view, plan.leavers[:1] or plan.displaced)
+    if decision.occupant:
+        return Outcome((_eviction(choice, decision, decision.occupant),), records)
+    if decision.action is Action.KEEP and situation.kept:
+        placement = _kept(situation, situation.kept)
     else:
-        placement = _placed_anew(facts, decision)
-    hold_context(facts.view, placement)
-    keep_alive = facts.view.server.usual_keep_seconds if facts.state.is_stay_shortened else None
-    return Outcome(_preparation(facts.view, decision, placement), records, placement, keep_alive)
+        placement = _placed_anew(situation, plan, decision)
+    hold_context(view, placement)
+    keep_alive = view.server.usual_keep_seconds if view.state.is_stay_shortened else None
+    return Outcome(_preparation(view, decision, placement), records, placement, keep_alive)
+
+
+def _eviction(choice: Choice, decision: Decision, leaver: Occupant) -> Evict:
+    """One that takes its time is waited for as long as doing without its memory would cost."""
+    view, best = choice.situation.view, choice.best
+    assert best
+    if leaver == view.itself:
+        view.hold(HoldKind.PREPARE)
+        return Evict(leaver, _unload_seconds(view, decision))
+    if leaver.row and not leaver.is_busy:
+        return Evict(leaver)
+    if leaver.is_busy and (sizing := best.plan.sizing):
+        # Otherwise its next request would take the memory again at once.
+        view.hold(HoldKind.PREPARE, sum(sizing.need_bytes(best.plan.layers)), sum(view.left_bytes()))
+    without_it = (each.seconds for each in choice.weighed if not each.objection and leaver not in each.plan.leavers)
+    saved_seconds = min(without_it, default=best.seconds + LONGEST_WAIT_SECONDS) - best.seconds
+    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(LONGEST_WAIT_SECONDS, saved_seconds)))
 
 
 def hold_context(view: ModelView, placement: Placement) -> None:
@@ -10854,76 +10772,74 @@ def hold_context(view: ModelView, placement: Placement) -> None:
         demand.context = max(demand.context, placement.context)
 
 
-def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
-    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
+def _kept(situation: Situation, placement: Placement) -> Placement:
     # Growth that an eviction has answered must not evict the same model again whenever Ollama brings that back.
-    if facts.memory and (facts.view.observation.asked_to_leave or not placement.left_bytes):
-        placement.left_bytes = facts.left_bytes
-    has_had_its_chance = not (facts.is_small_job or facts.waiting_programs)
-    if has_had_its_chance and placement.made_under not in facts.view.ledger.holds:
-        placement.made_under = ""
+    if situation.has_a_reading and (situation.view.observation.asked_to_leave or not placement.left_bytes):
+        placement.left_bytes = situation.left_bytes
     return placement
 
 
-def _placed_anew(facts: Facts, decision: Decision) -> Placement:
-    view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
+def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placement:
+    view, last, sizing = situation.view, situation.state.placement, plan.sizing
+    memory = situation.memory if situation.has_a_reading else None
     view.state.is_stay_shortened = False
-    if facts.running and not facts.loaded:
-        note_reload(view, facts.running)
+    if situation.running and not situation.loaded:
+        note_reload(view, situation.running)
+    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilled
+    is_the_same_again = last and not before and (last.layers, last.cause) == (decision.layers, decision.cause)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
-        options=facts.options,
+        options=plan.options,
         asked_options=view.asked_options,
         num_gpu=decision.num_gpu,
-        ceiling=facts.ceiling,
-        held_batch=_held_batch(facts, decision),
+        ceiling=situation.ceiling,
+        held_batch=_held_batch(situation, plan, decision),
         layers=decision.layers,
-        total_layers=facts.total_layers,
-        context=sizing.context if sizing else view.context_of(facts.options),
+        total_layers=situation.total_layers,
+        context=sizing.context if sizing else view.context_of(plan.options),
         cause=decision.cause,
         reason=decision.reason,
         made_at=view.now,
-        made_under=decision.made_under,
-        may_spill=decision.may_spill,
-        announced=not decision.reason or _is_the_same_again(facts, last, decision),
+        may_spill=situation.may_spill(plan),
+        spares_pins=memory is not None and not plan.displaced and any(each.is_pinned for each in situation.neighbours),
+        announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
-        left_bytes=facts.left_bytes,
+        left_bytes=situation.left_bytes,
         neighbour_bytes=view.neighbour_bytes,
-        teaches=decision.teaches,
     )
-    if before := last if decision.cause is Cause.FAILURE else facts.loaded or facts.overfilled:
-        _note_what_it_replaces(facts, placement, before)
+    if before:
+        _note_what_it_replaces(situation, placement, before)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
-    view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(facts.left_bytes))
+    view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(situation.left_bytes))
     return placement
 
 
-def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
-    """The model only had to be loaded again, so its status line is no news."""
-    if not last or facts.loaded or facts.overfilled or decision.cause is Cause.FAILURE:
-        return False
-    return (last.layers, last.cause) == (decision.layers, decision.cause)
-
-
-def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
+def _note_what_it_replaces(situation: Situation, placement: Placement, before: Placement) -> None:
+    state, has_lasted = situation.state, not situation.is_recent(before)
     placement.earlier_layers = before.layers
-    if before.layers < facts.total_layers:
+    if before.is_partial:
         placement.calm_layers, placement.calm_room_bytes = before.calm_layers, before.calm_room_bytes
-    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
-        placement.calm_layers = placement.calm_layers or before.layers
-        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
-        note_step_down(facts, before)
+    if placement.cause is not Cause.FAILURE and placement.layers >= before.layers:
+        return
+    placement.calm_layers = placement.calm_layers or before.layers
+    placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+    # A raise that did not last doubles the cool-down. A placement that did last ends that.
+    if before.cause is Cause.RAISE and not has_lasted:
+        state.wasted_raises += 1
+    elif has_lasted and before.cause not in (Cause.FAILURE, Cause.PRESSURE):
+        state.wasted_raises = 0
+    else:
+        state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
 
 
-def _held_batch(facts: Facts, decision: Decision) -> int | None:
-    if not facts.sizing:
-        return None
-    if decision.num_gpu is not None and decision.cause is not Cause.USER:
-        return facts.sizing.held_batch(decision.layers)
-    memory = facts.memory or (facts.assumed_room and facts.assumed_room.memory)
-    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
+def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | None:
+    sizing, memory = plan.sizing, situation.memory
+    if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return sizing.held_batch(decision.layers)
+    percent = situation.valves.tolerated_percent
+    return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
 def _unload_seconds(view: ModelView, decision: Decision) -> float:
@@ -10949,10 +10865,10 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         return Outcome(placement=placement)
     count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
     if event.fitted and placement.cause is Cause.RAISE:
-        facts = Facts(view, placement.options, None, view.ceiling)
-        verdict = held_to_least_share(facts, Decision(Action.KEEP, placement.layers))
-        if verdict.action is Action.REFUSE:
-            return carry_out(facts, verdict)
+        situation = Situation(view, placement.options, None, view.ceiling)
+        if situation.are_too_few(placement.layers):
+            refused = Decision(Action.REFUSE, reason=too_few_in_words(situation, placement.layers))
+            return Outcome((Refuse(refused.reason),), (Decided(refused),))
     if count is None:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
@@ -10974,12 +10890,15 @@ def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
     """A lower one, if another program has taken the memory that the model let go of."""
     if not placement.num_gpu or view.resident:
         return None
-    room = Facts(view, placement.options, None, view.ceiling).room
-    if not room or room.is_safe(placement.num_gpu):
+    situation = Situation(view, placement.options, None, view.ceiling)
+    sizing, memory = situation.sizing, situation.memory
+    if (
+        not (situation.has_a_reading and sizing and memory)
+        or sizing.most_safe(placement.num_gpu, memory) == placement.num_gpu
+    ):
         return None
-    placement.room_bytes = room.memory.room_bytes
-    placement.left_bytes = view.left_beside(room.memory.own_bytes)
-    return min(room.best_count, placement.num_gpu)
+    placement.room_bytes, placement.left_bytes = memory.room_bytes, situation.left_bytes
+    return sizing.most_safe(min(sizing.most_under(memory, situation.limit_percent), placement.num_gpu), memory)
 '''
 
 SOURCES["gpu_scaler.core.steps.admit"] = r'''
@@ -10988,18 +10907,16 @@ SOURCES["gpu_scaler.core.steps.admit"] = r'''
 from dataclasses import replace
 
 from gpu_scaler.core.memory.model import RunnerOptions
-from gpu_scaler.core.planner.decide import decide, would_use_more_memory
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.resize import Plan, cheapest, note_context_in_use, starting_options
-from gpu_scaler.core.planner.waiting import wait_for_a_hold
+from gpu_scaler.core.planner.choice import Choice, choose
+from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
+from gpu_scaler.core.planner.situation import Situation, Way
 from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
-from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView, Phase
 from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
-from gpu_scaler.core.steps.place import carry_out, hold_context
-from gpu_scaler.core.steps.records import Decided
+from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
+from gpu_scaler.core.steps.records import Audience, Decided, Noted
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
 _MAX_UNDESCRIBED = 8
@@ -11035,10 +10952,10 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
         view.hold(HoldKind.LOAD, load.size_bytes, load.left_bytes)
         hold_context(view, loading)
         return Outcome(placement=loading)
-    facts = Facts(view, options, running, ceiling)
-    if _must_wait_for_a_load(view, facts, loading, waited_seconds):
+    situation = Situation(view, options, running, ceiling, waited_seconds=waited_seconds)
+    if _must_wait_for_a_load(situation, loading):
         return Outcome((Wait(),))
-    return _decided(facts, event)
+    return _decided(choose(situation), event)
 
 
 def _is_a_return_in_the_way(view: ModelView) -> bool:
@@ -11046,16 +10963,32 @@ def _is_a_return_in_the_way(view: ModelView) -> bool:
     return view.request.is_a_return and any(owner != view.request.id for owner in holds_of(view.ledger, *OF_A_REQUEST))
 
 
-def _decided(facts: Facts, event: Requested) -> Outcome:
-    if facts.valves.observe_only:
+def _decided(choice: Choice, event: Requested) -> Outcome:
+    situation, view = choice.situation, choice.situation.view
+    if view.valves.observe_only:
         # The ledger follows what really happens, which is that the request goes through as it came.
-        record = Decided(decide(facts), facts.total_layers, only_observed=True)
-        outcome = carry_out(facts, facts.keep() if facts.loaded else facts.as_asked())
+        record = Decided(decision_for(choice), situation.total_layers, only_observed=True)
+        outcome = carry_out(Choice(situation, [choice.unchanged._replace(objection=None)]))
+        note_weighing(choice)
         return replace(outcome, records=(record,))
-    if not facts.view.observation.survey and would_use_more_memory(facts):
+    if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
-    plan = cheapest(Plan(facts, decide(facts)))
-    return wait_for_a_hold(*plan, event) or carry_out(*plan)
+    if not (choice.best and (awaited := choice.best.plan.awaited)):
+        return carry_out(choice)
+    note_weighing(choice)
+    # Its model may have to leave for the very job that it is waiting for.
+    view.ledger.holds.pop(view.request.id, None)
+    line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
+    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _would_use_more_memory(choice: Choice) -> bool:
+    """Whether a chat is about to lose something that another tenant's memory might save. An unseen load may be."""
+    situation, plan = choice.situation, choice.unchanged.plan
+    if not (situation.valves.share_gpu and situation.allowed_layers) or situation.is_small_job or situation.waiting_for:
+        return False
+    is_an_unseen_load = plan.way is not Way.KEEP and not situation.has_a_reading
+    return situation.must_change or plan.layers < situation.allowed_layers or is_an_unseen_load
 
 
 def check_in(view: ModelView) -> None:
@@ -11116,12 +11049,13 @@ def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> 
     return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
 
 
-def _must_wait_for_a_load(view: ModelView, facts: Facts, loading: Placement | None, waited_seconds: float) -> bool:
+def _must_wait_for_a_load(situation: Situation, loading: Placement | None) -> bool:
     """Ollama loads one model at a time, so waiting costs nothing, and the other load can then be seen as it is."""
+    view, waited_seconds = situation.view, situation.waited_seconds
     if loading and waited_seconds < _MAX_WAIT_SECONDS and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
         return True
     another_model_loads = view.is_listed and bool(view.other_loads())
-    return another_model_loads and not facts.loaded and waited_seconds < _LOAD_WAIT_SECONDS
+    return another_model_loads and not situation.loaded and waited_seconds < _LOAD_WAIT_SECONDS
 
 
 def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement | None:
@@ -11147,176 +11081,28 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     return _serves(view, last, options, ceiling)
-
-
-def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
-    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
-    request, modelfile = view.request, view.description.options
-    if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
-    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
-        return modelfile | current.options, request.ceiling
-    return view.asked_options, view.ceiling
 '''
 
 SOURCES["gpu_scaler.core.steps.recover"] = r'''
-"""What to try after an attempt failed. Failures under one placement count as one step, whichever workers they are in.
+"""An attempt has failed: the request is sent again, planned again with that failure in mind, or given up.
 
-GPU memory     Step down, to what a fresh reading allows. Where the reading explains nothing, the steps
-               grow. The last retry is on the CPU. Where Ollama's own fit beats a count, that comes first.
-               On a roomy card, the first retry is unchanged.
-A crash        The same if memory was tight or unknown. Otherwise once unchanged, and then down. With
-               2 GiB to spare, memory is ruled out, and that one retry is all. An only retry is on the CPU.
-System memory  Never down. Lift the filter's own limit if there is one.
+Failures under one placement count as one step, whichever workers they are in.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from gpu_scaler.core.errors import FailureKind, Symptom
-from gpu_scaler.core.memory.cards import Card
-from gpu_scaler.core.planner.decide import held_to_least_share
-from gpu_scaler.core.planner.facts import Facts, Room
-from gpu_scaler.core.planner.resize import Plan, cheapest
+from gpu_scaler.core.planner.choice import choose
+from gpu_scaler.core.planner.reasons import refusal
+from gpu_scaler.core.planner.situation import Setback, Situation
 from gpu_scaler.core.state.holds import end_loads
-from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement
+from gpu_scaler.core.state.ledger import Cause, Placement
 from gpu_scaler.core.state.observation import Observation, Request
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.admit import check_in
 from gpu_scaler.core.steps.events import Failed, Outcome, Requested, Wait
 from gpu_scaler.core.steps.place import carry_out
-from gpu_scaler.core.steps.records import Action, Audience, Decision, Followed, GaveUp, Noted
-from vram_estimator.units import MIB
-
-_WHAT_HAPPENED = {FailureKind.GPU_MEMORY: "The GPU ran out of memory", FailureKind.RUNNER_CRASH: "The model crashed"}
-_LIFTED_PERCENT = 99
-_PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
-_GIVE_UP = Decision(Action.GIVE_UP)
-
-
-@dataclass(frozen=True)
-class _Retry:
-    failed: Placement
-    kind: FailureKind
-    why: str
-    # The first of several. The only retry is the last one, and not the first.
-    is_first: bool
-    # The count for when no reading tells how many layers fit.
-    scheduled_layers: int
-    # Where this row of failures began.
-    first_failed_layers: int
-
-
-def scheduled_layers(first_failed: int, step: int, retry: int, max_retries: int) -> int:
-    """The drop from the first failed count grows geometrically, from one step to everything: 33, 30, 23, 0."""
-    if retry >= max_retries - 1 or first_failed <= step:
-        return 0
-    return first_failed - round(step * float((first_failed / step) ** (retry / (max_retries - 1))))
-
-
-def _repeat(failed: Placement) -> Decision:
-    return Decision(Action.LOAD, failed.layers, failed.num_gpu, failed.cause)
-
-
-def _after_failure(facts: Facts, failed: Placement, kind: FailureKind, retries: int) -> Decision:
-    """The reading in `facts` is from after the runner died."""
-    valves = facts.valves
-    if kind is FailureKind.UNRELATED or retries >= valves.max_retries:
-        return _GIVE_UP
-    if kind is FailureKind.SYSTEM_MEMORY:
-        return _lift(facts, failed)
-    # Other requests may have failed under the placements before this one.
-    number = max(retries, failed.strikes)
-    if failed.num_gpu == 0:
-        return _GIVE_UP if number else _repeat(failed)
-    first_failed = failed.first_failed_layers if failed.strikes else failed.layers
-    scheduled = scheduled_layers(first_failed, valves.scaling_step, number, valves.max_retries)
-    is_first, most_layers = number == 0 and valves.max_retries > 1, failed.layers - valves.scaling_step
-    retry = _Retry(failed, kind, _WHAT_HAPPENED[kind], is_first, min(scheduled, most_layers), first_failed)
-    if not facts.room:
-        return _with_no_reading(facts, retry)
-    can_spare_a_retry = valves.max_retries > 1
-    if can_spare_a_retry and (proposal := _on_a_roomy_card(facts.room, retry, retries)):
-        return proposal
-    return _by_the_reading(facts, facts.room, retry)
-
-
-def _has_left_free(room: Room, retry: _Retry, enough_bytes: Callable[[Card], int]) -> bool:
-    layers, memory = retry.first_failed_layers, room.memory
-    cards = zip(memory.cards, memory.room_bytes, room.sizing.need_bytes(layers, memory), strict=True)
-    # With no layer placed, any card may have been asked for a buffer.
-    has_enough = all(free - need >= enough_bytes(card) for card, free, need in cards if need or not layers)
-    return has_enough and room.fits_under_limit(layers) and room.sizing.safe(layers, memory)
-
-
-def _on_a_roomy_card(room: Room, retry: _Retry, retries: int) -> Decision | None:
-    if not _has_left_free(room, retry, lambda card: min(_PLENTY_BYTES, card.total_bytes // 2)):
-        return None
-    repeat = _repeat(retry.failed)
-    if retry.kind is FailureKind.GPU_MEMORY:
-        # Another program may have filled the card for a moment.
-        return repeat if retry.is_first else None
-    if not (retries and retry.failed.strikes):
-        return repeat
-    # Ollama does not always say that a runner died for lack of memory, so giving up takes a wider margin.
-    return _GIVE_UP if _has_left_free(room, retry, lambda _: _BEYOND_DOUBT_BYTES) else None
-
-
-def _lift(facts: Facts, failed: Placement) -> Decision:
-    is_our_count = failed.num_gpu is not None and failed.cause not in (Cause.USER, Cause.LIFTED)
-    if not is_our_count or failed.layers >= facts.allowed_layers:
-        return _GIVE_UP
-    why = "There is too little system memory to keep to the GPU limit"
-    if not facts.room:
-        return facts.probe(facts.allowed_layers, Cause.LIFTED, why)
-    room = replace(facts.room, spares_others=False)
-    layers = room.lowered_to_safe(min(room.sizing.most_under(room.memory, _LIFTED_PERCENT), facts.allowed_layers))
-    return facts.count(room, layers, Cause.LIFTED, why) if layers > failed.layers else _GIVE_UP
-
-
-def _with_no_reading(facts: Facts, retry: _Retry) -> Decision:
-    if facts.waiting_programs:
-        layers = 0
-    elif not facts.sizing:
-        layers = UNSIZED_LAYERS if retry.is_first else 0
-    elif retry.is_first and facts.prefers_own_fit and retry.failed.layers <= facts.allowed_layers:
-        return Decision(Action.REFIT, retry.failed.layers, None, Cause.FAILURE, retry.why)
-    else:
-        layers = retry.scheduled_layers
-    return held_to_least_share(facts, facts.probe(layers, Cause.FAILURE, retry.why))
-
-
-def _by_the_reading(facts: Facts, room: Room, retry: _Retry) -> Decision:
-    failed = retry.failed
-    is_tight = not room.fits_under_limit(failed.layers)
-    movable = facts.view.other_models() if facts.valves.share_gpu else facts.neighbours
-    if is_tight and not facts.is_small_job and (proposal := facts.eviction(movable, retry.why)):
-        return proposal
-    another_grew = facts.has_grown(failed)
-    is_explained = _has_no_room(room, failed) or (is_tight and another_grew)
-    if retry.is_first and not is_tight and _may_be_chance(room, retry):
-        return _repeat(failed)
-    if (is_explained or another_grew) and _own_fit_comes_first(facts, room, retry):
-        return facts.own_fit(room, Cause.FAILURE, retry.why)
-    proposal = facts.count(room, min(room.under_limit, retry.scheduled_layers), Cause.FAILURE, retry.why)
-    return held_to_least_share(facts, replace(proposal, teaches=not is_explained))
-
-
-def _has_no_room(room: Room, failed: Placement) -> bool:
-    """An own fit of no layers shows that the card was full."""
-    return not (failed.layers and room.sizing.fits(failed.layers, room.memory, 100, hopeful=True))
-
-
-def _may_be_chance(room: Room, retry: _Retry) -> bool:
-    is_safe_again = retry.failed.num_gpu is None or room.sizing.safe(retry.failed.layers, room.memory)
-    return retry.kind is FailureKind.RUNNER_CRASH and is_safe_again
-
-
-def _own_fit_comes_first(facts: Facts, room: Room, retry: _Retry) -> bool:
-    # An own fit with no layer still puts a buffer on the card, and can fail for that.
-    gains_layers = facts.prefers_own_fit and room.own_fit > 0
-    return retry.is_first and gains_layers and replace(room, lessons=()).allows_own_fit
+from gpu_scaler.core.steps.records import Audience, Followed, GaveUp, Noted
 
 
 def on_failed(view: ModelView, event: Failed) -> Outcome:
@@ -11337,25 +11123,27 @@ def _placed_again(view: ModelView, event: Failed) -> Outcome:
     if failed.cause is Cause.USER and is_about_the_gpu:
         view.state.failed_ceiling = failed.layers
     survivor = failed if event.failure.symptom is Symptom.SILENCE and failed.is_listed_as(view.resident) else None
-    facts = Facts(view, failed.options, survivor, view.ceiling, retries=True)
-    decision = _after_failure(facts, failed, event.failure.kind, event.retry)
-    if decision.action in (Action.GIVE_UP, Action.REFUSE):
+    kind, has_a_retry = event.failure.kind, event.retry < view.valves.max_retries
+    situation = Situation(view, failed.options, survivor, view.ceiling, Setback(failed, kind, event.retry, view.valves))
+    choice = choose(situation) if has_a_retry and kind is not FailureKind.UNRELATED else None
+    if not (choice and choice.best):
         _leave_behind(view, failed, is_broken=survivor is None)
-    if decision.action is Action.GIVE_UP:
+    if not (choice and (choice.best or refusal(choice))):
         return _given_up(event)
-    outcome = carry_out(*_with_less_context(facts, failed, decision))
-    if outcome.placement and is_about_the_gpu:
-        _count_strike(outcome.placement, failed)
+    outcome = carry_out(choice)
+    if (placement := outcome.placement) and is_about_the_gpu:
+        _count_strike(placement, failed)
+        placement.teaches = choice.best is not choice.unchanged and _is_unexplained(situation, failed)
     return outcome
 
 
-def _with_less_context(facts: Facts, failed: Placement, decision: Decision) -> Plan:
-    """In place of a first step down, where the reading shows that another program has taken the memory."""
-    is_explained = facts.room is not None and facts.has_grown(failed) and decision.cause is Cause.FAILURE
-    if failed.strikes or not is_explained:
-        return Plan(facts, decision)
-    other_facts, other = cheapest(Plan(facts, decision))
-    return Plan(other_facts, replace(other, cause=decision.cause, reason=decision.reason))
+def _is_unexplained(situation: Situation, failed: Placement) -> bool:
+    """The card had room for it, and no other program is to blame. An own fit of no layers shows that it was full."""
+    sizing, memory = situation.sizing, situation.memory
+    if not (situation.has_a_reading and sizing and memory and failed.layers):
+        return False
+    was_squeezed = situation.has_grown(failed) and not sizing.fits(failed.layers, memory, situation.limit_percent)
+    return sizing.fits(failed.layers, memory, 100, hopeful=True) and not was_squeezed
 
 
 def _accident(view: ModelView, event: Failed) -> str:
@@ -11406,6 +11194,89 @@ def judge_silence(request: Request, observation: Observation, earlier_silences: 
     if has_tools:
         return Silence.ASK_AGAIN if may_ask_again else Silence.ACCEPT
     return Silence.ASK_AGAIN if may_ask_again and observation.reading else Silence.CRASH
+'''
+
+SOURCES["gpu_scaler.core.steps.tell"] = r'''
+"""Who is told what. The log hears of a placement once, and each conversation once that it slows or stops slowing."""
+
+import re
+from dataclasses import replace
+
+from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import Sizing
+from gpu_scaler.core.planner.advice import slowness_of, smaller_settings, state_in_words
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.events import Explained, Outcome
+from gpu_scaler.core.steps.records import Audience, Noted
+from vram_estimator.units import format_size, parse_size
+
+
+def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
+    """A count went into the history when it was decided."""
+    return placement.num_gpu is None and not placement.is_logged and (bool(slowness) or not placement.announced)
+
+
+def _is_owed_to_the_user(placement: Placement, slowness: str, told: str | None) -> bool:
+    return told is not None and (told != slowness or not placement.announced)
+
+
+def needs_explaining(placement: Placement, ceiling: int | None, told: str | None) -> bool:
+    slowness = slowness_of(placement, ceiling)
+    is_owed = _is_owed_to_the_log(placement, slowness) or _is_owed_to_the_user(placement, slowness, told)
+    return is_owed and placement.settled_at is not None
+
+
+def on_explained(view: ModelView, event: Explained) -> Outcome:
+    if not (placement := view.in_force(event.placement)):
+        return Outcome()
+    explanation, records = event.explanation, []
+    line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
+    if _is_owed_to_the_log(placement, event.explanation.slowness):
+        placement.is_logged = True
+        records.append(Noted(line))
+    if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
+        placement.announced = True
+        records.append(Noted(line, Audience.USER))
+    return Outcome(records=tuple(records), placement=placement)
+
+
+def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:
+    """In place of the HTTP client's words, which are a dump of its exception."""
+    peer = "gpu-scaler serve" if is_to_serve else "Ollama"
+    if failure.symptom is Symptom.BAD_CERTIFICATE:
+        text = f"{peer} does not answer, since its certificate is not accepted. An admin has to mend that."
+    elif failure.unreachable and not was_made:
+        text = f"{peer} does not answer. Check that it is running at the connection's address, then ask again."
+    else:
+        text = f"The connection to {peer} was lost. Check that {peer} is running, then continue the reply or ask again."
+    return replace(failure, text=text)
+
+
+def explained(failure: Failure, sizing: Sizing | None, memory: Memory | None) -> Failure:
+    """Ollama's own words, and after them what to do about a loop or a lack of system memory."""
+    if failure.model_looped:
+        advice = "The model kept repeating itself. Regenerate the reply, or raise its temperature or repeat penalty."
+        return replace(failure, text=f"{failure.text}. {advice}")
+    if failure.kind is not FailureKind.SYSTEM_MEMORY:
+        return failure
+    advice = EXPLANATIONS[failure.kind][1]
+    if sizing:
+        whole = sizing.pricing.estimate(-1)
+        needs = (
+            f"This model needs {format_size(whole.weights_bytes + whole.ram_bytes)} for its weights and "
+            f"{format_size(whole.kv_bytes)} for a {sizing.context}-token context"
+        )
+        if stated := re.search(r"available \(([\d.]+ [KMGT]iB)\)", failure.text):
+            available = parse_size(stated[1]) + (sum(memory.room_bytes) if memory else 0)
+            context, cache = smaller_settings(sizing, lambda other: other.pricing.estimate(0).ram_bytes <= available)
+            remedies = [f"a context (num_ctx) of {context}"] if context else []
+            remedies += [f"the {cache} KV cache"] if cache else []
+            needs += f", and {format_size(available)} of {'GPU memory and RAM' if memory else 'RAM'} is free"
+            advice = f"Free some memory, or use {' or '.join(remedies) or 'a smaller quantisation'}."
+        advice = f"{needs}. {advice}"
+    return replace(failure, text=f"{failure.text.rstrip('.')}. {advice}")
 '''
 
 SOURCES["gpu_scaler.answers"] = r'''
@@ -11665,362 +11536,775 @@ class RenderReply(BaseModel):
     prompt: RenderedPrompt | None = Field(default=None, alias="_debug_info")
 '''
 
-SOURCES["gpu_scaler.addresses"] = r'''
-"""Telling which addresses are on this machine, or on one machine."""
+SOURCES["gpu_scaler.core.steps.pins"] = r'''
+"""Loading pinned models, and keeping them last in Ollama's order of eviction. They never yield by themselves."""
 
-import ipaddress
-import platform
-import socket
-import sys
-from urllib.parse import urlsplit
+from collections.abc import Sequence
 
-from gpu_scaler.core.settings.typed_values import LOCAL, Source
-
-# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
-_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
-
-
-def is_on_windows() -> bool:
-    """WSL and Docker Desktop count, since their cards are still those of Windows."""
-    return sys.platform == "win32" or "microsoft" in platform.release().lower()
-
-
-def is_this_machine(server: str) -> bool:
-    host = urlsplit(server).hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host in (*_OWN_NAMES, socket.gethostname().lower())
-    # Only an address of this machine can be bound. No packet is sent.
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            probe.bind((host, 0))
-    except OSError:
-        return False
-    return True
-
-
-def are_on_one_machine(one: str, other: str) -> bool:
-    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
-
-
-def source_for(server: str, sources: dict[str, Source]) -> Source:
-    """The one that the valve names, or else this machine's sensors for a server that is on it."""
-    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
-'''
-
-SOURCES["gpu_scaler.core.planner.forecast"] = r'''
-"""How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
-
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import median
-from typing import NamedTuple
-
-from gpu_scaler.core.memory.model import Resident
-from gpu_scaler.core.planner.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
-from gpu_scaler.core.planner.decide import decide
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.moves import is_under_pressure
-from gpu_scaler.core.planner.resize import starting_options
-from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.state.ledger import HoldKind, Pace
+from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.model import RunnerOptions, Sizing
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import MachineView, ModelView
-from gpu_scaler.core.steps.admit import wanted_options
-from gpu_scaler.core.steps.preempt import short_of_holds_bytes
-from gpu_scaler.core.steps.records import Action
-from vram_estimator.speed import (
-    CPU_READING_SPEED_UP,
-    GPU_READING_SPEED_UP,
-    Speeds,
-    Traffic,
-    traffic_of,
-    usual_load_seconds,
+from gpu_scaler.core.steps.admit import check_in
+from gpu_scaler.core.steps.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
+from gpu_scaler.core.steps.measure import note_usual_stay
+from gpu_scaler.core.steps.records import Audience, NoLongerPinned, Noted, PinBlocked
+from vram_estimator.units import MIB, format_size
+
+# This takes whatever is loaded, and overrules a Modelfile's count.
+_AS_LOADED = {"num_gpu": -1}
+# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
+_WORKING_BYTES = 128 * MIB
+
+
+def _options_in_force(view: ModelView) -> RunnerOptions:
+    """Any others would reload the model."""
+    resident, placement = view.resident, view.state.placement
+    if placement and not resident:
+        return placement.options
+    if view.running:
+        return view.running.load_options
+    return {"num_ctx": resident.context} if resident and resident.context and not view.observation.model.embeds else {}
+
+
+def _stay_for(view: ModelView, keep_alive: str | int) -> Preload:
+    return Preload(_options_in_force(view) | _AS_LOADED, keep_alive)
+
+
+def _clash_with_other_pins(name: str, sizing: Sizing, memory: Memory, neighbours: Sequence[Occupant]) -> str:
+    """Why loading it would push another pin out. Empty if it would not."""
+    names = ", ".join(other.model for other in neighbours if other.is_pinned)
+    room = memory.after_freeing(sum(other.least_bytes for other in neighbours if not other.is_pinned)).room_bytes
+    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
+        return ""
+    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
+    return (
+        f"The pinned models do not fit together: {name} needs {needs} and a margin, "
+        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
+    )
+
+
+def _layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
+    """For a pin that may evict nothing. It may use Ollama's reserve."""
+    percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in memory.cards)
+    plain = Sizing(sizing.pricing)
+    return plain.most_safe(plain.most_under(memory, percent), memory, beside_pins=True)
+
+
+def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
+    name, residents, pins = view.request.model, view.residents, view.valves.pins
+    itself = next((model for model in view.models() if model.row is view.resident), None)
+    if itself and event.spreads_out and not view.observation.asked_to_leave:
+        return Outcome((Evict(itself),))
+    if pin := view.resident:
+        is_due = needs_renewal(pin, residents, pins, view.now)
+        return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
+    options, neighbours = _options_in_force(view), view.neighbours()
+    # A server that has been restarted has no model, and may have other settings.
+    view.server.keeps_one_model &= len(neighbours) == 1
+    if view.server.keeps_one_model:
+        obstacle = f"Pinned model {name} cannot stay, since Ollama keeps only one model loaded"
+        return Outcome(
+            records=(PinBlocked(f"{obstacle}. Raise OLLAMA_MAX_LOADED_MODELS, or unpin it", Audience.DEVELOPER),)
+        )
+    sizing, memory = view.sizing(view.description.options | options), view.reading and Memory.of(view.reading)
+    if not event.may_evict:
+        options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
+    elif sizing and memory and (clash := _clash_with_other_pins(name, sizing, memory, neighbours)):
+        return Outcome(records=(PinBlocked(clash, Audience.DEVELOPER),))
+    check_in(view)
+    need_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
+    view.hold(HoldKind.LOAD, need_bytes, sum(view.left_bytes()))
+    # With no keep-alive of ours at first, since Ollama's own may be longer.
+    other_pins = frozenset(other.model for other in neighbours if other.is_pinned)
+    return Outcome((Preload(options, then=PinLoaded(event.request, options, other_pins)),))
+
+
+def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
+    pin, residents, pins = view.resident, view.residents, view.valves.pins
+    effects: tuple[Effect, ...] = ()
+    if pin:
+        note_usual_stay(view, pin)
+    if not pin or needs_renewal(pin, residents, pins, view.now):
+        options = event.options | (_AS_LOADED if pin else {})
+        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now)),)
+    if view.is_listed and event.other_pins - {row.name for row in residents}:
+        obstacle = (
+            f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
+            f"{', '.join(sorted(event.other_pins))}. Unpin one"
+        )
+        return Outcome(effects, (PinBlocked(obstacle, Audience.DEVELOPER),))
+    return Outcome(effects)
+
+
+def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, ...]:
+    """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
+    observation, pins, profile = view.observation, view.valves.pins, view.description.profile
+    effects: list[Effect] = []
+    has_room_to_spare = view.free_bytes > CALM_RANGE_BYTES
+    if placement.spares_pins and len(view.residents) == 1 and has_room_to_spare and not view.request.has_failed:
+        view.server.keeps_one_model = True
+    if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
+        effects.append(_stay_for(view, keep_alive))
+    offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
+    pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
+    are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
+    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.keeps_one_model):
+        effects.append(BringBackPins())
+    return tuple(effects)
+
+
+def note_long_stays(view: MachineView) -> None:
+    """So that a pin can be given Ollama's usual keep-alive again once it is no longer one."""
+    for model in view.models():
+        stays = view.ledger.servers[model.tenant].long_stays
+        if model.is_pinned and model.model not in stays and not view.valves.observe_only:
+            stays.append(model.model)
+
+
+def former_pins(view: MachineView) -> list[NoLongerPinned]:
+    """It forgets those that have left."""
+    for key, rows in view.observation.listings.items():
+        if server := view.ledger.servers.get(key):
+            server.long_stays = [name for name in server.long_stays if any(row.name == name for row in rows)]
+    unpinned = (model for model in view.models() if not model.is_pinned)
+    servers = view.ledger.servers
+    return [NoLongerPinned(m.tenant, m.model) for m in unpinned if m.model in servers[m.tenant].long_stays]
+
+
+def on_unpinned(view: ModelView) -> Outcome:
+    view.server.long_stays = [name for name in view.server.long_stays if name != view.request.model]
+    return Outcome((_stay_for(view, view.server.usual_keep_seconds),) if view.resident else ())
+
+
+def on_returned(view: ModelView, event: Returned) -> Outcome:
+    """A model that nobody has asked for yet stays no longer than it would have."""
+    records = (Noted("GPU memory is free again: the model was loaded for the next message"),)
+    if view.fellow_holds() or not view.resident:
+        return Outcome(records=records)
+    view.state.is_stay_shortened = event.until < view.resident.expires_at
+    return Outcome((_stay_for(view, keep_alive_until(event.until, view.now)),), records)
+'''
+
+SOURCES["gpu_scaler.core.steps.preempt"] = r'''
+"""Making room: who leaves for an order, a tenant's job or a growing program."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpu_scaler.core.memory.cards import Card, noise_bytes
+from gpu_scaler.core.memory.series import (
+    CALM_RANGE_BYTES,
+    LATELY_SECONDS,
+    STARTING_BYTES_PER_SECOND,
+    growth_in,
+    has_spilled,
+    is_filling_up,
+    left_since,
+    room_ahead_bytes,
+)
+from gpu_scaler.core.state.holds import (
+    BY_HAND,
+    OF_A_PROGRAM,
+    add_hold,
+    hold_reason,
+    holds_of,
+    put_down_to_a_game,
+    why_and_until_when,
+)
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState, averaged
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView, ModelView, next_to_leave
+from gpu_scaler.core.steps.events import (
+    MEMORY_RETURN_SECONDS,
+    AskTenants,
+    Claimed,
+    Evict,
+    JobMeasured,
+    Left,
+    Outcome,
+    RoomWanted,
+    Wait,
+)
+from gpu_scaler.core.steps.records import (
+    Action,
+    Audience,
+    Decision,
+    DueBack,
+    HandedOver,
+    OrderEnded,
+    SentAway,
+    SetAside,
+)
+from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
+from vram_estimator.units import format_size
+
+MAX_TENANTS = 64
+_FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
+WATCH_OWNER, LEAD_SECONDS = "the watch", 12
+# A program has finished starting once it has hardly grown for this long.
+_GROWTH_PAUSE_SECONDS = 8
+# How long it can take to notice a step, and what a model and any other tenant are taken to need to leave.
+_NOTICING_SECONDS, _USUAL_UNLOAD_SECONDS, _TENANT_SECONDS = 1.5, 0.75, 3
+
+
+def promise_in_words(hold: Hold) -> str:
+    """For an admin, who may also know which game it is."""
+    size = "" if hold.size_bytes >= WHOLE_CARD_BYTES else f" ({format_size(hold.size_bytes)})"
+    return hold_reason(hold.program or hold.purpose) + size
+
+
+def order_ended(hold: Hold, at: float) -> OrderEnded:
+    return OrderEnded(f"GPU memory is no longer set aside for {hold.program or hold.purpose}", at)
+
+
+def _latest_program_since(view: MachineView) -> float:
+    """When the program came that room is being made for. A game under an order that grows is still one program."""
+    announced = holds_of(view.ledger, *OF_A_PROGRAM)
+    growing = {} if announced.keys() - {BY_HAND} else holds_of(view.ledger, HoldKind.GROWTH)
+    return max((hold.since for hold in (announced | growing).values()), default=view.now - _GROWTH_PAUSE_SECONDS)
+
+
+def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: int, why: str) -> Outcome | None:
+    if not (occupant := next_to_leave(occupants, short_bytes, view.valves)):
+        return None
+    decision = Decision(Action.EVICT, reason=why, occupant=occupant)
+    if view.valves.observe_only:
+        return Outcome(records=(SentAway(decision, only_observed=True),))
+    record = HandedOver(decision) if view.ledger.sent_away_at < _latest_program_since(view) else SentAway(decision)
+    if occupant.row:
+        owe_a_return(view, occupant, occupant.row, is_away=True)
+    view.ledger.handed_over_at = view.ledger.sent_away_at = view.now
+    return Outcome((Evict(occupant),), (record,))
+
+
+def _reason_of_holds(view: MachineView) -> str:
+    return hold_reason(next(iter(view.waiting_programs().values())).purpose)
+
+
+def on_claimed(view: MachineView, event: Claimed) -> Outcome:
+    """Claiming again prolongs a hold, and what its owner has taken since the first time still counts."""
+    ledger, owner = view.ledger, view.request.id
+    earlier, left_bytes = ledger.holds.get(owner), sum(view.left_bytes())
+    lapsed_left_bytes = ledger.lapsed.pop(owner, None)
+    taken_bytes = earlier.taken_bytes if earlier else 0
+    if event.taken_bytes is not None and view.observation.reading and not view.has_caught_a_load:
+        put_down_to_a_game(ledger, event.taken_bytes - taken_bytes if earlier else 0)
+        taken_bytes = event.taken_bytes
+    elif earlier:
+        left_bytes = earlier.left_bytes
+    elif lapsed_left_bytes is not None and event.is_one_program:
+        left_bytes = lapsed_left_bytes
+    elif event.is_running:
+        left_bytes = sum(card.total_bytes for card in view.observation.reading or ())
+    hold = Hold(
+        kind=event.kind,
+        since=earlier.since if earlier else view.now,
+        until=view.now + event.seconds,
+        size_bytes=event.size_bytes,
+        place=event.tenant,
+        model=event.model,
+        purpose=event.purpose,
+        program=event.program,
+        taken_bytes=taken_bytes,
+        left_bytes=left_bytes,
+    )
+    add_hold(ledger, owner, hold)
+    is_news = event.size_bytes and not earlier
+    return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
+
+
+def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
+    may_wait = view.valves.unload_idle_models and view.now < event.patient_until
+    if view.is_loading and may_wait:
+        return Outcome((Wait(),))
+    if not (short_bytes := view.short_of_holds_bytes):
+        return Outcome()
+    if not (view.observation.survey or view.valves.observe_only):
+        return Outcome((AskTenants(),))
+    own = view.ledger.holds.get(view.request.id)
+    movable = [
+        each
+        for each in (*(model for model in view.models() if model.most_bytes), *view.other_tenants())
+        if (event.moves_pins or not each.is_pinned) and (each.model or event.is_news)
+        if not (own and (own.place, own.model) == (each.tenant, each.model))
+    ]
+    if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
+        return outcome
+    will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
+    return Outcome((Wait(),) if may_wait and will_leave_later else ())
+
+
+def on_left(view: MachineView, event: Left) -> Outcome:
+    occupant, ledger = event.occupant, view.ledger
+    if occupant.row:
+        server = ledger.servers.setdefault(occupant.tenant, ServerState())
+        if event.seconds and view.now - event.seconds - server.unloaded_at > MEMORY_RETURN_SECONDS:
+            server.unload_seconds = max(round(event.seconds, 2), averaged(server.unload_seconds, event.seconds))
+        server.unloaded_at = view.now
+    else:
+        _note_emptied(view, occupant, event.freed_bytes)
+    has_helped = occupant.tenant != view.request.server and event.freed_bytes >= LEAST_TENANT_BYTES
+    if not (has_helped and isinstance(view, ModelView)):
+        return Outcome()
+    view.state.slow_reply = None
+    if view.running and view.running.is_partial and not view.observation.reading:
+        _tenant_state_to_change(view, occupant.key).was_squeezed = True
+    return Outcome()
+
+
+def _tenant_state_to_change(view: MachineView, key: str) -> TenantState:
+    state = view.tenant_state(key)
+    others = [(name, each) for name, each in view.ledger.tenants.items() if each is not state]
+    view.ledger.tenants = dict(others[1 - MAX_TENANTS :]) | {key: state}
+    return state
+
+
+def _note_emptied(view: MachineView, occupant: Occupant, freed_bytes: int) -> None:
+    state = _tenant_state_to_change(view, occupant.key)
+    surveyed = view.observation.survey.occupants if view.observation.survey else ()
+    state.emptied_mark = next((each.mark for each in surveyed if each.key == occupant.key), "")
+    state.emptied_at, state.emptied_left_bytes = view.now, view.left_as_far_as_seen()
+    state.kept_bytes = 0
+    # A job is measured too low if an earlier one had loaded the weights already.
+    state.need_bytes = state.need_bytes and max(state.need_bytes, freed_bytes)
+
+
+def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
+    """One large job does not set the hold for ever."""
+    state = _tenant_state_to_change(view, event.key)
+    state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
+    state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    state.has_its_own_users = event.was_ordered_elsewhere
+    if hold := view.ledger.holds.get(view.request.id):
+        state.job_seconds = averaged(state.job_seconds, view.now - hold.since)
+    return Outcome()
+
+
+def deserves_a_fresh_fit(view: MachineView, key: str, weights_bytes: int, margin_bytes: int) -> bool:
+    """For a tenant's model that fitted itself: whether it had too little room, and would now have much more."""
+    state, reading = view.tenant_state(key), view.observation.reading or ()
+    is_the_known_load = 0 < state.kept_bytes <= view.others_bytes + LEAST_TENANT_BYTES
+    was_squeezed = state.was_squeezed if is_the_known_load else view.others_bytes < weights_bytes
+    idle = (model for model in view.models() if not (model.is_busy or model.is_pinned))
+    idle_bytes = sum(model.least_bytes for model in idle) if view.valves.unload_idle_models else 0
+    spare_bytes = view.free_bytes + idle_bytes - view.unmet_bytes(view.waiting_programs().values()) - margin_bytes
+    return bool(reading) and was_squeezed and spare_bytes > CALM_RANGE_BYTES
+
+
+def why_it_may_not_load(view: MachineView, key: str, margin_bytes: int) -> str:
+    """For a tenant's model, which takes all that it finds free but for its margin, and cannot be sent to the CPU."""
+    orders = {owner: hold for owner, hold in holds_of(view.ledger, HoldKind.ORDER).items() if hold.size_bytes}
+    unmet_bytes, need_bytes = view.unmet_bytes(orders.values()), view.tenant_state(key).need_bytes
+    is_known_to_fit = 0 < need_bytes <= sum(view.left_bytes()) - unmet_bytes
+    if unmet_bytes <= margin_bytes or is_known_to_fit:
+        return ""
+    reason, when = why_and_until_when(orders, view.now)
+    return f"{reason}, and this model would take it. Try again {when}, or choose one of Ollama's."
+
+
+def takes_the_lead(view: MachineView) -> bool:
+    name, lead = view.request.id, view.ledger.holds.get(WATCH_OWNER)
+    if not lead or (lead.place == name and lead.until - view.now < LEAD_SECONDS * 2 / 3):
+        lead = Hold(kind=HoldKind.WATCH, since=view.now, until=view.now + LEAD_SECONDS, place=name)
+        add_hold(view.ledger, WATCH_OWNER, lead)
+    return lead.place == name
+
+
+def keep_watch(view: MachineView) -> Outcome:
+    """Between requests, for the worker that leads."""
+    follow_returns(view)
+    outcome = _for_a_growing_program(view) or _for_a_spill(view) or _for_the_holds(view)
+    return outcome or Outcome(records=(DueBack(hold),) if (hold := due_back(view)) else ())
+
+
+def _models_first(
+    view: MachineView, may_leave: Callable[[Occupant], bool], short_bytes: int, why: str
+) -> Outcome | None:
+    """Ollama's models are known and leave at once, so the other tenants are asked only if that is not enough."""
+    movable = [each for each in (*view.models(), *view.other_tenants()) if not each.is_pinned and may_leave(each)]
+    if outcome := _send_away(view, movable, short_bytes, why):
+        return outcome
+    return None if view.observation.survey or view.valves.observe_only else Outcome((AskTenants(),))
+
+
+def _for_the_holds(view: MachineView) -> Outcome | None:
+    if not (short_bytes := view.short_of_holds_bytes):
+        return None
+    return _models_first(view, lambda each: bool(each.model), short_bytes, _reason_of_holds(view))
+
+
+def _for_a_growing_program(view: MachineView) -> Outcome | None:
+    # For a load or a job there was known to be room.
+    if view.is_loading or holds_of(view.ledger, HoldKind.JOB):
+        return None
+    for number, card in enumerate(view.observation.reading or ()):
+        hold = _hold_for_growth(view, number, card)
+        if hold and hold.size_bytes > card.free_bytes:
+            may_leave = partial(_is_in_the_way, view, hold, number)
+            if outcome := _models_first(view, may_leave, hold.size_bytes - card.free_bytes, _FILLING):
+                return outcome
+    return None
+
+
+def _for_a_spill(view: MachineView) -> Outcome | None:
+    """Where nothing fails, room still helps a program that has taken its memory all at once."""
+    for number, card in enumerate(() if view.is_loading else view.observation.reading or ()):
+        is_pushed = partial(_is_pushed_over_the_brim, view, number, card)
+        is_news = card.is_overflowing and (any(map(is_pushed, view.models())) or _has_lost_lately(view, number, card))
+        if is_news and (outcome := _models_first(view, is_pushed, card.total_bytes, _OVERFILLED)):
+            return outcome
+    return None
+
+
+def _has_lost_lately(view: MachineView, number: int, card: Card, not_before: float = 0) -> bool:
+    lately = left_since(view.ledger.series.get(card.id, []), max(not_before, view.now - LATELY_SECONDS))
+    return _spills_after(card, max(lately, default=0) - view.left_bytes()[number])
+
+
+def _spills_after(card: Card, grown_bytes: int) -> bool:
+    return grown_bytes > noise_bytes((card,)) and has_spilled(card.is_full, grown_bytes)
+
+
+def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupant: Occupant) -> bool:
+    """Whether other programs have grown since it came. One that overfills the card by itself would only come back."""
+    placement, lefts = view.placement_of(occupant), view.left_bytes()
+    if not occupant.may_be_on(number):
+        return False
+    if placement and len(placement.left_bytes) == len(lefts):
+        return _spills_after(card, placement.left_bytes[number] - lefts[number])
+    return _has_lost_lately(view, number, card, occupant.used_at)
+
+
+def _is_in_the_way(view: MachineView, hold: Hold, card: int, occupant: Occupant) -> bool:
+    """What the program takes must not be put down to a tenant that has let go for it already."""
+    return occupant.may_be_on(card) and (
+        bool(occupant.model) or view.tenant_state(occupant.key).emptied_at < hold.since
+    )
+
+
+def _leaving_seconds(view: MachineView) -> float:
+    """From a program's step until memory has been freed for it."""
+    servers = (view.ledger.servers[model.tenant] for model in view.models() if model.most_bytes and not model.is_pinned)
+    unloads = (server.unload_seconds or _USUAL_UNLOAD_SECONDS for server in servers)
+    return _NOTICING_SECONDS + 1.5 * max(unloads, default=_TENANT_SECONDS)
+
+
+def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
+    """None unless a program is filling this card just now, or room is still being made for one."""
+    owner, series = f"growth {card.id}", view.ledger.series.get(card.id, [])
+    earlier, pace = view.ledger.holds.get(owner), growth_in(series, view.now).bytes_per_second
+    until = view.now + _GROWTH_PAUSE_SECONDS
+    # The series jumps by the error of a load that could not be measured, and that is no growth.
+    placements = filter(None, map(view.placement_of, view.models()))
+    guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
+    trusted = [point for point in series if point[0] >= guessed_at]
+    if not is_filling_up(trusted, card, view.now, _leaving_seconds(view)):
+        if earlier and pace > STARTING_BYTES_PER_SECOND:
+            earlier.until = until
+        return earlier if view.observation.asked_to_leave else None
+    hold = Hold(
+        kind=HoldKind.GROWTH,
+        since=earlier.since if earlier else view.now,
+        until=until,
+        size_bytes=max(room_ahead_bytes(pace), card.free_bytes + 1),
+        place=card.id,
+        purpose="a program that is starting",
+    )
+    # A game on a card of its own holds up no chat.
+    models = [model for model in view.models() if model.most_bytes]
+    if (not models or any(model.may_be_on(number) for model in models)) and not view.valves.observe_only:
+        add_hold(view.ledger, owner, hold)
+    return hold
+'''
+
+SOURCES["gpu_scaler.core.steps.step"] = r'''
+"""The one way in which a ledger changes: an event goes in, effects and records come out."""
+
+from dataclasses import replace
+
+from gpu_scaler.core.state.holds import end_hold, expire, follow_the_clock, holds_of, renew
+from gpu_scaler.core.state.ledger import HoldKind, Ledger, Note
+from gpu_scaler.core.state.observation import Observation
+from gpu_scaler.core.state.view import MachineView, ModelView
+from gpu_scaler.core.steps.admit import on_requested
+from gpu_scaler.core.steps.events import (
+    Arrived,
+    Claimed,
+    Event,
+    Explained,
+    Failed,
+    Finished,
+    FirstToken,
+    JobMeasured,
+    Left,
+    Outcome,
+    PinDue,
+    PinLoaded,
+    Prepared,
+    Released,
+    Renewed,
+    Reported,
+    Requested,
+    Returned,
+    RoomWanted,
+    Unpinned,
+    Watched,
+)
+from gpu_scaler.core.steps.loads import note_own_load, other_loads
+from gpu_scaler.core.steps.measure import on_finished, on_first_token
+from gpu_scaler.core.steps.pins import (
+    former_pins,
+    note_long_stays,
+    on_pin_due,
+    on_pin_loaded,
+    on_returned,
+    on_unpinned,
+    pin_care_after_load,
+)
+from gpu_scaler.core.steps.place import on_prepared
+from gpu_scaler.core.steps.preempt import (
+    keep_watch,
+    on_claimed,
+    on_job_measured,
+    on_left,
+    on_room_wanted,
+    order_ended,
+    takes_the_lead,
+)
+from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
+from gpu_scaler.core.steps.recover import on_failed
+from gpu_scaler.core.steps.tell import on_explained
+
+MAX_NOTES = 20
+# In place of a model's name, for what concerns them all.
+THE_CARDS = "the GPU"
+
+
+def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> Outcome:
+    """Edits `ledger` in place. It runs again if another worker wrote first, so it must change nothing else."""
+    follow_the_clock(ledger, now)
+    request = event.request
+    if isinstance(event, Renewed):
+        renew(ledger, request.id, now)
+    orders = holds_of(ledger, HoldKind.ORDER)
+    expire(ledger, now)
+    view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
+    loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
+    outcome = _dispatch(view, event)
+    ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
+    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
+
+
+def _dispatch(view: MachineView, event: Event) -> Outcome:
+    match view, event:
+        case ModelView(), Requested():
+            note_long_stays(view)
+            return on_requested(view, event)
+        case ModelView(), Prepared():
+            return on_prepared(view, event)
+        case ModelView(), FirstToken():
+            return _on_first_token(view, event)
+        case ModelView(), Explained():
+            return on_explained(view, event)
+        case ModelView(), Failed():
+            return on_failed(view, event)
+        case ModelView(), Finished():
+            return on_finished(view, event)
+        case ModelView(), PinDue():
+            return on_pin_due(view, event)
+        case ModelView(), PinLoaded():
+            return on_pin_loaded(view, event)
+        case ModelView(), Unpinned():
+            return on_unpinned(view)
+        case ModelView(), Returned():
+            return on_returned(view, event)
+        case _, Arrived():
+            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
+        case _, Claimed():
+            return on_claimed(view, event)
+        case _, RoomWanted():
+            return on_room_wanted(view, event)
+        case _, Watched():
+            return _on_watched(view)
+        case _, Left():
+            return on_left(view, event)
+        case _, JobMeasured():
+            return on_job_measured(view, event)
+        case _, Released():
+            end_hold(view.ledger, event.request.id, view.now)
+    return Outcome()
+
+
+def _on_first_token(view: ModelView, event: FirstToken) -> Outcome:
+    note_long_stays(view)
+    outcome = on_first_token(view, event)
+    settled = outcome.placement if outcome.records else None
+    if not settled:
+        return outcome
+    note_own_load(view)
+    return replace(outcome, effects=pin_care_after_load(view, settled))
+
+
+def _on_watched(view: MachineView) -> Outcome:
+    if not takes_the_lead(view):
+        return Outcome()
+    view.note_reading()
+    note_long_stays(view)
+    outcome = keep_watch(view) if view.valves.share_gpu and view.observation.reading else Outcome()
+    return replace(outcome, records=(*outcome.records, *former_pins(view)))
+
+
+def _note(view: MachineView, record: Record) -> bool:
+    """Keeps the latest decisions. False for one that is only observed, and so would come again with every message."""
+    if record.audience is not Audience.HISTORY:
+        return True
+    server = view.ledger.servers[server_concerned(record, view.request.server)]
+    note = Note(at=view.now, model=view.request.model or THE_CARDS, text=str(record))
+    is_the_last = bool(server.notes) and (server.notes[-1].model, server.notes[-1].text) == (note.model, note.text)
+    if is_the_last and isinstance(record, Decided) and record.only_observed:
+        return False
+    server.notes = [*server.notes[1 - MAX_NOTES :], note]
+    return True
+'''
+
+SOURCES["gpu_scaler.core.state.migration"] = r'''
+"""Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
+
+Format 1 had one document for each Ollama.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from gpu_scaler.core.settings.names import LONGEST_MODEL_NAME
+from gpu_scaler.core.state.keep_alive import PIN_SECONDS
+from gpu_scaler.core.state.ledger import (
+    Cause,
+    Document,
+    Hold,
+    HoldKind,
+    Ledger,
+    ModelState,
+    Note,
+    Placement,
+    ServerState,
+    TenantState,
 )
 
-# For a model that cannot be estimated, such as one on MLX.
-_USUAL_MODEL_BYTES = 5e9
-# An estimate of a share can be this far from what a load shows.
-_SHARE_SLACK = 0.15
-# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
-_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
+_MEASURING_SECONDS = 600
+_GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
+_GONE_FROM_A_PLACEMENT = (
+    "prepared_by",
+    "is_claimed",
+    "is_makeshift",
+    "has_evicted",
+    "baseline",
+    "usual_keep_seconds",
+    "hidden_free_bytes",
+)
 
 
-@dataclass(frozen=True)
-class LoadedCopy:
-    # How much of it is on the GPU.
-    share: float
-    context: int
-    # What it holds, if it is pinned or in use, and so has been left out of the room or of what is spare.
-    pinned_bytes: int = 0
-    in_use_bytes: int = 0
-    # Other programs have grown so that it cannot stay as it is.
-    is_squeezed: bool = False
-    # What it would keep on the GPU, if it is known that the next request has to lower it.
-    lowered_share: float | None = None
+class ServerDocument(Document):
+    """A server's document in format 1, as far as it has to be understood. It also names the server's ledger."""
+
+    ledger: str = ""
+    models: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    claims: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    notes: list[Note] = Field(default_factory=list)
+    unloaded_at: float = 0
+    handed_over_at: float = 0
+    image_bytes: int = 0
+    generator_bytes: int = 0
+
+    def orders(self) -> dict[str, Hold]:
+        return {
+            owner: Hold(
+                kind=HoldKind.ORDER,
+                since=0,
+                until=claim["expires_at"],
+                size_bytes=claim["size_bytes"],
+                left_bytes=claim.get("room_bytes", 0),
+                purpose=claim["purpose"],
+            )
+            for owner, claim in self.claims.items()
+            if claim.get("purpose") and not owner.startswith("image ")
+        }
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerSummary:
-    """A server as it was last seen. One that has not been seen is taken to be idle, and to have room."""
-
-    seen_at: float = 0
-    answers: bool = True
-    loaded: Mapping[str, LoadedCopy] = field(default_factory=dict)
-    loading: frozenset[str] = frozenset()
-    # The ids of the requests under way.
-    requests: frozenset[str] = frozenset()
-    # What a model could have with all but the pins gone, less claims. None with no reading.
-    room_bytes: int | None = None
-    # The least that this has been within the cool-down.
-    lasting_room_bytes: int | None = None
-    # What models hold that chats are using.
-    in_use_bytes: int = 0
-    # With no reading: the card's size as the admin gave it, and how much of each model earlier loads got.
-    stated_bytes: int = 0
-    earlier_shares: Mapping[str, float] = field(default_factory=dict)
-    paces: Mapping[str, Pace] = field(default_factory=dict)
-    speeds: Speeds = field(default_factory=Speeds)
+def _without(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
-@dataclass(frozen=True, kw_only=True)
-class RequestNeeds:
-    """What a request needs of any server."""
-
-    # The host's name for the model.
-    model: str = ""
-    # False for a task that belongs to no chat, and for an embedding.
-    is_chat: bool = True
-    # The server that has its conversation's prompt cache, if any.
-    home: str = ""
-    prompt_tokens: int = 0
-    # 0 for whatever is loaded.
-    context: int = 0
-    # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
-    need_bytes: int = 0
-    reserve_bytes: int = 0
-    # What is read for a token, which is far less for a mixture of experts.
-    token_bytes: int = 0
-    slots: int = 1
-    # What queues have lately cost the chats with this model.
-    queued_seconds: float = 0
+def _placement_from(old: Mapping[str, Any]) -> Placement:
+    placement = Placement(**_without(old, _GONE_FROM_A_PLACEMENT))
+    baseline = old.get("baseline") or {
+        "room_bytes": placement.room_bytes,
+        "most_model_bytes": placement.neighbour_bytes,
+    }
+    rooms = baseline["room_bytes"]
+    placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
+    placement.ceiling = placement.num_gpu if placement.cause is Cause.USER else None
+    return placement
 
 
-@dataclass(slots=True)
-class Candidate:
-    key: str
-    # The model's name there.
-    model: str
-    summary: ServerSummary
-    # The chats that are running or waiting there.
-    queue: int = 0
-    # A load of the model is under way there, or a request that will cause one.
-    is_on_its_way: bool = False
-    is_resting: bool = False
-    # Its place among the preferred servers, from 0. None if it is not one of them.
-    rank: int | None = None
+def ledger_from(document: ServerDocument, key: str) -> Ledger:
+    """One that holds this server alone. Leases and the claims of loads and images end with their worker's jobs."""
+    server, orders = ServerState(notes=document.notes, unloaded_at=document.unloaded_at), document.orders()
+    ledger = Ledger(servers={key: server}, holds=dict(orders), handed_over_at=document.handed_over_at)
+    if document.image_bytes:
+        ledger.tenants[""] = TenantState(need_bytes=document.image_bytes, kept_bytes=document.generator_bytes)
+    for name, old in document.models.items():
+        state = server.models[name] = ModelState(**_without(old, (*_GONE_FROM_A_MODEL, "placement")))
+        state.names = state.names or [name]
+        state.wasted_raises = max(old.get("doublings", 0), old.get("fruitless_raises", 0))
+        if not (was := old.get("placement")):
+            continue
+        state.placement = placement = _placement_from(was)
+        if was.get("usual_keep_seconds"):
+            state.is_stay_shortened, server.usual_keep_seconds = True, was["usual_keep_seconds"]
+        if old.get("sent_away_at"):
+            hold = Hold(
+                kind=HoldKind.RETURN,
+                left_bytes=sum(placement.left_bytes),
+                since=old["sent_away_at"],
+                until=old["sent_away_until"],
+                place=key,
+                model=state.names[-1],
+                size_bytes=sum(placement.held_bytes),
+            )
+            ledger.holds[f"return {key} {hold.model}"] = hold
+    return ledger
 
 
-@dataclass(frozen=True)
-class Choice:
-    key: str
-    reason: str
-    # How much of the model is expected to be on the GPU there.
-    share: float
-    needs_load: bool
-    queue_seconds: float
+def move_in(ledger: Ledger, earlier: Ledger, key: str) -> None:
+    """The server, with its holds and the orders that concerned it."""
+    ledger.servers[key] = earlier.servers.get(key) or ServerState()
+    concerning = {
+        owner: hold for owner, hold in earlier.holds.items() if hold.place == key or hold.kind is HoldKind.ORDER
+    }
+    ledger.holds, ledger.tenants = concerning | ledger.holds, earlier.tenants | ledger.tenants
+    ledger.handed_over_at = max(ledger.handed_over_at, earlier.handed_over_at)
 
 
-class Forecast(NamedTuple):
-    candidate: Candidate
-    share: float
-    needs_load: bool
-    # What a load takes there, whether or not one is needed.
-    load_seconds: float
-    queue_seconds: float
-    seconds: float
+def mend(ledger: Ledger) -> None:
+    """Version 0.2.0 stored names of any length, and took a pin's long stay for Ollama's own keep-alive."""
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if len(hold.model) <= LONGEST_MODEL_NAME}
+    for server in ledger.servers.values():
+        server.models = {name: state for name, state in server.models.items() if len(name) <= LONGEST_MODEL_NAME}
+        server.notes = [note for note in server.notes if len(note.model) <= LONGEST_MODEL_NAME]
+        if server.long_stays and abs(server.usual_keep_seconds - PIN_SECONDS) < _MEASURING_SECONDS:
+            server.usual_keep_seconds = ServerState().usual_keep_seconds
 
 
-def _cpu_token_seconds(needs: RequestNeeds, candidate: Candidate, share: float) -> float:
-    ram_bytes = (needs.token_bytes or needs.need_bytes) * (1 - share)
-    return candidate.summary.speeds.ram_seconds(Traffic(ram_bytes=ram_bytes))
-
-
-def _whole_token_seconds(needs: RequestNeeds, candidate: Candidate) -> float:
-    """0 if the model has not been timed there."""
-    pace = candidate.summary.paces.get(candidate.model) or Pace()
-    return max(pace.token_seconds - _cpu_token_seconds(needs, candidate, pace.share), pace.token_seconds / 10)
-
-
-def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
-    """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
-    paces = [pace for candidate in candidates if (pace := candidate.summary.paces.get(candidate.model))]
-    size_bytes = needs.need_bytes or _USUAL_MODEL_BYTES
-
-    def usual(measured: list[float], otherwise: float) -> float:
-        return median(known) if (known := [figure for figure in measured if figure]) else otherwise
-
-    token_seconds = Speeds().token_seconds(Traffic(gpu_bytes=needs.token_bytes or size_bytes))
-    return Pace(
-        load_seconds=usual([pace.load_seconds for pace in paces], usual_load_seconds(size_bytes)),
-        token_seconds=usual([_whole_token_seconds(needs, candidate) for candidate in candidates], token_seconds),
-        reply_tokens=usual([pace.reply_tokens for pace in paces], USUAL_REPLY_TOKENS),
-    )
-
-
-def share_in(needs: RequestNeeds, room_bytes: int) -> float:
-    if not (needs.need_bytes and room_bytes > 0):
-        return 1 if room_bytes > 0 else 0
-    return min(1, max(0, room_bytes - needs.reserve_bytes) / needs.need_bytes)
-
-
-def _share_of_a_load(needs: RequestNeeds, candidate: Candidate, copy: LoadedCopy | None) -> float:
-    summary = candidate.summary
-    if summary.room_bytes is not None:
-        return share_in(needs, summary.room_bytes + (copy.pinned_bytes if copy else 0))
-    stated_share = share_in(needs, summary.stated_bytes) if summary.stated_bytes else 1
-    return summary.earlier_shares.get(candidate.model, stated_share)
-
-
-def _placing(needs: RequestNeeds, candidate: Candidate) -> tuple[float, bool]:
-    """The share that would be on the GPU, and whether that takes a load."""
-    summary = candidate.summary
-    copy = summary.loaded.get(candidate.model)
-    fitting = _share_of_a_load(needs, candidate, copy)
-    if not copy or (needs.context and copy.context not in (0, needs.context)):
-        return fitting, True
-    if copy.lowered_share is not None:
-        return copy.lowered_share, True
-    if copy.is_squeezed and fitting < 1:
-        return min(fitting, copy.share), True
-    if summary.lasting_room_bytes is None or copy.share == 1 or not needs.is_chat:
-        return copy.share, False
-    lasting = share_in(needs, summary.lasting_room_bytes + copy.pinned_bytes)
-    if lasting > copy.share + _SHARE_SLACK:
-        return lasting, True
-    # Where the two nearly agree, the estimate is what the other servers are judged by too.
-    return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
-
-
-def pushes_out_a_model(needs: RequestNeeds, candidate: Candidate) -> bool:
-    summary = candidate.summary
-    copy = summary.loaded.get(candidate.model)
-    in_use_bytes = summary.in_use_bytes - (copy.in_use_bytes if copy else 0)
-    spare_bytes = (summary.room_bytes or summary.stated_bytes) - in_use_bytes
-    return in_use_bytes > 0 and share_in(needs, spare_bytes) < 1
-
-
-def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
-    """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
-    if candidate.is_on_its_way:
-        return 0.5
-    return 2 if pushes_out_a_model(needs, candidate) else 1
-
-
-def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
-    pace = candidate.summary.paces.get(candidate.model, usual)
-    load_seconds = pace.load_seconds or usual.load_seconds
-    token_seconds = _whole_token_seconds(needs, candidate) or usual.token_seconds
-    share, needs_load = _placing(needs, candidate)
-    slowing_seconds = _cpu_token_seconds(needs, candidate, share)
-    # The reply at the head of the queue is half done.
-    replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
-    queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
-    if needs.is_chat:
-        is_cached = candidate.key == needs.home and not needs_load
-        per_token = token_seconds / GPU_READING_SPEED_UP if share else slowing_seconds / CPU_READING_SPEED_UP
-        reading_seconds = 0 if is_cached else needs.prompt_tokens * per_token
-        own_seconds = reading_seconds + usual.reply_tokens * token_seconds + CHAT_TOKENS * slowing_seconds
-    else:
-        own_seconds = SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
-    loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
-    return Forecast(
-        candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
-    )
-
-
-def summary_of(view: MachineView) -> ServerSummary:
-    """What one look promises the next request to the view's server. It changes the ledger, so give it a copy."""
-    expire(view.ledger, view.now)
-    key, states = view.request.server, view.server.models
-    holds = {owner: hold for owner, hold in holds_of(view.ledger, *OF_A_REQUEST).items() if hold.place == key}
-    loading = (states[hold.model] for hold in holds.values() if hold.kind in LOADING and hold.model in states)
-    copies = [(model, _copy_of(view, model, model.row)) for model in view.models() if model.row]
-    room_bytes = _room_for_a_model(view, sum(copy.pinned_bytes for _, copy in copies))
-    lasting_free = view.free_through(view.now - view.valves.cooldown_seconds)
-    passing_bytes = view.free_bytes - sum(lasting_free) if lasting_free else 0
-    return ServerSummary(
-        seen_at=view.observation.at,
-        loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
-        loading=frozenset(name for state in loading for name in state.names),
-        requests=frozenset(holds),
-        room_bytes=room_bytes,
-        lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
-        in_use_bytes=sum(
-            copy.in_use_bytes for model, copy in copies if model.tenant == key or view.observation.reading
-        ),
-        stated_bytes=view.observation.vram_bytes,
-        earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
-        paces={name: state.pace for state in states.values() if state.pace for name in state.names},
-        speeds=speeds_of(view.server, view.observation.reading),
-    )
-
-
-def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
-    return LoadedCopy(
-        share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
-        context=row.context,
-        pinned_bytes=model.most_bytes if model.is_pinned else 0,
-        in_use_bytes=model.most_bytes if view.is_in_use(model) and not model.is_pinned else 0,
-        is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
-    )
-
-
-def _room_for_a_model(view: MachineView, pinned_bytes: int) -> int | None:
-    promised_bytes = view.unmet_bytes(view.waiting_programs().values())
-    if not view.observation.reading:
-        return 0 if promised_bytes else None
-    if holds_of(view.ledger, HoldKind.GROWTH):
-        return 0
-    # A model that is loading is not listed yet, and must not be taken for another program.
-    left_bytes = max([sum(view.left_bytes()), *(hold.left_bytes for hold in holds_of(view.ledger, *LOADING).values())])
-    return max(0, left_bytes - pinned_bytes - promised_bytes)
-
-
-def _earlier_shares(view: MachineView) -> Iterator[tuple[str, float]]:
-    for state in view.server.models.values():
-        if (placement := state.placement) and placement.settled_at:
-            has_done_better = state.most_layers > placement.layers
-            seconds = _BELIEVED_COOLDOWNS * view.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
-            if view.now - state.used_at < seconds:
-                yield from ((name, placement.share) for name in state.names)
-
-
-def for_this_request(
-    view: ModelView, summary: ServerSummary, needs: RequestNeeds
-) -> tuple[ServerSummary, RequestNeeds]:
-    """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
-    running = view.running
-    options, ceiling = wanted_options(view, running)
-    options = starting_options(view, options, running, ceiling)
-    facts = Facts(view, options, running, ceiling)
-    if sizing := facts.sizing:
-        layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
-        needs = replace(
-            needs,
-            need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
-            reserve_bytes=sizing.scheduler.reserve_bytes,
-            token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
-            context=sizing.context if "num_ctx" in options else 0,
-        )
-    if running and is_under_pressure(facts):
-        decision = decide(facts)
-        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
-        lowered_share = decision.layers / running.total_layers if is_lowered else None
-        squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
-        summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
-    return summary, needs
+def move_out(ledger: Ledger, key: str) -> None:
+    ledger.servers.pop(key, None)
+    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if ledger.servers and hold.place != key}
 '''
 
 SOURCES["gpu_scaler.ollama.client"] = r'''
@@ -12270,143 +12554,6 @@ class OllamaClient:
             except UpstreamError:
                 await asyncio.sleep(0.25)
         return False
-'''
-
-SOURCES["gpu_scaler.core.state.migration"] = r'''
-"""Bringing a server into a ledger: from its document in format 1, or from the ledger that it was in before.
-
-Format 1 had one document for each Ollama.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from pydantic import Field
-
-from gpu_scaler.core.settings.names import LONGEST_MODEL_NAME
-from gpu_scaler.core.state.keep_alive import PIN_SECONDS
-from gpu_scaler.core.state.ledger import (
-    Cause,
-    Document,
-    Hold,
-    HoldKind,
-    Ledger,
-    ModelState,
-    Note,
-    Placement,
-    ServerState,
-    TenantState,
-)
-
-_MEASURING_SECONDS = 600
-_GONE_FROM_A_MODEL = ("leases", "doublings", "fruitless_raises", "sent_away_at", "sent_away_until")
-_GONE_FROM_A_PLACEMENT = (
-    "prepared_by",
-    "is_claimed",
-    "is_makeshift",
-    "has_evicted",
-    "baseline",
-    "usual_keep_seconds",
-    "hidden_free_bytes",
-)
-
-
-class ServerDocument(Document):
-    """A server's document in format 1, as far as it has to be understood. It also names the server's ledger."""
-
-    ledger: str = ""
-    models: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    claims: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    notes: list[Note] = Field(default_factory=list)
-    unloaded_at: float = 0
-    handed_over_at: float = 0
-    image_bytes: int = 0
-    generator_bytes: int = 0
-
-    def orders(self) -> dict[str, Hold]:
-        return {
-            owner: Hold(
-                kind=HoldKind.ORDER,
-                since=0,
-                until=claim["expires_at"],
-                size_bytes=claim["size_bytes"],
-                left_bytes=claim.get("room_bytes", 0),
-                purpose=claim["purpose"],
-            )
-            for owner, claim in self.claims.items()
-            if claim.get("purpose") and not owner.startswith("image ")
-        }
-
-
-def _without(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name not in names}
-
-
-def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Placement:
-    placement = Placement(**_without(old, _GONE_FROM_A_PLACEMENT))
-    baseline = old.get("baseline") or {
-        "room_bytes": placement.room_bytes,
-        "most_model_bytes": placement.neighbour_bytes,
-    }
-    rooms = baseline["room_bytes"]
-    placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
-    placement.ceiling = placement.num_gpu if placement.cause is Cause.USER else None
-    placement.made_under = next(iter(orders), "an earlier hold") if old.get("is_makeshift") else ""
-    return placement
-
-
-def ledger_from(document: ServerDocument, key: str) -> Ledger:
-    """One that holds this server alone. Leases and the claims of loads and images end with their worker's jobs."""
-    server, orders = ServerState(notes=document.notes, unloaded_at=document.unloaded_at), document.orders()
-    ledger = Ledger(servers={key: server}, holds=dict(orders), handed_over_at=document.handed_over_at)
-    if document.image_bytes:
-        ledger.tenants[""] = TenantState(need_bytes=document.image_bytes, kept_bytes=document.generator_bytes)
-    for name, old in document.models.items():
-        state = server.models[name] = ModelState(**_without(old, (*_GONE_FROM_A_MODEL, "placement")))
-        state.names = state.names or [name]
-        state.wasted_raises = max(old.get("doublings", 0), old.get("fruitless_raises", 0))
-        if not (was := old.get("placement")):
-            continue
-        state.placement = placement = _placement_from(was, orders)
-        if was.get("usual_keep_seconds"):
-            state.is_stay_shortened, server.usual_keep_seconds = True, was["usual_keep_seconds"]
-        if old.get("sent_away_at"):
-            hold = Hold(
-                kind=HoldKind.RETURN,
-                left_bytes=sum(placement.left_bytes),
-                since=old["sent_away_at"],
-                until=old["sent_away_until"],
-                place=key,
-                model=state.names[-1],
-                size_bytes=sum(placement.held_bytes),
-            )
-            ledger.holds[f"return {key} {hold.model}"] = hold
-    return ledger
-
-
-def move_in(ledger: Ledger, earlier: Ledger, key: str) -> None:
-    """The server, with its holds and the orders that concerned it."""
-    ledger.servers[key] = earlier.servers.get(key) or ServerState()
-    concerning = {
-        owner: hold for owner, hold in earlier.holds.items() if hold.place == key or hold.kind is HoldKind.ORDER
-    }
-    ledger.holds, ledger.tenants = concerning | ledger.holds, earlier.tenants | ledger.tenants
-    ledger.handed_over_at = max(ledger.handed_over_at, earlier.handed_over_at)
-
-
-def mend(ledger: Ledger) -> None:
-    """Version 0.2.0 stored names of any length, and took a pin's long stay for Ollama's own keep-alive."""
-    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if len(hold.model) <= LONGEST_MODEL_NAME}
-    for server in ledger.servers.values():
-        server.models = {name: state for name, state in server.models.items() if len(name) <= LONGEST_MODEL_NAME}
-        server.notes = [note for note in server.notes if len(note.model) <= LONGEST_MODEL_NAME]
-        if server.long_stays and abs(server.usual_keep_seconds - PIN_SECONDS) < _MEASURING_SECONDS:
-            server.usual_keep_seconds = ServerState().usual_keep_seconds
-
-
-def move_out(ledger: Ledger, key: str) -> None:
-    ledger.servers.pop(key, None)
-    ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if ledger.servers and hold.place != key}
 '''
 
 SOURCES["gpu_scaler.ollama.catalog"] = r'''
@@ -12722,6 +12869,50 @@ def _through_library() -> list[Card]:
             free = max(0, total - gpu.query_vram_usage())
             cards.append(Card(gpu.pci_slot or gpu.path, str(index), gpu.name or "AMD GPU", total, free, rocm=True))
     return cards
+'''
+
+SOURCES["gpu_scaler.addresses"] = r'''
+"""Telling which addresses are on this machine, or on one machine."""
+
+import ipaddress
+import platform
+import socket
+import sys
+from urllib.parse import urlsplit
+
+from gpu_scaler.core.settings.typed_values import LOCAL, Source
+
+# Inside a container these name the machine that it runs on, whose cards it sees if it sees any.
+_OWN_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+def is_on_windows() -> bool:
+    """WSL and Docker Desktop count, since their cards are still those of Windows."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
+
+def is_this_machine(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (*_OWN_NAMES, socket.gethostname().lower())
+    # Only an address of this machine can be bound. No packet is sent.
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        return False
+    return True
+
+
+def are_on_one_machine(one: str, other: str) -> bool:
+    return urlsplit(one).hostname == urlsplit(other).hostname or (is_this_machine(one) and is_this_machine(other))
+
+
+def source_for(server: str, sources: dict[str, Source]) -> Source:
+    """The one that the valve names, or else this machine's sensors for a server that is on it."""
+    return sources.get(server) or Source(LOCAL if is_this_machine(server) else "")
 '''
 
 SOURCES["gpu_scaler.sensors.nvml"] = r'''
@@ -13618,6 +13809,7 @@ from typing import NamedTuple, TypeVar
 import httpx
 
 from gpu_scaler.background import in_the_background
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Backoff
 from gpu_scaler.core.state.observation import Observation, Occupant, Survey
@@ -13630,7 +13822,8 @@ ResultT = TypeVar("ResultT")
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
 _LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
-_FIRST_PATIENCE_SECONDS = 2
+# For one that has run a job, on a card where other programs hold much, though it counts next to nothing.
+_LATE_SIGN_SECONDS = 12
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
 Look = Callable[[], Awaitable[Observation]]
@@ -13642,8 +13835,6 @@ class Tenants:
         self._known: dict[str, Tenant] = {}
         self._silent: dict[str, Backoff] = defaultdict(Backoff)
         self._stubborn: dict[str, Backoff] = defaultdict(Backoff)
-        # By tenant, how long a chat waits for it to let go, which goes by how that went the last time.
-        self._patience_seconds: dict[str, float] = {}
         self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
     async def everywhere(self, valves: AdminValves) -> list[Tenant]:
@@ -13673,27 +13864,26 @@ class Tenants:
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
-    async def have_let_go(self, occupant: Occupant, look: Look, is_for_a_chat: bool) -> int | None:
-        """What the cards gain by it. None if it keeps its memory, or for longer than a chat should wait."""
+    async def have_let_go(self, occupant: Occupant, look: Look, patience_seconds: float | None) -> int | None:
+        """What the cards gain by it. None if it keeps its memory, or for longer than it is worth waiting."""
         tenant = self._known.get(occupant.tenant)
         if not tenant or self._stubborn[tenant.key].holds_back(time.monotonic()):
             return None
         if not (task := self._letting_go.get(occupant.key)) or task.done():
-            task = self._letting_go[occupant.key] = in_the_background(self._timed(tenant, occupant.model, look))
-        # A router does unload the model that it is told to.
-        may_not_let_go = is_for_a_chat and not occupant.model
-        patience_seconds = self._patience_seconds.get(tenant.key, _FIRST_PATIENCE_SECONDS) if may_not_let_go else None
-        await asyncio.wait([task], timeout=patience_seconds)
-        if not task.done():
-            self._patience_seconds[tenant.key] = 0
+            task = self._letting_go[occupant.key] = in_the_background(
+                self._or_none(tenant, occupant, look, patience_seconds)
+            )
+        has_refused_before = patience_seconds and self._stubborn[tenant.key].strikes
+        await asyncio.wait([task], timeout=0 if has_refused_before else patience_seconds)
         return task.result() if task.done() else None
 
-    async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
-        started = time.monotonic()
+    async def _or_none(
+        self, tenant: Tenant, occupant: Occupant, look: Look, patience_seconds: float | None
+    ) -> int | None:
+        may_be_late = patience_seconds and (occupant.mark or occupant.least_bytes >= LEAST_TENANT_BYTES)
         with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
-            freed_bytes = await _have_let_go(tenant, model, look)
+            freed_bytes = await _have_let_go(tenant, occupant.model, look, bool(may_be_late))
             self._stubborn.pop(tenant.key, None)
-            self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))
             return freed_bytes
         self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
         return None
@@ -13751,12 +13941,13 @@ async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
-async def _have_let_go(tenant: Tenant, model: str, look: Look) -> int | None:
+async def _have_let_go(tenant: Tenant, model: str, look: Look, may_be_late: bool) -> int | None:
     """It waits until the cards have stopped emptying, or have shown no sign of it. None if a job has come between."""
     before = await sight_of(tenant, model, look)
     await tenant.let_go(model)
     started = time.monotonic()
-    settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
+    is_much_held = before.others_bytes > CALM_RANGE_BYTES
+    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late and is_much_held else _FIRST_SIGN_SECONDS)
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await sight_of(tenant, model, look), time.monotonic()
@@ -13995,557 +14186,6 @@ class Machine:
         return await self.look(server, model)
 '''
 
-SOURCES["gpu_scaler.service.protocol"] = r'''
-"""What the function and `gpu-scaler serve` say to each other. The two may be of different releases.
-
-Within one version, a field may only be added, and with a default. That also holds for the values that these carry.
-"""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
-
-from gpu_scaler.core.memory.model import RunnerOptions
-from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
-from gpu_scaler.ollama.client import PROTOCOL
-
-OWN_PATH = "/gpu-scaler"
-# A report holds up to this many snapshots and as many entries, over all its servers: about 30 MB.
-MOST_DETAILS = 6000
-HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
-    f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
-)
-# The status of a turn that is refused, since the memory that it needs is set aside.
-SET_ASIDE = 409
-WHERE_THE_KEY_IS = (
-    "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
-)
-# In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
-# a streamed one it has lines of its own.
-OWN_FIELD = "gpu_scaler"
-OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
-
-
-@dataclass(frozen=True)
-class Asker:
-    # It owns the request's hold, by which the function knows its own requests in a forecast.
-    id: str = ""
-    conversation: str = ""
-    is_chat: bool = False
-    # The name of a `Role`.
-    role: str = "CHAT"
-    borrowed: Mapping[str, Any] | None = None
-    is_routed: bool = False
-    wants_status_lines: bool = False
-    message_number: int = 0
-
-
-@dataclass(frozen=True)
-class TenantAddress:
-    # The name of its class.
-    kind: str
-    url: str
-    authorization: str = field(default="", repr=False)
-    # Its address names the machine that `serve` is on, perhaps by a name that only a container knows.
-    is_on_your_machine: bool = False
-
-
-@dataclass(frozen=True)
-class SharedSettings:
-    # Those that are not at their defaults.
-    valves: Mapping[str, Any] = field(default_factory=dict)
-    cards: tuple[str, ...] = ()
-    tenants: tuple[TenantAddress, ...] = ()
-
-
-@dataclass(frozen=True)
-class OrderAnswer:
-    """To an `Order`."""
-
-    answer: str
-
-
-@dataclass(frozen=True)
-class ReportWanted:
-    """Its answer is a `Report`, with this much of the history."""
-
-    seconds: float = 0
-    # The most snapshots, and entries, that it may have.
-    most: int = MOST_DETAILS
-
-
-@dataclass(frozen=True)
-class ForecastWanted:
-    # Empty for the server as a whole.
-    model: str = ""
-    options: RunnerOptions = field(default_factory=dict)
-    ceiling: int | None = None
-    role: str = "CHAT"
-    needs: RequestNeeds = field(default_factory=RequestNeeds)
-    # Reading a card keeps it awake.
-    reads: bool = True
-
-
-@dataclass(frozen=True)
-class ForecastGiven:
-    summary: ServerSummary
-    needs: RequestNeeds
-
-
-@dataclass(frozen=True)
-class TurnWanted:
-    """Its answer has a line with a name each time that the job may start. The turn ends with the connection."""
-
-    tenant: TenantAddress
-    # For a chat with one of the tenant's models. Otherwise it is an image, and how that went is posted under that name.
-    model: str = ""
-
-
-@dataclass(frozen=True)
-class JobEnded:
-    has_worked: bool
-'''
-
-SOURCES["gpu_scaler.service.deferring"] = r'''
-"""The function's side of the protocol. Where a connection leads to `gpu-scaler serve`, that one decides."""
-
-import asyncio
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
-from dataclasses import replace
-from http import HTTPStatus
-from typing import Any, TypeVar
-
-from pydantic_core import to_jsonable_python
-
-from gpu_scaler.addresses import are_on_one_machine
-from gpu_scaler.answers import parsed
-from gpu_scaler.background import in_the_background
-from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.planner.forecast import RequestNeeds
-from gpu_scaler.core.settings.typed_values import Source
-from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.observation import Request
-from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
-from gpu_scaler.ollama.client import QUICK_SECONDS
-from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import (
-    FORECAST,
-    HELLO,
-    SETTINGS,
-    TURNS,
-    ForecastGiven,
-    ForecastWanted,
-    JobEnded,
-    SharedSettings,
-    TenantAddress,
-    TurnWanted,
-)
-from gpu_scaler.tenants.tenant import Tenant
-
-ShapeT = TypeVar("ShapeT")
-# It keeps no tenant's key on disk, so after a restart it has to hear of them again.
-_SHARE_AGAIN_SECONDS = 10
-# Making room waits for running replies, and then for a tenant to let go.
-ROOM_SECONDS = 90
-# These concern Open WebUI, or name servers by addresses that only it knows.
-_VALVES_KEPT_HERE = {
-    *("gpu_sources", "image_server", "route_requests", "preferred_servers", "intercept_requests", "priority")
-}
-
-
-async def ask_serve(
-    server: Server, path: str, message: object, shape: type[ShapeT], seconds: float = QUICK_SECONDS
-) -> ShapeT:
-    """Before a long wait, it has to show that its machine is awake."""
-    if seconds > QUICK_SECONDS:
-        await server.client.call(HELLO, {})
-    return await server.client.ask_for(shape, path, to_jsonable_python(message), seconds)
-
-
-def _address_of(tenant: Tenant, server: Server) -> TenantAddress:
-    is_there = are_on_one_machine(tenant.key, server.key)
-    return TenantAddress(type(tenant).__name__, tenant.url, tenant.authorization, is_there)
-
-
-def _not_taken(server: Server) -> str:
-    return f"gpu-scaler serve at {server.key} has not taken the valves"
-
-
-async def share_settings(server: Server, valves: AdminValves | None) -> bool:
-    """Whether it has taken them, for which it may want its key. None takes them back."""
-    identity = server.client.identity
-    if not identity.speaks_our_protocol:
-        cause = "it is of a release that this function does not understand. Update both"
-        report_fault(_not_taken(server), cause, CHECKED_BY_THE_STATUS)
-        return False
-    is_due = identity.valves != valves or time.monotonic() - identity.shared_at >= _SHARE_AGAIN_SECONDS
-    if is_due or not identity.sharing:
-        identity.valves, identity.shared_at = valves, time.monotonic()
-        identity.sharing = in_the_background(_send_settings(server, valves))
-    # Others may be waiting for the same answer, so one request's Stop must not cancel it.
-    return await asyncio.shield(identity.sharing)
-
-
-async def _send_settings(server: Server, valves: AdminValves | None) -> bool:
-    settings = SharedSettings()
-    if valves:
-        settings = SharedSettings(
-            {name: value for name, value in valves.changed.items() if name not in _VALVES_KEPT_HERE},
-            valves.typed.sources.get(server.key, Source()).cards,
-            tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
-        )
-    identity = server.client.identity
-    try:
-        await ask_serve(server, SETTINGS, settings, dict[str, Any])
-    except UpstreamError as error:
-        identity.sharing, identity.refuses_the_key = None, error.failure.status == HTTPStatus.UNAUTHORIZED
-        report_fault(_not_taken(server), error.failure.text, CHECKED_BY_THE_STATUS)
-        return False
-    identity.refuses_the_key = False
-    note_mended(_not_taken(server))
-    return True
-
-
-async def forecast_from(
-    server: Server, request: Request, needs: RequestNeeds, reads: bool = True
-) -> ForecastGiven | None:
-    """None unless the server is a `serve` that gives one."""
-    if server.client.identity.is_serve and await share_settings(server, request.valves):
-        with failing_open(f"no forecast from {server.key}", remedy=CHECKED_BY_THE_STATUS):
-            wanted = ForecastWanted(request.model, request.options, request.ceiling, request.role.name, needs, reads)
-            asked_at, given = time.time(), await ask_serve(server, FORECAST, wanted, ForecastGiven, ROOM_SECONDS / 10)
-            return replace(given, summary=replace(given.summary, seen_at=asked_at))
-    return None
-
-
-class DeferredTurn:
-    """A `Turn` that `serve` keeps. The job itself is still ordered from here."""
-
-    def __init__(self, tenant: Tenant, server: Server, model: str = "") -> None:
-        wanted = to_jsonable_python(TurnWanted(_address_of(tenant, server), model))
-        self._server, self._lines = server, server.client.lines(TURNS, wanted)
-
-    async def _starts(self) -> AsyncGenerator[str, None]:
-        with failing_open(f"cannot have {self._server.key} make room"):
-            while line := await asyncio.wait_for(anext(self._lines, b""), ROOM_SECONDS):
-                yield parsed(line, str)
-
-    async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
-        outcomes: list[Any] = []
-        async with aclosing(self._lines), aclosing(self._starts()) as starts:
-            async for name in starts:
-                outcomes += await asyncio.gather(order(), return_exceptions=True)
-                has_worked = bool(outcomes[-1]) and not isinstance(outcomes[-1], BaseException)
-                try:
-                    await ask_serve(self._server, f"{TURNS}/{name}", JobEnded(has_worked), dict[str, Any])
-                except UpstreamError:
-                    # It is stopping, and waits for this turn to end.
-                    break
-        if outcomes and isinstance(outcomes[-1], BaseException):
-            raise outcomes[-1]
-        return outcomes[-1] if outcomes else await order()
-
-    async def begin_chat(self) -> None:
-        await asyncio.wait_for(anext(self._lines, None), ROOM_SECONDS)
-
-    def end(self) -> asyncio.Future[Any]:
-        return self._server.machine.keep(self._lines.aclose())
-'''
-
-SOURCES["gpu_scaler.core.steps.pins"] = r'''
-"""Loading pinned models, and keeping them last in Ollama's order of eviction. They never yield by themselves."""
-
-from collections.abc import Sequence
-
-from gpu_scaler.core.memory.cards import Memory
-from gpu_scaler.core.memory.model import RunnerOptions, Sizing
-from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
-from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
-from gpu_scaler.core.state.observation import Occupant
-from gpu_scaler.core.state.view import MachineView, ModelView
-from gpu_scaler.core.steps.admit import check_in
-from gpu_scaler.core.steps.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
-from gpu_scaler.core.steps.measure import note_usual_stay
-from gpu_scaler.core.steps.records import Audience, NoLongerPinned, Noted, PinBlocked
-from vram_estimator.units import MIB, format_size
-
-# This takes whatever is loaded, and overrules a Modelfile's count.
-_AS_LOADED = {"num_gpu": -1}
-# A pin that returns into Ollama's reserve leaves this much of it for the models to compute in.
-_WORKING_BYTES = 128 * MIB
-
-
-def _options_in_force(view: ModelView) -> RunnerOptions:
-    """Any others would reload the model."""
-    resident, placement = view.resident, view.state.placement
-    if placement and not resident:
-        return placement.options
-    if view.running:
-        return view.running.load_options
-    return {"num_ctx": resident.context} if resident and resident.context and not view.observation.model.embeds else {}
-
-
-def _stay_for(view: ModelView, keep_alive: str | int) -> Preload:
-    return Preload(_options_in_force(view) | _AS_LOADED, keep_alive)
-
-
-def _clash_with_other_pins(name: str, sizing: Sizing, memory: Memory, neighbours: Sequence[Occupant]) -> str:
-    """Why loading it would push another pin out. Empty if it would not."""
-    names = ", ".join(other.model for other in neighbours if other.is_pinned)
-    room = memory.after_freeing(sum(other.least_bytes for other in neighbours if not other.is_pinned)).room_bytes
-    if not names or sizing.scheduler.spares_others(sizing.total_layers, room):
-        return ""
-    needs = format_size(sum(sizing.need_bytes(sizing.total_layers)))
-    return (
-        f"The pinned models do not fit together: {name} needs {needs} and a margin, "
-        f"and {format_size(sum(room))} is free beside {names}. Unpin one"
-    )
-
-
-def _layers_in_what_is_left(sizing: Sizing, memory: Memory) -> int:
-    """For a pin that may evict nothing. It may use Ollama's reserve."""
-    percent = 100 - 100 * _WORKING_BYTES / max(card.total_bytes for card in memory.cards)
-    plain = Sizing(sizing.pricing)
-    return plain.most_safe(plain.most_under(memory, percent), memory, beside_pins=True)
-
-
-def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
-    name, residents, pins = view.request.model, view.residents, view.valves.pins
-    itself = next((model for model in view.models() if model.row is view.resident), None)
-    if itself and event.spreads_out and not view.observation.asked_to_leave:
-        return Outcome((Evict(itself),))
-    if pin := view.resident:
-        is_due = needs_renewal(pin, residents, pins, view.now)
-        return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
-    options, neighbours = _options_in_force(view), view.neighbours()
-    sizing, memory = view.sizing(view.description.options | options), view.reading and Memory.of(view.reading)
-    if not event.may_evict:
-        options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
-    elif sizing and memory and (clash := _clash_with_other_pins(name, sizing, memory, neighbours)):
-        return Outcome(records=(PinBlocked(clash, Audience.DEVELOPER),))
-    check_in(view)
-    need_bytes = sum(sizing.need_bytes(options.get("num_gpu", -1))) if sizing else 0
-    view.hold(HoldKind.LOAD, need_bytes, sum(view.left_bytes()))
-    # With no keep-alive of ours at first, since Ollama's own may be longer.
-    other_pins = frozenset(other.model for other in neighbours if other.is_pinned)
-    return Outcome((Preload(options, then=PinLoaded(event.request, options, other_pins)),))
-
-
-def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
-    pin, residents, pins = view.resident, view.residents, view.valves.pins
-    effects: tuple[Effect, ...] = ()
-    if pin:
-        note_usual_stay(view, pin)
-    if not pin or needs_renewal(pin, residents, pins, view.now):
-        options = event.options | (_AS_LOADED if pin else {})
-        effects = (Preload(options, pin_keep_alive(pin, residents, pins, view.now)),)
-    if view.is_listed and event.other_pins - {row.name for row in residents}:
-        obstacle = (
-            f"The pinned models do not fit together: loading {event.request.model} pushed out one of "
-            f"{', '.join(sorted(event.other_pins))}. Unpin one"
-        )
-        return Outcome(effects, (PinBlocked(obstacle, Audience.DEVELOPER),))
-    return Outcome(effects)
-
-
-def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, ...]:
-    """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
-    observation, pins, profile = view.observation, view.valves.pins, view.description.profile
-    effects: list[Effect] = []
-    if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
-        effects.append(_stay_for(view, keep_alive))
-    offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
-    pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
-    are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
-    if pins and ((pins_made_way and observation.reading) or are_all_there):
-        effects.append(BringBackPins())
-    return tuple(effects)
-
-
-def note_long_stays(view: MachineView) -> None:
-    """So that a pin can be given Ollama's usual keep-alive again once it is no longer one."""
-    for model in view.models():
-        stays = view.ledger.servers[model.tenant].long_stays
-        if model.is_pinned and model.model not in stays and not view.valves.observe_only:
-            stays.append(model.model)
-
-
-def former_pins(view: MachineView) -> list[NoLongerPinned]:
-    """It forgets those that have left."""
-    for key, rows in view.observation.listings.items():
-        if server := view.ledger.servers.get(key):
-            server.long_stays = [name for name in server.long_stays if any(row.name == name for row in rows)]
-    unpinned = (model for model in view.models() if not model.is_pinned)
-    servers = view.ledger.servers
-    return [NoLongerPinned(m.tenant, m.model) for m in unpinned if m.model in servers[m.tenant].long_stays]
-
-
-def on_unpinned(view: ModelView) -> Outcome:
-    view.server.long_stays = [name for name in view.server.long_stays if name != view.request.model]
-    return Outcome((_stay_for(view, view.server.usual_keep_seconds),) if view.resident else ())
-
-
-def on_returned(view: ModelView, event: Returned) -> Outcome:
-    """A model that nobody has asked for yet stays no longer than it would have."""
-    records = (Noted("GPU memory is free again: the model was loaded for the next message"),)
-    if view.fellow_holds() or not view.resident:
-        return Outcome(records=records)
-    view.state.is_stay_shortened = event.until < view.resident.expires_at
-    return Outcome((_stay_for(view, keep_alive_until(event.until, view.now)),), records)
-'''
-
-SOURCES["gpu_scaler.core.steps.step"] = r'''
-"""The one way in which a ledger changes: an event goes in, effects and records come out."""
-
-from dataclasses import replace
-
-from gpu_scaler.core.planner.explain import on_explained
-from gpu_scaler.core.state.holds import end_hold, expire, follow_the_clock, holds_of, renew
-from gpu_scaler.core.state.ledger import HoldKind, Ledger, Note
-from gpu_scaler.core.state.observation import Observation
-from gpu_scaler.core.state.view import MachineView, ModelView
-from gpu_scaler.core.steps.admit import on_requested
-from gpu_scaler.core.steps.events import (
-    Arrived,
-    Claimed,
-    Event,
-    Explained,
-    Failed,
-    Finished,
-    FirstToken,
-    JobMeasured,
-    Left,
-    Outcome,
-    PinDue,
-    PinLoaded,
-    Prepared,
-    Released,
-    Renewed,
-    Reported,
-    Requested,
-    Returned,
-    RoomWanted,
-    Unpinned,
-    Watched,
-)
-from gpu_scaler.core.steps.loads import note_own_load, other_loads
-from gpu_scaler.core.steps.measure import on_finished, on_first_token
-from gpu_scaler.core.steps.pins import (
-    former_pins,
-    note_long_stays,
-    on_pin_due,
-    on_pin_loaded,
-    on_returned,
-    on_unpinned,
-    pin_care_after_load,
-)
-from gpu_scaler.core.steps.place import on_prepared
-from gpu_scaler.core.steps.preempt import (
-    keep_watch,
-    on_claimed,
-    on_job_measured,
-    on_left,
-    on_room_wanted,
-    order_ended,
-    takes_the_lead,
-)
-from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
-from gpu_scaler.core.steps.recover import on_failed
-
-MAX_NOTES = 20
-# In place of a model's name, for what concerns them all.
-THE_CARDS = "the GPU"
-
-
-def step(ledger: Ledger, observation: Observation, event: Event, now: float) -> Outcome:
-    """Edits `ledger` in place. It runs again if another worker wrote first, so it must change nothing else."""
-    follow_the_clock(ledger, now)
-    request = event.request
-    if isinstance(event, Renewed):
-        renew(ledger, request.id, now)
-    orders = holds_of(ledger, HoldKind.ORDER)
-    expire(ledger, now)
-    view = (ModelView if request.model else MachineView)(ledger, observation, request, now)
-    loads = other_loads(view) if isinstance(event, Requested | Watched | RoomWanted | Reported) else []
-    outcome = _dispatch(view, event)
-    ended = (order_ended(hold, min(now, hold.until)) for owner, hold in orders.items() if owner not in ledger.holds)
-    return replace(outcome, records=(*loads, *ended, *(record for record in outcome.records if _note(view, record))))
-
-
-def _dispatch(view: MachineView, event: Event) -> Outcome:
-    match view, event:
-        case ModelView(), Requested():
-            note_long_stays(view)
-            return on_requested(view, event)
-        case ModelView(), Prepared():
-            return on_prepared(view, event)
-        case ModelView(), FirstToken():
-            return _on_first_token(view, event)
-        case ModelView(), Explained():
-            return on_explained(view, event)
-        case ModelView(), Failed():
-            return on_failed(view, event)
-        case ModelView(), Finished():
-            return on_finished(view, event)
-        case ModelView(), PinDue():
-            return on_pin_due(view, event)
-        case ModelView(), PinLoaded():
-            return on_pin_loaded(view, event)
-        case ModelView(), Unpinned():
-            return on_unpinned(view)
-        case ModelView(), Returned():
-            return on_returned(view, event)
-        case _, Arrived():
-            return Outcome(records=(Noted(f"A conversation came here from {event.left}: {event.reason}"),))
-        case _, Claimed():
-            return on_claimed(view, event)
-        case _, RoomWanted():
-            return on_room_wanted(view, event)
-        case _, Watched():
-            return _on_watched(view)
-        case _, Left():
-            return on_left(view, event)
-        case _, JobMeasured():
-            return on_job_measured(view, event)
-        case _, Released():
-            end_hold(view.ledger, event.request.id, view.now)
-    return Outcome()
-
-
-def _on_first_token(view: ModelView, event: FirstToken) -> Outcome:
-    note_long_stays(view)
-    outcome = on_first_token(view, event)
-    settled = outcome.placement if outcome.records else None
-    if not settled:
-        return outcome
-    note_own_load(view)
-    return replace(outcome, effects=pin_care_after_load(view, settled))
-
-
-def _on_watched(view: MachineView) -> Outcome:
-    if not takes_the_lead(view):
-        return Outcome()
-    view.note_reading()
-    note_long_stays(view)
-    outcome = keep_watch(view) if view.valves.share_gpu and view.observation.reading else Outcome()
-    return replace(outcome, records=(*outcome.records, *former_pins(view)))
-
-
-def _note(view: MachineView, record: Record) -> bool:
-    """Keeps the latest decisions. False for one that is only observed, and so would come again with every message."""
-    if record.audience is not Audience.HISTORY:
-        return True
-    server = view.ledger.servers[server_concerned(record, view.request.server)]
-    note = Note(at=view.now, model=view.request.model or THE_CARDS, text=str(record))
-    is_the_last = bool(server.notes) and (server.notes[-1].model, server.notes[-1].text) == (note.model, note.text)
-    if is_the_last and isinstance(record, Decided) and record.only_observed:
-        return False
-    server.notes = [*server.notes[1 - MAX_NOTES :], note]
-    return True
-'''
-
 SOURCES["gpu_scaler.service.executor"] = r'''
 """Plays one request's events: each goes through `step` in the ledger, its records are printed, its effects are done."""
 
@@ -14741,8 +14381,10 @@ class Executor:
         if occupant.row:
             freed_bytes = await self._unload(occupant, unload_seconds)
         else:
-            look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
-            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
+            # A router does unload the model that it is told to, and only a chat can do without the memory.
+            patience_seconds = unload_seconds if self.request.model and not occupant.model else None
+            look = partial(self.machine.look, self.server)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, patience_seconds)
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:
@@ -15022,7 +14664,8 @@ class Pins:
         was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _PUSHED_OUT_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-            return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+            cause = "does not fit beside the other models, or OLLAMA_MAX_LOADED_MODELS is too low"
+            return f"Pinned model {name} {cause}. Unpin it, or set a GPU source"
         spreads_out = may_evict and history.may_spread_out(server.key, name, chat.model, observation)
         if spreads_out or not is_loaded:
             history.squeezed_by = "" if may_evict else chat.model
@@ -15040,47 +14683,37 @@ async def _play_pin(executor: Executor, event: PinDue) -> str:
     return next((record.text for record in records if isinstance(record, PinBlocked)), "")
 '''
 
-SOURCES["gpu_scaler.service.job"] = r'''
-"""The course of one request: it is placed, it starts, it is placed again if it fails, and it ends."""
+SOURCES["gpu_scaler.service.placer"] = r'''
+"""Placing one request on one server. `Placer` is the interface, and by itself leaves the request as it came."""
 
 import asyncio
-import hashlib
-import json
 import time
-import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, Speaker, UpstreamError, no_connection
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.memory.cards import Memory
-from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
-from gpu_scaler.core.planner.explain import connection_in_words, explained, explanation_of, needs_explaining
-from gpu_scaler.core.planner.resize import asked_context, is_shortened
-from gpu_scaler.core.settings.names import model_key
-from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.memory.model import Model
+from gpu_scaler.core.planner.advice import explanation_of
+from gpu_scaler.core.planner.contexts import asked_context, is_shortened
+from gpu_scaler.core.state.keep_alive import is_no_stay
 from gpu_scaler.core.state.ledger import Placement
-from gpu_scaler.core.state.observation import Leeway, Observation, Request, Role
-from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested, Returned
+from gpu_scaler.core.state.observation import Leeway, Role
+from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested
 from gpu_scaler.core.steps.measure import measure, running_placement
-from gpu_scaler.core.steps.records import AttemptFailed, Audience, Followed, GaveUp, Record, Replied, Taught, Waited
+from gpu_scaler.core.steps.records import Audience, Followed, GaveUp, Replied, Taught
 from gpu_scaler.core.steps.recover import Silence, judge_silence
+from gpu_scaler.core.steps.tell import connection_in_words, explained, needs_explaining
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.ollama.wire import ReplyLine, RequestBody
-from gpu_scaler.service.deferring import share_settings
+from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
 from gpu_scaler.service.pins import Pins
-from gpu_scaler.service.protocol import OWN_FIELD, OWN_LINE, Asker
 from gpu_scaler.store import Store
 
-_RESTART_SECONDS = 30.0
-# A wait this long has the server asked whether it is still there. A `serve` has this long to say so.
-_ASK_AFTER_SECONDS, _SERVE_SECONDS = 3, 10
-GONE = no_connection("The server stopped answering")
+RESTART_SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15119,101 +14752,88 @@ class Shared:
     watch: Callable[[Server], Awaitable[None]]
 
 
-def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) -> Leeway:
-    if not valves.flexible_context:
-        return Leeway.NONE
-    # A grammar would start the JSON again.
-    return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
+@dataclass
+class Asked:
+    """What stays with a request from one server to the next."""
+
+    # A reply that is continued on another route gets a new one.
+    payload: Mapping[str, Any]
+    origin: Origin
+    shared: Shared
+    # What stays true for the rest of the reply.
+    news: list[str] = field(default_factory=list)
+
+    async def tell(self, line: str = "") -> None:
+        """Open WebUI shows only the latest status line, so each repeats the news."""
+        if self.origin.tell:
+            await self.origin.tell(". ".join(filter(None, (line, *self.news))))
+
+    async def tell_news(self, news: str) -> None:
+        self.news += [] if news in self.news else [news]
+        await self.tell()
 
 
-@asynccontextmanager
-async def unless_gone(is_gone: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
-    """A program that hangs or a machine that sleeps closes no connection, and Open WebUI would wait for ever."""
+class Placer:
+    # Whether it changes requests from here, and whether its server has to be watched while it answers.
+    acts = may_go = False
 
-    async def watch(limit: asyncio.Timeout) -> None:
-        while True:
-            await asyncio.sleep(_ASK_AFTER_SECONDS)
-            if await is_gone():
-                return limit.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as limit:
-            watching = asyncio.create_task(watch(limit))
-            try:
-                yield
-            finally:
-                watching.cancel()
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise UpstreamError(GONE) from None
-
-
-class Job:
-    def __init__(
-        self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
-    ) -> None:
-        self.payload, self._valves, self._shared, self._origin = payload, valves, shared, origin
-        self._may_grow_context = valves.grow_context and origin.takes_options and origin.role is not Role.EMBEDDING
-        body = RequestBody.model_validate(payload)
-        options = {**(body.options or {}), **(origin.borrowed or {})}
-        self._request = Request(
-            id=origin.request_id or uuid.uuid4().hex[:12],
-            server=server.key,
-            model=model_key(body.model),
-            valves=valves,
-            conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
-            options=runner_options(options),
-            ceiling=layer_ceiling(options),
-            role=origin.role,
-            leeway=_leeway_of(payload, origin, valves),
-            prompt_tokens=origin.prompt_tokens,
-            has_tools=bool(body.tools),
-            asks_for_a_keep_alive=body.keep_alive is not None,
-            is_routed=origin.is_routed,
-            is_a_return=origin.is_a_return,
-        )
-        # What stays true for the rest of the reply.
-        self._news: list[str] = []
-        self._attach(server, self._request.model)
-        # None once the first words have come.
-        self._waiting_since: float | None = time.monotonic()
-        self._has_been_retried = self._has_crashed = False
-        self._is_open = False
+    def __init__(self, asked: Asked, executor: Executor) -> None:
+        self._asked, self._executor, self.server = asked, executor, executor.server
         # Where the prompt was read ahead of the reply: how long that took.
         self.reading_seconds = 0.0
 
-    def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
-        """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
-        shared, origin, request = self._shared, self._origin, replace(self._request, server=server.key, model=model)
-        self.server, self._has_looked = server, observation is not None
-        if model != model_key(self.payload["model"]):
-            self.payload = {**self.payload, "model": model}
-        bring_back_pins = partial(shared.pins.load_beside, request, server)
-        self._executor = Executor(request, server, self._tell if origin.tell else None, bring_back_pins)
-        self._executor.observation = observation or self._executor.observation
-        self._conversation = Conversation(shared.store, server.key, request, origin.is_chat, origin.message_number)
+    async def place(self) -> None:
+        """Raises UpstreamError if the request is refused or its probe fails."""
+
+    def placed_payload(self) -> Mapping[str, Any]:
+        """It is the job's own object if nothing changes."""
+        return self._asked.payload
+
+    async def shortened_context(self) -> int:
+        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
+        return 0
+
+    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
+        return False
+
+    async def is_own_line(self, line: bytes) -> bool:
+        """Whether it holds status lines in place of a reply's, which are then shown."""
+        return False
+
+    async def show_lines_in(self, answer: dict[str, Any]) -> None:
+        """Takes any status lines out of a whole answer, and shows them."""
+
+    async def has_gone(self) -> bool:
+        return False
+
+    async def note_first_words(self) -> None:
+        """The model is loaded, and has read the prompt."""
+
+    async def after_silence(self) -> Silence:
+        """The reply just stopped. For ASK_AGAIN, there is a placement to do that under."""
+        return Silence.ACCEPT
+
+    async def replan(self, failure: Failure) -> bool:
+        """Whether the request is to be sent again."""
+        return False
+
+    async def explained(self, failure: Failure) -> Failure:
+        """As the user should hear of it."""
+        return connection_in_words(failure, is_to_serve=False, was_made=False) if failure.unreachable else failure
+
+    async def note_end(self, last_line: ReplyLine | None, was_saved: bool) -> None:
+        """`last_line` ends a whole reply."""
+
+
+class LocalPlacer(Placer):
+    def __init__(self, asked: Asked, executor: Executor) -> None:
+        super().__init__(asked, executor)
+        origin, self.acts = asked.origin, executor.acts
+        self._conversation = Conversation(
+            asked.shared.store, self.server.key, executor.request, origin.is_chat, origin.message_number
+        )
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
-        # The server is a `serve`, which places the request and retries it.
-        self.defers = False
-
-    async def _tell(self, line: str = "") -> None:
-        """Open WebUI shows only the latest status line, so each repeats the news."""
-        if self._origin.tell and not self.only_observes:
-            await self._origin.tell(". ".join(filter(None, (line, *self._news))))
-
-    async def _tell_news(self, news: str) -> None:
-        self._news += [] if news in self._news else [news]
-        await self._tell()
-
-    @property
-    def acts(self) -> bool:
-        return self._executor.acts and not self.defers
-
-    @property
-    def only_observes(self) -> bool:
-        return not self._executor.acts
 
     @property
     def model(self) -> Model:
@@ -15223,87 +14843,36 @@ class Job:
     def placement(self) -> Placement | None:
         return self._executor.placement
 
-    @property
-    def has_tools(self) -> bool:
-        return bool(RequestBody.model_validate(self.payload).tools)
-
-    def echo_of(self, payload: Mapping[str, Any]) -> str:
-        """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
-        if self.only_observes or not self.model.applies_own_template:
-            return ""
-        match payload.get("messages"):
-            case [*_, {"role": "assistant", "content": str(beginning)}]:
-                return beginning
-        return ""
-
-    def placed_payload(self) -> Mapping[str, Any]:
-        """It is the same object as `payload` if the placement changes nothing."""
-        executor = self._executor
-        if self.defers and self.server.client.identity.speaks_our_protocol:
-            return {**self.payload, OWN_FIELD: asdict(self._asker)}
-        if not (self.acts and self.placement):
-            return self.payload
-        return placed_payload(self.payload, executor.request, self.placement, executor.observation, executor.keep_alive)
-
-    @property
-    def _asker(self) -> Asker:
-        request, origin = self._request, self._origin
-        return Asker(
-            id=request.id,
-            conversation=request.conversation,
-            is_chat=origin.is_chat,
-            role=origin.role.name,
-            borrowed=origin.borrowed,
-            is_routed=origin.is_routed,
-            wants_status_lines=self._executor.tell is not None,
-            message_number=origin.message_number,
-        )
-
-    async def is_own_line(self, line: bytes) -> bool:
-        """Whether it holds status lines from a `serve`, which are then shown."""
-        if is_own := self.defers and line.startswith(OWN_LINE):
-            await self.show_lines_in(json.loads(line))
-        return is_own
-
-    async def show_lines_in(self, answer: dict[str, Any]) -> None:
-        if self.defers and (tell := self._executor.tell):
-            with failing_open("cannot show a status line"):
-                for line in answer.pop(OWN_FIELD, ()):
-                    await tell(str(line))
-
-    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
-        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
-        return unless_gone(self._has_serve_gone) if self.defers else nullcontext()
-
-    async def _has_serve_gone(self) -> bool:
-        """One that is stopping takes no new connection, but still ends its replies."""
-        return self.defers and not self.only_observes and await self.server.client.hangs(_SERVE_SECONDS)
-
-    async def begin(self) -> bool:
-        """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
-        executor = self._executor
-        await self._shared.watch(self.server)
-        await asyncio.gather(self._conversation.recall(), *([] if self._has_looked else [executor.glance()]))
-        if self.model.missing or self.model.description.foreign:
-            return False
-        if self.server.client.identity.is_serve:
-            self.defers = self._is_open = True
-            await share_settings(self.server, self._valves)
-            return True
-        executor.request = self._conversation.with_lesson(executor.request)
-        if self.acts and self._may_grow_context:
-            executor.request = await self._conversation.with_rung(
-                executor.request, self.payload, self.model.description
-            )
-        if executor.request.leeway is Leeway.ANY:
-            executor.request = await with_prompt_tokens(executor.request, self.payload)
-        if self.acts and await self._shared.pins.load_due(
-            executor.request, self.server, executor.observation, self._tell_news
-        ):
+    async def place(self) -> None:
+        executor, conversation, asked = self._executor, self._conversation, self._asked
+        await conversation.recall()
+        request = conversation.with_lesson(executor.request)
+        takes_a_context = asked.origin.takes_options and request.role is not Role.EMBEDDING
+        if self.acts and request.valves.grow_context and takes_a_context:
+            request = await conversation.with_rung(request, asked.payload, self.model.description)
+        if request.leeway is Leeway.ANY:
+            request = await with_prompt_tokens(request, asked.payload)
+        executor.request = request
+        if self.acts and await asked.shared.pins.load_due(request, self.server, executor.observation, asked.tell_news):
             await executor.look(steady=True)
         await self._study_foreign_load()
         await self._ask_for_placement()
-        return True
+
+    def placed_payload(self) -> Mapping[str, Any]:
+        executor, payload = self._executor, self._asked.payload
+        if not (self.acts and self.placement):
+            return payload
+        return placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
+
+    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
+        asked = payload.get("keep_alive")
+        return is_no_stay((await self._executor.view()).server.usual_keep_seconds if asked is None else asked)
+
+    async def note_first_words(self) -> None:
+        if self.placement and self.placement.settled_at is None:
+            await self._measure(self.placement)
+        if self.placement:
+            await self._explain(self.placement)
 
     async def _study_foreign_load(self) -> None:
         """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
@@ -15318,41 +14887,12 @@ class Job:
         await self._executor.play(Requested(self._executor.request, time.time()))
 
     async def shortened_context(self) -> int:
-        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
         placement, request = self.placement, self._executor.request
         if not (self.acts and placement) or request.leeway is not Leeway.ANY:
             return 0
         asked = request.options_under(self.model.description).get("num_ctx")
         is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
         return placement.context if is_shorter else 0
-
-    async def preload(self, even_if_plain: bool = False) -> None:
-        """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
-        name, placed = self._executor.request.model, self.placed_payload()
-        options, keep_alive = reloading_options(placed.get("options") or {}), placed.get("keep_alive")
-        is_still_to_load = self.placement is not None and self.placement.settled_at is None
-        if self.acts and (even_if_plain or keep_alive is not None or (is_still_to_load and options)):
-            async with self.while_it_answers():
-                await self.server.client.load(name, options, keep_alive, self.model.embeds)
-
-    async def limit_stay(self, until: float) -> None:
-        """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
-        await self._executor.play(Returned(self._executor.request, until))
-
-    async def started(self) -> None:
-        """The first words have come."""
-        with failing_open("cannot record a load"):
-            has_loaded = self.placement is not None and self.placement.settled_at is None
-            if self._waiting_since is not None:
-                self._note(Waited(time.monotonic() - self._waiting_since, has_loaded))
-                self._waiting_since = None
-            if self.placement and has_loaded:
-                await self._measure(self.placement)
-            if self.placement:
-                await self._explain(self.placement)
-
-    def _note(self, record: Record) -> None:
-        self.server.journal.note(self._executor.request.model, record)
 
     async def _measure(self, placement: Placement) -> None:
         executor = self._executor
@@ -15371,12 +14911,13 @@ class Job:
             await self._conversation.note_told(explanation.slowness)
 
     async def after_silence(self) -> Silence:
-        """The reply just stopped. For ASK_AGAIN, there is a placement to do that under."""
         executor = self._executor
         if not (self.acts and self.placement):
             return Silence.ACCEPT
         await executor.look()
-        silence = judge_silence(executor.request, executor.observation, self._silences, self.has_tools)
+        silence = judge_silence(
+            executor.request, executor.observation, self._silences, self._executor.request.has_tools
+        )
         self._silences += 1
         if silence is Silence.ACCEPT:
             words = "Ollama ended a reply early, as it does when a model repeats itself"
@@ -15386,77 +14927,32 @@ class Job:
                 await self._ask_for_placement()
         return silence
 
-    async def retry(self, failure: Failure) -> None:
-        """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
-        journal, model, is_retried = self.server.journal, self._executor.request.model, True
-        try:
-            await self._recover_from(failure)
-        except UpstreamError:
-            is_retried = False
-            raise
-        finally:
-            self._has_been_retried |= is_retried and not failure.prompt_too_long
-            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
-                is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
-                kind = "connection" if failure.in_transit else failure.kind.value
-                is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
-                journal.note(
-                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
-                )
-                self._has_crashed |= is_a_crash
-
-    async def _recover_from(self, failure: Failure) -> None:
-        while True:
-            try:
-                with failing_open("cannot plan a retry", unless=UpstreamError):
-                    if await self._replan(failure):
-                        return
-                break
-            except UpstreamError as error:
-                # A probe for the retry has failed in its turn.
-                if error.failure.kind is FailureKind.UNRELATED:
-                    raise
-                failure = error.failure
-        raise UpstreamError(await self._explained(failure))
-
-    async def _explained(self, failure: Failure) -> Failure:
-        is_to_serve = self.server.client.identity.is_serve
-        if is_to_serve and failure.speaker is not Speaker.CONNECTION:
-            # It has explained that already.
-            return failure
-        if failure.unreachable or (failure.in_transit and (self._failures or is_to_serve)):
-            return connection_in_words(failure, is_to_serve, was_made=bool(self._failures))
+    async def explained(self, failure: Failure) -> Failure:
+        if failure.unreachable or (failure.in_transit and self._failures):
+            return connection_in_words(failure, is_to_serve=False, was_made=bool(self._failures))
         sizing, reading = None, self._executor.observation.reading
         with failing_open("cannot explain a failure"):
             if failure.kind is FailureKind.SYSTEM_MEMORY and self.placement:
                 sizing = (await self._executor.view()).sizing(self.placement.options)
         return explained(failure, sizing, Memory.of(reading) if reading else None)
 
-    async def _replan(self, failure: Failure) -> bool:
-        if self.defers:
-            return await self._may_send_again(failure)
+    async def replan(self, failure: Failure) -> bool:
         executor, failed = self._executor, self.placement
         if not (self.acts and failed):
             return False
         if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
             return await self._grow_context(rung, failed)
         # A tool call that the end of the context breaks off can make Ollama's parser fail.
-        may_have_run_out = failure.prompt_too_long or (self.has_tools and failure.kind is FailureKind.UNRELATED)
+        may_have_run_out = failure.prompt_too_long or (
+            self._executor.request.has_tools and failure.kind is FailureKind.UNRELATED
+        )
         if may_have_run_out and not failure.in_transit and await self.shortened_context():
             return await self._give_context_back(failed)
         is_restarting = failure.unreachable and self._failures > 0
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
-        if kind is FailureKind.UNRELATED or self._failures > 2 * self._valves.max_retries:
+        if kind is FailureKind.UNRELATED or self._failures > 2 * self._executor.request.valves.max_retries:
             return False
         return await self._step_down(failed, replace(failure, kind=kind))
-
-    async def _may_send_again(self, failure: Failure) -> bool:
-        """What a `serve` reports, it has retried. That leaves a broken connection to it."""
-        is_lost = failure.speaker is Speaker.CONNECTION and (self._failures or not failure.unreachable)
-        if self.only_observes or not is_lost or self._failures >= self._valves.max_retries:
-            return False
-        self._failures += 1
-        return await self.server.client.comes_back(_RESTART_SECONDS)
 
     async def _grow_context(self, rung: int, too_short: Placement) -> bool:
         self._executor.request = replace(self._executor.request, rung=rung)
@@ -15483,7 +14979,7 @@ class Job:
         self._failures += 1
         executor.request = replace(executor.request, has_failed=executor.request.has_failed or not failure.in_transit)
         executor.keep_holding()
-        if not await self.server.client.comes_back(_RESTART_SECONDS):
+        if not await self.server.client.comes_back(RESTART_SECONDS):
             return False
         await executor.look(steady=True)
         # Counted beforehand, since a probe that fails raises, and has used up a retry too.
@@ -15493,28 +14989,19 @@ class Job:
             self._retries = retry
         return not any(isinstance(record, GaveUp) for record in records)
 
-    def end(self, last_line: ReplyLine | None = None) -> None:
-        """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
-        if self._executor.is_holding or self._is_open:
-            self._is_open = False
-            self._executor.stop_holding()
-            self.server.machine.keep(self._record_end(last_line))
-
-    async def _record_end(self, last_line: ReplyLine | None) -> None:
+    async def note_end(self, last_line: ReplyLine | None, was_saved: bool) -> None:
         executor, request = self._executor, self._executor.request
-        if self.defers:
+        if not (last_line and self.placement):
+            await executor.play(Released(request))
             return
-        with failing_open("cannot record a reply"):
-            if not (last_line and self.placement):
-                await executor.play(Released(request))
-                return
-            if timing := last_line.timing:
-                timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
-            records = await executor.play(Finished(request, self.placement, timing))
-            tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
-            self._note(Replied(self.placement, tokens, seconds, self._has_been_retried, request.role is Role.CHAT))
-            lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
-            await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
+        if timing := last_line.timing:
+            timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
+        records = await executor.play(Finished(request, self.placement, timing))
+        tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
+        replied = Replied(self.placement, tokens, seconds, was_saved, request.role is Role.CHAT)
+        self.server.journal.note(request.model, replied)
+        lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
+        await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
 '''
 
 SOURCES["gpu_scaler.openwebui.chat_turn"] = r'''
@@ -15531,7 +15018,7 @@ from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
-from gpu_scaler.service.job import Origin
+from gpu_scaler.service.placer import Origin
 
 _MAX_CHATS = 2000
 _TITLE_PATIENCE_SECONDS, _PLACING_PATIENCE_SECONDS = 5.0, 30.0
@@ -16035,16 +15522,1847 @@ def snapshot_of(view: MachineView, programs: Programs, games: Mapping[str, int])
     )
 '''
 
-SOURCES["gpu_scaler.core.planner.route"] = r'''
-"""Which server a request goes to. The first rule that applies decides.
+SOURCES["gpu_scaler.page.report"] = r'''
+"""What the status report tells. The text, the page and the JSON all print this."""
 
-1. A server that does not answer is left out, and so is one that is resting, unless all the others are too.
-2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
-3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
-   cool-down, unless the queue there costs more than a load.
-4. A chat that would have to queue goes to a spare server, once queues have cost this model's chats more than a load.
-5. A chat stays on its conversation's server unless another would take a quarter less time.
-6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpu_scaler.core.memory.cards import Reading
+from gpu_scaler.core.state.history import Entry, Rate, Snapshot
+from gpu_scaler.core.state.ledger import Note, Weighing
+from vram_estimator.speed import Speeds
+
+# Holders of memory that have no name of their own.
+GENERATOR, UNNAMED = "the image generator", "other programs"
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    # None when the model's header cannot be read.
+    layers: int | None
+    total_layers: int | None
+    context: int
+    vram_bytes: int
+    pinned: bool
+    experts_in_ram: bool = False
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Memory that is set aside just now."""
+
+    text: str
+    # None for one that lasts as long as its program.
+    until: float | None = None
+
+
+@dataclass
+class Spell:
+    """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
+
+    model: str
+    start: float
+    end: float
+    least_percent: int = 100
+    holder: str = ""
+    held_mib: int = 0
+    set_aside_for: str = ""
+    has_spilled: bool = False
+    goes_on: bool = False
+
+
+@dataclass
+class Tally:
+    """Entries that are too old to be listed."""
+
+    at: float
+    kind: str
+    times: int
+    is_a_loss: bool
+
+
+@dataclass(frozen=True)
+class ServerReport:
+    url: str
+    version: str = ""
+    error: str = ""
+    cards: Reading = ()
+    models: Sequence[LoadedModel] = ()
+    notes: Sequence[Note] = ()
+    # The card's size as the admin gave it.
+    vram_bytes: int = 0
+    # None until a reply has been timed.
+    speeds: Speeds | None = None
+    # The history, oldest first.
+    snapshots: Sequence[Snapshot] = ()
+    entries: Sequence[Entry] = ()
+    rates: Sequence[Rate] = ()
+    earlier: Sequence[Tally] = ()
+    spells: Sequence[Spell] = ()
+    promises: Sequence[Promise] = ()
+    # Where its cards are read, in words.
+    sensor: str = ""
+    # By model, the latest last.
+    weighings: Mapping[str, Weighing] = field(default_factory=dict)
+
+    @property
+    def events(self) -> list[Tally | Entry]:
+        return [*self.earlier, *self.entries]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A finding. The page, the text and `doctor` all list these."""
+
+    text: str
+    remedy: str
+    # Something is broken or mistyped, and not just less than it could be.
+    is_serious: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    at: float
+    # Where its history begins.
+    since: float
+    servers: Sequence[ServerReport]
+    store: str
+    valve_mistakes: Sequence[str] = ()
+    # All other findings.
+    weaknesses: Sequence[Problem] = ()
+    # (when, what)
+    faults: Sequence[tuple[float, str]] = ()
+    # Where the valves are set.
+    settings: str = "the function's valves"
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The serious ones first. The function and a `serve` may have found the same."""
+        mistakes = [Problem(text, f"Correct it in {self.settings}.", True) for text in self.valve_mistakes]
+        by_text = {problem.text: problem for problem in (*mistakes, *self.weaknesses)}
+        return sorted(by_text.values(), key=lambda problem: not problem.is_serious)
+'''
+
+SOURCES["gpu_scaler.core.planner.forecast"] = r'''
+"""How long a request would take on a server: the queue, a load, reading the prompt again, and the reply itself."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import NamedTuple
+
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.choice import choose
+from gpu_scaler.core.planner.contexts import starting_options, wanted_options
+from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
+from gpu_scaler.core.planner.situation import Situation
+from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.ledger import HoldKind, Pace
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import MachineView, ModelView
+from vram_estimator.speed import (
+    CPU_READING_SPEED_UP,
+    GPU_READING_SPEED_UP,
+    Speeds,
+    Traffic,
+    traffic_of,
+    usual_load_seconds,
+)
+
+# For a model that cannot be estimated, such as one on MLX.
+_USUAL_MODEL_BYTES = 5e9
+# An estimate of a share can be this far from what a load shows.
+_SHARE_SLACK = 0.15
+# With no reading, what a load got is believed for this many cool-downs, or longer if none has ever got more.
+_BELIEVED_COOLDOWNS, _NEVER_BETTER_SECONDS = 8, 6 * 3600
+
+
+@dataclass(frozen=True)
+class LoadedCopy:
+    # How much of it is on the GPU.
+    share: float
+    context: int
+    # What it holds, if it is pinned or in use, and so has been left out of the room or of what is spare.
+    pinned_bytes: int = 0
+    in_use_bytes: int = 0
+    # Other programs have grown so that it cannot stay as it is.
+    is_squeezed: bool = False
+    # What it would keep on the GPU, if it is known that the next request has to lower it.
+    lowered_share: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSummary:
+    """A server as it was last seen. One that has not been seen is taken to be idle, and to have room."""
+
+    seen_at: float = 0
+    answers: bool = True
+    loaded: Mapping[str, LoadedCopy] = field(default_factory=dict)
+    loading: frozenset[str] = frozenset()
+    # The ids of the requests under way.
+    requests: frozenset[str] = frozenset()
+    # What a model could have with all but the pins gone, less claims. None with no reading.
+    room_bytes: int | None = None
+    # The least that this has been within the cool-down.
+    lasting_room_bytes: int | None = None
+    # What models hold that chats are using.
+    in_use_bytes: int = 0
+    # With no reading: the card's size as the admin gave it, and how much of each model earlier loads got.
+    stated_bytes: int = 0
+    earlier_shares: Mapping[str, float] = field(default_factory=dict)
+    paces: Mapping[str, Pace] = field(default_factory=dict)
+    speeds: Speeds = field(default_factory=Speeds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestNeeds:
+    """What a request needs of any server."""
+
+    # The host's name for the model.
+    model: str = ""
+    # False for a task that belongs to no chat, and for an embedding.
+    is_chat: bool = True
+    # The server that has its conversation's prompt cache, if any.
+    home: str = ""
+    prompt_tokens: int = 0
+    # 0 for whatever is loaded.
+    context: int = 0
+    # What the whole model takes, and what Ollama leaves free beside it. 0 until a server has described it.
+    need_bytes: int = 0
+    reserve_bytes: int = 0
+    # What is read for a token, which is far less for a mixture of experts.
+    token_bytes: int = 0
+    slots: int = 1
+    # What queues have lately cost the chats with this model.
+    queued_seconds: float = 0
+
+
+@dataclass(slots=True)
+class Candidate:
+    key: str
+    # The model's name there.
+    model: str
+    summary: ServerSummary
+    # The chats that are running or waiting there.
+    queue: int = 0
+    # A load of the model is under way there, or a request that will cause one.
+    is_on_its_way: bool = False
+    is_resting: bool = False
+    # Its place among the preferred servers, from 0. None if it is not one of them.
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    key: str
+    reason: str
+    # How much of the model is expected to be on the GPU there.
+    share: float
+    needs_load: bool
+    queue_seconds: float
+
+
+class Forecast(NamedTuple):
+    candidate: Candidate
+    share: float
+    needs_load: bool
+    # What a load takes there, whether or not one is needed.
+    load_seconds: float
+    queue_seconds: float
+    seconds: float
+
+
+def _cpu_token_seconds(needs: RequestNeeds, candidate: Candidate, share: float) -> float:
+    ram_bytes = (needs.token_bytes or needs.need_bytes) * (1 - share)
+    return candidate.summary.speeds.ram_seconds(Traffic(ram_bytes=ram_bytes))
+
+
+def _whole_token_seconds(needs: RequestNeeds, candidate: Candidate) -> float:
+    """0 if the model has not been timed there."""
+    pace = candidate.summary.paces.get(candidate.model) or Pace()
+    return max(pace.token_seconds - _cpu_token_seconds(needs, candidate, pace.share), pace.token_seconds / 10)
+
+
+def usual_pace(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Pace:
+    """For servers where nothing has been measured. Taking them to be like the others gives no cause to try them."""
+    paces = [pace for candidate in candidates if (pace := candidate.summary.paces.get(candidate.model))]
+    size_bytes = needs.need_bytes or _USUAL_MODEL_BYTES
+
+    def usual(measured: list[float], otherwise: float) -> float:
+        return median(known) if (known := [figure for figure in measured if figure]) else otherwise
+
+    token_seconds = Speeds().token_seconds(Traffic(gpu_bytes=needs.token_bytes or size_bytes))
+    return Pace(
+        load_seconds=usual([pace.load_seconds for pace in paces], usual_load_seconds(size_bytes)),
+        token_seconds=usual([_whole_token_seconds(needs, candidate) for candidate in candidates], token_seconds),
+        reply_tokens=usual([pace.reply_tokens for pace in paces], USUAL_REPLY_TOKENS),
+    )
+
+
+def share_in(needs: RequestNeeds, room_bytes: int) -> float:
+    if not (needs.need_bytes and room_bytes > 0):
+        return 1 if room_bytes > 0 else 0
+    return min(1, max(0, room_bytes - needs.reserve_bytes) / needs.need_bytes)
+
+
+def _share_of_a_load(needs: RequestNeeds, candidate: Candidate, copy: LoadedCopy | None) -> float:
+    summary = candidate.summary
+    if summary.room_bytes is not None:
+        return share_in(needs, summary.room_bytes + (copy.pinned_bytes if copy else 0))
+    stated_share = share_in(needs, summary.stated_bytes) if summary.stated_bytes else 1
+    return summary.earlier_shares.get(candidate.model, stated_share)
+
+
+def _placing(needs: RequestNeeds, candidate: Candidate) -> tuple[float, bool]:
+    """The share that would be on the GPU, and whether that takes a load."""
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    fitting = _share_of_a_load(needs, candidate, copy)
+    if not copy or (needs.context and copy.context not in (0, needs.context)):
+        return fitting, True
+    if copy.lowered_share is not None:
+        return copy.lowered_share, True
+    if copy.is_squeezed and fitting < 1:
+        return min(fitting, copy.share), True
+    if summary.lasting_room_bytes is None or copy.share == 1 or not needs.is_chat:
+        return copy.share, False
+    lasting = share_in(needs, summary.lasting_room_bytes + copy.pinned_bytes)
+    if lasting > copy.share + _SHARE_SLACK:
+        return lasting, True
+    # Where the two nearly agree, the estimate is what the other servers are judged by too.
+    return (fitting if abs(fitting - copy.share) <= _SHARE_SLACK else copy.share), False
+
+
+def pushes_out_a_model(needs: RequestNeeds, candidate: Candidate) -> bool:
+    summary = candidate.summary
+    copy = summary.loaded.get(candidate.model)
+    in_use_bytes = summary.in_use_bytes - (copy.in_use_bytes if copy else 0)
+    spare_bytes = (summary.room_bytes or summary.stated_bytes) - in_use_bytes
+    return in_use_bytes > 0 and share_in(needs, spare_bytes) < 1
+
+
+def _loads(needs: RequestNeeds, candidate: Candidate) -> float:
+    """A model that is pushed out has to be loaded again, and a load that is under way is half done."""
+    if candidate.is_on_its_way:
+        return 0.5
+    return 2 if pushes_out_a_model(needs, candidate) else 1
+
+
+def forecast(needs: RequestNeeds, candidate: Candidate, usual: Pace) -> Forecast:
+    pace = candidate.summary.paces.get(candidate.model, usual)
+    load_seconds = pace.load_seconds or usual.load_seconds
+    token_seconds = _whole_token_seconds(needs, candidate) or usual.token_seconds
+    share, needs_load = _placing(needs, candidate)
+    slowing_seconds = _cpu_token_seconds(needs, candidate, share)
+    # The reply at the head of the queue is half done.
+    replies_ahead = max(0, candidate.queue - needs.slots + 0.5) / needs.slots
+    queue_seconds = replies_ahead * usual.reply_tokens * (token_seconds + slowing_seconds)
+    if needs.is_chat:
+        is_cached = candidate.key == needs.home and not needs_load
+        per_token = token_seconds / GPU_READING_SPEED_UP if share else slowing_seconds / CPU_READING_SPEED_UP
+        reading_seconds = 0 if is_cached else needs.prompt_tokens * per_token
+        own_seconds = reading_seconds + usual.reply_tokens * token_seconds + CHAT_TOKENS * slowing_seconds
+    else:
+        own_seconds = SMALL_JOB_TOKENS * (token_seconds + slowing_seconds)
+    loading_seconds = _loads(needs, candidate) * load_seconds if needs_load else 0
+    return Forecast(
+        candidate, share, needs_load, load_seconds, queue_seconds, queue_seconds + loading_seconds + own_seconds
+    )
+
+
+def summary_of(view: MachineView) -> ServerSummary:
+    """What one look promises the next request to the view's server. It changes the ledger, so give it a copy."""
+    expire(view.ledger, view.now)
+    key, states = view.request.server, view.server.models
+    holds = {owner: hold for owner, hold in holds_of(view.ledger, *OF_A_REQUEST).items() if hold.place == key}
+    loading = (states[hold.model] for hold in holds.values() if hold.kind in LOADING and hold.model in states)
+    copies = [(model, _copy_of(view, model, model.row)) for model in view.models() if model.row]
+    room_bytes = _room_for_a_model(view, sum(copy.pinned_bytes for _, copy in copies))
+    lasting_free = view.free_through(view.now - view.valves.cooldown_seconds)
+    passing_bytes = view.free_bytes - sum(lasting_free) if lasting_free else 0
+    return ServerSummary(
+        seen_at=view.observation.at,
+        loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
+        loading=frozenset(name for state in loading for name in state.names),
+        requests=frozenset(holds),
+        room_bytes=room_bytes,
+        lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
+        in_use_bytes=sum(
+            copy.in_use_bytes for model, copy in copies if model.tenant == key or view.observation.reading
+        ),
+        stated_bytes=view.observation.vram_bytes,
+        earlier_shares={} if view.observation.reading else dict(_earlier_shares(view)),
+        paces={name: state.pace for state in states.values() if state.pace for name in state.names},
+        speeds=speeds_of(view.server, view.observation.reading),
+    )
+
+
+def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
+    return LoadedCopy(
+        share=view.ledger.servers[model.tenant].share_on_the_gpu(row),
+        context=row.context,
+        pinned_bytes=model.most_bytes if model.is_pinned else 0,
+        in_use_bytes=model.most_bytes if view.is_in_use(model) and not model.is_pinned else 0,
+        is_squeezed=bool(row.vram_bytes and view.short_of_holds_bytes),
+    )
+
+
+def _room_for_a_model(view: MachineView, pinned_bytes: int) -> int | None:
+    promised_bytes = view.unmet_bytes(view.waiting_programs().values())
+    if not view.observation.reading:
+        return 0 if promised_bytes else None
+    if holds_of(view.ledger, HoldKind.GROWTH):
+        return 0
+    # A model that is loading is not listed yet, and must not be taken for another program.
+    left_bytes = max([sum(view.left_bytes()), *(hold.left_bytes for hold in holds_of(view.ledger, *LOADING).values())])
+    return max(0, left_bytes - pinned_bytes - promised_bytes)
+
+
+def _earlier_shares(view: MachineView) -> Iterator[tuple[str, float]]:
+    for state in view.server.models.values():
+        if (placement := state.placement) and placement.settled_at:
+            has_done_better = state.most_layers > placement.layers
+            seconds = _BELIEVED_COOLDOWNS * view.valves.cooldown_seconds if has_done_better else _NEVER_BETTER_SECONDS
+            if view.now - state.used_at < seconds:
+                yield from ((name, placement.share) for name in state.names)
+
+
+def for_this_request(
+    view: ModelView, summary: ServerSummary, needs: RequestNeeds
+) -> tuple[ServerSummary, RequestNeeds]:
+    """Adds what only a look on behalf of the request shows: what the model takes, and whether it can stay as it is."""
+    running = view.running
+    options, ceiling = wanted_options(view, running)
+    options = starting_options(view, options, running, ceiling)
+    situation = Situation(view, options, running, ceiling)
+    if sizing := situation.sizing:
+        layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
+        needs = replace(
+            needs,
+            need_bytes=sizing.pricing.estimate(layers).gpu_bytes,
+            reserve_bytes=sizing.scheduler.reserve_bytes,
+            token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
+            context=sizing.context if "num_ctx" in options else 0,
+        )
+    if running and situation.has_a_reading and (choice := choose(situation)).situation.too_large:
+        plan = choice.best.plan if choice.best else None
+        is_lowered = plan is not None and not plan.leavers and plan.layers < running.layers
+        lowered_share = plan.layers / running.total_layers if plan and is_lowered else None
+        squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
+        summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
+    return summary, needs
+'''
+
+SOURCES["gpu_scaler.service.protocol"] = r'''
+"""What the function and `gpu-scaler serve` say to each other. The two may be of different releases.
+
+Within one version, a field may only be added, and with a default. That also holds for the values that these carry.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
+from gpu_scaler.core.steps.commands import OrderResult
+from gpu_scaler.ollama.client import PROTOCOL
+
+OWN_PATH = "/gpu-scaler"
+# A report holds up to this many snapshots and as many entries, over all its servers: about 30 MB.
+MOST_DETAILS = 6000
+HELLO, SETTINGS, ORDERS, REPORT, FORECAST, TURNS = (
+    f"{OWN_PATH}/v{PROTOCOL}/{name}" for name in ("hello", "settings", "orders", "report", "forecast", "turns")
+)
+# The status of a turn that is refused, since the memory that it needs is set aside.
+SET_ASIDE = 409
+WHERE_THE_KEY_IS = (
+    "Run 'gpu-scaler serve --key' on its machine, and put that into the key field of the Ollama connection"
+)
+# In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
+# a streamed one it has lines of its own.
+OWN_FIELD = "gpu_scaler"
+OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
+
+
+@dataclass(frozen=True)
+class Asker:
+    # It owns the request's hold, by which the function knows its own requests in a forecast.
+    id: str = ""
+    conversation: str = ""
+    is_chat: bool = False
+    # The name of a `Role`.
+    role: str = "CHAT"
+    borrowed: Mapping[str, Any] | None = None
+    is_routed: bool = False
+    wants_status_lines: bool = False
+    message_number: int = 0
+
+
+@dataclass(frozen=True)
+class TenantAddress:
+    # The name of its class.
+    kind: str
+    url: str
+    authorization: str = field(default="", repr=False)
+    # Its address names the machine that `serve` is on, perhaps by a name that only a container knows.
+    is_on_your_machine: bool = False
+
+
+@dataclass(frozen=True)
+class SharedSettings:
+    # Those that are not at their defaults.
+    valves: Mapping[str, Any] = field(default_factory=dict)
+    cards: tuple[str, ...] = ()
+    tenants: tuple[TenantAddress, ...] = ()
+
+
+@dataclass(frozen=True)
+class OrderAnswer:
+    """To an `Order`."""
+
+    # For people.
+    answer: str
+    result: OrderResult | None = None
+
+    @property
+    def as_a_result(self) -> OrderResult:
+        return self.result or OrderResult(notes=(f"the other side is of another release, and says: {self.answer}",))
+
+
+@dataclass(frozen=True)
+class ReportWanted:
+    """Its answer is a `Report`, with this much of the history."""
+
+    seconds: float = 0
+    # The most snapshots, and entries, that it may have.
+    most: int = MOST_DETAILS
+    # The address under which the one who asks knows the server. Its findings use that.
+    known_as: str = ""
+
+
+@dataclass(frozen=True)
+class ForecastWanted:
+    # Empty for the server as a whole.
+    model: str = ""
+    options: RunnerOptions = field(default_factory=dict)
+    ceiling: int | None = None
+    role: str = "CHAT"
+    needs: RequestNeeds = field(default_factory=RequestNeeds)
+    # Reading a card keeps it awake.
+    reads: bool = True
+
+
+@dataclass(frozen=True)
+class ForecastGiven:
+    summary: ServerSummary
+    needs: RequestNeeds
+
+
+@dataclass(frozen=True)
+class TurnWanted:
+    """Its answer has a line with a name each time that the job may start. The turn ends with the connection."""
+
+    tenant: TenantAddress
+    # For a chat with one of the tenant's models. Otherwise it is an image, and how that went is posted under that name.
+    model: str = ""
+
+
+@dataclass(frozen=True)
+class JobEnded:
+    has_worked: bool
+'''
+
+SOURCES["gpu_scaler.service.deferring"] = r'''
+"""The function's side of the protocol. Where a connection leads to `gpu-scaler serve`, that one decides."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from gpu_scaler.addresses import are_on_one_machine
+from gpu_scaler.answers import parsed
+from gpu_scaler.background import in_the_background
+from gpu_scaler.core.errors import Failure, Speaker, UpstreamError
+from gpu_scaler.core.planner.forecast import RequestNeeds
+from gpu_scaler.core.settings.typed_values import Source
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.observation import Request
+from gpu_scaler.core.steps.commands import Order, OrderResult
+from gpu_scaler.core.steps.tell import connection_in_words
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
+from gpu_scaler.ollama.client import QUICK_SECONDS
+from gpu_scaler.page.report import Problem, Report, ServerReport
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import RESTART_SECONDS, Asked, Placer
+from gpu_scaler.service.protocol import (
+    FORECAST,
+    HELLO,
+    ORDERS,
+    OWN_FIELD,
+    OWN_LINE,
+    REPORT,
+    SETTINGS,
+    TURNS,
+    Asker,
+    ForecastGiven,
+    ForecastWanted,
+    JobEnded,
+    OrderAnswer,
+    ReportWanted,
+    SharedSettings,
+    TenantAddress,
+    TurnWanted,
+)
+from gpu_scaler.tenants.tenant import Tenant
+
+ShapeT = TypeVar("ShapeT")
+# It keeps no tenant's key on disk, so after a restart it has to hear of them again.
+_SHARE_AGAIN_SECONDS = 10
+# Making room waits for running replies, and then for a tenant to let go.
+ROOM_SECONDS = 90
+_SIGN_OF_LIFE_SECONDS = 10
+# These concern Open WebUI, or name servers by addresses that only it knows.
+_VALVES_KEPT_HERE = {
+    *("gpu_sources", "image_server", "route_requests", "preferred_servers", "intercept_requests", "priority")
+}
+
+
+async def ask_serve(
+    server: Server, path: str, message: object, shape: type[ShapeT], seconds: float = QUICK_SECONDS
+) -> ShapeT:
+    """Before a long wait, it has to show that its machine is awake."""
+    if seconds > QUICK_SECONDS:
+        await server.client.call(HELLO, {})
+    return await server.client.ask_for(shape, path, to_jsonable_python(message), seconds)
+
+
+def _address_of(tenant: Tenant, server: Server) -> TenantAddress:
+    is_there = are_on_one_machine(tenant.key, server.key)
+    return TenantAddress(type(tenant).__name__, tenant.url, tenant.authorization, is_there)
+
+
+def _not_taken(server: Server) -> str:
+    return f"gpu-scaler serve at {server.key} has not taken the valves"
+
+
+async def share_settings(server: Server, valves: AdminValves | None) -> bool:
+    """Whether it has taken them, for which it may want its key. None takes them back."""
+    identity = server.client.identity
+    if not identity.speaks_our_protocol:
+        cause = "it is of a release that this function does not understand. Update both"
+        report_fault(_not_taken(server), cause, CHECKED_BY_THE_STATUS)
+        return False
+    is_due = identity.valves != valves or time.monotonic() - identity.shared_at >= _SHARE_AGAIN_SECONDS
+    if is_due or not identity.sharing:
+        identity.valves, identity.shared_at = valves, time.monotonic()
+        identity.sharing = in_the_background(_send_settings(server, valves))
+    # Others may be waiting for the same answer, so one request's Stop must not cancel it.
+    return await asyncio.shield(identity.sharing)
+
+
+async def _send_settings(server: Server, valves: AdminValves | None) -> bool:
+    settings = SharedSettings()
+    if valves:
+        settings = SharedSettings(
+            {name: value for name, value in valves.changed.items() if name not in _VALVES_KEPT_HERE},
+            valves.typed.sources.get(server.key, Source()).cards,
+            tuple(_address_of(tenant, server) for tenant in await server.tenants(valves)),
+        )
+    identity = server.client.identity
+    try:
+        await ask_serve(server, SETTINGS, settings, dict[str, Any])
+    except UpstreamError as error:
+        identity.sharing, identity.refuses_the_key = None, error.failure.status == HTTPStatus.UNAUTHORIZED
+        report_fault(_not_taken(server), error.failure.text, CHECKED_BY_THE_STATUS)
+        return False
+    identity.refuses_the_key = False
+    note_mended(_not_taken(server))
+    return True
+
+
+async def forecast_from(
+    server: Server, request: Request, needs: RequestNeeds, reads: bool = True
+) -> ForecastGiven | None:
+    """None unless the server is a `serve` that gives one."""
+    if server.client.identity.is_serve and await share_settings(server, request.valves):
+        with failing_open(f"no forecast from {server.key}", remedy=CHECKED_BY_THE_STATUS):
+            wanted = ForecastWanted(request.model, request.options, request.ceiling, request.role.name, needs, reads)
+            asked_at, given = time.time(), await ask_serve(server, FORECAST, wanted, ForecastGiven, ROOM_SECONDS / 10)
+            return replace(given, summary=replace(given.summary, seen_at=asked_at))
+    return None
+
+
+class RemoteController:
+    """The `serve` that a connection leads to."""
+
+    def __init__(self, server: Server, valves: AdminValves) -> None:
+        self._server, self._valves, self.ledger_name = server, valves, f"serve {server.key}"
+
+    def placer(self, asked: Asked, executor: Executor) -> Placer:
+        return RemotePlacer(asked, executor)
+
+    async def take_valves(self) -> None:
+        await share_settings(self._server, self._valves)
+
+    async def obey(self, order: Order) -> OrderResult:
+        server, its_own = self._server, replace(order, machine="", signs=frozenset())
+        await self.take_valves()
+        try:
+            return (await ask_serve(server, ORDERS, its_own, OrderAnswer, ROOM_SECONDS)).as_a_result
+        except UpstreamError as error:
+            return OrderResult(f"gpu-scaler serve at {server.key} did not take the order: {error.failure.text[:300]}.")
+
+    async def report(self, wanted: ReportWanted) -> Report:
+        server, url = self._server, self._server.key
+        try:
+            theirs = await ask_serve(server, REPORT, replace(wanted, known_as=url), Report, ROOM_SECONDS / 3)
+        except UpstreamError as error:
+            cause = error.failure.text[:300]
+            remedy = "Start it." if error.failure.in_transit else f"{cause}."
+            remedy = remedy if server.client.identity.speaks_our_protocol else "Update both it and the function."
+            problem = Problem(f"gpu-scaler serve at {url} gives no report", remedy, True)
+            return Report(0, 0, [ServerReport(url, error=cause)], "", weaknesses=[problem])
+        mistakes = (Problem(text, f"Correct it in serve.toml on {url}.", True) for text in theirs.valve_mistakes)
+        return replace(
+            theirs,
+            servers=[replace(each, url=url, sensor="gpu-scaler serve") for each in theirs.servers],
+            weaknesses=[*theirs.weaknesses, *mistakes],
+            faults=[(at, f"gpu-scaler serve at {url}: {text}") for at, text in theirs.faults],
+        )
+
+    async def stand_down(self) -> None:
+        await share_settings(self._server, None)
+
+
+class RemotePlacer(Placer):
+    """The `serve` places the request and retries it. That leaves this one a broken connection to it."""
+
+    may_go = True
+    _failures = 0
+
+    async def place(self) -> None:
+        await share_settings(self.server, self._executor.request.valves)
+
+    def placed_payload(self) -> Mapping[str, Any]:
+        request, origin, payload = self._executor.request, self._asked.origin, self._asked.payload
+        asker = Asker(
+            id=request.id,
+            conversation=request.conversation,
+            is_chat=origin.is_chat,
+            role=origin.role.name,
+            borrowed=origin.borrowed,
+            is_routed=origin.is_routed,
+            wants_status_lines=self._executor.tell is not None,
+            message_number=origin.message_number,
+        )
+        return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
+
+    async def is_own_line(self, line: bytes) -> bool:
+        if is_own := line.startswith(OWN_LINE):
+            await self.show_lines_in(json.loads(line))
+        return is_own
+
+    async def show_lines_in(self, answer: dict[str, Any]) -> None:
+        if tell := self._executor.tell:
+            with failing_open("cannot show a status line"):
+                for line in answer.pop(OWN_FIELD, ()):
+                    await tell(str(line))
+
+    async def has_gone(self) -> bool:
+        """One that is stopping takes no new connection, but still ends its replies."""
+        return self._executor.acts and await self.server.client.hangs(_SIGN_OF_LIFE_SECONDS)
+
+    async def replan(self, failure: Failure) -> bool:
+        is_lost = failure.speaker is Speaker.CONNECTION and (self._failures or not failure.unreachable)
+        if not (self._executor.acts and is_lost) or self._failures >= self._executor.request.valves.max_retries:
+            return False
+        self._failures += 1
+        return await self.server.client.comes_back(RESTART_SECONDS)
+
+    async def explained(self, failure: Failure) -> Failure:
+        """What it reports, it has explained already."""
+        if failure.speaker is not Speaker.CONNECTION:
+            return failure
+        return connection_in_words(failure, is_to_serve=True, was_made=bool(self._failures))
+
+
+class DeferredTurn:
+    """A `Turn` that `serve` keeps. The job itself is still ordered from here."""
+
+    def __init__(self, tenant: Tenant, server: Server, model: str = "") -> None:
+        wanted = to_jsonable_python(TurnWanted(_address_of(tenant, server), model))
+        self._server, self._lines = server, server.client.lines(TURNS, wanted)
+
+    async def _starts(self) -> AsyncGenerator[str, None]:
+        with failing_open(f"cannot have {self._server.key} make room"):
+            while line := await asyncio.wait_for(anext(self._lines, b""), ROOM_SECONDS):
+                yield parsed(line, str)
+
+    async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
+        outcomes: list[Any] = []
+        async with aclosing(self._lines), aclosing(self._starts()) as starts:
+            async for name in starts:
+                outcomes += await asyncio.gather(order(), return_exceptions=True)
+                has_worked = bool(outcomes[-1]) and not isinstance(outcomes[-1], BaseException)
+                try:
+                    await ask_serve(self._server, f"{TURNS}/{name}", JobEnded(has_worked), dict[str, Any])
+                except UpstreamError:
+                    # It is stopping, and waits for this turn to end.
+                    break
+        if outcomes and isinstance(outcomes[-1], BaseException):
+            raise outcomes[-1]
+        return outcomes[-1] if outcomes else await order()
+
+    async def begin_chat(self) -> None:
+        await asyncio.wait_for(anext(self._lines, None), ROOM_SECONDS)
+
+    def end(self) -> asyncio.Future[Any]:
+        return self._server.machine.keep(self._lines.aclose())
+'''
+
+SOURCES["gpu_scaler.page.digest"] = r'''
+"""A server's history, summed up hour by hour as it is read, so that a week takes no more memory than an hour."""
+
+import sys
+from collections import deque
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
+from gpu_scaler.core.state.history import (
+    DECISION,
+    HOUR_SECONDS,
+    WEEK_SECONDS,
+    Entry,
+    Hour,
+    RateSums,
+    Snapshot,
+    used_mib,
+)
+from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
+from vram_estimator.units import MIB
+
+_DAY_SECONDS, _DESKTOP_MIB = 24 * HOUR_SECONDS, CALM_RANGE_BYTES // MIB
+SPANS = {"Hour": HOUR_SECONDS, "Day": _DAY_SECONDS, "Week": WEEK_SECONDS}
+_FINEST_PLACES, _TALLY_PLACES = 10_000, 60
+_MOST_SPELLS = 5
+# A model that is slow again within this long is so for the same reason, although Ollama unloaded it in between.
+_LONGEST_PAUSE_SECONDS = 1800
+
+
+class _Kept(NamedTuple):
+    """The fullest snapshot of a stretch of time."""
+
+    start: float
+    end: float
+    used_mib: int
+    snapshot: Snapshot
+
+
+def _largest_program(snapshot: Snapshot) -> tuple[int, str]:
+    largest = 0, ""
+    for card in snapshot.cards:
+        largest = max(largest, (card.generator_mib, GENERATOR), (card.unnamed_mib, UNNAMED))
+        for name, mib in card.programs_mib.items():
+            largest = max(largest, (mib, name))
+    return largest
+
+
+def _largest_model_beside(model: str, snapshot: Snapshot) -> tuple[int, str]:
+    held = ((mib, name) for card in snapshot.cards for name, mib in card.models_mib.items() if name != model)
+    return max(held, default=(0, ""))
+
+
+class Digest:
+    def __init__(self, since: float, now: float, most: int) -> None:
+        """It keeps up to `most` snapshots and as many entries. Counts and slow spells go by all of them."""
+        self._since, self._now, self._most, self._places = since, now, most, sys.maxsize
+        self._kept: list[_Kept] = []
+        self._entries: deque[Entry] = deque()
+        self._tallies: dict[tuple[str, bool, tuple[int, int]], Tally] = {}
+        self._rates = RateSums()
+        self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
+        # By model.
+        self._open: dict[str, Spell] = {}
+        self._percents: dict[str, int] = {}
+
+    def _place_of(self, at: float, places: int) -> tuple[int, int]:
+        """The last hour has as many places as the last day, and as the week."""
+        age = self._now - at
+        span = HOUR_SECONDS if age <= HOUR_SECONDS else _DAY_SECONDS if age <= _DAY_SECONDS else WEEK_SECONDS
+        return span, int(age * places / span)
+
+    def add(self, hour: Hour) -> None:
+        for snapshot in hour.snapshots:
+            if snapshot.at >= self._since:
+                self._keep(_Kept(snapshot.at, snapshot.at, used_mib(snapshot), snapshot))
+                self._follow_spells(snapshot)
+        while len(self._kept) > self._most and self._places:
+            finer, self._kept, self._places = self._kept, [], min(self._places, _FINEST_PLACES) * 4 // 5
+            for kept in finer:
+                self._keep(kept)
+        self._entries += (entry for entry in hour.entries if entry.at >= self._since)
+        while len(self._entries) > self._most:
+            self._count(self._entries.popleft())
+        self._rates.add(hour.rates)
+
+    def _keep(self, kept: _Kept) -> None:
+        """It is joined to the one before if the two would share a place."""
+        last = self._kept[-1] if self._kept else None
+        if last and self._place_of(last.start, self._places) == self._place_of(kept.start, self._places):
+            fuller = last if last.used_mib >= kept.used_mib else kept
+            self._kept[-1] = _Kept(last.start, kept.end, fuller.used_mib, fuller.snapshot)
+        else:
+            self._kept.append(kept)
+
+    def _count(self, entry: Entry) -> None:
+        if entry.kind != DECISION or entry.is_a_loss:
+            key = entry.kind, entry.is_a_loss, self._place_of(entry.at, _TALLY_PLACES)
+            tally = self._tallies.get(key) or self._tallies.setdefault(key, Tally(0, entry.kind, 0, entry.is_a_loss))
+            tally.at, tally.times = entry.at, tally.times + entry.times
+
+    def _follow_spells(self, snapshot: Snapshot) -> None:
+        """A holder is blamed only if it was there when the model's share changed. Another one begins a new spell."""
+        program = None
+        for model, percent in snapshot.on_gpu.items():
+            spell, has_changed = self._open.get(model), self._percents.get(model) != percent
+            self._percents[model] = percent
+            if model in snapshot.helpers or (percent == 100 and not snapshot.is_spilling):
+                self._spells += [self._open.pop(model)] if spell else []
+                continue
+            program = program or _largest_program(snapshot)
+            # Programs are blamed before other models, and a desktop not at all.
+            held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
+            held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
+            has_another_cause = spell and has_changed and holder != spell.holder
+            has_another_order = (
+                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
+            )
+            if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
+                self._spells += [spell] if spell else []
+                spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
+                spell.set_aside_for = snapshot.set_aside_for
+            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
+            spell.has_spilled |= snapshot.is_spilling
+            # A game takes its time to fill the room that was made for it, and others to leave that.
+            if holder != spell.holder and holder and holder == spell.set_aside_for:
+                spell.held_mib, spell.holder = held_mib, holder
+            is_unnamed_order = snapshot.set_aside_for and spell.set_aside_for not in ("", spell.holder)
+            if holder == spell.holder or is_unnamed_order:
+                spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
+
+    def fill_in(self, report: ServerReport) -> ServerReport:
+        loaded, latest_at = {model.name for model in report.models}, self._kept[-1].end if self._kept else 0
+        for spell in self._open.values():
+            spell.goes_on = spell.model in loaded and spell.end == latest_at
+        spells = sorted([*self._spells, *self._open.values()], key=lambda spell: spell.end)
+        return replace(
+            report,
+            snapshots=[
+                kept.snapshot.model_copy(update={"at": kept.start, "seconds": round(kept.end - kept.start, 1)})
+                for kept in self._kept
+            ],
+            entries=list(self._entries),
+            rates=self._rates.as_list(),
+            earlier=list(self._tallies.values()),
+            spells=spells[-_MOST_SPELLS:],
+        )
+'''
+
+SOURCES["gpu_scaler.service.findings"] = r'''
+"""What is wrong or could be better, each with its remedy. The page, the text and `doctor` all print these."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import httpx
+
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.settings.typed_values import LOCAL
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.history import HOUR_SECONDS
+from gpu_scaler.core.state.ledger import ServerState
+from gpu_scaler.faults import described
+from gpu_scaler.page.report import Problem, ServerReport
+from gpu_scaler.service.machine import Server
+from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
+from vram_estimator.settings import NEWEST_OLLAMA, parse_version
+from vram_estimator.units import InputError, format_size
+
+# Fewer than this in an hour may be one person trying out a setting.
+_LEAST_RELOADS = 3
+_IMAGE_VALVE = f"the valve '{AdminValves.title_of('image_server')}'"
+
+
+async def _models_on(server: Server) -> set[str] | None:
+    try:
+        return set(await server.client.digests())
+    except UpstreamError:
+        return None
+
+
+async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
+    # A server that does not answer may have any model.
+    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
+    return [
+        f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)" for name in missing
+    ]
+
+
+async def _lacks_a_local_sensor(server: Server, valves: AdminValves) -> bool:
+    sampler, is_named = server.machine.sampler, server.key in valves.typed.sources
+    return bool(is_named and server.machine.source.sensor == LOCAL and sampler and not await sampler.read())
+
+
+async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
+    """All that is wrong with the valves, given the servers that the host is connected to."""
+    known = [server.key for server in servers]
+    unknown = [
+        f"The valve '{valves.title_of(valve)}' names {keys[0]}, which is not a connection. "
+        f"Those are: {', '.join(known) or 'none'}"
+        for valve, keys in valves.typed.named_servers
+        if set(keys).isdisjoint(known)
+    ]
+    blind = [
+        f"The valve 'GPU sources' says local for {server.key}, but no GPU can be read from here"
+        for server in servers
+        if await _lacks_a_local_sensor(server, valves)
+    ]
+    return [*valves.mistakes, *unknown, *blind, *await _missing_pins(valves, servers)]
+
+
+def what_is_switched_off(valves: AdminValves, settings: str) -> list[Problem]:
+    switches = (
+        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
+        (
+            not valves.intercept_requests,
+            "Titles, API clients, documents and images are not covered",
+            "Turn on Intercept requests",
+        ),
+        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
+        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
+    )
+    return [Problem(text, f"{remedy} in {settings}.") for is_off, text, remedy in switches if is_off]
+
+
+def several_copies(function_ids: Sequence[str]) -> list[Problem]:
+    text = (
+        f"Several copies of the function are switched on, and stop each other's work: {', '.join(sorted(function_ids))}"
+    )
+    return [Problem(text, "Delete all but one under Admin Panel > Functions.", True)] if len(function_ids) > 1 else []
+
+
+def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) -> Problem:
+    text = f"Games get no help on {report.url}, since there is no GPU reading"
+    if sensor_error:
+        return Problem(f"{text}: {sensor_error}", "Check the driver or the exporter, and the GPU sources valve.", True)
+    if is_serve:
+        return Problem(
+            f"gpu-scaler serve can read no GPU for {report.url}, so a game gets all of it",
+            "Run it beside the card, with the driver installed.",
+        )
+    return Problem(
+        text,
+        "Failed replies are still retried. Run gpu-scaler serve --at-login beside the GPU and connect to its port, "
+        "11435, or name an exporter in the GPU sources valve.",
+    )
+
+
+def _reloads_for_options(report: ServerReport, state: ServerState, now: float) -> Iterator[Problem]:
+    recent = [note for note in state.option_changes if note.at > now - HOUR_SECONDS]
+    for model, count in Counter(note.model for note in recent).items():
+        names = sorted({name for note in recent if note.model == model for name in note.text.split(", ")})
+        if count >= _LEAST_RELOADS:
+            yield Problem(
+                f"{model} on {report.url} was reloaded {count} times in the last hour, because clients differ in "
+                f"{' and '.join(names)}",
+                "Set that once on the model, and take it out of chats, user settings and clients.",
+            )
+
+
+def about_a_server(
+    report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
+) -> Iterator[Problem]:
+    """`is_serve` if that is what this runs in."""
+    if report.error:
+        where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
+        ollama = "The Ollama behind" if report.url != server.key else "Ollama at"
+        yield Problem(f"{ollama} {report.url} does not answer", f"Start it, or {where}.", True)
+    if not report.cards:
+        yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
+    with suppress(InputError):
+        if parse_version(report.version) > parse_version(NEWEST_OLLAMA):
+            yield Problem(
+                f"Ollama {report.version} at {report.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
+                "so estimates may be off",
+                "Replies are still retried. Update GPU Scaler if there is a later version.",
+            )
+    yield from _reloads_for_options(report, state, now)
+
+
+def stays_slow(model: str, url: str) -> Problem:
+    return Problem(
+        f"{model} on {url} is partly on the CPU, and there is no telling whether more of it would fit",
+        f"Put the card's size into the valve '{AdminValves.title_of('vram_size')}' (vram_size), so that it moves back "
+        f"by itself, or run: ollama stop {model}",
+    )
+
+
+async def about_a_tenant(tenant: Tenant, reports: Sequence[ServerReport]) -> list[Problem]:
+    name = f"{tenant.label[0].upper()}{tenant.label[1:]} at {tenant.key}"
+    beside = [report for report in reports if tenant.is_beside(report.url)]
+    if not beside:
+        is_unsaid = isinstance(tenant, ImageGenerator) and not tenant.beside
+        remedy = (
+            f"If it shares a card with one, put that Ollama's address into {_IMAGE_VALVE}. If not, write none there."
+        )
+        return (
+            [Problem(f"{name} gets no room, since its address is on no Ollama's machine", remedy)] if is_unsaid else []
+        )
+    try:
+        card = (await tenant.holdings()).card
+    except (OSError, httpx.HTTPError) as error:
+        cause = "" if isinstance(error, httpx.ConnectError) else f" ({described(error)[:200]})"
+        return [Problem(f"{name} does not answer{cause}", "Start it, or correct its address and its key.")]
+    sizes = [each.total_bytes for report in beside for each in report.cards]
+    if card and sizes and not any(abs(size - card.total_bytes) < size // 10 for size in sizes):
+        text = f"{name} has a card of {format_size(card.total_bytes)}, which is none of those of {beside[0].url}"
+        return [Problem(text, f"Put the Ollama that shares its card into {_IMAGE_VALVE}, or write none there.")]
+    return []
+'''
+
+SOURCES["gpu_scaler.service.turns"] = r'''
+"""A turn on the card for something other than Ollama: a tenant's job is given room, measured, and gives that back."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import httpx
+
+from gpu_scaler.core.errors import UpstreamError, refusal
+from gpu_scaler.core.memory.series import STEADY_SECONDS
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
+from gpu_scaler.core.state.observation import Occupant
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
+from gpu_scaler.core.steps.events import Claimed, JobMeasured, Released, RoomWanted
+from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, why_it_may_not_load
+from gpu_scaler.core.steps.records import JobFailed
+from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.protocol import SET_ASIDE
+from gpu_scaler.tenants.asking import Sight, sight_of
+from gpu_scaler.tenants.tenant import Holdings, Tenant
+
+# How long a hold waits for replies that are running.
+PATIENCE_SECONDS = 30
+_MARGIN_PERCENT = 5
+_WATCH_SECONDS = 0.2
+_CANNOT_MEASURE = "cannot measure what a job needs"
+# A long queue gets one turn after another, so that the next goes by what this one was seen to need.
+_LONGEST_OUTSIDE_TURN_SECONDS = 60
+
+
+class Turn:
+    def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
+        self._tenant, self._model = tenant, model
+        beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
+        owner = f"job {uuid.uuid4().hex[:12]}"
+        self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
+        self._before: Holdings | None = None
+        self._mark: str | None = None
+        # What the tenant holds as far as is known, and the most that it has held for this job.
+        self._held_bytes = self._need_bytes = 0
+        self._has_overflowed = self._was_ordered_elsewhere = False
+
+    @property
+    def _key(self) -> str:
+        return f"{self._tenant.key} {self._model}"
+
+    async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
+        """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
+        if not self._executors:
+            return await order()
+        try:
+            images = await (self._draw_with_room(order) if await self._may_need_the_card() else order())
+        except Exception:
+            await self._note_a_failure()
+            raise
+        if not images:
+            await self._note_a_failure()
+        return images
+
+    async def _note_a_failure(self) -> None:
+        record = JobFailed(self._tenant.purpose, bool(await self._tenant.has_run_out(self._mark)))
+        self._executors[0].server.journal.note("", record)
+
+    async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            await self._claim()
+            await self._prepare()
+            try:
+                if (images := await self._measured(order)) or not await self._is_worth_a_retry():
+                    return images
+            except Exception:
+                if not await self._is_worth_a_retry():
+                    raise
+            log.info(
+                "GPU Scaler: %s at %s ran out of memory, so it gets all of it", self._tenant.label, self._tenant.key
+            )
+            await self._may_need_the_card()
+            await self._claim(everything=True)
+            await self._prepare()
+            return await self._measured(order)
+        finally:
+            await self.end()
+
+    async def follow(self) -> None:
+        """For a job that was ordered elsewhere, and that may have taken some of its memory already."""
+
+        async def work() -> bool:
+            with suppress(OSError, httpx.HTTPError):
+                async with asyncio.timeout(_LONGEST_OUTSIDE_TURN_SECONDS):
+                    while await self._tenant.is_working(self._model):  # noqa: ASYNC110
+                        await asyncio.sleep(_WATCH_SECONDS)
+            # With no sensor, there is no telling what it had taken before it was noticed.
+            return self._executors[0].observation.reading is not None
+
+        if not await self._may_need_the_card():
+            return
+        self._was_ordered_elsewhere = True
+        try:
+            await self._executors[0].look()
+            view = await self._executors[0].view()
+            self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
+            await self._claim()
+            await self._measured(work)
+            if await self._tenant.has_run_out(self._mark):
+                await self._note_a_failure()
+        finally:
+            await self.end()
+
+    async def begin_chat(self) -> None:
+        """Has the model loaded into as much room as there can be, and marks it as in use until `end`.
+
+        Raises UpstreamError if the model would take or keep memory that is set aside.
+        """
+        if not (self._executors and self._executors[0].acts):
+            return
+        if not (model := await self._tenant.model_behind(self._model)):
+            return
+        self._model, first, holdings = model, self._executors[0], await self._tenant.holdings()
+        is_loaded, self._before = self._model in holdings.counted_bytes, holdings
+        await first.look()
+        view = await first.view()
+        takes_more = not is_loaded or view.short_of_holds_bytes > 0
+        if takes_more and (reason := why_it_may_not_load(view, self._key, self._tenant.margin_bytes)):
+            raise UpstreamError(refusal(reason, SET_ASIDE))
+        if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
+            await first.evict(itself)
+            is_loaded = False
+        if not is_loaded:
+            await self._claim()
+            await self._measured(self._prepare)
+        for executor in self._executors:
+            executor.keep_holding()
+            await executor.play(
+                Claimed(executor.request, HoldKind.USE, 0, "", tenant=self._tenant.key, model=self._model)
+            )
+
+    async def _itself_if_it_would_gain(self, executor: Executor, holdings: Holdings) -> Occupant | None:
+        weights_bytes, margin_bytes = holdings.weights_bytes.get(self._model, 0), self._tenant.margin_bytes
+        if not deserves_a_fresh_fit(await executor.view(), self._key, weights_bytes, margin_bytes):
+            return None
+        await executor.ask_tenants()
+        return next((t for t in (await executor.view()).other_tenants() if t.key == self._key and not t.is_busy), None)
+
+    async def _may_need_the_card(self) -> bool:
+        """It notes the tenant's memory. One that is slow may be busy, but one that refuses is not running."""
+        subject = f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"
+        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS):
+            try:
+                self._before = await self._tenant.holdings()
+            except httpx.ConnectError:
+                return False
+            if self._model not in self._before.counted_bytes:
+                return False
+            # What it was last seen to keep, unless the cards show that it has let go since.
+            sight, view = await self._sight(), await self._executors[0].view()
+            kept_bytes = self._held_bytes or view.tenant_state(self._key).kept_bytes
+            has_kept_it = sight.others_bytes >= kept_bytes - LEAST_TENANT_BYTES
+            self._held_bytes = max(sight.counted_bytes or 0, kept_bytes if has_kept_it else 0)
+            self._mark = await self._tenant.mark()
+        return True
+
+    async def _claim(self, everything: bool = False) -> None:
+        tenant = self._tenant
+        for executor in self._executors:
+            with failing_open(f"cannot make room for {tenant.purpose}"):
+                executor.keep_holding()
+                await executor.look()
+                size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
+                claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
+                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
+                await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
+                if not executor.acts:
+                    await executor.play(Released(executor.request))
+
+    def _still_needed_bytes(self, view: MachineView) -> int:
+        if not (seen_bytes := view.tenant_state(self._key).need_bytes):
+            return WHOLE_CARD_BYTES
+        margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
+        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
+        # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
+        seen = view.observation
+        card = self._before.card_beside(seen.listed_bytes) if self._before and not seen.reading else None
+        return 0 if card and card.free_bytes >= need_bytes else need_bytes
+
+    async def _prepare(self) -> bool:
+        with failing_open(f"cannot prepare {self._tenant.label} at {self._tenant.key}"):
+            if self._before and self._executors[0].acts:
+                await self._tenant.prepare(self._model, self._before)
+                return True
+        return False
+
+    def _sight(self) -> Awaitable[Sight]:
+        server = self._executors[0].server
+        return sight_of(self._tenant, self._model, partial(server.machine.look, server))
+
+    async def _measured(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """What it needs is kept if `work` gives anything."""
+        at_start = Sight((None, None), 0, 0)
+        with failing_open(_CANNOT_MEASURE):
+            at_start = await self._sight()
+        # Automatic1111 may just have taken its checkpoint back.
+        measure = partial(self._measure, at_start, max(self._held_bytes, at_start.counted_bytes or 0))
+
+        async def keep_measuring() -> None:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                await measure()
+
+        measuring = asyncio.create_task(keep_measuring())
+        try:
+            result = await work()
+        finally:
+            measuring.cancel()
+            await measure()
+        if result and self._need_bytes:
+            with failing_open("cannot record what a job needs"):
+                await asyncio.gather(*map(self._record, self._executors))
+        return result
+
+    async def _measure(self, at_start: Sight, held_at_start: int) -> None:
+        with failing_open(_CANNOT_MEASURE):
+            now, counted_at_start = await self._sight(), at_start.counted_bytes or 0
+            self._has_overflowed |= self._executors[0].machine.last_seen.is_overflowing
+            if (gain_bytes := now.gain_since(at_start)) is None:
+                return
+            # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
+            has_loaded_again = held_at_start > counted_at_start and -gain_bytes > held_at_start * 3 // 4
+            earlier_bytes = counted_at_start if has_loaded_again else held_at_start
+            self._held_bytes = max(now.counted_bytes or 0, earlier_bytes - gain_bytes)
+            # It is never 0 once it has been measured.
+            self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
+
+    async def _record(self, executor: Executor) -> None:
+        """A job that has spilled, or left no more than its margin free, may have needed more than it took."""
+        free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
+        was_squeezed = self._has_overflowed or free_bytes < self._tenant.margin_bytes * 5 // 4
+        need_bytes = 0 if was_squeezed else self._need_bytes
+        measured = JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed)
+        await executor.play(replace(measured, was_ordered_elsewhere=self._was_ordered_elsewhere))
+
+    async def _is_worth_a_retry(self) -> bool:
+        """It is, unless the tenant is known to have failed for another cause than memory."""
+        if not self._executors[0].acts:
+            return False
+        with failing_open(f"cannot tell why {self._tenant.label} at {self._tenant.key} failed"):
+            return await self._tenant.has_run_out(self._mark) is not False
+        return True
+
+    def end(self) -> asyncio.Future[Any]:
+        """It works in a task that Stop has cancelled, and need not be waited for."""
+        return asyncio.shield(asyncio.gather(*(each.release() for each in self._executors if each.is_holding)))
+'''
+
+SOURCES["gpu_scaler.service.local"] = r'''
+"""The controller that decides in this process: it carries out orders, reports, and undoes its work."""
+
+import asyncio
+import time
+from dataclasses import replace
+from functools import partial
+
+from gpu_scaler.background import giving_way
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.memory.model import Resident
+from gpu_scaler.core.planner.advice import explanation_of, state_in_words
+from gpu_scaler.core.planner.costs import speeds_of
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
+from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.state.view import ModelView
+from gpu_scaler.core.steps.commands import Order, OrderResult, room_after
+from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Claimed, Event, Released, Reported, RoomWanted, Unpinned
+from gpu_scaler.core.steps.measure import running_placement
+from gpu_scaler.core.steps.preempt import promise_in_words
+from gpu_scaler.faults import failing_open, log
+from gpu_scaler.page.digest import Digest
+from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.findings import about_a_server, stays_slow
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Asked, LocalPlacer
+from gpu_scaler.service.protocol import ReportWanted
+from gpu_scaler.service.turns import PATIENCE_SECONDS
+
+_STORE_SECONDS = 6
+
+
+class LocalController:
+    def __init__(self, server: Server, valves: AdminValves, runs_in_serve: bool) -> None:
+        self._server, self._valves, self._runs_in_serve = server, valves, runs_in_serve
+        self.ledger_name = server.machine.key
+
+    def placer(self, asked: Asked, executor: Executor) -> LocalPlacer:
+        return LocalPlacer(asked, executor)
+
+    async def take_valves(self) -> None:
+        """It was made with them."""
+
+    async def obey(self, order: Order) -> OrderResult:
+        valves, executor = self._valves, Executor.for_the_cards(order.owner, self._valves, self._server)
+        unusable = f"the state in {executor.machine.store.backend.name} cannot be written just now"
+        if not order.releases:
+            return await _end_of_an_order(executor, unusable)
+        if not valves.share_gpu or valves.observe_only:
+            return OrderResult(f"the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}.")
+        is_run = order.owner != BY_HAND
+        purpose = "a game or another program" if is_run else "an admin"
+        claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
+        await executor.look()
+        is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
+        claim = replace(claim, is_one_program=is_run, is_running=order.is_running)
+        is_stored = await _is_stored(executor, claim, _STORE_SECONDS / 2)
+        await executor.play(
+            RoomWanted(executor.request, time.time() + (PATIENCE_SECONDS if is_news else 0), True, is_news)
+        )
+        result = room_after(await executor.view(), [executor.server.key, *executor.machine.servers], order)
+        note = f"{unusable}, so this ends as soon as it can be. Send it again then."
+        return result if is_stored else replace(result, notes=(*result.notes, note))
+
+    async def report(self, wanted: ReportWanted) -> Report:
+        server, name = self._server, wanted.known_as or self._server.key
+        report, slow = await _as_it_is_now(server, self._valves, name)
+        executor = Executor.for_the_cards("", self._valves, server)
+        if not report.error:
+            await executor.look()
+        await executor.play(Reported(executor.request))
+        now, state = time.time(), (await executor.view()).server
+        findings = [*about_a_server(replace(report, url=name), server, state, now, self._runs_in_serve), *slow]
+        digest = Digest(now - wanted.seconds, now, wanted.most)
+        if not await server.journal.read(now - wanted.seconds, digest.add):
+            text = f"Part of the history of {name} could not be read, so the picture and the counts lack it"
+            findings.append(Problem(text, f"Ask again. If that stays, check {server.machine.store.backend.name}."))
+        return Report(0, 0, [await giving_way(partial(digest.fill_in, report))], "", weaknesses=findings)
+
+    async def stand_down(self) -> None:
+        """A request with no num_gpu takes whatever is loaded, so a lowered model would stay so while in use."""
+        server = self._server
+        state = (await server.machine.ledger(server)).servers[server.key]
+        for row in () if self._valves.observe_only else await server.machine.residents(server):
+            placement = state.placement_of(row)
+            if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
+                log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
+                await server.unload(row.name, IDLE_UNLOAD_SECONDS)
+            elif row.name in state.long_stays:
+                await unpin(self._valves, server, row.name)
+
+
+async def unpin(valves: AdminValves, server: Server, model: str) -> None:
+    executor = Executor.for_the_cards("", valves, server, model)
+    await executor.look(reads=False)
+    await executor.play(Unpinned(executor.request))
+
+
+async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
+    """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
+    store, deadline = executor.machine.store, time.monotonic() + seconds
+    while True:
+        store.try_again()
+        await executor.play(event)
+        if not store.is_out or time.monotonic() >= deadline:
+            return not store.is_out
+        await asyncio.sleep(0.5)
+
+
+async def _end_of_an_order(executor: Executor, unusable: str) -> OrderResult:
+    if not await _is_stored(executor, Released(executor.request), _STORE_SECONDS):
+        return OrderResult(f"{unusable}. Send it again.")
+    others = holds_of((await executor.view()).ledger, *OF_A_PROGRAM).values()
+    notes = tuple(f"{promise_in_words(hold)}, until that ends." for hold in others if hold.size_bytes)
+    return OrderResult(notes=notes, is_still_set_aside=bool(notes))
+
+
+async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple[ServerReport, list[Problem]]:
+    """With a finding for each model that is slow, in which the server has this name."""
+    ledger = (await Executor.for_the_cards("", valves, server).view()).ledger
+    state = ledger.servers[server.key]
+    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
+    report = ServerReport(
+        server.key,
+        cards=cards,
+        sensor=str(server.machine.source),
+        notes=state.notes,
+        weighings=state.weighings,
+        vram_bytes=server.vram_bytes,
+        speeds=speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None,
+        promises=[
+            Promise(promise_in_words(hold), hold.until if owner == BY_HAND else None)
+            for owner, hold in holds_of(ledger, *OF_A_PROGRAM).items()
+            if hold.size_bytes
+        ],
+    )
+    try:
+        version, residents = await server.client.version(), await server.machine.residents(server, is_awaited=True)
+    except UpstreamError as error:
+        return replace(report, error=str(error)), []
+    models, findings = [], []
+    for row in residents:
+        await (executor := Executor.for_the_cards("", valves, server, row.name)).look()
+        view = await executor.view()
+        placement = await asyncio.to_thread(running_placement, view, row)
+        models.append(_loaded_model(view, row, placement))
+        with failing_open("cannot tell why a model is slow"):
+            findings += await asyncio.to_thread(_why_it_is_slow, view, placement, name)
+    return replace(report, version=version, models=models), findings
+
+
+def _loaded_model(view: ModelView, row: Resident, placement: Placement) -> LoadedModel:
+    sizing = view.sizing(placement.options)
+    lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
+    return LoadedModel(
+        name=row.name,
+        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
+        total_layers=placement.total_layers if placement.is_sized else None,
+        context=placement.context,
+        vram_bytes=sizing.pricing.estimate(placement.layers).gpu_bytes
+        if sizing and lists_only_its_draft
+        else row.vram_bytes,
+        pinned=not (view.resident or row).names.isdisjoint(view.valves.pins),
+        experts_in_ram=placement.layers_without_experts > 0,
+    )
+
+
+def _why_it_is_slow(view: ModelView, placement: Placement, url: str) -> list[Problem]:
+    """In the words of its status line. Nothing is known of why another client's load is as it is."""
+    model = view.request.model
+    if not placement.is_partial or placement.cause is Cause.USER or view.state.is_only_a_helper:
+        return []
+    if not (view.observation.reading or view.observation.vram_bytes or placement.is_lowered):
+        return [stays_slow(model, url)]
+    if not (view.running and (explanation := explanation_of(view, placement)).slowness):
+        return []
+    remedy = "".join(f"{sentence}. " for sentence in (explanation.remedy, explanation.details) if sentence).strip()
+    return [Problem(f"{model} on {url} is slow. {state_in_words(placement, explanation)}", remedy)]
+'''
+
+SOURCES["gpu_scaler.service.controller"] = r'''
+"""The one interface through which a front door reaches whatever decides for a connection."""
+
+from typing import Protocol
+
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.steps.commands import Order, OrderResult
+from gpu_scaler.page.report import Report
+from gpu_scaler.service.deferring import RemoteController
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.local import LocalController
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Asked, Placer
+from gpu_scaler.service.protocol import ReportWanted
+
+
+class Controller(Protocol):
+    @property
+    def ledger_name(self) -> str:
+        """Controllers with the same name decide for the same cards."""
+
+    def placer(self, asked: Asked, executor: Executor) -> Placer: ...
+
+    async def take_valves(self) -> None:
+        """Sees to it that it goes by the valves that it was made with."""
+
+    async def obey(self, order: Order) -> OrderResult: ...
+
+    async def report(self, wanted: ReportWanted) -> Report:
+        """It has one server, and the findings about that."""
+
+    async def stand_down(self) -> None:
+        """The filter has been switched off."""
+
+
+def known_controller_of(server: Server, valves: AdminValves, runs_in_serve: bool = False) -> Controller:
+    """By the server's last answer."""
+    if server.client.identity.is_serve:
+        return RemoteController(server, valves)
+    return LocalController(server, valves, runs_in_serve)
+
+
+async def controller_of(
+    server: Server, valves: AdminValves, is_needed: bool = False, runs_in_serve: bool = False
+) -> Controller:
+    await server.client.is_serve(is_needed)
+    return known_controller_of(server, valves, runs_in_serve)
+'''
+
+SOURCES["gpu_scaler.service.job"] = r'''
+"""The course of one request, whoever places it: it begins, its first words come, it may fail, and it ends."""
+
+import asyncio
+import hashlib
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, no_connection
+from gpu_scaler.core.memory.context import pictures_in
+from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.observation import Leeway, Observation, Request
+from gpu_scaler.core.steps.events import Returned
+from gpu_scaler.core.steps.records import AttemptFailed, Waited
+from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.wire import ReplyLine, RequestBody
+from gpu_scaler.service.controller import known_controller_of
+from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
+
+# A wait this long has the server asked whether it is still there.
+_ASK_AFTER_SECONDS = 3
+GONE = no_connection("The server stopped answering")
+
+
+def _leeway_of(payload: Mapping[str, Any], origin: Origin, valves: AdminValves) -> Leeway:
+    if not valves.flexible_context:
+        return Leeway.NONE
+    # A grammar would start the JSON again.
+    return Leeway.LONGER if origin.leeway is Leeway.ANY and payload.get("format") else origin.leeway
+
+
+@asynccontextmanager
+async def unless_gone(is_gone: Callable[[], Awaitable[bool]]) -> AsyncIterator[None]:
+    """A program that hangs or a machine that sleeps closes no connection, and Open WebUI would wait for ever."""
+
+    async def watch(limit: asyncio.Timeout) -> None:
+        while True:
+            await asyncio.sleep(_ASK_AFTER_SECONDS)
+            if await is_gone():
+                return limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch(limit))
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise UpstreamError(GONE) from None
+
+
+class Job:
+    def __init__(
+        self, valves: AdminValves, server: Server, shared: Shared, payload: Mapping[str, Any], origin: Origin
+    ) -> None:
+        self._valves, self._shared, self._origin, self._asked = valves, shared, origin, Asked(payload, origin, shared)
+        body = RequestBody.model_validate(payload)
+        options = {**(body.options or {}), **(origin.borrowed or {})}
+        self._request = Request(
+            id=origin.request_id or uuid.uuid4().hex[:12],
+            server=server.key,
+            model=model_key(body.model),
+            valves=valves,
+            conversation=hashlib.sha256(origin.conversation.encode()).hexdigest()[:16],
+            options=runner_options(options),
+            ceiling=layer_ceiling(options),
+            role=origin.role,
+            leeway=_leeway_of(payload, origin, valves),
+            prompt_tokens=origin.prompt_tokens,
+            has_tools=bool(body.tools),
+            asks_for_a_keep_alive=body.keep_alive is not None,
+            pictures=pictures_in(payload),
+            is_a_return=origin.is_a_return,
+        )
+        self._attach(server, self._request.model)
+        # None once the first words have come.
+        self._waiting_since: float | None = time.monotonic()
+        self._has_been_retried = self._has_crashed = self._is_open = False
+
+    def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
+        """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
+        shared, origin, request = self._shared, self._origin, replace(self._request, server=server.key, model=model)
+        self.server, self._has_looked = server, observation is not None
+        if model != model_key(self.payload["model"]):
+            self.payload = {**self.payload, "model": model}
+        bring_back_pins = partial(shared.pins.load_beside, request, server)
+        self._executor = Executor(request, server, self._asked.tell if origin.tell else None, bring_back_pins)
+        self._executor.observation = observation or self._executor.observation
+        # Until it is known who decides for this server, the request would go as it came.
+        self.placer = Placer(self._asked, self._executor)
+
+    @property
+    def payload(self) -> Mapping[str, Any]:
+        return self._asked.payload
+
+    @payload.setter
+    def payload(self, payload: Mapping[str, Any]) -> None:
+        self._asked.payload = payload
+
+    @property
+    def only_observes(self) -> bool:
+        return not self._executor.acts
+
+    @property
+    def model(self) -> Model:
+        return self._executor.observation.model
+
+    @property
+    def placement(self) -> Placement | None:
+        return self._executor.placement
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(RequestBody.model_validate(self.payload).tools)
+
+    def echo_of(self, payload: Mapping[str, Any]) -> str:
+        """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
+        if self.only_observes or not self.model.applies_own_template:
+            return ""
+        match payload.get("messages"):
+            case [*_, {"role": "assistant", "content": str(beginning)}]:
+                return beginning
+        return ""
+
+    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
+        return unless_gone(self.placer.has_gone) if self.placer.may_go else nullcontext()
+
+    async def begin(self) -> bool:
+        """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
+        await self._shared.watch(self.server)
+        if not self._has_looked:
+            await self._executor.glance()
+        if self.model.missing or self.model.description.foreign:
+            return False
+        self.placer = known_controller_of(self.server, self._valves).placer(self._asked, self._executor)
+        self._is_open = True
+        await self.placer.place()
+        return True
+
+    async def preload(self, even_if_plain: bool = False) -> None:
+        """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
+        name, placed = self._executor.request.model, self.placer.placed_payload()
+        options, keep_alive = reloading_options(placed.get("options") or {}), placed.get("keep_alive")
+        is_still_to_load = self.placement is not None and self.placement.settled_at is None
+        if self.placer.acts and (even_if_plain or keep_alive is not None or (is_still_to_load and options)):
+            async with self.while_it_answers():
+                await self.server.client.load(name, options, keep_alive, self.model.embeds)
+
+    async def limit_stay(self, until: float) -> None:
+        """For a model that was loaded with Ollama's own keep-alive, and that nobody has asked for yet."""
+        await self._executor.play(Returned(self._executor.request, until))
+
+    async def started(self) -> None:
+        """The first words have come."""
+        with failing_open("cannot record a load"):
+            has_loaded = self.placement is not None and self.placement.settled_at is None
+            if self._waiting_since is not None:
+                waited = Waited(time.monotonic() - self._waiting_since, has_loaded)
+                self.server.journal.note(self._executor.request.model, waited)
+                self._waiting_since = None
+            await self.placer.note_first_words()
+
+    async def retry(self, failure: Failure) -> None:
+        """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
+        journal, model, is_retried = self.server.journal, self._executor.request.model, True
+        try:
+            await self._recover_from(failure)
+        except UpstreamError:
+            is_retried = False
+            raise
+        finally:
+            self._has_been_retried |= is_retried and not failure.prompt_too_long
+            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
+                is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
+                kind = "connection" if failure.in_transit else failure.kind.value
+                is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
+                journal.note(
+                    model, AttemptFailed(kind, is_retried, is_a_crash and not self._has_crashed, is_handed_back)
+                )
+                self._has_crashed |= is_a_crash
+
+    async def _recover_from(self, failure: Failure) -> None:
+        while True:
+            try:
+                with failing_open("cannot plan a retry", unless=UpstreamError):
+                    if await self.placer.replan(failure):
+                        return
+                break
+            except UpstreamError as error:
+                # A probe for the retry has failed in its turn.
+                if error.failure.kind is FailureKind.UNRELATED:
+                    raise
+                failure = error.failure
+        raise UpstreamError(await self.placer.explained(failure))
+
+    def end(self, last_line: ReplyLine | None = None) -> None:
+        """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
+        if self._is_open:
+            self._is_open = False
+            self._executor.stop_holding()
+            self.server.machine.keep(self._record_end(last_line))
+
+    async def _record_end(self, last_line: ReplyLine | None) -> None:
+        with failing_open("cannot record a reply"):
+            await self.placer.note_end(last_line, self._has_been_retried)
+'''
+
+SOURCES["gpu_scaler.core.planner.route"] = r'''
+"""Which server a request goes to: each is forecast, constraints strike some out, and the cheapest of the rest wins.
+
+Of equal servers the first does, so that all workers choose the same.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16063,6 +17381,7 @@ from gpu_scaler.core.planner.forecast import (
 )
 from gpu_scaler.core.state.ledger import Backoff, FleetState, Queueing, Ticket
 
+# A chat leaves its server only for one that takes this share of the time or less.
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
 # By then, every worker has seen the request's lease on its server.
@@ -16077,52 +17396,49 @@ _QUEUE_FORGOTTEN_SECONDS = 120
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
+def _spares_a_small_job_its_load(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> list[Forecast]:
+    return [each for each in forecasts if not needs.is_chat and (not each.needs_load or each.candidate.is_on_its_way)]
+
+
+def _is_the_first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> list[Forecast]:
+    """Of those that hold the model as well as any other."""
+    enough_share, home = max(each.share for each in forecasts) - _SAME_SHARE, _home_among(needs, forecasts)
+    preferred = [each for each in forecasts if needs.is_chat and each.candidate.rank is not None]
+    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
+    return sorted(ready, key=lambda each: each.candidate.rank or 0)[:1]
+
+
+# Each gives the servers that meet it, and why one of them is chosen. One that no server meets is passed over.
+_CONSTRAINTS = ((_spares_a_small_job_its_load, "it costs no load"), (_is_the_first_preferred, "it is preferred"))
+
+
 def choose_server(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Choice | None:
-    """None if no server answers."""
+    """None if no server answers. One that is resting is left out, unless all the others are too."""
     answering = [candidate for candidate in candidates if candidate.summary.answers]
-    usable = [candidate for candidate in answering if not candidate.is_resting] or answering
-    if not usable:
+    if not (usable := [candidate for candidate in answering if not candidate.is_resting] or answering):
         return None
-    usual = usual_pace(needs, candidates)
+    usual, reason = usual_pace(needs, candidates), ""
     forecasts = [forecast(needs, candidate, usual) for candidate in usable]
-    chosen, reason = _for_a_chat(needs, forecasts) if needs.is_chat else _for_a_small_job(forecasts)
+    home = _home_among(needs, forecasts)
+    for those_that_meet_it, why in _CONSTRAINTS:
+        if possible := those_that_meet_it(needs, forecasts):
+            forecasts, reason = possible, why
+    queue_seconds = min((each.queue_seconds for each in forecasts if not each.needs_load), default=0)
+    chosen = min(forecasts, key=lambda each: _seconds_of(needs, each, home, queue_seconds))
+    reason = reason or _why_there(needs, chosen, home, queue_seconds)
     return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
-def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
-    return min(forecasts, key=lambda each: each.seconds)
+def _home_among(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> Forecast | None:
+    return next((each for each in forecasts if needs.is_chat and each.candidate.key == needs.home), None)
 
 
-def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    if ready := [each for each in forecasts if not each.needs_load or each.candidate.is_on_its_way]:
-        return _soonest(ready), "it costs no load"
-    return _soonest(forecasts), "it should answer soonest"
-
-
-def _for_a_chat(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    home = next((each for each in forecasts if each.candidate.key == needs.home), None)
-    if preferred := _first_preferred(needs, forecasts, home):
-        return preferred, "it is preferred"
-    soonest = _soonest(forecasts)
-    chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
-    if spare := [each for each in forecasts if _is_worth_spreading(needs, chosen, each)]:
-        return _soonest(spare), "its queue is shorter"
-    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(needs, chosen, home)
-
-
-def _first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
-    enough_share = max(each.share for each in forecasts) - _SAME_SHARE
-    preferred = [each for each in forecasts if each.candidate.rank is not None]
-    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
-    return min(ready, key=lambda each: each.candidate.rank or 0, default=None)
-
-
-def _is_worth_spreading(needs: RequestNeeds, chosen: Forecast, other: Forecast) -> bool:
-    """A load is paid once, and a queue again and again."""
-    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(needs, other.candidate))
-    would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
-    has_cost_a_load = needs.queued_seconds + chosen.queue_seconds > other.load_seconds
-    return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
+def _seconds_of(needs: RequestNeeds, there: Forecast, home: Forecast | None, queue_seconds: float) -> float:
+    """`queue_seconds` is the shortest queue where the model is loaded. It is paid each time, and a load once."""
+    is_spare = there.needs_load and not (there.candidate.queue or pushes_out_a_model(needs, there.candidate))
+    if needs.is_chat and is_spare and queue_seconds and needs.queued_seconds + queue_seconds > there.load_seconds:
+        return there.seconds - there.load_seconds
+    return there.seconds if there is home or not home else there.seconds / _WORTH_MOVING
 
 
 def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
@@ -16134,12 +17450,14 @@ def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, hom
     return preferred.share >= enough_share and not is_crowded and not (draws_it_away and may_be_a_lull)
 
 
-def _why_not_at_home(needs: RequestNeeds, chosen: Forecast, home: Forecast | None) -> str:
-    if needs.home and not home:
+def _why_there(needs: RequestNeeds, chosen: Forecast, home: Forecast | None, queue_seconds: float) -> str:
+    if chosen is home:
+        return "the conversation is there"
+    if needs.is_chat and needs.home and not home:
         return "the other server is not available"
     if home and chosen.share > home.share + _SAME_SHARE:
         return "more of the model fits on its GPU"
-    if home and chosen.queue_seconds < home.queue_seconds:
+    if chosen.queue_seconds < (home.queue_seconds if home else queue_seconds):
         return "its queue is shorter"
     return "it should answer soonest" if chosen.needs_load else "the model is loaded there"
 
@@ -16498,8 +17816,9 @@ from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Arrived
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone
+from gpu_scaler.service.job import GONE, Job, unless_gone
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Origin, Shared
 from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
 _SECOND_CHANCE_SECONDS = 3
@@ -16549,7 +17868,7 @@ class RoutedJob(Job):
         if await client.answers() or await client.answers(_SECOND_CHANCE_SECONDS):
             return False
         # With nowhere else to go, waiting for Ollama is all that there is to do.
-        return self._could_move() or await self._has_serve_gone()
+        return self._could_move() or await self.placer.has_gone()
 
     def _could_move(self) -> bool:
         return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
@@ -16613,272 +17932,12 @@ class RoutedJob(Job):
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
         )
-        await self._tell_news(f"The server {what_happened}, so another one is answering")
+        await self._asked.tell_news(f"The server {what_happened}, so another one is answering")
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         await super()._record_end(last_line)
         with failing_open("cannot record the end of a request"):
             await self._router.end(self.server.key)
-'''
-
-SOURCES["gpu_scaler.service.turns"] = r'''
-"""A turn on the card for something other than Ollama: a tenant's job is given room, measured, and gives that back."""
-
-import asyncio
-import time
-import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from typing import Any
-
-import httpx
-
-from gpu_scaler.core.errors import UpstreamError, refusal
-from gpu_scaler.core.memory.series import STEADY_SECONDS
-from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
-from gpu_scaler.core.state.observation import Occupant
-from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
-from gpu_scaler.core.steps.events import Claimed, JobMeasured, Released, RoomWanted
-from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
-from gpu_scaler.core.steps.records import JobFailed
-from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
-from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import SET_ASIDE
-from gpu_scaler.tenants.asking import Sight, sight_of
-from gpu_scaler.tenants.tenant import Holdings, Tenant
-
-# How long a hold waits for replies that are running.
-PATIENCE_SECONDS = 30
-_MARGIN_PERCENT = 5
-_WATCH_SECONDS = 0.2
-_CANNOT_MEASURE = "cannot measure what a job needs"
-# A long queue gets one turn after another, so that the next goes by what this one was seen to need.
-_LONGEST_OUTSIDE_TURN_SECONDS = 60
-
-
-class Turn:
-    def __init__(self, tenant: Tenant, valves: AdminValves, servers: Sequence[Server], model: str = "") -> None:
-        self._tenant, self._model = tenant, model
-        beside = {server.machine.key: server for server in servers if tenant.is_beside(server.key)}
-        owner = f"job {uuid.uuid4().hex[:12]}"
-        self._executors = [Executor.for_the_cards(owner, valves, server) for server in beside.values()]
-        self._before: Holdings | None = None
-        self._mark: str | None = None
-        # What the tenant holds as far as is known, and the most that it has held for this job.
-        self._held_bytes = self._need_bytes = 0
-        self._has_overflowed = False
-
-    @property
-    def _key(self) -> str:
-        return f"{self._tenant.key} {self._model}"
-
-    async def draw(self, order: Callable[[], Awaitable[Any]]) -> Any:
-        """What `order` gives. A ComfyUI job that fails gives no images, and any other raises."""
-        if not self._executors:
-            return await order()
-        try:
-            images = await (self._draw_with_room(order) if await self._may_need_the_card() else order())
-        except Exception:
-            await self._note_a_failure()
-            raise
-        if not images:
-            await self._note_a_failure()
-        return images
-
-    async def _note_a_failure(self) -> None:
-        record = JobFailed(self._tenant.purpose, bool(await self._tenant.has_run_out(self._mark)))
-        self._executors[0].server.journal.note("", record)
-
-    async def _draw_with_room(self, order: Callable[[], Awaitable[Any]]) -> Any:
-        try:
-            await self._claim()
-            await self._prepare()
-            try:
-                if (images := await self._measured(order)) or not await self._is_worth_a_retry():
-                    return images
-            except Exception:
-                if not await self._is_worth_a_retry():
-                    raise
-            log.info(
-                "GPU Scaler: %s at %s ran out of memory, so it gets all of it", self._tenant.label, self._tenant.key
-            )
-            await self._may_need_the_card()
-            await self._claim(everything=True)
-            await self._prepare()
-            return await self._measured(order)
-        finally:
-            await self.end()
-
-    async def follow(self) -> None:
-        """For a job that was ordered elsewhere, and that may have taken some of its memory already."""
-
-        async def work() -> bool:
-            with suppress(OSError, httpx.HTTPError):
-                async with asyncio.timeout(_LONGEST_OUTSIDE_TURN_SECONDS):
-                    while await self._tenant.is_working(self._model):  # noqa: ASYNC110
-                        await asyncio.sleep(_WATCH_SECONDS)
-            # With no sensor, there is no telling what it had taken before it was noticed.
-            return self._executors[0].observation.reading is not None
-
-        if not await self._may_need_the_card():
-            return
-        try:
-            await self._executors[0].look()
-            view = await self._executors[0].view()
-            self._held_bytes += max(0, view.most_left_lately(STEADY_SECONDS) - sum(view.left_bytes()))
-            await self._claim()
-            await self._measured(work)
-            if await self._tenant.has_run_out(self._mark):
-                await self._note_a_failure()
-        finally:
-            await self.end()
-
-    async def begin_chat(self) -> None:
-        """Has the model loaded into as much room as there can be, and marks it as in use until `end`.
-
-        Raises UpstreamError if the model would take or keep memory that is set aside.
-        """
-        if not (self._executors and self._executors[0].acts):
-            return
-        if not (model := await self._tenant.model_behind(self._model)):
-            return
-        self._model, first, holdings = model, self._executors[0], await self._tenant.holdings()
-        is_loaded, self._before = self._model in holdings.counted_bytes, holdings
-        await first.look()
-        view = await first.view()
-        takes_more = not is_loaded or short_of_holds_bytes(view) > 0
-        if takes_more and (reason := why_it_may_not_load(view, self._key, self._tenant.margin_bytes)):
-            raise UpstreamError(refusal(reason, SET_ASIDE))
-        if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
-            await first.evict(itself)
-            is_loaded = False
-        if not is_loaded:
-            await self._claim()
-            await self._measured(self._prepare)
-        for executor in self._executors:
-            executor.keep_holding()
-            await executor.play(
-                Claimed(executor.request, HoldKind.USE, 0, "", tenant=self._tenant.key, model=self._model)
-            )
-
-    async def _itself_if_it_would_gain(self, executor: Executor, holdings: Holdings) -> Occupant | None:
-        weights_bytes, margin_bytes = holdings.weights_bytes.get(self._model, 0), self._tenant.margin_bytes
-        if not deserves_a_fresh_fit(await executor.view(), self._key, weights_bytes, margin_bytes):
-            return None
-        await executor.ask_tenants()
-        return next((t for t in (await executor.view()).other_tenants() if t.key == self._key and not t.is_busy), None)
-
-    async def _may_need_the_card(self) -> bool:
-        """It notes the tenant's memory. One that is slow may be busy, but one that refuses is not running."""
-        subject = f"cannot read the memory of {self._tenant.label} at {self._tenant.key}"
-        with failing_open(subject, remedy=CHECKED_BY_THE_STATUS):
-            try:
-                self._before = await self._tenant.holdings()
-            except httpx.ConnectError:
-                return False
-            if self._model not in self._before.counted_bytes:
-                return False
-            # What it was last seen to keep, unless the cards show that it has let go since.
-            sight, view = await self._sight(), await self._executors[0].view()
-            kept_bytes = self._held_bytes or view.tenant_state(self._key).kept_bytes
-            has_kept_it = sight.others_bytes >= kept_bytes - LEAST_TENANT_BYTES
-            self._held_bytes = max(sight.counted_bytes or 0, kept_bytes if has_kept_it else 0)
-            self._mark = await self._tenant.mark()
-        return True
-
-    async def _claim(self, everything: bool = False) -> None:
-        tenant = self._tenant
-        for executor in self._executors:
-            with failing_open(f"cannot make room for {tenant.purpose}"):
-                executor.keep_holding()
-                await executor.look()
-                size_bytes = WHOLE_CARD_BYTES if everything else self._still_needed_bytes(await executor.view())
-                claim = Claimed(executor.request, HoldKind.JOB, size_bytes, tenant.purpose)
-                await executor.play(replace(claim, tenant=tenant.key, model=self._model))
-                await executor.play(RoomWanted(executor.request, time.time() + PATIENCE_SECONDS))
-                if not executor.acts:
-                    await executor.play(Released(executor.request))
-
-    def _still_needed_bytes(self, view: MachineView) -> int:
-        if not (seen_bytes := view.tenant_state(self._key).need_bytes):
-            return WHOLE_CARD_BYTES
-        margin_bytes = self._tenant.margin_bytes if seen_bytes >= LEAST_TENANT_BYTES else 0
-        need_bytes = max(0, seen_bytes * (100 + _MARGIN_PERCENT) // 100 + margin_bytes - self._held_bytes)
-        # With no reading, any hold empties the card, so the tenant's view of the card has to tell if one is needed.
-        seen = view.observation
-        card = self._before.card_beside(seen.listed_bytes) if self._before and not seen.reading else None
-        return 0 if card and card.free_bytes >= need_bytes else need_bytes
-
-    async def _prepare(self) -> bool:
-        with failing_open(f"cannot prepare {self._tenant.label} at {self._tenant.key}"):
-            if self._before and self._executors[0].acts:
-                await self._tenant.prepare(self._model, self._before)
-                return True
-        return False
-
-    def _sight(self) -> Awaitable[Sight]:
-        server = self._executors[0].server
-        return sight_of(self._tenant, self._model, partial(server.machine.look, server))
-
-    async def _measured(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        """What it needs is kept if `work` gives anything."""
-        at_start = Sight((None, None), 0, 0)
-        with failing_open(_CANNOT_MEASURE):
-            at_start = await self._sight()
-        # Automatic1111 may just have taken its checkpoint back.
-        measure = partial(self._measure, at_start, max(self._held_bytes, at_start.counted_bytes or 0))
-
-        async def keep_measuring() -> None:
-            while True:
-                await asyncio.sleep(_WATCH_SECONDS)
-                await measure()
-
-        measuring = asyncio.create_task(keep_measuring())
-        try:
-            result = await work()
-        finally:
-            measuring.cancel()
-            await measure()
-        if result and self._need_bytes:
-            with failing_open("cannot record what a job needs"):
-                await asyncio.gather(*map(self._record, self._executors))
-        return result
-
-    async def _measure(self, at_start: Sight, held_at_start: int) -> None:
-        with failing_open(_CANNOT_MEASURE):
-            now, counted_at_start = await self._sight(), at_start.counted_bytes or 0
-            self._has_overflowed |= self._executors[0].machine.last_seen.is_overflowing
-            if (gain_bytes := now.gain_since(at_start)) is None:
-                return
-            # If it takes about as much as it was thought to hold, it had let go, and that was another program's memory.
-            has_loaded_again = held_at_start > counted_at_start and -gain_bytes > held_at_start * 3 // 4
-            earlier_bytes = counted_at_start if has_loaded_again else held_at_start
-            self._held_bytes = max(now.counted_bytes or 0, earlier_bytes - gain_bytes)
-            # It is never 0 once it has been measured.
-            self._need_bytes = max(self._need_bytes, self._held_bytes, 1)
-
-    async def _record(self, executor: Executor) -> None:
-        """A job that has spilled, or left no more than its margin free, may have needed more than it took."""
-        free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
-        was_squeezed = self._has_overflowed or free_bytes < self._tenant.margin_bytes * 5 // 4
-        need_bytes = 0 if was_squeezed else self._need_bytes
-        await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
-
-    async def _is_worth_a_retry(self) -> bool:
-        """It is, unless the tenant is known to have failed for another cause than memory."""
-        if not self._executors[0].acts:
-            return False
-        with failing_open(f"cannot tell why {self._tenant.label} at {self._tenant.key} failed"):
-            return await self._tenant.has_run_out(self._mark) is not False
-        return True
-
-    def end(self) -> asyncio.Future[Any]:
-        """It works in a task that Stop has cancelled, and need not be waited for."""
-        return asyncio.shield(asyncio.gather(*(each.release() for each in self._executors if each.is_holding)))
 '''
 
 SOURCES["gpu_scaler.service.watcher"] = r'''
@@ -16907,15 +17966,18 @@ from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.state.ledger import Cause, Hold, HoldKind
+from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.steps.preempt import WATCH_OWNER, return_owner
+from gpu_scaler.core.steps.events import Watched
+from gpu_scaler.core.steps.preempt import WATCH_OWNER
 from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.faults import failing_open, forget_faults, log
+from gpu_scaler.core.steps.returns import return_owner
+from gpu_scaler.faults import failing_open, forget_faults
+from gpu_scaler.service.controller import controller_of
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.local import unpin
 from gpu_scaler.service.machine import Machine, Server
 from gpu_scaler.service.router import Summaries
 from gpu_scaler.service.turns import Turn
@@ -17059,7 +18121,7 @@ class _Watch:
             if isinstance(record, DueBack) and (server := servers.get(record.hold.place)):
                 self._start("bring a model back", partial(self._settle_return, valves, server, record))
             elif isinstance(record, NoLongerPinned) and (server := servers.get(record.server)):
-                self._start("end the long stay of a pin", partial(_unpin, valves, server, record.model))
+                self._start("end the long stay of a pin", partial(unpin, valves, server, record.model))
 
     async def _settle_return(self, valves: AdminValves, server: Server, due: DueBack) -> None:
         """A model whose chats have moved to another server is owed nothing, unless they are to come back."""
@@ -17108,28 +18170,6 @@ class _Watch:
                 if executor.acts and all(hold.place != tenant.key for hold in turns.values()):
                     await Turn(tenant, executor.request.valves, list(self._machine.servers.values())).follow()
             await asyncio.sleep(_QUEUE_SECONDS)
-
-
-async def _unpin(valves: AdminValves, server: Server, model: str) -> None:
-    executor = Executor.for_the_cards(WORKER_NAME, valves, server, model)
-    await executor.look(reads=False)
-    await executor.play(Unpinned(executor.request))
-
-
-async def _undo(valves: AdminValves, server: Server) -> None:
-    """A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while in use."""
-    if server.client.identity.is_serve:
-        await share_settings(server, None)
-    if server.client.identity.is_serve or valves.observe_only:
-        return
-    state = (await server.machine.ledger(server)).servers[server.key]
-    for row in await server.machine.residents(server):
-        placement = state.placement_of(row)
-        if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
-            log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
-            await server.unload(row.name, IDLE_UNLOAD_SECONDS)
-        elif row.name in state.long_stays:
-            await _unpin(valves, server, row.name)
 
 
 class Watcher:
@@ -17197,7 +18237,7 @@ class Watcher:
         if deployment:
             for server in {each.key: each for each in (*served.values(), *deployment.servers)}.values():
                 with failing_open(f"cannot put back the models on {server.key}"):
-                    await _undo(deployment.valves, server)
+                    await (await controller_of(server, deployment.valves)).stand_down()
 
     def stop(self) -> None:
         """A later version has taken over."""
@@ -17373,17 +18413,18 @@ from gpu_scaler.core.state.holders import Programs, snapshot_of
 from gpu_scaler.core.state.ledger import Hold
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.preempt import options_to_return_with
+from gpu_scaler.core.steps.returns import options_to_return_with
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.machine import Machine, Server, ledger_key
 from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.placer import Origin, Shared
 from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.watcher import Deployment, Watcher
@@ -18037,127 +19078,6 @@ async def _tenants(http: httpx.AsyncClient, valves: AdminValves) -> Sequence[Ten
 OPEN_WEBUI = Host(_OwnRow().valves_and_servers, _tenants, meter)
 '''
 
-SOURCES["gpu_scaler.page.report"] = r'''
-"""What the status report tells. The text, the page and the JSON all print this."""
-
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.state.history import Entry, Rate, Snapshot
-from gpu_scaler.core.state.ledger import Note
-from vram_estimator.speed import Speeds
-
-# Holders of memory that have no name of their own.
-GENERATOR, UNNAMED = "the image generator", "other programs"
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    name: str
-    # None when the model's header cannot be read.
-    layers: int | None
-    total_layers: int | None
-    context: int
-    vram_bytes: int
-    pinned: bool
-    experts_in_ram: bool = False
-
-
-@dataclass(frozen=True)
-class Promise:
-    """Memory that is set aside just now."""
-
-    text: str
-    # None for one that lasts as long as its program.
-    until: float | None = None
-
-
-@dataclass
-class Spell:
-    """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
-
-    model: str
-    start: float
-    end: float
-    least_percent: int = 100
-    holder: str = ""
-    held_mib: int = 0
-    set_aside_for: str = ""
-    has_spilled: bool = False
-    goes_on: bool = False
-
-
-@dataclass
-class Tally:
-    """Entries that are too old to be listed."""
-
-    at: float
-    kind: str
-    times: int
-    is_a_loss: bool
-
-
-@dataclass(frozen=True)
-class ServerReport:
-    url: str
-    version: str = ""
-    error: str = ""
-    cards: Reading = ()
-    models: Sequence[LoadedModel] = ()
-    notes: Sequence[Note] = ()
-    # The card's size as the admin gave it.
-    vram_bytes: int = 0
-    # None until a reply has been timed.
-    speeds: Speeds | None = None
-    # The history, oldest first.
-    snapshots: Sequence[Snapshot] = ()
-    entries: Sequence[Entry] = ()
-    rates: Sequence[Rate] = ()
-    earlier: Sequence[Tally] = ()
-    spells: Sequence[Spell] = ()
-    promises: Sequence[Promise] = ()
-    # Where its cards are read, in words.
-    sensor: str = ""
-
-    @property
-    def events(self) -> list[Tally | Entry]:
-        return [*self.earlier, *self.entries]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A finding. The page, the text and `doctor` all list these."""
-
-    text: str
-    remedy: str
-    # Something is broken or mistyped, and not just less than it could be.
-    is_serious: bool = False
-
-
-@dataclass(frozen=True)
-class Report:
-    at: float
-    # Where its history begins.
-    since: float
-    servers: Sequence[ServerReport]
-    store: str
-    valve_mistakes: Sequence[str] = ()
-    # All other findings.
-    weaknesses: Sequence[Problem] = ()
-    # (when, what)
-    faults: Sequence[tuple[float, str]] = ()
-    # Where the valves are set.
-    settings: str = "the function's valves"
-
-    @property
-    def problems(self) -> list[Problem]:
-        """The serious ones first. The function and a `serve` may have found the same."""
-        mistakes = [Problem(text, f"Correct it in {self.settings}.", True) for text in self.valve_mistakes]
-        by_text = {problem.text: problem for problem in (*mistakes, *self.weaknesses)}
-        return sorted(by_text.values(), key=lambda problem: not problem.is_serious)
-'''
-
 SOURCES["gpu_scaler.page.chart"] = r'''
 """One stretch of a server's history, drawn as SVG that stretches to any width. Its labels are HTML."""
 
@@ -18318,155 +19238,6 @@ def draw_stretch(server: ServerReport, stretch: Stretch, colours: Colours) -> st
     return "".join([*pictures, _layers_picture(columns, colours), marks, axis, counts])
 '''
 
-SOURCES["gpu_scaler.page.digest"] = r'''
-"""A server's history, summed up hour by hour as it is read, so that a week takes no more memory than an hour."""
-
-import sys
-from collections import deque
-from dataclasses import replace
-from typing import NamedTuple
-
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
-from gpu_scaler.core.state.history import (
-    DECISION,
-    HOUR_SECONDS,
-    WEEK_SECONDS,
-    Entry,
-    Hour,
-    RateSums,
-    Snapshot,
-    used_mib,
-)
-from gpu_scaler.page.report import GENERATOR, UNNAMED, ServerReport, Spell, Tally
-from vram_estimator.units import MIB
-
-_DAY_SECONDS, _DESKTOP_MIB = 24 * HOUR_SECONDS, CALM_RANGE_BYTES // MIB
-SPANS = {"Hour": HOUR_SECONDS, "Day": _DAY_SECONDS, "Week": WEEK_SECONDS}
-_FINEST_PLACES, _TALLY_PLACES = 10_000, 60
-_MOST_SPELLS = 5
-# A model that is slow again within this long is so for the same reason, although Ollama unloaded it in between.
-_LONGEST_PAUSE_SECONDS = 1800
-
-
-class _Kept(NamedTuple):
-    """The fullest snapshot of a stretch of time."""
-
-    start: float
-    end: float
-    used_mib: int
-    snapshot: Snapshot
-
-
-def _largest_program(snapshot: Snapshot) -> tuple[int, str]:
-    largest = 0, ""
-    for card in snapshot.cards:
-        largest = max(largest, (card.generator_mib, GENERATOR), (card.unnamed_mib, UNNAMED))
-        for name, mib in card.programs_mib.items():
-            largest = max(largest, (mib, name))
-    return largest
-
-
-def _largest_model_beside(model: str, snapshot: Snapshot) -> tuple[int, str]:
-    held = ((mib, name) for card in snapshot.cards for name, mib in card.models_mib.items() if name != model)
-    return max(held, default=(0, ""))
-
-
-class Digest:
-    def __init__(self, since: float, now: float, most: int) -> None:
-        """It keeps up to `most` snapshots and as many entries. Counts and slow spells go by all of them."""
-        self._since, self._now, self._most, self._places = since, now, most, sys.maxsize
-        self._kept: list[_Kept] = []
-        self._entries: deque[Entry] = deque()
-        self._tallies: dict[tuple[str, bool, tuple[int, int]], Tally] = {}
-        self._rates = RateSums()
-        self._spells: deque[Spell] = deque(maxlen=_MOST_SPELLS)
-        # By model.
-        self._open: dict[str, Spell] = {}
-        self._percents: dict[str, int] = {}
-
-    def _place_of(self, at: float, places: int) -> tuple[int, int]:
-        """The last hour has as many places as the last day, and as the week."""
-        age = self._now - at
-        span = HOUR_SECONDS if age <= HOUR_SECONDS else _DAY_SECONDS if age <= _DAY_SECONDS else WEEK_SECONDS
-        return span, int(age * places / span)
-
-    def add(self, hour: Hour) -> None:
-        for snapshot in hour.snapshots:
-            if snapshot.at >= self._since:
-                self._keep(_Kept(snapshot.at, snapshot.at, used_mib(snapshot), snapshot))
-                self._follow_spells(snapshot)
-        while len(self._kept) > self._most and self._places:
-            finer, self._kept, self._places = self._kept, [], min(self._places, _FINEST_PLACES) * 4 // 5
-            for kept in finer:
-                self._keep(kept)
-        self._entries += (entry for entry in hour.entries if entry.at >= self._since)
-        while len(self._entries) > self._most:
-            self._count(self._entries.popleft())
-        self._rates.add(hour.rates)
-
-    def _keep(self, kept: _Kept) -> None:
-        """It is joined to the one before if the two would share a place."""
-        last = self._kept[-1] if self._kept else None
-        if last and self._place_of(last.start, self._places) == self._place_of(kept.start, self._places):
-            fuller = last if last.used_mib >= kept.used_mib else kept
-            self._kept[-1] = _Kept(last.start, kept.end, fuller.used_mib, fuller.snapshot)
-        else:
-            self._kept.append(kept)
-
-    def _count(self, entry: Entry) -> None:
-        if entry.kind != DECISION or entry.is_a_loss:
-            key = entry.kind, entry.is_a_loss, self._place_of(entry.at, _TALLY_PLACES)
-            tally = self._tallies.get(key) or self._tallies.setdefault(key, Tally(0, entry.kind, 0, entry.is_a_loss))
-            tally.at, tally.times = entry.at, tally.times + entry.times
-
-    def _follow_spells(self, snapshot: Snapshot) -> None:
-        """A holder is blamed only if it was there when the model's share changed. Another one begins a new spell."""
-        program = None
-        for model, percent in snapshot.on_gpu.items():
-            spell, has_changed = self._open.get(model), self._percents.get(model) != percent
-            self._percents[model] = percent
-            if model in snapshot.helpers or (percent == 100 and not snapshot.is_spilling):
-                self._spells += [self._open.pop(model)] if spell else []
-                continue
-            program = program or _largest_program(snapshot)
-            # Programs are blamed before other models, and a desktop not at all.
-            held = program if program[0] > _DESKTOP_MIB else _largest_model_beside(model, snapshot)
-            held_mib, holder = held if held[0] > _DESKTOP_MIB else (0, "")
-            has_another_cause = spell and has_changed and holder != spell.holder
-            has_another_order = (
-                spell and spell.set_aside_for and snapshot.set_aside_for not in ("", spell.set_aside_for)
-            )
-            if not spell or has_another_cause or has_another_order or snapshot.at - spell.end > _LONGEST_PAUSE_SECONDS:
-                self._spells += [spell] if spell else []
-                spell = self._open[model] = Spell(model, snapshot.at, snapshot.at, holder=holder)
-                spell.set_aside_for = snapshot.set_aside_for
-            spell.end, spell.least_percent = snapshot.at, min(spell.least_percent, percent)
-            spell.has_spilled |= snapshot.is_spilling
-            # A game takes its time to fill the room that was made for it, and others to leave that.
-            if holder != spell.holder and holder and holder == spell.set_aside_for:
-                spell.held_mib, spell.holder = held_mib, holder
-            is_unnamed_order = snapshot.set_aside_for and spell.set_aside_for not in ("", spell.holder)
-            if holder == spell.holder or is_unnamed_order:
-                spell.held_mib, spell.holder = max((spell.held_mib, spell.holder), (held_mib, holder))
-
-    def fill_in(self, report: ServerReport) -> ServerReport:
-        loaded, latest_at = {model.name for model in report.models}, self._kept[-1].end if self._kept else 0
-        for spell in self._open.values():
-            spell.goes_on = spell.model in loaded and spell.end == latest_at
-        spells = sorted([*self._spells, *self._open.values()], key=lambda spell: spell.end)
-        return replace(
-            report,
-            snapshots=[
-                kept.snapshot.model_copy(update={"at": kept.start, "seconds": round(kept.end - kept.start, 1)})
-                for kept in self._kept
-            ],
-            entries=list(self._entries),
-            rates=self._rates.as_list(),
-            earlier=list(self._tallies.values()),
-            spells=spells[-_MOST_SPELLS:],
-        )
-'''
-
 SOURCES["gpu_scaler.page.text"] = r'''
 """The status report as text, and as JSON."""
 
@@ -18483,6 +19254,9 @@ from vram_estimator.units import MIB, format_size
 
 # The answer is saved in a chat, beside the page.
 _MOST_LISTED_CHARACTERS, _MOST_FINDINGS, _MOST_SPELLS = 8000, 16, 3
+_MOST_WEIGHINGS = 6
+_SECONDS_EXPLAINED = "Seconds are the waiting that a plan is expected to cause: its loads, and the replies to come."
+CHAT_START = "**GPU Scaler**\n```text\n"
 _FULL, _EMPTY = "\u2588", "\u2591"
 
 
@@ -18595,14 +19369,34 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
 
 
-def chat_report(report: Report, with_history: bool) -> str:
+def in_a_chat(text: str) -> str:
+    return f"{CHAT_START}{text}\n```"
+
+
+def why_text(report: Report) -> str:
+    """The last decisions, the latest first, each with its few best plans."""
+    found = [(each, model, server.url) for server in report.servers for model, each in server.weighings.items()]
+    lines: list[str] = []
+    for weighing, model, url in sorted(found, key=lambda item: -item[0].at)[:_MOST_WEIGHINGS]:
+        lines.append(f"{model} on {url}, {ago(report.at - weighing.at)}")
+        for plan in weighing.plans:
+            verdict = "taken" if plan.is_taken else "struck" if plan.objection else ""
+            lines.append(f"  {verdict:6} {plan.seconds:5.0f} s  {plan.what}")
+            lines += [f"{'':18}{plan.objection}"] if plan.objection else []
+        lines.append("")
+    lines += [f"{server.url} does not answer: {server.error}" for server in report.servers if server.error]
+    lines.append(_SECONDS_EXPLAINED if found else "No model has been placed yet. Send a message first.")
+    return "\n".join(map(printable, lines))
+
+
+def report_text(report: Report, with_history: bool) -> str:
     now, servers = report.at, report.servers
     lines = [*headlines(report, lambda at: ago(now - at)), ""]
     if findings := findings_of(report):
         lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
     lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
     body = "\n".join(map(printable, lines)).lstrip()
-    return f"**GPU Scaler**\n```text\n{body}\nState is kept in {report.store}\n```"
+    return f"{body}\nState is kept in {report.store}"
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:
@@ -18801,201 +19595,25 @@ def status_page(report: Report) -> str:
     return page
 '''
 
-SOURCES["gpu_scaler.service.findings"] = r'''
-"""What is wrong or could be better, each with its remedy. The page, the text and `doctor` all print these."""
-
-import asyncio
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-
-import httpx
-
-from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.settings.typed_values import LOCAL
-from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.history import HOUR_SECONDS
-from gpu_scaler.core.state.ledger import ServerState
-from gpu_scaler.faults import described
-from gpu_scaler.page.report import Problem, ServerReport
-from gpu_scaler.service.machine import Server
-from gpu_scaler.tenants.tenant import ImageGenerator, Tenant
-from vram_estimator.settings import NEWEST_OLLAMA, parse_version
-from vram_estimator.units import InputError, format_size
-
-# Fewer than this in an hour may be one person trying out a setting.
-_LEAST_RELOADS = 3
-_IMAGE_VALVE = f"the valve '{AdminValves.title_of('image_server')}'"
-
-
-async def _models_on(server: Server) -> set[str] | None:
-    try:
-        return set(await server.client.digests())
-    except UpstreamError:
-        return None
-
-
-async def _missing_pins(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    listings = await asyncio.gather(*map(_models_on, servers)) if valves.pins else []
-    # A server that does not answer may have any model.
-    missing = [name for name in valves.pins if all(names is not None and name not in names for names in listings)]
-    return [
-        f"The valve 'Pinned models' names {name}, which no Ollama has (ollama pull {name} gets it)" for name in missing
-    ]
-
-
-async def _lacks_a_local_sensor(server: Server, valves: AdminValves) -> bool:
-    sampler, is_named = server.machine.sampler, server.key in valves.typed.sources
-    return bool(is_named and server.machine.source.sensor == LOCAL and sampler and not await sampler.read())
-
-
-async def valve_problems(valves: AdminValves, servers: Sequence[Server]) -> list[str]:
-    """All that is wrong with the valves, given the servers that the host is connected to."""
-    known = [server.key for server in servers]
-    unknown = [
-        f"The valve '{valves.title_of(valve)}' names {keys[0]}, which is not a connection. "
-        f"Those are: {', '.join(known) or 'none'}"
-        for valve, keys in valves.typed.named_servers
-        if set(keys).isdisjoint(known)
-    ]
-    blind = [
-        f"The valve 'GPU sources' says local for {server.key}, but no GPU can be read from here"
-        for server in servers
-        if await _lacks_a_local_sensor(server, valves)
-    ]
-    return [*valves.mistakes, *unknown, *blind, *await _missing_pins(valves, servers)]
-
-
-def what_is_switched_off(valves: AdminValves, settings: str) -> list[Problem]:
-    switches = (
-        (valves.observe_only, "The filter only observes", "Turn off Observe only"),
-        (
-            not valves.intercept_requests,
-            "Titles, API clients, documents and images are not covered",
-            "Turn on Intercept requests",
-        ),
-        (not valves.share_gpu, "Models do not make way for games and images", "Turn on Share the GPU"),
-        (not valves.max_retries, "Failed replies are not retried", "Raise Retries"),
-    )
-    return [Problem(text, f"{remedy} in {settings}.") for is_off, text, remedy in switches if is_off]
-
-
-def several_copies(function_ids: Sequence[str]) -> list[Problem]:
-    text = (
-        f"Several copies of the function are switched on, and stop each other's work: {', '.join(sorted(function_ids))}"
-    )
-    return [Problem(text, "Delete all but one under Admin Panel > Functions.", True)] if len(function_ids) > 1 else []
-
-
-def _about_the_reading(report: ServerReport, sensor_error: str, is_serve: bool) -> Problem:
-    text = f"Games get no help on {report.url}, since there is no GPU reading"
-    if sensor_error:
-        return Problem(f"{text}: {sensor_error}", "Check the driver or the exporter, and the GPU sources valve.", True)
-    if is_serve:
-        return Problem(
-            f"gpu-scaler serve can read no GPU for {report.url}, so a game gets all of it",
-            "Run it beside the card, with the driver installed.",
-        )
-    return Problem(
-        text,
-        "Failed replies are still retried. Run gpu-scaler serve --at-login beside the GPU and connect to its port, "
-        "11435, or name an exporter in the GPU sources valve.",
-    )
-
-
-def _reloads_for_options(report: ServerReport, state: ServerState, now: float) -> Iterator[Problem]:
-    recent = [note for note in state.option_changes if note.at > now - HOUR_SECONDS]
-    for model, count in Counter(note.model for note in recent).items():
-        names = sorted({name for note in recent if note.model == model for name in note.text.split(", ")})
-        if count >= _LEAST_RELOADS:
-            yield Problem(
-                f"{model} on {report.url} was reloaded {count} times in the last hour, because clients differ in "
-                f"{' and '.join(names)}",
-                "Set that once on the model, and take it out of chats, user settings and clients.",
-            )
-
-
-def about_a_server(
-    report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
-) -> Iterator[Problem]:
-    """`is_serve` if that is what this runs in."""
-    if report.error:
-        where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
-        yield Problem(f"Ollama at {report.url} does not answer", f"Start it, or {where}.", True)
-    if not report.cards:
-        yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
-    with suppress(InputError):
-        if parse_version(report.version) > parse_version(NEWEST_OLLAMA):
-            yield Problem(
-                f"Ollama {report.version} at {report.url} is newer than {NEWEST_OLLAMA}, the last that was measured, "
-                "so estimates may be off",
-                "Replies are still retried. Update GPU Scaler if there is a later version.",
-            )
-    yield from _reloads_for_options(report, state, now)
-
-
-def stays_slow(model: str, url: str) -> Problem:
-    return Problem(
-        f"{model} on {url} is partly on the CPU, and there is no telling whether more of it would fit",
-        f"Put the card's size into the valve '{AdminValves.title_of('vram_size')}' (vram_size), so that it moves back "
-        f"by itself, or run: ollama stop {model}",
-    )
-
-
-async def about_a_tenant(tenant: Tenant, reports: Sequence[ServerReport]) -> list[Problem]:
-    name = f"{tenant.label[0].upper()}{tenant.label[1:]} at {tenant.key}"
-    beside = [report for report in reports if tenant.is_beside(report.url)]
-    if not beside:
-        is_unsaid = isinstance(tenant, ImageGenerator) and not tenant.beside
-        remedy = (
-            f"If it shares a card with one, put that Ollama's address into {_IMAGE_VALVE}. If not, write none there."
-        )
-        return (
-            [Problem(f"{name} gets no room, since its address is on no Ollama's machine", remedy)] if is_unsaid else []
-        )
-    try:
-        card = (await tenant.holdings()).card
-    except (OSError, httpx.HTTPError) as error:
-        cause = "" if isinstance(error, httpx.ConnectError) else f" ({described(error)[:200]})"
-        return [Problem(f"{name} does not answer{cause}", "Start it, or correct its address and its key.")]
-    sizes = [each.total_bytes for report in beside for each in report.cards]
-    if card and sizes and not any(abs(size - card.total_bytes) < size // 10 for size in sizes):
-        text = f"{name} has a card of {format_size(card.total_bytes)}, which is none of those of {beside[0].url}"
-        return [Problem(text, f"Put the Ollama that shares its card into {_IMAGE_VALVE}, or write none there.")]
-    return []
-'''
-
 SOURCES["gpu_scaler.service.orders"] = r'''
 """Carrying out an admin's order to set memory aside, or to give it back."""
 
 import asyncio
-import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from gpu_scaler.addresses import are_on_one_machine, is_this_machine
-from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.names import keys_meant_by, quoted, web_address
-from gpu_scaler.core.settings.typed_values import LOCAL, duration_in_words
+from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.state.ledger import HoldKind
-from gpu_scaler.core.steps.commands import DONE, HERE, NOTE, REFUSED, Order, card_sign, room_in_words
-from gpu_scaler.core.steps.events import Claimed, Event, Released, RoomWanted
-from gpu_scaler.core.steps.preempt import promise_in_words
-from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
-from gpu_scaler.service.executor import Executor
+from gpu_scaler.core.steps.commands import HERE, Order, OrderResult, card_sign, joined
+from gpu_scaler.service.controller import controller_of
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import ORDERS, OrderAnswer
-from gpu_scaler.service.turns import PATIENCE_SECONDS
-from gpu_scaler.store import Store
 from vram_estimator.units import InputError
 
-_RESOLVING_SECONDS, _STORE_SECONDS = 1, 6
-_FREE, _NOT_FREE = "Models may use the GPU again.", "No release is in force now."
-_UNTIL_RESUMED = "or until you send gpu-scaler resume."
+_RESOLVING_SECONDS = 1
 
 
 def servers_named(servers: Sequence[Server], name: str) -> list[Server]:
@@ -19040,96 +19658,19 @@ async def _concerned(order: Order, servers: Sequence[Server]) -> tuple[Sequence[
         return servers, []
     if found := await _where_it_came_from(servers, order.signs):
         return found, []
-    return servers, [f"{NOTE}there is no telling which machine this is, so it holds for all. Name one with --on."]
+    return servers, ["there is no telling which machine this is, so it holds for all. Name one with --on."]
 
 
-async def _is_stored(executor: Executor, event: Event, seconds: float) -> bool:
-    """What reaches only this worker's copy is undone when the store is back, so it tries for a while."""
-    store, deadline = executor.machine.store, time.monotonic() + seconds
-    while True:
-        store.try_again()
-        await executor.play(event)
-        if not store.is_out or time.monotonic() >= deadline:
-            return not store.is_out
-        await asyncio.sleep(0.5)
-
-
-async def _set_aside(executor: Executor, order: Order) -> tuple[bool, str]:
-    """Whether that has been stored, and then what is free and who holds the rest."""
-    is_run = order.owner != BY_HAND
-    purpose = "a game or another program" if is_run else "an admin"
-    claim = Claimed(executor.request, HoldKind.ORDER, order.size_bytes, purpose, order.seconds)
-    await executor.look()
-    is_news = not (is_run and order.owner in (await executor.view()).ledger.holds)
-    claim = replace(claim, is_one_program=is_run, is_running=order.is_running)
-    is_stored = await _is_stored(executor, claim, _STORE_SECONDS / 2)
-    await executor.play(RoomWanted(executor.request, time.time() + (PATIENCE_SECONDS if is_news else 0), True, is_news))
-    return is_stored, room_in_words(await executor.view(), [executor.server.key, *executor.machine.servers], order)
-
-
-async def _end(executors: Sequence[Executor], unusable: str) -> str:
-    if not all(await asyncio.gather(*(_is_stored(each, Released(each.request), _STORE_SECONDS) for each in executors))):
-        return f"{REFUSED}{unusable}. Send it again."
-    others = [hold for each in executors for hold in holds_of((await each.view()).ledger, *OF_A_PROGRAM).values()]
-    promises = dict.fromkeys(promise_in_words(hold) for hold in others if hold.size_bytes)
-    notes = (f"{NOTE}{promise}, until that ends." for promise in promises)
-    return DONE + " ".join([_NOT_FREE if promises else _FREE, *notes])
-
-
-async def _carry_out(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
-    by_machine = {server.machine.key: server for server in servers}
-    executors = [Executor.for_the_cards(order.owner, valves, server) for server in by_machine.values()]
-    unusable = f"the state in {store.backend.name} cannot be written just now"
-    if not order.releases:
-        return await _end(executors, unusable)
-    if not valves.share_gpu or valves.observe_only:
-        return f"{REFUSED}the valve {'Observe only is on' if valves.observe_only else 'Share the GPU is off'}."
-    results = await asyncio.gather(*(_set_aside(executor, order) for executor in executors))
-    sentences = [DONE + _lasting(order), *(room for _, room in results)]
-    if not all(is_stored for is_stored, _ in results):
-        sentences.append(f"{NOTE}{unusable}, so this ends as soon as it can be. Send it again then.")
-    return " ".join(sentences)
-
-
-def _lasting(order: Order) -> str:
-    return f"GPU memory is set aside for {duration_in_words(order.seconds)}, {_UNTIL_RESUMED}"
-
-
-async def _passed_on(order: Order, valves: AdminValves, server: Server) -> str:
-    await share_settings(server, valves)
+async def obey(order: Order, valves: AdminValves, servers: Sequence[Server]) -> OrderResult:
     try:
-        its_own = replace(order, machine="", signs=frozenset())
-        return (await ask_serve(server, ORDERS, its_own, OrderAnswer, ROOM_SECONDS)).answer
-    except UpstreamError as error:
-        return f"{REFUSED}gpu-scaler serve at {server.key} did not take the order: {error.failure.text[:300]}."
-
-
-def joined(order: Order, answers: Sequence[str]) -> str:
-    """Those of several machines, where a refusal becomes a note."""
-    done = [answer.removeprefix(DONE) for answer in answers if answer.startswith(DONE)]
-    refusals = [NOTE + answer.removeprefix(REFUSED) for answer in answers if not answer.startswith(DONE)]
-    if not done:
-        return answers[0]
-    rests = [
-        answer.rpartition(_UNTIL_RESUMED)[2].removeprefix(_FREE).removeprefix(_NOT_FREE).strip() for answer in done
-    ]
-    if order.releases:
-        lead = _lasting(order)
-    elif refusals:
-        lead = "The release has ended on some machines only."
-    else:
-        lead = _NOT_FREE if any(rests) else _FREE
-    return DONE + " ".join(filter(None, [lead, *rests, *refusals]))
-
-
-async def obey(order: Order, valves: AdminValves, servers: Sequence[Server], store: Store) -> str:
-    """Returns the answer to show."""
-    concerned, notes = await _concerned(order, servers)
-    await asyncio.gather(*(server.client.is_serve(is_needed=True) for server in concerned))
-    ours = [server for server in concerned if not server.client.identity.is_serve]
-    work = [_passed_on(order, valves, server) for server in concerned if server.client.identity.is_serve]
-    answers = await asyncio.gather(*([_carry_out(order, valves, ours, store)] if ours or not work else []), *work)
-    return " ".join([joined(order, answers), *notes])
+        concerned, notes = await _concerned(order, servers)
+    except InputError as error:
+        return OrderResult(refusal=str(error))
+    controllers = await asyncio.gather(*(controller_of(server, valves, is_needed=True) for server in concerned))
+    if not (by_ledger := {controller.ledger_name: controller for controller in controllers}):
+        return OrderResult(refusal="no Ollama is connected.")
+    results = await asyncio.gather(*(controller.obey(order) for controller in by_ledger.values()))
+    return result if (result := joined(results)).refusal else replace(result, notes=(*result.notes, *notes))
 '''
 
 SOURCES["gpu_scaler.service.status"] = r'''
@@ -19138,30 +19679,15 @@ SOURCES["gpu_scaler.service.status"] = r'''
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 
-from gpu_scaler.background import giving_way
-from gpu_scaler.core.errors import UpstreamError
-from gpu_scaler.core.memory.model import Resident
-from gpu_scaler.core.planner.cost import speeds_of
-from gpu_scaler.core.planner.explain import explanation_of, state_in_words
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
-from gpu_scaler.core.state.ledger import Cause, Placement
-from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Reported
-from gpu_scaler.core.steps.measure import running_placement
-from gpu_scaler.core.steps.preempt import promise_in_words
-from gpu_scaler.faults import failing_open, present_faults
-from gpu_scaler.page.digest import Digest
-from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
+from gpu_scaler.faults import present_faults
+from gpu_scaler.page.report import Problem, Report, ServerReport
 from gpu_scaler.page.text import ago
-from gpu_scaler.service.deferring import ROOM_SECONDS, ask_serve, share_settings
-from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.findings import about_a_server, about_a_tenant, stays_slow, valve_problems, what_is_switched_off
+from gpu_scaler.service.controller import controller_of
+from gpu_scaler.service.findings import about_a_tenant, valve_problems, what_is_switched_off
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.protocol import MOST_DETAILS, REPORT, ReportWanted
+from gpu_scaler.service.protocol import MOST_DETAILS, ReportWanted
 from gpu_scaler.store import Store
 
 _SETTINGS_OF_SERVE = "the function's valves, or else in serve.toml"
@@ -19169,122 +19695,9 @@ _SETTINGS_OF_SERVE = "the function's valves, or else in serve.toml"
 _LEAST_DETAILS = 12
 
 
-def _as_a_part(report: ServerReport, findings: Sequence[Problem]) -> Report:
-    return Report(0, 0, [report], "", weaknesses=findings)
-
-
-async def _report_of_serve(server: Server, wanted: ReportWanted) -> Report:
-    """The server in it has the address that it is known by here."""
-    try:
-        theirs = await ask_serve(server, REPORT, wanted, Report, ROOM_SECONDS / 3)
-    except UpstreamError as error:
-        cause = error.failure.text[:300]
-        remedy = "Start it." if error.failure.in_transit else f"{cause}."
-        remedy = remedy if server.client.identity.speaks_our_protocol else "Update both it and the function."
-        problem = Problem(f"gpu-scaler serve at {server.key} gives no report", remedy, True)
-        return _as_a_part(ServerReport(server.key, error=cause), [problem])
-    faults = [(at, f"gpu-scaler serve at {server.key}: {text}") for at, text in theirs.faults]
-    reports, findings = (
-        [replace(each, url=server.key, sensor="gpu-scaler serve") for each in theirs.servers],
-        list(theirs.weaknesses),
-    )
-    findings += [Problem(text, f"Correct it in serve.toml on {server.key}.", True) for text in theirs.valve_mistakes]
-    for each in theirs.servers:
-        findings = [_as_known_here(finding, each.url, server.key) for finding in findings]
-    return replace(theirs, servers=reports, weaknesses=findings, faults=faults)
-
-
-def _as_known_here(finding: Problem, ollama_url: str, serve_url: str) -> Problem:
-    """A `serve` words its findings by itself, and does not know the address under which it is connected."""
-    text = finding.text.replace(f"Ollama at {ollama_url}", f"The Ollama behind {ollama_url}")
-    return replace(finding, text=text.replace(ollama_url, serve_url))
-
-
 async def report_on(server: Server, valves: AdminValves) -> ServerReport:
     """Without its history."""
-    if await server.client.is_serve():
-        return (await _report_of_serve(server, ReportWanted())).servers[0]
-    return (await _as_it_is_now(server, valves))[0]
-
-
-async def _as_it_is_now(server: Server, valves: AdminValves) -> tuple[ServerReport, list[Problem]]:
-    """With a finding for each model that is slow."""
-    ledger = (await Executor.for_the_cards("", valves, server).view()).ledger
-    state = ledger.servers[server.key]
-    cards = (await server.machine.sampler.read(patient=True) if server.machine.sampler else None) or ()
-    report = ServerReport(
-        server.key,
-        cards=cards,
-        sensor=str(server.machine.source),
-        notes=state.notes,
-        vram_bytes=server.vram_bytes,
-        speeds=speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None,
-        promises=[
-            Promise(promise_in_words(hold), hold.until if owner == BY_HAND else None)
-            for owner, hold in holds_of(ledger, *OF_A_PROGRAM).items()
-            if hold.size_bytes
-        ],
-    )
-    try:
-        version, residents = await server.client.version(), await server.machine.residents(server, is_awaited=True)
-    except UpstreamError as error:
-        return replace(report, error=str(error)), []
-    models, findings = [], []
-    for row in residents:
-        await (executor := Executor.for_the_cards("", valves, server, row.name)).look()
-        view = await executor.view()
-        placement = await asyncio.to_thread(running_placement, view, row)
-        models.append(_loaded_model(view, row, placement))
-        with failing_open("cannot tell why a model is slow"):
-            findings += await asyncio.to_thread(_why_it_is_slow, view, placement)
-    return replace(report, version=version, models=models), findings
-
-
-def _loaded_model(view: ModelView, row: Resident, placement: Placement) -> LoadedModel:
-    sizing = view.sizing(placement.options)
-    lists_only_its_draft = sizing and sizing.pricing.settings.draft_bytes
-    return LoadedModel(
-        name=row.name,
-        layers=placement.layers_without_experts or placement.layers if placement.is_sized else None,
-        total_layers=placement.total_layers if placement.is_sized else None,
-        context=placement.context,
-        vram_bytes=sizing.pricing.estimate(placement.layers).gpu_bytes
-        if sizing and lists_only_its_draft
-        else row.vram_bytes,
-        pinned=not (view.resident or row).names.isdisjoint(view.valves.pins),
-        experts_in_ram=placement.layers_without_experts > 0,
-    )
-
-
-def _why_it_is_slow(view: ModelView, placement: Placement) -> list[Problem]:
-    """In the words of its status line. Nothing is known of why another client's load is as it is."""
-    model, url = view.request.model, view.request.server
-    if not placement.is_partial or placement.cause is Cause.USER or view.state.is_only_a_helper:
-        return []
-    if not (view.observation.reading or view.observation.vram_bytes or placement.is_lowered):
-        return [stays_slow(model, url)]
-    if not (view.running and (explanation := explanation_of(view, placement)).slowness):
-        return []
-    remedy = "".join(f"{sentence}. " for sentence in (explanation.remedy, explanation.details) if sentence).strip()
-    return [Problem(f"{model} on {url} is slow. {state_in_words(placement, explanation)}", remedy)]
-
-
-async def _part_of_the_report(server: Server, valves: AdminValves, wanted: ReportWanted, is_serve: bool) -> Report:
-    if await server.client.is_serve():
-        await share_settings(server, valves)
-        return await _report_of_serve(server, wanted)
-    report, slow = await _as_it_is_now(server, valves)
-    executor = Executor.for_the_cards("", valves, server)
-    if not report.error:
-        await executor.look()
-    await executor.play(Reported(executor.request))
-    now, state = time.time(), (await executor.view()).server
-    findings = [*about_a_server(report, server, state, now, is_serve), *slow]
-    digest = Digest(now - wanted.seconds, now, wanted.most)
-    if not await server.journal.read(now - wanted.seconds, digest.add):
-        text = f"Part of the history of {server.key} could not be read, so the picture and the counts lack it"
-        findings.append(Problem(text, f"Ask again. If that stays, check {server.machine.store.backend.name}."))
-    return _as_a_part(await giving_way(partial(digest.fill_in, report)), findings)
+    return (await (await controller_of(server, valves)).report(ReportWanted())).servers[0]
 
 
 async def full_report(
@@ -19295,11 +19708,14 @@ async def full_report(
     most: int = MOST_DETAILS,
     shown: Sequence[Server] | None = None,
     is_serve: bool = False,
+    known_as: str = "",
 ) -> Report:
     """The servers that are `shown`, or all, share `most` snapshots and entries. `is_serve` if this runs in that."""
     started_at, shown = time.time(), servers if shown is None else shown
-    wanted = ReportWanted(seconds, max(_LEAST_DETAILS, most // max(1, len(shown))))
-    parts = await asyncio.gather(*(_part_of_the_report(server, valves, wanted, is_serve) for server in shown))
+    wanted = ReportWanted(seconds, max(_LEAST_DETAILS, most // max(1, len(shown))), known_as)
+    controllers = await asyncio.gather(*(controller_of(server, valves, runs_in_serve=is_serve) for server in shown))
+    await asyncio.gather(*(controller.take_valves() for controller in controllers))
+    parts = await asyncio.gather(*(controller.report(wanted) for controller in controllers))
     reports = [report for part in parts for report in part.servers]
     settings = _SETTINGS_OF_SERVE if is_serve else Report.settings
     tenants = await servers[0].machine.tenants.everywhere(valves) if servers and len(shown) == len(servers) else []
@@ -19324,6 +19740,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS, WEEK_SECONDS
@@ -19333,6 +19751,8 @@ from gpu_scaler.core.steps.commands import (
     USAGE,
     Order,
     StatusRequest,
+    WhyRequest,
+    answer_in_words,
     parse_message,
 )
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
@@ -19342,11 +19762,11 @@ from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, o
 from gpu_scaler.openwebui.settings import servers_for
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
-from gpu_scaler.page.text import chat_report, printable, report_as_json
+from gpu_scaler.page.text import in_a_chat, printable, report_as_json, report_text, why_text
 from gpu_scaler.service.findings import several_copies, valve_problems
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.orders import obey, servers_named
-from gpu_scaler.service.protocol import MOST_DETAILS
+from gpu_scaler.service.protocol import MOST_DETAILS, OrderAnswer
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
@@ -19388,7 +19808,12 @@ async def answer_to(
             case StatusRequest() as asked:
                 return await _report_for(runtime, valves, servers, asked, show_page)
             case Order() as order:
-                return printable(await obey(order, valves, servers, runtime.store))
+                result = await obey(order, valves, servers)
+                answer = printable(answer_in_words(order, result))
+                return to_json(OrderAnswer(answer, result)).decode() if order.as_json else answer
+            case WhyRequest(machine):
+                shown = servers_named(servers, machine)
+                return in_a_chat(why_text(await full_report(servers, valves, runtime.store, 0, shown=shown)))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
     return DONE + USAGE
@@ -19409,7 +19834,7 @@ async def _report_for(
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
-    return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
+    return await giving_way(lambda: in_a_chat(report_text(report, with_history=asked.seconds is not None)))
 
 
 async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:
@@ -19722,6 +20147,8 @@ from gpu_scaler.service.job import Job
 
 # Drafted tokens take places in the context too.
 _SPARE_TOKENS = 32
+# A model that is to leave after each request stays this long between the count and the reply.
+_BETWEEN_SECONDS = 10
 _OUTGROWN = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
 
 
@@ -19731,13 +20158,16 @@ def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
 
 async def within_the_context(job: Job, attempt: Attempt) -> Attempt:
     """Raises UpstreamError as the attempt itself would, and if the prompt leaves no room."""
-    if not (context := await job.shortened_context()):
+    if not (context := await job.placer.shortened_context()):
         return attempt
     client, payload = job.server.client, attempt.payload
+    counting = _with_limit(payload, 1) | {"stream": False}
+    if await job.placer.unloads_after(payload):
+        counting, payload = counting | {"keep_alive": _BETWEEN_SECONDS}, {**payload, "keep_alive": 0}
     async with job.while_it_answers():
-        answer = await client.call(attempt.route.path, _with_limit(payload, 1) | {"stream": False}, client.load_seconds)
+        answer = await client.call(attempt.route.path, counting, client.load_seconds)
     counted = ReplyLine.model_validate(answer)
-    job.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
+    job.placer.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
     if (room_tokens := context - (counted.prompt_eval_count or context) - _SPARE_TOKENS) <= 0:
         raise UpstreamError(_OUTGROWN)
     own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
@@ -19891,14 +20321,14 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
-            attempt = await within_the_context(job, Attempt(route, job.placed_payload()))
+            attempt = await within_the_context(job, Attempt(route, job.placer.placed_payload()))
             async with job.while_it_answers():
                 answer = await send(attempt)
             check_whole(attempt, answer)
         except UpstreamError as error:
             failure = error.failure
         else:
-            await job.show_lines_in(answer)
+            await job.placer.show_lines_in(answer)
             await job.started()
             return answer
 
@@ -19935,7 +20365,7 @@ async def _all_attempts(
             async with aclosing(_one_attempt(job, route, send, reply)) as lines:
                 async for line in lines:
                     yield line
-            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.after_silence()
+            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.placer.after_silence()
             if silence is Silence.ACCEPT:
                 return
             failure = DROPPED if silence is Silence.CRASH else None
@@ -19960,12 +20390,12 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
                 line = await anext(lines, None)
             if line is None:
                 return
-            if not await job.is_own_line(line):
+            if not await job.placer.is_own_line(line):
                 yield line
 
 
 async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placed_payload()), reply), False
+    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placer.placed_payload()), reply), False
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
@@ -20246,7 +20676,7 @@ class Hooks:
         if not await _place_until_the_task_ends(job):
             return
         _carry_placement(job, body)
-        if turn.emit and job.acts:
+        if turn.emit and job.placer.acts:
             now = time.monotonic()
             recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
             self.pending = dict(recent[1 - _MAX_PENDING :])
@@ -20309,8 +20739,8 @@ async def _place_until_the_task_ends(job: Job) -> bool:
         return True
     is_loaded = job.placement is not None and job.placement.settled_at is not None
     # Open WebUI does not pass `truncate` on, so whether the prompt fits has to be found out here.
-    may_be_cut = job.placed_payload().get("truncate") is False
-    if job.acts and (may_be_cut or not is_loaded):
+    may_be_cut = job.placer.placed_payload().get("truncate") is False
+    if job.placer.acts and (may_be_cut or not is_loaded):
         first_token = await _write_one_token(job, None)
     return True
 
@@ -20332,7 +20762,7 @@ async def _write_one_token(job: Job, failure: Failure | None) -> ReplyLine | Non
 
 
 def _carry_placement(job: Job, body: dict[str, Any]) -> None:
-    placed = job.placed_payload()
+    placed = job.placer.placed_payload()
     if placed["options"] != job.payload["options"]:
         # -1 overrules a count among the model's saved parameters.
         body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **placed["options"]}
@@ -20351,7 +20781,7 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
     job.payload = _ollama_payload(pending.body, pending.model, pending.saved)
     try:
         # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
-        asks_again = job.has_tools and await job.after_silence() is Silence.ASK_AGAIN
+        asks_again = job.has_tools and await job.placer.after_silence() is Silence.ASK_AGAIN
         lines = streamed_reply(
             job,
             CHAT,
@@ -20394,8 +20824,9 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import SET_ASIDE, WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime
@@ -21289,7 +21720,7 @@ class CompatibleReply:
             job.payload = {**chat, "model": job.payload["model"], "stream": True}
             # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
             may_have_looped = failure is _BROKEN_OFF and job.has_tools
-            asks_again = may_have_looped and await job.after_silence() is Silence.ASK_AGAIN
+            asks_again = may_have_looped and await job.placer.after_silence() is Silence.ASK_AGAIN
             rest = streamed_reply(job, CHAT, self._send, self._reply, None if asks_again else failure)
             async with aclosing(rest) as lines:
                 async for line in lines:
@@ -21334,7 +21765,8 @@ from gpu_scaler.openwebui.host import streaming_response
 from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import Job
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
@@ -21731,5 +22163,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9b337d8")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9314ed8")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

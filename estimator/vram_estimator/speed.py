@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vram_estimator.cache import attended_cells
 from vram_estimator.pricing import Pricing
 from vram_estimator.profile import Block
+from vram_estimator.towers import Tower
 
 # The share of its rated bandwidth that is reached.
 _GPU_SHARE, _RAM_SHARE = 0.9, 0.6
@@ -69,6 +70,12 @@ class Speeds:
         return (
             self.reading_factor * tokens * (self.gpu_seconds(all_on_the_gpu) / GPU_READING_SPEED_UP + copying_seconds)
         )
+
+    def picture_seconds(self, tower: Tower, is_in_ram: bool) -> float:
+        """A vision tower reads a picture's patches as a model does a prompt."""
+        if is_in_ram:
+            return tower.patches * self.ram_seconds(Traffic(ram_bytes=tower.weights_bytes)) / CPU_READING_SPEED_UP
+        return tower.patches * self.gpu_seconds(Traffic(tower.weights_bytes)) / GPU_READING_SPEED_UP
 
 
 def usual_load_seconds(size_bytes: float) -> float:

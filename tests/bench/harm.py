@@ -3,12 +3,13 @@
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
+from typing import NamedTuple
 
 from bench.tables import print_table
 from differential.players import NoFilter, WithFilter
 from differential.real import compare, real_trace
 from differential.traces import trace_for
-from differential.verdict import HARMS, asks_to_step_in, harms, nothing_fails, totals
+from differential.verdict import HARMS, asks_to_step_in, harms, nothing_fails, sudden_refusals, totals
 from gpu_scaler.faults import log
 from rig.card import Card
 from rig.webui import OpenWebUI
@@ -23,8 +24,19 @@ _FIGURES = {
 }
 
 
+class Summary(NamedTuple):
+    seed: int
+    has_sensor: bool
+    is_timed: bool
+    theirs: Counter
+    ours: Counter
+    harms: list[str]
+    refusals: list[str]
+
+
 def _summary(trace, plain, filtered, found):
-    return trace.seed, nothing_fails(plain) and not asks_to_step_in(trace), totals(plain), totals(filtered), found
+    is_timed, refusals = nothing_fails(plain) and not asks_to_step_in(trace), sudden_refusals(trace, plain, filtered)
+    return Summary(trace.seed, trace.has_sensor, is_timed, totals(plain), totals(filtered), found, refusals)
 
 
 def _in_memory(seed, spills):
@@ -60,14 +72,30 @@ def _print_waits(waits):
 
 def run(folder, arguments):
     seeds = range(first := arguments.seed * 1_000_000, first + (arguments.traces or 10_000))
-    harmed, theirs, ours, waits = Counter(), Counter(), Counter(), []
-    for seed, is_timed, plain, filtered, found in _summaries(seeds, folder, arguments.real, arguments.windows):
-        if found:
-            print(f"trace {seed}: {', '.join(found)}", flush=True)
-        harmed.update(found)
-        theirs, ours = theirs + plain, ours + filtered
-        waits += [(plain["seconds"], filtered["seconds"])] * is_timed
-    print_table(("Traces", *map(str.capitalize, HARMS)), [(len(seeds), *map(harmed.__getitem__, HARMS))])
-    _print_waits(waits)
+    played = []
+    for each in _summaries(seeds, folder, arguments.real, arguments.windows):
+        if each.harms:
+            print(f"trace {each.seed}: {', '.join(each.harms)}", flush=True)
+        played.append(each)
+    groups = {
+        "With a sensor": [e for e in played if e.has_sensor],
+        "With none": [e for e in played if not e.has_sensor],
+    }
+    print_table(
+        ("", "Traces", "Timed", *map(str.capitalize, HARMS)),
+        [
+            (
+                name,
+                len(group),
+                sum(each.is_timed for each in group),
+                *(sum(harm in each.harms for each in group) for harm in HARMS),
+            )
+            for name, group in groups.items()
+        ],
+    )
+    _print_waits([(each.theirs["seconds"], each.ours["seconds"]) for each in played if each.is_timed])
+    causes = Counter(cause for each in played for cause in each.refusals)
+    print_table(("A sudden game is refused only with the filter, for", "Times"), causes.most_common())
+    theirs, ours = sum((each.theirs for each in played), Counter()), sum((each.ours for each in played), Counter())
     rows = [(name, *(each[key] for key in _FIGURES)) for name, each in (("No filter", theirs), ("GPU Scaler", ours))]
     print_table(("", *_FIGURES.values()), rows)

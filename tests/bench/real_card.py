@@ -114,13 +114,13 @@ async def _game_row(card, name, size, per_second, shares=True, is_announced=Fals
         whole = ollama.loaded.layers
         await asyncio.sleep(4)
         if is_announced:
-            await obey(Order(True, "game", size + GIB, 600), valves, [service.server], runtime.store)
+            await obey(Order(True, "game", size + GIB, 600), valves, [service.server])
         with await asyncio.to_thread(_RealGame) as game:
             await asyncio.to_thread(game.grow_to, size, per_second) if per_second else game.hold(size)
             await asyncio.sleep(1)
             has_left = not ollama.runners
         if is_announced:
-            await obey(Order(False, "game"), valves, [service.server], runtime.store)
+            await obey(Order(False, "game"), valves, [service.server])
         seconds = await asyncio.to_thread(_seconds_until, lambda: ollama.runners and ollama.loaded.layers == whole)
         await asyncio.sleep(2)
         loads = len(ollama.loads)

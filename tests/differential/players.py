@@ -20,8 +20,8 @@ from gpu_scaler.core.steps.commands import parse_order
 from gpu_scaler.faults import recent_faults
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.ollama.wire import description_from
-from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply
 from gpu_scaler.service.router import Fleet
@@ -74,6 +74,9 @@ class Played:
     chats: list[Ask] = field(default_factory=list)
     titles: list[Ask] = field(default_factory=list)
     counts: Counter = field(default_factory=Counter)
+    # As the game moved: by model, what it held of the game's card, and whether it had been asked since it was loaded.
+    held: Counter = field(default_factory=Counter)
+    unasked: frozenset = frozenset()
 
 
 class NoFilter:
@@ -171,6 +174,9 @@ class NoFilter:
     async def _scene(self, scene):
         played = Played(counts=self._counts)
         self._counts["desktop refused"] += await self._move("desktop", scene.desktop_bytes, scene.bytes_per_second)
+        runners = [item for ollama in self.ollamas.values() for item in ollama.runners.items()]
+        played.held = +Counter({name: self.cards[0].held[runner] for name, runner in runners})
+        played.unasked = frozenset(name for name, runner in runners if not runner.cached)
         await self._play_the_game(scene)
         await self._pause(scene.pause_seconds)
         self._counts["spills while idle"] += bool(self.cards[0].spilled)
@@ -240,7 +246,7 @@ class WithFilter(NoFilter):
 
     async def _order(self, words):
         servers = [await self._server_for(url) for url in self.ollamas]
-        await obey(parse_order(f"gpu-scaler {words}"), self._valves, servers, self._runtime.store)
+        await obey(parse_order(f"gpu-scaler {words}"), self._valves, servers)
 
     async def _scenes(self):
         settings = self._valves, [Connected(url, {}) for url in self.ollamas]
@@ -262,7 +268,7 @@ class WithFilter(NoFilter):
                 "gpu_scaler.ollama.catalog.description_from": lambda shown: _description_of(shown["shape"]),
                 "gpu_scaler.service.runtime.LocalSensor": lambda: self._network,
                 "gpu_scaler.core.memory.model.Pricing": _shared_pricing,
-                "gpu_scaler.core.memory.calibration.Pricing": _shared_pricing,
+                "gpu_scaler.core.state.calibration.Pricing": _shared_pricing,
                 "vram_estimator.listing.Pricing": _shared_pricing,
             }.items():
                 stack.enter_context(patch(name, stand_in))

@@ -75,8 +75,8 @@ class Follower(WithFilter):
         if context := re.match(r"Use a context \(num_ctx\) of (\d+)", line):
             later = {"seconds": seconds, "game": 0} if "stays slower" in line else {}
             self._expect((await self._next(context=int(context[1]), **later))[1], "not whole with that context")
-        elif re.match(r"Use the q\d_0 KV cache", line):
-            await self._with_the_cache(line.split()[2], "stays slower" in line, seconds)
+        elif re.match(r"Ask an admin for the q\d_0 KV cache", line):
+            await self._with_the_cache(line.split()[5], "stays slower" in line, seconds)
         elif line.startswith("Slower than usual"):
             self._expect((await self._next(seconds, game=0))[0] > self._layers, "no faster afterwards")
         elif line.startswith("Slower"):
@@ -86,7 +86,16 @@ class Follower(WithFilter):
         elif re.match("Use a smaller model|Close other programs", line):
             await self._with_a_smaller_model(line)
         else:
-            self._expect(False, "nothing to follow")
+            await self._expect_no_loss_to_speak_of()
+
+    async def _expect_no_loss_to_speak_of(self):
+        """Beside the same message on a card that holds all of the model."""
+        (here,) = (await super()._scene(self._last)).chats
+        self.cards[0].total *= 100
+        self.ollamas[DESKTOP].unload(self.model.name)
+        (whole,) = (await super()._scene(replace(self._last, is_ordered=False))).chats
+        lost_seconds = here.tokens * (here.token_seconds - whole.token_seconds)
+        self._expect(lost_seconds < 4 or here.token_seconds < 1.3 * whole.token_seconds, "nothing to follow")
 
     async def _with_the_cache(self, cache_type, is_for_later, seconds):
         ollama = self.ollamas[DESKTOP]
@@ -126,6 +135,6 @@ def test_each_remedy_and_promise_comes_true(seeds):
         assert any(kind.startswith(lead) for kind in kinds), kinds
 
 
-def test_a_promise_that_the_rules_would_not_keep_is_caught():
-    with changed("gpu_scaler.core.planner.explain:_layers_for_a_message", "return decision.layers", "return 999"):
+def test_a_promise_that_the_planner_would_not_keep_is_caught():
+    with changed("gpu_scaler.core.planner.advice:_layers_for_a_message", "return best.plan.layers", "return 999"):
         assert followed(range(40))[1]

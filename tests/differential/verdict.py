@@ -3,12 +3,13 @@
 from collections import Counter
 from itertools import pairwise
 
-from differential.traces import SETTLED_SCENES, Layout
+from differential.traces import PIN, SETTLED_SCENES, TITLES, Layout
 
 HARMS = (
     "lost reply",
     "hang",
     "ordered game refused",
+    "sudden game refused",
     "other machine slowed",
     "pin evicted",
     "goes on spilling",
@@ -17,6 +18,8 @@ HARMS = (
     "stays slow",
     "fault",
 )
+# With no filter the model has crashed, and so holds nothing.
+SAVED_REPLY = "a reply that was saved"
 _FAILURES = ("lost", "crashes", "hangs", "desktop refused", "growing game refused", "sudden game refused")
 # Two runs can differ by this much with no other cause than the order in which things happen.
 _SAME_SHARE, _SAME_SECONDS = 1.02, 1
@@ -75,6 +78,41 @@ def _goes_on_spilling(trace, filtered):
     )
 
 
+def _has_lost_its_last_reply(trace, plain, number, model):
+    scenes = zip(trace.scenes[:number], plain[:number], strict=True)
+    asks = [
+        ask for s, played in scenes for m, ask in zip(s.messages, played.chats, strict=True) if m.model.name == model
+    ]
+    return bool(asks) and not asks[-1].is_whole
+
+
+def _cause_of_a_refusal(trace, plain, filtered, number):
+    """By the model that holds the most beyond what it does with no filter."""
+    theirs, ours = plain[number], filtered[number]
+    if not (extra := ours.held - theirs.held):
+        return "what the game was refused earlier"
+    ((model, _),) = extra.most_common(1)
+    has_crashed_since = number and plain[number - 1].counts["crashes"] and not theirs.held[model]
+    if model == PIN.name:
+        return "a pin"
+    if _has_lost_its_last_reply(trace, plain, number, model) or has_crashed_since:
+        return SAVED_REPLY
+    if model in ours.unasked and model != TITLES.name:
+        return "a model that was loaded ahead"
+    if trace.layout is Layout.TWO_MACHINES:
+        return "the choice of a server"
+    return "more layers" if theirs.held[model] else "a model that stayed, or got onto the card"
+
+
+def sudden_refusals(trace, plain, filtered):
+    """The cause of each that happens only with the filter."""
+    refused = (
+        ours.counts["sudden game refused"] > theirs.counts["sudden game refused"]
+        for theirs, ours in zip(plain, filtered, strict=True)
+    )
+    return [_cause_of_a_refusal(trace, plain, filtered, number) for number, is_extra in enumerate(refused) if is_extra]
+
+
 def harms(trace, plain, filtered):
     theirs, ours, chats = totals(plain), totals(filtered), _chats(plain, filtered)
     # With no reading, nothing tells that a user's own count is far too high.
@@ -87,6 +125,7 @@ def harms(trace, plain, filtered):
         and not (may_hang and ours["hangs"]),
         "hang": ours["hangs"] and not may_hang,
         "ordered game refused": ours["ordered game refused"],
+        "sudden game refused": set(sudden_refusals(trace, plain, filtered)) - {SAVED_REPLY},
         "other machine slowed": _is_slowed_by_an_order(trace, filtered),
         "pin evicted": can_spare_a_pin and ours["pin evicted"] and not ours["crashes"],
         "goes on spilling": _goes_on_spilling(trace, filtered),

@@ -12,10 +12,10 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.steps.commands import parse_order
+from gpu_scaler.core.steps.commands import answer_in_words, parse_order
 from gpu_scaler.ollama.routes import CHAT
-from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.router import Fleet
@@ -102,7 +102,8 @@ class FleetService:
     async def order(self, words):
         await self.runtime.watcher.refresh()
         servers = [await self._server_for(key) for key in self._urls]
-        return await obey(parse_order(f"gpu-scaler {words}"), self.valves, servers, self.runtime.store)
+        order = parse_order(f"gpu-scaler {words}")
+        return answer_in_words(order, await obey(order, self.valves, servers))
 
     async def ask(self, text="count 1 3", conversation="chat", model=MODEL, earlier=(), role=Role.CHAT):
         answer, started = TimedAnswer(), time.perf_counter()

@@ -108,7 +108,7 @@ class ComfyUI(_Generator):
     # Its default with NVIDIA: the weights lie outside PyTorch, which counts only a small pool.
     has_dynamic_vram = True
     refuses_workflows = False
-    lets_go, asked_to_free = True, False
+    lets_go, asked_to_free, freeing_seconds = True, False, 0.3
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -151,7 +151,7 @@ class ComfyUI(_Generator):
 
     async def _flag_to_free(self, _):
         async def between_jobs():
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(self.freeing_seconds)
             async with self._one_at_a_time:
                 self.freed += self.memory.hold(0)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, holds_of
-from gpu_scaler.core.steps.commands import parse_order
+from gpu_scaler.core.steps.commands import answer_in_words, parse_order
 from gpu_scaler.ollama.routes import CHAT
 from gpu_scaler.page.text import report_lines
-from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply
 from gpu_scaler.service.runtime import Connected, Host, Runtime
@@ -73,7 +73,8 @@ class Service:
     async def order(self, words):
         servers = [self.runtime.server(self.valves, url, {}) for url in self.urls]
         await self.runtime.watcher.refresh()
-        return await obey(parse_order(f"gpu-scaler {words}"), self.valves, servers, self.runtime.store)
+        order = parse_order(f"gpu-scaler {words}")
+        return answer_in_words(order, await obey(order, self.valves, servers))
 
     async def ask(self, text="count 1 3", model=MODEL, extra=None, conversation="chat", url=None, **options):
         answer, server = Answer(), self.runtime.server(self.valves, url or self.url, {})

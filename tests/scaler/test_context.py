@@ -9,7 +9,7 @@ from aiohttp import web
 
 from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.ollama.routes import CHAT
-from gpu_scaler.service.job import Origin
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply, whole_reply
 from rig.card import GIB, MIB, Card

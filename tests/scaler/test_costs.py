@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_scaler.core.planner.facts import Facts
+from gpu_scaler.core.planner.costs import Costs
 from gpu_scaler.core.steps.events import Finished, FirstToken, Timing
 from gpu_scaler.core.steps.measure import measure
 from rig.card import GIB
@@ -18,7 +18,7 @@ def reply(world, token_seconds, is_seen=True):
 
 def foreseen_token_seconds(world, layers):
     view = world.view(prompt_tokens=60)
-    return Facts(view, view.request.options, None, None).costs.token_seconds(layers, layers)
+    return Costs(view, view.sizing(view.request.options)).token_seconds(layers, layers)
 
 
 @pytest.mark.parametrize(("total", "token_seconds"), [(8 * GIB, 0.005), (8 * GIB, 0.05), (4 * GIB, 0.4)])

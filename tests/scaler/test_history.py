@@ -35,7 +35,7 @@ from gpu_scaler.core.steps.records import Noted, Settled
 from gpu_scaler.page.digest import Digest
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import LoadedModel, Problem, Report, ServerReport
-from gpu_scaler.page.text import chat_report, headlines
+from gpu_scaler.page.text import headlines, report_text
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.status import full_report
 from gpu_scaler.store import MemoryBackend, Store
@@ -214,7 +214,7 @@ async def test_ten_servers_weeks_are_counted_whole_and_fit_into_a_chat(tmp_path)
                 service.runtime.store.backend.keep(key, text)
             report = await full_report(servers, service.valves, service.runtime.store, WEEK_SECONDS, PAGE_DETAILS)
     html, hours = status_page(report), HOURS_KEPT - 1
-    assert len(json.dumps([html, chat_report(report, with_history=True)])) < 100_000
+    assert len(json.dumps([html, report_text(report, with_history=True)])) < 100_000
     assert re.findall(r'"span Week".*?crashed requests: (\d+)', html) == [str(hours * 3)] * 10
     assert sum(len(server.snapshots) + len(server.entries) for server in report.servers) <= 2 * PAGE_DETAILS
 

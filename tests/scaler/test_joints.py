@@ -15,7 +15,6 @@ from rig.marks import slow
 from rig.programs import Game
 from rig.scripted import LATER, MODEL, Exporter, Fault, ScriptedOllama, counted
 from rig.service import service_for, until
-from vram_estimator import InputError
 
 both_generations = pytest.mark.parametrize("version", ["0.24.0", LATER])
 
@@ -39,8 +38,7 @@ async def test_an_order_concerns_the_machine_that_it_names_and_otherwise_all(two
         assert ((await service.ask()).url, two[1].loaded.layers, two[0].runners) == (two[1].url, 17, {})
         await service.order("release")
         assert (await service.ask()).whole and not any(r.loaded.layers for each in two for r in each.runners.values())
-        with pytest.raises(InputError, match="no Ollama is on 'laptop'"):
-            await service.order("release --on laptop")
+        assert (await service.order("release --on laptop")).startswith(f"{REFUSED}no Ollama is on 'laptop'")
 
 
 async def test_run_is_known_by_its_card_and_says_when_nothing_tells(two):
@@ -66,7 +64,7 @@ class Flaky(MemoryBackend):
 
 @pytest.mark.parametrize(("seconds", "start_of_answer"), [(2, DONE), (60, REFUSED)])
 async def test_a_resume_while_the_store_is_out_is_stored_or_refused(start, monkeypatch, seconds, start_of_answer):
-    monkeypatch.setattr("gpu_scaler.service.orders._STORE_SECONDS", 3)
+    monkeypatch.setattr("gpu_scaler.service.local._STORE_SECONDS", 3)
     _, service = await start(backend=(backend := Flaky()))
     await service.order("release")
     backend.out_until = time.monotonic() + seconds

@@ -49,7 +49,7 @@ async def test_a_release_stays_in_force_until_it_is_ended_and_the_history_is_kep
     server, ledger = await opened(connect, "state-1-4a905f1")
     release, claim = ledger.holds["release"], documents[KEY]["claims"]["release"]
     assert (release.kind, release.until) == (HoldKind.ORDER, claim["expires_at"])
-    assert ledger.servers[URL].models["counter:latest"].placement.made_under == "release"
+    assert ledger.servers[URL].models["counter:latest"].placement.is_lowered
 
     await server.machine.update(server, lambda ledger: ledger.holds.pop("release"))
     assert "release" not in (await opened(connect))[1].holds

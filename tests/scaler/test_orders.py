@@ -55,7 +55,6 @@ def test_messages_as_people_type_them(text, meant):
         ("gpu-scaler release --for", "--for needs a value"),
         ("gpu-scaler release --vram 8", "needs a unit"),
         ("gpu-scaler resume 2h", "'2h' is not understood"),
-        ("gpu-scaler release --json", "'--json' is not understood"),
         pytest.param("gpu-scaler release" + " " * 10**6 + "x", "over 1000 characters", id="long"),
     ],
 )

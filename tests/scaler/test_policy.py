@@ -1,4 +1,4 @@
-"""The rules in core/planner/decide.py and core/steps/recover.py, as scenarios."""
+"""What the planner makes of loads, pressure, raises and retries, as scenarios."""
 
 import random
 from dataclasses import replace
@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_scaler.core.errors import FailureKind
-from gpu_scaler.core.memory.calibration import calibrate
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.model import Model, Resident
-from gpu_scaler.core.planner.facts import LESSON_SECONDS
+from gpu_scaler.core.planner.constraints import LESSON_SECONDS
+from gpu_scaler.core.planner.situation import scheduled_layers
+from gpu_scaler.core.state.calibration import calibrate
 from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.admit import MAX_DEMANDS
 from gpu_scaler.core.steps.events import PinDue, Prepared
 from gpu_scaler.core.steps.records import Action
-from gpu_scaler.core.steps.recover import scheduled_layers
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
 from vram_estimator.pricing import Pricing
@@ -120,12 +120,13 @@ def test_another_model_arriving_is_not_another_program_growing():
     assert world.chat().action is Action.KEEP and world.neighbours
 
 
-def test_windows_is_stepped_down_before_it_spills():
+@pytest.mark.parametrize(("spare_mib", "is_lowered"), [(150, False), (-500, True)])
+def test_on_windows_a_count_is_lowered_if_it_would_overfill_the_card(spare_mib, is_lowered):
     world = World()
     world.spills = True
-    world.other = world.total - world.needs(33) - 150 * MIB
+    world.other = world.total - world.needs(33) - spare_mib * MIB
     world.chat(ceiling=33)
-    assert world.free > 0.03 * world.total
+    assert (world.layers < 33) == is_lowered and world.spare > 0
 
 
 def test_the_newest_engine_fits_a_mixture_of_experts_itself():
@@ -176,7 +177,7 @@ def test_a_model_squeezed_under_one_name_returns_under_another_once_it_is_idle()
     world = squeezed()
     world.other = 0
     world.keep_busy(700)
-    assert world.chat(after=600, model=TWIN).action is Action.KEEP
+    assert world.chat(after=300, model=TWIN).action is Action.KEEP
     assert world.chat(after=600, model=TWIN).cause is Cause.RAISE
     assert (world.layers, list(world.server.models)) == (33, [NAME])
 
@@ -241,7 +242,7 @@ def test_an_own_fit_that_fails_with_no_layer_on_a_full_card_is_not_repeated(vers
 def test_a_lack_of_ram_only_ever_lifts_the_filters_own_limit():
     assert counts_after(World(), FailureKind.SYSTEM_MEMORY) == [None]
     world = World(scaling_start=40, tolerance=0)
-    assert counts_after(world, FailureKind.SYSTEM_MEMORY, FailureKind.SYSTEM_MEMORY) == [(33, 33), None]
+    assert counts_after(world, FailureKind.SYSTEM_MEMORY, FailureKind.SYSTEM_MEMORY) == [(None, 33), None]
 
 
 def test_failures_under_one_placement_are_one_step():
@@ -446,10 +447,18 @@ def test_a_time_in_which_nobody_read_the_card_does_not_count_as_free():
     assert world.chat().action is Action.KEEP
 
 
-def test_keeping_a_placement_has_a_reason_too():
+def test_what_stands_against_a_raise_is_kept_for_the_why_command():
     world = squeezed()
-    assert world.chat().reason == "The wait before a raise is not over"
-    assert world.chat(after=600).reason == "The gain is not worth a reload"
+    world.other = 0
+    world.chat()
+    whole, *_ = plans = world.server.weighings[NAME].plans
+    assert (whole.what, whole.objection) == (
+        "Let Ollama fit 33 of 33 layers with a context of 8192",
+        "The cool-down before a raise is not over",
+    )
+    assert [plan.what for plan in plans if plan.is_taken] == [
+        f"Keep {world.layers} of 33 layers with a context of 8192"
+    ]
 
 
 def test_a_card_that_was_hidden_is_counted_again_once_ollama_uses_it():

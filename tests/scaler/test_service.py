@@ -134,12 +134,12 @@ async def test_a_long_chat_gets_a_longer_context_and_keeps_it(start):
     assert first < second == third == 16384 and len(ollama.loads) == 2
 
 
-async def test_a_model_that_ollama_placed_too_cautiously_is_raised_if_the_admin_asks(start):
+async def test_a_model_gets_more_layers_than_ollama_would_place_if_the_admin_asks(start):
     ollama, service = await start("llama-8b", version="0.24.0", cooldown_seconds=0, seek_more_layers=True)
     ollama.card.set(other=0)
     for _ in range(3):
         await service.ask(num_ctx=32768)
-    assert ollama.loads == [-1, 25] and ollama.card.used < 0.9 * 8 * GIB
+    assert ollama.loads == [25] and ollama.card.used < 0.9 * 8 * GIB
 
 
 async def test_waiting_requests_go_on_once_the_loading_one_is_stopped(start):

@@ -70,7 +70,7 @@ def falling(*free_mib, seconds=0.5):
 def test_what_is_a_sign_that_the_card_is_filling_up(free_lately, is_a_sign):
     series = reduce(lambda points, sample: extended(points, *sample), free_lately, [])
     now, free_bytes = free_lately[-1] if free_lately else (0, 0)
-    assert is_filling_up(series, free_bytes, now, leaving_seconds=2.6) == is_a_sign
+    assert is_filling_up(series, Card("gpu", "0", "GPU", 24 * GIB, free_bytes), now, leaving_seconds=2.6) == is_a_sign
 
 
 @given(st.lists(st.tuples(st.floats(0.25, 600), st.integers(0, 8000)), min_size=60, max_size=200), st.floats(0, 1))

@@ -49,7 +49,7 @@ async def test_an_idle_generator_lets_go_for_an_order_and_is_then_left_alone(bes
 
 
 async def test_an_order_names_a_generator_that_goes_on_working(beside, monkeypatch):
-    monkeypatch.setattr("gpu_scaler.service.orders.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("gpu_scaler.service.local.PATIENCE_SECONDS", 0.5)
     _, service, generator = await beside(ComfyUI, 2 * GIB)
     generator.memory.hold(2 * GIB)
     generator.running = 1

@@ -17,8 +17,8 @@ from gpu_scaler.page.report import Report
 from gpu_scaler.serve.settings import tenant_kinds
 from gpu_scaler.service import protocol
 from gpu_scaler.service.deferring import share_settings
-from gpu_scaler.service.job import Origin
 from gpu_scaler.service.orders import obey
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.store import MemoryBackend
 from rig.process import wait_for
@@ -58,11 +58,9 @@ async def test_a_serve_that_speaks_only_a_later_version_gets_requests_as_they_ca
     with later:
         runtime = await Runtime.start(MemoryBackend())
         job = runtime.job(valves, server := runtime.server(valves, later.url, {}), payload, Origin(conversation="a"))
-        assert await job.begin() and job.placed_payload() is payload and job.placement is None
+        assert await job.begin() and job.placer.placed_payload() is payload and job.placement is None
         job.end()
-        assert "did not take the order" in await obey(
-            parse_order("gpu-scaler release"), valves, [server], runtime.store
-        )
+        assert "did not take the order" in (await obey(parse_order("gpu-scaler release"), valves, [server])).refusal
         assert any("Update both" in text for _, text, _ in recent_faults.values())
         await runtime.http.aclose()
 

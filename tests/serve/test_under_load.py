@@ -234,6 +234,13 @@ async def test_a_read_that_overlaps_an_update_does_not_undo_it(tmp_path, monkeyp
     assert (await Store(backend).read("k", ConversationState)).context == 1
 
 
+def with_only_the_fields_of(earlier, later):
+    """A later release may add fields."""
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return {name: with_only_the_fields_of(earlier[name], value) for name, value in later.items() if name in earlier}
+
+
 def test_what_serve_stored_at_5a72d95_opens_whole(scripted, tmp_path):
     written = (Path(__file__).parents[1] / "data/serve-5a72d95.json").read_text()
     documents = json.loads(written.replace("localhost:11434", f"localhost:{scripted.port}"))
@@ -253,4 +260,5 @@ def test_what_serve_stored_at_5a72d95_opens_whole(scripted, tmp_path):
     for key in ("games", "valves of Open WebUI"):
         assert documents[key].items() <= now[key].items()
     (was,), (server,) = (each["ledger local"]["servers"].values() for each in (documents, now))
-    assert was["models"][MODEL]["calibration"] and was["models"] == server["models"]
+    assert was["models"][MODEL]["calibration"]
+    assert with_only_the_fields_of(was["models"], server["models"]) == was["models"]

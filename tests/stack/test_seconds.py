@@ -130,13 +130,15 @@ def test_clients_that_differ_in_context_share_a_load(talkative, webui, asked):
     assert len(server.loads) <= 2 and not re.search("truncating|context shift", server.recent_log)
 
 
-def test_a_chat_does_not_wait_for_a_generator_that_frees_nothing(household, generator, webui, page):
-    """The filter goes on asking for longer than the reply takes."""
+def test_only_one_chat_waits_for_a_generator_that_frees_nothing(household, generator, webui, page):
     server, generator.has_dynamic_vram, generator.lets_go = household("qwen3-8b"), False, False
     assert webui.draws()
     say(page, "qwen3-8b")
-    assert generator.asked_to_free and server.layers and not webui.said("cannot free the memory")
+    assert generator.asked_to_free and server.layers
     wait_for(lambda: webui.said("cannot free the memory"))
+    generator.asked_to_free = False
+    say(page, "qwen3-8b")
+    assert not generator.asked_to_free
 
 
 @pytest.mark.slow

@@ -134,22 +134,36 @@ def release(
 ) -> None:
     """Unload the models, and keep them off the GPU for a while."""
     from gpu_scaler.cli.making_room import orders_for, size_flag
-    from gpu_scaler.core.steps.commands import parse_order
+    from gpu_scaler.core.steps.commands import parse_order, result_in_words
+    from gpu_scaler.page.text import printable
 
     with _plain_errors():
         # As in a chat. With a space in it and no quotes, the size ends among the words.
         flags = f"{f'--for {time}' if time else ''} {f'--vram {vram}' if vram else ''}"
         order = parse_order(f"gpu-scaler release {flags} {' '.join(words or ())}")
-        print(orders_for(url, on).send(f"release --for {order.seconds:.0f}s{size_flag(order.size_bytes)}", on))
+        result = orders_for(url, on).send(f"release --for {order.seconds:.0f}s{size_flag(order.size_bytes)}", on)
+        print(printable(result_in_words(order, result)))
 
 
 @app.command()
 def resume(on: MachineOption = None, url: WebUIOption = None) -> None:
     """End a release."""
     from gpu_scaler.cli.making_room import orders_for
+    from gpu_scaler.core.steps.commands import Order, result_in_words
+    from gpu_scaler.page.text import printable
 
     with _plain_errors():
-        print(orders_for(url, on).send("resume", on))
+        print(printable(result_in_words(Order(releases=False), orders_for(url, on).send("resume", on))))
+
+
+@app.command()
+def why(url: OptionalWebUI = None, on: MachineOption = None) -> None:
+    """Show how the last models were placed: the best plans, with their seconds or what struck them out."""
+    from gpu_scaler.cli.making_room import orders_for
+    from gpu_scaler.cli.status import last_decisions
+
+    with _plain_errors():
+        print(last_decisions(orders_for(url, on), on))
 
 
 @app.command()

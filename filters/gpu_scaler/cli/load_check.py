@@ -13,10 +13,10 @@ from importlib.metadata import version
 from gpu_scaler.addresses import is_on_windows
 from gpu_scaler.cli.checks import Servers
 from gpu_scaler.core.errors import UpstreamError, classify
-from gpu_scaler.core.memory.calibration import recognise
 from gpu_scaler.core.memory.cards import Card, Memory, Reading
 from gpu_scaler.core.memory.model import Resident, Sizing
 from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.calibration import recognise
 from gpu_scaler.faults import log
 from gpu_scaler.ollama.wire import ModelList
 from gpu_scaler.page.text import printable

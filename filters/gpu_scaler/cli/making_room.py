@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from gpu_scaler.addresses import is_this_machine
+from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.launching import run_to_its_end
 from gpu_scaler.cli.login import Login, admin_login
 from gpu_scaler.cli.serving import LocalServe
@@ -20,11 +21,12 @@ from gpu_scaler.cli.webui import RefusedError, WebUI, usual_address
 from gpu_scaler.core.memory.cards import SensorError
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES
-from gpu_scaler.core.steps.commands import DONE, HERE, NOTE, ORDER_PATH, REFUSED, card_sign
+from gpu_scaler.core.steps.commands import HERE, ORDER_PATH, OrderResult, card_sign
 from gpu_scaler.faults import described
 from gpu_scaler.page.text import printable
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.serve.files import keep_failure
+from gpu_scaler.service.protocol import OrderAnswer
 from vram_estimator.units import InputError
 
 # The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
@@ -55,11 +57,16 @@ class Orders:
                 self._patient.get(f"/api/v1/functions/id/{row['id']}/valves/spec", object)
         raise InputError(f"GPU Scaler is off, not Global or too old; run: gpu-scaler install {self._quick.name}")
 
-    def send(self, words: str, machine: str | None = None, details: str = "") -> str:
-        answer = self.ask(words + (f" --on {machine}" if machine else "") + details, binds_models=True)
-        if DONE not in answer:
-            raise InputError(answer.partition(REFUSED)[2] or "the filter did not take the order; see Open WebUI's log")
-        return answer.partition(DONE)[2]
+    def send(self, words: str, machine: str | None = None, details: str = "") -> OrderResult:
+        """Raises InputError if nothing was done."""
+        words += (f" --on {machine}" if machine else "") + details
+        try:
+            result = parsed(self.ask(f"{words} --json", binds_models=True), OrderAnswer).as_a_result
+        except AnswerError:
+            result = OrderAnswer(self.ask(words, binds_models=True)).as_a_result
+        if result.refusal:
+            raise InputError(result.refusal)
+        return result
 
 
 def size_flag(size_bytes: int | None) -> str:
@@ -90,7 +97,7 @@ def _signs_of_this_machine(url: str) -> str:
     return ",".join(re.sub(r"[^\w.:-]", "", sign) for sign in signs if sign)
 
 
-def _keep_claiming(claim: Callable[[], str], has_ended: threading.Event) -> None:
+def _keep_claiming(claim: Callable[[], object], has_ended: threading.Event) -> None:
     while not has_ended.wait(_RENEW_SECONDS):
         with suppress(Exception):
             claim()
@@ -124,8 +131,8 @@ def run_with_room(url: str | None, size_bytes: int | None, machine: str | None, 
     renew = partial(orders.send, words, machine, f"{details} --running yes")
     renewing = threading.Thread(target=_keep_claiming, args=(renew, has_ended), daemon=True)
     try:
-        if NOTE in (answer := orders.send(words, machine, details)):
-            _tell(answer.partition("resume. ")[2])
+        if (result := orders.send(words, machine, details)).notes:
+            _tell(result.details)
     except Exception as error:
         _warn(error)
     renewing.start()

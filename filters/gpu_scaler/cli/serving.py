@@ -8,13 +8,12 @@ import httpx
 from pydantic_core import to_jsonable_python
 
 from gpu_scaler.answers import parsed, wait_for_body
-from gpu_scaler.core.steps.commands import DONE, REFUSED, Order, parse_order
+from gpu_scaler.core.steps.commands import Order, OrderResult, joined, parse_order
 from gpu_scaler.ollama.client import METRICS_PATH, PROTOCOL, PROTOCOL_HEADER
 from gpu_scaler.ollama.wire import ErrorReply
 from gpu_scaler.page.report import Report
 from gpu_scaler.serve.files import addresses
 from gpu_scaler.service.deferring import ROOM_SECONDS
-from gpu_scaler.service.orders import joined
 from gpu_scaler.service.protocol import ORDERS, REPORT, OrderAnswer, ReportWanted
 from vram_estimator.units import InputError
 
@@ -45,8 +44,8 @@ class _Serve:
             raise InputError(f"gpu-scaler serve at {self.url} refused: {parsed(body, ErrorReply).error}")
         return parsed(body, shape)
 
-    def obey(self, order: Order) -> str:
-        return self._ask(ORDERS, order, OrderAnswer).answer
+    def obey(self, order: Order) -> OrderResult:
+        return self._ask(ORDERS, order, OrderAnswer).as_a_result
 
     def report(self, seconds: float) -> Report:
         return self._ask(REPORT, ReportWanted(seconds), Report)
@@ -64,12 +63,12 @@ class LocalServe:
         running = [serve for serve in map(_Serve, addresses()) if serve.is_running()]
         return LocalServe(running) if running else None
 
-    def send(self, words: str, machine: str | None = None, details: str = "") -> str:
+    def send(self, words: str, machine: str | None = None, details: str = "") -> OrderResult:
         """As `Orders.send` does."""
         order = parse_order(f"gpu-scaler {words}{details}")
-        if not (answer := joined(order, [serve.obey(order) for serve in self._serves])).startswith(DONE):
-            raise InputError(answer.removeprefix(REFUSED))
-        return answer.removeprefix(DONE)
+        if (result := joined([serve.obey(order) for serve in self._serves])).refusal:
+            raise InputError(result.refusal)
+        return result
 
     def report(self, seconds: float) -> Report:
         reports = [serve.report(seconds) for serve in self._serves]

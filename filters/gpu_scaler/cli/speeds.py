@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from gpu_scaler.core.memory.cards import Reading
-from gpu_scaler.core.planner.cost import rated_bytes_per_second
+from gpu_scaler.core.planner.costs import rated_bytes_per_second
 from vram_estimator.hardware import parse_gpu_speed, parse_ram_speed
 from vram_estimator.speed import Speeds
 from vram_estimator.units import InputError

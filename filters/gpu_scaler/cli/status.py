@@ -17,7 +17,7 @@ from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS
 from gpu_scaler.faults import log, recent_faults
 from gpu_scaler.page.report import ServerReport
-from gpu_scaler.page.text import chat_report, printable, report_lines, server_as_json
+from gpu_scaler.page.text import CHAT_START, printable, report_lines, report_text, server_as_json, why_text
 from gpu_scaler.serve.files import keep_failure, kept_failures
 from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
@@ -28,7 +28,6 @@ from vram_estimator.units import InputError
 
 ShapeT = TypeVar("ShapeT")
 _WATCH_SECONDS = 2
-_TEXT_START = "**GPU Scaler**\n```text\n"
 
 
 def _from_here(reports: list[ServerReport]) -> str:
@@ -46,15 +45,21 @@ def _print(shown: str | dict[str, Any], clears: bool) -> None:
     print(shown, *map(printable, kept_failures()), sep="\n", flush=True)
 
 
-def _asked(orders: Orders, flags: str, start: str) -> str:
-    if not (answer := orders.ask(f"status{flags}")).startswith(start):
-        raise InputError("the filter did not answer; see Open WebUI's log")
-    return answer
+def _asked_for_text(orders: Orders, words: str) -> str:
+    """Without the marks that make it a block in a chat."""
+    lines = orders.ask(words).removeprefix(CHAT_START).rstrip("`\n").splitlines()
+    return "\n".join(map(printable, lines))
+
+
+def last_decisions(source: Orders | LocalServe, machine: str | None) -> str:
+    if isinstance(source, LocalServe):
+        return why_text(source.report(0))
+    return _asked_for_text(source, f"why --on {machine}" if machine else "why")
 
 
 def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
     try:
-        return parsed(_asked(orders, f"{flags} --json", '{"at"'), shape)
+        return parsed(orders.ask(f"status{flags} --json"), shape)
     except AnswerError as error:
         raise InputError(f"the filter's answer {error}") from None
 
@@ -63,7 +68,7 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
     if not orders:
         return _from_here(reports)
     try:
-        theirs = _asked(orders, flags, _TEXT_START).removeprefix(_TEXT_START).rstrip("`\n")
+        theirs = _asked_for_text(orders, f"status{flags}")
     except InputError as error:
         theirs = f"Not known: {error}"
     return "\n".join([_from_here(reports), "", "As Open WebUI sees it", *map(printable, theirs.splitlines())])
@@ -120,7 +125,7 @@ def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches
             servers = [server_as_json(server) for server in report.servers]
             _print({"servers": servers, "open_webui": None, "error": "", "serve": serve.url}, watches)
         else:
-            text = chat_report(report, since_seconds is not None).removeprefix(_TEXT_START).rstrip("`\n")
+            text = report_text(report, since_seconds is not None)
             _print(f"{text}\nThe status page is {serve.url}{OWN_PATH}", watches)
         if not watches:
             return any(server.error for server in report.servers)

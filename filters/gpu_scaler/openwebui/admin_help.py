@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS, WEEK_SECONDS
@@ -15,6 +17,8 @@ from gpu_scaler.core.steps.commands import (
     USAGE,
     Order,
     StatusRequest,
+    WhyRequest,
+    answer_in_words,
     parse_message,
 )
 from gpu_scaler.faults import failing_open, warn_once_in_a_while
@@ -24,11 +28,11 @@ from gpu_scaler.openwebui.past_orders import ends_with_an_order, has_an_order, o
 from gpu_scaler.openwebui.settings import servers_for
 from gpu_scaler.openwebui.wrapper import CONTRACT
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
-from gpu_scaler.page.text import chat_report, printable, report_as_json
+from gpu_scaler.page.text import in_a_chat, printable, report_as_json, report_text, why_text
 from gpu_scaler.service.findings import several_copies, valve_problems
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.orders import obey, servers_named
-from gpu_scaler.service.protocol import MOST_DETAILS
+from gpu_scaler.service.protocol import MOST_DETAILS, OrderAnswer
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import full_report
 from vram_estimator.units import InputError
@@ -70,7 +74,12 @@ async def answer_to(
             case StatusRequest() as asked:
                 return await _report_for(runtime, valves, servers, asked, show_page)
             case Order() as order:
-                return printable(await obey(order, valves, servers, runtime.store))
+                result = await obey(order, valves, servers)
+                answer = printable(answer_in_words(order, result))
+                return to_json(OrderAnswer(answer, result)).decode() if order.as_json else answer
+            case WhyRequest(machine):
+                shown = servers_named(servers, machine)
+                return in_a_chat(why_text(await full_report(servers, valves, runtime.store, 0, shown=shown)))
     except InputError as error:
         return printable(f"{REFUSED}{error}")
     return DONE + USAGE
@@ -91,7 +100,7 @@ async def _report_for(
     if show_page:
         with failing_open("cannot draw the status page, so there is only its text"):
             await show_page(await giving_way(lambda: status_page(report)))
-    return await giving_way(lambda: chat_report(report, with_history=asked.seconds is not None))
+    return await giving_way(lambda: in_a_chat(report_text(report, with_history=asked.seconds is not None)))
 
 
 async def say_that_it_is_not_global(metadata: Mapping[str, Any], user: Any) -> None:

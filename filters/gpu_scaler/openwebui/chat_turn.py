@@ -11,7 +11,7 @@ from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.core.settings.valves import AdminValves, PersonalValves
 from gpu_scaler.faults import failing_open
 from gpu_scaler.openwebui.host import Emitter, has_a_saved_error, personal_valves, save_error
-from gpu_scaler.service.job import Origin
+from gpu_scaler.service.placer import Origin
 
 _MAX_CHATS = 2000
 _TITLE_PATIENCE_SECONDS, _PLACING_PATIENCE_SECONDS = 5.0, 30.0

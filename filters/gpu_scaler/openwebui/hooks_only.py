@@ -88,7 +88,7 @@ class Hooks:
         if not await _place_until_the_task_ends(job):
             return
         _carry_placement(job, body)
-        if turn.emit and job.acts:
+        if turn.emit and job.placer.acts:
             now = time.monotonic()
             recent = [item for item in self.pending.items() if now - item[1].since < _PENDING_SECONDS]
             self.pending = dict(recent[1 - _MAX_PENDING :])
@@ -151,8 +151,8 @@ async def _place_until_the_task_ends(job: Job) -> bool:
         return True
     is_loaded = job.placement is not None and job.placement.settled_at is not None
     # Open WebUI does not pass `truncate` on, so whether the prompt fits has to be found out here.
-    may_be_cut = job.placed_payload().get("truncate") is False
-    if job.acts and (may_be_cut or not is_loaded):
+    may_be_cut = job.placer.placed_payload().get("truncate") is False
+    if job.placer.acts and (may_be_cut or not is_loaded):
         first_token = await _write_one_token(job, None)
     return True
 
@@ -174,7 +174,7 @@ async def _write_one_token(job: Job, failure: Failure | None) -> ReplyLine | Non
 
 
 def _carry_placement(job: Job, body: dict[str, Any]) -> None:
-    placed = job.placed_payload()
+    placed = job.placer.placed_payload()
     if placed["options"] != job.payload["options"]:
         # -1 overrules a count among the model's saved parameters.
         body["options"] = {**(body.get("options") or {}), "num_gpu": -1, **placed["options"]}
@@ -193,7 +193,7 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
     job.payload = _ollama_payload(pending.body, pending.model, pending.saved)
     try:
         # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
-        asks_again = job.has_tools and await job.after_silence() is Silence.ASK_AGAIN
+        asks_again = job.has_tools and await job.placer.after_silence() is Silence.ASK_AGAIN
         lines = streamed_reply(
             job,
             CHAT,

@@ -20,8 +20,9 @@ from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
 from gpu_scaler.service.deferring import DeferredTurn, share_settings
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import SET_ASIDE, WHERE_THE_KEY_IS
 from gpu_scaler.service.retry import DROPPED, begun_or_failed, whole_reply
 from gpu_scaler.service.runtime import Runtime

@@ -1,11 +1,11 @@
 """What the status report tells. The text, the page and the JSON all print this."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gpu_scaler.core.memory.cards import Reading
 from gpu_scaler.core.state.history import Entry, Rate, Snapshot
-from gpu_scaler.core.state.ledger import Note
+from gpu_scaler.core.state.ledger import Note, Weighing
 from vram_estimator.speed import Speeds
 
 # Holders of memory that have no name of their own.
@@ -79,6 +79,8 @@ class ServerReport:
     promises: Sequence[Promise] = ()
     # Where its cards are read, in words.
     sensor: str = ""
+    # By model, the latest last.
+    weighings: Mapping[str, Weighing] = field(default_factory=dict)
 
     @property
     def events(self) -> list[Tally | Entry]:

@@ -13,6 +13,9 @@ from vram_estimator.units import MIB, format_size
 
 # The answer is saved in a chat, beside the page.
 _MOST_LISTED_CHARACTERS, _MOST_FINDINGS, _MOST_SPELLS = 8000, 16, 3
+_MOST_WEIGHINGS = 6
+_SECONDS_EXPLAINED = "Seconds are the waiting that a plan is expected to cause: its loads, and the replies to come."
+CHAT_START = "**GPU Scaler**\n```text\n"
 _FULL, _EMPTY = "\u2588", "\u2591"
 
 
@@ -125,14 +128,34 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f`]", " ", text)
 
 
-def chat_report(report: Report, with_history: bool) -> str:
+def in_a_chat(text: str) -> str:
+    return f"{CHAT_START}{text}\n```"
+
+
+def why_text(report: Report) -> str:
+    """The last decisions, the latest first, each with its few best plans."""
+    found = [(each, model, server.url) for server in report.servers for model, each in server.weighings.items()]
+    lines: list[str] = []
+    for weighing, model, url in sorted(found, key=lambda item: -item[0].at)[:_MOST_WEIGHINGS]:
+        lines.append(f"{model} on {url}, {ago(report.at - weighing.at)}")
+        for plan in weighing.plans:
+            verdict = "taken" if plan.is_taken else "struck" if plan.objection else ""
+            lines.append(f"  {verdict:6} {plan.seconds:5.0f} s  {plan.what}")
+            lines += [f"{'':18}{plan.objection}"] if plan.objection else []
+        lines.append("")
+    lines += [f"{server.url} does not answer: {server.error}" for server in report.servers if server.error]
+    lines.append(_SECONDS_EXPLAINED if found else "No model has been placed yet. Send a message first.")
+    return "\n".join(map(printable, lines))
+
+
+def report_text(report: Report, with_history: bool) -> str:
     now, servers = report.at, report.servers
     lines = [*headlines(report, lambda at: ago(now - at)), ""]
     if findings := findings_of(report):
         lines += ["Findings", *(line for text, remedy in findings for line in (f"  {text}", f"    {remedy}")), ""]
     lines += (line for server in servers for line in (*report_lines(server, now, with_history, len(servers)), ""))
     body = "\n".join(map(printable, lines)).lstrip()
-    return f"**GPU Scaler**\n```text\n{body}\nState is kept in {report.store}\n```"
+    return f"{body}\nState is kept in {report.store}"
 
 
 def server_as_json(server: ServerReport) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Completion:
         Ollama gives tokens only with a reply to a prompt that is not raw. So it gets that text under a template that
         adds nothing, and with an empty context, which keeps a Modelfile's messages out.
         """
-        placed = _without_the_prompt(self._job.placed_payload())
+        placed = _without_the_prompt(self._job.placer.placed_payload())
         text = _PICTURE.sub("", await self._rendered(placed)) + self._reply.content
         options = {**(placed.get("options") or {}), "num_predict": 1}
         body = placed | {"prompt": text, "template": "{{ .Prompt }}", "context": [], "options": options}

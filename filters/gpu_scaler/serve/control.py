@@ -16,7 +16,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.planner.forecast import for_this_request, summary_of
 from gpu_scaler.core.state.history import WEEK_SECONDS
 from gpu_scaler.core.state.observation import Role
-from gpu_scaler.core.steps.commands import NOTE, Order
+from gpu_scaler.core.steps.commands import Order, answer_in_words
 from gpu_scaler.ollama.client import METRICS_PATH
 from gpu_scaler.page.page import PAGE_DETAILS, status_page
 from gpu_scaler.page.report import Report
@@ -103,10 +103,10 @@ class Control:
                 request.path, 400, f"The request {error}" if type(error) is AnswerError else str(error)
             )
 
-    async def _full_report(self, seconds: float, most: int) -> Report:
+    async def _full_report(self, seconds: float, most: int, known_as: str = "") -> Report:
         station, seconds, most = self._station, min(seconds, WEEK_SECONDS), min(most, protocol.MOST_DETAILS)
         report = await full_report(
-            [station.server()], station.valves, station.runtime.store, seconds, most, is_serve=True
+            [station.server()], station.valves, station.runtime.store, seconds, most, is_serve=True, known_as=known_as
         )
 
         # The function checks its own pins, which may be on another server.
@@ -132,7 +132,9 @@ class Control:
         wanted = await _message_in(request, ReportWanted)
         if not (wanted.seconds >= 0 and wanted.most > 0):
             raise InputError("a report is for 0 seconds or more, and has room for 1 entry or more")
-        return await asyncio.to_thread(_as_json, await self._full_report(wanted.seconds, wanted.most))
+        return await asyncio.to_thread(
+            _as_json, await self._full_report(wanted.seconds, wanted.most, wanted.known_as[:300])
+        )
 
     async def _settings(self, request: web.Request) -> web.Response:
         shared = await _message_in(request, SharedSettings)
@@ -143,9 +145,10 @@ class Control:
         station, order = self._station, await _message_in(request, Order)
         if not 0 < order.seconds <= WEEK_SECONDS or order.size_bytes < 0:
             raise InputError("an order lasts up to a week, and has a size of 0 or more")
-        answer = await obey(order, station.valves, [station.server()], station.runtime.store)
-        is_written = await station.backend.write()
-        return _as_json(OrderAnswer(answer if is_written else f"{answer} {NOTE}a restart of serve would undo this."))
+        result = await obey(order, station.valves, [station.server()])
+        if not await station.backend.write():
+            result = replace(result, notes=(*result.notes, "a restart of serve would undo this."))
+        return _as_json(OrderAnswer(answer_in_words(order, result), result))
 
     async def _forecast(self, request: web.Request) -> web.Response:
         wanted = await _message_in(request, ForecastWanted)

@@ -27,7 +27,8 @@ from gpu_scaler.serve.intake import MOST_BODY_BYTES, MOST_ITEMS
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
 from gpu_scaler.service.compatible import CompatibleReply
-from gpu_scaler.service.job import Job, Origin
+from gpu_scaler.service.job import Job
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import OWN_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
 from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply

@@ -103,7 +103,7 @@ class CompatibleReply:
             job.payload = {**chat, "model": job.payload["model"], "stream": True}
             # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
             may_have_looped = failure is _BROKEN_OFF and job.has_tools
-            asks_again = may_have_looped and await job.after_silence() is Silence.ASK_AGAIN
+            asks_again = may_have_looped and await job.placer.after_silence() is Silence.ASK_AGAIN
             rest = streamed_reply(job, CHAT, self._send, self._reply, None if asks_again else failure)
             async with aclosing(rest) as lines:
                 async for line in lines:

@@ -1,10 +1,11 @@
 """The function's side of the protocol. Where a connection leads to `gpu-scaler serve`, that one decides."""
 
 import asyncio
+import json
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -13,22 +14,34 @@ from pydantic_core import to_jsonable_python
 from gpu_scaler.addresses import are_on_one_machine
 from gpu_scaler.answers import parsed
 from gpu_scaler.background import in_the_background
-from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.errors import Failure, Speaker, UpstreamError
 from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import Source
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Request
+from gpu_scaler.core.steps.commands import Order, OrderResult
+from gpu_scaler.core.steps.tell import connection_in_words
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, note_mended, report_fault
 from gpu_scaler.ollama.client import QUICK_SECONDS
+from gpu_scaler.page.report import Problem, Report, ServerReport
+from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import RESTART_SECONDS, Asked, Placer
 from gpu_scaler.service.protocol import (
     FORECAST,
     HELLO,
+    ORDERS,
+    OWN_FIELD,
+    OWN_LINE,
+    REPORT,
     SETTINGS,
     TURNS,
+    Asker,
     ForecastGiven,
     ForecastWanted,
     JobEnded,
+    OrderAnswer,
+    ReportWanted,
     SharedSettings,
     TenantAddress,
     TurnWanted,
@@ -40,6 +53,7 @@ ShapeT = TypeVar("ShapeT")
 _SHARE_AGAIN_SECONDS = 10
 # Making room waits for running replies, and then for a tenant to let go.
 ROOM_SECONDS = 90
+_SIGN_OF_LIFE_SECONDS = 10
 # These concern Open WebUI, or name servers by addresses that only it knows.
 _VALVES_KEPT_HERE = {
     *("gpu_sources", "image_server", "route_requests", "preferred_servers", "intercept_requests", "priority")
@@ -109,6 +123,100 @@ async def forecast_from(
             asked_at, given = time.time(), await ask_serve(server, FORECAST, wanted, ForecastGiven, ROOM_SECONDS / 10)
             return replace(given, summary=replace(given.summary, seen_at=asked_at))
     return None
+
+
+class RemoteController:
+    """The `serve` that a connection leads to."""
+
+    def __init__(self, server: Server, valves: AdminValves) -> None:
+        self._server, self._valves, self.ledger_name = server, valves, f"serve {server.key}"
+
+    def placer(self, asked: Asked, executor: Executor) -> Placer:
+        return RemotePlacer(asked, executor)
+
+    async def take_valves(self) -> None:
+        await share_settings(self._server, self._valves)
+
+    async def obey(self, order: Order) -> OrderResult:
+        server, its_own = self._server, replace(order, machine="", signs=frozenset())
+        await self.take_valves()
+        try:
+            return (await ask_serve(server, ORDERS, its_own, OrderAnswer, ROOM_SECONDS)).as_a_result
+        except UpstreamError as error:
+            return OrderResult(f"gpu-scaler serve at {server.key} did not take the order: {error.failure.text[:300]}.")
+
+    async def report(self, wanted: ReportWanted) -> Report:
+        server, url = self._server, self._server.key
+        try:
+            theirs = await ask_serve(server, REPORT, replace(wanted, known_as=url), Report, ROOM_SECONDS / 3)
+        except UpstreamError as error:
+            cause = error.failure.text[:300]
+            remedy = "Start it." if error.failure.in_transit else f"{cause}."
+            remedy = remedy if server.client.identity.speaks_our_protocol else "Update both it and the function."
+            problem = Problem(f"gpu-scaler serve at {url} gives no report", remedy, True)
+            return Report(0, 0, [ServerReport(url, error=cause)], "", weaknesses=[problem])
+        mistakes = (Problem(text, f"Correct it in serve.toml on {url}.", True) for text in theirs.valve_mistakes)
+        return replace(
+            theirs,
+            servers=[replace(each, url=url, sensor="gpu-scaler serve") for each in theirs.servers],
+            weaknesses=[*theirs.weaknesses, *mistakes],
+            faults=[(at, f"gpu-scaler serve at {url}: {text}") for at, text in theirs.faults],
+        )
+
+    async def stand_down(self) -> None:
+        await share_settings(self._server, None)
+
+
+class RemotePlacer(Placer):
+    """The `serve` places the request and retries it. That leaves this one a broken connection to it."""
+
+    may_go = True
+    _failures = 0
+
+    async def place(self) -> None:
+        await share_settings(self.server, self._executor.request.valves)
+
+    def placed_payload(self) -> Mapping[str, Any]:
+        request, origin, payload = self._executor.request, self._asked.origin, self._asked.payload
+        asker = Asker(
+            id=request.id,
+            conversation=request.conversation,
+            is_chat=origin.is_chat,
+            role=origin.role.name,
+            borrowed=origin.borrowed,
+            is_routed=origin.is_routed,
+            wants_status_lines=self._executor.tell is not None,
+            message_number=origin.message_number,
+        )
+        return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
+
+    async def is_own_line(self, line: bytes) -> bool:
+        if is_own := line.startswith(OWN_LINE):
+            await self.show_lines_in(json.loads(line))
+        return is_own
+
+    async def show_lines_in(self, answer: dict[str, Any]) -> None:
+        if tell := self._executor.tell:
+            with failing_open("cannot show a status line"):
+                for line in answer.pop(OWN_FIELD, ()):
+                    await tell(str(line))
+
+    async def has_gone(self) -> bool:
+        """One that is stopping takes no new connection, but still ends its replies."""
+        return self._executor.acts and await self.server.client.hangs(_SIGN_OF_LIFE_SECONDS)
+
+    async def replan(self, failure: Failure) -> bool:
+        is_lost = failure.speaker is Speaker.CONNECTION and (self._failures or not failure.unreachable)
+        if not (self._executor.acts and is_lost) or self._failures >= self._executor.request.valves.max_retries:
+            return False
+        self._failures += 1
+        return await self.server.client.comes_back(RESTART_SECONDS)
+
+    async def explained(self, failure: Failure) -> Failure:
+        """What it reports, it has explained already."""
+        if failure.speaker is not Speaker.CONNECTION:
+            return failure
+        return connection_in_words(failure, is_to_serve=True, was_made=bool(self._failures))
 
 
 class DeferredTurn:

@@ -192,8 +192,10 @@ class Executor:
         if occupant.row:
             freed_bytes = await self._unload(occupant, unload_seconds)
         else:
-            look, is_awaited = partial(self.machine.look, self.server), bool(self.request.model)
-            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, is_awaited)
+            # A router does unload the model that it is told to, and only a chat can do without the memory.
+            patience_seconds = unload_seconds if self.request.model and not occupant.model else None
+            look = partial(self.machine.look, self.server)
+            freed_bytes = await self.machine.tenants.have_let_go(occupant, look, patience_seconds)
         self._asked_to_leave |= {occupant.key}
         await self.look(steady=True)
         if not occupant.row:

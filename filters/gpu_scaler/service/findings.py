@@ -117,7 +117,8 @@ def about_a_server(
     """`is_serve` if that is what this runs in."""
     if report.error:
         where = "give gpu-scaler serve its address" if is_serve else "correct its address under Connections"
-        yield Problem(f"Ollama at {report.url} does not answer", f"Start it, or {where}.", True)
+        ollama = "The Ollama behind" if report.url != server.key else "Ollama at"
+        yield Problem(f"{ollama} {report.url} does not answer", f"Start it, or {where}.", True)
     if not report.cards:
         yield _about_the_reading(report, server.machine.sampler.error if server.machine.sampler else "", is_serve)
     with suppress(InputError):

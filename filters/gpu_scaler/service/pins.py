@@ -120,7 +120,8 @@ class Pins:
         was_pushed_out = not is_loaded and time.monotonic() - history.loaded_at < _PUSHED_OUT_SECONDS
         if was_pushed_out and not observation.reading:
             # With no reading, room cannot be left for it, and it and the chat model would push each other out in turn.
-            return f"Pinned model {name} does not fit beside the other models. Unpin it, or set a GPU source"
+            cause = "does not fit beside the other models, or OLLAMA_MAX_LOADED_MODELS is too low"
+            return f"Pinned model {name} {cause}. Unpin it, or set a GPU source"
         spreads_out = may_evict and history.may_spread_out(server.key, name, chat.model, observation)
         if spreads_out or not is_loaded:
             history.squeezed_by = "" if may_evict else chat.model

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
+from gpu_scaler.core.steps.commands import OrderResult
 from gpu_scaler.ollama.client import PROTOCOL
 
 OWN_PATH = "/gpu-scaler"
@@ -64,7 +65,13 @@ class SharedSettings:
 class OrderAnswer:
     """To an `Order`."""
 
+    # For people.
     answer: str
+    result: OrderResult | None = None
+
+    @property
+    def as_a_result(self) -> OrderResult:
+        return self.result or OrderResult(notes=(f"the other side is of another release, and says: {self.answer}",))
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class ReportWanted:
     seconds: float = 0
     # The most snapshots, and entries, that it may have.
     most: int = MOST_DETAILS
+    # The address under which the one who asks knows the server. Its findings use that.
+    known_as: str = ""
 
 
 @dataclass(frozen=True)

@@ -129,14 +129,14 @@ async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure 
         if failure:
             await job.retry(failure)
         try:
-            attempt = await within_the_context(job, Attempt(route, job.placed_payload()))
+            attempt = await within_the_context(job, Attempt(route, job.placer.placed_payload()))
             async with job.while_it_answers():
                 answer = await send(attempt)
             check_whole(attempt, answer)
         except UpstreamError as error:
             failure = error.failure
         else:
-            await job.show_lines_in(answer)
+            await job.placer.show_lines_in(answer)
             await job.started()
             return answer
 
@@ -173,7 +173,7 @@ async def _all_attempts(
             async with aclosing(_one_attempt(job, route, send, reply)) as lines:
                 async for line in lines:
                     yield line
-            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.after_silence()
+            silence = Silence.ACCEPT if reply.is_over(job.model.repeat_limit) else await job.placer.after_silence()
             if silence is Silence.ACCEPT:
                 return
             failure = DROPPED if silence is Silence.CRASH else None
@@ -198,12 +198,12 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
                 line = await anext(lines, None)
             if line is None:
                 return
-            if not await job.is_own_line(line):
+            if not await job.placer.is_own_line(line):
                 yield line
 
 
 async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placed_payload()), reply), False
+    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placer.placed_payload()), reply), False
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:

@@ -13,8 +13,9 @@ from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.events import Arrived
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.job import GONE, Job, Origin, Shared, unless_gone
+from gpu_scaler.service.job import GONE, Job, unless_gone
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.placer import Origin, Shared
 from gpu_scaler.service.router import Destination, Fleet, Router, Summaries
 
 _SECOND_CHANCE_SECONDS = 3
@@ -64,7 +65,7 @@ class RoutedJob(Job):
         if await client.answers() or await client.answers(_SECOND_CHANCE_SECONDS):
             return False
         # With nowhere else to go, waiting for Ollama is all that there is to do.
-        return self._could_move() or await self._has_serve_gone()
+        return self._could_move() or await self.placer.has_gone()
 
     def _could_move(self) -> bool:
         return self._moves < self._valves.max_retries and self._router.has_another(self.server.key)
@@ -128,7 +129,7 @@ class RoutedJob(Job):
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
         )
-        await self._tell_news(f"The server {what_happened}, so another one is answering")
+        await self._asked.tell_news(f"The server {what_happened}, so another one is answering")
 
     async def _record_end(self, last_line: ReplyLine | None) -> None:
         await super()._record_end(last_line)

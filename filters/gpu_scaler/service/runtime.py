@@ -20,17 +20,18 @@ from gpu_scaler.core.state.holders import Programs, snapshot_of
 from gpu_scaler.core.state.ledger import Hold
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.preempt import options_to_return_with
+from gpu_scaler.core.steps.returns import options_to_return_with
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.catalog import Catalog
 from gpu_scaler.ollama.client import Identity, OllamaClient
 from gpu_scaler.sensors.local import LocalSensor
 from gpu_scaler.sensors.sampler import RestingSensor, Sampler, sensor_for
 from gpu_scaler.service.executor import Executor
-from gpu_scaler.service.job import Job, Origin, Shared
+from gpu_scaler.service.job import Job
 from gpu_scaler.service.journal import Journal, Metrics
 from gpu_scaler.service.machine import Machine, Server, ledger_key
 from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.placer import Origin, Shared
 from gpu_scaler.service.routed_job import RoutedJob
 from gpu_scaler.service.router import Fleet
 from gpu_scaler.service.watcher import Deployment, Watcher

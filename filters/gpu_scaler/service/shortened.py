@@ -19,6 +19,8 @@ from gpu_scaler.service.job import Job
 
 # Drafted tokens take places in the context too.
 _SPARE_TOKENS = 32
+# A model that is to leave after each request stays this long between the count and the reply.
+_BETWEEN_SECONDS = 10
 _OUTGROWN = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
 
 
@@ -28,13 +30,16 @@ def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
 
 async def within_the_context(job: Job, attempt: Attempt) -> Attempt:
     """Raises UpstreamError as the attempt itself would, and if the prompt leaves no room."""
-    if not (context := await job.shortened_context()):
+    if not (context := await job.placer.shortened_context()):
         return attempt
     client, payload = job.server.client, attempt.payload
+    counting = _with_limit(payload, 1) | {"stream": False}
+    if await job.placer.unloads_after(payload):
+        counting, payload = counting | {"keep_alive": _BETWEEN_SECONDS}, {**payload, "keep_alive": 0}
     async with job.while_it_answers():
-        answer = await client.call(attempt.route.path, _with_limit(payload, 1) | {"stream": False}, client.load_seconds)
+        answer = await client.call(attempt.route.path, counting, client.load_seconds)
     counted = ReplyLine.model_validate(answer)
-    job.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
+    job.placer.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
     if (room_tokens := context - (counted.prompt_eval_count or context) - _SPARE_TOKENS) <= 0:
         raise UpstreamError(_OUTGROWN)
     own_limit = whole_number((payload.get("options") or {}).get("num_predict"))

@@ -18,7 +18,7 @@ from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, HoldKind
 from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView
 from gpu_scaler.core.steps.events import Claimed, JobMeasured, Released, RoomWanted
-from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, short_of_holds_bytes, why_it_may_not_load
+from gpu_scaler.core.steps.preempt import deserves_a_fresh_fit, why_it_may_not_load
 from gpu_scaler.core.steps.records import JobFailed
 from gpu_scaler.faults import CHECKED_BY_THE_STATUS, failing_open, log
 from gpu_scaler.service.executor import Executor
@@ -46,7 +46,7 @@ class Turn:
         self._mark: str | None = None
         # What the tenant holds as far as is known, and the most that it has held for this job.
         self._held_bytes = self._need_bytes = 0
-        self._has_overflowed = False
+        self._has_overflowed = self._was_ordered_elsewhere = False
 
     @property
     def _key(self) -> str:
@@ -102,6 +102,7 @@ class Turn:
 
         if not await self._may_need_the_card():
             return
+        self._was_ordered_elsewhere = True
         try:
             await self._executors[0].look()
             view = await self._executors[0].view()
@@ -126,7 +127,7 @@ class Turn:
         is_loaded, self._before = self._model in holdings.counted_bytes, holdings
         await first.look()
         view = await first.view()
-        takes_more = not is_loaded or short_of_holds_bytes(view) > 0
+        takes_more = not is_loaded or view.short_of_holds_bytes > 0
         if takes_more and (reason := why_it_may_not_load(view, self._key, self._tenant.margin_bytes)):
             raise UpstreamError(refusal(reason, SET_ASIDE))
         if is_loaded and (itself := await self._itself_if_it_would_gain(first, holdings)):
@@ -242,7 +243,8 @@ class Turn:
         free_bytes = sum(card.free_bytes for card in executor.machine.last_seen.reading or ())
         was_squeezed = self._has_overflowed or free_bytes < self._tenant.margin_bytes * 5 // 4
         need_bytes = 0 if was_squeezed else self._need_bytes
-        await executor.play(JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed))
+        measured = JobMeasured(executor.request, self._key, need_bytes, self._held_bytes, was_squeezed)
+        await executor.play(replace(measured, was_ordered_elsewhere=self._was_ordered_elsewhere))
 
     async def _is_worth_a_retry(self) -> bool:
         """It is, unless the tenant is known to have failed for another cause than memory."""

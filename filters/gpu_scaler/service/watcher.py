@@ -23,15 +23,18 @@ from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
-from gpu_scaler.core.state.ledger import Cause, Hold, HoldKind
+from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Unpinned, Watched
-from gpu_scaler.core.steps.preempt import WATCH_OWNER, return_owner
+from gpu_scaler.core.steps.events import Watched
+from gpu_scaler.core.steps.preempt import WATCH_OWNER
 from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
-from gpu_scaler.faults import failing_open, forget_faults, log
+from gpu_scaler.core.steps.returns import return_owner
+from gpu_scaler.faults import failing_open, forget_faults
+from gpu_scaler.service.controller import controller_of
 from gpu_scaler.service.deferring import forecast_from, share_settings
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.local import unpin
 from gpu_scaler.service.machine import Machine, Server
 from gpu_scaler.service.router import Summaries
 from gpu_scaler.service.turns import Turn
@@ -175,7 +178,7 @@ class _Watch:
             if isinstance(record, DueBack) and (server := servers.get(record.hold.place)):
                 self._start("bring a model back", partial(self._settle_return, valves, server, record))
             elif isinstance(record, NoLongerPinned) and (server := servers.get(record.server)):
-                self._start("end the long stay of a pin", partial(_unpin, valves, server, record.model))
+                self._start("end the long stay of a pin", partial(unpin, valves, server, record.model))
 
     async def _settle_return(self, valves: AdminValves, server: Server, due: DueBack) -> None:
         """A model whose chats have moved to another server is owed nothing, unless they are to come back."""
@@ -224,28 +227,6 @@ class _Watch:
                 if executor.acts and all(hold.place != tenant.key for hold in turns.values()):
                     await Turn(tenant, executor.request.valves, list(self._machine.servers.values())).follow()
             await asyncio.sleep(_QUEUE_SECONDS)
-
-
-async def _unpin(valves: AdminValves, server: Server, model: str) -> None:
-    executor = Executor.for_the_cards(WORKER_NAME, valves, server, model)
-    await executor.look(reads=False)
-    await executor.play(Unpinned(executor.request))
-
-
-async def _undo(valves: AdminValves, server: Server) -> None:
-    """A request with no num_gpu takes whatever is loaded, so a model that was lowered would stay so while in use."""
-    if server.client.identity.is_serve:
-        await share_settings(server, None)
-    if server.client.identity.is_serve or valves.observe_only:
-        return
-    state = (await server.machine.ledger(server)).servers[server.key]
-    for row in await server.machine.residents(server):
-        placement = state.placement_of(row)
-        if placement and placement.is_partial and placement.is_lowered and placement.cause is not Cause.USER:
-            log.info("GPU Scaler: %s on %s: unloading it, since the filter is off", row.name, server.key)
-            await server.unload(row.name, IDLE_UNLOAD_SECONDS)
-        elif row.name in state.long_stays:
-            await _unpin(valves, server, row.name)
 
 
 class Watcher:
@@ -313,7 +294,7 @@ class Watcher:
         if deployment:
             for server in {each.key: each for each in (*served.values(), *deployment.servers)}.values():
                 with failing_open(f"cannot put back the models on {server.key}"):
-                    await _undo(deployment.valves, server)
+                    await (await controller_of(server, deployment.valves)).stand_down()
 
     def stop(self) -> None:
         """A later version has taken over."""

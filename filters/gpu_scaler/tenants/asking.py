@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import httpx
 
 from gpu_scaler.background import in_the_background
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Backoff
 from gpu_scaler.core.state.observation import Observation, Occupant, Survey
@@ -23,7 +24,8 @@ ResultT = TypeVar("ResultT")
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
 _LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
-_FIRST_PATIENCE_SECONDS = 2
+# For one that has run a job, on a card where other programs hold much, though it counts next to nothing.
+_LATE_SIGN_SECONDS = 12
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
 Look = Callable[[], Awaitable[Observation]]
@@ -35,8 +37,6 @@ class Tenants:
         self._known: dict[str, Tenant] = {}
         self._silent: dict[str, Backoff] = defaultdict(Backoff)
         self._stubborn: dict[str, Backoff] = defaultdict(Backoff)
-        # By tenant, how long a chat waits for it to let go, which goes by how that went the last time.
-        self._patience_seconds: dict[str, float] = {}
         self._letting_go: dict[str, asyncio.Task[int | None]] = {}
 
     async def everywhere(self, valves: AdminValves) -> list[Tenant]:
@@ -66,27 +66,26 @@ class Tenants:
         occupants = tuple(occupant for each in surveys if each for occupant in each.occupants)
         return Survey(occupants=occupants, card=next((each.card for each in surveys if each and each.card), None))
 
-    async def have_let_go(self, occupant: Occupant, look: Look, is_for_a_chat: bool) -> int | None:
-        """What the cards gain by it. None if it keeps its memory, or for longer than a chat should wait."""
+    async def have_let_go(self, occupant: Occupant, look: Look, patience_seconds: float | None) -> int | None:
+        """What the cards gain by it. None if it keeps its memory, or for longer than it is worth waiting."""
         tenant = self._known.get(occupant.tenant)
         if not tenant or self._stubborn[tenant.key].holds_back(time.monotonic()):
             return None
         if not (task := self._letting_go.get(occupant.key)) or task.done():
-            task = self._letting_go[occupant.key] = in_the_background(self._timed(tenant, occupant.model, look))
-        # A router does unload the model that it is told to.
-        may_not_let_go = is_for_a_chat and not occupant.model
-        patience_seconds = self._patience_seconds.get(tenant.key, _FIRST_PATIENCE_SECONDS) if may_not_let_go else None
-        await asyncio.wait([task], timeout=patience_seconds)
-        if not task.done():
-            self._patience_seconds[tenant.key] = 0
+            task = self._letting_go[occupant.key] = in_the_background(
+                self._or_none(tenant, occupant, look, patience_seconds)
+            )
+        has_refused_before = patience_seconds and self._stubborn[tenant.key].strikes
+        await asyncio.wait([task], timeout=0 if has_refused_before else patience_seconds)
         return task.result() if task.done() else None
 
-    async def _timed(self, tenant: Tenant, model: str, look: Look) -> int | None:
-        started = time.monotonic()
+    async def _or_none(
+        self, tenant: Tenant, occupant: Occupant, look: Look, patience_seconds: float | None
+    ) -> int | None:
+        may_be_late = patience_seconds and (occupant.mark or occupant.least_bytes >= LEAST_TENANT_BYTES)
         with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
-            freed_bytes = await _have_let_go(tenant, model, look)
+            freed_bytes = await _have_let_go(tenant, occupant.model, look, bool(may_be_late))
             self._stubborn.pop(tenant.key, None)
-            self._patience_seconds[tenant.key] = max(_FIRST_PATIENCE_SECONDS, 2 * (time.monotonic() - started))
             return freed_bytes
         self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
         return None
@@ -144,12 +143,13 @@ async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
-async def _have_let_go(tenant: Tenant, model: str, look: Look) -> int | None:
+async def _have_let_go(tenant: Tenant, model: str, look: Look, may_be_late: bool) -> int | None:
     """It waits until the cards have stopped emptying, or have shown no sign of it. None if a job has come between."""
     before = await sight_of(tenant, model, look)
     await tenant.let_go(model)
     started = time.monotonic()
-    settled_bytes, done_at = 0, started + _FIRST_SIGN_SECONDS
+    is_much_held = before.others_bytes > CALM_RANGE_BYTES
+    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late and is_much_held else _FIRST_SIGN_SECONDS)
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await sight_of(tenant, model, look), time.monotonic()

@@ -41,6 +41,10 @@ class Card:
         return self.used_percent > self.brim_percent
 
     @property
+    def is_full(self) -> bool:
+        return self.free_bytes < _COMPUTING_BYTES
+
+    @property
     def is_mig_instance(self) -> bool:
         return ":" in self.index
 
@@ -119,7 +123,7 @@ class Memory:
     claimed_bytes: int = 0
     # What /api/ps says that Ollama's other models hold, which can be more than they do.
     listed_bytes: int = 0
-    # Given back since Ollama's last load. From 0.30 on, it does not count that when it decides whom to evict.
+    # Given back since Ollama's last load, or below 0 if taken. From 0.30 on, it decides whom to evict without that.
     unseen_bytes: int = 0
 
     @staticmethod
@@ -193,12 +197,15 @@ class Memory:
         """What the model may take of each card without filling it past `percent`."""
         return _less(self.unclaimed_bytes, [int(card.total_bytes * (100 - percent) / 100) for card in self.cards])
 
-    def after_freeing(self, size_bytes: int) -> "Memory":
-        """With the other models gone, which hold this much."""
+    def after_freeing(self, size_bytes: int, listed_bytes: int = 0) -> "Memory":
+        """With something gone that holds this much, and for which /api/ps lists `listed_bytes`."""
         others = [card.total_bytes - room for card, room in zip(self.cards, self.room_bytes, strict=True)]
         freed = spread(min(size_bytes, sum(others)), others)
         cards = (replace(card, free_bytes=card.free_bytes + n) for card, n in zip(self.cards, freed, strict=True))
-        return replace(self, cards=tuple(cards), listed_bytes=0 if size_bytes else self.listed_bytes)
+        return replace(self, cards=tuple(cards), listed_bytes=max(0, self.listed_bytes - listed_bytes))
+
+    def with_room(self, room_bytes: Sequence[int]) -> "Memory":
+        return Memory.of(tuple(replace(card, free_bytes=n) for card, n in zip(self.cards, room_bytes, strict=True)))
 
     def emptied(self) -> "Memory":
-        return Memory.of(tuple(replace(card, free_bytes=card.total_bytes) for card in self.cards))
+        return self.with_room([card.total_bytes for card in self.cards])

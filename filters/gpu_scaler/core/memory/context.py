@@ -15,16 +15,22 @@ _MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
 _LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
 
 
+def pictures_in(payload: Mapping[str, Any]) -> int:
+    messages = payload.get("messages") or [payload]
+    parts = (message.get("images") for message in messages if isinstance(message, Mapping))
+    return sum(len(images) for images in parts if isinstance(images, list))
+
+
 def guess_tokens(payload: Mapping[str, Any]) -> int:
     """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
-    messages = payload.get("messages") or [{"content": payload.get("prompt"), "images": payload.get("images")}]
+    messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
     # Python's other threads stand still during one search, so a long text is searched in parts.
     parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
     others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
-    images = sum(len(message.get("images") or ()) for message in messages)
-    return int((len(text) - others) / 3.5) + others + _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * images
+    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures_in(payload)
+    return int((len(text) - others) / 3.5) + others + frame_tokens
 
 
 def rough_tokens(payload_bytes: int) -> int:

@@ -34,7 +34,7 @@ _REPEAT_LIMITS = (((0, 40), 100), ((0,), 30))
 
 
 class Sizing:
-    """The estimator as the rules use it: with the driver's context added, and Ollama's limits obeyed."""
+    """The estimator as the planner uses it: with the driver's context added, and Ollama's limits obeyed."""
 
     def __init__(self, pricing: Pricing, overhead_bytes: int | None = None, reserve_bytes: int | None = None) -> None:
         """`reserve_bytes` is what Ollama was told to leave free on each card, if anything. A count leaves it too."""
@@ -55,11 +55,6 @@ class Sizing:
         """A measurement beyond any driver's context may have caught another program growing."""
         return max(0, self.overhead_bytes - (_LARGEST_DRIVER_CONTEXT_BYTES if self.measured else 0))
 
-    @property
-    def can_better_own_fit(self) -> bool:
-        """Before 0.30, Ollama's own fit is too cautious, and a load that was measured shows by how much."""
-        return self.measured and self.engine.own_fit_is_cautious
-
     def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
         """Of each card, among which Ollama splits a model by the room that it sees."""
         shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
@@ -69,30 +64,39 @@ class Sizing:
         """What a load holds of the cards together, where no reading tells."""
         return (load.gpu_bytes + self.overhead_bytes if load.gpu_bytes else 0,)
 
-    def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
-        """`hopeful` gives the benefit of the doubt about an overhead that was never measured."""
+    def excess_bytes(
+        self, layers: int, num_gpu: int | None, memory: Memory, percent: float, hopeful: bool = False
+    ) -> int:
+        """By how much a load would fill the cards past `percent`. `hopeful` leaves out an overhead never measured."""
+        needs: Sequence[int] = self.need_bytes(layers, memory)
+        if num_gpu is None and self.scheduler.offloads_experts and 0 < layers < self.total_layers:
+            # Experts then fill all that the reserve leaves.
+            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
+            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
         slack = self.overhead_bytes if hopeful and not self.measured else 0
-        needs = self.need_bytes(layers, memory)
-        return all(need - slack <= budget for need, budget in zip(needs, memory.budget_bytes(percent), strict=True))
+        return sum(
+            max(0, need - slack - budget) for need, budget in zip(needs, memory.budget_bytes(percent), strict=True)
+        )
 
-    def safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> bool:
-        """Whether asking for this count neither hangs Ollama nor makes it evict a pinned model."""
-        room = memory.sure_room_bytes
-        if layers and beside_pins:
-            doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(room))
-            reckoned = memory.as_ollama_reckons(room, self.engine.asks_the_runtime)
-            return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
-        return self.scheduler.obeys(layers, room)
+    def fits(self, layers: int, memory: Memory, percent: float, hopeful: bool = False) -> bool:
+        return not self.excess_bytes(layers, layers, memory, percent, hopeful)
+
+    def spares_others(self, layers: int, memory: Memory, must_be_sure: bool = False) -> bool:
+        """Whether Ollama loads this count without evicting another model."""
+        if not must_be_sure:
+            reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
+            return self.scheduler.spares_others(layers, reckoned)
+        memory = replace(memory, unseen_bytes=max(0, memory.unseen_bytes))
+        doubt_bytes = 0 if self.engine.fits_itself else self._doubt_bytes(layers, len(memory.cards))
+        reckoned = memory.as_ollama_reckons(memory.sure_room_bytes, self.engine.asks_the_runtime)
+        return self.scheduler.spares_others(layers, [max(0, free - doubt_bytes) for free in reckoned])
 
     def _doubt_bytes(self, layers: int, cards: int) -> int:
         """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
         size_bytes = self.pricing.layer_bytes(layers)
+        error_bytes = (size_bytes + self.pricing.held_back_bytes(layers)) // 50
         # No layer is split between two cards.
-        return _DRIFT_BYTES + (0 if self.measured else size_bytes // 50) + (size_bytes // layers if cards > 1 else 0)
-
-    def makes_ollama_evict(self, layers: int, memory: Memory) -> bool:
-        reckoned = memory.as_ollama_reckons(memory.room_bytes, self.engine.asks_the_runtime)
-        return not self.scheduler.spares_others(layers, reckoned)
+        return _DRIFT_BYTES + error_bytes + (size_bytes // layers if cards > 1 else 0)
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
@@ -103,10 +107,14 @@ class Sizing:
         return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
-        """This count, or the next lower one that is safe to ask for."""
+        """This count, or the next lower one that neither hangs Ollama nor makes it evict a pinned model."""
+
+        def is_safe(count: int) -> bool:
+            spares_pins = not (count and beside_pins) or self.spares_others(count, memory, must_be_sure=True)
+            return spares_pins and self.scheduler.obeys(count, memory.sure_room_bytes)
+
         # A count that costs flash attention takes far more than the one above it.
-        counts = (n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n))
-        return next(n for n in counts if self.safe(n, memory, beside_pins))
+        return next(n for n in range(max(0, layers), -1, -1) if not self.pricing.loses_flash(n) and is_safe(n))
 
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
@@ -121,17 +129,6 @@ class Sizing:
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
         return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
-
-    def own_fit_excess_bytes(self, memory: Memory, percent: float, hopeful: bool = False) -> int:
-        """By how much Ollama's own fit would fill the cards past `percent`."""
-        layers, slack = self.own_fit(memory), self.overhead_bytes if hopeful and not self.measured else 0
-        needs: Sequence[int] = self.need_bytes(layers, memory)
-        if self.scheduler.offloads_experts and layers < self.total_layers:
-            # Experts then fill all that the reserve leaves.
-            kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
-            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
-        budgets = memory.budget_bytes(percent)
-        return sum(max(0, need - slack - budget) for need, budget in zip(needs, budgets, strict=True))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.

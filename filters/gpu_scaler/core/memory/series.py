@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gpu_scaler.core.memory.cards import Card
 from vram_estimator.units import MIB
 
 Series = Sequence[tuple[float, int]]
@@ -22,6 +23,8 @@ _LEAST_FALLS, _MOST_RISE_BYTES = 3, 64 * MIB
 # They count if they are this recent, or if they keep a rhythm with pauses of up to that.
 STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 4, 10
 LATELY_SECONDS = 60
+# A program that grows faster than this is still starting.
+STARTING_BYTES_PER_SECOND = 32 * MIB
 # Room that is made has to last this long, since Ollama may need 5 s between two unloads.
 _HORIZON_SECONDS = 8
 _LEAST_FREE_BYTES, _AMPLE_BYTES = 512 * MIB, 4096 * MIB
@@ -73,7 +76,7 @@ def room_ahead_bytes(bytes_per_second: float) -> int:
     return int(min(_AMPLE_BYTES, max(_LEAST_FREE_BYTES, bytes_per_second * _HORIZON_SECONDS)))
 
 
-def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: float) -> bool:
+def is_filling_up(series: Series, card: Card, now: float, leaving_seconds: float) -> bool:
     """Whether it would be too late after the program's next step, if making room takes this long."""
     if not (growth := growth_in(series, now)).bytes_per_second:
         return False
@@ -81,4 +84,10 @@ def is_filling_up(series: Series, free_bytes: int, now: float, leaving_seconds: 
     # What may yet be a desktop's wavering gets no more than a little room.
     most_bytes = _AMPLE_BYTES if grown_bytes > CALM_RANGE_BYTES else _LEAST_FREE_BYTES
     needed_bytes = min(most_bytes, growth.step_bytes + growth.bytes_per_second * leaving_seconds)
-    return grown_bytes > WAVER_BYTES and free_bytes < needed_bytes
+    # Where nothing fails, there is time to be sure.
+    return grown_bytes > (CALM_RANGE_BYTES if card.spills else WAVER_BYTES) and card.free_bytes < needed_bytes
+
+
+def has_spilled(is_full: bool, grown_bytes: int) -> bool:
+    """For a card that is past its brim. What a desktop's wavering puts there costs less than a reload would."""
+    return is_full or grown_bytes > CALM_RANGE_BYTES

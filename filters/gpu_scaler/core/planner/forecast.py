@@ -6,18 +6,14 @@ from statistics import median
 from typing import NamedTuple
 
 from gpu_scaler.core.memory.model import Resident
-from gpu_scaler.core.planner.cost import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
-from gpu_scaler.core.planner.decide import decide
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.moves import is_under_pressure
-from gpu_scaler.core.planner.resize import starting_options
+from gpu_scaler.core.planner.choice import choose
+from gpu_scaler.core.planner.contexts import starting_options, wanted_options
+from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, speeds_of
+from gpu_scaler.core.planner.situation import Situation
 from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.state.ledger import HoldKind, Pace
 from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import MachineView, ModelView
-from gpu_scaler.core.steps.admit import wanted_options
-from gpu_scaler.core.steps.preempt import short_of_holds_bytes
-from gpu_scaler.core.steps.records import Action
 from vram_estimator.speed import (
     CPU_READING_SPEED_UP,
     GPU_READING_SPEED_UP,
@@ -261,7 +257,7 @@ def _copy_of(view: MachineView, model: Occupant, row: Resident) -> LoadedCopy:
         context=row.context,
         pinned_bytes=model.most_bytes if model.is_pinned else 0,
         in_use_bytes=model.most_bytes if view.is_in_use(model) and not model.is_pinned else 0,
-        is_squeezed=bool(row.vram_bytes and short_of_holds_bytes(view)),
+        is_squeezed=bool(row.vram_bytes and view.short_of_holds_bytes),
     )
 
 
@@ -292,8 +288,8 @@ def for_this_request(
     running = view.running
     options, ceiling = wanted_options(view, running)
     options = starting_options(view, options, running, ceiling)
-    facts = Facts(view, options, running, ceiling)
-    if sizing := facts.sizing:
+    situation = Situation(view, options, running, ceiling)
+    if sizing := situation.sizing:
         layers = sizing.total_layers if ceiling is None else min(ceiling, sizing.total_layers)
         needs = replace(
             needs,
@@ -302,10 +298,10 @@ def for_this_request(
             token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
             context=sizing.context if "num_ctx" in options else 0,
         )
-    if running and is_under_pressure(facts):
-        decision = decide(facts)
-        is_lowered = decision.action is not Action.EVICT and decision.layers < running.layers
-        lowered_share = decision.layers / running.total_layers if is_lowered else None
+    if running and situation.has_a_reading and (choice := choose(situation)).situation.too_large:
+        plan = choice.best.plan if choice.best else None
+        is_lowered = plan is not None and not plan.leavers and plan.layers < running.layers
+        lowered_share = plan.layers / running.total_layers if plan and is_lowered else None
         squeezed = replace(summary.loaded[view.request.model], is_squeezed=True, lowered_share=lowered_share)
         summary = replace(summary, loaded={**summary.loaded, view.request.model: squeezed})
     return summary, needs

@@ -1,12 +1,6 @@
-"""Which server a request goes to. The first rule that applies decides.
+"""Which server a request goes to: each is forecast, constraints strike some out, and the cheapest of the rest wins.
 
-1. A server that does not answer is left out, and so is one that is resting, unless all the others are too.
-2. A task or an embedding goes where the model is loaded or on its way, if it is anywhere.
-3. A chat goes to the first preferred server that holds the model as well as any other, and has done so for the
-   cool-down, unless the queue there costs more than a load.
-4. A chat that would have to queue goes to a spare server, once queues have cost this model's chats more than a load.
-5. A chat stays on its conversation's server unless another would take a quarter less time.
-6. The shortest expected wait wins. Of equal servers the first does, so that all workers choose the same.
+Of equal servers the first does, so that all workers choose the same.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,6 +19,7 @@ from gpu_scaler.core.planner.forecast import (
 )
 from gpu_scaler.core.state.ledger import Backoff, FleetState, Queueing, Ticket
 
+# A chat leaves its server only for one that takes this share of the time or less.
 _WORTH_MOVING = 0.75
 _SAME_SHARE = 0.02
 # By then, every worker has seen the request's lease on its server.
@@ -39,52 +34,49 @@ _QUEUE_FORGOTTEN_SECONDS = 120
 _SERVERS_OWN_STATUSES = (401, 403, 404, 429, 502, 503, 504)
 
 
+def _spares_a_small_job_its_load(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> list[Forecast]:
+    return [each for each in forecasts if not needs.is_chat and (not each.needs_load or each.candidate.is_on_its_way)]
+
+
+def _is_the_first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> list[Forecast]:
+    """Of those that hold the model as well as any other."""
+    enough_share, home = max(each.share for each in forecasts) - _SAME_SHARE, _home_among(needs, forecasts)
+    preferred = [each for each in forecasts if needs.is_chat and each.candidate.rank is not None]
+    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
+    return sorted(ready, key=lambda each: each.candidate.rank or 0)[:1]
+
+
+# Each gives the servers that meet it, and why one of them is chosen. One that no server meets is passed over.
+_CONSTRAINTS = ((_spares_a_small_job_its_load, "it costs no load"), (_is_the_first_preferred, "it is preferred"))
+
+
 def choose_server(needs: RequestNeeds, candidates: Sequence[Candidate]) -> Choice | None:
-    """None if no server answers."""
+    """None if no server answers. One that is resting is left out, unless all the others are too."""
     answering = [candidate for candidate in candidates if candidate.summary.answers]
-    usable = [candidate for candidate in answering if not candidate.is_resting] or answering
-    if not usable:
+    if not (usable := [candidate for candidate in answering if not candidate.is_resting] or answering):
         return None
-    usual = usual_pace(needs, candidates)
+    usual, reason = usual_pace(needs, candidates), ""
     forecasts = [forecast(needs, candidate, usual) for candidate in usable]
-    chosen, reason = _for_a_chat(needs, forecasts) if needs.is_chat else _for_a_small_job(forecasts)
+    home = _home_among(needs, forecasts)
+    for those_that_meet_it, why in _CONSTRAINTS:
+        if possible := those_that_meet_it(needs, forecasts):
+            forecasts, reason = possible, why
+    queue_seconds = min((each.queue_seconds for each in forecasts if not each.needs_load), default=0)
+    chosen = min(forecasts, key=lambda each: _seconds_of(needs, each, home, queue_seconds))
+    reason = reason or _why_there(needs, chosen, home, queue_seconds)
     return Choice(chosen.candidate.key, reason, chosen.share, chosen.needs_load, chosen.queue_seconds)
 
 
-def _soonest(forecasts: Sequence[Forecast]) -> Forecast:
-    return min(forecasts, key=lambda each: each.seconds)
+def _home_among(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> Forecast | None:
+    return next((each for each in forecasts if needs.is_chat and each.candidate.key == needs.home), None)
 
 
-def _for_a_small_job(forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    if ready := [each for each in forecasts if not each.needs_load or each.candidate.is_on_its_way]:
-        return _soonest(ready), "it costs no load"
-    return _soonest(forecasts), "it should answer soonest"
-
-
-def _for_a_chat(needs: RequestNeeds, forecasts: Sequence[Forecast]) -> tuple[Forecast, str]:
-    home = next((each for each in forecasts if each.candidate.key == needs.home), None)
-    if preferred := _first_preferred(needs, forecasts, home):
-        return preferred, "it is preferred"
-    soonest = _soonest(forecasts)
-    chosen = home if home and soonest.seconds >= home.seconds * _WORTH_MOVING else soonest
-    if spare := [each for each in forecasts if _is_worth_spreading(needs, chosen, each)]:
-        return _soonest(spare), "its queue is shorter"
-    return chosen, "the conversation is there" if chosen is home else _why_not_at_home(needs, chosen, home)
-
-
-def _first_preferred(needs: RequestNeeds, forecasts: Sequence[Forecast], home: Forecast | None) -> Forecast | None:
-    enough_share = max(each.share for each in forecasts) - _SAME_SHARE
-    preferred = [each for each in forecasts if each.candidate.rank is not None]
-    ready = [each for each in preferred if _is_ready(needs, each, enough_share, home)]
-    return min(ready, key=lambda each: each.candidate.rank or 0, default=None)
-
-
-def _is_worth_spreading(needs: RequestNeeds, chosen: Forecast, other: Forecast) -> bool:
-    """A load is paid once, and a queue again and again."""
-    is_spare = other.needs_load and not (other.candidate.queue or pushes_out_a_model(needs, other.candidate))
-    would_be_sooner = other.seconds - other.load_seconds < chosen.seconds
-    has_cost_a_load = needs.queued_seconds + chosen.queue_seconds > other.load_seconds
-    return chosen.queue_seconds > 0 and not chosen.needs_load and is_spare and would_be_sooner and has_cost_a_load
+def _seconds_of(needs: RequestNeeds, there: Forecast, home: Forecast | None, queue_seconds: float) -> float:
+    """`queue_seconds` is the shortest queue where the model is loaded. It is paid each time, and a load once."""
+    is_spare = there.needs_load and not (there.candidate.queue or pushes_out_a_model(needs, there.candidate))
+    if needs.is_chat and is_spare and queue_seconds and needs.queued_seconds + queue_seconds > there.load_seconds:
+        return there.seconds - there.load_seconds
+    return there.seconds if there is home or not home else there.seconds / _WORTH_MOVING
 
 
 def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, home: Forecast | None) -> bool:
@@ -96,12 +88,14 @@ def _is_ready(needs: RequestNeeds, preferred: Forecast, enough_share: float, hom
     return preferred.share >= enough_share and not is_crowded and not (draws_it_away and may_be_a_lull)
 
 
-def _why_not_at_home(needs: RequestNeeds, chosen: Forecast, home: Forecast | None) -> str:
-    if needs.home and not home:
+def _why_there(needs: RequestNeeds, chosen: Forecast, home: Forecast | None, queue_seconds: float) -> str:
+    if chosen is home:
+        return "the conversation is there"
+    if needs.is_chat and needs.home and not home:
         return "the other server is not available"
     if home and chosen.share > home.share + _SAME_SHARE:
         return "more of the model fits on its GPU"
-    if home and chosen.queue_seconds < home.queue_seconds:
+    if chosen.queue_seconds < (home.queue_seconds if home else queue_seconds):
         return "its queue is shorter"
     return "it should answer soonest" if chosen.needs_load else "the model is loaded there"
 

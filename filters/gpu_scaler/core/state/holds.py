@@ -1,7 +1,8 @@
 """Making, renewing and ending holds. Whatever is promised on a machine's cards is one of these."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState
 
 # Most holds are renewed for as long as their owner runs, so that one whose worker died is soon forgotten.
@@ -17,6 +18,17 @@ _MOST_LAPSED = 16
 _CLOCK_SLACK_SECONDS = 2
 # A lag that has not been seen again for this long was a clock that had been set back.
 _LAG_KEPT_SECONDS = 600
+
+
+def hold_reason(purpose: str) -> str:
+    return f"GPU memory is set aside for {purpose}"
+
+
+def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
+    """For a refusal. Only an admin's release has an end that is known."""
+    if release := holds.get(BY_HAND):
+        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
+    return hold_reason(next(iter(holds.values())).purpose), "after that"
 
 
 def holds_of(ledger: Ledger, *kinds: HoldKind) -> dict[str, Hold]:
@@ -41,7 +53,7 @@ def end_hold(ledger: Ledger, owner: str, now: float) -> None:
     if not (hold := ledger.holds.pop(owner, None)):
         return
     if hold.kind in OF_A_PROGRAM:
-        ledger.handed_over_at = now
+        ledger.handed_over_at = ledger.vacated_at = now
     elif (server := ledger.servers.get(hold.place)) and (state := server.models.get(hold.model)):
         state.used_at = now
 
@@ -56,6 +68,7 @@ def end_loads(ledger: Ledger, server: str, model: str) -> None:
 def expire(ledger: Ledger, now: float) -> None:
     over = {owner: hold.left_bytes for owner, hold in holds_of(ledger, HoldKind.ORDER).items() if hold.until <= now}
     ledger.lapsed = dict(list((ledger.lapsed | over).items())[-_MOST_LAPSED:])
+    ledger.vacated_at = max([ledger.vacated_at, *(ledger.holds[owner].until for owner in over)])
     ledger.holds = {owner: hold for owner, hold in ledger.holds.items() if hold.until > now}
 
 
@@ -90,7 +103,6 @@ def _move_model_back(state: ModelState, seconds: float) -> None:
     if placement := state.placement:
         placement.made_at -= seconds
         placement.settled_at = _earlier(placement.settled_at, seconds)
-        placement.raise_due_since = _earlier(placement.raise_due_since, seconds)
 
 
 def _is_a_known_lag(ledger: Ledger, seconds: float, now: float) -> bool:
@@ -117,6 +129,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         return
     ledger.handed_over_at -= seconds
     ledger.sent_away_at -= seconds
+    ledger.vacated_at -= seconds
     ledger.series = {card: [(at - seconds, left) for at, left in points] for card, points in ledger.series.items()}
     for hold in ledger.holds.values():
         hold.since, hold.until = hold.since - seconds, hold.until - seconds
@@ -127,5 +140,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         server.listed_at -= seconds
         for note in (*server.notes, *server.option_changes):
             note.at -= seconds
+        for weighing in server.weighings.values():
+            weighing.at -= seconds
     for state in models:
         _move_model_back(state, seconds)

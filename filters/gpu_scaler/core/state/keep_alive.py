@@ -1,5 +1,6 @@
 """How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
 
+import re
 from collections.abc import Sequence
 
 from gpu_scaler.core.memory.model import Resident
@@ -24,6 +25,11 @@ def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
 
 def keep_alive_until(until: float, now: float) -> int:
     return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
+
+
+def is_no_stay(keep_alive: object) -> bool:
+    """Such as 0, "0" and "0s"."""
+    return re.fullmatch(r"[0.]+[a-z]{0,2}", str(keep_alive).strip()) is not None
 
 
 def _longest_seconds(rows: Sequence[Resident], now: float) -> float:

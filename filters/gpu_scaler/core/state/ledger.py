@@ -29,6 +29,10 @@ def doubled(seconds: float, times: int) -> float:
     return seconds * (1 << min(times, MOST_DOUBLINGS))
 
 
+def averaged(earlier: float, latest: float) -> float:
+    return round(earlier * 0.7 + latest * 0.3 if earlier else latest, 6)
+
+
 class Backoff(Stored):
     """Something has failed, and is left alone for a while. If it fails again, that while is twice as long."""
 
@@ -113,6 +117,7 @@ class Calibration(Stored):
     flash_attention: bool | None
     kv_cache_type: str
     parallel: int
+    cpu_expert_blocks: int = 0
     overhead_bytes: int | None = None
     # The valves that it corrects; it is void once they change.
     valves: str = ""
@@ -146,17 +151,15 @@ class Placement(Stored):
     cause: Cause
     reason: str = ""
     made_at: float
-    # The owner of the hold that it gives way to. Once that has ended, it is replaced with no wait.
-    made_under: str = ""
     # Of the placement that it replaced while loaded; -1 if there was none.
     earlier_layers: int = -1
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
+    # Pinned models were loaded, and were not expected to leave for it.
+    spares_pins: bool = False
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
-    # Since when a raise has lacked nothing but a quiet moment.
-    raise_due_since: float | None = None
 
     # What it came to, in measure.py
 
@@ -174,7 +177,7 @@ class Placement(Stored):
     room_measured: bool = False
     # What other models held, at most.
     neighbour_bytes: int = 0
-    # It filled a card past the brim as it loaded, which was not meant.
+    # It filled a card as it loaded, or a slow reply showed it to spill, and that was not meant.
     has_overflowed: bool = False
     written_tokens: int = 0
 
@@ -188,7 +191,7 @@ class Placement(Stored):
     # Nothing worked, so the next request starts afresh.
     broken: bool = False
 
-    # Who has heard of it, in explain.py
+    # Who has heard of it, in tell.py
 
     # Whether a user has been told of the move that made it, or there is nothing to tell.
     announced: bool = True
@@ -247,6 +250,10 @@ class Pace(Stored):
     unexplained_slowdown: float = 0
 
 
+def slowdown_in_words(times: float) -> str:
+    return f"A reply took {times:.0f} times as long as usual, as when GPU memory spills"
+
+
 class SlowReply(Stored):
     """With no reading, it suggests that the model has spilled. Fewer layers are tried, and kept if they help."""
 
@@ -260,6 +267,10 @@ class SlowReply(Stored):
     times: int = 1
     # None until a reply has been timed with that count.
     has_helped: bool | None = None
+
+    @property
+    def in_words(self) -> str:
+        return slowdown_in_words(self.slowdown)
 
 
 class ModelState(Stored):
@@ -314,11 +325,30 @@ class Note(Stored):
     text: str
 
 
+class WeighedPlan(Stored):
+    """A plan as `gpu-scaler why` shows it."""
+
+    what: str
+    seconds: float
+    # The constraint that struck it out, in words. Empty if none did.
+    objection: str = ""
+    is_taken: bool = False
+
+
+class Weighing(Stored):
+    """The few best plans of one decision, the cheapest first."""
+
+    at: float
+    plans: list[WeighedPlan]
+
+
 class ServerState(Stored):
     """One Ollama."""
 
     models: dict[str, ModelState] = {}
     notes: list[Note] = []
+    # By model, the last decision at which there was anything to weigh. The latest is last.
+    weighings: dict[str, Weighing] = {}
     # The latest reloads for a client that asked for other options. The text names those.
     option_changes: list[Note] = []
     # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
@@ -326,10 +356,12 @@ class ServerState(Stored):
     listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
-    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
+    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever, and 0 not at all.
     usual_keep_seconds: int = 300
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
+    # A load pushed out a pin that there was room for, as under OLLAMA_MAX_LOADED_MODELS=1.
+    keeps_one_model: bool = False
     # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
     unload_seconds: float = 0
     # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
@@ -364,6 +396,8 @@ class TenantState(Stored):
     used_at: float = 0
     # It fitted itself into what was free, and may have wanted more. With no sensor: it has cost a model layers.
     was_squeezed: bool = False
+    # Its last job came from its own page, where more are likely to follow unannounced.
+    has_its_own_users: bool = False
     # When it last let go, its mark then, and what other programs then left. 0 if it has had a job since.
     emptied_at: float = 0
     emptied_mark: str = ""
@@ -386,6 +420,8 @@ class Ledger(Stored):
     lapsed: dict[str, int] = {}
     # When a program's hold last ended, or a model was last sent away.
     handed_over_at: float = 0
+    # When memory was last known to be given back for good: a program's hold ended, or a tenant let go.
+    vacated_at: float = 0
     # When anything last had to leave for another program.
     sent_away_at: float = 0
     # How far a worker's clock was found to lag behind the stored times, and when that was last seen.

@@ -67,7 +67,7 @@ def _without(fields: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in names}
 
 
-def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Placement:
+def _placement_from(old: Mapping[str, Any]) -> Placement:
     placement = Placement(**_without(old, _GONE_FROM_A_PLACEMENT))
     baseline = old.get("baseline") or {
         "room_bytes": placement.room_bytes,
@@ -76,7 +76,6 @@ def _placement_from(old: Mapping[str, Any], orders: Mapping[str, Hold]) -> Place
     rooms = baseline["room_bytes"]
     placement.left_bytes = tuple(room + baseline.get("most_model_bytes", 0) // len(rooms) for room in rooms)
     placement.ceiling = placement.num_gpu if placement.cause is Cause.USER else None
-    placement.made_under = next(iter(orders), "an earlier hold") if old.get("is_makeshift") else ""
     return placement
 
 
@@ -92,7 +91,7 @@ def ledger_from(document: ServerDocument, key: str) -> Ledger:
         state.wasted_raises = max(old.get("doublings", 0), old.get("fruitless_raises", 0))
         if not (was := old.get("placement")):
             continue
-        state.placement = placement = _placement_from(was, orders)
+        state.placement = placement = _placement_from(was)
         if was.get("usual_keep_seconds"):
             state.is_stay_shortened, server.usual_keep_seconds = True, was["usual_keep_seconds"]
         if old.get("sent_away_at"):

@@ -50,12 +50,11 @@ class Request:
     leeway: Leeway = Leeway.NONE
     # Roughly, and with the reply so far.
     prompt_tokens: int = 0
+    pictures: int = 0
     has_tools: bool = False
     # An attempt has crashed. A lost connection does not count.
     has_failed: bool = False
     asks_for_a_keep_alive: bool = False
-    # Its server was chosen for the room that it has with its idle models gone.
-    is_routed: bool = False
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
 

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from gpu_scaler.core.memory.cards import Reading, spread
 from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import extended, left_since
+from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import (
     LEASE_SECONDS,
     LOADING,
@@ -26,6 +27,19 @@ _OVERSTAY_SECONDS = 5
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
 LEAST_TENANT_BYTES = 256 * MIB
+
+
+def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
+    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
+
+    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
+    """
+    holding = (each for each in occupants if each.most_bytes or not each.row)
+    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
+    movable = [each for each in idle if not each.is_pinned] or idle
+    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
+        return min(enough, key=lambda each: each.used_at)
+    return max(movable, key=lambda each: each.least_bytes, default=None)
 
 
 class MachineView:
@@ -160,6 +174,10 @@ class MachineView:
         return holds if self.unmet_bytes(holds.values()) else {}
 
     @property
+    def short_of_holds_bytes(self) -> int:
+        return max(0, self.unmet_bytes(self.waiting_programs().values()) - self.free_bytes)
+
+    @property
     def is_loading(self) -> bool:
         return any(hold.size_bytes for hold in holds_of(self.ledger, *LOADING).values())
 
@@ -288,6 +306,12 @@ class ModelView(MachineView):
     def neighbour_bytes(self) -> int:
         return sum(model.most_bytes for model in self.other_models())
 
+    @property
+    def most_room_of_others(self) -> int:
+        """The most free memory that the loads of the server's other models show Ollama to have found."""
+        others = (state for state in self.server.models.values() if state is not self.state)
+        return max((state.most_room_bytes for state in others), default=0)
+
     def latest_placement(self) -> Placement | None:
         """Of the last load on this server that is known here."""
         placements = (state.placement for state in self.server.models.values() if state.placement)
@@ -352,6 +376,7 @@ class ModelView(MachineView):
             parallel=learned.parallel if learned else valves.parallel_slots,
             flash_attention=learned.flash_attention if learned else stated_flash,
             kv_cache_type=learned.kv_cache_type if learned else valves.kv_cache_type,
+            cpu_expert_blocks=learned.cpu_expert_blocks if learned else 0,
             ollama_version=model.ollama_version,
             predicted_tokens=options.get("draft_num_predict", 0),
             under_ollama=True,

@@ -3,18 +3,16 @@
 from dataclasses import replace
 
 from gpu_scaler.core.memory.model import RunnerOptions
-from gpu_scaler.core.planner.decide import decide, would_use_more_memory
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.resize import Plan, cheapest, note_context_in_use, starting_options
-from gpu_scaler.core.planner.waiting import wait_for_a_hold
+from gpu_scaler.core.planner.choice import Choice, choose
+from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
+from gpu_scaler.core.planner.situation import Situation, Way
 from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
-from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView, Phase
 from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
-from gpu_scaler.core.steps.place import carry_out, hold_context
-from gpu_scaler.core.steps.records import Decided
+from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
+from gpu_scaler.core.steps.records import Audience, Decided, Noted
 
 MAX_MODELS_PER_SERVER, MAX_DEMANDS, _MAX_NAMES = 32, 64, 16
 _MAX_UNDESCRIBED = 8
@@ -50,10 +48,10 @@ def on_requested(view: ModelView, event: Requested) -> Outcome:
         view.hold(HoldKind.LOAD, load.size_bytes, load.left_bytes)
         hold_context(view, loading)
         return Outcome(placement=loading)
-    facts = Facts(view, options, running, ceiling)
-    if _must_wait_for_a_load(view, facts, loading, waited_seconds):
+    situation = Situation(view, options, running, ceiling, waited_seconds=waited_seconds)
+    if _must_wait_for_a_load(situation, loading):
         return Outcome((Wait(),))
-    return _decided(facts, event)
+    return _decided(choose(situation), event)
 
 
 def _is_a_return_in_the_way(view: ModelView) -> bool:
@@ -61,16 +59,32 @@ def _is_a_return_in_the_way(view: ModelView) -> bool:
     return view.request.is_a_return and any(owner != view.request.id for owner in holds_of(view.ledger, *OF_A_REQUEST))
 
 
-def _decided(facts: Facts, event: Requested) -> Outcome:
-    if facts.valves.observe_only:
+def _decided(choice: Choice, event: Requested) -> Outcome:
+    situation, view = choice.situation, choice.situation.view
+    if view.valves.observe_only:
         # The ledger follows what really happens, which is that the request goes through as it came.
-        record = Decided(decide(facts), facts.total_layers, only_observed=True)
-        outcome = carry_out(facts, facts.keep() if facts.loaded else facts.as_asked())
+        record = Decided(decision_for(choice), situation.total_layers, only_observed=True)
+        outcome = carry_out(Choice(situation, [choice.unchanged._replace(objection=None)]))
+        note_weighing(choice)
         return replace(outcome, records=(record,))
-    if not facts.view.observation.survey and would_use_more_memory(facts):
+    if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
-    plan = cheapest(Plan(facts, decide(facts)))
-    return wait_for_a_hold(*plan, event) or carry_out(*plan)
+    if not (choice.best and (awaited := choice.best.plan.awaited)):
+        return carry_out(choice)
+    note_weighing(choice)
+    # Its model may have to leave for the very job that it is waiting for.
+    view.ledger.holds.pop(view.request.id, None)
+    line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
+    return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _would_use_more_memory(choice: Choice) -> bool:
+    """Whether a chat is about to lose something that another tenant's memory might save. An unseen load may be."""
+    situation, plan = choice.situation, choice.unchanged.plan
+    if not (situation.valves.share_gpu and situation.allowed_layers) or situation.is_small_job or situation.waiting_for:
+        return False
+    is_an_unseen_load = plan.way is not Way.KEEP and not situation.has_a_reading
+    return situation.must_change or plan.layers < situation.allowed_layers or is_an_unseen_load
 
 
 def check_in(view: ModelView) -> None:
@@ -131,12 +145,13 @@ def _must_wait_to_look(view: ModelView, phase: Phase, waited_seconds: float) -> 
     return looked_before_the_load_ended and waited_seconds < _NEWER_READING_SECONDS
 
 
-def _must_wait_for_a_load(view: ModelView, facts: Facts, loading: Placement | None, waited_seconds: float) -> bool:
+def _must_wait_for_a_load(situation: Situation, loading: Placement | None) -> bool:
     """Ollama loads one model at a time, so waiting costs nothing, and the other load can then be seen as it is."""
+    view, waited_seconds = situation.view, situation.waited_seconds
     if loading and waited_seconds < _MAX_WAIT_SECONDS and view.now - loading.made_at < _LOAD_WAIT_SECONDS:
         return True
     another_model_loads = view.is_listed and bool(view.other_loads())
-    return another_model_loads and not facts.loaded and waited_seconds < _LOAD_WAIT_SECONDS
+    return another_model_loads and not situation.loaded and waited_seconds < _LOAD_WAIT_SECONDS
 
 
 def _kept_through_a_missed_answer(view: ModelView, last: Placement) -> Placement | None:
@@ -162,13 +177,3 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     return _serves(view, last, options, ceiling)
-
-
-def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
-    """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
-    request, modelfile = view.request, view.description.options
-    if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
-    if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
-        return modelfile | current.options, request.ceiling
-    return view.asked_options, view.ceiling

@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpu_scaler.core.settings.typed_values import parse_seconds
+from gpu_scaler.core.settings.typed_values import duration_in_words, parse_seconds
 from gpu_scaler.core.state.holds import BY_HAND
 from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES
 from gpu_scaler.core.state.view import MachineView
-from gpu_scaler.core.steps.preempt import short_of_holds_bytes
 from vram_estimator.units import InputError, format_size, parse_size
 
 # In Open WebUI. A key that is limited to some endpoints needs those of the functions anyway.
@@ -22,13 +21,13 @@ NOTE = "Note: "
 # Among the signs of where an order comes from: the machine that Open WebUI runs on.
 HERE = "here"
 USAGE = (
-    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler release 2h to keep models off it, "
-    "and gpu-scaler resume to end that. A release takes --vram 8GB for a part of the memory, status takes --since 12h, "
-    "and all three take --on and a machine's name."
+    "Send gpu-scaler status to see who holds the GPU and what is wrong, gpu-scaler why to see how the last models were "
+    "placed, gpu-scaler release 2h to keep models off the GPU, and gpu-scaler resume to end that. A release takes "
+    "--vram 8GB for a part of the memory, status takes --since 12h, and all four take --on and a machine's name."
 )
 _USUAL_SECONDS = 2 * 3600
 _MOST_CHARACTERS = 1000
-_VERBS = ("status", "release", "resume", "help")
+_VERBS = ("status", "why", "release", "resume", "help")
 # As people copy it from the manual too, with its quotes.
 _MESSAGE = re.compile(r"[\s`'\"/]*gpu([-_ ]?)scaler(?![a-z0-9])[\s:,`'\"-]*([a-z]*)(.*)", re.I | re.S)
 # A name that may be ours mistyped, and the word after it.
@@ -57,6 +56,32 @@ class Order:
     # For `run`: the cards, names and addresses of the machine that it comes from, and whether its program has started.
     signs: frozenset[str] = frozenset()
     is_running: bool = False
+    # The command wants its result as a value.
+    as_json: bool = False
+
+
+@dataclass(frozen=True)
+class OrderResult:
+    """Its texts are sentences for people."""
+
+    # Why nothing was done. Empty if the order was carried out.
+    refusal: str = ""
+    # What is free now, and who holds the rest.
+    room: tuple[str, ...] = ()
+    # Whatever did not go as asked.
+    notes: tuple[str, ...] = ()
+    # After a resume: a game or an image still has memory set aside.
+    is_still_set_aside: bool = False
+    is_partly_refused: bool = False
+
+    @property
+    def details(self) -> str:
+        return " ".join([*self.room, *(NOTE + note for note in self.notes)])
+
+
+@dataclass(frozen=True)
+class WhyRequest:
+    machine: str = ""
 
 
 @dataclass(frozen=True)
@@ -94,7 +119,15 @@ def is_for_the_filter(text: str) -> bool:
     if _with_the_name_mended(text):
         return True
     match = _MESSAGE.match(text[:_MOST_CHARACTERS])
-    return bool(match and (match[1] == "-" or _nearest_verb(match[2]) or not (match[2] + match[3]).strip(_CLOSING)))
+    if not match or match[1] == "-":
+        return bool(match)
+    verb = _nearest_verb(match[2])
+    # "GPU Scaler, why is my model slow?" is a question.
+    return (
+        _is_a_whole_order(verb, match[3].rstrip(_CLOSING))
+        if verb == "why"
+        else bool(verb or not (match[2] + match[3]).strip(_CLOSING))
+    )
 
 
 def _verb_and_rest(text: str) -> tuple[str, str]:
@@ -130,7 +163,9 @@ def _flags_in(words: str, known: Collection[str], time_flag: str = "") -> dict[s
 
 def parse_order(text: str) -> Order:
     verb, rest = _verb_and_rest(text)
-    flags = _flags_in(rest, ("for", "vram", "owner", "on", "from", "running"), "for" if verb == "release" else "")
+    flags = _flags_in(
+        rest, ("for", "vram", "owner", "on", "from", "running", "json"), "for" if verb == "release" else ""
+    )
     return Order(
         releases=verb == "release",
         owner=f"run {flags['owner'][:32]}" if "owner" in flags else BY_HAND,
@@ -139,14 +174,17 @@ def parse_order(text: str) -> Order:
         machine=flags.get("on", ""),
         signs=frozenset(filter(None, flags.get("from", "").lower().split(","))),
         is_running="running" in flags,
+        as_json="json" in flags,
     )
 
 
-def parse_message(text: str) -> Order | StatusRequest | None:
+def parse_message(text: str) -> Order | StatusRequest | WhyRequest | None:
     """For one that is for the filter. None if it asks for help."""
     verb, rest = _verb_and_rest(text)
     if verb == "help" or rest.strip(" -\u2013\u2014").lower() == "help":
         return None
+    if verb == "why":
+        return WhyRequest(_flags_in(rest, ("on",)).get("on", ""))
     if verb != "status":
         return parse_order(text)
     flags = _flags_in(rest, ("since", "json", "on"), "since")
@@ -159,14 +197,15 @@ def card_sign(card_id: str) -> str:
     return card_id.lower().removeprefix("gpu-")[:13] if len(card_id) > 30 else ""
 
 
-def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> str:
+def room_after(view: MachineView, servers: Sequence[str], order: Order) -> OrderResult:
     """After room has been made: what is free now, and who holds the rest."""
+    notes: list[str] = []
     sentences, staying = [], [*(model for model in view.models() if model.most_bytes), *view.other_tenants()]
     for key in dict.fromkeys(servers):
         names = ", ".join(model.label for model in staying if model.tenant == key)
         held = f"still has {names}" if names else "has no model"
         sentences.append(f"{key} {held} on the GPU." if key in view.observation.listings else f"{key} does not answer.")
-    reading, short_bytes = view.observation.reading, short_of_holds_bytes(view)
+    reading, short_bytes = view.observation.reading, view.short_of_holds_bytes
     if reading:
         sentences.append(
             f"{format_size(view.free_bytes)} is free, and other programs hold {format_size(view.others_bytes)}."
@@ -176,7 +215,35 @@ def room_in_words(view: MachineView, servers: Sequence[str], order: Order) -> st
             f"{each.label}{', which is working' if each.is_busy and not view.is_stubborn(each) else ''}"
             for each in staying
         )
-        sentences.append(f"{NOTE}memory is still held by {'; '.join(holders)}.")
+        notes.append(f"memory is still held by {'; '.join(holders)}.")
     elif short_bytes and reading and order.size_bytes < WHOLE_CARD_BYTES:
-        sentences.append(f"{NOTE}that is {format_size(short_bytes)} less than was asked for.")
-    return " ".join(sentences)
+        notes.append(f"that is {format_size(short_bytes)} less than was asked for.")
+    return OrderResult(room=tuple(sentences), notes=tuple(notes))
+
+
+def joined(results: Sequence[OrderResult]) -> OrderResult:
+    """Those of several machines, where a refusal becomes a note unless all have refused."""
+    if all(result.refusal for result in results):
+        return results[0]
+    notes = [note for result in results for note in result.notes] + [each.refusal for each in results if each.refusal]
+    return OrderResult(
+        room=tuple(sentence for result in results for sentence in result.room),
+        notes=tuple(dict.fromkeys(notes)),
+        is_still_set_aside=any(result.is_still_set_aside for result in results),
+        is_partly_refused=any(result.refusal or result.is_partly_refused for result in results),
+    )
+
+
+def result_in_words(order: Order, result: OrderResult) -> str:
+    """For one that is not refused."""
+    if order.releases:
+        lead = f"GPU memory is set aside for {duration_in_words(order.seconds)}, or until you send gpu-scaler resume."
+    elif result.is_partly_refused:
+        lead = "The release has ended on some machines only."
+    else:
+        lead = "No release is in force now." if result.is_still_set_aside else "Models may use the GPU again."
+    return f"{lead} {result.details}".strip()
+
+
+def answer_in_words(order: Order, result: OrderResult) -> str:
+    return REFUSED + result.refusal if result.refusal else DONE + result_in_words(order, result)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from gpu_scaler.core.errors import Failure
 from gpu_scaler.core.memory.model import RunnerOptions
+from gpu_scaler.core.planner.advice import Explanation
 from gpu_scaler.core.state.holds import LEASE_SECONDS
 from gpu_scaler.core.state.ledger import Calibration, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant, Request
-from gpu_scaler.core.steps.records import Explanation, Record
+from gpu_scaler.core.steps.records import Record
 from vram_estimator.listing import Load
 
 # An idle model leaves /api/ps at once. One that is still listed after this long is answering another client.
@@ -196,6 +197,7 @@ class JobMeasured(Event):
     # What the tenant still holds afterwards.
     kept_bytes: int
     was_squeezed: bool = False
+    was_ordered_elsewhere: bool = False
 
 
 @dataclass(frozen=True)
@@ -225,7 +227,7 @@ class Evict:
     """Have an occupant leave, and look again."""
 
     occupant: Occupant
-    # How long to wait for one of Ollama's models.
+    # How long to wait for it.
     unload_seconds: float = IDLE_UNLOAD_SECONDS
     # Then play the event again.
     decides_again: bool = True

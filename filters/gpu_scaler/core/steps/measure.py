@@ -5,11 +5,10 @@
 
 from dataclasses import replace
 
-from gpu_scaler.core.memory.calibration import calibrate, recognise
 from gpu_scaler.core.memory.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.memory.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import WAVER_BYTES
-from gpu_scaler.core.planner.spill import on_timed_reply
+from gpu_scaler.core.state.calibration import calibrate, recognise
 from gpu_scaler.core.state.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
 from gpu_scaler.core.state.keep_alive import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.state.ledger import (
@@ -24,6 +23,7 @@ from gpu_scaler.core.state.ledger import (
 )
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outcome
+from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
 from vram_estimator.listing import Clues, Load
 
@@ -160,7 +160,7 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
 def note_usual_stay(view: ModelView, row: Resident) -> None:
     """For a model that has just been loaded with no keep-alive."""
     seconds = round(row.expires_at - view.observation.at)
-    if seconds > 0:
+    if row.expires_at and seconds >= 0:
         view.server.usual_keep_seconds = FOR_EVER if is_kept_for_ever(row, view.now) else seconds
 
 
@@ -191,7 +191,10 @@ def _note_footprint(
     placement.held_bytes = taken if is_trusted else _by_card(view, reading, sizing.held_bytes(measurement.load))
     placement.room_measured = is_trusted
     memory = Memory.of(reading, placement.held_bytes)
-    placement.has_overflowed = memory.is_overflowing and placement.layers > 0 and not placement.may_spill
+    placement.may_spill &= placement.is_partial or view.request.pictures > 0
+    placement.has_overflowed = (
+        memory.is_overflowing and memory.is_full and placement.layers > 0 and not placement.may_spill
+    )
     if is_trusted:
         _note_cards_used(view.state, placement, sizing, memory)
         _note_reserve(view, placement, sizing, memory)

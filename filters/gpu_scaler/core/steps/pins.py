@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
+from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
@@ -63,6 +64,13 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
         is_due = needs_renewal(pin, residents, pins, view.now)
         return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
     options, neighbours = _options_in_force(view), view.neighbours()
+    # A server that has been restarted has no model, and may have other settings.
+    view.server.keeps_one_model &= len(neighbours) == 1
+    if view.server.keeps_one_model:
+        obstacle = f"Pinned model {name} cannot stay, since Ollama keeps only one model loaded"
+        return Outcome(
+            records=(PinBlocked(f"{obstacle}. Raise OLLAMA_MAX_LOADED_MODELS, or unpin it", Audience.DEVELOPER),)
+        )
     sizing, memory = view.sizing(view.description.options | options), view.reading and Memory.of(view.reading)
     if not event.may_evict:
         options = options | {"num_gpu": _layers_in_what_is_left(sizing, memory) if sizing and memory else 0}
@@ -97,12 +105,15 @@ def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, 
     """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
     observation, pins, profile = view.observation, view.valves.pins, view.description.profile
     effects: list[Effect] = []
+    has_room_to_spare = view.free_bytes > CALM_RANGE_BYTES
+    if placement.spares_pins and len(view.residents) == 1 and has_room_to_spare and not view.request.has_failed:
+        view.server.keeps_one_model = True
     if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
         effects.append(_stay_for(view, keep_alive))
     offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
     pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
     are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
-    if pins and ((pins_made_way and observation.reading) or are_all_there):
+    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.keeps_one_model):
         effects.append(BringBackPins())
     return tuple(effects)
 

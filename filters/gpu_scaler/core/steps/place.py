@@ -1,37 +1,111 @@
-"""Carrying a decision into the ledger, and naming the effects that it needs."""
+"""Carrying a plan into the ledger, and naming the effects that it needs."""
 
-from gpu_scaler.core.planner.decide import held_to_least_share
-from gpu_scaler.core.planner.facts import Facts
-from gpu_scaler.core.planner.moves import note_step_down
+from dataclasses import replace
+
+from gpu_scaler.core.planner.choice import Choice
+from gpu_scaler.core.planner.constraints import LONGEST_WAIT_SECONDS
+from gpu_scaler.core.planner.reasons import cause_and_reason, refusal, too_few_in_words, weighing_of
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.holds import end_loads
-from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
+from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, HoldKind, Placement
+from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
 from gpu_scaler.core.steps.loads import note_reload
 from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
+from gpu_scaler.core.steps.returns import owe_long_stays_a_return
 from vram_estimator.listing import Load
 
 # For a model that has to go before it can be placed again, and for one that this filter knows to be answering.
 _NEEDED_UNLOAD_SECONDS = 15.0
 _BUSY_UNLOAD_SECONDS = 120.0
+_MOST_WEIGHINGS = 3
+_OVERFLOWING = "GPU memory is full"
 
 
-def carry_out(facts: Facts, decision: Decision) -> Outcome:
-    records = (Decided(decision, facts.total_layers),)
-    if decision.occupant and decision.occupant == facts.view.itself:
-        facts.view.hold(HoldKind.PREPARE)
-        return Outcome((Evict(decision.occupant, _unload_seconds(facts.view, decision)),), records)
-    if decision.occupant:
-        return Outcome((Evict(decision.occupant),), records)
-    if decision.action is Action.REFUSE:
+def decision_for(choice: Choice) -> Decision:
+    """Leavers go one at a time, and the request is planned afresh after each."""
+    situation, best = choice.situation, choice.best
+    if not best:
+        return Decision(Action.REFUSE, reason=refusal(choice))
+    plan, view, memory = best.plan, situation.view, situation.memory
+    cause, reason = cause_and_reason(choice, plan)
+    if plan.leavers:
+        reason = reason if situation.too_large or situation.waiting_programs else ""
+        return Decision(Action.EVICT, reason=reason or "Making room on the GPU", occupant=plan.leavers[0])
+    if plan.way is Way.KEEP:
+        return Decision(Action.KEEP, plan.layers, plan.num_gpu)
+    # A reading that has stopped at full hides how much is over the brim. The model leaves, and is placed by the next.
+    if plan.layers and memory and memory.is_overflowing and view.itself:
+        if not view.was_asked_to_leave:
+            return Decision(Action.EVICT, reason=_OVERFLOWING, occupant=view.itself)
+        if (kept := situation.kept) and cause is Cause.PRESSURE:
+            return Decision(Action.KEEP, kept.layers, kept.num_gpu)
+    if plan.way is Way.PROBE:
+        # With no header, there is no telling how many layers Ollama placed.
+        return Decision(
+            Action.PROBE if plan.sizing else Action.REFIT, situation.most_layers_of(plan), None, cause, reason
+        )
+    layers = plan.layers if situation.setback else situation.most_layers_of(plan)
+    return Decision(Action.REFIT if _must_unload(situation, plan) else Action.LOAD, layers, plan.num_gpu, cause, reason)
+
+
+def _must_unload(situation: Situation, plan: Plan) -> bool:
+    if plan.is_unchanged:
+        return False
+    is_loaded_so = situation.loaded is not None and plan.options == situation.options
+    if plan.way is Way.OWN_FIT:
+        # After a crash, Ollama still counts the dead model as loaded.
+        return is_loaded_so or situation.setback is not None
+    # A program that has filled the card may be waiting to take what the model lets go of.
+    could_hang = plan.layers > 0 and plan.sizing is not None and not plan.sizing.engine.fits_itself
+    return is_loaded_so and could_hang and situation.memory is not None and situation.memory.is_full
+
+
+def note_weighing(choice: Choice) -> None:
+    """For `gpu-scaler why`. A model that simply stays is still explained by the decision that placed it."""
+    view = choice.situation.view
+    if len(choice.weighed) > 1 or choice.unchanged.plan.way is not Way.KEEP:
+        others = [(model, each) for model, each in view.server.weighings.items() if model != view.request.model]
+        view.server.weighings = dict(others[1 - _MOST_WEIGHINGS :]) | {view.request.model: weighing_of(choice)}
+
+
+def carry_out(choice: Choice) -> Outcome:
+    situation, decision = choice.situation, decision_for(choice)
+    view, records = situation.view, (Decided(decision, situation.total_layers),)
+    # After an eviction, the decision that led to it says more than the one that follows.
+    if not view.observation.asked_to_leave or len(choice.weighed) > 1:
+        note_weighing(choice)
+    if not choice.best:
         return Outcome((Refuse(decision.reason),), records)
-    if decision.action is Action.KEEP and facts.loaded:
-        placement = _kept(facts, facts.loaded, decision)
+    plan = choice.best.plan
+    owe_long_stays_a_return(view, plan.leavers[:1] or plan.displaced)
+    if decision.occupant:
+        return Outcome((_eviction(choice, decision, decision.occupant),), records)
+    if decision.action is Action.KEEP and situation.kept:
+        placement = _kept(situation, situation.kept)
     else:
-        placement = _placed_anew(facts, decision)
-    hold_context(facts.view, placement)
-    keep_alive = facts.view.server.usual_keep_seconds if facts.state.is_stay_shortened else None
-    return Outcome(_preparation(facts.view, decision, placement), records, placement, keep_alive)
+        placement = _placed_anew(situation, plan, decision)
+    hold_context(view, placement)
+    keep_alive = view.server.usual_keep_seconds if view.state.is_stay_shortened else None
+    return Outcome(_preparation(view, decision, placement), records, placement, keep_alive)
+
+
+def _eviction(choice: Choice, decision: Decision, leaver: Occupant) -> Evict:
+    """One that takes its time is waited for as long as doing without its memory would cost."""
+    view, best = choice.situation.view, choice.best
+    assert best
+    if leaver == view.itself:
+        view.hold(HoldKind.PREPARE)
+        return Evict(leaver, _unload_seconds(view, decision))
+    if leaver.row and not leaver.is_busy:
+        return Evict(leaver)
+    if leaver.is_busy and (sizing := best.plan.sizing):
+        # Otherwise its next request would take the memory again at once.
+        view.hold(HoldKind.PREPARE, sum(sizing.need_bytes(best.plan.layers)), sum(view.left_bytes()))
+    without_it = (each.seconds for each in choice.weighed if not each.objection and leaver not in each.plan.leavers)
+    saved_seconds = min(without_it, default=best.seconds + LONGEST_WAIT_SECONDS) - best.seconds
+    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(LONGEST_WAIT_SECONDS, saved_seconds)))
 
 
 def hold_context(view: ModelView, placement: Placement) -> None:
@@ -40,76 +114,74 @@ def hold_context(view: ModelView, placement: Placement) -> None:
         demand.context = max(demand.context, placement.context)
 
 
-def _kept(facts: Facts, placement: Placement, decision: Decision) -> Placement:
-    placement.raise_due_since = (placement.raise_due_since or facts.now) if decision.defers_raise else None
+def _kept(situation: Situation, placement: Placement) -> Placement:
     # Growth that an eviction has answered must not evict the same model again whenever Ollama brings that back.
-    if facts.memory and (facts.view.observation.asked_to_leave or not placement.left_bytes):
-        placement.left_bytes = facts.left_bytes
-    has_had_its_chance = not (facts.is_small_job or facts.waiting_programs)
-    if has_had_its_chance and placement.made_under not in facts.view.ledger.holds:
-        placement.made_under = ""
+    if situation.has_a_reading and (situation.view.observation.asked_to_leave or not placement.left_bytes):
+        placement.left_bytes = situation.left_bytes
     return placement
 
 
-def _placed_anew(facts: Facts, decision: Decision) -> Placement:
-    view, last, sizing, memory = facts.view, facts.state.placement, facts.sizing, facts.memory
+def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placement:
+    view, last, sizing = situation.view, situation.state.placement, plan.sizing
+    memory = situation.memory if situation.has_a_reading else None
     view.state.is_stay_shortened = False
-    if facts.running and not facts.loaded:
-        note_reload(view, facts.running)
+    if situation.running and not situation.loaded:
+        note_reload(view, situation.running)
+    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilled
+    is_the_same_again = last and not before and (last.layers, last.cause) == (decision.layers, decision.cause)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
-        options=facts.options,
+        options=plan.options,
         asked_options=view.asked_options,
         num_gpu=decision.num_gpu,
-        ceiling=facts.ceiling,
-        held_batch=_held_batch(facts, decision),
+        ceiling=situation.ceiling,
+        held_batch=_held_batch(situation, plan, decision),
         layers=decision.layers,
-        total_layers=facts.total_layers,
-        context=sizing.context if sizing else view.context_of(facts.options),
+        total_layers=situation.total_layers,
+        context=sizing.context if sizing else view.context_of(plan.options),
         cause=decision.cause,
         reason=decision.reason,
         made_at=view.now,
-        made_under=decision.made_under,
-        may_spill=decision.may_spill,
-        announced=not decision.reason or _is_the_same_again(facts, last, decision),
+        may_spill=situation.may_spill(plan),
+        spares_pins=memory is not None and not plan.displaced and any(each.is_pinned for each in situation.neighbours),
+        announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
-        left_bytes=facts.left_bytes,
+        left_bytes=situation.left_bytes,
         neighbour_bytes=view.neighbour_bytes,
-        teaches=decision.teaches,
     )
-    if before := last if decision.cause is Cause.FAILURE else facts.loaded or facts.overfilled:
-        _note_what_it_replaces(facts, placement, before)
+    if before:
+        _note_what_it_replaces(situation, placement, before)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
-    view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(facts.left_bytes))
+    view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(situation.left_bytes))
     return placement
 
 
-def _is_the_same_again(facts: Facts, last: Placement | None, decision: Decision) -> bool:
-    """The model only had to be loaded again, so its status line is no news."""
-    if not last or facts.loaded or facts.overfilled or decision.cause is Cause.FAILURE:
-        return False
-    return (last.layers, last.cause) == (decision.layers, decision.cause)
-
-
-def _note_what_it_replaces(facts: Facts, placement: Placement, before: Placement) -> None:
+def _note_what_it_replaces(situation: Situation, placement: Placement, before: Placement) -> None:
+    state, has_lasted = situation.state, not situation.is_recent(before)
     placement.earlier_layers = before.layers
-    if before.layers < facts.total_layers:
+    if before.is_partial:
         placement.calm_layers, placement.calm_room_bytes = before.calm_layers, before.calm_room_bytes
-    if placement.cause is Cause.FAILURE or placement.layers < before.layers:
-        placement.calm_layers = placement.calm_layers or before.layers
-        placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
-        note_step_down(facts, before)
+    if placement.cause is not Cause.FAILURE and placement.layers >= before.layers:
+        return
+    placement.calm_layers = placement.calm_layers or before.layers
+    placement.calm_room_bytes = placement.calm_room_bytes or sum(before.room_bytes)
+    # A raise that did not last doubles the cool-down. A placement that did last ends that.
+    if before.cause is Cause.RAISE and not has_lasted:
+        state.wasted_raises += 1
+    elif has_lasted and before.cause not in (Cause.FAILURE, Cause.PRESSURE):
+        state.wasted_raises = 0
+    else:
+        state.wasted_raises = min(state.wasted_raises, MOST_DOUBLINGS)
 
 
-def _held_batch(facts: Facts, decision: Decision) -> int | None:
-    if not facts.sizing:
-        return None
-    if decision.num_gpu is not None and decision.cause is not Cause.USER:
-        return facts.sizing.held_batch(decision.layers)
-    memory = facts.memory or (facts.assumed_room and facts.assumed_room.memory)
-    return facts.sizing.held_batch(decision.layers, memory, facts.valves.tolerated_percent) if memory else None
+def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | None:
+    sizing, memory = plan.sizing, situation.memory
+    if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
+        return sizing.held_batch(decision.layers)
+    percent = situation.valves.tolerated_percent
+    return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
 def _unload_seconds(view: ModelView, decision: Decision) -> float:
@@ -135,10 +207,10 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
         return Outcome(placement=placement)
     count = _count_after_probe(view, placement, event.fitted) if event.fitted else _count_after_unload(view, placement)
     if event.fitted and placement.cause is Cause.RAISE:
-        facts = Facts(view, placement.options, None, view.ceiling)
-        verdict = held_to_least_share(facts, Decision(Action.KEEP, placement.layers))
-        if verdict.action is Action.REFUSE:
-            return carry_out(facts, verdict)
+        situation = Situation(view, placement.options, None, view.ceiling)
+        if situation.are_too_few(placement.layers):
+            refused = Decision(Action.REFUSE, reason=too_few_in_words(situation, placement.layers))
+            return Outcome((Refuse(refused.reason),), (Decided(refused),))
     if count is None:
         return Outcome(placement=placement)
     placement.layers, placement.num_gpu, placement.held_batch = count, count, sizing.held_batch(count)
@@ -160,9 +232,12 @@ def _count_after_unload(view: ModelView, placement: Placement) -> int | None:
     """A lower one, if another program has taken the memory that the model let go of."""
     if not placement.num_gpu or view.resident:
         return None
-    room = Facts(view, placement.options, None, view.ceiling).room
-    if not room or room.is_safe(placement.num_gpu):
+    situation = Situation(view, placement.options, None, view.ceiling)
+    sizing, memory = situation.sizing, situation.memory
+    if (
+        not (situation.has_a_reading and sizing and memory)
+        or sizing.most_safe(placement.num_gpu, memory) == placement.num_gpu
+    ):
         return None
-    placement.room_bytes = room.memory.room_bytes
-    placement.left_bytes = view.left_beside(room.memory.own_bytes)
-    return min(room.best_count, placement.num_gpu)
+    placement.room_bytes, placement.left_bytes = memory.room_bytes, situation.left_bytes
+    return sizing.most_safe(min(sizing.most_under(memory, situation.limit_percent), placement.num_gpu), memory)

@@ -1,27 +1,31 @@
-"""Making room: who leaves for an order, a tenant's job or a growing program, and which model comes back afterwards."""
+"""Making room: who leaves for an order, a tenant's job or a growing program."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gpu_scaler.core.memory.cards import Card, noise_bytes
-from gpu_scaler.core.memory.model import DRIVER_CONTEXT_BYTES, Resident, RunnerOptions
 from gpu_scaler.core.memory.series import (
     CALM_RANGE_BYTES,
     LATELY_SECONDS,
-    STEADY_SECONDS,
-    WAVER_BYTES,
+    STARTING_BYTES_PER_SECOND,
     growth_in,
+    has_spilled,
     is_filling_up,
     left_since,
     room_ahead_bytes,
 )
-from gpu_scaler.core.planner.cost import averaged
-from gpu_scaler.core.settings.typed_values import duration_in_words
-from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, OF_A_REQUEST, add_hold, holds_of, put_down_to_a_game
-from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState
+from gpu_scaler.core.state.holds import (
+    BY_HAND,
+    OF_A_PROGRAM,
+    add_hold,
+    hold_reason,
+    holds_of,
+    put_down_to_a_game,
+    why_and_until_when,
+)
+from gpu_scaler.core.state.ledger import WHOLE_CARD_BYTES, Hold, HoldKind, ServerState, TenantState, averaged
 from gpu_scaler.core.state.observation import Occupant
-from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView, ModelView
+from gpu_scaler.core.state.view import LEAST_TENANT_BYTES, MachineView, ModelView, next_to_leave
 from gpu_scaler.core.steps.events import (
     MEMORY_RETURN_SECONDS,
     AskTenants,
@@ -43,41 +47,16 @@ from gpu_scaler.core.steps.records import (
     SentAway,
     SetAside,
 )
-from vram_estimator.units import GIB, MIB, format_size
+from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
+from vram_estimator.units import format_size
 
 MAX_TENANTS = 64
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
-# A program has finished starting once it has grown more slowly than this for this long.
-_STARTING_BYTES_PER_SECOND, _GROWTH_PAUSE_SECONDS = 32 * MIB, 8
+# A program has finished starting once it has hardly grown for this long.
+_GROWTH_PAUSE_SECONDS = 8
 # How long it can take to notice a step, and what a model and any other tenant are taken to need to leave.
 _NOTICING_SECONDS, _USUAL_UNLOAD_SECONDS, _TENANT_SECONDS = 1.5, 0.75, 3
-# A model with less than this left of its stay is not worth loading again, and none is waited for longer than that.
-_LEAST_STAY_SECONDS, _LONGEST_ABSENCE_SECONDS = 10, 86400
-
-
-def hold_reason(purpose: str) -> str:
-    return f"GPU memory is set aside for {purpose}"
-
-
-def why_and_until_when(holds: Mapping[str, Hold], now: float) -> tuple[str, str]:
-    """For a refusal. Only an admin's release has an end that is known."""
-    if release := holds.get(BY_HAND):
-        return hold_reason(release.purpose), f"in {duration_in_words(release.until - now)}"
-    return hold_reason(next(iter(holds.values())).purpose), "after that"
-
-
-def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
-    """Of those that are idle: the least recently used that would make the room alone, or else the largest.
-
-    With another model loaded, Ollama 0.30 and later unload nothing else for 5 s, so the first choice has to count.
-    """
-    holding = (each for each in occupants if each.most_bytes or not each.row)
-    idle = [each for each in holding if not each.is_busy and (valves.unload_idle_models or not each.model)]
-    movable = [each for each in idle if not each.is_pinned] or idle
-    if enough := [each for each in movable if each.least_bytes >= short_bytes]:
-        return min(enough, key=lambda each: each.used_at)
-    return max(movable, key=lambda each: each.least_bytes, default=None)
 
 
 def promise_in_words(hold: Hold) -> str:
@@ -105,13 +84,9 @@ def _send_away(view: MachineView, occupants: Sequence[Occupant], short_bytes: in
         return Outcome(records=(SentAway(decision, only_observed=True),))
     record = HandedOver(decision) if view.ledger.sent_away_at < _latest_program_since(view) else SentAway(decision)
     if occupant.row:
-        _owe_a_return(view, occupant, occupant.row, is_away=True)
+        owe_a_return(view, occupant, occupant.row, is_away=True)
     view.ledger.handed_over_at = view.ledger.sent_away_at = view.now
     return Outcome((Evict(occupant),), (record,))
-
-
-def short_of_holds_bytes(view: MachineView) -> int:
-    return max(0, view.unmet_bytes(view.waiting_programs().values()) - view.free_bytes)
 
 
 def _reason_of_holds(view: MachineView) -> str:
@@ -154,7 +129,7 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     may_wait = view.valves.unload_idle_models and view.now < event.patient_until
     if view.is_loading and may_wait:
         return Outcome((Wait(),))
-    if not (short_bytes := short_of_holds_bytes(view)):
+    if not (short_bytes := view.short_of_holds_bytes):
         return Outcome()
     if not (view.observation.survey or view.valves.observe_only):
         return Outcome((AskTenants(),))
@@ -184,11 +159,8 @@ def on_left(view: MachineView, event: Left) -> Outcome:
     if not (has_helped and isinstance(view, ModelView)):
         return Outcome()
     view.state.slow_reply = None
-    if view.running and view.running.is_partial:
-        # That is what held the model down, so there is no cool-down to wait for.
-        view.running.made_under = occupant.key
-        if not view.observation.reading:
-            _tenant_state_to_change(view, occupant.key).was_squeezed = True
+    if view.running and view.running.is_partial and not view.observation.reading:
+        _tenant_state_to_change(view, occupant.key).was_squeezed = True
     return Outcome()
 
 
@@ -214,6 +186,7 @@ def on_job_measured(view: MachineView, event: JobMeasured) -> Outcome:
     state = _tenant_state_to_change(view, event.key)
     state.need_bytes, state.kept_bytes = max(event.need_bytes, state.need_bytes * 19 // 20), event.kept_bytes
     state.was_squeezed, state.used_at, state.emptied_at = event.was_squeezed, view.now, 0
+    state.has_its_own_users = event.was_ordered_elsewhere
     if hold := view.ledger.holds.get(view.request.id):
         state.job_seconds = averaged(state.job_seconds, view.now - hold.since)
     return Outcome()
@@ -251,9 +224,9 @@ def takes_the_lead(view: MachineView) -> bool:
 
 def keep_watch(view: MachineView) -> Outcome:
     """Between requests, for the worker that leads."""
-    _follow_returns(view)
+    follow_returns(view)
     outcome = _for_a_growing_program(view) or _for_a_spill(view) or _for_the_holds(view)
-    return outcome or Outcome(records=(DueBack(hold),) if (hold := _due_back(view)) else ())
+    return outcome or Outcome(records=(DueBack(hold),) if (hold := due_back(view)) else ())
 
 
 def _models_first(
@@ -267,7 +240,7 @@ def _models_first(
 
 
 def _for_the_holds(view: MachineView) -> Outcome | None:
-    if not (short_bytes := short_of_holds_bytes(view)):
+    if not (short_bytes := view.short_of_holds_bytes):
         return None
     return _models_first(view, lambda each: bool(each.model), short_bytes, _reason_of_holds(view))
 
@@ -297,7 +270,11 @@ def _for_a_spill(view: MachineView) -> Outcome | None:
 
 def _has_lost_lately(view: MachineView, number: int, card: Card, not_before: float = 0) -> bool:
     lately = left_since(view.ledger.series.get(card.id, []), max(not_before, view.now - LATELY_SECONDS))
-    return max(lately, default=0) - view.left_bytes()[number] > noise_bytes((card,))
+    return _spills_after(card, max(lately, default=0) - view.left_bytes()[number])
+
+
+def _spills_after(card: Card, grown_bytes: int) -> bool:
+    return grown_bytes > noise_bytes((card,)) and has_spilled(card.is_full, grown_bytes)
 
 
 def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupant: Occupant) -> bool:
@@ -306,7 +283,7 @@ def _is_pushed_over_the_brim(view: MachineView, number: int, card: Card, occupan
     if not occupant.may_be_on(number):
         return False
     if placement and len(placement.left_bytes) == len(lefts):
-        return placement.left_bytes[number] - lefts[number] > noise_bytes((card,))
+        return _spills_after(card, placement.left_bytes[number] - lefts[number])
     return _has_lost_lately(view, number, card, occupant.used_at)
 
 
@@ -333,8 +310,8 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     placements = filter(None, map(view.placement_of, view.models()))
     guessed_at = max([0, *(each.settled_at or 0 for each in placements if each.layers and not each.room_measured)])
     trusted = [point for point in series if point[0] >= guessed_at]
-    if not is_filling_up(trusted, card.free_bytes, view.now, _leaving_seconds(view)):
-        if earlier and pace > _STARTING_BYTES_PER_SECOND:
+    if not is_filling_up(trusted, card, view.now, _leaving_seconds(view)):
+        if earlier and pace > STARTING_BYTES_PER_SECOND:
             earlier.until = until
         return earlier if view.observation.asked_to_leave else None
     hold = Hold(
@@ -350,96 +327,3 @@ def _hold_for_growth(view: MachineView, number: int, card: Card) -> Hold | None:
     if (not models or any(model.may_be_on(number) for model in models)) and not view.valves.observe_only:
         add_hold(view.ledger, owner, hold)
     return hold
-
-
-def return_owner(server: str, model: str) -> str:
-    return f"return {server} {model}"
-
-
-def _owe_a_return(view: MachineView, model: Occupant, row: Resident, is_away: bool) -> None:
-    """Its hold has a size while it is away. `left_bytes` is what other programs left when it was loaded, or before."""
-    owner, placement = return_owner(model.tenant, model.model), view.placement_of(model)
-    seen_bytes = view.most_left_lately(LATELY_SECONDS) if is_away else sum(view.left_bytes())
-    hold = Hold(
-        kind=HoldKind.RETURN,
-        since=view.now,
-        until=max(row.expires_at, view.ledger.holds[owner].until if is_away and owner in view.ledger.holds else 0),
-        size_bytes=model.most_bytes if is_away else 0,
-        left_bytes=sum(placement.left_bytes) if placement else seen_bytes,
-        place=model.tenant,
-        model=model.model,
-        context=0 if placement else row.context,
-    )
-    add_hold(view.ledger, owner, hold)
-
-
-def _follow_returns(view: MachineView) -> None:
-    """A model that is whole is owed nothing, and nor is one that somebody else has unloaded."""
-    holds, listed = view.ledger.holds, set()
-    for model in view.models():
-        listed.add(owner := return_owner(model.tenant, model.model))
-        row, hold = model.row, holds.get(owner)
-        if not row or model.is_busy or row.expires_at <= view.now:
-            continue
-        missing_bytes, placement = row.size_bytes - row.vram_bytes, view.placement_of(model)
-        # Nobody sends the filter a message for another client's model, so only the watcher can raise that.
-        was_squeezed = not placement and not model.is_pinned and view.free_bytes < missing_bytes + GIB
-        was_squeezed &= view.others_bytes > CALM_RANGE_BYTES
-        if not missing_bytes:
-            holds.pop(owner, None)
-        elif hold and not hold.size_bytes and (placement.made_at <= hold.since if placement else hold.context):
-            hold.until = row.expires_at
-        elif hold or was_squeezed:
-            _owe_a_return(view, model, row, is_away=False)
-    # A model is not listed while a request loads it anew.
-    at_rest = view.observation.listings.keys() - {hold.place for hold in holds_of(view.ledger, *OF_A_REQUEST).values()}
-    for owner, hold in holds_of(view.ledger, HoldKind.RETURN).items():
-        has_gone = owner not in listed and hold.place in at_rest
-        if has_gone and (not hold.size_bytes or view.now - hold.since > _LONGEST_ABSENCE_SECONDS):
-            del holds[owner]
-
-
-def _due_back(view: MachineView) -> Hold | None:
-    """Of the models whose memory has been free for the cool-down, the largest. The last used may only write titles."""
-    ledger, since = view.ledger, view.now - view.valves.cooldown_seconds
-    owed = [hold for hold in holds_of(ledger, HoldKind.RETURN).values() if hold.until > view.now + _LEAST_STAY_SECONDS]
-    is_wanted_by_others = holds_of(ledger, HoldKind.GROWTH, *OF_A_PROGRAM, *OF_A_REQUEST)
-    if not owed or is_wanted_by_others or ledger.handed_over_at > min(since, view.now - STEADY_SECONDS):
-        return None
-    paces = (growth_in(series, view.now).bytes_per_second for series in ledger.series.values())
-    if any(pace > _STARTING_BYTES_PER_SECOND for pace in paces) or not (free_bytes := view.free_through(since)):
-        return None
-    # A load hides any growth, so the next one waits until that could be seen again. A waiting request has no hold.
-    asked_at = (state.used_at for server in ledger.servers.values() for state in server.models.values())
-    if max([0, *asked_at, *(model.used_at for model in view.models())]) > view.now - STEADY_SECONDS:
-        return None
-    if not (due := [hold for hold in owed if _is_due(view, hold, sum(free_bytes))]):
-        return None
-    # If it fails to come back, the next try is a cool-down later.
-    ledger.handed_over_at = view.now
-    sizes = {(model.tenant, model.model): model.row.size_bytes for model in view.models() if model.row}
-    return max(due, key=lambda hold: hold.size_bytes or sizes.get((hold.place, hold.model), 0))
-
-
-def _is_due(view: MachineView, hold: Hold, free_bytes: int) -> bool:
-    given_back_bytes = sum(view.left_bytes()) - (view.free_bytes - free_bytes) - hold.left_bytes
-    itself = next((each for each in view.models() if (each.tenant, each.model) == (hold.place, hold.model)), None)
-    others = [model for model in view.models() if model.most_bytes and model != itself]
-    if hold.place not in view.observation.listings:
-        return False
-    if itself:
-        placement = view.placement_of(itself)
-        has_made_do = placement is not None and bool(placement.made_under)
-        return not (others or hold.size_bytes) and (has_made_do or given_back_bytes > CALM_RANGE_BYTES)
-    # It must take nothing from a model that somebody has turned to since.
-    if any(model.used_at > hold.since and not model.is_pinned for model in view.models()):
-        return False
-    has_its_room = given_back_bytes >= -WAVER_BYTES and free_bytes >= hold.size_bytes - DRIVER_CONTEXT_BYTES
-    return has_its_room or (not others and free_bytes >= hold.size_bytes + GIB)
-
-
-def options_to_return_with(view: ModelView, hold: Hold) -> RunnerOptions:
-    placement = view.state.placement
-    if hold.context or not placement:
-        return {"num_ctx": hold.context} if hold.context and not view.observation.model.embeds else {}
-    return placement.options | ({} if placement.ceiling is None else {"num_gpu": placement.ceiling})

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Hold, Lesson, Placement
+from gpu_scaler.core.planner.reasons import layers_in_words
+from gpu_scaler.core.state.ledger import Cause, Hold, Lesson, Placement
 from gpu_scaler.core.state.observation import Occupant
 
 
@@ -19,13 +20,11 @@ class Action(Enum):
     EVICT = auto()
     # Tell the user that the GPU is busy.
     REFUSE = auto()
-    # No retry can help, so pass Ollama's error on.
-    GIVE_UP = auto()
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What a rule proposes, and what comes of that once it is stabilised and limited."""
+    """The next thing to do for the plan that was taken."""
 
     action: Action
     layers: int = 0
@@ -34,23 +33,6 @@ class Decision:
     # Why, without the outcome. Empty for a load that is not worth a word.
     reason: str = ""
     occupant: Occupant | None = None
-    # If the retry works, the conversation has learned how much room it needs.
-    teaches: bool = False
-    # It keeps the placement only because this is a bad moment for a raise.
-    defers_raise: bool = False
-    # The owner of the hold that it gives way to.
-    made_under: str = ""
-    may_spill: bool = False
-
-
-def layers_in_words(layers: int, total_layers: int, layers_without_experts: int = 0) -> str:
-    if layers_without_experts:
-        return f"{layers_in_words(layers_without_experts, total_layers)}, with experts in RAM"
-    if not layers:
-        return "running on the CPU"
-    if total_layers == UNSIZED_LAYERS:
-        return "letting Ollama fit the model again"
-    return f"running {'all' if layers >= total_layers else f'{layers} of'} {total_layers} layers on the GPU"
 
 
 class Audience(Enum):
@@ -98,19 +80,6 @@ class SentAway(Decided):
 
 class HandedOver(SentAway):
     """It is the first to leave for that program."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    reason: str = ""
-    # It stands first, since a phone shows only a line's first words.
-    remedy: str = ""
-    # Stands for a placement with fewer layers than the request could have. Empty for any other.
-    slowness: str = ""
-    # How many times longer its replies take.
-    times_slower: float = 1
-    # More on the remedy.
-    details: str = ""
 
 
 @dataclass(frozen=True)

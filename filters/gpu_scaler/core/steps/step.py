@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from gpu_scaler.core.planner.explain import on_explained
 from gpu_scaler.core.state.holds import end_hold, expire, follow_the_clock, holds_of, renew
 from gpu_scaler.core.state.ledger import HoldKind, Ledger, Note
 from gpu_scaler.core.state.observation import Observation
@@ -54,6 +53,7 @@ from gpu_scaler.core.steps.preempt import (
 )
 from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.steps.recover import on_failed
+from gpu_scaler.core.steps.tell import on_explained
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.

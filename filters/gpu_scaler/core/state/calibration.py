@@ -14,6 +14,7 @@ from vram_estimator.scheduler import Scheduler
 from vram_estimator.units import MIB
 
 _CACHES = ((None, "f16"), (False, "f16"), (True, "f16"), (True, "q8_0"), (True, "q4_0"))
+_HIDDEN_SETTINGS = ("flash_attention", "kv_cache_type", "parallel", "cpu_expert_blocks")
 _SLOTS = (1, 2, 3, 4, 6, 8)
 # A card whose use changed by less than this has no part of the model.
 _UNUSED_CARD_BYTES = 32 * MIB
@@ -42,6 +43,10 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
 def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
     for slots, (flash, kv) in product(_SLOTS, _CACHES):
         settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
+        yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
+    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM.
+    for blocks in range(len(pricing.profile.blocks) + 1 if Scheduler(pricing).offloads_experts else 0):
+        settings = replace(pricing.settings, cpu_expert_blocks=blocks)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
 
@@ -99,6 +104,9 @@ def calibrate(
     has_split_experts = (
         Scheduler(pricing).offloads_experts and not num_gpu and resident.vram_bytes < resident.size_bytes
     )
+    if has_split_experts and pricing.settings.cpu_expert_blocks:
+        # llama-server splits them only if it has not been told where they go.
+        pricing = Pricing(pricing.profile, replace(pricing.settings, cpu_expert_blocks=0))
     explain = _as_believed if pricing.profile.has_unseen_files or has_split_experts else _best_explanation
     found = explain(pricing, resident, clues, batch_was_set)
 
@@ -108,5 +116,5 @@ def calibrate(
         # Past these bounds, another program changed its use during the load.
         if -load.gpu_bytes // 10 <= rest <= USUAL_OVERHEAD_BYTES + load.gpu_bytes // 5:
             overhead = rest
-    hidden = {name: getattr(found.pricing.settings, name) for name in ("flash_attention", "kv_cache_type", "parallel")}
+    hidden = {name: getattr(found.pricing.settings, name) for name in _HIDDEN_SETTINGS}
     return Calibration(**hidden, overhead_bytes=overhead), load

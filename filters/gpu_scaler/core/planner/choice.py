@@ -1,0 +1,71 @@
+"""The planner: list the plans, strike out those that break a constraint, price the rest, and take the cheapest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from gpu_scaler.core.planner.candidates import candidates, unchanged
+from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
+from gpu_scaler.core.planner.contexts import asks_for_ever_more
+from gpu_scaler.core.planner.price import seconds_of
+from gpu_scaler.core.planner.situation import Plan, Situation
+
+
+class Weighed(NamedTuple):
+    plan: Plan
+    # What strikes it out, if anything does.
+    objection: Constraint | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Choice:
+    situation: Situation
+    # The first is the plan that changes nothing.
+    weighed: list[Weighed]
+
+    @property
+    def unchanged(self) -> Weighed:
+        return self.weighed[0]
+
+    @property
+    def ranking(self) -> list[Weighed]:
+        """The cheapest first, whether or not it is struck out. A tie goes to the plan that was listed first."""
+        return sorted(self.weighed, key=lambda each: round(each.seconds, 3))
+
+    @property
+    def best(self) -> Weighed | None:
+        """None if every plan is struck out."""
+        return next((each for each in self.ranking if not each.objection), None)
+
+
+def _objection(situation: Situation, constraints: Sequence[Constraint], plan: Plan) -> Constraint | None:
+    return next((each for each in constraints if not each.is_met(situation, plan)), None)
+
+
+def _is_possible(situation: Situation, plan: Plan) -> bool:
+    """A plan below the least share is listed all the same, since the refusal says how many layers do fit."""
+    return _objection(situation, LIMITS, plan) in (None, LEAST_SHARE)
+
+
+def _weighed(situation: Situation, plan: Plan) -> Weighed:
+    constraints = FOR_A_WAIT if plan.awaited else LIMITS if situation.must_change else (*LIMITS, *RESTRAINTS)
+    return Weighed(plan, _objection(situation, constraints, plan), seconds_of(situation, plan))
+
+
+def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
+    """Most requests end here, and cost no search."""
+    takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
+    is_whole = plan.layers >= situation.allowed_layers
+    return bool(situation.setback) or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+
+
+def choose(situation: Situation) -> Choice:
+    situation.unchanged = unchanged(situation)
+    objection = _objection(situation, LIMITS, situation.unchanged)
+    situation.must_change = objection is not None
+    weighed = [Weighed(situation.unchanged, objection, seconds_of(situation, situation.unchanged))]
+    if objection or not _cannot_be_bettered(situation, situation.unchanged):
+        weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
+    return Choice(situation, weighed)
