@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+9314ed8
+version: 0.2.0+a940bf8
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3744,8 +3744,9 @@ SOURCES["gpu_scaler.core.memory.model"] = r'''
 """A model as Ollama describes and lists it, and the estimator for it under the options that decide how it loads."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from gpu_scaler.core.memory.cards import Memory
@@ -3966,7 +3967,6 @@ class Model:
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
     missing: bool = False
-    _sizings: dict[tuple[Settings, int | None, int | None], Sizing] = field(default_factory=dict)
 
     @property
     def engine(self) -> EngineTraits:
@@ -3990,14 +3990,15 @@ class Model:
     def embeds(self) -> bool:
         return bool(self.description.profile and self.description.profile.embeds)
 
-    def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
-        """Kept, since a sizing remembers the figures that it has worked out."""
-        key = settings, overhead_bytes, reserve_bytes
-        if not (sizing := self._sizings.get(key)) and self.description.profile:
-            if len(self._sizings) >= _MAX_SIZINGS:
-                self._sizings.clear()
-            sizing = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
-            self._sizings[key] = sizing
+    @cached_property
+    def sizing(self) -> Callable[[Settings, int | None, int | None], Sizing | None]:
+        """By the settings, the overhead and the reserve. Each is kept, since it remembers what it has worked out."""
+        profile = self.description.profile
+
+        @lru_cache(maxsize=_MAX_SIZINGS)
+        def sizing(settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
+            return Sizing(Pricing(profile, settings), overhead_bytes, reserve_bytes) if profile else None
+
         return sizing
 '''
 
@@ -7534,6 +7535,8 @@ class Situation:
         """Whether the card is shared just now, the filter has lowered the model, or other programs have moved."""
         if self.waiting_programs or self.view.other_tenants() or self.view.observation.asked_to_leave:
             return True
+        if not self.unchanged.layers and self.view.neighbour_bytes:
+            return True
         if not (self.kept and self.sizing):
             has_filled_since = self.memory is not None and self.memory.unseen_bytes < -CALM_RANGE_BYTES
             return has_filled_since or (self.may_spill(self.unchanged) and self.unchanged.spilled_bytes(100) > 0)
@@ -8238,9 +8241,9 @@ def _without(situation: Situation, plan: Plan, other: Occupant) -> Plan:
 
 
 def _staying(situation: Situation, plan: Plan) -> list[Occupant]:
-    """In the order in which Ollama evicts them."""
+    """In the order in which Ollama evicts them. It takes an idle pin before a busy model, and any may become busy."""
     staying = (other for other in situation.neighbours if other not in (*plan.leavers, *plan.displaced))
-    return sorted(staying, key=lambda other: (other.is_busy, other.is_pinned, other.row and other.row.expires_at))
+    return sorted(staying, key=lambda other: (not other.is_pinned, other.is_busy, other.row and other.row.expires_at))
 
 
 def _after_ollamas_evictions(situation: Situation, plan: Plan, layers: int) -> Plan:
@@ -10880,6 +10883,9 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
 def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
     """A count is sent only if Ollama placed more than it."""
     ceiling = view.ceiling
+    # If it places fewer layers than have just failed, another program has grown, and Ollama has allowed for that.
+    if placement.strikes == 1 and fitted.layers < placement.earlier_layers:
+        placement.layers = fitted.layers
     passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
     needs_count = fitted.layers > placement.layers or passes_ceiling
     placement.layers = min(fitted.layers, placement.layers)
@@ -18333,6 +18339,12 @@ class _ByProxy(httpx.AsyncBaseTransport):
             await transport.aclose()
 
 
+class _Client(httpx.AsyncClient):
+    def __init__(self, connections: _ByProxy, **options: Any) -> None:
+        super().__init__(transport=connections, **options)
+        self.connections = connections
+
+
 def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
     """With no time limit of its own. Making one blocks."""
     calling = _calling()
@@ -18348,8 +18360,8 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
             await _take_body(response).aclose()
         _check_compression(response)
 
-    return httpx.AsyncClient(
-        transport=_ByProxy(verify),
+    return _Client(
+        _ByProxy(verify),
         headers=_ACCEPTED,
         timeout=None,
         follow_redirects=True,
@@ -18360,7 +18372,8 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
 
 async def close_connections(client: httpx.AsyncClient) -> None:
     """The client stays usable, for a request that comes late."""
-    await client._transport.aclose()
+    if isinstance(client, _Client):
+        await client.connections.aclose()
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:
@@ -22163,5 +22176,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9314ed8")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a940bf8")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

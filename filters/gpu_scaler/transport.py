@@ -84,6 +84,12 @@ class _ByProxy(httpx.AsyncBaseTransport):
             await transport.aclose()
 
 
+class _Client(httpx.AsyncClient):
+    def __init__(self, connections: _ByProxy, **options: Any) -> None:
+        super().__init__(transport=connections, **options)
+        self.connections = connections
+
+
 def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
     """With no time limit of its own. Making one blocks."""
     calling = _calling()
@@ -99,8 +105,8 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
             await _take_body(response).aclose()
         _check_compression(response)
 
-    return httpx.AsyncClient(
-        transport=_ByProxy(verify),
+    return _Client(
+        _ByProxy(verify),
         headers=_ACCEPTED,
         timeout=None,
         follow_redirects=True,
@@ -111,7 +117,8 @@ def async_client(verify: bool | ssl.SSLContext = True) -> httpx.AsyncClient:
 
 async def close_connections(client: httpx.AsyncClient) -> None:
     """The client stays usable, for a request that comes late."""
-    await client._transport.aclose()
+    if isinstance(client, _Client):
+        await client.connections.aclose()
 
 
 def blocking_client(url: str, **options: Any) -> httpx.Client:

@@ -14,7 +14,6 @@ from bench import (
     overhead,
     quiet,
     real_speeds,
-    rules,
     saving,
     serve,
     speed,
@@ -39,7 +38,6 @@ PARTS = {
     "quiet": quiet,
     "stand-in": stand_in,
     "harm": harm,
-    "rules": rules,
     "fleet": fleet,
     "answers": answers,
     "saving": saving,
@@ -57,8 +55,8 @@ parser.add_argument(
 parser.add_argument(
     "--record", action="store_true", help="accuracy, quiet, answers, stand-in: write what was measured to tests/data"
 )
-parser.add_argument("--traces", type=int, help="harm, rules: how many to play")
-parser.add_argument("--rules", nargs="*", choices=rules.RULES, metavar="RULE", help="rules: switch off only these")
+parser.add_argument("--traces", type=int, help="harm: how many to play")
+
 parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
 parser.add_argument("--windows", action="store_true", help="day, harm: on a card as Windows runs it")
 parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")

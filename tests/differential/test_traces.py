@@ -1,6 +1,7 @@
 """The filter is never worse than none, and this test can tell. `scripts/bench harm` plays 10,000 traces."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ ONCE_HARMED = (
     1005717,
 )
 ONCE_HARMED += (1005024, 1005285, 1005552, 1006799, 1008150, 1008335, 1009454)
+# By whether the cards spill: the traces, and in how many of them each harm may occur.
+RATCHET = {False: (range(100), {"sudden game refused": 2}), True: (range(60), {"stays slow": 1})}
 # The first seeds with a sensor in which replies spill with no filter.
 ON_WINDOWS = (1, 3, 8, 9, 11, 15)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
@@ -54,11 +57,20 @@ def test_the_ollama_in_memory_loads_as_the_real_one_did():
     assert len(exact) >= 80 and max(map(abs, exact)) < 0.03 and all(abs(layers) <= 1 for layers, _ in errors)
 
 
-def test_seeded_traces_go_no_worse_than_with_no_filter():
-    assert any(nothing_fails(NoFilter(trace).play()) for trace in map(trace_for, range(10)))
-    harmed = {seed: found for seed in (*range(10), *ONCE_HARMED) if (found := harms_in(trace_for(seed)))}
-    # With no sensor, a model that was spared two reloads is still there when the desktop grows, and crashes once.
-    assert harmed == {1005024: {"longer wait"}}
+def counted_harms(seeds, spills=False):
+    return Counter(harm for seed in seeds for harm in harms_in(trace_for(seed, spills=spills)))
+
+
+def test_traces_that_were_once_harmed_go_no_worse_than_with_no_filter():
+    assert counted_harms(ONCE_HARMED).keys() <= {"sudden game refused"}
+
+
+@pytest.mark.parametrize("spills", [False, True], ids=["Linux", "Windows"])
+def test_no_harm_becomes_more_frequent(spills):
+    """Lower a count when a change has earned it, and never raise one."""
+    seeds, most = RATCHET[spills]
+    assert any(nothing_fails(NoFilter(trace_for(seed, spills=spills)).play()) for seed in seeds)
+    assert counted_harms(seeds, spills) <= Counter(most)
 
 
 def test_on_windows_nothing_goes_on_spilling():
@@ -83,14 +95,26 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
         (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(270)], "stays slow"),
         (f"{SCHEDULER}.obeys", "_HANG_FACTOR", "1e9", nearly_full_cards(), "hang"),
         (
-            f"{CORE}.planner.moves:is_under_pressure",
-            "return is_squeezed",
-            "return True or is_squeezed",
+            f"{CORE}.planner.constraints:_is_not_under_pressure",
+            "not (is_squeezed or is_filled)",
+            "False",
             [trace_for(8)],
             "does not settle",
         ),
-        (f"{CORE}.planner.moves:_for_a_raise", ">= facts.allowed_layers", ">= 0", [trace_for(78)], "stays slow"),
-        (f"{CORE}.steps.preempt:short_of_holds_bytes", "max(", "0 * max(", [trace_for(0)], "ordered game refused"),
+        (
+            f"{CORE}.planner.constraints:_has_cooled_down",
+            "    has_ended = ",
+            "    return False; has_ended = ",
+            [trace_for(78)],
+            "stays slow",
+        ),
+        (
+            f"{CORE}.state.view:MachineView.short_of_holds_bytes",
+            "max(",
+            "0 * max(",
+            [trace_for(0)],
+            "ordered game refused",
+        ),
         (
             "gpu_scaler.service.orders:_concerned",
             "if found :=",

@@ -1,4 +1,4 @@
-"""What differs from Ollama 0.30 on. These need GPU_SCALER_OLLAMA=built; tests/scaler plays them without."""
+"""What differs from Ollama 0.30 on. These need GPU_SCALER_OLLAMA=built; tests/service plays them without."""
 
 import json
 import os

@@ -259,8 +259,8 @@ def estimate(
     """Work out how a model would be loaded and how fast it would be, or what a number of layers takes."""
     import vram_estimator as library
     from gpu_scaler.cli.estimating import question_about
+    from gpu_scaler.cli.finding import find_subject
     from gpu_scaler.cli.speeds import SpeedFlags
-    from gpu_scaler.cli.subjects import find_subject
 
     with _plain_errors():
         room = _stated_room(vram or [], card or [])

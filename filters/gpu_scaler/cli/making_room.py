@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel
@@ -29,6 +30,7 @@ from gpu_scaler.serve.files import keep_failure
 from gpu_scaler.service.protocol import OrderAnswer
 from vram_estimator.units import InputError
 
+ShapeT = TypeVar("ShapeT")
 # The claim of `run` outlasts a restart of Open WebUI, and ends this long after `run` is killed.
 _CLAIM_SECONDS, _RENEW_SECONDS = 60, 10
 _CHECK_SECONDS, _ORDER_SECONDS = 5, 90
@@ -56,6 +58,12 @@ class Orders:
                         raise
                 self._patient.get(f"/api/v1/functions/id/{row['id']}/valves/spec", object)
         raise InputError(f"GPU Scaler is off, not Global or too old; run: gpu-scaler install {self._quick.name}")
+
+    def status(self, shape: type[ShapeT], flags: str = "") -> ShapeT:
+        try:
+            return parsed(self.ask(f"status{flags} --json"), shape)
+        except AnswerError as error:
+            raise InputError(f"the filter's answer {error}") from None
 
     def send(self, words: str, machine: str | None = None, details: str = "") -> OrderResult:
         """Raises InputError if nothing was done."""

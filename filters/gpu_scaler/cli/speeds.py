@@ -21,7 +21,7 @@ class SpeedFlags:
 @cache
 def _learned(url: str | None, ollama: str) -> Speeds | None:
     """By Open WebUI, or else by a `serve` on this machine."""
-    from gpu_scaler.cli.status import learned_speeds
+    from gpu_scaler.cli.learned_speeds import learned_speeds
 
     by_server = learned_speeds(url)
     return next(iter(by_server.values())) if len(by_server) == 1 else by_server.get(ollama)

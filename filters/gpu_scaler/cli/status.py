@@ -3,11 +3,8 @@
 import asyncio
 import json
 import time
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel
-
-from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.cli.checks import Deployment, Finding, Servers, StatusAsJson, findings_in, report_from_here
 from gpu_scaler.cli.display import plain_console
 from gpu_scaler.cli.login import admin_login
@@ -23,10 +20,8 @@ from gpu_scaler.service.protocol import OWN_PATH
 from gpu_scaler.service.runtime import Runtime
 from gpu_scaler.service.status import report_on
 from gpu_scaler.store import MemoryBackend
-from vram_estimator.speed import Speeds
 from vram_estimator.units import InputError
 
-ShapeT = TypeVar("ShapeT")
 _WATCH_SECONDS = 2
 
 
@@ -57,13 +52,6 @@ def last_decisions(source: Orders | LocalServe, machine: str | None) -> str:
     return _asked_for_text(source, f"why --on {machine}" if machine else "why")
 
 
-def _asked_for_json(orders: Orders, flags: str, shape: type[ShapeT]) -> ShapeT:
-    try:
-        return parsed(orders.ask(f"status{flags} --json"), shape)
-    except AnswerError as error:
-        raise InputError(f"the filter's answer {error}") from None
-
-
 def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> str:
     if not orders:
         return _from_here(reports)
@@ -77,7 +65,7 @@ def _as_text(reports: list[ServerReport], orders: Orders | None, flags: str) -> 
 def _as_json(reports: list[ServerReport], orders: Orders | None, flags: str) -> dict[str, Any]:
     found: dict[str, Any] = {"servers": [server_as_json(report) for report in reports], "open_webui": None, "error": ""}
     try:
-        return found | {"open_webui": _asked_for_json(orders, flags, dict[str, Any]) if orders else None}
+        return found | {"open_webui": orders.status(dict[str, Any], flags) if orders else None}
     except InputError as error:
         return found | {"error": str(error)}
 
@@ -87,7 +75,7 @@ def findings_of_the_status(deployment: Deployment) -> tuple[list[Finding], str]:
     viewpoint = "Ollama and the GPU were looked at from here."
     if deployment.url and not deployment.is_from_here:
         try:
-            status = _asked_for_json(Orders(deployment.url, admin_login()), "", StatusAsJson)
+            status = Orders(deployment.url, admin_login()).status(StatusAsJson)
         except InputError as error:
             viewpoint += f" A name from inside Docker does not work here. Open WebUI's own view is not known: {error}."
         else:
@@ -95,24 +83,6 @@ def findings_of_the_status(deployment: Deployment) -> tuple[list[Finding], str]:
     elif not deployment.is_from_here and (serve := LocalServe.find()):
         return findings_in(serve.report(0)), f"That is how gpu-scaler serve at {serve.url} sees Ollama and the GPU."
     return findings_in(asyncio.run(report_from_here(deployment))), viewpoint
-
-
-class _TimedServer(BaseModel):
-    url: str
-    speeds: Speeds | None = None
-
-
-class _TimedServers(BaseModel):
-    servers: list[_TimedServer]
-
-
-def learned_speeds(url: str | None) -> dict[str, Speeds | None]:
-    """By Ollama's address. From Open WebUI, or else from a `serve` on this machine, if one is running."""
-    if not url:
-        serve = LocalServe.find()
-        return {server.url: server.speeds for server in serve.report(0).servers} if serve else {}
-    report = _asked_for_json(Orders(url, admin_login()), "", _TimedServers)
-    return {server.url: server.speeds for server in report.servers}
 
 
 def show_status_of_serve(serve: LocalServe, since_seconds: float | None, watches: bool, as_json: bool) -> bool:

@@ -1,8 +1,9 @@
 """A model as Ollama describes and lists it, and the estimator for it under the options that decide how it loads."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from gpu_scaler.core.memory.cards import Memory
@@ -223,7 +224,6 @@ class Model:
     ollama_version: str = ""
     description: Description = field(default_factory=Description)
     missing: bool = False
-    _sizings: dict[tuple[Settings, int | None, int | None], Sizing] = field(default_factory=dict)
 
     @property
     def engine(self) -> EngineTraits:
@@ -247,12 +247,13 @@ class Model:
     def embeds(self) -> bool:
         return bool(self.description.profile and self.description.profile.embeds)
 
-    def sizing(self, settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
-        """Kept, since a sizing remembers the figures that it has worked out."""
-        key = settings, overhead_bytes, reserve_bytes
-        if not (sizing := self._sizings.get(key)) and self.description.profile:
-            if len(self._sizings) >= _MAX_SIZINGS:
-                self._sizings.clear()
-            sizing = Sizing(Pricing(self.description.profile, settings), overhead_bytes, reserve_bytes)
-            self._sizings[key] = sizing
+    @cached_property
+    def sizing(self) -> Callable[[Settings, int | None, int | None], Sizing | None]:
+        """By the settings, the overhead and the reserve. Each is kept, since it remembers what it has worked out."""
+        profile = self.description.profile
+
+        @lru_cache(maxsize=_MAX_SIZINGS)
+        def sizing(settings: Settings, overhead_bytes: int | None, reserve_bytes: int | None) -> Sizing | None:
+            return Sizing(Pricing(profile, settings), overhead_bytes, reserve_bytes) if profile else None
+
         return sizing

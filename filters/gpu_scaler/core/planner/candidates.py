@@ -88,9 +88,9 @@ def _without(situation: Situation, plan: Plan, other: Occupant) -> Plan:
 
 
 def _staying(situation: Situation, plan: Plan) -> list[Occupant]:
-    """In the order in which Ollama evicts them."""
+    """In the order in which Ollama evicts them. It takes an idle pin before a busy model, and any may become busy."""
     staying = (other for other in situation.neighbours if other not in (*plan.leavers, *plan.displaced))
-    return sorted(staying, key=lambda other: (other.is_busy, other.is_pinned, other.row and other.row.expires_at))
+    return sorted(staying, key=lambda other: (not other.is_pinned, other.is_busy, other.row and other.row.expires_at))
 
 
 def _after_ollamas_evictions(situation: Situation, plan: Plan, layers: int) -> Plan:

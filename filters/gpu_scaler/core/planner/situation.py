@@ -252,6 +252,8 @@ class Situation:
         """Whether the card is shared just now, the filter has lowered the model, or other programs have moved."""
         if self.waiting_programs or self.view.other_tenants() or self.view.observation.asked_to_leave:
             return True
+        if not self.unchanged.layers and self.view.neighbour_bytes:
+            return True
         if not (self.kept and self.sizing):
             has_filled_since = self.memory is not None and self.memory.unseen_bytes < -CALM_RANGE_BYTES
             return has_filled_since or (self.may_spill(self.unchanged) and self.unchanged.spilled_bytes(100) > 0)

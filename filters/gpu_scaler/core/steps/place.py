@@ -222,6 +222,9 @@ def on_prepared(view: ModelView, event: Prepared) -> Outcome:
 def _count_after_probe(view: ModelView, placement: Placement, fitted: Load) -> int | None:
     """A count is sent only if Ollama placed more than it."""
     ceiling = view.ceiling
+    # If it places fewer layers than have just failed, another program has grown, and Ollama has allowed for that.
+    if placement.strikes == 1 and fitted.layers < placement.earlier_layers:
+        placement.layers = fitted.layers
     passes_ceiling = ceiling is not None and fitted.layers_without_experts > ceiling
     needs_count = fitted.layers > placement.layers or passes_ceiling
     placement.layers = min(fitted.layers, placement.layers)

@@ -1,4 +1,4 @@
-"""The rules in core/planner/spill.py, and the watcher's on a card that spills, as scenarios."""
+"""The planner and the watcher on a card that spills, as scenarios."""
 
 from dataclasses import replace
 
