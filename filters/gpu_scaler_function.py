@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+a940bf8
+version: 0.2.0+e6361de
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7411,6 +7411,7 @@ class Situation:
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
         self.neighbours = view.neighbours()
+        self.has_a_pin_beside = any(neighbour.is_pinned for neighbour in self.neighbours)
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
         # By owner, the programs that have been promised memory and have still to take it.
@@ -7548,7 +7549,12 @@ class Situation:
     @property
     def is_quiet(self) -> bool:
         """Nothing calls for the filter, so whatever it does must be no worse than doing nothing."""
-        return not (self.must_change or self.valves.seek_more_layers or self._has_been_disturbed)
+        return not (self.must_change or self.may_outdo_ollama or self._has_been_disturbed)
+
+    @property
+    def may_outdo_ollama(self) -> bool:
+        """The admin has asked for that, or has pinned a model, which would otherwise cost its neighbours layers."""
+        return self.valves.seek_more_layers or self.has_a_pin_beside
 
     @cached_property
     def awaited(self) -> Awaited | None:
@@ -7621,8 +7627,7 @@ class Situation:
             return False
         needs_its_tower = self.view.request.pictures > 0 and self.sizing.pricing.tower_if_whole.weights_bytes > 0
         has_experts_in_ram = self.offloads_experts and plan.layers < self.total_layers
-        has_a_pin_beside = any(neighbour.is_pinned for neighbour in self.neighbours)
-        return plan.num_gpu is None and (has_experts_in_ram or needs_its_tower) and not has_a_pin_beside
+        return plan.num_gpu is None and (has_experts_in_ram or needs_its_tower) and not self.has_a_pin_beside
 '''
 
 SOURCES["gpu_scaler.core.planner.constraints"] = r'''
@@ -7931,7 +7936,7 @@ def _gains_a_step(situation: Situation, plan: Plan) -> bool:
 def _is_no_bolder_than_ollama(situation: Situation, plan: Plan) -> bool:
     """A fuller card leaves less for whatever starts next, so only an admin can ask for that."""
     is_our_count = plan.way is Way.COUNT and not situation.is_as_asked(plan)
-    is_a_first_load = not (situation.kept or situation.valves.seek_more_layers)
+    is_a_first_load = not (situation.kept or situation.may_outdo_ollama)
     return not (is_our_count and is_a_first_load and plan.layers > situation.unchanged.layers)
 
 
@@ -8136,7 +8141,7 @@ def _on_the_ladder(
         sizing, memory, whole = situation.sizing, situation.memory, situation.allowed_layers
         if not (sizing and memory and sizing.fits(whole, memory, view.valves.scaling_start)):
             return False
-        is_beside_a_pin = situation.has_a_reading and any(other.is_pinned for other in situation.neighbours)
+        is_beside_a_pin = situation.has_a_reading and situation.has_a_pin_beside
         spares_pins = not is_beside_a_pin or sizing.spares_others(whole, memory, must_be_sure=True)
         return not whole or (sizing.scheduler.accepts(whole, memory.sure_room_bytes) and spares_pins)
 
@@ -8966,13 +8971,14 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
         return _after_a_failure(situation, situation.setback, plan)
     if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.too_large:
         return Cause.RAISE, _for_a_raise(situation, kept)
+    is_forced = objection is not None and bool(situation.too_large or situation.waiting_for)
+    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
+        hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
+        lead = f"{hindrance}, so the" if hindrance else "The"
+        cause = objection.cause if objection and (situation.too_large or not is_as_asked) else plain
+        return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
     if objection and situation.too_large:
         return objection.cause, objection.in_words(situation)
-    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
-        hindrance = objection.in_words(situation) if objection and situation.waiting_for else held_by_others(situation)
-        lead = f"{hindrance}, so the" if hindrance else "The"
-        cause = objection.cause if objection and not is_as_asked else plain
-        return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
         overruled = f"The GPU has no room for num_gpu {situation.ceiling}"
         return (Cause.PRESSURE, overruled) if plan.way is Way.COUNT else (Cause.OLLAMA, overruled)
@@ -10804,7 +10810,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
-        spares_pins=memory is not None and not plan.displaced and any(each.is_pinned for each in situation.neighbours),
+        spares_pins=memory is not None and not plan.displaced and situation.has_a_pin_beside,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -10841,7 +10847,7 @@ def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | N
     sizing, memory = plan.sizing, situation.memory
     if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
         return sizing.held_batch(decision.layers)
-    percent = situation.valves.tolerated_percent
+    percent = situation.limit_percent if situation.too_large else situation.valves.tolerated_percent
     return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
@@ -13828,7 +13834,7 @@ ResultT = TypeVar("ResultT")
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
 _LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
-# For one that has run a job, on a card where other programs hold much, though it counts next to nothing.
+# For a chat, if the tenant admits to a little while other programs hold much. ComfyUI counts only a small pool.
 _LATE_SIGN_SECONDS = 12
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
@@ -13877,18 +13883,15 @@ class Tenants:
             return None
         if not (task := self._letting_go.get(occupant.key)) or task.done():
             task = self._letting_go[occupant.key] = in_the_background(
-                self._or_none(tenant, occupant, look, patience_seconds)
+                self._or_none(tenant, occupant, look, bool(patience_seconds))
             )
         has_refused_before = patience_seconds and self._stubborn[tenant.key].strikes
         await asyncio.wait([task], timeout=0 if has_refused_before else patience_seconds)
         return task.result() if task.done() else None
 
-    async def _or_none(
-        self, tenant: Tenant, occupant: Occupant, look: Look, patience_seconds: float | None
-    ) -> int | None:
-        may_be_late = patience_seconds and (occupant.mark or occupant.least_bytes >= LEAST_TENANT_BYTES)
+    async def _or_none(self, tenant: Tenant, occupant: Occupant, look: Look, is_awaited: bool) -> int | None:
         with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
-            freed_bytes = await _have_let_go(tenant, occupant.model, look, bool(may_be_late))
+            freed_bytes = await _have_let_go(tenant, occupant.model, look, is_awaited)
             self._stubborn.pop(tenant.key, None)
             return freed_bytes
         self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
@@ -13947,13 +13950,13 @@ async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
-async def _have_let_go(tenant: Tenant, model: str, look: Look, may_be_late: bool) -> int | None:
+async def _have_let_go(tenant: Tenant, model: str, look: Look, is_awaited: bool) -> int | None:
     """It waits until the cards have stopped emptying, or have shown no sign of it. None if a job has come between."""
     before = await sight_of(tenant, model, look)
     await tenant.let_go(model)
     started = time.monotonic()
-    is_much_held = before.others_bytes > CALM_RANGE_BYTES
-    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late and is_much_held else _FIRST_SIGN_SECONDS)
+    may_be_late = is_awaited and bool(before.counted_bytes) and before.others_bytes > CALM_RANGE_BYTES
+    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late else _FIRST_SIGN_SECONDS)
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await sight_of(tenant, model, look), time.monotonic()
@@ -22176,5 +22179,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+a940bf8")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e6361de")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -42,7 +42,7 @@ def test_a_small_model_does_not_hold_up_the_large_ones_leaving(household, page):
     server.http.post("/api/embed", json={"model": "nomic-embed", "input": "Hi"}).raise_for_status()
     say(page, "qwen3-14b")
     assert len(server.resident()) == 2
-    (game := Game(server.card)).grow_to(1536 * MIB)
+    (game := Game(server.card)).grow_to(server.card.get("total") - server.card.used + 256 * MIB)
     assert game.hold(9 * GIB) and not game.refusals
 
 

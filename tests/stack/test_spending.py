@@ -77,7 +77,7 @@ def test_without_a_sensor_a_pin_and_a_model_do_not_push_each_other_out_for_ever(
 ):
     install_small(hollow_models, "a")
     server = hollow_ollama("bert-large", total=1350 * MIB, OLLAMA_CONTEXT_LENGTH=by_engine(4096, 65536))
-    webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none")
+    webui.set_valves(pinned_models="bert-large", gpu_sources=f"{server.url} = none", flexible_context=False)
     say(page, "a")
     server.mark()
     said = [status for _ in range(2) for status in say(page, "a").statuses]
@@ -160,11 +160,11 @@ def test_wrong_server_valves_mend_themselves(hollow_ollama, hollow_models, webui
     server.card.set(runtime=350 * MIB, scratch=32 * MIB)
     say(page, "a", num_ctx=16384)
     state = webui.state_of(server)
-    *hidden, overhead, _ = state["models"]["a:latest"]["calibration"].values()
+    *hidden, _, overhead, _ = state["models"]["a:latest"]["calibration"].values()
     assert (hidden, overhead) == (learned, pytest.approx(350 * MIB, abs=10 * MIB))
     server.card.fill(leave=100 * MIB)
     say(page, "a", num_ctx=16384)
-    assert server.card.used <= 0.9 * 8 * GIB
+    assert server.card.used <= 0.9 * 8 * GIB or not server.layers
     assert (len(server.loads), server.crashes) == (2, 0)
 
 

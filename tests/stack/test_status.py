@@ -122,6 +122,7 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
             wait_for(lambda: generator.memory.held)
             note("an image", generator.memory.held)
             assert drawing.result()
+            wait_for(lambda: webui.said("loaded for the next message"), what="the model to come back")
             note("after it", generator.memory.held)
             generator.memory.hold(0)
             note("the generator has let go by itself")
@@ -132,7 +133,7 @@ def test_after_an_evening_the_page_agrees_with_the_cards_ledger_and_ollamas_log(
 
     counts = dict(re.findall(r"(loads|hand-overs|crashed requests): (\d+)", shown))
     assert (
-        counts == {"loads": str(len(server.loads)), "hand-overs": "2", "crashed requests": "1"} and server.crashes == 1
+        counts == {"loads": str(len(server.loads)), "hand-overs": "3", "crashed requests": "1"} and server.crashes == 1
     )
     assert sum(map(int, re.findall(r"<td>(\d+)</td></tr>", shown))) == len(replies)
     # The game lasts a second or two after the chat, which is one snapshot or more.

@@ -17,7 +17,10 @@ QUOTED = "error parsing tool call: raw='Cannot connect to host db:5432', err=inv
 
 
 def with_less_patience(webui):
-    source, changes = FUNCTION_FILE.read_text(), (("_RESTART_SECONDS = 30.0", "30.0"), ("_SERVE_SECONDS = 3, 10", "10"))
+    source, changes = (
+        FUNCTION_FILE.read_text(),
+        (("RESTART_SECONDS = 30.0", "30.0"), ("_SIGN_OF_LIFE_SECONDS = 10", "10")),
+    )
     for line, seconds in changes:
         assert source.count(line) == 1
         source = source.replace(line, line.replace(seconds, "1"))

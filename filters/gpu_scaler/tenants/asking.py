@@ -24,7 +24,7 @@ ResultT = TypeVar("ResultT")
 _SILENCE_FACTOR, _LEAST_SILENT_SECONDS = 5, 0.25
 _STUBBORN_SECONDS = 60
 _LOOK_SECONDS, _SETTLING_SECONDS, _FIRST_SIGN_SECONDS, _FREEING_SECONDS = 0.1, 0.3, 1, 15
-# For one that has run a job, on a card where other programs hold much, though it counts next to nothing.
+# For a chat, if the tenant admits to a little while other programs hold much. ComfyUI counts only a small pool.
 _LATE_SIGN_SECONDS = 12
 
 FindTenants = Callable[[AdminValves], Awaitable[Sequence[Tenant]]]
@@ -73,18 +73,15 @@ class Tenants:
             return None
         if not (task := self._letting_go.get(occupant.key)) or task.done():
             task = self._letting_go[occupant.key] = in_the_background(
-                self._or_none(tenant, occupant, look, patience_seconds)
+                self._or_none(tenant, occupant, look, bool(patience_seconds))
             )
         has_refused_before = patience_seconds and self._stubborn[tenant.key].strikes
         await asyncio.wait([task], timeout=0 if has_refused_before else patience_seconds)
         return task.result() if task.done() else None
 
-    async def _or_none(
-        self, tenant: Tenant, occupant: Occupant, look: Look, patience_seconds: float | None
-    ) -> int | None:
-        may_be_late = patience_seconds and (occupant.mark or occupant.least_bytes >= LEAST_TENANT_BYTES)
+    async def _or_none(self, tenant: Tenant, occupant: Occupant, look: Look, is_awaited: bool) -> int | None:
         with failing_open(f"cannot free the memory of {tenant.label} at {tenant.key}", remedy="Restart that program."):
-            freed_bytes = await _have_let_go(tenant, occupant.model, look, bool(may_be_late))
+            freed_bytes = await _have_let_go(tenant, occupant.model, look, is_awaited)
             self._stubborn.pop(tenant.key, None)
             return freed_bytes
         self._stubborn[tenant.key].strike(time.monotonic(), _STUBBORN_SECONDS)
@@ -143,13 +140,13 @@ async def sight_of(tenant: Tenant, model: str, look: Look) -> Sight:
     return Sight(lefts if observation.listings else (None, None), next(others, 0), holdings.counted_bytes.get(model))
 
 
-async def _have_let_go(tenant: Tenant, model: str, look: Look, may_be_late: bool) -> int | None:
+async def _have_let_go(tenant: Tenant, model: str, look: Look, is_awaited: bool) -> int | None:
     """It waits until the cards have stopped emptying, or have shown no sign of it. None if a job has come between."""
     before = await sight_of(tenant, model, look)
     await tenant.let_go(model)
     started = time.monotonic()
-    is_much_held = before.others_bytes > CALM_RANGE_BYTES
-    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late and is_much_held else _FIRST_SIGN_SECONDS)
+    may_be_late = is_awaited and bool(before.counted_bytes) and before.others_bytes > CALM_RANGE_BYTES
+    settled_bytes, done_at = 0, started + (_LATE_SIGN_SECONDS if may_be_late else _FIRST_SIGN_SECONDS)
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         sight, now = await sight_of(tenant, model, look), time.monotonic()

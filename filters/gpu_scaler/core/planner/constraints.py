@@ -303,7 +303,7 @@ def _gains_a_step(situation: Situation, plan: Plan) -> bool:
 def _is_no_bolder_than_ollama(situation: Situation, plan: Plan) -> bool:
     """A fuller card leaves less for whatever starts next, so only an admin can ask for that."""
     is_our_count = plan.way is Way.COUNT and not situation.is_as_asked(plan)
-    is_a_first_load = not (situation.kept or situation.valves.seek_more_layers)
+    is_a_first_load = not (situation.kept or situation.may_outdo_ollama)
     return not (is_our_count and is_a_first_load and plan.layers > situation.unchanged.layers)
 
 

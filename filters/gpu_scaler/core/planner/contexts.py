@@ -134,7 +134,7 @@ def _on_the_ladder(
         sizing, memory, whole = situation.sizing, situation.memory, situation.allowed_layers
         if not (sizing and memory and sizing.fits(whole, memory, view.valves.scaling_start)):
             return False
-        is_beside_a_pin = situation.has_a_reading and any(other.is_pinned for other in situation.neighbours)
+        is_beside_a_pin = situation.has_a_reading and situation.has_a_pin_beside
         spares_pins = not is_beside_a_pin or sizing.spares_others(whole, memory, must_be_sure=True)
         return not whole or (sizing.scheduler.accepts(whole, memory.sure_room_bytes) and spares_pins)
 

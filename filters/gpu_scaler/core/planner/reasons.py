@@ -47,13 +47,14 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
         return _after_a_failure(situation, situation.setback, plan)
     if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.too_large:
         return Cause.RAISE, _for_a_raise(situation, kept)
+    is_forced = objection is not None and bool(situation.too_large or situation.waiting_for)
+    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
+        hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
+        lead = f"{hindrance}, so the" if hindrance else "The"
+        cause = objection.cause if objection and (situation.too_large or not is_as_asked) else plain
+        return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
     if objection and situation.too_large:
         return objection.cause, objection.in_words(situation)
-    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
-        hindrance = objection.in_words(situation) if objection and situation.waiting_for else held_by_others(situation)
-        lead = f"{hindrance}, so the" if hindrance else "The"
-        cause = objection.cause if objection and not is_as_asked else plain
-        return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
         overruled = f"The GPU has no room for num_gpu {situation.ceiling}"
         return (Cause.PRESSURE, overruled) if plan.way is Way.COUNT else (Cause.OLLAMA, overruled)

@@ -128,6 +128,7 @@ class Situation:
         self.total_layers = self.sizing.total_layers if self.sizing else UNSIZED_LAYERS
         self.allowed_layers = self.total_layers if ceiling is None else min(ceiling, self.total_layers)
         self.neighbours = view.neighbours()
+        self.has_a_pin_beside = any(neighbour.is_pinned for neighbour in self.neighbours)
         # The placement that is loaded, if the request's runner options would leave it so.
         self.loaded = running if running and view.reuses(running, options) else None
         # By owner, the programs that have been promised memory and have still to take it.
@@ -265,7 +266,12 @@ class Situation:
     @property
     def is_quiet(self) -> bool:
         """Nothing calls for the filter, so whatever it does must be no worse than doing nothing."""
-        return not (self.must_change or self.valves.seek_more_layers or self._has_been_disturbed)
+        return not (self.must_change or self.may_outdo_ollama or self._has_been_disturbed)
+
+    @property
+    def may_outdo_ollama(self) -> bool:
+        """The admin has asked for that, or has pinned a model, which would otherwise cost its neighbours layers."""
+        return self.valves.seek_more_layers or self.has_a_pin_beside
 
     @cached_property
     def awaited(self) -> Awaited | None:
@@ -338,5 +344,4 @@ class Situation:
             return False
         needs_its_tower = self.view.request.pictures > 0 and self.sizing.pricing.tower_if_whole.weights_bytes > 0
         has_experts_in_ram = self.offloads_experts and plan.layers < self.total_layers
-        has_a_pin_beside = any(neighbour.is_pinned for neighbour in self.neighbours)
-        return plan.num_gpu is None and (has_experts_in_ram or needs_its_tower) and not has_a_pin_beside
+        return plan.num_gpu is None and (has_experts_in_ram or needs_its_tower) and not self.has_a_pin_beside

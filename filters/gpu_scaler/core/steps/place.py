@@ -143,7 +143,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
-        spares_pins=memory is not None and not plan.displaced and any(each.is_pinned for each in situation.neighbours),
+        spares_pins=memory is not None and not plan.displaced and situation.has_a_pin_beside,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -180,7 +180,7 @@ def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | N
     sizing, memory = plan.sizing, situation.memory
     if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
         return sizing.held_batch(decision.layers)
-    percent = situation.valves.tolerated_percent
+    percent = situation.limit_percent if situation.too_large else situation.valves.tolerated_percent
     return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
