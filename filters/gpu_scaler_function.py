@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+e6361de
+version: 0.2.0+046bb79
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3839,8 +3839,8 @@ class Sizing:
         """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
         size_bytes = self.pricing.layer_bytes(layers)
         error_bytes = (size_bytes + self.pricing.held_back_bytes(layers)) // 50
-        # No layer is split between two cards.
-        return _DRIFT_BYTES + error_bytes + (size_bytes // layers if cards > 1 else 0)
+        # One layer more is the margin, and another since none is split between two cards.
+        return _DRIFT_BYTES + error_bytes + min(2, cards) * size_bytes // layers
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""
@@ -4911,8 +4911,8 @@ class Placement(Stored):
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
-    # Pinned models were loaded, and were not expected to leave for it.
-    spares_pins: bool = False
+    # What the pinned models held that were not expected to leave for it. None if there were none.
+    spared_pin_bytes: int | None = None
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
 
@@ -5111,18 +5111,23 @@ class ServerState(Stored):
     listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
-    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever, and 0 not at all.
+    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
     usual_keep_seconds: int = 300
+    # Until then, its own keep-alive is taken to be 0.
+    no_stay_until: float = 0
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
-    # A load pushed out a pin that there was room for, as under OLLAMA_MAX_LOADED_MODELS=1.
-    keeps_one_model: bool = False
+    # How sure it is that OLLAMA_MAX_LOADED_MODELS is 1, from loads that pushed out a pin which had room. 1 is sure.
+    one_model_evidence: float = 0
     # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
     unload_seconds: float = 0
     # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
     gpu_slowness: float = 0
     ram_slowness: float = 0
     reading_slowness: float = 0
+
+    def keeps_no_model(self, now: float) -> bool:
+        return now < self.no_stay_until
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""
@@ -5741,6 +5746,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
     for server in ledger.servers.values():
         server.unloaded_at -= seconds
         server.listed_at -= seconds
+        server.no_stay_until -= seconds
         for note in (*server.notes, *server.option_changes):
             note.at -= seconds
         for weighing in server.weighings.values():
@@ -7300,6 +7306,8 @@ from gpu_scaler.core.state.view import ModelView
 
 # About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
 _INDEXING_SECONDS = 20
+# Clients give up on a request that stays silent for much longer.
+LONGEST_WAIT_SECONDS = 60
 # The memory limit once RAM has run out.
 _LIFTED_PERCENT = 99
 
@@ -7489,6 +7497,10 @@ class Situation:
             return plan.layers
         return self.total_layers if plan.num_gpu is None else min(plan.num_gpu, self.total_layers)
 
+    def layers_on_the_gpu(self, plan: Plan) -> int:
+        """At most, as Ollama counts them. With experts in RAM, its own fit puts every layer there."""
+        return self.total_layers if plan.way is Way.OWN_FIT and self.offloads_experts else self.most_layers_of(plan)
+
     def are_too_few(self, layers: int) -> bool:
         """For the admin's least share on the GPU. A user's own low count is their choice."""
         return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
@@ -7585,7 +7597,7 @@ class Situation:
         return self.now - placement.made_at < self.cooldown_seconds
 
     @cached_property
-    def overfilled(self) -> Placement | None:
+    def overfilling_placement(self) -> Placement | None:
         """The last placement, if it has left a card that it overfilled, and would overfill it again."""
         last, view = self.state.placement, self.view
         if self.running or not (last and self.memory and self.has_a_reading and view.reuses(last, self.options)):
@@ -7600,12 +7612,12 @@ class Situation:
         return self.setback is not None and self.setback.kind is FailureKind.SYSTEM_MEMORY
 
     @property
-    def too_large(self) -> Placement | None:
+    def stepping_down_from(self) -> Placement | None:
         """The placement that the model has to step down from."""
         if self.setback:
             return None if self.lacks_ram else self.setback.placement
         must_shrink = self.must_change and self.kept and not self.are_too_few(self.kept.layers)
-        return self.kept if must_shrink else self.overfilled
+        return self.kept if must_shrink else self.overfilling_placement
 
     # The cards
 
@@ -7643,7 +7655,7 @@ from typing import NamedTuple
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spilled
-from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
 from gpu_scaler.core.state.ledger import Cause, Lesson
 from gpu_scaler.core.state.observation import Leeway
 from vram_estimator.units import MIB
@@ -7659,8 +7671,6 @@ _PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _DOUBT_PERCENT = 10
 # A reload holds up every request behind it. But a queue may never drain.
 _BUSY_COOLDOWNS, _LEAST_BUSY_SECONDS = 5, 10
-# Clients give up on a request that stays silent for much longer.
-LONGEST_WAIT_SECONDS = 60
 
 
 class Constraint(NamedTuple):
@@ -7678,16 +7688,15 @@ class Constraint(NamedTuple):
 
 
 def _keeps_to_the_ceiling(situation: Situation, plan: Plan) -> bool:
-    """With experts in RAM, Ollama's own fit puts every layer on the GPU."""
-    is_all_layers = plan.way is Way.OWN_FIT and situation.offloads_experts
-    return (situation.total_layers if is_all_layers else plan.layers) <= situation.allowed_layers
+    return situation.layers_on_the_gpu(plan) <= situation.allowed_layers
 
 
 def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
     """On a retry, only a step down by the filter is refused."""
     makes_way = situation.is_small_job and bool(situation.neighbours or situation.waiting_programs)
     is_no_step = situation.setback is not None and (plan.is_unchanged or plan.way is Way.OWN_FIT)
-    return makes_way or is_no_step or not situation.are_too_few(situation.most_layers_of(plan))
+    may_find_more_room = any(other.most_bytes > other.least_bytes for other in (*plan.leavers, *plan.displaced))
+    return makes_way or is_no_step or may_find_more_room or not situation.are_too_few(situation.most_layers_of(plan))
 
 
 def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
@@ -7719,7 +7728,7 @@ def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
 def _may_use_the_tolerance(situation: Situation, plan: Plan) -> bool:
     """Going back above the limit is for when the program that forced a step has gone, and not for when it dips."""
     running, room_bytes = situation.running, sum(plan.memory.room_bytes) if plan.memory else 0
-    is_contested = situation.too_large or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
+    is_contested = situation.stepping_down_from or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
     is_not_ours = plan.way is Way.OWN_FIT or situation.is_as_asked(plan)
     return plan.is_unchanged or _does_what_no_count_can(situation, plan) or (is_not_ours and not is_contested)
 
@@ -7735,16 +7744,21 @@ def _keeps_under_the_limit(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.lacks_ram or not _may_use_the_tolerance(situation, plan):
         return not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, situation.limit_percent)
-    fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, hopeful=tolerated >= 100)
-    return fits or (plan.way is Way.COUNT and tolerated >= 100 and _is_worth_a_try(situation, plan))
+    is_hopeful = tolerated >= 100 and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
+    fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, is_hopeful)
+    return fits or (plan.way is Way.COUNT and is_hopeful and _is_worth_a_try(situation, plan))
+
+
+def _has_failed_before(situation: Situation, plan: Plan) -> bool:
+    failed_ceiling = situation.state.failed_ceiling
+    return failed_ceiling is not None and plan.layers >= failed_ceiling
 
 
 def _is_worth_a_try(situation: Situation, plan: Plan) -> bool:
-    sizing, memory, failed_ceiling = plan.sizing, plan.memory, situation.state.failed_ceiling
+    sizing, memory = plan.sizing, plan.memory
     assert sizing and memory
-    has_failed_before = failed_ceiling is not None and plan.layers >= failed_ceiling
     least_need_bytes = sizing.pricing.estimate(plan.layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    may_fit = not (sizing.measured or has_failed_before) and least_need_bytes <= sum(memory.unclaimed_bytes)
+    may_fit = not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
     return may_fit and memory.fails_when_full
 
 
@@ -7781,13 +7795,12 @@ def _cannot_hang_ollama(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.has_a_reading and plan.memory:
         return plan.sizing.scheduler.obeys(plan.layers, plan.memory.sure_room_bytes)
-    failed_ceiling, last, loaded = situation.state.failed_ceiling, situation.state.placement, situation.loaded
+    last, loaded = situation.state.placement, situation.loaded
     if not situation.is_as_asked(plan) or (loaded and plan.layers < loaded.layers):
         return True
-    has_failed = failed_ceiling is not None and plan.layers >= failed_ceiling
     was_lowered = bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < plan.layers)
     is_too_large = plan.memory is not None and plan.sizing.own_fit(plan.memory) < plan.layers
-    return not (has_failed or was_lowered or is_too_large)
+    return not (_has_failed_before(situation, plan) or was_lowered or is_too_large)
 
 
 def _fits_beside_other_models(situation: Situation, plan: Plan) -> bool:
@@ -7884,7 +7897,7 @@ def _can_mend_the_failure(situation: Situation, plan: Plan) -> bool:
 
 def _steps_down(situation: Situation, plan: Plan) -> bool:
     """By a step at least, and further with each retry. Ollama's own fit may adapt to a program that has grown."""
-    earlier, setback = situation.too_large, situation.setback
+    earlier, setback = situation.stepping_down_from, situation.setback
     if not earlier or plan.way is Way.KEEP or (setback and plan.is_unchanged):
         return True
     has_a_new_cause = situation.has_grown(earlier) and not earlier.has_overflowed
@@ -7963,11 +7976,11 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
-        return _has_lasted(situation, plan, situation.now - seconds)
-    return situation.now - kept.made_at >= seconds and _has_lasted(situation, plan, situation.now - seconds)
+        return _has_room_lasted(situation, plan, situation.now - seconds)
+    return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
 
 
-def _has_lasted(situation: Situation, plan: Plan, since: float) -> bool:
+def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
     sizing, memory, kept = plan.sizing, plan.memory, situation.kept
     assert kept
     if not (situation.has_a_reading and sizing and memory):
@@ -8019,7 +8032,7 @@ from gpu_scaler.core.memory.context import REPLY_TOKENS, choose_context, ladder,
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.constraints import is_at_ease
 from gpu_scaler.core.planner.situation import Situation
-from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.state.view import ModelView
 
@@ -8028,7 +8041,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
     request, modelfile = view.request, view.description.options
     if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
+        return modelfile | current.options, current.ceiling
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return view.asked_options, view.ceiling
@@ -8163,7 +8176,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.contexts import options_to_try
-from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import next_to_leave
@@ -8231,7 +8244,8 @@ def _in_leaving_order(situation: Situation) -> list[Occupant]:
         order.append(leaver)
         rest.remove(leaver)
     # For a load, Ollama too waits until a model has ended its reply. But it would evict an idle pin first.
-    may_wait = valves.unload_idle_models and not (situation.loaded or situation.setback or situation.is_background_work)
+    needs_a_load = not (situation.loaded or situation.setback or situation.is_background_work)
+    may_wait = valves.unload_idle_models and needs_a_load and situation.waited_seconds < LONGEST_WAIT_SECONDS
     return order + [other for other in rest if may_wait and other.most_bytes and other in situation.neighbours]
 
 
@@ -8269,7 +8283,7 @@ def _load(situation: Situation, start: Plan, num_gpu: int | None) -> Plan:
     asked = situation.total_layers if num_gpu is None else min(num_gpu, situation.total_layers)
     plan = replace(start, way=Way.OWN_FIT if num_gpu is None else Way.COUNT, num_gpu=num_gpu, layers=asked)
     if not situation.has_a_reading:
-        return _as_believed(situation, plan)
+        return _with_guessed_layers(situation, plan)
     plan = _after_ollamas_evictions(situation, plan, asked)
     return _as_ollama_fits_it(situation, plan) if num_gpu is None else plan
 
@@ -8301,14 +8315,14 @@ def _by_the_reading(situation: Situation, start: Plan, is_possible: IsPossible) 
     yield _load(situation, start, situation.ceiling)
     if situation.ceiling is not None:
         yield _load(situation, start, None)
-    yield from _most_layers(situation, start, start, lambda plan: not plan.displaced and is_possible(plan))
+    yield from _highest_count(situation, start, start, lambda plan: not plan.displaced and is_possible(plan))
     if (staying := _staying(situation, start)) and not any(other.is_pinned for other in staying):
         alone = _after_ollamas_evictions(situation, start, situation.total_layers)
-        yield from _most_layers(situation, start, alone, is_possible) if alone.displaced else ()
+        yield from _highest_count(situation, start, alone, is_possible) if alone.displaced else ()
     yield _load(situation, start, 0)
 
 
-def _most_layers(situation: Situation, start: Plan, at_best: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+def _highest_count(situation: Situation, start: Plan, at_best: Plan, is_possible: IsPossible) -> Iterator[Plan]:
     """The highest count that is possible, if there is one."""
     sizing, memory = at_best.sizing, at_best.memory
     assert sizing and memory
@@ -8327,7 +8341,9 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
         sends_the_count = situation.state.slow_reply and start.sizing and start.sizing.engine.fits_itself
         for count in range(situation.allowed_layers, 0, -1):
             way = Way.COUNT if sends_the_count and situation.must_change and not situation.setback else Way.PROBE
-            if is_possible(plan := _as_believed(situation, replace(start, way=way, num_gpu=count, layers=count))):
+            if is_possible(
+                plan := _with_guessed_layers(situation, replace(start, way=way, num_gpu=count, layers=count))
+            ):
                 yield plan
                 break
     yield _load(situation, start, 0)
@@ -8336,7 +8352,7 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
 # What is believed with no reading
 
 
-def _as_believed(situation: Situation, plan: Plan) -> Plan:
+def _with_guessed_layers(situation: Situation, plan: Plan) -> Plan:
     if not (plan.layers and plan.sizing):
         return plan
     at_most = min(plan.layers, plan.sizing.own_fit(plan.memory)) if plan.memory else plan.layers
@@ -8969,15 +8985,15 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
     plain = Cause.USER if plan.num_gpu == situation.ceiling is not None else Cause.OLLAMA
     if situation.setback:
         return _after_a_failure(situation, situation.setback, plan)
-    if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.too_large:
+    if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.stepping_down_from:
         return Cause.RAISE, _for_a_raise(situation, kept)
-    is_forced = objection is not None and bool(situation.too_large or situation.waiting_for)
+    is_forced = objection is not None and bool(situation.stepping_down_from or situation.waiting_for)
     if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
         hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
         lead = f"{hindrance}, so the" if hindrance else "The"
-        cause = objection.cause if objection and (situation.too_large or not is_as_asked) else plain
+        cause = objection.cause if objection and (situation.stepping_down_from or not is_as_asked) else plain
         return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
-    if objection and situation.too_large:
+    if objection and situation.stepping_down_from:
         return objection.cause, objection.in_words(situation)
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
         overruled = f"The GPU has no room for num_gpu {situation.ceiling}"
@@ -9020,10 +9036,10 @@ def too_few_in_words(situation: Situation, layers: int) -> str:
     if situation.waiting_programs:
         why, when = why_and_until_when(situation.waiting_programs, situation.now)
         advice = f"{why}. Try again {when}."
-    return (
-        f"The GPU is busy: only {layers} of this model's {situation.total_layers} layers fit on it, and the "
-        f"admin asks for at least {situation.valves.min_gpu_percent:g}%. {advice}"
-    )
+    fitting = f"only {layers} of this model's {situation.total_layers} layers fit"
+    fitting = fitting if situation.sizing else "this model does not fit"
+    share = f"{situation.valves.min_gpu_percent:g}%"
+    return f"The GPU is busy: {fitting} on it, and the admin asks for at least {share}. {advice}"
 
 
 def _plan_in_words(situation: Situation, plan: Plan) -> str:
@@ -10204,7 +10220,7 @@ from gpu_scaler.core.memory.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.memory.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import WAVER_BYTES
 from gpu_scaler.core.state.calibration import calibrate, recognise
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, end_hold, end_loads, holds_of
 from gpu_scaler.core.state.keep_alive import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.state.ledger import (
     MOST_DOUBLINGS,
@@ -10221,6 +10237,8 @@ from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outc
 from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
 from vram_estimator.listing import Clues, Load
+
+_NO_STAY_SECONDS = 900
 
 
 def _unsized_load(resident: Resident) -> Load:
@@ -10355,8 +10373,13 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
 def note_usual_stay(view: ModelView, row: Resident) -> None:
     """For a model that has just been loaded with no keep-alive."""
     seconds = round(row.expires_at - view.observation.at)
-    if row.expires_at and seconds >= 0:
+    if seconds > 0:
         view.server.usual_keep_seconds = FOR_EVER if is_kept_for_ever(row, view.now) else seconds
+        view.server.no_stay_until = 0
+    # A model that is being evicted looks the same. So does every one once the filter sends 0 itself, so this lapses.
+    is_alone = holds_of(view.ledger, *OF_A_REQUEST).keys() <= {view.request.id}
+    if row.expires_at and not seconds and is_alone and not view.server.keeps_no_model(view.now):
+        view.server.no_stay_until = view.now + _NO_STAY_SECONDS
 
 
 def _keep_calibration(view: ModelView, learned: Calibration) -> None:
@@ -10670,9 +10693,8 @@ SOURCES["gpu_scaler.core.steps.place"] = r'''
 from dataclasses import replace
 
 from gpu_scaler.core.planner.choice import Choice
-from gpu_scaler.core.planner.constraints import LONGEST_WAIT_SECONDS
 from gpu_scaler.core.planner.reasons import cause_and_reason, refusal, too_few_in_words, weighing_of
-from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.holds import end_loads
 from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
@@ -10698,7 +10720,7 @@ def decision_for(choice: Choice) -> Decision:
     plan, view, memory = best.plan, situation.view, situation.memory
     cause, reason = cause_and_reason(choice, plan)
     if plan.leavers:
-        reason = reason if situation.too_large or situation.waiting_programs else ""
+        reason = reason if situation.stepping_down_from or situation.waiting_programs else ""
         return Decision(Action.EVICT, reason=reason or "Making room on the GPU", occupant=plan.leavers[0])
     if plan.way is Way.KEEP:
         return Decision(Action.KEEP, plan.layers, plan.num_gpu)
@@ -10772,7 +10794,8 @@ def _eviction(choice: Choice, decision: Decision, leaver: Occupant) -> Evict:
         view.hold(HoldKind.PREPARE, sum(sizing.need_bytes(best.plan.layers)), sum(view.left_bytes()))
     without_it = (each.seconds for each in choice.weighed if not each.objection and leaver not in each.plan.leavers)
     saved_seconds = min(without_it, default=best.seconds + LONGEST_WAIT_SECONDS) - best.seconds
-    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(LONGEST_WAIT_SECONDS, saved_seconds)))
+    most_seconds = LONGEST_WAIT_SECONDS - choice.situation.waited_seconds
+    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(most_seconds, saved_seconds)))
 
 
 def hold_context(view: ModelView, placement: Placement) -> None:
@@ -10791,10 +10814,11 @@ def _kept(situation: Situation, placement: Placement) -> Placement:
 def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placement:
     view, last, sizing = situation.view, situation.state.placement, plan.sizing
     memory = situation.memory if situation.has_a_reading else None
+    pins = [neighbour.most_bytes for neighbour in situation.neighbours if neighbour.is_pinned]
     view.state.is_stay_shortened = False
     if situation.running and not situation.loaded:
         note_reload(view, situation.running)
-    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilled
+    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilling_placement
     is_the_same_again = last and not before and (last.layers, last.cause) == (decision.layers, decision.cause)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
@@ -10810,7 +10834,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
-        spares_pins=memory is not None and not plan.displaced and situation.has_a_pin_beside,
+        spared_pin_bytes=sum(pins) if pins and memory and not plan.displaced else None,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -10847,7 +10871,7 @@ def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | N
     sizing, memory = plan.sizing, situation.memory
     if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
         return sizing.held_batch(decision.layers)
-    percent = situation.limit_percent if situation.too_large else situation.valves.tolerated_percent
+    percent = situation.limit_percent if situation.stepping_down_from else situation.valves.tolerated_percent
     return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
@@ -11555,7 +11579,6 @@ from collections.abc import Sequence
 
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
@@ -11564,7 +11587,7 @@ from gpu_scaler.core.steps.admit import check_in
 from gpu_scaler.core.steps.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
 from gpu_scaler.core.steps.measure import note_usual_stay
 from gpu_scaler.core.steps.records import Audience, NoLongerPinned, Noted, PinBlocked
-from vram_estimator.units import MIB, format_size
+from vram_estimator.units import GIB, MIB, format_size
 
 # This takes whatever is loaded, and overrules a Modelfile's count.
 _AS_LOADED = {"num_gpu": -1}
@@ -11616,8 +11639,9 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
         return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
     options, neighbours = _options_in_force(view), view.neighbours()
     # A server that has been restarted has no model, and may have other settings.
-    view.server.keeps_one_model &= len(neighbours) == 1
-    if view.server.keeps_one_model:
+    if view.server.one_model_evidence >= 1 and len(neighbours) != 1:
+        view.server.one_model_evidence = 0
+    if view.server.one_model_evidence >= 1:
         obstacle = f"Pinned model {name} cannot stay, since Ollama keeps only one model loaded"
         return Outcome(
             records=(PinBlocked(f"{obstacle}. Raise OLLAMA_MAX_LOADED_MODELS, or unpin it", Audience.DEVELOPER),)
@@ -11652,19 +11676,27 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
     return Outcome(effects)
 
 
+def _note_a_pin_pushed_out(view: ModelView, placement: Placement) -> None:
+    """On a card that is nearly full, an error of the estimate may be to blame, so it has to happen twice in a row."""
+    if len(view.residents) > 1:
+        view.server.one_model_evidence = 0
+    elif placement.spared_pin_bytes is not None and not view.request.has_failed:
+        spare_bytes = view.free_bytes - placement.spared_pin_bytes
+        had_ample_room = spare_bytes > max(GIB, placement.reported_vram_bytes // 4)
+        view.server.one_model_evidence += 1 if had_ample_room else 0.5
+
+
 def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, ...]:
     """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
     observation, pins, profile = view.observation, view.valves.pins, view.description.profile
     effects: list[Effect] = []
-    has_room_to_spare = view.free_bytes > CALM_RANGE_BYTES
-    if placement.spares_pins and len(view.residents) == 1 and has_room_to_spare and not view.request.has_failed:
-        view.server.keeps_one_model = True
+    _note_a_pin_pushed_out(view, placement)
     if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
         effects.append(_stay_for(view, keep_alive))
     offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
     pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
     are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
-    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.keeps_one_model):
+    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.one_model_evidence >= 1):
         effects.append(BringBackPins())
     return tuple(effects)
 
@@ -14874,8 +14906,9 @@ class LocalPlacer(Placer):
         return placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
 
     async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        asked = payload.get("keep_alive")
-        return is_no_stay((await self._executor.view()).server.usual_keep_seconds if asked is None else asked)
+        if (asked := payload.get("keep_alive")) is not None:
+            return is_no_stay(asked)
+        return (await self._executor.view()).server.keeps_no_model(time.time())
 
     async def note_first_words(self) -> None:
         if self.placement and self.placement.settled_at is None:
@@ -15955,7 +15988,7 @@ def for_this_request(
             token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
             context=sizing.context if "num_ctx" in options else 0,
         )
-    if running and situation.has_a_reading and (choice := choose(situation)).situation.too_large:
+    if running and situation.has_a_reading and (choice := choose(situation)).situation.stepping_down_from:
         plan = choice.best.plan if choice.best else None
         is_lowered = plan is not None and not plan.leavers and plan.layers < running.layers
         lowered_share = plan.layers / running.total_layers if plan and is_lowered else None
@@ -22179,5 +22212,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e6361de")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+046bb79")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

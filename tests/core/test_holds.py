@@ -170,3 +170,15 @@ def test_what_two_programs_have_taken_is_counted_once(second_is_measured, growin
         world.other += sizes[owner]
         taken[owner] = sizes[owner]
         assert unmet_after_claiming() == 3 * GIB + 200 * MIB - sum(taken.values())
+
+
+@pytest.mark.parametrize("is_wanted_by_another", [False, True])
+def test_only_a_load_that_nobody_is_waiting_to_evict_shows_a_keep_alive_of_0(is_wanted_by_another):
+    world = World()
+    placement = world.send(world.admit())
+    if is_wanted_by_another:
+        begin_other_load(world, GIB)
+    world.expires_at = world.now
+    world.answer(placement)
+    assert world.server.keeps_no_model(world.now) != is_wanted_by_another
+    assert not world.server.keeps_no_model(world.now + 3600)

@@ -17,7 +17,7 @@ from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.admit import MAX_DEMANDS
-from gpu_scaler.core.steps.events import PinDue, Prepared
+from gpu_scaler.core.steps.events import PinDue, Prepared, Requested
 from gpu_scaler.core.steps.records import Action
 from rig.card import GIB, MIB
 from rig.world import NAME, TWIN, World
@@ -527,3 +527,48 @@ def test_renewing_a_pin_does_not_bring_back_its_modelfiles_count():
     world.chat()
     (renewal,) = world.play(PinDue(world.request(), may_evict=True)).effects
     assert renewal.options["num_gpu"] == -1
+
+
+@pytest.mark.parametrize("version", ["0.24.0", "0.32.15"])
+def test_the_least_share_refuses_no_model_that_fits_once_another_clients_has_left(version):
+    world = World(version=version, min_gpu_percent=100)
+    world.neighbours = [Resident("idle:latest", "", 7000 * MIB, 7000 * MIB)]
+    assert world.chat().action is Action.LOAD and world.layers == 33
+
+
+@pytest.mark.parametrize(("waited", "most_seconds"), [(0, 60), (50, 10), (60, 0)])
+def test_the_waits_for_models_that_are_answering_add_up_to_a_minute_at_most(waited, most_seconds):
+    world = World(pinned_models="pin")
+    busy = Resident("busy:latest", "", 6 * GIB, 6 * GIB, expires_at=world.now - 60)
+    world.neighbours = [Resident("pin:latest", "", 300 * MIB, 300 * MIB), busy]
+    effects = world.play(Requested(world.request(), world.now - waited)).effects
+    assert sum(effect.unload_seconds for effect in effects) == pytest.approx(most_seconds)
+
+
+def test_a_title_keeps_to_its_chats_count_after_a_raise():
+    world = World(min_gpu_percent=70)
+    world.chat(ceiling=25)
+    world.fill()
+    world.chat(ceiling=25)
+    world.other = 0
+    world.chat(after=600, ceiling=25)
+    world.chat(role=Role.TRAILING_TASK)
+    assert world.layers == 25
+
+
+def test_a_users_count_that_has_crashed_is_not_tried_again_on_hope():
+    world = World(version="0.32.15")
+    world.other = world.total - world.needs(33) + 100 * MIB
+    world.fail(world.admit(ceiling=99).placement, FailureKind.GPU_MEMORY, retry=3, ceiling=99)
+    assert world.admit(ceiling=99).placement.num_gpu != 99
+
+
+@pytest.mark.parametrize(("grown_mib", "loads"), [(0, 3), (300, 2)])
+def test_with_no_sensor_a_retry_keeps_an_own_fit_that_has_already_given_up_layers(grown_mib, loads):
+    world = World(total=6 * GIB, version="0.32.15")
+    world.sighted = False
+    world.chat()
+    placement, world.other = world.admit().placement, grown_mib * MIB
+    failed_layers = world.layers
+    world.send(world.fail(placement, FailureKind.GPU_MEMORY))
+    assert world.layers < failed_layers and len(world.loads) == loads

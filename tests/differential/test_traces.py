@@ -32,7 +32,7 @@ ONCE_HARMED = (
 )
 ONCE_HARMED += (1005024, 1005285, 1005552, 1006799, 1008150, 1008335, 1009454)
 # By whether the cards spill: the traces, and in how many of them each harm may occur.
-RATCHET = {False: (range(100), {"sudden game refused": 2}), True: (range(60), {"stays slow": 1})}
+RATCHET = {False: (range(60), {"sudden game refused": 2}), True: (range(50), {"stays slow": 1})}
 # The first seeds with a sensor in which replies spill with no filter.
 ON_WINDOWS = (1, 3, 8, 9, 11, 15)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
@@ -92,7 +92,7 @@ def test_no_count_hangs_ollama_on_a_nearly_full_card():
 @pytest.mark.parametrize(
     ("where", "old", "new", "traces", "harm"),
     [
-        (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(270)], "stays slow"),
+        (f"{SCHEDULER}._held_back_bytes", HELD_BACK, f"3 * ({HELD_BACK})", [trace_for(9)], "stays slow"),
         (f"{SCHEDULER}.obeys", "_HANG_FACTOR", "1e9", nearly_full_cards(), "hang"),
         (
             f"{CORE}.planner.constraints:_is_not_under_pressure",

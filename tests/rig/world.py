@@ -180,6 +180,8 @@ class World:
     def send(self, step, **ask):
         """Does what the step says, up to the load. Returns the placement that the request is sent under, if it is."""
         placement, fitted = step.placement, None
+        if not placement:
+            return None
         if step.preparation:
             self.layers = None
             if step.preparation.probes:

@@ -179,8 +179,9 @@ class LocalPlacer(Placer):
         return placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
 
     async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        asked = payload.get("keep_alive")
-        return is_no_stay((await self._executor.view()).server.usual_keep_seconds if asked is None else asked)
+        if (asked := payload.get("keep_alive")) is not None:
+            return is_no_stay(asked)
+        return (await self._executor.view()).server.keeps_no_model(time.time())
 
     async def note_first_words(self) -> None:
         if self.placement and self.placement.settled_at is None:

@@ -96,8 +96,8 @@ class Sizing:
         """Before 0.30, Ollama evicts if one byte is missing by its own count, and an estimate can be 2% below that."""
         size_bytes = self.pricing.layer_bytes(layers)
         error_bytes = (size_bytes + self.pricing.held_back_bytes(layers)) // 50
-        # No layer is split between two cards.
-        return _DRIFT_BYTES + error_bytes + (size_bytes // layers if cards > 1 else 0)
+        # One layer more is the margin, and another since none is split between two cards.
+        return _DRIFT_BYTES + error_bytes + min(2, cards) * size_bytes // layers
 
     def most_under(self, memory: Memory, percent: float) -> int:
         """The most layers that keep every card under `percent`, and leave Ollama's reserve free."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.contexts import options_to_try
-from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import next_to_leave
@@ -73,7 +73,8 @@ def _in_leaving_order(situation: Situation) -> list[Occupant]:
         order.append(leaver)
         rest.remove(leaver)
     # For a load, Ollama too waits until a model has ended its reply. But it would evict an idle pin first.
-    may_wait = valves.unload_idle_models and not (situation.loaded or situation.setback or situation.is_background_work)
+    needs_a_load = not (situation.loaded or situation.setback or situation.is_background_work)
+    may_wait = valves.unload_idle_models and needs_a_load and situation.waited_seconds < LONGEST_WAIT_SECONDS
     return order + [other for other in rest if may_wait and other.most_bytes and other in situation.neighbours]
 
 
@@ -111,7 +112,7 @@ def _load(situation: Situation, start: Plan, num_gpu: int | None) -> Plan:
     asked = situation.total_layers if num_gpu is None else min(num_gpu, situation.total_layers)
     plan = replace(start, way=Way.OWN_FIT if num_gpu is None else Way.COUNT, num_gpu=num_gpu, layers=asked)
     if not situation.has_a_reading:
-        return _as_believed(situation, plan)
+        return _with_guessed_layers(situation, plan)
     plan = _after_ollamas_evictions(situation, plan, asked)
     return _as_ollama_fits_it(situation, plan) if num_gpu is None else plan
 
@@ -143,14 +144,14 @@ def _by_the_reading(situation: Situation, start: Plan, is_possible: IsPossible) 
     yield _load(situation, start, situation.ceiling)
     if situation.ceiling is not None:
         yield _load(situation, start, None)
-    yield from _most_layers(situation, start, start, lambda plan: not plan.displaced and is_possible(plan))
+    yield from _highest_count(situation, start, start, lambda plan: not plan.displaced and is_possible(plan))
     if (staying := _staying(situation, start)) and not any(other.is_pinned for other in staying):
         alone = _after_ollamas_evictions(situation, start, situation.total_layers)
-        yield from _most_layers(situation, start, alone, is_possible) if alone.displaced else ()
+        yield from _highest_count(situation, start, alone, is_possible) if alone.displaced else ()
     yield _load(situation, start, 0)
 
 
-def _most_layers(situation: Situation, start: Plan, at_best: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+def _highest_count(situation: Situation, start: Plan, at_best: Plan, is_possible: IsPossible) -> Iterator[Plan]:
     """The highest count that is possible, if there is one."""
     sizing, memory = at_best.sizing, at_best.memory
     assert sizing and memory
@@ -169,7 +170,9 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
         sends_the_count = situation.state.slow_reply and start.sizing and start.sizing.engine.fits_itself
         for count in range(situation.allowed_layers, 0, -1):
             way = Way.COUNT if sends_the_count and situation.must_change and not situation.setback else Way.PROBE
-            if is_possible(plan := _as_believed(situation, replace(start, way=way, num_gpu=count, layers=count))):
+            if is_possible(
+                plan := _with_guessed_layers(situation, replace(start, way=way, num_gpu=count, layers=count))
+            ):
                 yield plan
                 break
     yield _load(situation, start, 0)
@@ -178,7 +181,7 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
 # What is believed with no reading
 
 
-def _as_believed(situation: Situation, plan: Plan) -> Plan:
+def _with_guessed_layers(situation: Situation, plan: Plan) -> Plan:
     if not (plan.layers and plan.sizing):
         return plan
     at_most = min(plan.layers, plan.sizing.own_fit(plan.memory)) if plan.memory else plan.layers

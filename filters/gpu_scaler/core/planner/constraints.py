@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spilled
-from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
 from gpu_scaler.core.state.ledger import Cause, Lesson
 from gpu_scaler.core.state.observation import Leeway
 from vram_estimator.units import MIB
@@ -26,8 +26,6 @@ _PLENTY_BYTES, _BEYOND_DOUBT_BYTES = 1536 * MIB, 2048 * MIB
 _DOUBT_PERCENT = 10
 # A reload holds up every request behind it. But a queue may never drain.
 _BUSY_COOLDOWNS, _LEAST_BUSY_SECONDS = 5, 10
-# Clients give up on a request that stays silent for much longer.
-LONGEST_WAIT_SECONDS = 60
 
 
 class Constraint(NamedTuple):
@@ -45,16 +43,15 @@ class Constraint(NamedTuple):
 
 
 def _keeps_to_the_ceiling(situation: Situation, plan: Plan) -> bool:
-    """With experts in RAM, Ollama's own fit puts every layer on the GPU."""
-    is_all_layers = plan.way is Way.OWN_FIT and situation.offloads_experts
-    return (situation.total_layers if is_all_layers else plan.layers) <= situation.allowed_layers
+    return situation.layers_on_the_gpu(plan) <= situation.allowed_layers
 
 
 def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
     """On a retry, only a step down by the filter is refused."""
     makes_way = situation.is_small_job and bool(situation.neighbours or situation.waiting_programs)
     is_no_step = situation.setback is not None and (plan.is_unchanged or plan.way is Way.OWN_FIT)
-    return makes_way or is_no_step or not situation.are_too_few(situation.most_layers_of(plan))
+    may_find_more_room = any(other.most_bytes > other.least_bytes for other in (*plan.leavers, *plan.displaced))
+    return makes_way or is_no_step or may_find_more_room or not situation.are_too_few(situation.most_layers_of(plan))
 
 
 def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
@@ -86,7 +83,7 @@ def _does_what_no_count_can(situation: Situation, plan: Plan) -> bool:
 def _may_use_the_tolerance(situation: Situation, plan: Plan) -> bool:
     """Going back above the limit is for when the program that forced a step has gone, and not for when it dips."""
     running, room_bytes = situation.running, sum(plan.memory.room_bytes) if plan.memory else 0
-    is_contested = situation.too_large or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
+    is_contested = situation.stepping_down_from or (running and room_bytes + CALM_RANGE_BYTES < running.calm_room_bytes)
     is_not_ours = plan.way is Way.OWN_FIT or situation.is_as_asked(plan)
     return plan.is_unchanged or _does_what_no_count_can(situation, plan) or (is_not_ours and not is_contested)
 
@@ -102,16 +99,21 @@ def _keeps_under_the_limit(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.lacks_ram or not _may_use_the_tolerance(situation, plan):
         return not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, situation.limit_percent)
-    fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, hopeful=tolerated >= 100)
-    return fits or (plan.way is Way.COUNT and tolerated >= 100 and _is_worth_a_try(situation, plan))
+    is_hopeful = tolerated >= 100 and not (plan.way is Way.COUNT and _has_failed_before(situation, plan))
+    fits = not sizing.excess_bytes(plan.layers, plan.num_gpu, memory, tolerated, is_hopeful)
+    return fits or (plan.way is Way.COUNT and is_hopeful and _is_worth_a_try(situation, plan))
+
+
+def _has_failed_before(situation: Situation, plan: Plan) -> bool:
+    failed_ceiling = situation.state.failed_ceiling
+    return failed_ceiling is not None and plan.layers >= failed_ceiling
 
 
 def _is_worth_a_try(situation: Situation, plan: Plan) -> bool:
-    sizing, memory, failed_ceiling = plan.sizing, plan.memory, situation.state.failed_ceiling
+    sizing, memory = plan.sizing, plan.memory
     assert sizing and memory
-    has_failed_before = failed_ceiling is not None and plan.layers >= failed_ceiling
     least_need_bytes = sizing.pricing.estimate(plan.layers).gpu_bytes * (100 - _DOUBT_PERCENT) // 100
-    may_fit = not (sizing.measured or has_failed_before) and least_need_bytes <= sum(memory.unclaimed_bytes)
+    may_fit = not sizing.measured and least_need_bytes <= sum(memory.unclaimed_bytes)
     return may_fit and memory.fails_when_full
 
 
@@ -148,13 +150,12 @@ def _cannot_hang_ollama(situation: Situation, plan: Plan) -> bool:
         return True
     if situation.has_a_reading and plan.memory:
         return plan.sizing.scheduler.obeys(plan.layers, plan.memory.sure_room_bytes)
-    failed_ceiling, last, loaded = situation.state.failed_ceiling, situation.state.placement, situation.loaded
+    last, loaded = situation.state.placement, situation.loaded
     if not situation.is_as_asked(plan) or (loaded and plan.layers < loaded.layers):
         return True
-    has_failed = failed_ceiling is not None and plan.layers >= failed_ceiling
     was_lowered = bool(last and last.room_bytes and last.cause is not Cause.USER and last.layers < plan.layers)
     is_too_large = plan.memory is not None and plan.sizing.own_fit(plan.memory) < plan.layers
-    return not (has_failed or was_lowered or is_too_large)
+    return not (_has_failed_before(situation, plan) or was_lowered or is_too_large)
 
 
 def _fits_beside_other_models(situation: Situation, plan: Plan) -> bool:
@@ -251,7 +252,7 @@ def _can_mend_the_failure(situation: Situation, plan: Plan) -> bool:
 
 def _steps_down(situation: Situation, plan: Plan) -> bool:
     """By a step at least, and further with each retry. Ollama's own fit may adapt to a program that has grown."""
-    earlier, setback = situation.too_large, situation.setback
+    earlier, setback = situation.stepping_down_from, situation.setback
     if not earlier or plan.way is Way.KEEP or (setback and plan.is_unchanged):
         return True
     has_a_new_cause = situation.has_grown(earlier) and not earlier.has_overflowed
@@ -330,11 +331,11 @@ def _has_cooled_down(situation: Situation, plan: Plan) -> bool:
         seconds = max(_LEAST_BUSY_SECONDS, _BUSY_COOLDOWNS * seconds)
     elif kept.cause is Cause.PRESSURE or plan.leavers or plan.options != unchanged.options:
         # The reading alone tells when the cause of these is over.
-        return _has_lasted(situation, plan, situation.now - seconds)
-    return situation.now - kept.made_at >= seconds and _has_lasted(situation, plan, situation.now - seconds)
+        return _has_room_lasted(situation, plan, situation.now - seconds)
+    return situation.now - kept.made_at >= seconds and _has_room_lasted(situation, plan, situation.now - seconds)
 
 
-def _has_lasted(situation: Situation, plan: Plan, since: float) -> bool:
+def _has_room_lasted(situation: Situation, plan: Plan, since: float) -> bool:
     sizing, memory, kept = plan.sizing, plan.memory, situation.kept
     assert kept
     if not (situation.has_a_reading and sizing and memory):

@@ -12,7 +12,7 @@ from gpu_scaler.core.memory.context import REPLY_TOKENS, choose_context, ladder,
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.constraints import is_at_ease
 from gpu_scaler.core.planner.situation import Situation
-from gpu_scaler.core.state.ledger import Cause, Placement
+from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.state.view import ModelView
 
@@ -21,7 +21,7 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
     request, modelfile = view.request, view.description.options
     if current and request.role is Role.TRAILING_TASK:
-        return modelfile | current.options, current.num_gpu if current.cause is Cause.USER else None
+        return modelfile | current.options, current.ceiling
     if current and request.role is Role.LONE_TASK and request.options.get("num_ctx", 0) <= current.context:
         return modelfile | current.options, request.ceiling
     return view.asked_options, view.ceiling

@@ -298,7 +298,7 @@ def for_this_request(
             token_bytes=int(traffic_of(sizing.pricing, sizing.total_layers, needs.prompt_tokens).gpu_bytes),
             context=sizing.context if "num_ctx" in options else 0,
         )
-    if running and situation.has_a_reading and (choice := choose(situation)).situation.too_large:
+    if running and situation.has_a_reading and (choice := choose(situation)).situation.stepping_down_from:
         plan = choice.best.plan if choice.best else None
         is_lowered = plan is not None and not plan.leavers and plan.layers < running.layers
         lowered_share = plan.layers / running.total_layers if plan and is_lowered else None

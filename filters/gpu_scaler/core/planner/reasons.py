@@ -45,15 +45,15 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
     plain = Cause.USER if plan.num_gpu == situation.ceiling is not None else Cause.OLLAMA
     if situation.setback:
         return _after_a_failure(situation, situation.setback, plan)
-    if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.too_large:
+    if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.stepping_down_from:
         return Cause.RAISE, _for_a_raise(situation, kept)
-    is_forced = objection is not None and bool(situation.too_large or situation.waiting_for)
+    is_forced = objection is not None and bool(situation.stepping_down_from or situation.waiting_for)
     if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
         hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
         lead = f"{hindrance}, so the" if hindrance else "The"
-        cause = objection.cause if objection and (situation.too_large or not is_as_asked) else plain
+        cause = objection.cause if objection and (situation.stepping_down_from or not is_as_asked) else plain
         return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
-    if objection and situation.too_large:
+    if objection and situation.stepping_down_from:
         return objection.cause, objection.in_words(situation)
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
         overruled = f"The GPU has no room for num_gpu {situation.ceiling}"
@@ -96,10 +96,10 @@ def too_few_in_words(situation: Situation, layers: int) -> str:
     if situation.waiting_programs:
         why, when = why_and_until_when(situation.waiting_programs, situation.now)
         advice = f"{why}. Try again {when}."
-    return (
-        f"The GPU is busy: only {layers} of this model's {situation.total_layers} layers fit on it, and the "
-        f"admin asks for at least {situation.valves.min_gpu_percent:g}%. {advice}"
-    )
+    fitting = f"only {layers} of this model's {situation.total_layers} layers fit"
+    fitting = fitting if situation.sizing else "this model does not fit"
+    share = f"{situation.valves.min_gpu_percent:g}%"
+    return f"The GPU is busy: {fitting} on it, and the admin asks for at least {share}. {advice}"
 
 
 def _plan_in_words(situation: Situation, plan: Plan) -> str:

@@ -17,6 +17,8 @@ from gpu_scaler.core.state.view import ModelView
 
 # About what it takes to load a large model again. Embeddings that go on for longer have earned the card.
 _INDEXING_SECONDS = 20
+# Clients give up on a request that stays silent for much longer.
+LONGEST_WAIT_SECONDS = 60
 # The memory limit once RAM has run out.
 _LIFTED_PERCENT = 99
 
@@ -206,6 +208,10 @@ class Situation:
             return plan.layers
         return self.total_layers if plan.num_gpu is None else min(plan.num_gpu, self.total_layers)
 
+    def layers_on_the_gpu(self, plan: Plan) -> int:
+        """At most, as Ollama counts them. With experts in RAM, its own fit puts every layer there."""
+        return self.total_layers if plan.way is Way.OWN_FIT and self.offloads_experts else self.most_layers_of(plan)
+
     def are_too_few(self, layers: int) -> bool:
         """For the admin's least share on the GPU. A user's own low count is their choice."""
         return layers < self.allowed_layers and 100 * layers < self.valves.min_gpu_percent * self.total_layers
@@ -302,7 +308,7 @@ class Situation:
         return self.now - placement.made_at < self.cooldown_seconds
 
     @cached_property
-    def overfilled(self) -> Placement | None:
+    def overfilling_placement(self) -> Placement | None:
         """The last placement, if it has left a card that it overfilled, and would overfill it again."""
         last, view = self.state.placement, self.view
         if self.running or not (last and self.memory and self.has_a_reading and view.reuses(last, self.options)):
@@ -317,12 +323,12 @@ class Situation:
         return self.setback is not None and self.setback.kind is FailureKind.SYSTEM_MEMORY
 
     @property
-    def too_large(self) -> Placement | None:
+    def stepping_down_from(self) -> Placement | None:
         """The placement that the model has to step down from."""
         if self.setback:
             return None if self.lacks_ram else self.setback.placement
         must_shrink = self.must_change and self.kept and not self.are_too_few(self.kept.layers)
-        return self.kept if must_shrink else self.overfilled
+        return self.kept if must_shrink else self.overfilling_placement
 
     # The cards
 

@@ -138,6 +138,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
     for server in ledger.servers.values():
         server.unloaded_at -= seconds
         server.listed_at -= seconds
+        server.no_stay_until -= seconds
         for note in (*server.notes, *server.option_changes):
             note.at -= seconds
         for weighing in server.weighings.values():

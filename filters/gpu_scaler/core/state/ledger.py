@@ -156,8 +156,8 @@ class Placement(Stored):
     # What the model had before it first had to step down: its layers, and its room.
     calm_layers: int = 0
     calm_room_bytes: int = 0
-    # Pinned models were loaded, and were not expected to leave for it.
-    spares_pins: bool = False
+    # What the pinned models held that were not expected to leave for it. None if there were none.
+    spared_pin_bytes: int | None = None
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
 
@@ -356,18 +356,23 @@ class ServerState(Stored):
     listed_at: float = 0
     # When a model last left because the filter asked it to.
     unloaded_at: float = 0
-    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever, and 0 not at all.
+    # Its own keep-alive, as loads that asked for none have shown it. -1 is for ever.
     usual_keep_seconds: int = 300
+    # Until then, its own keep-alive is taken to be 0.
+    no_stay_until: float = 0
     # The models that are kept for longer than that because they are pinned, or were.
     long_stays: list[str] = []
-    # A load pushed out a pin that there was room for, as under OLLAMA_MAX_LOADED_MODELS=1.
-    keeps_one_model: bool = False
+    # How sure it is that OLLAMA_MAX_LOADED_MODELS is 1, from loads that pushed out a pin which had room. 1 is sure.
+    one_model_evidence: float = 0
     # How long an idle model takes to leave. This and the next three are 0 until they have been seen.
     unload_seconds: float = 0
     # How many times longer than on a usual machine a token's work takes on the GPU and in RAM, and a prompt takes.
     gpu_slowness: float = 0
     ram_slowness: float = 0
     reading_slowness: float = 0
+
+    def keeps_no_model(self, now: float) -> bool:
+        return now < self.no_stay_until
 
     def state_of(self, row: Resident) -> ModelState:
         """One that is stored nowhere, for a model that only other clients have used."""

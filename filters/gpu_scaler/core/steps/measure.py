@@ -9,7 +9,7 @@ from gpu_scaler.core.memory.cards import Memory, Reading, noise_bytes, spread
 from gpu_scaler.core.memory.model import Resident, RunnerOptions, Sizing
 from gpu_scaler.core.memory.series import WAVER_BYTES
 from gpu_scaler.core.state.calibration import calibrate, recognise
-from gpu_scaler.core.state.holds import OF_A_PROGRAM, end_hold, end_loads, holds_of
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, end_hold, end_loads, holds_of
 from gpu_scaler.core.state.keep_alive import FOR_EVER, has_a_pins_stay, is_kept_for_ever
 from gpu_scaler.core.state.ledger import (
     MOST_DOUBLINGS,
@@ -26,6 +26,8 @@ from gpu_scaler.core.steps.events import Finished, FirstToken, Measurement, Outc
 from gpu_scaler.core.steps.learn import on_timed_reply
 from gpu_scaler.core.steps.records import Settled, Taught
 from vram_estimator.listing import Clues, Load
+
+_NO_STAY_SECONDS = 900
 
 
 def _unsized_load(resident: Resident) -> Load:
@@ -160,8 +162,13 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
 def note_usual_stay(view: ModelView, row: Resident) -> None:
     """For a model that has just been loaded with no keep-alive."""
     seconds = round(row.expires_at - view.observation.at)
-    if row.expires_at and seconds >= 0:
+    if seconds > 0:
         view.server.usual_keep_seconds = FOR_EVER if is_kept_for_ever(row, view.now) else seconds
+        view.server.no_stay_until = 0
+    # A model that is being evicted looks the same. So does every one once the filter sends 0 itself, so this lapses.
+    is_alone = holds_of(view.ledger, *OF_A_REQUEST).keys() <= {view.request.id}
+    if row.expires_at and not seconds and is_alone and not view.server.keeps_no_model(view.now):
+        view.server.no_stay_until = view.now + _NO_STAY_SECONDS
 
 
 def _keep_calibration(view: ModelView, learned: Calibration) -> None:

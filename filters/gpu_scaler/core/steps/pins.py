@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import RunnerOptions, Sizing
-from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.state.keep_alive import corrected_keep_alive, keep_alive_until, needs_renewal, pin_keep_alive
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
@@ -13,7 +12,7 @@ from gpu_scaler.core.steps.admit import check_in
 from gpu_scaler.core.steps.events import BringBackPins, Effect, Evict, Outcome, PinDue, PinLoaded, Preload, Returned
 from gpu_scaler.core.steps.measure import note_usual_stay
 from gpu_scaler.core.steps.records import Audience, NoLongerPinned, Noted, PinBlocked
-from vram_estimator.units import MIB, format_size
+from vram_estimator.units import GIB, MIB, format_size
 
 # This takes whatever is loaded, and overrules a Modelfile's count.
 _AS_LOADED = {"num_gpu": -1}
@@ -65,8 +64,9 @@ def on_pin_due(view: ModelView, event: PinDue) -> Outcome:
         return Outcome((_stay_for(view, pin_keep_alive(pin, residents, pins, view.now)),) if is_due else ())
     options, neighbours = _options_in_force(view), view.neighbours()
     # A server that has been restarted has no model, and may have other settings.
-    view.server.keeps_one_model &= len(neighbours) == 1
-    if view.server.keeps_one_model:
+    if view.server.one_model_evidence >= 1 and len(neighbours) != 1:
+        view.server.one_model_evidence = 0
+    if view.server.one_model_evidence >= 1:
         obstacle = f"Pinned model {name} cannot stay, since Ollama keeps only one model loaded"
         return Outcome(
             records=(PinBlocked(f"{obstacle}. Raise OLLAMA_MAX_LOADED_MODELS, or unpin it", Audience.DEVELOPER),)
@@ -101,19 +101,27 @@ def on_pin_loaded(view: ModelView, event: PinLoaded) -> Outcome:
     return Outcome(effects)
 
 
+def _note_a_pin_pushed_out(view: ModelView, placement: Placement) -> None:
+    """On a card that is nearly full, an error of the estimate may be to blame, so it has to happen twice in a row."""
+    if len(view.residents) > 1:
+        view.server.one_model_evidence = 0
+    elif placement.spared_pin_bytes is not None and not view.request.has_failed:
+        spare_bytes = view.free_bytes - placement.spared_pin_bytes
+        had_ample_room = spare_bytes > max(GIB, placement.reported_vram_bytes // 4)
+        view.server.one_model_evidence += 1 if had_ample_room else 0.5
+
+
 def pin_care_after_load(view: ModelView, placement: Placement) -> tuple[Effect, ...]:
     """Gives a model that has just loaded its place in the order of eviction, and brings back pins that made way."""
     observation, pins, profile = view.observation, view.valves.pins, view.description.profile
     effects: list[Effect] = []
-    has_room_to_spare = view.free_bytes > CALM_RANGE_BYTES
-    if placement.spares_pins and len(view.residents) == 1 and has_room_to_spare and not view.request.has_failed:
-        view.server.keeps_one_model = True
+    _note_a_pin_pushed_out(view, placement)
     if pins and (keep_alive := corrected_keep_alive(view.request.model, view.residents, pins, view.now)):
         effects.append(_stay_for(view, keep_alive))
     offloads_experts = observation.model.engine.offloads_experts and profile and profile.has_experts
     pins_made_way = offloads_experts and placement.num_gpu is None and placement.cause is not Cause.FAILURE
     are_all_there = all(observation.row_of(view.request.server, pin) for pin in pins)
-    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.keeps_one_model):
+    if pins and ((pins_made_way and observation.reading) or are_all_there or view.server.one_model_evidence >= 1):
         effects.append(BringBackPins())
     return tuple(effects)
 

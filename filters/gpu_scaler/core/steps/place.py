@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from gpu_scaler.core.planner.choice import Choice
-from gpu_scaler.core.planner.constraints import LONGEST_WAIT_SECONDS
 from gpu_scaler.core.planner.reasons import cause_and_reason, refusal, too_few_in_words, weighing_of
-from gpu_scaler.core.planner.situation import Plan, Situation, Way
+from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.holds import end_loads
 from gpu_scaler.core.state.ledger import MOST_DOUBLINGS, Cause, HoldKind, Placement
 from gpu_scaler.core.state.observation import Occupant
@@ -31,7 +30,7 @@ def decision_for(choice: Choice) -> Decision:
     plan, view, memory = best.plan, situation.view, situation.memory
     cause, reason = cause_and_reason(choice, plan)
     if plan.leavers:
-        reason = reason if situation.too_large or situation.waiting_programs else ""
+        reason = reason if situation.stepping_down_from or situation.waiting_programs else ""
         return Decision(Action.EVICT, reason=reason or "Making room on the GPU", occupant=plan.leavers[0])
     if plan.way is Way.KEEP:
         return Decision(Action.KEEP, plan.layers, plan.num_gpu)
@@ -105,7 +104,8 @@ def _eviction(choice: Choice, decision: Decision, leaver: Occupant) -> Evict:
         view.hold(HoldKind.PREPARE, sum(sizing.need_bytes(best.plan.layers)), sum(view.left_bytes()))
     without_it = (each.seconds for each in choice.weighed if not each.objection and leaver not in each.plan.leavers)
     saved_seconds = min(without_it, default=best.seconds + LONGEST_WAIT_SECONDS) - best.seconds
-    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(LONGEST_WAIT_SECONDS, saved_seconds)))
+    most_seconds = LONGEST_WAIT_SECONDS - choice.situation.waited_seconds
+    return Evict(leaver, max(IDLE_UNLOAD_SECONDS, min(most_seconds, saved_seconds)))
 
 
 def hold_context(view: ModelView, placement: Placement) -> None:
@@ -124,10 +124,11 @@ def _kept(situation: Situation, placement: Placement) -> Placement:
 def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placement:
     view, last, sizing = situation.view, situation.state.placement, plan.sizing
     memory = situation.memory if situation.has_a_reading else None
+    pins = [neighbour.most_bytes for neighbour in situation.neighbours if neighbour.is_pinned]
     view.state.is_stay_shortened = False
     if situation.running and not situation.loaded:
         note_reload(view, situation.running)
-    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilled
+    before = last if decision.cause is Cause.FAILURE else situation.loaded or situation.overfilling_placement
     is_the_same_again = last and not before and (last.layers, last.cause) == (decision.layers, decision.cause)
     view.state.placement = placement = Placement(
         epoch=(last.epoch if last else 0) + 1,
@@ -143,7 +144,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
-        spares_pins=memory is not None and not plan.displaced and situation.has_a_pin_beside,
+        spared_pin_bytes=sum(pins) if pins and memory and not plan.displaced else None,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
         room_measured=memory is not None and (bool(last and last.room_measured) or not any(memory.own_bytes)),
@@ -180,7 +181,7 @@ def _held_batch(situation: Situation, plan: Plan, decision: Decision) -> int | N
     sizing, memory = plan.sizing, situation.memory
     if sizing and decision.num_gpu is not None and decision.cause is not Cause.USER:
         return sizing.held_batch(decision.layers)
-    percent = situation.limit_percent if situation.too_large else situation.valves.tolerated_percent
+    percent = situation.limit_percent if situation.stepping_down_from else situation.valves.tolerated_percent
     return sizing.held_batch(decision.layers, replace(memory, claimed_bytes=0), percent) if sizing and memory else None
 
 
