@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+046bb79
+version: 0.2.0+dc59226
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7548,7 +7548,9 @@ class Situation:
         """Whether the card is shared just now, the filter has lowered the model, or other programs have moved."""
         if self.waiting_programs or self.view.other_tenants() or self.view.observation.asked_to_leave:
             return True
-        if not self.unchanged.layers and self.view.neighbour_bytes:
+        # Ollama would make no room here: these models are another's, or it has not noticed how full the card is.
+        holders = [model for model in self.view.other_models() if model.most_bytes]
+        if any(not self.unchanged.layers or model not in self.neighbours for model in holders):
             return True
         if not (self.kept and self.sizing):
             has_filled_since = self.memory is not None and self.memory.unseen_bytes < -CALM_RANGE_BYTES
@@ -7706,6 +7708,11 @@ def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
     is_expert_offload = plan.way is Way.OWN_FIT and situation.offloads_experts and plan.layers < situation.total_layers
     reserve_bytes = plan.sizing.scheduler.reserve_bytes if plan.sizing and is_expert_offload else -1
     return sum(pin.most_bytes for pin in pins) <= reserve_bytes
+
+
+def _needs_no_reply_to_end(situation: Situation, plan: Plan) -> bool:
+    """Ollama would wait for that however long it takes. Where the filter has the model leave, the wait is bounded."""
+    return plan.is_unchanged or not (situation.has_a_reading and any(other.is_busy for other in plan.displaced))
 
 
 def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
@@ -7925,6 +7932,7 @@ LIMITS = (
     Constraint(_keeps_to_a_step_that_worked, LESSON_WORDS, Cause.FAILURE),
     Constraint(_keeps_to_the_lessons, LESSON_WORDS, Cause.LESSON),
     Constraint(_leaves_the_pins, "Leaving room for {s.staying_models}"),
+    Constraint(_needs_no_reply_to_end, "Another model is answering"),
     Constraint(_can_start, "Other programs have filled the GPU"),
     MEMORY_LIMIT,
     HANG,
@@ -8793,11 +8801,12 @@ def _pace_of(situation: Situation, other: Occupant) -> Pace:
 
 
 def _return_seconds(situation: Situation, plan: Plan, other: Occupant) -> float:
-    """On a quiet card, the filter's own evictions have to repay the worst case."""
+    """Where nothing would have had to leave, the filter's own evictions have to repay the worst case."""
     size_bytes = other.row.size_bytes if other.row else other.least_bytes
     is_in_use = situation.view.is_in_use(other)
     chance = _RETURN_CHANCE_IN_USE if is_in_use else _RETURN_CHANCE_FORGOTTEN
-    must_repay_it = situation.is_small_job or (situation.is_quiet and other in plan.leavers)
+    is_of_another_ollama = other.row is not None and other not in situation.neighbours
+    must_repay_it = situation.is_small_job or is_of_another_ollama or (situation.is_quiet and other in plan.leavers)
     is_sure = other.is_pinned or (must_repay_it and (is_in_use or not other.row))
     return (1 if is_sure else chance) * (_pace_of(situation, other).load_seconds or usual_load_seconds(size_bytes))
 
@@ -9070,6 +9079,7 @@ SOURCES["gpu_scaler.core.planner.advice"] = r'''
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from gpu_scaler.core.memory.cards import Memory
@@ -9196,7 +9206,12 @@ def _settings_that_fit(situation: Situation) -> tuple[int | None, str | None]:
     sizing, memory = situation.sizing, situation.memory
     if not (sizing and memory) or situation.waiting_programs or _is_placed_whole(situation, sizing, memory):
         return None, None
-    return smaller_settings(sizing, lambda other: _is_placed_whole(situation, other, memory))
+    works = partial(_is_placed_whole, situation, memory=memory)
+    # With another cache, a context that has been shortened may be given back.
+    as_asked = situation.view.sizing(situation.view.asked_options) or sizing
+    return smaller_settings(sizing, works)[0], smaller_settings(
+        max(sizing, as_asked, key=lambda each: each.context), works
+    )[1]
 
 
 def _within_a_sentence(text: str) -> str:
@@ -14747,7 +14762,7 @@ from gpu_scaler.core.steps.records import Audience, Followed, GaveUp, Replied, T
 from gpu_scaler.core.steps.recover import Silence, judge_silence
 from gpu_scaler.core.steps.tell import connection_in_words, explained, needs_explaining
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
@@ -14803,6 +14818,10 @@ class Asked:
     shared: Shared
     # What stays true for the rest of the reply.
     news: list[str] = field(default_factory=list)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(RequestBody.model_validate(self.payload).tools)
 
     async def tell(self, line: str = "") -> None:
         """Open WebUI shows only the latest status line, so each repeats the news."""
@@ -14957,9 +14976,7 @@ class LocalPlacer(Placer):
         if not (self.acts and self.placement):
             return Silence.ACCEPT
         await executor.look()
-        silence = judge_silence(
-            executor.request, executor.observation, self._silences, self._executor.request.has_tools
-        )
+        silence = judge_silence(executor.request, executor.observation, self._silences, self._asked.has_tools)
         self._silences += 1
         if silence is Silence.ACCEPT:
             words = "Ollama ended a reply early, as it does when a model repeats itself"
@@ -14985,9 +15002,7 @@ class LocalPlacer(Placer):
         if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
             return await self._grow_context(rung, failed)
         # A tool call that the end of the context breaks off can make Ollama's parser fail.
-        may_have_run_out = failure.prompt_too_long or (
-            self._executor.request.has_tools and failure.kind is FailureKind.UNRELATED
-        )
+        may_have_run_out = failure.prompt_too_long or (self._asked.has_tools and failure.kind is FailureKind.UNRELATED)
         if may_have_run_out and not failure.in_transit and await self.shortened_context():
             return await self._give_context_back(failed)
         is_restarting = failure.unreachable and self._failures > 0
@@ -17306,7 +17321,7 @@ class Job:
 
     @property
     def has_tools(self) -> bool:
-        return bool(RequestBody.model_validate(self.payload).tools)
+        return self._asked.has_tools
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
@@ -22212,5 +22227,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+046bb79")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+dc59226")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

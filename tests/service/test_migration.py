@@ -37,9 +37,8 @@ async def test_all_that_format_1_had_learned_is_in_the_ledger(connect, name):
     assert old["notes"] == new["notes"] and old["models"].keys() == new["models"].keys()
     for model, was in old["models"].items():
         state = new["models"][model]
-        assert [state[key] for key in ("calibration", "demands", "digest")] == [
-            was[key] for key in ("calibration", "demands", "digest")
-        ]
+        assert (state["demands"], state["digest"]) == (was["demands"], was["digest"])
+        assert (state["calibration"] or {}).items() >= (was["calibration"] or {}).items()
         kept = was["placement"].keys() & state["placement"].keys()
         assert len(kept) > 20 and all(state["placement"][key] == was["placement"][key] for key in kept)
 

@@ -329,5 +329,5 @@ def test_a_fault_in_the_field_is_logged_with_its_traceback(webui, scripted, page
     reinstall(webui, patched(SOURCE, step, "{}['x']\n"))
     assert page.chat(MODEL).ask().whole
     (line,) = webui.said()
-    assert re.search(r"KeyError: 'x' \(in gpu-scaler-\S+/gpu_scaler/service/job.py, line \d+\)", line)
+    assert re.search(r"KeyError: 'x' \(in gpu-scaler-\S+/gpu_scaler/service/placer.py, line \d+\)", line)
     assert "    {}['x']" in webui.log

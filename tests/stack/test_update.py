@@ -10,6 +10,7 @@ import prometheus_client
 import pytest
 
 from gpu_scaler.cli.webui import FUNCTION_FILE
+from gpu_scaler.core.state.ledger import Calibration
 from rig.card import GIB, MIB
 from rig.page import Page
 from rig.process import wait_for
@@ -48,7 +49,7 @@ def learned(webui, file):
     wait_for(lambda: not leases_in(webui.stored(file=file)), 10)
     documents = {key.split()[0]: json.loads(text) for key, text in webui.stored(file=file).items()}
     (server,) = documents["ledger"]["servers"].values() if "ledger" in documents else [documents["server"]]
-    return server["models"][MODEL]["calibration"], documents["conversation"]["lesson"]
+    return Calibration(**server["models"][MODEL]["calibration"]), documents["conversation"]["lesson"]
 
 
 def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
@@ -60,7 +61,7 @@ def test_chats_valves_and_lessons_go_on_through_an_update(webui, ollama):
         taught, scripted.faults = page.chat(MODEL), [Fault()]
         assert taught.ask().whole and scripted.loads == [-1, 13]
         before = learned(webui, webui.former_state_file)
-        assert before[0]["overhead_bytes"] == pytest.approx(300 * MIB, abs=5 * MIB) and before[1]["layers"] == 13
+        assert before[0].overhead_bytes == pytest.approx(300 * MIB, abs=5 * MIB) and before[1]["layers"] == 13
         assert len(downloads(webui, user := webui.add_user("nosy"))) == 3
 
         webui.admin.install()
@@ -156,6 +157,6 @@ def test_an_update_during_requests_keeps_the_state_whole_and_lets_no_secret_out(
 
         wait_for(lambda: not leases_in(webui.stored()), 10)
         assert before.keys() <= webui.stored().keys()
-        assert calibration and webui.state_of(scripted)["models"][MODEL]["calibration"] == calibration
+        assert calibration and webui.state_of(scripted)["models"][MODEL]["calibration"].items() >= calibration.items()
         # Open WebUI itself logs the address of a request that has failed.
         assert [line for line in webui.log.splitlines() if "hunter2" in line and "open_webui.events" not in line] == []

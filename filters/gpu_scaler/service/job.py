@@ -123,7 +123,7 @@ class Job:
 
     @property
     def has_tools(self) -> bool:
-        return bool(RequestBody.model_validate(self.payload).tools)
+        return self._asked.has_tools
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""

@@ -20,7 +20,7 @@ from gpu_scaler.core.steps.records import Audience, Followed, GaveUp, Replied, T
 from gpu_scaler.core.steps.recover import Silence, judge_silence
 from gpu_scaler.core.steps.tell import connection_in_words, explained, needs_explaining
 from gpu_scaler.faults import failing_open, log
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
@@ -76,6 +76,10 @@ class Asked:
     shared: Shared
     # What stays true for the rest of the reply.
     news: list[str] = field(default_factory=list)
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(RequestBody.model_validate(self.payload).tools)
 
     async def tell(self, line: str = "") -> None:
         """Open WebUI shows only the latest status line, so each repeats the news."""
@@ -230,9 +234,7 @@ class LocalPlacer(Placer):
         if not (self.acts and self.placement):
             return Silence.ACCEPT
         await executor.look()
-        silence = judge_silence(
-            executor.request, executor.observation, self._silences, self._executor.request.has_tools
-        )
+        silence = judge_silence(executor.request, executor.observation, self._silences, self._asked.has_tools)
         self._silences += 1
         if silence is Silence.ACCEPT:
             words = "Ollama ended a reply early, as it does when a model repeats itself"
@@ -258,9 +260,7 @@ class LocalPlacer(Placer):
         if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
             return await self._grow_context(rung, failed)
         # A tool call that the end of the context breaks off can make Ollama's parser fail.
-        may_have_run_out = failure.prompt_too_long or (
-            self._executor.request.has_tools and failure.kind is FailureKind.UNRELATED
-        )
+        may_have_run_out = failure.prompt_too_long or (self._asked.has_tools and failure.kind is FailureKind.UNRELATED)
         if may_have_run_out and not failure.in_transit and await self.shortened_context():
             return await self._give_context_back(failed)
         is_restarting = failure.unreachable and self._failures > 0

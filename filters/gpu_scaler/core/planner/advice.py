@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from gpu_scaler.core.memory.cards import Memory
@@ -128,7 +129,12 @@ def _settings_that_fit(situation: Situation) -> tuple[int | None, str | None]:
     sizing, memory = situation.sizing, situation.memory
     if not (sizing and memory) or situation.waiting_programs or _is_placed_whole(situation, sizing, memory):
         return None, None
-    return smaller_settings(sizing, lambda other: _is_placed_whole(situation, other, memory))
+    works = partial(_is_placed_whole, situation, memory=memory)
+    # With another cache, a context that has been shortened may be given back.
+    as_asked = situation.view.sizing(situation.view.asked_options) or sizing
+    return smaller_settings(sizing, works)[0], smaller_settings(
+        max(sizing, as_asked, key=lambda each: each.context), works
+    )[1]
 
 
 def _within_a_sentence(text: str) -> str:

@@ -63,6 +63,11 @@ def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
     return sum(pin.most_bytes for pin in pins) <= reserve_bytes
 
 
+def _needs_no_reply_to_end(situation: Situation, plan: Plan) -> bool:
+    """Ollama would wait for that however long it takes. Where the filter has the model leave, the wait is bounded."""
+    return plan.is_unchanged or not (situation.has_a_reading and any(other.is_busy for other in plan.displaced))
+
+
 def _fits_beside_the_holds(situation: Situation, plan: Plan) -> bool:
     """Another model's load moves no model that is loaded. With no reading, even a probe would take the memory."""
     if not (situation.waiting_programs and situation.most_layers_of(plan)):
@@ -280,6 +285,7 @@ LIMITS = (
     Constraint(_keeps_to_a_step_that_worked, LESSON_WORDS, Cause.FAILURE),
     Constraint(_keeps_to_the_lessons, LESSON_WORDS, Cause.LESSON),
     Constraint(_leaves_the_pins, "Leaving room for {s.staying_models}"),
+    Constraint(_needs_no_reply_to_end, "Another model is answering"),
     Constraint(_can_start, "Other programs have filled the GPU"),
     MEMORY_LIMIT,
     HANG,

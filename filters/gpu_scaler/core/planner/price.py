@@ -75,11 +75,12 @@ def _pace_of(situation: Situation, other: Occupant) -> Pace:
 
 
 def _return_seconds(situation: Situation, plan: Plan, other: Occupant) -> float:
-    """On a quiet card, the filter's own evictions have to repay the worst case."""
+    """Where nothing would have had to leave, the filter's own evictions have to repay the worst case."""
     size_bytes = other.row.size_bytes if other.row else other.least_bytes
     is_in_use = situation.view.is_in_use(other)
     chance = _RETURN_CHANCE_IN_USE if is_in_use else _RETURN_CHANCE_FORGOTTEN
-    must_repay_it = situation.is_small_job or (situation.is_quiet and other in plan.leavers)
+    is_of_another_ollama = other.row is not None and other not in situation.neighbours
+    must_repay_it = situation.is_small_job or is_of_another_ollama or (situation.is_quiet and other in plan.leavers)
     is_sure = other.is_pinned or (must_repay_it and (is_in_use or not other.row))
     return (1 if is_sure else chance) * (_pace_of(situation, other).load_seconds or usual_load_seconds(size_bytes))
 

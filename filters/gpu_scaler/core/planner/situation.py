@@ -259,7 +259,9 @@ class Situation:
         """Whether the card is shared just now, the filter has lowered the model, or other programs have moved."""
         if self.waiting_programs or self.view.other_tenants() or self.view.observation.asked_to_leave:
             return True
-        if not self.unchanged.layers and self.view.neighbour_bytes:
+        # Ollama would make no room here: these models are another's, or it has not noticed how full the card is.
+        holders = [model for model in self.view.other_models() if model.most_bytes]
+        if any(not self.unchanged.layers or model not in self.neighbours for model in holders):
             return True
         if not (self.kept and self.sizing):
             has_filled_since = self.memory is not None and self.memory.unseen_bytes < -CALM_RANGE_BYTES
