@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+dc59226
+version: 0.2.0+eac875b
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -7602,7 +7602,9 @@ class Situation:
     def overfilling_placement(self) -> Placement | None:
         """The last placement, if it has left a card that it overfilled, and would overfill it again."""
         last, view = self.state.placement, self.view
-        if self.running or not (last and self.memory and self.has_a_reading and view.reuses(last, self.options)):
+        if self.running or not (last and self.memory and self.has_a_reading):
+            return None
+        if last.asked_options != view.asked_options and not view.reuses(last, self.options):
             return None
         # A game that started during the load looks just the same, so this is soon forgotten.
         is_fresh = self.now - last.made_at < self.valves.conversation_idle_seconds
@@ -7913,9 +7915,10 @@ def _steps_down(situation: Situation, plan: Plan) -> bool:
     if has_a_new_cause and _does_what_no_count_can(situation, plan) and not plan.is_unchanged:
         return True
     most = setback.most_layers if setback else max(0, earlier.layers - situation.valves.scaling_step)
-    if plan.options == situation.options or not (plan.sizing and situation.sizing):
+    as_it_was = situation.view.sizing(earlier.options)
+    if situation.view.reuses(earlier, plan.options) or not (plan.sizing and as_it_was):
         return situation.most_layers_of(plan) <= most and not (setback and plan.way is Way.OWN_FIT)
-    return sum(plan.sizing.need_bytes(situation.most_layers_of(plan))) <= sum(situation.sizing.need_bytes(most))
+    return sum(plan.sizing.need_bytes(situation.most_layers_of(plan))) <= sum(as_it_was.need_bytes(most))
 
 
 LEAST_SHARE = Constraint(_has_the_least_share, "The admin asks for {s.valves.min_gpu_percent:g}% of the layers")
@@ -9978,12 +9981,14 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
     return _Explanation(pricing, load, misfit)
 
 
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+def _other_settings(pricing: Pricing, resident: Resident, batch_was_set: bool) -> Iterator[Pricing]:
     for slots, (flash, kv) in product(_SLOTS, _CACHES):
         settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM.
-    for blocks in range(len(pricing.profile.blocks) + 1 if Scheduler(pricing).offloads_experts else 0):
+    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM. Under a
+    # partial count, one of these would explain any error by chance.
+    is_telling = Scheduler(pricing).offloads_experts and resident.vram_bytes >= resident.size_bytes
+    for blocks in range(len(pricing.profile.blocks) + 1 if is_telling else 0):
         settings = replace(pricing.settings, cpu_expert_blocks=blocks)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
@@ -10016,7 +10021,7 @@ def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_
     enough = resident.size_bytes // 100
     if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
         return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, resident, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
     # llama-server's figures are exact, and among so many settings some come near them by chance.
     exact = pricing.run.engine.traits.lists_exact_sizes
@@ -10493,15 +10498,20 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return outcome
+    lesson = note_lesson(view, placement, sum(placement.room_bytes) - sum(placement.held_bytes))
+    return replace(outcome, records=(*outcome.records, Taught(lesson)))
+
+
+def note_lesson(view: ModelView, placement: Placement, free_bytes: int) -> Lesson:
     lesson = Lesson(
         layers=placement.layers,
-        free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
+        free_bytes=free_bytes,
         context=placement.context,
         digest=view.state.digest,
         learned_at=view.now,
     )
-    view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return replace(outcome, records=(*outcome.records, Taught(lesson)))
+    view.state.demands.setdefault(view.request.conversation, Demand(seen_at=view.now)).lesson = lesson
+    return lesson
 '''
 
 SOURCES["gpu_scaler.core.steps.loads"] = r'''
@@ -10716,6 +10726,7 @@ from gpu_scaler.core.state.observation import Occupant
 from gpu_scaler.core.state.view import ModelView
 from gpu_scaler.core.steps.events import IDLE_UNLOAD_SECONDS, Effect, Evict, Outcome, Prepare, Prepared, Refuse
 from gpu_scaler.core.steps.loads import note_reload
+from gpu_scaler.core.steps.measure import note_lesson
 from gpu_scaler.core.steps.records import Action, Decided, Decision, SeenLoaded
 from gpu_scaler.core.steps.returns import owe_long_stays_a_return
 from vram_estimator.listing import Load
@@ -10858,6 +10869,10 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
     )
     if before:
         _note_what_it_replaces(situation, placement, before)
+    if before and before.has_overflowed and sizing and memory and situation.stepping_down_from:
+        # The estimate was too low, and a full reading could not tell by how much. So a raise would overfill again.
+        free_bytes = sum(memory.room_bytes) - sum(sizing.need_bytes(placement.layers))
+        note_lesson(view, placement, free_bytes)
     end_loads(view.ledger, view.request.server, view.key)
     kind = HoldKind.PREPARE if decision.action in (Action.REFIT, Action.PROBE) else HoldKind.LOAD
     view.hold(kind, sum(sizing.need_bytes(decision.layers)) if sizing else 0, sum(situation.left_bytes))
@@ -22227,5 +22242,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+dc59226")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+eac875b")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -79,6 +79,11 @@ def test_on_windows_nothing_goes_on_spilling():
     assert all(theirs) and 10 * sum(ours) < sum(theirs) and not harms_in(*traces)
 
 
+@pytest.mark.parametrize("seed", [8000125, 8000209, 8000586])
+def test_on_windows_a_load_that_overfilled_the_card_is_not_made_again_and_again(seed):
+    assert "does not settle" not in harms_in(trace_for(seed, spills=True))
+
+
 def test_a_request_waits_for_a_reload_that_an_older_ollama_may_not_be_asked_about():
     """Placed beside the model's old self, it pushed the pin out."""
     assert not harms_in(trace_for(4000012, spills=True))

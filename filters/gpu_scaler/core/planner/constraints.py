@@ -266,9 +266,10 @@ def _steps_down(situation: Situation, plan: Plan) -> bool:
     if has_a_new_cause and _does_what_no_count_can(situation, plan) and not plan.is_unchanged:
         return True
     most = setback.most_layers if setback else max(0, earlier.layers - situation.valves.scaling_step)
-    if plan.options == situation.options or not (plan.sizing and situation.sizing):
+    as_it_was = situation.view.sizing(earlier.options)
+    if situation.view.reuses(earlier, plan.options) or not (plan.sizing and as_it_was):
         return situation.most_layers_of(plan) <= most and not (setback and plan.way is Way.OWN_FIT)
-    return sum(plan.sizing.need_bytes(situation.most_layers_of(plan))) <= sum(situation.sizing.need_bytes(most))
+    return sum(plan.sizing.need_bytes(situation.most_layers_of(plan))) <= sum(as_it_was.need_bytes(most))
 
 
 LEAST_SHARE = Constraint(_has_the_least_share, "The admin asks for {s.valves.min_gpu_percent:g}% of the layers")

@@ -313,7 +313,9 @@ class Situation:
     def overfilling_placement(self) -> Placement | None:
         """The last placement, if it has left a card that it overfilled, and would overfill it again."""
         last, view = self.state.placement, self.view
-        if self.running or not (last and self.memory and self.has_a_reading and view.reuses(last, self.options)):
+        if self.running or not (last and self.memory and self.has_a_reading):
+            return None
+        if last.asked_options != view.asked_options and not view.reuses(last, self.options):
             return None
         # A game that started during the load looks just the same, so this is soon forgotten.
         is_fresh = self.now - last.made_at < self.valves.conversation_idle_seconds

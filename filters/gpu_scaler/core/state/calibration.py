@@ -40,12 +40,14 @@ def _explain(pricing: Pricing, resident: Resident, clues: Clues) -> _Explanation
     return _Explanation(pricing, load, misfit)
 
 
-def _other_settings(pricing: Pricing, batch_was_set: bool) -> Iterator[Pricing]:
+def _other_settings(pricing: Pricing, resident: Resident, batch_was_set: bool) -> Iterator[Pricing]:
     for slots, (flash, kv) in product(_SLOTS, _CACHES):
         settings = replace(pricing.settings, flash_attention=flash, kv_cache_type=kv, parallel=slots)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
-    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM.
-    for blocks in range(len(pricing.profile.blocks) + 1 if Scheduler(pricing).offloads_experts else 0):
+    # LLAMA_ARG_CPU_MOE and LLAMA_ARG_N_CPU_MOE keep the experts of all blocks, or of the first few, in RAM. Under a
+    # partial count, one of these would explain any error by chance.
+    is_telling = Scheduler(pricing).offloads_experts and resident.vram_bytes >= resident.size_bytes
+    for blocks in range(len(pricing.profile.blocks) + 1 if is_telling else 0):
         settings = replace(pricing.settings, cpu_expert_blocks=blocks)
         yield from _with_possible_batches(Pricing(pricing.profile, settings), batch_was_set)
 
@@ -78,7 +80,7 @@ def _best_explanation(pricing: Pricing, resident: Resident, clues: Clues, batch_
     enough = resident.size_bytes // 100
     if best.misfit_bytes <= max(enough, _USUAL_ERROR_BYTES):
         return best
-    others = [_explain(each, resident, clues) for each in _other_settings(pricing, batch_was_set)]
+    others = [_explain(each, resident, clues) for each in _other_settings(pricing, resident, batch_was_set)]
     least = min(other.misfit_bytes for other in others)
     # llama-server's figures are exact, and among so many settings some come near them by chance.
     exact = pricing.run.engine.traits.lists_exact_sizes

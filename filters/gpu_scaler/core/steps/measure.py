@@ -267,12 +267,17 @@ def on_finished(view: ModelView, event: Finished) -> Outcome:
     outcome = on_timed_reply(view, placement, event.timing) if event.timing else Outcome()
     if not (event.request.has_failed and placement.teaches and placement.room_bytes and placement.held_bytes):
         return outcome
+    lesson = note_lesson(view, placement, sum(placement.room_bytes) - sum(placement.held_bytes))
+    return replace(outcome, records=(*outcome.records, Taught(lesson)))
+
+
+def note_lesson(view: ModelView, placement: Placement, free_bytes: int) -> Lesson:
     lesson = Lesson(
         layers=placement.layers,
-        free_bytes=sum(placement.room_bytes) - sum(placement.held_bytes),
+        free_bytes=free_bytes,
         context=placement.context,
         digest=view.state.digest,
         learned_at=view.now,
     )
-    view.state.demands.setdefault(event.request.conversation, Demand(seen_at=view.now)).lesson = lesson
-    return replace(outcome, records=(*outcome.records, Taught(lesson)))
+    view.state.demands.setdefault(view.request.conversation, Demand(seen_at=view.now)).lesson = lesson
+    return lesson
