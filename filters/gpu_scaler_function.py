@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+eac875b
+version: 0.2.0+5fe97fc
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -3614,7 +3614,7 @@ measures. For the llama.cpp runner it guesses the compute buffer, usually far to
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from vram_estimator.launch import evicts_others, only_card
 from vram_estimator.listing import NO_CLUES, Clues, Listing, Load
@@ -3633,6 +3633,8 @@ class Scheduler:
         """`reserve_bytes` is OLLAMA_GPU_OVERHEAD before 0.30, and LLAMA_ARG_FIT_TARGET from then on. None is unset."""
         self.pricing = pricing
         self._guess = pricing.guess
+        # An own fit tries one count after another, and each lays out a compute buffer.
+        self._pricing_holds_back = cache(pricing.held_back_bytes)
         self._engine = pricing.run.engine.traits
         unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self._engine.fits_itself else 0
         self.reserve_bytes = unset_bytes if reserve_bytes is None else reserve_bytes
@@ -3648,7 +3650,7 @@ class Scheduler:
         return self.offloads_experts or self.pricing.tower_if_whole.weights_bytes > 0
 
     def _held_back_bytes(self, layers: int) -> int:
-        return self.pricing.held_back_bytes(layers) + self.reserve_bytes
+        return self._pricing_holds_back(layers) + self.reserve_bytes
 
     def _usable(self, free_bytes: Sequence[int]) -> Sequence[int]:
         several = self._engine.fits_itself and len(free_bytes) > 1
@@ -8721,6 +8723,7 @@ class Costs:
         return self.reply_tokens * self.token_seconds(layers, num_gpu) + self._pictures * picture_seconds
 
 
+@lru_cache(maxsize=64)
 def traffic_under(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
     moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
     return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
@@ -8885,9 +8888,9 @@ from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
 from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
-from gpu_scaler.core.planner.contexts import asks_for_ever_more
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, options_to_try
 from gpu_scaler.core.planner.price import seconds_of
-from gpu_scaler.core.planner.situation import Plan, Situation
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
 
 
 class Weighed(NamedTuple):
@@ -8932,19 +8935,41 @@ def _weighed(situation: Situation, plan: Plan) -> Weighed:
     return Weighed(plan, _objection(situation, constraints, plan), seconds_of(situation, plan))
 
 
+def _is_simply_too_large(situation: Situation, plan: Plan) -> bool:
+    """It lies alone on a quiet card, with no other context to try, so the restraints would strike out every plan."""
+    sizing, memory = plan.sizing, plan.memory
+    if not (
+        plan.way is Way.KEEP
+        and plan.layers < situation.allowed_layers
+        and situation.has_a_reading
+        and sizing
+        and memory
+    ):
+        return False
+    has_a_choice = situation.neighbours or situation.awaited or len(list(options_to_try(situation))) > 1
+    return situation.is_quiet and not has_a_choice and not situation.is_far_more(sizing.own_fit(memory), plan.layers)
+
+
 def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
     takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
-    return bool(situation.setback) or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+    return (
+        bool(situation.setback)
+        or _is_simply_too_large(situation, plan)
+        or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+    )
 
 
 def choose(situation: Situation) -> Choice:
     situation.unchanged = unchanged(situation)
     objection = _objection(situation, LIMITS, situation.unchanged)
     situation.must_change = objection is not None
-    weighed = [Weighed(situation.unchanged, objection, seconds_of(situation, situation.unchanged))]
-    if objection or not _cannot_be_bettered(situation, situation.unchanged):
+    is_settled = not objection and _cannot_be_bettered(situation, situation.unchanged)
+    # Nobody reads the price of a model that simply stays.
+    stays = is_settled and situation.unchanged.way is Way.KEEP
+    weighed = [Weighed(situation.unchanged, objection, 0 if stays else seconds_of(situation, situation.unchanged))]
+    if not is_settled:
         weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
     return Choice(situation, weighed)
 '''
@@ -14831,6 +14856,8 @@ class Asked:
     payload: Mapping[str, Any]
     origin: Origin
     shared: Shared
+    # What is remembered of it on the present server.
+    conversation: Conversation = field(init=False)
     # What stays true for the rest of the reply.
     news: list[str] = field(default_factory=list)
 
@@ -14903,10 +14930,7 @@ class Placer:
 class LocalPlacer(Placer):
     def __init__(self, asked: Asked, executor: Executor) -> None:
         super().__init__(asked, executor)
-        origin, self.acts = asked.origin, executor.acts
-        self._conversation = Conversation(
-            asked.shared.store, self.server.key, executor.request, origin.is_chat, origin.message_number
-        )
+        self.acts, self._conversation = executor.acts, asked.conversation
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
 
@@ -14920,7 +14944,6 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        await conversation.recall()
         request = conversation.with_lesson(executor.request)
         takes_a_context = asked.origin.takes_options and request.role is not Role.EMBEDDING
         if self.acts and request.valves.grow_context and takes_a_context:
@@ -17237,6 +17260,7 @@ from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
 
 # A wait this long has the server asked whether it is still there.
@@ -17311,6 +17335,9 @@ class Job:
         bring_back_pins = partial(shared.pins.load_beside, request, server)
         self._executor = Executor(request, server, self._asked.tell if origin.tell else None, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
+        self._asked.conversation = Conversation(
+            shared.store, server.key, request, origin.is_chat, origin.message_number
+        )
         # Until it is known who decides for this server, the request would go as it came.
         self.placer = Placer(self._asked, self._executor)
 
@@ -17354,8 +17381,9 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         await self._shared.watch(self.server)
-        if not self._has_looked:
-            await self._executor.glance()
+        await asyncio.gather(
+            self._asked.conversation.recall(), *([] if self._has_looked else [self._executor.glance()])
+        )
         if self.model.missing or self.model.description.foreign:
             return False
         self.placer = known_controller_of(self.server, self._valves).placer(self._asked, self._executor)
@@ -22242,5 +22270,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+eac875b")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+5fe97fc")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -6,7 +6,7 @@ measures. For the llama.cpp runner it guesses the compute buffer, usually far to
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from vram_estimator.launch import evicts_others, only_card
 from vram_estimator.listing import NO_CLUES, Clues, Listing, Load
@@ -25,6 +25,8 @@ class Scheduler:
         """`reserve_bytes` is OLLAMA_GPU_OVERHEAD before 0.30, and LLAMA_ARG_FIT_TARGET from then on. None is unset."""
         self.pricing = pricing
         self._guess = pricing.guess
+        # An own fit tries one count after another, and each lays out a compute buffer.
+        self._pricing_holds_back = cache(pricing.held_back_bytes)
         self._engine = pricing.run.engine.traits
         unset_bytes = _DEFAULT_FIT_TARGET_BYTES if self._engine.fits_itself else 0
         self.reserve_bytes = unset_bytes if reserve_bytes is None else reserve_bytes
@@ -40,7 +42,7 @@ class Scheduler:
         return self.offloads_experts or self.pricing.tower_if_whole.weights_bytes > 0
 
     def _held_back_bytes(self, layers: int) -> int:
-        return self.pricing.held_back_bytes(layers) + self.reserve_bytes
+        return self._pricing_holds_back(layers) + self.reserve_bytes
 
     def _usable(self, free_bytes: Sequence[int]) -> Sequence[int]:
         several = self._engine.fits_itself and len(free_bytes) > 1

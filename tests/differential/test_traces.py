@@ -36,7 +36,7 @@ RATCHET = {False: (range(60), {"sudden game refused": 2}), True: (range(50), {"s
 # The first seeds with a sensor in which replies spill with no filter.
 ON_WINDOWS = (1, 3, 8, 9, 11, 15)
 CORE, SCHEDULER = "gpu_scaler.core", "vram_estimator.scheduler:Scheduler"
-HELD_BACK = "self.pricing.held_back_bytes(layers) + self.reserve_bytes"
+HELD_BACK = "self._pricing_holds_back(layers) + self.reserve_bytes"
 
 
 def harms_in(*traces):

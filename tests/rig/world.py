@@ -128,8 +128,10 @@ class World:
         return Resident(NAME, "digest", *sizes, self.context, self.expires_at, twins=frozenset({NAME, TWIN}))
 
     def observation(self, model=NAME):
-        described = replace(self.model.description, options=self.modelfiles.get(model, {}))
-        seen = Observation(at=self.now, model=replace(self.model, description=described), survey=self.survey)
+        described = self.model
+        if options := self.modelfiles.get(model):
+            described = replace(self.model, description=replace(self.model.description, options=options))
+        seen = Observation(at=self.now, model=described, survey=self.survey)
         if not self.listed:
             return seen
         rows = self.neighbours + ([] if self.layers is None else [self._resident()])

@@ -55,7 +55,8 @@ def test_a_card_filled_between_messages_costs_one_planned_reload(smol, ollama, d
     assert ollama.card.used <= 0.9 * 2 * GIB
     said = f"running {ollama.layers} of 31 layers on the GPU" if ollama.layers else "running on the CPU"
     assert [len(reply.statuses) for reply in replies] == [0, 1, 0, 0]
-    assert f"GPU memory is 100% full: {said}" in replies[1].statuses[0]
+    assert "GPU memory is 100% full" in replies[1].statuses[0]
+    assert said in replies[1].statuses[0]
     assert ollama.layers or not driver_context
 
 

@@ -24,6 +24,7 @@ from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.machine import Server
+from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
 
 # A wait this long has the server asked whether it is still there.
@@ -98,6 +99,9 @@ class Job:
         bring_back_pins = partial(shared.pins.load_beside, request, server)
         self._executor = Executor(request, server, self._asked.tell if origin.tell else None, bring_back_pins)
         self._executor.observation = observation or self._executor.observation
+        self._asked.conversation = Conversation(
+            shared.store, server.key, request, origin.is_chat, origin.message_number
+        )
         # Until it is known who decides for this server, the request would go as it came.
         self.placer = Placer(self._asked, self._executor)
 
@@ -141,8 +145,9 @@ class Job:
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
         await self._shared.watch(self.server)
-        if not self._has_looked:
-            await self._executor.glance()
+        await asyncio.gather(
+            self._asked.conversation.recall(), *([] if self._has_looked else [self._executor.glance()])
+        )
         if self.model.missing or self.model.description.foreign:
             return False
         self.placer = known_controller_of(self.server, self._valves).placer(self._asked, self._executor)

@@ -74,6 +74,8 @@ class Asked:
     payload: Mapping[str, Any]
     origin: Origin
     shared: Shared
+    # What is remembered of it on the present server.
+    conversation: Conversation = field(init=False)
     # What stays true for the rest of the reply.
     news: list[str] = field(default_factory=list)
 
@@ -146,10 +148,7 @@ class Placer:
 class LocalPlacer(Placer):
     def __init__(self, asked: Asked, executor: Executor) -> None:
         super().__init__(asked, executor)
-        origin, self.acts = asked.origin, executor.acts
-        self._conversation = Conversation(
-            asked.shared.store, self.server.key, executor.request, origin.is_chat, origin.message_number
-        )
+        self.acts, self._conversation = executor.acts, asked.conversation
         # Following another request's step is a failure of this one's, but not a retry.
         self._failures = self._retries = self._silences = 0
 
@@ -163,7 +162,6 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        await conversation.recall()
         request = conversation.with_lesson(executor.request)
         takes_a_context = asked.origin.takes_options and request.role is not Role.EMBEDDING
         if self.acts and request.valves.grow_context and takes_a_context:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
 from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
-from gpu_scaler.core.planner.contexts import asks_for_ever_more
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, options_to_try
 from gpu_scaler.core.planner.price import seconds_of
-from gpu_scaler.core.planner.situation import Plan, Situation
+from gpu_scaler.core.planner.situation import Plan, Situation, Way
 
 
 class Weighed(NamedTuple):
@@ -54,18 +54,40 @@ def _weighed(situation: Situation, plan: Plan) -> Weighed:
     return Weighed(plan, _objection(situation, constraints, plan), seconds_of(situation, plan))
 
 
+def _is_simply_too_large(situation: Situation, plan: Plan) -> bool:
+    """It lies alone on a quiet card, with no other context to try, so the restraints would strike out every plan."""
+    sizing, memory = plan.sizing, plan.memory
+    if not (
+        plan.way is Way.KEEP
+        and plan.layers < situation.allowed_layers
+        and situation.has_a_reading
+        and sizing
+        and memory
+    ):
+        return False
+    has_a_choice = situation.neighbours or situation.awaited or len(list(options_to_try(situation))) > 1
+    return situation.is_quiet and not has_a_choice and not situation.is_far_more(sizing.own_fit(memory), plan.layers)
+
+
 def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
     takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
-    return bool(situation.setback) or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+    return (
+        bool(situation.setback)
+        or _is_simply_too_large(situation, plan)
+        or (is_whole and not takes_from_others and not asks_for_ever_more(situation))
+    )
 
 
 def choose(situation: Situation) -> Choice:
     situation.unchanged = unchanged(situation)
     objection = _objection(situation, LIMITS, situation.unchanged)
     situation.must_change = objection is not None
-    weighed = [Weighed(situation.unchanged, objection, seconds_of(situation, situation.unchanged))]
-    if objection or not _cannot_be_bettered(situation, situation.unchanged):
+    is_settled = not objection and _cannot_be_bettered(situation, situation.unchanged)
+    # Nobody reads the price of a model that simply stays.
+    stays = is_settled and situation.unchanged.way is Way.KEEP
+    weighed = [Weighed(situation.unchanged, objection, 0 if stays else seconds_of(situation, situation.unchanged))]
+    if not is_settled:
         weighed += [_weighed(situation, plan) for plan in candidates(situation, partial(_is_possible, situation))]
     return Choice(situation, weighed)

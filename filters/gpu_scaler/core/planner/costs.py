@@ -76,6 +76,7 @@ class Costs:
         return self.reply_tokens * self.token_seconds(layers, num_gpu) + self._pictures * picture_seconds
 
 
+@lru_cache(maxsize=64)
 def traffic_under(sizing: Sizing, layers: int, num_gpu: int | None, filled_tokens: int) -> Traffic:
     moves_experts_first = num_gpu is None and sizing.scheduler.offloads_experts
     return traffic_of(sizing.pricing, min(layers, sizing.total_layers), filled_tokens, moves_experts_first)
