@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+5fe97fc
+version: 0.2.0+e0e59cb
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -8318,10 +8318,11 @@ def _as_ollama_fits_it(situation: Situation, plan: Plan) -> Plan:
     if situation.is_far_more(kept.layers + missing_layers, kept.layers):
         # Ollama may have lost sight of the card then.
         return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
-    has_room_to_spare = (
-        plan.sizing.own_fit(plan.memory.with_room([n * 9 // 10 for n in plan.memory.room_bytes])) == layers
-    )
-    return replace(plan, layers=layers if has_room_to_spare else max(0, layers - max(0, missing_layers)))
+    if missing_layers <= 0:
+        return replace(plan, layers=layers)
+    in_less_room = plan.memory.with_room([room * 9 // 10 for room in plan.memory.room_bytes])
+    has_room_to_spare = plan.sizing.own_fit(in_less_room) == layers
+    return replace(plan, layers=layers if has_room_to_spare else max(0, layers - missing_layers))
 
 
 def _by_the_reading(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:
@@ -8883,7 +8884,7 @@ SOURCES["gpu_scaler.core.planner.choice"] = r'''
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
@@ -8910,7 +8911,7 @@ class Choice:
     def unchanged(self) -> Weighed:
         return self.weighed[0]
 
-    @property
+    @cached_property
     def ranking(self) -> list[Weighed]:
         """The cheapest first, whether or not it is struck out. A tie goes to the plan that was listed first."""
         return sorted(self.weighed, key=lambda each: round(each.seconds, 3))
@@ -22270,5 +22271,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+5fe97fc")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e0e59cb")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

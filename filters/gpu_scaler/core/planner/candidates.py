@@ -134,10 +134,11 @@ def _as_ollama_fits_it(situation: Situation, plan: Plan) -> Plan:
     if situation.is_far_more(kept.layers + missing_layers, kept.layers):
         # Ollama may have lost sight of the card then.
         return replace(plan, layers=layers, chance=_chance_of_a_try(situation))
-    has_room_to_spare = (
-        plan.sizing.own_fit(plan.memory.with_room([n * 9 // 10 for n in plan.memory.room_bytes])) == layers
-    )
-    return replace(plan, layers=layers if has_room_to_spare else max(0, layers - max(0, missing_layers)))
+    if missing_layers <= 0:
+        return replace(plan, layers=layers)
+    in_less_room = plan.memory.with_room([room * 9 // 10 for room in plan.memory.room_bytes])
+    has_room_to_spare = plan.sizing.own_fit(in_less_room) == layers
+    return replace(plan, layers=layers if has_room_to_spare else max(0, layers - missing_layers))
 
 
 def _by_the_reading(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:

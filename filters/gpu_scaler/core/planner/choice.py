@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
@@ -29,7 +29,7 @@ class Choice:
     def unchanged(self) -> Weighed:
         return self.weighed[0]
 
-    @property
+    @cached_property
     def ranking(self) -> list[Weighed]:
         """The cheapest first, whether or not it is struck out. A tie goes to the plan that was listed first."""
         return sorted(self.weighed, key=lambda each: round(each.seconds, 3))
