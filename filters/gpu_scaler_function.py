@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+e0e59cb
+version: 0.2.0+f9233e2
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -145,6 +145,8 @@ class Failure:
     status: int = 500
     speaker: Speaker = Speaker.OLLAMA
     symptom: Symptom = Symptom.NONE
+    # Of a prompt that is too long, where they were counted.
+    tokens: int = 0
 
     @property
     def in_transit(self) -> bool:
@@ -276,6 +278,7 @@ _OPENING = re.compile(
 )
 # llama-server logs this for each request that it refuses, and lives on.
 _EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")
+_COUNTED = re.compile(r"\((\d{1,9}) tokens\) exceeds the available context")
 _SYMPTOMS = {
     Symptom.LOOP: re.compile("token repeat limit reached"),
     Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
@@ -299,7 +302,10 @@ def failure_from(error: object, status: int = 500) -> Failure:
     blames_the_server = status >= 500 or _LOST_EMBEDDING.search(text)
     kinds = (kind for kind, pattern in _RULES if blames_the_server and pattern.search(clues))
     symptoms = (symptom for symptom, pattern in _SYMPTOMS.items() if pattern.search(clues))
-    return Failure(next(kinds, FailureKind.UNRELATED), text, status, symptom=next(symptoms, Symptom.NONE))
+    tokens = int(counted[1]) if (counted := _COUNTED.search(clues)) else 0
+    return Failure(
+        next(kinds, FailureKind.UNRELATED), text, status, Speaker.OLLAMA, next(symptoms, Symptom.NONE), tokens
+    )
 
 
 def classify(text: str) -> FailureKind:
@@ -3803,7 +3809,7 @@ class Sizing:
 
     def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
         """Of each card, among which Ollama splits a model by the room that it sees."""
-        shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
+        shares = self.pricing.estimate(layers, self.room_that_ollama_sees(memory) if memory else ()).cards
         return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
 
     def held_bytes(self, load: Load) -> tuple[int, ...]:
@@ -3818,7 +3824,7 @@ class Sizing:
         if num_gpu is None and self.scheduler.offloads_experts and 0 < layers < self.total_layers:
             # Experts then fill all that the reserve leaves.
             kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
-            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
+            needs = [seen - kept_back_bytes for seen in self.room_that_ollama_sees(memory)]
         slack = self.overhead_bytes if hopeful and not self.measured else 0
         return sum(
             max(0, need - slack - budget) for need, budget in zip(needs, memory.budget_bytes(percent), strict=True)
@@ -3850,7 +3856,7 @@ class Sizing:
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
+        return self.pricing.fit(budgets, self.room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that neither hangs Ollama nor makes it evict a pinned model."""
@@ -3865,16 +3871,24 @@ class Sizing:
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
 
-    def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
+    def room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
         return memory.as_the_runtime_tells(memory.room_bytes) if self.engine.asks_the_runtime else memory.room_bytes
 
     def can_be_left_to_ollama(self, memory: Memory) -> bool:
         """Whether Ollama sees all that is on the cards, and a mistake of its own would end in a retry."""
-        return memory.fails_when_full and self._room_that_ollama_sees(memory) == memory.room_bytes
+        return memory.fails_when_full and self.room_that_ollama_sees(memory) == memory.room_bytes
 
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
-        return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
+        return self.scheduler.own_fit(self.room_that_ollama_sees(memory))
+
+    def layers_kept(self, room_bytes: Sequence[int]) -> int:
+        """Of its own fit, as Ollama counts them: a layer is on the GPU even if its experts are not."""
+        return (self._without_experts if self.scheduler.offloads_experts else self).scheduler.own_fit(room_bytes)
+
+    @cached_property
+    def _without_experts(self) -> "Sizing":
+        return self.under(replace(self.pricing.settings, cpu_expert_blocks=len(self.pricing.profile.blocks)))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
@@ -3885,7 +3899,7 @@ class Sizing:
         profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
         if settings.batch or profile.embeds or not layers or not self.engine.picks_batch:
             return None
-        picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
+        picked = picked_batch(profile, run, self.room_that_ollama_sees(memory) if memory else ())
         if picked <= run.batch:
             return None
         if not memory:
@@ -3958,6 +3972,11 @@ class Description:
     uses_own_template: bool = False
     # The values that it names for `think`: a switch, efforts, or both.
     thinking_settings: tuple[bool | str, ...] = ()
+    can_think: bool = False
+    # One of Ollama's renderers reads an effort by the model's own names.
+    names_its_efforts: bool = False
+    # Of the system prompt and the messages that its Modelfile puts before a chat.
+    preamble_bytes: int = 0
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
     files: str = ""
 
@@ -3987,6 +4006,11 @@ class Model:
     @property
     def applies_own_template(self) -> bool:
         return self.engine.repeats_prefill and self.description.uses_own_template
+
+    @property
+    def goes_on_raw(self) -> bool:
+        """Under some templates a reply goes on as raw text, in which Ollama finds no tool call."""
+        return self.description.may_close_turn and not self.applies_own_template
 
     @property
     def embeds(self) -> bool:
@@ -4475,9 +4499,10 @@ class AdminValves(LenientValves):
     )
     flexible_context: bool = Field(
         default=True,
-        title=f"{ADVANCED}Give up context before layers",
-        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
-        "chat. It grows back before anything would be cut. On by default.",
+        title=f"{ADVANCED}Adapt the context",
+        description="Where nobody has set a context, lengthen it for a long chat, as far as that costs no layers. "
+        "Where the context that was asked for would cost layers or a reload, use another that holds the chat. On by "
+        "default.",
     )
     route_requests: bool = Field(
         default=True,
@@ -4917,6 +4942,8 @@ class Placement(Stored):
     spared_pin_bytes: int | None = None
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
+    # Its context is longer than Ollama's default, because a prompt needed that.
+    is_grown: bool = False
 
     # What it came to, in measure.py
 
@@ -4954,6 +4981,8 @@ class Placement(Stored):
     announced: bool = True
     # Whether the log has what it came to, or needs nothing on it.
     is_logged: bool = False
+    # Why Ollama's own fit left layers in RAM, as the log has it.
+    slow_because: str = ""
 
     @property
     def is_sized(self) -> bool:
@@ -5051,6 +5080,9 @@ class ModelState(Stored):
     # The longest context that a chat has needed lately, and when.
     context_in_use: int = 0
     context_used_at: float = 0
+    # A grown context that turned out to cost layers or too much RAM, and when.
+    costly_context: int = 0
+    costly_at: float = 0
     # What its draft model, if that is a file of its own, was last seen to take.
     draft_bytes: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
@@ -5108,6 +5140,8 @@ class ServerState(Stored):
     weighings: dict[str, Weighing] = {}
     # The latest reloads for a client that asked for other options. The text names those.
     option_changes: list[Note] = []
+    # The latest requests that lost text to their context. The text says how much, and what to do.
+    cuts: list[Note] = []
     # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
     listed: dict[str, tuple[int, int]] | None = None
     listed_at: float = 0
@@ -5193,7 +5227,7 @@ class Ledger(Stored):
 
 class ConversationState(Document):
     lesson: Lesson | None = None
-    # The rung that its prompts have needed, and Ollama's token count over ours.
+    # The rung that its prompts have needed, and Ollama's token count over ours, which is 1 until one was counted.
     context: int = 0
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
@@ -5289,6 +5323,8 @@ class Request:
     leeway: Leeway = Leeway.NONE
     # Roughly, and with the reply so far.
     prompt_tokens: int = 0
+    # What it has been found to need, since a shorter context did not hold it. 0 until then.
+    needed_context: int = 0
     pictures: int = 0
     has_tools: bool = False
     # An attempt has crashed. A lost connection does not count.
@@ -5397,7 +5433,7 @@ class Route:
     path: str
     # The field that holds what the model is asked. A request without it only loads or unloads the model.
     input_field: str
-    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
+    # Whether the request itself can carry a placement. For the others, see service/compatible.py.
     takes_options: bool = True
     embeds: bool = False
     # Whether a streamed reply that broke off can be continued.
@@ -5437,6 +5473,8 @@ OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
 OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
 OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
 ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
+# Only `serve` has it.
+COUNT_TOKENS = Route("/v1/messages/count_tokens", "messages", takes_options=False, streams=False)
 ROUTES = (
     CHAT,
     GENERATE,
@@ -5749,7 +5787,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         server.unloaded_at -= seconds
         server.listed_at -= seconds
         server.no_stay_until -= seconds
-        for note in (*server.notes, *server.option_changes):
+        for note in (*server.notes, *server.option_changes, *server.cuts):
             note.at -= seconds
         for weighing in server.weighings.values():
             weighing.at -= seconds
@@ -5874,7 +5912,7 @@ from gpu_scaler.core.state.holds import (
     unmet_bytes,
 )
 from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
-from gpu_scaler.core.state.observation import Observation, Occupant, Request
+from gpu_scaler.core.state.observation import Leeway, Observation, Occupant, Request
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
 
@@ -5883,6 +5921,7 @@ _OVERSTAY_SECONDS = 5
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
 LEAST_TENANT_BYTES = 256 * MIB
+LESSON_SECONDS = 2 * 3600
 
 
 def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
@@ -6134,6 +6173,31 @@ class ModelView(MachineView):
     @property
     def asked_options(self) -> RunnerOptions:
         return self.request.options_under(self.description)
+
+    @property
+    def asked_context(self) -> int:
+        profile, context = self.description.profile, self.context_of(self.asked_options)
+        return min(context, profile.trained_context or context) if profile else context
+
+    @property
+    def is_asked_context_known(self) -> bool:
+        """Ollama's default is only a guess until a load has shown it."""
+        return "num_ctx" in self.asked_options or bool(self.state.default_context or self.valves.typed.default_context)
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether the context follows the prompt, for as long as that costs no layer."""
+        request, model = self.request, self.observation.model
+        is_left_open = "num_ctx" not in self.asked_options and request.leeway is not Leeway.NONE and not request.rung
+        return is_left_open and self.description.profile is not None and not model.embeds
+
+    @property
+    def has_a_costly_context(self) -> bool:
+        return abs(self.now - self.state.costly_at) < LESSON_SECONDS and self.state.costly_context > 0
+
+    def has_cost_layers(self, context: int) -> bool:
+        """Whether one as long did so lately, against the estimate."""
+        return self.has_a_costly_context and context >= self.state.costly_context
 
     @property
     def ceiling(self) -> int | None:
@@ -6988,16 +7052,22 @@ def meter() -> Any:
     return metrics.get_meter("gpu_scaler")
 
 
-def http_error(status: int, detail: str) -> Exception:
+def http_error(status: int, detail: object) -> Exception:
     from fastapi import HTTPException
 
     return HTTPException(status, detail)  # type: ignore[no-any-return]
 
 
-def streaming_response(lines: object, content_type: str) -> Any:
+def streaming_response(lines: object, content_type: str, headers: Mapping[str, str] | None = None) -> Any:
     from starlette.responses import StreamingResponse
 
-    return StreamingResponse(lines, headers={"Content-Type": content_type})
+    return StreamingResponse(lines, headers={"Content-Type": content_type, **(headers or {})})
+
+
+def json_response(answer: object, headers: Mapping[str, str]) -> Any:
+    from starlette.responses import JSONResponse
+
+    return JSONResponse(answer, headers=headers)
 
 
 async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:
@@ -7222,12 +7292,12 @@ def _attached_to(function_id: str) -> list[str]:
 '''
 
 SOURCES["gpu_scaler.core.memory.context"] = r'''
-"""A context that grows with the chat."""
+"""How long a prompt is, and the contexts that may be chosen for it."""
 
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 RUNGS = tuple(4096 << step for step in range(9))
 # More than this at the start would only take room from other models.
@@ -7236,7 +7306,9 @@ REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
 _MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
-_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
+_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?|  +")
+# What a template may add to a prompt and to each message, and a picture may come to.
+_MOST_FRAME_TOKENS, _MOST_MESSAGE_TOKENS, _MOST_IMAGE_TOKENS = 512, 32, 16_384
 
 
 def pictures_in(payload: Mapping[str, Any]) -> int:
@@ -7245,16 +7317,29 @@ def pictures_in(payload: Mapping[str, Any]) -> int:
     return sum(len(images) for images in parts if isinstance(images, list))
 
 
-def guess_tokens(payload: Mapping[str, Any]) -> int:
-    """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
+class PromptSize(NamedTuple):
+    # On the high side: Latin letters and indents go about 3.5 to a token, and any other character may be one by itself.
+    guessed_tokens: int = 0
+    # No tokenizer makes more than a token of a byte.
+    most_tokens: int = 0
+
+
+def size_of(payload: Mapping[str, Any]) -> PromptSize:
+    """For a request to /api/chat or /api/generate."""
     messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
-    text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
+    texts += [str(payload.get(part) or "") for part in ("system", "suffix", "template")]
+    text = "".join(texts) + json.dumps(payload.get("tools") or "")
     # Python's other threads stand still during one search, so a long text is searched in parts.
-    parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
+    parts = [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
     others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
-    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures_in(payload)
-    return int((len(text) - others) / 3.5) + others + frame_tokens
+    pictures, earlier_tokens = pictures_in(payload), len(payload.get("context") or ())
+    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures
+    most_frame_tokens = _MOST_FRAME_TOKENS + _MOST_MESSAGE_TOKENS * len(messages) + _MOST_IMAGE_TOKENS * pictures
+    return PromptSize(
+        int((len(text) - others) / 3.5) + others + frame_tokens + earlier_tokens,
+        sum(len(part.encode(errors="replace")) for part in parts) + most_frame_tokens + earlier_tokens,
+    )
 
 
 def rough_tokens(payload_bytes: int) -> int:
@@ -7264,7 +7349,7 @@ def rough_tokens(payload_bytes: int) -> int:
 
 def token_ratio(counted: int, guessed: int) -> float:
     """Bounded, since some engines count only the part of a prompt that was not cached."""
-    return min(3.0, max(0.7, counted / max(1, guessed)))
+    return min(4.0, max(0.5, counted / max(1, guessed)))
 
 
 def ladder(trained_context: int) -> list[int]:
@@ -7493,6 +7578,9 @@ class Situation:
         """Whether it loads with the user's num_gpu, or with none if there is none."""
         return plan.way in (Way.OWN_FIT, Way.COUNT) and plan.num_gpu == self.ceiling
 
+    def is_grown(self, plan: Plan) -> bool:
+        return self.view.may_grow and plan.sizing is not None and plan.sizing.context > self.view.asked_context
+
     def most_layers_of(self, plan: Plan) -> int:
         """With no reading, Ollama may place more than are expected."""
         if plan.way is Way.KEEP or self.has_a_reading:
@@ -7664,9 +7752,9 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spi
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
 from gpu_scaler.core.state.ledger import Cause, Lesson
 from gpu_scaler.core.state.observation import Leeway
+from gpu_scaler.core.state.view import LESSON_SECONDS
 from vram_estimator.units import MIB
 
-LESSON_SECONDS = 2 * 3600
 # What a computation may take besides the buffers that were reserved for it.
 _MOST_COMPUTING_BYTES = 128 * MIB
 _LEAST_ROOM_TO_START_BYTES = 256 * MIB
@@ -7703,6 +7791,25 @@ def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
     is_no_step = situation.setback is not None and (plan.is_unchanged or plan.way is Way.OWN_FIT)
     may_find_more_room = any(other.most_bytes > other.least_bytes for other in (*plan.leavers, *plan.displaced))
     return makes_way or is_no_step or may_find_more_room or not situation.are_too_few(situation.most_layers_of(plan))
+
+
+def grows_for_free(situation: Situation, plan: Plan) -> bool:
+    """Whether the model has as many layers as it would with the context that was asked for. A retry keeps its own."""
+    usual, memory, running = situation.view.sizing(situation.view.asked_options), plan.memory, situation.running
+    if not (situation.is_grown(plan) and plan.sizing and usual) or plan.way is Way.KEEP or situation.setback:
+        return True
+    allowed, is_read = situation.allowed_layers, situation.has_a_reading
+    if plan.num_gpu is not None and is_read and memory:
+        return plan.layers >= min(allowed, usual.own_fit(memory), usual.most_under(memory, situation.limit_percent))
+    if plan.num_gpu == 0:
+        return not allowed or bool(situation.waiting_programs) or bool(running and not running.layers)
+    rooms = [usual.room_that_ollama_sees(memory)] if memory else []
+    # With no reading, a whole model gets a try, unless one has just gone wrong.
+    is_known_to_be_tight = not running or running.is_partial or situation.view.has_a_costly_context
+    if not is_read and is_known_to_be_tight and situation.state.tight_room_bytes:
+        rooms.append((situation.state.tight_room_bytes,))
+    kept = ((plan.sizing.layers_kept(room), usual.layers_kept(room)) for room in rooms)
+    return plan.layers > 0 and all(min(allowed, ours) >= min(allowed, its) for ours, its in kept)
 
 
 def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
@@ -7936,6 +8043,7 @@ LIMITS = (
     Constraint(_heeds_a_slow_reply, "{s.state.slow_reply.in_words}"),
     Constraint(_keeps_to_a_step_that_worked, LESSON_WORDS, Cause.FAILURE),
     Constraint(_keeps_to_the_lessons, LESSON_WORDS, Cause.LESSON),
+    Constraint(grows_for_free, "A longer context would cost layers"),
     Constraint(_leaves_the_pins, "Leaving room for {s.staying_models}"),
     Constraint(_needs_no_reply_to_end, "Another model is answering"),
     Constraint(_can_start, "Other programs have filled the GPU"),
@@ -7955,7 +8063,10 @@ def _gains_a_step(situation: Situation, plan: Plan) -> bool:
         plan.layers - layers >= situation.valves.scaling_step or layers < plan.layers == situation.allowed_layers
     )
     spares_a_model = len(plan.displaced) + len(plan.leavers) < len(unchanged.displaced)
-    is_for_another_end = plan.layers < layers or layers >= situation.allowed_layers or spares_a_model
+    has_more_context = situation.is_grown(plan) and plan.options != unchanged.options
+    is_for_another_end = (
+        plan.layers < layers or layers >= situation.allowed_layers or spares_a_model or has_more_context
+    )
     return is_a_gain or is_for_another_end
 
 
@@ -8031,12 +8142,11 @@ def is_at_ease(situation: Situation) -> bool:
 '''
 
 SOURCES["gpu_scaler.core.planner.contexts"] = r'''
-"""Which contexts a request may get. Nothing is ever cut for another context.
+"""Which contexts a request may get. service/uncut.py sees to it that nothing is cut for the choice.
 
 What is loaded serves a request that asks for less, if the model is whole. A request that can be continued may get less
-than it asks for, though not less than any active chat is using. service/shortened.py then sees to it that the context
-grows back before a prompt or a reply would be cut. With the grow_context valve, and no context set by anybody, the
-filter climbs a ladder of contexts instead.
+than it asks for, though not less than any active chat is using. Where nobody has set a context, a request that outgrows
+Ollama's default gets a longer one. With the grow_context valve, the filter climbs a ladder of contexts instead.
 """
 
 from collections.abc import Iterator
@@ -8049,6 +8159,8 @@ from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.state.view import ModelView
 
+_CONTEXT_STEP = 1024
+
 
 def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
@@ -8060,35 +8172,23 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     return view.asked_options, view.ceiling
 
 
-def asked_context(view: ModelView) -> int:
-    profile, context = view.description.profile, view.context_of(view.asked_options)
-    return min(context, profile.trained_context or context) if profile else context
-
-
-def _is_asked_context_known(view: ModelView) -> bool:
-    """Ollama's default is only a guess until a load has shown it."""
-    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
-
-
 def _leeway(view: ModelView) -> Leeway:
     request, model = view.request, view.observation.model
     if request.rung or model.embeds or not view.description.profile:
         return Leeway.NONE
-    # Under some templates a reply goes on as raw text, in which Ollama finds no tool call.
-    loses_tool_calls = request.has_tools and view.description.may_close_turn and not model.applies_own_template
-    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not loses_tool_calls:
+    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not (request.has_tools and model.goes_on_raw):
         return Leeway.ANY
-    return Leeway.LONGER if request.leeway is not Leeway.NONE and _is_asked_context_known(view) else Leeway.NONE
+    return Leeway.LONGER if request.leeway is not Leeway.NONE and view.is_asked_context_known else Leeway.NONE
 
 
 def is_shortened(view: ModelView, placement: Placement) -> bool:
     """Whether Ollama might cut what it would have kept under the context that was asked for."""
-    may_be_shorter = placement.context < asked_context(view) or not _is_asked_context_known(view)
+    may_be_shorter = placement.context < view.asked_context or not view.is_asked_context_known
     return _leeway(view) is Leeway.ANY and "num_ctx" in placement.options and may_be_shorter
 
 
 def _needed_context(view: ModelView) -> int:
-    asked = asked_context(view)
+    asked = view.asked_context
     return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
 
 
@@ -8105,7 +8205,7 @@ def note_context_in_use(view: ModelView) -> None:
 def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
     """The context that was asked for is spelled as it was, since a default is Ollama's to choose."""
     others = {name: value for name, value in options.items() if name != "num_ctx"}
-    if context != asked_context(view):
+    if context != view.asked_context:
         return others | {"num_ctx": context}
     return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
 
@@ -8116,17 +8216,18 @@ def starting_options(
     """Those of the placement in force if its context will do, and otherwise those that were asked for."""
     if view.request.rung:
         return _on_the_ladder(view, options, current, ceiling)
-    if not current or _leeway(view) is Leeway.NONE:
+    if not current or (_leeway(view) is Leeway.NONE and not (view.may_grow and current.is_grown)):
         return options
     if current.context < _needed_context(view):
-        return _with(view, options, asked_context(view))
+        return _with(view, options, view.asked_context)
     if view.reuses(current, options):
         return options
     as_loaded = options | {"num_ctx": view.context_of(current.options)}
     is_whole = current.layers >= min(current.total_layers, current.total_layers if ceiling is None else ceiling)
     # No request can take back a context that its Modelfile sets.
     can_be_sent = "num_ctx" in current.options or "num_ctx" not in view.description.options
-    will_do = view.reuses(current, as_loaded) and (is_whole or current.context <= asked_context(view))
+    has_grown_well = view.may_grow and current.is_grown and not view.has_cost_layers(current.context)
+    will_do = view.reuses(current, as_loaded) and (is_whole or has_grown_well or current.context <= view.asked_context)
     return as_loaded if will_do and can_be_sent else options
 
 
@@ -8135,21 +8236,51 @@ def asks_for_ever_more(situation: Situation) -> bool:
     view, running, sizing = situation.view, situation.running, situation.sizing
     if not (running and sizing and situation.has_a_reading) or situation.loaded or _leeway(view) is Leeway.NONE:
         return False
-    asked = asked_context(view)
+    asked = view.asked_context
     return running.context < asked < next_rung(asked - 1, sizing.pricing.profile.trained_context)
+
+
+def may_outgrow(situation: Situation, context: int) -> bool:
+    """Whether a longer context is worth a thought. A guess at a prompt's length is no reason for a reload."""
+    view, request = situation.view, situation.view.request
+    if not view.may_grow or situation.is_background_work or situation.setback:
+        return False
+    is_loaded_anyway = not situation.kept or situation.must_change
+    is_likely_to = view.is_asked_context_known and request.prompt_tokens > context
+    return request.needed_context > context or (is_loaded_anyway and is_likely_to)
+
+
+def longer_contexts(situation: Situation, is_lavish: bool) -> range:
+    """Above the one that was asked for. Each step costs a load, so a lavish one leaves room for as much again."""
+    view, sizing = situation.view, situation.sizing
+    assert sizing
+    trained, tokens = (
+        sizing.pricing.profile.trained_context,
+        max(view.request.prompt_tokens, view.request.needed_context),
+    )
+    wanted = 2 * tokens if is_lavish else tokens + REPLY_TOKENS
+    longest = next_rung(wanted - 1, trained) or ladder(trained)[-1]
+    if view.has_cost_layers(longest):
+        longest = view.state.costly_context * 3 // 4
+    return range(longest, view.asked_context, -_CONTEXT_STEP)[::-1]
+
+
+def with_context(situation: Situation, context: int) -> RunnerOptions:
+    return _with(situation.view, situation.options, context)
 
 
 def options_to_try(situation: Situation) -> Iterator[RunnerOptions]:
     """Those that the request starts with, and then from the longest other context down."""
     view, sizing = situation.view, situation.sizing
     yield situation.options
-    if not sizing or _leeway(view) is Leeway.NONE or (situation.is_background_work and not situation.must_change):
+    has_leeway = view.may_grow or _leeway(view) is not Leeway.NONE
+    if not (sizing and has_leeway) or (situation.is_background_work and not situation.must_change):
         return
-    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
+    asked, least = view.asked_context, max(_needed_context(view), _context_in_use(view))
     longer = [next_rung(asked - 1, sizing.pricing.profile.trained_context)] if asks_for_ever_more(situation) else []
     steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
     contexts = (*longer, asked, *(step for step in steps if least <= step < asked))
-    yield from (_with(view, situation.options, context) for context in contexts if context != sizing.context)
+    yield from (with_context(situation, context) for context in contexts if context != sizing.context)
 
 
 def _on_the_ladder(
@@ -8184,11 +8315,14 @@ def _on_the_ladder(
 SOURCES["gpu_scaler.core.planner.candidates"] = r'''
 """The plans worth weighing: for each way to clear the card and each context, a few ways to place the layers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
-from gpu_scaler.core.planner.contexts import options_to_try
+from gpu_scaler.core.planner.constraints import grows_for_free
+from gpu_scaler.core.planner.contexts import longer_contexts, may_outgrow, options_to_try, with_context
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
@@ -8226,6 +8360,8 @@ def candidates(situation: Situation, is_possible: IsPossible) -> Iterator[Plan]:
             is_whole = (plan.layers >= situation.allowed_layers and is_possible(plan) for plan in plans)
             if options != situation.options and any(is_whole):
                 break
+        if may_outgrow(situation, situation.view.asked_context):
+            yield from _with_more_context(situation, start, is_possible)
     if awaited := situation.awaited:
         yield replace(_with_nobody_gone(situation), way=Way.OWN_FIT, layers=awaited.layers, awaited=awaited)
 
@@ -8361,6 +8497,46 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
                 yield plan
                 break
     yield _load(situation, start, 0)
+
+
+# How far the context grows
+
+
+def _load_at(situation: Situation, start: Plan, num_gpu: int | None, context: int) -> Plan:
+    options = with_context(situation, context)
+    return _load(situation, replace(start, options=options, sizing=situation.view.sizing(options)), num_gpu)
+
+
+def _with_more_context(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+    """For each way to load the model, the longest that is possible: beside the other models, and at their expense.
+
+    Where RAM or an unread card would have to hold it, no more is taken than is needed.
+    """
+    whole = [situation.allowed_layers] if situation.has_a_reading else []
+    for num_gpu in dict.fromkeys([situation.ceiling, *whole, 0]):
+        contexts = longer_contexts(
+            situation, situation.has_a_reading and num_gpu != 0 and not situation.offloads_experts
+        )
+        load = partial(_load_at, situation, start, num_gpu)
+        yield from _longest(contexts, load, lambda plan: is_possible(plan) and not plan.displaced)
+        yield from _longest(contexts, load, is_possible) if _staying(situation, start) else ()
+
+
+def _longest(contexts: range, load: Callable[[int], Plan], is_possible: IsPossible) -> Iterator[Plan]:
+    if contexts and is_possible(plan := load(contexts[-1])):
+        yield plan
+    elif count := bisect_left(contexts, True, key=lambda context: not is_possible(load(context))):
+        yield load(contexts[count - 1])
+
+
+def could_grow(situation: Situation) -> bool:
+    """Whether a reply that outgrew its context would find one that is a quarter longer, or as long as can be."""
+    sizing, trained = situation.sizing, situation.sizing.pricing.profile.trained_context if situation.sizing else 0
+    if not (sizing and situation.view.may_grow) or sizing.context >= trained or situation.is_background_work:
+        return False
+    context = min(trained, sizing.context * 5 // 4)
+    plans = (_load_at(situation, _with_nobody_gone(situation), num_gpu, context) for num_gpu in (situation.ceiling, 0))
+    return not situation.view.has_cost_layers(context) and any(grows_for_free(situation, plan) for plan in plans)
 
 
 # What is believed with no reading
@@ -8735,7 +8911,7 @@ SOURCES["gpu_scaler.core.planner.price"] = r'''
 
 from collections.abc import Callable
 
-from gpu_scaler.core.planner.contexts import asked_context, asks_for_ever_more
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow
 from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, Costs
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Pace
@@ -8755,6 +8931,8 @@ _CROWDING_CHANCE = 0.5
 _USUAL_TOKEN_SECONDS = 0.03
 # That some chat will need more context than a shortened one has.
 _OUTGROWING_CHANCE = 0.25
+# Text that the model does not read weighs more than any wait: this much for all of it, and as much again for any.
+_CUT_SECONDS = 300
 # That Ollama cannot see a card which no load has used yet.
 _HIDDEN_CARD_CHANCE = 0.25
 
@@ -8845,8 +9023,8 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     view, awaited, context = situation.view, situation.awaited, plan.sizing.context if plan.sizing else 0
     if awaited and plan.layers < awaited.layers:
         return costs.move_seconds(awaited.layers, None)
-    if context >= asked_context(view) or view.request.rung:
-        will_ask_for_more = context == asked_context(view) and asks_for_ever_more(situation)
+    if context >= view.asked_context or view.request.rung:
+        will_ask_for_more = context == view.asked_context and asks_for_ever_more(situation)
         return costs.move_seconds(plan.layers, plan.num_gpu) if will_ask_for_more else 0
     spare_tokens = max(1, context - view.request.prompt_tokens)
     chance = min(1, costs.reply_tokens / spare_tokens) ** 2
@@ -8858,6 +9036,16 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     return chance * costs.move_seconds(plan.layers, plan.num_gpu) + lost_seconds
 
 
+def _outgrowing(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """A prompt that is known not to fit is cut. One that may not, now or soon, costs a further load."""
+    request, context = situation.view.request, plan.sizing.context if plan.sizing else 0
+    if plan.awaited or not may_outgrow(situation, situation.view.asked_context):
+        return 0
+    if request.needed_context > context:
+        return _CUT_SECONDS * (2 - context / request.needed_context)
+    return min(2, request.prompt_tokens / context) * (costs.load_seconds + costs.reading_seconds(plan.layers, None))
+
+
 def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) -> float:
     """A count then fails or hangs, where Ollama's own fit would not."""
     cards, used = plan.memory.cards if plan.memory else (), situation.state.cards_used
@@ -8867,7 +9055,17 @@ def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) 
     return _HIDDEN_CARD_CHANCE * (costs.load_seconds + tokens_ahead(situation, costs) * costs.token_seconds(0, 0))
 
 
-_TERMS = (_waiting, _loading, _writing, _returns, _crowding, _spilling, _undoing, _relying_on_an_untried_card)
+_TERMS = (
+    _waiting,
+    _loading,
+    _writing,
+    _returns,
+    _crowding,
+    _spilling,
+    _undoing,
+    _outgrowing,
+    _relying_on_an_untried_card,
+)
 
 
 def seconds_of(situation: Situation, plan: Plan) -> float:
@@ -8889,7 +9087,7 @@ from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
 from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
-from gpu_scaler.core.planner.contexts import asks_for_ever_more, options_to_try
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow, options_to_try
 from gpu_scaler.core.planner.price import seconds_of
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 
@@ -8955,6 +9153,8 @@ def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
     takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
+    if plan.sizing and may_outgrow(situation, plan.sizing.context):
+        return False
     return (
         bool(situation.setback)
         or _is_simply_too_large(situation, plan)
@@ -8982,7 +9182,6 @@ from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.choice import Choice
 from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
-from gpu_scaler.core.planner.contexts import asked_context
 from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
 from gpu_scaler.core.state.holds import why_and_until_when
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
@@ -9026,11 +9225,13 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
     if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.stepping_down_from:
         return Cause.RAISE, _for_a_raise(situation, kept)
     is_forced = objection is not None and bool(situation.stepping_down_from or situation.waiting_for)
-    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
+    if plan.sizing and plan.sizing.context < situation.view.asked_context and plan.options != situation.options:
         hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
         lead = f"{hindrance}, so the" if hindrance else "The"
         cause = objection.cause if objection and (situation.stepping_down_from or not is_as_asked) else plain
         return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
+    if plan.sizing and situation.is_grown(plan) and plan.options != situation.options and is_as_asked and not is_forced:
+        return plain, f"The context is now {plan.sizing.context}, to hold a long prompt"
     if objection and situation.stepping_down_from:
         return objection.cause, objection.in_words(situation)
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:
@@ -9369,89 +9570,6 @@ def state_in_words(placement: Placement, explanation: Explanation) -> str:
     return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
 '''
 
-SOURCES["gpu_scaler.core.state.keep_alive"] = r'''
-"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
-
-import re
-from collections.abc import Sequence
-
-from gpu_scaler.core.memory.model import Resident
-
-# Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
-PIN_SECONDS = 24 * 3600
-_RENEW_SECONDS = 12 * 3600
-# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
-# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
-FOR_EVER = -1
-_CENTURY_SECONDS = 100 * 365 * 86400
-NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
-
-
-def is_kept_for_ever(row: Resident, now: float) -> bool:
-    return row.expires_at - now > 2 * _CENTURY_SECONDS
-
-
-def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
-    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
-
-
-def keep_alive_until(until: float, now: float) -> int:
-    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
-
-
-def is_no_stay(keep_alive: object) -> bool:
-    """Such as 0, "0" and "0s"."""
-    return re.fullmatch(r"[0.]+[a-z]{0,2}", str(keep_alive).strip()) is not None
-
-
-def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
-    return max((row.expires_at - now for row in rows), default=0)
-
-
-def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
-    return [row for row in residents if row.names.isdisjoint(pins)]
-
-
-def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
-    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
-    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
-
-
-def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
-    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
-    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
-    seconds = max(
-        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
-        pin.expires_at - now if pin else 0,
-    )
-    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
-
-
-def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
-    return next((row for row in residents if name in row.names), None)
-
-
-def keep_alive_to_send(
-    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
-) -> object:
-    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
-    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
-    if (row.names if row else {name}).isdisjoint(pins):
-        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
-    if asks_for_ever or (asked is None and not row):
-        return asked
-    return pin_keep_alive(row, residents, pins, now)
-
-
-def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
-    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
-    if not (row := _row_of(name, residents)):
-        return None
-    if row.names.isdisjoint(pins):
-        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
-    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
-'''
-
 SOURCES["gpu_scaler.core.steps.records"] = r'''
 """What was decided and what happened, as values. The status line, the log and the history all print these."""
 
@@ -9563,6 +9681,24 @@ class SetAside(Noted):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Text was left out of what a model read."""
+
+    context: int
+    # 0 if all that is known is that they are more than the context.
+    tokens: int
+    is_counted: bool
+    by_the_reply: bool
+    remedy: str
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        what, has = ("The prompt and its reply", "have") if self.by_the_reply else ("The prompt", "has")
+        count = f"{'' if self.is_counted else 'about '}{self.tokens:,} tokens" if self.tokens else "more tokens"
+        return f"Earlier text was cut. {what} {has} {count}, and the context holds {self.context:,}. {self.remedy}"
+
+
+@dataclass(frozen=True)
 class OrderEnded:
     text: str
     # One that ran out may be noticed much later.
@@ -9668,7 +9804,7 @@ class Replied:
 
 
 _ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
+Record = Decided | Noted | Cut | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 
 def server_concerned(record: Record, otherwise: str) -> str:
@@ -9755,6 +9891,21 @@ class Failed(Event):
     failure: Failure
     # How many retries of this request went before.
     retry: int = 0
+
+
+@dataclass(frozen=True)
+class Overgrown(Event):
+    """A grown context has failed for lack of RAM."""
+
+
+@dataclass(frozen=True)
+class Truncated(Event):
+    """A prompt, or a prompt and its reply, have more tokens than the context."""
+
+    context: int
+    tokens: int
+    is_counted: bool = True
+    by_the_reply: bool = False
 
 
 @dataclass(frozen=True)
@@ -10089,6 +10240,89 @@ def calibrate(
     return Calibration(**hidden, overhead_bytes=overhead), load
 '''
 
+SOURCES["gpu_scaler.core.state.keep_alive"] = r'''
+"""How long models are kept, so that Ollama evicts a pinned one last. It evicts the shortest keep-alive first."""
+
+import re
+from collections.abc import Sequence
+
+from gpu_scaler.core.memory.model import Resident
+
+# Not for ever, so that a model leaves by itself if the filter is gone before it can say so.
+PIN_SECONDS = 24 * 3600
+_RENEW_SECONDS = 12 * 3600
+# Ollama's "for ever" is 292 years, and between two such models it picks by their files' names. So beside a pin, an
+# unpinned model's "for ever" is 100 years, and the pin gets the real thing.
+FOR_EVER = -1
+_CENTURY_SECONDS = 100 * 365 * 86400
+NEARLY_FOR_EVER = f"{_CENTURY_SECONDS // 3600}h"
+
+
+def is_kept_for_ever(row: Resident, now: float) -> bool:
+    return row.expires_at - now > 2 * _CENTURY_SECONDS
+
+
+def has_a_pins_stay(row: Resident, pins: Sequence[str], now: float) -> bool:
+    return not row.names.isdisjoint(pins) and row.expires_at - now > _RENEW_SECONDS
+
+
+def keep_alive_until(until: float, now: float) -> int:
+    return FOR_EVER if until - now > 2 * _CENTURY_SECONDS else max(1, int(until - now))
+
+
+def is_no_stay(keep_alive: object) -> bool:
+    """Such as 0, "0" and "0s"."""
+    return re.fullmatch(r"[0.]+[a-z]{0,2}", str(keep_alive).strip()) is not None
+
+
+def _longest_seconds(rows: Sequence[Resident], now: float) -> float:
+    return max((row.expires_at - now for row in rows), default=0)
+
+
+def _unpinned(residents: Sequence[Resident], pins: Sequence[str]) -> list[Resident]:
+    return [row for row in residents if row.names.isdisjoint(pins)]
+
+
+def needs_renewal(pin: Resident, residents: Sequence[Resident], pins: Sequence[str], now: float) -> bool:
+    to_outlast = max(_RENEW_SECONDS, _longest_seconds(_unpinned(residents, pins), now))
+    return pin.expires_at - now <= to_outlast and not is_kept_for_ever(pin, now)
+
+
+def pin_keep_alive(pin: Resident | None, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int:
+    """A day, or longer than any other model is kept. A stay that is longer already is not cut short."""
+    others_seconds = _longest_seconds(_unpinned(residents, pins), now)
+    seconds = max(
+        others_seconds + PIN_SECONDS if others_seconds > _RENEW_SECONDS else PIN_SECONDS,
+        pin.expires_at - now if pin else 0,
+    )
+    return FOR_EVER if seconds > _CENTURY_SECONDS / 2 else f"{round(seconds / 3600)}h"
+
+
+def _row_of(name: str, residents: Sequence[Resident]) -> Resident | None:
+    return next((row for row in residents if name in row.names), None)
+
+
+def keep_alive_to_send(
+    asked: object, name: str, residents: Sequence[Resident], pins: Sequence[str], now: float
+) -> object:
+    """In place of the one that a request `asked` for. A load that asks for none is left to show Ollama's own."""
+    row, asks_for_ever = _row_of(name, residents), str(asked).strip().startswith("-")
+    if (row.names if row else {name}).isdisjoint(pins):
+        return NEARLY_FOR_EVER if pins and asks_for_ever else asked
+    if asks_for_ever or (asked is None and not row):
+        return asked
+    return pin_keep_alive(row, residents, pins, now)
+
+
+def corrected_keep_alive(name: str, residents: Sequence[Resident], pins: Sequence[str], now: float) -> str | int | None:
+    """For a model that has just loaded, if Ollama's own keep-alive puts it in the wrong place in the order."""
+    if not (row := _row_of(name, residents)):
+        return None
+    if row.names.isdisjoint(pins):
+        return NEARLY_FOR_EVER if is_kept_for_ever(row, now) else None
+    return pin_keep_alive(row, residents, pins, now) if needs_renewal(row, residents, pins, now) else None
+'''
+
 SOURCES["gpu_scaler.core.steps.learn"] = r'''
 """What a reply's timing teaches: the server's speeds, and a spill that no reading shows.
 
@@ -10390,10 +10624,10 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if not (view.request.asks_for_a_keep_alive or has_a_pins_stay(resident, view.valves.pins, view.now)):
         note_usual_stay(view, resident)
     state.draft_bytes = view.draft_bytes(placement.options) or state.draft_bytes
-    placement.layers, placement.layers_without_experts = (
-        measurement.load.layers,
-        measurement.load.layers_without_experts,
-    )
+    load = measurement.load
+    if placement.is_grown and not placement.strikes and (load.layers_without_experts or load.layers) < placement.layers:
+        state.costly_context, state.costly_at = placement.context, view.now
+    placement.layers, placement.layers_without_experts = load.layers, load.layers_without_experts
     state.most_layers = max(state.most_layers, placement.layers)
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes
@@ -10886,6 +11120,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
+        is_grown=situation.is_grown(plan) or (view.request.is_a_return and bool(last and last.is_grown)),
         spared_pin_bytes=sum(pins) if pins and memory and not plan.displaced else None,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),
@@ -11004,6 +11239,7 @@ from gpu_scaler.core.planner.contexts import note_context_in_use, starting_optio
 from gpu_scaler.core.planner.situation import Situation, Way
 from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
+from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
 from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
@@ -11170,7 +11406,8 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     if not view.description.profile:
         # The Modelfile's options are not known either.
         options = last.options | options
-    if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
+    is_ours = view.valves.grow_context or (last.is_grown and view.request.leeway is not Leeway.NONE)
+    if is_ours and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     return _serves(view, last, options, ceiling)
 '''
@@ -11296,13 +11533,17 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
 from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.context import ladder, rung_for
 from gpu_scaler.core.memory.model import Sizing
 from gpu_scaler.core.planner.advice import slowness_of, smaller_settings, state_in_words
-from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.ledger import Note, Placement
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Explained, Outcome
-from gpu_scaler.core.steps.records import Audience, Noted
+from gpu_scaler.core.steps.events import Explained, Outcome, Truncated
+from gpu_scaler.core.steps.records import Audience, Cut, Noted
 from vram_estimator.units import format_size, parse_size
+
+MOST_CUTS = 20
 
 
 def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
@@ -11326,12 +11567,31 @@ def on_explained(view: ModelView, event: Explained) -> Outcome:
     explanation, records = event.explanation, []
     line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
-        placement.is_logged = True
+        placement.is_logged, placement.slow_because = True, explanation.reason
         records.append(Noted(line))
     if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
         placement.announced = True
         records.append(Noted(line, Audience.USER))
     return Outcome(records=tuple(records), placement=placement)
+
+
+def _remedy_for_a_cut(view: ModelView, event: Truncated, tokens: int) -> str:
+    trained = view.description.profile.trained_context if view.description.profile else 0
+    if trained and max(tokens, event.context + 1) > trained:
+        return f"Start a new chat or send less, since this model was trained for {trained:,}"
+    context = rung_for(max(tokens, event.context), None, ladder(trained))
+    if "num_ctx" in view.request.options:
+        return f"Raise the context (num_ctx) to {context}"
+    remedy = f"Set the context (num_ctx) to {context} in the chat's settings or the model's Modelfile"
+    would_have_grown = view.may_grow and view.request.role is Role.CHAT and not event.by_the_reply
+    return f"{remedy}, which will be slower" if would_have_grown else remedy
+
+
+def on_truncated(view: ModelView, event: Truncated) -> Outcome:
+    tokens = event.tokens if event.tokens > event.context else 0
+    cut = Cut(event.context, tokens, event.is_counted, event.by_the_reply, _remedy_for_a_cut(view, event, tokens))
+    view.server.cuts = [*view.server.cuts[1 - MOST_CUTS :], Note(at=view.now, model=view.request.model, text=str(cut))]
+    return Outcome(records=(cut,))
 
 
 def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:
@@ -11543,6 +11803,9 @@ class ShowReply(BaseModel):
     modelfile: str | None = None
     renderer: str | None = None
     thinking: _ShownThinking | None = None
+    capabilities: Several[str] | None = None
+    system: str | None = None
+    messages: Any = None
 
     @property
     def modelfile_parameters(self) -> dict[str, str]:
@@ -11555,31 +11818,37 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         return Description(foreign=True)
     template, modelfile = shown.template or "", shown.modelfile or ""
     files = re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)
+    renderer = shown.renderer or "".join(re.findall(r"^RENDERER (\S+)", modelfile, re.M))
     return Description(
         profile=profile_from_show(reply),
         options=runner_options(shown.modelfile_parameters),
         ceiling=layer_ceiling(shown.modelfile_parameters),
         reply_limit=whole_number(shown.modelfile_parameters.get("num_predict")),
-        may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
+        may_close_turn="messages" in template.lower() or bool(renderer),
         uses_own_template="{%" in template,
         thinking_settings=tuple(shown.thinking.values or ()) if shown.thinking else (),
+        can_think="thinking" in (shown.capabilities or ()),
+        names_its_efforts=renderer not in ("", "harmony"),
+        preamble_bytes=len(f"{shown.system or ''}{shown.messages or ''}".encode(errors="replace")),
         files=" ".join(files[:_MAX_FILES]),
     )
 
 
 class CalledFunction(BaseModel):
+    index: Count = 0
     name: str = ""
     arguments: Any = None
 
 
-class _ToolCall(BaseModel):
+class ToolCall(BaseModel):
+    id: str = ""
     function: CalledFunction = CalledFunction()
 
 
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: Several[_ToolCall] | None = None
+    tool_calls: Several[ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):
@@ -11591,9 +11860,11 @@ class ReplyLine(BaseModel):
     done: bool | None = None
     done_reason: str | None = None
     prompt_eval_count: Count | None = None
+    prompt_eval_cached_count: Count | None = None
     eval_count: Count | None = None
     prompt_eval_duration: Count | None = None
     eval_duration: Count | None = None
+    logprobs: Any = None
     error: Any = None
     status: Any = None
 
@@ -11613,8 +11884,8 @@ class ReplyLine(BaseModel):
         return Timing(prompt_seconds, self.eval_duration / 1e9, self.eval_count, self.prompt_eval_count or 0)
 
     @property
-    def calls(self) -> list[CalledFunction]:
-        return [call.function for call in self.message.tool_calls or ()] if self.message else []
+    def calls(self) -> list[ToolCall]:
+        return list(self.message.tool_calls or ()) if self.message else []
 
 
 class RenderedPrompt(BaseModel):
@@ -12142,6 +12413,7 @@ from gpu_scaler.core.steps.events import (
     JobMeasured,
     Left,
     Outcome,
+    Overgrown,
     PinDue,
     PinLoaded,
     Prepared,
@@ -12151,6 +12423,7 @@ from gpu_scaler.core.steps.events import (
     Requested,
     Returned,
     RoomWanted,
+    Truncated,
     Unpinned,
     Watched,
 )
@@ -12177,7 +12450,7 @@ from gpu_scaler.core.steps.preempt import (
 )
 from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.steps.recover import on_failed
-from gpu_scaler.core.steps.tell import on_explained
+from gpu_scaler.core.steps.tell import on_explained, on_truncated
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.
@@ -12212,6 +12485,10 @@ def _dispatch(view: MachineView, event: Event) -> Outcome:
             return on_explained(view, event)
         case ModelView(), Failed():
             return on_failed(view, event)
+        case ModelView(), Overgrown():
+            view.state.costly_context, view.state.costly_at = view.asked_context + 1, view.now
+        case ModelView(), Truncated():
+            return on_truncated(view, event)
         case ModelView(), Finished():
             return on_finished(view, event)
         case ModelView(), PinDue():
@@ -13466,6 +13743,7 @@ from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.steps.records import (
     AttemptFailed,
     Audience,
+    Cut,
     HandedOver,
     JobFailed,
     OrderEnded,
@@ -13492,6 +13770,7 @@ class Metrics:
         self._loads = meter.create_counter("gpu_scaler.loads", "{load}", "Loads of a model")
         self._retries = meter.create_counter("gpu_scaler.retries", "{retry}", "Failed attempts that were retried")
         self._saved = meter.create_counter("gpu_scaler.replies_saved", "{reply}", "Whole replies after a failure")
+        self._cuts = meter.create_counter("gpu_scaler.cuts", "{request}", "Requests that lost text to their context")
         self._wait = meter.create_histogram(
             "gpu_scaler.wait",
             "s",
@@ -13513,6 +13792,8 @@ class Metrics:
                 self._retries.add(1, about | {"failure": record.kind})
             case Replied(was_saved=True):
                 self._saved.add(1, about)
+            case Cut():
+                self._cuts.add(1, about | {"by": "reply" if record.by_the_reply else "prompt"})
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 
@@ -14516,21 +14797,21 @@ class Executor:
 SOURCES["gpu_scaler.service.outgoing"] = r'''
 """What a request carries to Ollama: what is remembered of its conversation, and what its placement changes."""
 
-import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.memory.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
-from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.memory.context import token_ratio
+from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options
 from gpu_scaler.core.state.keep_alive import keep_alive_to_send
 from gpu_scaler.core.state.ledger import ConversationState, Lesson, Placement
 from gpu_scaler.core.state.observation import Observation, Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 
-_QUICKLY_COUNTED_TOKENS = 4000
+# A shorter prompt is mostly its template, and says little of how its conversation is counted.
+_LEAST_TELLING_TOKENS = 512
 
 
 class Conversation:
@@ -14539,7 +14820,6 @@ class Conversation:
         self._store, self._is_chat, self._message_number = store, is_chat, message_number
         self._key = f"conversation {request.conversation} {server_key} {request.model}"
         self._stored = ConversationState()
-        self._guessed_tokens = 0
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
@@ -14562,33 +14842,25 @@ class Conversation:
     def with_lesson(self, request: Request) -> Request:
         return replace(request, lesson=self._stored.lesson)
 
-    async def with_rung(self, request: Request, payload: Mapping[str, Any], description: Description) -> Request:
-        """Unchanged where somebody has set a context."""
-        if "num_ctx" in request.options or "num_ctx" in description.options or not description.profile:
-            return request
-        if request.role is Role.CHAT:
-            self._guessed_tokens = await asyncio.to_thread(guess_tokens, payload)
-        reply_limit = whole_number((RequestBody.model_validate(payload).options or {}).get("num_predict"))
-        rungs = ladder(description.profile.trained_context)
-        rung = rung_for(self._guessed_tokens * self._stored.token_ratio, reply_limit, rungs)
-        return replace(request, rung=max(rung, self._stored.context))
+    @property
+    def context(self) -> int:
+        return self._stored.context
 
-    async def remember(self, request: Request, lesson: Lesson | None, counted_tokens: int | None) -> None:
+    @property
+    def token_ratio(self) -> float:
+        return self._stored.token_ratio
+
+    async def remember(self, request: Request, lesson: Lesson | None, guessed_tokens: int, counted_tokens: int) -> None:
+        """The tokens are 0 unless the whole prompt was counted."""
+        is_telling = min(guessed_tokens, counted_tokens) >= _LEAST_TELLING_TOKENS
+        ratio = round(token_ratio(counted_tokens, guessed_tokens), 1) if is_telling else self.token_ratio
+        context = request.rung if self._is_chat and request.role is Role.CHAT and request.rung else self.context
+
         def change(stored: ConversationState) -> None:
-            stored.lesson = lesson or stored.lesson
-            if self._guessed_tokens and counted_tokens:
-                stored.context = request.rung if self._is_chat else 0
-                stored.token_ratio = round(token_ratio(counted_tokens, self._guessed_tokens), 2)
+            stored.lesson, stored.context, stored.token_ratio = lesson or stored.lesson, context, ratio
 
-        if lesson or self._guessed_tokens:
+        if lesson or (context, ratio) != (self.context, self.token_ratio):
             await self._store.update(self._key, ConversationState, change)
-
-
-async def with_prompt_tokens(request: Request, payload: Mapping[str, Any]) -> Request:
-    """A closer guess than the payload's length gives."""
-    is_quick = request.prompt_tokens < _QUICKLY_COUNTED_TOKENS
-    tokens = guess_tokens(payload) if is_quick else await asyncio.to_thread(guess_tokens, payload)
-    return replace(request, prompt_tokens=tokens)
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -14606,12 +14878,6 @@ def _placed_options(given: Mapping[str, Any], placement: Placement, description:
     elif layer_ceiling(given) is not None:
         del options["num_gpu"]
     return options
-
-
-def rung_above(request: Request, placement: Placement, description: Description) -> int:
-    """The context that the filter would grow to. 0 if it does not choose the context, or that is at its longest."""
-    profile = description.profile
-    return next_rung(placement.context, profile.trained_context) if request.rung and profile else 0
 
 
 def placed_payload(
@@ -14632,9 +14898,6 @@ def placed_payload(
     keep_alive = keep_alive_to_send(asked, request.model, residents, request.valves.pins, time.time())
     if keep_alive != body.keep_alive:
         changes["keep_alive"] = keep_alive
-    if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
-        # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
-        changes["truncate"] = False
     return {**payload, **changes} if changes else payload
 '''
 
@@ -14780,6 +15043,297 @@ async def _play_pin(executor: Executor, event: PinDue) -> str:
     return next((record.text for record in records if isinstance(record, PinBlocked)), "")
 '''
 
+SOURCES["gpu_scaler.service.uncut"] = r'''
+"""Nothing is cut in silence: a request that outgrows its context gets a longer one, or else somebody is told.
+
+Told not to truncate, Ollama refuses a prompt that is too long, at no cost. A reply that reaches the end of the context
+would silently lose its beginning, and switching that off reloads the model. So where a longer context is to be had, the
+reply is stopped just before, and goes on under that. Only Ollama can count a prompt, which it does for one token. The
+reply then finds the prompt cached.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpu_scaler.core.errors import Failure, FailureKind, Speaker, Symptom, UpstreamError, refusal
+from gpu_scaler.core.memory.context import REPLY_TOKENS, PromptSize, ladder, next_rung, rung_for, size_of
+from gpu_scaler.core.memory.model import Model, whole_number
+from gpu_scaler.core.planner.candidates import could_grow
+from gpu_scaler.core.planner.contexts import is_shortened
+from gpu_scaler.core.planner.costs import USUAL_REPLY_TOKENS
+from gpu_scaler.core.planner.situation import Situation
+from gpu_scaler.core.state.keep_alive import is_no_stay
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.observation import Leeway, Request, Role
+from gpu_scaler.core.steps.events import Overgrown, Truncated
+from gpu_scaler.core.steps.records import Cut
+from gpu_scaler.ollama.routes import CHAT, Attempt
+from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.executor import Executor, Tell
+from gpu_scaler.service.outgoing import Conversation
+
+# Drafted tokens take places in the context too.
+_SPARE_TOKENS = 32
+# A model that is to leave after each request stays this long between the count and the reply.
+_BETWEEN_SECONDS = 10
+_QUICKLY_SIZED_TOKENS = 4000
+# A reply with no limit is guarded unless it has this much room. One that takes more is only reported.
+_LONG_REPLY_TOKENS, _LONG_THOUGHT_TOKENS = 2 * REPLY_TOKENS, 8 * REPLY_TOKENS
+# What a server's default may be, until a load has shown it.
+_SHORTEST_DEFAULT_CONTEXT = 2048
+_MOST_BYTES_IN_A_TOKEN = 8
+
+Count = Callable[[Attempt], Awaitable[ReplyLine]]
+
+
+def outgrown(tokens: int) -> UpstreamError:
+    """The reply has reached the cap, and this many tokens are in the context."""
+    failure = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
+    return UpstreamError(replace(failure, tokens=tokens))
+
+
+def check_end(attempt: Attempt, line: ReplyLine) -> None:
+    if attempt.is_capped and line.done_reason == "length":
+        raise outgrown((line.prompt_eval_count or 0) + (line.eval_count or 0))
+
+
+def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    return {**payload, "truncate": False, "options": {**(payload.get("options") or {}), "num_predict": tokens}}
+
+
+class Planning(NamedTuple):
+    """What a guard asks of its placer."""
+
+    place_again: Callable[[], Awaitable[None]]
+    # The model has been loaded, though it has written nothing yet.
+    note_load: Callable[[], Awaitable[None]]
+    warn: Tell
+
+
+class ContextGuard:
+    """For one request on one server."""
+
+    def __init__(self, executor: Executor, conversation: Conversation, planning: Planning) -> None:
+        self._executor, self._conversation, self._planning = executor, conversation, planning
+        self.size = PromptSize()
+        # It is told of only once Ollama has begun to answer, since that may refuse the prompt instead of cutting it.
+        self._truncated: Truncated | None = None
+        self.cut: Cut | None = None
+        # Of the reply so far, which is part of the next attempt's prompt.
+        self.said_tokens = 0
+        # Where the prompt was read ahead of the reply: how long that took.
+        self.reading_seconds = 0.0
+        self._client_forbids_cutting = self._is_guess_spent = self._was_capped = False
+        self._may_cap, self._reply_limit = True, 0
+
+    @property
+    def _request(self) -> Request:
+        return self._executor.request
+
+    @property
+    def _model(self) -> Model:
+        return self._executor.observation.model
+
+    @property
+    def _placement(self) -> Placement:
+        assert self._executor.placement
+        return self._executor.placement
+
+    def _limit_in(self, payload: Mapping[str, Any]) -> int:
+        """0 if the reply may have any length."""
+        own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
+        return max(0, (self._model.description.reply_limit or 0) if own_limit is None else own_limit)
+
+    async def size_up(self, payload: Mapping[str, Any], takes_a_context: bool) -> None:
+        """Gives the request a closer guess at its prompt than its length in bytes is, and its rung if it has one."""
+        request, description, conversation = self._request, self._model.description, self._conversation
+        is_quick = request.prompt_tokens < _QUICKLY_SIZED_TOKENS
+        self.size = size_of(payload) if is_quick else await asyncio.to_thread(size_of, payload)
+        self._client_forbids_cutting, self._reply_limit = payload.get("truncate") is False, self._limit_in(payload)
+        is_left_open = "num_ctx" not in request.options_under(description)
+        tokens, rung = int(self.size.guessed_tokens * (conversation.token_ratio if is_left_open else 1)), 0
+        if request.valves.grow_context and takes_a_context and is_left_open and description.profile:
+            rungs = ladder(description.profile.trained_context)
+            rung = max(
+                rung_for(tokens if request.role is Role.CHAT else 0, self._reply_limit, rungs), conversation.context
+            )
+        self._executor.request = replace(request, prompt_tokens=tokens, rung=rung)
+
+    @property
+    def _sure_room_tokens(self) -> int:
+        """What the context has left at the very least. It is negative if the prompt may not fit."""
+        placement = self._placement
+        is_sure = placement.settled_at is not None or "num_ctx" in placement.options
+        context = placement.context if is_sure else min(placement.context, _SHORTEST_DEFAULT_CONTEXT)
+        return context - self.size.most_tokens - self._model.description.preamble_bytes - self.said_tokens
+
+    def forbidding_cuts(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
+        """It is the same object if the prompt surely fits, or has to be cut."""
+        may_be_cut = self._sure_room_tokens < 0 or (self._request.rung > 0 and self._request.role is Role.CHAT)
+        is_open = not self._truncated and self._model.can_refuse_to_cut and payload.get("truncate") is not False
+        return {**payload, "truncate": False} if may_be_cut and is_open else payload
+
+    async def _is_shortened(self) -> bool:
+        """Whether its context may be shorter than the one asked for."""
+        asked = self._request.options_under(self._model.description).get("num_ctx")
+        is_another = self._request.leeway is Leeway.ANY and self._placement.options.get("num_ctx") != asked
+        return is_another and is_shortened(await self._executor.view(), self._placement)
+
+    async def guards_the_reply(self) -> bool:
+        """Whether the reply may reach the end of the context, and would then get a longer one."""
+        if await self._is_shortened():
+            return True
+        request, placement, description = self._request, self._placement, self._model.description
+        longest = self._reply_limit or (_LONG_THOUGHT_TOKENS if description.can_think else _LONG_REPLY_TOKENS)
+        is_open = (
+            self._may_cap
+            and not self._truncated
+            and request.leeway is not Leeway.NONE
+            and self._model.can_refuse_to_cut
+        )
+        if not is_open or longest <= self._sure_room_tokens or "num_ctx" in request.options_under(description):
+            return False
+        if request.rung:
+            return bool(self._rung_above(placement.context))
+        view = await self._executor.view()
+        return could_grow(Situation(view, placement.options, placement if placement.settled_at else None, view.ceiling))
+
+    def _rung_above(self, context: int) -> int:
+        profile = self._model.description.profile
+        return next_rung(context, profile.trained_context) if profile else 0
+
+    async def _for_counting(self, payload: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """The request for one token, and then the request itself."""
+        asked = payload.get("keep_alive")
+        leaves = (
+            (await self._executor.view()).server.keeps_no_model(time.time()) if asked is None else is_no_stay(asked)
+        )
+        if not leaves:
+            return _with_limit(payload, 1), payload
+        return _with_limit(payload, 1) | {"keep_alive": _BETWEEN_SECONDS}, {**payload, "keep_alive": 0}
+
+    async def limited(self, attempt: Attempt, count: Count, can_go_on: bool) -> Attempt:
+        """Raises UpstreamError as the attempt itself would, and if the prompt leaves too little room."""
+        payload, limit, self._was_capped = attempt.payload, self._limit_in(attempt.payload), False
+        if not await self.guards_the_reply():
+            return attempt
+        if limit == 1:
+            return replace(attempt, payload={**payload, "truncate": False})
+        # A reply that cannot be stopped on the way gets its room beforehand.
+        least_tokens = 1 if can_go_on else limit if 0 < limit < 4 * REPLY_TOKENS else USUAL_REPLY_TOKENS
+        tokens = self._request.prompt_tokens * 9 // 8 + self.said_tokens
+        is_tight = tokens + max(least_tokens, min(limit or REPLY_TOKENS, REPLY_TOKENS)) > self._placement.context
+        if is_counted := is_tight or self._is_guess_spent or await self._is_shortened():
+            counting, payload = await self._for_counting(payload)
+            counted = await count(replace(attempt, payload=counting))
+            tokens = counted.prompt_eval_count or self._placement.context
+            self.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
+            if "num_ctx" not in self._placement.options:
+                await self._planning.note_load()
+        room_tokens = self._placement.context - tokens - _SPARE_TOKENS
+        if 0 < limit <= room_tokens + _SPARE_TOKENS and is_counted:
+            return replace(attempt, payload={**payload, "truncate": False})
+        if is_counted and room_tokens < least_tokens:
+            raise outgrown(tokens + least_tokens)
+        if not can_go_on or 0 < limit <= room_tokens:
+            return replace(attempt, payload={**payload, "truncate": False})
+        self._was_capped = True
+        return replace(attempt, payload=_with_limit(payload, room_tokens), is_capped=True)
+
+    async def mends(self, failure: Failure) -> bool | None:
+        """Whether the request is to be sent again. None for a failure that has nothing to do with the context."""
+        failed = self._placement
+        if failure.kind is FailureKind.SYSTEM_MEMORY and failed.is_grown and self._request.leeway is not Leeway.NONE:
+            await self._executor.play(Overgrown(self._request))
+            await self._planning.place_again()
+            return self._placement.context < failed.context
+        # A tool call that the cap breaks off can make Ollama's parser fail.
+        has_broken_a_call = self._was_capped and self._request.has_tools and failure.kind is FailureKind.UNRELATED
+        if failure.in_transit or not (failure.prompt_too_long or has_broken_a_call):
+            return None
+        if "num_ctx" not in failed.options:
+            await self._planning.note_load()
+        is_the_prompt = failure.prompt_too_long and failure.speaker is not Speaker.FILTER
+        context, was_shortened, self._is_guess_spent = self._placement.context, await self._is_shortened(), True
+        if not is_the_prompt and 0 < failure.tokens < context - 2 * _SPARE_TOKENS:
+            return True
+        if await self._has_grown_past(context, failure.tokens, was_shortened):
+            # A model that never ends would otherwise climb to its trained length, and write ten times as much there.
+            self._may_cap = is_the_prompt or was_shortened or self._reply_limit > 0
+            return True
+        if not is_the_prompt:
+            self._may_cap = False
+            return True
+        if self._client_forbids_cutting or self._truncated:
+            return False
+        self._note_a_cut(failure.tokens or self._request.prompt_tokens, is_counted=failure.tokens > 0)
+        return True
+
+    async def _has_grown_past(self, context: int, counted_tokens: int, was_shortened: bool) -> bool:
+        """A task that needs the context which it asked for stops borrowing its chat's."""
+        request, view = self._request, await self._executor.view()
+        least_tokens = context * 5 // 4 if was_shortened else context + 1
+        tokens = max(least_tokens, counted_tokens or request.prompt_tokens)
+        changed = replace(request, prompt_tokens=tokens, needed_context=max(context, counted_tokens) + 1)
+        if was_shortened:
+            role = Role.CHAT if request.role is Role.CHAT else Role.LEADING_TASK
+            changed = replace(changed, role=role, leeway=Leeway.ANY if tokens < view.asked_context else Leeway.LONGER)
+        elif request.rung and view.description.profile:
+            rungs = ladder(view.description.profile.trained_context)
+            changed = replace(changed, rung=max(self._rung_above(context), rung_for(tokens, self._reply_limit, rungs)))
+        elif not view.may_grow:
+            return False
+        self._executor.request = changed
+        await self._planning.place_again()
+        return was_shortened or self._placement.context > context
+
+    def _note_a_cut(self, tokens: int, is_counted: bool, by_the_reply: bool = False) -> None:
+        self._truncated = Truncated(self._request, self._placement.context, tokens, is_counted, by_the_reply)
+
+    async def tell_of_a_cut(self) -> None:
+        if self._truncated and not self.cut:
+            self.cut = next(record for record in await self._executor.play(self._truncated) if isinstance(record, Cut))
+            await self._planning.warn(str(self.cut))
+
+    async def note_length(self, prompt_tokens: int | None, reply_tokens: int | None) -> None:
+        """Of an attempt that has ended well. Before 0.13, Ollama cannot refuse a prompt, so that is guessed at."""
+        context, guessed_tokens = self._placement.context, self._request.prompt_tokens
+        if self._truncated or not self._placement.settled_at:
+            return
+        if not self._model.can_refuse_to_cut and guessed_tokens > max(context, 2 * (prompt_tokens or 0)):
+            self._note_a_cut(guessed_tokens, is_counted=False)
+        elif (tokens := (prompt_tokens or guessed_tokens) + (reply_tokens or 0)) > context and reply_tokens:
+            self._note_a_cut(tokens, is_counted=bool(prompt_tokens), by_the_reply=True)
+        await self.tell_of_a_cut()
+
+    async def check_the_likeness(self, payload: Mapping[str, Any]) -> None:
+        """For a request that passes as it came, whose texts `payload` has as one message. Raises if it forbids cutting.
+
+        Ollama counts a prompt that it refuses without reading it. So it gets enough copies of the text to refuse them.
+        """
+        if self._sure_room_tokens >= 0:
+            return
+        tokens, client, (message,) = self._request.prompt_tokens, self._executor.server.client, payload["messages"]
+        if self._model.engine.fits_itself and message["content"]:
+            copies = 1 + _MOST_BYTES_IN_A_TOKEN * self._placement.context // max(self.size.most_tokens, 1)
+            asked = {**payload, "messages": [message | {"content": message["content"] * copies}], "stream": False}
+            try:
+                counting, _ = await self._for_counting(asked)
+                answer = await client.ask_for(ReplyLine, CHAT.path, counting, client.load_seconds)
+                tokens = (answer.prompt_eval_count or 0) // copies
+            except UpstreamError as error:
+                tokens = error.failure.tokens // copies or tokens
+            await self._planning.note_load()
+        if tokens > (context := self._placement.context):
+            if self._client_forbids_cutting:
+                text = f"The request has about {tokens} tokens, and exceeds the context of {context}"
+                raise UpstreamError(refusal(text, 400, Symptom.PROMPT_TOO_LONG))
+            self._note_a_cut(tokens, is_counted=False)
+'''
+
 SOURCES["gpu_scaler.service.placer"] = r'''
 """Placing one request on one server. `Placer` is the interface, and by itself leaves the request as it came."""
 
@@ -14793,8 +15347,6 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import Model
 from gpu_scaler.core.planner.advice import explanation_of
-from gpu_scaler.core.planner.contexts import asked_context, is_shortened
-from gpu_scaler.core.state.keep_alive import is_no_stay
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested
@@ -14806,8 +15358,9 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
+from gpu_scaler.service.outgoing import Conversation, placed_payload
 from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.uncut import ContextGuard, Planning
 from gpu_scaler.store import Store
 
 RESTART_SECONDS = 30.0
@@ -14833,6 +15386,8 @@ class Origin:
     is_a_return: bool = False
     # Shows a status line.
     tell: Tell | None = None
+    # Shows a line to a user who hides status lines too.
+    warn: Tell | None = None
     # Of a request that the function has passed on to `serve`.
     request_id: str = ""
     # How many messages the user has sent in this branch of the chat, or 0 if unknown.
@@ -14875,6 +15430,9 @@ class Asked:
         self.news += [] if news in self.news else [news]
         await self.tell()
 
+    async def warn(self, line: str) -> None:
+        await (self.origin.warn or self.tell_news)(line)
+
 
 class Placer:
     # Whether it changes requests from here, and whether its server has to be watched while it answers.
@@ -14882,8 +15440,8 @@ class Placer:
 
     def __init__(self, asked: Asked, executor: Executor) -> None:
         self._asked, self._executor, self.server = asked, executor, executor.server
-        # Where the prompt was read ahead of the reply: how long that took.
-        self.reading_seconds = 0.0
+        # None unless a request with a prompt has been placed from here.
+        self.guard: ContextGuard | None = None
 
     async def place(self) -> None:
         """Raises UpstreamError if the request is refused or its probe fails."""
@@ -14891,13 +15449,6 @@ class Placer:
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the job's own object if nothing changes."""
         return self._asked.payload
-
-    async def shortened_context(self) -> int:
-        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
-        return 0
-
-    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        return False
 
     async def is_own_line(self, line: bytes) -> bool:
         """Whether it holds status lines in place of a reply's, which are then shown."""
@@ -14945,34 +15496,36 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        request = conversation.with_lesson(executor.request)
-        takes_a_context = asked.origin.takes_options and request.role is not Role.EMBEDDING
-        if self.acts and request.valves.grow_context and takes_a_context:
-            request = await conversation.with_rung(request, asked.payload, self.model.description)
-        if request.leeway is Leeway.ANY:
-            request = await with_prompt_tokens(request, asked.payload)
-        executor.request = request
+        executor.request, guard = conversation.with_lesson(executor.request), None
+        if self.acts and executor.request.role is not Role.EMBEDDING:
+            guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
+            await guard.size_up(asked.payload, asked.origin.takes_options)
+        request = executor.request
         if self.acts and await asked.shared.pins.load_due(request, self.server, executor.observation, asked.tell_news):
             await executor.look(steady=True)
         await self._study_foreign_load()
-        await self._ask_for_placement()
+        try:
+            await self._ask_for_placement()
+        finally:
+            self.guard = guard if self.placement else None
 
     def placed_payload(self) -> Mapping[str, Any]:
         executor, payload = self._executor, self._asked.payload
         if not (self.acts and self.placement):
             return payload
-        return placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
+        placed = placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
+        return self.guard.forbidding_cuts(placed) if self.guard else placed
 
-    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        if (asked := payload.get("keep_alive")) is not None:
-            return is_no_stay(asked)
-        return (await self._executor.view()).server.keeps_no_model(time.time())
-
-    async def note_first_words(self) -> None:
+    async def _note_load(self) -> None:
         if self.placement and self.placement.settled_at is None:
             await self._measure(self.placement)
+
+    async def note_first_words(self) -> None:
+        await self._note_load()
         if self.placement:
             await self._explain(self.placement)
+        if self.guard:
+            await self.guard.tell_of_a_cut()
 
     async def _study_foreign_load(self) -> None:
         """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
@@ -14986,13 +15539,9 @@ class LocalPlacer(Placer):
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
 
-    async def shortened_context(self) -> int:
-        placement, request = self.placement, self._executor.request
-        if not (self.acts and placement) or request.leeway is not Leeway.ANY:
-            return 0
-        asked = request.options_under(self.model.description).get("num_ctx")
-        is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
-        return placement.context if is_shorter else 0
+    async def _place_again(self) -> None:
+        await self._executor.look()
+        await self._ask_for_placement()
 
     async def _measure(self, placement: Placement) -> None:
         executor = self._executor
@@ -15035,40 +15584,16 @@ class LocalPlacer(Placer):
         return explained(failure, sizing, Memory.of(reading) if reading else None)
 
     async def replan(self, failure: Failure) -> bool:
-        executor, failed = self._executor, self.placement
+        failed = self.placement
         if not (self.acts and failed):
             return False
-        if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
-            return await self._grow_context(rung, failed)
-        # A tool call that the end of the context breaks off can make Ollama's parser fail.
-        may_have_run_out = failure.prompt_too_long or (self._asked.has_tools and failure.kind is FailureKind.UNRELATED)
-        if may_have_run_out and not failure.in_transit and await self.shortened_context():
-            return await self._give_context_back(failed)
+        if self.guard and (is_mended := await self.guard.mends(failure)) is not None:
+            return is_mended
         is_restarting = failure.unreachable and self._failures > 0
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._executor.request.valves.max_retries:
             return False
         return await self._step_down(failed, replace(failure, kind=kind))
-
-    async def _grow_context(self, rung: int, too_short: Placement) -> bool:
-        self._executor.request = replace(self._executor.request, rung=rung)
-        await self._executor.look()
-        await self._ask_for_placement()
-        return self.placement is not None and self.placement.context > too_short.context
-
-    async def _give_context_back(self, too_short: Placement) -> bool:
-        """Once the context that was asked for is needed, it is sent as it came. A task stops borrowing its chat's."""
-        executor, request = self._executor, self._executor.request
-        tokens = max(request.prompt_tokens, too_short.context * 5 // 4)
-        executor.request = replace(
-            request,
-            prompt_tokens=tokens,
-            leeway=Leeway.ANY if tokens < asked_context(await executor.view()) else Leeway.NONE,
-            role=Role.CHAT if request.role is Role.CHAT else Role.LEADING_TASK,
-        )
-        await executor.look()
-        await self._ask_for_placement()
-        return True
 
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
@@ -15090,14 +15615,17 @@ class LocalPlacer(Placer):
         if not (last_line and self.placement):
             await executor.play(Released(request))
             return
-        if timing := last_line.timing:
-            timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
+        guard = self.guard
+        if (timing := last_line.timing) and guard:
+            timing = replace(timing, prompt_seconds=timing.prompt_seconds + guard.reading_seconds)
         records = await executor.play(Finished(request, self.placement, timing))
         tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
         replied = Replied(self.placement, tokens, seconds, was_saved, request.role is Role.CHAT)
         self.server.journal.note(request.model, replied)
         lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
-        await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
+        is_comparable = guard and not (guard.cut or guard.said_tokens) and request.role is Role.CHAT
+        guessed_tokens = guard.size.guessed_tokens if guard and is_comparable else 0
+        await self._conversation.remember(request, lesson, guessed_tokens, last_line.prompt_eval_count or 0)
 '''
 
 SOURCES["gpu_scaler.openwebui.chat_turn"] = r'''
@@ -15164,6 +15692,7 @@ class ChatTurn:
             conversation=self.conversation,
             is_chat=bool(self.chat_id),
             tell=self.tell if self.emit else None,
+            warn=self.add_warning if self.emit else None,
             message_number=self.message_number,
         )
 
@@ -15180,12 +15709,18 @@ class ChatTurn:
                 self._line = line
                 await self._show_status()
 
-    async def warn(self, line: str) -> None:
+    async def add_warning(self, line: str) -> None:
         """Once for a message, and also to a user who hides status lines."""
         with failing_open("cannot show a warning"):
-            if self.emit and line not in self._warnings:
+            if line not in self._warnings:
                 self._warnings.append(line)
                 await self._show_status()
+
+    async def warn(self, line: str) -> None:
+        """With a toast."""
+        with failing_open("cannot show a warning"):
+            if self.emit and line not in self._warnings:
+                await self.add_warning(line)
                 await asyncio.shield(self.emit({"type": "notification", "data": {"type": "warning", "content": line}}))
 
     async def repeat_warnings(self) -> None:
@@ -16080,6 +16615,8 @@ WHERE_THE_KEY_IS = (
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"
+# Beside that field: the lines that a user who hides status lines is shown too.
+WARNINGS_FIELD = "gpu_scaler_warnings"
 OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
 
 
@@ -16095,6 +16632,7 @@ class Asker:
     is_routed: bool = False
     wants_status_lines: bool = False
     message_number: int = 0
+    wants_warnings: bool = False
 
 
 @dataclass(frozen=True)
@@ -16210,6 +16748,7 @@ from gpu_scaler.service.protocol import (
     REPORT,
     SETTINGS,
     TURNS,
+    WARNINGS_FIELD,
     Asker,
     ForecastGiven,
     ForecastWanted,
@@ -16361,6 +16900,7 @@ class RemotePlacer(Placer):
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
+            wants_warnings=self._executor.tell is not None,
         )
         return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
 
@@ -16374,6 +16914,8 @@ class RemotePlacer(Placer):
             with failing_open("cannot show a status line"):
                 for line in answer.pop(OWN_FIELD, ()):
                     await tell(str(line))
+                for line in answer.pop(WARNINGS_FIELD, ()):
+                    await self._asked.warn(str(line))
 
     async def has_gone(self) -> bool:
         """One that is stopping takes no new connection, but still ends its replies."""
@@ -16591,6 +17133,7 @@ from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS
 from gpu_scaler.core.state.ledger import ServerState
+from gpu_scaler.core.steps.tell import MOST_CUTS
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
 from gpu_scaler.service.machine import Server
@@ -16690,6 +17233,16 @@ def _reloads_for_options(report: ServerReport, state: ServerState, now: float) -
             )
 
 
+def _cuts(report: ServerReport, state: ServerState, now: float) -> Iterator[Problem]:
+    recent = [note for note in state.cuts if note.at > now - 24 * HOUR_SECONDS]
+    for model, count in Counter(note.model for note in recent).items():
+        requests = "a request" if count == 1 else f"{'at least ' if len(recent) == MOST_CUTS else ''}{count} requests"
+        latest = next(note.text for note in reversed(recent) if note.model == model)
+        yield Problem(
+            f"{model} on {report.url} did not read all of {requests} in the last day", f"The latest: {latest}."
+        )
+
+
 def about_a_server(
     report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
 ) -> Iterator[Problem]:
@@ -16708,6 +17261,7 @@ def about_a_server(
                 "Replies are still retried. Update GPU Scaler if there is a later version.",
             )
     yield from _reloads_for_options(report, state, now)
+    yield from _cuts(report, state, now)
 
 
 def stays_slow(model: str, url: str) -> Problem:
@@ -17234,6 +17788,38 @@ async def controller_of(
     return known_controller_of(server, valves, runs_in_serve)
 '''
 
+SOURCES["gpu_scaler.service.headers"] = r'''
+"""What a direct client is told beside its answer. Each header is a dictionary in the form of RFC 8941."""
+
+from urllib.parse import quote
+
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.steps.records import Cut
+
+PLACEMENT, CUT = "X-GPU-Scaler-Placement", "X-GPU-Scaler-Cut"
+_MOST_CHARACTERS = 300
+
+
+def _text(words: str) -> str:
+    """A game's name may hold anything."""
+    return '"' + quote(words[:_MOST_CHARACTERS], safe=" ,.:;()/'", errors="replace") + '"'
+
+
+def placement_header(placement: Placement, has_loaded: bool) -> str:
+    layers = placement.layers_without_experts or placement.layers
+    fields = [f"layers={layers}", f"total-layers={placement.total_layers}"] if placement.is_sized else []
+    fields += [f"context={placement.context}", f"loaded=?{int(has_loaded)}"]
+    fields += ["experts-in-ram=?1"] if placement.layers_without_experts else []
+    if (placement.is_partial or has_loaded) and (reason := placement.reason or placement.slow_because):
+        fields.append(f"reason={_text(reason)}")
+    return ", ".join(fields)
+
+
+def cut_header(cut: Cut) -> str:
+    tokens = [f"{'tokens' if cut.is_counted else 'guessed-tokens'}={cut.tokens}"] if cut.tokens else []
+    return ", ".join([*tokens, f"context={cut.context}", f"remedy={_text(cut.remedy)}"])
+'''
+
 SOURCES["gpu_scaler.service.job"] = r'''
 """The course of one request, whoever places it: it begins, its first words come, it may fail, and it ends."""
 
@@ -17260,6 +17846,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.headers import CUT, PLACEMENT, cut_header, placement_header
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
@@ -17326,6 +17913,7 @@ class Job:
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
         self._has_been_retried = self._has_crashed = self._is_open = False
+        self._arrived_at = time.time()
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -17363,8 +17951,27 @@ class Job:
         return self._executor.placement
 
     @property
+    def _has_waited_for_a_load(self) -> bool:
+        placement = self.placement
+        is_unseen = placement is not None and placement.settled_at is None
+        return is_unseen or (
+            placement is not None and self._arrived_at <= placement.made_at < (placement.settled_at or 0)
+        )
+
+    @property
     def has_tools(self) -> bool:
         return self._asked.has_tools
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For a direct client, once the first words have come."""
+        placement, guard = self.placement, self.placer.guard
+        headers = (
+            {PLACEMENT: placement_header(placement, self._has_waited_for_a_load)}
+            if placement and self.placer.acts
+            else {}
+        )
+        return headers | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
@@ -17408,9 +18015,8 @@ class Job:
     async def started(self) -> None:
         """The first words have come."""
         with failing_open("cannot record a load"):
-            has_loaded = self.placement is not None and self.placement.settled_at is None
             if self._waiting_since is not None:
-                waited = Waited(time.monotonic() - self._waiting_since, has_loaded)
+                waited = Waited(time.monotonic() - self._waiting_since, self._has_waited_for_a_load)
                 self.server.journal.note(self._executor.request.model, waited)
                 self._waiting_since = None
             await self.placer.note_first_words()
@@ -20133,7 +20739,7 @@ class Reply:
             self._held.append((line, content))
             return self._show()
         if said.calls:
-            return self._hold_call(line, content, [call.name for call in said.calls])
+            return self._hold_call(line, content, [call.function.name for call in said.calls])
         return self._hold(line, content, is_thought=bool(thinking))
 
     def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:
@@ -20233,70 +20839,6 @@ class Reply:
         return self._show()
 '''
 
-SOURCES["gpu_scaler.service.shortened"] = r'''
-"""Under a context that is shorter than the one asked for, Ollama must cut neither the prompt nor the reply.
-
-Told not to truncate, it refuses a prompt that is too long. A reply that reaches the end of the context would silently
-lose its beginning, and switching that off reloads the model. So the reply is stopped just before, and goes on under a
-longer context. Only Ollama can count the prompt, which it does for one token. The reply then finds the prompt cached.
-"""
-
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
-
-from gpu_scaler.answers import AnswerError, parsed
-from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
-from gpu_scaler.core.memory.model import whole_number
-from gpu_scaler.ollama.routes import Attempt
-from gpu_scaler.ollama.wire import ReplyLine
-from gpu_scaler.service.job import Job
-
-# Drafted tokens take places in the context too.
-_SPARE_TOKENS = 32
-# A model that is to leave after each request stays this long between the count and the reply.
-_BETWEEN_SECONDS = 10
-_OUTGROWN = refusal("The reply exceeds the context", 400, Symptom.PROMPT_TOO_LONG)
-
-
-def _with_limit(payload: Mapping[str, Any], tokens: int) -> dict[str, Any]:
-    return {**payload, "truncate": False, "options": {**(payload.get("options") or {}), "num_predict": tokens}}
-
-
-async def within_the_context(job: Job, attempt: Attempt) -> Attempt:
-    """Raises UpstreamError as the attempt itself would, and if the prompt leaves no room."""
-    if not (context := await job.placer.shortened_context()):
-        return attempt
-    client, payload = job.server.client, attempt.payload
-    counting = _with_limit(payload, 1) | {"stream": False}
-    if await job.placer.unloads_after(payload):
-        counting, payload = counting | {"keep_alive": _BETWEEN_SECONDS}, {**payload, "keep_alive": 0}
-    async with job.while_it_answers():
-        answer = await client.call(attempt.route.path, counting, client.load_seconds)
-    counted = ReplyLine.model_validate(answer)
-    job.placer.reading_seconds = (counted.prompt_eval_duration or 0) / 1e9
-    if (room_tokens := context - (counted.prompt_eval_count or context) - _SPARE_TOKENS) <= 0:
-        raise UpstreamError(_OUTGROWN)
-    own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
-    limit = job.model.description.reply_limit if own_limit is None else own_limit
-    if limit is not None and 0 < limit <= room_tokens:
-        return replace(attempt, payload={**payload, "truncate": False})
-    return replace(attempt, payload=_with_limit(payload, room_tokens), is_capped=True)
-
-
-def check_whole(attempt: Attempt, answer: Mapping[str, Any]) -> None:
-    if attempt.is_capped and answer.get("done_reason") == "length":
-        raise UpstreamError(_OUTGROWN)
-
-
-def check_line(line: bytes) -> None:
-    """For an attempt that is capped."""
-    with suppress(AnswerError):
-        if b'"length"' in line and parsed(line, ReplyLine).done_reason == "length":
-            raise UpstreamError(_OUTGROWN)
-'''
-
 SOURCES["gpu_scaler.service.retry"] = r'''
 """The attempts of one reply: sending each, noticing that it stalls or fails, and asking the model to go on.
 
@@ -20307,20 +20849,22 @@ cut at the end of the text, and sent raw.
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
+from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route
+from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
-from gpu_scaler.service.shortened import check_line, check_whole, within_the_context
+from gpu_scaler.service.uncut import Count, check_end
 
 _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
@@ -20423,21 +20967,45 @@ async def begun_or_failed(make_job: Callable[[], Awaitable[Job]]) -> tuple[Job |
     return job if is_ours else None, failure
 
 
+async def _guarded(job: Job, attempt: Attempt, count: Count, can_go_on: bool) -> Attempt:
+    guard = job.placer.guard
+    return await guard.limited(attempt, count, can_go_on) if guard else attempt
+
+
+async def note_length(job: Job, prompt_tokens: int | None, reply_tokens: int | None) -> None:
+    with failing_open("cannot tell whether a reply has outgrown its context"):
+        if job.placer.guard:
+            await job.placer.guard.note_length(prompt_tokens, reply_tokens)
+
+
+def as_a_line(answer: Mapping[str, Any]) -> ReplyLine:
+    with suppress(ValueError):
+        return ReplyLine.model_validate(answer)
+    return ReplyLine()
+
+
 async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
     """`failure` is one that has already happened. The caller ends the job."""
+
+    async def answer_to(attempt: Attempt) -> dict[str, Any]:
+        async with job.while_it_answers():
+            return await send(attempt)
+
+    async def count(attempt: Attempt) -> ReplyLine:
+        return as_a_line(await answer_to(attempt))
+
     while True:
         if failure:
             await job.retry(failure)
         try:
-            attempt = await within_the_context(job, Attempt(route, job.placer.placed_payload()))
-            async with job.while_it_answers():
-                answer = await send(attempt)
-            check_whole(attempt, answer)
+            attempt = await _guarded(job, Attempt(route, job.placer.placed_payload()), count, can_go_on=True)
+            check_end(attempt, said := as_a_line(answer := await answer_to(attempt)))
         except UpstreamError as error:
             failure = error.failure
         else:
             await job.placer.show_lines_in(answer)
             await job.started()
+            await note_length(job, said.prompt_eval_count, said.eval_count)
             return answer
 
 
@@ -20503,30 +21071,45 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
 
 
 async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placer.placed_payload()), reply), False
+    attempt, has_started = await _begin_attempt(job, route, send, reply), False
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
-            if line and attempt.is_capped:
-                check_line(line)
+            if line and attempt.is_capped and b'"length"' in line:
+                with suppress(AnswerError):
+                    check_end(attempt, parsed(line, ReplyLine))
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
                 await job.started()
-            if reply.last_line:
-                job.end(reply.last_line)
+            if last := reply.last_line:
+                await note_length(job, last.prompt_eval_count, last.eval_count)
+                job.end(last)
             for piece in shown:
                 yield piece
 
 
-async def _begin_attempt(job: Job, first: Attempt, reply: Reply) -> Attempt:
-    attempt = await next_attempt(job.server.client, first, reply, job.model.description.may_close_turn)
+async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> Attempt:
+    async def count(attempt: Attempt) -> ReplyLine:
+        counted = Reply()
+        async with aclosing(lines_from(job, send, attempt)) as lines:
+            async for line in lines:
+                counted.feed(line)
+        if not counted.last_line:
+            raise UpstreamError(DROPPED)
+        return counted.last_line
+
+    if job.placer.guard:
+        job.placer.guard.said_tokens = reply.tokens if reply.whole_words else 0
+    first, model = Attempt(route, job.placer.placed_payload()), job.model
+    attempt = await next_attempt(job.server.client, first, reply, model.description.may_close_turn)
     reply.restart(
         attempt.surely_continues,
-        unparsed_tools=attempt.route != first.route and job.has_tools,
+        unparsed_tools=attempt.route != route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    return await within_the_context(job, attempt)
+    can_go_on = route.can_continue and not first.payload.get("format") and not (job.has_tools and model.goes_on_raw)
+    return await _guarded(job, attempt, count, can_go_on)
 '''
 
 SOURCES["gpu_scaler.openwebui.call"] = r'''
@@ -20534,7 +21117,7 @@ SOURCES["gpu_scaler.openwebui.call"] = r'''
 
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -20551,6 +21134,7 @@ from gpu_scaler.core.errors import (
 from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
+from gpu_scaler.service.headers import CUT, PLACEMENT
 from gpu_scaler.service.retry import DROPPED
 
 # Open WebUI's words in place of an error that is not JSON. That is a proxy's page, since Ollama and `serve` send none.
@@ -20579,6 +21163,8 @@ class Call:
     payload: dict[str, Any]
     # The host's own exception for the latest failure, to pass on unchanged.
     raised: Exception | None = None
+    # Those with the latest stream that are for the client.
+    headers_of_serve: dict[str, str] = field(default_factory=dict)
 
     @property
     def base_url(self) -> str:
@@ -20592,6 +21178,12 @@ class Call:
     def is_task(self) -> bool:
         """A title, tags or another request that Open WebUI makes by itself."""
         return bool(self.metadata.get("task"))
+
+    @property
+    def goes_to_the_client(self) -> bool:
+        """Whether Open WebUI passes the answer on unread, as it does under /ollama."""
+        path = getattr(getattr(self.arguments.get("request"), "url", None), "path", "")
+        return f"/ollama{self.route.path}" in path and not self.route.embeds
 
     def is_for_any_of(self, base_models: list[str]) -> bool:
         """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
@@ -20642,6 +21234,7 @@ class Call:
 
     async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
         response = await self._send(attempt, stream=True)
+        self.headers_of_serve = {name: response.headers[name] for name in (PLACEMENT, CUT) if name in response.headers}
         try:
             async for line in response.body_iterator:
                 yield line
@@ -21229,95 +21822,181 @@ class ModelListWatch:
 '''
 
 SOURCES["gpu_scaler.ollama.dialects.dialect"] = r'''
-"""One streamed reply in a protocol under /v1. The rest of a broken one comes from /api/chat, and is translated.
+"""One request in a protocol under /v1, and its answer. Both are translated as Ollama 0.40 translates them.
 
-`as_chat` does to a request what Ollama 0.40 does to it. What it cannot carry over whole is not continued.
+Whatever Ollama would refuse, or would do more with than translate it, is untranslatable and so goes to it as it came.
 """
 
+import binascii
 import json
+import re
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
+from gpu_scaler.core.memory.model import Description
+from gpu_scaler.ollama.routes import CHAT, Route
 from gpu_scaler.ollama.wire import ReplyLine
 
 Json = dict[str, Any]
+EFFORTS = {
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "max": "max",
+    "xhigh": "max",
+    "ultra": "max",
+}
+_PICTURE_ADDRESS = re.compile(r"data:(?:image/(?:jpeg|jpg|png|webp))?;base64,")
+_GO_ESCAPES = {ord(letter): f"\\u{ord(letter):04x}" for letter in "<>&\u2028\u2029"}
+_ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error", 413: "invalid_request_error"}
+_FURTHER_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class UntranslatableError(Exception):
-    """The request or the rest of the reply has something that cannot be carried over."""
+    """The request has something that cannot be carried over."""
+
+
+# A request of another shape fails in any of these ways.
+UNTRANSLATABLE = (UntranslatableError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class Settings(BaseModel):
+    """The plain fields of the protocols. Ollama refuses a value of another type."""
+
+    model_config = ConfigDict(strict=True)
+    stream: bool | None = None
+    stream_options: dict[str, bool | None] | None = None
+    max_tokens: int | None = None
+    max_output_tokens: int | None = None
+    seed: int | None = None
+    top_k: int | None = None
+    top_logprobs: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    instructions: str | None = None
+    suffix: str | None = None
+    stop_sequences: list[str] | None = None
+
+
+def error_in_the_protocol_of(path: str, status: int, text: str) -> Json:
+    if path.startswith("/v1/messages"):
+        detail = {"type": (_ERROR_TYPES | _FURTHER_ERROR_TYPES).get(status, "api_error"), "message": text}
+        return {"type": "error", "error": detail, "request_id": new_id("req_")}
+    if path.startswith("/v1/"):
+        return {"error": {"message": text, "type": _ERROR_TYPES.get(status, "api_error"), "param": None, "code": None}}
+    return {"error": text}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex[:24]
+
+
+def as_go_writes(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).translate(_GO_ESCAPES)
 
 
 def server_event(data: Mapping[str, Any], is_named: bool = False) -> bytes:
     name = f"event: {data['type']}\n" if is_named else ""
-    return f"{name}data: {json.dumps(data)}\n\n".encode()
+    return f"{name}data: {as_go_writes(data)}\n\n".encode()
 
 
 def renamed(given: Mapping[str, Any], names: Mapping[str, str]) -> Json:
     return {new: given[old] for old, new in names.items() if given.get(old) is not None}
 
 
-def _media_in(part: Mapping[str, Any]) -> str:
-    """In base64. Ollama takes sound as it takes a picture."""
-    match part:
-        case {"image_url": {"url": str(address)}} | {"image_url": str(address)}:
-            return address.rpartition("base64,")[2]
-        case {"type": "image", "source": {"data": str(data)}} | {"input_audio": {"data": str(data)}}:
-            return data
-    raise UntranslatableError
+def unless_empty(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
-def as_message(role: str, content: object, **more: object) -> Json:
-    """Content is text, or a list of parts. Of `more`, what is empty is left out."""
-    parts: list[Json] = content if isinstance(content, list) else [{"text": content or ""}]
-    text = "".join(part["text"] for part in parts if "text" in part)
-    more = {"images": [_media_in(part) for part in parts if "text" not in part]} | more
-    return {"role": role, "content": text} | {name: value for name, value in more.items() if value}
+def base64_in(text: str) -> str:
+    binascii.a2b_base64(text.replace("\r", "").replace("\n", ""), strict_mode=True)
+    return text
 
 
-def as_call(call_id: object, name: str, arguments: object) -> Json:
-    parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    return {"id": call_id or "", "function": {"name": name, "arguments": parsed}}
-
-
-def as_thinking(effort: object, settings: Sequence[bool | str]) -> Json:
-    """`settings` are those that the model names. What Ollama makes of a rarer effort depends on more than these."""
-    if not effort:
-        return {}
-    if effort == "none":
-        return {"think": False}
-    if effort not in ("low", "medium", "high", *settings):
+def picture_at(address: str) -> str:
+    if not (prefix := _PICTURE_ADDRESS.match(address)):
         raise UntranslatableError
-    is_only_a_switch = True in settings and all(isinstance(each, bool) for each in settings)
-    return {"think": is_only_a_switch or effort}
+    return base64_in(address[prefix.end() :])
+
+
+def as_message(role: str, texts: list[str], **more: object) -> Json:
+    return {"role": role.lower(), "content": "".join(texts)} | unless_empty(**more)
+
+
+def as_call(call_id: str | None, name: str, arguments: Json | None) -> Json:
+    return {"id": call_id or "", "function": {"name": name, "arguments": {**({} if arguments is None else arguments)}}}
+
+
+def checked_effort(effort: str | None) -> str:
+    if effort and effort != "none" and effort not in EFFORTS:
+        raise UntranslatableError
+    return effort or ""
+
+
+def think_for(effort: str, model: Description) -> bool | str | None:
+    if effort in ("", "none"):
+        return False if effort else None
+    if not (model.names_its_efforts and model.thinking_settings):
+        return EFFORTS[effort]
+    is_only_a_switch = True in model.thinking_settings and all(isinstance(s, bool) for s in model.thinking_settings)
+    return is_only_a_switch or effort
 
 
 class Dialect(ABC):
+    """It writes the events of a reply, or hears those that Ollama writes and can then go on from them."""
+
     def __init__(self, request: Mapping[str, Any]) -> None:
         self._request = request
-        self.is_done = False
+        self.has_begun = self.is_done = False
         # A reply cannot be continued from the middle of its tool calls.
         self.has_called_tools = False
 
-    @abstractmethod
-    def hear(self, data: Json) -> str:
-        """Takes note of one of Ollama's events, and gives the text in it."""
+    @property
+    def native_route(self) -> Route:
+        return CHAT
+
+    def as_native(self) -> Json:
+        """The request that asks the same, but for `think`. Raises any of UNTRANSLATABLE."""
+        settings = Settings.model_validate(self._request)
+        if self._request.get("_debug_render_only"):
+            raise UntranslatableError
+        return self._native_fields() | {"model": self._request["model"], "stream": bool(settings.stream)}
 
     @abstractmethod
-    def thought_in(self, data: Json) -> str: ...
+    def _native_fields(self) -> Json: ...
+
+    @property
+    def forbids_cutting(self) -> bool:
+        return False
+
+    def think(self, model: Description) -> bool | str | None:
+        return None
 
     @abstractmethod
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        """The request for /api/chat that asks the same, but for the model's name."""
+    def hear(self, data: Json) -> ReplyLine:
+        """Takes note of one of Ollama's events, and gives the text and the thought in it."""
 
     @abstractmethod
-    def say(self, text: str) -> list[bytes]: ...
+    def tokens_in(self, answer: Json) -> ReplyLine:
+        """The counts in one of Ollama's whole answers or events, if it has any."""
 
     @abstractmethod
-    def call(self, name: str, arguments: Json) -> list[bytes]: ...
+    def events(self, line: ReplyLine) -> list[bytes]: ...
 
     @abstractmethod
-    def finish(self, last: ReplyLine) -> list[bytes]: ...
+    def whole(self, answer: ReplyLine) -> Json: ...
 
     @abstractmethod
     def fail(self, message: str) -> list[bytes]: ...
@@ -21326,22 +22005,23 @@ class Dialect(ABC):
 SOURCES["gpu_scaler.ollama.dialects.anthropic_messages"] = r'''
 """/v1/messages."""
 
-import json
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from gpu_scaler.core.memory.model import Description
 from gpu_scaler.ollama.dialects.dialect import (
     Dialect,
     Json,
     UntranslatableError,
     as_call,
+    as_go_writes,
     as_message,
-    as_thinking,
+    base64_in,
+    new_id,
     renamed,
     server_event,
 )
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.wire import ReplyLine, ToolCall
 
 _OPTION_NAMES = {
     "max_tokens": "num_predict",
@@ -21350,27 +22030,38 @@ _OPTION_NAMES = {
     "top_k": "top_k",
     "stop_sequences": "stop",
 }
+_EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
+
+
+def _blocks_in(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
+
+
+def _message_of(role: str, blocks: list[Json], **more: object) -> Json:
+    """Ollama leaves out blocks of other kinds, such as documents."""
+    sources = [block["source"] for block in blocks if block["type"] == "image"]
+    if any(source["type"] != "base64" for source in sources):
+        raise UntranslatableError
+    texts = [block.get("text") or "" for block in blocks if block["type"] == "text"]
+    return as_message(role, texts, images=[base64_in(source["data"]) for source in sources], **more)
 
 
 def _native_messages(given: Mapping[str, Any]) -> list[Json]:
     """The results of tools are parts of a user's message here, and messages of their own for Ollama."""
-    parts = given["content"] if isinstance(given["content"], list) else [{"type": "text", "text": given["content"]}]
-    said, calls, results, thinking = [], [], [], ""
-    for part in parts:
-        match part["type"]:
-            case "text" | "image":
-                said.append(part)
+    blocks, calls, results, thinking = _blocks_in(given["content"]), [], [], ""
+    for block in blocks:
+        match block["type"]:
             case "thinking":
-                thinking = part["thinking"]
-            case "tool_use":
-                calls.append(as_call(part["id"], part["name"], part["input"]))
+                thinking = block["thinking"]
+            case "tool_use" if block["id"] and block["name"]:
+                calls.append(as_call(block["id"], block["name"], block.get("input")))
             case "tool_result":
-                results.append(as_message("tool", part.get("content"), tool_call_id=part["tool_use_id"]))
-            case _:
+                results.append(_message_of("tool", _blocks_in(block.get("content")), tool_call_id=block["tool_use_id"]))
+            case "tool_use" | "server_tool_use" | "web_search_tool_result":
                 raise UntranslatableError
-    message = as_message(given["role"], said, thinking=thinking, tool_calls=calls)
-    is_empty = message == as_message(given["role"], "")
-    return results if is_empty else [*results, message]
+    message = _message_of(given["role"], blocks, thinking=thinking, tool_calls=calls)
+    said = [] if message == as_message(given["role"], []) else [message]
+    return [*results, *said] if message["role"] == "user" else [*said, *results]
 
 
 def _native_tool(given: Mapping[str, Any]) -> Json:
@@ -21381,14 +22072,28 @@ def _native_tool(given: Mapping[str, Any]) -> Json:
     return {"type": "function", "function": renamed(given, names)}
 
 
-def _thinking(request: Mapping[str, Any], settings: Sequence[bool | str]) -> Json:
-    if (switch := (request.get("thinking") or {}).get("type")) in ("enabled", "disabled"):
-        return {"think": switch == "enabled"}
-    # This route hands an effort on by its name, even to a model that has only a switch.
-    effort = (request.get("output_config") or {}).get("effort")
-    if effort == "none":
-        raise UntranslatableError
-    return as_thinking(effort, [each for each in settings if isinstance(each, str)])
+def _rough_tokens(request: Mapping[str, Any]) -> int:
+    """Ollama's guess, with which a stream begins."""
+    blocks = _blocks_in(request.get("system")) + [
+        b for each in request["messages"] for b in _blocks_in(each["content"])
+    ]
+    texts = [message["role"] for message in request["messages"]]
+    for block in blocks:
+        is_a_tools = block["type"] in ("tool_use", "tool_result")
+        texts.append(as_go_writes(block) if is_a_tools else block.get("text") or block.get("thinking") or "")
+    for tool in request.get("tools") or ():
+        texts += [tool.get("name") or "", tool.get("description") or "", as_go_writes(tool.get("input_schema"))]
+    return max(1, sum(len(text.encode(errors="replace")) for text in texts) // 4)
+
+
+def _usage(line: ReplyLine) -> Json:
+    asked, cached = line.prompt_eval_count or 0, line.prompt_eval_cached_count
+    from_the_cache = {} if cached is None else {"cache_read_input_tokens": min(cached, asked)}
+    return {"input_tokens": max(0, asked - (cached or 0)), **from_the_cache, "output_tokens": line.eval_count or 0}
+
+
+def _tool_use(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.function.name, "input": call.function.arguments or {}}
 
 
 def _named(kind: str, **fields: object) -> bytes:
@@ -21400,8 +22105,32 @@ class AnthropicMessages(Dialect):
         super().__init__(request)
         # The kind of the block that is open, if one is, and the number of the latest block.
         self._open, self._index = "", -1
+        self._guessed_tokens = 0
 
-    def hear(self, data: Json) -> str:
+    def _native_fields(self) -> Json:
+        request = self._request
+        system = _message_of(
+            "system", [block for block in _blocks_in(request.get("system")) if block["type"] == "text"]
+        )
+        messages = [message for given in request["messages"] for message in _native_messages(given)]
+        if request["max_tokens"] <= 0 or not messages:
+            raise UntranslatableError
+        self._guessed_tokens, _ = _rough_tokens(request), self.think(Description())
+        tools = {"tools": list(map(_native_tool, request["tools"]))} if request.get("tools") else {}
+        messages = [system, *messages] if system["content"] else messages
+        return {"messages": messages, "options": renamed(request, _OPTION_NAMES)} | tools
+
+    def think(self, model: Description) -> bool | str | None:
+        """This route alone asks a model that cannot think to answer all the same."""
+        switch = (self._request.get("thinking") or {}).get("type")
+        effort = (self._request.get("output_config") or {}).get("effort") or ""
+        is_its_own_name = model.names_its_efforts and model.thinking_settings
+        level = (effort or None) if is_its_own_name else _EFFORTS.get(effort.strip().lower())
+        think = switch == "enabled" if switch in ("enabled", "disabled") else level
+        return think if model.can_think or not think else None
+
+    def hear(self, data: Json) -> ReplyLine:
+        self.has_begun = True
         match data.get("type"):
             case "content_block_start":
                 self._open, self._index = data["content_block"]["type"], data["index"]
@@ -21410,49 +22139,58 @@ class AnthropicMessages(Dialect):
                 self._open = ""
             case "message_stop":
                 self.is_done = True
-        return data.get("delta", {}).get("text") or ""
+        return ReplyLine(response=data.get("delta", {}).get("text"), thinking=data.get("delta", {}).get("thinking"))
 
-    def thought_in(self, data: Json) -> str:
-        return data.get("delta", {}).get("thinking") or ""
+    def tokens_in(self, answer: Json) -> ReplyLine:
+        usage = answer.get("usage") or {}
+        asked = usage.get("input_tokens", 0) + usage.get("cache_read_input_tokens", 0)
+        return ReplyLine(prompt_eval_count=asked, eval_count=usage.get("output_tokens"))
 
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        request = self._request
-        system = [as_message("system", request["system"])] if request.get("system") else []
-        messages = [*system, *(message for given in request["messages"] for message in _native_messages(given))]
-        tools = {"tools": list(map(_native_tool, request["tools"]))} if request.get("tools") else {}
-        return (
-            {"messages": messages, "options": renamed(request, _OPTION_NAMES)}
-            | tools
-            | _thinking(request, thinking_settings)
-        )
+    def _message(self, content: list[Json] | None, usage: Json, **more: object) -> Json:
+        head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self._request["model"]}
+        return head | {"content": content, **more, "usage": usage}
+
+    def _reason(self, last: ReplyLine) -> str:
+        return "tool_use" if self.has_called_tools else "max_tokens" if last.done_reason == "length" else "end_turn"
 
     def _close(self) -> list[bytes]:
         was_open, self._open = self._open, ""
         return [_named("content_block_stop", index=self._index)] if was_open else []
 
-    def _start(self, block: Json) -> list[bytes]:
-        closing = self._close()
-        self._open, self._index = block["type"], self._index + 1
-        return [*closing, _named("content_block_start", index=self._index, content_block=block)]
+    def _add(self, block: Json, delta: Json) -> list[bytes]:
+        """To the block that is open, if it is of that kind."""
+        events = []
+        if self._open != block["type"]:
+            events = self._close()
+            self._open, self._index = block["type"], self._index + 1
+            events.append(_named("content_block_start", index=self._index, content_block=block))
+        return [*events, _named("content_block_delta", index=self._index, delta=delta)]
 
-    def say(self, text: str) -> list[bytes]:
-        opening = [] if self._open == "text" else self._start({"type": "text", "text": ""})
-        return [*opening, _named("content_block_delta", index=self._index, delta={"type": "text_delta", "text": text})]
+    def events(self, line: ReplyLine) -> list[bytes]:
+        events = []
+        if not self.has_begun:
+            usage = _usage(line) if line.prompt_eval_count else {"input_tokens": self._guessed_tokens}
+            events.append(_named("message_start", message=self._message([], usage | {"output_tokens": 0})))
+        self.has_begun = True
+        for kind, text in (("thinking", line.thought), ("text", line.text)):
+            events += self._add({"type": kind, kind: ""}, {"type": f"{kind}_delta", kind: text}) if text else []
+        for block in map(_tool_use, line.calls):
+            delta = {"type": "input_json_delta", "partial_json": as_go_writes(block["input"])}
+            events += [*self._add(block | {"input": {}}, delta), *self._close()]
+            self.has_called_tools = True
+        if line.done:
+            ending = _named("message_delta", delta={"stop_reason": self._reason(line)}, usage=_usage(line))
+            events += [*self._close(), ending, _named("message_stop")]
+        return events
 
-    def call(self, name: str, arguments: Json) -> list[bytes]:
-        self.has_called_tools = True
-        opening = self._start({"type": "tool_use", "id": f"call_{uuid.uuid4().hex[:8]}", "name": name, "input": {}})
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
-        return [*opening, _named("content_block_delta", index=self._index, delta=delta), *self._close()]
-
-    def finish(self, last: ReplyLine) -> list[bytes]:
-        reason = "tool_use" if self.has_called_tools else "max_tokens" if last.done_reason == "length" else "end_turn"
-        usage = {"input_tokens": last.prompt_eval_count or 0, "output_tokens": last.eval_count or 0}
-        return [
-            *self._close(),
-            _named("message_delta", delta={"stop_reason": reason}, usage=usage),
-            _named("message_stop"),
+    def whole(self, answer: ReplyLine) -> Json:
+        self.has_called_tools = bool(answer.calls)
+        said = [
+            {"type": kind, kind: text} for kind, text in (("thinking", answer.thought), ("text", answer.text)) if text
         ]
+        return self._message(
+            [*said, *map(_tool_use, answer.calls)] or None, _usage(answer), stop_reason=self._reason(answer)
+        )
 
     def fail(self, message: str) -> list[bytes]:
         return [_named("error", error={"type": "api_error", "message": message})]
@@ -21462,278 +22200,575 @@ SOURCES["gpu_scaler.ollama.dialects.openai_chat"] = r'''
 """/v1/chat/completions and /v1/completions."""
 
 import json
-import uuid
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Mapping
 from typing import Any
 
+from gpu_scaler.core.memory.model import Description
 from gpu_scaler.ollama.dialects.dialect import (
     Dialect,
     Json,
     UntranslatableError,
     as_call,
+    as_go_writes,
     as_message,
-    as_thinking,
+    base64_in,
+    checked_effort,
+    error_in_the_protocol_of,
+    new_id,
+    picture_at,
     renamed,
     server_event,
+    think_for,
+    unless_empty,
 )
+from gpu_scaler.ollama.routes import CHAT, GENERATE, OPENAI_CHAT, Route
 from gpu_scaler.ollama.wire import ReplyLine
 
 _SAME_OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
+_DONE = b"data: [DONE]\n\n"
 
 
 def _sampling_options(request: Mapping[str, Any]) -> Json:
     """Ollama gives these routes OpenAI's defaults instead of the model's."""
-    given = renamed(request, {name: name for name in _SAME_OPTIONS} | {"max_tokens": "num_predict", "stop": "stop"})
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
-    return {"temperature": 1.0, "top_p": 1.0} | given
+    options = renamed(request, {name: name for name in _SAME_OPTIONS} | {"max_tokens": "num_predict"})
+    match request.get("stop"):
+        case str(stop):
+            options["stop"] = [stop]
+        case list(stops) if all(isinstance(stop, str) for stop in stops):
+            options["stop"] = stops
+        case list():
+            raise UntranslatableError
+    return {"temperature": 1.0, "top_p": 1.0} | options
+
+
+def _message_of(role: str, part: object) -> Json:
+    """Ollama takes sound as it takes a picture."""
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return as_message(role, [text])
+        case {"type": "image_url", "image_url": {"url": str(address)} | str(address)}:
+            return as_message(role, [], images=[picture_at(address)])
+        case {"type": "input_audio", "input_audio": {"data": str(data)}}:
+            return as_message(role, [], images=[base64_in(data)])
+    raise UntranslatableError
 
 
 def _chat_messages(given: Mapping[str, Any], called: Mapping[str, str]) -> list[Json]:
     """Each part is a message of its own, but for the texts of a tool's result. `called` names the tools by call."""
     role, content, call_id = given["role"], given.get("content"), given.get("tool_call_id")
     calls = [
-        as_call(call.get("id"), call["function"]["name"], call["function"]["arguments"])
+        as_call(call.get("id"), call["function"]["name"], json.loads(call["function"]["arguments"]))
         for call in given.get("tool_calls") or ()
     ]
     is_a_result = role.lower() == "tool"
-    answers = (
-        {"tool_name": given.get("name") or called.get(call_id or ""), "tool_call_id": call_id} if is_a_result else {}
+    name = (given.get("name") or called.get(call_id or "")) if is_a_result else None
+    answers, own = (
+        unless_empty(tool_name=name, tool_call_id=call_id),
+        unless_empty(thinking=given.get("reasoning"), tool_calls=calls),
     )
-    if not isinstance(content, list):
-        return [as_message(role, content, thinking=given.get("reasoning"), tool_calls=calls, **answers)]
-    if is_a_result and all("text" in part for part in content):
-        return [as_message(role, content, **answers)]
-    messages = [as_message(role, [part], **answers) for part in content]
+    if isinstance(content, str) or (content is None and given.get("tool_calls") is not None):
+        return [as_message(role, [content or ""], **own, **answers)]
+    if not (content and isinstance(content, list)):
+        raise UntranslatableError
+    messages = [_message_of(role, part) | (answers if is_a_result else {}) for part in content]
+    if is_a_result and not any("images" in message for message in messages):
+        messages = [as_message(role, [message["content"] for message in messages], **answers)]
     if calls:
-        messages[-1] |= {"tool_calls": calls} | renamed(given, {"reasoning": "thinking"})
+        messages[-1] |= own
     return messages
 
 
+def _format_in(wanted: Mapping[str, Any]) -> object:
+    kind = wanted.get("type", "").strip().lower()
+    return (
+        "json" if kind == "json_object" else kind == "json_schema" and (wanted.get("json_schema") or {}).get("schema")
+    )
+
+
+def _usage(line: ReplyLine) -> Json:
+    asked, cached, said = line.prompt_eval_count or 0, line.prompt_eval_cached_count, line.eval_count or 0
+    details = {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
+    return {"prompt_tokens": asked, **details, "completion_tokens": said, "total_tokens": asked + said}
+
+
+def _timings(line: ReplyLine) -> Json:
+    def of(name: str, tokens: int, nanoseconds: int) -> Json:
+        ms = nanoseconds // 1_000_000
+        rates = {f"{name}_per_token_ms": tokens and ms / tokens, f"{name}_per_second": ms and 1000 * tokens / ms}
+        return {f"{name}_n": tokens, f"{name}_ms": ms, **rates}
+
+    reading = of("prompt", line.prompt_eval_count or 0, line.prompt_eval_duration or 0)
+    return reading | of("predicted", line.eval_count or 0, line.eval_duration or 0)
+
+
+def _calls_in(line: ReplyLine) -> list[Json]:
+    return [
+        {
+            "id": call.id,
+            "index": call.function.index,
+            "type": "function",
+            "function": {"name": call.function.name, "arguments": as_go_writes(call.function.arguments or {})},
+        }
+        for call in line.calls
+    ]
+
+
+def _logprobs_in(line: ReplyLine) -> Json:
+    return {"logprobs": {"content": line.logprobs}} if line.logprobs else {}
+
+
 class OpenAIChat(Dialect):
+    _ID_PREFIX, _CHUNK_KIND = "chatcmpl-", "chat.completion.chunk"
+
     def __init__(self, request: Mapping[str, Any]) -> None:
         super().__init__(request)
         # The fields that every chunk of a reply has in common.
-        self._envelope: Json = {}
-        self._calls = 0
-
-    def hear(self, data: Json) -> str:
-        self._envelope = self._envelope or {
-            name: value for name, value in data.items() if name not in ("choices", "usage")
+        self._envelope: Json = {
+            "id": new_id(self._ID_PREFIX),
+            "object": self._CHUNK_KIND,
+            "created": int(time.time()),
+            "model": request.get("model"),
+            "system_fingerprint": "fp_ollama",
         }
-        choice = (data.get("choices") or [{}])[0]
-        self.is_done |= bool(choice.get("finish_reason"))
-        self.has_called_tools |= bool(choice.get("delta", {}).get("tool_calls"))
-        return choice.get("text") or choice.get("delta", {}).get("content") or ""
 
-    def thought_in(self, data: Json) -> str:
-        return (data.get("choices") or [{}])[0].get("delta", {}).get("reasoning") or ""
+    @property
+    def _effort(self) -> str:
+        reasoning = self._request.get("reasoning")
+        return checked_effort(self._request.get("reasoning_effort") if reasoning is None else reasoning.get("effort"))
 
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        request = self._request
-        if (request.get("response_format") or {}).get("type", "text") != "text" or request.get("logprobs"):
+    def _native_fields(self) -> Json:
+        request, _ = self._request, self._effort
+        if not isinstance(request.get("logprobs"), bool | None):
             raise UntranslatableError
         calls = (call for given in request["messages"] for call in given.get("tool_calls") or ())
         called = {call["id"]: call["function"]["name"] for call in calls if call.get("id")}
         messages = [message for given in request["messages"] for message in _chat_messages(given, called)]
-        reasoning = request.get("reasoning")
-        effort = request.get("reasoning_effort") if reasoning is None else reasoning.get("effort")
-        kept = renamed(request, {"tools": "tools", "keep_alive": "keep_alive"})
-        return (
-            {"messages": messages, "options": _sampling_options(request)}
-            | kept
-            | as_thinking(effort, thinking_settings)
+        kept = renamed(request, {name: name for name in ("tools", "keep_alive", "logprobs", "top_logprobs")})
+        wanted = unless_empty(format=_format_in(request.get("response_format") or {}))
+        return {"messages": messages, "options": _sampling_options(request)} | kept | wanted
+
+    def think(self, model: Description) -> bool | str | None:
+        return think_for(self._effort, model)
+
+    def hear(self, data: Json) -> ReplyLine:
+        self._envelope |= {name: data[name] for name in self._envelope if name in data}
+        choice = (data.get("choices") or [{}])[0]
+        delta = choice.get("delta", {})
+        self.has_begun = True
+        self.is_done |= bool(choice.get("finish_reason"))
+        self.has_called_tools |= bool(delta.get("tool_calls"))
+        return ReplyLine(response=choice.get("text") or delta.get("content"), thinking=delta.get("reasoning"))
+
+    def tokens_in(self, answer: Json) -> ReplyLine:
+        usage = answer.get("usage") or {}
+        return ReplyLine(prompt_eval_count=usage.get("prompt_tokens"), eval_count=usage.get("completion_tokens"))
+
+    def _chunk(self, delta: Json, reason: str | None = None, **more: object) -> bytes:
+        return server_event(
+            self._envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason, **more}]}
         )
 
-    def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
-        return server_event(self._envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]})
+    def _reason(self, last: ReplyLine) -> str:
+        reason = last.done_reason or "stop"
+        return "tool_calls" if reason == "stop" and self.has_called_tools else reason
 
-    def say(self, text: str) -> list[bytes]:
-        return [self._chunk({"content": text})]
+    @property
+    def _wants_usage(self) -> bool:
+        return bool((self._request.get("stream_options") or {}).get("include_usage"))
 
-    def call(self, name: str, arguments: Json) -> list[bytes]:
-        function, index, self._calls = {"name": name, "arguments": json.dumps(arguments)}, self._calls, self._calls + 1
-        call = {"id": f"call_{uuid.uuid4().hex[:8]}", "index": index, "type": "function", "function": function}
-        return [self._chunk({"tool_calls": [call]})]
+    def _ending(self, last: ReplyLine) -> list[bytes]:
+        usage = self._envelope | {"choices": [], "usage": _usage(last), "timings": _timings(last)}
+        return [server_event(usage), _DONE] if self._wants_usage else [_DONE]
 
-    def finish(self, last: ReplyLine) -> list[bytes]:
-        events = [self._chunk({}, "tool_calls" if self._calls else last.done_reason or "stop")]
-        if (self._request.get("stream_options") or {}).get("include_usage"):
-            asked, said = last.prompt_eval_count or 0, last.eval_count or 0
-            usage = {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
-            events.append(server_event(self._envelope | {"choices": [], "usage": usage}))
-        return [*events, b"data: [DONE]\n\n"]
+    def events(self, line: ReplyLine) -> list[bytes]:
+        role, calls = {} if self.has_begun else {"role": "assistant"}, unless_empty(tool_calls=_calls_in(line))
+        said, thought, logprobs = {"content": line.text}, unless_empty(reasoning=line.thought), _logprobs_in(line)
+        if thought and (line.text or calls):
+            events = [self._chunk(role | thought, **logprobs), self._chunk(said | calls)]
+        else:
+            has_only_counts = line.done and not (role or line.text or thought or calls or logprobs)
+            events = [] if has_only_counts else [self._chunk(role | said | thought | calls, **logprobs)]
+        self.has_begun = True
+        self.has_called_tools |= bool(calls)
+        return [*events, self._chunk({}, self._reason(line)), *self._ending(line)] if line.done else events
+
+    def whole(self, answer: ReplyLine) -> Json:
+        self.has_called_tools = bool(answer.calls)
+        message = as_message("assistant", [answer.text], reasoning=answer.thought, tool_calls=_calls_in(answer))
+        choice = {"index": 0, "message": message, "finish_reason": self._reason(answer), **_logprobs_in(answer)}
+        return self._envelope | {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
 
     def fail(self, message: str) -> list[bytes]:
-        return [server_event({"error": {"message": message, "type": "api_error", "param": None, "code": None}})]
+        return [server_event(error_in_the_protocol_of(OPENAI_CHAT.path, 500, message))]
 
 
 class OpenAICompletions(OpenAIChat):
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        """Ollama puts the prompt through the model's template, as it does a user's message."""
+    """Ollama puts a prompt with no suffix through the model's template, as it does a user's message."""
+
+    _ID_PREFIX, _CHUNK_KIND = "cmpl-", "text_completion"
+
+    @property
+    def native_route(self) -> Route:
+        return GENERATE if self._request.get("suffix") else CHAT
+
+    def _native_fields(self) -> Json:
         request = self._request
-        if request.get("suffix") or request.get("logprobs"):
+        if not isinstance(prompt := request["prompt"], str) or isinstance(request.get("logprobs"), bool | str):
             raise UntranslatableError
         options = {"frequency_penalty": 0, "presence_penalty": 0} | _sampling_options(request)
-        return {
-            "messages": [as_message("user", request["prompt"])],
-            "options": options | {"top_p": options["top_p"] or 1},
-        }
+        options["top_p"] = options["top_p"] or 1
+        if self.native_route == GENERATE:
+            return {"prompt": prompt, "suffix": request["suffix"], "options": options}
+        return {"messages": [as_message("user", [prompt])], "options": options}
 
-    def _chunk(self, delta: Json, reason: str | None = None) -> bytes:
-        choice = {"index": 0, "text": delta.get("content", ""), "finish_reason": reason}
-        return server_event(self._envelope | {"choices": [choice]})
+    def think(self, model: Description) -> None:
+        return None
+
+    def whole(self, answer: ReplyLine) -> Json:
+        choice = {"text": answer.text, "index": 0, "finish_reason": answer.done_reason}
+        return self._envelope | {"choices": [choice], "usage": _usage(answer)}
+
+    def events(self, line: ReplyLine) -> list[bytes]:
+        chunk = self.whole(line) | {"usage": _usage(ReplyLine())}
+        if not self._wants_usage:
+            del chunk["usage"]
+        return [server_event(chunk), *(self._ending(line) if line.done else ())]
 '''
 
 SOURCES["gpu_scaler.ollama.dialects.openai_responses"] = r'''
-"""/v1/responses. It is continued only within its text, since every item has a life of several events."""
+"""/v1/responses."""
 
+import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpu_scaler.core.memory.model import Description
 from gpu_scaler.ollama.dialects.dialect import (
     Dialect,
     Json,
     UntranslatableError,
     as_call,
+    as_go_writes,
     as_message,
-    as_thinking,
+    checked_effort,
+    new_id,
+    picture_at,
     renamed,
     server_event,
+    think_for,
+    unless_empty,
 )
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.wire import ReplyLine, ToolCall
 
 _OPTION_NAMES = {"temperature": "temperature", "top_p": "top_p", "max_output_tokens": "num_predict"}
+_TOOL_FIELDS = ("type", "name", "description", "strict", "parameters", "execution", "defer_loading")
+# Ollama runs a search itself, and renames the tools of a namespace.
+_OLLAMAS_OWN_TOOLS = ("web_search", "tool_search", "namespace")
+_UNSUPPORTED = (
+    "incomplete_details",
+    "previous_response_id",
+    "error",
+    "max_tool_calls",
+    "safety_identifier",
+    "prompt_cache_key",
+)
+_CONSTANT = dict.fromkeys(_UNSUPPORTED) | {
+    "object": "response",
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "top_logprobs": 0,
+    "store": False,
+    "service_tier": "default",
+    "metadata": {},
+}
+
+
+def _message_of(role: str, content: Any, **more: object) -> Json:
+    texts, pictures = [], []
+    for part in [{"type": "input_text", "text": content}] if isinstance(content, str) else content:
+        match part:
+            case {"type": "input_text" | "output_text", "text": text} | {
+                "type": "encrypted_content",
+                "encrypted_content": text,
+            }:
+                texts.append(text)
+            case {"type": "input_image"}:
+                pictures += [picture_at(part["image_url"])] if part.get("image_url") else []
+            case _:
+                raise UntranslatableError
+    return as_message(role, texts, images=pictures, **more)
 
 
 def _native_messages(items: Sequence[Mapping[str, Any]]) -> list[Json]:
     """Reasoning belongs to the assistant's next item, and a call to the assistant's message before it."""
     messages: list[Json] = []
     thought: Json = {}
-    for item in items:
+    for item, following in zip(items, [*items[1:], {}], strict=True):
         last = messages[-1] if messages else {}
         match {"type": "message", **item}:
             case {"type": "reasoning"}:
-                thought = renamed(item, {"encrypted_content": "thinking"})
-            case {"type": "message", "role": "assistant"} if "tool_calls" not in last:
-                messages.append(as_message("assistant", item["content"]) | thought)
-                thought = {}
-            case {"type": "message", "role": role} if role != "assistant":
-                messages.append(as_message(role, item["content"]))
+                thought = unless_empty(thinking=item.get("encrypted_content"))
+            case {"type": "message", "role": "assistant"}:
+                said, thought = _message_of("assistant", item["content"], **thought), {}
+                is_answered_next = following.get("type") == "function_call_output"
+                if is_answered_next and any(call["id"] == following["call_id"] for call in last.get("tool_calls", ())):
+                    last |= said | {"content": "\n".join(filter(None, (last["content"], said["content"])))}
+                else:
+                    messages.append(said)
+            case {"type": "message", "role": role}:
+                messages.append(_message_of(role, item["content"]))
             case {"type": "function_call"} if not item.get("namespace"):
                 if last.get("role") != "assistant":
-                    messages.append(last := as_message("assistant", ""))
-                last.setdefault("tool_calls", []).append(as_call(item["call_id"], item["name"], item["arguments"]))
+                    messages.append(last := as_message("assistant", []))
+                call = as_call(item["call_id"], item["name"], json.loads(item["arguments"] or "{}"))
+                last.setdefault("tool_calls", []).append(call)
                 last |= thought
                 thought = {}
-            case {"type": "function_call_output", "call_id": call_id} if call_id:
-                messages.append(as_message("tool", item["output"], tool_call_id=call_id))
+            case {"type": "function_call_output", "call_id": call_id} if call_id.strip():
+                messages.append(_message_of("tool", item["output"], tool_call_id=call_id))
             case _:
                 raise UntranslatableError
-    if thought:
-        raise UntranslatableError
-    return messages
+    return [*messages, as_message("assistant", [], **thought)] if thought else messages
 
 
 def _native_tool(given: Mapping[str, Any]) -> Json:
-    """Ollama runs a search itself, and renames the tools of a namespace."""
-    if given.get("type") != "function":
+    """On this route, Ollama sorts a schema's keys."""
+    if given["type"] in _OLLAMAS_OWN_TOOLS:
         raise UntranslatableError
-    return {
-        "type": "function",
-        "function": renamed(given, {name: name for name in ("name", "description", "parameters")}),
-    }
+    function = renamed(given, {name: name for name in ("name", "description", "parameters")})
+    return {"type": given["type"], "function": json.loads(json.dumps(function, sort_keys=True))}
+
+
+def _reasoning_item(item_id: str, thought: str) -> Json:
+    summary = [{"type": "summary_text", "text": thought}]
+    return {"id": item_id, "type": "reasoning", "summary": summary, "encrypted_content": thought}
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+
+def _message_item(item_id: str, text: str) -> Json:
+    return {"id": item_id, "type": "message", "status": "completed", "role": "assistant", "content": [_text_part(text)]}
+
+
+def _call_item(call: ToolCall) -> Json:
+    head = {"id": new_id("fc_"), "type": "function_call", "status": "completed", "call_id": call.id}
+    return head | {"name": call.function.name, "arguments": as_go_writes(call.function.arguments or {})}
 
 
 class OpenAIResponses(Dialect):
     def __init__(self, request: Mapping[str, Any]) -> None:
         super().__init__(request)
-        self._response: Json = {}
+        self._id, self._created_at, self._number = new_id("resp_"), int(time.time()), -1
         self._finished_items: list[Json] = []
-        # Where the text goes: the ids of its item and of its part.
-        self._place: Json = {}
-        self._text, self._number = "", -1
+        # By kind, the items that are open: the id, and the text so far.
+        self._ids: dict[str, str] = {}
+        self._pieces: dict[str, list[str]] = {"reasoning": [], "message": []}
 
-    def hear(self, data: Json) -> str:
-        self._number, self._response = data.get("sequence_number", self._number), data.get("response", self._response)
-        match data.get("type"):
-            case "response.output_text.delta":
-                self._place = {name: data[name] for name in ("item_id", "output_index", "content_index")}
-                self._text += data["delta"]
-                return str(data["delta"])
-            case "response.output_item.done":
-                self._finished_items.append(data["item"])
-                self.has_called_tools |= data["item"]["type"] == "function_call"
-            case "response.completed" | "response.failed":
-                self.is_done = True
-        return ""
+    @property
+    def _reasoning(self) -> Mapping[str, Any]:
+        return self._request.get("reasoning") or {}
 
-    def thought_in(self, data: Json) -> str:
-        return str(data["delta"]) if data.get("type") == "response.reasoning_summary_text.delta" else ""
+    @property
+    def _format(self) -> Mapping[str, Any]:
+        return (self._request.get("text") or {}).get("format") or {"type": "text"}
 
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        request = self._request
-        if not self._place or ((request.get("text") or {}).get("format") or {}).get("type", "text") != "text":
-            raise UntranslatableError
+    @property
+    def forbids_cutting(self) -> bool:
+        return self._request.get("truncation") == "disabled"
+
+    def _native_fields(self) -> Json:
+        request, _ = self._request, self.think(Description())
         items = (
             [{"role": "user", "content": request["input"]}] if isinstance(request["input"], str) else request["input"]
         )
-        system = [as_message("system", request["instructions"])] if request.get("instructions") else []
-        effort = (request.get("reasoning") or {}).get("effort")
+        system = [as_message("system", [request["instructions"]])] if request.get("instructions") else []
         return {
             "messages": [*system, *_native_messages(items)],
-            "tools": list(map(_native_tool, request.get("tools") or ())),
             "options": {"temperature": 1.0} | renamed(request, _OPTION_NAMES),
-        } | (renamed(request, {"think": "think"}) or as_thinking(effort, thinking_settings))
+        } | unless_empty(
+            tools=list(map(_native_tool, request.get("tools") or ())),
+            format=self._format.get("type") == "json_schema" and self._format.get("schema"),
+        )
+
+    def think(self, model: Description) -> bool | str | None:
+        own: bool | str | None = self._request.get("think")
+        return think_for(checked_effort(self._reasoning.get("effort")), model) if own is None else own
+
+    def hear(self, data: Json) -> ReplyLine:
+        self.has_begun, self._number = True, data.get("sequence_number", self._number)
+        match data:
+            case {"type": "response.created", "response": {"id": response_id, "created_at": created_at}}:
+                self._id, self._created_at = response_id, created_at
+            case {
+                "type": "response.output_item.added",
+                "item": {"type": "reasoning" | "message" as kind, "id": item_id},
+            }:
+                self._ids[kind], self._pieces[kind] = item_id, []
+            case {"type": "response.output_text.delta", "delta": text}:
+                self._pieces["message"].append(text)
+                return ReplyLine(response=text)
+            case {"type": "response.reasoning_summary_text.delta", "delta": thought}:
+                self._pieces["reasoning"].append(thought)
+                return ReplyLine(thinking=thought)
+            case {"type": "response.output_item.done", "item": item}:
+                self._finished_items.append(item)
+                self._ids.pop(item["type"], None)
+                self.has_called_tools |= item["type"] not in self._pieces
+            case {"type": "response.completed" | "response.failed"}:
+                self.is_done = True
+        return ReplyLine()
+
+    def tokens_in(self, answer: Json) -> ReplyLine:
+        usage = answer.get("response", answer).get("usage") or {}
+        return ReplyLine(prompt_eval_count=usage.get("input_tokens"), eval_count=usage.get("output_tokens"))
+
+    def _response(self, status: str, output: Sequence[Json] = (), last: ReplyLine | None = None) -> Json:
+        request, usage = self._request, None
+        if last:
+            asked, said = last.prompt_eval_count or 0, last.eval_count or 0
+            usage = {
+                "input_tokens": asked,
+                "output_tokens": said,
+                "total_tokens": asked + said,
+                "input_tokens_details": {"cached_tokens": last.prompt_eval_cached_count or 0},
+                "output_tokens_details": {"reasoning_tokens": 0},
+            }
+        reasoning = unless_empty(effort=self._reasoning.get("effort"), summary=self._reasoning.get("summary"))
+        is_stream = bool(request.get("stream"))
+        echoed = ("temperature", "top_p", "truncation", "max_output_tokens", "background")
+        return (
+            _CONSTANT
+            | {"temperature": 1, "top_p": 1, "truncation": "disabled", "max_output_tokens": None, "background": False}
+            | renamed(request, {name: name for name in echoed})
+            | {
+                "id": self._id,
+                "created_at": self._created_at,
+                "completed_at": last and int(time.time()),
+                "status": status,
+                "model": request["model"],
+                "instructions": request.get("instructions") or None,
+                "output": list(output),
+                "tools": [renamed(tool, {name: name for name in _TOOL_FIELDS}) for tool in request.get("tools") or ()],
+                "text": {
+                    "format": renamed(self._format, {name: name for name in ("type", "name", "schema", "strict")})
+                },
+                "reasoning": (({"effort": None, "summary": None} if is_stream else {}) | reasoning)
+                if reasoning
+                else None,
+                "usage": usage,
+            }
+        )
+
+    def whole(self, answer: ReplyLine) -> Json:
+        thought = [_reasoning_item(new_id("rs_"), answer.thought)] if answer.thought else []
+        said = list(map(_call_item, answer.calls)) or [_message_item(new_id("msg_"), answer.text)]
+        return self._response("completed", [*thought, *said], answer)
 
     def _next(self, kind: str, **fields: object) -> bytes:
         self._number += 1
         return server_event({"type": f"response.{kind}", "sequence_number": self._number, **fields}, is_named=True)
 
-    def say(self, text: str) -> list[bytes]:
-        self._text += text
-        return [self._next("output_text.delta", **self._place, delta=text, logprobs=[])]
+    def _about(self, kind: str, item_id: str, **fields: object) -> bytes:
+        """An event of the item that is open."""
+        return self._next(kind, item_id=item_id, output_index=len(self._finished_items), **fields)
 
-    def call(self, name: str, arguments: Json) -> list[bytes]:
-        raise UntranslatableError
+    def _begun(self, item: Json) -> bytes:
+        return self._next("output_item.added", output_index=len(self._finished_items), item=item)
 
-    def finish(self, last: ReplyLine) -> list[bytes]:
-        place, part = self._place, {"type": "output_text", "text": self._text, "annotations": [], "logprobs": []}
-        item = {
-            "id": place["item_id"],
-            "type": "message",
-            "status": "completed",
-            "role": "assistant",
-            "content": [part],
-        }
-        asked, said = last.prompt_eval_count or 0, last.eval_count or 0
-        usage = {"input_tokens": asked, "output_tokens": said, "total_tokens": asked + said}
-        details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
-        response = {"status": "completed", "output": [*self._finished_items, item], "usage": usage | details}
+    def _finished(self, item: Json) -> bytes:
+        event = self._next("output_item.done", output_index=len(self._finished_items), item=item)
+        self._finished_items.append(item)
+        return event
+
+    def _think(self, thought: str) -> list[bytes]:
+        events = []
+        if "reasoning" not in self._ids:
+            self._ids["reasoning"], self._pieces["reasoning"] = new_id("rs_"), []
+            events.append(self._begun({"id": self._ids["reasoning"], "type": "reasoning", "summary": []}))
+        self._pieces["reasoning"].append(thought)
         return [
-            self._next("output_text.done", **place, text=self._text, logprobs=[]),
-            self._next("content_part.done", **place, part=part),
-            self._next("output_item.done", output_index=place["output_index"], item=item),
-            self._next("completed", response=self._response | response),
+            *events,
+            self._about("reasoning_summary_text.delta", self._ids["reasoning"], summary_index=0, delta=thought),
         ]
 
+    def _end_the_thought(self) -> list[bytes]:
+        if not (item_id := self._ids.pop("reasoning", "")):
+            return []
+        thought = "".join(self._pieces["reasoning"])
+        whole = self._about("reasoning_summary_text.done", item_id, summary_index=0, text=thought)
+        return [whole, self._finished(_reasoning_item(item_id, thought))]
+
+    def _say(self, text: str) -> list[bytes]:
+        events = self._end_the_thought()
+        if "message" not in self._ids:
+            self._ids["message"] = item_id = new_id("msg_")
+            events.append(self._begun(_message_item(item_id, "") | {"status": "in_progress", "content": []}))
+            events.append(self._about("content_part.added", item_id, content_index=0, part=_text_part("")))
+        self._pieces["message"].append(text)
+        return [
+            *events,
+            self._about("output_text.delta", self._ids["message"], content_index=0, delta=text, logprobs=[]),
+        ]
+
+    def _call(self, call: ToolCall) -> list[bytes]:
+        self.has_called_tools, item = True, _call_item(call)
+        return [
+            *self._end_the_thought(),
+            self._begun(item | {"status": "in_progress", "arguments": ""}),
+            self._about("function_call_arguments.delta", item["id"], delta=item["arguments"]),
+            self._about("function_call_arguments.done", item["id"], arguments=item["arguments"]),
+            self._finished(item),
+        ]
+
+    def _end(self, last: ReplyLine) -> list[bytes]:
+        """Text that a call follows is in the response, but Ollama sends no events for its end."""
+        events, text, item_id = self._end_the_thought(), "".join(self._pieces["message"]), self._ids.get("message")
+        if item_id and self.has_called_tools:
+            self._finished_items.append(_message_item(item_id, text))
+        elif item_id:
+            events.append(self._about("output_text.done", item_id, content_index=0, text=text, logprobs=[]))
+            events.append(self._about("content_part.done", item_id, content_index=0, part=_text_part(text)))
+            events.append(self._finished(_message_item(item_id, text)))
+        return [*events, self._next("completed", response=self._response("completed", self._finished_items, last))]
+
+    def events(self, line: ReplyLine) -> list[bytes]:
+        openings = () if self.has_begun else ("created", "in_progress")
+        events, self.has_begun = [self._next(kind, response=self._response("in_progress")) for kind in openings], True
+        events += self._think(line.thought) if line.thought else []
+        events += (event for call in line.calls for event in self._call(call))
+        events += self._say(line.text) if line.text and not self.has_called_tools else []
+        return events + (self._end(line) if line.done else [])
+
     def fail(self, message: str) -> list[bytes]:
-        failed = {"status": "failed", "error": {"code": "server_error", "message": message}}
-        return [self._next("failed", response=self._response | failed)]
+        failed = self._response("failed") | {"error": {"code": "server_error", "message": message}}
+        return [self._next("failed", response=failed)]
 '''
 
 SOURCES["gpu_scaler.service.compatible"] = r'''
-"""A streamed reply on a route under /v1. Ollama's own events pass as they are, until the stream breaks."""
+"""A request on a route that takes no options. Where its placement or its context needs any, it is carried.
 
-from collections.abc import AsyncGenerator, Callable, Mapping
+To carry a request under /v1 is to send it to /api/chat and translate the answer. Any other passes as it came, after a
+load that places its model, and so do Ollama's events until the stream breaks.
+"""
+
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
+from gpu_scaler.background import giving_way
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
-from gpu_scaler.ollama.dialects.dialect import Dialect, UntranslatableError
+from gpu_scaler.ollama.dialects.dialect import UNTRANSLATABLE, Dialect
 from gpu_scaler.ollama.dialects.openai_chat import OpenAIChat, OpenAICompletions
 from gpu_scaler.ollama.dialects.openai_responses import OpenAIResponses
 from gpu_scaler.ollama.routes import (
@@ -21747,8 +22782,9 @@ from gpu_scaler.ollama.routes import (
 )
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
+from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import SendStreamed, lines_from, streamed_reply
+from gpu_scaler.service.retry import SendStreamed, SendWhole, lines_from, note_length, streamed_reply, whole_reply
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -21758,6 +22794,23 @@ _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
 }
 # These routes turn an error in mid-stream into an empty piece of text at most, and then just end.
 _BROKEN_OFF = Failure(FailureKind.RUNNER_CRASH, "The reply broke off in Ollama: unexpected EOF")
+
+
+_PROMPT_FIELDS = ("system", "instructions", "messages", "input", "prompt", "suffix", "tools")
+# These hold pictures and sound, or say what kind of part comes.
+_NO_TEXT_FIELDS = ("image_url", "source", "input_audio", "file_data", "type", "id", "call_id", "signature")
+_QUICKLY_TRANSLATED_TOKENS = 30_000
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        parts = (
+            value if isinstance(value, list) else (each for name, each in value.items() if name not in _NO_TEXT_FIELDS)
+        )
+        for part in parts:
+            yield from _texts_in(part)
 
 
 async def _whole_events(lines: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
@@ -21776,78 +22829,156 @@ def _data_of(event: bytes) -> dict[str, Any]:
     return parsed(b"{" + text, dict[str, Any]) if found else {}
 
 
-class CompatibleReply:
-    def __init__(self, job: Job, asked: Attempt, send: SendStreamed) -> None:
-        self._job, self._asked, self._send = job, asked, send
-        self._dialect, self._reply = _DIALECTS[asked.route](asked.payload), Reply()
-        self._has_begun = False
+class CompatibleCall:
+    def __init__(self, asked: Attempt) -> None:
+        self._asked, self._reply = asked, Reply()
+        self._dialect = _DIALECTS[asked.route](asked.payload) if asked.route in _DIALECTS else None
+        # Its job's. Ollama ignores any options that are sent on such a route.
+        self.payload: dict[str, Any] = {"model": asked.payload["model"]}
+        self._can_be_carried = self.is_carried = False
 
-    async def events(self, failure: Failure | None = None) -> AsyncGenerator[bytes, None]:
-        """Raises UpstreamError only before the first. It ends the job."""
+    def _translate(self) -> None:
+        """Of a request that cannot be carried, the job gets the texts, by which to tell whether they are cut."""
+        if not (dialect := self._dialect):
+            return
         try:
-            while not self._has_begun:
+            self.payload, self._can_be_carried = dialect.as_native(), True
+        except UNTRANSLATABLE:
+            text = " ".join(_texts_in([self._asked.payload.get(name) for name in _PROMPT_FIELDS]))
+            self.payload["messages"] = [{"role": "user", "content": text}]
+        self.payload |= {"truncate": False} if dialect.forbids_cutting else {}
+
+    async def prepared(self, origin: Origin) -> Origin:
+        """Translates the request, and gives the origin for its job."""
+        if origin.prompt_tokens < _QUICKLY_TRANSLATED_TOKENS:
+            self._translate()
+        else:
+            await giving_way(self._translate)
+        return replace(origin, takes_options=True, leeway=Leeway.LONGER) if self._can_be_carried else origin
+
+    def _add_thinking(self, job: Job) -> None:
+        if self._dialect and self._can_be_carried and (think := self._dialect.think(job.model.description)) is not None:
+            job.payload = {**job.payload, "think": think}
+
+    def carry_in_any_case(self, job: Job) -> bool:
+        """For a caller that sends the job's payload itself. False if that is not what was asked."""
+        self._add_thinking(job)
+        self.is_carried = self._can_be_carried
+        return self.is_carried
+
+    async def _begin(self, job: Job) -> None:
+        self._add_thinking(job)
+        if self._dialect and not self._can_be_carried and job.placer.guard:
+            await job.placer.guard.check_the_likeness(job.placer.placed_payload())
+
+    def _needs_carrying(self, job: Job, placed: Mapping[str, Any]) -> bool:
+        """Under /v1, Ollama cuts a prompt whatever the client says."""
+        is_changed = placed is not job.payload or placed.get("truncate") is False
+        return self._can_be_carried and job.placer.acts and is_changed
+
+    async def _preload(self, job: Job) -> None:
+        if not self._can_be_carried:
+            await job.preload()
+
+    async def whole(self, job: Job, send: SendWhole, failure: Failure | None) -> tuple[dict[str, Any], ReplyLine]:
+        """The answer in the client's protocol, and what is known of it in Ollama's. The caller ends the job."""
+        dialect, passed = self._dialect, dict[str, Any]()
+
+        async def either_way(attempt: Attempt) -> dict[str, Any]:
+            nonlocal passed
+            self.is_carried = self._needs_carrying(job, attempt.payload)
+            if self.is_carried:
+                return await send(attempt)
+            await self._preload(job)
+            passed = await send(self._asked)
+            return self._tokens_in(passed).model_dump(exclude_none=True)
+
+        await self._begin(job)
+        last = ReplyLine.model_validate(
+            await whole_reply(job, dialect.native_route if dialect else CHAT, either_way, failure)
+        )
+        return dialect.whole(last) if dialect and self.is_carried else passed, last
+
+    def _tokens_in(self, answer: dict[str, Any]) -> ReplyLine:
+        with suppress(*UNTRANSLATABLE):
+            return self._dialect.tokens_in(answer) if self._dialect else ReplyLine()
+        return ReplyLine()
+
+    async def events(self, job: Job, send: SendStreamed, failure: Failure | None) -> AsyncGenerator[bytes, None]:
+        """Raises UpstreamError only before the first. It ends the job."""
+        dialect, counted = self._dialect, ReplyLine()
+        assert dialect
+        try:
+            await self._begin(job)
+            while not dialect.has_begun:
                 if failure:
-                    await self._job.retry(failure)
+                    await job.retry(failure)
+                guard, failure = job.placer.guard, None
+                self.is_carried = self._needs_carrying(job, job.placer.placed_payload()) or bool(
+                    self._can_be_carried and guard and await guard.guards_the_reply()
+                )
+                if self.is_carried:
+                    self._reply = Reply(shows_a_prefill=True)
+                    break
                 try:
-                    async with aclosing(self._first_attempt()) as events:
-                        async for event in events:
+                    async with aclosing(self._as_it_came(job, send, dialect)) as events:
+                        async for event, data in events:
+                            counted = self._tokens_in(data) if b'"usage"' in event else counted
                             yield event
                     failure = _BROKEN_OFF
                 except UpstreamError as error:
                     failure = error.failure
-            if not (self._dialect.is_done or self._reply.is_over(self._job.model.repeat_limit)):
-                async with aclosing(self._the_rest(failure or _BROKEN_OFF)) as events:
-                    async for event in events:
+            if dialect.is_done:
+                await note_length(job, counted.prompt_eval_count, counted.eval_count or self._reply.tokens)
+            elif not self._reply.is_over(job.model.repeat_limit):
+                async with aclosing(self._carried(job, send, dialect, failure)) as carried:
+                    async for event in carried:
                         yield event
         finally:
-            self._job.end(ReplyLine() if self._dialect.is_done else None)
+            job.end(counted if dialect.is_done else None)
 
-    async def _first_attempt(self) -> AsyncGenerator[bytes, None]:
-        await self._job.preload()
-        async with aclosing(_whole_events(lines_from(self._job, self._send, self._asked))) as events:
+    async def _as_it_came(
+        self, job: Job, send: SendStreamed, dialect: Dialect
+    ) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
+        await self._preload(job)
+        async with aclosing(_whole_events(lines_from(job, send, self._asked))) as events:
             async for event in events:
-                if not self._has_begun:
-                    self._has_begun = True
-                    await self._job.started()
+                if not dialect.has_begun:
+                    dialect.has_begun = True
+                    await job.started()
+                data = {}
                 # An event of another shape is passed on all the same.
-                with suppress(AnswerError, AttributeError, LookupError, TypeError, UpstreamError):
-                    data = _data_of(event)
-                    said = {"response": self._dialect.hear(data), "thinking": self._dialect.thought_in(data)}
-                    if any(said.values()):
-                        self._reply.feed(encode_line(said))
-                yield event
+                with suppress(AnswerError, UpstreamError, *UNTRANSLATABLE):
+                    said = dialect.hear(data := _data_of(event))
+                    if said.text or said.thought:
+                        self._reply.feed(encode_line({"response": said.text, "thinking": said.thought}))
+                yield event, data
 
-    async def _the_rest(self, failure: Failure) -> AsyncGenerator[bytes, None]:
-        job, dialect = self._job, self._dialect
+    async def _carried(
+        self, job: Job, send: SendStreamed, dialect: Dialect, failure: Failure | None
+    ) -> AsyncGenerator[bytes, None]:
+        """All of the reply, or after a failure the rest of it."""
+        broken_off = failure or _BROKEN_OFF
         # The client has seen every piece, also of a word that is not whole.
         self._reply.after_stall()
         try:
-            if dialect.has_called_tools:
-                raise UntranslatableError
-            chat = dialect.as_chat(job.model.description.thinking_settings)
-            job.payload = {**chat, "model": job.payload["model"], "stream": True}
+            if dialect.has_called_tools or not self._can_be_carried:
+                raise UpstreamError(replace(broken_off, text=f"{broken_off.text}. {CANNOT_CONTINUE.text}."))
             # A loop inside a tool call looks like a crash from here. Asking again shows which it is.
             may_have_looped = failure is _BROKEN_OFF and job.has_tools
             asks_again = may_have_looped and await job.placer.after_silence() is Silence.ASK_AGAIN
-            rest = streamed_reply(job, CHAT, self._send, self._reply, None if asks_again else failure)
+            rest = streamed_reply(job, dialect.native_route, send, self._reply, None if asks_again else failure)
             async with aclosing(rest) as lines:
                 async for line in lines:
-                    for event in _in_its_terms(dialect, ReplyLine.model_validate_json(line)):
+                    for event in dialect.events(ReplyLine.model_validate_json(line)):
                         yield event
-            closing = [] if self._reply.last_line else dialect.fail(failure.text)
+            closing = [] if self._reply.last_line else dialect.fail(broken_off.text)
         except UpstreamError as error:
+            if not dialect.has_begun:
+                raise
             closing = dialect.fail(error.failure.text)
-        except (UntranslatableError, AttributeError, LookupError, TypeError, ValueError):
-            closing = dialect.fail(f"{failure.text}. {CANNOT_CONTINUE.text}.")
         for event in closing:
             yield event
-
-
-def _in_its_terms(dialect: Dialect, line: ReplyLine) -> list[bytes]:
-    events = dialect.say(line.text) if line.text else []
-    for call in line.calls:
-        events += dialect.call(call.name, call.arguments or {})
-    return events + (dialect.finish(line) if line.done else [])
 '''
 
 SOURCES["gpu_scaler.openwebui.wrapped_call"] = r'''
@@ -21865,18 +22996,18 @@ from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.dialects.dialect import error_in_the_protocol_of
 from gpu_scaler.ollama.routes import CHAT, Attempt
-from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
-from gpu_scaler.openwebui.host import streaming_response
+from gpu_scaler.openwebui.host import http_error, json_response, streaming_response
 from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
-from gpu_scaler.service.compatible import CompatibleReply
+from gpu_scaler.service.compatible import CompatibleCall
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
@@ -21938,6 +23069,8 @@ async def intercept(
     elif turn:
         await turn.repeat_warnings()
 
+    compatible = None if call.route.takes_options else CompatibleCall(Attempt(call.route, call.payload))
+
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
@@ -21946,8 +23079,8 @@ async def intercept(
             leeway=call.route.leeway,
             prompt_tokens=rough_tokens(len(call.arguments["payload"])),
         )
-        # Ollama ignores any options that are sent on such a route.
-        payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
+        origin = await compatible.prepared(origin) if compatible else origin
+        payload = compatible.payload if compatible else call.payload
         return runtime.job(
             valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
         )
@@ -21962,22 +23095,25 @@ async def intercept(
             job.end()
         return await call.send(**call.arguments)
     try:
-        return await (_streamed(job, call, turn, failure) if call.streams else _whole(job, call, failure))
+        if call.streams:
+            return await _streamed(job, call, compatible, turn, failure)
+        answer = await _whole(job, call, compatible, failure)
+        return json_response(answer, job.headers) if call.goes_to_the_client and job.headers else answer
     except UpstreamError as error:
+        if compatible and compatible.is_carried:
+            told = error_in_the_protocol_of(call.route.path, error.failure.status, error.failure.text)
+            raise http_error(error.failure.status, told["error"]) from None
         raise call.error(error.failure) from None
 
 
-async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any]:
-    async def after_a_preload(_: Attempt) -> dict[str, Any]:
-        await job.preload()
-        return await call.whole(Attempt(call.route, call.payload))
-
+async def _whole(job: Job, call: Call, compatible: CompatibleCall | None, failure: Failure | None) -> dict[str, Any]:
     try:
-        answer = await whole_reply(
-            job, call.route, call.whole if call.route.takes_options else after_a_preload, failure
-        )
-        with failing_open("cannot record a reply"):
-            job.end(said := ReplyLine.model_validate(answer))
+        if compatible:
+            answer, said = await compatible.whole(job, call.whole, failure)
+        else:
+            said = as_a_line(answer := await whole_reply(job, call.route, call.whole, failure))
+        job.end(said)
+        with failing_open("cannot take a repeated beginning out of a reply"):
             if call.route == CHAT and (echo := job.echo_of(call.payload)):
                 answer["message"]["content"] = without_prefill(said.text, echo)
         return answer
@@ -21985,17 +23121,17 @@ async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any
         job.end()
 
 
-async def _streamed(job: Job, call: Call, turn: ChatTurn | None, failure: Failure | None) -> Any:
-    if call.route.takes_options:
-        lines, content_type = streamed_reply(job, call.route, call.lines, Reply(), failure), _LINES
+async def _streamed(
+    job: Job, call: Call, compatible: CompatibleCall | None, turn: ChatTurn | None, failure: Failure | None
+) -> Any:
+    if compatible:
+        lines, content_type = compatible.events(job, call.lines, failure), _EVENTS
     else:
-        lines, content_type = (
-            CompatibleReply(job, Attempt(call.route, call.payload), call.lines).events(failure),
-            _EVENTS,
-        )
+        lines, content_type = streamed_reply(job, call.route, call.lines, Reply(), failure), _LINES
     # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
     first = await anext(lines, None)
-    return streaming_response(_relay(first, lines, call, None if call.is_task else turn), content_type)
+    headers = call.headers_of_serve | job.headers
+    return streaming_response(_relay(first, lines, call, None if call.is_task else turn), content_type, headers)
 
 
 async def _relay(
@@ -22271,5 +23407,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+e0e59cb")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f9233e2")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.cards import Card
 from gpu_scaler.core.memory.model import Model, Resident
-from gpu_scaler.core.planner.constraints import LESSON_SECONDS
 from gpu_scaler.core.planner.situation import scheduled_layers
 from gpu_scaler.core.state.calibration import calibrate
 from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind
 from gpu_scaler.core.state.observation import Role
+from gpu_scaler.core.state.view import LESSON_SECONDS
 from gpu_scaler.core.steps.admit import MAX_DEMANDS
 from gpu_scaler.core.steps.events import PinDue, Prepared, Requested
 from gpu_scaler.core.steps.records import Action

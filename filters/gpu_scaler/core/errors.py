@@ -59,6 +59,8 @@ class Failure:
     status: int = 500
     speaker: Speaker = Speaker.OLLAMA
     symptom: Symptom = Symptom.NONE
+    # Of a prompt that is too long, where they were counted.
+    tokens: int = 0
 
     @property
     def in_transit(self) -> bool:
@@ -190,6 +192,7 @@ _OPENING = re.compile(
 )
 # llama-server logs this for each request that it refuses, and lives on.
 _EARLIER_REFUSAL = re.compile(r"task id = \d+, error:[^\n]*")
+_COUNTED = re.compile(r"\((\d{1,9}) tokens\) exceeds the available context")
 _SYMPTOMS = {
     Symptom.LOOP: re.compile("token repeat limit reached"),
     Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
@@ -213,7 +216,10 @@ def failure_from(error: object, status: int = 500) -> Failure:
     blames_the_server = status >= 500 or _LOST_EMBEDDING.search(text)
     kinds = (kind for kind, pattern in _RULES if blames_the_server and pattern.search(clues))
     symptoms = (symptom for symptom, pattern in _SYMPTOMS.items() if pattern.search(clues))
-    return Failure(next(kinds, FailureKind.UNRELATED), text, status, symptom=next(symptoms, Symptom.NONE))
+    tokens = int(counted[1]) if (counted := _COUNTED.search(clues)) else 0
+    return Failure(
+        next(kinds, FailureKind.UNRELATED), text, status, Speaker.OLLAMA, next(symptoms, Symptom.NONE), tokens
+    )
 
 
 def classify(text: str) -> FailureKind:

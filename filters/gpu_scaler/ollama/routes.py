@@ -16,7 +16,7 @@ class Route:
     path: str
     # The field that holds what the model is asked. A request without it only loads or unloads the model.
     input_field: str
-    # Whether the request itself can carry a placement. Otherwise the model is loaded before it.
+    # Whether the request itself can carry a placement. For the others, see service/compatible.py.
     takes_options: bool = True
     embeds: bool = False
     # Whether a streamed reply that broke off can be continued.
@@ -56,6 +56,8 @@ OPENAI_CHAT = Route("/v1/chat/completions", "messages", takes_options=False)
 OPENAI_COMPLETIONS = Route("/v1/completions", "prompt", takes_options=False)
 OPENAI_RESPONSES = Route("/v1/responses", "input", takes_options=False)
 ANTHROPIC_MESSAGES = Route("/v1/messages", "messages", takes_options=False)
+# Only `serve` has it.
+COUNT_TOKENS = Route("/v1/messages/count_tokens", "messages", takes_options=False, streams=False)
 ROUTES = (
     CHAT,
     GENERATE,

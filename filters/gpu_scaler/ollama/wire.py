@@ -82,6 +82,9 @@ class ShowReply(BaseModel):
     modelfile: str | None = None
     renderer: str | None = None
     thinking: _ShownThinking | None = None
+    capabilities: Several[str] | None = None
+    system: str | None = None
+    messages: Any = None
 
     @property
     def modelfile_parameters(self) -> dict[str, str]:
@@ -94,31 +97,37 @@ def description_from(reply: Mapping[str, Any]) -> Description:
         return Description(foreign=True)
     template, modelfile = shown.template or "", shown.modelfile or ""
     files = re.findall(r"^(?:FROM|ADAPTER|DRAFT) .*sha256-(\w{16})\w{48}$", modelfile, re.M)
+    renderer = shown.renderer or "".join(re.findall(r"^RENDERER (\S+)", modelfile, re.M))
     return Description(
         profile=profile_from_show(reply),
         options=runner_options(shown.modelfile_parameters),
         ceiling=layer_ceiling(shown.modelfile_parameters),
         reply_limit=whole_number(shown.modelfile_parameters.get("num_predict")),
-        may_close_turn="messages" in template.lower() or bool(shown.renderer) or "\nRENDERER " in modelfile,
+        may_close_turn="messages" in template.lower() or bool(renderer),
         uses_own_template="{%" in template,
         thinking_settings=tuple(shown.thinking.values or ()) if shown.thinking else (),
+        can_think="thinking" in (shown.capabilities or ()),
+        names_its_efforts=renderer not in ("", "harmony"),
+        preamble_bytes=len(f"{shown.system or ''}{shown.messages or ''}".encode(errors="replace")),
         files=" ".join(files[:_MAX_FILES]),
     )
 
 
 class CalledFunction(BaseModel):
+    index: Count = 0
     name: str = ""
     arguments: Any = None
 
 
-class _ToolCall(BaseModel):
+class ToolCall(BaseModel):
+    id: str = ""
     function: CalledFunction = CalledFunction()
 
 
 class _ReplyMessage(BaseModel):
     content: str | None = None
     thinking: str | None = None
-    tool_calls: Several[_ToolCall] | None = None
+    tool_calls: Several[ToolCall] | None = None
 
 
 class ReplyLine(BaseModel):
@@ -130,9 +139,11 @@ class ReplyLine(BaseModel):
     done: bool | None = None
     done_reason: str | None = None
     prompt_eval_count: Count | None = None
+    prompt_eval_cached_count: Count | None = None
     eval_count: Count | None = None
     prompt_eval_duration: Count | None = None
     eval_duration: Count | None = None
+    logprobs: Any = None
     error: Any = None
     status: Any = None
 
@@ -152,8 +163,8 @@ class ReplyLine(BaseModel):
         return Timing(prompt_seconds, self.eval_duration / 1e9, self.eval_count, self.prompt_eval_count or 0)
 
     @property
-    def calls(self) -> list[CalledFunction]:
-        return [call.function for call in self.message.tool_calls or ()] if self.message else []
+    def calls(self) -> list[ToolCall]:
+        return list(self.message.tool_calls or ()) if self.message else []
 
 
 class RenderedPrompt(BaseModel):

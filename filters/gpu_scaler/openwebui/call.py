@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -19,6 +19,7 @@ from gpu_scaler.core.errors import (
 from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.ollama.routes import Attempt, Route
 from gpu_scaler.openwebui.host import Connection, auth_headers, http_error
+from gpu_scaler.service.headers import CUT, PLACEMENT
 from gpu_scaler.service.retry import DROPPED
 
 # Open WebUI's words in place of an error that is not JSON. That is a proxy's page, since Ollama and `serve` send none.
@@ -47,6 +48,8 @@ class Call:
     payload: dict[str, Any]
     # The host's own exception for the latest failure, to pass on unchanged.
     raised: Exception | None = None
+    # Those with the latest stream that are for the client.
+    headers_of_serve: dict[str, str] = field(default_factory=dict)
 
     @property
     def base_url(self) -> str:
@@ -60,6 +63,12 @@ class Call:
     def is_task(self) -> bool:
         """A title, tags or another request that Open WebUI makes by itself."""
         return bool(self.metadata.get("task"))
+
+    @property
+    def goes_to_the_client(self) -> bool:
+        """Whether Open WebUI passes the answer on unread, as it does under /ollama."""
+        path = getattr(getattr(self.arguments.get("request"), "url", None), "path", "")
+        return f"/ollama{self.route.path}" in path and not self.route.embeds
 
     def is_for_any_of(self, base_models: list[str]) -> bool:
         """Tasks and direct calls go by their base model. A chat whose model has this filter comes with a turn."""
@@ -110,6 +119,7 @@ class Call:
 
     async def lines(self, attempt: Attempt) -> AsyncGenerator[bytes, None]:
         response = await self._send(attempt, stream=True)
+        self.headers_of_serve = {name: response.headers[name] for name in (PLACEMENT, CUT) if name in response.headers}
         try:
             async for line in response.body_iterator:
                 yield line

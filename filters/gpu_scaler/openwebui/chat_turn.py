@@ -61,6 +61,7 @@ class ChatTurn:
             conversation=self.conversation,
             is_chat=bool(self.chat_id),
             tell=self.tell if self.emit else None,
+            warn=self.add_warning if self.emit else None,
             message_number=self.message_number,
         )
 
@@ -77,12 +78,18 @@ class ChatTurn:
                 self._line = line
                 await self._show_status()
 
-    async def warn(self, line: str) -> None:
+    async def add_warning(self, line: str) -> None:
         """Once for a message, and also to a user who hides status lines."""
         with failing_open("cannot show a warning"):
-            if self.emit and line not in self._warnings:
+            if line not in self._warnings:
                 self._warnings.append(line)
                 await self._show_status()
+
+    async def warn(self, line: str) -> None:
+        """With a toast."""
+        with failing_open("cannot show a warning"):
+            if self.emit and line not in self._warnings:
+                await self.add_warning(line)
                 await asyncio.shield(self.emit({"type": "notification", "data": {"type": "warning", "content": line}}))
 
     async def repeat_warnings(self) -> None:

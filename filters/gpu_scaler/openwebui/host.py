@@ -103,16 +103,22 @@ def meter() -> Any:
     return metrics.get_meter("gpu_scaler")
 
 
-def http_error(status: int, detail: str) -> Exception:
+def http_error(status: int, detail: object) -> Exception:
     from fastapi import HTTPException
 
     return HTTPException(status, detail)  # type: ignore[no-any-return]
 
 
-def streaming_response(lines: object, content_type: str) -> Any:
+def streaming_response(lines: object, content_type: str, headers: Mapping[str, str] | None = None) -> Any:
     from starlette.responses import StreamingResponse
 
-    return StreamingResponse(lines, headers={"Content-Type": content_type})
+    return StreamingResponse(lines, headers={"Content-Type": content_type, **(headers or {})})
+
+
+def json_response(answer: object, headers: Mapping[str, str]) -> Any:
+    from starlette.responses import JSONResponse
+
+    return JSONResponse(answer, headers=headers)
 
 
 async def auth_headers(connection: Connection, request: Any, user: Any) -> dict[str, str]:

@@ -12,18 +12,18 @@ from gpu_scaler.core.settings.names import is_alias_of
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.dialects.dialect import error_in_the_protocol_of
 from gpu_scaler.ollama.routes import CHAT, Attempt
-from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import Call
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
-from gpu_scaler.openwebui.host import streaming_response
+from gpu_scaler.openwebui.host import http_error, json_response, streaming_response
 from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
-from gpu_scaler.service.compatible import CompatibleReply
+from gpu_scaler.service.compatible import CompatibleCall
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
-from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
@@ -85,6 +85,8 @@ async def intercept(
     elif turn:
         await turn.repeat_warnings()
 
+    compatible = None if call.route.takes_options else CompatibleCall(Attempt(call.route, call.payload))
+
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
@@ -93,8 +95,8 @@ async def intercept(
             leeway=call.route.leeway,
             prompt_tokens=rough_tokens(len(call.arguments["payload"])),
         )
-        # Ollama ignores any options that are sent on such a route.
-        payload = call.payload if call.route.takes_options else {"model": call.payload["model"]}
+        origin = await compatible.prepared(origin) if compatible else origin
+        payload = compatible.payload if compatible else call.payload
         return runtime.job(
             valves, server, payload, origin, await fleet_for(runtime, valves, call, pick) if pick else None
         )
@@ -109,22 +111,25 @@ async def intercept(
             job.end()
         return await call.send(**call.arguments)
     try:
-        return await (_streamed(job, call, turn, failure) if call.streams else _whole(job, call, failure))
+        if call.streams:
+            return await _streamed(job, call, compatible, turn, failure)
+        answer = await _whole(job, call, compatible, failure)
+        return json_response(answer, job.headers) if call.goes_to_the_client and job.headers else answer
     except UpstreamError as error:
+        if compatible and compatible.is_carried:
+            told = error_in_the_protocol_of(call.route.path, error.failure.status, error.failure.text)
+            raise http_error(error.failure.status, told["error"]) from None
         raise call.error(error.failure) from None
 
 
-async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any]:
-    async def after_a_preload(_: Attempt) -> dict[str, Any]:
-        await job.preload()
-        return await call.whole(Attempt(call.route, call.payload))
-
+async def _whole(job: Job, call: Call, compatible: CompatibleCall | None, failure: Failure | None) -> dict[str, Any]:
     try:
-        answer = await whole_reply(
-            job, call.route, call.whole if call.route.takes_options else after_a_preload, failure
-        )
-        with failing_open("cannot record a reply"):
-            job.end(said := ReplyLine.model_validate(answer))
+        if compatible:
+            answer, said = await compatible.whole(job, call.whole, failure)
+        else:
+            said = as_a_line(answer := await whole_reply(job, call.route, call.whole, failure))
+        job.end(said)
+        with failing_open("cannot take a repeated beginning out of a reply"):
             if call.route == CHAT and (echo := job.echo_of(call.payload)):
                 answer["message"]["content"] = without_prefill(said.text, echo)
         return answer
@@ -132,17 +137,17 @@ async def _whole(job: Job, call: Call, failure: Failure | None) -> dict[str, Any
         job.end()
 
 
-async def _streamed(job: Job, call: Call, turn: ChatTurn | None, failure: Failure | None) -> Any:
-    if call.route.takes_options:
-        lines, content_type = streamed_reply(job, call.route, call.lines, Reply(), failure), _LINES
+async def _streamed(
+    job: Job, call: Call, compatible: CompatibleCall | None, turn: ChatTurn | None, failure: Failure | None
+) -> Any:
+    if compatible:
+        lines, content_type = compatible.events(job, call.lines, failure), _EVENTS
     else:
-        lines, content_type = (
-            CompatibleReply(job, Attempt(call.route, call.payload), call.lines).events(failure),
-            _EVENTS,
-        )
+        lines, content_type = streamed_reply(job, call.route, call.lines, Reply(), failure), _LINES
     # Until there is something to show, a failure can still be an HTTP error, as it is without the filter.
     first = await anext(lines, None)
-    return streaming_response(_relay(first, lines, call, None if call.is_task else turn), content_type)
+    headers = call.headers_of_serve | job.headers
+    return streaming_response(_relay(first, lines, call, None if call.is_task else turn), content_type, headers)
 
 
 async def _relay(

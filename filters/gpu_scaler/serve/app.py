@@ -20,7 +20,7 @@ from gpu_scaler.addresses import is_this_machine
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.client import PROTOCOL, PROTOCOL_HEADER
-from gpu_scaler.ollama.routes import ROUTES
+from gpu_scaler.ollama.routes import COUNT_TOKENS, ROUTES
 from gpu_scaler.ollama.wire import as_listed
 from gpu_scaler.serve.access import is_loopback
 from gpu_scaler.serve.control import Control, Handler
@@ -42,7 +42,7 @@ else:
 PARTING_SECONDS = 600
 _MOST_KNOCKING = 1024
 _EVERYWHERE = ("0.0.0.0", "::")
-_ROUTES = {route.path: route for route in ROUTES}
+_ROUTES = {route.path: route for route in (*ROUTES, COUNT_TOKENS)}
 _OWN_UPSTREAM = "is gpu-scaler serve, and not Ollama. Give Ollama's own address with --ollama"
 _MEND_THE_FOLDER = "Free some space on that disk or mend the folder's permissions, and restart gpu-scaler serve."
 _MOST_HEADER_BYTES = 1 << 16

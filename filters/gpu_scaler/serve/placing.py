@@ -1,44 +1,56 @@
 """A client's request for a model. It is placed, retried and continued by the same service as a chat in Open WebUI."""
 
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import aiohttp
 from aiohttp import web
+from multidict import CIMultiDict
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json, to_json
 from zstandard import ZstdError
 
 from gpu_scaler.answers import AnswerError, pieces_of
 from gpu_scaler.background import giving_way
-from gpu_scaler.core.errors import BAD_GATEWAY, Failure, UpstreamError, broken_connection, failure_from, no_connection
+from gpu_scaler.core.errors import (
+    BAD_GATEWAY,
+    Failure,
+    UpstreamError,
+    broken_connection,
+    failure_from,
+    no_connection,
+    refusal,
+)
 from gpu_scaler.core.memory.context import rough_tokens
 from gpu_scaler.core.memory.model import reloading_options
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.reading import has_more_items, read_request
-from gpu_scaler.ollama.routes import GENERATE, Attempt, Route
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, COUNT_TOKENS, GENERATE, Attempt, Route
 from gpu_scaler.serve.completions import Completion
 from gpu_scaler.serve.intake import MOST_BODY_BYTES, MOST_ITEMS
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
-from gpu_scaler.service.compatible import CompatibleReply
+from gpu_scaler.service.compatible import CompatibleCall
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
-from gpu_scaler.service.protocol import OWN_FIELD, Asker
+from gpu_scaler.service.protocol import OWN_FIELD, WARNINGS_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
-from gpu_scaler.service.retry import begun_or_failed, streamed_reply, whole_reply
+from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from vram_estimator.units import MIB
 
 _QUICKLY_PARSED_BYTES = MIB // 4
 _OVER_THE_LIMIT = f"The request is over GPU Scaler's limit of {MOST_BODY_BYTES // MIB} MiB or {MOST_ITEMS:,} items"
+# Ollama itself has no such route, and clients make do with a guess of their own after this status.
+_UNCOUNTED = refusal("The tokens of this request cannot be counted truly", 404)
 _ASKER = TypeAdapter(Asker)
 _REQUEST_ID = re.compile(r"[0-9a-f]{12}")
 _LINES = {"Content-Type": "application/x-ndjson"}
+_EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _NO_TIME = re.compile(r"0[.0]*[a-z]*")
 
 
@@ -69,6 +81,9 @@ class PlacedCall:
         with suppress(ValidationError):
             self._asker = _ASKER.validate_python(payload.get(OWN_FIELD) or {})
         self._status_lines: list[str] = []
+        self._warnings: list[str] = []
+        self._compatible = None if route.takes_options else CompatibleCall(Attempt(route, payload))
+        self._job: Job | None = None
         # Ollama's latest answer. If that was an error, its words and its body too, to pass on unchanged.
         self._answer: aiohttp.ClientResponse | None = None
         self._error, self._whole_body = "", b""
@@ -79,6 +94,25 @@ class PlacedCall:
         self._status_lines.append(line)
         if self._streams and not self._answer:
             await self._write(b"")
+
+    async def _warn(self, line: str) -> None:
+        self._warnings.append(line)
+
+    def _own_fields(self) -> dict[str, Any]:
+        """The lines that the function has not been sent yet."""
+        fields = {OWN_FIELD: self._status_lines} | ({WARNINGS_FIELD: self._warnings} if self._warnings else {})
+        self._status_lines, self._warnings = [], []
+        return fields if any(fields.values()) else {}
+
+    @property
+    def _is_carried(self) -> bool:
+        return self._compatible is not None and self._compatible.is_carried
+
+    def _headers(self, of_the_stream: Mapping[str, str]) -> CIMultiDict[str]:
+        """Ollama's, and ours. `of_the_stream` say what kind of body it has, if Ollama's do not."""
+        headers = passing_headers(self._answer.headers if self._answer else {}, "content-length")
+        headers.update({**of_the_stream, **(self._job.headers if self._job else {})})
+        return headers
 
     @property
     def _origin(self) -> Origin:
@@ -94,6 +128,7 @@ class PlacedCall:
             prompt_tokens=rough_tokens(len(self._body)),
             is_routed=asker.is_routed,
             tell=self._tell if asker.wants_status_lines and route.takes_options else None,
+            warn=self._warn if asker.wants_warnings and route.takes_options else None,
             message_number=asker.message_number,
             request_id=asker.id if _REQUEST_ID.fullmatch(asker.id) else "",
         )
@@ -119,11 +154,8 @@ class PlacedCall:
         except (aiohttp.ClientError, TimeoutError, AnswerError) as error:
             raise _lost(error) from error
 
-    async def _whole(self, job: Job, attempt: Attempt) -> dict[str, Any]:
+    async def _whole(self, attempt: Attempt) -> dict[str, Any]:
         """Embeddings can be any size, and are left unread."""
-        if not self._route.takes_options:
-            await job.preload()
-            attempt = Attempt(self._route, self._payload)
         try:
             answer = await self._send(attempt)
             self._whole_body = b"" if self._route.embeds else await answer.read()
@@ -132,28 +164,31 @@ class PlacedCall:
         if error_text := _error_in(self._whole_body):
             self._error = error_text
             raise UpstreamError(failure_from(error_text))
-        return from_json(self._whole_body) if attempt.is_capped else {}
+        with suppress(ValueError, TypeError):
+            return dict(from_json(self._whole_body))
+        return {}
 
     def _as_ollama_answered(self) -> web.Response:
         assert self._answer
-        headers = passing_headers(self._answer.headers, "content-length")
-        return web.Response(status=self._answer.status, body=self._whole_body, headers=headers)
+        return web.Response(status=self._answer.status, body=self._whole_body, headers=self._headers({}))
 
     async def _answer_whole(self, job: Job, failure: Failure | None) -> web.StreamResponse:
-        await whole_reply(job, self._route, lambda attempt: self._whole(job, attempt), failure)
+        if self._compatible:
+            answer, last = await self._compatible.whole(job, self._whole, failure)
+        else:
+            last = as_a_line(answer := await whole_reply(job, self._route, self._whole, failure))
         if self._route.embeds and self._answer:
-            job.end(ReplyLine())
+            job.end(last)
             self.response = await relay(self._request, self._answer)
             return self.response
-        with failing_open("cannot record a reply"):
-            job.end(ReplyLine.model_validate_json(self._whole_body) if self._route.takes_options else ReplyLine())
-            if self._status_lines:
-                self._whole_body = to_json(from_json(self._whole_body) | {OWN_FIELD: self._status_lines})
+        job.end(last)
+        if (own_fields := self._own_fields()) or self._is_carried:
+            self._whole_body = to_json(answer | own_fields)
         return self._as_ollama_answered()
 
     def _pieces(self, job: Job, failure: Failure | None) -> AsyncGenerator[bytes, None]:
-        if not self._route.takes_options:
-            return CompatibleReply(job, Attempt(self._route, self._payload), self._lines).events(failure)
+        if self._compatible:
+            return self._compatible.events(job, self._lines, failure)
         reply = Reply(shows_a_prefill=True)
         if self._route == GENERATE:
             return Completion(job, self._lines, reply).lines(failure)
@@ -162,11 +197,12 @@ class PlacedCall:
     async def _write(self, piece: bytes) -> web.StreamResponse:
         """Until there is something to write, a failure can still be an HTTP error, as it is with Ollama."""
         if self.response is None:
-            headers = passing_headers(self._answer.headers if self._answer else _LINES, "content-length")
-            self.response = web.StreamResponse(headers=headers)
+            is_as_ollamas = self._answer and self._answer.ok and not self._is_carried
+            kind = {} if is_as_ollamas else _EVENTS if self._compatible else _LINES
+            self.response = web.StreamResponse(headers=self._headers(kind))
             await self.response.prepare(self._request)
-        if self._status_lines:
-            piece, self._status_lines = encode_line({OWN_FIELD: self._status_lines}) + piece, []
+        if own_fields := self._own_fields():
+            piece = encode_line(own_fields) + piece
         await self.response.write(piece)
         return self.response
 
@@ -182,7 +218,7 @@ class PlacedCall:
             return await self._write(
                 encode_line({"error": text} | ({"status": BAD_GATEWAY} if failure.in_transit else {}))
             )
-        if failure.text == self._error:
+        if failure.text == self._error and not self._is_carried:
             return self._as_ollama_answered()
         return error_response(self._route.path, BAD_GATEWAY if failure.in_transit else failure.status, text)
 
@@ -192,13 +228,14 @@ class PlacedCall:
 
         async def make_job() -> Job:
             server = station.server(self._upstream.headers_of(self._request).get("Authorization"))
-            # Ollama ignores any options that are sent on the other routes.
-            asked = payload if route.takes_options else {"model": payload["model"]}
-            return station.runtime.job(station.valves, server, asked, self._origin)
+            origin = await self._compatible.prepared(self._origin) if self._compatible else self._origin
+            asked = self._compatible.payload if self._compatible else payload
+            return station.runtime.job(station.valves, server, asked, origin)
 
         job, failure = await begun_or_failed(make_job)
         if not job:
             return None
+        self._job = job
         try:
             if job.only_observes and not route.takes_options:
                 return None
@@ -225,6 +262,29 @@ def _payload_in(body: bytes) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         return read_request(body)
     return {}
+
+
+class CountingCall(PlacedCall):
+    """For Anthropic's count of a prompt's tokens, which Ollama gives only with a reply or with a refusal."""
+
+    def __init__(self, request: web.Request, route: Route, body: bytes, payload: dict[str, Any], to: Upstream) -> None:
+        super().__init__(request, ANTHROPIC_MESSAGES, body, payload | {"max_tokens": 1, "stream": False}, to)
+
+    async def _count(self, attempt: Attempt) -> dict[str, Any]:
+        try:
+            return await self._whole(replace(attempt, payload={**attempt.payload, "truncate": False}))
+        except UpstreamError as error:
+            if not error.failure.prompt_too_long:
+                raise
+            return {"prompt_eval_count": error.failure.tokens}
+
+    async def _answer_whole(self, job: Job, failure: Failure | None) -> web.StreamResponse:
+        assert self._compatible
+        if not (job.model.can_refuse_to_cut and self._compatible.carry_in_any_case(job)):
+            raise UpstreamError(_UNCOUNTED)
+        if not (tokens := as_a_line(await whole_reply(job, CHAT, self._count, failure)).prompt_eval_count):
+            raise UpstreamError(_UNCOUNTED)
+        return web.json_response({"input_tokens": tokens})
 
 
 async def answer_for_a_model(
@@ -254,7 +314,7 @@ async def _answer(
     call = None
     with failing_open("cannot look after a request, so it goes through as it came"), suppress(ConnectionError):
         if (route.wants_a_reply(payload) or _only_loads(route, payload)) and await upstream.accepts(request):
-            call = PlacedCall(request, route, body, payload, upstream)
+            call = (CountingCall if route == COUNT_TOKENS else PlacedCall)(request, route, body, payload, upstream)
             if (response := await call.answer(station)) is not None:
                 return response
     if call and call.response is not None:

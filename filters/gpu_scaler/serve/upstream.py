@@ -13,6 +13,7 @@ from yarl import URL
 from gpu_scaler.core.errors import BAD_GATEWAY
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.ollama.client import PROTOCOL_HEADER
+from gpu_scaler.ollama.dialects.dialect import error_in_the_protocol_of
 from gpu_scaler.serve.access import has_key, is_loopback
 
 # On all that it sends, so that a request that comes back to it is seen to.
@@ -22,17 +23,10 @@ _OWN_HEADERS = {"connection", "keep-alive", "te", "trailer", "transfer-encoding"
 # Ollama answers under this path only to loopback, from which every request of ours comes.
 _LOOPBACK_ONLY = "/api/codex"
 _CONNECTING_SECONDS, _ACCEPTED_SECONDS, _MOST_ACCEPTED = 10, 60, 256
-_ERROR_TYPES = {400: "invalid_request_error", 403: "permission_error", 413: "invalid_request_error"}
 
 
 def error_response(path: str, status: int, text: str) -> web.Response:
-    """In the protocol that the path belongs to."""
-    body: dict[str, Any] = {"error": text}
-    detail = {"message": text, "type": _ERROR_TYPES.get(status, "api_error")}
-    if path.startswith("/v1/messages"):
-        body = {"type": "error", "error": detail}
-    elif path.startswith("/v1/"):
-        body = {"error": detail | {"param": None, "code": None}}
+    body = error_in_the_protocol_of(path, status, text)
     return web.Response(status=status, text=json.dumps(body), content_type="application/json")
 
 

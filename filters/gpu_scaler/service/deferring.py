@@ -36,6 +36,7 @@ from gpu_scaler.service.protocol import (
     REPORT,
     SETTINGS,
     TURNS,
+    WARNINGS_FIELD,
     Asker,
     ForecastGiven,
     ForecastWanted,
@@ -187,6 +188,7 @@ class RemotePlacer(Placer):
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
+            wants_warnings=self._executor.tell is not None,
         )
         return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
 
@@ -200,6 +202,8 @@ class RemotePlacer(Placer):
             with failing_open("cannot show a status line"):
                 for line in answer.pop(OWN_FIELD, ()):
                     await tell(str(line))
+                for line in answer.pop(WARNINGS_FIELD, ()):
+                    await self._asked.warn(str(line))
 
     async def has_gone(self) -> bool:
         """One that is stopping takes no new connection, but still ends its replies."""

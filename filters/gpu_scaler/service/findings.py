@@ -12,6 +12,7 @@ from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.history import HOUR_SECONDS
 from gpu_scaler.core.state.ledger import ServerState
+from gpu_scaler.core.steps.tell import MOST_CUTS
 from gpu_scaler.faults import described
 from gpu_scaler.page.report import Problem, ServerReport
 from gpu_scaler.service.machine import Server
@@ -111,6 +112,16 @@ def _reloads_for_options(report: ServerReport, state: ServerState, now: float) -
             )
 
 
+def _cuts(report: ServerReport, state: ServerState, now: float) -> Iterator[Problem]:
+    recent = [note for note in state.cuts if note.at > now - 24 * HOUR_SECONDS]
+    for model, count in Counter(note.model for note in recent).items():
+        requests = "a request" if count == 1 else f"{'at least ' if len(recent) == MOST_CUTS else ''}{count} requests"
+        latest = next(note.text for note in reversed(recent) if note.model == model)
+        yield Problem(
+            f"{model} on {report.url} did not read all of {requests} in the last day", f"The latest: {latest}."
+        )
+
+
 def about_a_server(
     report: ServerReport, server: Server, state: ServerState, now: float, is_serve: bool
 ) -> Iterator[Problem]:
@@ -129,6 +140,7 @@ def about_a_server(
                 "Replies are still retried. Update GPU Scaler if there is a later version.",
             )
     yield from _reloads_for_options(report, state, now)
+    yield from _cuts(report, state, now)
 
 
 def stays_slow(model: str, url: str) -> Problem:

@@ -23,6 +23,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.controller import known_controller_of
 from gpu_scaler.service.executor import Executor
+from gpu_scaler.service.headers import CUT, PLACEMENT, cut_header, placement_header
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
@@ -89,6 +90,7 @@ class Job:
         # None once the first words have come.
         self._waiting_since: float | None = time.monotonic()
         self._has_been_retried = self._has_crashed = self._is_open = False
+        self._arrived_at = time.time()
 
     def _attach(self, server: Server, model: str, observation: Observation | None = None) -> None:
         """Starts afresh on this server, where the model has this name. `observation` saves the first look."""
@@ -126,8 +128,27 @@ class Job:
         return self._executor.placement
 
     @property
+    def _has_waited_for_a_load(self) -> bool:
+        placement = self.placement
+        is_unseen = placement is not None and placement.settled_at is None
+        return is_unseen or (
+            placement is not None and self._arrived_at <= placement.made_at < (placement.settled_at or 0)
+        )
+
+    @property
     def has_tools(self) -> bool:
         return self._asked.has_tools
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For a direct client, once the first words have come."""
+        placement, guard = self.placement, self.placer.guard
+        headers = (
+            {PLACEMENT: placement_header(placement, self._has_waited_for_a_load)}
+            if placement and self.placer.acts
+            else {}
+        )
+        return headers | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
@@ -171,9 +192,8 @@ class Job:
     async def started(self) -> None:
         """The first words have come."""
         with failing_open("cannot record a load"):
-            has_loaded = self.placement is not None and self.placement.settled_at is None
             if self._waiting_since is not None:
-                waited = Waited(time.monotonic() - self._waiting_since, has_loaded)
+                waited = Waited(time.monotonic() - self._waiting_since, self._has_waited_for_a_load)
                 self.server.journal.note(self._executor.request.model, waited)
                 self._waiting_since = None
             await self.placer.note_first_words()

@@ -27,6 +27,7 @@ from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.steps.records import (
     AttemptFailed,
     Audience,
+    Cut,
     HandedOver,
     JobFailed,
     OrderEnded,
@@ -53,6 +54,7 @@ class Metrics:
         self._loads = meter.create_counter("gpu_scaler.loads", "{load}", "Loads of a model")
         self._retries = meter.create_counter("gpu_scaler.retries", "{retry}", "Failed attempts that were retried")
         self._saved = meter.create_counter("gpu_scaler.replies_saved", "{reply}", "Whole replies after a failure")
+        self._cuts = meter.create_counter("gpu_scaler.cuts", "{request}", "Requests that lost text to their context")
         self._wait = meter.create_histogram(
             "gpu_scaler.wait",
             "s",
@@ -74,6 +76,8 @@ class Metrics:
                 self._retries.add(1, about | {"failure": record.kind})
             case Replied(was_saved=True):
                 self._saved.add(1, about)
+            case Cut():
+                self._cuts.add(1, about | {"by": "reply" if record.by_the_reply else "prompt"})
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 

@@ -1,20 +1,20 @@
 """What a request carries to Ollama: what is remembered of its conversation, and what its placement changes."""
 
-import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpu_scaler.core.memory.context import guess_tokens, ladder, next_rung, rung_for, token_ratio
-from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options, whole_number
+from gpu_scaler.core.memory.context import token_ratio
+from gpu_scaler.core.memory.model import Description, layer_ceiling, runner_options
 from gpu_scaler.core.state.keep_alive import keep_alive_to_send
 from gpu_scaler.core.state.ledger import ConversationState, Lesson, Placement
 from gpu_scaler.core.state.observation import Observation, Request, Role
 from gpu_scaler.ollama.wire import RequestBody
 from gpu_scaler.store import Store
 
-_QUICKLY_COUNTED_TOKENS = 4000
+# A shorter prompt is mostly its template, and says little of how its conversation is counted.
+_LEAST_TELLING_TOKENS = 512
 
 
 class Conversation:
@@ -23,7 +23,6 @@ class Conversation:
         self._store, self._is_chat, self._message_number = store, is_chat, message_number
         self._key = f"conversation {request.conversation} {server_key} {request.model}"
         self._stored = ConversationState()
-        self._guessed_tokens = 0
 
     async def recall(self) -> None:
         self._stored = await self._store.read(self._key, ConversationState)
@@ -46,33 +45,25 @@ class Conversation:
     def with_lesson(self, request: Request) -> Request:
         return replace(request, lesson=self._stored.lesson)
 
-    async def with_rung(self, request: Request, payload: Mapping[str, Any], description: Description) -> Request:
-        """Unchanged where somebody has set a context."""
-        if "num_ctx" in request.options or "num_ctx" in description.options or not description.profile:
-            return request
-        if request.role is Role.CHAT:
-            self._guessed_tokens = await asyncio.to_thread(guess_tokens, payload)
-        reply_limit = whole_number((RequestBody.model_validate(payload).options or {}).get("num_predict"))
-        rungs = ladder(description.profile.trained_context)
-        rung = rung_for(self._guessed_tokens * self._stored.token_ratio, reply_limit, rungs)
-        return replace(request, rung=max(rung, self._stored.context))
+    @property
+    def context(self) -> int:
+        return self._stored.context
 
-    async def remember(self, request: Request, lesson: Lesson | None, counted_tokens: int | None) -> None:
+    @property
+    def token_ratio(self) -> float:
+        return self._stored.token_ratio
+
+    async def remember(self, request: Request, lesson: Lesson | None, guessed_tokens: int, counted_tokens: int) -> None:
+        """The tokens are 0 unless the whole prompt was counted."""
+        is_telling = min(guessed_tokens, counted_tokens) >= _LEAST_TELLING_TOKENS
+        ratio = round(token_ratio(counted_tokens, guessed_tokens), 1) if is_telling else self.token_ratio
+        context = request.rung if self._is_chat and request.role is Role.CHAT and request.rung else self.context
+
         def change(stored: ConversationState) -> None:
-            stored.lesson = lesson or stored.lesson
-            if self._guessed_tokens and counted_tokens:
-                stored.context = request.rung if self._is_chat else 0
-                stored.token_ratio = round(token_ratio(counted_tokens, self._guessed_tokens), 2)
+            stored.lesson, stored.context, stored.token_ratio = lesson or stored.lesson, context, ratio
 
-        if lesson or self._guessed_tokens:
+        if lesson or (context, ratio) != (self.context, self.token_ratio):
             await self._store.update(self._key, ConversationState, change)
-
-
-async def with_prompt_tokens(request: Request, payload: Mapping[str, Any]) -> Request:
-    """A closer guess than the payload's length gives."""
-    is_quick = request.prompt_tokens < _QUICKLY_COUNTED_TOKENS
-    tokens = guess_tokens(payload) if is_quick else await asyncio.to_thread(guess_tokens, payload)
-    return replace(request, prompt_tokens=tokens)
 
 
 def _placed_options(given: Mapping[str, Any], placement: Placement, description: Description) -> dict[str, Any]:
@@ -90,12 +81,6 @@ def _placed_options(given: Mapping[str, Any], placement: Placement, description:
     elif layer_ceiling(given) is not None:
         del options["num_gpu"]
     return options
-
-
-def rung_above(request: Request, placement: Placement, description: Description) -> int:
-    """The context that the filter would grow to. 0 if it does not choose the context, or that is at its longest."""
-    profile = description.profile
-    return next_rung(placement.context, profile.trained_context) if request.rung and profile else 0
 
 
 def placed_payload(
@@ -116,7 +101,4 @@ def placed_payload(
     keep_alive = keep_alive_to_send(asked, request.model, residents, request.valves.pins, time.time())
     if keep_alive != body.keep_alive:
         changes["keep_alive"] = keep_alive
-    if request.role is Role.CHAT and "truncate" not in payload and rung_above(request, placement, description):
-        # The guess at the prompt's length can be low. Ollama then says so instead of cutting the prompt.
-        changes["truncate"] = False
     return {**payload, **changes} if changes else payload

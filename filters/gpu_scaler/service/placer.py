@@ -10,8 +10,6 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import Model
 from gpu_scaler.core.planner.advice import explanation_of
-from gpu_scaler.core.planner.contexts import asked_context, is_shortened
-from gpu_scaler.core.state.keep_alive import is_no_stay
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested
@@ -23,8 +21,9 @@ from gpu_scaler.faults import failing_open, log
 from gpu_scaler.ollama.wire import ReplyLine, RequestBody
 from gpu_scaler.service.executor import Executor, Tell
 from gpu_scaler.service.machine import Server
-from gpu_scaler.service.outgoing import Conversation, placed_payload, rung_above, with_prompt_tokens
+from gpu_scaler.service.outgoing import Conversation, placed_payload
 from gpu_scaler.service.pins import Pins
+from gpu_scaler.service.uncut import ContextGuard, Planning
 from gpu_scaler.store import Store
 
 RESTART_SECONDS = 30.0
@@ -50,6 +49,8 @@ class Origin:
     is_a_return: bool = False
     # Shows a status line.
     tell: Tell | None = None
+    # Shows a line to a user who hides status lines too.
+    warn: Tell | None = None
     # Of a request that the function has passed on to `serve`.
     request_id: str = ""
     # How many messages the user has sent in this branch of the chat, or 0 if unknown.
@@ -92,6 +93,9 @@ class Asked:
         self.news += [] if news in self.news else [news]
         await self.tell()
 
+    async def warn(self, line: str) -> None:
+        await (self.origin.warn or self.tell_news)(line)
+
 
 class Placer:
     # Whether it changes requests from here, and whether its server has to be watched while it answers.
@@ -99,8 +103,8 @@ class Placer:
 
     def __init__(self, asked: Asked, executor: Executor) -> None:
         self._asked, self._executor, self.server = asked, executor, executor.server
-        # Where the prompt was read ahead of the reply: how long that took.
-        self.reading_seconds = 0.0
+        # None unless a request with a prompt has been placed from here.
+        self.guard: ContextGuard | None = None
 
     async def place(self) -> None:
         """Raises UpstreamError if the request is refused or its probe fails."""
@@ -108,13 +112,6 @@ class Placer:
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the job's own object if nothing changes."""
         return self._asked.payload
-
-    async def shortened_context(self) -> int:
-        """The context that it is placed with, if that may be shorter than the one asked for. Otherwise 0."""
-        return 0
-
-    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        return False
 
     async def is_own_line(self, line: bytes) -> bool:
         """Whether it holds status lines in place of a reply's, which are then shown."""
@@ -162,34 +159,36 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        request = conversation.with_lesson(executor.request)
-        takes_a_context = asked.origin.takes_options and request.role is not Role.EMBEDDING
-        if self.acts and request.valves.grow_context and takes_a_context:
-            request = await conversation.with_rung(request, asked.payload, self.model.description)
-        if request.leeway is Leeway.ANY:
-            request = await with_prompt_tokens(request, asked.payload)
-        executor.request = request
+        executor.request, guard = conversation.with_lesson(executor.request), None
+        if self.acts and executor.request.role is not Role.EMBEDDING:
+            guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
+            await guard.size_up(asked.payload, asked.origin.takes_options)
+        request = executor.request
         if self.acts and await asked.shared.pins.load_due(request, self.server, executor.observation, asked.tell_news):
             await executor.look(steady=True)
         await self._study_foreign_load()
-        await self._ask_for_placement()
+        try:
+            await self._ask_for_placement()
+        finally:
+            self.guard = guard if self.placement else None
 
     def placed_payload(self) -> Mapping[str, Any]:
         executor, payload = self._executor, self._asked.payload
         if not (self.acts and self.placement):
             return payload
-        return placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
+        placed = placed_payload(payload, executor.request, self.placement, executor.observation, executor.keep_alive)
+        return self.guard.forbidding_cuts(placed) if self.guard else placed
 
-    async def unloads_after(self, payload: Mapping[str, Any]) -> bool:
-        if (asked := payload.get("keep_alive")) is not None:
-            return is_no_stay(asked)
-        return (await self._executor.view()).server.keeps_no_model(time.time())
-
-    async def note_first_words(self) -> None:
+    async def _note_load(self) -> None:
         if self.placement and self.placement.settled_at is None:
             await self._measure(self.placement)
+
+    async def note_first_words(self) -> None:
+        await self._note_load()
         if self.placement:
             await self._explain(self.placement)
+        if self.guard:
+            await self.guard.tell_of_a_cut()
 
     async def _study_foreign_load(self) -> None:
         """Recognising a partial load is slow only the first time, so that time is spent in a thread."""
@@ -203,13 +202,9 @@ class LocalPlacer(Placer):
         self._executor.keep_holding()
         await self._executor.play(Requested(self._executor.request, time.time()))
 
-    async def shortened_context(self) -> int:
-        placement, request = self.placement, self._executor.request
-        if not (self.acts and placement) or request.leeway is not Leeway.ANY:
-            return 0
-        asked = request.options_under(self.model.description).get("num_ctx")
-        is_shorter = placement.options.get("num_ctx") != asked and is_shortened(await self._executor.view(), placement)
-        return placement.context if is_shorter else 0
+    async def _place_again(self) -> None:
+        await self._executor.look()
+        await self._ask_for_placement()
 
     async def _measure(self, placement: Placement) -> None:
         executor = self._executor
@@ -252,40 +247,16 @@ class LocalPlacer(Placer):
         return explained(failure, sizing, Memory.of(reading) if reading else None)
 
     async def replan(self, failure: Failure) -> bool:
-        executor, failed = self._executor, self.placement
+        failed = self.placement
         if not (self.acts and failed):
             return False
-        if failure.prompt_too_long and (rung := rung_above(executor.request, failed, self.model.description)):
-            return await self._grow_context(rung, failed)
-        # A tool call that the end of the context breaks off can make Ollama's parser fail.
-        may_have_run_out = failure.prompt_too_long or (self._asked.has_tools and failure.kind is FailureKind.UNRELATED)
-        if may_have_run_out and not failure.in_transit and await self.shortened_context():
-            return await self._give_context_back(failed)
+        if self.guard and (is_mended := await self.guard.mends(failure)) is not None:
+            return is_mended
         is_restarting = failure.unreachable and self._failures > 0
         kind = FailureKind.RUNNER_CRASH if is_restarting else failure.kind
         if kind is FailureKind.UNRELATED or self._failures > 2 * self._executor.request.valves.max_retries:
             return False
         return await self._step_down(failed, replace(failure, kind=kind))
-
-    async def _grow_context(self, rung: int, too_short: Placement) -> bool:
-        self._executor.request = replace(self._executor.request, rung=rung)
-        await self._executor.look()
-        await self._ask_for_placement()
-        return self.placement is not None and self.placement.context > too_short.context
-
-    async def _give_context_back(self, too_short: Placement) -> bool:
-        """Once the context that was asked for is needed, it is sent as it came. A task stops borrowing its chat's."""
-        executor, request = self._executor, self._executor.request
-        tokens = max(request.prompt_tokens, too_short.context * 5 // 4)
-        executor.request = replace(
-            request,
-            prompt_tokens=tokens,
-            leeway=Leeway.ANY if tokens < asked_context(await executor.view()) else Leeway.NONE,
-            role=Role.CHAT if request.role is Role.CHAT else Role.LEADING_TASK,
-        )
-        await executor.look()
-        await self._ask_for_placement()
-        return True
 
     async def _step_down(self, failed: Placement, failure: Failure) -> bool:
         executor = self._executor
@@ -307,11 +278,14 @@ class LocalPlacer(Placer):
         if not (last_line and self.placement):
             await executor.play(Released(request))
             return
-        if timing := last_line.timing:
-            timing = replace(timing, prompt_seconds=timing.prompt_seconds + self.reading_seconds)
+        guard = self.guard
+        if (timing := last_line.timing) and guard:
+            timing = replace(timing, prompt_seconds=timing.prompt_seconds + guard.reading_seconds)
         records = await executor.play(Finished(request, self.placement, timing))
         tokens, seconds = (timing.tokens, timing.writing_seconds) if timing else (0, 0)
         replied = Replied(self.placement, tokens, seconds, was_saved, request.role is Role.CHAT)
         self.server.journal.note(request.model, replied)
         lesson = next((record.lesson for record in records if isinstance(record, Taught)), None)
-        await self._conversation.remember(request, lesson, last_line.prompt_eval_count)
+        is_comparable = guard and not (guard.cut or guard.said_tokens) and request.role is Role.CHAT
+        guessed_tokens = guard.size.guessed_tokens if guard and is_comparable else 0
+        await self._conversation.remember(request, lesson, guessed_tokens, last_line.prompt_eval_count or 0)

@@ -26,6 +26,8 @@ WHERE_THE_KEY_IS = (
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"
+# Beside that field: the lines that a user who hides status lines is shown too.
+WARNINGS_FIELD = "gpu_scaler_warnings"
 OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
 
 
@@ -41,6 +43,7 @@ class Asker:
     is_routed: bool = False
     wants_status_lines: bool = False
     message_number: int = 0
+    wants_warnings: bool = False
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,7 @@ class Reply:
             self._held.append((line, content))
             return self._show()
         if said.calls:
-            return self._hold_call(line, content, [call.name for call in said.calls])
+            return self._hold_call(line, content, [call.function.name for call in said.calls])
         return self._hold(line, content, is_thought=bool(thinking))
 
     def _hold_call(self, line: bytes, content: str, names: list[str]) -> list[bytes]:

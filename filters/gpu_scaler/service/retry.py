@@ -7,20 +7,22 @@ cut at the end of the text, and sent raw.
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
+from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
 from gpu_scaler.ollama.routes import CHAT, GENERATE, Attempt, Route
+from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply
-from gpu_scaler.service.shortened import check_line, check_whole, within_the_context
+from gpu_scaler.service.uncut import Count, check_end
 
 _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncate", "shift", "logprobs", "top_logprobs")
 _LEAST_REPEAT_CHARACTERS = 24
@@ -123,21 +125,45 @@ async def begun_or_failed(make_job: Callable[[], Awaitable[Job]]) -> tuple[Job |
     return job if is_ours else None, failure
 
 
+async def _guarded(job: Job, attempt: Attempt, count: Count, can_go_on: bool) -> Attempt:
+    guard = job.placer.guard
+    return await guard.limited(attempt, count, can_go_on) if guard else attempt
+
+
+async def note_length(job: Job, prompt_tokens: int | None, reply_tokens: int | None) -> None:
+    with failing_open("cannot tell whether a reply has outgrown its context"):
+        if job.placer.guard:
+            await job.placer.guard.note_length(prompt_tokens, reply_tokens)
+
+
+def as_a_line(answer: Mapping[str, Any]) -> ReplyLine:
+    with suppress(ValueError):
+        return ReplyLine.model_validate(answer)
+    return ReplyLine()
+
+
 async def whole_reply(job: Job, route: Route, send: SendWhole, failure: Failure | None = None) -> dict[str, Any]:
     """`failure` is one that has already happened. The caller ends the job."""
+
+    async def answer_to(attempt: Attempt) -> dict[str, Any]:
+        async with job.while_it_answers():
+            return await send(attempt)
+
+    async def count(attempt: Attempt) -> ReplyLine:
+        return as_a_line(await answer_to(attempt))
+
     while True:
         if failure:
             await job.retry(failure)
         try:
-            attempt = await within_the_context(job, Attempt(route, job.placer.placed_payload()))
-            async with job.while_it_answers():
-                answer = await send(attempt)
-            check_whole(attempt, answer)
+            attempt = await _guarded(job, Attempt(route, job.placer.placed_payload()), count, can_go_on=True)
+            check_end(attempt, said := as_a_line(answer := await answer_to(attempt)))
         except UpstreamError as error:
             failure = error.failure
         else:
             await job.placer.show_lines_in(answer)
             await job.started()
+            await note_length(job, said.prompt_eval_count, said.eval_count)
             return answer
 
 
@@ -203,27 +229,42 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
 
 
 async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> AsyncGenerator[bytes, None]:
-    attempt, has_started = await _begin_attempt(job, Attempt(route, job.placer.placed_payload()), reply), False
+    attempt, has_started = await _begin_attempt(job, route, send, reply), False
     sent = lines_from(job, send, attempt)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
-            if line and attempt.is_capped:
-                check_line(line)
+            if line and attempt.is_capped and b'"length"' in line:
+                with suppress(AnswerError):
+                    check_end(attempt, parsed(line, ReplyLine))
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
                 await job.started()
-            if reply.last_line:
-                job.end(reply.last_line)
+            if last := reply.last_line:
+                await note_length(job, last.prompt_eval_count, last.eval_count)
+                job.end(last)
             for piece in shown:
                 yield piece
 
 
-async def _begin_attempt(job: Job, first: Attempt, reply: Reply) -> Attempt:
-    attempt = await next_attempt(job.server.client, first, reply, job.model.description.may_close_turn)
+async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> Attempt:
+    async def count(attempt: Attempt) -> ReplyLine:
+        counted = Reply()
+        async with aclosing(lines_from(job, send, attempt)) as lines:
+            async for line in lines:
+                counted.feed(line)
+        if not counted.last_line:
+            raise UpstreamError(DROPPED)
+        return counted.last_line
+
+    if job.placer.guard:
+        job.placer.guard.said_tokens = reply.tokens if reply.whole_words else 0
+    first, model = Attempt(route, job.placer.placed_payload()), job.model
+    attempt = await next_attempt(job.server.client, first, reply, model.description.may_close_turn)
     reply.restart(
         attempt.surely_continues,
-        unparsed_tools=attempt.route != first.route and job.has_tools,
+        unparsed_tools=attempt.route != route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    return await within_the_context(job, attempt)
+    can_go_on = route.can_continue and not first.payload.get("format") and not (job.has_tools and model.goes_on_raw)
+    return await _guarded(job, attempt, count, can_go_on)

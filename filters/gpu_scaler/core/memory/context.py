@@ -1,9 +1,9 @@
-"""A context that grows with the chat."""
+"""How long a prompt is, and the contexts that may be chosen for it."""
 
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 RUNGS = tuple(4096 << step for step in range(9))
 # More than this at the start would only take room from other models.
@@ -12,7 +12,9 @@ REPLY_TOKENS = 1024
 _MESSAGE_TOKENS = 8
 _IMAGE_TOKENS = 1024
 _MOST_ROUGH_TOKENS, _PART_CHARACTERS = 32_000, 1 << 16
-_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?")
+_LATIN_WORDS = re.compile(r"[A-Za-z]+ ?|  +")
+# What a template may add to a prompt and to each message, and a picture may come to.
+_MOST_FRAME_TOKENS, _MOST_MESSAGE_TOKENS, _MOST_IMAGE_TOKENS = 512, 32, 16_384
 
 
 def pictures_in(payload: Mapping[str, Any]) -> int:
@@ -21,16 +23,29 @@ def pictures_in(payload: Mapping[str, Any]) -> int:
     return sum(len(images) for images in parts if isinstance(images, list))
 
 
-def guess_tokens(payload: Mapping[str, Any]) -> int:
-    """On the high side: Latin letters go about 3.5 to a token, and any other character may be one by itself."""
+class PromptSize(NamedTuple):
+    # On the high side: Latin letters and indents go about 3.5 to a token, and any other character may be one by itself.
+    guessed_tokens: int = 0
+    # No tokenizer makes more than a token of a byte.
+    most_tokens: int = 0
+
+
+def size_of(payload: Mapping[str, Any]) -> PromptSize:
+    """For a request to /api/chat or /api/generate."""
     messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
-    text = "".join(texts) + str(payload.get("system") or "") + json.dumps(payload.get("tools") or "")
+    texts += [str(payload.get(part) or "") for part in ("system", "suffix", "template")]
+    text = "".join(texts) + json.dumps(payload.get("tools") or "")
     # Python's other threads stand still during one search, so a long text is searched in parts.
-    parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
+    parts = [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
     others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
-    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures_in(payload)
-    return int((len(text) - others) / 3.5) + others + frame_tokens
+    pictures, earlier_tokens = pictures_in(payload), len(payload.get("context") or ())
+    frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures
+    most_frame_tokens = _MOST_FRAME_TOKENS + _MOST_MESSAGE_TOKENS * len(messages) + _MOST_IMAGE_TOKENS * pictures
+    return PromptSize(
+        int((len(text) - others) / 3.5) + others + frame_tokens + earlier_tokens,
+        sum(len(part.encode(errors="replace")) for part in parts) + most_frame_tokens + earlier_tokens,
+    )
 
 
 def rough_tokens(payload_bytes: int) -> int:
@@ -40,7 +55,7 @@ def rough_tokens(payload_bytes: int) -> int:
 
 def token_ratio(counted: int, guessed: int) -> float:
     """Bounded, since some engines count only the part of a prompt that was not cached."""
-    return min(3.0, max(0.7, counted / max(1, guessed)))
+    return min(4.0, max(0.5, counted / max(1, guessed)))
 
 
 def ladder(trained_context: int) -> list[int]:

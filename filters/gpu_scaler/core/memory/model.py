@@ -58,7 +58,7 @@ class Sizing:
 
     def need_bytes(self, layers: int, memory: Memory | None = None) -> tuple[int, ...]:
         """Of each card, among which Ollama splits a model by the room that it sees."""
-        shares = self.pricing.estimate(layers, self._room_that_ollama_sees(memory) if memory else ()).cards
+        shares = self.pricing.estimate(layers, self.room_that_ollama_sees(memory) if memory else ()).cards
         return tuple(max(0, share.gpu_bytes + self.overhead_bytes) if share.gpu_bytes else 0 for share in shares)
 
     def held_bytes(self, load: Load) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ class Sizing:
         if num_gpu is None and self.scheduler.offloads_experts and 0 < layers < self.total_layers:
             # Experts then fill all that the reserve leaves.
             kept_back_bytes = self.scheduler.reserve_bytes - self.overhead_bytes
-            needs = [seen - kept_back_bytes for seen in self._room_that_ollama_sees(memory)]
+            needs = [seen - kept_back_bytes for seen in self.room_that_ollama_sees(memory)]
         slack = self.overhead_bytes if hopeful and not self.measured else 0
         return sum(
             max(0, need - slack - budget) for need, budget in zip(needs, memory.budget_bytes(percent), strict=True)
@@ -105,7 +105,7 @@ class Sizing:
             max(0, min(budget, room - (self._reserve_bytes or 0)) - self.overhead_bytes)
             for budget, room in zip(memory.budget_bytes(percent), memory.unclaimed_bytes, strict=True)
         ]
-        return self.pricing.fit(budgets, self._room_that_ollama_sees(memory), steady=False).layers
+        return self.pricing.fit(budgets, self.room_that_ollama_sees(memory), steady=False).layers
 
     def most_safe(self, layers: int, memory: Memory, beside_pins: bool = False) -> int:
         """This count, or the next lower one that neither hangs Ollama nor makes it evict a pinned model."""
@@ -120,16 +120,24 @@ class Sizing:
     def most_within(self, size_bytes: int) -> int:
         return self.pricing.fit([max(0, size_bytes - self.overhead_bytes)], steady=False).layers
 
-    def _room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
+    def room_that_ollama_sees(self, memory: Memory) -> tuple[int, ...]:
         return memory.as_the_runtime_tells(memory.room_bytes) if self.engine.asks_the_runtime else memory.room_bytes
 
     def can_be_left_to_ollama(self, memory: Memory) -> bool:
         """Whether Ollama sees all that is on the cards, and a mistake of its own would end in a retry."""
-        return memory.fails_when_full and self._room_that_ollama_sees(memory) == memory.room_bytes
+        return memory.fails_when_full and self.room_that_ollama_sees(memory) == memory.room_bytes
 
     def own_fit(self, memory: Memory) -> int:
         """The layers that Ollama places when it is sent no count."""
-        return self.scheduler.own_fit(self._room_that_ollama_sees(memory))
+        return self.scheduler.own_fit(self.room_that_ollama_sees(memory))
+
+    def layers_kept(self, room_bytes: Sequence[int]) -> int:
+        """Of its own fit, as Ollama counts them: a layer is on the GPU even if its experts are not."""
+        return (self._without_experts if self.scheduler.offloads_experts else self).scheduler.own_fit(room_bytes)
+
+    @cached_property
+    def _without_experts(self) -> "Sizing":
+        return self.under(replace(self.pricing.settings, cpu_expert_blocks=len(self.pricing.profile.blocks)))
 
     def held_batch(self, layers: int, memory: Memory | None = None, percent: float = 100) -> int | None:
         """Counts are priced at the usual batch, but from 0.30 on Ollama picks a larger one where it sees room.
@@ -140,7 +148,7 @@ class Sizing:
         profile, settings, run = self.pricing.profile, self.pricing.settings, self.pricing.run
         if settings.batch or profile.embeds or not layers or not self.engine.picks_batch:
             return None
-        picked = picked_batch(profile, run, self._room_that_ollama_sees(memory) if memory else ())
+        picked = picked_batch(profile, run, self.room_that_ollama_sees(memory) if memory else ())
         if picked <= run.batch:
             return None
         if not memory:
@@ -213,6 +221,11 @@ class Description:
     uses_own_template: bool = False
     # The values that it names for `think`: a switch, efforts, or both.
     thinking_settings: tuple[bool | str, ...] = ()
+    can_think: bool = False
+    # One of Ollama's renderers reads an effort by the model's own names.
+    names_its_efforts: bool = False
+    # Of the system prompt and the messages that its Modelfile puts before a chat.
+    preamble_bytes: int = 0
     # Stands for the files that are loaded: weights, projectors, adapters and draft. Empty if they are not named.
     files: str = ""
 
@@ -242,6 +255,11 @@ class Model:
     @property
     def applies_own_template(self) -> bool:
         return self.engine.repeats_prefill and self.description.uses_own_template
+
+    @property
+    def goes_on_raw(self) -> bool:
+        """Under some templates a reply goes on as raw text, in which Ollama finds no tool call."""
+        return self.description.may_close_turn and not self.applies_own_template
 
     @property
     def embeds(self) -> bool:

@@ -1,10 +1,13 @@
 """The plans worth weighing: for each way to clear the card and each context, a few ways to place the layers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
-from gpu_scaler.core.planner.contexts import options_to_try
+from gpu_scaler.core.planner.constraints import grows_for_free
+from gpu_scaler.core.planner.contexts import longer_contexts, may_outgrow, options_to_try, with_context
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
@@ -42,6 +45,8 @@ def candidates(situation: Situation, is_possible: IsPossible) -> Iterator[Plan]:
             is_whole = (plan.layers >= situation.allowed_layers and is_possible(plan) for plan in plans)
             if options != situation.options and any(is_whole):
                 break
+        if may_outgrow(situation, situation.view.asked_context):
+            yield from _with_more_context(situation, start, is_possible)
     if awaited := situation.awaited:
         yield replace(_with_nobody_gone(situation), way=Way.OWN_FIT, layers=awaited.layers, awaited=awaited)
 
@@ -177,6 +182,46 @@ def _with_no_reading(situation: Situation, start: Plan, is_possible: IsPossible)
                 yield plan
                 break
     yield _load(situation, start, 0)
+
+
+# How far the context grows
+
+
+def _load_at(situation: Situation, start: Plan, num_gpu: int | None, context: int) -> Plan:
+    options = with_context(situation, context)
+    return _load(situation, replace(start, options=options, sizing=situation.view.sizing(options)), num_gpu)
+
+
+def _with_more_context(situation: Situation, start: Plan, is_possible: IsPossible) -> Iterator[Plan]:
+    """For each way to load the model, the longest that is possible: beside the other models, and at their expense.
+
+    Where RAM or an unread card would have to hold it, no more is taken than is needed.
+    """
+    whole = [situation.allowed_layers] if situation.has_a_reading else []
+    for num_gpu in dict.fromkeys([situation.ceiling, *whole, 0]):
+        contexts = longer_contexts(
+            situation, situation.has_a_reading and num_gpu != 0 and not situation.offloads_experts
+        )
+        load = partial(_load_at, situation, start, num_gpu)
+        yield from _longest(contexts, load, lambda plan: is_possible(plan) and not plan.displaced)
+        yield from _longest(contexts, load, is_possible) if _staying(situation, start) else ()
+
+
+def _longest(contexts: range, load: Callable[[int], Plan], is_possible: IsPossible) -> Iterator[Plan]:
+    if contexts and is_possible(plan := load(contexts[-1])):
+        yield plan
+    elif count := bisect_left(contexts, True, key=lambda context: not is_possible(load(context))):
+        yield load(contexts[count - 1])
+
+
+def could_grow(situation: Situation) -> bool:
+    """Whether a reply that outgrew its context would find one that is a quarter longer, or as long as can be."""
+    sizing, trained = situation.sizing, situation.sizing.pricing.profile.trained_context if situation.sizing else 0
+    if not (sizing and situation.view.may_grow) or sizing.context >= trained or situation.is_background_work:
+        return False
+    context = min(trained, sizing.context * 5 // 4)
+    plans = (_load_at(situation, _with_nobody_gone(situation), num_gpu, context) for num_gpu in (situation.ceiling, 0))
+    return not situation.view.has_cost_layers(context) and any(grows_for_free(situation, plan) for plan in plans)
 
 
 # What is believed with no reading

@@ -13,9 +13,9 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, WAVER_BYTES, has_spi
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Setback, Situation, Way
 from gpu_scaler.core.state.ledger import Cause, Lesson
 from gpu_scaler.core.state.observation import Leeway
+from gpu_scaler.core.state.view import LESSON_SECONDS
 from vram_estimator.units import MIB
 
-LESSON_SECONDS = 2 * 3600
 # What a computation may take besides the buffers that were reserved for it.
 _MOST_COMPUTING_BYTES = 128 * MIB
 _LEAST_ROOM_TO_START_BYTES = 256 * MIB
@@ -52,6 +52,25 @@ def _has_the_least_share(situation: Situation, plan: Plan) -> bool:
     is_no_step = situation.setback is not None and (plan.is_unchanged or plan.way is Way.OWN_FIT)
     may_find_more_room = any(other.most_bytes > other.least_bytes for other in (*plan.leavers, *plan.displaced))
     return makes_way or is_no_step or may_find_more_room or not situation.are_too_few(situation.most_layers_of(plan))
+
+
+def grows_for_free(situation: Situation, plan: Plan) -> bool:
+    """Whether the model has as many layers as it would with the context that was asked for. A retry keeps its own."""
+    usual, memory, running = situation.view.sizing(situation.view.asked_options), plan.memory, situation.running
+    if not (situation.is_grown(plan) and plan.sizing and usual) or plan.way is Way.KEEP or situation.setback:
+        return True
+    allowed, is_read = situation.allowed_layers, situation.has_a_reading
+    if plan.num_gpu is not None and is_read and memory:
+        return plan.layers >= min(allowed, usual.own_fit(memory), usual.most_under(memory, situation.limit_percent))
+    if plan.num_gpu == 0:
+        return not allowed or bool(situation.waiting_programs) or bool(running and not running.layers)
+    rooms = [usual.room_that_ollama_sees(memory)] if memory else []
+    # With no reading, a whole model gets a try, unless one has just gone wrong.
+    is_known_to_be_tight = not running or running.is_partial or situation.view.has_a_costly_context
+    if not is_read and is_known_to_be_tight and situation.state.tight_room_bytes:
+        rooms.append((situation.state.tight_room_bytes,))
+    kept = ((plan.sizing.layers_kept(room), usual.layers_kept(room)) for room in rooms)
+    return plan.layers > 0 and all(min(allowed, ours) >= min(allowed, its) for ours, its in kept)
 
 
 def _leaves_the_pins(situation: Situation, plan: Plan) -> bool:
@@ -285,6 +304,7 @@ LIMITS = (
     Constraint(_heeds_a_slow_reply, "{s.state.slow_reply.in_words}"),
     Constraint(_keeps_to_a_step_that_worked, LESSON_WORDS, Cause.FAILURE),
     Constraint(_keeps_to_the_lessons, LESSON_WORDS, Cause.LESSON),
+    Constraint(grows_for_free, "A longer context would cost layers"),
     Constraint(_leaves_the_pins, "Leaving room for {s.staying_models}"),
     Constraint(_needs_no_reply_to_end, "Another model is answering"),
     Constraint(_can_start, "Other programs have filled the GPU"),
@@ -304,7 +324,10 @@ def _gains_a_step(situation: Situation, plan: Plan) -> bool:
         plan.layers - layers >= situation.valves.scaling_step or layers < plan.layers == situation.allowed_layers
     )
     spares_a_model = len(plan.displaced) + len(plan.leavers) < len(unchanged.displaced)
-    is_for_another_end = plan.layers < layers or layers >= situation.allowed_layers or spares_a_model
+    has_more_context = situation.is_grown(plan) and plan.options != unchanged.options
+    is_for_another_end = (
+        plan.layers < layers or layers >= situation.allowed_layers or spares_a_model or has_more_context
+    )
     return is_a_gain or is_for_another_end
 
 

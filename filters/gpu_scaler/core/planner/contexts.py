@@ -1,9 +1,8 @@
-"""Which contexts a request may get. Nothing is ever cut for another context.
+"""Which contexts a request may get. service/uncut.py sees to it that nothing is cut for the choice.
 
 What is loaded serves a request that asks for less, if the model is whole. A request that can be continued may get less
-than it asks for, though not less than any active chat is using. service/shortened.py then sees to it that the context
-grows back before a prompt or a reply would be cut. With the grow_context valve, and no context set by anybody, the
-filter climbs a ladder of contexts instead.
+than it asks for, though not less than any active chat is using. Where nobody has set a context, a request that outgrows
+Ollama's default gets a longer one. With the grow_context valve, the filter climbs a ladder of contexts instead.
 """
 
 from collections.abc import Iterator
@@ -16,6 +15,8 @@ from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.state.view import ModelView
 
+_CONTEXT_STEP = 1024
+
 
 def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOptions, int | None]:
     """With the Modelfile's, which differ between names that share a model. A background task borrows those in force."""
@@ -27,35 +28,23 @@ def wanted_options(view: ModelView, current: Placement | None) -> tuple[RunnerOp
     return view.asked_options, view.ceiling
 
 
-def asked_context(view: ModelView) -> int:
-    profile, context = view.description.profile, view.context_of(view.asked_options)
-    return min(context, profile.trained_context or context) if profile else context
-
-
-def _is_asked_context_known(view: ModelView) -> bool:
-    """Ollama's default is only a guess until a load has shown it."""
-    return "num_ctx" in view.asked_options or bool(view.state.default_context or view.valves.typed.default_context)
-
-
 def _leeway(view: ModelView) -> Leeway:
     request, model = view.request, view.observation.model
     if request.rung or model.embeds or not view.description.profile:
         return Leeway.NONE
-    # Under some templates a reply goes on as raw text, in which Ollama finds no tool call.
-    loses_tool_calls = request.has_tools and view.description.may_close_turn and not model.applies_own_template
-    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not loses_tool_calls:
+    if request.leeway is Leeway.ANY and model.can_refuse_to_cut and not (request.has_tools and model.goes_on_raw):
         return Leeway.ANY
-    return Leeway.LONGER if request.leeway is not Leeway.NONE and _is_asked_context_known(view) else Leeway.NONE
+    return Leeway.LONGER if request.leeway is not Leeway.NONE and view.is_asked_context_known else Leeway.NONE
 
 
 def is_shortened(view: ModelView, placement: Placement) -> bool:
     """Whether Ollama might cut what it would have kept under the context that was asked for."""
-    may_be_shorter = placement.context < asked_context(view) or not _is_asked_context_known(view)
+    may_be_shorter = placement.context < view.asked_context or not view.is_asked_context_known
     return _leeway(view) is Leeway.ANY and "num_ctx" in placement.options and may_be_shorter
 
 
 def _needed_context(view: ModelView) -> int:
-    asked = asked_context(view)
+    asked = view.asked_context
     return min(asked, view.request.prompt_tokens + REPLY_TOKENS) if _leeway(view) is Leeway.ANY else asked
 
 
@@ -72,7 +61,7 @@ def note_context_in_use(view: ModelView) -> None:
 def _with(view: ModelView, options: RunnerOptions, context: int) -> RunnerOptions:
     """The context that was asked for is spelled as it was, since a default is Ollama's to choose."""
     others = {name: value for name, value in options.items() if name != "num_ctx"}
-    if context != asked_context(view):
+    if context != view.asked_context:
         return others | {"num_ctx": context}
     return others | {name: value for name, value in view.asked_options.items() if name == "num_ctx"}
 
@@ -83,17 +72,18 @@ def starting_options(
     """Those of the placement in force if its context will do, and otherwise those that were asked for."""
     if view.request.rung:
         return _on_the_ladder(view, options, current, ceiling)
-    if not current or _leeway(view) is Leeway.NONE:
+    if not current or (_leeway(view) is Leeway.NONE and not (view.may_grow and current.is_grown)):
         return options
     if current.context < _needed_context(view):
-        return _with(view, options, asked_context(view))
+        return _with(view, options, view.asked_context)
     if view.reuses(current, options):
         return options
     as_loaded = options | {"num_ctx": view.context_of(current.options)}
     is_whole = current.layers >= min(current.total_layers, current.total_layers if ceiling is None else ceiling)
     # No request can take back a context that its Modelfile sets.
     can_be_sent = "num_ctx" in current.options or "num_ctx" not in view.description.options
-    will_do = view.reuses(current, as_loaded) and (is_whole or current.context <= asked_context(view))
+    has_grown_well = view.may_grow and current.is_grown and not view.has_cost_layers(current.context)
+    will_do = view.reuses(current, as_loaded) and (is_whole or has_grown_well or current.context <= view.asked_context)
     return as_loaded if will_do and can_be_sent else options
 
 
@@ -102,21 +92,51 @@ def asks_for_ever_more(situation: Situation) -> bool:
     view, running, sizing = situation.view, situation.running, situation.sizing
     if not (running and sizing and situation.has_a_reading) or situation.loaded or _leeway(view) is Leeway.NONE:
         return False
-    asked = asked_context(view)
+    asked = view.asked_context
     return running.context < asked < next_rung(asked - 1, sizing.pricing.profile.trained_context)
+
+
+def may_outgrow(situation: Situation, context: int) -> bool:
+    """Whether a longer context is worth a thought. A guess at a prompt's length is no reason for a reload."""
+    view, request = situation.view, situation.view.request
+    if not view.may_grow or situation.is_background_work or situation.setback:
+        return False
+    is_loaded_anyway = not situation.kept or situation.must_change
+    is_likely_to = view.is_asked_context_known and request.prompt_tokens > context
+    return request.needed_context > context or (is_loaded_anyway and is_likely_to)
+
+
+def longer_contexts(situation: Situation, is_lavish: bool) -> range:
+    """Above the one that was asked for. Each step costs a load, so a lavish one leaves room for as much again."""
+    view, sizing = situation.view, situation.sizing
+    assert sizing
+    trained, tokens = (
+        sizing.pricing.profile.trained_context,
+        max(view.request.prompt_tokens, view.request.needed_context),
+    )
+    wanted = 2 * tokens if is_lavish else tokens + REPLY_TOKENS
+    longest = next_rung(wanted - 1, trained) or ladder(trained)[-1]
+    if view.has_cost_layers(longest):
+        longest = view.state.costly_context * 3 // 4
+    return range(longest, view.asked_context, -_CONTEXT_STEP)[::-1]
+
+
+def with_context(situation: Situation, context: int) -> RunnerOptions:
+    return _with(situation.view, situation.options, context)
 
 
 def options_to_try(situation: Situation) -> Iterator[RunnerOptions]:
     """Those that the request starts with, and then from the longest other context down."""
     view, sizing = situation.view, situation.sizing
     yield situation.options
-    if not sizing or _leeway(view) is Leeway.NONE or (situation.is_background_work and not situation.must_change):
+    has_leeway = view.may_grow or _leeway(view) is not Leeway.NONE
+    if not (sizing and has_leeway) or (situation.is_background_work and not situation.must_change):
         return
-    asked, least = asked_context(view), max(_needed_context(view), _context_in_use(view))
+    asked, least = view.asked_context, max(_needed_context(view), _context_in_use(view))
     longer = [next_rung(asked - 1, sizing.pricing.profile.trained_context)] if asks_for_ever_more(situation) else []
     steps = (step for rung in reversed(ladder(asked)) for step in (rung * 3 // 2, rung))
     contexts = (*longer, asked, *(step for step in steps if least <= step < asked))
-    yield from (_with(view, situation.options, context) for context in contexts if context != sizing.context)
+    yield from (with_context(situation, context) for context in contexts if context != sizing.context)
 
 
 def _on_the_ladder(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpu_scaler.core.planner.contexts import asked_context, asks_for_ever_more
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow
 from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, Costs
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Pace
@@ -22,6 +22,8 @@ _CROWDING_CHANCE = 0.5
 _USUAL_TOKEN_SECONDS = 0.03
 # That some chat will need more context than a shortened one has.
 _OUTGROWING_CHANCE = 0.25
+# Text that the model does not read weighs more than any wait: this much for all of it, and as much again for any.
+_CUT_SECONDS = 300
 # That Ollama cannot see a card which no load has used yet.
 _HIDDEN_CARD_CHANCE = 0.25
 
@@ -112,8 +114,8 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     view, awaited, context = situation.view, situation.awaited, plan.sizing.context if plan.sizing else 0
     if awaited and plan.layers < awaited.layers:
         return costs.move_seconds(awaited.layers, None)
-    if context >= asked_context(view) or view.request.rung:
-        will_ask_for_more = context == asked_context(view) and asks_for_ever_more(situation)
+    if context >= view.asked_context or view.request.rung:
+        will_ask_for_more = context == view.asked_context and asks_for_ever_more(situation)
         return costs.move_seconds(plan.layers, plan.num_gpu) if will_ask_for_more else 0
     spare_tokens = max(1, context - view.request.prompt_tokens)
     chance = min(1, costs.reply_tokens / spare_tokens) ** 2
@@ -125,6 +127,16 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
     return chance * costs.move_seconds(plan.layers, plan.num_gpu) + lost_seconds
 
 
+def _outgrowing(situation: Situation, plan: Plan, costs: Costs) -> float:
+    """A prompt that is known not to fit is cut. One that may not, now or soon, costs a further load."""
+    request, context = situation.view.request, plan.sizing.context if plan.sizing else 0
+    if plan.awaited or not may_outgrow(situation, situation.view.asked_context):
+        return 0
+    if request.needed_context > context:
+        return _CUT_SECONDS * (2 - context / request.needed_context)
+    return min(2, request.prompt_tokens / context) * (costs.load_seconds + costs.reading_seconds(plan.layers, None))
+
+
 def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) -> float:
     """A count then fails or hangs, where Ollama's own fit would not."""
     cards, used = plan.memory.cards if plan.memory else (), situation.state.cards_used
@@ -134,7 +146,17 @@ def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) 
     return _HIDDEN_CARD_CHANCE * (costs.load_seconds + tokens_ahead(situation, costs) * costs.token_seconds(0, 0))
 
 
-_TERMS = (_waiting, _loading, _writing, _returns, _crowding, _spilling, _undoing, _relying_on_an_untried_card)
+_TERMS = (
+    _waiting,
+    _loading,
+    _writing,
+    _returns,
+    _crowding,
+    _spilling,
+    _undoing,
+    _outgrowing,
+    _relying_on_an_untried_card,
+)
 
 
 def seconds_of(situation: Situation, plan: Plan) -> float:

@@ -4,7 +4,6 @@ from gpu_scaler.core.errors import FailureKind
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.choice import Choice
 from gpu_scaler.core.planner.constraints import HANG, LEAST_SHARE, MEMORY_LIMIT
-from gpu_scaler.core.planner.contexts import asked_context
 from gpu_scaler.core.planner.situation import Plan, Setback, Situation, Way
 from gpu_scaler.core.state.holds import why_and_until_when
 from gpu_scaler.core.state.ledger import UNSIZED_LAYERS, Cause, Placement, WeighedPlan, Weighing
@@ -48,11 +47,13 @@ def cause_and_reason(choice: Choice, plan: Plan) -> tuple[Cause, str]:
     if kept and plan.layers > kept.layers and plan.options == situation.options and not situation.stepping_down_from:
         return Cause.RAISE, _for_a_raise(situation, kept)
     is_forced = objection is not None and bool(situation.stepping_down_from or situation.waiting_for)
-    if plan.sizing and plan.sizing.context < asked_context(situation.view) and plan.options != situation.options:
+    if plan.sizing and plan.sizing.context < situation.view.asked_context and plan.options != situation.options:
         hindrance = objection.in_words(situation) if objection and is_forced else held_by_others(situation)
         lead = f"{hindrance}, so the" if hindrance else "The"
         cause = objection.cause if objection and (situation.stepping_down_from or not is_as_asked) else plain
         return cause, f"{lead} context is {plan.sizing.context} until a chat needs more"
+    if plan.sizing and situation.is_grown(plan) and plan.options != situation.options and is_as_asked and not is_forced:
+        return plain, f"The context is now {plan.sizing.context}, to hold a long prompt"
     if objection and situation.stepping_down_from:
         return objection.cause, objection.in_words(situation)
     if objection in (MEMORY_LIMIT, HANG) and situation.ceiling is not None and plan.layers < situation.allowed_layers:

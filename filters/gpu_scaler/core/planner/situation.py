@@ -202,6 +202,9 @@ class Situation:
         """Whether it loads with the user's num_gpu, or with none if there is none."""
         return plan.way in (Way.OWN_FIT, Way.COUNT) and plan.num_gpu == self.ceiling
 
+    def is_grown(self, plan: Plan) -> bool:
+        return self.view.may_grow and plan.sizing is not None and plan.sizing.context > self.view.asked_context
+
     def most_layers_of(self, plan: Plan) -> int:
         """With no reading, Ollama may place more than are expected."""
         if plan.way is Way.KEEP or self.has_a_reading:

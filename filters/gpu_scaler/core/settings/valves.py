@@ -191,9 +191,10 @@ class AdminValves(LenientValves):
     )
     flexible_context: bool = Field(
         default=True,
-        title=f"{ADVANCED}Give up context before layers",
-        description="Where the context that was asked for would cost layers or a reload, use another that holds the "
-        "chat. It grows back before anything would be cut. On by default.",
+        title=f"{ADVANCED}Adapt the context",
+        description="Where nobody has set a context, lengthen it for a long chat, as far as that costs no layers. "
+        "Where the context that was asked for would cost layers or a reload, use another that holds the chat. On by "
+        "default.",
     )
     route_requests: bool = Field(
         default=True,

@@ -139,7 +139,7 @@ def follow_the_clock(ledger: Ledger, now: float) -> None:
         server.unloaded_at -= seconds
         server.listed_at -= seconds
         server.no_stay_until -= seconds
-        for note in (*server.notes, *server.option_changes):
+        for note in (*server.notes, *server.option_changes, *server.cuts):
             note.at -= seconds
         for weighing in server.weighings.values():
             weighing.at -= seconds

@@ -160,6 +160,8 @@ class Placement(Stored):
     spared_pin_bytes: int | None = None
     # It is over the brim on purpose, since that is quicker than any count that would fit.
     may_spill: bool = False
+    # Its context is longer than Ollama's default, because a prompt needed that.
+    is_grown: bool = False
 
     # What it came to, in measure.py
 
@@ -197,6 +199,8 @@ class Placement(Stored):
     announced: bool = True
     # Whether the log has what it came to, or needs nothing on it.
     is_logged: bool = False
+    # Why Ollama's own fit left layers in RAM, as the log has it.
+    slow_because: str = ""
 
     @property
     def is_sized(self) -> bool:
@@ -294,6 +298,9 @@ class ModelState(Stored):
     # The longest context that a chat has needed lately, and when.
     context_in_use: int = 0
     context_used_at: float = 0
+    # A grown context that turned out to cost layers or too much RAM, and when.
+    costly_context: int = 0
+    costly_at: float = 0
     # What its draft model, if that is a file of its own, was last seen to take.
     draft_bytes: int = 0
     # What Ollama's own fit was seen to leave free, where the valves do not explain it.
@@ -351,6 +358,8 @@ class ServerState(Stored):
     weighings: dict[str, Weighing] = {}
     # The latest reloads for a client that asked for other options. The text names those.
     option_changes: list[Note] = []
+    # The latest requests that lost text to their context. The text says how much, and what to do.
+    cuts: list[Note] = []
     # By model, the size on the GPU and the context of each load that the history has, and when that last changed.
     listed: dict[str, tuple[int, int]] | None = None
     listed_at: float = 0
@@ -436,7 +445,7 @@ class Ledger(Stored):
 
 class ConversationState(Document):
     lesson: Lesson | None = None
-    # The rung that its prompts have needed, and Ollama's token count over ours.
+    # The rung that its prompts have needed, and Ollama's token count over ours, which is 1 until one was counted.
     context: int = 0
     token_ratio: float = 1.0
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.

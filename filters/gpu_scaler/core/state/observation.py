@@ -50,6 +50,8 @@ class Request:
     leeway: Leeway = Leeway.NONE
     # Roughly, and with the reply so far.
     prompt_tokens: int = 0
+    # What it has been found to need, since a shorter context did not hold it. 0 until then.
+    needed_context: int = 0
     pictures: int = 0
     has_tools: bool = False
     # An attempt has crashed. A lost connection does not count.

@@ -18,7 +18,7 @@ from gpu_scaler.core.state.holds import (
     unmet_bytes,
 )
 from gpu_scaler.core.state.ledger import Hold, HoldKind, Ledger, ModelState, Placement, ServerState, TenantState
-from gpu_scaler.core.state.observation import Observation, Occupant, Request
+from gpu_scaler.core.state.observation import Leeway, Observation, Occupant, Request
 from vram_estimator.settings import Settings
 from vram_estimator.units import GIB, MIB
 
@@ -27,6 +27,7 @@ _OVERSTAY_SECONDS = 5
 _DEFAULT_CONTEXTS = ((47 * GIB, 262144), (23 * GIB, 32768), (0, 4096))
 # A tenant that holds less has nothing loaded.
 LEAST_TENANT_BYTES = 256 * MIB
+LESSON_SECONDS = 2 * 3600
 
 
 def next_to_leave(occupants: Sequence[Occupant], short_bytes: int, valves: AdminValves) -> Occupant | None:
@@ -278,6 +279,31 @@ class ModelView(MachineView):
     @property
     def asked_options(self) -> RunnerOptions:
         return self.request.options_under(self.description)
+
+    @property
+    def asked_context(self) -> int:
+        profile, context = self.description.profile, self.context_of(self.asked_options)
+        return min(context, profile.trained_context or context) if profile else context
+
+    @property
+    def is_asked_context_known(self) -> bool:
+        """Ollama's default is only a guess until a load has shown it."""
+        return "num_ctx" in self.asked_options or bool(self.state.default_context or self.valves.typed.default_context)
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether the context follows the prompt, for as long as that costs no layer."""
+        request, model = self.request, self.observation.model
+        is_left_open = "num_ctx" not in self.asked_options and request.leeway is not Leeway.NONE and not request.rung
+        return is_left_open and self.description.profile is not None and not model.embeds
+
+    @property
+    def has_a_costly_context(self) -> bool:
+        return abs(self.now - self.state.costly_at) < LESSON_SECONDS and self.state.costly_context > 0
+
+    def has_cost_layers(self, context: int) -> bool:
+        """Whether one as long did so lately, against the estimate."""
+        return self.has_a_costly_context and context >= self.state.costly_context
 
     @property
     def ceiling(self) -> int | None:

@@ -8,6 +8,7 @@ from gpu_scaler.core.planner.contexts import note_context_in_use, starting_optio
 from gpu_scaler.core.planner.situation import Situation, Way
 from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
+from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
 from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
@@ -174,6 +175,7 @@ def _would_serve_unseen(view: ModelView, last: Placement) -> bool:
     if not view.description.profile:
         # The Modelfile's options are not known either.
         options = last.options | options
-    if view.valves.grow_context and "num_ctx" in last.options and view.request.rung <= last.context:
+    is_ours = view.valves.grow_context or (last.is_grown and view.request.leeway is not Leeway.NONE)
+    if is_ours and "num_ctx" in last.options and view.request.rung <= last.context:
         options = {"num_ctx": last.options["num_ctx"]} | options
     return _serves(view, last, options, ceiling)

@@ -76,6 +76,21 @@ class Failed(Event):
 
 
 @dataclass(frozen=True)
+class Overgrown(Event):
+    """A grown context has failed for lack of RAM."""
+
+
+@dataclass(frozen=True)
+class Truncated(Event):
+    """A prompt, or a prompt and its reply, have more tokens than the context."""
+
+    context: int
+    tokens: int
+    is_counted: bool = True
+    by_the_reply: bool = False
+
+
+@dataclass(frozen=True)
 class Timing:
     """As Ollama gives it with a reply's last line."""
 

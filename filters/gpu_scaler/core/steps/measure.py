@@ -133,10 +133,10 @@ def _settle(view: ModelView, placement: Placement, resident: Resident, measureme
     if not (view.request.asks_for_a_keep_alive or has_a_pins_stay(resident, view.valves.pins, view.now)):
         note_usual_stay(view, resident)
     state.draft_bytes = view.draft_bytes(placement.options) or state.draft_bytes
-    placement.layers, placement.layers_without_experts = (
-        measurement.load.layers,
-        measurement.load.layers_without_experts,
-    )
+    load = measurement.load
+    if placement.is_grown and not placement.strikes and (load.layers_without_experts or load.layers) < placement.layers:
+        state.costly_context, state.costly_at = placement.context, view.now
+    placement.layers, placement.layers_without_experts = load.layers, load.layers_without_experts
     state.most_layers = max(state.most_layers, placement.layers)
     placement.context = resident.context or placement.context
     placement.settled_at, placement.reported_vram_bytes = view.now, resident.vram_bytes

@@ -145,6 +145,7 @@ def _placed_anew(situation: Situation, plan: Plan, decision: Decision) -> Placem
         reason=decision.reason,
         made_at=view.now,
         may_spill=situation.may_spill(plan),
+        is_grown=situation.is_grown(plan) or (view.request.is_a_return and bool(last and last.is_grown)),
         spared_pin_bytes=sum(pins) if pins and memory and not plan.displaced else None,
         announced=bool(not decision.reason or is_the_same_again),
         room_bytes=memory.room_bytes if memory else (),

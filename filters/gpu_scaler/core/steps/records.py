@@ -108,6 +108,24 @@ class SetAside(Noted):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Text was left out of what a model read."""
+
+    context: int
+    # 0 if all that is known is that they are more than the context.
+    tokens: int
+    is_counted: bool
+    by_the_reply: bool
+    remedy: str
+    audience = Audience.HISTORY
+
+    def __str__(self) -> str:
+        what, has = ("The prompt and its reply", "have") if self.by_the_reply else ("The prompt", "has")
+        count = f"{'' if self.is_counted else 'about '}{self.tokens:,} tokens" if self.tokens else "more tokens"
+        return f"Earlier text was cut. {what} {has} {count}, and the context holds {self.context:,}. {self.remedy}"
+
+
+@dataclass(frozen=True)
 class OrderEnded:
     text: str
     # One that ran out may be noticed much later.
@@ -213,7 +231,7 @@ class Replied:
 
 
 _ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
-Record = Decided | Noted | Taught | DueBack | NoLongerPinned | _ForTheHistory
+Record = Decided | Noted | Cut | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 
 def server_concerned(record: Record, otherwise: str) -> str:

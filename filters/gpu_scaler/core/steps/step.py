@@ -18,6 +18,7 @@ from gpu_scaler.core.steps.events import (
     JobMeasured,
     Left,
     Outcome,
+    Overgrown,
     PinDue,
     PinLoaded,
     Prepared,
@@ -27,6 +28,7 @@ from gpu_scaler.core.steps.events import (
     Requested,
     Returned,
     RoomWanted,
+    Truncated,
     Unpinned,
     Watched,
 )
@@ -53,7 +55,7 @@ from gpu_scaler.core.steps.preempt import (
 )
 from gpu_scaler.core.steps.records import Audience, Decided, Noted, Record, server_concerned
 from gpu_scaler.core.steps.recover import on_failed
-from gpu_scaler.core.steps.tell import on_explained
+from gpu_scaler.core.steps.tell import on_explained, on_truncated
 
 MAX_NOTES = 20
 # In place of a model's name, for what concerns them all.
@@ -88,6 +90,10 @@ def _dispatch(view: MachineView, event: Event) -> Outcome:
             return on_explained(view, event)
         case ModelView(), Failed():
             return on_failed(view, event)
+        case ModelView(), Overgrown():
+            view.state.costly_context, view.state.costly_at = view.asked_context + 1, view.now
+        case ModelView(), Truncated():
+            return on_truncated(view, event)
         case ModelView(), Finished():
             return on_finished(view, event)
         case ModelView(), PinDue():

@@ -5,13 +5,17 @@ from dataclasses import replace
 
 from gpu_scaler.core.errors import EXPLANATIONS, Failure, FailureKind, Symptom
 from gpu_scaler.core.memory.cards import Memory
+from gpu_scaler.core.memory.context import ladder, rung_for
 from gpu_scaler.core.memory.model import Sizing
 from gpu_scaler.core.planner.advice import slowness_of, smaller_settings, state_in_words
-from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.ledger import Note, Placement
+from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.state.view import ModelView
-from gpu_scaler.core.steps.events import Explained, Outcome
-from gpu_scaler.core.steps.records import Audience, Noted
+from gpu_scaler.core.steps.events import Explained, Outcome, Truncated
+from gpu_scaler.core.steps.records import Audience, Cut, Noted
 from vram_estimator.units import format_size, parse_size
+
+MOST_CUTS = 20
 
 
 def _is_owed_to_the_log(placement: Placement, slowness: str) -> bool:
@@ -35,12 +39,31 @@ def on_explained(view: ModelView, event: Explained) -> Outcome:
     explanation, records = event.explanation, []
     line = ". ".join(filter(None, (explanation.remedy, state_in_words(placement, explanation), explanation.details)))
     if _is_owed_to_the_log(placement, event.explanation.slowness):
-        placement.is_logged = True
+        placement.is_logged, placement.slow_because = True, explanation.reason
         records.append(Noted(line))
     if _is_owed_to_the_user(placement, event.explanation.slowness, event.told):
         placement.announced = True
         records.append(Noted(line, Audience.USER))
     return Outcome(records=tuple(records), placement=placement)
+
+
+def _remedy_for_a_cut(view: ModelView, event: Truncated, tokens: int) -> str:
+    trained = view.description.profile.trained_context if view.description.profile else 0
+    if trained and max(tokens, event.context + 1) > trained:
+        return f"Start a new chat or send less, since this model was trained for {trained:,}"
+    context = rung_for(max(tokens, event.context), None, ladder(trained))
+    if "num_ctx" in view.request.options:
+        return f"Raise the context (num_ctx) to {context}"
+    remedy = f"Set the context (num_ctx) to {context} in the chat's settings or the model's Modelfile"
+    would_have_grown = view.may_grow and view.request.role is Role.CHAT and not event.by_the_reply
+    return f"{remedy}, which will be slower" if would_have_grown else remedy
+
+
+def on_truncated(view: ModelView, event: Truncated) -> Outcome:
+    tokens = event.tokens if event.tokens > event.context else 0
+    cut = Cut(event.context, tokens, event.is_counted, event.by_the_reply, _remedy_for_a_cut(view, event, tokens))
+    view.server.cuts = [*view.server.cuts[1 - MOST_CUTS :], Note(at=view.now, model=view.request.model, text=str(cut))]
+    return Outcome(records=(cut,))
 
 
 def connection_in_words(failure: Failure, is_to_serve: bool, was_made: bool) -> Failure:

@@ -1,1 +1,1 @@
-"""The protocols that Ollama speaks under /v1, as far as ending a stream that broke off takes."""
+"""The protocols that Ollama speaks under /v1, in terms of its own routes, which alone take a context."""

@@ -1,21 +1,22 @@
 """/v1/messages."""
 
-import json
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from gpu_scaler.core.memory.model import Description
 from gpu_scaler.ollama.dialects.dialect import (
     Dialect,
     Json,
     UntranslatableError,
     as_call,
+    as_go_writes,
     as_message,
-    as_thinking,
+    base64_in,
+    new_id,
     renamed,
     server_event,
 )
-from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.ollama.wire import ReplyLine, ToolCall
 
 _OPTION_NAMES = {
     "max_tokens": "num_predict",
@@ -24,27 +25,38 @@ _OPTION_NAMES = {
     "top_k": "top_k",
     "stop_sequences": "stop",
 }
+_EFFORTS = {"low": "low", "medium": "medium", "high": "high", "xhigh": "high", "max": "max"}
+
+
+def _blocks_in(content: Any) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content or ())
+
+
+def _message_of(role: str, blocks: list[Json], **more: object) -> Json:
+    """Ollama leaves out blocks of other kinds, such as documents."""
+    sources = [block["source"] for block in blocks if block["type"] == "image"]
+    if any(source["type"] != "base64" for source in sources):
+        raise UntranslatableError
+    texts = [block.get("text") or "" for block in blocks if block["type"] == "text"]
+    return as_message(role, texts, images=[base64_in(source["data"]) for source in sources], **more)
 
 
 def _native_messages(given: Mapping[str, Any]) -> list[Json]:
     """The results of tools are parts of a user's message here, and messages of their own for Ollama."""
-    parts = given["content"] if isinstance(given["content"], list) else [{"type": "text", "text": given["content"]}]
-    said, calls, results, thinking = [], [], [], ""
-    for part in parts:
-        match part["type"]:
-            case "text" | "image":
-                said.append(part)
+    blocks, calls, results, thinking = _blocks_in(given["content"]), [], [], ""
+    for block in blocks:
+        match block["type"]:
             case "thinking":
-                thinking = part["thinking"]
-            case "tool_use":
-                calls.append(as_call(part["id"], part["name"], part["input"]))
+                thinking = block["thinking"]
+            case "tool_use" if block["id"] and block["name"]:
+                calls.append(as_call(block["id"], block["name"], block.get("input")))
             case "tool_result":
-                results.append(as_message("tool", part.get("content"), tool_call_id=part["tool_use_id"]))
-            case _:
+                results.append(_message_of("tool", _blocks_in(block.get("content")), tool_call_id=block["tool_use_id"]))
+            case "tool_use" | "server_tool_use" | "web_search_tool_result":
                 raise UntranslatableError
-    message = as_message(given["role"], said, thinking=thinking, tool_calls=calls)
-    is_empty = message == as_message(given["role"], "")
-    return results if is_empty else [*results, message]
+    message = _message_of(given["role"], blocks, thinking=thinking, tool_calls=calls)
+    said = [] if message == as_message(given["role"], []) else [message]
+    return [*results, *said] if message["role"] == "user" else [*said, *results]
 
 
 def _native_tool(given: Mapping[str, Any]) -> Json:
@@ -55,14 +67,28 @@ def _native_tool(given: Mapping[str, Any]) -> Json:
     return {"type": "function", "function": renamed(given, names)}
 
 
-def _thinking(request: Mapping[str, Any], settings: Sequence[bool | str]) -> Json:
-    if (switch := (request.get("thinking") or {}).get("type")) in ("enabled", "disabled"):
-        return {"think": switch == "enabled"}
-    # This route hands an effort on by its name, even to a model that has only a switch.
-    effort = (request.get("output_config") or {}).get("effort")
-    if effort == "none":
-        raise UntranslatableError
-    return as_thinking(effort, [each for each in settings if isinstance(each, str)])
+def _rough_tokens(request: Mapping[str, Any]) -> int:
+    """Ollama's guess, with which a stream begins."""
+    blocks = _blocks_in(request.get("system")) + [
+        b for each in request["messages"] for b in _blocks_in(each["content"])
+    ]
+    texts = [message["role"] for message in request["messages"]]
+    for block in blocks:
+        is_a_tools = block["type"] in ("tool_use", "tool_result")
+        texts.append(as_go_writes(block) if is_a_tools else block.get("text") or block.get("thinking") or "")
+    for tool in request.get("tools") or ():
+        texts += [tool.get("name") or "", tool.get("description") or "", as_go_writes(tool.get("input_schema"))]
+    return max(1, sum(len(text.encode(errors="replace")) for text in texts) // 4)
+
+
+def _usage(line: ReplyLine) -> Json:
+    asked, cached = line.prompt_eval_count or 0, line.prompt_eval_cached_count
+    from_the_cache = {} if cached is None else {"cache_read_input_tokens": min(cached, asked)}
+    return {"input_tokens": max(0, asked - (cached or 0)), **from_the_cache, "output_tokens": line.eval_count or 0}
+
+
+def _tool_use(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.function.name, "input": call.function.arguments or {}}
 
 
 def _named(kind: str, **fields: object) -> bytes:
@@ -74,8 +100,32 @@ class AnthropicMessages(Dialect):
         super().__init__(request)
         # The kind of the block that is open, if one is, and the number of the latest block.
         self._open, self._index = "", -1
+        self._guessed_tokens = 0
 
-    def hear(self, data: Json) -> str:
+    def _native_fields(self) -> Json:
+        request = self._request
+        system = _message_of(
+            "system", [block for block in _blocks_in(request.get("system")) if block["type"] == "text"]
+        )
+        messages = [message for given in request["messages"] for message in _native_messages(given)]
+        if request["max_tokens"] <= 0 or not messages:
+            raise UntranslatableError
+        self._guessed_tokens, _ = _rough_tokens(request), self.think(Description())
+        tools = {"tools": list(map(_native_tool, request["tools"]))} if request.get("tools") else {}
+        messages = [system, *messages] if system["content"] else messages
+        return {"messages": messages, "options": renamed(request, _OPTION_NAMES)} | tools
+
+    def think(self, model: Description) -> bool | str | None:
+        """This route alone asks a model that cannot think to answer all the same."""
+        switch = (self._request.get("thinking") or {}).get("type")
+        effort = (self._request.get("output_config") or {}).get("effort") or ""
+        is_its_own_name = model.names_its_efforts and model.thinking_settings
+        level = (effort or None) if is_its_own_name else _EFFORTS.get(effort.strip().lower())
+        think = switch == "enabled" if switch in ("enabled", "disabled") else level
+        return think if model.can_think or not think else None
+
+    def hear(self, data: Json) -> ReplyLine:
+        self.has_begun = True
         match data.get("type"):
             case "content_block_start":
                 self._open, self._index = data["content_block"]["type"], data["index"]
@@ -84,49 +134,58 @@ class AnthropicMessages(Dialect):
                 self._open = ""
             case "message_stop":
                 self.is_done = True
-        return data.get("delta", {}).get("text") or ""
+        return ReplyLine(response=data.get("delta", {}).get("text"), thinking=data.get("delta", {}).get("thinking"))
 
-    def thought_in(self, data: Json) -> str:
-        return data.get("delta", {}).get("thinking") or ""
+    def tokens_in(self, answer: Json) -> ReplyLine:
+        usage = answer.get("usage") or {}
+        asked = usage.get("input_tokens", 0) + usage.get("cache_read_input_tokens", 0)
+        return ReplyLine(prompt_eval_count=asked, eval_count=usage.get("output_tokens"))
 
-    def as_chat(self, thinking_settings: Sequence[bool | str] = ()) -> Json:
-        request = self._request
-        system = [as_message("system", request["system"])] if request.get("system") else []
-        messages = [*system, *(message for given in request["messages"] for message in _native_messages(given))]
-        tools = {"tools": list(map(_native_tool, request["tools"]))} if request.get("tools") else {}
-        return (
-            {"messages": messages, "options": renamed(request, _OPTION_NAMES)}
-            | tools
-            | _thinking(request, thinking_settings)
-        )
+    def _message(self, content: list[Json] | None, usage: Json, **more: object) -> Json:
+        head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self._request["model"]}
+        return head | {"content": content, **more, "usage": usage}
+
+    def _reason(self, last: ReplyLine) -> str:
+        return "tool_use" if self.has_called_tools else "max_tokens" if last.done_reason == "length" else "end_turn"
 
     def _close(self) -> list[bytes]:
         was_open, self._open = self._open, ""
         return [_named("content_block_stop", index=self._index)] if was_open else []
 
-    def _start(self, block: Json) -> list[bytes]:
-        closing = self._close()
-        self._open, self._index = block["type"], self._index + 1
-        return [*closing, _named("content_block_start", index=self._index, content_block=block)]
+    def _add(self, block: Json, delta: Json) -> list[bytes]:
+        """To the block that is open, if it is of that kind."""
+        events = []
+        if self._open != block["type"]:
+            events = self._close()
+            self._open, self._index = block["type"], self._index + 1
+            events.append(_named("content_block_start", index=self._index, content_block=block))
+        return [*events, _named("content_block_delta", index=self._index, delta=delta)]
 
-    def say(self, text: str) -> list[bytes]:
-        opening = [] if self._open == "text" else self._start({"type": "text", "text": ""})
-        return [*opening, _named("content_block_delta", index=self._index, delta={"type": "text_delta", "text": text})]
+    def events(self, line: ReplyLine) -> list[bytes]:
+        events = []
+        if not self.has_begun:
+            usage = _usage(line) if line.prompt_eval_count else {"input_tokens": self._guessed_tokens}
+            events.append(_named("message_start", message=self._message([], usage | {"output_tokens": 0})))
+        self.has_begun = True
+        for kind, text in (("thinking", line.thought), ("text", line.text)):
+            events += self._add({"type": kind, kind: ""}, {"type": f"{kind}_delta", kind: text}) if text else []
+        for block in map(_tool_use, line.calls):
+            delta = {"type": "input_json_delta", "partial_json": as_go_writes(block["input"])}
+            events += [*self._add(block | {"input": {}}, delta), *self._close()]
+            self.has_called_tools = True
+        if line.done:
+            ending = _named("message_delta", delta={"stop_reason": self._reason(line)}, usage=_usage(line))
+            events += [*self._close(), ending, _named("message_stop")]
+        return events
 
-    def call(self, name: str, arguments: Json) -> list[bytes]:
-        self.has_called_tools = True
-        opening = self._start({"type": "tool_use", "id": f"call_{uuid.uuid4().hex[:8]}", "name": name, "input": {}})
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
-        return [*opening, _named("content_block_delta", index=self._index, delta=delta), *self._close()]
-
-    def finish(self, last: ReplyLine) -> list[bytes]:
-        reason = "tool_use" if self.has_called_tools else "max_tokens" if last.done_reason == "length" else "end_turn"
-        usage = {"input_tokens": last.prompt_eval_count or 0, "output_tokens": last.eval_count or 0}
-        return [
-            *self._close(),
-            _named("message_delta", delta={"stop_reason": reason}, usage=usage),
-            _named("message_stop"),
+    def whole(self, answer: ReplyLine) -> Json:
+        self.has_called_tools = bool(answer.calls)
+        said = [
+            {"type": kind, kind: text} for kind, text in (("thinking", answer.thought), ("text", answer.text)) if text
         ]
+        return self._message(
+            [*said, *map(_tool_use, answer.calls)] or None, _usage(answer), stop_reason=self._reason(answer)
+        )
 
     def fail(self, message: str) -> list[bytes]:
         return [_named("error", error={"type": "api_error", "message": message})]
