@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+f9233e2
+version: 0.2.0+58c7760
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -5227,9 +5227,11 @@ class Ledger(Stored):
 
 class ConversationState(Document):
     lesson: Lesson | None = None
-    # The rung that its prompts have needed, and Ollama's token count over ours, which is 1 until one was counted.
+    # The rung that its prompts have needed, and Ollama's token count over ours.
     context: int = 0
     token_ratio: float = 1.0
+    # Whether that ratio has been seen.
+    is_counted: bool = False
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
     # How many messages the user had sent by then, or 0 if unknown.
@@ -8181,6 +8183,10 @@ def _leeway(view: ModelView) -> Leeway:
     return Leeway.LONGER if request.leeway is not Leeway.NONE and view.is_asked_context_known else Leeway.NONE
 
 
+def _has_leeway(view: ModelView) -> bool:
+    return view.may_grow or _leeway(view) is not Leeway.NONE
+
+
 def is_shortened(view: ModelView, placement: Placement) -> bool:
     """Whether Ollama might cut what it would have kept under the context that was asked for."""
     may_be_shorter = placement.context < view.asked_context or not view.is_asked_context_known
@@ -8216,7 +8222,10 @@ def starting_options(
     """Those of the placement in force if its context will do, and otherwise those that were asked for."""
     if view.request.rung:
         return _on_the_ladder(view, options, current, ceiling)
-    if not current or (_leeway(view) is Leeway.NONE and not (view.may_grow and current.is_grown)):
+    if not current or not _has_leeway(view):
+        return options
+    # Ollama's default may well be longer.
+    if not (view.is_asked_context_known or current.is_grown) and current.context < view.request.needed_context:
         return options
     if current.context < _needed_context(view):
         return _with(view, options, view.asked_context)
@@ -8240,14 +8249,15 @@ def asks_for_ever_more(situation: Situation) -> bool:
     return running.context < asked < next_rung(asked - 1, sizing.pricing.profile.trained_context)
 
 
-def may_outgrow(situation: Situation, context: int) -> bool:
-    """Whether a longer context is worth a thought. A guess at a prompt's length is no reason for a reload."""
+def context_to_grow_to(situation: Situation) -> int:
+    """0 unless the request calls for more than Ollama's default. A guess at its length is no reason for a reload."""
     view, request = situation.view, situation.view.request
     if not view.may_grow or situation.is_background_work or situation.setback:
-        return False
+        return 0
     is_loaded_anyway = not situation.kept or situation.must_change
-    is_likely_to = view.is_asked_context_known and request.prompt_tokens > context
-    return request.needed_context > context or (is_loaded_anyway and is_likely_to)
+    guessed_tokens = request.prompt_tokens if is_loaded_anyway and view.is_asked_context_known else 0
+    tokens = max(request.needed_context, guessed_tokens)
+    return tokens if tokens > view.asked_context else 0
 
 
 def longer_contexts(situation: Situation, is_lavish: bool) -> range:
@@ -8273,8 +8283,7 @@ def options_to_try(situation: Situation) -> Iterator[RunnerOptions]:
     """Those that the request starts with, and then from the longest other context down."""
     view, sizing = situation.view, situation.sizing
     yield situation.options
-    has_leeway = view.may_grow or _leeway(view) is not Leeway.NONE
-    if not (sizing and has_leeway) or (situation.is_background_work and not situation.must_change):
+    if not (sizing and _has_leeway(view)) or (situation.is_background_work and not situation.must_change):
         return
     asked, least = view.asked_context, max(_needed_context(view), _context_in_use(view))
     longer = [next_rung(asked - 1, sizing.pricing.profile.trained_context)] if asks_for_ever_more(situation) else []
@@ -8322,7 +8331,7 @@ from functools import partial
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.constraints import grows_for_free
-from gpu_scaler.core.planner.contexts import longer_contexts, may_outgrow, options_to_try, with_context
+from gpu_scaler.core.planner.contexts import context_to_grow_to, longer_contexts, options_to_try, with_context
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
@@ -8360,7 +8369,7 @@ def candidates(situation: Situation, is_possible: IsPossible) -> Iterator[Plan]:
             is_whole = (plan.layers >= situation.allowed_layers and is_possible(plan) for plan in plans)
             if options != situation.options and any(is_whole):
                 break
-        if may_outgrow(situation, situation.view.asked_context):
+        if context_to_grow_to(situation):
             yield from _with_more_context(situation, start, is_possible)
     if awaited := situation.awaited:
         yield replace(_with_nobody_gone(situation), way=Way.OWN_FIT, layers=awaited.layers, awaited=awaited)
@@ -8911,7 +8920,7 @@ SOURCES["gpu_scaler.core.planner.price"] = r'''
 
 from collections.abc import Callable
 
-from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, context_to_grow_to
 from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, Costs
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Pace
@@ -9037,13 +9046,13 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
 
 
 def _outgrowing(situation: Situation, plan: Plan, costs: Costs) -> float:
-    """A prompt that is known not to fit is cut. One that may not, now or soon, costs a further load."""
-    request, context = situation.view.request, plan.sizing.context if plan.sizing else 0
-    if plan.awaited or not may_outgrow(situation, situation.view.asked_context):
+    """A prompt that does not fit is cut. The nearer one comes to that, the sooner its chat costs a further load."""
+    tokens, context = context_to_grow_to(situation), plan.sizing.context if plan.sizing else 0
+    if plan.awaited or not tokens:
         return 0
-    if request.needed_context > context:
-        return _CUT_SECONDS * (2 - context / request.needed_context)
-    return min(2, request.prompt_tokens / context) * (costs.load_seconds + costs.reading_seconds(plan.layers, None))
+    if tokens > context:
+        return _CUT_SECONDS * (2 - context / tokens)
+    return tokens / context * costs.move_seconds(plan.layers, plan.num_gpu)
 
 
 def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) -> float:
@@ -9087,7 +9096,7 @@ from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
 from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
-from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow, options_to_try
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, context_to_grow_to, options_to_try
 from gpu_scaler.core.planner.price import seconds_of
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 
@@ -9153,7 +9162,7 @@ def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
     takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
-    if plan.sizing and may_outgrow(situation, plan.sizing.context):
+    if plan.sizing and context_to_grow_to(situation) > plan.sizing.context:
         return False
     return (
         bool(situation.setback)
@@ -14850,6 +14859,10 @@ class Conversation:
     def token_ratio(self) -> float:
         return self._stored.token_ratio
 
+    @property
+    def is_counted(self) -> bool:
+        return self._stored.is_counted
+
     async def remember(self, request: Request, lesson: Lesson | None, guessed_tokens: int, counted_tokens: int) -> None:
         """The tokens are 0 unless the whole prompt was counted."""
         is_telling = min(guessed_tokens, counted_tokens) >= _LEAST_TELLING_TOKENS
@@ -14858,8 +14871,9 @@ class Conversation:
 
         def change(stored: ConversationState) -> None:
             stored.lesson, stored.context, stored.token_ratio = lesson or stored.lesson, context, ratio
+            stored.is_counted |= is_telling
 
-        if lesson or (context, ratio) != (self.context, self.token_ratio):
+        if lesson or (context, ratio) != (self.context, self.token_ratio) or (is_telling and not self.is_counted):
             await self._store.update(self._key, ConversationState, change)
 
 
@@ -15225,7 +15239,10 @@ class ContextGuard:
         # A reply that cannot be stopped on the way gets its room beforehand.
         least_tokens = 1 if can_go_on else limit if 0 < limit < 4 * REPLY_TOKENS else USUAL_REPLY_TOKENS
         tokens = self._request.prompt_tokens * 9 // 8 + self.said_tokens
-        is_tight = tokens + max(least_tokens, min(limit or REPLY_TOKENS, REPLY_TOKENS)) > self._placement.context
+        is_guess_trusted = self._conversation.is_counted or self._sure_room_tokens >= REPLY_TOKENS
+        is_tight = not is_guess_trusted or self._placement.context - tokens < max(
+            least_tokens, min(limit or REPLY_TOKENS, REPLY_TOKENS)
+        )
         if is_counted := is_tight or self._is_guess_spent or await self._is_shortened():
             counting, payload = await self._for_counting(payload)
             counted = await count(replace(attempt, payload=counting))
@@ -15442,6 +15459,8 @@ class Placer:
         self._asked, self._executor, self.server = asked, executor, executor.server
         # None unless a request with a prompt has been placed from here.
         self.guard: ContextGuard | None = None
+        # Those that a `serve` has for the client.
+        self.headers: Mapping[str, str] = {}
 
     async def place(self) -> None:
         """Raises UpstreamError if the request is refused or its probe fails."""
@@ -16615,8 +16634,8 @@ WHERE_THE_KEY_IS = (
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"
-# Beside that field: the lines that a user who hides status lines is shown too.
-WARNINGS_FIELD = "gpu_scaler_warnings"
+# Beside that field: the lines that a user who hides status lines is shown too, and the headers for a direct client.
+WARNINGS_FIELD, HEADERS_FIELD = "gpu_scaler_warnings", "gpu_scaler_headers"
 OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
 
 
@@ -16633,6 +16652,8 @@ class Asker:
     wants_status_lines: bool = False
     message_number: int = 0
     wants_warnings: bool = False
+    # Open WebUI hands the function a whole answer without its headers.
+    wants_headers: bool = False
 
 
 @dataclass(frozen=True)
@@ -16741,6 +16762,7 @@ from gpu_scaler.service.machine import Server
 from gpu_scaler.service.placer import RESTART_SECONDS, Asked, Placer
 from gpu_scaler.service.protocol import (
     FORECAST,
+    HEADERS_FIELD,
     HELLO,
     ORDERS,
     OWN_FIELD,
@@ -16901,6 +16923,7 @@ class RemotePlacer(Placer):
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
             wants_warnings=self._executor.tell is not None,
+            wants_headers=self._executor.tell is None,
         )
         return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
 
@@ -16910,6 +16933,7 @@ class RemotePlacer(Placer):
         return is_own
 
     async def show_lines_in(self, answer: dict[str, Any]) -> None:
+        self.headers = dict(answer.pop(HEADERS_FIELD, self.headers))
         if tell := self._executor.tell:
             with failing_open("cannot show a status line"):
                 for line in answer.pop(OWN_FIELD, ()):
@@ -17971,7 +17995,7 @@ class Job:
             if placement and self.placer.acts
             else {}
         )
-        return headers | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
+        return headers | dict(self.placer.headers) | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""
@@ -21076,8 +21100,7 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
             if line and attempt.is_capped and b'"length"' in line:
-                with suppress(AnswerError):
-                    check_end(attempt, parsed(line, ReplyLine))
+                await _stop_at_the_cap(job, attempt, line)
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
@@ -21087,6 +21110,15 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
                 job.end(last)
             for piece in shown:
                 yield piece
+
+
+async def _stop_at_the_cap(job: Job, attempt: Attempt, line: bytes) -> None:
+    """A cap that went by too low a guess has come too late."""
+    with suppress(AnswerError):
+        said = parsed(line, ReplyLine)
+        if said.done_reason == "length":
+            await note_length(job, said.prompt_eval_count, said.eval_count)
+        check_end(attempt, said)
 
 
 async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> Attempt:
@@ -22783,6 +22815,7 @@ from gpu_scaler.ollama.routes import (
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
+from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
 from gpu_scaler.service.retry import SendStreamed, SendWhole, lines_from, note_length, streamed_reply, whole_reply
 
@@ -22876,9 +22909,12 @@ class CompatibleCall:
         is_changed = placed is not job.payload or placed.get("truncate") is False
         return self._can_be_carried and job.placer.acts and is_changed
 
-    async def _preload(self, job: Job) -> None:
+    async def _ready_to_pass(self, job: Job) -> Attempt:
+        """A `serve` is told who is asking."""
         if not self._can_be_carried:
             await job.preload()
+        asker = job.placer.placed_payload().get(OWN_FIELD)
+        return replace(self._asked, payload={**self._asked.payload, OWN_FIELD: asker}) if asker else self._asked
 
     async def whole(self, job: Job, send: SendWhole, failure: Failure | None) -> tuple[dict[str, Any], ReplyLine]:
         """The answer in the client's protocol, and what is known of it in Ollama's. The caller ends the job."""
@@ -22889,8 +22925,7 @@ class CompatibleCall:
             self.is_carried = self._needs_carrying(job, attempt.payload)
             if self.is_carried:
                 return await send(attempt)
-            await self._preload(job)
-            passed = await send(self._asked)
+            await job.placer.show_lines_in(passed := await send(await self._ready_to_pass(job)))
             return self._tokens_in(passed).model_dump(exclude_none=True)
 
         await self._begin(job)
@@ -22940,8 +22975,7 @@ class CompatibleCall:
     async def _as_it_came(
         self, job: Job, send: SendStreamed, dialect: Dialect
     ) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
-        await self._preload(job)
-        async with aclosing(_whole_events(lines_from(job, send, self._asked))) as events:
+        async with aclosing(_whole_events(lines_from(job, send, await self._ready_to_pass(job)))) as events:
             async for event in events:
                 if not dialect.has_begun:
                     dialect.has_begun = True
@@ -23407,5 +23441,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+f9233e2")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+58c7760")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -1,5 +1,6 @@
-"""Context goes before layers, and nothing is ever cut for it."""
+"""The context goes before layers and grows with a chat, and nothing is cut in silence."""
 
+import asyncio
 import json
 import math
 import random
@@ -13,7 +14,7 @@ from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply
 from gpu_scaler.service.retry import streamed_reply, whole_reply
 from rig.card import GIB, MIB, Card
-from rig.scripted import LATER, MODEL, Exporter, ScriptedOllama
+from rig.scripted import LATER, MODEL, NO_RAM, Exporter, ScriptedOllama
 from rig.service import replies_recorded, service_for
 
 TOO_LONG = "the prompt is longer than the context length currently available to the model"
@@ -24,7 +25,7 @@ TOKENS_IN_A_WORD = 250
 class Cutting(ScriptedOllama):
     """As Ollama does, it cuts a prompt that is too long unless it is told not to, and shifts a full context."""
 
-    characters_per_token = 4
+    characters_per_token, counts, was_cut = 4, False, False
 
     def __init__(self, card):
         super().__init__(card, "llama-3b", LATER)
@@ -38,10 +39,14 @@ class Cutting(ScriptedOllama):
         said = len(begun[0].split()) if begun else 0
         prompt_tokens = math.ceil(len(asked) / self.characters_per_token) + said * TOKENS_IN_A_WORD
         if prompt_tokens >= runner.context and body.get("truncate") is False:
-            return web.json_response({"error": TOO_LONG}, status=400)
+            counted = f"request ({prompt_tokens} tokens) exceeds the available context size ({runner.context} tokens)"
+            return web.json_response({"error": counted if self.counts else TOO_LONG}, status=400)
         left_tokens = (self.reply_words - said) * TOKENS_IN_A_WORD
-        tokens = min(left_tokens, body["options"].get("num_predict", left_tokens))
+        tokens = min(left_tokens, body.get("options", {}).get("num_predict", left_tokens))
         self.cuts += prompt_tokens + tokens > runner.context
+        # What an earlier attempt has streamed stays in the reply.
+        was_cut_before = self.was_cut and body.get("stream") is not False
+        self.was_cut = was_cut_before or (tokens > 1 and prompt_tokens + tokens > runner.context)
         words = [f" w{number}" for number in range(said, said + tokens // TOKENS_IN_A_WORD)]
         end = {"done": True, "done_reason": "length" if tokens < left_tokens else "stop", "eval_count": tokens}
         end |= {"prompt_eval_count": min(prompt_tokens, runner.context)}
@@ -52,10 +57,15 @@ class Cutting(ScriptedOllama):
         return web.Response(text="".join(json.dumps(line) + "\n" for line in lines))
 
 
-async def answer(service, payload):
+async def answer(service, payload, told=None):
     """The words, and why it ended."""
     client = service.server.client
-    job = service.runtime.job(service.valves, service.server, payload, Origin(conversation="c", leeway=CHAT.leeway))
+
+    async def warn(line):
+        (told if told is not None else []).append(line)
+
+    origin = Origin(conversation="c", leeway=CHAT.leeway, warn=warn)
+    job = service.runtime.job(service.valves, service.server, payload, origin)
     try:
         assert await job.begin()
         if payload["stream"]:
@@ -128,3 +138,62 @@ async def test_a_client_that_forbids_cutting_gets_its_error_only_at_its_own_cont
         with pytest.raises(UpstreamError, match="longer than the context"):
             await answer(service, chat(" " * 200_000, num_ctx=32_768) | {"truncate": False})
     assert ollama.runners[MODEL].context == 32_768
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_each_prompt_is_read_whole_or_reported_as_cut(ollama, seed):
+    rng, outcomes = random.Random(seed), set()
+    valves = rng.choice([{}, {}, {"grow_context": True}, {"flexible_context": False}]) | {"cooldown_seconds": 0}
+    ollama.counts = seed % 2 == 0
+    async with service_for(ollama.url, ollama.exporter if seed % 4 else None, **valves) as service:
+        for _ in range(16):
+            ollama.card.set(other=rng.choice([0, 0, 0, 700 * MIB]))
+            ollama.characters_per_token, ollama.reply_words = rng.choice([1, 2, 4, 8]), rng.choice([1, 1, 4, 20])
+            tokens = int(rng.choice([4096, 4096, 16_384, 150_000]) * rng.uniform(0.3, 1.3))
+            options = rng.choice([{}, {}, {}, {"num_ctx": 8192}]) | rng.choice([{}, {"num_predict": 6000}])
+            text, told = ("word " * 2 * tokens)[: tokens * ollama.characters_per_token], []
+            ollama.was_cut = False
+            said, _ = await answer(service, chat(text, rng.random() < 0.6, **options), told)
+            assert said == [f"w{n}" for n in range(ollama.reply_words)]
+            assert len(told) == ollama.was_cut, (tokens, options, told)
+            outcomes.add(ollama.was_cut)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_chat_that_fits_gets_no_further_load_however_long_it_looks(ollama, stream):
+    ollama.characters_per_token, ollama.reply_words = 4, 1
+    async with service_for(ollama.url, ollama.exporter) as service:
+        for tokens in (10, 2000, 3800):
+            await answer(service, chat("1" * 4 * tokens, stream))
+    assert (len(ollama.loads), ollama.cuts) == (1, 0)
+
+
+async def test_a_short_prompt_passes_as_it_came(ollama):
+    ollama.reply_words = 1
+    async with service_for(ollama.url, ollama.exporter) as service:
+        for _ in range(2):
+            await answer(service, chat("Hi"))
+    assert ollama.chats[-1] == chat("Hi")
+
+
+async def test_a_game_takes_a_grown_context_back_and_its_end_returns_it(ollama):
+    ollama.reply_words, ollama.counts, told = 1, True, []
+    async with service_for(ollama.url, ollama.exporter, cooldown_seconds=0) as service:
+        contexts = []
+        for game_bytes in (0, 1536 * MIB, 0):
+            ollama.card.set(other=min(game_bytes, ollama.card.get("total") - ollama.card.used))
+            await answer(service, chat("word " * 8000), told)
+            contexts.append((ollama.runners[MODEL].context > 10_000, ollama.loaded.layers))
+    assert contexts[0] == contexts[2] == (True, 29) and not contexts[1][0]
+    assert len(told) == 1
+
+
+async def test_a_grown_context_that_ram_cannot_hold_is_given_up_once(ollama):
+    ollama.reply_words, ollama.counts, told, runner_for = 1, True, [], ollama._runner_for
+    ollama._failed_load = lambda: web.json_response({"error": NO_RAM}, status=500)
+    ollama._runner_for = lambda name, body: asyncio.sleep(0) if "num_ctx" in body["options"] else runner_for(name, body)
+    async with service_for(ollama.url, ollama.exporter) as service:
+        for _ in range(2):
+            assert await answer(service, chat("word " * 8000), told) == (["w0"], "stop")
+    assert len(told) == 2 and sum("num_ctx" in each["options"] for each in ollama.chats) == 1

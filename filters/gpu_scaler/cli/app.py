@@ -213,14 +213,15 @@ def _switch(text: str | None) -> bool | None:
 
 @app.command()
 def estimate(
-    model: Annotated[
-        str,
+    models: Annotated[
+        list[str] | None,
         typer.Argument(
+            metavar="[MODEL]...",
             help="An Ollama model's name, a GGUF file or its URL, hf.co/OWNER/REPO, with or without :QUANT, or a saved "
-            "/api/show reply. Default: all that are installed.",
+            "/api/show reply. With several, it says whether they fit together. Default: all that are installed.",
             show_default=False,
         ),
-    ] = "",
+    ] = None,
     ctx: Annotated[
         str | None, typer.Option(help="Context per slot, like 32k. Default: the Modelfile's, or 4096.")
     ] = None,
@@ -275,9 +276,13 @@ def estimate(
             "main_gpu": main_gpu,
         }
         drafter = library.profile_from_file(draft) if draft else None
-        found = find_subject(model, ollama, registry, projector, adapter or [])
+        find = partial(find_subject, ollama=ollama, registry=registry, projector=projector, adapters=adapter or [])
         ask = partial(question_about, given, room, layers, drafter, SpeedFlags(gpu, ram_speed, url))
-        _print_estimate(found, ask, as_json)
+        if len(names := models or [""]) == 1:
+            return _print_estimate(find(names[0]), ask, as_json)
+        if projector or adapter:
+            raise InputError("--projector and --adapter go with one model")
+        return _print_together(names, find, ask, as_json)
 
 
 def _stated_room(vram: list[str], cards: list[str]) -> "Room | None":
@@ -288,6 +293,15 @@ def _stated_room(vram: list[str], cards: list[str]) -> "Room | None":
     if vram:
         return room_as_given([parse_size(size) for size in vram])
     return room_on_cards(cards) if cards else None
+
+
+def _print_together(
+    names: list[str], find: "Callable[[str], Subject | Shelf]", ask: "Callable[[Subject], Question]", as_json: bool
+) -> None:
+    from gpu_scaler.cli.together import questions_about, show_together, together, together_as_json
+
+    answer = together(questions_about(names, find, ask))
+    return print(json.dumps(together_as_json(answer), indent=2)) if as_json else show_together(answer)
 
 
 def _print_estimate(found: "Subject | Shelf", ask: "Callable[[Subject], Question]", as_json: bool) -> None:

@@ -38,7 +38,7 @@ from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers,
 from gpu_scaler.service.compatible import CompatibleCall
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
-from gpu_scaler.service.protocol import OWN_FIELD, WARNINGS_FIELD, Asker
+from gpu_scaler.service.protocol import HEADERS_FIELD, OWN_FIELD, WARNINGS_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
 from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from vram_estimator.units import MIB
@@ -182,7 +182,8 @@ class PlacedCall:
             self.response = await relay(self._request, self._answer)
             return self.response
         job.end(last)
-        if (own_fields := self._own_fields()) or self._is_carried:
+        own_fields = self._own_fields() | ({HEADERS_FIELD: job.headers} if self._asker.wants_headers else {})
+        if own_fields or self._is_carried:
             self._whole_body = to_json(answer | own_fields)
         return self._as_ollama_answered()
 

@@ -30,6 +30,7 @@ from gpu_scaler.ollama.routes import (
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
+from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
 from gpu_scaler.service.retry import SendStreamed, SendWhole, lines_from, note_length, streamed_reply, whole_reply
 
@@ -123,9 +124,12 @@ class CompatibleCall:
         is_changed = placed is not job.payload or placed.get("truncate") is False
         return self._can_be_carried and job.placer.acts and is_changed
 
-    async def _preload(self, job: Job) -> None:
+    async def _ready_to_pass(self, job: Job) -> Attempt:
+        """A `serve` is told who is asking."""
         if not self._can_be_carried:
             await job.preload()
+        asker = job.placer.placed_payload().get(OWN_FIELD)
+        return replace(self._asked, payload={**self._asked.payload, OWN_FIELD: asker}) if asker else self._asked
 
     async def whole(self, job: Job, send: SendWhole, failure: Failure | None) -> tuple[dict[str, Any], ReplyLine]:
         """The answer in the client's protocol, and what is known of it in Ollama's. The caller ends the job."""
@@ -136,8 +140,7 @@ class CompatibleCall:
             self.is_carried = self._needs_carrying(job, attempt.payload)
             if self.is_carried:
                 return await send(attempt)
-            await self._preload(job)
-            passed = await send(self._asked)
+            await job.placer.show_lines_in(passed := await send(await self._ready_to_pass(job)))
             return self._tokens_in(passed).model_dump(exclude_none=True)
 
         await self._begin(job)
@@ -187,8 +190,7 @@ class CompatibleCall:
     async def _as_it_came(
         self, job: Job, send: SendStreamed, dialect: Dialect
     ) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
-        await self._preload(job)
-        async with aclosing(_whole_events(lines_from(job, send, self._asked))) as events:
+        async with aclosing(_whole_events(lines_from(job, send, await self._ready_to_pass(job)))) as events:
             async for event in events:
                 if not dialect.has_begun:
                     dialect.has_begun = True

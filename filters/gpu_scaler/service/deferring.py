@@ -29,6 +29,7 @@ from gpu_scaler.service.machine import Server
 from gpu_scaler.service.placer import RESTART_SECONDS, Asked, Placer
 from gpu_scaler.service.protocol import (
     FORECAST,
+    HEADERS_FIELD,
     HELLO,
     ORDERS,
     OWN_FIELD,
@@ -189,6 +190,7 @@ class RemotePlacer(Placer):
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
             wants_warnings=self._executor.tell is not None,
+            wants_headers=self._executor.tell is None,
         )
         return {**payload, OWN_FIELD: asdict(asker)} if self.server.client.identity.speaks_our_protocol else payload
 
@@ -198,6 +200,7 @@ class RemotePlacer(Placer):
         return is_own
 
     async def show_lines_in(self, answer: dict[str, Any]) -> None:
+        self.headers = dict(answer.pop(HEADERS_FIELD, self.headers))
         if tell := self._executor.tell:
             with failing_open("cannot show a status line"):
                 for line in answer.pop(OWN_FIELD, ()):

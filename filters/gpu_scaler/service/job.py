@@ -148,7 +148,7 @@ class Job:
             if placement and self.placer.acts
             else {}
         )
-        return headers | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
+        return headers | dict(self.placer.headers) | ({CUT: cut_header(guard.cut)} if guard and guard.cut else {})
 
     def echo_of(self, payload: Mapping[str, Any]) -> str:
         """What Ollama will say again before it goes on: the text of a retry, or of a user's Continue."""

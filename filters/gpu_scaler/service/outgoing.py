@@ -53,6 +53,10 @@ class Conversation:
     def token_ratio(self) -> float:
         return self._stored.token_ratio
 
+    @property
+    def is_counted(self) -> bool:
+        return self._stored.is_counted
+
     async def remember(self, request: Request, lesson: Lesson | None, guessed_tokens: int, counted_tokens: int) -> None:
         """The tokens are 0 unless the whole prompt was counted."""
         is_telling = min(guessed_tokens, counted_tokens) >= _LEAST_TELLING_TOKENS
@@ -61,8 +65,9 @@ class Conversation:
 
         def change(stored: ConversationState) -> None:
             stored.lesson, stored.context, stored.token_ratio = lesson or stored.lesson, context, ratio
+            stored.is_counted |= is_telling
 
-        if lesson or (context, ratio) != (self.context, self.token_ratio):
+        if lesson or (context, ratio) != (self.context, self.token_ratio) or (is_telling and not self.is_counted):
             await self._store.update(self._key, ConversationState, change)
 
 

@@ -105,6 +105,8 @@ class Placer:
         self._asked, self._executor, self.server = asked, executor, executor.server
         # None unless a request with a prompt has been placed from here.
         self.guard: ContextGuard | None = None
+        # Those that a `serve` has for the client.
+        self.headers: Mapping[str, str] = {}
 
     async def place(self) -> None:
         """Raises UpstreamError if the request is refused or its probe fails."""

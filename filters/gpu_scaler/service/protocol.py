@@ -26,8 +26,8 @@ WHERE_THE_KEY_IS = (
 # In a request for a model, this field holds an `Asker`. Ollama ignores it. In a reply it holds status lines, and in
 # a streamed one it has lines of its own.
 OWN_FIELD = "gpu_scaler"
-# Beside that field: the lines that a user who hides status lines is shown too.
-WARNINGS_FIELD = "gpu_scaler_warnings"
+# Beside that field: the lines that a user who hides status lines is shown too, and the headers for a direct client.
+WARNINGS_FIELD, HEADERS_FIELD = "gpu_scaler_warnings", "gpu_scaler_headers"
 OWN_LINE = f'{{"{OWN_FIELD}"'.encode()
 
 
@@ -44,6 +44,8 @@ class Asker:
     wants_status_lines: bool = False
     message_number: int = 0
     wants_warnings: bool = False
+    # Open WebUI hands the function a whole answer without its headers.
+    wants_headers: bool = False
 
 
 @dataclass(frozen=True)

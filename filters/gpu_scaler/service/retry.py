@@ -234,8 +234,7 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
     async with aclosing(sent), aclosing(with_stalls(sent, lambda: reply.holds_text)) as lines:
         async for line in lines:
             if line and attempt.is_capped and b'"length"' in line:
-                with suppress(AnswerError):
-                    check_end(attempt, parsed(line, ReplyLine))
+                await _stop_at_the_cap(job, attempt, line)
             shown = reply.after_stall() if line is None else reply.feed(line)
             if not has_started:
                 has_started = True
@@ -245,6 +244,15 @@ async def _one_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply)
                 job.end(last)
             for piece in shown:
                 yield piece
+
+
+async def _stop_at_the_cap(job: Job, attempt: Attempt, line: bytes) -> None:
+    """A cap that went by too low a guess has come too late."""
+    with suppress(AnswerError):
+        said = parsed(line, ReplyLine)
+        if said.done_reason == "length":
+            await note_length(job, said.prompt_eval_count, said.eval_count)
+        check_end(attempt, said)
 
 
 async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Reply) -> Attempt:

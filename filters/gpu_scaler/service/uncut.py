@@ -179,7 +179,10 @@ class ContextGuard:
         # A reply that cannot be stopped on the way gets its room beforehand.
         least_tokens = 1 if can_go_on else limit if 0 < limit < 4 * REPLY_TOKENS else USUAL_REPLY_TOKENS
         tokens = self._request.prompt_tokens * 9 // 8 + self.said_tokens
-        is_tight = tokens + max(least_tokens, min(limit or REPLY_TOKENS, REPLY_TOKENS)) > self._placement.context
+        is_guess_trusted = self._conversation.is_counted or self._sure_room_tokens >= REPLY_TOKENS
+        is_tight = not is_guess_trusted or self._placement.context - tokens < max(
+            least_tokens, min(limit or REPLY_TOKENS, REPLY_TOKENS)
+        )
         if is_counted := is_tight or self._is_guess_spent or await self._is_shortened():
             counting, payload = await self._for_counting(payload)
             counted = await count(replace(attempt, payload=counting))

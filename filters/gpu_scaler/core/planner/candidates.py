@@ -7,7 +7,7 @@ from functools import partial
 
 from gpu_scaler.core.memory.series import CALM_RANGE_BYTES
 from gpu_scaler.core.planner.constraints import grows_for_free
-from gpu_scaler.core.planner.contexts import longer_contexts, may_outgrow, options_to_try, with_context
+from gpu_scaler.core.planner.contexts import context_to_grow_to, longer_contexts, options_to_try, with_context
 from gpu_scaler.core.planner.situation import LONGEST_WAIT_SECONDS, Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Cause
 from gpu_scaler.core.state.observation import Occupant
@@ -45,7 +45,7 @@ def candidates(situation: Situation, is_possible: IsPossible) -> Iterator[Plan]:
             is_whole = (plan.layers >= situation.allowed_layers and is_possible(plan) for plan in plans)
             if options != situation.options and any(is_whole):
                 break
-        if may_outgrow(situation, situation.view.asked_context):
+        if context_to_grow_to(situation):
             yield from _with_more_context(situation, start, is_possible)
     if awaited := situation.awaited:
         yield replace(_with_nobody_gone(situation), way=Way.OWN_FIT, layers=awaited.layers, awaited=awaited)

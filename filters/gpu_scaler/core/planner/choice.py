@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_scaler.core.planner.candidates import candidates, unchanged
 from gpu_scaler.core.planner.constraints import FOR_A_WAIT, LEAST_SHARE, LIMITS, RESTRAINTS, Constraint
-from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow, options_to_try
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, context_to_grow_to, options_to_try
 from gpu_scaler.core.planner.price import seconds_of
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 
@@ -73,7 +73,7 @@ def _cannot_be_bettered(situation: Situation, plan: Plan) -> bool:
     """Most requests end here, and cost no search."""
     takes_from_others = (plan.displaced and situation.is_small_job) or plan.spilled_bytes()
     is_whole = plan.layers >= situation.allowed_layers
-    if plan.sizing and may_outgrow(situation, plan.sizing.context):
+    if plan.sizing and context_to_grow_to(situation) > plan.sizing.context:
         return False
     return (
         bool(situation.setback)

@@ -37,6 +37,10 @@ def _leeway(view: ModelView) -> Leeway:
     return Leeway.LONGER if request.leeway is not Leeway.NONE and view.is_asked_context_known else Leeway.NONE
 
 
+def _has_leeway(view: ModelView) -> bool:
+    return view.may_grow or _leeway(view) is not Leeway.NONE
+
+
 def is_shortened(view: ModelView, placement: Placement) -> bool:
     """Whether Ollama might cut what it would have kept under the context that was asked for."""
     may_be_shorter = placement.context < view.asked_context or not view.is_asked_context_known
@@ -72,7 +76,10 @@ def starting_options(
     """Those of the placement in force if its context will do, and otherwise those that were asked for."""
     if view.request.rung:
         return _on_the_ladder(view, options, current, ceiling)
-    if not current or (_leeway(view) is Leeway.NONE and not (view.may_grow and current.is_grown)):
+    if not current or not _has_leeway(view):
+        return options
+    # Ollama's default may well be longer.
+    if not (view.is_asked_context_known or current.is_grown) and current.context < view.request.needed_context:
         return options
     if current.context < _needed_context(view):
         return _with(view, options, view.asked_context)
@@ -96,14 +103,15 @@ def asks_for_ever_more(situation: Situation) -> bool:
     return running.context < asked < next_rung(asked - 1, sizing.pricing.profile.trained_context)
 
 
-def may_outgrow(situation: Situation, context: int) -> bool:
-    """Whether a longer context is worth a thought. A guess at a prompt's length is no reason for a reload."""
+def context_to_grow_to(situation: Situation) -> int:
+    """0 unless the request calls for more than Ollama's default. A guess at its length is no reason for a reload."""
     view, request = situation.view, situation.view.request
     if not view.may_grow or situation.is_background_work or situation.setback:
-        return False
+        return 0
     is_loaded_anyway = not situation.kept or situation.must_change
-    is_likely_to = view.is_asked_context_known and request.prompt_tokens > context
-    return request.needed_context > context or (is_loaded_anyway and is_likely_to)
+    guessed_tokens = request.prompt_tokens if is_loaded_anyway and view.is_asked_context_known else 0
+    tokens = max(request.needed_context, guessed_tokens)
+    return tokens if tokens > view.asked_context else 0
 
 
 def longer_contexts(situation: Situation, is_lavish: bool) -> range:
@@ -129,8 +137,7 @@ def options_to_try(situation: Situation) -> Iterator[RunnerOptions]:
     """Those that the request starts with, and then from the longest other context down."""
     view, sizing = situation.view, situation.sizing
     yield situation.options
-    has_leeway = view.may_grow or _leeway(view) is not Leeway.NONE
-    if not (sizing and has_leeway) or (situation.is_background_work and not situation.must_change):
+    if not (sizing and _has_leeway(view)) or (situation.is_background_work and not situation.must_change):
         return
     asked, least = view.asked_context, max(_needed_context(view), _context_in_use(view))
     longer = [next_rung(asked - 1, sizing.pricing.profile.trained_context)] if asks_for_ever_more(situation) else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpu_scaler.core.planner.contexts import asks_for_ever_more, may_outgrow
+from gpu_scaler.core.planner.contexts import asks_for_ever_more, context_to_grow_to
 from gpu_scaler.core.planner.costs import CHAT_TOKENS, SMALL_JOB_TOKENS, USUAL_REPLY_TOKENS, Costs
 from gpu_scaler.core.planner.situation import Plan, Situation, Way
 from gpu_scaler.core.state.ledger import Pace
@@ -128,13 +128,13 @@ def _undoing(situation: Situation, plan: Plan, costs: Costs) -> float:
 
 
 def _outgrowing(situation: Situation, plan: Plan, costs: Costs) -> float:
-    """A prompt that is known not to fit is cut. One that may not, now or soon, costs a further load."""
-    request, context = situation.view.request, plan.sizing.context if plan.sizing else 0
-    if plan.awaited or not may_outgrow(situation, situation.view.asked_context):
+    """A prompt that does not fit is cut. The nearer one comes to that, the sooner its chat costs a further load."""
+    tokens, context = context_to_grow_to(situation), plan.sizing.context if plan.sizing else 0
+    if plan.awaited or not tokens:
         return 0
-    if request.needed_context > context:
-        return _CUT_SECONDS * (2 - context / request.needed_context)
-    return min(2, request.prompt_tokens / context) * (costs.load_seconds + costs.reading_seconds(plan.layers, None))
+    if tokens > context:
+        return _CUT_SECONDS * (2 - context / tokens)
+    return tokens / context * costs.move_seconds(plan.layers, plan.num_gpu)
 
 
 def _relying_on_an_untried_card(situation: Situation, plan: Plan, costs: Costs) -> float:

@@ -445,9 +445,11 @@ class Ledger(Stored):
 
 class ConversationState(Document):
     lesson: Lesson | None = None
-    # The rung that its prompts have needed, and Ollama's token count over ours, which is 1 until one was counted.
+    # The rung that its prompts have needed, and Ollama's token count over ours.
     context: int = 0
     token_ratio: float = 1.0
+    # Whether that ratio has been seen.
+    is_counted: bool = False
     # The slow placement that its user was last told of. Empty if the model was last known to run at full speed.
     told: str = ""
     # How many messages the user had sent by then, or 0 if unknown.
