@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+58c7760
+version: 0.2.0+58e9ea3
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -136,6 +136,11 @@ class Symptom(Enum):
     KILLED = auto()
     UNSUITABLE_DRIVER = auto()
     CANNOT_CONTINUE = auto()
+    # Ollama's own queue is full.
+    BUSY = auto()
+    # The request is to wait in line again: for somebody who goes first, or until a game has ended.
+    RECALLED = auto()
+    DEFERRED = auto()
 
 
 @dataclass(frozen=True)
@@ -283,6 +288,7 @@ _SYMPTOMS = {
     Symptom.LOOP: re.compile("token repeat limit reached"),
     Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
     Symptom.UNSUITABLE_DRIVER: re.compile("|".join(_CLUES[_UNSUITABLE_DRIVER][1:])),
+    Symptom.BUSY: re.compile("maximum pending requests exceeded"),
     Symptom.KILLED: re.compile(_KILLED),
 }
 
@@ -4100,6 +4106,47 @@ def keys_meant_by(address: str) -> tuple[str, ...]:
     return (server_key(address),) if parts.port else (server_key(with_usual_port), server_key(address))
 '''
 
+SOURCES["gpu_scaler.core.settings.priorities"] = r'''
+"""The classes of work, and how a header or a valve names them."""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+
+from gpu_scaler.core.settings.names import quoted
+from vram_estimator.units import InputError
+
+PRIORITY_HEADER = "X-GPU-Scaler-Priority"
+
+
+class Priority(IntEnum):
+    """The lowest goes first."""
+
+    PERSON = 0
+    # A title, or a few documents. It is too small to have to wait for a game.
+    TASK = 1
+    BATCH = 2
+
+
+_WORDS = dict.fromkeys(("person", "interactive", "high"), Priority.PERSON)
+_WORDS |= dict.fromkeys(("background", "batch", "low"), Priority.BATCH)
+
+
+def parse_priority(text: str) -> Priority:
+    if (priority := _WORDS.get(text.strip().lower())) is None:
+        raise InputError(f"{quoted(text.strip())} is no priority; write person or background")
+    return priority
+
+
+@lru_cache(maxsize=4)
+def parse_priorities(text: str) -> tuple[tuple[str, Priority], ...]:
+    """Each name in small letters."""
+    entries = [entry.rpartition("=") for entry in re.split(r"[;,\n]", text) if entry.strip()]
+    if nameless := [word for name, _, word in entries if not name.strip()]:
+        raise InputError(f"{quoted(nameless[0].strip())} is no rule; write it like tagger = background")
+    return tuple((name.strip().lower(), parse_priority(word)) for name, _, word in entries)
+'''
+
 SOURCES["gpu_scaler.core.settings.typed_values"] = r'''
 """Valves as people type them. Open WebUI hides why it refuses a value, so a mistake is saved, and reported on use."""
 
@@ -4317,6 +4364,7 @@ from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gpu_scaler.core.memory.model import USUAL_LIMIT_PERCENT
 from gpu_scaler.core.settings.names import keys_meant_by, model_key, with_logins_escaped
+from gpu_scaler.core.settings.priorities import Priority, parse_priorities
 from gpu_scaler.core.settings.typed_values import (
     ADVANCED,
     LenientValves,
@@ -4363,6 +4411,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "fit_target": _parse_fit_target,
     "image_server": _parse_image_server,
     "preferred_servers": _parse_servers,
+    "priorities": parse_priorities,
 }
 
 
@@ -4427,6 +4476,13 @@ class AdminValves(LenientValves):
         title="Preferred servers",
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
+    )
+    priorities: str = Field(
+        default="",
+        max_length=4000,
+        title="Priorities",
+        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
+        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
     )
     scaling_start: float = _number(
         default=USUAL_LIMIT_PERCENT,
@@ -4602,6 +4658,10 @@ class AdminValves(LenientValves):
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def priority_rules(self) -> tuple[tuple[str, Priority], ...]:
+        return parse_priorities(self.priorities)
 
     @property
     def hidden_settings(self) -> str:
@@ -5334,6 +5394,8 @@ class Request:
     asks_for_a_keep_alive: bool = False
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
+    # It waits for a game to end, unless its model is whole beside that.
+    is_a_batch: bool = False
 
     def options_under(self, description: Description) -> RunnerOptions:
         """The user's, over the Modelfile's."""
@@ -5401,12 +5463,19 @@ class Observation:
     survey: Survey | None = None
     # The occupants that this request has asked to leave. One that is still there is answering somebody else.
     asked_to_leave: frozenset[str] = frozenset()
+    # By request, the server for which it waits in this worker's line.
+    waiting: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def listed_bytes(self) -> int:
         """About what Ollama's models hold."""
         rows = (row for listing in self.listings.values() for row in listing if row.vram_bytes)
         return sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+
+    @property
+    def listed_models(self) -> set[tuple[str, str]]:
+        """Each with its server, under all its names."""
+        return {(server, name) for server, rows in self.listings.items() for row in rows for name in row.names}
 
     @property
     def is_overflowing(self) -> bool:
@@ -5556,6 +5625,8 @@ class Entry(Stored):
     times: int = 1
     # Somebody did not get their reply or their image.
     is_a_loss: bool = False
+    # For a wait in line, the longest.
+    waited_seconds: float = 0
 
 
 class Rate(Stored):
@@ -5606,7 +5677,10 @@ def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
     joined: dict[tuple[float, str, str, str], Entry] = {}
     for entry in entries:
         earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
+        if earlier:
+            longest = max(entry.waited_seconds, earlier.waited_seconds)
+            entry = entry.model_copy(update={"times": entry.times + earlier.times, "waited_seconds": longest})
+        joined[key] = entry
     return list(joined.values())
 
 
@@ -7331,16 +7405,19 @@ def size_of(payload: Mapping[str, Any]) -> PromptSize:
     messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     texts += [str(payload.get(part) or "") for part in ("system", "suffix", "template")]
-    text = "".join(texts) + json.dumps(payload.get("tools") or "")
+    texts.append(json.dumps(payload.get("tools") or ""))
+    characters, others, size_bytes = sum(map(len, texts)), 0, 0
     # Python's other threads stand still during one search, so a long text is searched in parts.
-    parts = [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
-    others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
+    for part in (
+        text[start : start + _PART_CHARACTERS] for text in texts for start in range(0, len(text), _PART_CHARACTERS)
+    ):
+        others, size_bytes = others + len(_LATIN_WORDS.sub("", part)), size_bytes + len(part.encode(errors="replace"))
     pictures, earlier_tokens = pictures_in(payload), len(payload.get("context") or ())
     frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures
     most_frame_tokens = _MOST_FRAME_TOKENS + _MOST_MESSAGE_TOKENS * len(messages) + _MOST_IMAGE_TOKENS * pictures
     return PromptSize(
-        int((len(text) - others) / 3.5) + others + frame_tokens + earlier_tokens,
-        sum(len(part.encode(errors="replace")) for part in parts) + most_frame_tokens + earlier_tokens,
+        int((characters - others) / 3.5) + others + frame_tokens + earlier_tokens,
+        size_bytes + most_frame_tokens + earlier_tokens,
     )
 
 
@@ -9579,6 +9656,92 @@ def state_in_words(placement: Placement, explanation: Explanation) -> str:
     return f"{explanation.reason}: {said}" if explanation.reason else said[0].upper() + said[1:]
 '''
 
+SOURCES["gpu_scaler.core.queue.clients"] = r'''
+"""Telling people from background work: by what is stated, by what is known, and otherwise by what a client does."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from gpu_scaler.core.settings.names import model_key
+from gpu_scaler.core.settings.priorities import Priority
+
+# Nobody has more than this many questions out at once, or asks again this soon after each answer for long.
+_MOST_OUT = 4
+_PAUSE_SECONDS, _LEAST_LOOP_REPLIES, _LEAST_LOOP_SECONDS = 3, 3, 5
+_HALF_LIFE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Caller:
+    # It stands for all that tells one client from another, and gives none of that away.
+    name: str
+    priority: Priority = Priority.PERSON
+    # Otherwise its behaviour can show it to be a batch.
+    is_known: bool = False
+    # By a header or a setting, which nothing else overrules.
+    is_stated: bool = False
+
+    def stated(self, priority: Priority | None) -> "Caller":
+        """A title stays behind its chat."""
+        if priority is None or self.is_stated or (priority is Priority.PERSON and self.priority is Priority.TASK):
+            return self
+        return replace(self, priority=priority, is_known=True, is_stated=True)
+
+    def under(self, rules: Iterable[tuple[str, Priority]], model: str, labels: Iterable[str]) -> "Caller":
+        """A rule for the client goes before one for the model. It names a label, or a program in a user agent."""
+        words = {word for label in labels for word in (label.lower(), *label.lower().replace("/", " ").split())}
+        matches = [priority for name, priority in rules if name in words]
+        matches += [priority for name, priority in rules if model_key(name) == model_key(model)]
+        return self.stated(next(iter(matches), None))
+
+
+def name_for(*signs: object) -> str:
+    return hashlib.sha256(repr(signs).encode()).hexdigest()[:16]
+
+
+@dataclass
+class Habits:
+    """What one client has lately done with one model."""
+
+    # When one of its requests last had the card.
+    served_at: float
+    out: int = 0
+    usual_seconds: float = 0
+    _used_seconds: float = 0
+    _used_at: float = 0
+    # Since it last paused: its whole replies, their seconds, and the seconds between them.
+    _replies: int = 0
+    _busy_seconds: float = 0
+    _idle_seconds: float = 0
+    _has_flooded: bool = False
+
+    @property
+    def is_a_batch(self) -> bool:
+        is_looping = self._replies >= _LEAST_LOOP_REPLIES and self._busy_seconds >= _LEAST_LOOP_SECONDS
+        return self._has_flooded or (is_looping and self._busy_seconds > self._idle_seconds)
+
+    def used_seconds(self, now: float) -> float:
+        """Of the card, with earlier ones counting for less."""
+        return self._used_seconds * float(0.5 ** (max(0, now - self._used_at) / _HALF_LIFE_SECONDS))
+
+    def note_request(self, now: float) -> None:
+        if not self.out:
+            self._idle_seconds += now - self.served_at
+            if now - self.served_at > _PAUSE_SECONDS:
+                self._replies, self._busy_seconds, self._idle_seconds, self._has_flooded = 0, 0, 0, False
+            self.served_at = now
+        self.out += 1
+        self._has_flooded |= self.out > _MOST_OUT
+
+    def note_use(self, seconds: float, is_whole: bool, now: float) -> None:
+        """A request that is given up is no part of a loop: autocomplete and impatient people do that."""
+        self._used_seconds, self._used_at, self.served_at = self.used_seconds(now) + seconds, now, now
+        if is_whole:
+            self._replies, self._busy_seconds = self._replies + 1, self._busy_seconds + seconds
+            self.usual_seconds = 0.7 * self.usual_seconds + 0.3 * seconds if self.usual_seconds else seconds
+'''
+
 SOURCES["gpu_scaler.core.steps.records"] = r'''
 """What was decided and what happened, as values. The status line, the log and the history all print these."""
 
@@ -9802,6 +9965,20 @@ class Waited:
 
 
 @dataclass(frozen=True)
+class Queued:
+    """A request has ended that stood in line."""
+
+    seconds: float
+    is_a_persons: bool
+    yields: int
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        who = "A person" if self.is_a_persons else "Background work"
+        return f"{who} waited in line{', after making way in mid-reply' if self.yields else ''}"
+
+
+@dataclass(frozen=True)
 class Replied:
     placement: Placement
     tokens: int
@@ -9812,7 +9989,7 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Queued | Replied
 Record = Decided | Noted | Cut | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 
@@ -10076,6 +10253,23 @@ class Evict:
 
 
 @dataclass(frozen=True)
+class Interrupt:
+    """Have these requests stop and wait in line again, as far as they can and that is worth it."""
+
+    request_ids: frozenset[str]
+    # How long the job takes that wants their memory. None for a game or a release.
+    job_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Defer:
+    """Have the request wait in line again, and rest a while."""
+
+    # It follows "waits for".
+    what: str
+
+
+@dataclass(frozen=True)
 class Prepare:
     """Unload the request's own model. `Prepared` follows."""
 
@@ -10109,7 +10303,7 @@ class Refuse:
     reason: str
 
 
-Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+Effect = Wait | AskTenants | Evict | Interrupt | Defer | Prepare | Preload | BringBackPins | Refuse
 
 
 @dataclass(frozen=True)
@@ -11246,11 +11440,11 @@ from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.choice import Choice, choose
 from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
 from gpu_scaler.core.planner.situation import Situation, Way
-from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
-from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
+from gpu_scaler.core.steps.events import AskTenants, Defer, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
 from gpu_scaler.core.steps.records import Audience, Decided, Noted
@@ -11308,6 +11502,9 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         outcome = carry_out(Choice(situation, [choice.unchanged._replace(objection=None)]))
         note_weighing(choice)
         return replace(outcome, records=(record,))
+    if _waits_for_a_game(choice):
+        view.ledger.holds.pop(view.request.id, None)
+        return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
@@ -11317,6 +11514,14 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
     view.ledger.holds.pop(view.request.id, None)
     line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _waits_for_a_game(choice: Choice) -> bool:
+    """A batch that is not wholly on the GPU would take the CPU that the game needs. An admin's release needs none."""
+    situation, orders = choice.situation, holds_of(choice.situation.view.ledger, HoldKind.ORDER)
+    is_playing = any(hold.size_bytes for owner, hold in orders.items() if owner != BY_HAND)
+    is_whole = choice.best is not None and choice.best.plan.layers >= situation.allowed_layers
+    return situation.view.request.is_a_batch and is_playing and not is_whole
 
 
 def _would_use_more_memory(choice: Choice) -> bool:
@@ -12073,6 +12278,7 @@ SOURCES["gpu_scaler.core.steps.preempt"] = r'''
 """Making room: who leaves for an order, a tenant's job or a growing program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.core.memory.cards import Card, noise_bytes
@@ -12089,6 +12295,7 @@ from gpu_scaler.core.memory.series import (
 from gpu_scaler.core.state.holds import (
     BY_HAND,
     OF_A_PROGRAM,
+    OF_A_REQUEST,
     add_hold,
     hold_reason,
     holds_of,
@@ -12103,6 +12310,7 @@ from gpu_scaler.core.steps.events import (
     AskTenants,
     Claimed,
     Evict,
+    Interrupt,
     JobMeasured,
     Left,
     Outcome,
@@ -12123,6 +12331,7 @@ from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
 from vram_estimator.units import format_size
 
 MAX_TENANTS = 64
+_USUAL_JOB_SECONDS = 20
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has hardly grown for this long.
@@ -12197,10 +12406,44 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
 
 
+def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
+    """For the requests that keep a program from its memory, where the idle models cannot make enough room.
+
+    A load that began after the program came has been planned around it.
+    """
+    if not (view.valves.unload_idle_models and (programs := view.waiting_programs())):
+        return ()
+    movable = [model for model in view.models() if model.most_bytes and (moves_pins or not model.is_pinned)]
+    came_at, requests = max(hold.since for hold in programs.values()), holds_of(view.ledger, *OF_A_REQUEST)
+    loads = {owner: hold for owner, hold in requests.items() if hold.size_bytes and hold.since < came_at}
+    spare_bytes = view.free_bytes + sum(model.least_bytes for model in movable if not model.is_busy)
+    short_bytes = view.unmet_bytes(programs.values()) + max([0, *(h.size_bytes for h in loads.values())]) - spare_bytes
+    busy = [model for model in movable if model.is_busy and _has_layers_on_the_gpu(view, model)]
+    enough = [model for model in busy if model.least_bytes >= short_bytes]
+    leaving = [min(enough, key=lambda model: model.least_bytes)] if enough else busy
+
+    def is_leaving(hold: Hold) -> bool:
+        state = view.ledger.servers[hold.place].models.get(hold.model)
+        return any(model.tenant == hold.place and state and model.model in state.names for model in leaving)
+
+    using = (owner for owner, hold in requests.items() if hold.kind is HoldKind.USE and is_leaving(hold))
+    if short_bytes <= 0 or not (request_ids := frozenset([*loads, *using])):
+        return ()
+    jobs = [hold for hold in programs.values() if hold.kind is HoldKind.JOB]
+    seconds = (view.tenant_state(f"{job.place} {job.model}").job_seconds or _USUAL_JOB_SECONDS for job in jobs)
+    return (Interrupt(request_ids, max(seconds) if len(jobs) == len(programs) else None),)
+
+
+def _has_layers_on_the_gpu(view: MachineView, model: Occupant) -> bool:
+    placement = view.ledger.servers[model.tenant].state_of(model.row).placement if model.row else None
+    return not placement or placement.layers > 0
+
+
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     may_wait = view.valves.unload_idle_models and view.now < event.patient_until
+    interrupts = interruptions(view, event.moves_pins)
     if view.is_loading and may_wait:
-        return Outcome((Wait(),))
+        return Outcome((*interrupts, Wait()))
     if not (short_bytes := view.short_of_holds_bytes):
         return Outcome()
     if not (view.observation.survey or view.valves.observe_only):
@@ -12213,9 +12456,9 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
         if not (own and (own.place, own.model) == (each.tenant, each.model))
     ]
     if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
-        return outcome
+        return replace(outcome, effects=(*interrupts, *outcome.effects))
     will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
-    return Outcome((Wait(),) if may_wait and will_leave_later else ())
+    return Outcome((*interrupts, Wait()) if may_wait and will_leave_later else interrupts)
 
 
 def on_left(view: MachineView, event: Left) -> Outcome:
@@ -13756,6 +13999,7 @@ from gpu_scaler.core.steps.records import (
     HandedOver,
     JobFailed,
     OrderEnded,
+    Queued,
     Record,
     Replied,
     SeenLoaded,
@@ -13786,6 +14030,10 @@ class Metrics:
             "From a request to its first words",
             explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
         )
+        self._queued = meter.create_histogram(
+            "gpu_scaler.queued", "s", "Waiting in line", explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS
+        )
+        self._yields = meter.create_counter("gpu_scaler.yields", "{reply}", "Replies that stopped to make way")
         # By server and model, of those that are loaded.
         self._placements: dict[str, dict[str, Placement]] = {}
 
@@ -13803,6 +14051,11 @@ class Metrics:
                 self._saved.add(1, about)
             case Cut():
                 self._cuts.add(1, about | {"by": "reply" if record.by_the_reply else "prompt"})
+            case Queued():
+                self._queued.record(
+                    record.seconds, about | {"class": "person" if record.is_a_persons else "background"}
+                )
+                self._yields.add(record.yields, about)
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 
@@ -13828,7 +14081,7 @@ _WRITE_SECONDS = 5
 # A snapshot is taken this often while nothing changes, and at most this often while something does.
 _UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
 _CHANGE_BYTES = 256 * MIB
-_TEXT_CHARACTERS = 300
+_TEXT_CHARACTERS, _NOTICEABLE_SECONDS = 300, 2
 # These are in the history, though in no log.
 _EVENTS = (Settled, SeenLoaded, SetAside, OrderEnded, AttemptFailed, JobFailed)
 
@@ -13858,6 +14111,8 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back)
+        case Queued():
+            entry.waited_seconds = round(record.seconds, 1)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -13902,6 +14157,7 @@ class Journal:
         with failing_open("cannot keep the history"):
             now = time.time()
             is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
+            is_an_event |= isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields > 0)
             if is_an_event and (entry := _entry_for(model, record, now)):
                 self._news_at(entry.at).entries.append(entry)
             if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:
@@ -14051,6 +14307,644 @@ async def _patiently(client: OllamaClient) -> list[Resident]:
         raise TimeoutError(f"Ollama did not answer in {QUICK_SECONDS:g} s")
     finally:
         asking.cancel()
+'''
+
+SOURCES["gpu_scaler.core.queue.line"] = r'''
+"""The line before one machine's cards.
+
+Ollama serves whoever asks for a loaded model in order of arrival. So requests wait here, and a model is handed as many
+as it has slots, and as many again as spares, so that no slot stands empty. The rules:
+
+1. People go first, and within a class the client that has had the least of the card lately. A client's requests for
+   one model keep their order.
+2. A client that has had nothing for PATIENCE_SECONDS goes before all others, for one request, which yields to nobody.
+3. A spare has not begun, so it is called back at no cost when somebody should go before it.
+4. A model that has to push out another waits until that has drained. Background work does so only once it has waited
+   many times as long as the swap takes.
+5. A reply yields where that costs less than the wait for it, and only a few times.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gpu_scaler.core.queue.clients import Caller, Habits
+from gpu_scaler.core.settings.priorities import Priority
+
+PATIENCE_SECONDS = 120
+MOST_YIELDS, MOST_YIELDS_WITH_GAMES = 2, 4
+# A person's second counts as this many of background work. No reply yields to save them less than one.
+_PERSON_WEIGHT, _LEAST_SAVED_SECONDS = 4, 1
+_LOADS_IN_A_SHIFT = 12
+# A client in a loop asks again within this time, so its model is not pushed out in between.
+_LONGEST_LINGER_SECONDS = 3
+# How long it is believed who is in a model's way, and how long a request may hold up the next while it is planned.
+_RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
+# A reply that its client has not read on for this long may have ended in Ollama.
+_STALLED_SECONDS = 2
+# Two replies overlap for certain once both have been heard this long after the later began.
+_OVERLAP_SECONDS = 0.05
+_FORGOTTEN_SECONDS, _MOST_IDLE = 600, 1024
+
+# A server, and a model there.
+Model = tuple[str, str]
+
+
+class Resumption(Enum):
+    """What becomes of a reply that is stopped."""
+
+    # Its client has seen nothing.
+    STARTS_AGAIN = auto()
+    GOES_ON = auto()
+    # Its thought begins afresh, which only a game is worth.
+    THINKS_AGAIN = auto()
+    IS_LOST = auto()
+
+
+class Pace(NamedTuple):
+    """What the planner knows of a model."""
+
+    slots: int = 1
+    load_seconds: float = 5
+    # To read one token of a prompt.
+    reading_seconds: float = 0.001
+
+
+class Stage(Enum):
+    WAITING = auto()
+    PLANNED = auto()
+    SENT = auto()
+    # It has been told to stop, and will wait again.
+    RECALLED = auto()
+
+
+@dataclass(eq=False)
+class Lane:
+    """The work for one model."""
+
+    model: Model
+    pace: Pace = field(default_factory=Pace)
+    # Stands for the load that `pace` was worked out for.
+    paced_for: object = None
+    # The most replies that have been seen to run at once.
+    seen_slots: int = 1
+    # In the order in which they were let in.
+    turns: list["Turn"] = field(default_factory=list)
+    clients: dict[str, "Client"] = field(default_factory=dict)
+    # The models that have to leave for it, and when that was found.
+    rivals: frozenset[Model] = frozenset()
+    rivals_at: float = 0
+    # With no reading, those that it was seen to take turns with.
+    seen_rivals: frozenset[Model] = frozenset()
+    # When its last turn ended, and that turn's class.
+    ended_at: float = -_FORGOTTEN_SECONDS
+    last_priority: Priority = Priority.BATCH
+    loaded_at: float = -_FORGOTTEN_SECONDS
+
+    @property
+    def slots(self) -> int:
+        return max(self.pace.slots, self.seen_slots)
+
+    def heads(self) -> list["Turn"]:
+        return [client.waiting[0] for client in self.clients.values() if client.waiting]
+
+    def present(self, now: float) -> list["Turn"]:
+        """Those that hold a slot or are next for one."""
+        return [turn for turn in self.turns if turn.read_at is None or now - turn.read_at < _STALLED_SECONDS]
+
+    def best_priority(self, now: float) -> Priority | None:
+        """Of the work that it has or is about to get. None if there is none."""
+        is_lingering = now - self.ended_at < min(_LONGEST_LINGER_SECONDS, self.pace.load_seconds)
+        work = [*self.present(now), *(head for head in self.heads() if head.rests_until <= now)]
+        return min([*(turn.priority for turn in work), *[self.last_priority] * is_lingering], default=None)
+
+
+@dataclass(eq=False)
+class Client:
+    habits: Habits
+    waiting: deque["Turn"] = field(default_factory=deque)
+
+
+@dataclass(eq=False)
+class Turn:
+    """One request, from its arrival to its end."""
+
+    id: str
+    caller: Caller
+    lane: Lane
+    client: Client
+    number: int
+    # Since when it has been waiting, and how long it had waited before that.
+    waits_since: float
+    waited_seconds: float = 0
+    # The part of this wait that its own plan took.
+    planned_seconds: float = 0
+    stage: Stage = Stage.WAITING
+    rests_until: float = 0
+    admitted_at: float = 0
+    was_overdue: bool = False
+    # When it is taken to have got a slot, and when its first and its latest words came.
+    started_at: float | None = None
+    spoke_at: float | None = None
+    heard_at: float = 0
+    # When its client last took a line, if that has not asked for the next.
+    read_at: float | None = None
+    is_loading: bool = False
+    # No reading tells whether its model fits beside the others.
+    loads_blindly: bool = False
+    yields: int = 0
+    prompt_tokens: int = 0
+    lines: int = 0
+    # 0 unless the reply is likely to reach its limit.
+    expected_lines: int = 0
+    resumption: Callable[[], Resumption] = lambda: Resumption.STARTS_AGAIN
+
+    @property
+    def priority(self) -> Priority:
+        is_a_batch = not self.caller.is_known and self.client.habits.is_a_batch
+        return Priority.BATCH if is_a_batch else self.caller.priority
+
+    def is_overdue(self, now: float) -> bool:
+        if self.stage is not Stage.WAITING:
+            return self.was_overdue
+        has_the_card = any(turn.client is self.client for turn in self.lane.turns)
+        return now - self.client.habits.served_at >= PATIENCE_SECONDS and not has_the_card
+
+    def rank(self, now: float) -> tuple[int, float, int]:
+        if self.is_overdue(now):
+            return -1, self.client.habits.served_at, self.number
+        running = (now - turn.started_at for turn in self.lane.turns if turn.client is self.client and turn.started_at)
+        return self.priority, self.client.habits.used_seconds(now) + sum(running), self.number
+
+    def seconds_left(self, now: float) -> float:
+        """A reply that has run longer than its client's usual ones is taken to be half done."""
+        seconds = now - (self.spoke_at or self.started_at or now)
+        by_its_limit = seconds * (self.expected_lines - self.lines) / self.lines / 2 if self.lines > 1 else 0
+        return max(self.client.habits.usual_seconds - seconds, seconds, by_its_limit)
+
+    def seconds_to_resume(self, now: float) -> float:
+        if self.resumption() is Resumption.STARTS_AGAIN:
+            return now - (self.started_at or now)
+        return (self.prompt_tokens + self.lines) * self.lane.pace.reading_seconds
+
+
+class Moves(NamedTuple):
+    admitted: list[Turn]
+    recalled: list[Turn]
+
+
+class Line:
+    def __init__(self) -> None:
+        self.lanes: dict[Model, Lane] = {}
+        self._arrivals = 0
+
+    # What a request does
+
+    def join(self, request_id: str, caller: Caller, model: Model, now: float) -> Turn:
+        self._forget(now)
+        lane = self.lanes.get(model) or self.lanes.setdefault(model, Lane(model))
+        client = lane.clients.get(caller.name) or lane.clients.setdefault(caller.name, Client(Habits(now)))
+        client.habits.note_request(now)
+        self._arrivals += 1
+        client.waiting.append(turn := Turn(request_id, caller, lane, client, self._arrivals, now))
+        return turn
+
+    def _forget(self, now: float) -> None:
+        for model, lane in list(self.lanes.items()):
+            if len(lane.clients) > _MOST_IDLE and not self._arrivals % _MOST_IDLE:
+                lane.clients = {name: client for name, client in lane.clients.items() if client.habits.out}
+            is_old = now - lane.ended_at > _FORGOTTEN_SECONDS or len(self.lanes) > _MOST_IDLE
+            if is_old and not any(client.habits.out for client in lane.clients.values()):
+                del self.lanes[model]
+
+    def others_with_work(self, turn: Turn, now: float) -> list[Lane]:
+        return [lane for lane in self.lanes.values() if lane is not turn.lane and lane.best_priority(now) is not None]
+
+    def may_load(
+        self, turn: Turn, rivals: Iterable[Model], listed: Collection[Model], is_blind: bool, now: float
+    ) -> bool:
+        """For a request whose model is not loaded. If it may not, it waits again."""
+        lane, others = turn.lane, self.others_with_work(turn, now)
+        if any(each.is_loading for each in lane.turns):
+            return True
+        if any(each.is_loading and other.model not in listed for other in others for each in other.turns):
+            # Ollama loads one model at a time, and only afterwards can it be seen what that leaves.
+            self.step_back(turn, now, rest_seconds=_PLANNING_SECONDS / 2)
+            return False
+        for other in others if is_blind else ():
+            if other.model in listed and other.loaded_at > lane.ended_at - 1 > now - PATIENCE_SECONDS:
+                lane.seen_rivals, other.seen_rivals = lane.seen_rivals | {other.model}, other.seen_rivals | {lane.model}
+        lane.rivals, lane.rivals_at = frozenset(rivals) | lane.seen_rivals.intersection(listed), now
+        in_the_way = self._rivals_of(lane, now)
+        if in_the_way and not (
+            self._is_swap_due(turn, in_the_way, now) and not any(r.present(now) for r in in_the_way)
+        ):
+            self.step_back(turn, now)
+            return False
+        for model in lane.rivals & self.lanes.keys():
+            self.lanes[model].rivals, self.lanes[model].rivals_at = frozenset({lane.model}), now
+        turn.is_loading, turn.loads_blindly, lane.loaded_at, lane.rivals = True, is_blind, now, frozenset()
+        return True
+
+    def send(self, turn: Turn, now: float) -> None:
+        if turn.stage is Stage.PLANNED:
+            turn.stage, turn.planned_seconds = Stage.SENT, turn.planned_seconds + now - turn.admitted_at
+            # Ollama has them in the order in which they are sent.
+            turn.lane.turns.remove(turn)
+            turn.lane.turns.append(turn)
+
+    def hear(self, turn: Turn, now: float) -> None:
+        """A line of its reply has come."""
+        if turn.spoke_at is None:
+            self._start(turn, now)
+            turn.spoke_at, turn.is_loading = now, False
+        turn.heard_at, turn.lines = now, turn.lines + 1
+
+    def step_back(self, turn: Turn, now: float, rest_seconds: float = 0) -> None:
+        """It takes its old place among its client's requests."""
+        self._take_out(turn, now, is_whole=False)
+        turn.stage, turn.rests_until, turn.is_loading = Stage.WAITING, now + rest_seconds, False
+        turn.waits_since = turn.waits_since if turn.started_at is None else now
+        turn.started_at = turn.spoke_at = turn.read_at = None
+        waiting = turn.client.waiting
+        waiting.insert(next((n for n, each in enumerate(waiting) if each.number > turn.number), len(waiting)), turn)
+
+    def leave(self, turn: Turn, now: float, busy_seconds: float | None) -> None:
+        """`busy_seconds` is what Ollama says that a whole reply took, or 0 if it does not say. None for any other."""
+        lane = turn.lane
+        if turn.stage is Stage.WAITING:
+            turn.client.waiting.remove(turn)
+        elif busy_seconds and busy_seconds > 1.5 * (now - (turn.started_at or now)) + _OVERLAP_SECONDS:
+            # It was running already when it was taken for a spare.
+            lane.seen_slots = lane.slots + 1
+        self._take_out(turn, now, is_whole=busy_seconds is not None)
+        turn.client.habits.out -= 1
+        turn.client.habits.served_at = turn.client.habits.served_at if turn.client.habits.out else now
+
+    def _take_out(self, turn: Turn, now: float, is_whole: bool) -> None:
+        if turn in turn.lane.turns:
+            turn.lane.turns.remove(turn)
+        if turn.started_at is not None or is_whole:
+            turn.client.habits.note_use(now - (turn.started_at or now), is_whole, now)
+            turn.lane.ended_at, turn.lane.last_priority = now, turn.priority
+
+    def _start(self, turn: Turn, now: float) -> None:
+        if turn.started_at is None:
+            turn.started_at = now
+            turn.waited_seconds += max(0, now - turn.waits_since - turn.planned_seconds)
+            turn.planned_seconds = 0
+
+    # Who goes next
+
+    def decide(self, now: float, listed: Collection[Model]) -> Moves:
+        """`listed` are the models that were loaded at the last look."""
+        moves, closed = Moves([], []), set[Model]()
+        claims: list[Turn] = []
+        for lane in self.lanes.values():
+            present = self._follow(lane, now)
+            claims += (head for head in lane.heads() if head.rests_until <= now)
+            claims += (
+                turn for turn in present if turn.stage is Stage.SENT and (turn.is_loading or not turn.started_at)
+            )
+        claims.sort(key=lambda turn: turn.rank(now))
+        firsts: dict[Lane, Turn] = {}
+        for turn in claims:
+            if turn.is_loading or turn.stage is Stage.WAITING:
+                firsts[turn.lane] = turn if turn.is_loading else firsts.get(turn.lane, turn)
+        for turn in firsts.values():
+            if turn.lane.model in closed:
+                continue
+            rivals = self._in_the_way_of(turn, listed, now)
+            if rivals and (turn.is_loading or self._is_swap_due(turn, rivals, now)):
+                closed |= {rival.model for rival in rivals}
+                ahead = [each for rival in rivals for each in rival.present(now)]
+                moves.recalled.extend(self._clear_the_card_for(turn, ahead, now))
+                turn.lane.rivals_at = now
+                if not ahead:
+                    continue
+            if rivals:
+                closed.add(turn.lane.model)
+        for turn in claims:
+            if turn.lane.model in closed or turn.is_loading or turn.stage is Stage.RECALLED:
+                continue
+            moves.recalled.extend(self._clear_a_slot_for(turn, now))
+            if turn.stage is Stage.WAITING and self._has_room_for(turn, now):
+                moves.admitted.append(self._admit(turn, now))
+            elif turn.stage is Stage.WAITING:
+                closed.add(turn.lane.model)
+        return moves
+
+    def _follow(self, lane: Lane, now: float) -> list[Turn]:
+        """Works out who has a slot, and gives those that are present."""
+        present = lane.present(now)
+        if begun := [turn.spoke_at for turn in present if turn.spoke_at is not None]:
+            overlapping = sum(
+                turn.spoke_at is not None and turn.heard_at > max(begun) + _OVERLAP_SECONDS for turn in present
+            )
+            lane.seen_slots = max(lane.seen_slots, overlapping)
+        sent = [turn for turn in present if turn.stage is not Stage.PLANNED]
+        free_slots = lane.slots - sum(turn.started_at is not None for turn in sent)
+        for turn in [each for each in sent if each.started_at is None and each.stage is Stage.SENT][
+            : max(0, free_slots)
+        ]:
+            self._start(turn, now)
+        return present
+
+    def _rivals_of(self, lane: Lane, now: float) -> list[Lane]:
+        known = (self.lanes[model] for model in lane.rivals if model in self.lanes)
+        return [rival for rival in known if rival.best_priority(now) is not None]
+
+    def _in_the_way_of(self, turn: Turn, listed: Collection[Model], now: float) -> list[Lane]:
+        lane = turn.lane
+        if turn.is_loading:
+            # Ollama may have found that another model must leave, and wait for a pause that a queue never makes.
+            takes_no_chance = turn.loads_blindly and turn.priority is Priority.PERSON
+            is_late = now - turn.admitted_at > 2 * lane.pace.load_seconds + _STALLED_SECONDS
+            is_stuck = lane.model not in listed and (takes_no_chance or is_late)
+            return [each for each in self.others_with_work(turn, now) if is_stuck and each.model[0] == lane.model[0]]
+        rivals = self._rivals_of(lane, now) if turn.stage is Stage.WAITING else []
+        is_swapping = any(each.is_loading for rival in rivals for each in rival.turns)
+        return rivals if is_swapping or now - lane.rivals_at < _RIVALRY_SECONDS else []
+
+    def _is_swap_due(self, turn: Turn, rivals: list[Lane], now: float) -> bool:
+        lane, priorities = turn.lane, (rival.best_priority(now) for rival in rivals)
+        best = min((each for each in priorities if each is not None), default=None)
+        heads = [head for rival in rivals for head in rival.heads() if head.rests_until <= now]
+        heads += (spare for rival in rivals for spare in rival.present(now) if spare.started_at is None)
+        before_it = [head for head in heads if head.rank(now) < turn.rank(now)]
+        if any(head.is_overdue(now) for head in before_it):
+            return False
+        if turn.is_overdue(now) or best is None or turn.priority < best:
+            return True
+        if turn.priority is Priority.PERSON:
+            return not before_it
+        swap_seconds = max(lane.pace.load_seconds, *(rival.pace.load_seconds for rival in rivals))
+        waited_seconds = now - max(turn.waits_since, lane.ended_at)
+        return turn.priority == best and waited_seconds >= _LOADS_IN_A_SHIFT * swap_seconds
+
+    def _has_room_for(self, turn: Turn, now: float) -> bool:
+        """One is planned at a time, so that they reach Ollama in order."""
+        present = [each for each in turn.lane.present(now) if each.stage is not Stage.RECALLED]
+        is_being_planned = any(
+            each.stage is Stage.PLANNED
+            and each.priority <= turn.priority
+            and (each.client is turn.client or now - each.admitted_at < _PLANNING_SECONDS)
+            for each in present
+        )
+        is_being_recalled = any(each.stage is Stage.RECALLED and each.client is turn.client for each in turn.lane.turns)
+        slots = max(turn.lane.slots, sum(each.spoke_at is not None for each in present))
+        return len(present) < 2 * slots and not (is_being_planned or is_being_recalled)
+
+    def _admit(self, turn: Turn, now: float) -> Turn:
+        turn.was_overdue, turn.stage, turn.admitted_at = turn.is_overdue(now), Stage.PLANNED, now
+        turn.client.waiting.popleft()
+        turn.lane.turns.append(turn)
+        return turn
+
+    # Who steps back
+
+    def _recall(self, turns: Iterable[Turn]) -> list[Turn]:
+        """With their clients' later spares, which would otherwise overtake them."""
+        recalled = list(turns)
+        for turn in recalled[:]:
+            later = (each for each in turn.lane.turns if each.client is turn.client and each.number > turn.number)
+            recalled += [
+                each
+                for each in later
+                if each.started_at is None and each.stage is not Stage.RECALLED and each not in recalled
+            ]
+        for turn in recalled:
+            turn.stage, turn.yields = Stage.RECALLED, turn.yields + (turn.started_at is not None)
+        return recalled
+
+    def _clear_a_slot_for(self, turn: Turn, now: float) -> list[Turn]:
+        present = turn.lane.present(now)
+        ahead = present[: present.index(turn)] if turn in present else present
+        staying = [each for each in ahead if each.stage is not Stage.RECALLED]
+        if len(staying) < turn.lane.slots:
+            return []
+        spares = [each for each in staying if each.started_at is None and _goes_before(turn, each, now)]
+        recalled = self._recall(spares)
+        # Hanging up would cancel the load that it needs too.
+        yielding = [each for each in staying if each.stage is Stage.SENT and each.started_at and not each.is_loading]
+        yielding = [each for each in yielding if _should_yield(each, turn, 0, now) and not _would_be_overtaken(each)]
+        if yielding and len(staying) - len(recalled) == turn.lane.slots:
+            recalled += self._recall([max(yielding, key=lambda each: each.seconds_left(now))])
+        return recalled
+
+    def _clear_the_card_for(self, turn: Turn, ahead: list[Turn], now: float) -> list[Turn]:
+        """A reply that yields is of no use while another on its model does not."""
+        staying = [each for each in ahead if each.stage is not Stage.RECALLED]
+        spares = [each for each in staying if each.started_at is None and not (each.was_overdue or each.is_loading)]
+        running = [each for each in staying if each not in spares]
+        all_yield = all(
+            each.started_at and _should_yield(each, turn, each.lane.pace.load_seconds / 2, now) for each in running
+        )
+        return self._recall([*spares, *(running if all_yield else ())])
+
+    def make_way(self, request_ids: Collection[str], job_seconds: float | None, now: float) -> list[Turn]:
+        """Recalls these for a job that takes this long, or with None for a game or a release, which never wait."""
+
+        def should_yield(turn: Turn) -> bool:
+            if turn.started_at is None:
+                return True
+            if job_seconds is None:
+                return turn.resumption() is not Resumption.IS_LOST and turn.yields < MOST_YIELDS_WITH_GAMES
+            cost_seconds = job_seconds + turn.lane.pace.load_seconds
+            return _is_worth_stopping(
+                turn, 1 if turn.priority is Priority.PERSON else _PERSON_WEIGHT, cost_seconds, now
+            )
+
+        turns = (turn for lane in self.lanes.values() for turn in lane.turns if turn.stage is Stage.SENT)
+        return self._recall([turn for turn in turns if turn.id in request_ids and should_yield(turn)])
+
+
+def _goes_before(turn: Turn, spare: Turn, now: float) -> bool:
+    """Among people, a small difference in what they have had is no reason to call one back."""
+    if spare.was_overdue or spare.client is turn.client or spare.is_loading:
+        return False
+    if turn.is_overdue(now) or turn.priority < spare.priority:
+        return True
+    is_among_people = turn.priority is spare.priority is Priority.PERSON
+    return is_among_people and 2 * turn.rank(now)[1] + _LEAST_SAVED_SECONDS / 2 < spare.rank(now)[1]
+
+
+def _would_be_overtaken(turn: Turn) -> bool:
+    later = (each for each in turn.lane.turns if each.client is turn.client and each.number > turn.number)
+    return turn.spoke_at is None and any(each.started_at for each in later)
+
+
+def _should_yield(running: Turn, to: Turn, extra_seconds: float, now: float) -> bool:
+    is_for_a_person = to.priority is Priority.PERSON and running.priority is not Priority.PERSON
+    return (
+        is_for_a_person and not running.was_overdue and _is_worth_stopping(running, _PERSON_WEIGHT, extra_seconds, now)
+    )
+
+
+def _is_worth_stopping(turn: Turn, weight: float, extra_seconds: float, now: float) -> bool:
+    is_harmless = turn.resumption() in (Resumption.STARTS_AGAIN, Resumption.GOES_ON) and turn.yields < MOST_YIELDS
+    seconds = turn.seconds_left(now)
+    return (
+        is_harmless
+        and seconds > _LEAST_SAVED_SECONDS
+        and weight * seconds > turn.seconds_to_resume(now) + extra_seconds
+    )
+'''
+
+SOURCES["gpu_scaler.service.queue"] = r'''
+"""The line of core/queue, as one worker's requests wait in it. If it fails, they all pass."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+
+from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
+from gpu_scaler.core.queue.clients import Caller
+from gpu_scaler.core.queue.line import Line, Model, Stage, Turn
+from gpu_scaler.faults import failing_open
+
+_TICK_SECONDS, _NOTICEABLE_SECONDS = 0.1, 1
+RECALLED = refusal("The reply had to make way", 503, Symptom.RECALLED)
+STOPPING = refusal("gpu-scaler serve is stopping, so this request has not had its turn. Send it again", 503)
+_FAULT = "the queue has failed, so requests pass as they come"
+
+
+class Queue:
+    def __init__(self, listed: Callable[[], Collection[Model]]) -> None:
+        self.line, self._listed = Line(), listed
+        self.places: dict[Turn, Place] = {}
+        self._next: asyncio.Handle | None = None
+
+    def join(self, request_id: str, caller: Caller, model: Model) -> "Place":
+        turn = self.line.join(request_id, caller, model, time.monotonic())
+        self.places[turn] = place = Place(self, turn)
+        return place
+
+    def waiting(self) -> list[Turn]:
+        return [turn for turn in self.places if turn.stage is Stage.WAITING]
+
+    def decide_soon(self) -> None:
+        """Once, however many requests come or go in this round of the event loop."""
+        if not self._next or isinstance(self._next, asyncio.TimerHandle):
+            if self._next:
+                self._next.cancel()
+            self._next = asyncio.get_running_loop().call_soon(self.decide)
+
+    def decide(self) -> None:
+        if self._next:
+            self._next.cancel()
+        self._next, moves = None, None
+        with failing_open(_FAULT):
+            moves = self.line.decide(time.monotonic(), self._listed())
+        for turn in moves.recalled if moves else ():
+            self.places[turn].recall()
+        for turn in moves.admitted if moves else list(self.places):
+            self.places[turn].let_in()
+        if len(self.places) > 1 or any(turn.stage is Stage.WAITING for turn in self.places):
+            self._next = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.decide)
+
+    def make_way(self, request_ids: Collection[str], job_seconds: float | None) -> None:
+        with failing_open(_FAULT):
+            for turn in self.line.make_way(request_ids, job_seconds, time.monotonic()):
+                self.places[turn].recall()
+
+    def turn_away(self, only_the_resting: bool) -> None:
+        """Each request that waits gets an error. Those that rest for a game would hold up a stop for as long as it."""
+        resting = {turn.client for turn in self.waiting() if turn.rests_until > time.monotonic()}
+        for turn in self.waiting():
+            if not only_the_resting or turn.client in resting:
+                self.places[turn].let_in(is_turned_away=True)
+
+
+class Place:
+    """A job's hold on its turn."""
+
+    def __init__(self, queue: Queue, turn: Turn) -> None:
+        self._queue, self._line, self.turn = queue, queue.line, turn
+        self._is_let_in, self._is_turned_away = asyncio.Event(), False
+        self._limit: asyncio.Timeout | None = None
+
+    def let_in(self, is_turned_away: bool = False) -> None:
+        self._is_turned_away |= is_turned_away
+        self._is_let_in.set()
+
+    def recall(self) -> None:
+        if self._limit and not self._limit.expired():
+            self._limit.reschedule(0)
+
+    async def wait(self, tell: Callable[[], Awaitable[None]]) -> bool:
+        """Whether that took any time. `tell` is called if it takes long. Raises UpstreamError if `serve` stops."""
+        if len(self._queue.places) == 1:
+            self._queue.decide()
+        else:
+            self._queue.decide_soon()
+        has_waited = not self._is_let_in.is_set()
+        if has_waited:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(0, self.turn.waits_since + _NOTICEABLE_SECONDS - time.monotonic())):
+                    await self._is_let_in.wait()
+        if not self._is_let_in.is_set():
+            await tell()
+            await self._is_let_in.wait()
+        if self._is_turned_away:
+            raise UpstreamError(STOPPING)
+        return has_waited
+
+    @property
+    def has_company(self) -> bool:
+        """Whether any other model has work."""
+        return bool(self._line.others_with_work(self.turn, time.monotonic()))
+
+    def may_load(self, rivals: Collection[Model], listed: Collection[Model], is_blind: bool) -> bool:
+        is_allowed = True
+        with failing_open(_FAULT):
+            is_allowed = self.turn.stage is not Stage.PLANNED or self._line.may_load(
+                self.turn, rivals, listed, is_blind, time.monotonic()
+            )
+        if not is_allowed:
+            self._is_let_in.clear()
+        return is_allowed
+
+    def step_back(self, rest_seconds: float = 0) -> None:
+        if self.turn.stage is not Stage.WAITING:
+            self._line.step_back(self.turn, time.monotonic(), rest_seconds)
+        self._is_let_in.clear()
+
+    def hear(self) -> None:
+        is_news = self.turn.spoke_at is None
+        self._line.hear(self.turn, time.monotonic())
+        if is_news and len(self._queue.places) > 1:
+            self._queue.decide_soon()
+
+    @asynccontextmanager
+    async def unless_recalled(self) -> AsyncIterator[None]:
+        """Around a wait for Ollama. Raises UpstreamError."""
+        turn = self.turn
+        if turn.stage is Stage.RECALLED:
+            raise UpstreamError(RECALLED)
+        if turn.stage is Stage.PLANNED:
+            self._line.send(turn, time.monotonic())
+            self._queue.decide_soon()
+        turn.read_at = None
+        try:
+            async with asyncio.timeout(None) as self._limit:
+                yield
+        except TimeoutError:
+            if not (self._limit and self._limit.expired()):
+                raise
+            raise UpstreamError(RECALLED) from None
+        finally:
+            self._limit, turn.read_at = None, time.monotonic() if turn.spoke_at else None
+
+    def leave(self, busy_seconds: float | None) -> None:
+        if self._queue.places.pop(self.turn, None):
+            with failing_open(_FAULT):
+                self._line.leave(self.turn, time.monotonic(), busy_seconds)
+            if self._queue.places:
+                self._queue.decide_soon()
 '''
 
 SOURCES["gpu_scaler.tenants.tenant"] = r'''
@@ -14363,7 +15257,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -14372,6 +15266,7 @@ from gpu_scaler.core.memory.model import Model, Resident
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.core.settings.typed_values import LOCAL, Source
 from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND
 from gpu_scaler.core.state.ledger import Backoff, Ledger
 from gpu_scaler.core.state.migration import ServerDocument, ledger_from, mend, move_in, move_out
 from gpu_scaler.core.state.observation import Observation
@@ -14381,6 +15276,7 @@ from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
 from gpu_scaler.service.listing import Listing, OldListing
+from gpu_scaler.service.queue import Queue
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -14430,6 +15326,7 @@ class Machine:
         self.last_seen = Observation(at=0)
         # Set by any look that finds a model.
         self.has_a_model = asyncio.Event()
+        self.queue = Queue(lambda: self.last_seen.listed_models)
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
@@ -14548,7 +15445,8 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
-        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers))
+        waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
+        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()
@@ -14583,7 +15481,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.errors import UpstreamError, refusal
+from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import LEASE_SECONDS, expire
@@ -14595,9 +15493,11 @@ from gpu_scaler.core.steps.events import (
     MEMORY_RETURN_SECONDS,
     AskTenants,
     BringBackPins,
+    Defer,
     Effect,
     Event,
     Evict,
+    Interrupt,
     Left,
     Outcome,
     Preload,
@@ -14743,6 +15643,10 @@ class Executor:
             case Evict():
                 await self.evict(effect.occupant, effect.unload_seconds)
                 return played if effect.decides_again else None
+            case Interrupt():
+                self.machine.queue.make_way(effect.request_ids, effect.job_seconds)
+            case Defer():
+                raise UpstreamError(refusal(effect.what, 503, Symptom.DEFERRED))
             case Prepare():
                 return await self._prepare(effect)
             case Preload():
@@ -15141,7 +16045,7 @@ class ContextGuard:
         # Where the prompt was read ahead of the reply: how long that took.
         self.reading_seconds = 0.0
         self._client_forbids_cutting = self._is_guess_spent = self._was_capped = False
-        self._may_cap, self._reply_limit = True, 0
+        self._may_cap, self.reply_limit = True, 0
 
     @property
     def _request(self) -> Request:
@@ -15156,6 +16060,11 @@ class ContextGuard:
         assert self._executor.placement
         return self._executor.placement
 
+    @property
+    def likely_reply_tokens(self) -> int:
+        """The reply's limit, unless that is a mere safeguard. Otherwise 0."""
+        return self.reply_limit if self.reply_limit < 4 * REPLY_TOKENS else 0
+
     def _limit_in(self, payload: Mapping[str, Any]) -> int:
         """0 if the reply may have any length."""
         own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
@@ -15166,27 +16075,31 @@ class ContextGuard:
         request, description, conversation = self._request, self._model.description, self._conversation
         is_quick = request.prompt_tokens < _QUICKLY_SIZED_TOKENS
         self.size = size_of(payload) if is_quick else await asyncio.to_thread(size_of, payload)
-        self._client_forbids_cutting, self._reply_limit = payload.get("truncate") is False, self._limit_in(payload)
+        self._client_forbids_cutting, self.reply_limit = payload.get("truncate") is False, self._limit_in(payload)
         is_left_open = "num_ctx" not in request.options_under(description)
         tokens, rung = int(self.size.guessed_tokens * (conversation.token_ratio if is_left_open else 1)), 0
         if request.valves.grow_context and takes_a_context and is_left_open and description.profile:
             rungs = ladder(description.profile.trained_context)
             rung = max(
-                rung_for(tokens if request.role is Role.CHAT else 0, self._reply_limit, rungs), conversation.context
+                rung_for(tokens if request.role is Role.CHAT else 0, self.reply_limit, rungs), conversation.context
             )
         self._executor.request = replace(request, prompt_tokens=tokens, rung=rung)
 
     @property
     def _sure_room_tokens(self) -> int:
         """What the context has left at the very least. It is negative if the prompt may not fit."""
+        taken_tokens = self.size.most_tokens + self._model.description.preamble_bytes + self.said_tokens
+        return self._placement.context - taken_tokens
+
+    @property
+    def _may_not_fit(self) -> bool:
         placement = self._placement
         is_sure = placement.settled_at is not None or "num_ctx" in placement.options
-        context = placement.context if is_sure else min(placement.context, _SHORTEST_DEFAULT_CONTEXT)
-        return context - self.size.most_tokens - self._model.description.preamble_bytes - self.said_tokens
+        return self._sure_room_tokens < (0 if is_sure else max(0, placement.context - _SHORTEST_DEFAULT_CONTEXT))
 
     def forbidding_cuts(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """It is the same object if the prompt surely fits, or has to be cut."""
-        may_be_cut = self._sure_room_tokens < 0 or (self._request.rung > 0 and self._request.role is Role.CHAT)
+        may_be_cut = self._may_not_fit or (self._request.rung > 0 and self._request.role is Role.CHAT)
         is_open = not self._truncated and self._model.can_refuse_to_cut and payload.get("truncate") is not False
         return {**payload, "truncate": False} if may_be_cut and is_open else payload
 
@@ -15201,7 +16114,7 @@ class ContextGuard:
         if await self._is_shortened():
             return True
         request, placement, description = self._request, self._placement, self._model.description
-        longest = self._reply_limit or (_LONG_THOUGHT_TOKENS if description.can_think else _LONG_REPLY_TOKENS)
+        longest = self.reply_limit or (_LONG_THOUGHT_TOKENS if description.can_think else _LONG_REPLY_TOKENS)
         is_open = (
             self._may_cap
             and not self._truncated
@@ -15279,12 +16192,12 @@ class ContextGuard:
             return True
         if await self._has_grown_past(context, failure.tokens, was_shortened):
             # A model that never ends would otherwise climb to its trained length, and write ten times as much there.
-            self._may_cap = is_the_prompt or was_shortened or self._reply_limit > 0
+            self._may_cap = is_the_prompt or was_shortened or self.reply_limit > 0
             return True
         if not is_the_prompt:
             self._may_cap = False
             return True
-        if self._client_forbids_cutting or self._truncated:
+        if self._client_forbids_cutting or self._truncated or not self._may_not_fit:
             return False
         self._note_a_cut(failure.tokens or self._request.prompt_tokens, is_counted=failure.tokens > 0)
         return True
@@ -15300,7 +16213,7 @@ class ContextGuard:
             changed = replace(changed, role=role, leeway=Leeway.ANY if tokens < view.asked_context else Leeway.LONGER)
         elif request.rung and view.description.profile:
             rungs = ladder(view.description.profile.trained_context)
-            changed = replace(changed, rung=max(self._rung_above(context), rung_for(tokens, self._reply_limit, rungs)))
+            changed = replace(changed, rung=max(self._rung_above(context), rung_for(tokens, self.reply_limit, rungs)))
         elif not view.may_grow:
             return False
         self._executor.request = changed
@@ -15331,7 +16244,7 @@ class ContextGuard:
 
         Ollama counts a prompt that it refuses without reading it. So it gets enough copies of the text to refuse them.
         """
-        if self._sure_room_tokens >= 0:
+        if not self._may_not_fit:
             return
         tokens, client, (message,) = self._request.prompt_tokens, self._executor.server.client, payload["messages"]
         if self._model.engine.fits_itself and message["content"]:
@@ -15364,6 +16277,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import Model
 from gpu_scaler.core.planner.advice import explanation_of
+from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested
@@ -15391,6 +16305,8 @@ class Origin:
     # False for an API client that names no chat.
     is_chat: bool = True
     role: Role = Role.CHAT
+    # None for a request that does not stand in line, since it cannot be followed to its end.
+    caller: Caller | None = None
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
@@ -15463,7 +16379,7 @@ class Placer:
         self.headers: Mapping[str, str] = {}
 
     async def place(self) -> None:
-        """Raises UpstreamError if the request is refused or its probe fails."""
+        """Also after it has waited in line again. Raises UpstreamError if it is refused or its probe fails."""
 
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the job's own object if nothing changes."""
@@ -15515,8 +16431,8 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        executor.request, guard = conversation.with_lesson(executor.request), None
-        if self.acts and executor.request.role is not Role.EMBEDDING:
+        executor.request, guard = conversation.with_lesson(executor.request), self.guard
+        if self.acts and not guard and executor.request.role is not Role.EMBEDDING:
             guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
             await guard.size_up(asked.payload, asked.origin.takes_options)
         request = executor.request
@@ -16208,6 +17124,17 @@ class Promise:
     until: float | None = None
 
 
+@dataclass(frozen=True)
+class Waiting:
+    """The requests that stand in line for one model."""
+
+    model: str
+    requests: int
+    of_people: int
+    # The longest wait so far.
+    seconds: float
+
+
 @dataclass
 class Spell:
     """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
@@ -16252,6 +17179,7 @@ class ServerReport:
     earlier: Sequence[Tally] = ()
     spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()
+    waiting: Sequence[Waiting] = ()
     # Where its cards are read, in words.
     sensor: str = ""
     # By model, the latest last.
@@ -16536,7 +17464,7 @@ def summary_of(view: MachineView) -> ServerSummary:
         seen_at=view.observation.at,
         loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
         loading=frozenset(name for state in loading for name in state.names),
-        requests=frozenset(holds),
+        requests=frozenset(holds).union(owner for owner, server in view.observation.waiting.items() if server == key),
         room_bytes=room_bytes,
         lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
         in_use_bytes=sum(
@@ -16617,6 +17545,7 @@ from typing import Any
 
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
+from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.steps.commands import OrderResult
 from gpu_scaler.ollama.client import PROTOCOL
 
@@ -16652,6 +17581,7 @@ class Asker:
     wants_status_lines: bool = False
     message_number: int = 0
     wants_warnings: bool = False
+    caller: Caller | None = None
     # Open WebUI hands the function a whole answer without its headers.
     wants_headers: bool = False
 
@@ -16922,6 +17852,7 @@ class RemotePlacer(Placer):
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
+            caller=origin.caller,
             wants_warnings=self._executor.tell is not None,
             wants_headers=self._executor.tell is None,
         )
@@ -17594,6 +18525,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.core.planner.advice import explanation_of, state_in_words
 from gpu_scaler.core.planner.costs import speeds_of
+from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
@@ -17604,7 +18536,7 @@ from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.page.digest import Digest
-from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
+from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport, Waiting
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.findings import about_a_server, stays_slow
 from gpu_scaler.service.machine import Server
@@ -17713,6 +18645,7 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
         weighings=state.weighings,
         vram_bytes=server.vram_bytes,
         speeds=speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None,
+        waiting=_waiting_for(server),
         promises=[
             Promise(promise_in_words(hold), hold.until if owner == BY_HAND else None)
             for owner, hold in holds_of(ledger, *OF_A_PROGRAM).items()
@@ -17732,6 +18665,20 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
         with failing_open("cannot tell why a model is slow"):
             findings += await asyncio.to_thread(_why_it_is_slow, view, placement, name)
     return replace(report, version=version, models=models), findings
+
+
+def _waiting_for(server: Server) -> list[Waiting]:
+    turns, now = [turn for turn in server.machine.queue.waiting() if turn.lane.model[0] == server.key], time.monotonic()
+    lanes = {lane: [turn for turn in turns if turn.lane is lane] for lane in {turn.lane for turn in turns}}
+    return [
+        Waiting(
+            lane.model[1],
+            len(own),
+            sum(turn.priority is Priority.PERSON for turn in own),
+            round(now - min(turn.waits_since for turn in own), 1),
+        )
+        for lane, own in lanes.items()
+    ]
 
 
 def _loaded_model(view: ModelView, row: Resident, placement: Placement) -> LoadedModel:
@@ -17844,6 +18791,144 @@ def cut_header(cut: Cut) -> str:
     return ", ".join([*tokens, f"context={cut.context}", f"remedy={_text(cut.remedy)}"])
 '''
 
+SOURCES["gpu_scaler.core.queue.rivals"] = r'''
+"""What the line asks of the planner."""
+
+from gpu_scaler.core.planner.choice import choose
+from gpu_scaler.core.planner.costs import Costs
+from gpu_scaler.core.planner.situation import Situation
+from gpu_scaler.core.queue.line import Model, Pace
+from gpu_scaler.core.state.holds import OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.ledger import Placement
+from gpu_scaler.core.state.view import ModelView
+
+
+def rivals_of(view: ModelView) -> set[Model]:
+    """The models that would leave for this one if they were idle. It takes their requests out of the view's ledger."""
+    for owner in holds_of(view.ledger, *OF_A_REQUEST):
+        del view.ledger.holds[owner]
+    best = choose(Situation(view, view.asked_options, None, view.ceiling)).best
+    leaving = [*best.plan.leavers, *best.plan.displaced] if best else []
+    leaving += view.neighbours() if view.server.one_model_evidence >= 1 else []
+    return {(model.tenant, name) for model in leaving if model.row for name in model.row.names}
+
+
+def pace_of(view: ModelView, placement: Placement) -> Pace:
+    if not (sizing := view.sizing(placement.options)):
+        return Pace(view.valves.parallel_slots)
+    costs = Costs(view, sizing)
+    reading_seconds = costs.reading_seconds(placement.layers, placement.num_gpu) / max(1, view.request.prompt_tokens)
+    return Pace(sizing.pricing.settings.parallel, costs.load_seconds, reading_seconds)
+'''
+
+SOURCES["gpu_scaler.service.standing"] = r'''
+"""A job's standing in its machine's line: waiting for its turn, stepping back, and saying so."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from gpu_scaler.core.errors import Failure, Symptom
+from gpu_scaler.core.queue.clients import Caller
+from gpu_scaler.core.queue.line import Model, Stage
+from gpu_scaler.core.queue.rivals import pace_of, rivals_of
+from gpu_scaler.core.settings.priorities import Priority
+from gpu_scaler.core.steps.events import Released
+from gpu_scaler.core.steps.records import Queued
+from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.executor import Executor
+
+# How long a request rests before it is planned again.
+_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
+_MOST_BUSY_SECONDS = 600
+
+
+class Standing:
+    def __init__(self, executor: Executor, caller: Caller) -> None:
+        self._executor, request = executor, executor.request
+        self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
+        self._turn, self._busy_since = self.place.turn, 0.0
+        self._awaited = self._told = ""
+        self._yields = 0
+
+    async def _tell(self) -> None:
+        lane, tell = self._turn.lane, self._executor.tell
+        others = "another model's replies" if lane.rivals else "the replies before it"
+        if tell and (line := f"The reply waits for {self._awaited or others}") != self._told:
+            self._told = line
+            await tell(line)
+
+    async def wait(self, look: Callable[[], Awaitable[None]], has_looked: bool = False) -> None:
+        """Until it may be planned, with a fresh look at the cards. Raises UpstreamError if `serve` stops."""
+        while True:
+            if await self.place.wait(self._tell) or not has_looked:
+                await look()
+            if self._turn.stage is Stage.RECALLED:
+                self.place.step_back()
+            elif await self._may_be_planned():
+                break
+        self._executor.request = replace(self._executor.request, is_a_batch=self._turn.priority is Priority.BATCH)
+
+    async def _may_be_planned(self) -> bool:
+        executor, rivals = self._executor, set[Model]()
+        seen = executor.observation
+        if executor.resident or executor.server.key not in seen.listings or seen.model.missing:
+            self._turn.lane.rivals = frozenset()
+            return True
+        with failing_open("cannot tell which models would have to leave"):
+            rivals = rivals_of(await executor.view()) if self.place.has_company else rivals
+        return self.place.may_load(rivals, seen.listed_models, seen.reading is None)
+
+    async def note_placement(self, reply_limit: int) -> None:
+        executor, turn = self._executor, self._turn
+        turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
+        self._awaited = ""
+        if placement := executor.placement:
+            turn.is_loading = placement.settled_at is None and not any(
+                t.is_loading for t in turn.lane.turns if t is not turn
+            )
+            await self.note_pace()
+
+    async def note_pace(self) -> None:
+        """The planner's figures change only with a load."""
+        executor, lane = self._executor, self._turn.lane
+        with failing_open("cannot tell how fast a model is"):
+            if (placement := executor.placement) and lane.paced_for != (key := (placement.epoch, placement.settled_at)):
+                lane.paced_for, lane.pace = key, pace_of(await executor.view(), placement)
+
+    async def steps_back_after(self, failure: Failure) -> bool:
+        """Whether it is a reason to wait in line again, which has then begun."""
+        if failure.symptom is Symptom.BUSY:
+            self._busy_since = self._busy_since or time.monotonic()
+        if (
+            failure.symptom not in _REST_SECONDS
+            or time.monotonic() - (self._busy_since or time.monotonic()) > _MOST_BUSY_SECONDS
+        ):
+            return False
+        executor, has_yielded = self._executor, self._turn.yields > self._yields
+        self._yields = self._turn.yields
+        self._awaited = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        await executor.play(Released(executor.request))
+        self.place.step_back(_REST_SECONDS[failure.symptom])
+        if failure.symptom is Symptom.DEFERRED:
+            # No other client keeps it waiting, so it earns no claim against them.
+            self._turn.client.habits.served_at = time.monotonic()
+        if has_yielded and executor.tell:
+            await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")
+        return True
+
+    def leave(self, last_line: ReplyLine | None) -> None:
+        turn, timing = self._turn, last_line.timing if last_line else None
+        is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
+        seconds = turn.waited_seconds + (
+            time.monotonic() - turn.waits_since - turn.planned_seconds if is_waiting else 0
+        )
+        self.place.leave(None if last_line is None else timing.prompt_seconds + timing.writing_seconds if timing else 0)
+        record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
+        self._executor.server.journal.note(self._executor.request.model, record)
+'''
+
 SOURCES["gpu_scaler.service.job"] = r'''
 """The course of one request, whoever places it: it begins, its first words come, it may fail, and it ends."""
 
@@ -17857,9 +18942,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, no_connection
+from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError, no_connection
 from gpu_scaler.core.memory.context import pictures_in
 from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.queue.line import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement
@@ -17874,6 +18960,7 @@ from gpu_scaler.service.headers import CUT, PLACEMENT, cut_header, placement_hea
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
+from gpu_scaler.service.standing import Standing
 
 # A wait this long has the server asked whether it is still there.
 _ASK_AFTER_SECONDS = 3
@@ -17951,6 +19038,7 @@ class Job:
         self._asked.conversation = Conversation(
             shared.store, server.key, request, origin.is_chat, origin.message_number
         )
+        self._standing: Standing | None = None
         # Until it is known who decides for this server, the request would go as it came.
         self.placer = Placer(self._asked, self._executor)
 
@@ -18006,22 +19094,77 @@ class Job:
                 return beginning
         return ""
 
-    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
-        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
+    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
+        """Ollama itself is waited for as Open WebUI does."""
         return unless_gone(self.placer.has_gone) if self.placer.may_go else nullcontext()
+
+    @asynccontextmanager
+    async def while_it_answers(self) -> AsyncIterator[None]:
+        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up."""
+        async with self._standing.place.unless_recalled() if self._standing else nullcontext(), self._unless_gone():
+            yield
+
+    @property
+    def may_have_to_yield(self) -> bool:
+        return self._standing is not None
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether this is the request that Ollama is loading the model for."""
+        turn = self._standing.place.turn if self._standing else None
+        return turn is not None and turn.is_loading and turn.stage is Stage.SENT
+
+    async def is_listed(self) -> bool:
+        """Whether the load has ended. Raises as the client does."""
+        rows = await self.server.machine.residents(self.server)
+        return any(self._executor.request.model in row.names for row in rows)
+
+    def note_line(self) -> None:
+        if self._standing:
+            self._standing.place.hear()
+
+    def resumes_by(self, resumption: Callable[[], Resumption]) -> None:
+        if self._standing:
+            self._standing.place.turn.resumption = resumption
+
+    def leave_the_line(self, last_line: ReplyLine | None = None) -> None:
+        standing, self._standing = self._standing, None
+        if standing:
+            standing.leave(last_line)
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
+        executor, caller = self._executor, self._origin.caller
         await self._shared.watch(self.server)
-        await asyncio.gather(
-            self._asked.conversation.recall(), *([] if self._has_looked else [self._executor.glance()])
-        )
+        if caller and executor.acts and not self.server.client.identity.is_serve:
+            self._standing = Standing(executor, caller)
+            await self._standing.wait(executor.glance, self._has_looked)
+        is_unseen = not (self._has_looked or self._standing)
+        await asyncio.gather(self._asked.conversation.recall(), *([executor.glance()] if is_unseen else []))
         if self.model.missing or self.model.description.foreign:
             return False
-        self.placer = known_controller_of(self.server, self._valves).placer(self._asked, self._executor)
+        self.placer = known_controller_of(self.server, self._valves).placer(self._asked, executor)
+        if not self.placer.acts:
+            self.leave_the_line()
         self._is_open = True
-        await self.placer.place()
+        await self._place()
         return True
+
+    async def _place(self, failure: Failure | None = None) -> None:
+        """Raises a failure that is no reason to wait in line again."""
+        while True:
+            if failure:
+                if not (self._standing and await self._standing.steps_back_after(failure)):
+                    raise UpstreamError(failure)
+                await self._standing.wait(self._executor.look)
+            try:
+                await self.placer.place()
+                break
+            except UpstreamError as error:
+                failure = error.failure
+        if self._standing:
+            guard = self.placer.guard
+            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0)
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
@@ -18044,9 +19187,16 @@ class Job:
                 self.server.journal.note(self._executor.request.model, waited)
                 self._waiting_since = None
             await self.placer.note_first_words()
+            if self._standing:
+                await self._standing.note_pace()
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
+        if failure.symptom in (Symptom.RECALLED, Symptom.DEFERRED):
+            try:
+                return await self._place(failure)
+            except UpstreamError as error:
+                failure = error.failure
         journal, model, is_retried = self.server.journal, self._executor.request.model, True
         try:
             await self._recover_from(failure)
@@ -18054,8 +19204,9 @@ class Job:
             is_retried = False
             raise
         finally:
-            self._has_been_retried |= is_retried and not failure.prompt_too_long
-            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
+            has_only_waited = is_retried and failure.symptom is Symptom.BUSY
+            self._has_been_retried |= is_retried and not (failure.prompt_too_long or has_only_waited)
+            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long or has_only_waited):
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
                 is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
@@ -18068,10 +19219,15 @@ class Job:
         while True:
             try:
                 with failing_open("cannot plan a retry", unless=UpstreamError):
+                    if self._standing and failure.symptom in (Symptom.BUSY, Symptom.DEFERRED):
+                        return await self._place(failure)
                     if await self.placer.replan(failure):
-                        return
+                        return None
                 break
             except UpstreamError as error:
+                if error.failure.symptom is Symptom.DEFERRED:
+                    failure = error.failure
+                    continue
                 # A probe for the retry has failed in its turn.
                 if error.failure.kind is FailureKind.UNRELATED:
                     raise
@@ -18080,6 +19236,7 @@ class Job:
 
     def end(self, last_line: ReplyLine | None = None) -> None:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
+        self.leave_the_line(last_line)
         if self._is_open:
             self._is_open = False
             self._executor.stop_holding()
@@ -18579,7 +19736,7 @@ class RoutedJob(Job):
             await self._shared.watch(self.server)
             if destination := await self._router.first_choice():
                 await self._go_to(destination, self._router.home)
-        async with self.while_it_answers():
+        async with self._unless_gone():
             return await super().begin()
 
     async def _go_to(self, destination: Destination, left: str) -> None:
@@ -18591,7 +19748,7 @@ class RoutedJob(Job):
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
 
-    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
         return unless_gone(self._is_to_be_left)
 
     async def _is_to_be_left(self) -> bool:
@@ -18617,7 +19774,7 @@ class RoutedJob(Job):
                     if not await self._has_moved_after(error.failure, is_last_resort=True):
                         raise
             try:
-                async with self.while_it_answers():
+                async with self._unless_gone():
                     await super().begin()
                 return
             except UpstreamError as error:
@@ -18659,6 +19816,7 @@ class RoutedJob(Job):
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
         self._executor.stop_holding()
+        self.leave_the_line()
         await super()._record_end(None)
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left
@@ -18696,12 +19854,12 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, ST
 from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
 from gpu_scaler.core.steps.events import Watched
-from gpu_scaler.core.steps.preempt import WATCH_OWNER
+from gpu_scaler.core.steps.preempt import WATCH_OWNER, interruptions
 from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.core.steps.returns import return_owner
 from gpu_scaler.faults import failing_open, forget_faults
@@ -18788,8 +19946,10 @@ class _Watch:
         tenants = await executor.server.tenants(valves) if may_lead else []
         has_pins = valves.pins or any(server.long_stays for server in ledger.servers.values())
         has_duties = may_lead and (tenants or has_pins or (machine.sampler and machine.sampler.may_have_cards))
+        if machine.queue.places and holds_of(ledger, *OF_A_PROGRAM):
+            await self._make_way(executor)
         if not (has_duties or deployment.routes):
-            return await asyncio.sleep(_ROUND_SECONDS)
+            return await asyncio.sleep(_SLOW_SECONDS if machine.queue.places else _ROUND_SECONDS)
 
         holding = [] if _rows_in(machine.last_seen) else await self._holding(tenants)
         is_owed = valves.share_gpu and machine.last_seen.listings and holds_of(ledger, HoldKind.RETURN)
@@ -18812,6 +19972,12 @@ class _Watch:
         has_company = any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
         queues = [tenant for tenant in tenants if tenant.has_a_queue and (has_company or set(holding) - {tenant})]
         await self._until_something_moves(executor, queues, may_lead, is_urgent=has_company or bool(holding))
+
+    async def _make_way(self, executor: Executor) -> None:
+        """The worker that makes room for a program can stop only its own replies."""
+        await executor.look()
+        for interrupt in interruptions(await executor.view(), moves_pins=False):
+            self._machine.queue.make_way(interrupt.request_ids, interrupt.job_seconds)
 
     async def _follow_serve(self, executor: Executor, deployment: Deployment) -> None:
         """It watches its cards by itself."""
@@ -19987,7 +21153,7 @@ from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.history import Entry
-from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
+from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
 # The answer is saved in a chat, beside the page.
@@ -20014,12 +21180,18 @@ def entry_in_words(entry: Entry) -> str:
     return (
         (f"{entry.model}: " if entry.model else "")
         + entry.text
+        + (f", for {'up to ' if entry.times > 1 else ''}{entry.waited_seconds:.0f} s" if entry.waited_seconds else "")
         + (f" ({entry.times} times)" if entry.times > 1 else "")
     )
 
 
 def promise_line(promise: Promise, now: float) -> str:
     return promise.text + (f", for another {duration_in_words(promise.until - now)}" if promise.until else "")
+
+
+def waiting_line(waiting: Waiting) -> str:
+    count = "1 request waits" if waiting.requests == 1 else f"{waiting.requests} requests wait"
+    return f"{count} for {waiting.model}, {waiting.of_people} of people, for up to {waiting.seconds:.0f} s so far"
 
 
 def _cause_of(spell: Spell) -> str:
@@ -20048,6 +21220,12 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
+    if waits := [entry for server in servers for entry in server.entries if entry.waited_seconds]:
+        count, longest = sum(entry.times for entry in waits), max(entry.waited_seconds for entry in waits)
+        last = when(max(entry.at for entry in waits))
+        lines.append(
+            f"Requests that were slow for waiting in line: {count}, for up to {longest:.0f} s, the last {last}."
+        )
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
         lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
@@ -20097,6 +21275,7 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False, s
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
+    lines += (f"  {waiting_line(each)}" for each in report.waiting)
     lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
     lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
     return list(map(printable, lines))
@@ -20152,6 +21331,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "rates": [rate.model_dump() for rate in server.rates],
         "earlier": [asdict(tally) for tally in server.earlier],
         "spells": [asdict(spell) for spell in server.spells],
+        "waiting": [asdict(each) for each in server.waiting],
         "promises": [asdict(promise) for promise in server.promises],
     }
 
@@ -20683,9 +21863,15 @@ class _Echo:
 
 
 class Reply:
-    def __init__(self, content: str = "", shows_a_prefill: bool = False) -> None:
-        """With `shows_a_prefill`, the client's own is left in where Ollama says it again. A retry's never is."""
-        self._shows_a_prefill = shows_a_prefill
+    def __init__(self, content: str = "", shows_a_prefill: bool = False, is_unseen: bool = False) -> None:
+        """With `shows_a_prefill`, the client's own is left in where Ollama says it again. A retry's never is.
+
+        The lines of one that `is_unseen` are gathered for a whole answer, so it can also start again.
+        """
+        self._shows_a_prefill, self.is_unseen = shows_a_prefill, is_unseen
+        self.start_afresh(content)
+
+    def start_afresh(self, content: str = "") -> None:
         self._content, self._thinking = [content] if content else [], list[str]()
         self._held: list[tuple[bytes, str]] = []
         # The end of the content, if it was shown for a stall and may be half a word.
@@ -20875,11 +22061,13 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
+from gpu_scaler.core.queue.line import Resumption
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
@@ -20894,6 +22082,8 @@ _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncat
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 STALL_SECONDS = 0.4
+# Among the lines of an unseen reply: those before it are void.
+AFRESH = b"afresh"
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
@@ -20934,6 +22124,20 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not closing.strip():
         return Attempt(CHAT, payload, surely_continues=True)
     return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
+
+
+def can_be_continued(job: Job, route: Route) -> bool:
+    return route.can_continue and not job.payload.get("format") and not (job.has_tools and job.model.goes_on_raw)
+
+
+def resumption_of(job: Job, route: Route, reply: Reply) -> Resumption:
+    if reply.calls_tools or reply.last_line:
+        return Resumption.IS_LOST
+    if not reply.begun or (reply.is_unseen and not reply.whole_words):
+        return Resumption.STARTS_AGAIN
+    if reply.thinking and not reply.whole_words and route.can_continue:
+        return Resumption.THINKS_AGAIN
+    return Resumption.GOES_ON if can_be_continued(job, route) else Resumption.IS_LOST
 
 
 def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
@@ -21072,7 +22276,12 @@ async def _all_attempts(
         except UpstreamError as error:
             if reply.last_line:
                 return
-            failure = _worth_retrying(error.failure, failure)
+            if reply.is_unseen and reply.begun and error.failure.symptom is Symptom.CANNOT_CONTINUE:
+                failure = None
+                reply.start_afresh()
+                yield AFRESH
+            else:
+                failure = _worth_retrying(error.failure, failure)
 
 
 def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
@@ -21090,6 +22299,7 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
                 line = await anext(lines, None)
             if line is None:
                 return
+            job.note_line()
             if not await job.placer.is_own_line(line):
                 yield line
 
@@ -21131,6 +22341,8 @@ async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Repl
             raise UpstreamError(DROPPED)
         return counted.last_line
 
+    if reply.is_unseen and reply.begun and not reply.whole_words:
+        raise UpstreamError(CANNOT_CONTINUE)
     if job.placer.guard:
         job.placer.guard.said_tokens = reply.tokens if reply.whole_words else 0
     first, model = Attempt(route, job.placer.placed_payload()), job.model
@@ -21140,8 +22352,8 @@ async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Repl
         unparsed_tools=attempt.route != route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    can_go_on = route.can_continue and not first.payload.get("format") and not (job.has_tools and model.goes_on_raw)
-    return await _guarded(job, attempt, count, can_go_on)
+    job.resumes_by(partial(resumption_of, job, route, reply))
+    return await _guarded(job, attempt, count, can_be_continued(job, route))
 '''
 
 SOURCES["gpu_scaler.openwebui.call"] = r'''
@@ -21534,6 +22746,44 @@ async def _mend(pending: _Pending, message: SavedMessage) -> None:
     message.replace_text(reply.content)
 '''
 
+SOURCES["gpu_scaler.openwebui.callers"] = r'''
+"""Who is asking, as far as Open WebUI knows."""
+
+from dataclasses import replace
+from typing import Any
+
+from gpu_scaler.core.queue.clients import Caller, name_for
+from gpu_scaler.core.settings.priorities import PRIORITY_HEADER, Priority, parse_priority
+from gpu_scaler.core.settings.valves import AdminValves
+
+# Somebody is waiting for any other task, such as a search query or a suggestion as they type.
+_UNAWAITED_TASKS = ("title_generation", "tags_generation", "follow_up_generation", "emoji_generation")
+
+
+def caller_for(
+    valves: AdminValves, model: str, user: Any, request: Any, task: str = "", is_a_chat: bool = False
+) -> Caller:
+    """A user's chats, their tasks and their programs are different clients. Raises InputError for a bad header."""
+    headers = getattr(request, "headers", None) or {}
+    agent, is_unawaited = headers.get("user-agent", ""), task in _UNAWAITED_TASKS
+    kind = "task" if is_unawaited else "chat" if is_a_chat or task else agent
+    caller = Caller(
+        name_for(getattr(user, "id", ""), kind),
+        Priority.TASK if is_unawaited else Priority.PERSON,
+        is_a_chat or bool(task),
+    )
+    if text := headers.get(PRIORITY_HEADER):
+        wanted = parse_priority(text)
+        caller = caller.stated(wanted if wanted is Priority.BATCH or getattr(user, "role", "") == "admin" else None)
+    return caller.under(valves.priority_rules, model, [str(getattr(user, "email", "")), agent])
+
+
+def indexer_for(valves: AdminValves, model: str, user: Any, is_for_a_chat: bool) -> Caller:
+    """A chat waits for its question's embedding."""
+    caller = caller_for(valves, model, user, None, is_a_chat=is_for_a_chat)
+    return caller if is_for_a_chat or caller.is_stated else replace(caller, priority=Priority.TASK)
+'''
+
 SOURCES["gpu_scaler.openwebui.other_jobs"] = r'''
 """What Open WebUI does on the GPU without its sender: embedding documents, ordering images, asking other servers."""
 
@@ -21541,6 +22791,7 @@ import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21553,6 +22804,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import failure_of_the_host
+from gpu_scaler.openwebui.callers import indexer_for
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
@@ -21694,6 +22946,9 @@ async def _embed(
     async def make_job() -> Job:
         headers = {"Authorization": f"Bearer {key}"} if (key := arguments.get("key")) else {}
         origin = Origin(conversation="documents", is_chat=False, role=Role.EMBEDDING, takes_options=False)
+        origin = replace(
+            origin, caller=indexer_for(valves, arguments["model"], arguments.get("user"), turn is not None)
+        )
         return runtime.job(
             valves, runtime.server(valves, arguments["url"], headers), {"model": arguments["model"]}, origin
         )
@@ -22782,6 +24037,60 @@ class OpenAIResponses(Dialect):
         return [self._next("failed", response=failed)]
 '''
 
+SOURCES["gpu_scaler.service.gathering"] = r'''
+"""A whole answer that may take long is asked for as a stream, so that it can stop and go on like any other."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.ollama.routes import Route
+from gpu_scaler.service.job import Job
+from gpu_scaler.service.reply import Reply
+from gpu_scaler.service.retry import AFRESH, DROPPED, can_be_continued
+
+# A shorter reply loses little by starting again.
+_LEAST_TOKENS = 256
+
+
+def is_worth_gathering(job: Job, route: Route) -> bool:
+    guard = job.placer.guard
+    is_long = guard is not None and not 0 < guard.reply_limit <= _LEAST_TOKENS
+    has_a_prompt = bool(job.payload.get("messages") or job.payload.get("prompt"))
+    return is_long and has_a_prompt and job.may_have_to_yield and can_be_continued(job, route)
+
+
+def unseen_reply(job: Job) -> Reply:
+    job.payload = {**job.payload, "stream": True}
+    return Reply(shows_a_prefill=True, is_unseen=True)
+
+
+def _joined(parts: list[dict[str, Any]], texts: tuple[str, ...], lists: tuple[str, ...]) -> dict[str, Any]:
+    """The last part, with the texts and the lists of all. The first text is there even if it is empty."""
+    fields: dict[str, Any] = {name: "".join(part.get(name) or "" for part in parts) for name in texts}
+    fields |= {name: [item for part in parts for item in part.get(name) or ()] for name in lists}
+    return parts[-1] | {name: value for name, value in fields.items() if value or name in texts[:1]}
+
+
+async def gathered(lines: AsyncGenerator[bytes, None]) -> dict[str, Any]:
+    """As Ollama joins them. Raises UpstreamError."""
+    said: list[dict[str, Any]] = []
+    async with aclosing(lines):
+        async for line in lines:
+            if line == AFRESH:
+                said.clear()
+            else:
+                said.append(json.loads(line))
+    if not said:
+        raise UpstreamError(DROPPED)
+    if "message" not in said[-1]:
+        return _joined(said, ("response", "thinking"), ("logprobs",))
+    message = _joined([each.get("message") or {} for each in said], ("content", "thinking"), ("tool_calls",))
+    return _joined(said, (), ("logprobs",)) | {"message": message}
+'''
+
 SOURCES["gpu_scaler.service.compatible"] = r'''
 """A request on a route that takes no options. Where its placement or its context needs any, it is carried.
 
@@ -22792,11 +24101,13 @@ load that places its model, and so do Ollama's events until the stream breaks.
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.queue.line import Resumption
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
@@ -22813,11 +24124,20 @@ from gpu_scaler.ollama.routes import (
     Route,
 )
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.gathering import gathered, is_worth_gathering, unseen_reply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import SendStreamed, SendWhole, lines_from, note_length, streamed_reply, whole_reply
+from gpu_scaler.service.retry import (
+    SendStreamed,
+    SendWhole,
+    lines_from,
+    note_length,
+    resumption_of,
+    streamed_reply,
+    whole_reply,
+)
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -22916,7 +24236,9 @@ class CompatibleCall:
         asker = job.placer.placed_payload().get(OWN_FIELD)
         return replace(self._asked, payload={**self._asked.payload, OWN_FIELD: asker}) if asker else self._asked
 
-    async def whole(self, job: Job, send: SendWhole, failure: Failure | None) -> tuple[dict[str, Any], ReplyLine]:
+    async def whole(
+        self, job: Job, send: SendWhole, stream: SendStreamed, failure: Failure | None
+    ) -> tuple[dict[str, Any], ReplyLine]:
         """The answer in the client's protocol, and what is known of it in Ollama's. The caller ends the job."""
         dialect, passed = self._dialect, dict[str, Any]()
 
@@ -22929,9 +24251,18 @@ class CompatibleCall:
             return self._tokens_in(passed).model_dump(exclude_none=True)
 
         await self._begin(job)
-        last = ReplyLine.model_validate(
-            await whole_reply(job, dialect.native_route if dialect else CHAT, either_way, failure)
+        route, guard = dialect.native_route if dialect else CHAT, job.placer.guard
+        is_known_to_be_long = guard is not None and guard.reply_limit > 0
+        self.is_carried = (
+            self._can_be_carried
+            and is_worth_gathering(job, route)
+            and (is_known_to_be_long or self._needs_carrying(job, job.placer.placed_payload()))
         )
+        if self.is_carried:
+            answer = await gathered(streamed_reply(job, route, stream, unseen_reply(job), failure))
+        else:
+            answer = await whole_reply(job, route, either_way, failure)
+        last = ReplyLine.model_validate(answer)
         return dialect.whole(last) if dialect and self.is_carried else passed, last
 
     def _tokens_in(self, answer: dict[str, Any]) -> ReplyLine:
@@ -22972,9 +24303,18 @@ class CompatibleCall:
         finally:
             job.end(counted if dialect.is_done else None)
 
+    def _resumption(self, job: Job, dialect: Dialect) -> Resumption:
+        if not dialect.has_begun:
+            return Resumption.STARTS_AGAIN
+        # The client has seen the words that the reply still holds back.
+        self._reply.after_stall()
+        is_over = dialect.has_called_tools or dialect.is_done or not self._can_be_carried
+        return Resumption.IS_LOST if is_over else resumption_of(job, dialect.native_route, self._reply)
+
     async def _as_it_came(
         self, job: Job, send: SendStreamed, dialect: Dialect
     ) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
+        job.resumes_by(partial(self._resumption, job, dialect))
         async with aclosing(_whole_events(lines_from(job, send, await self._ready_to_pass(job)))) as events:
             async for event in events:
                 if not dialect.has_begun:
@@ -23027,22 +24367,26 @@ from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.memory.context import rough_tokens
 from gpu_scaler.core.memory.model import reloading_options
 from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.priorities import PRIORITY_HEADER
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.dialects.dialect import error_in_the_protocol_of
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.openwebui.call import Call
+from gpu_scaler.openwebui.callers import caller_for
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import http_error, json_response, streaming_response
 from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleCall
+from gpu_scaler.service.gathering import gathered, is_worth_gathering, unseen_reply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
+from vram_estimator.units import InputError
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
 _NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
@@ -23103,12 +24447,21 @@ async def intercept(
     elif turn:
         await turn.repeat_warnings()
 
+    try:
+        user, request = call.arguments.get("user"), call.arguments.get("request")
+        is_a_chat = turn is not None and turn.emit is not None
+        caller = caller_for(
+            valves, call.payload["model"], user, request, str(call.metadata.get("task") or ""), is_a_chat
+        )
+    except InputError as error:
+        raise http_error(400, f"{PRIORITY_HEADER}: {error}") from None
     compatible = None if call.route.takes_options else CompatibleCall(Attempt(call.route, call.payload))
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
             await _origin_of(call, turn, recent_chats),
+            caller=caller,
             takes_options=call.route.takes_options,
             leeway=call.route.leeway,
             prompt_tokens=rough_tokens(len(call.arguments["payload"])),
@@ -23143,7 +24496,10 @@ async def intercept(
 async def _whole(job: Job, call: Call, compatible: CompatibleCall | None, failure: Failure | None) -> dict[str, Any]:
     try:
         if compatible:
-            answer, said = await compatible.whole(job, call.whole, failure)
+            answer, said = await compatible.whole(job, call.whole, call.lines, failure)
+        elif is_worth_gathering(job, call.route):
+            lines = streamed_reply(job, call.route, call.lines, unseen_reply(job), failure)
+            said = as_a_line(answer := await gathered(lines))
         else:
             said = as_a_line(answer := await whole_reply(job, call.route, call.whole, failure))
         job.end(said)
@@ -23441,5 +24797,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+58c7760")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+58e9ea3")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

@@ -6,6 +6,7 @@ from pathlib import Path
 from bench import (
     accuracy,
     answers,
+    busy,
     day,
     fits,
     fleet,
@@ -26,6 +27,7 @@ from rig.shapes import SHAPES
 
 PARTS = {
     "day": day,
+    "busy": busy,
     "accuracy": accuracy,
     "varied": varied,
     "fits": fits,
@@ -59,7 +61,7 @@ parser.add_argument("--traces", type=int, help="harm: how many to play")
 
 parser.add_argument("--real", action="store_true", help="harm: play them on real Open WebUI and real Ollama")
 parser.add_argument("--windows", action="store_true", help="day, harm: on a card as Windows runs it")
-parser.add_argument("--ways", nargs="*", choices=day.WAYS, help="day: play only these")
+parser.add_argument("--ways", nargs="*", choices=(*day.WAYS, *busy.WAYS), help="day, busy: play only these")
 parser.add_argument("--requests", type=int, default=50_000, help="memory: how many to send")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS) or set(arguments.fresh or ()) - set(SHAPES):

@@ -5,31 +5,20 @@ import json
 import time
 
 import aiohttp
-import httpx
 import psutil
 
 from bench.overhead import compared, take_turns
 from bench.tables import print_table
-from rig import install
 from rig.card import GIB, MIB, Card
+from rig.crowd import Crowd, paced_ollama
 from rig.ollama import DICTATION, SMOL, Ollama
-from rig.process import Server
+from rig.peers import Bastion
 from rig.scripted import LATER, MODEL, ScriptedOllama
 from rig.serve import Serve
 
 _CLIENTS, _TOKENS_PER_SECOND, _IDLE_SECONDS = 32, 50, 30
+_BURST = 600
 NAMES = ("gpu-scaler serve", "bastion-broker")
-
-
-class Bastion(Server):
-    def __init__(self, folder, ollama):
-        super().__init__(folder)
-        # It takes a model whose size is not listed, as the scripted one, for 10 GB.
-        settings = {"ollama": {"port": ollama.port}, "gpu": {"total_vram_gb": 24, "headroom_gb": 1}}
-        (file := folder / "broker.yaml").write_text(json.dumps(settings))
-        program = install.program("bastion-broker", "0.6.0") / "bastion"
-        self.command = [program, "--config", file, "--host", "127.0.0.1", "--port", self.port, "--log-level", "WARNING"]
-        self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False)
 
 
 def _chat(model, text, **options):
@@ -93,6 +82,24 @@ def _ratio(these, those, unit):
     return "{1}: {2}".format(*compared("", unit, these, those))
 
 
+async def _seconds_for_a_burst(url):
+    async with Crowd(url) as crowd:
+        started = time.monotonic()
+        answers = await asyncio.gather(*(crowd.ask("tagger", "llama-1b", 1) for _ in range(_BURST)))
+    assert all(each.is_whole for each in answers)
+    return time.monotonic() - started
+
+
+def _burst(folder):
+    """Ollama alone is let hold them all."""
+    with (
+        paced_ollama(folder, ["llama-1b"], 1, OLLAMA_MAX_QUEUE=2 * _BURST) as ollama,
+        Serve(folder / "serve", ollama.url, ollama.card) as serve,
+    ):
+        none, ours = _in_turns(4, (ollama, serve), lambda server: asyncio.run(_seconds_for_a_burst(server.url)), 1)
+    return _ratio(ours, none, "s")
+
+
 def run(folder, arguments):
     card, rows = Card(folder / "card", 8 * GIB), []
     card.set(scratch=32 * MIB)
@@ -117,4 +124,5 @@ def run(folder, arguments):
         with Bastion(folder / "bastion", scripted) as bastion:
             theirs = "{:.1f} tokens/s, with {} whole replies".format(*asyncio.run(_tokens_per_second(bastion.url)))
         rows.append((f"{_CLIENTS} clients", _ratio(ours, none, "tokens/s"), theirs))
+    rows.append((f"{_BURST} requests at once", _burst(folder / "burst"), ""))
     print_table(("Measure", *NAMES), rows)

@@ -14,6 +14,8 @@ from differential.network import EXPORTER, Network
 from differential.ollama import WORDS, Card, Ollama, OllamaError
 from differential.traces import PIN, TITLES, Layout
 from gpu_scaler.core.errors import UpstreamError
+from gpu_scaler.core.queue.clients import Caller
+from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.core.steps.commands import parse_order
@@ -233,7 +235,10 @@ class WithFilter(NoFilter):
             fleet = Fleet(model.name, dict.fromkeys(urls, model.name), self._server_for, lambda _: None)
             rough_tokens, server = len(json.dumps(payload)) // 4, await self._server_for(urls[0])
             origin = Origin(conversation=conversation, role=role, leeway=CHAT.leeway, prompt_tokens=rough_tokens)
-            origin = replace(origin, tell=self._tell)
+            caller = Caller(
+                f"{conversation} {role}", Priority.PERSON if role is Role.CHAT else Priority.TASK, is_known=True
+            )
+            origin = replace(origin, tell=self._tell, caller=caller)
             return self._runtime.job(self._valves, server, payload, origin, fleet if len(urls) > 1 else None)
 
         job, failure = await begun_or_failed(make_job)

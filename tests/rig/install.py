@@ -252,13 +252,14 @@ def open_webui(version=OPEN_WEBUI):
     return once(f"open-webui-{version}", build) / "bin/python"
 
 
-def program(name, version):
+def program(name, version, python="3.11"):
     """The folder with the commands of a Python package, in an environment of its own."""
 
     def build(folder):
         uv = [sys.executable, "-m", "uv", "--quiet", "--no-config"]
         subprocess.run(
-            [*uv, "venv", "--python", conda("python-3.11", "python 3.11.*") / "bin/python", folder], check=True
+            [*uv, "venv", "--python", conda(f"python-{python}", f"python {python}.*") / "bin/python", folder],
+            check=True,
         )
         subprocess.run([*uv, "pip", "install", "--python", folder, f"{name}=={version}"], check=True)
 

@@ -93,7 +93,7 @@ def test_each_model_of_a_multi_model_chat_recovers_in_its_own_message(scripted, 
 @pytest.mark.parametrize("faults", [[Fault(tokens=7)], [None, Fault(tokens=3)]], ids=["after the call", "next round"])
 def test_a_tool_is_called_once(scripted, page, faults):
     scripted.tool_call, scripted.faults = {"name": "get_current_timestamp", "arguments": {}}, list(faults)
-    reply = page.chat(MODEL, function_calling="native").ask("count 1000 1002")
+    reply = page.chat(MODEL, function_calling="native", num_ctx=4096).ask("count 1000 1002")
     assert [item["type"] for item in reply.saved["output"]] == [
         "message",
         "function_call",

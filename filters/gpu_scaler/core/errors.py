@@ -50,6 +50,11 @@ class Symptom(Enum):
     KILLED = auto()
     UNSUITABLE_DRIVER = auto()
     CANNOT_CONTINUE = auto()
+    # Ollama's own queue is full.
+    BUSY = auto()
+    # The request is to wait in line again: for somebody who goes first, or until a game has ended.
+    RECALLED = auto()
+    DEFERRED = auto()
 
 
 @dataclass(frozen=True)
@@ -197,6 +202,7 @@ _SYMPTOMS = {
     Symptom.LOOP: re.compile("token repeat limit reached"),
     Symptom.PROMPT_TOO_LONG: re.compile("exceeds the (available )?context|longer than the context"),
     Symptom.UNSUITABLE_DRIVER: re.compile("|".join(_CLUES[_UNSUITABLE_DRIVER][1:])),
+    Symptom.BUSY: re.compile("maximum pending requests exceeded"),
     Symptom.KILLED: re.compile(_KILLED),
 }
 

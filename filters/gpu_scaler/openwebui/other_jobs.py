@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.routes import EMBED, Attempt
 from gpu_scaler.ollama.wire import ReplyLine
 from gpu_scaler.openwebui.call import failure_of_the_host
+from gpu_scaler.openwebui.callers import indexer_for
 from gpu_scaler.openwebui.chat_turn import ChatTurn
 from gpu_scaler.openwebui.host import http_error, image_settings
 from gpu_scaler.openwebui.settings import generator_for, servers_for, swapper_for
@@ -157,6 +159,9 @@ async def _embed(
     async def make_job() -> Job:
         headers = {"Authorization": f"Bearer {key}"} if (key := arguments.get("key")) else {}
         origin = Origin(conversation="documents", is_chat=False, role=Role.EMBEDDING, takes_options=False)
+        origin = replace(
+            origin, caller=indexer_for(valves, arguments["model"], arguments.get("user"), turn is not None)
+        )
         return runtime.job(
             valves, runtime.server(valves, arguments["url"], headers), {"model": arguments["model"]}, origin
         )

@@ -9,22 +9,26 @@ from gpu_scaler.core.errors import Failure, UpstreamError
 from gpu_scaler.core.memory.context import rough_tokens
 from gpu_scaler.core.memory.model import reloading_options
 from gpu_scaler.core.settings.names import is_alias_of
+from gpu_scaler.core.settings.priorities import PRIORITY_HEADER
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.dialects.dialect import error_in_the_protocol_of
 from gpu_scaler.ollama.routes import CHAT, Attempt
 from gpu_scaler.openwebui.call import Call
+from gpu_scaler.openwebui.callers import caller_for
 from gpu_scaler.openwebui.chat_turn import ChatTurn, RecentChats, conversation_of
 from gpu_scaler.openwebui.host import http_error, json_response, streaming_response
 from gpu_scaler.openwebui.past_orders import prompts_of_a_task
 from gpu_scaler.openwebui.picks import Pick, fleet_for
 from gpu_scaler.service.compatible import CompatibleCall
+from gpu_scaler.service.gathering import gathered, is_worth_gathering, unseen_reply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.reply import Reply, encode_line, without_prefill
 from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
 from gpu_scaler.service.runtime import Runtime
+from vram_estimator.units import InputError
 
 _LINES, _EVENTS = "application/x-ndjson", "text/event-stream"
 _NOTHING_TO_ADD = '{"title": "GPU Scaler", "tags": [], "follow_ups": [], "queries": [], "tool_calls": []}'
@@ -85,12 +89,21 @@ async def intercept(
     elif turn:
         await turn.repeat_warnings()
 
+    try:
+        user, request = call.arguments.get("user"), call.arguments.get("request")
+        is_a_chat = turn is not None and turn.emit is not None
+        caller = caller_for(
+            valves, call.payload["model"], user, request, str(call.metadata.get("task") or ""), is_a_chat
+        )
+    except InputError as error:
+        raise http_error(400, f"{PRIORITY_HEADER}: {error}") from None
     compatible = None if call.route.takes_options else CompatibleCall(Attempt(call.route, call.payload))
 
     async def make_job() -> Job:
         server = runtime.server(valves, call.base_url, await call.auth_headers())
         origin = replace(
             await _origin_of(call, turn, recent_chats),
+            caller=caller,
             takes_options=call.route.takes_options,
             leeway=call.route.leeway,
             prompt_tokens=rough_tokens(len(call.arguments["payload"])),
@@ -125,7 +138,10 @@ async def intercept(
 async def _whole(job: Job, call: Call, compatible: CompatibleCall | None, failure: Failure | None) -> dict[str, Any]:
     try:
         if compatible:
-            answer, said = await compatible.whole(job, call.whole, failure)
+            answer, said = await compatible.whole(job, call.whole, call.lines, failure)
+        elif is_worth_gathering(job, call.route):
+            lines = streamed_reply(job, call.route, call.lines, unseen_reply(job), failure)
+            said = as_a_line(answer := await gathered(lines))
         else:
             said = as_a_line(answer := await whole_reply(job, call.route, call.whole, failure))
         job.end(said)

@@ -33,6 +33,17 @@ class Promise:
     until: float | None = None
 
 
+@dataclass(frozen=True)
+class Waiting:
+    """The requests that stand in line for one model."""
+
+    model: str
+    requests: int
+    of_people: int
+    # The longest wait so far.
+    seconds: float
+
+
 @dataclass
 class Spell:
     """A stretch of time in which a model was slow, and the most that anything else held meanwhile."""
@@ -77,6 +88,7 @@ class ServerReport:
     earlier: Sequence[Tally] = ()
     spells: Sequence[Spell] = ()
     promises: Sequence[Promise] = ()
+    waiting: Sequence[Waiting] = ()
     # Where its cards are read, in words.
     sensor: str = ""
     # By model, the latest last.

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpu_scaler.core.settings.typed_values import duration_in_words
 from gpu_scaler.core.state.history import Entry
-from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell
+from gpu_scaler.page.report import LoadedModel, Promise, Report, ServerReport, Spell, Waiting
 from vram_estimator.units import MIB, format_size
 
 # The answer is saved in a chat, beside the page.
@@ -35,12 +35,18 @@ def entry_in_words(entry: Entry) -> str:
     return (
         (f"{entry.model}: " if entry.model else "")
         + entry.text
+        + (f", for {'up to ' if entry.times > 1 else ''}{entry.waited_seconds:.0f} s" if entry.waited_seconds else "")
         + (f" ({entry.times} times)" if entry.times > 1 else "")
     )
 
 
 def promise_line(promise: Promise, now: float) -> str:
     return promise.text + (f", for another {duration_in_words(promise.until - now)}" if promise.until else "")
+
+
+def waiting_line(waiting: Waiting) -> str:
+    count = "1 request waits" if waiting.requests == 1 else f"{waiting.requests} requests wait"
+    return f"{count} for {waiting.model}, {waiting.of_people} of people, for up to {waiting.seconds:.0f} s so far"
 
 
 def _cause_of(spell: Spell) -> str:
@@ -69,6 +75,12 @@ def headlines(report: Report, when: Callable[[float], str]) -> list[str]:
     spells = [(spell, f" on {each.url}" if len(servers) > 1 else "") for each in servers for spell in each.spells]
     latest = sorted(spells, key=lambda item: -item[0].end)[:_MOST_SPELLS]
     lines = [_spell_line(spell, where, when) for spell, where in latest]
+    if waits := [entry for server in servers for entry in server.entries if entry.waited_seconds]:
+        count, longest = sum(entry.times for entry in waits), max(entry.waited_seconds for entry in waits)
+        last = when(max(entry.at for entry in waits))
+        lines.append(
+            f"Requests that were slow for waiting in line: {count}, for up to {longest:.0f} s, the last {last}."
+        )
     if not lines and (starts := [server.snapshots[0].at for server in servers if server.snapshots]):
         lines.append(f"No model was seen to be slow since {when(min(starts))}.")
     if losses := [event for server in servers for event in server.events if event.is_a_loss]:
@@ -118,6 +130,7 @@ def report_lines(report: ServerReport, now: float, with_history: bool = False, s
     lines += map(model_line, report.models)
     if report.version and not report.models:
         lines.append("  No model is loaded")
+    lines += (f"  {waiting_line(each)}" for each in report.waiting)
     lines += (f"  {promise_line(promise, now)}" for promise in report.promises)
     lines += _past_lines(report, now, with_history, _MOST_LISTED_CHARACTERS // servers)
     return list(map(printable, lines))
@@ -173,6 +186,7 @@ def server_as_json(server: ServerReport) -> dict[str, Any]:
         "rates": [rate.model_dump() for rate in server.rates],
         "earlier": [asdict(tally) for tally in server.earlier],
         "spells": [asdict(spell) for spell in server.spells],
+        "waiting": [asdict(each) for each in server.waiting],
         "promises": [asdict(promise) for promise in server.promises],
     }
 

@@ -31,6 +31,7 @@ from gpu_scaler.serve.settings import ServeSettings
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import VIA, Upstream, error_response
 from gpu_scaler.service.protocol import OWN_PATH
+from gpu_scaler.service.queue import Queue
 from vram_estimator.units import MIB, InputError
 
 if sys.platform == "win32":
@@ -40,6 +41,7 @@ else:
 
 # How long running replies may go on once it has been told to stop.
 PARTING_SECONDS = 600
+_LAST_CALL_SECONDS = 10
 _MOST_KNOCKING = 1024
 _EVERYWHERE = ("0.0.0.0", "::")
 _ROUTES = {route.path: route for route in (*ROUTES, COUNT_TOKENS)}
@@ -65,9 +67,11 @@ class _Running:
             response.force_close()
         return response
 
-    async def let_end(self) -> None:
+    async def let_end(self, queue: Queue) -> None:
+        """Requests that wait are served too, or are told that they will not be."""
         self._is_parting, deadline = True, time.monotonic() + PARTING_SECONDS
-        while self._count and time.monotonic() < deadline:  # noqa: ASYNC110
+        while self._count and time.monotonic() < deadline:
+            queue.turn_away(only_the_resting=time.monotonic() < deadline - _LAST_CALL_SECONDS)
             await asyncio.sleep(0.05)
 
 
@@ -189,7 +193,7 @@ async def _serve(settings: ServeSettings) -> None:
         log.info("GPU Scaler stops once the running replies have ended")
         for site in runner.sites:
             await site.stop()
-        await running.let_end()
+        await running.let_end(station.server().machine.queue)
     finally:
         await runner.cleanup()
         if games:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from weakref import WeakValueDictionary
 
 from aiohttp import web
 from zstandard import ZstdDecompressor
@@ -43,9 +44,17 @@ def _cost_bytes(body_bytes: int) -> int:
 
 class Intake:
     def __init__(self, requests: int) -> None:
-        self.requests, self.places = requests, asyncio.Semaphore(requests)
+        self.requests, self._places = requests, asyncio.Semaphore(requests)
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._taken_bytes, self._has_shrunk = 0, asyncio.Event()
         self._sizing = asyncio.Lock()
+
+    @asynccontextmanager
+    async def place_for(self, client: str) -> AsyncIterator[None]:
+        """One client gets at most three quarters of them, so that another can still reach the queue."""
+        share = self._shares.setdefault(client, asyncio.Semaphore(max(1, self.requests * 3 // 4)))
+        async with share, self._places:
+            yield
 
     async def _take(self, body_bytes: int) -> int:
         limit_bytes = _SHARED_BYTES if body_bytes <= _SMALL_BODY_BYTES else _FOR_LARGE_BYTES

@@ -1,5 +1,6 @@
 """A client's request for a model. It is placed, retried and continued by the same service as a chat in Open WebUI."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
@@ -27,29 +28,35 @@ from gpu_scaler.core.errors import (
 )
 from gpu_scaler.core.memory.context import rough_tokens
 from gpu_scaler.core.memory.model import reloading_options
+from gpu_scaler.core.settings.priorities import PRIORITY_HEADER
 from gpu_scaler.core.state.observation import Role
 from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.dialects.dialect import as_go_writes
 from gpu_scaler.ollama.reading import has_more_items, read_request
 from gpu_scaler.ollama.routes import ANTHROPIC_MESSAGES, CHAT, COUNT_TOKENS, GENERATE, Attempt, Route
+from gpu_scaler.serve.callers import caller_for, client_name
 from gpu_scaler.serve.completions import Completion
 from gpu_scaler.serve.intake import MOST_BODY_BYTES, MOST_ITEMS
 from gpu_scaler.serve.station import Station
 from gpu_scaler.serve.upstream import Upstream, error_response, passing_headers, relay
 from gpu_scaler.service.compatible import CompatibleCall
+from gpu_scaler.service.gathering import gathered, is_worth_gathering, unseen_reply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import HEADERS_FIELD, OWN_FIELD, WARNINGS_FIELD, Asker
 from gpu_scaler.service.reply import Reply, encode_line
 from gpu_scaler.service.retry import as_a_line, begun_or_failed, streamed_reply, whole_reply
-from vram_estimator.units import MIB
+from vram_estimator.units import MIB, InputError
 
 _QUICKLY_PARSED_BYTES = MIB // 4
 _OVER_THE_LIMIT = f"The request is over GPU Scaler's limit of {MOST_BODY_BYTES // MIB} MiB or {MOST_ITEMS:,} items"
 # Ollama itself has no such route, and clients make do with a guess of their own after this status.
 _UNCOUNTED = refusal("The tokens of this request cannot be counted truly", 404)
+_LOAD_POLL_SECONDS = 0.1
 _ASKER = TypeAdapter(Asker)
 _REQUEST_ID = re.compile(r"[0-9a-f]{12}")
 _LINES = {"Content-Type": "application/x-ndjson"}
+_WHOLE = {"Content-Type": "application/json; charset=utf-8"}
 _EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _NO_TIME = re.compile(r"0[.0]*[a-z]*")
 
@@ -83,7 +90,7 @@ class PlacedCall:
         self._status_lines: list[str] = []
         self._warnings: list[str] = []
         self._compatible = None if route.takes_options else CompatibleCall(Attempt(route, payload))
-        self._job: Job | None = None
+        self.job: Job | None = None
         # Ollama's latest answer. If that was an error, its words and its body too, to pass on unchanged.
         self._answer: aiohttp.ClientResponse | None = None
         self._error, self._whole_body = "", b""
@@ -92,7 +99,7 @@ class PlacedCall:
     async def _tell(self, line: str) -> None:
         """A line that comes before Ollama has been asked says what is being waited for, so it is sent at once."""
         self._status_lines.append(line)
-        if self._streams and not self._answer:
+        if self._streams and (self.response is not None or not self._answer):
             await self._write(b"")
 
     async def _warn(self, line: str) -> None:
@@ -111,7 +118,7 @@ class PlacedCall:
     def _headers(self, of_the_stream: Mapping[str, str]) -> CIMultiDict[str]:
         """Ollama's, and ours. `of_the_stream` say what kind of body it has, if Ollama's do not."""
         headers = passing_headers(self._answer.headers if self._answer else {}, "content-length")
-        headers.update({**of_the_stream, **(self._job.headers if self._job else {})})
+        headers.update({**of_the_stream, **(self.job.headers if self.job else {})})
         return headers
 
     @property
@@ -173,8 +180,11 @@ class PlacedCall:
         return web.Response(status=self._answer.status, body=self._whole_body, headers=self._headers({}))
 
     async def _answer_whole(self, job: Job, failure: Failure | None) -> web.StreamResponse:
+        is_gathered = not (self._compatible or self._route.embeds) and is_worth_gathering(job, CHAT)
         if self._compatible:
-            answer, last = await self._compatible.whole(job, self._whole, failure)
+            answer, last = await self._compatible.whole(job, self._whole, self._lines, failure)
+        elif is_gathered:
+            last = as_a_line(answer := await gathered(self._native_lines(job, unseen_reply(job), failure)))
         else:
             last = as_a_line(answer := await whole_reply(job, self._route, self._whole, failure))
         if self._route.embeds and self._answer:
@@ -183,14 +193,17 @@ class PlacedCall:
             return self.response
         job.end(last)
         own_fields = self._own_fields() | ({HEADERS_FIELD: job.headers} if self._asker.wants_headers else {})
-        if own_fields or self._is_carried:
-            self._whole_body = to_json(answer | own_fields)
+        if own_fields or is_gathered or self._is_carried:
+            kind = _WHOLE if not self._compatible else {"Content-Type": "application/json"}
+            return web.Response(body=as_go_writes(answer | own_fields).encode(), headers=self._headers(kind))
         return self._as_ollama_answered()
 
     def _pieces(self, job: Job, failure: Failure | None) -> AsyncGenerator[bytes, None]:
         if self._compatible:
             return self._compatible.events(job, self._lines, failure)
-        reply = Reply(shows_a_prefill=True)
+        return self._native_lines(job, Reply(shows_a_prefill=True), failure)
+
+    def _native_lines(self, job: Job, reply: Reply, failure: Failure | None) -> AsyncGenerator[bytes, None]:
         if self._route == GENERATE:
             return Completion(job, self._lines, reply).lines(failure)
         return streamed_reply(job, self._route, self._lines, reply, failure)
@@ -226,17 +239,22 @@ class PlacedCall:
     async def answer(self, station: Station) -> web.StreamResponse | None:
         """None if it is not a request to look after."""
         route, payload = self._route, self._payload
+        try:
+            caller = caller_for(self._request, payload["model"], station.valves, self._asker.caller)
+        except InputError as error:
+            return error_response(route.path, 400, f"{PRIORITY_HEADER}: {error}")
 
         async def make_job() -> Job:
             server = station.server(self._upstream.headers_of(self._request).get("Authorization"))
-            origin = await self._compatible.prepared(self._origin) if self._compatible else self._origin
+            origin = replace(self._origin, caller=caller)
+            origin = await self._compatible.prepared(origin) if self._compatible else origin
             asked = self._compatible.payload if self._compatible else payload
             return station.runtime.job(station.valves, server, asked, origin)
 
         job, failure = await begun_or_failed(make_job)
         if not job:
             return None
-        self._job = job
+        self.job = job
         try:
             if job.only_observes and not route.takes_options:
                 return None
@@ -297,7 +315,7 @@ async def answer_for_a_model(
         headers.popall("Content-Length", None)
         request = request.clone(headers=headers)
     try:
-        async with station.intake.body_of(request, is_packed) as body, station.intake.places:
+        async with station.intake.body_of(request, is_packed) as body, station.intake.place_for(client_name(request)):
             is_small = len(body) < _QUICKLY_PARSED_BYTES
             payload = _payload_in(body) if is_small else await giving_way(partial(_payload_in, body))
             return await _answer(request, route, body, payload, station, upstream)
@@ -309,6 +327,26 @@ async def answer_for_a_model(
         return error_response(route.path, 408, "The request's body has stopped coming")
 
 
+async def _outlasting_a_load(call: PlacedCall, station: Station) -> web.StreamResponse | None:
+    """Hanging up would cancel a load, so a client that gives up sooner than that takes would never be answered."""
+    answering = asyncio.ensure_future(call.answer(station))
+    try:
+        return await asyncio.shield(answering)
+    except asyncio.CancelledError:
+        station.server().machine.keep(_hang_up_once_loaded(call.job, answering))
+        raise
+
+
+async def _hang_up_once_loaded(job: Job | None, answering: asyncio.Future[Any]) -> None:
+    with failing_open("cannot follow a load"), suppress(UpstreamError):
+        while job and job.is_loading and not await job.is_listed():  # noqa: ASYNC110
+            await asyncio.sleep(_LOAD_POLL_SECONDS)
+        if job and job.is_loading:
+            await job.started()
+    answering.cancel()
+    await asyncio.gather(answering, return_exceptions=True)
+
+
 async def _answer(
     request: web.Request, route: Route, body: bytes, payload: dict[str, Any], station: Station, upstream: Upstream
 ) -> web.StreamResponse:
@@ -316,7 +354,7 @@ async def _answer(
     with failing_open("cannot look after a request, so it goes through as it came"), suppress(ConnectionError):
         if (route.wants_a_reply(payload) or _only_loads(route, payload)) and await upstream.accepts(request):
             call = (CountingCall if route == COUNT_TOKENS else PlacedCall)(request, route, body, payload, upstream)
-            if (response := await call.answer(station)) is not None:
+            if (response := await _outlasting_a_load(call, station)) is not None:
                 return response
     if call and call.response is not None:
         if request.transport:

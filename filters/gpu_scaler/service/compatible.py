@@ -7,11 +7,13 @@ load that places its model, and so do Ollama's events until the stream breaks.
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed, pieces_of
 from gpu_scaler.background import giving_way
 from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
+from gpu_scaler.core.queue.line import Resumption
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.ollama.dialects.anthropic_messages import AnthropicMessages
@@ -28,11 +30,20 @@ from gpu_scaler.ollama.routes import (
     Route,
 )
 from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.gathering import gathered, is_worth_gathering, unseen_reply
 from gpu_scaler.service.job import Job
 from gpu_scaler.service.placer import Origin
 from gpu_scaler.service.protocol import OWN_FIELD
 from gpu_scaler.service.reply import CANNOT_CONTINUE, Reply, encode_line
-from gpu_scaler.service.retry import SendStreamed, SendWhole, lines_from, note_length, streamed_reply, whole_reply
+from gpu_scaler.service.retry import (
+    SendStreamed,
+    SendWhole,
+    lines_from,
+    note_length,
+    resumption_of,
+    streamed_reply,
+    whole_reply,
+)
 
 _DIALECTS: dict[Route, Callable[[Mapping[str, Any]], Dialect]] = {
     OPENAI_CHAT: OpenAIChat,
@@ -131,7 +142,9 @@ class CompatibleCall:
         asker = job.placer.placed_payload().get(OWN_FIELD)
         return replace(self._asked, payload={**self._asked.payload, OWN_FIELD: asker}) if asker else self._asked
 
-    async def whole(self, job: Job, send: SendWhole, failure: Failure | None) -> tuple[dict[str, Any], ReplyLine]:
+    async def whole(
+        self, job: Job, send: SendWhole, stream: SendStreamed, failure: Failure | None
+    ) -> tuple[dict[str, Any], ReplyLine]:
         """The answer in the client's protocol, and what is known of it in Ollama's. The caller ends the job."""
         dialect, passed = self._dialect, dict[str, Any]()
 
@@ -144,9 +157,18 @@ class CompatibleCall:
             return self._tokens_in(passed).model_dump(exclude_none=True)
 
         await self._begin(job)
-        last = ReplyLine.model_validate(
-            await whole_reply(job, dialect.native_route if dialect else CHAT, either_way, failure)
+        route, guard = dialect.native_route if dialect else CHAT, job.placer.guard
+        is_known_to_be_long = guard is not None and guard.reply_limit > 0
+        self.is_carried = (
+            self._can_be_carried
+            and is_worth_gathering(job, route)
+            and (is_known_to_be_long or self._needs_carrying(job, job.placer.placed_payload()))
         )
+        if self.is_carried:
+            answer = await gathered(streamed_reply(job, route, stream, unseen_reply(job), failure))
+        else:
+            answer = await whole_reply(job, route, either_way, failure)
+        last = ReplyLine.model_validate(answer)
         return dialect.whole(last) if dialect and self.is_carried else passed, last
 
     def _tokens_in(self, answer: dict[str, Any]) -> ReplyLine:
@@ -187,9 +209,18 @@ class CompatibleCall:
         finally:
             job.end(counted if dialect.is_done else None)
 
+    def _resumption(self, job: Job, dialect: Dialect) -> Resumption:
+        if not dialect.has_begun:
+            return Resumption.STARTS_AGAIN
+        # The client has seen the words that the reply still holds back.
+        self._reply.after_stall()
+        is_over = dialect.has_called_tools or dialect.is_done or not self._can_be_carried
+        return Resumption.IS_LOST if is_over else resumption_of(job, dialect.native_route, self._reply)
+
     async def _as_it_came(
         self, job: Job, send: SendStreamed, dialect: Dialect
     ) -> AsyncGenerator[tuple[bytes, dict[str, Any]], None]:
+        job.resumes_by(partial(self._resumption, job, dialect))
         async with aclosing(_whole_events(lines_from(job, send, await self._ready_to_pass(job)))) as events:
             async for event in events:
                 if not dialect.has_begun:

@@ -189,6 +189,7 @@ class RemotePlacer(Placer):
             is_routed=origin.is_routed,
             wants_status_lines=self._executor.tell is not None,
             message_number=origin.message_number,
+            caller=origin.caller,
             wants_warnings=self._executor.tell is not None,
             wants_headers=self._executor.tell is None,
         )

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
-from gpu_scaler.core.errors import UpstreamError, refusal
+from gpu_scaler.core.errors import Symptom, UpstreamError, refusal
 from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import LEASE_SECONDS, expire
@@ -19,9 +19,11 @@ from gpu_scaler.core.steps.events import (
     MEMORY_RETURN_SECONDS,
     AskTenants,
     BringBackPins,
+    Defer,
     Effect,
     Event,
     Evict,
+    Interrupt,
     Left,
     Outcome,
     Preload,
@@ -167,6 +169,10 @@ class Executor:
             case Evict():
                 await self.evict(effect.occupant, effect.unload_seconds)
                 return played if effect.decides_again else None
+            case Interrupt():
+                self.machine.queue.make_way(effect.request_ids, effect.job_seconds)
+            case Defer():
+                raise UpstreamError(refusal(effect.what, 503, Symptom.DEFERRED))
             case Prepare():
                 return await self._prepare(effect)
             case Preload():

@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError, no_connection
+from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError, no_connection
 from gpu_scaler.core.memory.context import pictures_in
 from gpu_scaler.core.memory.model import Model, layer_ceiling, reloading_options, runner_options
+from gpu_scaler.core.queue.line import Resumption, Stage
 from gpu_scaler.core.settings.names import model_key
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.ledger import Placement
@@ -27,6 +28,7 @@ from gpu_scaler.service.headers import CUT, PLACEMENT, cut_header, placement_hea
 from gpu_scaler.service.machine import Server
 from gpu_scaler.service.outgoing import Conversation
 from gpu_scaler.service.placer import Asked, Origin, Placer, Shared
+from gpu_scaler.service.standing import Standing
 
 # A wait this long has the server asked whether it is still there.
 _ASK_AFTER_SECONDS = 3
@@ -104,6 +106,7 @@ class Job:
         self._asked.conversation = Conversation(
             shared.store, server.key, request, origin.is_chat, origin.message_number
         )
+        self._standing: Standing | None = None
         # Until it is known who decides for this server, the request would go as it came.
         self.placer = Placer(self._asked, self._executor)
 
@@ -159,22 +162,77 @@ class Job:
                 return beginning
         return ""
 
-    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
-        """To be put around any wait for the server. Ollama itself is waited for as Open WebUI does."""
+    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
+        """Ollama itself is waited for as Open WebUI does."""
         return unless_gone(self.placer.has_gone) if self.placer.may_go else nullcontext()
+
+    @asynccontextmanager
+    async def while_it_answers(self) -> AsyncIterator[None]:
+        """To be put around any wait for the server's answer. Raises UpstreamError if that is to be given up."""
+        async with self._standing.place.unless_recalled() if self._standing else nullcontext(), self._unless_gone():
+            yield
+
+    @property
+    def may_have_to_yield(self) -> bool:
+        return self._standing is not None
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether this is the request that Ollama is loading the model for."""
+        turn = self._standing.place.turn if self._standing else None
+        return turn is not None and turn.is_loading and turn.stage is Stage.SENT
+
+    async def is_listed(self) -> bool:
+        """Whether the load has ended. Raises as the client does."""
+        rows = await self.server.machine.residents(self.server)
+        return any(self._executor.request.model in row.names for row in rows)
+
+    def note_line(self) -> None:
+        if self._standing:
+            self._standing.place.hear()
+
+    def resumes_by(self, resumption: Callable[[], Resumption]) -> None:
+        if self._standing:
+            self._standing.place.turn.resumption = resumption
+
+    def leave_the_line(self, last_line: ReplyLine | None = None) -> None:
+        standing, self._standing = self._standing, None
+        if standing:
+            standing.leave(last_line)
 
     async def begin(self) -> bool:
         """Whether this is a request to look after. Raises UpstreamError if it is refused or its probe fails."""
+        executor, caller = self._executor, self._origin.caller
         await self._shared.watch(self.server)
-        await asyncio.gather(
-            self._asked.conversation.recall(), *([] if self._has_looked else [self._executor.glance()])
-        )
+        if caller and executor.acts and not self.server.client.identity.is_serve:
+            self._standing = Standing(executor, caller)
+            await self._standing.wait(executor.glance, self._has_looked)
+        is_unseen = not (self._has_looked or self._standing)
+        await asyncio.gather(self._asked.conversation.recall(), *([executor.glance()] if is_unseen else []))
         if self.model.missing or self.model.description.foreign:
             return False
-        self.placer = known_controller_of(self.server, self._valves).placer(self._asked, self._executor)
+        self.placer = known_controller_of(self.server, self._valves).placer(self._asked, executor)
+        if not self.placer.acts:
+            self.leave_the_line()
         self._is_open = True
-        await self.placer.place()
+        await self._place()
         return True
+
+    async def _place(self, failure: Failure | None = None) -> None:
+        """Raises a failure that is no reason to wait in line again."""
+        while True:
+            if failure:
+                if not (self._standing and await self._standing.steps_back_after(failure)):
+                    raise UpstreamError(failure)
+                await self._standing.wait(self._executor.look)
+            try:
+                await self.placer.place()
+                break
+            except UpstreamError as error:
+                failure = error.failure
+        if self._standing:
+            guard = self.placer.guard
+            await self._standing.note_placement(guard.likely_reply_tokens if guard else 0)
 
     async def preload(self, even_if_plain: bool = False) -> None:
         """For a request that cannot carry its placement. With no num_gpu, it then takes the model as it is loaded."""
@@ -197,9 +255,16 @@ class Job:
                 self.server.journal.note(self._executor.request.model, waited)
                 self._waiting_since = None
             await self.placer.note_first_words()
+            if self._standing:
+                await self._standing.note_pace()
 
     async def retry(self, failure: Failure) -> None:
         """Returns when there is a placement to try again under. Otherwise raises what the user should be told."""
+        if failure.symptom in (Symptom.RECALLED, Symptom.DEFERRED):
+            try:
+                return await self._place(failure)
+            except UpstreamError as error:
+                failure = error.failure
         journal, model, is_retried = self.server.journal, self._executor.request.model, True
         try:
             await self._recover_from(failure)
@@ -207,8 +272,9 @@ class Job:
             is_retried = False
             raise
         finally:
-            self._has_been_retried |= is_retried and not failure.prompt_too_long
-            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long):
+            has_only_waited = is_retried and failure.symptom is Symptom.BUSY
+            self._has_been_retried |= is_retried and not (failure.prompt_too_long or has_only_waited)
+            if failure.status >= 500 and not (failure.model_looped or failure.prompt_too_long or has_only_waited):
                 is_a_crash = failure.kind is not FailureKind.UNRELATED and not failure.in_transit
                 kind = "connection" if failure.in_transit else failure.kind.value
                 is_handed_back = self._origin.is_routed and bool(self._origin.request_id)
@@ -221,10 +287,15 @@ class Job:
         while True:
             try:
                 with failing_open("cannot plan a retry", unless=UpstreamError):
+                    if self._standing and failure.symptom in (Symptom.BUSY, Symptom.DEFERRED):
+                        return await self._place(failure)
                     if await self.placer.replan(failure):
-                        return
+                        return None
                 break
             except UpstreamError as error:
+                if error.failure.symptom is Symptom.DEFERRED:
+                    failure = error.failure
+                    continue
                 # A probe for the retry has failed in its turn.
                 if error.failure.kind is FailureKind.UNRELATED:
                     raise
@@ -233,6 +304,7 @@ class Job:
 
     def end(self, last_line: ReplyLine | None = None) -> None:
         """`last_line` ends a whole reply. It does not hold the reply up, and works in a task that Stop cancels."""
+        self.leave_the_line(last_line)
         if self._is_open:
             self._is_open = False
             self._executor.stop_holding()

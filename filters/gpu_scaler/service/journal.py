@@ -31,6 +31,7 @@ from gpu_scaler.core.steps.records import (
     HandedOver,
     JobFailed,
     OrderEnded,
+    Queued,
     Record,
     Replied,
     SeenLoaded,
@@ -61,6 +62,10 @@ class Metrics:
             "From a request to its first words",
             explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS,
         )
+        self._queued = meter.create_histogram(
+            "gpu_scaler.queued", "s", "Waiting in line", explicit_bucket_boundaries_advisory=_WAIT_BOUNDS_SECONDS
+        )
+        self._yields = meter.create_counter("gpu_scaler.yields", "{reply}", "Replies that stopped to make way")
         # By server and model, of those that are loaded.
         self._placements: dict[str, dict[str, Placement]] = {}
 
@@ -78,6 +83,11 @@ class Metrics:
                 self._saved.add(1, about)
             case Cut():
                 self._cuts.add(1, about | {"by": "reply" if record.by_the_reply else "prompt"})
+            case Queued():
+                self._queued.record(
+                    record.seconds, about | {"class": "person" if record.is_a_persons else "background"}
+                )
+                self._yields.add(record.yields, about)
             case Waited():
                 self._wait.record(record.seconds, about | {"for_a_load": record.for_a_load})
 
@@ -103,7 +113,7 @@ _WRITE_SECONDS = 5
 # A snapshot is taken this often while nothing changes, and at most this often while something does.
 _UNCHANGED_SECONDS, _CHANGING_SECONDS = 25, 1
 _CHANGE_BYTES = 256 * MIB
-_TEXT_CHARACTERS = 300
+_TEXT_CHARACTERS, _NOTICEABLE_SECONDS = 300, 2
 # These are in the history, though in no log.
 _EVENTS = (Settled, SeenLoaded, SetAside, OrderEnded, AttemptFailed, JobFailed)
 
@@ -133,6 +143,8 @@ def _entry_for(model: str, record: Record, now: float) -> Entry | None:
         case AttemptFailed():
             entry.kind = CRASH if record.is_a_first_crash else DECISION
             entry.is_a_loss = not (record.is_retried or record.is_handed_back)
+        case Queued():
+            entry.waited_seconds = round(record.seconds, 1)
         case JobFailed():
             entry.is_a_loss = True
         case OrderEnded():
@@ -177,6 +189,7 @@ class Journal:
         with failing_open("cannot keep the history"):
             now = time.time()
             is_an_event = record.audience is Audience.HISTORY or isinstance(record, _EVENTS)
+            is_an_event |= isinstance(record, Queued) and (record.seconds >= _NOTICEABLE_SECONDS or record.yields > 0)
             if is_an_event and (entry := _entry_for(model, record, now)):
                 self._news_at(entry.at).entries.append(entry)
             if isinstance(record, Replied) and record.is_for_a_chat and record.tokens and record.placement.is_sized:

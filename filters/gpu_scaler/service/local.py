@@ -10,6 +10,7 @@ from gpu_scaler.core.errors import UpstreamError
 from gpu_scaler.core.memory.model import Resident
 from gpu_scaler.core.planner.advice import explanation_of, state_in_words
 from gpu_scaler.core.planner.costs import speeds_of
+from gpu_scaler.core.settings.priorities import Priority
 from gpu_scaler.core.settings.valves import AdminValves
 from gpu_scaler.core.state.holds import BY_HAND, OF_A_PROGRAM, holds_of
 from gpu_scaler.core.state.ledger import Cause, HoldKind, Placement
@@ -20,7 +21,7 @@ from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.preempt import promise_in_words
 from gpu_scaler.faults import failing_open, log
 from gpu_scaler.page.digest import Digest
-from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport
+from gpu_scaler.page.report import LoadedModel, Problem, Promise, Report, ServerReport, Waiting
 from gpu_scaler.service.executor import Executor
 from gpu_scaler.service.findings import about_a_server, stays_slow
 from gpu_scaler.service.machine import Server
@@ -129,6 +130,7 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
         weighings=state.weighings,
         vram_bytes=server.vram_bytes,
         speeds=speeds_of(state, cards) if state.gpu_slowness or state.ram_slowness else None,
+        waiting=_waiting_for(server),
         promises=[
             Promise(promise_in_words(hold), hold.until if owner == BY_HAND else None)
             for owner, hold in holds_of(ledger, *OF_A_PROGRAM).items()
@@ -148,6 +150,20 @@ async def _as_it_is_now(server: Server, valves: AdminValves, name: str) -> tuple
         with failing_open("cannot tell why a model is slow"):
             findings += await asyncio.to_thread(_why_it_is_slow, view, placement, name)
     return replace(report, version=version, models=models), findings
+
+
+def _waiting_for(server: Server) -> list[Waiting]:
+    turns, now = [turn for turn in server.machine.queue.waiting() if turn.lane.model[0] == server.key], time.monotonic()
+    lanes = {lane: [turn for turn in turns if turn.lane is lane] for lane in {turn.lane for turn in turns}}
+    return [
+        Waiting(
+            lane.model[1],
+            len(own),
+            sum(turn.priority is Priority.PERSON for turn in own),
+            round(now - min(turn.waits_since for turn in own), 1),
+        )
+        for lane, own in lanes.items()
+    ]
 
 
 def _loaded_model(view: ModelView, row: Resident, placement: Placement) -> LoadedModel:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -16,6 +16,7 @@ from gpu_scaler.core.memory.model import Model, Resident
 from gpu_scaler.core.settings.names import server_key
 from gpu_scaler.core.settings.typed_values import LOCAL, Source
 from gpu_scaler.core.settings.valves import AdminValves
+from gpu_scaler.core.state.holds import MOST_HOLDS_OF_A_KIND
 from gpu_scaler.core.state.ledger import Backoff, Ledger
 from gpu_scaler.core.state.migration import ServerDocument, ledger_from, mend, move_in, move_out
 from gpu_scaler.core.state.observation import Observation
@@ -25,6 +26,7 @@ from gpu_scaler.ollama.client import QUICK_SECONDS, OllamaClient
 from gpu_scaler.sensors.sampler import Sampler
 from gpu_scaler.service.journal import Journal
 from gpu_scaler.service.listing import Listing, OldListing
+from gpu_scaler.service.queue import Queue
 from gpu_scaler.store import Store
 from gpu_scaler.tenants.asking import Tenants
 from gpu_scaler.tenants.tenant import Tenant
@@ -74,6 +76,7 @@ class Machine:
         self.last_seen = Observation(at=0)
         # Set by any look that finds a model.
         self.has_a_model = asyncio.Event()
+        self.queue = Queue(lambda: self.last_seen.listed_models)
         # Those that renew or end this worker's holds. The event loop itself holds a task only weakly.
         self.tasks: set[asyncio.Task[None]] = set()
         self._moved_in: set[str] = set()
@@ -192,7 +195,8 @@ class Machine:
             return Observation(at=at, model=server.catalog.last_known(model))
         vram_bytes = 0 if reading else server.vram_bytes
         seen = Observation(at=at, listings=listings, doubles=doubles, reading=reading, vram_bytes=vram_bytes)
-        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers))
+        waiting = {turn.id: turn.lane.model[0] for turn in islice(self.queue.waiting(), MOST_HOLDS_OF_A_KIND)}
+        seen = replace(seen, has_an_old_listing=any(isinstance(rows, OldListing) for rows in answers), waiting=waiting)
         self.last_seen = seen = await self._described(seen, server, model)
         if any(listings.values()):
             self.has_a_model.set()

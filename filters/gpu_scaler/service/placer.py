@@ -10,6 +10,7 @@ from gpu_scaler.core.errors import Failure, FailureKind, UpstreamError
 from gpu_scaler.core.memory.cards import Memory
 from gpu_scaler.core.memory.model import Model
 from gpu_scaler.core.planner.advice import explanation_of
+from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.state.ledger import Placement
 from gpu_scaler.core.state.observation import Leeway, Role
 from gpu_scaler.core.steps.events import Explained, Failed, Finished, FirstToken, Released, Requested
@@ -37,6 +38,8 @@ class Origin:
     # False for an API client that names no chat.
     is_chat: bool = True
     role: Role = Role.CHAT
+    # None for a request that does not stand in line, since it cannot be followed to its end.
+    caller: Caller | None = None
     # The chat's options, for a background task.
     borrowed: Mapping[str, Any] | None = None
     # False for a route on which Ollama takes no options, so that the filter cannot choose the context.
@@ -109,7 +112,7 @@ class Placer:
         self.headers: Mapping[str, str] = {}
 
     async def place(self) -> None:
-        """Raises UpstreamError if the request is refused or its probe fails."""
+        """Also after it has waited in line again. Raises UpstreamError if it is refused or its probe fails."""
 
     def placed_payload(self) -> Mapping[str, Any]:
         """It is the job's own object if nothing changes."""
@@ -161,8 +164,8 @@ class LocalPlacer(Placer):
 
     async def place(self) -> None:
         executor, conversation, asked = self._executor, self._conversation, self._asked
-        executor.request, guard = conversation.with_lesson(executor.request), None
-        if self.acts and executor.request.role is not Role.EMBEDDING:
+        executor.request, guard = conversation.with_lesson(executor.request), self.guard
+        if self.acts and not guard and executor.request.role is not Role.EMBEDDING:
             guard = ContextGuard(executor, conversation, Planning(self._place_again, self._note_load, asked.warn))
             await guard.size_up(asked.payload, asked.origin.takes_options)
         request = executor.request

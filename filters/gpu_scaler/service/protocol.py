@@ -9,6 +9,7 @@ from typing import Any
 
 from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.forecast import RequestNeeds, ServerSummary
+from gpu_scaler.core.queue.clients import Caller
 from gpu_scaler.core.steps.commands import OrderResult
 from gpu_scaler.ollama.client import PROTOCOL
 
@@ -44,6 +45,7 @@ class Asker:
     wants_status_lines: bool = False
     message_number: int = 0
     wants_warnings: bool = False
+    caller: Caller | None = None
     # Open WebUI hands the function a whole answer without its headers.
     wants_headers: bool = False
 

@@ -72,9 +72,15 @@ class _Echo:
 
 
 class Reply:
-    def __init__(self, content: str = "", shows_a_prefill: bool = False) -> None:
-        """With `shows_a_prefill`, the client's own is left in where Ollama says it again. A retry's never is."""
-        self._shows_a_prefill = shows_a_prefill
+    def __init__(self, content: str = "", shows_a_prefill: bool = False, is_unseen: bool = False) -> None:
+        """With `shows_a_prefill`, the client's own is left in where Ollama says it again. A retry's never is.
+
+        The lines of one that `is_unseen` are gathered for a whole answer, so it can also start again.
+        """
+        self._shows_a_prefill, self.is_unseen = shows_a_prefill, is_unseen
+        self.start_afresh(content)
+
+    def start_afresh(self, content: str = "") -> None:
         self._content, self._thinking = [content] if content else [], list[str]()
         self._held: list[tuple[bytes, str]] = []
         # The end of the content, if it was shown for a stall and may be half a word.

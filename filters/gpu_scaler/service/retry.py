@@ -9,11 +9,13 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpu_scaler.answers import AnswerError, parsed
 from gpu_scaler.core.errors import Failure, FailureKind, Symptom, UpstreamError
 from gpu_scaler.core.memory.model import whole_number
+from gpu_scaler.core.queue.line import Resumption
 from gpu_scaler.core.steps.recover import Silence
 from gpu_scaler.faults import failing_open
 from gpu_scaler.ollama.client import OllamaClient
@@ -28,6 +30,8 @@ _KEPT_WHEN_RAW = ("model", "runner", "options", "keep_alive", "stream", "truncat
 _LEAST_REPEAT_CHARACTERS = 24
 _END_MARK = "[[end of the text so far]]"
 STALL_SECONDS = 0.4
+# Among the lines of an unseen reply: those before it are void.
+AFRESH = b"afresh"
 
 
 def _with_text_so_far(payload: Mapping[str, Any], reply: Reply) -> dict[str, Any]:
@@ -68,6 +72,20 @@ async def next_attempt(client: OllamaClient, first: Attempt, reply: Reply, may_c
     if not closing.strip():
         return Attempt(CHAT, payload, surely_continues=True)
     return Attempt(GENERATE, _raw_payload(payload, prompt, rendered.image_count), surely_continues=True)
+
+
+def can_be_continued(job: Job, route: Route) -> bool:
+    return route.can_continue and not job.payload.get("format") and not (job.has_tools and job.model.goes_on_raw)
+
+
+def resumption_of(job: Job, route: Route, reply: Reply) -> Resumption:
+    if reply.calls_tools or reply.last_line:
+        return Resumption.IS_LOST
+    if not reply.begun or (reply.is_unseen and not reply.whole_words):
+        return Resumption.STARTS_AGAIN
+    if reply.thinking and not reply.whole_words and route.can_continue:
+        return Resumption.THINKS_AGAIN
+    return Resumption.GOES_ON if can_be_continued(job, route) else Resumption.IS_LOST
 
 
 def _raw_payload(chat: Mapping[str, Any], prompt: str, image_count: int) -> dict[str, Any]:
@@ -206,7 +224,12 @@ async def _all_attempts(
         except UpstreamError as error:
             if reply.last_line:
                 return
-            failure = _worth_retrying(error.failure, failure)
+            if reply.is_unseen and reply.begun and error.failure.symptom is Symptom.CANNOT_CONTINUE:
+                failure = None
+                reply.start_afresh()
+                yield AFRESH
+            else:
+                failure = _worth_retrying(error.failure, failure)
 
 
 def _worth_retrying(failure: Failure, earlier: Failure | None) -> Failure:
@@ -224,6 +247,7 @@ async def lines_from(job: Job, send: SendStreamed, attempt: Attempt) -> AsyncGen
                 line = await anext(lines, None)
             if line is None:
                 return
+            job.note_line()
             if not await job.placer.is_own_line(line):
                 yield line
 
@@ -265,6 +289,8 @@ async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Repl
             raise UpstreamError(DROPPED)
         return counted.last_line
 
+    if reply.is_unseen and reply.begun and not reply.whole_words:
+        raise UpstreamError(CANNOT_CONTINUE)
     if job.placer.guard:
         job.placer.guard.said_tokens = reply.tokens if reply.whole_words else 0
     first, model = Attempt(route, job.placer.placed_payload()), job.model
@@ -274,5 +300,5 @@ async def _begin_attempt(job: Job, route: Route, send: SendStreamed, reply: Repl
         unparsed_tools=attempt.route != route and job.has_tools,
         prefill=job.echo_of(attempt.payload),
     )
-    can_go_on = route.can_continue and not first.payload.get("format") and not (job.has_tools and model.goes_on_raw)
-    return await _guarded(job, attempt, count, can_go_on)
+    job.resumes_by(partial(resumption_of, job, route, reply))
+    return await _guarded(job, attempt, count, can_be_continued(job, route))

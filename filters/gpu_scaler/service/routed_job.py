@@ -45,7 +45,7 @@ class RoutedJob(Job):
             await self._shared.watch(self.server)
             if destination := await self._router.first_choice():
                 await self._go_to(destination, self._router.home)
-        async with self.while_it_answers():
+        async with self._unless_gone():
             return await super().begin()
 
     async def _go_to(self, destination: Destination, left: str) -> None:
@@ -57,7 +57,7 @@ class RoutedJob(Job):
         if left not in ("", key) and self._origin.role in (Role.CHAT, Role.LEADING_TASK):
             await self._executor.play(Arrived(self._executor.request, left, reason))
 
-    def while_it_answers(self) -> AbstractAsyncContextManager[None]:
+    def _unless_gone(self) -> AbstractAsyncContextManager[None]:
         return unless_gone(self._is_to_be_left)
 
     async def _is_to_be_left(self) -> bool:
@@ -83,7 +83,7 @@ class RoutedJob(Job):
                     if not await self._has_moved_after(error.failure, is_last_resort=True):
                         raise
             try:
-                async with self.while_it_answers():
+                async with self._unless_gone():
                     await super().begin()
                 return
             except UpstreamError as error:
@@ -125,6 +125,7 @@ class RoutedJob(Job):
     async def _leave_for(self, destination: Destination, what_happened: str) -> None:
         left, self._moves = self.server.key, self._moves + 1
         self._executor.stop_holding()
+        self.leave_the_line()
         await super()._record_end(None)
         await self._go_to(
             replace(destination, choice=replace(destination.choice, reason=f"that {what_happened}")), left

@@ -81,7 +81,7 @@ class ContextGuard:
         # Where the prompt was read ahead of the reply: how long that took.
         self.reading_seconds = 0.0
         self._client_forbids_cutting = self._is_guess_spent = self._was_capped = False
-        self._may_cap, self._reply_limit = True, 0
+        self._may_cap, self.reply_limit = True, 0
 
     @property
     def _request(self) -> Request:
@@ -96,6 +96,11 @@ class ContextGuard:
         assert self._executor.placement
         return self._executor.placement
 
+    @property
+    def likely_reply_tokens(self) -> int:
+        """The reply's limit, unless that is a mere safeguard. Otherwise 0."""
+        return self.reply_limit if self.reply_limit < 4 * REPLY_TOKENS else 0
+
     def _limit_in(self, payload: Mapping[str, Any]) -> int:
         """0 if the reply may have any length."""
         own_limit = whole_number((payload.get("options") or {}).get("num_predict"))
@@ -106,27 +111,31 @@ class ContextGuard:
         request, description, conversation = self._request, self._model.description, self._conversation
         is_quick = request.prompt_tokens < _QUICKLY_SIZED_TOKENS
         self.size = size_of(payload) if is_quick else await asyncio.to_thread(size_of, payload)
-        self._client_forbids_cutting, self._reply_limit = payload.get("truncate") is False, self._limit_in(payload)
+        self._client_forbids_cutting, self.reply_limit = payload.get("truncate") is False, self._limit_in(payload)
         is_left_open = "num_ctx" not in request.options_under(description)
         tokens, rung = int(self.size.guessed_tokens * (conversation.token_ratio if is_left_open else 1)), 0
         if request.valves.grow_context and takes_a_context and is_left_open and description.profile:
             rungs = ladder(description.profile.trained_context)
             rung = max(
-                rung_for(tokens if request.role is Role.CHAT else 0, self._reply_limit, rungs), conversation.context
+                rung_for(tokens if request.role is Role.CHAT else 0, self.reply_limit, rungs), conversation.context
             )
         self._executor.request = replace(request, prompt_tokens=tokens, rung=rung)
 
     @property
     def _sure_room_tokens(self) -> int:
         """What the context has left at the very least. It is negative if the prompt may not fit."""
+        taken_tokens = self.size.most_tokens + self._model.description.preamble_bytes + self.said_tokens
+        return self._placement.context - taken_tokens
+
+    @property
+    def _may_not_fit(self) -> bool:
         placement = self._placement
         is_sure = placement.settled_at is not None or "num_ctx" in placement.options
-        context = placement.context if is_sure else min(placement.context, _SHORTEST_DEFAULT_CONTEXT)
-        return context - self.size.most_tokens - self._model.description.preamble_bytes - self.said_tokens
+        return self._sure_room_tokens < (0 if is_sure else max(0, placement.context - _SHORTEST_DEFAULT_CONTEXT))
 
     def forbidding_cuts(self, payload: Mapping[str, Any]) -> Mapping[str, Any]:
         """It is the same object if the prompt surely fits, or has to be cut."""
-        may_be_cut = self._sure_room_tokens < 0 or (self._request.rung > 0 and self._request.role is Role.CHAT)
+        may_be_cut = self._may_not_fit or (self._request.rung > 0 and self._request.role is Role.CHAT)
         is_open = not self._truncated and self._model.can_refuse_to_cut and payload.get("truncate") is not False
         return {**payload, "truncate": False} if may_be_cut and is_open else payload
 
@@ -141,7 +150,7 @@ class ContextGuard:
         if await self._is_shortened():
             return True
         request, placement, description = self._request, self._placement, self._model.description
-        longest = self._reply_limit or (_LONG_THOUGHT_TOKENS if description.can_think else _LONG_REPLY_TOKENS)
+        longest = self.reply_limit or (_LONG_THOUGHT_TOKENS if description.can_think else _LONG_REPLY_TOKENS)
         is_open = (
             self._may_cap
             and not self._truncated
@@ -219,12 +228,12 @@ class ContextGuard:
             return True
         if await self._has_grown_past(context, failure.tokens, was_shortened):
             # A model that never ends would otherwise climb to its trained length, and write ten times as much there.
-            self._may_cap = is_the_prompt or was_shortened or self._reply_limit > 0
+            self._may_cap = is_the_prompt or was_shortened or self.reply_limit > 0
             return True
         if not is_the_prompt:
             self._may_cap = False
             return True
-        if self._client_forbids_cutting or self._truncated:
+        if self._client_forbids_cutting or self._truncated or not self._may_not_fit:
             return False
         self._note_a_cut(failure.tokens or self._request.prompt_tokens, is_counted=failure.tokens > 0)
         return True
@@ -240,7 +249,7 @@ class ContextGuard:
             changed = replace(changed, role=role, leeway=Leeway.ANY if tokens < view.asked_context else Leeway.LONGER)
         elif request.rung and view.description.profile:
             rungs = ladder(view.description.profile.trained_context)
-            changed = replace(changed, rung=max(self._rung_above(context), rung_for(tokens, self._reply_limit, rungs)))
+            changed = replace(changed, rung=max(self._rung_above(context), rung_for(tokens, self.reply_limit, rungs)))
         elif not view.may_grow:
             return False
         self._executor.request = changed
@@ -271,7 +280,7 @@ class ContextGuard:
 
         Ollama counts a prompt that it refuses without reading it. So it gets enough copies of the text to refuse them.
         """
-        if self._sure_room_tokens >= 0:
+        if not self._may_not_fit:
             return
         tokens, client, (message,) = self._request.prompt_tokens, self._executor.server.client, payload["messages"]
         if self._model.engine.fits_itself and message["content"]:

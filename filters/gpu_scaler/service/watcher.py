@@ -22,12 +22,12 @@ from gpu_scaler.core.memory.series import CALM_RANGE_BYTES, LEAST_MOVE_BYTES, ST
 from gpu_scaler.core.planner.forecast import RequestNeeds
 from gpu_scaler.core.settings.typed_values import LOCAL
 from gpu_scaler.core.settings.valves import AdminValves
-from gpu_scaler.core.state.holds import OF_A_REQUEST, expire, holds_of
+from gpu_scaler.core.state.holds import OF_A_PROGRAM, OF_A_REQUEST, expire, holds_of
 from gpu_scaler.core.state.ledger import Hold, HoldKind
 from gpu_scaler.core.state.observation import Observation
 from gpu_scaler.core.state.view import MachineView
 from gpu_scaler.core.steps.events import Watched
-from gpu_scaler.core.steps.preempt import WATCH_OWNER
+from gpu_scaler.core.steps.preempt import WATCH_OWNER, interruptions
 from gpu_scaler.core.steps.records import DueBack, NoLongerPinned, Record
 from gpu_scaler.core.steps.returns import return_owner
 from gpu_scaler.faults import failing_open, forget_faults
@@ -114,8 +114,10 @@ class _Watch:
         tenants = await executor.server.tenants(valves) if may_lead else []
         has_pins = valves.pins or any(server.long_stays for server in ledger.servers.values())
         has_duties = may_lead and (tenants or has_pins or (machine.sampler and machine.sampler.may_have_cards))
+        if machine.queue.places and holds_of(ledger, *OF_A_PROGRAM):
+            await self._make_way(executor)
         if not (has_duties or deployment.routes):
-            return await asyncio.sleep(_ROUND_SECONDS)
+            return await asyncio.sleep(_SLOW_SECONDS if machine.queue.places else _ROUND_SECONDS)
 
         holding = [] if _rows_in(machine.last_seen) else await self._holding(tenants)
         is_owed = valves.share_gpu and machine.last_seen.listings and holds_of(ledger, HoldKind.RETURN)
@@ -138,6 +140,12 @@ class _Watch:
         has_company = any(row.vram_bytes for row in _rows_in(executor.observation)) or len(holding) > 1
         queues = [tenant for tenant in tenants if tenant.has_a_queue and (has_company or set(holding) - {tenant})]
         await self._until_something_moves(executor, queues, may_lead, is_urgent=has_company or bool(holding))
+
+    async def _make_way(self, executor: Executor) -> None:
+        """The worker that makes room for a program can stop only its own replies."""
+        await executor.look()
+        for interrupt in interruptions(await executor.view(), moves_pins=False):
+            self._machine.queue.make_way(interrupt.request_ids, interrupt.job_seconds)
 
     async def _follow_serve(self, executor: Executor, deployment: Deployment) -> None:
         """It watches its cards by itself."""

@@ -35,16 +35,19 @@ def size_of(payload: Mapping[str, Any]) -> PromptSize:
     messages = payload.get("messages") or [{"content": payload.get("prompt")}]
     texts = [str(message.get(part) or "") for message in messages for part in ("content", "thinking", "tool_calls")]
     texts += [str(payload.get(part) or "") for part in ("system", "suffix", "template")]
-    text = "".join(texts) + json.dumps(payload.get("tools") or "")
+    texts.append(json.dumps(payload.get("tools") or ""))
+    characters, others, size_bytes = sum(map(len, texts)), 0, 0
     # Python's other threads stand still during one search, so a long text is searched in parts.
-    parts = [text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS)]
-    others = sum(len(_LATIN_WORDS.sub("", part)) for part in parts)
+    for part in (
+        text[start : start + _PART_CHARACTERS] for text in texts for start in range(0, len(text), _PART_CHARACTERS)
+    ):
+        others, size_bytes = others + len(_LATIN_WORDS.sub("", part)), size_bytes + len(part.encode(errors="replace"))
     pictures, earlier_tokens = pictures_in(payload), len(payload.get("context") or ())
     frame_tokens = _MESSAGE_TOKENS * len(messages) + _IMAGE_TOKENS * pictures
     most_frame_tokens = _MOST_FRAME_TOKENS + _MOST_MESSAGE_TOKENS * len(messages) + _MOST_IMAGE_TOKENS * pictures
     return PromptSize(
-        int((len(text) - others) / 3.5) + others + frame_tokens + earlier_tokens,
-        sum(len(part.encode(errors="replace")) for part in parts) + most_frame_tokens + earlier_tokens,
+        int((characters - others) / 3.5) + others + frame_tokens + earlier_tokens,
+        size_bytes + most_frame_tokens + earlier_tokens,
     )
 
 

@@ -238,7 +238,7 @@ def summary_of(view: MachineView) -> ServerSummary:
         seen_at=view.observation.at,
         loaded={name: copy for model, copy in copies if model.row and model.tenant == key for name in model.row.names},
         loading=frozenset(name for state in loading for name in state.names),
-        requests=frozenset(holds),
+        requests=frozenset(holds).union(owner for owner, server in view.observation.waiting.items() if server == key),
         room_bytes=room_bytes,
         lasting_room_bytes=room_bytes and max(0, room_bytes - passing_bytes),
         in_use_bytes=sum(

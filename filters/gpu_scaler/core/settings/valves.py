@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationInfo, field_validator
 
 from gpu_scaler.core.memory.model import USUAL_LIMIT_PERCENT
 from gpu_scaler.core.settings.names import keys_meant_by, model_key, with_logins_escaped
+from gpu_scaler.core.settings.priorities import Priority, parse_priorities
 from gpu_scaler.core.settings.typed_values import (
     ADVANCED,
     LenientValves,
@@ -55,6 +56,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "fit_target": _parse_fit_target,
     "image_server": _parse_image_server,
     "preferred_servers": _parse_servers,
+    "priorities": parse_priorities,
 }
 
 
@@ -119,6 +121,13 @@ class AdminValves(LenientValves):
         title="Preferred servers",
         description="Ollama addresses, best first and separated by commas, such as `http://desktop:11434`. Chats go to "
         "the first that is on and has room.",
+    )
+    priorities: str = Field(
+        default="",
+        max_length=4000,
+        title="Priorities",
+        description="Only if a client is taken for what it is not: `bot@example.com = background; llama3.2:1b = "
+        "person`. Name a user's e-mail address, a program, an address or a model. People go before background work.",
     )
     scaling_start: float = _number(
         default=USUAL_LIMIT_PERCENT,
@@ -294,6 +303,10 @@ class AdminValves(LenientValves):
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
+
+    @property
+    def priority_rules(self) -> tuple[tuple[str, Priority], ...]:
+        return parse_priorities(self.priorities)
 
     @property
     def hidden_settings(self) -> str:

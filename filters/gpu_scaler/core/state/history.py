@@ -57,6 +57,8 @@ class Entry(Stored):
     times: int = 1
     # Somebody did not get their reply or their image.
     is_a_loss: bool = False
+    # For a wait in line, the longest.
+    waited_seconds: float = 0
 
 
 class Rate(Stored):
@@ -107,7 +109,10 @@ def _joined(entries: Sequence[Entry], span_seconds: int) -> list[Entry]:
     joined: dict[tuple[float, str, str, str], Entry] = {}
     for entry in entries:
         earlier = joined.get(key := (entry.at // span_seconds, entry.kind, entry.model, entry.text))
-        joined[key] = entry.model_copy(update={"times": entry.times + earlier.times}) if earlier else entry
+        if earlier:
+            longest = max(entry.waited_seconds, earlier.waited_seconds)
+            entry = entry.model_copy(update={"times": entry.times + earlier.times, "waited_seconds": longest})
+        joined[key] = entry
     return list(joined.values())
 
 

@@ -59,6 +59,8 @@ class Request:
     asks_for_a_keep_alive: bool = False
     # The watcher is bringing the model back, and nobody is waiting for it.
     is_a_return: bool = False
+    # It waits for a game to end, unless its model is whole beside that.
+    is_a_batch: bool = False
 
     def options_under(self, description: Description) -> RunnerOptions:
         """The user's, over the Modelfile's."""
@@ -126,12 +128,19 @@ class Observation:
     survey: Survey | None = None
     # The occupants that this request has asked to leave. One that is still there is answering somebody else.
     asked_to_leave: frozenset[str] = frozenset()
+    # By request, the server for which it waits in this worker's line.
+    waiting: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def listed_bytes(self) -> int:
         """About what Ollama's models hold."""
         rows = (row for listing in self.listings.values() for row in listing if row.vram_bytes)
         return sum(row.vram_bytes + DRIVER_CONTEXT_BYTES for row in rows)
+
+    @property
+    def listed_models(self) -> set[tuple[str, str]]:
+        """Each with its server, under all its names."""
+        return {(server, name) for server, rows in self.listings.items() for row in rows for name in row.names}
 
     @property
     def is_overflowing(self) -> bool:

@@ -6,11 +6,11 @@ from gpu_scaler.core.memory.model import RunnerOptions
 from gpu_scaler.core.planner.choice import Choice, choose
 from gpu_scaler.core.planner.contexts import note_context_in_use, starting_options, wanted_options
 from gpu_scaler.core.planner.situation import Situation, Way
-from gpu_scaler.core.state.holds import LOADING, OF_A_REQUEST, holds_of
+from gpu_scaler.core.state.holds import BY_HAND, LOADING, OF_A_REQUEST, holds_of
 from gpu_scaler.core.state.ledger import Cause, Demand, HoldKind, ModelState, Placement
 from gpu_scaler.core.state.observation import Leeway
 from gpu_scaler.core.state.view import ModelView, Phase
-from gpu_scaler.core.steps.events import AskTenants, Outcome, Requested, Wait
+from gpu_scaler.core.steps.events import AskTenants, Defer, Outcome, Requested, Wait
 from gpu_scaler.core.steps.measure import running_placement
 from gpu_scaler.core.steps.place import carry_out, decision_for, hold_context, note_weighing
 from gpu_scaler.core.steps.records import Audience, Decided, Noted
@@ -68,6 +68,9 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
         outcome = carry_out(Choice(situation, [choice.unchanged._replace(objection=None)]))
         note_weighing(choice)
         return replace(outcome, records=(record,))
+    if _waits_for_a_game(choice):
+        view.ledger.holds.pop(view.request.id, None)
+        return Outcome((Defer("a game to end"),))
     if not view.observation.survey and _would_use_more_memory(choice):
         return Outcome((AskTenants(),))
     if not (choice.best and (awaited := choice.best.plan.awaited)):
@@ -77,6 +80,14 @@ def _decided(choice: Choice, event: Requested) -> Outcome:
     view.ledger.holds.pop(view.request.id, None)
     line = Noted(f"The reply waits for {awaited.what}, since it would be slow meanwhile", Audience.USER)
     return Outcome((Wait(replace(event, is_explained=True)),), () if event.is_explained else (line,))
+
+
+def _waits_for_a_game(choice: Choice) -> bool:
+    """A batch that is not wholly on the GPU would take the CPU that the game needs. An admin's release needs none."""
+    situation, orders = choice.situation, holds_of(choice.situation.view.ledger, HoldKind.ORDER)
+    is_playing = any(hold.size_bytes for owner, hold in orders.items() if owner != BY_HAND)
+    is_whole = choice.best is not None and choice.best.plan.layers >= situation.allowed_layers
+    return situation.view.request.is_a_batch and is_playing and not is_whole
 
 
 def _would_use_more_memory(choice: Choice) -> bool:

@@ -249,6 +249,23 @@ class Evict:
 
 
 @dataclass(frozen=True)
+class Interrupt:
+    """Have these requests stop and wait in line again, as far as they can and that is worth it."""
+
+    request_ids: frozenset[str]
+    # How long the job takes that wants their memory. None for a game or a release.
+    job_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Defer:
+    """Have the request wait in line again, and rest a while."""
+
+    # It follows "waits for".
+    what: str
+
+
+@dataclass(frozen=True)
 class Prepare:
     """Unload the request's own model. `Prepared` follows."""
 
@@ -282,7 +299,7 @@ class Refuse:
     reason: str
 
 
-Effect = Wait | AskTenants | Evict | Prepare | Preload | BringBackPins | Refuse
+Effect = Wait | AskTenants | Evict | Interrupt | Defer | Prepare | Preload | BringBackPins | Refuse
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Making room: who leaves for an order, a tenant's job or a growing program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gpu_scaler.core.memory.cards import Card, noise_bytes
@@ -17,6 +18,7 @@ from gpu_scaler.core.memory.series import (
 from gpu_scaler.core.state.holds import (
     BY_HAND,
     OF_A_PROGRAM,
+    OF_A_REQUEST,
     add_hold,
     hold_reason,
     holds_of,
@@ -31,6 +33,7 @@ from gpu_scaler.core.steps.events import (
     AskTenants,
     Claimed,
     Evict,
+    Interrupt,
     JobMeasured,
     Left,
     Outcome,
@@ -51,6 +54,7 @@ from gpu_scaler.core.steps.returns import due_back, follow_returns, owe_a_return
 from vram_estimator.units import format_size
 
 MAX_TENANTS = 64
+_USUAL_JOB_SECONDS = 20
 _FILLING, _OVERFILLED = "Another program is filling the GPU", "Another program has filled the GPU"
 WATCH_OWNER, LEAD_SECONDS = "the watch", 12
 # A program has finished starting once it has hardly grown for this long.
@@ -125,10 +129,44 @@ def on_claimed(view: MachineView, event: Claimed) -> Outcome:
     return Outcome(records=(SetAside(promise_in_words(hold), Audience.NOBODY),) if is_news else ())
 
 
+def interruptions(view: MachineView, moves_pins: bool) -> tuple[Interrupt, ...]:
+    """For the requests that keep a program from its memory, where the idle models cannot make enough room.
+
+    A load that began after the program came has been planned around it.
+    """
+    if not (view.valves.unload_idle_models and (programs := view.waiting_programs())):
+        return ()
+    movable = [model for model in view.models() if model.most_bytes and (moves_pins or not model.is_pinned)]
+    came_at, requests = max(hold.since for hold in programs.values()), holds_of(view.ledger, *OF_A_REQUEST)
+    loads = {owner: hold for owner, hold in requests.items() if hold.size_bytes and hold.since < came_at}
+    spare_bytes = view.free_bytes + sum(model.least_bytes for model in movable if not model.is_busy)
+    short_bytes = view.unmet_bytes(programs.values()) + max([0, *(h.size_bytes for h in loads.values())]) - spare_bytes
+    busy = [model for model in movable if model.is_busy and _has_layers_on_the_gpu(view, model)]
+    enough = [model for model in busy if model.least_bytes >= short_bytes]
+    leaving = [min(enough, key=lambda model: model.least_bytes)] if enough else busy
+
+    def is_leaving(hold: Hold) -> bool:
+        state = view.ledger.servers[hold.place].models.get(hold.model)
+        return any(model.tenant == hold.place and state and model.model in state.names for model in leaving)
+
+    using = (owner for owner, hold in requests.items() if hold.kind is HoldKind.USE and is_leaving(hold))
+    if short_bytes <= 0 or not (request_ids := frozenset([*loads, *using])):
+        return ()
+    jobs = [hold for hold in programs.values() if hold.kind is HoldKind.JOB]
+    seconds = (view.tenant_state(f"{job.place} {job.model}").job_seconds or _USUAL_JOB_SECONDS for job in jobs)
+    return (Interrupt(request_ids, max(seconds) if len(jobs) == len(programs) else None),)
+
+
+def _has_layers_on_the_gpu(view: MachineView, model: Occupant) -> bool:
+    placement = view.ledger.servers[model.tenant].state_of(model.row).placement if model.row else None
+    return not placement or placement.layers > 0
+
+
 def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
     may_wait = view.valves.unload_idle_models and view.now < event.patient_until
+    interrupts = interruptions(view, event.moves_pins)
     if view.is_loading and may_wait:
-        return Outcome((Wait(),))
+        return Outcome((*interrupts, Wait()))
     if not (short_bytes := view.short_of_holds_bytes):
         return Outcome()
     if not (view.observation.survey or view.valves.observe_only):
@@ -141,9 +179,9 @@ def on_room_wanted(view: MachineView, event: RoomWanted) -> Outcome:
         if not (own and (own.place, own.model) == (each.tenant, each.model))
     ]
     if outcome := _send_away(view, movable, short_bytes, _reason_of_holds(view)):
-        return outcome
+        return replace(outcome, effects=(*interrupts, *outcome.effects))
     will_leave_later = any(each.is_busy and not view.is_stubborn(each) for each in movable)
-    return Outcome((Wait(),) if may_wait and will_leave_later else ())
+    return Outcome((*interrupts, Wait()) if may_wait and will_leave_later else interrupts)
 
 
 def on_left(view: MachineView, event: Left) -> Outcome:

@@ -220,6 +220,20 @@ class Waited:
 
 
 @dataclass(frozen=True)
+class Queued:
+    """A request has ended that stood in line."""
+
+    seconds: float
+    is_a_persons: bool
+    yields: int
+    audience = Audience.NOBODY
+
+    def __str__(self) -> str:
+        who = "A person" if self.is_a_persons else "Background work"
+        return f"{who} waited in line{', after making way in mid-reply' if self.yields else ''}"
+
+
+@dataclass(frozen=True)
 class Replied:
     placement: Placement
     tokens: int
@@ -230,7 +244,7 @@ class Replied:
     audience = Audience.NOBODY
 
 
-_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Replied
+_ForTheHistory = Settled | SeenLoaded | OrderEnded | JobFailed | AttemptFailed | Waited | Queued | Replied
 Record = Decided | Noted | Cut | Taught | DueBack | NoLongerPinned | _ForTheHistory
 
 

@@ -1,0 +1,105 @@
+"""A job's standing in its machine's line: waiting for its turn, stepping back, and saying so."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from gpu_scaler.core.errors import Failure, Symptom
+from gpu_scaler.core.queue.clients import Caller
+from gpu_scaler.core.queue.line import Model, Stage
+from gpu_scaler.core.queue.rivals import pace_of, rivals_of
+from gpu_scaler.core.settings.priorities import Priority
+from gpu_scaler.core.steps.events import Released
+from gpu_scaler.core.steps.records import Queued
+from gpu_scaler.faults import failing_open
+from gpu_scaler.ollama.wire import ReplyLine
+from gpu_scaler.service.executor import Executor
+
+# How long a request rests before it is planned again.
+_REST_SECONDS = {Symptom.RECALLED: 0, Symptom.BUSY: 0.5, Symptom.DEFERRED: 1}
+_MOST_BUSY_SECONDS = 600
+
+
+class Standing:
+    def __init__(self, executor: Executor, caller: Caller) -> None:
+        self._executor, request = executor, executor.request
+        self.place = executor.machine.queue.join(request.id, caller, (request.server, request.model))
+        self._turn, self._busy_since = self.place.turn, 0.0
+        self._awaited = self._told = ""
+        self._yields = 0
+
+    async def _tell(self) -> None:
+        lane, tell = self._turn.lane, self._executor.tell
+        others = "another model's replies" if lane.rivals else "the replies before it"
+        if tell and (line := f"The reply waits for {self._awaited or others}") != self._told:
+            self._told = line
+            await tell(line)
+
+    async def wait(self, look: Callable[[], Awaitable[None]], has_looked: bool = False) -> None:
+        """Until it may be planned, with a fresh look at the cards. Raises UpstreamError if `serve` stops."""
+        while True:
+            if await self.place.wait(self._tell) or not has_looked:
+                await look()
+            if self._turn.stage is Stage.RECALLED:
+                self.place.step_back()
+            elif await self._may_be_planned():
+                break
+        self._executor.request = replace(self._executor.request, is_a_batch=self._turn.priority is Priority.BATCH)
+
+    async def _may_be_planned(self) -> bool:
+        executor, rivals = self._executor, set[Model]()
+        seen = executor.observation
+        if executor.resident or executor.server.key not in seen.listings or seen.model.missing:
+            self._turn.lane.rivals = frozenset()
+            return True
+        with failing_open("cannot tell which models would have to leave"):
+            rivals = rivals_of(await executor.view()) if self.place.has_company else rivals
+        return self.place.may_load(rivals, seen.listed_models, seen.reading is None)
+
+    async def note_placement(self, reply_limit: int) -> None:
+        executor, turn = self._executor, self._turn
+        turn.prompt_tokens, turn.expected_lines = executor.request.prompt_tokens, reply_limit
+        self._awaited = ""
+        if placement := executor.placement:
+            turn.is_loading = placement.settled_at is None and not any(
+                t.is_loading for t in turn.lane.turns if t is not turn
+            )
+            await self.note_pace()
+
+    async def note_pace(self) -> None:
+        """The planner's figures change only with a load."""
+        executor, lane = self._executor, self._turn.lane
+        with failing_open("cannot tell how fast a model is"):
+            if (placement := executor.placement) and lane.paced_for != (key := (placement.epoch, placement.settled_at)):
+                lane.paced_for, lane.pace = key, pace_of(await executor.view(), placement)
+
+    async def steps_back_after(self, failure: Failure) -> bool:
+        """Whether it is a reason to wait in line again, which has then begun."""
+        if failure.symptom is Symptom.BUSY:
+            self._busy_since = self._busy_since or time.monotonic()
+        if (
+            failure.symptom not in _REST_SECONDS
+            or time.monotonic() - (self._busy_since or time.monotonic()) > _MOST_BUSY_SECONDS
+        ):
+            return False
+        executor, has_yielded = self._executor, self._turn.yields > self._yields
+        self._yields = self._turn.yields
+        self._awaited = failure.text if failure.symptom is Symptom.DEFERRED else ""
+        await executor.play(Released(executor.request))
+        self.place.step_back(_REST_SECONDS[failure.symptom])
+        if failure.symptom is Symptom.DEFERRED:
+            # No other client keeps it waiting, so it earns no claim against them.
+            self._turn.client.habits.served_at = time.monotonic()
+        if has_yielded and executor.tell:
+            await executor.tell("The reply has made way for something that could not wait, and goes on afterwards")
+        return True
+
+    def leave(self, last_line: ReplyLine | None) -> None:
+        turn, timing = self._turn, last_line.timing if last_line else None
+        is_waiting = turn.started_at is None and turn.stage is not Stage.PLANNED
+        seconds = turn.waited_seconds + (
+            time.monotonic() - turn.waits_since - turn.planned_seconds if is_waiting else 0
+        )
+        self.place.leave(None if last_line is None else timing.prompt_seconds + timing.writing_seconds if timing else 0)
+        record = Queued(max(0, seconds), turn.priority is Priority.PERSON, turn.yields)
+        self._executor.server.journal.note(self._executor.request.model, record)
