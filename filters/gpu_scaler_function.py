@@ -1,7 +1,7 @@
 """
 title: GPU Scaler
 description: Keeps Ollama answering when the GPU fills up, and moves models back when memory is free again.
-version: 0.2.0+58e9ea3
+version: 0.2.0+9441cb1
 license: MIT
 required_open_webui_version: 0.6.43
 """
@@ -4111,7 +4111,6 @@ SOURCES["gpu_scaler.core.settings.priorities"] = r'''
 
 import re
 from enum import IntEnum
-from functools import lru_cache
 
 from gpu_scaler.core.settings.names import quoted
 from vram_estimator.units import InputError
@@ -4138,7 +4137,6 @@ def parse_priority(text: str) -> Priority:
     return priority
 
 
-@lru_cache(maxsize=4)
 def parse_priorities(text: str) -> tuple[tuple[str, Priority], ...]:
     """Each name in small letters."""
     entries = [entry.rpartition("=") for entry in re.split(r"[;,\n]", text) if entry.strip()]
@@ -4398,7 +4396,6 @@ def _parse_image_server(text: str) -> tuple[str, ...]:
     return (NO_SERVER,) if text.lower() == NO_SERVER else keys_meant_by(text)
 
 
-@lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
 
@@ -4425,6 +4422,7 @@ class TypedValves(NamedTuple):
     image_server: tuple[str, ...]
     # In order, each with the keys that it may stand for.
     preferred_servers: tuple[tuple[str, ...], ...]
+    priorities: tuple[tuple[str, Priority], ...]
 
     @property
     def server_ranks(self) -> dict[str, int]:
@@ -4439,6 +4437,22 @@ class TypedValves(NamedTuple):
             "preferred_servers": self.preferred_servers,
         }
         return [(valve, keys) for valve, addresses in by_valve.items() for keys in addresses]
+
+
+@lru_cache(maxsize=4)
+def _typed(*texts: str) -> TypedValves:
+    """Every decision asks for these many times."""
+    parsed = {name: parse(text) for (name, parse), text in zip(_PARSERS.items(), texts, strict=True) if text}
+    return TypedValves(
+        sources=parsed.get("gpu_sources") or {},
+        vram_bytes=parsed.get("vram_size") or 0,
+        default_context=parsed.get("default_context") or 0,
+        gpu_overhead_bytes=parsed.get("gpu_overhead"),
+        fit_target_bytes=parsed.get("fit_target"),
+        image_server=parsed.get("image_server") or (),
+        preferred_servers=parsed.get("preferred_servers") or (),
+        priorities=parsed.get("priorities") or (),
+    )
 
 
 class AdminValves(LenientValves):
@@ -4640,28 +4654,13 @@ class AdminValves(LenientValves):
         """Open WebUI saves a valve that was set back to its default as null."""
         return cls(**{name: value for name, value in saved.items() if value is not None})
 
-    def _parsed(self, name: str) -> Any:
-        return _PARSERS[name](text) if (text := getattr(self, name)) else None
-
     @property
     def typed(self) -> TypedValves:
-        return TypedValves(
-            sources=self._parsed("gpu_sources") or {},
-            vram_bytes=self._parsed("vram_size") or 0,
-            default_context=self._parsed("default_context") or 0,
-            gpu_overhead_bytes=self._parsed("gpu_overhead"),
-            fit_target_bytes=self._parsed("fit_target"),
-            image_server=self._parsed("image_server") or (),
-            preferred_servers=self._parsed("preferred_servers") or (),
-        )
+        return _typed(*(getattr(self, name) for name in _PARSERS))
 
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
-
-    @property
-    def priority_rules(self) -> tuple[tuple[str, Priority], ...]:
-        return parse_priorities(self.priorities)
 
     @property
     def hidden_settings(self) -> str:
@@ -14346,6 +14345,8 @@ _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
 _STALLED_SECONDS = 2
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
+# A reply that is this short is over before the next spare has found its way to the slot.
+_QUICK_SECONDS, _SPARES_OF_QUICK_WORK = 0.05, 4
 _FORGOTTEN_SECONDS, _MOST_IDLE = 600, 1024
 
 # A server, and a model there.
@@ -14695,7 +14696,10 @@ class Line:
         )
         is_being_recalled = any(each.stage is Stage.RECALLED and each.client is turn.client for each in turn.lane.turns)
         slots = max(turn.lane.slots, sum(each.spoke_at is not None for each in present))
-        return len(present) < 2 * slots and not (is_being_planned or is_being_recalled)
+        is_quick = 0 < turn.client.habits.usual_seconds < _QUICK_SECONDS
+        return len(present) < slots + max(slots, _SPARES_OF_QUICK_WORK if is_quick else 0) and not (
+            is_being_planned or is_being_recalled
+        )
 
     def _admit(self, turn: Turn, now: float) -> Turn:
         turn.was_overdue, turn.stage, turn.admitted_at = turn.is_overdue(now), Stage.PLANNED, now
@@ -14816,7 +14820,8 @@ class Queue:
     def __init__(self, listed: Callable[[], Collection[Model]]) -> None:
         self.line, self._listed = Line(), listed
         self.places: dict[Turn, Place] = {}
-        self._next: asyncio.Handle | None = None
+        self._tick: asyncio.Handle | None = None
+        self._is_due = False
 
     def join(self, request_id: str, caller: Caller, model: Model) -> "Place":
         turn = self.line.join(request_id, caller, model, time.monotonic())
@@ -14828,15 +14833,14 @@ class Queue:
 
     def decide_soon(self) -> None:
         """Once, however many requests come or go in this round of the event loop."""
-        if not self._next or isinstance(self._next, asyncio.TimerHandle):
-            if self._next:
-                self._next.cancel()
-            self._next = asyncio.get_running_loop().call_soon(self.decide)
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.decide)
 
     def decide(self) -> None:
-        if self._next:
-            self._next.cancel()
-        self._next, moves = None, None
+        if self._tick:
+            self._tick.cancel()
+        self._is_due, moves = False, None
         with failing_open(_FAULT):
             moves = self.line.decide(time.monotonic(), self._listed())
         for turn in moves.recalled if moves else ():
@@ -14844,7 +14848,7 @@ class Queue:
         for turn in moves.admitted if moves else list(self.places):
             self.places[turn].let_in()
         if len(self.places) > 1 or any(turn.stage is Stage.WAITING for turn in self.places):
-            self._next = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.decide)
+            self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.decide)
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None) -> None:
         with failing_open(_FAULT):
@@ -22775,7 +22779,7 @@ def caller_for(
     if text := headers.get(PRIORITY_HEADER):
         wanted = parse_priority(text)
         caller = caller.stated(wanted if wanted is Priority.BATCH or getattr(user, "role", "") == "admin" else None)
-    return caller.under(valves.priority_rules, model, [str(getattr(user, "email", "")), agent])
+    return caller.under(valves.typed.priorities, model, [str(getattr(user, "email", "")), agent])
 
 
 def indexer_for(valves: AdminValves, model: str, user: Any, is_for_a_chat: bool) -> Caller:
@@ -24797,5 +24801,5 @@ class Filter:
             await self._runtime()
 '''
 
-MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+58e9ea3")
+MODULES = load_modules(SOURCES, "gpu-scaler-0.2.0+9441cb1")
 Filter = MODULES["gpu_scaler.openwebui.filter"].Filter

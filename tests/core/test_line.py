@@ -182,7 +182,7 @@ def test_a_client_is_told_by_its_behaviour(reply_seconds, pause_seconds, priorit
 
 
 def test_a_rule_names_a_client_before_a_model_as_people_type_it():
-    rules = AdminValves(priorities=" Llama3.2 = Person;\nPaperless-AI=BACKGROUND , 10.0.0.7 = low;").priority_rules
+    rules = AdminValves(priorities=" Llama3.2 = Person;\nPaperless-AI=BACKGROUND , 10.0.0.7 = low;").typed.priorities
 
     def priority(model, *labels):
         caller = Caller("name").under(rules, model, labels)

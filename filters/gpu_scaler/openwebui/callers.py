@@ -26,7 +26,7 @@ def caller_for(
     if text := headers.get(PRIORITY_HEADER):
         wanted = parse_priority(text)
         caller = caller.stated(wanted if wanted is Priority.BATCH or getattr(user, "role", "") == "admin" else None)
-    return caller.under(valves.priority_rules, model, [str(getattr(user, "email", "")), agent])
+    return caller.under(valves.typed.priorities, model, [str(getattr(user, "email", "")), agent])
 
 
 def indexer_for(valves: AdminValves, model: str, user: Any, is_for_a_chat: bool) -> Caller:

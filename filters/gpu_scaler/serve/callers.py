@@ -18,4 +18,4 @@ def caller_for(request: web.BaseRequest, model: str, valves: AdminValves, by_the
     """Raises InputError for a bad header."""
     caller, text = by_the_function or Caller(client_name(request)), request.headers.get(PRIORITY_HEADER)
     labels = [] if by_the_function else [request.remote or "", request.headers.get("User-Agent", "")]
-    return caller.stated(parse_priority(text) if text else None).under(valves.priority_rules, model, labels)
+    return caller.stated(parse_priority(text) if text else None).under(valves.typed.priorities, model, labels)

@@ -20,7 +20,8 @@ class Queue:
     def __init__(self, listed: Callable[[], Collection[Model]]) -> None:
         self.line, self._listed = Line(), listed
         self.places: dict[Turn, Place] = {}
-        self._next: asyncio.Handle | None = None
+        self._tick: asyncio.Handle | None = None
+        self._is_due = False
 
     def join(self, request_id: str, caller: Caller, model: Model) -> "Place":
         turn = self.line.join(request_id, caller, model, time.monotonic())
@@ -32,15 +33,14 @@ class Queue:
 
     def decide_soon(self) -> None:
         """Once, however many requests come or go in this round of the event loop."""
-        if not self._next or isinstance(self._next, asyncio.TimerHandle):
-            if self._next:
-                self._next.cancel()
-            self._next = asyncio.get_running_loop().call_soon(self.decide)
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self.decide)
 
     def decide(self) -> None:
-        if self._next:
-            self._next.cancel()
-        self._next, moves = None, None
+        if self._tick:
+            self._tick.cancel()
+        self._is_due, moves = False, None
         with failing_open(_FAULT):
             moves = self.line.decide(time.monotonic(), self._listed())
         for turn in moves.recalled if moves else ():
@@ -48,7 +48,7 @@ class Queue:
         for turn in moves.admitted if moves else list(self.places):
             self.places[turn].let_in()
         if len(self.places) > 1 or any(turn.stage is Stage.WAITING for turn in self.places):
-            self._next = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.decide)
+            self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.decide)
 
     def make_way(self, request_ids: Collection[str], job_seconds: float | None) -> None:
         with failing_open(_FAULT):

@@ -34,6 +34,8 @@ _RIVALRY_SECONDS, _PLANNING_SECONDS = 5, 0.5
 _STALLED_SECONDS = 2
 # Two replies overlap for certain once both have been heard this long after the later began.
 _OVERLAP_SECONDS = 0.05
+# A reply that is this short is over before the next spare has found its way to the slot.
+_QUICK_SECONDS, _SPARES_OF_QUICK_WORK = 0.05, 4
 _FORGOTTEN_SECONDS, _MOST_IDLE = 600, 1024
 
 # A server, and a model there.
@@ -383,7 +385,10 @@ class Line:
         )
         is_being_recalled = any(each.stage is Stage.RECALLED and each.client is turn.client for each in turn.lane.turns)
         slots = max(turn.lane.slots, sum(each.spoke_at is not None for each in present))
-        return len(present) < 2 * slots and not (is_being_planned or is_being_recalled)
+        is_quick = 0 < turn.client.habits.usual_seconds < _QUICK_SECONDS
+        return len(present) < slots + max(slots, _SPARES_OF_QUICK_WORK if is_quick else 0) and not (
+            is_being_planned or is_being_recalled
+        )
 
     def _admit(self, turn: Turn, now: float) -> Turn:
         turn.was_overdue, turn.stage, turn.admitted_at = turn.is_overdue(now), Stage.PLANNED, now

@@ -2,7 +2,6 @@
 
 import re
 from enum import IntEnum
-from functools import lru_cache
 
 from gpu_scaler.core.settings.names import quoted
 from vram_estimator.units import InputError
@@ -29,7 +28,6 @@ def parse_priority(text: str) -> Priority:
     return priority
 
 
-@lru_cache(maxsize=4)
 def parse_priorities(text: str) -> tuple[tuple[str, Priority], ...]:
     """Each name in small letters."""
     entries = [entry.rpartition("=") for entry in re.split(r"[;,\n]", text) if entry.strip()]

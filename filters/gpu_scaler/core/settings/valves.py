@@ -43,7 +43,6 @@ def _parse_image_server(text: str) -> tuple[str, ...]:
     return (NO_SERVER,) if text.lower() == NO_SERVER else keys_meant_by(text)
 
 
-@lru_cache(maxsize=4)
 def _parse_servers(text: str) -> tuple[tuple[str, ...], ...]:
     return tuple(map(keys_meant_by, re.findall(r"[^\s,;>]+", with_logins_escaped(text))))
 
@@ -70,6 +69,7 @@ class TypedValves(NamedTuple):
     image_server: tuple[str, ...]
     # In order, each with the keys that it may stand for.
     preferred_servers: tuple[tuple[str, ...], ...]
+    priorities: tuple[tuple[str, Priority], ...]
 
     @property
     def server_ranks(self) -> dict[str, int]:
@@ -84,6 +84,22 @@ class TypedValves(NamedTuple):
             "preferred_servers": self.preferred_servers,
         }
         return [(valve, keys) for valve, addresses in by_valve.items() for keys in addresses]
+
+
+@lru_cache(maxsize=4)
+def _typed(*texts: str) -> TypedValves:
+    """Every decision asks for these many times."""
+    parsed = {name: parse(text) for (name, parse), text in zip(_PARSERS.items(), texts, strict=True) if text}
+    return TypedValves(
+        sources=parsed.get("gpu_sources") or {},
+        vram_bytes=parsed.get("vram_size") or 0,
+        default_context=parsed.get("default_context") or 0,
+        gpu_overhead_bytes=parsed.get("gpu_overhead"),
+        fit_target_bytes=parsed.get("fit_target"),
+        image_server=parsed.get("image_server") or (),
+        preferred_servers=parsed.get("preferred_servers") or (),
+        priorities=parsed.get("priorities") or (),
+    )
 
 
 class AdminValves(LenientValves):
@@ -285,28 +301,13 @@ class AdminValves(LenientValves):
         """Open WebUI saves a valve that was set back to its default as null."""
         return cls(**{name: value for name, value in saved.items() if value is not None})
 
-    def _parsed(self, name: str) -> Any:
-        return _PARSERS[name](text) if (text := getattr(self, name)) else None
-
     @property
     def typed(self) -> TypedValves:
-        return TypedValves(
-            sources=self._parsed("gpu_sources") or {},
-            vram_bytes=self._parsed("vram_size") or 0,
-            default_context=self._parsed("default_context") or 0,
-            gpu_overhead_bytes=self._parsed("gpu_overhead"),
-            fit_target_bytes=self._parsed("fit_target"),
-            image_server=self._parsed("image_server") or (),
-            preferred_servers=self._parsed("preferred_servers") or (),
-        )
+        return _typed(*(getattr(self, name) for name in _PARSERS))
 
     @property
     def pins(self) -> list[str]:
         return [model_key(name) for name in re.findall(r"[^\s,;]+", self.pinned_models)]
-
-    @property
-    def priority_rules(self) -> tuple[tuple[str, Priority], ...]:
-        return parse_priorities(self.priorities)
 
     @property
     def hidden_settings(self) -> str:
